@@ -38,7 +38,8 @@ ncclResult_t refuse_handle(char const* caller) {
 
 ncclResult_t injected_failure(char const* caller) {
   Nccl& state = nccl();
-  if (state.calls_until_failure == 0 || --state.calls_until_failure != 0) return ncclSuccess;
+  if (state.calls_until_failure == 0) return ncclSuccess;
+  if (--state.calls_until_failure != 0) return ncclSuccess;
   state.last_error = concat("injected failure in ", caller);
   return state.injected_error;
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <utility>
 
 #include "cuda_double/nccl/exchange.hpp"
@@ -35,15 +36,15 @@ std::span<std::byte> Exchange::Message::remainder(Signature& header) {
   return std::as_writable_bytes(std::span{&header, 1}).subspan(moved);
 }
 
-Exchange::Exchange(std::shared_ptr<Communicator> communicator, Requests requests, Memory& memory,
-                   bool stalled)
-    : communicator_{std::move(communicator)},
-      requests_{std::move(requests)},
-      memory_{&memory},
-      stalled_{stalled} {
+Exchange::Exchange(std::shared_ptr<Communicator> communicator, Requests const& requests,
+                   Memory& memory, bool stalled)
+    : communicator_{std::move(communicator)}, memory_{&memory}, stalled_{stalled} {
   // Ranks need not agree on where a group's sends and receives stand among its collectives.
-  std::ranges::stable_partition(
-      requests_, [](Request const& request) { return request.signature.is_collective(); });
+  auto const is_collective = [](Request const& request) {
+    return request.signature.is_collective();
+  };
+  std::ranges::copy_if(requests, std::back_inserter(requests_), is_collective);
+  std::ranges::remove_copy_if(requests, std::back_inserter(requests_), is_collective);
 }
 
 Progress Exchange::step() {

@@ -18,7 +18,7 @@ namespace cuda_double {
 /// and inputs must not change in between, so a race shows even while peers are late.
 class Exchange {
  public:
-  Exchange(std::shared_ptr<Communicator> communicator, Requests requests, Memory& memory,
+  Exchange(std::shared_ptr<Communicator> communicator, Requests const& requests, Memory& memory,
            bool stalled);
 
   Progress step();

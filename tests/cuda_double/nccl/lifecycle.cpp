@@ -116,7 +116,7 @@ class Split {
     for (int rank = 0; rank < parent_->ranks; ++rank) {
       if (offer_of(rank).color == offer_of(parent_->rank).color) members.push_back(rank);
     }
-    std::ranges::stable_sort(members, {}, [&](int rank) { return offer_of(rank).key; });
+    std::ranges::sort(members, {}, [&](int rank) { return std::pair{offer_of(rank).key, rank}; });
     child_->ranks = static_cast<int>(members.size());
     child_->rank = static_cast<int>(std::ranges::find(members, parent_->rank) - members.begin());
     return take_seat(*child_, offer_of(members.front()).fabric);
