@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.22)
+project(shardlib VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Sharded tensors and fully sharded training for C++ and CUDA engines")
+
+option(SHARDLIB_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(SHARDLIB_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(SHARDLIB_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(SHARDLIB_USE_CUDA "Offer the CUDA and NCCL targets if nvcc is found" ON)
+option(SHARDLIB_WARNINGS_AS_ERRORS "Make warnings errors in this project's own programs" OFF)
+set(SHARDLIB_SANITIZE "" CACHE STRING "Sanitizers for this project's own programs, as in -fsanitize=")
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(ShardlibDependencies)
+if(PROJECT_IS_TOP_LEVEL)
+  include(ShardlibDeveloperDefaults)
+endif()
+
+find_package(Threads REQUIRED)
+shardlib_require(nlohmann_json)
+
+add_library(shardlib INTERFACE)
+add_library(shardlib::shardlib ALIAS shardlib)
+target_include_directories(shardlib INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(shardlib INTERFACE cxx_std_20)
+target_link_libraries(shardlib INTERFACE Threads::Threads nlohmann_json::nlohmann_json)
+
+if(SHARDLIB_USE_CUDA)
+  include(ShardlibCuda)
+endif()
+
+include(ShardlibPrograms)
+if(SHARDLIB_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(SHARDLIB_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(SHARDLIB_BUILD_BENCHMARKS)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,265 @@
+#pragma once
+
+#include <shardlib/comm/arguments.hpp>
+#include <shardlib/comm/group_state.hpp>
+#include <shardlib/comm/host_channel.hpp>
+#include <shardlib/comm/native.hpp>
+#include <shardlib/comm/ordered.hpp>
+#include <shardlib/device/buffer.hpp>
+#include <shardlib/device/cpu.hpp>
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace shardlib {
+
+/// `Ordered` on CPUs and `Native` on GPUs.
+template <class Place>
+using DefaultAlgorithm = std::conditional_t<Place::memory == Memory::device, Native, Ordered>;
+
+/// How `reduce_scatter` and `all_reduce` are carried out.
+template <class A, class Group>
+concept ReductionAlgorithm =
+    requires(Group const& group, Reduction<float, float, float> reduction) {
+      A::reduce_scatter(group, reduction, group.stream());
+      A::all_reduce(group, reduction, group.stream());
+    };
+
+/// Ranks that communicate. It is a cheap handle: copies are the same group.
+///
+/// Every rank makes the same collective calls in the same order, from one thread at a time. A call
+/// takes anything with `data()` and `size()` in the placement's memory, which must stay valid until
+/// `stream` has passed the call. A bad argument throws before anything is queued. After a mismatch,
+/// a timeout or the failure of a rank, every later call throws that same error.
+template <class Place = Cpu>
+class Group {
+  static_assert(detail::check_placement<Place>());
+
+ public:
+  /// For transports. Users get a group from `launch` or `nccl_group`.
+  Group(std::shared_ptr<detail::GroupResources<Place>> resources,
+        std::shared_ptr<detail::Transport> transport)
+      : state_{std::make_shared<detail::GroupState<Place>>(std::move(resources),
+                                                           std::move(transport))} {}
+
+  [[nodiscard]] int rank() const { return transport().rank(); }
+  [[nodiscard]] int size() const { return transport().size(); }
+  [[nodiscard]] HostChannel host() const { return HostChannel{transport()}; }
+
+  /// The stream that set-up runs on and that memory is freed on. It suits compute too.
+  [[nodiscard]] StreamRef<Place> stream() const { return state_->resources->stream(); }
+  [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const {
+    return state_->resources->allocator();
+  }
+
+  /// Collective, with the same count on every rank. Memory that collectives move without staging
+  /// it, ready for any stream. It is freed in the order of `stream()`, before the group is.
+  template <class T>
+  [[nodiscard]] Buffer<T, Place> allocate(Index count) const {
+    auto const bytes = static_cast<Index>(Buffer<T, Place>::bytes_for(count));
+    return {transport().allocate({.operation = Operation::allocate, .count = bytes}), count};
+  }
+
+  /// Waits for `stream`. Unlike the stream's own wait, this one ends at the deadline or when a rank
+  /// fails. It is not collective.
+  void synchronize(StreamRef<Place> stream = {}) const { transport().synchronize(stream.native()); }
+
+  /// No rank's stream passes this until every rank's has reached it.
+  void barrier(StreamRef<Place> stream = {}) const {
+    transport().barrier({.operation = Operation::barrier}, stream.native());
+  }
+
+  /// `output` gets every rank's `input`, in rank order. In place, `input` is this rank's run of it.
+  template <detail::Elements In, detail::WritableElements Out>
+  void all_gather(In const& input, Out&& output, StreamRef<Place> stream = {},
+                  std::string_view label = {}) const {
+    static_assert(detail::check_same_dtype<In const, Out>());
+    auto const in = detail::argument<Place>(input, "all_gather's input");
+    auto const out = detail::argument<Place>(output, "all_gather's output");
+    detail::require_count("all_gather's output", out.count, in.count * size(),
+                          "the input's for each rank");
+    detail::require_apart_or_in_place("all_gather", out, in, in.count * rank());
+    transport().all_gather(call(Operation::all_gather, in, 0, label), in, out.data,
+                           stream.native());
+  }
+
+  /// Rank r's `output` gets the reduction of the r-th run of every `input`. In place, it is that
+  /// run. Training dtypes may be mixed, and `Reduce` is the input's unless it is given.
+  template <class Algorithm = DefaultAlgorithm<Place>, class Reduce = void, detail::Elements In,
+            detail::WritableElements Out>
+  void reduce_scatter(In const& input, Out&& output, ReduceOptions const& options = {},
+                      StreamRef<Place> stream = {}) const {
+    auto const in = detail::argument<Place>(input, "reduce_scatter's input");
+    auto const out = detail::argument<Place>(output, "reduce_scatter's output");
+    detail::require_count("reduce_scatter's input", in.count, out.count * size(),
+                          "the output's for each rank");
+    detail::require_apart_or_in_place("reduce_scatter", in, out, out.count * rank());
+    Algorithm::reduce_scatter(
+        *this, reduction<Algorithm, Reduce>(input.data(), output.data(), out.count, options),
+        stream);
+  }
+
+  /// Every `output` gets the reduction of all inputs. The two may be the same memory.
+  template <class Algorithm = DefaultAlgorithm<Place>, class Reduce = void, detail::Elements In,
+            detail::WritableElements Out>
+  void all_reduce(In const& input, Out&& output, ReduceOptions const& options = {},
+                  StreamRef<Place> stream = {}) const {
+    auto const in = detail::argument<Place>(input, "all_reduce's input");
+    auto const out = detail::argument<Place>(output, "all_reduce's output");
+    detail::require_count("all_reduce's output", out.count, in.count, "as many as the input");
+    detail::require_apart_or_in_place("all_reduce", in, out, 0);
+    Algorithm::all_reduce(
+        *this, reduction<Algorithm, Reduce>(input.data(), output.data(), out.count, options),
+        stream);
+  }
+
+  template <detail::WritableElements Data>
+  void broadcast(Data&& data, int root, StreamRef<Place> stream = {}) const {
+    auto const buffer = detail::argument<Place>(data, "broadcast's data");
+    detail::require_rank("broadcast's root", root, size());
+    transport().broadcast(call(Operation::broadcast, buffer, root), buffer, root, stream.native());
+  }
+
+  /// The r-th of `input`'s equal runs goes to rank r. The two must not overlap.
+  template <detail::Elements In, detail::WritableElements Out>
+  void all_to_all(In const& input, Out&& output, StreamRef<Place> stream = {}) const {
+    static_assert(detail::check_same_dtype<In const, Out>());
+    auto const in = detail::argument<Place>(input, "all_to_all's input");
+    auto const out = detail::argument<Place>(output, "all_to_all's output");
+    detail::require_count("all_to_all's input", in.count, detail::round_up<Index>(in.count, size()),
+                          "as many for each rank, unless counts are given");
+    detail::require_count("all_to_all's output", out.count, in.count, "as many as the input");
+    Index const each = in.count / size();
+    for (std::size_t peer = 0; peer < state_->sends.size(); ++peer) {
+      state_->sends[peer] = in.part(static_cast<Index>(peer) * each, each);
+      state_->receives[peer] = out.part(static_cast<Index>(peer) * each, each);
+    }
+    exchange(call(Operation::all_to_all, in), in, out, stream);
+  }
+
+  /// The uneven form. The counts, one for each rank, are in host memory.
+  template <detail::Elements In, detail::WritableElements Out>
+  void all_to_all(In const& input, std::span<Index const> send_counts, Out&& output,
+                  std::span<Index const> receive_counts, StreamRef<Place> stream = {}) const {
+    static_assert(detail::check_same_dtype<In const, Out>());
+    auto const in = detail::argument<Place>(input, "all_to_all's input");
+    auto const out = detail::argument<Place>(output, "all_to_all's output");
+    detail::split_by_counts("all_to_all's input", in, send_counts, std::span{state_->sends});
+    detail::split_by_counts("all_to_all's output", out, receive_counts,
+                            std::span{state_->receives});
+    auto const self = static_cast<std::size_t>(rank());
+    detail::require_count("what all_to_all sends to its own rank", send_counts[self],
+                          receive_counts[self], "the count that it receives from itself");
+    exchange({.operation = Operation::uneven_all_to_all, .dtype = in.dtype}, in, out, stream);
+  }
+
+  /// Matches the peer's next `receive` from this rank, and may hold the stream until then. Ranks
+  /// that both send and receive should use `all_to_all`.
+  template <detail::Elements Data>
+  void send(Data const& data, int peer, StreamRef<Place> stream = {}) const {
+    auto const buffer = detail::argument<Place>(data, "send's data");
+    require_other_rank("send's peer", peer);
+    transport().send(call(Operation::send, buffer, peer), buffer, stream.native());
+  }
+
+  template <detail::WritableElements Data>
+  void receive(Data&& data, int peer, StreamRef<Place> stream = {}) const {
+    auto const buffer = detail::argument<Place>(data, "receive's data");
+    require_other_rank("receive's peer", peer);
+    transport().receive(call(Operation::receive, buffer, peer), buffer, stream.native());
+  }
+
+  /// Collective. Ranks of one colour form a group, ordered by key and then by rank. A rank whose
+  /// colour is negative joins none.
+  [[nodiscard]] std::optional<Group> split(int color, int key = 0) const {
+    struct Choice {
+      int color, key, rank;
+    };
+    auto choices = host().all_gather("split", Choice{color, key, rank()});
+    std::ranges::sort(choices, {}, [](Choice const& c) { return std::pair{c.key, c.rank}; });
+    std::vector<int> members;
+    for (Choice const& choice : choices) {
+      if (color >= 0 && choice.color == color) members.push_back(choice.rank);
+    }
+    auto part = transport().split(members);
+    if (!part) return std::nullopt;
+    return Group{state_->resources, std::move(part)};
+  }
+
+  friend bool operator==(Group const&, Group const&) = default;
+
+  /// The library's way in.
+  friend detail::GroupState<Place>& state_of(Group const& group) { return *group.state_; }
+
+ private:
+  using Operation = detail::Operation;
+
+  [[nodiscard]] detail::Transport& transport() const { return *state_->transport; }
+
+  static detail::Call call(Operation operation, detail::Argument const& data, int peer = 0,
+                           std::string_view label = {}) {
+    return {.operation = operation,
+            .dtype = data.dtype,
+            .peer = peer,
+            .count = data.count,
+            .label = detail::Call::make_label(label)};
+  }
+
+  template <class Algorithm, class Reduce, class In, class Out>
+  static auto reduction(In const* in, Out* out, Index count, ReduceOptions const& options) {
+    using Chosen = std::conditional_t<std::is_void_v<Reduce>, In, Reduce>;
+    static_assert(ReductionAlgorithm<Algorithm, Group>,
+                  "shardlib: Algorithm needs static `reduce_scatter` and `all_reduce`, each taking "
+                  "(group, reduction, stream); see Ordered for a model");
+    static_assert((TrainingFloat<In> && TrainingFloat<Out> && TrainingFloat<Chosen>) ||
+                      (std::is_same_v<In, Out> && std::is_same_v<In, Chosen>),
+                  "shardlib: a reduction can mix only float, bf16 and fp16");
+    if (options.weights != nullptr) {
+      if (!TrainingFloat<In> || options.op != ReduceOp::sum) {
+        throw UsageError{"weights apply only to sums of float32, bfloat16 or float16."};
+      }
+      Place::require_accessible(options.weights, "the array of weights");
+    }
+    return Reduction<In, Out, Chosen>{in, out, count, options};
+  }
+
+  void exchange(detail::Call const& signature, detail::Argument const& in,
+                detail::Argument const& out, StreamRef<Place> stream) const {
+    if (detail::overlap(in, out)) {
+      throw UsageError{"all_to_all: the input and the output overlap. Keep them apart."};
+    }
+    transport().all_to_all(signature, state_->sends, state_->receives, stream.native());
+  }
+
+  void require_other_rank(std::string_view what, int peer) const {
+    detail::require_rank(what, peer, size());
+    if (peer == rank()) throw UsageError{what, " is this rank itself. Copy the data instead."};
+  }
+
+  std::shared_ptr<detail::GroupState<Place>> state_;
+};
+
+namespace detail {
+
+/// Memory of this rank alone, from the group's allocator and in the order of its stream.
+template <class T, class Place>
+Buffer<T, Place> local_buffer(Group<Place> const& group, Index count) {
+  return {count, group.stream(), group.allocator()};
+}
+
+/// Copies to the host what `stream` has produced. The wait comes first, because a copy to pageable
+/// memory would wait with no deadline.
+template <class Place>
+void read_back(Group<Place> const& group, void* host, void const* data, std::size_t bytes,
+               StreamRef<Place> stream) {
+  group.synchronize(stream);
+  Place::copy(host, data, bytes, stream);
+}
+
+}  // namespace detail
+}  // namespace shardlib

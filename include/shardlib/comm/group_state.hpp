@@ -1,0 +1,74 @@
+#pragma once
+
+#include <shardlib/comm/transport.hpp>
+#include <shardlib/device/placement.hpp>
+
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// What a group shares with its subgroups.
+template <class Place>
+class GroupResources {
+ public:
+  /// Without `stream`, the group makes its own.
+  explicit GroupResources(std::optional<StreamRef<Place>> stream = {},
+                          std::shared_ptr<Allocator> allocator = nullptr)
+      : owned_{stream ? std::nullopt : std::make_optional<typename Place::Stream>()},
+        stream_{stream ? *stream : StreamRef<Place>{*owned_}},
+        allocator_{allocator ? std::move(allocator) : Place::default_allocator()} {}
+
+  [[nodiscard]] StreamRef<Place> stream() const { return stream_; }
+  [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const { return allocator_; }
+
+  /// The stream that communication overlaps on. One for all groups gives their calls one order,
+  /// without which several communicators on a device can deadlock.
+  [[nodiscard]] StreamRef<Place> side_stream() const { return side_; }
+
+ private:
+  std::optional<typename Place::Stream> owned_;
+  StreamRef<Place> stream_;
+  typename Place::Stream side_ = Place::urgent_stream();
+  std::shared_ptr<Allocator> allocator_;
+};
+
+/// What the handles of one group share, and what algorithms work with.
+template <class Place>
+struct GroupState {
+  GroupState(std::shared_ptr<GroupResources<Place>> shared, std::shared_ptr<Transport> mover)
+      : resources{std::move(shared)},
+        transport{std::move(mover)},
+        sends(static_cast<std::size_t>(transport->size())),
+        receives(sends.size()),
+        scratch_use{resources->stream()} {}
+
+  /// Collective. At least `bytes` for `stream`'s use until `scratch_use.record(stream)`. It grows
+  /// to the largest request and then never allocates again.
+  std::byte* borrow_scratch(std::size_t bytes, StreamRef<Place> stream) {
+    if (bytes > scratch_bytes) {
+      scratch_use.order(resources->stream());
+      scratch.reset();
+      scratch_bytes = 0;
+      scratch = transport->allocate({.operation = Operation::allocate,
+                                     .count = static_cast<Index>(bytes),
+                                     .label = Call::make_label("a reduction's scratch")});
+      scratch_bytes = bytes;
+    }
+    scratch_use.order(stream);
+    return static_cast<std::byte*>(scratch.get());
+  }
+
+  std::shared_ptr<GroupResources<Place>> resources;
+  std::shared_ptr<Transport> transport;
+  /// An entry for each rank, kept so that an all-to-all allocates nothing.
+  std::vector<Outgoing> sends;
+  std::vector<Incoming> receives;
+  Allocation scratch;
+  std::size_t scratch_bytes = 0;
+  LastUse<Place> scratch_use;
+};
+
+}  // namespace shardlib::detail

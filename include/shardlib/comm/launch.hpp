@@ -1,0 +1,55 @@
+#pragma once
+
+#include <shardlib/comm/group.hpp>
+#include <shardlib/comm/shm/spawn.hpp>
+#include <shardlib/comm/shm/transport.hpp>
+
+#include <chrono>
+#include <memory>
+
+namespace shardlib {
+
+enum class RanksAs : std::uint8_t {
+  threads,
+  /// Children of the caller, which should have no other threads and must not have used CUDA. What
+  /// they write to their own memory is lost when they end.
+  processes,
+};
+
+struct LaunchOptions {
+  RanksAs ranks_as = RanksAs::threads;
+  /// How long a rank waits for another before the job ends.
+  std::chrono::milliseconds timeout = std::chrono::minutes{10};
+  /// Whether ranks read each other's memory in place. Off, every byte is copied, as on a network.
+  bool zero_copy = true;
+  /// The most bytes that a rank stages for one peer at a time. Zero picks a size that suits caches.
+  std::size_t chunk_bytes = 0;
+};
+
+/// Runs `body(Group<>&)` on `ranks` new ranks over shared memory, and returns when all have ended.
+///
+/// If a rank throws or dies, the others throw at their next wait, and this throws the first cause
+/// with the rank's number. A shardlib error keeps its type; any other becomes a `RankError`.
+template <class Body>
+void launch(int ranks, LaunchOptions const& options, Body const& body) {
+  if (ranks < 1 || ranks > detail::Board::max_ranks) {
+    throw UsageError{"cannot launch ", ranks, " ranks. Use 1 to ", detail::Board::max_ranks, '.'};
+  }
+  if (options.timeout.count() <= 0) throw UsageError{"the timeout must be above zero."};
+  detail::JobSettings const settings{ranks, options.timeout, options.zero_copy,
+                                     options.chunk_bytes};
+  auto const run_rank = [&](std::shared_ptr<detail::Job> const& job) {
+    Group<> world{std::make_shared<detail::GroupResources<Cpu>>(),
+                  detail::ShmTransport::world(job)};
+    body(world);
+  };
+  options.ranks_as == RanksAs::threads ? detail::spawn_threads(settings, run_rank)
+                                       : detail::spawn_processes(settings, run_rank);
+}
+
+template <class Body>
+void launch(int ranks, Body const& body) {
+  launch(ranks, {}, body);
+}
+
+}  // namespace shardlib

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <shardlib/comm/call.hpp>
+#include <shardlib/device/loops.hpp>
+#include <shardlib/device/placement.hpp>
+#include <shardlib/kernels/convert.hpp>
+#include <shardlib/kernels/fold.hpp>
+
+#include <string_view>
+#include <type_traits>
+
+namespace shardlib {
+
+struct ReduceOptions {
+  ReduceOp op = ReduceOp::sum;
+  /// Combine with what the output holds, instead of overwriting it.
+  bool accumulate = false;
+  /// For sums of float, bf16 or fp16: a non-negative factor for each rank, the same on all ranks,
+  /// in the placement's memory. A rank of weight zero contributes nothing, not even a NaN.
+  float const* weights = nullptr;
+  /// Names the call in errors, and must match across ranks.
+  std::string_view label{};
+};
+
+/// One checked call of `reduce_scatter` or `all_reduce`, as an algorithm receives it.
+template <class In, class Out, class Reduce>
+struct Reduction {
+  In const* input;
+  Out* output;
+  /// Elements of the output.
+  Index count;
+  ReduceOptions options;
+};
+
+namespace detail {
+
+template <class Wire, class In, class Out, class Reduce>
+Call call_of(Operation operation, Reduction<In, Out, Reduce> const& reduction) {
+  return {.operation = operation,
+          .dtype = dtype_of<In>,
+          .op = reduction.options.op,
+          .wire = dtype_of<Wire>,
+          .count = reduction.count,
+          .label = Call::make_label(reduction.options.label)};
+}
+
+template <class T>
+FloatArray float_array(T* data) {
+  return {const_cast<std::remove_const_t<T>*>(data), dtype_of<T>};
+}
+
+template <class Place, class From, class To>
+void convert(From const* from, To* to, Index count, StreamRef<Place> stream,
+             float const* factor = nullptr) {
+  Loops<Place>::for_each_pack(stream, count, Convert{float_array(from), float_array(to), factor});
+}
+
+/// Combines contributions of type `In` into `out`, in rank order.
+template <class Place, class In, class Out>
+void fold(Contributions const& in, Out* out, Index count, ReduceOptions const& options,
+          StreamRef<Place> stream) {
+  if constexpr (TrainingFloat<In>) {
+    if (options.op == ReduceOp::sum) {
+      using Formula = FoldSum<dtype_of<In>, dtype_of<Out>>;
+      return Loops<Place>::for_each_pack(stream, count,
+                                         Formula{in, out, options.weights, options.accumulate});
+    }
+  }
+  shardlib::for_each(stream, count, FoldElements<In, Out>{in, out, options.op, options.accumulate});
+}
+
+}  // namespace detail
+}  // namespace shardlib

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <shardlib/comm/shm/counter.hpp>
+#include <shardlib/core/error.hpp>
+
+#include <array>
+#include <atomic>
+#include <optional>
+
+namespace shardlib::detail {
+
+/// What all ranks of a job on one host see: who is there, and the first thing that went wrong.
+/// Zeroed memory is a fresh board.
+class Board {
+ public:
+  static constexpr int max_ranks = 1024;
+
+  /// The values of a rank's `life`.
+  static constexpr std::uint32_t running = 1;
+  static constexpr std::uint32_t finished = 2;
+
+  Counter& life(int rank) { return lives_.at(static_cast<std::size_t>(rank)); }
+
+  /// Keeps only the first failure: the later ones are its consequences.
+  void report(Failure const& failure) {
+    State expected = State::healthy;
+    if (!state_.compare_exchange_strong(expected, State::reporting)) return;
+    kind_ = failure.kind;
+    length_ = failure.message.copy(message_.data(), message_.size());
+    state_.store(State::failed, std::memory_order_release);
+  }
+
+  [[nodiscard]] std::optional<Failure> failure() const {
+    if (state_.load(std::memory_order_acquire) != State::failed) return std::nullopt;
+    return Failure{kind_, {message_.data(), length_}};
+  }
+
+  void raise_if_failed() const {
+    if (auto const first = failure()) first->raise();
+  }
+
+ private:
+  enum class State : std::uint32_t { healthy, reporting, failed };
+
+  std::atomic<State> state_;
+  ErrorKind kind_;
+  std::size_t length_;
+  std::array<char, 4000> message_;
+  std::array<Counter, max_ranks> lives_;
+};
+
+}  // namespace shardlib::detail

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <shardlib/comm/call.hpp>
+#include <shardlib/device/allocator.hpp>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string_view>
+
+namespace shardlib::detail {
+
+struct Outgoing {
+  void const* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+struct Incoming {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// A borrowed callable, for virtual calls that must not allocate.
+template <class... Arguments>
+class Callback {
+ public:
+  template <class Function>
+  Callback(Function const& function)
+      : function_{&function}, call_{[](void const* erased, Arguments... arguments) {
+          (*static_cast<Function const*>(erased))(arguments...);
+        }} {}
+
+  void operator()(Arguments... arguments) const { call_(function_, arguments...); }
+
+ private:
+  void const* function_;
+  void (*call_)(void const*, Arguments...);
+};
+
+/// The capability of a transport whose ranks can read each other's memory.
+class PeerMemory {
+ public:
+  /// Given (first byte, bytes, every rank's address of those bytes).
+  using Reader = Callback<std::size_t, std::size_t, void const* const*>;
+
+  /// Collective. Rank r reads `pieces[r]` of every rank, a window at a time. All pieces for one
+  /// reader are equally long. It returns once the pieces may be written again.
+  virtual void read_pieces(Call const& call, std::span<Outgoing const> pieces, Reader reader) = 0;
+
+  /// Collective. Every rank reads a snapshot of every rank's `piece`, and may overwrite its own.
+  virtual void read_snapshots(Call const& call, Outgoing piece, Reader reader) = 0;
+
+  /// The buffers of one `allocate` lie side by side in rank order, if their size is a multiple of
+  /// 64 bytes. Returns the start of them all, given this rank's.
+  [[nodiscard]] virtual void const* all_buffers(void const* own) const = 0;
+
+ protected:
+  ~PeerMemory() = default;
+};
+
+/// The capability of a transport that has reductions of its own. They take their count, dtype and
+/// operation from `call`, the dtype being its `wire`.
+class NativeReductions {
+ public:
+  [[nodiscard]] virtual bool can_reduce(DType dtype) const = 0;
+  virtual void reduce_scatter(Call const& call, void const* in, void* out, NativeStream stream) = 0;
+  virtual void all_reduce(Call const& call, void const* in, void* out, NativeStream stream) = 0;
+
+ protected:
+  ~NativeReductions() = default;
+};
+
+/// Moves bytes between the ranks of one group. This is the one place where a type is erased.
+///
+/// Arguments have been checked. `call` is the user's call, of which this may be one step.
+class Transport {
+ public:
+  Transport(int rank, int size) : rank_{rank}, size_{size} {}
+  Transport(Transport const&) = delete;
+  Transport& operator=(Transport const&) = delete;
+  virtual ~Transport() = default;
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+
+  // In the order of a stream, on the placement's memory.
+  virtual void barrier(Call const& call, NativeStream stream) = 0;
+  virtual void all_gather(Call const& call, Outgoing in, void* out, NativeStream stream) = 0;
+  virtual void broadcast(Call const& call, Incoming data, int root, NativeStream stream) = 0;
+  /// One entry for each rank. This rank's two entries may be the same memory.
+  virtual void all_to_all(Call const& call, std::span<Outgoing const> sends,
+                          std::span<Incoming const> receives, NativeStream stream) = 0;
+  virtual void send(Call const& call, Outgoing data, NativeStream stream) = 0;
+  virtual void receive(Call const& call, Incoming data, NativeStream stream) = 0;
+
+  // Blocking, on host memory. These always compare their calls.
+  virtual void host_all_gather(Call const& call, Outgoing in, void* out) = 0;
+  virtual void host_broadcast(Call const& call, Incoming data, int root) = 0;
+
+  /// Waits for a stream, while watching the deadline and the other ranks.
+  virtual void synchronize(NativeStream stream) = 0;
+
+  /// Collective. Memory that this transport moves fastest; `call.count` bytes on every rank.
+  virtual Allocation allocate(Call const& call) = 0;
+
+  /// Collective. Throws on every rank unless each can still allocate its `bytes`.
+  virtual void require_memory(std::string_view what, std::uint64_t bytes) = 0;
+
+  /// Collective. `members` are the ranks of this rank's new group, in their new order. A rank that
+  /// joins none passes none, and gets null.
+  virtual std::shared_ptr<Transport> split(std::span<int const> members) = 0;
+
+  /// How much an algorithm should stage for one peer at a time. A multiple of 8.
+  [[nodiscard]] virtual std::size_t chunk_bytes() const = 0;
+
+  virtual PeerMemory* peer_memory() { return nullptr; }
+  virtual NativeReductions* native_reductions() { return nullptr; }
+
+ private:
+  int rank_;
+  int size_;
+};
+
+}  // namespace shardlib::detail

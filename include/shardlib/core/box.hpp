@@ -1,0 +1,73 @@
+#pragma once
+
+#include <shardlib/core/shape.hpp>
+
+#include <algorithm>
+#include <string>
+
+namespace shardlib {
+
+/// A rectangular piece of a tensor.
+struct Box {
+  Shape offsets;
+  Shape sizes;
+
+  static Box whole(Shape const& shape) { return {Shape::zeros(shape.ndim()), shape}; }
+
+  [[nodiscard]] Index numel() const { return sizes.numel(); }
+
+  [[nodiscard]] bool fits_in(Shape const& shape) const {
+    if (offsets.ndim() != shape.ndim() || sizes.ndim() != shape.ndim()) return false;
+    for (int dim = 0; dim < shape.ndim(); ++dim) {
+      if (offsets[dim] < 0 || sizes[dim] < 0 || sizes[dim] > shape[dim] - offsets[dim]) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  /// The row-major position, in a tensor of `shape`, of the box's `local`-th element.
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Index global_index(Shape const& shape, Index local) const {
+    Index global = 0;
+    Index stride = 1;
+    for (int dim = shape.ndim() - 1; dim > 0; --dim) {
+      global += (offsets[dim] + local % sizes[dim]) * stride;
+      local /= sizes[dim];
+      stride *= shape[dim];
+    }
+    return shape.ndim() == 0 ? 0 : global + (offsets[0] + local) * stride;
+  }
+
+  friend bool operator==(Box const&, Box const&) = default;
+  friend std::string to_string(Box const& box) {
+    return detail::concat(box.sizes, " at ", box.offsets);
+  }
+};
+
+namespace detail {
+
+/// How many elements of the box follow each other in the tensor before the first gap.
+inline Index run_length(Box const& box, Shape const& shape) {
+  Index length = 1;
+  for (int dim = shape.ndim() - 1; dim >= 0; --dim) {
+    length *= box.sizes[dim];
+    if (box.sizes[dim] != shape[dim]) break;
+  }
+  return length;
+}
+
+/// Cuts `part` of a box into runs that are contiguous in the tensor and at most `longest` long.
+/// Calls `visit(Range in the tensor, Index from the start of part)` for each, in order.
+template <class Visit>
+void for_each_run(Box const& box, Shape const& shape, Range part, Index longest, Visit visit) {
+  Index const run = run_length(box, shape);
+  for (Index local = part.begin; local < part.end;) {
+    Index const length = std::min({run - local % run, part.end - local, longest});
+    Index const global = box.global_index(shape, local);
+    visit(Range{global, global + length}, local - part.begin);
+    local += length;
+  }
+}
+
+}  // namespace detail
+}  // namespace shardlib

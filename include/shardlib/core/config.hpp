@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+
+/// Marks a function that kernels may call. Only the annotation depends on the compiler, never the
+/// body, so g++ and nvcc files agree on every definition.
+#ifdef __CUDACC__
+#define SHARDLIB_HOST_DEVICE __host__ __device__
+#else
+#define SHARDLIB_HOST_DEVICE
+#endif
+
+/// Marks an element formula. It is compiled as part of the loop that calls it, and so for that
+/// loop's instruction set.
+#define SHARDLIB_INLINE SHARDLIB_HOST_DEVICE __attribute__((always_inline)) inline
+
+namespace shardlib {
+
+/// Counts and positions of elements.
+using Index = std::int64_t;
+
+namespace detail {
+
+template <class T>
+SHARDLIB_INLINE constexpr T ceil_div(T value, T divisor) {
+  return value / divisor + (value % divisor != 0 ? 1 : 0);
+}
+
+template <class T>
+SHARDLIB_INLINE constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+/// std::bit_cast, for kernels too.
+template <class To, class From>
+SHARDLIB_INLINE To bit_cast(From const& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+}  // namespace detail
+}  // namespace shardlib
+
+namespace sl = shardlib;

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <shardlib/core/error.hpp>
+#include <shardlib/core/float16.hpp>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+namespace shardlib {
+
+/// An element type, as a run-time value.
+enum class DType : std::uint8_t {
+  float32,
+  bfloat16,
+  float16,
+  float64,
+  int8,
+  uint8,
+  int16,
+  uint16,
+  int32,
+  uint32,
+  int64,
+  uint64,
+  boolean,
+};
+
+namespace detail {
+
+/// In the order of `DType`.
+inline constexpr std::array<std::string_view, 13> dtype_names{
+    "float32", "bfloat16", "float16", "float64", "int8",   "uint8", "int16",
+    "uint16",  "int32",    "uint32",  "int64",   "uint64", "bool"};
+
+template <DType Value>
+struct HasDType {
+  static constexpr DType dtype = Value;
+};
+
+template <class T>
+inline constexpr DType integer_dtype = [] {
+  int const doublings = sizeof(T) == 8 ? 3 : sizeof(T) / 2;
+  return DType(static_cast<int>(DType::int8) + 2 * doublings + (std::is_unsigned_v<T> ? 1 : 0));
+}();
+
+}  // namespace detail
+
+/// Specialise this, with a `static constexpr DType dtype`, for a type of your own that has the
+/// bits of one of the dtypes.
+template <class T>
+struct DTypeTraits {};
+
+// clang-format off
+template <> struct DTypeTraits<float> : detail::HasDType<DType::float32> {};
+template <> struct DTypeTraits<bf16> : detail::HasDType<DType::bfloat16> {};
+template <> struct DTypeTraits<fp16> : detail::HasDType<DType::float16> {};
+template <> struct DTypeTraits<double> : detail::HasDType<DType::float64> {};
+template <> struct DTypeTraits<bool> : detail::HasDType<DType::boolean> {};
+template <> struct DTypeTraits<std::byte> : detail::HasDType<DType::uint8> {};
+// clang-format on
+template <class T>
+  requires std::is_integral_v<T>
+struct DTypeTraits<T> : detail::HasDType<detail::integer_dtype<T>> {};
+
+/// A type that tensors and collectives can hold.
+template <class T>
+concept Element = requires { DTypeTraits<std::remove_cv_t<T>>::dtype; };
+
+template <Element T>
+inline constexpr DType dtype_of = DTypeTraits<std::remove_cv_t<T>>::dtype;
+
+/// Whether kernels compute on this dtype, by widening it to float.
+SHARDLIB_INLINE constexpr bool is_training_dtype(DType dtype) {
+  return dtype == DType::float32 || dtype == DType::bfloat16 || dtype == DType::float16;
+}
+
+/// float, bf16, fp16, or a type with the bits of one of them.
+template <class T>
+concept TrainingFloat = Element<T> && is_training_dtype(dtype_of<T>);
+
+SHARDLIB_INLINE constexpr std::size_t size_of(DType dtype) {
+  switch (dtype) {
+    case DType::float64:
+    case DType::int64:
+    case DType::uint64:
+      return 8;
+    case DType::float32:
+    case DType::int32:
+    case DType::uint32:
+      return 4;
+    case DType::bfloat16:
+    case DType::float16:
+    case DType::int16:
+    case DType::uint16:
+      return 2;
+    default:
+      return 1;
+  }
+}
+
+/// PyTorch's name for the dtype.
+constexpr std::string_view to_string(DType dtype) {
+  return detail::dtype_names.at(static_cast<std::size_t>(dtype));
+}
+
+/// The inverse of `to_string`.
+inline DType parse_dtype(std::string_view name) {
+  for (std::size_t i = 0; i < detail::dtype_names.size(); ++i) {
+    if (detail::dtype_names[i] == name) return static_cast<DType>(i);
+  }
+  throw UsageError{"unknown dtype ", detail::quote(name), ". Use one of ",
+                   detail::join(detail::dtype_names), '.'};
+}
+
+namespace detail {
+
+SHARDLIB_INLINE constexpr std::size_t bytes_of(Index count, DType dtype) {
+  return static_cast<std::size_t>(count) * size_of(dtype);
+}
+
+/// The address `count` elements past `data`.
+SHARDLIB_INLINE void* advance(void* data, Index count, DType dtype) {
+  return static_cast<std::byte*>(data) + bytes_of(count, dtype);
+}
+
+SHARDLIB_INLINE void const* advance(void const* data, Index count, DType dtype) {
+  return static_cast<std::byte const*>(data) + bytes_of(count, dtype);
+}
+
+}  // namespace detail
+}  // namespace shardlib

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <shardlib/core/config.hpp>
+
+#include <cstdint>
+
+// Conversions use integer arithmetic alone, so fast-math flags and flush-to-zero modes cannot
+// change them.
+
+namespace shardlib {
+namespace detail {
+
+/// Rounds fp32 bits to the nearest bf16, ties to even, and leaves it in the low half. A NaN stays
+/// one. `Bits` is a 32-bit word or a vector of them, which is why there is no comparison.
+template <class Bits>
+SHARDLIB_INLINE void round_to_bf16(Bits& bits) {
+  Bits const is_nan = 0U - ((0x7f800000U - (bits & 0x7fffffffU)) >> 31);
+  Bits const rounded = bits + 0x7fffU + ((bits >> 16) & 1U);
+  bits = ((rounded & ~is_nan) | ((bits | 0x00400000U) & is_nan)) >> 16;
+}
+
+SHARDLIB_INLINE std::uint32_t shift_right_to_nearest_even(std::uint32_t value, std::uint32_t by) {
+  return (value + (1U << (by - 1)) - 1 + ((value >> by) & 1U)) >> by;
+}
+
+SHARDLIB_INLINE std::uint32_t round_to_fp16(std::uint32_t bits) {
+  std::uint32_t const sign = (bits >> 16) & 0x8000U;
+  std::uint32_t const magnitude = bits & 0x7fffffffU;
+  std::uint32_t const exponent = magnitude >> 23;
+  if (magnitude > 0x7f800000U) return sign | 0x7e00U | ((magnitude >> 13) & 0x3ffU);
+  if (exponent >= 127 + 16) return sign | 0x7c00U;
+  if (exponent >= 127 - 14) {  // a carry out of the fraction may rightly reach infinity
+    return sign | shift_right_to_nearest_even(magnitude - ((127U - 15U) << 23), 13);
+  }
+  if (exponent < 127 - 25) return sign;
+  return sign | shift_right_to_nearest_even((magnitude & 0x7fffffU) | 0x800000U, 126 - exponent);
+}
+
+SHARDLIB_INLINE std::uint32_t widen_fp16(std::uint32_t bits) {
+  std::uint32_t const sign = (bits & 0x8000U) << 16;
+  std::uint32_t const magnitude = bits & 0x7fffU;
+  if (magnitude > 0x7c00U) return sign | 0x7fc00000U | (magnitude << 13);
+  if (magnitude == 0x7c00U) return sign | 0x7f800000U;
+  if (magnitude >= 0x400U) return sign | ((magnitude << 13) + ((127U - 15U) << 23));
+  if (magnitude == 0) return sign;
+  return sign | (bit_cast<std::uint32_t>(static_cast<float>(magnitude)) - (24U << 23));
+}
+
+}  // namespace detail
+
+/// A bfloat16 in memory. Arithmetic is done in float.
+struct bf16 {
+  std::uint16_t bits;
+
+  bf16() = default;
+  SHARDLIB_INLINE explicit bf16(float value) {
+    auto word = detail::bit_cast<std::uint32_t>(value);
+    detail::round_to_bf16(word);
+    bits = static_cast<std::uint16_t>(word);
+  }
+  SHARDLIB_INLINE operator float() const {
+    return detail::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16);
+  }
+};
+
+/// An IEEE binary16 in memory. Arithmetic is done in float.
+struct fp16 {
+  std::uint16_t bits;
+
+  fp16() = default;
+  SHARDLIB_INLINE explicit fp16(float value)
+      : bits{static_cast<std::uint16_t>(
+            detail::round_to_fp16(detail::bit_cast<std::uint32_t>(value)))} {}
+  SHARDLIB_INLINE operator float() const {
+    return detail::bit_cast<float>(detail::widen_fp16(bits));
+  }
+};
+
+/// Like std::isfinite, but it still works under -ffast-math.
+SHARDLIB_INLINE bool is_finite(float value) {
+  return (detail::bit_cast<std::uint32_t>(value) & 0x7f800000U) != 0x7f800000U;
+}
+
+SHARDLIB_INLINE bool is_finite(double value) {
+  return ((detail::bit_cast<std::uint64_t>(value) >> 52) & 0x7ffU) != 0x7ffU;
+}
+
+}  // namespace shardlib

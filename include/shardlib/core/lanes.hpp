@@ -1,0 +1,133 @@
+#pragma once
+
+#include <shardlib/core/dtype.hpp>
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+// A "lanes" type supplies the handful of primitives behind a `Pack`. This file has the ones made
+// of scalars, for GPUs and for the tails of loops; vector_lanes.hpp has the SIMD ones.
+
+// Hides a result from the optimiser, at no cost. No multiply-add is then fused and no sum is
+// reordered, whatever the user's flags, and so all instruction sets give the same bits.
+#if defined(__x86_64__)
+#define SHARDLIB_PIN(value) asm("" : "+x"(value))
+#elif defined(__aarch64__)
+#define SHARDLIB_PIN(value) asm("" : "+w"(value))
+#else
+#define SHARDLIB_PIN(value) asm("" : "+m"(value))
+#endif
+
+namespace shardlib::detail {
+
+/// IEEE operations that round once each and are never fused.
+namespace ieee {
+// clang-format off
+#ifdef __CUDA_ARCH__
+SHARDLIB_INLINE float add(float a, float b) { return __fadd_rn(a, b); }
+SHARDLIB_INLINE float subtract(float a, float b) { return __fsub_rn(a, b); }
+SHARDLIB_INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+SHARDLIB_INLINE float divide(float a, float b) { return __fdiv_rn(a, b); }
+SHARDLIB_INLINE float sqrt(float a) { return __fsqrt_rn(a); }
+#else
+SHARDLIB_INLINE float pinned(float a) { SHARDLIB_PIN(a); return a; }
+SHARDLIB_INLINE float add(float a, float b) { return pinned(a + b); }
+SHARDLIB_INLINE float subtract(float a, float b) { return pinned(a - b); }
+SHARDLIB_INLINE float multiply(float a, float b) { return pinned(a * b); }
+SHARDLIB_INLINE float divide(float a, float b) { return pinned(a / b); }
+SHARDLIB_INLINE float sqrt(float a) { return pinned(::sqrtf(a)); }
+#endif
+// clang-format on
+}  // namespace ieee
+
+/// The widest load or store of a GPU thread.
+inline constexpr std::size_t access_bytes = 16;
+
+template <class... Pointers>
+SHARDLIB_INLINE bool are_aligned(Pointers... pointers) {
+  return (reinterpret_cast<std::uintptr_t>(pointers) | ...) % access_bytes == 0;
+}
+
+/// `Width` separate floats. Above one, memory moves 16 bytes at a time and must be so aligned.
+template <int Width>
+struct ScalarLanes {
+  static constexpr int width = Width;
+  struct Vector {
+    float lane[Width];
+  };
+
+  SHARDLIB_INLINE static void broadcast(Vector& a, float value) {
+    for (int i = 0; i < Width; ++i) a.lane[i] = value;
+  }
+  SHARDLIB_INLINE static void add(Vector& a, Vector const& b) {
+    for (int i = 0; i < Width; ++i) a.lane[i] = ieee::add(a.lane[i], b.lane[i]);
+  }
+  SHARDLIB_INLINE static void subtract(Vector& a, Vector const& b) {
+    for (int i = 0; i < Width; ++i) a.lane[i] = ieee::subtract(a.lane[i], b.lane[i]);
+  }
+  SHARDLIB_INLINE static void multiply(Vector& a, Vector const& b) {
+    for (int i = 0; i < Width; ++i) a.lane[i] = ieee::multiply(a.lane[i], b.lane[i]);
+  }
+  SHARDLIB_INLINE static void divide(Vector& a, Vector const& b) {
+    for (int i = 0; i < Width; ++i) a.lane[i] = ieee::divide(a.lane[i], b.lane[i]);
+  }
+  SHARDLIB_INLINE static void sqrt(Vector& a) {
+    for (int i = 0; i < Width; ++i) a.lane[i] = ieee::sqrt(a.lane[i]);
+  }
+
+  /// Adds the upper half of the lanes to the lower half until one is left.
+  SHARDLIB_INLINE static float sum(Vector const& a) {
+    if constexpr (Width == 1) {
+      return a.lane[0];
+    } else {
+      typename ScalarLanes<Width / 2>::Vector half;
+      for (int i = 0; i < Width / 2; ++i) {
+        half.lane[i] = ieee::add(a.lane[i], a.lane[i + Width / 2]);
+      }
+      return ScalarLanes<Width / 2>::sum(half);
+    }
+  }
+
+  template <class T>
+  SHARDLIB_INLINE static void load(Vector& a, T const* from) {
+    if constexpr (Width == 1) {
+      T value;
+      __builtin_memcpy(&value, from, sizeof(T));
+      a.lane[0] = value;
+    } else {
+      for (int i = 0; i < Width; i += per_access<T>) {
+        Access const bits = *reinterpret_cast<Access const*>(from + i);
+        auto const values = bit_cast<Values<T>>(bits);
+        for (int j = 0; j < per_access<T>; ++j) a.lane[i + j] = values.at[j];
+      }
+    }
+  }
+
+  template <class T>
+  SHARDLIB_INLINE static void store(T* to, Vector const& a) {
+    if constexpr (Width == 1) {
+      T const value{a.lane[0]};
+      __builtin_memcpy(to, &value, sizeof(T));
+    } else {
+      for (int i = 0; i < Width; i += per_access<T>) {
+        Values<T> values;
+        for (int j = 0; j < per_access<T>; ++j) values.at[j] = T{a.lane[i + j]};
+        *reinterpret_cast<Access*>(to + i) = bit_cast<Access>(values);
+      }
+    }
+  }
+
+ private:
+  struct __attribute__((aligned(access_bytes), may_alias)) Access {
+    std::uint32_t x, y, z, w;
+  };
+  template <class T>
+  static constexpr int per_access = access_bytes / sizeof(T);
+  template <class T>
+  struct Values {
+    T at[per_access<T>];
+  };
+};
+
+}  // namespace shardlib::detail

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <shardlib/core/dtype.hpp>
+#include <shardlib/core/lanes.hpp>
+
+namespace shardlib::detail {
+
+/// Memory of a training dtype that is known at run time. Branching on it is free in a loop that
+/// waits for memory, and it lets one kernel serve every mix of precisions.
+struct FloatArray {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+};
+
+/// A few consecutive elements, widened to float. An element formula is a template on its pack, and
+/// so is written once for scalars, SIMD registers and GPU threads.
+template <class Lanes>
+class Pack {
+ public:
+  static constexpr int width = Lanes::width;
+
+  Pack() = default;
+  SHARDLIB_INLINE Pack(float value) { Lanes::broadcast(vector_, value); }
+
+  template <DType Type>
+  SHARDLIB_INLINE static Pack load(void const* data, Index i) {
+    Pack pack;
+    Lanes::load(pack.vector_, static_cast<Stored<Type> const*>(data) + i);
+    return pack;
+  }
+  template <TrainingFloat T>
+  SHARDLIB_INLINE static Pack load(T const* data, Index i) {
+    return load<dtype_of<T>>(data, i);
+  }
+  SHARDLIB_INLINE static Pack load(FloatArray array, Index i) {
+    if (array.dtype == DType::float32) return load<DType::float32>(array.data, i);
+    if (array.dtype == DType::bfloat16) return load<DType::bfloat16>(array.data, i);
+    return load<DType::float16>(array.data, i);
+  }
+
+  /// Rounds to the nearest value of the dtype, ties to even.
+  template <DType Type>
+  SHARDLIB_INLINE void store(void* data, Index i) const {
+    Lanes::store(static_cast<Stored<Type>*>(data) + i, vector_);
+  }
+  template <TrainingFloat T>
+  SHARDLIB_INLINE void store(T* data, Index i) const {
+    store<dtype_of<T>>(data, i);
+  }
+  SHARDLIB_INLINE void store(FloatArray array, Index i) const {
+    if (array.dtype == DType::float32) return store<DType::float32>(array.data, i);
+    if (array.dtype == DType::bfloat16) return store<DType::bfloat16>(array.data, i);
+    store<DType::float16>(array.data, i);
+  }
+
+  /// The sum of the lanes, by adding the upper half to the lower until one is left.
+  [[nodiscard]] SHARDLIB_INLINE float sum() const { return Lanes::sum(vector_); }
+
+  SHARDLIB_INLINE friend Pack operator+(Pack const& a, Pack const& b) {
+    Pack result = a;
+    Lanes::add(result.vector_, b.vector_);
+    return result;
+  }
+  SHARDLIB_INLINE friend Pack operator-(Pack const& a, Pack const& b) {
+    Pack result = a;
+    Lanes::subtract(result.vector_, b.vector_);
+    return result;
+  }
+  SHARDLIB_INLINE friend Pack operator*(Pack const& a, Pack const& b) {
+    Pack result = a;
+    Lanes::multiply(result.vector_, b.vector_);
+    return result;
+  }
+  SHARDLIB_INLINE friend Pack operator/(Pack const& a, Pack const& b) {
+    Pack result = a;
+    Lanes::divide(result.vector_, b.vector_);
+    return result;
+  }
+  [[nodiscard]] SHARDLIB_INLINE Pack sqrt() const {
+    Pack result = *this;
+    Lanes::sqrt(result.vector_);
+    return result;
+  }
+
+ private:
+  template <DType Type>
+  using Stored = std::conditional_t<Type == DType::float32, float,
+                                    std::conditional_t<Type == DType::bfloat16, bf16, fp16>>;
+
+  typename Lanes::Vector vector_;
+};
+
+using ScalarPack = Pack<ScalarLanes<1>>;
+
+/// Tensors and slices start on multiples of this many elements, and a norm sums such blocks.
+inline constexpr Index block_size = 64;
+
+/// One level of the tree of `sum_block`: the terms at `first`, `first + Stride` and so on.
+template <class Pack, Index Stride, class Terms>
+SHARDLIB_INLINE Pack sum_strided(Terms const& terms, Index first) {
+  if constexpr (Stride == block_size) {
+    return terms.template term<Pack>(first);
+  } else {
+    return sum_strided<Pack, 2 * Stride>(terms, first) +
+           sum_strided<Pack, 2 * Stride>(terms, first + Stride);
+  }
+}
+
+/// Sums 64 terms by adding the upper half to the lower until one is left. The tree is the same for
+/// every width of pack.
+template <class Pack, class Terms>
+SHARDLIB_INLINE float sum_block(Terms const& terms, Index first) {
+  return sum_strided<Pack, Pack::width>(terms, first).sum();
+}
+
+/// The same tree, for up to 64 terms of any alignment. Missing terms are zero.
+template <class Terms>
+SHARDLIB_HOST_DEVICE float sum_short_block(Terms const& terms, Index first, Index count) {
+  float partial[block_size];
+  for (Index i = 0; i < block_size; ++i) {
+    partial[i] = i < count ? terms.template term<ScalarPack>(first + i).sum() : 0;
+  }
+  for (Index half = block_size / 2; half > 0; half /= 2) {
+    for (Index i = 0; i < half; ++i) partial[i] = ieee::add(partial[i], partial[i + half]);
+  }
+  return partial[0];
+}
+
+}  // namespace shardlib::detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <shardlib/core/shape.hpp>
+#include <shardlib/device/allocator.hpp>
+#include <shardlib/device/cpu.hpp>
+#include <shardlib/device/placement.hpp>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+namespace shardlib {
+
+/// Uninitialised memory, allocated and freed in the order of one stream.
+///
+/// Move-only. The stream must outlive the buffer. If another stream uses the memory, order that use
+/// after the allocation and before the destruction with events.
+template <class T, class Place = Cpu>
+class Buffer {
+  static_assert(detail::check_placement<Place>());
+  static_assert(std::is_trivially_copyable_v<T>, "shardlib: a Buffer holds plain data");
+
+ public:
+  Buffer() = default;
+
+  /// @throws OutOfMemoryError with the needed and the free bytes.
+  Buffer(Index count, StreamRef<Place> stream,
+         std::shared_ptr<Allocator> const& allocator = Place::default_allocator())
+      : Buffer{detail::allocate(allocator, bytes_for(count), stream.native()), count} {}
+
+  /// Takes `count` elements of memory whose deleter gives it back.
+  Buffer(std::shared_ptr<void> memory, Index count) : memory_{std::move(memory)}, size_{count} {}
+
+  Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+  Buffer& operator=(Buffer&& other) noexcept {
+    memory_ = std::move(other.memory_);
+    size_ = std::exchange(other.size_, 0);
+    return *this;
+  }
+
+  [[nodiscard]] T* data() const { return static_cast<T*>(memory_.get()); }
+  [[nodiscard]] Index size() const { return size_; }
+  [[nodiscard]] std::size_t bytes() const { return static_cast<std::size_t>(size_) * sizeof(T); }
+  [[nodiscard]] T* begin() const { return data(); }
+  [[nodiscard]] T* end() const { return data() + size_; }
+
+  /// @throws ShapeError if `count` is negative or its bytes overflow.
+  static std::size_t bytes_for(Index count) {
+    return static_cast<std::size_t>(Shape{count, Index{sizeof(T)}}.numel());
+  }
+
+ private:
+  detail::Allocation memory_;
+  Index size_ = 0;
+};
+
+}  // namespace shardlib

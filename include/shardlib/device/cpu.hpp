@@ -1,0 +1,77 @@
+#pragma once
+
+#include <shardlib/core/vector_lanes.hpp>
+#include <shardlib/device/cpu_loops.hpp>
+#include <shardlib/device/host_memory.hpp>
+#include <shardlib/device/placement.hpp>
+
+#include <cstring>
+#include <memory>
+#include <string_view>
+
+namespace shardlib {
+
+/// Host memory, and kernels on the calling thread. A CPU stream runs its work before the call
+/// returns, so its events have nothing to do and cost nothing.
+struct Cpu {
+  static constexpr Memory memory = Memory::host;
+
+  class Event;
+
+  class StreamRef {
+   public:
+    using Place = Cpu;
+
+    StreamRef() = default;
+
+    /// A stream whose kernels keep to one instruction set.
+    explicit StreamRef(Simd simd) : simd_{simd} {
+      if (simd > best_simd()) {
+        throw UsageError{"this processor lacks that instruction set. Ask for best_simd() or less."};
+      }
+    }
+
+    [[nodiscard]] Simd simd() const { return simd_; }
+    [[nodiscard]] NativeStream native() const { return nullptr; }
+    void wait(Event const& /*event*/) const {}
+    void synchronize() const {}
+
+   private:
+    Simd simd_ = best_simd();
+  };
+
+  /// There is nothing to own.
+  using Stream = StreamRef;
+
+  class Event {
+   public:
+    void record(StreamRef /*stream*/) {}
+  };
+
+  /// A stream whose work goes ahead of other streams', for communication.
+  static Stream urgent_stream() { return {}; }
+
+  static std::shared_ptr<Allocator> default_allocator() {
+    return std::make_shared<detail::HostAllocator>();
+  }
+
+  /// Copies between this placement and itself or the host. The ranges are equal or disjoint.
+  /// Ordinary host memory has been read or written by the time this returns.
+  static void copy(void* to, void const* from, std::size_t bytes, StreamRef /*stream*/) {
+    if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
+  }
+
+  static void zero(void* data, std::size_t bytes, StreamRef /*stream*/) {
+    if (bytes > 0) std::memset(data, 0, bytes);
+  }
+
+  /// Throws unless kernels can reach `data`, which the error calls `what`.
+  static void require_accessible(void const* data, std::string_view what) {
+    if (data == nullptr) throw UsageError{what, " is null. Pass host memory."};
+  }
+};
+
+template <>
+struct detail::Loops<Cpu> : detail::CpuLoops {};
+
+}  // namespace shardlib

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <shardlib/core/exact_sum.hpp>
+#include <shardlib/core/pack.hpp>
+
+#include <cstdint>
+#include <type_traits>
+
+// All work on a placement's memory passes through the four loops of `Loops<Place>`:
+//
+//   for_each(stream, count, function)        calls function(i)
+//   for_each_pack(stream, count, formula)    calls formula.apply<Pack>(i)
+//   for_each_pack(stream, tasks)             the same over many arrays, in one launch
+//   sum_blocks(stream, tasks, sum, scratch)  sums formula.term<Pack>(i) by blocks, exactly
+//
+// A formula is trivially copyable, and its `is_aligned()` says whether 16-byte accesses are safe.
+
+namespace shardlib {
+namespace detail {
+
+template <class Place>
+struct Loops {
+  static_assert(!std::is_same_v<Place, Place>,
+                "shardlib: this file has no loops for that placement. For Cuda, compile it with "
+                "nvcc and include <shardlib/device/cuda_loops.cuh>");
+};
+
+/// A formula on one array.
+template <class Formula>
+struct Task {
+  Formula formula;
+  Index count;
+  /// The blocks of all earlier tasks of the list.
+  Index first_block;
+};
+
+/// Tasks in the placement's memory, with an index that finds the task of any block at once.
+template <class Formula>
+struct TaskList {
+  static constexpr Index blocks_per_tile = 64;
+
+  Task<Formula> const* tasks;
+  Index task_count;
+  Index block_count;
+  /// For each tile of blocks, the task that holds its first one.
+  std::uint32_t const* tile_tasks;
+
+  [[nodiscard]] SHARDLIB_INLINE Task<Formula> const& task_of(Index block) const {
+    Index task = tile_tasks[block / blocks_per_tile];
+    while (task + 1 < task_count && tasks[task + 1].first_block <= block) ++task;
+    return tasks[task];
+  }
+};
+
+}  // namespace detail
+
+/// Queues `function(i)` for each i in [0, count), in any order and perhaps at once. For a GPU, the
+/// function is trivially copyable and its call operator is `SHARDLIB_HOST_DEVICE`.
+template <class Stream, class Function>
+void for_each(Stream const& stream, Index count, Function const& function) {
+  if (count > 0) detail::Loops<typename Stream::Place>::for_each(stream, count, function);
+}
+
+}  // namespace shardlib

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <shardlib/core/pack.hpp>
+#include <shardlib/fsdp/wrap.hpp>
+#include <shardlib/tensor/model.hpp>
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shardlib {
+
+/// Where a unit's tensors lie in one flat buffer that is cut into equal slices.
+///
+/// Each tensor starts on a multiple of 64 elements and each slice is a multiple of 64 long, so a
+/// 64-element block of a tensor has one owner however many ranks there are.
+class FlatLayout {
+ public:
+  struct Entry {
+    TensorId id;
+    TensorInfo info;
+    /// Its elements in the flat buffer.
+    Range range;
+  };
+
+  /// Tensors keep the model's order.
+  FlatLayout(ModelInfo const& model, UnitSpec unit, int slices)
+      : name_{std::move(unit.name)}, slices_{slices} {
+    if (slices < 1) throw UsageError{"cannot cut a unit into ", slices, " slices. Use 1 or more."};
+    std::ranges::sort(unit.tensors);
+    Index end = 0;
+    for (TensorId const id : unit.tensors) {
+      if (!entries_.empty() && entries_.back().id == id) {
+        throw UsageError{"unit ", detail::quote(name_), " lists ", detail::quote(model[id].name),
+                         " twice. List a tensor once, even if it is tied."};
+      }
+      Index const begin = detail::round_up(end, detail::block_size);
+      end = begin + model[id].shape.numel();
+      entries_.push_back({id, model[id], {begin, end}});
+    }
+    slice_size_ = detail::round_up(detail::ceil_div<Index>(end, slices), detail::block_size);
+  }
+
+  [[nodiscard]] std::string const& name() const { return name_; }
+  [[nodiscard]] std::span<Entry const> entries() const { return entries_; }
+  [[nodiscard]] int slices() const { return slices_; }
+  [[nodiscard]] Index slice_size() const { return slice_size_; }
+  /// Elements of the whole buffer, padding included.
+  [[nodiscard]] Index size() const { return slice_size_ * slices_; }
+  [[nodiscard]] Range slice(int rank) const { return detail::chunk(size(), slice_size_, rank); }
+
+  /// The row-major elements of a tensor that lie in a rank's slice.
+  [[nodiscard]] Range part(Entry const& entry, int rank) const {
+    Range const held = detail::clamp(slice(rank), entry.range);
+    return {held.begin - entry.range.begin, held.end - entry.range.begin};
+  }
+
+  /// @throws UsageError if the tensor is in another unit.
+  Entry const& operator[](TensorId id) const {
+    auto const found = std::ranges::lower_bound(entries_, id, {}, &Entry::id);
+    if (found == entries_.end() || found->id != id) {
+      throw UsageError{"tensor number ", id.index, " of the model is not in unit ",
+                       detail::quote(name_),
+                       ". Acquire the unit that `unit_of` names; a tensor "
+                       "that is tied across units is in the one around them."};
+    }
+    return *found;
+  }
+
+ private:
+  std::string name_;
+  int slices_;
+  Index slice_size_ = 0;
+  std::vector<Entry> entries_;
+};
+
+/// A unit's whole tensors, by id. It borrows a flat buffer, and is cheap to copy.
+template <class T>
+class UnitView {
+ public:
+  UnitView(FlatLayout const& layout, T* flat) : layout_{&layout}, flat_{flat} {}
+
+  TensorView<T> operator[](TensorId id) const {
+    FlatLayout::Entry const& entry = (*layout_)[id];
+    return {flat_ + entry.range.begin, entry.info.shape};
+  }
+
+  [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
+
+  /// The whole buffer. What its padding holds never matters.
+  [[nodiscard]] std::span<T> flat() const {
+    return {flat_, static_cast<std::size_t>(layout_->size())};
+  }
+
+ private:
+  FlatLayout const* layout_;
+  T* flat_;
+};
+
+}  // namespace shardlib

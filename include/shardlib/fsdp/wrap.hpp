@@ -1,0 +1,113 @@
+#pragma once
+
+#include <shardlib/tensor/model.hpp>
+
+#include <algorithm>
+#include <concepts>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace shardlib {
+
+/// Tensors that are gathered and reduced together.
+struct UnitSpec {
+  std::string name;
+  std::vector<TensorId> tensors;
+  /// How many other units are live around this one, not counting the root.
+  int depth = 0;
+};
+
+/// Cuts a model into units, in the order in which their forward passes start. The tensors that it
+/// leaves out form the root unit.
+template <class W>
+concept WrapPolicy = requires(W const& policy, ModelInfo const& model) {
+  { policy.units(model) } -> std::same_as<std::vector<UnitSpec>>;
+};
+
+namespace detail {
+
+/// Makes a unit of each module. A tensor goes to the innermost one that holds all of its names, so
+/// one that is tied across units moves outwards, if need be to the root.
+inline std::vector<UnitSpec> units_of_modules(ModelInfo const& model,
+                                              std::vector<std::string_view> const& prefixes) {
+  std::vector<UnitSpec> units;
+  std::map<std::string_view, std::size_t> by_prefix;
+  for (std::string_view const prefix : prefixes) {
+    if (by_prefix.emplace(prefix, units.size()).second) units.push_back({std::string{prefix}, {}});
+  }
+  // The units around a name, from the outermost in.
+  auto const enclosing = [&](std::string_view name) {
+    std::vector<std::size_t> found;
+    for (std::size_t end = 1; end <= name.size(); ++end) {
+      if (end < name.size() && name[end] != '.') continue;
+      auto const unit = by_prefix.find(name.substr(0, end));
+      if (unit != by_prefix.end()) found.push_back(unit->second);
+    }
+    return found;
+  };
+  std::vector<bool> used(units.size());
+  for (std::size_t index = 0; index < model.tensors().size(); ++index) {
+    TensorInfo const& tensor = model.tensors()[index];
+    auto common = enclosing(tensor.name);
+    for (std::size_t const unit : common) used[unit] = true;
+    for (std::string const& alias : tensor.aliases) {
+      auto const other = enclosing(alias);
+      for (std::size_t const unit : other) used[unit] = true;
+      common.erase(std::ranges::mismatch(common, other).in1, common.end());
+    }
+    if (!common.empty()) units[common.back()].tensors.push_back({index});
+  }
+  for (std::size_t unit = 0; unit < units.size(); ++unit) {
+    if (!used[unit]) {
+      throw UsageError{"the mark ", quote(units[unit].name),
+                       " matches no tensor. A mark is the "
+                       "start of some names, up to but not including a dot."};
+    }
+    units[unit].depth = static_cast<int>(enclosing(units[unit].name).size()) - 1;
+  }
+  return units;
+}
+
+}  // namespace detail
+
+namespace wrap {
+
+/// The whole model is one unit.
+struct None {
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& /*model*/) const { return {}; }
+};
+
+/// A unit for each module that is marked with one of these kinds.
+class ByKind {
+ public:
+  ByKind(std::initializer_list<std::string> kinds) : kinds_{kinds} {}
+  explicit ByKind(std::vector<std::string> kinds) : kinds_{std::move(kinds)} {}
+
+  /// @throws UsageError if no module is of any of the kinds, which would leave one huge unit.
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
+    std::vector<std::string_view> prefixes;
+    for (ModelInfo::Mark const& mark : model.marks()) {
+      if (std::ranges::count(kinds_, mark.kind) > 0) prefixes.emplace_back(mark.prefix);
+    }
+    if (prefixes.empty()) {
+      throw UsageError{"no module is of kind ", detail::quote(detail::join(kinds_, "' or '")),
+                       ". Call Model::mark for each one, or use wrap::None."};
+    }
+    return detail::units_of_modules(model, prefixes);
+  }
+
+ private:
+  std::vector<std::string> kinds_;
+};
+
+/// The units as given.
+struct Explicit {
+  std::vector<UnitSpec> list;
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& /*model*/) const { return list; }
+};
+
+}  // namespace wrap
+}  // namespace shardlib

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <shardlib/core/pack.hpp>
+
+namespace shardlib::detail {
+
+/// What a step has decided, for one group of parameters. It is computed on the device.
+template <class Coefficients>
+struct UpdatePlan {
+  bool skip;
+  /// Divides by the total weight and clips.
+  float gradient_factor;
+  Coefficients coefficients;
+};
+
+/// The whole update in one pass: scale the gradient, advance the state and the master, and write
+/// the next compute copy.
+template <class Formula>
+struct Update {
+  FloatArray master;
+  FloatArray gradient;
+  /// Null where the engine computes with the master itself.
+  FloatArray compute;
+  float* state[Formula::state_count];
+  UpdatePlan<typename Formula::Coefficients> const* plan;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
+    return are_aligned(master.data, gradient.data, compute.data);  // the state always is
+  }
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    if (plan->skip) return;
+    Pack values[Formula::state_count];
+    for (int k = 0; k < Formula::state_count; ++k) {
+      values[k] = state[k] == nullptr ? Pack{0} : Pack::load(state[k], i);
+    }
+    Pack weight = Pack::load(master, i);
+    Formula::advance(weight, Pack::load(gradient, i) * plan->gradient_factor, values,
+                     plan->coefficients);
+    for (int k = 0; k < Formula::state_count; ++k) {
+      if (state[k] != nullptr) values[k].store(state[k], i);
+    }
+    weight.store(master, i);
+    if (compute.data != nullptr) weight.store(compute, i);
+  }
+};
+
+/// Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+struct AdamWFormula {
+  static constexpr int state_count = 2;
+
+  struct Coefficients {
+    float decay;  ///< 1 - rate * weight decay
+    float beta1;
+    float one_minus_beta1;
+    float beta2;
+    float one_minus_beta2;
+    float step_size;   ///< rate / (1 - beta1^t)
+    float root_scale;  ///< 1 / sqrt(1 - beta2^t)
+    float eps;
+  };
+
+  template <class Pack>
+  SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* state,
+                                      Coefficients const& c) {
+    Pack& mean = state[0];
+    Pack& square = state[1];
+    mean = mean * c.beta1 + gradient * c.one_minus_beta1;
+    square = square * c.beta2 + gradient * gradient * c.one_minus_beta2;
+    weight = weight * c.decay - mean * c.step_size / (square.sqrt() * c.root_scale + c.eps);
+  }
+};
+
+/// Gradient descent with momentum, and with weight decay as an L2 penalty.
+struct SgdFormula {
+  static constexpr int state_count = 1;
+
+  struct Coefficients {
+    float rate;
+    float weight_decay;
+    float momentum;
+    bool nesterov;
+  };
+
+  template <class Pack>
+  SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* state,
+                                      Coefficients const& c) {
+    Pack& velocity = state[0];
+    Pack const penalised = gradient + weight * c.weight_decay;
+    velocity = velocity * c.momentum + penalised;
+    weight = weight - (c.nesterov ? penalised + velocity * c.momentum : velocity) * c.rate;
+  }
+};
+
+}  // namespace shardlib::detail

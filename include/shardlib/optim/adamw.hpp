@@ -1,0 +1,71 @@
+#pragma once
+
+#include <shardlib/optim/optimizer.hpp>
+#include <shardlib/optim/step.hpp>
+
+#include <array>
+#include <cmath>
+#include <vector>
+
+namespace shardlib {
+
+/// The defaults are PyTorch's.
+struct AdamWOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  std::vector<ParameterGroup> groups{};
+  /// If set, the optimizer leaves other tensors to another one.
+  Selector only{};
+};
+
+namespace detail {
+
+struct AdamWRule {
+  using Formula = AdamWFormula;
+  static constexpr std::array state_names{"exp_avg", "exp_avg_sq"};
+
+  double beta1;
+  double beta2;
+  double eps;
+
+  [[nodiscard]] static bool uses_state() { return true; }
+  [[nodiscard]] std::string describe() const {
+    return concat("AdamW with betas ", beta1, " and ", beta2, ", and eps ", eps);
+  }
+  void validate() const {
+    require_in_range("beta1", beta1, true);
+    require_in_range("beta2", beta2, true);
+    require_in_range("eps", eps);
+  }
+
+  /// For update number `t`, counted from 1.
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Formula::Coefficients coefficients(GroupRates rates,
+                                                                        Index t) const {
+    auto const narrow = [](double value) { return static_cast<float>(value); };
+    auto const power = static_cast<double>(t);
+    return {narrow(1 - rates.lr * rates.weight_decay),
+            narrow(beta1),
+            narrow(1 - beta1),
+            narrow(beta2),
+            narrow(1 - beta2),
+            narrow(rates.lr / (1 - ::pow(beta1, power))),
+            narrow(1 / ::sqrt(1 - ::pow(beta2, power))),
+            narrow(eps)};
+  }
+};
+
+}  // namespace detail
+
+/// `torch.optim.AdamW`, with its moments sharded like the source's masters. See `step`.
+template <class Source, class Schedule = ConstantRate>
+class AdamW : public detail::Optimizer<detail::AdamWRule, Source, Schedule> {
+ public:
+  /// Collective. The source must outlive the optimizer.
+  explicit AdamW(Source& source, AdamWOptions const& options = {}, Schedule const& schedule = {})
+      : AdamW::Optimizer{source, options, {options.beta1, options.beta2, options.eps}, schedule} {}
+};
+
+}  // namespace shardlib

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <shardlib/optim/optimizer.hpp>
+#include <shardlib/optim/step.hpp>
+
+#include <array>
+#include <vector>
+
+namespace shardlib {
+
+/// The defaults are PyTorch's.
+struct SgdOptions {
+  double lr = 1e-3;
+  /// At zero the optimizer has no state.
+  double momentum = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  std::vector<ParameterGroup> groups{};
+  /// If set, the optimizer leaves other tensors to another one.
+  Selector only{};
+};
+
+namespace detail {
+
+struct SgdRule {
+  using Formula = SgdFormula;
+  static constexpr std::array state_names{"momentum_buffer"};
+
+  double momentum;
+  bool nesterov;
+
+  [[nodiscard]] bool uses_state() const { return momentum != 0; }
+  [[nodiscard]] std::string describe() const {
+    return concat("SGD with momentum ", momentum, nesterov ? ", Nesterov's" : "");
+  }
+  void validate() const {
+    require_in_range("momentum", momentum);
+    if (nesterov && momentum == 0) throw UsageError{"nesterov needs a momentum above 0."};
+  }
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Formula::Coefficients coefficients(GroupRates rates,
+                                                                        Index /*t*/) const {
+    return {static_cast<float>(rates.lr), static_cast<float>(rates.weight_decay),
+            static_cast<float>(momentum), nesterov};
+  }
+};
+
+}  // namespace detail
+
+/// `torch.optim.SGD`, with its momentum sharded like the source's masters. See `step`.
+template <class Source, class Schedule = ConstantRate>
+class Sgd : public detail::Optimizer<detail::SgdRule, Source, Schedule> {
+ public:
+  /// Collective. The source must outlive the optimizer.
+  explicit Sgd(Source& source, SgdOptions const& options = {}, Schedule const& schedule = {})
+      : Sgd::Optimizer{source, options, {options.momentum, options.nesterov}, schedule} {}
+};
+
+}  // namespace shardlib

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <shardlib/comm/group.hpp>
+#include <shardlib/tensor/shard.hpp>
+
+#include <deque>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace shardlib {
+
+/// Parameters in the caller's own memory, for an engine that shards them itself and wants only a
+/// clipper, an optimizer or a checkpoint.
+///
+/// Every rank adds the same tensors in the same order, before anything else uses the list. The
+/// caller reduces and averages the gradients, and they are never cleared.
+template <class Placed = Cpu>
+class ParameterList {
+ public:
+  using Place = Placed;
+
+  /// Which elements of a tensor this rank holds.
+  struct Holding {
+    /// By default, the whole tensor.
+    std::optional<Box> box{};
+    /// Row-major elements of the box. By default, all of them.
+    std::optional<Range> part{};
+    /// Where ranks hold the same elements, true on exactly one of them.
+    bool primary = true;
+  };
+
+  explicit ParameterList(Group<Place> const& group)
+      : group_{group}, totals_{detail::local_buffer<Totals>(group, 1)} {
+    Totals const one{1, 0};
+    Place::copy(totals_.data(), &one, sizeof(one), group.stream());
+    group.synchronize(group.stream());
+  }
+
+  /// `master` and `gradient` point at the held elements, and must outlive the list.
+  template <TrainingFloat Master, TrainingFloat Gradient>
+  void add(std::string name, Shape const& shape, Master* master, Gradient* gradient,
+           Holding const& holding = {}) {
+    Box const box = holding.box.value_or(Box::whole(shape));
+    Range const part = holding.part.value_or(Range{0, box.numel()});
+    if (!box.fits_in(shape) || part.begin < 0 || part.size() < 0 || part.end > box.numel()) {
+      throw ShapeError{"elements ",         part,         " of the box ", box, " are outside ",
+                       detail::quote(name), " of shape ", shape,          '.'};
+    }
+    if (!part.empty()) {
+      Place::require_accessible(master, "the master of " + detail::quote(name));
+      Place::require_accessible(gradient, "the gradient of " + detail::quote(name));
+    }
+    TensorInfo const& tensor = tensors_.emplace_back(TensorInfo{std::move(name), shape});
+    shards_.push_back(
+        {&tensor, box, part, master, dtype_of<Master>, Place::memory, holding.primary});
+    parameters_.push_back({shards_.back(), gradient, dtype_of<Gradient>});
+  }
+
+  // A ParameterSource.
+  [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+  [[nodiscard]] Group<Place> const& group() const { return group_; }
+  [[nodiscard]] Totals const* totals() const { return totals_.data(); }
+  void begin_access(StreamRef<Place> /*stream*/) const {}
+  void end_write(StreamRef<Place> /*stream*/) const {}
+  void end_update(StreamRef<Place> /*stream*/) const {}
+  void clear_gradients(StreamRef<Place> /*stream*/) const {}
+
+ private:
+  Group<Place> group_;
+  Buffer<Totals, Place> totals_;
+  std::deque<TensorInfo> tensors_;
+  std::vector<Shard> shards_;
+  std::vector<Parameter> parameters_;
+};
+
+}  // namespace shardlib

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <shardlib/core/box.hpp>
+#include <shardlib/core/dtype.hpp>
+#include <shardlib/core/view.hpp>
+#include <shardlib/device/placement.hpp>
+
+#include <concepts>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shardlib {
+
+/// What every rank knows about a tensor.
+struct TensorInfo {
+  std::string name;
+  Shape shape;
+  /// Other names of the same tensor.
+  std::vector<std::string> aliases{};
+};
+
+/// A piece of one tensor that this rank holds.
+struct Shard {
+  TensorInfo const* tensor = nullptr;
+  /// Where it lies in the tensor.
+  Box box;
+  /// Which row-major elements of the box. A slice of a flat buffer may end in mid-row.
+  Range part;
+  /// The first element of `part`.
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  Memory memory = Memory::host;
+  /// False on a replica, so that each element counts once in a norm and is saved once.
+  bool primary = true;
+};
+
+/// Anything that holds shards: a sharded tensor, a model, an optimizer.
+///
+/// `shards()` lists every tensor on every rank, in the same order, with an empty shard where the
+/// rank holds none of it. The list and its addresses last as long as the source.
+///
+/// After `begin_access(stream)`, work on that stream may read and write the shards. After a write,
+/// `end_write(stream)` refreshes whatever is derived from them. Both are collective.
+template <class S>
+concept ShardSource = requires(S& source, StreamRef<typename S::Place> stream) {
+  { source.shards() } -> std::convertible_to<std::span<Shard const>>;
+  source.begin_access(stream);
+  source.end_write(stream);
+};
+
+/// A shard that is trained. The gradient and the compute copy match the master element for element.
+struct Parameter {
+  Shard master;
+  /// The sum, over micro-batches, of weight times mean gradient.
+  void* gradient = nullptr;
+  DType gradient_dtype = DType::float32;
+  /// The copy that the engine computes with, or null if that is the master itself.
+  void* compute = nullptr;
+  DType compute_dtype = DType::float32;
+};
+
+/// Sums over the micro-batches of all ranks since the gradients were cleared.
+struct Totals {
+  double weight;
+  /// Of weight times mean loss.
+  double loss;
+};
+
+/// A shard source with gradients, which is all that clippers and optimizers need.
+///
+/// `begin_access` also completes the gradients and `*totals()`, which is in the placement's memory.
+/// `end_update` is `end_write` for a writer that has refreshed the compute copies itself.
+template <class S>
+concept ParameterSource =
+    ShardSource<S> && requires(S& source, StreamRef<typename S::Place> stream) {
+      { source.parameters() } -> std::convertible_to<std::span<Parameter const>>;
+      { source.totals() } -> std::convertible_to<Totals const*>;
+      source.group().synchronize(stream);
+      source.end_update(stream);
+      source.clear_gradients(stream);
+    };
+
+}  // namespace shardlib

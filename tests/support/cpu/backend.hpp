@@ -1,0 +1,7 @@
+#pragma once
+
+#include <shardlib/device/cpu.hpp>
+
+namespace test {
+using Place = sl::Cpu;
+}
