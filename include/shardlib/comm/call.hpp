@@ -51,6 +51,14 @@ struct Call {
   friend bool operator==(Call const&, Call const&) = default;
 };
 
+/// A step of set-up, or an exchange of metadata, which errors call `what`.
+inline Call host_call(std::string_view what, std::size_t bytes = 0, int root = 0) {
+  return {.operation = Operation::host,
+          .peer = root,
+          .count = static_cast<Index>(bytes),
+          .label = Call::make_label(what)};
+}
+
 inline std::string to_string(Call const& call) {
   constexpr std::array op_names{"sum", "max", "min"};
   std::string const label{call.label.data()};

@@ -26,7 +26,7 @@ class HostChannel {
   [[nodiscard]] std::vector<T> all_gather(std::string_view what, T const& value) const {
     static_assert(std::is_trivially_copyable_v<T>, "shardlib: the host channel moves plain data");
     std::vector<T> all(static_cast<std::size_t>(size()));
-    transport_->host_all_gather(call(what, sizeof(T)), {&value, sizeof(T)}, all.data());
+    transport_->host_all_gather(detail::host_call(what, sizeof(T)), {&value, sizeof(T)}, all.data());
     return all;
   }
 
@@ -36,9 +36,9 @@ class HostChannel {
       throw UsageError{what, ": the root is ", root, ". Use a rank from 0 to ", size() - 1, '.'};
     }
     std::uint64_t length = text.size();
-    transport_->host_broadcast(call(what, sizeof(length), root), {&length, sizeof(length)}, root);
+    transport_->host_broadcast(detail::host_call(what, sizeof(length), root), {&length, sizeof(length)}, root);
     text.resize(length);
-    transport_->host_broadcast(call(what, length, root), {text.data(), length}, root);
+    transport_->host_broadcast(detail::host_call(what, length, root), {text.data(), length}, root);
     return text;
   }
 
@@ -78,13 +78,6 @@ class HostChannel {
   }
 
  private:
-  static detail::Call call(std::string_view what, std::size_t bytes, int root = 0) {
-    return {.operation = detail::Operation::host,
-            .peer = root,
-            .count = static_cast<Index>(bytes),
-            .label = detail::Call::make_label(what)};
-  }
-
   static std::string line_at(std::string_view text, std::size_t at) {
     std::size_t const begin = text.substr(0, at).rfind('\n') + 1;
     std::string_view const line = text.substr(begin, text.find('\n', begin) - begin);

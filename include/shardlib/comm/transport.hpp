@@ -113,6 +113,9 @@ class Transport {
   /// How much an algorithm should stage for one peer at a time. A multiple of 8.
   [[nodiscard]] virtual std::size_t chunk_bytes() const = 0;
 
+  /// Tells the other ranks that this one has failed, if the transport has a way to.
+  virtual void announce(Failure const& /*failure*/) {}
+
   virtual PeerMemory* peer_memory() { return nullptr; }
   virtual NativeReductions* native_reductions() { return nullptr; }
 

@@ -14,6 +14,13 @@
 /// loop's instruction set.
 #define SHARDLIB_INLINE SHARDLIB_HOST_DEVICE __attribute__((always_inline)) inline
 
+/// Keeps a rare loop small, so that it does not cost a GPU kernel its registers.
+#ifdef __CUDA_ARCH__
+#define SHARDLIB_NO_UNROLL _Pragma("unroll 1")
+#else
+#define SHARDLIB_NO_UNROLL
+#endif
+
 namespace shardlib {
 
 /// Counts and positions of elements.

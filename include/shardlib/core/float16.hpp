@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-// Conversions use integer arithmetic alone, so fast-math flags and flush-to-zero modes cannot
+// On the host, conversions use integers alone, so fast-math flags and flush-to-zero modes cannot
 // change them.
 
 namespace shardlib {
@@ -24,6 +24,11 @@ SHARDLIB_INLINE std::uint32_t shift_right_to_nearest_even(std::uint32_t value, s
 }
 
 SHARDLIB_INLINE std::uint32_t round_to_fp16(std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  std::uint16_t half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(bit_cast<float>(bits)));
+  return half;
+#else
   std::uint32_t const sign = (bits >> 16) & 0x8000U;
   std::uint32_t const magnitude = bits & 0x7fffffffU;
   std::uint32_t const exponent = magnitude >> 23;
@@ -34,9 +39,15 @@ SHARDLIB_INLINE std::uint32_t round_to_fp16(std::uint32_t bits) {
   }
   if (exponent < 127 - 25) return sign;
   return sign | shift_right_to_nearest_even((magnitude & 0x7fffffU) | 0x800000U, 126 - exponent);
+#endif
 }
 
 SHARDLIB_INLINE std::uint32_t widen_fp16(std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(static_cast<std::uint16_t>(bits)));
+  return bit_cast<std::uint32_t>(wide);
+#else
   std::uint32_t const sign = (bits & 0x8000U) << 16;
   std::uint32_t const magnitude = bits & 0x7fffU;
   if (magnitude > 0x7c00U) return sign | 0x7fc00000U | (magnitude << 13);
@@ -44,6 +55,7 @@ SHARDLIB_INLINE std::uint32_t widen_fp16(std::uint32_t bits) {
   if (magnitude >= 0x400U) return sign | ((magnitude << 13) + ((127U - 15U) << 23));
   if (magnitude == 0) return sign;
   return sign | (bit_cast<std::uint32_t>(static_cast<float>(magnitude)) - (24U << 23));
+#endif
 }
 
 }  // namespace detail

@@ -117,10 +117,13 @@ SHARDLIB_INLINE float sum_block(Terms const& terms, Index first) {
 template <class Terms>
 SHARDLIB_HOST_DEVICE float sum_short_block(Terms const& terms, Index first, Index count) {
   float partial[block_size];
+  SHARDLIB_NO_UNROLL
   for (Index i = 0; i < block_size; ++i) {
     partial[i] = i < count ? terms.template term<ScalarPack>(first + i).sum() : 0;
   }
+  SHARDLIB_NO_UNROLL
   for (Index half = block_size / 2; half > 0; half /= 2) {
+    SHARDLIB_NO_UNROLL
     for (Index i = 0; i < half; ++i) partial[i] = ieee::add(partial[i], partial[i + half]);
   }
   return partial[0];

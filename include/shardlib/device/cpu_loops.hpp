@@ -104,7 +104,7 @@ struct CpuLoops {
         if constexpr (Pack::width == 1) {
           sum->add(sum_short_block(formula, i, block_size));  // spares unrolling 64 loads
         } else {
-          sum->add(sum_block<Pack>(formula, i));
+          sum->add(formula.template block_sum<Pack>(i));
         }
       }
     }

@@ -15,6 +15,19 @@ struct Squares {
     Pack const value = Pack::load(values, i);
     return value * value;
   }
+
+  /// Branches on the dtype once, so that a block's loads can all be in flight together.
+  template <class Pack>
+  [[nodiscard]] SHARDLIB_INLINE float block_sum(Index first) const {
+    switch (values.dtype) {
+      case DType::float32:
+        return sum_block<Pack>(Squares{{values.data, DType::float32}}, first);
+      case DType::bfloat16:
+        return sum_block<Pack>(Squares{{values.data, DType::bfloat16}}, first);
+      default:
+        return sum_block<Pack>(Squares{{values.data, DType::float16}}, first);
+    }
+  }
 };
 
 }  // namespace shardlib::detail

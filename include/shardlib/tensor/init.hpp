@@ -89,7 +89,7 @@ struct InitElement {
 
 /// @pre The shard holds elements of type `T`.
 template <class T, class Op, class Stream>
-void initialise(Shard const& shard, Op const& op, std::uint64_t seed, Stream stream) {
+void initialise(Shard const& shard, Op const& op, std::uint64_t seed, Stream const& stream) {
   static_assert(check_init_op<Op>());
   if constexpr (std::is_same_v<Op, init::Zeros>) {
     Stream::Place::zero(shard.data, bytes_of(shard.part.size(), shard.dtype), stream);

@@ -19,7 +19,8 @@ namespace shardlib {
 /// A tensor's number in its model.
 struct TensorId {
   std::size_t index = ~std::size_t{0};
-  friend auto operator<=>(TensorId, TensorId) = default;
+  bool operator==(TensorId const&) const = default;
+  auto operator<=>(TensorId const&) const = default;
 };
 
 /// A model's names and shapes. It has no storage.

@@ -53,8 +53,7 @@ class Job {
   /// Waits until every rank has arrived.
   void start() {
     board().life(rank_).raise_to(Board::running);
-    Call const call{.operation = Operation::host,
-                    .label = Call::make_label("the start of the job")};
+    Call const call = host_call("the start of the job");
     for (int peer = 0; peer < settings_.ranks; ++peer) {
       wait_for(peer, board().life(peer), Board::running, call);
     }

@@ -114,6 +114,8 @@ class ShmTransport final : public Transport, private PeerMemory {
     return round_up(default_slot_bytes / members_.size(), page_bytes());
   }
 
+  void announce(Failure const& failure) override { job_->board().report(failure); }
+
   PeerMemory* peer_memory() override { return job_->settings().zero_copy ? this : nullptr; }
 
  private:

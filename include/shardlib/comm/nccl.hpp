@@ -1,0 +1,117 @@
+#pragma once
+
+#include <shardlib/comm/launch.hpp>
+#include <shardlib/comm/nccl/transport.hpp>
+
+#include <nccl.h>
+
+#include <cstdlib>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+// The ways to get a group of GPUs. Each is collective, and makes this rank's GPU the current one.
+// Destroy a group on every rank: it waits, within the deadline, for its queued work.
+
+namespace shardlib {
+namespace detail {
+
+inline std::shared_ptr<NcclCommunicator> open_nccl(NcclOptions const& options,
+                                                   std::function<void()> watch_peers) {
+  Cuda::set_device(options.device ? *options.device : current_device());
+  return std::make_shared<NcclCommunicator>(
+      std::make_shared<NcclJob>(options, std::move(watch_peers)));
+}
+
+inline Group<Cuda> group_of(std::shared_ptr<NcclCommunicator> const& communicator, int rank,
+                            int ranks) {
+  return {communicator->job()->resources(),
+          std::make_shared<NcclTransport>(communicator, rank, ranks)};
+}
+
+/// NCCL refuses two ranks with one host id and one GPU. It reads these once, at its first call.
+inline void pose_as_separate_host(int rank) {
+  ::setenv("NCCL_HOSTID", concat("shardlib-rank-", rank).c_str(), 1);
+  ::setenv("NCCL_NET", "Socket", 1);
+  ::setenv("NCCL_IB_DISABLE", "1", 1);
+  ::setenv("NCCL_MNNVL_ENABLE", "0", 1);
+  ::setenv("NCCL_NVLS_ENABLE", "0", 1);
+}
+
+}  // namespace detail
+
+/// From an id that one rank got from `ncclGetUniqueId` and that you have passed to the others.
+inline Group<Cuda> nccl_group(ncclUniqueId const& id, int rank, int ranks,
+                              NcclOptions const& options = {}) {
+  detail::require_rank("this rank's number", rank, ranks);
+  auto const communicator = detail::open_nccl(options, nullptr);
+  communicator->init(id, rank, ranks);
+  return detail::group_of(communicator, rank, ranks);
+}
+
+/// With the ranks of a host group, which passes the id. When that group sees a rank fail, waits on
+/// this one end at once with the same error.
+inline Group<Cuda> nccl_group(Group<Cpu> const& host, NcclOptions const& options = {}) {
+  std::shared_ptr<detail::NcclCommunicator> communicator;
+  ncclUniqueId id{};
+  host.host().together("the start of NCCL", [&] {
+    communicator = detail::open_nccl(options, [host] { host.synchronize(); });
+    if (host.rank() != 0) return;
+    communicator->run("ncclGetUniqueId", detail::host_call("the start of NCCL"),
+                      [&](ncclComm_t /*none*/) { return ncclGetUniqueId(&id); });
+  });
+  host.broadcast(std::span{id.internal}, 0);
+  communicator->init(id, host.rank(), host.size());
+  return detail::group_of(communicator, host.rank(), host.size());
+}
+
+/// On the caller's communicator, which shardlib never destroys. The variable must outlive the group:
+/// after a timeout or an NCCL error, shardlib aborts the communicator and sets the variable to null.
+inline Group<Cuda> borrow_nccl(ncclComm_t& comm, NcclOptions options = {}) {
+  if (comm == nullptr) throw UsageError{"borrow_nccl got a null communicator. Initialise it first."};
+  int device = 0;
+  int rank = 0;
+  int ranks = 0;
+  if (ncclCommCuDevice(comm, &device) != ncclSuccess ||
+      ncclCommUserRank(comm, &rank) != ncclSuccess || ncclCommCount(comm, &ranks) != ncclSuccess) {
+    throw UsageError{"borrow_nccl got a communicator that has failed or is still busy. Wait until "
+                     "ncclCommGetAsyncError gives ncclSuccess."};
+  }
+  if (options.device.value_or(device) != device) {
+    throw UsageError{"the communicator is on GPU ", device, ". Leave the option `device` unset."};
+  }
+  options.device = device;
+  auto const communicator = detail::open_nccl(options, nullptr);
+  communicator->borrow(comm);
+  return detail::group_of(communicator, rank, ranks);
+}
+
+/// Runs `body(Group<Cuda>&)` in a new process for each of this host's first `ranks` GPUs. Failures
+/// are as for `launch`. The caller must not have used CUDA, which does not survive a fork.
+template <class Body>
+void launch_cuda(int ranks, NcclOptions const& options, Body const& body) {
+  if (options.stream) throw UsageError{"a stream cannot pass to a new process. Leave it unset."};
+  launch(ranks, {.ranks_as = RanksAs::processes, .timeout = options.timeout}, [&](Group<>& host) {
+    ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // all ranks are on this host
+    if (options.share_device) detail::pose_as_separate_host(host.rank());
+    NcclOptions own = options;
+    own.device = options.device.value_or(options.share_device ? 0 : host.rank());
+    Group<Cuda> world = nccl_group(host, own);
+    try {
+      body(world);
+    } catch (...) {
+      // Before NCCL is aborted, so that the others learn the cause and not its effect.
+      state_of(host).transport->announce(detail::Failure::current().on_rank(host.rank()));
+      throw;
+    }
+    world.synchronize(world.stream());  // a destructor could not report a failure here
+  });
+}
+
+template <class Body>
+void launch_cuda(int ranks, Body const& body) {
+  launch_cuda(ranks, {}, body);
+}
+
+}  // namespace shardlib

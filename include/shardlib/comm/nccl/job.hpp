@@ -1,0 +1,213 @@
+#pragma once
+
+#include <shardlib/comm/group_state.hpp>
+#include <shardlib/comm/nccl/options.hpp>
+#include <shardlib/comm/watchdog.hpp>
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// One rank's communicators, and the only thing that waits for them.
+///
+/// NCCL has no deadlines, so each wait polls. The first failure aborts every communicator, since a
+/// kernel that is stuck in one would hold up the others, and every later call throws it again.
+class NcclJob {
+ public:
+  struct Communicator {
+    ncclComm_t handle = nullptr;
+    /// The caller's variable, if the communicator is borrowed.
+    ncclComm_t* borrowed_from = nullptr;
+  };
+
+  /// `watch_peers` throws once it learns, by some other route, that a rank has failed.
+  NcclJob(NcclOptions options, std::function<void()> watch_peers)
+      : options_{std::move(options)},
+        resources_{std::make_shared<GroupResources<Cuda>>(options_.stream, options_.allocator)},
+        watch_peers_{std::move(watch_peers)} {
+    if (options_.timeout.count() <= 0) throw UsageError{"the timeout must be above zero."};
+  }
+  NcclJob(NcclJob const&) = delete;
+  NcclJob& operator=(NcclJob const&) = delete;
+
+  /// What is still open was left by an exception, so its peers cannot be counted on.
+  ~NcclJob() { abort_all(); }
+
+  [[nodiscard]] NcclOptions const& options() const { return options_; }
+  [[nodiscard]] std::shared_ptr<GroupResources<Cuda>> const& resources() const { return resources_; }
+  [[nodiscard]] bool has_failed() const { return failure_.has_value(); }
+
+  /// An empty place for a communicator. Its address is stable, because NCCL fills it in late.
+  Communicator& open() { return communicators_.emplace_back(); }
+
+  void forget(Communicator& communicator) {
+    communicators_.remove_if([&](Communicator const& other) { return &other == &communicator; });
+  }
+
+  /// Makes one call of NCCL's `function`, and waits until `handle` is ready for the next. Only then
+  /// is an operation on its stream.
+  template <class Invoke>
+  void run(char const* function, ncclComm_t const& handle, Call const& call, Invoke invoke) {
+    raise_if_failed();
+    check(watchdog_.guard(function, call, options_.timeout + grace, invoke), function, call);
+    if (handle == nullptr) return;
+    poll([&] { return status_of(handle, call) != ncclInProgress; }, [&] { return to_string(call); });
+  }
+
+  /// Notes that `call` is now on `stream`, so that a timeout can say which call never ended.
+  void track(Call const& call, Cuda::StreamRef stream) {
+    Tracked& tracked = recent_[issued_++ % recent_.size()];
+    tracked.call = call;
+    tracked.done.record(stream);
+  }
+
+  void synchronize(Cuda::StreamRef stream) {
+    raise_if_failed();
+    poll(
+        [&] {
+          cudaError_t const status = cudaStreamQuery(stream.get());
+          if (status != cudaErrorNotReady) check_cuda(status, "cudaStreamQuery");
+          return status == cudaSuccess;
+        },
+        [&] { return oldest_unfinished(); });
+  }
+
+  [[noreturn]] void fail(Failure const& failure) {
+    if (!failure_) failure_ = failure;
+    abort_all();
+    failure_->raise();
+  }
+
+ private:
+  using Clock = Watchdog::Clock;
+
+  /// How long past the deadline NCCL may block before the watchdog ends the process.
+  static constexpr std::chrono::seconds grace{30};
+
+  struct Tracked {
+    Call call;
+    Cuda::Event done;
+  };
+
+  void raise_if_failed() const {
+    if (failure_) failure_->raise();
+  }
+
+  template <class Done, class Describe>
+  void poll(Done done, Describe describe) {
+    if (done()) return;
+    auto const began = Clock::now();
+    while (!done()) {
+      watch(describe);
+      auto const waited = Clock::now() - began;
+      if (waited > options_.timeout) {
+        fail({ErrorKind::timeout,
+              concat("waited ", std::chrono::duration<double>{options_.timeout}.count(), " s for ",
+                     describe(),
+                     ", and aborted NCCL. A rank has stopped or made another call: set check_calls "
+                     "to find it, or raise the timeout.")});
+      }
+      // A short wait stays sharp, and a long one gives its core away.
+      waited < std::chrono::milliseconds{1} ? std::this_thread::yield()
+                                            : std::this_thread::sleep_for(std::chrono::microseconds{50});
+    }
+  }
+
+  template <class Describe>
+  void watch(Describe describe) {
+    watch_peers();
+    for (Communicator const& communicator : communicators_) {
+      if (communicator.handle == nullptr) continue;
+      if (ncclResult_t const status = raw_status_of(communicator.handle); is_error(status)) {
+        fail_with(status, describe());
+      }
+    }
+  }
+
+  void watch_peers() {
+    try {
+      if (watch_peers_) watch_peers_();
+    } catch (Error const&) {
+      fail(Failure::current());
+    }
+  }
+
+  static bool is_error(ncclResult_t status) {
+    return status != ncclSuccess && status != ncclInProgress;
+  }
+
+  static ncclResult_t raw_status_of(ncclComm_t handle) {
+    ncclResult_t status = ncclSuccess;
+    ncclResult_t const asked = ncclCommGetAsyncError(handle, &status);
+    return asked == ncclSuccess ? status : asked;
+  }
+
+  ncclResult_t status_of(ncclComm_t handle, Call const& call) {
+    ncclResult_t const status = raw_status_of(handle);
+    if (is_error(status)) fail_with(status, to_string(call));
+    return status;
+  }
+
+  void check(ncclResult_t status, char const* function, Call const& call) {
+    if (is_error(status)) fail_with(status, concat(function, " for ", call));
+  }
+
+  [[noreturn]] void fail_with(ncclResult_t status, std::string const& where) {
+    watch_peers();  // a peer's own account beats the broken connection that it left
+    std::string const detail = ncclGetLastError(nullptr);
+    if (detail.find("Duplicate GPU") != std::string::npos) {
+      fail({ErrorKind::usage, concat("two ranks are on one GPU, which NCCL refuses (", detail,
+                                     "). Give each rank its own `device`, or set share_device.")});
+    }
+    fail({ErrorKind::transport,
+          concat("NCCL failed in ", where, ": ", ncclGetErrorString(status),
+                 detail.empty() ? "" : " (" + detail + ")",
+                 ". Look for a rank that failed first, or run with NCCL_DEBUG=WARN.")});
+  }
+
+  [[nodiscard]] std::string oldest_unfinished() const {
+    std::size_t const first = issued_ - std::min(issued_, recent_.size());
+    for (std::size_t number = first; number < issued_; ++number) {
+      Tracked const& tracked = recent_[number % recent_.size()];
+      if (tracked.done.has_passed()) continue;
+      return concat(tracked.call, number == first && first > 0 ? " or a call before it" : "");
+    }
+    return "work on a stream that has no collective pending";
+  }
+
+  /// In one NCCL group, so that every kernel is told to stop before any abort waits for the GPU.
+  void abort_all() noexcept {
+    if (communicators_.empty()) return;
+    watchdog_.guard("ncclCommAbort", host_call("the end of a failed job"), grace, [&] {
+      ncclGroupStart();
+      for (Communicator& communicator : communicators_) {
+        if (communicator.handle == nullptr) continue;
+        ncclCommAbort(std::exchange(communicator.handle, nullptr));
+        if (communicator.borrowed_from != nullptr) *communicator.borrowed_from = nullptr;
+      }
+      return ncclGroupEnd();
+    });
+  }
+
+  NcclOptions options_;
+  std::shared_ptr<GroupResources<Cuda>> resources_;
+  std::function<void()> watch_peers_;
+  std::list<Communicator> communicators_;
+  std::optional<Failure> failure_;
+  std::vector<Tracked> recent_ = std::vector<Tracked>(256);
+  std::size_t issued_ = 0;
+  Watchdog watchdog_;
+};
+
+}  // namespace shardlib::detail

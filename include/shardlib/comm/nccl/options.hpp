@@ -1,0 +1,31 @@
+#pragma once
+
+#include <shardlib/device/cuda.hpp>
+
+#include <chrono>
+#include <memory>
+#include <optional>
+
+namespace shardlib {
+
+struct NcclOptions {
+  /// This rank's GPU. By default the current one, or under `launch_cuda` the rank's number.
+  std::optional<int> device{};
+  /// The caller's stream, to be the group's `stream()`. It must outlive the group and its memory.
+  std::optional<Cuda::StreamRef> stream{};
+  /// Supplies all device memory, if set.
+  std::shared_ptr<Allocator> allocator{};
+  /// How long a wait may take before the communicators are aborted.
+  std::chrono::milliseconds timeout = std::chrono::minutes{10};
+  /// Compare every call across ranks, as set-up always does. The host then waits in each call.
+  bool check_calls = false;
+  /// Take large buffers from `ncclMemAlloc` and register them, unless there is an `allocator`.
+  bool register_buffers = true;
+  /// The most bytes that `Ordered` stages for one peer at a time. Zero is 64 MiB over all peers.
+  std::size_t chunk_bytes = 0;
+  /// For tests under `launch_cuda`: put all ranks on one GPU. They pose as separate hosts and talk
+  /// through loopback sockets, so timings mean nothing.
+  bool share_device = false;
+};
+
+}  // namespace shardlib

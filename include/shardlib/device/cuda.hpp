@@ -1,0 +1,239 @@
+#pragma once
+
+#include <shardlib/core/dtype.hpp>
+#include <shardlib/device/cpu.hpp>
+#include <shardlib/device/placement.hpp>
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+
+// The host's side of CUDA, which any compiler can build. To launch kernels, a file also includes
+// cuda_loops.cuh and is compiled by nvcc.
+
+struct __nv_bfloat16;  // NOLINT(bugprone-reserved-identifier)
+struct __half;         // NOLINT(bugprone-reserved-identifier)
+
+namespace shardlib {
+
+// clang-format off
+template <> struct DTypeTraits<__nv_bfloat16> : detail::HasDType<DType::bfloat16> {};
+template <> struct DTypeTraits<__half> : detail::HasDType<DType::float16> {};
+// clang-format on
+
+namespace detail {
+
+inline void check_cuda(cudaError_t status, std::string_view call) {
+  if (status == cudaSuccess) return;
+  static_cast<void>(cudaGetLastError());  // or the next launch would report it again
+  if (status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver ||
+      status == cudaErrorStubLibrary) {
+    throw DeviceError{"there is no CUDA device (", cudaGetErrorName(status),
+                      "). Check the driver and CUDA_VISIBLE_DEVICES, or use the Cpu placement."};
+  }
+  throw DeviceError{call, " failed with ", cudaGetErrorName(status), ": ",
+                    cudaGetErrorString(status),
+                    ". An earlier kernel may be the cause; compute-sanitizer will show which."};
+}
+
+inline int current_device() {
+  int device = 0;
+  check_cuda(cudaGetDevice(&device), "cudaGetDevice");
+  return device;
+}
+
+inline std::size_t free_device_memory() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check_cuda(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return free;
+}
+
+inline OutOfMemoryError out_of_device_memory(std::string_view what, std::uint64_t needed) {
+  return out_of_memory(what, concat("GPU ", current_device(), "'s"), needed, free_device_memory());
+}
+
+class CudaAllocator final : public Allocator {
+ public:
+  void* allocate(std::size_t bytes, NativeStream stream) override {
+    void* data = nullptr;
+    cudaError_t const status = cudaMallocAsync(&data, bytes, static_cast<cudaStream_t>(stream));
+    if (status == cudaErrorMemoryAllocation) {
+      static_cast<void>(cudaGetLastError());
+      throw out_of_device_memory("a buffer", bytes);
+    }
+    check_cuda(status, "cudaMallocAsync");
+    return data;
+  }
+
+  void deallocate(void* data, std::size_t /*bytes*/, NativeStream stream) noexcept override {
+    static_cast<void>(cudaFreeAsync(data, static_cast<cudaStream_t>(stream)));
+  }
+};
+
+class PinnedAllocator final : public Allocator {
+ public:
+  void* allocate(std::size_t bytes, NativeStream /*stream*/) override {
+    if (bytes >= huge_page_bytes) require_host_memory("a pinned buffer", bytes);
+    void* data = nullptr;
+    cudaError_t const status = cudaHostAlloc(&data, bytes, cudaHostAllocPortable);
+    if (status == cudaErrorMemoryAllocation) {
+      static_cast<void>(cudaGetLastError());
+      throw out_of_memory("a buffer", "pinned host", bytes, free_host_memory());
+    }
+    check_cuda(status, "cudaHostAlloc");
+    return data;
+  }
+
+  void deallocate(void* data, std::size_t /*bytes*/, NativeStream /*stream*/) noexcept override {
+    static_cast<void>(cudaFreeHost(data));
+  }
+};
+
+template <auto Destroy>
+struct DestroyWith {
+  template <class Handle>
+  void operator()(Handle handle) const noexcept {
+    static_cast<void>(Destroy(handle));
+  }
+};
+
+}  // namespace detail
+
+/// The memory and streams of the calling thread's current GPU.
+struct Cuda {
+  static constexpr Memory memory = Memory::device;
+
+  class Event;
+
+  /// A borrowed stream. Name the default stream as `cudaStreamLegacy` or `cudaStreamPerThread`.
+  class StreamRef {
+   public:
+    using Place = Cuda;
+
+    StreamRef(cudaStream_t stream) : stream_{stream} {}
+    StreamRef(std::nullptr_t) = delete;
+    StreamRef(int) = delete;
+
+    [[nodiscard]] cudaStream_t get() const { return stream_; }
+    [[nodiscard]] NativeStream native() const { return stream_; }
+
+    void wait(Event const& event) const {
+      detail::check_cuda(cudaStreamWaitEvent(stream_, event.get(), 0), "cudaStreamWaitEvent");
+    }
+
+    /// Has no deadline. If a collective may be queued, use `Group::synchronize`.
+    void synchronize() const {
+      detail::check_cuda(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");
+    }
+
+   private:
+    cudaStream_t stream_;
+  };
+
+  /// Owns a stream that does not wait for the default one. Its queued work outlives it.
+  class Stream : public StreamRef {
+   public:
+    /// Lower numbers go first.
+    explicit Stream(int priority = 0) : StreamRef{create(priority)}, owner_{get()} {}
+
+   private:
+    static cudaStream_t create(int priority) {
+      cudaStream_t stream = nullptr;
+      detail::check_cuda(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority),
+                         "cudaStreamCreateWithPriority");
+      return stream;
+    }
+
+    std::unique_ptr<CUstream_st, detail::DestroyWith<cudaStreamDestroy>> owner_;
+  };
+
+  class Event {
+   public:
+    Event() {
+      cudaEvent_t event = nullptr;
+      detail::check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
+                         "cudaEventCreateWithFlags");
+      owner_.reset(event);
+    }
+
+    [[nodiscard]] cudaEvent_t get() const { return owner_.get(); }
+    void record(StreamRef stream) {
+      detail::check_cuda(cudaEventRecord(get(), stream.get()), "cudaEventRecord");
+    }
+    [[nodiscard]] bool has_passed() const { return cudaEventQuery(get()) == cudaSuccess; }
+
+   private:
+    std::unique_ptr<CUevent_st, detail::DestroyWith<cudaEventDestroy>> owner_;
+  };
+
+  /// Makes a GPU the calling thread's current one.
+  static void set_device(int device) {
+    int count = 0;
+    detail::check_cuda(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
+    if (count == 0) detail::check_cuda(cudaErrorNoDevice, "cudaGetDeviceCount");
+    if (device < 0 || device >= count) {
+      throw DeviceError{"there is no GPU ", device, ": this process sees ", count,
+                        ". Use a number from 0 to ", count - 1,
+                        ", start no more ranks than GPUs, or check CUDA_VISIBLE_DEVICES."};
+    }
+    detail::check_cuda(cudaSetDevice(device), "cudaSetDevice");
+  }
+
+  static Stream urgent_stream() {
+    int least = 0;
+    int greatest = 0;
+    detail::check_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest),
+                       "cudaDeviceGetStreamPriorityRange");
+    return Stream{greatest};
+  }
+
+  /// The device's current memory pool.
+  static std::shared_ptr<Allocator> default_allocator() {
+    return std::make_shared<detail::CudaAllocator>();
+  }
+
+  /// Pinned memory is read or written when the stream gets there; other host memory, by the time
+  /// this returns.
+  static void copy(void* to, void const* from, std::size_t bytes, StreamRef stream) {
+    if (bytes == 0 || to == from) return;
+    detail::check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()),
+                       "cudaMemcpyAsync");
+  }
+
+  static void zero(void* data, std::size_t bytes, StreamRef stream) {
+    if (bytes == 0) return;
+    detail::check_cuda(cudaMemsetAsync(data, 0, bytes, stream.get()), "cudaMemsetAsync");
+  }
+
+  static void require_accessible(void const* data, std::string_view what) {
+    cudaPointerAttributes found{};
+    detail::check_cuda(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
+    if (found.type == cudaMemoryTypeManaged) return;
+    if (found.type != cudaMemoryTypeDevice) {
+      throw UsageError{what, " is in host memory, but must be in the GPU's. Copy it to a "
+                       "Buffer<T, Cuda> first."};
+    }
+    if (int const current = detail::current_device(); found.device != current) {
+      throw UsageError{what, " is on GPU ", found.device, ", but the current one is ", current,
+                       ". Call Cuda::set_device on this thread, or move the data."};
+    }
+  }
+};
+
+/// Page-locked host memory, which a GPU can copy to and from beside its kernels. In all else it is
+/// `Cpu`. Before freeing it, wait for the CUDA streams that copy it.
+struct Pinned : Cpu {
+  static constexpr Memory memory = Memory::pinned;
+
+  static std::shared_ptr<Allocator> default_allocator() {
+    return std::make_shared<detail::PinnedAllocator>();
+  }
+};
+
+template <>
+struct detail::Loops<Pinned> : detail::CpuLoops {};
+
+}  // namespace shardlib

@@ -1,0 +1,7 @@
+#pragma once
+
+#include <shardlib/device/cuda_loops.cuh>
+
+namespace test {
+using Place = sl::Cuda;
+}
