@@ -1,0 +1,109 @@
+#pragma once
+
+#include <shardlib/checkpoint/stored_tensor.hpp>
+#include <shardlib/core/json.hpp>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// A safetensors file is an 8-byte length, a JSON header of that length, and then the tensors' bytes
+// with no gaps. This is what the reader and the writer share.
+
+namespace shardlib::detail {
+
+inline constexpr std::size_t length_bytes = sizeof(std::uint64_t);
+inline constexpr std::size_t max_name_bytes = 4096;
+/// Of tensors or metadata in a header, and of tensors in an index.
+inline constexpr std::size_t max_entries = 500'000;
+inline constexpr std::string_view metadata_key = "__metadata__";
+
+struct SafetensorsHeader {
+  /// Sorted by name.
+  std::vector<StoredTensor> tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+struct FormatDType {
+  std::string_view name;
+  int bits;
+  std::optional<DType> dtype{};
+};
+
+inline constexpr std::array<FormatDType, 22> format_dtypes{{
+    {"F32", 32, DType::float32},
+    {"BF16", 16, DType::bfloat16},
+    {"F16", 16, DType::float16},
+    {"F64", 64, DType::float64},
+    {"I8", 8, DType::int8},
+    {"U8", 8, DType::uint8},
+    {"I16", 16, DType::int16},
+    {"U16", 16, DType::uint16},
+    {"I32", 32, DType::int32},
+    {"U32", 32, DType::uint32},
+    {"I64", 64, DType::int64},
+    {"U64", 64, DType::uint64},
+    {"BOOL", 8, DType::boolean},
+    {"C64", 64},
+    {"F8_E4M3", 8},
+    {"F8_E5M2", 8},
+    {"F8_E8M0", 8},
+    {"F8_E4M3FNUZ", 8},
+    {"F8_E5M2FNUZ", 8},
+    {"F6_E2M3", 6},
+    {"F6_E3M2", 6},
+    {"F4", 4},
+}};
+
+/// Null if the format has no such dtype.
+inline FormatDType const* find_format_dtype(std::string_view name) {
+  auto const* const found = std::ranges::find(format_dtypes, name, &FormatDType::name);
+  return found == format_dtypes.end() ? nullptr : found;
+}
+
+inline FormatDType const& format_dtype_of(DType dtype) {
+  return *std::ranges::find_if(format_dtypes, [&](auto const& row) { return row.dtype == dtype; });
+}
+
+/// Empty if the elements do not fill whole bytes.
+inline std::optional<Index> packed_bytes(Index count, int bits) {
+  if (count % 8 * bits % 8 != 0) return std::nullopt;
+  return count / 8 * bits + count % 8 * bits / 8;
+}
+
+/// Sorts by name, and returns an item whose name occurs twice, or null.
+template <class Item>
+Item const* sort_and_find_repeat(std::vector<Item>& items) {
+  std::ranges::sort(items, {}, &Item::name);
+  auto const repeat = std::ranges::adjacent_find(items, {}, &Item::name);
+  return repeat == items.end() ? nullptr : &*repeat;
+}
+
+/// Null if there is none.
+/// @pre The items are sorted by name.
+template <class Item>
+Item const* find_by_name(std::vector<Item> const& items, std::string_view name) {
+  auto const found = std::ranges::lower_bound(
+      items, name, {}, [](Item const& item) { return std::string_view{item.name}; });
+  return found != items.end() && found->name == name ? &*found : nullptr;
+}
+
+/// Refuses a name from a file, which `subject` describes, that is too long or one too many.
+inline void require_entry_within_limits(std::string_view subject, std::string_view name,
+                                        std::size_t entries_before) {
+  if (name.size() > max_name_bytes) {
+    throw FileError{concat(subject, " has a name of ", name.size(), " bytes, past the limit of ",
+                           max_name_bytes, ". It starts with ", quote(name.substr(0, 40)),
+                           ". Use shorter names.")};
+  }
+  if (entries_before >= max_entries) {
+    throw FileError{subject, " has more than the limit of ", max_entries,
+                    " entries. Use fewer, larger tensors."};
+  }
+}
+
+}  // namespace shardlib::detail

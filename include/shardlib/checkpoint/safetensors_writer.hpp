@@ -1,0 +1,92 @@
+#pragma once
+
+#include <shardlib/checkpoint/safetensors_format.hpp>
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// A tensor that has no place in a file yet.
+inline StoredTensor to_store(std::string name, Shape const& shape, DType dtype) {
+  Range const bytes{0, static_cast<Index>(bytes_of(shape.numel(), dtype))};
+  return {std::move(name), shape, dtype, format_dtype_of(dtype).name, bytes};
+}
+
+/// Where everything in a file goes, which is known before any value is.
+struct SafetensorsLayout {
+  /// The length and the padded header.
+  std::string prefix;
+  /// Sorted by name.
+  std::vector<StoredTensor> tensors;
+  std::uint64_t file_bytes = 0;
+};
+
+/// Sorts by name, and refuses what the reader would.
+inline void require_storable(std::vector<StoredTensor>& tensors) {
+  if (auto const* const repeat = sort_and_find_repeat(tensors)) {
+    throw UsageError{"two tensors would be written as ", quote(repeat->name), ". Rename one."};
+  }
+  for (StoredTensor const& tensor : tensors) {
+    if (tensor.name == metadata_key) {
+      throw UsageError{"safetensors reserves the name ", quote(metadata_key), ". Rename it."};
+    }
+    require_entry_within_limits("the file to be written", tensor.name, tensors.size() - 1);
+  }
+}
+
+inline std::string header_json(SafetensorsHeader const& header) {
+  std::vector<std::string> metadata;
+  metadata.reserve(header.metadata.size());
+  for (auto const& [key, value] : header.metadata) {
+    metadata.push_back(concat(json_string(key), ':', json_string(value)));
+  }
+  std::string json = concat('{', json_string(metadata_key), ":{", join(metadata, ","), '}');
+  for (StoredTensor const& tensor : header.tensors) {
+    json += concat(',', json_string(tensor.name), R"(:{"dtype":")", tensor.format_dtype,
+                   R"(","shape":[)", join(tensor.shape, ","), R"(],"data_offsets":[)",
+                   tensor.bytes.begin, ',', tensor.bytes.end, "]}");
+  }
+  return json + '}';
+}
+
+/// The length, then the JSON, padded so that the data start on a multiple of 8.
+inline std::string framed(std::string json) {
+  std::uint64_t const length = round_up(json.size(), std::size_t{length_bytes});
+  if (length > max_json_bytes) {
+    throw FileError{concat("the header would take ", length, " bytes, past the limit of ",
+                           describe_bytes(max_json_bytes), ". Use fewer or shorter names.")};
+  }
+  json.resize(length, ' ');
+  json.insert(0, length_bytes, '\0');
+  std::memcpy(json.data(), &length, length_bytes);
+  return json;
+}
+
+/// Places the widest dtypes first, which aligns every tensor with no gaps, and otherwise goes by
+/// name. Of each tensor's `bytes`, only the size is read.
+inline SafetensorsLayout lay_out(SafetensorsHeader header) {
+  std::vector<StoredTensor>& tensors = header.tensors;
+  require_storable(tensors);
+  std::ranges::stable_sort(tensors, std::greater{}, [](StoredTensor const& tensor) {
+    return find_format_dtype(tensor.format_dtype)->bits;
+  });
+  Index end = 0;
+  for (StoredTensor& tensor : tensors) {
+    tensor.bytes = {end, end + tensor.bytes.size()};
+    end = tensor.bytes.end;
+  }
+  std::string prefix = framed(header_json(header));
+  Index const start = std::ssize(prefix);
+  for (StoredTensor& tensor : tensors) {
+    tensor.bytes = {start + tensor.bytes.begin, start + tensor.bytes.end};
+  }
+  std::ranges::sort(tensors, {}, &StoredTensor::name);
+  return {std::move(prefix), std::move(tensors), static_cast<std::uint64_t>(start + end)};
+}
+
+}  // namespace shardlib::detail

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <shardlib/checkpoint/cast.hpp>
+#include <shardlib/checkpoint/file.hpp>
+#include <shardlib/core/shape.hpp>
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardlib {
+
+/// A tensor in a safetensors file.
+struct StoredTensor {
+  std::string name;
+  Shape shape;
+  /// Empty for one that `DType` lacks.
+  std::optional<DType> dtype{};
+  /// The format's name for the dtype, such as "BF16" or "F8_E4M3".
+  std::string_view format_dtype{};
+  /// Where its bytes lie, counted from the start of the file.
+  Range bytes{};
+};
+
+namespace detail {
+
+static_assert(std::endian::native == std::endian::little,
+              "shardlib: safetensors files are little-endian, and so must the host be");
+
+inline std::string describe(StoredTensor const& tensor, File const& file) {
+  return concat(quote(tensor.name), " in ", quote_path(file.path()));
+}
+
+/// The stored dtype, if it converts to `wanted`.
+inline DType require_readable_as(File const& file, StoredTensor const& tensor, DType wanted) {
+  if (tensor.dtype && can_cast(*tensor.dtype, wanted)) return *tensor.dtype;
+  throw FileError{concat(describe(tensor, file), " is stored as ", tensor.format_dtype,
+                         ", which cannot be read as ", wanted,
+                         ". Only F32, BF16, F16 and F64 convert: save it again in the dtype that "
+                         "is needed.")};
+}
+
+[[noreturn]] inline void refuse_cut_file(File const& file, StoredTensor const& tensor) {
+  throw FileError{concat(quote_path(file.path()), " is cut short: it has ", file.size(),
+                         " bytes, but ", quote(tensor.name), " ends at byte ", tensor.bytes.end,
+                         ". Download or copy it again.")};
+}
+
+/// Calls `visit(Range)` for consecutive pieces of `range`, each within `bytes` but never empty.
+template <class Visit>
+void for_each_piece(Range range, DType dtype, std::size_t bytes, Visit visit) {
+  auto const longest = static_cast<Index>(std::max<std::size_t>(
+      std::min(bytes, std::size_t{File::default_call_bytes}) / size_of(dtype), 1));
+  for (Index begin = range.begin; begin < range.end; begin += longest) {
+    visit(Range{begin, std::min(begin + longest, range.end)});
+  }
+}
+
+inline std::uint64_t offset_of(StoredTensor const& tensor, Index element, DType stored) {
+  return static_cast<std::uint64_t>(tensor.bytes.begin) + bytes_of(element, stored);
+}
+
+/// Reads row-major elements into host memory, as `dtype`.
+/// @pre `range` lies within the tensor.
+inline void read_elements(File const& file, StoredTensor const& tensor, Range range, DType dtype,
+                          void* values, std::size_t staging_bytes) {
+  DType const stored = require_readable_as(file, tensor, dtype);
+  std::vector<std::byte> staging;
+  for_each_piece(range, stored, staging_bytes, [&](Range piece) {
+    void* const out = advance(values, piece.begin - range.begin, dtype);
+    std::size_t const bytes = bytes_of(piece.size(), stored);
+    if (stored != dtype) staging.resize(bytes);
+    if (!file.try_read(offset_of(tensor, piece.begin, stored),
+                       stored == dtype ? out : staging.data(), bytes)) {
+      refuse_cut_file(file, tensor);
+    }
+    if (stored != dtype) cast(staging.data(), stored, out, dtype, piece.size());
+  });
+}
+
+/// The inverse of `read_elements`.
+/// @pre `dtype` converts to the tensor's.
+inline void write_elements(File const& file, StoredTensor const& tensor, Range range, DType dtype,
+                           void const* values, std::size_t staging_bytes) {
+  DType const stored = tensor.dtype.value_or(dtype);
+  std::vector<std::byte> staging;
+  for_each_piece(range, stored, staging_bytes, [&](Range piece) {
+    void const* const in = advance(values, piece.begin - range.begin, dtype);
+    std::size_t const bytes = bytes_of(piece.size(), stored);
+    if (stored != dtype) {
+      staging.resize(bytes);
+      cast(in, dtype, staging.data(), stored, piece.size());
+    }
+    file.write(offset_of(tensor, piece.begin, stored), stored == dtype ? in : staging.data(),
+               bytes);
+  });
+}
+
+}  // namespace detail
+}  // namespace shardlib

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <shardlib/core/error.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+// Private, and slow to compile: only code that reads or writes files includes it. No tree is built,
+// so a document takes only the memory of what its reader keeps.
+
+namespace shardlib::detail {
+
+inline constexpr std::size_t max_json_bytes = std::size_t{64} << 20;
+inline constexpr std::size_t max_json_depth = 32;
+
+/// One value of a document. An object or an array comes before its members.
+struct JsonValue {
+  /// A `count` is an integer from 0 to 2^64 - 1. `other` is any other number, or a boolean.
+  enum class Kind : std::uint8_t { object, array, string, count, null, other };
+
+  Kind kind;
+  /// The keys that lead to it. An item of an array has an empty key.
+  std::span<std::string const> path;
+  std::string_view text{};
+  std::uint64_t count = 0;
+};
+
+using JsonVisitor = std::function<void(JsonValue const&)>;
+
+[[noreturn]] inline void refuse_json(std::string_view subject, std::string_view document,
+                                     std::size_t at) {
+  std::string_view const before = document.substr(0, at);
+  std::size_t const column = before.size() - (before.rfind('\n') + 1) + 1;
+  std::string const where =
+      at >= document.size()
+          ? "it ends too soon"
+          : concat("see line ", std::ranges::count(before, '\n') + 1, ", column ", column);
+  throw FileError{subject, " is not valid JSON in UTF-8: ", where, ". Mend or replace the file."};
+}
+
+/// Turns the parser's events into `JsonValue`s.
+class JsonWalker {
+ public:
+  JsonWalker(std::string_view document, std::string_view subject, JsonVisitor const& visit)
+      : document_{document}, subject_{subject}, visit_{&visit} {}
+
+  bool null() { return emit(Kind::null); }
+  bool boolean(bool /*value*/) { return emit(Kind::other); }
+  bool number_integer(std::int64_t /*value*/) { return emit(Kind::other); }
+  bool number_unsigned(std::uint64_t value) { return emit(Kind::count, {}, value); }
+  bool number_float(double /*value*/, std::string const& /*text*/) { return emit(Kind::other); }
+  bool string(std::string const& text) { return emit(Kind::string, text); }
+  bool binary(std::vector<std::uint8_t> const& /*bytes*/) { return emit(Kind::other); }
+  bool start_object(std::size_t /*size*/) { return enter(Kind::object); }
+  bool start_array(std::size_t /*size*/) { return enter(Kind::array); }
+  bool end_object() { return leave(); }
+  bool end_array() { return leave(); }
+
+  bool key(std::string const& text) {
+    path_.back() = text;
+    return true;
+  }
+
+  bool parse_error(std::size_t bytes_read, std::string const& /*token*/,
+                   std::exception const& /*error*/) {
+    refuse_json(subject_, document_, std::max<std::size_t>(bytes_read, 1) - 1);
+  }
+
+ private:
+  using Kind = JsonValue::Kind;
+
+  bool emit(Kind kind, std::string_view text = {}, std::uint64_t count = 0) {
+    (*visit_)({kind, path_, text, count});
+    return true;
+  }
+
+  bool enter(Kind kind) {
+    if (path_.size() == max_json_depth) {
+      throw FileError{subject_, " nests deeper than the limit of ", max_json_depth,
+                      " levels. Mend or replace the file."};
+    }
+    emit(kind);
+    path_.emplace_back();
+    return true;
+  }
+
+  bool leave() {
+    path_.pop_back();
+    return true;
+  }
+
+  std::string_view document_;
+  std::string_view subject_;
+  JsonVisitor const* visit_;
+  std::vector<std::string> path_;
+};
+
+/// Visits each value in the document's order. A byte order mark is skipped.
+/// @throws FileError that starts with `subject`, for bad syntax or too deep a nesting.
+inline void walk_json(std::string_view document, std::string_view subject,
+                      JsonVisitor const& visit) {
+  // The parser would take a zero byte for the end of the document.
+  std::size_t const zero = document.find('\0');
+  if (zero != std::string_view::npos) refuse_json(subject, document, zero);
+  JsonWalker walker{document, subject, visit};
+  nlohmann::json::sax_parse(document.begin(), document.end(), &walker);
+}
+
+/// `text` as a JSON string, with its quotes.
+/// @throws UsageError unless it is UTF-8.
+inline std::string json_string(std::string_view text) {
+  try {
+    return nlohmann::json(text).dump();
+  } catch (nlohmann::json::type_error const&) {
+    throw UsageError{quote(text), " is not UTF-8, so it cannot be written as JSON. Rename it."};
+  }
+}
+
+}  // namespace shardlib::detail
