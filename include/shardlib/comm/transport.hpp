@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/call.hpp>
+#include <shardlib/core/callback.hpp>
 #include <shardlib/device/allocator.hpp>
 
 #include <cstddef>
@@ -20,28 +21,11 @@ struct Incoming {
   std::size_t bytes = 0;
 };
 
-/// A borrowed callable, for virtual calls that must not allocate.
-template <class... Arguments>
-class Callback {
- public:
-  template <class Function>
-  Callback(Function const& function)
-      : function_{&function}, call_{[](void const* erased, Arguments... arguments) {
-          (*static_cast<Function const*>(erased))(arguments...);
-        }} {}
-
-  void operator()(Arguments... arguments) const { call_(function_, arguments...); }
-
- private:
-  void const* function_;
-  void (*call_)(void const*, Arguments...);
-};
-
 /// The capability of a transport whose ranks can read each other's memory.
 class PeerMemory {
  public:
   /// Given (first byte, bytes, every rank's address of those bytes).
-  using Reader = Callback<std::size_t, std::size_t, void const* const*>;
+  using Reader = Callback<void(std::size_t, std::size_t, void const* const*)>;
 
   /// Collective. Rank r reads `pieces[r]` of every rank, a window at a time. All pieces for one
   /// reader are equally long. It returns once the pieces may be written again.

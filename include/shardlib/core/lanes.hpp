@@ -49,6 +49,13 @@ SHARDLIB_INLINE bool are_aligned(Pointers... pointers) {
   return (reinterpret_cast<std::uintptr_t>(pointers) | ...) % access_bytes == 0;
 }
 
+/// One load or store of any type's bits.
+template <std::size_t Bytes>
+struct __attribute__((aligned(Bytes), may_alias)) RawBytes {
+  using Word = std::conditional_t<Bytes == 2, std::uint16_t, std::uint32_t>;
+  Word words[Bytes / sizeof(Word)];
+};
+
 /// `Width` separate floats. Above one, memory moves 16 bytes at a time and must be so aligned.
 template <int Width>
 struct ScalarLanes {
@@ -91,39 +98,27 @@ struct ScalarLanes {
 
   template <class T>
   SHARDLIB_INLINE static void load(Vector& a, T const* from) {
-    if constexpr (Width == 1) {
-      T value;
-      __builtin_memcpy(&value, from, sizeof(T));
-      a.lane[0] = value;
-    } else {
-      for (int i = 0; i < Width; i += per_access<T>) {
-        Access const bits = *reinterpret_cast<Access const*>(from + i);
-        auto const values = bit_cast<Values<T>>(bits);
-        for (int j = 0; j < per_access<T>; ++j) a.lane[i + j] = values.at[j];
-      }
+    for (int i = 0; i < Width; i += per_access<T>) {
+      auto const bits = *reinterpret_cast<Access<T> const*>(from + i);
+      auto const values = bit_cast<Values<T>>(bits);
+      for (int j = 0; j < per_access<T>; ++j) a.lane[i + j] = values.at[j];
     }
   }
 
   template <class T>
   SHARDLIB_INLINE static void store(T* to, Vector const& a) {
-    if constexpr (Width == 1) {
-      T const value{a.lane[0]};
-      __builtin_memcpy(to, &value, sizeof(T));
-    } else {
-      for (int i = 0; i < Width; i += per_access<T>) {
-        Values<T> values;
-        for (int j = 0; j < per_access<T>; ++j) values.at[j] = T{a.lane[i + j]};
-        *reinterpret_cast<Access*>(to + i) = bit_cast<Access>(values);
-      }
+    for (int i = 0; i < Width; i += per_access<T>) {
+      Values<T> values;
+      for (int j = 0; j < per_access<T>; ++j) values.at[j] = T{a.lane[i + j]};
+      *reinterpret_cast<Access<T>*>(to + i) = bit_cast<Access<T>>(values);
     }
   }
 
  private:
-  struct __attribute__((aligned(access_bytes), may_alias)) Access {
-    std::uint32_t x, y, z, w;
-  };
   template <class T>
-  static constexpr int per_access = access_bytes / sizeof(T);
+  static constexpr int per_access = Width == 1 ? 1 : access_bytes / sizeof(T);
+  template <class T>
+  using Access = RawBytes<per_access<T> * sizeof(T)>;
   template <class T>
   struct Values {
     T at[per_access<T>];

@@ -3,6 +3,7 @@
 #include <shardlib/core/config.hpp>
 
 #include <array>
+#include <chrono>
 #include <cstdio>
 #include <string>
 #include <string_view>
@@ -60,6 +61,10 @@ inline std::string quote(std::string_view raw) {
     }
   }
   return text + "'";
+}
+
+inline std::string describe_seconds(std::chrono::milliseconds time) {
+  return concat(static_cast<double>(time.count()) / 1000, " s");
 }
 
 /// For example "1572864 bytes (1.5 MiB)".

@@ -113,7 +113,7 @@ class NcclJob {
       auto const waited = Clock::now() - began;
       if (waited > options_.timeout) {
         fail({ErrorKind::timeout,
-              concat("waited ", std::chrono::duration<double>{options_.timeout}.count(), " s for ",
+              concat("waited ", describe_seconds(options_.timeout), " for ",
                      describe(),
                      ", and aborted NCCL. A rank has stopped or made another call: set check_calls "
                      "to find it, or raise the timeout.")});

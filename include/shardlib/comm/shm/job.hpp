@@ -24,8 +24,8 @@ struct JobSettings {
 /// What a wait is for. It is consulted only when the wait is slow or fails.
 struct Awaited {
   Call const& call;
-  /// Appends the ranks of the job that have not yet done their part.
-  Callback<std::vector<int>&> list_absent;
+  /// Whether a rank of the job has yet to do its part.
+  Callback<bool(int)> is_absent;
 };
 
 /// One rank's place among the ranks of a host. It is the only thing that waits for them.
@@ -73,9 +73,7 @@ class Job {
 
   /// A wait that one rank alone can end.
   void wait_for(int peer, Counter& counter, std::uint32_t target, Call const& call) {
-    wait(counter, target, {call, [&](std::vector<int>& absent) {
-                             if (!counter.has_reached(target)) absent.push_back(peer);
-                           }});
+    wait(counter, target, {call, [&](int other) { return other == peer && !counter.has_reached(target); }});
   }
 
   /// Ends the job for every rank, and throws whatever ended it first.
@@ -91,32 +89,30 @@ class Job {
   /// Throws if the wait that started at `began` can no longer end, or has taken too long.
   void watch(Clock::time_point began, Awaited const& awaited) const {
     board().raise_if_failed();
-    std::vector<bool> finished;
     for (int peer = 0; peer < settings_.ranks; ++peer) {
+      // Its life is read first, so that a rank which does its part and then ends is not blamed.
       Counter const& life = board().life(peer);
+      if (life.value() == Board::finished && awaited.is_absent(peer)) {
+        fail({ErrorKind::rank_failed,
+              concat("rank ", peer, " finished without joining ", awaited.call, ", where rank ",
+                     rank_, " waits for it. Every rank must make the same calls.")});
+      }
       if (life.value() == Board::running && !is_alive(peer) && life.value() == Board::running) {
         fail({ErrorKind::rank_failed,
               concat("rank ", peer, " died while rank ", rank_, " was in ", awaited.call,
                      ". Look for a crash or a kill, by the out-of-memory killer for one.")});
       }
-      finished.push_back(life.value() == Board::finished);
     }
-    // Listed after `finished`, so that a rank which does its part and then ends is not blamed.
+    if (Clock::now() - began < settings_.timeout) return;
     std::vector<int> absent;
-    awaited.list_absent(absent);
-    for (int const peer : absent) {
-      if (!finished[static_cast<std::size_t>(peer)]) continue;
-      fail({ErrorKind::rank_failed,
-            concat("rank ", peer, " finished without joining ", awaited.call, ", where rank ",
-                   rank_, " waits for it. Every rank must make the same calls.")});
+    for (int peer = 0; peer < settings_.ranks; ++peer) {
+      if (awaited.is_absent(peer)) absent.push_back(peer);
     }
-    if (!absent.empty() && Clock::now() - began >= settings_.timeout) {
-      fail({ErrorKind::timeout,
-            concat("rank ", rank_, " waited ",
-                   std::chrono::duration<double>{settings_.timeout}.count(), " s in ", awaited.call,
-                   " for ", absent.size() == 1 ? "rank " : "ranks ", join(absent),
-                   ". Check that every rank makes this call, or raise the timeout.")});
-    }
+    if (absent.empty()) return;
+    fail({ErrorKind::timeout,
+          concat("rank ", rank_, " waited ", describe_seconds(settings_.timeout), " in ",
+                 awaited.call, " for ", absent.size() == 1 ? "rank " : "ranks ", join(absent),
+                 ". Check that every rank makes this call, or raise the timeout.")});
   }
 
  private:

@@ -83,9 +83,7 @@ class ProcessJob final : public Job {
       looked = Clock::now();
       // A peer that has ended may have sent first, so only the deadline makes it absent.
       bool const overdue = looked - began >= settings().timeout;
-      watch(began, {call, [&](std::vector<int>& absent) {
-                      if (overdue) absent.push_back(peer);
-                    }});
+      watch(began, {call, [&](int other) { return other == peer && overdue; }});
     }
   }
 

@@ -179,13 +179,12 @@ class Rounds {
 
   void finish_round(Call const& call) {
     counter(rank_).raise_to(round_);
-    auto const list_absent = [&](std::vector<int>& absent) {
-      for (std::size_t peer = 0; peer < ranks(); ++peer) {
-        if (!counter(peer).has_reached(round_)) absent.push_back(members_[peer]);
-      }
+    auto const is_absent = [&](int job_rank) {
+      auto const peer = static_cast<std::size_t>(std::ranges::find(members_, job_rank) - members_.begin());
+      return peer < ranks() && !counter(peer).has_reached(round_);
     };
     for (std::size_t peer = 0; peer < ranks(); ++peer) {
-      if (peer != rank_) job_.wait(counter(peer), round_, {call, list_absent});
+      if (peer != rank_) job_.wait(counter(peer), round_, {call, is_absent});
     }
   }
 

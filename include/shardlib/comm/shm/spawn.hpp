@@ -21,7 +21,7 @@
 
 namespace shardlib::detail {
 
-using RankBody = Callback<std::shared_ptr<Job> const&>;
+using RankBody = Callback<void(std::shared_ptr<Job> const&)>;
 
 /// Runs one rank to its end, and says whether it ended well. `job` is kept until after the report,
 /// so that peers never take a rank that threw for one that died.
