@@ -59,7 +59,9 @@ class Shape {
   }
 
   friend bool operator==(Shape const&, Shape const&) = default;
-  friend std::string to_string(Shape const& shape) { return "[" + detail::join(shape) + "]"; }
+  friend std::string to_string(Shape const& shape) {
+    return detail::concat('[', detail::join(shape), ']');
+  }
 
  private:
   Index extents_[max_dimensions]{};
