@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -72,8 +72,8 @@ inline std::string framed(std::string json) {
 inline SafetensorsLayout lay_out(SafetensorsHeader header) {
   std::vector<StoredTensor>& tensors = header.tensors;
   require_storable(tensors);
-  std::ranges::stable_sort(tensors, std::greater{}, [](StoredTensor const& tensor) {
-    return find_format_dtype(tensor.format_dtype)->bits;
+  std::ranges::sort(tensors, {}, [](StoredTensor const& tensor) {
+    return std::pair{-find_format_dtype(tensor.format_dtype)->bits, std::string_view{tensor.name}};
   });
   Index end = 0;
   for (StoredTensor& tensor : tensors) {

@@ -20,6 +20,8 @@ namespace shardlib::detail {
 
 inline constexpr std::size_t max_json_bytes = std::size_t{64} << 20;
 inline constexpr std::size_t max_json_depth = 32;
+/// Of one string, or of what lies between two.
+inline constexpr std::size_t max_json_stretch = std::size_t{8} << 20;
 
 /// One value of a document. An object or an array comes before its members.
 struct JsonValue {
@@ -44,6 +46,21 @@ using JsonVisitor = std::function<void(JsonValue const&)>;
           ? "it ends too soon"
           : concat("see line ", std::ranges::count(before, '\n') + 1, ", column ", column);
   throw FileError{subject, " is not valid JSON in UTF-8: ", where, ". Mend or replace the file."};
+}
+
+/// Refuses what the parser handles badly. It takes a zero byte for the end, and on an error it
+/// makes several escaped copies of everything since the last string.
+inline void screen_json(std::string_view document, std::string_view subject) {
+  std::size_t const zero = document.find('\0');
+  if (zero != std::string_view::npos) refuse_json(subject, document, zero);
+  std::size_t last_quote = 0;
+  for (std::size_t at = 0; at < document.size(); at += document[at] == '\\' ? 2 : 1) {
+    if (at - last_quote > max_json_stretch) {
+      throw FileError{concat(subject, " has a string, or a stretch without one, past the limit of ",
+                             describe_bytes(max_json_stretch), ". Mend or replace the file.")};
+    }
+    if (document[at] == '"') last_quote = at;
+  }
 }
 
 /// Turns the parser's events into `JsonValue`s.
@@ -104,12 +121,10 @@ class JsonWalker {
 };
 
 /// Visits each value in the document's order. A byte order mark is skipped.
-/// @throws FileError that starts with `subject`, for bad syntax or too deep a nesting.
+/// @throws FileError that starts with `subject`, for bad syntax or a limit that is passed.
 inline void walk_json(std::string_view document, std::string_view subject,
                       JsonVisitor const& visit) {
-  // The parser would take a zero byte for the end of the document.
-  std::size_t const zero = document.find('\0');
-  if (zero != std::string_view::npos) refuse_json(subject, document, zero);
+  screen_json(document, subject);
   JsonWalker walker{document, subject, visit};
   nlohmann::json::sax_parse(document.begin(), document.end(), &walker);
 }
