@@ -1,13 +1,49 @@
 shardlib_require(doctest)
 
+# Suites that need no ranks, or only the shared-memory transport.
+set(host_suites
+  core/float16_test.cpp
+  core/numbers_test.cpp
+  core/shape_test.cpp
+  device/host_memory_test.cpp
+  kernels/simd_test.cpp
+  fsdp/plan_test.cpp
+  checkpoint/files_test.cpp)
+# Suites that run unchanged on every back end.
+set(transport_suites comm/collectives_test.cpp)
+set(model_suites
+  tensor/sharded_tensor_test.cpp
+  fsdp/contract_test.cpp
+  fsdp/training_test.cpp
+  optim/optimizer_test.cpp
+  checkpoint/weights_test.cpp)
+
+# Builds `sources` as one file, so that they share the library's instantiations.
+function(add_suite name)
+  cmake_parse_arguments(PARSE_ARGV 1 suite "" "BACKEND;LABEL" "SOURCES")
+  add_executable(${name} ${suite_SOURCES})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_link_libraries(${name} PRIVATE ${suite_BACKEND})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES LABELS "${suite_LABEL}" TIMEOUT 900)
+endfunction()
+
 add_library(test_main STATIC support/main.cpp)
 target_include_directories(test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_link_libraries(test_main PUBLIC shardlib::shardlib doctest::doctest shardlib_checks)
+# Tests spend far longer in the compiler than running.
+target_compile_options(test_main PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 
 add_library(cpu_backend STATIC support/cpu/backend.cpp)
 target_include_directories(cpu_backend PUBLIC support/cpu)
 target_link_libraries(cpu_backend PUBLIC test_main)
+
+add_suite(host_test BACKEND test_main SOURCES ${host_suites})
+add_suite(transport_test BACKEND cpu_backend LABEL transport SOURCES ${transport_suites} comm/shm_test.cpp)
+add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites} fsdp/allocation_test.cpp)
+add_suite(fast_math_test BACKEND test_main SOURCES kernels/simd_test.cpp)
+target_compile_options(fast_math_test PRIVATE -ffast-math "SHELL:-O3")
 
 if(TARGET shardlib::nccl)
   add_subdirectory(cuda_double)
@@ -16,8 +52,18 @@ if(TARGET shardlib::nccl)
   add_library(cuda_double_backend INTERFACE)
   target_include_directories(cuda_double_backend INTERFACE support/double)
   target_link_libraries(cuda_double_backend INTERFACE cuda_double shardlib::shardlib)
+
+  add_library(double_backend STATIC support/double/backend.cpp)
+  target_include_directories(double_backend PUBLIC support/cuda)
+  target_compile_definitions(double_backend PUBLIC THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
+  target_link_libraries(double_backend PUBLIC cuda_double_backend test_main)
+
+  add_suite(transport_double_test BACKEND double_backend LABEL cuda-double
+            SOURCES ${transport_suites} comm/nccl_test.cpp comm/nccl_faults_test.cpp)
+  add_suite(model_double_test BACKEND double_backend LABEL cuda-double
+            SOURCES ${model_suites} fsdp/allocation_test.cpp fsdp/streams_test.cpp)
 endif()
 
-if(SHARDLIB_BUILD_EXAMPLES AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/examples/CMakeLists.txt)
+if(SHARDLIB_BUILD_EXAMPLES)
   add_subdirectory(examples)
 endif()

@@ -32,6 +32,9 @@ void on_ranks(int ranks, std::function<void(Group&)> const& body);
 /// The same, in the first configuration only.
 void once_on_ranks(int ranks, std::function<void(Group&)> const& body);
 
+/// Whether this thread is in code that stands in for hardware, whose allocations do not count.
+bool is_inside_backend();
+
 inline void on_each_rank_count(std::function<void(Group&)> const& body) {
   for (int const ranks : rank_counts()) on_ranks(ranks, body);
 }

@@ -26,7 +26,8 @@ class HostChannel {
   [[nodiscard]] std::vector<T> all_gather(std::string_view what, T const& value) const {
     static_assert(std::is_trivially_copyable_v<T>, "shardlib: the host channel moves plain data");
     std::vector<T> all(static_cast<std::size_t>(size()));
-    transport_->host_all_gather(detail::host_call(what, sizeof(T)), {&value, sizeof(T)}, all.data());
+    transport_->host_all_gather(detail::host_call(what, sizeof(T)), {&value, sizeof(T)},
+                                all.data());
     return all;
   }
 
@@ -36,7 +37,8 @@ class HostChannel {
       throw UsageError{what, ": the root is ", root, ". Use a rank from 0 to ", size() - 1, '.'};
     }
     std::uint64_t length = text.size();
-    transport_->host_broadcast(detail::host_call(what, sizeof(length), root), {&length, sizeof(length)}, root);
+    transport_->host_broadcast(detail::host_call(what, sizeof(length), root),
+                               {&length, sizeof(length)}, root);
     text.resize(length);
     transport_->host_broadcast(detail::host_call(what, length, root), {text.data(), length}, root);
     return text;

@@ -66,17 +66,20 @@ inline Group<Cuda> nccl_group(Group<Cpu> const& host, NcclOptions const& options
   return detail::group_of(communicator, host.rank(), host.size());
 }
 
-/// On the caller's communicator, which shardlib never destroys. The variable must outlive the group:
-/// after a timeout or an NCCL error, shardlib aborts the communicator and sets the variable to null.
+/// On the caller's communicator, which shardlib never destroys. The variable must outlive the
+/// group: after a timeout or an NCCL error, shardlib aborts the communicator and sets the variable
+/// to null.
 inline Group<Cuda> borrow_nccl(ncclComm_t& comm, NcclOptions options = {}) {
-  if (comm == nullptr) throw UsageError{"borrow_nccl got a null communicator. Initialise it first."};
+  if (comm == nullptr)
+    throw UsageError{"borrow_nccl got a null communicator. Initialise it first."};
   int device = 0;
   int rank = 0;
   int ranks = 0;
   if (ncclCommCuDevice(comm, &device) != ncclSuccess ||
       ncclCommUserRank(comm, &rank) != ncclSuccess || ncclCommCount(comm, &ranks) != ncclSuccess) {
-    throw UsageError{"borrow_nccl got a communicator that has failed or is still busy. Wait until "
-                     "ncclCommGetAsyncError gives ncclSuccess."};
+    throw UsageError{
+        "borrow_nccl got a communicator that has failed or is still busy. Wait until "
+        "ncclCommGetAsyncError gives ncclSuccess."};
   }
   if (options.device.value_or(device) != device) {
     throw UsageError{"the communicator is on GPU ", device, ". Leave the option `device` unset."};

@@ -38,9 +38,9 @@ struct CubGrid {
   static std::size_t reduce(cudaStream_t stream, Index threads, Function const& function,
                             ExactSum* sum, std::span<std::byte> scratch) {
     std::size_t bytes = scratch.size();
-    check_cuda(cub::DeviceReduce::TransformReduce(scratch.data(), bytes,
-                                                  thrust::counting_iterator<Index>{0}, sum, threads,
-                                                  cuda::std::plus<>{}, function, ExactSum{}, stream),
+    check_cuda(cub::DeviceReduce::TransformReduce(
+                   scratch.data(), bytes, thrust::counting_iterator<Index>{0}, sum, threads,
+                   cuda::std::plus<>{}, function, ExactSum{}, stream),
                "cub::DeviceReduce::TransformReduce");
     return bytes;
   }

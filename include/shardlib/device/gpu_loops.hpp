@@ -8,7 +8,8 @@
 // How a GPU's threads divide the loops of loops.hpp. Nothing here needs nvcc: a `Grid` supplies
 //
 //   for_each(stream, threads, function)
-//   sum(stream, threads, function, ExactSum* sum, scratch)  and  sum_scratch_bytes(threads, function)
+//   sum(stream, threads, function, ExactSum* sum, scratch)  and  sum_scratch_bytes(threads,
+//   function)
 
 namespace shardlib::detail {
 

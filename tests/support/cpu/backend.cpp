@@ -16,6 +16,8 @@ void run(int ranks, sl::LaunchOptions options, std::function<void(Group&)> const
 
 }  // namespace
 
+bool is_inside_backend() { return false; }
+
 std::vector<int> rank_counts() { return {1, 2, 3, 5, 8}; }
 
 void once_on_ranks(int ranks, std::function<void(Group&)> const& body) { run(ranks, {}, body); }

@@ -25,6 +25,8 @@ auto use(Schedule schedule, int seed = 0) {
 
 }  // namespace
 
+bool is_inside_backend() { return cuda_double::inside_double(); }
+
 std::vector<int> rank_counts() { return {1, 2, 3, 4}; }
 
 void once_on_ranks(int ranks, std::function<void(Group&)> const& body) {

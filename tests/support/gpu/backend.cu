@@ -9,8 +9,9 @@ namespace {
 int device_count() {
   static int const count = [] {
     SharedArray<int> const found{1};
-    sl::launch(1, {.ranks_as = sl::RanksAs::processes},
-               [&](sl::Group<>& /*alone*/) { static_cast<void>(cudaGetDeviceCount(found.data())); });
+    sl::launch(1, {.ranks_as = sl::RanksAs::processes}, [&](sl::Group<>& /*alone*/) {
+      static_cast<void>(cudaGetDeviceCount(found.data()));
+    });
     return found[0];
   }();
   return count;
@@ -24,7 +25,8 @@ std::vector<int> rank_counts() { return {1, 3}; }
 
 void once_on_ranks(int ranks, std::function<void(Group&)> const& body) {
   CAPTURE(ranks);
-  sl::launch_cuda(ranks, {.timeout = std::chrono::seconds{60}, .share_device = ranks > device_count()},
+  sl::launch_cuda(ranks,
+                  {.timeout = std::chrono::seconds{60}, .share_device = ranks > device_count()},
                   [&](Group& world) { reporting_failed_checks([&] { body(world); }); });
 }
 

@@ -45,7 +45,9 @@ class NcclJob {
   ~NcclJob() { abort_all(); }
 
   [[nodiscard]] NcclOptions const& options() const { return options_; }
-  [[nodiscard]] std::shared_ptr<GroupResources<Cuda>> const& resources() const { return resources_; }
+  [[nodiscard]] std::shared_ptr<GroupResources<Cuda>> const& resources() const {
+    return resources_;
+  }
   [[nodiscard]] bool has_failed() const { return failure_.has_value(); }
 
   /// An empty place for a communicator. Its address is stable, because NCCL fills it in late.
@@ -62,7 +64,8 @@ class NcclJob {
     raise_if_failed();
     check(watchdog_.guard(function, call, options_.timeout + grace, invoke), function, call);
     if (handle == nullptr) return;
-    poll([&] { return status_of(handle, call) != ncclInProgress; }, [&] { return to_string(call); });
+    poll([&] { return status_of(handle, call) != ncclInProgress; },
+         [&] { return to_string(call); });
   }
 
   /// Notes that `call` is now on `stream`, so that a timeout can say which call never ended.
@@ -113,14 +116,14 @@ class NcclJob {
       auto const waited = Clock::now() - began;
       if (waited > options_.timeout) {
         fail({ErrorKind::timeout,
-              concat("waited ", describe_seconds(options_.timeout), " for ",
-                     describe(),
+              concat("waited ", describe_seconds(options_.timeout), " for ", describe(),
                      ", and aborted NCCL. A rank has stopped or made another call: set check_calls "
                      "to find it, or raise the timeout.")});
       }
       // A short wait stays sharp, and a long one gives its core away.
-      waited < std::chrono::milliseconds{1} ? std::this_thread::yield()
-                                            : std::this_thread::sleep_for(std::chrono::microseconds{50});
+      waited < std::chrono::milliseconds{1}
+          ? std::this_thread::yield()
+          : std::this_thread::sleep_for(std::chrono::microseconds{50});
     }
   }
 

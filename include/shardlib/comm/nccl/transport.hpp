@@ -153,7 +153,8 @@ class NcclTransport final : public Transport, private NativeReductions {
     compare({.operation = Operation::split});
     auto const new_rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
     auto part = std::make_shared<NcclCommunicator>(communicator_->job());
-    part->split_from(*communicator_, members.empty() ? NCCL_SPLIT_NOCOLOR : members.front(), new_rank);
+    part->split_from(*communicator_, members.empty() ? NCCL_SPLIT_NOCOLOR : members.front(),
+                     new_rank);
     if (members.empty()) return nullptr;
     return std::make_shared<NcclTransport>(part, new_rank, static_cast<int>(members.size()));
   }
@@ -170,7 +171,9 @@ class NcclTransport final : public Transport, private NativeReductions {
   /// `ncclMemAlloc` rounds up to pages of this size.
   static constexpr std::size_t registered_bytes = std::size_t{2} << 20;
 
-  static Cuda::StreamRef cuda_stream(NativeStream stream) { return static_cast<cudaStream_t>(stream); }
+  static Cuda::StreamRef cuda_stream(NativeStream stream) {
+    return static_cast<cudaStream_t>(stream);
+  }
 
   /// Never `ncclAvg`, which rounds 1/N to the dtype and turns off NCCL's fastest kernels.
   static ncclRedOp_t nccl_op(ReduceOp op) {
@@ -212,7 +215,8 @@ class NcclTransport final : public Transport, private NativeReductions {
     ++compared_;
     calls_.resize(static_cast<std::size_t>(size()));
     gather_through_device(call, {&call, sizeof(call)}, calls_.data());
-    auto const odd = std::ranges::find_if(calls_, [&](Call const& other) { return other != calls_[0]; });
+    auto const odd =
+        std::ranges::find_if(calls_, [&](Call const& other) { return other != calls_[0]; });
     if (odd == calls_.end()) return;
     job_.fail(calls_differ(compared_, 0, calls_[0], static_cast<int>(odd - calls_.begin()), *odd));
   }

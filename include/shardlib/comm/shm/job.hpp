@@ -73,7 +73,8 @@ class Job {
 
   /// A wait that one rank alone can end.
   void wait_for(int peer, Counter& counter, std::uint32_t target, Call const& call) {
-    wait(counter, target, {call, [&](int other) { return other == peer && !counter.has_reached(target); }});
+    wait(counter, target,
+         {call, [&](int other) { return other == peer && !counter.has_reached(target); }});
   }
 
   /// Ends the job for every rank, and throws whatever ended it first.

@@ -180,7 +180,8 @@ class Rounds {
   void finish_round(Call const& call) {
     counter(rank_).raise_to(round_);
     auto const is_absent = [&](int job_rank) {
-      auto const peer = static_cast<std::size_t>(std::ranges::find(members_, job_rank) - members_.begin());
+      auto const peer =
+          static_cast<std::size_t>(std::ranges::find(members_, job_rank) - members_.begin());
       return peer < ranks() && !counter(peer).has_reached(round_);
     };
     for (std::size_t peer = 0; peer < ranks(); ++peer) {

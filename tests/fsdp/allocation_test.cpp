@@ -1,0 +1,43 @@
+#include <cstdlib>
+#include <new>
+
+#include "support/toy_engine.hpp"
+
+// This replaces the allocation functions of the whole test program.
+
+namespace {
+
+thread_local long allocations = 0;
+
+void* counted(std::size_t bytes, std::size_t alignment) {
+  if (!test::is_inside_backend()) ++allocations;
+  void* const data = std::aligned_alloc(alignment, sl::detail::round_up(bytes + 1, alignment));
+  return data != nullptr ? data : throw std::bad_alloc{};
+}
+
+}  // namespace
+
+// clang-format off
+void* operator new(std::size_t bytes) { return counted(bytes, alignof(std::max_align_t)); }
+void* operator new(std::size_t bytes, std::align_val_t to) { return counted(bytes, std::size_t(to)); }
+[[gnu::noinline]] void operator delete(void* data) noexcept { std::free(data); }
+[[gnu::noinline]] void operator delete(void* data, std::size_t) noexcept { std::free(data); }
+[[gnu::noinline]] void operator delete(void* data, std::align_val_t) noexcept { std::free(data); }
+[[gnu::noinline]] void operator delete(void* data, std::size_t, std::align_val_t) noexcept { std::free(data); }
+// clang-format on
+
+TEST_CASE("a steady step allocates nothing") {
+  test::on_ranks(3, [](test::Group& world) {
+    for (auto const strategy :
+         {sl::Strategy::full_shard, sl::Strategy::shard_grad_op, sl::Strategy::no_shard}) {
+      long const at_start = allocations;
+      test::ToyEngine<test::Bf16> engine{world, {.strategy = strategy}};
+      engine.step(4, world.stream());
+      long const warm = allocations;
+      for (int step = 0; step < 3; ++step) static_cast<void>(engine.step(4, world.stream()).read());
+      long const steady = allocations - warm;
+      CHECK(warm > at_start);
+      CHECK(steady == 0);
+    }
+  });
+}

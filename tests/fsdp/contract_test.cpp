@@ -1,0 +1,215 @@
+#include <shardlib/optim/sgd.hpp>
+
+#include <limits>
+#include <stdexcept>
+#include <vector>
+
+#include "support/toy_engine.hpp"
+
+namespace {
+
+using test::check_throws;
+using test::Group;
+using test::Index;
+using Sharded = sl::FullySharded<test::Bf16, test::Place>;
+
+/// A root and three units, each one tensor of 130 ones, under plain gradient descent at rate 1.
+struct Ones {
+  static sl::Model<> model() {
+    sl::Model made;
+    for (char const* name : {"top", "a", "b", "c"}) made.add(name, {130}, sl::init::Ones{});
+    return made;
+  }
+
+  explicit Ones(Group const& group, sl::ShardingOptions const& options = {})
+      : world{group},
+        stream{group.stream()},
+        fsdp{group, model(), sl::wrap::Explicit{{{"a", {{1}}}, {"b", {{2}}}, {"c", {{3}}}}},
+             options},
+        sgd{fsdp, {.lr = 1}} {}
+
+  void give(float gradient, sl::Unit unit = {}) {
+    fsdp.backward(unit, stream, [&](auto /*parameters*/, auto gradients) {
+      test::upload(world, gradients[{unit.index}].data(), std::vector(130, sl::bf16{gradient}));
+    });
+  }
+
+  void give(float gradient, sl::MicroBatch const& batch) {
+    fsdp.begin_backward_pass(batch, stream);
+    give(gradient);
+  }
+
+  sl::StepReport step() { return sl::step(sgd, sl::NoClip{}, stream).read(); }
+
+  /// The value of all of a unit's weights, as the engine sees them.
+  float weight(sl::Unit unit = {}) {
+    std::vector<sl::bf16> seen;
+    fsdp.forward(unit, stream,
+                 [&](auto parameters) { seen = test::download(world, parameters[{unit.index}]); });
+    CHECK(std::ranges::count(seen, float{seen.front()}) == 130);
+    return seen.front();
+  }
+
+  Group world;
+  test::Stream stream;
+  Sharded fsdp;
+  sl::Sgd<Sharded> sgd;
+};
+
+}  // namespace
+
+TEST_CASE("micro-batches count by their weights") {
+  test::on_ranks(2, [](Group& world) {
+    bool const first = world.rank() == 0;
+    constexpr float nan = std::numeric_limits<float>::quiet_NaN();
+    for (auto const strategy :
+         {sl::Strategy::full_shard, sl::Strategy::shard_grad_op, sl::Strategy::no_shard}) {
+      Ones ones{world, {.strategy = strategy}};
+      auto const loss = test::upload(world, std::vector{first ? 8.0F : 4.0F, nan});
+      ones.give(first ? 4 : 0, {.weight = first ? 1.0F : 3.0F, .loss = loss.data()});
+      sl::StepReport const report = ones.step();
+      CHECK(report.total_weight == 4);
+      CHECK(report.loss == 5);
+      CHECK(ones.weight() == 0);
+      CHECK(ones.weight({1}) == 1);  // it had no gradient
+
+      ones.give(first ? 4 : nan,
+                {.weight = first ? 1.0F : 0.0F, .loss = loss.data() + world.rank()});
+      ones.give(first ? 0 : nan, {.weight = first ? 3.0F : 0.0F});
+      CHECK(ones.step().loss == 2);
+      CHECK(ones.weight() == -1);
+
+      ones.give(nan, {.weight = 0});
+      CHECK(ones.step().skipped);
+      CHECK(ones.step().skipped);
+      CHECK(ones.weight() == -1);
+    }
+    Ones sums{world, {.sums = true}};
+    sums.give(first ? 6 : 2, {.weight = first ? 1.0F : 3.0F});
+    sums.step();
+    CHECK(sums.weight() == -1);
+  });
+}
+
+TEST_CASE("unannounced passes weigh one each, and accumulate in fp32") {
+  test::once_on_ranks(1, [](Group& world) {
+    Ones ones{world};
+    for (int pass = 0; pass < 512; ++pass) ones.give(1);
+    CHECK(ones.step().total_weight == 512);
+    CHECK(ones.weight() == 0);
+    ones.give(1, sl::Unit{2});
+    ones.step();
+    CHECK(ones.weight() == 0);  // its old gradient is gone
+  });
+}
+
+TEST_CASE("a non-finite gradient on one rank makes all skip, and is then forgotten") {
+  test::on_ranks(3, [](Group& world) {
+    Ones ones{world};
+    ones.give(world.rank() == 2 ? std::numeric_limits<float>::infinity() : 1);
+    sl::StepReport const report = ones.step();
+    CHECK((report.skipped && report.updates == 0 && !sl::is_finite(report.grad_norm)));
+    ones.give(3);
+    CHECK(sl::measure(ones.sgd, ones.stream).read().grad_norm ==
+          doctest::Approx(3 * std::sqrt(130)));
+    CHECK(sl::discard(ones.sgd, ones.stream).read().skipped);
+    CHECK(ones.weight() == 1);
+    ones.give(3);
+    CHECK(ones.step().updates == 1);
+    CHECK(ones.weight() == -2);
+  });
+}
+
+TEST_CASE("a write to the shards is what the next forward sees") {
+  test::on_each_rank_count([](Group& world) {
+    for (bool const copying : {false, true}) {
+      Ones ones{world, {.copying_gather = copying}};
+      CHECK(ones.weight() == 1);
+      ones.fsdp.begin_access(ones.stream);
+      for (sl::Shard const& shard : ones.fsdp.shards()) {
+        test::upload(world, static_cast<float*>(shard.data), std::vector(shard.part.size(), 5.0F));
+      }
+      ones.fsdp.end_write(ones.stream);
+      CHECK(ones.weight() == 5);
+      ones.give(0.5);
+      ones.step();
+      CHECK(ones.weight() == 4.5);
+    }
+  });
+}
+
+TEST_CASE("acquires are counted, addresses are stable, and live units never share a buffer") {
+  test::on_ranks(2, [](Group& world) {
+    Ones ones{world};
+    Sharded& fsdp = ones.fsdp;
+    auto const stream = world.stream();
+    sl::Unit const a = fsdp.unit("a");
+    sl::Unit const c = fsdp.unit_of({3});
+    auto const acquire = [&](sl::Unit unit, sl::Pass pass = sl::Pass::forward) {
+      return fsdp.acquire(unit, pass, stream)[{unit.index}].data();
+    };
+    sl::bf16 const* const address = acquire(a);
+    CHECK(acquire(a) == address);
+    fsdp.release(a, stream);
+    check_throws<sl::UsageError>([&] { acquire(c); }, {"units 'a' and 'c'", "limit_all_gathers"});
+    check_throws<sl::UsageError>([&] { ones.step(); }, {"unit 'a' still holds"});
+    fsdp.release(a, stream);
+    check_throws<sl::UsageError>([&] { fsdp.release(a, stream); }, {"unit 'a' does not hold"});
+    CHECK(ones.weight(c) == 1);
+    CHECK(acquire(a, sl::Pass::backward) == address);
+    fsdp.release(a, stream);
+
+    auto const own = test::upload(world, std::vector<sl::bf16>(fsdp.handle(c).layout().size()));
+    auto const view = fsdp.gather_into(c, own, stream);
+    CHECK(view[{3}].data() == own.data());
+    CHECK(test::download(world, view[{3}]).back() == 1);
+    check_throws<sl::UsageError>([&] { view[{1}]; }, {"not in unit 'c'"});
+
+    auto const fail = [](auto... /*views*/) { throw std::domain_error{"engine"}; };
+    CHECK_THROWS_AS(fsdp.backward(a, stream, fail), std::domain_error);
+    ones.give(1, {.weight = 2});
+    check_throws<sl::UsageError>([&] { ones.give(1); }, {"'root' has already been reduced"});
+    check_throws<sl::UsageError>([&] { ones.give(1, {.weight = -1}); }, {"weight -1"});
+    CHECK(!ones.step().skipped);
+  });
+}
+
+TEST_CASE("each rank reads only its own initial values, and knows its memory beforehand") {
+  test::once_on_ranks(3, [](Group& world) {
+    Index asked = 0;
+    auto const read = [&](sl::TensorInfo const& tensor, sl::Range range, std::span<float> values) {
+      asked += range.size();
+      std::ranges::fill(values, tensor.name == "b" ? 2.0F : 3.0F);
+    };
+    Ones ones{world, {.initial_values = read, .copying_gather = true}};
+    CHECK(asked == 4 * (world.rank() < 2 ? 64 : 2));
+    CHECK(ones.weight({2}) == 2);
+    sl::MemoryUse const use = ones.fsdp.memory();
+    CHECK(use.masters == 4 * 64 * 4);
+    CHECK(use.total() == 4 * 64 * (4 + 2 + 4) + 2 * 3 * 192 * 2);
+    CHECK(Sharded::memory_needed(world, Ones::model(), sl::wrap::None{},
+                                 {.strategy = sl::Strategy::no_shard})
+              .masters == 768 * 4);
+  });
+}
+
+TEST_CASE("a set-up that cannot work fails on every rank") {
+  test::once_on_ranks(2, [](Group& world) {
+    auto const make = [&](sl::Shape const& shape, sl::ShardingOptions const& options = {}) {
+      sl::Model model;
+      model.add("w", shape, sl::init::Zeros{});
+      Sharded const fsdp{world, model, sl::wrap::None{}, options};
+    };
+    check_throws<sl::MismatchError>([&] { make({5, 3 + world.rank()}); },
+                                    {"'w' [5, 3]", "rank 1 has \"tensor 'w' [5, 4]"});
+    check_throws<sl::MismatchError>([&] { make({5}, {.seed = 7U + world.rank()}); },
+                                    {"seed 7", "seed 8"});
+    check_throws<sl::UsageError>([&] { make({5}, {.limit_all_gathers = 1 - world.rank()}); },
+                                 {"rank 1 failed"});
+    check_throws<sl::OutOfMemoryError>([&] { make({Index{1} << 44}); },
+                                       {"the model", "TiB", "are free"});
+    auto const fail_on_rank_0 = [](auto&&...) { throw sl::FileError{"cut short"}; };
+    check_throws<sl::FileError>([&] { make({5}, {.initial_values = fail_on_rank_0}); },
+                                {"cut short"});
+  });
+}

@@ -1,0 +1,239 @@
+#include <shardlib/optim/sgd.hpp>
+#include <shardlib/tensor/parameter_list.hpp>
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "cuda_double/control.hpp"
+#include "support/toy_engine.hpp"
+
+// On the double only. Each scenario spreads its calls over streams, and runs with each stream
+// starved in turn, so that every wait in the library is the only thing between some pair of
+// operations. tests/check-waits holds the tests to that.
+
+namespace {
+
+using test::Group;
+using test::Index;
+using Toy = test::ToyEngine<test::ExactBf16>;
+using Streams = std::array<sl::Cuda::Stream, 4>;
+
+void with_each_stream_starved(std::function<void(Group&, Streams&)> const& scenario) {
+  test::once_on_ranks(2, [&](Group& world) {
+    Streams own;
+    for (auto* const starved :
+         {own[0].get(), own[1].get(), own[2].get(), own[3].get(), world.stream().get(),
+          state_of(world).resources->side_stream().get()}) {
+      cuda_double::set_schedule(cuda_double::Schedule::eager);
+      cuda_double::starve(starved);
+      scenario(world, own);
+      for (auto const& stream : own) world.synchronize(stream);
+    }
+  });
+}
+
+/// Waits for `stream` alone, and reads on a stream that has no other work.
+template <class T>
+T first_after(Group const& world, test::Stream stream, T const* data) {
+  T value{};
+  world.synchronize(stream);
+  sl::Cuda::copy(&value, data, sizeof(T), sl::Cuda::Stream{});
+  return value;
+}
+
+struct FillBf16 {
+  sl::bf16* data;
+  float value;
+  void operator()(Index i) const { data[i] = sl::bf16{value}; }
+};
+
+void fill_gradients(Toy& toy, sl::Unit unit, float value, test::Stream stream) {
+  std::span const flat = toy.fsdp.acquire_gradients(unit, stream).flat();
+  sl::for_each(stream, std::ssize(flat), FillBf16{flat.data(), value});
+  toy.fsdp.finish_backward(unit, stream);
+}
+
+/// One weight of 1 and its gradient of 1, in an engine's own memory.
+struct OneWeight {
+  explicit OneWeight(Group const& world)
+      : both{test::upload(world, std::vector{1.0F, 1.0F})}, list{world} {
+    list.add("w", {}, both.data(), both.data() + 1, {.primary = world.rank() == 0});
+  }
+  sl::Buffer<float, sl::Cuda> both;
+  sl::ParameterList<sl::Cuda> list;
+};
+
+}  // namespace
+
+TEST_CASE("forward, backward and step may each have a stream") {
+  with_each_stream_starved([](Group& world, Streams& streams) {
+    for (auto const strategy : {sl::Strategy::full_shard, sl::Strategy::no_shard}) {
+      Toy plain{world, {.strategy = strategy}};
+      Toy spread{world, {.strategy = strategy}};
+      for (int step = 0; step < 3; ++step) plain.step(2, world.stream());
+      std::vector<float> expected;
+      plain.for_each_weight([&](Index, float value) { expected.push_back(value); });
+      sl::Cuda::Event activations;
+      for (int step = 0; step < 3; ++step) {
+        sl::detail::order_after<sl::Cuda::Event, test::Stream>(streams[0], streams[1], activations);
+        spread.forward(streams[0]);
+        sl::detail::order_after<sl::Cuda::Event, test::Stream>(streams[1], streams[0], activations);
+        spread.backward(world.rank(), streams[1]);
+        sl::step(spread.adamw, sl::Clip<sl::L2>{Toy::toy_max_norm}, streams[2 + step % 2]);
+      }
+      std::vector<float> weights;
+      spread.for_each_weight([&](Index, float value) { weights.push_back(value); });
+      CHECK(weights == expected);
+    }
+  });
+}
+
+TEST_CASE("a write, a gather into the caller's memory and a destructor each keep their order") {
+  with_each_stream_starved([](Group& world, Streams& streams) {
+    for (auto const strategy : {sl::Strategy::full_shard, sl::Strategy::no_shard}) {
+      std::optional<Toy> made{std::in_place, world, sl::ShardingOptions{.strategy = strategy}};
+      Toy& toy = *made;
+      auto const saved = std::move(toy.saved);
+      auto const own =
+          test::upload(world, std::vector<sl::bf16>(toy.fsdp.handle({}).layout().size()));
+      world.synchronize(world.stream());
+      auto const copy_first = [&](auto parameters, Index to, test::Stream stream) {
+        sl::for_each(stream, 1,
+                     test::ToyForward<sl::bf16>{parameters[{0}].data(), saved.data() + to});
+      };
+
+      sl::for_each(streams[0], own.size(), FillBf16{own.data(), 9});
+      copy_first(toy.fsdp.gather_into({}, own, streams[0]), 0, streams[0]);
+      CHECK(std::abs(first_after(world, streams[0], saved.data())) < 3);
+
+      toy.fsdp.begin_access(streams[1]);
+      std::span const master = toy.fsdp.handle({}).master_slice();
+      sl::Cuda::zero(master.data(), master.size_bytes(), streams[1]);
+      toy.fsdp.end_write(streams[1]);
+      sl::Cuda::copy(saved.data() + 1, saved.data(), sizeof(float), streams[2]);
+      toy.fsdp.forward({}, streams[2],
+                       [&](auto parameters) { copy_first(parameters, 1, streams[2]); });
+      made.reset();
+      CHECK(first_after(world, streams[2], saved.data() + 1) == 0);
+    }
+  });
+}
+
+TEST_CASE("gradients alone are ordered against reductions, and against a discarded step") {
+  with_each_stream_starved([](Group& world, Streams& streams) {
+    Toy toy{world, {}};
+    double const root_of_count = std::sqrt(toy.model.numel());
+    auto const give = [&](float value, float weight, test::Stream stream) {
+      toy.fsdp.begin_backward_pass({.weight = weight}, streams[3]);
+      for (std::size_t unit = 0; unit < toy.fsdp.unit_count(); ++unit)
+        fill_gradients(toy, {unit}, value, stream);
+    };
+    give(1, 1, streams[0]);
+    give(5, 3, streams[0]);
+    auto const first = sl::measure(toy.adamw, streams[1]);
+    sl::discard(toy.adamw, streams[1]);
+    give(2, 1, streams[2]);
+    CHECK(first.read().grad_norm == doctest::Approx(4 * root_of_count));
+    CHECK(sl::measure(toy.adamw, streams[1]).read().grad_norm ==
+          doctest::Approx(2 * root_of_count));
+  });
+}
+
+TEST_CASE("an optimizer orders its own steps, readers and destruction") {
+  with_each_stream_starved([](Group& world, Streams& streams) {
+    OneWeight weight{world};
+    {
+      sl::Sgd sgd{weight.list, {.lr = 1, .momentum = 1}};
+      sl::step(sgd, sl::NoClip{}, streams[0]);
+      sl::step(sgd, sl::NoClip{}, streams[1]);
+      sgd.begin_access(streams[2]);
+      CHECK(first_after(world, streams[2], static_cast<float*>(sgd.shards()[0].data)) == 2);
+      sl::step(sgd, sl::NoClip{}, streams[3]);
+    }
+    CHECK(first_after(world, streams[3], weight.both.data()) == 1 - 1 - 2 - 3);
+  });
+}
+
+TEST_CASE("reductions on different streams take turns in a group's scratch, even as it grows") {
+  with_each_stream_starved([](Group& world, Streams& streams) {
+    Group const fresh = world.split(0).value_or(world);
+    std::vector<sl::Buffer<float, sl::Cuda>> data;
+    for (int i = 0; i < 3; ++i)
+      data.push_back(test::upload(world, std::vector(i < 2 ? 100 : 900, float(i + 1))));
+    world.synchronize(world.stream());
+    for (int i = 0; i < 3; ++i)
+      fresh.all_reduce<sl::Native, sl::bf16>(data[i], data[i], {}, streams[i]);
+    for (int i = 0; i < 3; ++i)
+      CHECK(first_after(world, streams[i], data[i].data()) == 2 * (i + 1));
+  });
+}
+
+TEST_CASE("a steady step never waits, reads or allocates, and launches by units, not tensors") {
+  test::once_on_ranks(2, [](Group& world) {
+    auto const launches = [&](int blocks, int extra_tensors) {
+      test::ToyEngine<test::Bf16> toy{world, {}, test::toy_model(blocks, extra_tensors)};
+      auto const step = [&] {
+        auto const nothing = [](auto... /*views*/) {};
+        toy.fsdp.idle(sl::Pass::forward, world.stream());
+        for (std::size_t unit = toy.fsdp.unit_count(); unit-- > 0;)
+          toy.fsdp.backward({unit}, world.stream(), nothing);
+        sl::step(toy.adamw, sl::Clip<sl::L2>{1}, world.stream());
+      };
+      step();
+      auto const before = cuda_double::counters();
+      step();
+      auto const after = cuda_double::counters();
+      CHECK(after.allocations == before.allocations);
+      CHECK(after.host_waits == before.host_waits);
+      CHECK(after.device_to_host_copies == before.device_to_host_copies);
+      return after.launches + after.collectives - before.launches - before.collectives;
+    };
+    CHECK(launches(4, 0) == launches(4, 50));
+    CHECK(launches(8, 0) - launches(4, 0) == 4 * 6);  // two gathers and a reduction of four steps
+  });
+}
+
+TEST_CASE("in simulated time, communication of 80% hides behind compute") {
+  test::once_on_ranks(2, [](Group& world) {
+    constexpr int units = 12;
+    constexpr Index elements = 4096;
+    constexpr double forward_seconds = 1;
+    constexpr double compute = units * 3 * forward_seconds;
+    sl::Model model;
+    sl::wrap::Explicit wrap;
+    for (int i = 0; i < units; ++i) {
+      wrap.list.push_back(
+          {std::to_string(i), {model.add(std::to_string(i), {elements}, sl::init::Ones{})}});
+    }
+    auto const slowdown = [&](bool prefetch) {
+      sl::FullySharded<test::Bf16, sl::Cuda> fsdp{
+          world, model, wrap, {.forward_prefetch = prefetch, .backward_prefetch = prefetch}};
+      sl::Sgd sgd{fsdp};
+      test::Stream const stream = world.stream();
+      // Each unit's two bf16 gathers and one fp32 reduction take 80% of its compute.
+      cuda_double::set_collective_cost([](std::size_t bytes) {
+        return 0.8 * 3 * forward_seconds * static_cast<double>(bytes) / (elements * (2 + 2 + 4));
+      });
+      double const start = cuda_double::finish_time(stream.get());
+      for (std::size_t unit = 1; unit <= units; ++unit) {
+        fsdp.forward({unit}, stream,
+                     [&](auto) { cuda_double::occupy(stream.get(), forward_seconds); });
+      }
+      for (std::size_t unit = units; unit > 0; --unit) {
+        fsdp.backward({unit}, stream,
+                      [&](auto, auto) { cuda_double::occupy(stream.get(), 2 * forward_seconds); });
+      }
+      sl::step(sgd, sl::NoClip{}, stream);
+      double const end = cuda_double::finish_time(stream.get());
+      cuda_double::set_collective_cost([](std::size_t) { return 0.0; });
+      return (end - start) / compute;
+    };
+    double const overlapped = slowdown(true);
+    double const on_demand = slowdown(false);
+    if (world.rank() == 0)
+      MESSAGE("step / compute: " << overlapped << ", without prefetch " << on_demand);
+    CHECK(overlapped < 1.15);
+    CHECK(on_demand > 1.5);
+  });
+}

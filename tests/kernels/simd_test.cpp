@@ -1,0 +1,143 @@
+#include <shardlib/device/task_table.hpp>
+#include <shardlib/kernels/convert.hpp>
+#include <shardlib/kernels/fold.hpp>
+#include <shardlib/kernels/norm.hpp>
+#include <shardlib/kernels/update.hpp>
+
+#include <bit>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "support/checks.hpp"
+
+// Forces each instruction set that this processor has. This file is also built with -ffast-math.
+
+namespace {
+
+using namespace sl::detail;
+using sl::DType;
+using sl::Index;
+using CpuStream = sl::Cpu::StreamRef;
+
+/// Odd, so that every loop has a tail.
+constexpr Index length = 1013;
+
+std::vector<float> noise(unsigned seed) {
+  std::mt19937 random{seed};
+  std::vector<float> values(length);
+  for (float& value : values) value = static_cast<float>(random() % 200001) / 1e5F - 1;
+  return values;
+}
+
+template <class T>
+std::vector<T> noise_of(unsigned seed) {
+  std::vector<float> const values = noise(seed);
+  return std::vector<T>(values.begin(), values.end());
+}
+
+/// `run(stream)` returns a vector, which must have the same bits on each instruction set.
+template <class Run>
+void check_paths_agree(Run run) {
+  auto const scalar = run(CpuStream{sl::Simd::scalar});
+  for (sl::Simd const simd : {sl::Simd::portable, sl::Simd::avx2, sl::Simd::avx512}) {
+    CAPTURE(static_cast<int>(simd));
+    if (simd <= sl::best_simd()) CHECK(test::same_bits(run(CpuStream{simd}), scalar));
+  }
+}
+
+template <class To, class From>
+void check_conversion(std::vector<From> from) {
+  check_paths_agree([&](CpuStream stream) {
+    std::vector<To> to(from.size());
+    CpuLoops::for_each_pack(
+        stream, std::ssize(to),
+        Convert{{from.data(), sl::dtype_of<From>}, {to.data(), sl::dtype_of<To>}});
+    return to;
+  });
+}
+
+template <class Formula, class Compute>
+void check_update(typename Formula::Coefficients const& coefficients) {
+  check_paths_agree([&](CpuStream stream) {
+    std::vector<float> master = noise(1);
+    std::vector<float> gradient = noise(2);
+    std::vector<float> state(length * Formula::state_count);
+    std::vector<Compute> compute(length);
+    UpdatePlan<typename Formula::Coefficients> const plan{false, 0.37F, coefficients};
+    Update<Formula> update{
+        {master.data()}, {gradient.data()}, {compute.data(), sl::dtype_of<Compute>}, {}, &plan};
+    for (int k = 0; k < Formula::state_count; ++k) update.state[k] = state.data() + k * length;
+    for (int step = 0; step < 3; ++step) CpuLoops::for_each_pack(stream, length, update);
+    master.insert(master.end(), state.begin(), state.end());
+    master.insert(master.end(), compute.begin(), compute.end());
+    return master;
+  });
+}
+
+}  // namespace
+
+TEST_CASE_TEMPLATE("every instruction set converts alike", Half, sl::bf16, sl::fp16) {
+  std::vector<Half> halves(1 << 16);
+  std::vector<float> floats;
+  for (std::uint32_t bits = 0; bits < halves.size(); ++bits) {
+    halves[bits].bits = static_cast<std::uint16_t>(bits);
+    for (std::uint32_t const low : {0x0U, 0xfffU, 0x1000U, 0x3000U, 0x7fffU, 0x8000U, 0x8001U}) {
+      floats.push_back(std::bit_cast<float>(bits << 16 | low));
+    }
+  }
+  check_conversion<float>(halves);
+  check_conversion<Half>(floats);
+}
+
+TEST_CASE_TEMPLATE("every instruction set folds alike", In, float, sl::bf16, sl::fp16) {
+  std::vector const inputs{noise_of<In>(1), noise_of<In>(2), noise_of<In>(3)};
+  std::vector<void const*> const sources{inputs[0].data(), inputs[1].data(), inputs[2].data()};
+  std::vector const weights{0.3F, 0.0F, 7.1F};
+  check_paths_agree([&](CpuStream stream) {
+    std::vector<float> out = noise(4);
+    CpuLoops::for_each_pack(
+        stream, length,
+        FoldSum<sl::dtype_of<In>, DType::float32>{
+            {.count = 3, .listed = sources.data()}, out.data(), weights.data(), true});
+    return out;
+  });
+}
+
+TEST_CASE_TEMPLATE("every instruction set measures alike", T, float, sl::bf16, sl::fp16) {
+  std::vector<T> values = noise_of<T>(5);
+  double expected = 0;
+  for (float const value : values) expected += double{value} * value;
+  check_paths_agree([&](CpuStream stream) {
+    TaskTable<Squares, sl::Cpu> table;
+    table.add({{values.data(), sl::dtype_of<T>}}, length);
+    table.upload(stream, sl::Cpu::default_allocator());
+    ExactSum sum{};
+    CpuLoops::sum_blocks(stream, table.list(), &sum, {});
+    CHECK(sum.value() == doctest::Approx(expected).epsilon(1e-6));
+    return std::vector{sum.value()};
+  });
+}
+
+TEST_CASE("every instruction set updates alike") {
+  check_update<AdamWFormula, sl::bf16>({0.999F, 0.9F, 0.1F, 0.99F, 0.01F, 0.03F, 3.1F, 1e-8F});
+  check_update<SgdFormula, sl::fp16>({0.1F, 0.01F, 0.9F, true});
+}
+
+TEST_CASE("no multiply-add is fused") {
+  // The product rounds to 1 + 2^-11, so a fused sum would keep 2^-24.
+  std::vector<float> const factor(length, 1 + 0x1p-12F);
+  void const* const source = factor.data();
+  std::vector<float> out(length, -(1 + 0x1p-11F));
+  CpuLoops::for_each_pack(CpuStream{}, length,
+                          FoldSum<DType::float32, DType::float32>{
+                              {.count = 1, .listed = &source}, out.data(), factor.data(), true});
+  CHECK(out == std::vector<float>(length, 0));
+}
+
+TEST_CASE("non-finite values are told by their bits") {
+  std::uint32_t const volatile infinity = 0x7f800000;
+  CHECK(!sl::is_finite(std::bit_cast<float>(std::uint32_t{infinity})));
+  CHECK(!sl::is_finite(ExactSum::of(std::bit_cast<float>(infinity + 1)).value()));
+  CHECK(sl::is_finite(std::bit_cast<float>(infinity - 1)));
+}

@@ -1,0 +1,194 @@
+#include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/sgd.hpp>
+#include <shardlib/tensor/parameter_list.hpp>
+
+#include <cmath>
+#include <limits>
+#include <tuple>
+#include <vector>
+
+#include "support/harness.hpp"
+
+namespace {
+
+using test::Group;
+using test::Index;
+using List = sl::ParameterList<test::Place>;
+
+/// An engine's own memory: masters of 1 and the given gradients, off any 16-byte boundary.
+struct OwnMemory {
+  explicit OwnMemory(Group const& group) : world{group}, list{group} {}
+
+  /// This rank holds `held` of a 1-D tensor.
+  template <class Gradient = float>
+  void add(std::string const& name, std::vector<float> const& whole, sl::Range held,
+           bool primary = true) {
+    std::vector<Gradient> values(1);
+    for (Index i = held.begin; i < held.end; ++i) values.emplace_back(whole[i]);
+    auto const gradient =
+        std::make_shared<sl::Buffer<Gradient, test::Place>>(test::upload(world, values));
+    gradients.push_back(gradient);
+    masters.push_back(test::upload(world, std::vector<float>(values.size(), 1)));
+    list.add(name, {std::ssize(whole)}, masters.back().data() + 1, gradient->data() + 1,
+             {.part = held, .primary = primary});
+  }
+
+  /// Rank r holds element r.
+  template <class Gradient = float>
+  void add_sharded(std::string const& name, std::vector<float> const& whole) {
+    add<Gradient>(name, whole, sl::detail::chunk(std::ssize(whole), 1, world.rank()));
+  }
+
+  void add_replicated(std::string const& name, std::vector<float> const& whole) {
+    add(name, whole, {0, std::ssize(whole)}, world.rank() == 0);
+  }
+
+  [[nodiscard]] float first(std::size_t tensor, bool of_gradient = false) const {
+    sl::Parameter const& parameter = list.parameters()[tensor];
+    return test::download(
+        world, static_cast<float*>(of_gradient ? parameter.gradient : parameter.master.data), 1)[0];
+  }
+
+  sl::StepReport clip(sl::detail::ClipRule rule) {
+    return sl::Clipper{list, rule}(world.stream()).read();
+  }
+
+  Group world;
+  std::vector<sl::Buffer<float, test::Place>> masters;
+  std::vector<std::shared_ptr<void>> gradients;
+  List list;
+};
+
+auto close_to(double value) { return doctest::Approx(value).epsilon(1e-6); }
+
+}  // namespace
+
+TEST_CASE("the clipper counts each element once, and returns the norm before clipping") {
+  test::on_ranks(2, [](Group& world) {
+    OwnMemory plain{world};
+    plain.add_sharded("w", {3, -4});
+    CHECK(plain.clip(sl::NoClip{}).grad_norm == 5);
+    CHECK(plain.clip(sl::Clip<sl::L2>{6}).clip_factor == 1);
+    CHECK(plain.clip(sl::Clip<sl::L2>{1}).grad_norm == 5);
+    CHECK(plain.first(0, true) == close_to(world.rank() == 0 ? 0.59999988 : -0.79999984));
+
+    OwnMemory mixed{world};
+    mixed.add_sharded("w", {3, 4});
+    mixed.add_replicated("b", {12});
+    CHECK(mixed.clip(sl::Clip<sl::L2>{6.5}).grad_norm == 13);
+    CHECK(mixed.first(1, true) == close_to(6));
+
+    OwnMemory half{world};
+    half.add_sharded<sl::fp16>("w", {300, 400});
+    CHECK(half.clip(sl::NoClip{}).grad_norm == 500);
+
+    OwnMemory broken{world};
+    broken.add_sharded("w", {2, std::numeric_limits<float>::infinity()});
+    CHECK(broken.clip(sl::Clip<sl::L2>{1}).skipped);
+    if (world.rank() == 0) CHECK(broken.first(0, true) == 2);
+
+    CHECK(OwnMemory{world}.clip(sl::Clip<sl::L2>{1}).grad_norm == 0);
+  });
+}
+
+TEST_CASE("many tensors of many sizes are each measured and updated once") {
+  test::once_on_ranks(1, [](Group& world) {
+    OwnMemory memory{world};
+    Index total = 0;
+    for (Index tensor = 0; tensor < 150; ++tensor) {
+      Index const size = tensor % 50 == 7 ? 9001 : tensor * 7 % 131;
+      memory.add_replicated(std::to_string(tensor), std::vector<float>(size, 2));
+      total += size;
+    }
+    sl::Sgd sgd{memory.list, {.lr = 1}};
+    CHECK(sl::step(sgd, sl::NoClip{}, world.stream()).read().grad_norm ==
+          std::sqrt(4.0 * static_cast<double>(total)));
+    CHECK(sgd.state_bytes() == 0);
+    for (auto const& master : memory.masters) {
+      std::vector<float> expected(master.size(), -1);
+      expected[0] = 1;
+      CHECK(test::download(world, master) == expected);
+    }
+  });
+}
+
+TEST_CASE("SGD follows its definition, with momentum, decay and groups") {
+  test::once_on_ranks(1, [](Group& world) {
+    for (bool const nesterov : {false, true}) {
+      OwnMemory memory{world};
+      memory.add_replicated("weight", {0.5});
+      memory.add_replicated("head.bias", {0.5});
+      sl::Sgd sgd{memory.list,
+                  {.lr = 0.1,
+                   .momentum = 0.9,
+                   .weight_decay = 0.2,
+                   .nesterov = nesterov,
+                   .groups = {{.select = sl::name_contains("bias"), .lr = 0.3}}}};
+      double weights[] = {1, 1};
+      double velocities[] = {0, 0};
+      for (int step = 0; step < 4; ++step) {
+        CHECK(sl::step(sgd, sl::NoClip{}, world.stream()).read().lr == 0.1);
+        for (int i = 0; i < 2; ++i) {
+          double const gradient = 0.5 + 0.2 * weights[i];
+          velocities[i] = 0.9 * velocities[i] + gradient;
+          weights[i] -=
+              (i == 0 ? 0.1 : 0.3) * (nesterov ? gradient + 0.9 * velocities[i] : velocities[i]);
+          CHECK(memory.first(i) == close_to(weights[i]));
+        }
+      }
+      sl::Shard const& state = sgd.shards()[1];
+      CHECK(state.tensor->name == "head.bias.momentum_buffer");
+      CHECK(test::download(world, static_cast<float*>(state.data), 1)[0] ==
+            close_to(velocities[1]));
+    }
+  });
+}
+
+TEST_CASE("several optimizers share one norm, one clip and one skip") {
+  test::on_ranks(2, [](Group& world) {
+    OwnMemory one{world};
+    one.add_replicated("dense", {3});
+    one.add_replicated("table", {4});
+    sl::Sgd dense{one.list, {.lr = 1, .only = sl::name_contains("dense")}};
+    sl::AdamW table{one.list, {.lr = 0.25, .weight_decay = 0, .only = sl::name_contains("table")}};
+    CHECK(sl::step(std::tie(dense, table), sl::Clip<sl::L2>{1}, world.stream()).read().grad_norm ==
+          5);
+    CHECK(one.first(0) == close_to(0.4));
+    CHECK(one.first(1) == close_to(0.75));
+
+    test::upload(world, static_cast<float*>(one.list.parameters()[1].gradient),
+                 std::vector{std::numeric_limits<float>::quiet_NaN()});
+    CHECK(sl::step(std::tie(dense, table), sl::NoClip{}, world.stream()).read().skipped);
+    CHECK(one.first(0) == close_to(0.4));
+  });
+}
+
+TEST_CASE("warm-up and cosine give the expected rates") {
+  sl::WarmupCosine const schedule{.warmup_steps = 2, .total_steps = 6};
+  Index step = 0;
+  for (double const rate : {0.5, 1.0, 1.0, 0.853553, 0.5, 0.146447, 0.0, 0.0}) {
+    CHECK(schedule(1, step++) == close_to(rate));
+  }
+  CHECK(sl::WarmupCosine{2, 2, 0.125}(1, 2) == 0.125);
+}
+
+TEST_CASE("bad optimizer settings are refused on every rank") {
+  test::once_on_ranks(2, [](Group& world) {
+    using test::check_throws;
+    OwnMemory memory{world};
+    memory.add_sharded("w", {3, 4});
+    check_throws<sl::UsageError>([&] { sl::AdamW{memory.list, {.lr = -0.5 * world.rank()}}; },
+                                 {"rank 1", "lr is -0.5"});
+    check_throws<sl::UsageError>([&] { sl::AdamW{memory.list, {.beta2 = 1}}; },
+                                 {"beta2 is 1", "below 1"});
+    check_throws<sl::UsageError>([&] { sl::AdamW{memory.list, {}, sl::WarmupCosine{5, 2}}; },
+                                 {"warmup_steps 5"});
+    check_throws<sl::MismatchError>([&] { sl::AdamW{memory.list, {.lr = 1.0 + world.rank()}}; },
+                                    {"lr 1", "lr 2"});
+    sl::AdamW adamw{memory.list};
+    check_throws<sl::UsageError>([&] { sl::step(adamw, sl::Clip<sl::L2>{0}, world.stream()); },
+                                 {"max_norm is 0"});
+    check_throws<sl::UsageError>([&] { sl::apply(adamw, sl::NoClip{}, world.stream()); },
+                                 {"`measure` first"});
+  });
+}
