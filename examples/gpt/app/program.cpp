@@ -1,0 +1,54 @@
+#include <cstdio>
+#include <exception>
+#include <string>
+
+#include "gpt/app/printable.hpp"
+#include "gpt/app/program.hpp"
+#include "gpt/app/progress.hpp"
+
+namespace gpt {
+namespace {
+
+SideFiles side_files_for(LearnerOptions const& learner) {
+  bool const is_fresh = learner.init.empty();
+  SideFiles files = is_fresh ? SideFiles{} : read_side_files(learner.init);
+  files[config_file] =
+      config_json(learner.config, learner.dropout, is_fresh ? "" : learner.init / config_file);
+  return files;
+}
+
+void require_log_apart_from_data(Options const& options) {
+  if (std::error_code ignored; !equivalent(options.log, options.data.path, ignored)) return;
+  throw sl::UsageError{"--log would overwrite the training data. Give it a file of its own."};
+}
+
+Job prepare(Options const& options) {
+  LearnerOptions const& learner = options.learner;
+  require_log_apart_from_data(options);
+  return {options,
+          Dataset{options.data, learner.positions, learner.config.vocabulary, learner.seed},
+          side_files_for(learner)};
+}
+
+int fail(std::string_view message) {
+  Progress::erase();
+  std::fprintf(stderr, "error: %s\n", printable(message).c_str());
+  return 1;
+}
+
+}  // namespace
+
+int run_program(int argc, char const* const* argv, Hardware hardware,
+                std::function<void(Job const&)> const& start_ranks) {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  try {
+    if (auto const options = parse_options(argc, argv, hardware)) start_ranks(prepare(*options));
+    return 0;
+  } catch (sl::Error const& error) {
+    return fail(error.message());
+  } catch (std::exception const& error) {
+    return fail(error.what());
+  }
+}
+
+}  // namespace gpt

@@ -1,0 +1,90 @@
+#include <iomanip>
+#include <iostream>
+#include <sstream>
+#include <string>
+
+#include "gpt/app/printable.hpp"
+#include "gpt/app/summary.hpp"
+#include "gpt/model/tensors.hpp"
+
+namespace gpt {
+namespace {
+
+std::string fixed(double value, int decimals) {
+  return (std::ostringstream{} << std::fixed << std::setprecision(decimals) << value).str();
+}
+
+std::string mebibytes(std::size_t bytes) {
+  return fixed(static_cast<double>(bytes) / (1 << 20), 1);
+}
+
+std::string counted(Index count, std::string const& noun) {
+  return std::to_string(count) + ' ' + noun + (count == 1 ? "" : "s");
+}
+
+}  // namespace
+
+void print_job(Job const& job) {
+  Options const& options = job.options;
+  LearnerOptions const& learner = options.learner;
+  Config const& config = learner.config;
+  std::cout << "model: " << counted(config.layers, "layer") << ", " << counted(config.heads, "head")
+            << ", width " << config.width << ", vocabulary " << config.vocabulary << ", "
+            << Tensors{config, true}.model.numel() << " parameters\n";
+  std::cout << "data: " << counted(job.dataset.training_samples(), "sample") << " of "
+            << counted(learner.positions, "token") << " to train on, "
+            << job.dataset.held_out_samples() << " held out\n";
+  std::cout << "ranks: " << options.ranks << ", " << to_string(learner.strategy) << ", "
+            << to_string(learner.param_dtype) << " parameters, " << to_string(learner.reduce_dtype)
+            << " reductions\n";
+  Index const micro_batches = (options.global_batch + learner.samples - 1) / learner.samples;
+  if (micro_batches < options.ranks) {
+    std::cout << "note: a step has work for only " << counted(micro_batches, "rank")
+              << ". Lower --micro-batch or raise --global-batch to use them all.\n";
+  }
+  if (options.data.format == TokenFormat::text && !learner.init.empty() &&
+      config.vocabulary > 256) {
+    std::cout << "note: --text takes bytes as ids, which may not be this model's tokens. "
+                 "tokenize_text.py makes a file for --tokens.\n";
+  }
+}
+
+void print_memory(std::span<Footprint const> ranks) {
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    Footprint const& own = ranks[rank];
+    std::cout << "rank " << rank
+              << " memory: " << mebibytes(own.state + own.buffers + own.activations)
+              << " MiB (state " << mebibytes(own.state) << ", buffers " << mebibytes(own.buffers)
+              << ", activations " << mebibytes(own.activations) << "); unsharded "
+              << mebibytes(own.unsharded) << " MiB\n";
+  }
+}
+
+void print_skips(Index skipped, Index steps) {
+  if (skipped == 0) return;
+  std::cerr << "warning: " << skipped << " of " << counted(steps, "step")
+            << " changed nothing, because the gradient was not finite. Lower --lr, or use "
+               "bfloat16 or float32.\n";
+}
+
+void print_held_out_loss(Job const& job, Index samples, double loss) {
+  if (samples > 0) {
+    std::cout << "held-out loss: " << fixed(loss, 6) << " over " << counted(samples, "sample")
+              << '\n';
+  } else if (job.options.data.held_out_fraction > 0 && job.options.evaluation_samples > 0) {
+    std::cout << "nothing was held out: the file has room for only one sample\n";
+  }
+}
+
+void print_sample(Job const& job, std::span<Token const> tokens) {
+  if (tokens.empty()) return;
+  bool const is_text = job.options.data.format == TokenFormat::text;
+  std::string text;
+  for (Token const token : tokens) {
+    if (!is_text && !text.empty()) text += ' ';
+    text += is_text ? std::string(1, static_cast<char>(token)) : std::to_string(token);
+  }
+  std::cout << "sample:\n" << printable(text) << '\n';
+}
+
+}  // namespace gpt

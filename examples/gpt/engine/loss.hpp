@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cmath>
+
+#include "gpt/engine/batch.hpp"
+#include "gpt/engine/softmax.hpp"
+
+namespace gpt {
+
+/// The mean cross-entropy, reduced as a single row with a column for each target.
+struct MeanLoss {
+  Softmax softmax;
+  Slot const* slots;
+  Index targets;
+  float* loss;
+
+  SHARDLIB_INLINE auto operator()(Index /*only_row*/) const {
+    return [this](int row) {
+      float const logit = softmax.scores[Index{row} * softmax.width + slots[row].target];
+      return ::logf(softmax.sum[row]) - (logit - softmax.peak[row]);
+    };
+  }
+  SHARDLIB_INLINE void finish(Index /*only_row*/, float sum) const {
+    *loss = sum / static_cast<float>(targets);
+  }
+};
+
+template <class T>
+struct LossBackward {
+  Softmax softmax;
+  Slot const* slots;
+  Index targets;
+  T* logit_gradient;
+
+  SHARDLIB_INLINE auto operator()(Index row) const {
+    return [probability = softmax.probabilities(row), target = slots[row].target,
+            share = 1 / static_cast<float>(targets),
+            out = logit_gradient + row * softmax.width](int column) {
+      out[column] = T(share * (probability(column) - (column == target ? 1.F : 0.F)));
+    };
+  }
+};
+
+}  // namespace gpt

@@ -1,0 +1,128 @@
+#include <shardlib/core/error.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+
+#include "gpt/model/config.hpp"
+
+namespace gpt {
+namespace {
+
+using Json = nlohmann::json;
+
+/// A config.json. An absent or null setting has transformers' default.
+class Settings {
+ public:
+  explicit Settings(std::filesystem::path const& file) : name_{file.string()} {
+    std::ifstream stream{file};
+    if (std::error_code ignored; !stream || !is_regular_file(file, ignored)) {
+      throw sl::FileError{"cannot read '", name_,
+                          "'. Give --init a transformers folder, with config.json and weights."};
+    }
+    json_ = Json::parse(stream, nullptr, false);
+    if (!json_.is_object()) {
+      throw sl::FileError{"'", name_, "' is not a JSON object. Download or export it again."};
+    }
+  }
+
+  [[nodiscard]] Json const& json() const { return json_; }
+
+  [[nodiscard]] int size(char const* key, int fallback, int limit) const {
+    Json const value = get(key, fallback);
+    if (value.is_number_integer() && value >= 1 && value <= limit) return value.get<int>();
+    refuse(key, "a whole number from 1 to " + std::to_string(limit));
+  }
+
+  [[nodiscard]] double positive(char const* key, double fallback) const {
+    Json const value = get(key, fallback);
+    if (value.is_number() && value > 0) return value.get<double>();
+    refuse(key, "a number above 0");
+  }
+
+  [[nodiscard]] bool flag(char const* key, bool fallback) const {
+    Json const value = get(key, fallback);
+    if (value.is_boolean()) return value.get<bool>();
+    refuse(key, "true or false");
+  }
+
+  /// The first of `supported` is the default.
+  void require_one_of(char const* key, Json const& supported) const {
+    Json const value = get(key, supported.front());
+    if (std::find(supported.begin(), supported.end(), value) != supported.end()) return;
+    refuse(key, supported.size() == 1 ? supported.front().dump() : "one of " + supported.dump());
+  }
+
+ private:
+  [[nodiscard]] Json get(char const* key, Json const& fallback) const {
+    auto const found = json_.find(key);
+    return found == json_.end() || found->is_null() ? fallback : *found;
+  }
+
+  [[noreturn]] void refuse(char const* key, std::string const& expected) const {
+    std::string const found = std::string{key} + " is " + get(key, nullptr).dump();
+    throw sl::FileError{"in '",   name_, "', ", found, ". Use a GPT-2 in which it is ",
+                        expected, '.'};
+  }
+
+  std::string name_;
+  Json json_;
+};
+
+Json fresh_settings(Config const& config, double dropout) {
+  constexpr int end_of_text = 50256;
+  Json const separator = config.vocabulary > end_of_text ? Json(end_of_text) : Json(nullptr);
+  return {{"activation_function", "gelu_new"},
+          {"attn_pdrop", dropout},
+          {"embd_pdrop", dropout},
+          {"resid_pdrop", dropout},
+          {"bos_token_id", separator},
+          {"eos_token_id", separator}};
+}
+
+}  // namespace
+
+Config read_config(std::filesystem::path const& file) {
+  Settings const settings{file};
+  settings.require_one_of("model_type", Json::array({"gpt2"}));
+  settings.require_one_of("activation_function",
+                          Json::array({"gelu_new", "gelu_pytorch_tanh", "gelu_fast"}));
+  settings.require_one_of("add_cross_attention", Json::array({false}));
+  Config config;
+  config.vocabulary = settings.size("vocab_size", config.vocabulary, Config::max_vocabulary);
+  config.positions = settings.size("n_positions", config.positions, Config::max_positions);
+  config.layers = settings.size("n_layer", config.layers, Config::max_layers);
+  config.heads = settings.size("n_head", config.heads, Config::max_width);
+  config.width = settings.size("n_embd", config.width, Config::max_width);
+  config.inner_width = settings.size("n_inner", 4 * config.width, 4 * Config::max_width);
+  config.norm_epsilon = settings.positive("layer_norm_epsilon", config.norm_epsilon);
+  config.scales_by_head_width = settings.flag("scale_attn_weights", true);
+  config.scales_by_layer = settings.flag("scale_attn_by_inverse_layer_idx", false);
+  config.tied = settings.flag("tie_word_embeddings", true);
+  if (config.width % config.heads == 0) return config;
+  throw sl::FileError{
+      "in '",       file.string(),           "', n_head ", config.heads, " does not divide n_embd ",
+      config.width, ". Correct one of them."};
+}
+
+std::string config_json(Config const& config, double dropout,
+                        std::filesystem::path const& original) {
+  Json json = original.empty() ? fresh_settings(config, dropout) : Settings{original}.json();
+  json.update({{"model_type", "gpt2"},
+               {"architectures", Json::array({"GPT2LMHeadModel"})},
+               {"dtype", "float32"},
+               {"torch_dtype", "float32"},
+               {"vocab_size", config.vocabulary},
+               {"n_positions", config.positions},
+               {"n_layer", config.layers},
+               {"n_head", config.heads},
+               {"n_embd", config.width},
+               {"n_inner", config.inner_width},
+               {"layer_norm_epsilon", config.norm_epsilon},
+               {"scale_attn_weights", config.scales_by_head_width},
+               {"scale_attn_by_inverse_layer_idx", config.scales_by_layer},
+               {"tie_word_embeddings", config.tied}});
+  return json.dump(2) + '\n';
+}
+
+}  // namespace gpt

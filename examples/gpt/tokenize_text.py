@@ -1,0 +1,38 @@
+#!/usr/bin/env python3
+"""Turns UTF-8 text into the little-endian uint16 ids that `train_gpt --tokens` reads.
+
+It needs `pip install transformers`.
+"""
+
+import argparse
+import struct
+import sys
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument(
+        "--tokenizer",
+        default="openai-community/gpt2",
+        help="a model's folder, or its name on the hub (default: %(default)s)",
+    )
+    arguments = parser.parse_args()
+    try:
+        text = arguments.text.read_bytes().decode()
+        tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
+        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if not 0 <= max(ids, default=-1) < 1 << 16:
+            sys.exit("error: there are no ids, or some exceed uint16. Use a GPT-2 tokenizer.")
+        arguments.output.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    print(f"wrote {len(ids)} tokens to {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <shardlib/comm/host_channel.hpp>
+
+#include "gpt/app/program.hpp"
+#include "gpt/train/learner.hpp"
+
+namespace gpt {
+
+/// Collective. One rank's whole run: it trains, exports, evaluates and samples. Rank 0 reports.
+void train(Job const& job, Learner& learner, sl::HostChannel const& ranks);
+
+}  // namespace gpt

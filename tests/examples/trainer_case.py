@@ -1,0 +1,121 @@
+"""What the end-to-end tests share. The variable TRAINER names the program under test."""
+
+import json
+import os
+import random
+import struct
+import subprocess
+import tempfile
+import unittest
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+TRAINER = os.environ["TRAINER"]
+ON_GPU = Path(TRAINER).name != "train_gpt"
+
+# No size divides by another, or by a number of ranks.
+SEQ = 7
+MODEL = ("--layers", 3, "--heads", 3, "--width", 15)
+BATCHES = ("--seq", SEQ, "--micro-batch", 2, "--global-batch", 11)
+BRIEF = ("--steps", 3, "--sample-tokens", 4)
+
+Completed = subprocess.CompletedProcess[str]
+Tensor = tuple[list[int], bytes]
+
+
+def pack_ids(ids: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(ids)}H", *ids)
+
+
+def llmc_header(count: int, version: int = 1) -> bytes:
+    return struct.pack("<3i", 20240520, version, count).ljust(1024, b"\0")
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    data = (folder / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    header.pop("__metadata__", None)
+    return {
+        name: (entry["shape"], data[start:][slice(*entry["data_offsets"])])
+        for name, entry in header.items()
+    }
+
+
+def write_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+    header, body = {}, b""
+    for name, (shape, values) in tensors.items():
+        offsets = [len(body), len(body) + len(values)]
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
+        body += values
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + body)
+
+
+def contents(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+class TrainerCase(unittest.TestCase):
+    """Each test has a folder of its own, with a small text in it."""
+
+    def setUp(self) -> None:
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = Path(scratch.name)
+        self.text = self.write("text", bytes(random.Random(1).choices(b"abcdefg \n", k=200)))
+        self.log = self.folder / "log"
+        self.export = self.folder / "export"
+
+    def write(self, name: str, data: bytes) -> Path:
+        (self.folder / name).write_bytes(data)
+        return self.folder / name
+
+    def command(self, *flags: object) -> list[str]:
+        """The flags, after defaults for whatever they leave open."""
+        model = () if "--init" in flags else MODEL
+        data = () if "--tokens" in flags else ("--text", self.text)
+        outputs = ("--log", self.log, "--export", self.export)
+        sharing = ("--share-gpu",) if ON_GPU else ()
+        return [TRAINER, *map(str, (*model, *data, *BATCHES, *BRIEF, *outputs, *sharing, *flags))]
+
+    def attempt(self, *flags: object, prepare: Callable[[], None] | None = None) -> Completed:
+        return subprocess.run(
+            self.command(*flags),
+            capture_output=True,
+            encoding="utf-8",
+            timeout=120,
+            preexec_fn=prepare,
+            check=False,
+        )
+
+    def train(self, *flags: object) -> str:
+        result = self.attempt(*flags)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result.stdout
+
+    def steps(self) -> list[dict[str, Any]]:
+        def refuse(constant: str) -> None:
+            self.fail(f"{constant} is not JSON")
+
+        lines = self.log.read_text().splitlines()
+        return [json.loads(line, parse_constant=refuse) for line in lines]
+
+    def outcome(self, *flags: object) -> tuple[str, str, dict[str, bytes]]:
+        """The log, the held-out loss with the sample, and the export."""
+        ending = self.train(*flags).partition("exported to")[2]
+        return self.log.read_text(), ending, contents(self.export)
+
+    def assert_one_error(self, result: Completed, *phrases: str) -> None:
+        self.assertEqual(result.returncode, 1, result.stderr)
+        self.assertRegex(result.stderr, r"\Aerror: [^\n]+\n\Z")
+        for phrase in phrases:
+            self.assertIn(phrase, result.stderr)
+
+    def assert_refused(self, flags: Sequence[object], *phrases: str) -> None:
+        """Checks also that no step was taken."""
+        with self.subTest(flags=flags):
+            result = self.attempt("--ranks", 2, *flags)
+            self.assert_one_error(result, *phrases)
+            self.assertNotIn("step 1/", result.stdout)
