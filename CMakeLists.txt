@@ -5,6 +5,7 @@ project(shardlib VERSION 0.1.0 LANGUAGES CXX
 option(SHARDLIB_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDLIB_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDLIB_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(SHARDLIB_BUILD_GPU_TESTS "Build the tests that need a GPU, for tests/run-gpu" OFF)
 option(SHARDLIB_USE_CUDA "Offer the CUDA and NCCL targets if nvcc is found" ON)
 option(SHARDLIB_WARNINGS_AS_ERRORS "Make warnings errors in this project's own programs" OFF)
 set(SHARDLIB_SANITIZE "" CACHE STRING "Sanitizers for this project's own programs, as in -fsanitize=")

@@ -1,0 +1,22 @@
+find_package(benchmark QUIET)
+if(NOT benchmark_FOUND)
+  message(FATAL_ERROR "shardlib: the benchmarks need Google Benchmark (libbenchmark-dev).")
+endif()
+
+function(add_benchmark name)
+  add_executable(${name}_bench ${name}.cpp)
+  target_link_libraries(${name}_bench PRIVATE shardlib::shardlib benchmark::benchmark shardlib_checks ${ARGN})
+endfunction()
+
+add_benchmark(step)
+add_benchmark(optimizer)
+add_benchmark(collectives)
+if(TARGET gpt_cpu)
+  add_benchmark(gpt gpt_cpu)
+endif()
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  add_benchmark(mpi MPI::MPI_CXX)
+endif()

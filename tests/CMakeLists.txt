@@ -2,6 +2,7 @@ shardlib_require(doctest)
 
 # Suites that need no ranks, or only the shared-memory transport.
 set(host_suites
+  core/box_geometry_test.cpp
   core/float16_test.cpp
   core/numbers_test.cpp
   core/shape_test.cpp
@@ -41,7 +42,10 @@ target_link_libraries(cpu_backend PUBLIC test_main)
 
 add_suite(host_test BACKEND test_main SOURCES ${host_suites})
 add_suite(transport_test BACKEND cpu_backend LABEL transport SOURCES ${transport_suites} comm/shm_test.cpp)
-add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites} fsdp/allocation_test.cpp)
+add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites})
+if(NOT SHARDLIB_SANITIZE)  # sanitizers have their own operator new
+  target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
+endif()
 add_suite(fast_math_test BACKEND test_main SOURCES kernels/simd_test.cpp)
 target_compile_options(fast_math_test PRIVATE -ffast-math "SHELL:-O3")
 
@@ -62,7 +66,30 @@ if(TARGET shardlib::nccl)
             SOURCES ${transport_suites} comm/nccl_test.cpp comm/nccl_faults_test.cpp)
   add_suite(model_double_test BACKEND double_backend LABEL cuda-double
             SOURCES ${model_suites} fsdp/allocation_test.cpp fsdp/streams_test.cpp)
+
+  # checks/waits.py writes the marked headers, and builds this.
+  add_executable(waits_test EXCLUDE_FROM_ALL fsdp/streams_test.cpp support/double/backend.cpp)
+  set_target_properties(waits_test PROPERTIES UNITY_BUILD ON)
+  target_include_directories(waits_test BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/marked support/cuda)
+  target_link_libraries(waits_test PRIVATE cuda_double_backend test_main)
+
+  add_executable(mixed_test device/mixed_test.cpp device/mixed_nvcc.cu)
+  target_link_libraries(mixed_test PRIVATE test_main shardlib::nccl)
+  add_test(NAME mixed_test COMMAND mixed_test)
+
+  if(SHARDLIB_BUILD_GPU_TESTS)
+    add_subdirectory(gpu)
+  endif()
+elseif(SHARDLIB_BUILD_GPU_TESTS)
+  message(FATAL_ERROR "shardlib: the GPU tests need nvcc and NCCL.")
 endif()
+
+find_package(Python3 3.10 COMPONENTS Interpreter)
+if(NOT Python3_FOUND)
+  message(WARNING "shardlib: the tests that are scripts are left out. They need Python 3.10.")
+  return()
+endif()
+add_test(NAME layers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/checks/layers.py)
 
 if(SHARDLIB_BUILD_EXAMPLES)
   add_subdirectory(examples)

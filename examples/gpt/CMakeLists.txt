@@ -5,7 +5,6 @@ cmake_path(GET CMAKE_CURRENT_BINARY_DIR PARENT_PATH programs_dir)
 # All that is the same on every device: the model's names, the data, the flags and the loop.
 add_library(gpt_common STATIC
   app/options.cpp
-  app/printable.cpp
   app/program.cpp
   app/progress.cpp
   app/step_log.cpp
@@ -17,6 +16,7 @@ add_library(gpt_common STATIC
   model/tensors.cpp
   train/loop.cpp
   train/sampling.cpp)
+set_target_properties(gpt_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(gpt_common PUBLIC ${examples_dir})
 target_link_libraries(gpt_common PUBLIC shardlib::shardlib shardlib_checks PRIVATE CLI11::CLI11)
 # These run once, and optimising them would triple their build time.
@@ -40,10 +40,20 @@ else()
   message(WARNING "shardlib: train_gpt is left out. It needs oneDNN (libdnnl-dev) and OpenMP.")
 endif()
 
-if(TARGET shardlib::nccl AND TARGET CUDA::cublas)
+if(NOT TARGET shardlib::nccl)
+  return()
+endif()
+# NVIDIA's wheel has only the versioned library.
+find_path(CUBLAS_INCLUDE_DIR cublas_v2.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CUBLAS_ROOT}
+          ENV CUBLAS_ROOT PATH_SUFFIXES include)
+find_library(CUBLAS_LIBRARY NAMES cublas libcublas.so.${CUDAToolkit_VERSION_MAJOR}
+             HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUBLAS_ROOT} ENV CUBLAS_ROOT PATH_SUFFIXES lib)
+if(CUBLAS_INCLUDE_DIR AND CUBLAS_LIBRARY)
   add_executable(train_gpt_cuda cuda/main.cu)
-  target_link_libraries(train_gpt_cuda PRIVATE gpt_common shardlib::nccl CUDA::cublas)
+  # After the toolkit's headers, of which a wheel has copies.
+  target_compile_options(train_gpt_cuda PRIVATE -Xcompiler=-idirafter,${CUBLAS_INCLUDE_DIR})
+  target_link_libraries(train_gpt_cuda PRIVATE gpt_common shardlib::nccl ${CUBLAS_LIBRARY})
   set_target_properties(train_gpt_cuda PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
-elseif(TARGET shardlib::nccl)
-  message(WARNING "shardlib: train_gpt_cuda is left out. It needs cuBLAS.")
+else()
+  message(WARNING "shardlib: train_gpt_cuda is left out. It needs cuBLAS: set CUBLAS_ROOT.")
 endif()

@@ -47,7 +47,9 @@ add_executable(cuda_double_test
 target_link_libraries(cuda_double_test PRIVATE cuda_double doctest::doctest)
 
 foreach(target cuda_double cuda_double_test)
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wshadow -Werror)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(${target} PRIVATE -O1 -Wall -Wextra -Wpedantic -Wshadow
+                         $<$<BOOL:${SHARDLIB_WARNINGS_AS_ERRORS}>:-Werror>)
 endforeach()
 
 add_test(NAME cuda_double_test COMMAND cuda_double_test)

@@ -5,12 +5,6 @@ if(TARGET cuda_double_backend)
                         RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endif()
 
-find_package(Python3 3.10 COMPONENTS Interpreter)
-if(NOT Python3_FOUND)
-  message(WARNING "shardlib: the trainer's tests are left out. They need Python 3.10 or later.")
-  return()
-endif()
-
 # examples/ is added after this folder, so only a generator expression can ask for its targets.
 function(add_trainer_tests program label)
   set(exists $<TARGET_EXISTS:${program}>)

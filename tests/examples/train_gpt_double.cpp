@@ -1,2 +1,2 @@
 // The GPU trainer, unchanged, for the host compiler and the test double.
-#include "gpt/cuda/main.cu"  // NOLINT(bugprone-suspicious-include)
+#include "gpt/cuda/main.cu"

@@ -10,7 +10,7 @@
 
 // On the double only. Each scenario spreads its calls over streams, and runs with each stream
 // starved in turn, so that every wait in the library is the only thing between some pair of
-// operations. tests/check-waits holds the tests to that.
+// operations. checks/waits.py holds the tests to that.
 
 namespace {
 

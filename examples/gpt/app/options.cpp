@@ -41,7 +41,7 @@ class CommandLine {
       std::fputs(app_.help().c_str(), stdout);
       return std::nullopt;
     } catch (CLI::ParseError const& error) {
-      throw sl::UsageError{error.what(), ". See --help."};
+      throw sl::UsageError(error.what(), ". See --help.");
     }
     settle_data();
     given("--init") ? settle_loaded_model() : settle_fresh_model();
@@ -127,7 +127,7 @@ class CommandLine {
 
   void settle_data() {
     if (!given("--text") && !given("--tokens")) {
-      throw sl::UsageError{"there is no training data. Give --text FILE or --tokens FILE."};
+      throw sl::UsageError("there is no training data. Give --text FILE or --tokens FILE.");
     }
     options_.data.format = given("--text") ? TokenFormat::text : TokenFormat::ids;
     options_.data.shuffles = !given("--no-shuffle");
@@ -137,8 +137,8 @@ class CommandLine {
   void settle_fresh_model() {
     Config& config = options_.learner.config;
     if (config.width % config.heads != 0) {
-      throw sl::UsageError{"--heads ", config.heads, " does not divide --width ", config.width,
-                           ". Make the width a multiple of the heads."};
+      throw sl::UsageError("--heads ", config.heads, " does not divide --width ", config.width,
+                           ". Make the width a multiple of the heads.");
     }
     if (given("--text") && !given("--vocab")) config.vocabulary = 256;
     config.positions = static_cast<int>(options_.learner.positions);
@@ -151,8 +151,8 @@ class CommandLine {
     if (!given("--lr")) learner.lr = 1e-4;
     if (learner.positions <= learner.config.positions) return;
     if (given("--seq")) {
-      throw sl::UsageError{"--seq ", learner.positions, " is more than the model's ",
-                           learner.config.positions, " positions. Use that many or fewer."};
+      throw sl::UsageError("--seq ", learner.positions, " is more than the model's ",
+                           learner.config.positions, " positions. Use that many or fewer.");
     }
     learner.positions = learner.config.positions;
   }
@@ -161,9 +161,9 @@ class CommandLine {
     LearnerOptions& learner = options_.learner;
     learner.samples = std::min(learner.samples, options_.global_batch);
     if (learner.samples * learner.positions > max_micro_batch_tokens) {
-      throw sl::UsageError{"a micro-batch of ", learner.samples * learner.positions,
+      throw sl::UsageError("a micro-batch of ", learner.samples * learner.positions,
                            " tokens is past the limit of ", max_micro_batch_tokens,
-                           ". Lower --micro-batch or --seq."};
+                           ". Lower --micro-batch or --seq.");
     }
     if (given("--eval-samples")) return;
     options_.evaluation_samples = default_evaluation_tokens / learner.positions;
@@ -173,7 +173,7 @@ class CommandLine {
     LearnerOptions& learner = options_.learner;
     if (schedule_ == "constant") {
       if (learner.warmup_steps == 0) return;
-      throw sl::UsageError{"the constant schedule has no warm-up. Add --schedule cosine."};
+      throw sl::UsageError("the constant schedule has no warm-up. Add --schedule cosine.");
     }
     if (!given("--warmup")) learner.warmup_steps = std::min<Index>(options_.steps / 10, 100);
     learner.total_steps = std::max({options_.steps, learner.warmup_steps, Index{1}});
@@ -191,7 +191,7 @@ class CommandLine {
     if (hardware_ == Hardware::cpu) return;
     options_.shares_gpu = given("--share-gpu");
     if (options_.ranks_are_processes) return;
-    throw sl::UsageError{"each GPU rank is a process. Leave out --transport threads."};
+    throw sl::UsageError("each GPU rank is a process. Leave out --transport threads.");
   }
 
   [[nodiscard]] bool given(char const* name) const { return app_.count(name) > 0; }
@@ -210,7 +210,7 @@ class CommandLine {
   CLI::Option* path(char const* name, std::filesystem::path& target, char const* type,
                     std::string const& help) {
     return option(name, type, help, [name, &target](std::string const& text) {
-      if (text.empty()) throw sl::UsageError{name, " is empty. Give it a path."};
+      if (text.empty()) throw sl::UsageError(name, " is empty. Give it a path.");
       target = text;
     });
   }
@@ -221,7 +221,7 @@ class CommandLine {
     for (std::string const& one : choices) listed += (listed.empty() ? "" : ", ") + one;
     option(name, "NAME", help + ": " + listed, [=, &target](std::string const& text) {
       if (std::ranges::count(choices, text) == 0) {
-        throw sl::UsageError{name, " cannot be '", text, "'. Use one of ", listed, '.'};
+        throw sl::UsageError(name, " cannot be '", text, "'. Use one of ", listed, '.');
       }
       target = text;
     })->default_str(target);
@@ -235,8 +235,8 @@ class CommandLine {
       auto const [stop, error] = std::from_chars(text.data(), end, target);
       if (error == std::errc{} && stop == end && target >= low && target <= high) return;
       std::string const kind = std::is_integral_v<T> ? "whole number" : "number";
-      throw sl::UsageError{name, " cannot be '", text, "'. Use a ",
-                           kind + " from " + shown(low) + " to " + shown(high) + '.'};
+      throw sl::UsageError(name, " cannot be '", text, "'. Use a ",
+                           kind + " from " + shown(low) + " to " + shown(high) + '.');
     };
     return option(name, std::is_integral_v<T> ? "N" : "X", help, take)->default_str(shown(target));
   }

@@ -2,7 +2,6 @@
 #include <exception>
 #include <string>
 
-#include "gpt/app/printable.hpp"
 #include "gpt/app/program.hpp"
 #include "gpt/app/progress.hpp"
 
@@ -19,7 +18,7 @@ SideFiles side_files_for(LearnerOptions const& learner) {
 
 void require_log_apart_from_data(Options const& options) {
   if (std::error_code ignored; !equivalent(options.log, options.data.path, ignored)) return;
-  throw sl::UsageError{"--log would overwrite the training data. Give it a file of its own."};
+  throw sl::UsageError("--log would overwrite the training data. Give it a file of its own.");
 }
 
 Job prepare(Options const& options) {
@@ -32,7 +31,7 @@ Job prepare(Options const& options) {
 
 int fail(std::string_view message) {
   Progress::erase();
-  std::fprintf(stderr, "error: %s\n", printable(message).c_str());
+  std::fprintf(stderr, "error: %s\n", sl::printable(message).c_str());
   return 1;
 }
 

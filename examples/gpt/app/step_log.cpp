@@ -34,9 +34,9 @@ void StepLog::write_number(char const* key, double value) {
 }
 
 void StepLog::fail(int error) const {
-  throw sl::FileError{"cannot write the log '", name_,
+  throw sl::FileError("cannot write the log '", name_,
                       "': ", std::generic_category().message(error),
-                      ". Give --log a file in a writable folder with free space."};
+                      ". Give --log a file in a writable folder with free space.");
 }
 
 }  // namespace gpt

@@ -3,7 +3,6 @@
 #include <sstream>
 #include <string>
 
-#include "gpt/app/printable.hpp"
 #include "gpt/app/summary.hpp"
 #include "gpt/model/tensors.hpp"
 
@@ -84,7 +83,7 @@ void print_sample(Job const& job, std::span<Token const> tokens) {
     if (!is_text && !text.empty()) text += ' ';
     text += is_text ? std::string(1, static_cast<char>(token)) : std::to_string(token);
   }
-  std::cout << "sample:\n" << printable(text) << '\n';
+  std::cout << "sample:\n" << sl::printable(text, "\n\t") << '\n';
 }
 
 }  // namespace gpt

@@ -56,13 +56,13 @@ class Multiplier {
 
   static void check(cublasStatus_t status, char const* call) {
     if (status == CUBLAS_STATUS_SUCCESS) return;
-    throw sl::DeviceError{call, " failed in cuBLAS: ", cublasGetStatusString(status),
-                          ". Check the GPU's free memory, and that it supports --param-dtype."};
+    throw sl::DeviceError(call, " failed in cuBLAS: ", cublasGetStatusString(status),
+                          ". Check the GPU's free memory, and that it supports --param-dtype.");
   }
 
   static int narrow(Index size) {
     if (size <= std::numeric_limits<int>::max()) return static_cast<int>(size);
-    throw sl::ShapeError{"the size ", size, " is too large for cuBLAS. Lower --micro-batch."};
+    throw sl::ShapeError("the size ", size, " is too large for cuBLAS. Lower --micro-batch.");
   }
 
   static cublasOperation_t operation(bool is_transposed) {

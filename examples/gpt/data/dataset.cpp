@@ -21,13 +21,9 @@ Dataset::Dataset(DataOptions const& options, Index positions, int vocabulary, st
       shuffles_{options.shuffles},
       key_{seed, "shuffle"} {
   if (file_.size() <= positions) {
-    throw sl::FileError{"'",
-                        file_.name(),
-                        "' is too short: it has ",
-                        file_.size(),
-                        " tokens, and one sample needs ",
-                        positions + 1,
-                        ". Use more text, or a lower --seq."};
+    throw sl::FileError("'", file_.name(), "' is too short: it has ", file_.size(),
+                        " tokens, and one sample needs ", positions + 1,
+                        ". Use more text, or a lower --seq.");
   }
   file_.require_in_vocabulary(vocabulary);
   Index const samples = (file_.size() - 1) / positions;

@@ -25,7 +25,7 @@ Index header_word(std::span<std::uint8_t const> bytes, Index word) {
 }
 
 [[noreturn]] void cannot_read(std::string const& name, std::string const& reason) {
-  throw sl::FileError{"cannot read '", name, "': ", reason, ". Give a file of training data."};
+  throw sl::FileError("cannot read '", name, "': ", reason, ". Give a file of training data.");
 }
 
 }  // namespace
@@ -36,8 +36,8 @@ TokenFile::TokenFile(std::filesystem::path const& path, TokenFormat format)
   if (is_text_) return;
   skip_header();
   if (bytes_.size() % 2 == 0) return;
-  throw sl::FileError{"'", name_, "' has an odd number of bytes, so it is not whole uint16 ids. ",
-                      "Tokenise it again, or use --text for plain text."};
+  throw sl::FileError("'", name_, "' has an odd number of bytes, so it is not whole uint16 ids. ",
+                      "Tokenise it again, or use --text for plain text.");
 }
 
 void TokenFile::map() {
@@ -60,18 +60,13 @@ void TokenFile::skip_header() {
   Index const magic = header_word(bytes_, 0);
   if (magic != gpt2_magic && magic != llama_magic) return;
   if (magic != gpt2_magic || header_word(bytes_, 1) != 1) {
-    throw sl::FileError{"'", name_, "' has an llm.c header, but not version 1 of the one for ",
-                        "uint16 ids. Tokenise the text again for GPT-2."};
+    throw sl::FileError("'", name_, "' has an llm.c header, but not version 1 of the one for ",
+                        "uint16 ids. Tokenise the text again for GPT-2.");
   }
   Index const expected = header_bytes + 2 * header_word(bytes_, 2);
   if (std::ssize(bytes_) != expected) {
-    throw sl::FileError{"'",
-                        name_,
-                        "' has ",
-                        bytes_.size(),
-                        " bytes, but its header promises ",
-                        expected,
-                        ". Copy or tokenise it again."};
+    throw sl::FileError("'", name_, "' has ", bytes_.size(), " bytes, but its header promises ",
+                        expected, ". Copy or tokenise it again.");
   }
   bytes_ = bytes_.subspan(header_bytes);
 }
@@ -82,10 +77,8 @@ void TokenFile::require_in_vocabulary(int vocabulary) const {
     if ((*this)[i] < vocabulary) continue;
     std::string const token =
         "token " + std::to_string((*this)[i]) + " at position " + std::to_string(i);
-    throw sl::FileError{
-        token,      " of '",
-        name_,      "' is outside the vocabulary of ",
-        vocabulary, ". Use the model's own tokenizer, or a larger --vocab for a fresh model."};
+    throw sl::FileError(token, " of '", name_, "' is outside the vocabulary of ", vocabulary,
+                        ". Use the model's own tokenizer, or a larger --vocab for a fresh model.");
   }
 }
 

@@ -17,12 +17,12 @@ class Settings {
   explicit Settings(std::filesystem::path const& file) : name_{file.string()} {
     std::ifstream stream{file};
     if (std::error_code ignored; !stream || !is_regular_file(file, ignored)) {
-      throw sl::FileError{"cannot read '", name_,
-                          "'. Give --init a transformers folder, with config.json and weights."};
+      throw sl::FileError("cannot read '", name_,
+                          "'. Give --init a transformers folder, with config.json and weights.");
     }
     json_ = Json::parse(stream, nullptr, false);
     if (!json_.is_object()) {
-      throw sl::FileError{"'", name_, "' is not a JSON object. Download or export it again."};
+      throw sl::FileError("'", name_, "' is not a JSON object. Download or export it again.");
     }
   }
 
@@ -61,8 +61,8 @@ class Settings {
 
   [[noreturn]] void refuse(char const* key, std::string const& expected) const {
     std::string const found = std::string{key} + " is " + get(key, nullptr).dump();
-    throw sl::FileError{"in '",   name_, "', ", found, ". Use a GPT-2 in which it is ",
-                        expected, '.'};
+    throw sl::FileError("in '", name_, "', ", found, ". Use a GPT-2 in which it is ", expected,
+                        '.');
   }
 
   std::string name_;
@@ -100,9 +100,8 @@ Config read_config(std::filesystem::path const& file) {
   config.scales_by_layer = settings.flag("scale_attn_by_inverse_layer_idx", false);
   config.tied = settings.flag("tie_word_embeddings", true);
   if (config.width % config.heads == 0) return config;
-  throw sl::FileError{
-      "in '",       file.string(),           "', n_head ", config.heads, " does not divide n_embd ",
-      config.width, ". Correct one of them."};
+  throw sl::FileError("in '", file.string(), "', n_head ", config.heads, " does not divide n_embd ",
+                      config.width, ". Correct one of them.");
 }
 
 std::string config_json(Config const& config, double dropout,

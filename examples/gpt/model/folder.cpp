@@ -14,7 +14,7 @@ SideFiles read_side_files(std::filesystem::path const& folder) {
     std::filesystem::path const path = folder / name;
     if (std::error_code ignored; !is_regular_file(path, ignored)) continue;
     std::ifstream stream{path, std::ios::binary};
-    if (!stream) throw sl::FileError{"cannot read '", path.string(), "'. Check its permissions."};
+    if (!stream) throw sl::FileError("cannot read '", path.string(), "'. Check its permissions.");
     files[name].assign(std::istreambuf_iterator<char>{stream}, {});
   }
   return files;

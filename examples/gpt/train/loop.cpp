@@ -2,7 +2,6 @@
 #include <cstdio>
 #include <vector>
 
-#include "gpt/app/printable.hpp"
 #include "gpt/app/progress.hpp"
 #include "gpt/app/step_log.hpp"
 #include "gpt/app/summary.hpp"
@@ -78,7 +77,7 @@ class Run {
     if (options_.export_folder.empty()) return;
     learner_.export_to(options_.export_folder, job_.side_files);
     if (reports())
-      std::printf("exported to %s\n", printable(options_.export_folder.c_str()).c_str());
+      std::printf("exported to %s\n", sl::printable(options_.export_folder.c_str()).c_str());
   }
 
   /// Losses are added in the order of the micro-batches, so the sum is the same on any ranks.

@@ -145,8 +145,8 @@ class ShardedLearner final : public Learner {
         try {
           memory = {bytes, stream_, world_.allocator()};
         } catch (sl::OutOfMemoryError const& error) {
-          throw sl::OutOfMemoryError{
-              "the activations do not fit, so lower --micro-batch or --seq: ", error.message()};
+          throw sl::OutOfMemoryError(
+              "the activations do not fit, so lower --micro-batch or --seq: ", error.message());
         }
       });
     }
@@ -170,7 +170,7 @@ std::unique_ptr<Learner> with_type(sl::DType dtype, Use use) {
   if (dtype == sl::DType::float32) return use(float{});
   if (dtype == sl::DType::bfloat16) return use(sl::bf16{});
   if (dtype == sl::DType::float16) return use(sl::fp16{});
-  throw sl::UsageError{"cannot train in ", dtype, ". Use float32, bfloat16 or float16."};
+  throw sl::UsageError("cannot train in ", dtype, ". Use float32, bfloat16 or float16.");
 }
 
 /// Collective.

@@ -42,7 +42,7 @@ class ExportFolder {
 
   /// Makes the folder and the staging folder, and returns the latter's name.
   std::string begin() {
-    if (folder_.empty()) throw UsageError{"the folder's path is empty. Use \".\" for this one."};
+    if (folder_.empty()) throw UsageError("the folder's path is empty. Use \".\" for this one.");
     make_folders();
     lock();
     require_replaceable(index_name);
@@ -107,15 +107,15 @@ class ExportFolder {
     lock_ = open_folder(folder_);
     if (::flock(lock_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
     made_.clear();
-    throw FileError{"another export is writing to ", quote_path(folder_),
-                    ". Wait for it, or use another folder."};
+    throw FileError("another export is writing to ", quote_path(folder_),
+                    ". Wait for it, or use another folder.");
   }
 
   void require_replaceable(std::string_view name) const {
     std::error_code ignored;
     if (std::filesystem::is_directory(std::filesystem::symlink_status(folder_ / name, ignored))) {
-      throw FileError{quote_path(folder_ / name), " is a folder, where an export needs a file. ",
-                      "Move it away."};
+      throw FileError(quote_path(folder_ / name), " is a folder, where an export needs a file. ",
+                      "Move it away.");
     }
   }
 

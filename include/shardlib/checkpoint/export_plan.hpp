@@ -45,8 +45,8 @@ class ExportPlan {
 
   ExportPlan(std::span<Shard const> shards, ExportOptions const& options) {
     if (options.dtype && !is_floating(*options.dtype)) {
-      throw UsageError{"cannot export as ", *options.dtype,
-                       ". Use float32, bfloat16, float16 or float64."};
+      throw UsageError("cannot export as ", *options.dtype,
+                       ". Use float32, bfloat16, float16 or float64.");
     }
     SafetensorsHeader header{.tensors = {}, .metadata = {{"format", "pt"}}};
     for (HeldTensor& held : held_tensors(shards)) {
@@ -114,10 +114,10 @@ class ExportPlan {
 
   static void require_covered(TensorInfo const& tensor, Index covered) {
     if (covered == tensor.shape.numel()) return;
-    throw ShapeError{concat("the primary shards of ", quote(tensor.name), " hold ", covered,
-                            " elements, but ", tensor.shape, " has ", tensor.shape.numel(),
-                            ". Export on the group that holds all of it, with each element "
-                            "primary on one rank.")};
+    throw ShapeError("the primary shards of ", quote(tensor.name), " hold ", covered,
+                     " elements, but ", tensor.shape, " has ", tensor.shape.numel(),
+                     ". Export on the group that holds all of it, with each element "
+                     "primary on one rank.");
   }
 
   [[nodiscard]] StoredTensor const& stored(std::string const& name) const {

@@ -19,8 +19,8 @@ inline void require_side_file_name(std::string const& name) {
   bool const is_taken =
       name == weights_name || name == index_name || name.starts_with(ExportFolder::staging_prefix);
   if (is_plain && !is_taken) return;
-  throw UsageError{"an export cannot have a side file called ", quote(name),
-                   ". Use a name with no '/' that the weights and their index do not have."};
+  throw UsageError("an export cannot have a side file called ", quote(name),
+                   ". Use a name with no '/' that the weights and their index do not have.");
 }
 
 /// Collective.
@@ -48,9 +48,9 @@ inline File open_staged_weights(Path const& folder, std::string_view staging_nam
                                 Path const& first_ranks_folder) {
   Path const path = ExportFolder::staged(folder, staging_name, weights_name);
   if (is_present(path)) return File::open_to_write(path);
-  throw FileError{concat(quote_path(folder), " does not show the files that rank 0 made in ",
-                         quote_path(first_ranks_folder),
-                         ". Give every rank the same folder, on a file system that they share.")};
+  throw FileError(quote_path(folder), " does not show the files that rank 0 made in ",
+                  quote_path(first_ranks_folder),
+                  ". Give every rank the same folder, on a file system that they share.");
 }
 
 struct ExportSteps {

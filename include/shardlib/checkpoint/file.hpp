@@ -44,8 +44,8 @@ inline std::string_view remedy_for(int code) {
 }
 
 [[noreturn]] inline void fail_to(std::string_view verb, Path const& path, int code = errno) {
-  throw FileError{concat("cannot ", verb, ' ', quote_path(path), ": ", errno_text(code), ". ",
-                         remedy_for(code))};
+  throw FileError("cannot ", verb, ' ', quote_path(path), ": ", errno_text(code), ". ",
+                  remedy_for(code));
 }
 
 /// True for a dangling link too.
@@ -81,7 +81,7 @@ class File {
   [[nodiscard]] std::string read_text(std::uint64_t offset, std::size_t bytes) const {
     std::string text(bytes, '\0');
     if (try_read(offset, text.data(), bytes)) return text;
-    throw FileError{quote_path(path_), " was cut while it was being read. Try again."};
+    throw FileError(quote_path(path_), " was cut while it was being read. Try again.");
   }
 
   void write(std::uint64_t offset, void const* data, std::size_t bytes,
@@ -110,7 +110,7 @@ class File {
         descriptor_{::open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666)} {
     if (!descriptor_) fail_to(verb, path_);
     if (!S_ISREG(status().st_mode)) {
-      throw FileError{quote_path(path_), " is not a regular file. Check the path."};
+      throw FileError(quote_path(path_), " is not a regular file. Check the path.");
     }
     rlimit limit{};
     if (::getrlimit(RLIMIT_FSIZE, &limit) == 0) size_limit_ = limit.rlim_cur;
@@ -125,9 +125,9 @@ class File {
   /// The kernel would answer with SIGXFSZ, which ends the process.
   void require_within_size_limit(std::uint64_t end) const {
     if (end <= size_limit_) return;
-    throw FileError{concat(quote_path(path_), " needs ", describe_bytes(end),
-                           ", but the file size limit is ", describe_bytes(size_limit_),
-                           ". Raise it with `ulimit -f`.")};
+    throw FileError(quote_path(path_), " needs ", describe_bytes(end),
+                    ", but the file size limit is ", describe_bytes(size_limit_),
+                    ". Raise it with `ulimit -f`.");
   }
 
   /// Repeats `call(done, length)` until all has moved. False if a call moves nothing.

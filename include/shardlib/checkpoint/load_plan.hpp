@@ -65,7 +65,7 @@ class LoadPlan {
     for (Match& match : matches_) {
       for (std::string const& name : match.held.names()) {
         if (!by_name.emplace(name, &match).second) {
-          throw UsageError{"two tensors are called ", quote(name), ". Give each its own name."};
+          throw UsageError("two tensors are called ", quote(name), ". Give each its own name.");
         }
       }
     }
@@ -96,18 +96,18 @@ class LoadPlan {
       if (match.stored.empty()) missing.push_back(quote(match.held.info->name));
     }
     if (missing.empty() && unexpected.empty()) return;
-    throw FileError{concat(quote_path(files_->path()), " does not match the model. ",
-                           list_some("It is missing ", missing),
-                           list_some("It has the unexpected ", unexpected),
-                           "Use this model's weights, or map or drop names with `rename`.")};
+    throw FileError(quote_path(files_->path()), " does not match the model. ",
+                    list_some("It is missing ", missing),
+                    list_some("It has the unexpected ", unexpected),
+                    "Use this model's weights, or map or drop names with `rename`.");
   }
 
   void require_fit(HeldTensor const& held, StoredTensor const& stored) const {
     File const& file = file_of(*files_, stored);
     if (stored.shape != held.info->shape) {
-      throw ShapeError{concat(describe(stored, file), " has the shape ", stored.shape,
-                              ", but the model's ", quote(held.info->name), " has ",
-                              held.info->shape, ". Make the model's sizes match the file's.")};
+      throw ShapeError(describe(stored, file), " has the shape ", stored.shape,
+                       ", but the model's ", quote(held.info->name), " has ", held.info->shape,
+                       ". Make the model's sizes match the file's.");
     }
     require_readable_as(file, stored, held.dtype);
     // The file may have been cut since it was opened.
@@ -138,10 +138,10 @@ class LoadPlan {
 
   [[noreturn]] void refuse_different(Match const& match, StoredTensor const& other,
                                      Index element) const {
-    throw FileError{concat(quote(match.stored.front()->name), " and ", quote(other.name), " in ",
-                           quote_path(files_->path()), " differ at element ", element,
-                           ", but both load into the one tensor ", quote(match.held.info->name),
-                           ". Untie them, or drop one with `rename`.")};
+    throw FileError(quote(match.stored.front()->name), " and ", quote(other.name), " in ",
+                    quote_path(files_->path()), " differ at element ", element,
+                    ", but both load into the one tensor ", quote(match.held.info->name),
+                    ". Untie them, or drop one with `rename`.");
   }
 
   void read(StoredTensor const& stored, Range range, DType dtype, void* values) const {

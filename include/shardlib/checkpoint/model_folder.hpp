@@ -30,14 +30,14 @@ inline bool stays_inside(Path const& relative) {
 inline std::string read_index_text(File const& file) {
   std::uint64_t const size = file.size();
   if (size > max_json_bytes) {
-    throw FileError{concat("the index ", quote_path(file.path()), " has ", size,
-                           " bytes, past the limit of ", describe_bytes(max_json_bytes),
-                           ". Check that it is the right file.")};
+    throw FileError("the index ", quote_path(file.path()), " has ", size,
+                    " bytes, past the limit of ", describe_bytes(max_json_bytes),
+                    ". Check that it is the right file.");
   }
   std::string text = file.read_text(0, size);
   refuse_lookalike(file, text);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw FileError{"the index ", quote_path(file.path()), " is in UTF-16. Save it as UTF-8."};
+    throw FileError("the index ", quote_path(file.path()), " is in UTF-16. Save it as UTF-8.");
   }
   return text;
 }
@@ -52,17 +52,17 @@ inline WeightIndex read_index(Path const& path) {
     require_entry_within_limits(subject, name, seen.size());
     require_entry_within_limits(subject, value.text, seen.size());
     if (!stays_inside(value.text)) {
-      throw FileError{concat(subject, " puts ", quote(name), " in ",
-                             value.text.empty() ? "no file" : quote(value.text),
-                             ". Use a relative path that stays inside the folder, with no '..'.")};
+      throw FileError(subject, " puts ", quote(name), " in ",
+                      value.text.empty() ? "no file" : quote(value.text),
+                      ". Use a relative path that stays inside the folder, with no '..'.");
     }
     if (!seen.insert(name).second) {
-      throw FileError{subject, " lists ", quote(name), " twice. Remove one of the entries."};
+      throw FileError(subject, " lists ", quote(name), " twice. Remove one of the entries.");
     }
     index[std::string{value.text}].push_back(name);
   });
   if (index.empty()) {
-    throw FileError{subject, " has no \"weight_map\" of tensors to files. Download it again."};
+    throw FileError(subject, " has no \"weight_map\" of tensors to files. Download it again.");
   }
   return index;
 }
@@ -73,13 +73,13 @@ inline WeightIndex read_index(Path const& path) {
     return name.starts_with("pytorch_model") && name.ends_with(".bin");
   });
   if (pickle != names.end()) {
-    throw FileError{concat(quote_path(folder), " holds ", quote(*pickle),
-                           ", a Python pickle, and no safetensors file. Download the model's "
-                           "safetensors files, or open it in transformers and call "
-                           "save_pretrained.")};
+    throw FileError(quote_path(folder), " holds ", quote(*pickle),
+                    ", a Python pickle, and no safetensors file. Download the model's "
+                    "safetensors files, or open it in transformers and call "
+                    "save_pretrained.");
   }
-  throw FileError{concat(quote_path(folder), " holds neither ", weights_name, " nor ", index_name,
-                         ". Give a model's folder, or a safetensors file.")};
+  throw FileError(quote_path(folder), " holds neither ", weights_name, " nor ", index_name,
+                  ". Give a model's folder, or a safetensors file.");
 }
 
 /// The folder's index, or else its one weight file.
@@ -94,10 +94,9 @@ inline Path find_weights(Path const& folder) {
   }
   if (found.empty()) refuse_folder_without_weights(folder, names);
   if (found.size() == 1) return folder / found[0];
-  throw FileError{concat(quote_path(folder), " holds ", found.size(),
-                         " safetensors files, such as ", quote(found[0]), " and ", quote(found[1]),
-                         ", but no ", index_name,
-                         ". Add the index, or give the path of one file.")};
+  throw FileError(quote_path(folder), " holds ", found.size(), " safetensors files, such as ",
+                  quote(found[0]), " and ", quote(found[1]), ", but no ", index_name,
+                  ". Add the index, or give the path of one file.");
 }
 
 }  // namespace shardlib::detail

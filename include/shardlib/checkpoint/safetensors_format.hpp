@@ -96,13 +96,13 @@ Item const* find_by_name(std::vector<Item> const& items, std::string_view name) 
 inline void require_entry_within_limits(std::string_view subject, std::string_view name,
                                         std::size_t entries_before) {
   if (name.size() > max_name_bytes) {
-    throw FileError{concat(subject, " has a name of ", name.size(), " bytes, past the limit of ",
-                           max_name_bytes, ". It starts with ", quote(name.substr(0, 40)),
-                           ". Use shorter names.")};
+    throw FileError(subject, " has a name of ", name.size(), " bytes, past the limit of ",
+                    max_name_bytes, ". It starts with ", quote(name.substr(0, 40)),
+                    ". Use shorter names.");
   }
   if (entries_before >= max_entries) {
-    throw FileError{subject, " has more than the limit of ", max_entries,
-                    " entries. Use fewer, larger tensors."};
+    throw FileError(subject, " has more than the limit of ", max_entries,
+                    " entries. Use fewer, larger tensors.");
   }
 }
 

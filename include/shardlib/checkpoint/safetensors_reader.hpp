@@ -18,18 +18,18 @@ inline constexpr std::size_t sniffed_bytes = 64;
 inline void refuse_lookalike(File const& file, std::string_view start) {
   std::string const name = quote_path(file.path());
   if (start.starts_with("version https://git-lfs")) {
-    throw FileError{name, " is a Git LFS pointer, not the file itself. Run `git lfs pull` there."};
+    throw FileError(name, " is a Git LFS pointer, not the file itself. Run `git lfs pull` there.");
   }
   // A real file's length may begin with any bytes, but its upper half is zero.
   if (start.size() < length_bytes || start.substr(4, 4) == std::string(4, '\0')) return;
   if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) {
-    throw FileError{name, " looks like a file from torch.save. Convert it to safetensors."};
+    throw FileError(name, " looks like a file from torch.save. Convert it to safetensors.");
   }
 }
 
 [[noreturn]] inline void refuse_header(File const& file, std::string_view fault) {
-  throw FileError{concat(quote_path(file.path()), " is not a valid safetensors file: ", fault,
-                         ". Download or save it again.")};
+  throw FileError(quote_path(file.path()), " is not a valid safetensors file: ", fault,
+                  ". Download or save it again.");
 }
 
 inline std::string read_header_text(File const& file) {
@@ -44,9 +44,9 @@ inline std::string read_header_text(File const& file) {
                                describe_bytes(max_json_bytes)));
   }
   if (length > size - length_bytes) {
-    throw FileError{concat(quote_path(file.path()), " is cut short: it has ", size,
-                           " bytes, but its header ends at byte ", length_bytes + length,
-                           ". Download or copy it again.")};
+    throw FileError(quote_path(file.path()), " is cut short: it has ", size,
+                    " bytes, but its header ends at byte ", length_bytes + length,
+                    ". Download or copy it again.");
   }
   return file.read_text(length_bytes, length);
 }

@@ -29,11 +29,11 @@ struct SafetensorsLayout {
 /// Sorts by name, and refuses what the reader would.
 inline void require_storable(std::vector<StoredTensor>& tensors) {
   if (auto const* const repeat = sort_and_find_repeat(tensors)) {
-    throw UsageError{"two tensors would be written as ", quote(repeat->name), ". Rename one."};
+    throw UsageError("two tensors would be written as ", quote(repeat->name), ". Rename one.");
   }
   for (StoredTensor const& tensor : tensors) {
     if (tensor.name == metadata_key) {
-      throw UsageError{"safetensors reserves the name ", quote(metadata_key), ". Rename it."};
+      throw UsageError("safetensors reserves the name ", quote(metadata_key), ". Rename it.");
     }
     require_entry_within_limits("the file to be written", tensor.name, tensors.size() - 1);
   }
@@ -58,8 +58,8 @@ inline std::string header_json(SafetensorsHeader const& header) {
 inline std::string framed(std::string json) {
   std::uint64_t const length = round_up(json.size(), std::size_t{length_bytes});
   if (length > max_json_bytes) {
-    throw FileError{concat("the header would take ", length, " bytes, past the limit of ",
-                           describe_bytes(max_json_bytes), ". Use fewer or shorter names.")};
+    throw FileError("the header would take ", length, " bytes, past the limit of ",
+                    describe_bytes(max_json_bytes), ". Use fewer or shorter names.");
   }
   json.resize(length, ' ');
   json.insert(0, length_bytes, '\0');

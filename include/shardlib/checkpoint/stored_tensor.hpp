@@ -38,16 +38,16 @@ inline std::string describe(StoredTensor const& tensor, File const& file) {
 /// The stored dtype, if it converts to `wanted`.
 inline DType require_readable_as(File const& file, StoredTensor const& tensor, DType wanted) {
   if (tensor.dtype && can_cast(*tensor.dtype, wanted)) return *tensor.dtype;
-  throw FileError{concat(describe(tensor, file), " is stored as ", tensor.format_dtype,
-                         ", which cannot be read as ", wanted,
-                         ". Only F32, BF16, F16 and F64 convert: save it again in the dtype that "
-                         "is needed.")};
+  throw FileError(describe(tensor, file), " is stored as ", tensor.format_dtype,
+                  ", which cannot be read as ", wanted,
+                  ". Only F32, BF16, F16 and F64 convert: save it again in the dtype that "
+                  "is needed.");
 }
 
 [[noreturn]] inline void refuse_cut_file(File const& file, StoredTensor const& tensor) {
-  throw FileError{concat(quote_path(file.path()), " is cut short: it has ", file.size(),
-                         " bytes, but ", quote(tensor.name), " ends at byte ", tensor.bytes.end,
-                         ". Download or copy it again.")};
+  throw FileError(quote_path(file.path()), " is cut short: it has ", file.size(), " bytes, but ",
+                  quote(tensor.name), " ends at byte ", tensor.bytes.end,
+                  ". Download or copy it again.");
 }
 
 /// Calls `visit(Range)` for consecutive pieces of `range`, each within `bytes` but never empty.

@@ -43,8 +43,8 @@ class WeightFiles {
   /// @throws FileError if there is none.
   [[nodiscard]] StoredTensor const& at(std::string_view name) const {
     if (StoredTensor const* const tensor = find(name)) return *tensor;
-    throw FileError{detail::quote_path(path_), " has no tensor ", detail::quote(name),
-                    ". Check that these are the right model's weights."};
+    throw FileError(detail::quote_path(path_), " has no tensor ", detail::quote(name),
+                    ". Check that these are the right model's weights.");
   }
 
   /// Reads the row-major elements `range` into host memory. Floating dtypes convert to each other,
@@ -73,9 +73,9 @@ class WeightFiles {
     for (auto const& [file, names] : detail::read_index(index)) {
       detail::Path const path = index.parent_path() / file;
       auto const refuse = [&](std::string const& name, std::string_view fault) {
-        throw FileError{detail::concat("the index ", detail::quote_path(index), " puts ",
-                                       detail::quote(name), " in ", detail::quote_path(path), fault,
-                                       ". Download or copy the whole model again.")};
+        throw FileError("the index ", detail::quote_path(index), " puts ", detail::quote(name),
+                        " in ", detail::quote_path(path), fault,
+                        ". Download or copy the whole model again.");
       };
       if (!detail::is_present(path)) refuse(names.front(), ", which is missing");
       files_.push_back(detail::File::open(path));
@@ -97,10 +97,10 @@ class WeightFiles {
     bool const inside =
         0 <= range.begin && range.begin <= range.end && range.end <= tensor.shape.numel();
     if (inside && range.size() == room) return;
-    throw ShapeError{detail::concat("cannot read elements ", range, " of ",
-                                    detail::describe(tensor, file_of(*this, tensor)), ", of shape ",
-                                    tensor.shape, ", into ", room,
-                                    " values. Give a range inside it, and an array of that size.")};
+    throw ShapeError("cannot read elements ", range, " of ",
+                     detail::describe(tensor, file_of(*this, tensor)), ", of shape ", tensor.shape,
+                     ", into ", room,
+                     " values. Give a range inside it, and an array of that size.");
   }
 
   std::filesystem::path path_;

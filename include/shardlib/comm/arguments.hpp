@@ -56,12 +56,12 @@ constexpr bool check_same_dtype() {
 inline void require_count(std::string_view what, Index count, Index expected,
                           std::string_view why) {
   if (count == expected) return;
-  throw ShapeError{what, " has ", count, " elements, but needs ", expected, ": ", why, '.'};
+  throw ShapeError(what, " has ", count, " elements, but needs ", expected, ": ", why, '.');
 }
 
 inline void require_rank(std::string_view what, int rank, int ranks) {
   if (rank >= 0 && rank < ranks) return;
-  throw UsageError{what, " is ", rank, ". Use a rank from 0 to ", ranks - 1, '.'};
+  throw UsageError(what, " is ", rank, ". Use a rank from 0 to ", ranks - 1, '.');
 }
 
 inline bool overlap(Argument const& a, Argument const& b) {
@@ -75,10 +75,10 @@ inline void require_apart_or_in_place(std::string_view call, Argument const& who
                                       Argument const& part, Index first) {
   if (!overlap(whole, part)) return;
   if (whole.dtype == part.dtype && part.data == whole.part(first, 0).data) return;
-  throw UsageError{call,
+  throw UsageError(call,
                    ": the input and the output overlap. Keep them apart, or work in place: "
                    "one dtype, with the shorter starting at element ",
-                   first, " of the other."};
+                   first, " of the other.");
 }
 
 /// Cuts `array` into one run for each rank.
@@ -86,15 +86,14 @@ template <class Piece>
 void split_by_counts(std::string_view what, Argument const& array, std::span<Index const> counts,
                      std::span<Piece> pieces) {
   if (counts.size() != pieces.size()) {
-    throw ShapeError{what,          " has ",  counts.size(), " counts. Give one for each of the ",
-                     pieces.size(), " ranks."};
+    throw ShapeError(what, " has ", counts.size(), " counts. Give one for each of the ",
+                     pieces.size(), " ranks.");
   }
   Index first = 0;
   for (std::size_t rank = 0; rank < counts.size(); ++rank) {
     if (counts[rank] < 0 || counts[rank] > array.count - first) {
-      throw ShapeError{what,         " has ",
-                       array.count,  " elements, which cannot hold the counts [",
-                       join(counts), "]."};
+      throw ShapeError(what, " has ", array.count, " elements, which cannot hold the counts [",
+                       join(counts), "].");
     }
     pieces[rank] = array.part(first, counts[rank]);
     first += counts[rank];

@@ -221,7 +221,7 @@ class Group {
                   "shardlib: a reduction can mix only float, bf16 and fp16");
     if (options.weights != nullptr) {
       if (!TrainingFloat<In> || options.op != ReduceOp::sum) {
-        throw UsageError{"weights apply only to sums of float32, bfloat16 or float16."};
+        throw UsageError("weights apply only to sums of float32, bfloat16 or float16.");
       }
       Place::require_accessible(options.weights, "the array of weights");
     }
@@ -231,14 +231,14 @@ class Group {
   void exchange(detail::Call const& signature, detail::Argument const& in,
                 detail::Argument const& out, StreamRef<Place> stream) const {
     if (detail::overlap(in, out)) {
-      throw UsageError{"all_to_all: the input and the output overlap. Keep them apart."};
+      throw UsageError("all_to_all: the input and the output overlap. Keep them apart.");
     }
     transport().all_to_all(signature, state_->sends, state_->receives, stream.native());
   }
 
   void require_other_rank(std::string_view what, int peer) const {
     detail::require_rank(what, peer, size());
-    if (peer == rank()) throw UsageError{what, " is this rank itself. Copy the data instead."};
+    if (peer == rank()) throw UsageError(what, " is this rank itself. Copy the data instead.");
   }
 
   std::shared_ptr<detail::GroupState<Place>> state_;

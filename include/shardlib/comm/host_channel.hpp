@@ -34,7 +34,7 @@ class HostChannel {
   /// The root's text.
   [[nodiscard]] std::string broadcast(std::string_view what, std::string text, int root) const {
     if (root < 0 || root >= size()) {
-      throw UsageError{what, ": the root is ", root, ". Use a rank from 0 to ", size() - 1, '.'};
+      throw UsageError(what, ": the root is ", root, ". Use a rank from 0 to ", size() - 1, '.');
     }
     std::uint64_t length = text.size();
     transport_->host_broadcast(detail::host_call(what, sizeof(length), root),
@@ -55,15 +55,9 @@ class HostChannel {
     std::string const other = broadcast(what, description, odd_rank);
     auto const at =
         static_cast<std::size_t>(std::ranges::mismatch(first, other).in1 - first.begin());
-    throw MismatchError{"ranks disagree in ",
-                        what,
-                        ": rank 0 has ",
-                        line_at(first, at),
-                        ", but rank ",
-                        odd_rank,
-                        " has ",
-                        line_at(other, at),
-                        ". Give every rank the same."};
+    throw MismatchError("ranks disagree in ", what, ": rank 0 has ", line_at(first, at),
+                        ", but rank ", odd_rank, " has ", line_at(other, at),
+                        ". Give every rank the same.");
   }
 
   /// Runs `work`, which must not be collective. If it throws on any rank, every rank throws the

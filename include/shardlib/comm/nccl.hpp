@@ -71,18 +71,18 @@ inline Group<Cuda> nccl_group(Group<Cpu> const& host, NcclOptions const& options
 /// to null.
 inline Group<Cuda> borrow_nccl(ncclComm_t& comm, NcclOptions options = {}) {
   if (comm == nullptr)
-    throw UsageError{"borrow_nccl got a null communicator. Initialise it first."};
+    throw UsageError("borrow_nccl got a null communicator. Initialise it first.");
   int device = 0;
   int rank = 0;
   int ranks = 0;
   if (ncclCommCuDevice(comm, &device) != ncclSuccess ||
       ncclCommUserRank(comm, &rank) != ncclSuccess || ncclCommCount(comm, &ranks) != ncclSuccess) {
-    throw UsageError{
+    throw UsageError(
         "borrow_nccl got a communicator that has failed or is still busy. Wait until "
-        "ncclCommGetAsyncError gives ncclSuccess."};
+        "ncclCommGetAsyncError gives ncclSuccess.");
   }
   if (options.device.value_or(device) != device) {
-    throw UsageError{"the communicator is on GPU ", device, ". Leave the option `device` unset."};
+    throw UsageError("the communicator is on GPU ", device, ". Leave the option `device` unset.");
   }
   options.device = device;
   auto const communicator = detail::open_nccl(options, nullptr);
@@ -94,7 +94,7 @@ inline Group<Cuda> borrow_nccl(ncclComm_t& comm, NcclOptions options = {}) {
 /// are as for `launch`. The caller must not have used CUDA, which does not survive a fork.
 template <class Body>
 void launch_cuda(int ranks, NcclOptions const& options, Body const& body) {
-  if (options.stream) throw UsageError{"a stream cannot pass to a new process. Leave it unset."};
+  if (options.stream) throw UsageError("a stream cannot pass to a new process. Leave it unset.");
   launch(ranks, {.ranks_as = RanksAs::processes, .timeout = options.timeout}, [&](Group<>& host) {
     ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // all ranks are on this host
     if (options.share_device) detail::pose_as_separate_host(host.rank());

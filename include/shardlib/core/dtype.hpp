@@ -111,8 +111,8 @@ inline DType parse_dtype(std::string_view name) {
   for (std::size_t i = 0; i < detail::dtype_names.size(); ++i) {
     if (detail::dtype_names[i] == name) return static_cast<DType>(i);
   }
-  throw UsageError{"unknown dtype ", detail::quote(name), ". Use one of ",
-                   detail::join(detail::dtype_names), '.'};
+  throw UsageError("unknown dtype ", detail::quote(name), ". Use one of ",
+                   detail::join(detail::dtype_names), '.');
 }
 
 namespace detail {

@@ -105,19 +105,19 @@ struct Failure {
   [[noreturn]] void raise() const {
     // clang-format off
     switch (kind) {
-      case ErrorKind::usage:         throw UsageError{message};
-      case ErrorKind::shape:         throw ShapeError{message};
-      case ErrorKind::out_of_memory: throw OutOfMemoryError{message};
-      case ErrorKind::file:          throw FileError{message};
-      case ErrorKind::system:        throw SystemError{message};
-      case ErrorKind::device:        throw DeviceError{message};
-      case ErrorKind::mismatch:      throw MismatchError{message};
-      case ErrorKind::timeout:       throw TimeoutError{message};
-      case ErrorKind::transport:     throw TransportError{message};
+      case ErrorKind::usage:         throw UsageError(message);
+      case ErrorKind::shape:         throw ShapeError(message);
+      case ErrorKind::out_of_memory: throw OutOfMemoryError(message);
+      case ErrorKind::file:          throw FileError(message);
+      case ErrorKind::system:        throw SystemError(message);
+      case ErrorKind::device:        throw DeviceError(message);
+      case ErrorKind::mismatch:      throw MismatchError(message);
+      case ErrorKind::timeout:       throw TimeoutError(message);
+      case ErrorKind::transport:     throw TransportError(message);
       case ErrorKind::rank_failed:   break;
     }
     // clang-format on
-    throw RankError{message};
+    throw RankError(message);
   }
 };
 
@@ -136,15 +136,10 @@ inline std::string errno_text(int code = errno) { return std::generic_category()
 /// The error for a request that does not fit in the memory `where`.
 inline OutOfMemoryError out_of_memory(std::string_view what, std::string_view where,
                                       std::uint64_t needed, std::uint64_t free) {
-  return OutOfMemoryError{what,
-                          " needs ",
-                          describe_bytes(needed),
-                          " of ",
-                          where,
-                          " memory, but ",
+  return OutOfMemoryError(what, " needs ", describe_bytes(needed), " of ", where, " memory, but ",
                           describe_bytes(free),
                           " are free. Use a smaller model, full sharding over more devices or "
-                          "hosts, or a 16-bit parameter dtype."};
+                          "hosts, or a 16-bit parameter dtype.");
 }
 
 }  // namespace detail

@@ -45,7 +45,7 @@ using JsonVisitor = std::function<void(JsonValue const&)>;
       at >= document.size()
           ? "it ends too soon"
           : concat("see line ", std::ranges::count(before, '\n') + 1, ", column ", column);
-  throw FileError{subject, " is not valid JSON in UTF-8: ", where, ". Mend or replace the file."};
+  throw FileError(subject, " is not valid JSON in UTF-8: ", where, ". Mend or replace the file.");
 }
 
 /// Refuses what the parser handles badly. It takes a zero byte for the end, and on an error it
@@ -56,8 +56,8 @@ inline void screen_json(std::string_view document, std::string_view subject) {
   std::size_t last_quote = 0;
   for (std::size_t at = 0; at < document.size(); at += document[at] == '\\' ? 2 : 1) {
     if (at - last_quote > max_json_stretch) {
-      throw FileError{concat(subject, " has a string, or a stretch without one, past the limit of ",
-                             describe_bytes(max_json_stretch), ". Mend or replace the file.")};
+      throw FileError(subject, " has a string, or a stretch without one, past the limit of ",
+                      describe_bytes(max_json_stretch), ". Mend or replace the file.");
     }
     if (document[at] == '"') last_quote = at;
   }
@@ -101,8 +101,8 @@ class JsonWalker {
 
   bool enter(Kind kind) {
     if (path_.size() == max_json_depth) {
-      throw FileError{subject_, " nests deeper than the limit of ", max_json_depth,
-                      " levels. Mend or replace the file."};
+      throw FileError(subject_, " nests deeper than the limit of ", max_json_depth,
+                      " levels. Mend or replace the file.");
     }
     emit(kind);
     path_.emplace_back();
@@ -135,7 +135,7 @@ inline std::string json_string(std::string_view text) {
   try {
     return nlohmann::json(text).dump();
   } catch (nlohmann::json::type_error const&) {
-    throw UsageError{quote(text), " is not UTF-8, so it cannot be written as JSON. Rename it."};
+    throw UsageError(quote(text), " is not UTF-8, so it cannot be written as JSON. Rename it.");
   }
 }
 

@@ -22,12 +22,12 @@ class Shape {
   /// @throws ShapeError for a negative extent or too many dimensions.
   explicit Shape(std::span<Index const> extents) {
     if (extents.size() > max_dimensions) {
-      throw ShapeError{"a shape of ", extents.size(), " dimensions is past the limit of ",
-                       max_dimensions, ". Merge some of them."};
+      throw ShapeError("a shape of ", extents.size(), " dimensions is past the limit of ",
+                       max_dimensions, ". Merge some of them.");
     }
     for (Index const extent : extents) {
       if (extent < 0) {
-        throw ShapeError{"the shape [", detail::join(extents), "] has a negative extent."};
+        throw ShapeError("the shape [", detail::join(extents), "] has a negative extent.");
       }
       extents_[ndim_++] = extent;
     }
@@ -51,7 +51,7 @@ class Shape {
     Index product = 1;
     for (Index const extent : *this) {
       if (extent > max_elements / product) {
-        throw ShapeError{"the shape ", *this, " overflows: it has more than 2^59 elements."};
+        throw ShapeError("the shape ", *this, " overflows: it has more than 2^59 elements.");
       }
       product *= extent;
     }

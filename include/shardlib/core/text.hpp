@@ -3,13 +3,15 @@
 #include <shardlib/core/config.hpp>
 
 #include <array>
+#include <bit>
 #include <chrono>
 #include <cstdio>
 #include <string>
 #include <string_view>
 #include <type_traits>
 
-namespace shardlib::detail {
+namespace shardlib {
+namespace detail {
 
 template <class T>
 void append(std::string& text, T const& value) {
@@ -48,20 +50,45 @@ std::string join(Items const& items, std::string_view separator = ", ") {
   return text;
 }
 
-/// A user's text in quotes, with control bytes escaped so that a terminal shows it as it is.
-inline std::string quote(std::string_view raw) {
-  constexpr std::string_view hex = "0123456789abcdef";
-  std::string text = "'";
-  for (char const c : raw) {
-    auto const byte = static_cast<unsigned char>(c);
-    if (byte < 0x20 || byte == 0x7f) {
-      text += concat("\\x", hex[byte >> 4], hex[byte & 15]);
-    } else {
-      text += c;
-    }
+/// The bytes of the UTF-8 character that `text` starts with, or 0 for a control or a stray byte.
+inline std::size_t printable_length(std::string_view text) {
+  auto const first = static_cast<unsigned char>(text.front());
+  auto const length = static_cast<std::size_t>(std::countl_one(first));
+  if (length == 0) return first >= ' ' && first != 0x7f ? 1 : 0;
+  if (length == 1 || length > 4 || length > text.size()) return 0;
+  unsigned code = first & (0x7fU >> length);
+  for (char const next : text.substr(1, length - 1)) {
+    if ((next & 0xc0) != 0x80) return 0;
+    code = code << 6 | (next & 0x3f);
   }
-  return text + "'";
+  // Smaller codes have a shorter form or, below 0xa0, are controls.
+  constexpr std::array<unsigned, 3> smallest{0xa0, 0x800, 0x10000};
+  bool const is_surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code >= smallest.at(length - 2) && code <= 0x10ffff && !is_surrogate ? length : 0;
 }
+
+}  // namespace detail
+
+/// Valid UTF-8 that cannot steer a terminal: stray bytes, and controls that are not in `kept`,
+/// become \xNN. Errors show names and paths this way.
+inline std::string printable(std::string_view bytes, std::string_view kept = {}) {
+  constexpr std::string_view hex = "0123456789abcdef";
+  std::string text;
+  while (!bytes.empty()) {
+    auto const byte = static_cast<unsigned char>(bytes.front());
+    bool const is_kept = kept.find(bytes.front()) != std::string_view::npos;
+    std::size_t const length = is_kept ? 1 : detail::printable_length(bytes);
+    length > 0 ? text.append(bytes.substr(0, length))
+               : text.append({'\\', 'x', hex[byte >> 4], hex[byte & 15]});
+    bytes.remove_prefix(length > 0 ? length : 1);
+  }
+  return text;
+}
+
+namespace detail {
+
+/// A user's text, for a message.
+inline std::string quote(std::string_view raw) { return concat('\'', printable(raw), '\''); }
 
 inline std::string describe_seconds(std::chrono::milliseconds time) {
   return concat(static_cast<double>(time.count()) / 1000, " s");
@@ -79,4 +106,5 @@ inline std::string describe_bytes(std::uint64_t bytes) {
   return concat(bytes, " bytes (", digits.data(), ' ', units.at(unit), ')');
 }
 
-}  // namespace shardlib::detail
+}  // namespace detail
+}  // namespace shardlib

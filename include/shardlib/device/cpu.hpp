@@ -27,7 +27,7 @@ struct Cpu {
     /// A stream whose kernels keep to one instruction set.
     explicit StreamRef(Simd simd) : simd_{simd} {
       if (simd > best_simd()) {
-        throw UsageError{"this processor lacks that instruction set. Ask for best_simd() or less."};
+        throw UsageError("this processor lacks that instruction set. Ask for best_simd() or less.");
       }
     }
 
@@ -67,7 +67,7 @@ struct Cpu {
 
   /// Throws unless kernels can reach `data`, which the error calls `what`.
   static void require_accessible(void const* data, std::string_view what) {
-    if (data == nullptr) throw UsageError{what, " is null. Pass host memory."};
+    if (data == nullptr) throw UsageError(what, " is null. Pass host memory.");
   }
 };
 

@@ -30,15 +30,12 @@ inline void check_cuda(cudaError_t status, std::string_view call) {
   static_cast<void>(cudaGetLastError());  // or the next launch would report it again
   if (status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver ||
       status == cudaErrorStubLibrary) {
-    throw DeviceError{"there is no CUDA device (", cudaGetErrorName(status),
-                      "). Check the driver and CUDA_VISIBLE_DEVICES, or use the Cpu placement."};
+    throw DeviceError("there is no CUDA device (", cudaGetErrorName(status),
+                      "). Check the driver and CUDA_VISIBLE_DEVICES, or use the Cpu placement.");
   }
-  throw DeviceError{call,
-                    " failed with ",
-                    cudaGetErrorName(status),
-                    ": ",
+  throw DeviceError(call, " failed with ", cudaGetErrorName(status), ": ",
                     cudaGetErrorString(status),
-                    ". An earlier kernel may be the cause; compute-sanitizer will show which."};
+                    ". An earlier kernel may be the cause; compute-sanitizer will show which.");
 }
 
 inline int current_device() {
@@ -178,13 +175,9 @@ struct Cuda {
     detail::check_cuda(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
     if (count == 0) detail::check_cuda(cudaErrorNoDevice, "cudaGetDeviceCount");
     if (device < 0 || device >= count) {
-      throw DeviceError{"there is no GPU ",
-                        device,
-                        ": this process sees ",
-                        count,
-                        ". Use a number from 0 to ",
-                        count - 1,
-                        ", start no more ranks than GPUs, or check CUDA_VISIBLE_DEVICES."};
+      throw DeviceError("there is no GPU ", device, ": this process sees ", count,
+                        ". Use a number from 0 to ", count - 1,
+                        ", start no more ranks than GPUs, or check CUDA_VISIBLE_DEVICES.");
     }
     detail::check_cuda(cudaSetDevice(device), "cudaSetDevice");
   }
@@ -220,14 +213,13 @@ struct Cuda {
     detail::check_cuda(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
     if (found.type == cudaMemoryTypeManaged) return;
     if (found.type != cudaMemoryTypeDevice) {
-      throw UsageError{what,
+      throw UsageError(what,
                        " is in host memory, but must be in the GPU's. Copy it to a "
-                       "Buffer<T, Cuda> first."};
+                       "Buffer<T, Cuda> first.");
     }
     if (int const current = detail::current_device(); found.device != current) {
-      throw UsageError{what,         " is on GPU ",
-                       found.device, ", but the current one is ",
-                       current,      ". Call Cuda::set_device on this thread, or move the data."};
+      throw UsageError(what, " is on GPU ", found.device, ", but the current one is ", current,
+                       ". Call Cuda::set_device on this thread, or move the data.");
     }
   }
 };

@@ -96,10 +96,10 @@ inline OutOfMemoryError mapping_refused(std::uint64_t bytes) {
     return out_of_memory("a buffer", "host", bytes, free_host_memory());
   }
   std::uint64_t const used = read_number("/proc/self/statm").value_or(0) * page_bytes();
-  return OutOfMemoryError{"a buffer needs ", describe_bytes(bytes), " of memory, but ",
+  return OutOfMemoryError("a buffer needs ", describe_bytes(bytes), " of memory, but ",
                           describe_bytes(limit.rlim_cur - std::min(used, limit.rlim_cur)),
                           " are free under this process's limit on address space. Raise "
-                          "`ulimit -v`, or use a smaller model."};
+                          "`ulimit -v`, or use a smaller model.");
 }
 
 /// Makes untouched pages resident, from the calling thread's NUMA node, so that no step faults.

@@ -50,32 +50,22 @@ class BufferPool {
 
   void require_unblocked(std::size_t unit) {
     if (!is_blocked(unit)) return;
-    throw UsageError{"units ",
-                     name(slot(unit).unit),
-                     " and ",
-                     name(unit),
-                     " share a ",
-                     role_,
+    throw UsageError("units ", name(slot(unit).unit), " and ", name(unit), " share a ", role_,
                      " buffer, and cannot both be live. Let go of the first, or raise "
-                     "limit_all_gathers."};
+                     "limit_all_gathers.");
   }
 
   void require_held(std::size_t unit, std::string_view call) {
     if (is_held(unit)) return;
-    throw UsageError{call,       ": unit ",
-                     name(unit), " does not hold its ",
-                     role_,      " buffer. Pair each acquire with one such call."};
+    throw UsageError(call, ": unit ", name(unit), " does not hold its ", role_,
+                     " buffer. Pair each acquire with one such call.");
   }
 
   void require_none_held(std::string_view call) const {
     for (Slot const& slot : slots_) {
       if (slot.holds == 0) continue;
-      throw UsageError{call,
-                       ": unit ",
-                       name(slot.unit),
-                       " still holds its ",
-                       role_,
-                       " buffer. Call `release` and `finish_backward` for it first."};
+      throw UsageError(call, ": unit ", name(slot.unit), " still holds its ", role_,
+                       " buffer. Call `release` and `finish_backward` for it first.");
     }
   }
 

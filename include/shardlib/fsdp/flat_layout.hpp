@@ -27,13 +27,13 @@ class FlatLayout {
   /// Tensors keep the model's order.
   FlatLayout(ModelInfo const& model, UnitSpec unit, int slices)
       : name_{std::move(unit.name)}, slices_{slices} {
-    if (slices < 1) throw UsageError{"cannot cut a unit into ", slices, " slices. Use 1 or more."};
+    if (slices < 1) throw UsageError("cannot cut a unit into ", slices, " slices. Use 1 or more.");
     std::ranges::sort(unit.tensors);
     Index end = 0;
     for (TensorId const id : unit.tensors) {
       if (!entries_.empty() && entries_.back().id == id) {
-        throw UsageError{"unit ", detail::quote(name_), " lists ", detail::quote(model[id].name),
-                         " twice. List a tensor once, even if it is tied."};
+        throw UsageError("unit ", detail::quote(name_), " lists ", detail::quote(model[id].name),
+                         " twice. List a tensor once, even if it is tied.");
       }
       Index const begin = detail::round_up(end, detail::block_size);
       end = begin + model[id].shape.numel();
@@ -60,10 +60,10 @@ class FlatLayout {
   Entry const& operator[](TensorId id) const {
     auto const found = std::ranges::lower_bound(entries_, id, {}, &Entry::id);
     if (found == entries_.end() || found->id != id) {
-      throw UsageError{"tensor number ", id.index, " of the model is not in unit ",
+      throw UsageError("tensor number ", id.index, " of the model is not in unit ",
                        detail::quote(name_),
                        ". Acquire the unit that `unit_of` names; a tensor "
-                       "that is tied across units is in the one around them."};
+                       "that is tied across units is in the one around them.");
     }
     return *found;
   }

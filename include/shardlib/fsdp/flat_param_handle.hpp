@@ -111,13 +111,8 @@ class FlatParamHandle {
 
   static FlatLayout checked(FlatLayout layout, int ranks) {
     if (layout.slices() == ranks) return layout;
-    throw ShapeError{"unit ",
-                     detail::quote(layout.name()),
-                     " is laid out in ",
-                     layout.slices(),
-                     " slices, but its group has ",
-                     ranks,
-                     " ranks. Use one slice for each."};
+    throw ShapeError("unit ", detail::quote(layout.name()), " is laid out in ", layout.slices(),
+                     " slices, but its group has ", ranks, " ranks. Use one slice for each.");
   }
 
   template <class T>

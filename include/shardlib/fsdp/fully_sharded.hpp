@@ -81,12 +81,12 @@ class FullySharded {
     for (std::size_t index = 0; index < handles_.size(); ++index) {
       if (plan_.layouts[index].name() == name) return {index};
     }
-    throw UsageError{"there is no unit ", detail::quote(name), ". Use a prefix that was wrapped."};
+    throw UsageError("there is no unit ", detail::quote(name), ". Use a prefix that was wrapped.");
   }
 
   [[nodiscard]] Unit unit_of(TensorId tensor) const {
     if (tensor.index < plan_.unit_of.size()) return {plan_.unit_of[tensor.index]};
-    throw UsageError{"this TensorId is not from this model. Use one that its `add` returned."};
+    throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
   }
 
   // The callback forms. A view is valid for work queued on `stream` during the call.
@@ -273,7 +273,7 @@ class FullySharded {
 
   [[nodiscard]] std::size_t checked(Unit unit) const {
     if (unit.index < handles_.size()) return unit.index;
-    throw UsageError{"there is no unit ", unit.index, ". Use 0 to ", handles_.size() - 1, '.'};
+    throw UsageError("there is no unit ", unit.index, ". Use 0 to ", handles_.size() - 1, '.');
   }
 
   [[nodiscard]] StreamRef<Place> side_stream() const {

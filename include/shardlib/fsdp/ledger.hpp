@@ -54,8 +54,8 @@ class Ledger {
   /// Collective. Enters one micro-batch of each rank. `side` carries the exchange.
   void add_round(MicroBatch const& batch, StreamRef<Place> stream, StreamRef<Place> side) {
     if (!is_finite(batch.weight) || batch.weight < 0) {
-      throw UsageError{"a micro-batch has the weight ", batch.weight,
-                       ". Use a finite number, or 0 for no data."};
+      throw UsageError("a micro-batch has the weight ", batch.weight,
+                       ". Use a finite number, or 0 for no data.");
     }
     if (batch.loss != nullptr) Place::require_accessible(batch.loss, "a micro-batch's loss");
     std::span<float> const own{entries_.data() + 2 * world_.rank(), 2};

@@ -44,8 +44,8 @@ inline Strategy parse_strategy(std::string_view name) {
   for (Strategy const strategy : all) {
     if (to_string(strategy) == name) return strategy;
   }
-  throw UsageError{"unknown strategy ", detail::quote(name), ". Use one of ", detail::join(all),
-                   '.'};
+  throw UsageError("unknown strategy ", detail::quote(name), ". Use one of ", detail::join(all),
+                   '.');
 }
 
 /// Writes the row-major elements `range` of a tensor into host memory.

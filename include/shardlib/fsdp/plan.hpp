@@ -31,7 +31,7 @@ struct ShardingPlan {
                int ranks)
       : shards{options.strategy == Strategy::no_shard ? 1 : ranks} {
     if (options.limit_all_gathers < 1) {
-      throw UsageError{"limit_all_gathers is ", options.limit_all_gathers, ". Use 1 or more."};
+      throw UsageError("limit_all_gathers is ", options.limit_all_gathers, ". Use 1 or more.");
     }
     add_root(model, units);
     for (UnitSpec const& unit : units) layouts.emplace_back(model, unit, shards);
@@ -75,16 +75,15 @@ struct ShardingPlan {
     std::set<std::string_view> names{units.front().name};
     for (std::size_t unit = 1; unit < units.size(); ++unit) {
       if (!names.insert(units[unit].name).second || units[unit].depth < 0) {
-        throw UsageError{"unit ", quote(units[unit].name),
-                         " needs a depth of 0 or more, and a name of its own that is not 'root'."};
+        throw UsageError("unit ", quote(units[unit].name),
+                         " needs a depth of 0 or more, and a name of its own that is not 'root'.");
       }
       for (TensorId const id : units[unit].tensors) {
         std::string const& name = model[id].name;
         std::size_t const earlier = std::exchange(unit_of[id.index], unit);
         if (earlier == 0 || earlier == unit) continue;
-        throw UsageError{
-            quote(name),  " is in both unit ",     quote(units[earlier].name),
-            " and unit ", quote(units[unit].name), ". Leave a shared tensor to the root."};
+        throw UsageError(quote(name), " is in both unit ", quote(units[earlier].name), " and unit ",
+                         quote(units[unit].name), ". Leave a shared tensor to the root.");
       }
     }
     for (std::size_t index = 0; index < unit_of.size(); ++index) {

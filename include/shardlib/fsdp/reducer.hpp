@@ -103,9 +103,9 @@ class Reducer {
 
   void begin_unannounced_round(std::size_t unit, StreamRef<Place> stream) {
     if (was_announced_ && !is_idle_) {
-      throw UsageError{"unit ", quote(handles_[unit].layout().name()),
+      throw UsageError("unit ", quote(handles_[unit].layout().name()),
                        " has already been reduced in this backward pass. Call begin_backward_pass "
-                       "for each micro-batch, and sum all uses of a unit under one acquire."};
+                       "for each micro-batch, and sum all uses of a unit under one acquire.");
     }
     begin_round({}, stream);
     was_announced_ = false;

@@ -62,9 +62,9 @@ inline std::vector<UnitSpec> units_of_modules(ModelInfo const& model,
   }
   for (std::size_t unit = 0; unit < units.size(); ++unit) {
     if (!used[unit]) {
-      throw UsageError{"the mark ", quote(units[unit].name),
+      throw UsageError("the mark ", quote(units[unit].name),
                        " matches no tensor. A mark is the "
-                       "start of some names, up to but not including a dot."};
+                       "start of some names, up to but not including a dot.");
     }
     units[unit].depth = static_cast<int>(enclosing(units[unit].name).size()) - 1;
   }
@@ -93,8 +93,8 @@ class ByKind {
       if (std::ranges::count(kinds_, mark.kind) > 0) prefixes.emplace_back(mark.prefix);
     }
     if (prefixes.empty()) {
-      throw UsageError{"no module is of kind ", detail::quote(detail::join(kinds_, "' or '")),
-                       ". Call Model::mark for each one, or use wrap::None."};
+      throw UsageError("no module is of kind ", detail::quote(detail::join(kinds_, "' or '")),
+                       ". Call Model::mark for each one, or use wrap::None.");
     }
     return detail::units_of_modules(model, prefixes);
   }

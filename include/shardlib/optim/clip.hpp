@@ -29,7 +29,7 @@ class ClipRule {
   template <class Norm>
   ClipRule(Clip<Norm> clip) : max_norm_{clip.max_norm} {
     if (is_finite(clip.max_norm) && clip.max_norm > 0) return;
-    throw UsageError{"max_norm is ", clip.max_norm, ". Use a finite number above 0, or NoClip."};
+    throw UsageError("max_norm is ", clip.max_norm, ". Use a finite number above 0, or NoClip.");
   }
 
   /// Records the factor for a report whose norm has been measured.

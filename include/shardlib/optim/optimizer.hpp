@@ -21,8 +21,8 @@ struct GroupRates {
 
 inline void require_in_range(std::string_view what, double value, bool is_fraction = false) {
   if (is_finite(value) && value >= 0 && (!is_fraction || value < 1)) return;
-  throw UsageError{what, " is ", value, ". Use a finite number of 0 or more",
-                   is_fraction ? " and below 1." : "."};
+  throw UsageError(what, " is ", value, ". Use a finite number of 0 or more",
+                   is_fraction ? " and below 1." : ".");
 }
 
 /// Turns a measured report into each group's plan, and counts the update.
@@ -125,7 +125,7 @@ class Optimizer {
   static std::vector<GroupRates> rates_of(Options const& options) {
     std::vector<GroupRates> rates;
     for (ParameterGroup const& group : options.groups) {
-      if (!group.select) throw UsageError{"a parameter group has no `select`. Give it one."};
+      if (!group.select) throw UsageError("a parameter group has no `select`. Give it one.");
       rates.push_back(
           {group.lr.value_or(options.lr), group.weight_decay.value_or(options.weight_decay)});
     }
@@ -214,7 +214,7 @@ class Optimizer {
   }
 
   void require_measured() const {
-    if (!is_measured_) throw UsageError{"`apply` needs the norm. Call `measure` first, or `step`."};
+    if (!is_measured_) throw UsageError("`apply` needs the norm. Call `measure` first, or `step`.");
   }
 
   void update(ClipRule clip, StreamRef<Place> stream) {

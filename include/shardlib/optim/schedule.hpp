@@ -40,13 +40,9 @@ struct WarmupCosine {
   /// Optimizers call this on any schedule that has it.
   void validate() const {
     if (warmup_steps >= 0 && total_steps > 0 && warmup_steps <= total_steps && min_lr >= 0) return;
-    throw UsageError{"WarmupCosine has warmup_steps ",
-                     warmup_steps,
-                     ", total_steps ",
-                     total_steps,
-                     " and min_lr ",
-                     min_lr,
-                     ". None may be negative, and total_steps is at least 1 and warmup_steps."};
+    throw UsageError("WarmupCosine has warmup_steps ", warmup_steps, ", total_steps ", total_steps,
+                     " and min_lr ", min_lr,
+                     ". None may be negative, and total_steps is at least 1 and warmup_steps.");
   }
 };
 

@@ -35,7 +35,7 @@ struct SgdRule {
   }
   void validate() const {
     require_in_range("momentum", momentum);
-    if (nesterov && momentum == 0) throw UsageError{"nesterov needs a momentum above 0."};
+    if (nesterov && momentum == 0) throw UsageError("nesterov needs a momentum above 0.");
   }
 
   [[nodiscard]] SHARDLIB_HOST_DEVICE Formula::Coefficients coefficients(GroupRates rates,

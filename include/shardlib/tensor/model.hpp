@@ -51,7 +51,7 @@ class ModelInfo {
 
   TensorInfo const& operator[](TensorId tensor) const {
     if (tensor.index >= tensors_.size()) {
-      throw UsageError{"this TensorId is not from this model. Use one that its `add` returned."};
+      throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
     }
     return tensors_[tensor.index];
   }
@@ -68,7 +68,7 @@ class ModelInfo {
  protected:
   TensorId declare(std::string name, Shape const& shape) {
     if (shape.numel() > Shape::max_elements - numel_) {
-      throw ShapeError{"with ", detail::quote(name), " the model has more than 2^59 elements."};
+      throw ShapeError("with ", detail::quote(name), " the model has more than 2^59 elements.");
     }
     TensorId const id{tensors_.size()};
     claim(name, id);
@@ -79,10 +79,10 @@ class ModelInfo {
 
  private:
   void claim(std::string const& name, TensorId tensor) {
-    if (name.empty()) throw UsageError{"a tensor's name is empty. Give it one."};
+    if (name.empty()) throw UsageError("a tensor's name is empty. Give it one.");
     if (!ids_.emplace(name, tensor).second) {
-      throw UsageError{"the model already has a tensor called ", detail::quote(name),
-                       ". Give each its own name, and use `tie` for a shared one."};
+      throw UsageError("the model already has a tensor called ", detail::quote(name),
+                       ". Give each its own name, and use `tie` for a shared one.");
     }
   }
 

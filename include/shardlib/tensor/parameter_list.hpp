@@ -46,8 +46,8 @@ class ParameterList {
     Box const box = holding.box.value_or(Box::whole(shape));
     Range const part = holding.part.value_or(Range{0, box.numel()});
     if (!box.fits_in(shape) || part.begin < 0 || part.size() < 0 || part.end > box.numel()) {
-      throw ShapeError{"elements ",         part,         " of the box ", box, " are outside ",
-                       detail::quote(name), " of shape ", shape,          '.'};
+      throw ShapeError("elements ", part, " of the box ", box, " are outside ", detail::quote(name),
+                       " of shape ", shape, '.');
     }
     if (!part.empty()) {
       Place::require_accessible(master, "the master of " + detail::quote(name));

@@ -41,7 +41,8 @@ struct Shard {
 /// rank holds none of it. The list and its addresses last as long as the source.
 ///
 /// After `begin_access(stream)`, work on that stream may read and write the shards. After a write,
-/// `end_write(stream)` refreshes whatever is derived from them. Both are collective.
+/// `end_write(stream)` refreshes whatever is derived from them. Both are collective. A reader makes
+/// no second call, but its work must end before the source is next used on another stream.
 template <class S>
 concept ShardSource = requires(S& source, StreamRef<typename S::Place> stream) {
   { source.shards() } -> std::convertible_to<std::span<Shard const>>;

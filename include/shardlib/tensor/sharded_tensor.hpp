@@ -111,15 +111,9 @@ class ShardedTensor {
     Index covered = 0;
     for (Index const count : host.all_gather("the layout of a tensor", held)) covered += count;
     if (covered != shape.numel()) {
-      throw ShapeError{"the boxes of ",
-                       detail::quote(name()),
-                       " hold ",
-                       covered,
-                       " elements, but ",
-                       shape,
-                       " has ",
-                       shape.numel(),
-                       ". The spec must be the same on every rank, and cover each element once."};
+      throw ShapeError("the boxes of ", detail::quote(name()), " hold ", covered, " elements, but ",
+                       shape, " has ", shape.numel(),
+                       ". The spec must be the same on every rank, and cover each element once.");
     }
   }
 
@@ -128,13 +122,8 @@ class ShardedTensor {
     Index held = 0;
     for (Box const& box : boxes_of(group_.rank())) {
       if (!box.fits_in(shape())) {
-        throw ShapeError{"the spec gives the box ",
-                         box,
-                         ", which is outside ",
-                         detail::quote(name()),
-                         " of shape ",
-                         shape(),
-                         '.'};
+        throw ShapeError("the spec gives the box ", box, ", which is outside ",
+                         detail::quote(name()), " of shape ", shape(), '.');
       }
       held += box.numel();
       local_.push_back({{}, box});
@@ -144,13 +133,8 @@ class ShardedTensor {
 
   void check_arrays(std::vector<std::span<T>> const& arrays) const {
     if (arrays.size() != local_.size()) {
-      throw ShapeError{"got ",
-                       arrays.size(),
-                       " arrays for ",
-                       detail::quote(name()),
-                       ". Give one for each of this rank's ",
-                       local_.size(),
-                       " boxes."};
+      throw ShapeError("got ", arrays.size(), " arrays for ", detail::quote(name()),
+                       ". Give one for each of this rank's ", local_.size(), " boxes.");
     }
     for (std::size_t i = 0; i < arrays.size(); ++i) {
       std::string const what = detail::concat("array ", i, " of ", detail::quote(name()));

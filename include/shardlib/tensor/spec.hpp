@@ -26,15 +26,8 @@ struct ChunkSpec {
     int const ndim = shape.ndim();
     if (ndim == 0 && dim == 0) return rank == 0 ? std::vector{box} : std::vector<Box>{};
     if (dim < -ndim || dim >= ndim) {
-      throw ShapeError{"ChunkSpec cannot cut dimension ",
-                       dim,
-                       " of the shape ",
-                       shape,
-                       ". Use one from ",
-                       -ndim,
-                       " to ",
-                       std::max(ndim - 1, 0),
-                       '.'};
+      throw ShapeError("ChunkSpec cannot cut dimension ", dim, " of the shape ", shape,
+                       ". Use one from ", -ndim, " to ", std::max(ndim - 1, 0), '.');
     }
     int const cut = dim < 0 ? dim + ndim : dim;
     Range const own = detail::chunk(shape[cut], detail::ceil_div<Index>(shape[cut], ranks), rank);

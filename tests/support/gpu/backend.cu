@@ -19,6 +19,8 @@ int device_count() {
 
 }  // namespace
 
+bool is_inside_backend() { return false; }
+
 // Each launch costs seconds of CUDA and NCCL start-up, so this back end tries few of them.
 
 std::vector<int> rank_counts() { return {1, 3}; }

@@ -24,7 +24,7 @@ class DescriptorSocket {
     Address const address{name};
     if (::bind(listener_.get(), address.get(), address.length) != 0 ||
         ::listen(listener_.get(), SOMAXCONN) != 0) {
-      throw SystemError{"cannot listen on the local socket ", name, ": ", errno_text(), '.'};
+      throw SystemError("cannot listen on the local socket ", name, ": ", errno_text(), '.');
     }
   }
 
@@ -90,12 +90,12 @@ class DescriptorSocket {
   };
 
   static SystemError too_many_files() {
-    return SystemError{"cannot receive shared memory: too many open files. Raise `ulimit -n`."};
+    return SystemError("cannot receive shared memory: too many open files. Raise `ulimit -n`.");
   }
 
   static Descriptor open_socket() {
     Descriptor socket{::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
-    if (!socket) throw SystemError{"cannot open a local socket: ", errno_text(), '.'};
+    if (!socket) throw SystemError("cannot open a local socket: ", errno_text(), '.');
     return socket;
   }
 

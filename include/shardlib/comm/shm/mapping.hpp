@@ -15,13 +15,13 @@ namespace shardlib::detail {
 /// gone when its last user is, however that user ends.
 inline Descriptor create_memory_file(std::size_t bytes) {
   if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
-    throw OutOfMemoryError{"ranks need ", describe_bytes(bytes),
+    throw OutOfMemoryError("ranks need ", describe_bytes(bytes),
                            " of shared memory, but the limit on file size allows ",
-                           describe_bytes(limit.rlim_cur), ". Raise `ulimit -f`, or use threads."};
+                           describe_bytes(limit.rlim_cur), ". Raise `ulimit -f`, or use threads.");
   }
   Descriptor file{::memfd_create("shardlib", MFD_CLOEXEC)};
   if (!file || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
-    throw SystemError{"cannot create shared memory: ", errno_text(), ". Use threads instead."};
+    throw SystemError("cannot create shared memory: ", errno_text(), ". Use threads instead.");
   }
   return file;
 }

@@ -17,7 +17,7 @@ namespace shardlib::detail {
 inline std::string random_job_name() {
   std::array<std::uint64_t, 2> words{};
   if (::getentropy(words.data(), sizeof(words)) != 0) {
-    throw SystemError{"cannot name the job: getentropy failed: ", errno_text(), '.'};
+    throw SystemError("cannot name the job: getentropy failed: ", errno_text(), '.');
   }
   return concat("shardlib-", words[0], '-', words[1]);
 }
@@ -35,7 +35,7 @@ class ProcessJob final : public Job {
         name_{std::move(name)},
         socket_{socket_name(rank)} {
     if (auto lock = lock_of(rank); ::fcntl(board_file_.get(), F_SETLK, &lock) != 0) {
-      throw SystemError{"cannot take the place of rank ", rank, ": ", errno_text(), '.'};
+      throw SystemError("cannot take the place of rank ", rank, ": ", errno_text(), '.');
     }
   }
 

@@ -1,0 +1,83 @@
+"""Runs clang-tidy on the programs of some build folders, and checks that it saw every file."""
+
+import argparse
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+# Other programs compile the same sources.
+REPEATS = ("fast_math_test", "model_test", "model_gpu_test", "train_gpt_cuda", "waits_test")
+INCLUDED_FILE = re.compile(r"^\.+ (.*)\n", re.MULTILINE)
+
+
+def clang_flags(command: str, stubs: Path) -> list[str]:
+    """The flags of a g++ or nvcc command that decide what the source means."""
+    compiler, *words = shlex.split(command)
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-H"]
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        if word.startswith(("-I", "-D")):
+            flags.append(word)
+        elif word.startswith("-isystem"):
+            flags += ["-isystem", word.removeprefix("-isystem").lstrip("=") or following]
+    if Path(compiler).name == "nvcc":
+        toolkit = Path(shutil.which(compiler) or compiler).resolve().parents[1]
+        flags += ["-xcuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"]
+        flags += [f"--cuda-path={toolkit}", "-isystem", f"{toolkit}/include/cccl"]
+        flags += ["-isystem", str(stubs)]
+    return flags
+
+
+def commands_in(folders: list[Path]) -> dict[Path, str]:
+    """By source. A source that several folders build is taken from the first."""
+    commands: dict[str, tuple[Path, str]] = {}
+    for folder in folders:
+        for entry in json.loads((folder / "compile_commands.json").read_text()):
+            if "/_deps/" in entry["file"] or any(f"/{n}.dir/" in entry["command"] for n in REPEATS):
+                continue
+            key = entry["file"].removeprefix(str(folder.resolve()))
+            commands.setdefault(key, (Path(entry["file"]), entry["command"]))
+    return dict(commands.values())
+
+
+def tidy(source: Path, flags: list[str]) -> tuple[bool, set[Path]]:
+    """Whether it passed, and the files that it read."""
+    began = time.monotonic()
+    command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT}/.clang-tidy", str(source)]
+    done = subprocess.run([*command, "--", *flags], capture_output=True, text=True, check=False)
+    faults = done.stdout + INCLUDED_FILE.sub("", done.stderr) if done.returncode else ""
+    print(f"{faults}{time.monotonic() - began:4.0f} s  {source}", flush=True)
+    read = {Path(name).resolve() for name in INCLUDED_FILE.findall(done.stderr)}
+    return done.returncode == 0, read | {source}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--only", default="", help="a pattern that the sources must match")
+    arguments = parser.parse_args()
+    commands = commands_in(arguments.folders)
+    sources = [source for source in commands if re.search(arguments.only, str(source))]
+    with tempfile.TemporaryDirectory() as stubs, ThreadPoolExecutor(arguments.jobs) as pool:
+        Path(stubs, "texture_fetch_functions.h").touch()  # clang wants it, and CUDA 13 dropped it
+        flags = [clang_flags(commands[source], Path(stubs)) for source in sources]
+        results = list(pool.map(tidy, sources, flags))
+
+    listing = ["git", "-C", str(ROOT), "ls-files", "*.hpp", "*.cpp", "*.cuh", "*.cu"]
+    unread = {ROOT / name for name in subprocess.check_output(listing, text=True).splitlines()}
+    unread = unread.difference(*(read for _, read in results))
+    if unread and not arguments.only:
+        sys.exit("clang-tidy saw no program that uses: " + " ".join(sorted(map(str, unread))))
+    sys.exit(0 if all(passed for passed, _ in results) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""Runs a workload's programs and peers one after another, and prints a table and a line of JSON."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Figures = dict[str, Any]
+Row = Sequence[str]
+
+PEERS = Path(__file__).parent / "peers"
+SIZES = {4 << 10: "4KiB", 1 << 20: "1MiB", 64 << 20: "64MiB"}
+OPERATIONS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+
+
+def output_of(command: Sequence[str | Path]) -> str:
+    print("== Running", " ".join(Path(word).name for word in command), file=sys.stderr, flush=True)
+    one_thread_on_loopback = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        command, env=os.environ | one_thread_on_loopback, capture_output=True, text=True, check=False
+    )
+    if done.returncode != 0:
+        sys.exit(f"{done.stdout}{done.stderr}\nThat ended with status {done.returncode}.")
+    return done.stdout
+
+
+@dataclass
+class Runner:
+    programs: Path
+    peer_python: Path | None
+
+    def benchmark(self, name: str, launcher: Sequence[str] = ()) -> dict[str, Figures]:
+        """The counters of a Google Benchmark program, by the name of the benchmark."""
+        text = output_of([*launcher, self.programs / f"{name}_bench", "--benchmark_format=json"])
+        runs = json.loads(text)["benchmarks"]
+        for run in runs:
+            if run.get("error_occurred"):
+                sys.exit(f"{run['name']} failed: {run['error_message']}")
+        return {run["name"].split("/iterations")[0]: run for run in runs}
+
+    def pytorch(self, script: str, *arguments: str) -> Figures:
+        assert self.peer_python is not None
+        command: list[str | Path] = [self.peer_python, "-B", PEERS / "launch.py", script, *arguments]
+        figures: Figures = json.loads(output_of(command).splitlines()[-1])
+        return figures
+
+
+def digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def ratio(peer: float, ours: float) -> str:
+    return f"{peer / ours:.2f}x"
+
+
+def step_figures(run: Figures) -> Figures:
+    return {"step_ms": run["median_ms"], "pss_mib": run["pss_mib"]}
+
+
+def step_table(rows: dict[str, Figures]) -> list[Row]:
+    peer = rows.get("FSDP2")
+    table: list[Row] = [("", "ms a step", "MiB a rank", "speed / FSDP2's")]
+    for name, row in rows.items():
+        memory = f"{row['pss_mib']:,.0f} PSS" if "pss_mib" in row else f"{row['peak_mib']:,.0f} peak"
+        speed = ratio(peer["step_ms"], row["step_ms"]) if peer else ""
+        table.append((name, digits(row["step_ms"]), memory, speed))
+    return table
+
+
+def step(runner: Runner) -> tuple[list[Row], Figures]:
+    runs = runner.benchmark("step")
+    ours, copying = step_figures(runs["default"]), step_figures(runs["copying_gather"])
+    rows = {"shardlib": ours, "shardlib, copying gather": copying}
+    figures = {**ours, "copying_gather": copying}
+    if runner.peer_python:
+        figures["fsdp2"] = rows["FSDP2"] = runner.pytorch("step", "fsdp2")
+        figures["ddp"] = rows["DDP"] = runner.pytorch("step", "ddp")
+    return step_table(rows), figures
+
+
+def gpt(runner: Runner) -> tuple[list[Row], Figures]:
+    rows = {"shardlib": step_figures(runner.benchmark("gpt")["default"])}
+    if runner.peer_python:
+        rows["FSDP2"] = runner.pytorch("gpt")
+    for row in rows.values():
+        row["tokens_per_s"] = 2 * 256 / row["step_ms"] * 1e3
+    rates = ["tokens a second", *(digits(row["tokens_per_s"]) for row in rows.values())]
+    table: list[Row] = [(*row, rate) for row, rate in zip(step_table(rows), rates, strict=True)]
+    return table, rows["shardlib"] | ({"fsdp2": rows["FSDP2"]} if runner.peer_python else {})
+
+
+def optimizer(runner: Runner) -> tuple[list[Row], Figures]:
+    ours = runner.benchmark("optimizer")["default"]["median_ms"]
+    figures = {"optimizer_ms": ours}
+    if not runner.peer_python:
+        return [("", "ms"), ("shardlib", digits(ours))], figures
+    peer = figures["pytorch"] = runner.pytorch("optimizer")
+    return [
+        ("", "ms", "speed / PyTorch's"),
+        ("shardlib", digits(ours), ratio(peer["optimizer_ms"], ours)),
+        ("PyTorch", digits(peer["optimizer_ms"]), ""),
+        *((f"  {part}", digits(peer[f"{part}_ms"]), "") for part in ("clip", "adamw", "cast")),
+    ], figures
+
+
+def collectives(runner: Runner) -> tuple[list[Row], Figures]:
+    runs = runner.benchmark("collectives")
+    times: dict[str, float] = {}
+    libraries = ["default", "adopted"]
+    if runner.peer_python:
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
+        loopback = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+        runs |= runner.benchmark("mpi", mpirun + loopback)
+        times = {f"gloo/{case}": ms for case, ms in runner.pytorch("collectives").items()}
+        libraries += ["open_mpi", "gloo"]
+    times |= {name: run["median_ms"] for name, run in runs.items()}
+
+    titles = ["shardlib", "adopted memory", "Open MPI", "gloo"][: len(libraries)]
+    table: list[Row] = [("microseconds", *titles, *(f"speed / {peer}'s" for peer in titles[2:]))]
+    figures: dict[str, Figures] = {library: {} for library in libraries}
+    for size, label in SIZES.items():
+        for operation in OPERATIONS:
+            row = [times[f"{library}/{operation}/{size}"] for library in libraries]
+            for library, ms in zip(libraries, row, strict=True):
+                figures[library][f"{operation}_{label}_ms"] = ms
+            ratios = [ratio(peer, row[0]) for peer in row[2:]]
+            table.append((f"{operation} {label}", *(digits(1e3 * ms) for ms in row), *ratios))
+    ours = figures.pop("default")
+    return table, ours | figures
+
+
+WORKLOADS: dict[str, Callable[[Runner], tuple[list[Row], Figures]]] = {
+    "step": step,
+    "collectives": collectives,
+    "optimizer": optimizer,
+    "gpt": gpt,
+}
+
+
+def print_table(table: list[Row]) -> None:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for name, *cells in table:
+        padded = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))
+        print(name.ljust(widths[0]), *padded, sep="   ")
+
+
+def rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: rounded(item) for key, item in value.items()}
+    return float(f"{value:.5g}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--programs", type=Path, required=True)
+    parser.add_argument("--peer-python", type=Path, help="without it, the peers do not run")
+    arguments = parser.parse_args()
+    table, figures = WORKLOADS[arguments.workload](Runner(arguments.programs, arguments.peer_python))
+    print_table(table)
+    print(json.dumps({"workload": arguments.workload, **rounded(figures)}))
+
+
+if __name__ == "__main__":
+    main()

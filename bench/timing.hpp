@@ -1,0 +1,66 @@
+#pragma once
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <functional>
+#include <string>
+#include <vector>
+
+// Runs Google Benchmark on every rank of a job at once. Iterations are fixed, so that the ranks
+// make the same calls, and only rank 0 reports.
+
+namespace bench {
+
+/// What timing needs of a job, whether it is shardlib's or MPI's.
+struct Ranks {
+  bool is_first;
+  std::function<void()> barrier;
+  std::function<double(double)> largest;
+};
+
+/// Times `work` once an iteration, from a barrier and after `prepare`, which is not timed. The
+/// counter `median_ms` is the slowest rank's median, leaving out the first `warmups`.
+template <class Work, class Prepare>
+void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work work,
+                   Prepare prepare) {
+  auto const once = [&] {
+    prepare();
+    ranks.barrier();
+    auto const start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
+  };
+  for (int i = 0; i < warmups; ++i) once();
+  std::vector<double> seconds;
+  seconds.reserve(static_cast<std::size_t>(state.max_iterations));
+  while (state.KeepRunning()) state.SetIterationTime(seconds.emplace_back(once()));
+  std::ranges::sort(seconds);
+  state.counters["median_ms"] = ranks.largest(1e3 * seconds[seconds.size() / 2]);
+}
+
+template <class Work>
+void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work work) {
+  time_together(state, ranks, warmups, work, [] {});
+}
+
+template <class Body>
+void add(std::string const& name, int iterations, Body body) {
+  benchmark::RegisterBenchmark(name.c_str(), body)
+      ->Iterations(iterations)
+      ->UseManualTime()
+      ->Unit(benchmark::kMillisecond);
+}
+
+inline void run_all(Ranks const& ranks) {
+  struct Silence final : benchmark::BenchmarkReporter {
+    bool ReportContext(Context const& /*context*/) override { return true; }
+    void ReportRuns(std::vector<Run> const& /*runs*/) override {}
+  } silence;
+  ranks.is_first ? benchmark::RunSpecifiedBenchmarks()
+                 : benchmark::RunSpecifiedBenchmarks(&silence);
+}
+
+}  // namespace bench

@@ -1,0 +1,82 @@
+# Shared by the `run` scripts: installs what is missing, and configures a build.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardlib
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+
+header_packages=(nlohmann-json3-dev libxxhash-dev doctest-dev libcli11-dev)
+build_packages=(g++ cmake ninja-build ccache python3 libdnnl-dev "${header_packages[@]}")
+
+say() { printf '== %s\n' "$*" >&2; }
+
+# Installs those of these Debian or Ubuntu packages that are missing. Elsewhere it lists them.
+need_packages() {
+  if ! command -v apt-get >/dev/null; then
+    say "This needs your system's equivalents of these Debian packages: $*"
+    return
+  fi
+  local missing=() package as_root=()
+  for package; do
+    dpkg-query -W -f='${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      say "As root, run: apt-get install ${missing[*]}"
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  say "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq >&2 || say "Some package lists could not be updated"
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# configure FOLDER [CMAKE_ARGUMENT...]. It prints only when something is wrong.
+configure() {
+  local folder=$1 generator=() log
+  shift
+  if [[ ! -f $folder/CMakeCache.txt ]] && command -v ninja >/dev/null; then generator=(-G Ninja); fi
+  log=$(cmake -S "$root" -B "$folder" "${generator[@]}" "$@") || { echo "$log" >&2; return 1; }
+}
+
+# build FOLDER [TARGET...]
+build() {
+  local folder=$1
+  shift
+  cmake --build "$folder" --parallel "$jobs" ${1:+--target} "$@" >&2
+}
+
+# pip_environment NAME REQUIREMENT...: sets `environment` to a cached one that has these.
+pip_environment() {
+  environment=$cache/$1
+  shift
+  [[ $(cat "$environment/requirements" 2>/dev/null) == "$*" ]] && return
+  need_packages python3-venv
+  say "Installing $* into $environment"
+  python3 -m venv --clear "$environment"
+  "$environment/bin/pip" install --quiet "$@" >&2
+  echo "$*" >"$environment/requirements"
+}
+
+# Sets `torch_python` to an interpreter with PyTorch and transformers: $SHARDLIB_PYTHON, or else a
+# cached one. conda-forge's CPU build is far smaller than PyPI's, so it is preferred.
+need_torch() {
+  local conda
+  conda=$(command -v micromamba mamba conda | head -n 1) || true
+  if [[ -n ${SHARDLIB_PYTHON:-} ]]; then
+    torch_python=$SHARDLIB_PYTHON
+  elif [[ -n $conda ]]; then
+    torch_python=$cache/torch/bin/python
+    "$torch_python" -c 'import torch, transformers' 2>/dev/null && return
+    say "Installing PyTorch into $cache/torch"
+    "$conda" create --quiet --yes --prefix "$cache/torch" --override-channels -c conda-forge \
+      python=3.12 pytorch-cpu=2.13 'transformers=5.*' safetensors numpy >&2
+  else
+    pip_environment torch-pip 'torch==2.13.*' 'transformers==5.*' safetensors numpy
+    torch_python=$environment/bin/python
+  fi
+}

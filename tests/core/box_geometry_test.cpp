@@ -1,0 +1,61 @@
+#include <shardlib/core/box_geometry.hpp>
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <iterator>
+#include <vector>
+
+#include "support/random_shapes.hpp"
+
+namespace {
+
+/// The tensor's positions that a box holds, found by testing every one.
+std::vector<sl::Index> positions_in(sl::Box const& box, sl::Shape const& shape) {
+  std::vector<sl::Index> found;
+  for (sl::Index position = 0; position < shape.numel(); ++position) {
+    bool inside = true;
+    sl::Index rest = position;
+    for (int dim = shape.ndim() - 1; dim >= 0; rest /= shape[dim--]) {
+      sl::Index const at = rest % shape[dim] - box.offsets[dim];
+      inside &= at >= 0 && at < box.sizes[dim];
+    }
+    if (inside) found.push_back(position);
+  }
+  return found;
+}
+
+}  // namespace
+
+TEST_CASE("parts, intersections and overlaps of random boxes match a count of their elements") {
+  test::RandomShapes random{1};
+  for (int round = 0; round < 3000; ++round) {
+    sl::Shape const shape = random.shape();
+    sl::Box const a = random.box_in(shape);
+    sl::Box const b = random.box_in(shape);
+    auto const in_a = positions_in(a, shape);
+    auto const in_b = positions_in(b, shape);
+
+    sl::Range const part = random.range_in(a.numel());
+    auto const pieces = sl::detail::boxes_of_part(a, part);
+    std::vector<sl::Index> in_pieces;
+    for (sl::Box const& piece : pieces) {
+      std::ranges::copy(positions_in(piece, shape), std::back_inserter(in_pieces));
+    }
+    CHECK(in_pieces == std::vector(in_a.begin() + part.begin, in_a.begin() + part.end));
+    CHECK(std::ssize(pieces) <= std::max(2 * shape.ndim() - 1, 1));
+    CHECK_FALSE(sl::detail::find_overlap(pieces));
+
+    std::vector<sl::Index> expected;
+    std::ranges::set_intersection(in_a, in_b, std::back_inserter(expected));
+    std::vector<sl::Index> through_a;
+    std::vector<sl::Index> through_b;
+    sl::detail::for_each_common_run(a, b, [&](sl::Index from_a, sl::Index from_b, sl::Index count) {
+      std::copy_n(in_a.begin() + from_a, count, std::back_inserter(through_a));
+      std::copy_n(in_b.begin() + from_b, count, std::back_inserter(through_b));
+    });
+    CHECK(through_a == expected);
+    CHECK(through_b == expected);
+    CHECK(sl::detail::find_overlap(std::vector{a, b}).has_value() == !expected.empty());
+  }
+}
