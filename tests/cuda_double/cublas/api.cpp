@@ -27,7 +27,7 @@ cublasStatus_t cublas_call(cublasHandle_t handle, Body body) {
   return context ? body(*call, *context) : CUBLAS_STATUS_NOT_INITIALIZED;
 }
 
-cublasStatus_t refuse(cublasStatus_t status, char const* reason) {
+cublasStatus_t refuse_call(cublasStatus_t status, char const* reason) {
   report(concat("cuBLAS: ", reason));
   return status;
 }
@@ -59,9 +59,10 @@ bool all_ranges(Gemm const& gemm, Test test) {
 cublasStatus_t enqueue(Process& process, cudaStream_t handle, Gemm const& gemm) {
   Memory& memory = process.memory;
   auto const stream = process.find_stream(handle);
-  if (!stream) return refuse(CUBLAS_STATUS_EXECUTION_FAILED, "the handle's stream is destroyed");
+  if (!stream)
+    return refuse_call(CUBLAS_STATUS_EXECUTION_FAILED, "the handle's stream is destroyed");
   if (!all_ranges(gemm, [&](auto data, auto bytes) { return memory.find(data, bytes); })) {
-    return refuse(CUBLAS_STATUS_EXECUTION_FAILED, "a matrix is not within one allocation");
+    return refuse_call(CUBLAS_STATUS_EXECUTION_FAILED, "a matrix is not within one allocation");
   }
   ++process.counters.launches;
   process.scheduler.enqueue_task(stream, [&memory, gemm] {
@@ -122,7 +123,8 @@ cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, std::s
     if (aligned && (bytes == 0 || process.memory.find(workspace, bytes) != nullptr)) {
       return CUBLAS_STATUS_SUCCESS;
     }
-    return refuse(CUBLAS_STATUS_INVALID_VALUE, "a workspace is device memory aligned to 256 bytes");
+    return refuse_call(CUBLAS_STATUS_INVALID_VALUE,
+                       "a workspace is device memory aligned to 256 bytes");
   });
 }
 
@@ -150,14 +152,15 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
               .beta = 0,
               .batches = batches};
     if (batches < 0 || !std::ranges::all_of(std::array{gemm.a, gemm.b, gemm.c}, has_valid_shape)) {
-      return refuse(CUBLAS_STATUS_INVALID_VALUE, "a negative size, or a short leading dimension");
+      return refuse_call(CUBLAS_STATUS_INVALID_VALUE,
+                         "a negative size, or a short leading dimension");
     }
     if (!has_supported_types(gemm, compute)) {
-      return refuse(CUBLAS_STATUS_NOT_SUPPORTED, "no product has this combination of types");
+      return refuse_call(CUBLAS_STATUS_NOT_SUPPORTED, "no product has this combination of types");
     }
     for (void const* const scalar : {alpha, beta}) {
       if (scalar != nullptr && !process.memory.is_device_address(scalar)) continue;
-      return refuse(CUBLAS_STATUS_INVALID_VALUE, "alpha and beta must be on the host");
+      return refuse_call(CUBLAS_STATUS_INVALID_VALUE, "alpha and beta must be on the host");
     }
     if (m == 0 || n == 0 || batches == 0) return CUBLAS_STATUS_SUCCESS;
     gemm.alpha = *static_cast<float const*>(alpha);
