@@ -18,10 +18,12 @@ endif()
 
 find_package(Threads REQUIRED)
 shardlib_require(nlohmann_json)
+shardlib_require_xxhash()
 
 add_library(shardlib INTERFACE)
 add_library(shardlib::shardlib ALIAS shardlib)
 target_include_directories(shardlib INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(shardlib SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
 target_compile_features(shardlib INTERFACE cxx_std_20)
 target_link_libraries(shardlib INTERFACE Threads::Threads nlohmann_json::nlohmann_json)
 

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,11 @@ def output_of(command: Sequence[str | Path]) -> str:
     print("== Running", " ".join(Path(word).name for word in command), file=sys.stderr, flush=True)
     one_thread_on_loopback = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
-        command, env=os.environ | one_thread_on_loopback, capture_output=True, text=True, check=False
+        command,
+        env=os.environ | one_thread_on_loopback,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if done.returncode != 0:
         sys.exit(f"{done.stdout}{done.stderr}\nThat ended with status {done.returncode}.")
@@ -45,7 +50,13 @@ class Runner:
 
     def pytorch(self, script: str, *arguments: str) -> Figures:
         assert self.peer_python is not None
-        command: list[str | Path] = [self.peer_python, "-B", PEERS / "launch.py", script, *arguments]
+        command: list[str | Path] = [
+            self.peer_python,
+            "-B",
+            PEERS / "launch.py",
+            script,
+            *arguments,
+        ]
         figures: Figures = json.loads(output_of(command).splitlines()[-1])
         return figures
 
@@ -66,7 +77,9 @@ def step_table(rows: dict[str, Figures]) -> list[Row]:
     peer = rows.get("FSDP2")
     table: list[Row] = [("", "ms a step", "MiB a rank", "speed / FSDP2's")]
     for name, row in rows.items():
-        memory = f"{row['pss_mib']:,.0f} PSS" if "pss_mib" in row else f"{row['peak_mib']:,.0f} peak"
+        memory = (
+            f"{row['pss_mib']:,.0f} PSS" if "pss_mib" in row else f"{row['peak_mib']:,.0f} peak"
+        )
         speed = ratio(peer["step_ms"], row["step_ms"]) if peer else ""
         table.append((name, digits(row["step_ms"]), memory, speed))
     return table
@@ -134,11 +147,35 @@ def collectives(runner: Runner) -> tuple[list[Row], Figures]:
     return table, ours | figures
 
 
+def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
+    # In the build folder, because the usual place for temporary files may be memory.
+    with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_FOLDER", runner.programs)) as folder:
+        os.environ["BENCH_FOLDER"] = folder
+        ours = {
+            f"{name}_ms": run["median_ms"] for name, run in runner.benchmark("checkpoint").items()
+        }
+        peer = runner.pytorch("checkpoint") if runner.peer_python else {}
+
+    def row(title: str, key: str, rival: float | None, whose: str) -> Row:
+        against = (digits(rival), whose, ratio(rival, ours[key])) if rival else ("", "", "")
+        return (title, digits(ours[key]), *against)
+
+    return [
+        ("", "shardlib, ms", "against, ms", "of", "speed"),
+        row("durable save", "save_ms", peer.get("save_ms"), "PyTorch"),
+        row("warm load", "load_ms", peer.get("load_ms"), "PyTorch"),
+        row("  with verify_first", "verified_load_ms", peer.get("load_ms"), "PyTorch"),
+        row("stall of a background save", "stall_ms", ours["copy_ms"], "one copy"),
+        row("rows to columns", "reshard_ms", ours["copy_ms"], "one copy"),
+    ], ours | ({"pytorch": peer} if peer else {})
+
+
 WORKLOADS: dict[str, Callable[[Runner], tuple[list[Row], Figures]]] = {
     "step": step,
     "collectives": collectives,
     "optimizer": optimizer,
     "gpt": gpt,
+    "checkpoint": checkpoint,
 }
 
 
@@ -161,7 +198,9 @@ def main() -> None:
     parser.add_argument("--programs", type=Path, required=True)
     parser.add_argument("--peer-python", type=Path, help="without it, the peers do not run")
     arguments = parser.parse_args()
-    table, figures = WORKLOADS[arguments.workload](Runner(arguments.programs, arguments.peer_python))
+    table, figures = WORKLOADS[arguments.workload](
+        Runner(arguments.programs, arguments.peer_python)
+    )
     print_table(table)
     print(json.dumps({"workload": arguments.workload, **rounded(figures)}))
 

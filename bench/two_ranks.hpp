@@ -24,6 +24,7 @@ inline double proportional_mib() {
 }
 
 /// A `main` that starts two processes and calls `add_benchmarks(Group<>&, Ranks const&)` in each.
+/// Whatever that returns lives until the benchmarks have run.
 template <class AddBenchmarks>
 int run_on_two_ranks(int argc, char** argv, AddBenchmarks add_benchmarks) try {
   benchmark::Initialize(&argc, argv);
@@ -32,8 +33,13 @@ int run_on_two_ranks(int argc, char** argv, AddBenchmarks add_benchmarks) try {
     Ranks const ranks{
         world.rank() == 0, [&] { world.barrier(); },
         [&](double value) { return std::ranges::max(world.host().all_gather("a figure", value)); }};
-    add_benchmarks(world, ranks);
-    run_all(ranks);
+    if constexpr (std::is_void_v<decltype(add_benchmarks(world, ranks))>) {
+      add_benchmarks(world, ranks);
+      run_all(ranks);
+    } else {
+      auto const kept = add_benchmarks(world, ranks);
+      run_all(ranks);
+    }
     std::cout.flush();
   });
   return 0;

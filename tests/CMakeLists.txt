@@ -8,16 +8,22 @@ set(host_suites
   core/shape_test.cpp
   device/host_memory_test.cpp
   kernels/simd_test.cpp
+  tensor/spec_test.cpp
   fsdp/plan_test.cpp
-  checkpoint/files_test.cpp)
+  checkpoint/files_test.cpp
+  checkpoint/manifest_test.cpp)
 # Suites that run unchanged on every back end.
 set(transport_suites comm/collectives_test.cpp)
 set(model_suites
   tensor/sharded_tensor_test.cpp
+  tensor/reshard_test.cpp
   fsdp/contract_test.cpp
   fsdp/training_test.cpp
   optim/optimizer_test.cpp
-  checkpoint/weights_test.cpp)
+  checkpoint/weights_test.cpp
+  checkpoint/save_test.cpp
+  checkpoint/views_test.cpp
+  checkpoint/run_test.cpp)
 
 # Builds `sources` as one file, so that they share the library's instantiations.
 function(add_suite name)
@@ -43,8 +49,10 @@ target_link_libraries(cpu_backend PUBLIC test_main)
 add_suite(host_test BACKEND test_main SOURCES ${host_suites})
 add_suite(transport_test BACKEND cpu_backend LABEL transport SOURCES ${transport_suites} comm/shm_test.cpp)
 add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites})
-if(NOT SHARDLIB_SANITIZE)  # sanitizers have their own operator new
-  target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
+if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
+  target_sources(model_test PRIVATE fsdp/allocation_test.cpp checkpoint/faults_test.cpp support/file_faults.cpp)
+  target_link_libraries(model_test PRIVATE ${CMAKE_DL_LIBS})
+  set_source_files_properties(support/file_faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 add_suite(fast_math_test BACKEND test_main SOURCES kernels/simd_test.cpp)
 target_compile_options(fast_math_test PRIVATE -ffast-math "SHELL:-O3")
@@ -90,6 +98,7 @@ if(NOT Python3_FOUND)
   return()
 endif()
 add_test(NAME layers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/checks/layers.py)
+add_test(NAME snippets COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/checks/snippets.py)
 
 if(SHARDLIB_BUILD_EXAMPLES)
   add_subdirectory(examples)

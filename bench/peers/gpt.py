@@ -8,7 +8,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 
 def measure() -> dict[str, float]:
-    model = GPT2LMHeadModel(GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False))
+    model = GPT2LMHeadModel(
+        GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+    )
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for unit in [*model.transformer.h, model]:
         fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))

@@ -8,10 +8,17 @@ from pathlib import Path
 
 
 def main() -> None:
-    command = [sys.executable, "-B", str(Path(__file__).with_name(f"{sys.argv[1]}.py")), *sys.argv[2:]]
+    command = [
+        sys.executable,
+        "-B",
+        str(Path(__file__).with_name(f"{sys.argv[1]}.py")),
+        *sys.argv[2:],
+    ]
     with tempfile.TemporaryDirectory() as folder:
         meeting = {"STORE_FILE": f"{folder}/store"}
-        ranks = [subprocess.Popen(command, env=os.environ | meeting | {"RANK": rank}) for rank in "01"]
+        ranks = [
+            subprocess.Popen(command, env=os.environ | meeting | {"RANK": rank}) for rank in "01"
+        ]
         failed = False
         while not failed and any(rank.returncode is None for rank in ranks):
             process, status = os.wait()

@@ -1,4 +1,3 @@
-shardlib_require(CLI11)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH examples_dir)
 cmake_path(GET CMAKE_CURRENT_BINARY_DIR PARENT_PATH programs_dir)
 
@@ -14,6 +13,7 @@ add_library(gpt_common STATIC
   model/config.cpp
   model/folder.cpp
   model/tensors.cpp
+  train/checkpoints.cpp
   train/loop.cpp
   train/sampling.cpp)
 set_target_properties(gpt_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

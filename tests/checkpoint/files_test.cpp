@@ -1,5 +1,5 @@
-#include <shardlib/checkpoint/safetensors_writer.hpp>
-#include <shardlib/checkpoint/weight_files.hpp>
+#include <shardlib/checkpoint/format/safetensors_writer.hpp>
+#include <shardlib/checkpoint/tensor_files.hpp>
 
 #include <sys/stat.h>
 
@@ -18,20 +18,20 @@ using sl::DType;
 using sl::detail::File;
 
 template <class T>
-std::vector<T> read_all(sl::WeightFiles const& files, std::string_view name) {
+std::vector<T> read_all(sl::TensorFiles const& files, std::string_view name) {
   std::vector<T> values(files.at(name).shape.numel());
   files.read(name, {0, std::ssize(values)}, std::span{values});
   return values;
 }
 
 void check_refused(fs::path const& path, std::initializer_list<std::string_view> parts) {
-  check_throws<sl::FileError>([&] { sl::WeightFiles const files{path}; }, parts);
+  check_throws<sl::FileError>([&] { sl::TensorFiles const files{path}; }, parts);
 }
 
 /// A folder, and short ways to try one file in it.
 struct Files : ScratchFolder {
-  [[nodiscard]] sl::WeightFiles open(std::string const& content) const {
-    return sl::WeightFiles{put(path() / weights_file, content)};
+  [[nodiscard]] sl::TensorFiles open(std::string const& content) const {
+    return sl::TensorFiles{put(path() / weights_file, content)};
   }
   void refuses(std::string const& content, std::initializer_list<std::string_view> parts) const {
     check_refused(put(path() / weights_file, content), parts);
@@ -63,12 +63,14 @@ TEST_CASE_FIXTURE(Files, "metadata may be absent, empty or null, but holds only 
   refuses(safetensors(R"({"__metadata__":{"step":1}})"), {"__metadata__", "strings"});
 }
 
-TEST_CASE_FIXTURE(Files, "dtypes that the library lacks are listed, and harm no other tensor") {
+TEST_CASE_FIXTURE(Files, "dtypes that the library lacks are read as their bits") {
   auto const files = open(file_with({{"a", "F8_E4M3", "[3]", "abc"},
                                      {"b", "F4", "[2,3]", "abc"},
                                      {"c", "F6_E2M3", "[4]", "abc"},
                                      scalar("d", 7)}));
-  CHECK(!files.at("a").dtype);
+  CHECK(files.at("b").format_shape == sl::Shape{2, 3});
+  for (char const* const name : {"a", "b", "c"})
+    CHECK(raw(read_all<std::uint8_t>(files, name)) == "abc");
   CHECK(read_all<float>(files, "d") == std::vector{7.0F});
   check_throws<sl::FileError>([&] { read_all<float>(files, "a"); }, {"'a'", "F8_E4M3"});
   refuses(file_with({{"b", "F4", "[3]", "a"}}), {"'b'", "no whole number"});
@@ -109,7 +111,7 @@ TEST_CASE_FIXTURE(Files, "limits are named") {
 
 TEST_CASE_FIXTURE(Files, "what is not a safetensors file gets a hint") {
   check_refused(path() / "absent", {"absent", "No such file"});
-  check_refused(path(), {"neither", weights_file});
+  check_refused(path(), {"no safetensors file"});
   check_refused(put(path() / "pytorch_model.bin", "PK\3\4abcdefgh"), {"torch.save"});
   check_refused(path(), {"pytorch_model.bin", "save_pretrained"});
   REQUIRE(::mkfifo((path() / "pipe").c_str(), 0600) == 0);
@@ -117,12 +119,21 @@ TEST_CASE_FIXTURE(Files, "what is not a safetensors file gets a hint") {
   refuses("version https://git-lfs.github.com/spec/v1\noid sha256:00\n", {"git lfs pull"});
 }
 
-TEST_CASE_FIXTURE(Files, "a lone file may have any name") {
+TEST_CASE_FIXTURE(Files, "a folder needs no index") {
   put(path() / "._a.safetensors", "what macOS leaves");
   put(path() / "a.safetensors", file_with({scalar("a", 1)}));
-  CHECK(sl::WeightFiles{path()}.find("a") != nullptr);
+  CHECK(sl::TensorFiles{path()}.find("a") != nullptr);
   put(path() / "b.safetensors", file_with({scalar("b", 1)}));
-  check_refused(path(), {"'a.safetensors'", "'b.safetensors'", index_file});
+  CHECK(sl::TensorFiles{path()}.tensors().size() == 2);
+  put(path() / weights_file, file_with({scalar("c", 1)}));
+  CHECK(sl::TensorFiles{path()}.tensors().size() == 1);
+  CHECK(sl::TensorFiles{path(), {.every_file = true}}.tensors().size() == 3);
+  fs::remove(path() / weights_file);
+  put(path() / "c.safetensors", file_with({scalar("b", 2)}));
+  check_refused(path(), {"b.safetensors", "c.safetensors", "both hold"});
+  fs::remove(path() / "c.safetensors");
+  put(path() / "model-00001-of-00002.safetensors", file_with({scalar("d", 1)}));
+  check_refused(path(), {"model-00002-of-00002.safetensors", "missing"});
 }
 
 TEST_CASE_FIXTURE(Files, "the index decides which file supplies each tensor") {
@@ -135,7 +146,7 @@ TEST_CASE_FIXTURE(Files, "the index decides which file supplies each tensor") {
   for (std::string const start : {"", "\xef\xbb\xbf\r\n"}) {
     put(folder / index_file,
         start + index_with("\"a\":\"1.safetensors\",\r\n\"b\":\"2.safetensors\""));
-    sl::WeightFiles const files{folder};
+    sl::TensorFiles const files{folder};
     CHECK(files.tensors().size() == 2);
     CHECK(read_all<float>(files, "a")[0] == 1);
     CHECK(read_all<float>(files, "b")[0] == 2);
@@ -155,14 +166,46 @@ TEST_CASE_FIXTURE(Files, "the index decides which file supplies each tensor") {
   refuses_index("\n,", "line 2, column 1");
 }
 
-TEST_CASE_FIXTURE(Files, "ranges are read in pieces, checked, and safe from a cut") {
+TEST_CASE_FIXTURE(Files, "pieces with PyTorch's offsets make up whole tensors") {
+  auto const put_piece = [&](int number, std::string const& dtype, int column,
+                             std::string const& data) {
+    std::string const offsets = R"({\"a\":{\"saved_offsets\":[0,)" + std::to_string(column) + "]}}";
+    put(path() / ("shard-0000" + std::to_string(number) + "-model-00001-of-00001.safetensors"),
+        safetensors(R"({"__metadata__":{"DCP_SHARDING_INFO":")" + offsets + R"("},)" +
+                        entry("a", dtype, "[2,2]", 0, 4) + '}',
+                    data));
+  };
+  put_piece(1, "F8_E5M2", 0, "abef");
+  put_piece(2, "F8_E5M2", 2, "cdgh");
+  sl::TensorFiles const files{path()};
+  CHECK(files.at("a").shape == sl::Shape{2, 4});
+  CHECK(raw(read_all<std::uint8_t>(files, "a")) == "abcdefgh");
+  put_piece(2, "F8_E5M2", 3, "cdgh");
+  check_refused(path(), {"lack some elements", "'a'"});
+  put_piece(2, "U8", 2, "cdgh");
+  check_refused(path(), {"shard-00002", "U8", "F8_E5M2"});
+}
+
+TEST_CASE_FIXTURE(Files, "more files than stay open are read, unless one is replaced") {
+  for (int i = 100; i < 200; ++i) {
+    put(path() / (std::to_string(i) + ".safetensors"),
+        file_with({scalar(std::to_string(i), static_cast<float>(i))}));
+  }
+  sl::TensorFiles const files{path()};
+  for (int i = 100; i < 200; ++i)
+    CHECK(read_all<float>(files, std::to_string(i))[0] == static_cast<float>(i));
+  fs::rename(put(path() / "new", file_with({scalar("100", 0)})), path() / "100.safetensors");
+  check_throws<sl::FileError>([&] { read_all<float>(files, "100"); }, {"was replaced"});
+}
+
+TEST_CASE_FIXTURE(Files, "ranges are checked, and safe from a cut") {
   std::vector<float> values(24);
   std::iota(values.begin(), values.end(), 0.0F);
   auto const files = open(file_with({{"a", "F32", "[4,6]", raw(values)}}));
   std::vector<float> same(20);
   std::vector<sl::bf16> narrow(20);
-  files.read("a", {3, 23}, std::span{same}, 7 * sizeof(float));
-  files.read("a", {3, 23}, std::span{narrow}, 7 * sizeof(float));
+  files.read("a", {3, 23}, std::span{same});
+  files.read("a", {3, 23}, std::span{narrow});
   CHECK(std::ranges::equal(same, std::span{values}.subspan(3, 20)));
   CHECK(std::equal(same.begin(), same.end(), narrow.begin()));
   for (sl::Range const range : {sl::Range{5, 25}, {-1, 19}, {0, 19}, {20, 0}}) {
@@ -231,7 +274,7 @@ TEST_CASE_FIXTURE(Files, "offsets pass 32 bits") {
   sl::detail::write_elements(File::open_to_write(path() / weights_file), layout.tensors[0],
                              half_way, DType::float32, &value, 64);
   value = 0;
-  sl::WeightFiles{path()}.read("a", half_way, std::span{&value, 1});
+  sl::TensorFiles{path()}.read("a", half_way, std::span{&value, 1});
   CHECK(value == 5);
 }
 
@@ -251,7 +294,7 @@ TEST_CASE_FIXTURE(Files, "a cut file is refused, and a mutated one is refused or
           round % 4 == 0 ? static_cast<char>(random()) : syntax[random() % syntax.size()];
       content[random() % content.size()] = byte;
     }
-    std::optional<sl::WeightFiles> files;
+    std::optional<sl::TensorFiles> files;
     try {
       files = open(content);
     } catch (sl::FileError const& error) {

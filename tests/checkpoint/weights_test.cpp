@@ -1,4 +1,5 @@
-#include <shardlib/checkpoint/weights.hpp>
+#include <shardlib/checkpoint/export.hpp>
+#include <shardlib/checkpoint/load.hpp>
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/tensor/create.hpp>
 
@@ -81,7 +82,7 @@ struct OldExport : ScratchFolder {
 };
 
 TEST_CASE_FIXTURE(ScratchFolder, "a load reaches the engine, and every sharding exports the same") {
-  sl::WeightFiles const files{put(path() / "in.safetensors", file_with(model_items()))};
+  sl::TensorFiles const files{put(path() / "in.safetensors", file_with(model_items()))};
   std::string data;
   for (Item const& item : model_items()) data += item.data;
   fs::path const out = path() / "new/parents/";
@@ -89,17 +90,17 @@ TEST_CASE_FIXTURE(ScratchFolder, "a load reaches the engine, and every sharding 
     for (auto const strategy : {sl::Strategy::full_shard, sl::Strategy::no_shard}) {
       Sharded model = make_model(group, strategy);
       CHECK(computes_with(model, std::vector(250, 1.0F)));
-      sl::load_weights(group, model, files, {.staging_bytes = seven_floats});
+      sl::load(group, files, model, {.staging_bytes = seven_floats});
       CHECK(computes_with(model, counting(250)));
       std::string const previous = content_of(out / weights_file);
-      sl::export_weights(group, model, out, {.staging_bytes = seven_floats});
+      sl::export_weights(group, out, model, {.staging_bytes = seven_floats});
       std::string const exported = content_of(out / weights_file);
       CHECK(exported.ends_with(data));
       CHECK((previous.empty() || exported == previous));
     }
   });
   CHECK(snapshot(out).size() == 1);
-  CHECK(sl::WeightFiles{out}.at("h.empty").shape == sl::Shape{0, 8});
+  CHECK(sl::TensorFiles{out}.at("h.empty").shape == sl::Shape{0, 8});
 }
 
 TEST_CASE_FIXTURE(ScratchFolder, "column shards load and export on another stream, and cast") {
@@ -107,8 +108,8 @@ TEST_CASE_FIXTURE(ScratchFolder, "column shards load and export on another strea
   on_ranks(3, [&](Group& group) {
     Place::Stream const stream;
     auto tensor = sl::zeros<sl::fp16>(group, sl::ChunkSpec{.dim = 1}, {4, 5}, {.name = "a"});
-    sl::load_weights(group, tensor, sl::WeightFiles{path() / "in"}, {}, stream);
-    sl::export_weights(group, tensor, path(), {.dtype = sl::DType::float32}, stream);
+    sl::load({group, stream}, path() / "in", tensor);
+    sl::export_weights({group, stream}, path(), sl::cast_to(sl::DType::float32, tensor));
     CHECK(content_of(path() / weights_file).ends_with(raw(counting(20))));
   });
 }
@@ -116,28 +117,28 @@ TEST_CASE_FIXTURE(ScratchFolder, "column shards load and export on another strea
 TEST_CASE_FIXTURE(ScratchFolder, "a file that does not fit is refused before any write") {
   auto items = model_items();
   items[3].shape = "[5,50]";
-  sl::WeightFiles const transposed{put(path() / "shape", file_with(items))};
+  sl::TensorFiles const transposed{put(path() / "shape", file_with(items))};
   items[3] = {"wte", "I32", "[50,5]", items[3].data};
-  sl::WeightFiles const integers{put(path() / "dtype", file_with(items))};
+  sl::TensorFiles const integers{put(path() / "dtype", file_with(items))};
   items[0].name = "h.bais";
-  sl::WeightFiles const misspelt{put(path() / "names", file_with(items))};
+  sl::TensorFiles const misspelt{put(path() / "names", file_with(items))};
   auto head = counting(250);
   head[249] = 0;
-  sl::WeightFiles const untied{
+  sl::TensorFiles const untied{
       put(path() / "tied", model_file_and({"head", "F32", "[50,5]", raw(head)}))};
-  sl::WeightFiles const sound{put(path() / "sound", file_with(model_items()))};
-  sl::WeightFiles const cut{put(path() / "cut", file_with(model_items()))};
+  sl::TensorFiles const sound{put(path() / "sound", file_with(model_items()))};
+  sl::TensorFiles const cut{put(path() / "cut", file_with(model_items()))};
   fs::resize_file(cut.path(), fs::file_size(cut.path()) - 1);
   on_ranks(3, [&](Group& group) {
     Sharded model = make_model(group);
-    auto const load = [&](sl::WeightFiles const& files) {
-      return [&] { sl::load_weights(group, model, files); };
+    auto const load = [&](sl::TensorFiles const& files) {
+      return [&] { sl::load(group, files, model); };
     };
     check_throws<sl::ShapeError>(load(transposed), {"'wte'", "[5, 50]", "[50, 5]"});
     check_throws<sl::FileError>(load(integers), {"'wte'", "I32"});
     check_throws<sl::FileError>(load(misspelt), {"missing 'h.bias'", "unexpected 'h.bais'"});
     check_throws<sl::FileError>(load(untied), {"'head' and 'wte'", "element 249"});
-    check_throws<sl::FileError>(load(group.rank() == 2 ? cut : sound), {"rank 2", "cut short"});
+    check_throws<sl::FileError>(load(group.rank() == 1 ? cut : sound), {"rank 1", "cut short"});
     for (sl::Shard const& shard : model.shards()) {
       auto const held = download(group, static_cast<float const*>(shard.data), shard.part.size());
       CHECK(held == std::vector(held.size(), 1.0F));
@@ -161,16 +162,16 @@ TEST_CASE_FIXTURE(ScratchFolder, "names are mapped and dropped, and any tied nam
   };
   once_on_ranks(2, [&](Group& group) {
     Sharded model = make_model(group);
-    sl::load_weights(group, model, sl::WeightFiles{path()}, {.rename = strip});
-    sl::export_weights(group, model, path(), {.dtype = sl::DType::bfloat16, .aliases = true});
-    sl::WeightFiles const both{path()};
+    sl::load(group, sl::TensorFiles{path()}, model, {.rename = strip});
+    sl::export_weights(group, path(), sl::cast_to(sl::DType::bfloat16, model), {.aliases = true});
+    sl::TensorFiles const both{path()};
     CHECK(both.at("head").dtype == sl::DType::bfloat16);
     Sharded fresh = make_model(group);
-    sl::load_weights(group, fresh, both);
+    sl::load(group, both, fresh);
     CHECK(computes_with(fresh, counting(250)));
-    sl::export_weights(group, model, path(), {.rename = prefix});
+    sl::export_weights(group, path(), sl::renamed(model, prefix));
   });
-  sl::WeightFiles const renamed{path()};
+  sl::TensorFiles const renamed{path()};
   CHECK(renamed.tensors().size() == 3);
   CHECK(renamed.find("_wte") != nullptr);
 }
@@ -184,7 +185,7 @@ TEST_CASE_FIXTURE(OldExport, "an export replaces the old one and leftovers, and 
   once_on_ranks(2, [&](Group& group) {
     auto tensor = ones(group);
     fs::path const folder = group.rank() == 0 ? elsewhere.path() / "link" : path() / ".";
-    sl::export_weights(group, tensor, folder, options);
+    sl::export_weights(group, folder, tensor, options);
   });
   Snapshot after = snapshot(path());
   CHECK(after.erase(weights_file) == 1);
@@ -202,25 +203,28 @@ TEST_CASE_FIXTURE(OldExport, "a failed export leaves the folder as it was") {
     auto tensor = ones(group);
     auto const to = [&](fs::path const& folder, sl::ExportOptions const& chosen) {
       return
-          [&group, &tensor, folder, chosen] { sl::export_weights(group, tensor, folder, chosen); };
+          [&group, &tensor, folder, chosen] { sl::export_weights(group, folder, tensor, chosen); };
     };
     check_throws<sl::FileError>(to(is_odd ? elsewhere.path() : path(), options),
                                 {"rank 2", "same folder"});
     check_throws<sl::FileError>(to(is_odd ? path() : path() / "a/b", options), {"same folder"});
+    auto const as = [&](sl::Rename const& rename) {
+      return [&, rename] { sl::export_weights(group, path(), sl::renamed(tensor, rename)); };
+    };
     auto const throwing = [&](std::string const& name) -> Name {
       return is_odd ? throw std::runtime_error{"no such name"} : name;
     };
-    check_throws<sl::RankError>(to(path(), {.rename = throwing}), {"rank 2", "no such name"});
+    check_throws<sl::RankError>(as(throwing), {"rank 2", "no such name"});
     check_throws<sl::MismatchError>(to(path(), is_odd ? options : sl::ExportOptions{}), {"config"});
     auto const differing = [&](std::string const& name) { return is_odd ? "b" : name; };
-    check_throws<sl::MismatchError>(to(path(), {.rename = differing}), {"'a'", "'b'"});
+    check_throws<sl::MismatchError>(as(differing), {"'a'", "'b'"});
     for (char const* const name : {"../x", "", ".", weights_file, index_file}) {
       check_throws<sl::UsageError>(to(path(), {.files = {{name, "x"}}}), {"side file"});
     }
     for (char const* const name : {"__metadata__", "\xff"}) {
-      check_throws<sl::UsageError>(to(path(), {.rename = [&](auto&) { return name; }}), {name});
+      check_throws<sl::UsageError>(as([&](auto&) { return name; }), {sl::printable(name)});
     }
-    check_throws<sl::UsageError>(to(path(), {.dtype = sl::DType::int8}), {"int8"});
+    check_throws<sl::UsageError>([&] { sl::cast_to(sl::DType::int8, tensor); }, {"int8"});
 
     rlimit const low{1000, usual.rlim_max};
     if (is_odd) ::setrlimit(RLIMIT_FSIZE, &low);
@@ -254,9 +258,9 @@ TEST_CASE_FIXTURE(ScratchFolder, "an index can have only weight files of its fol
       index_with(R"("a":"link/a.safetensors","b":"notes.txt","c":"./model.safetensors")"));
   once_on_ranks(1, [&](Group& group) {
     auto tensor = ones(group);
-    sl::export_weights(group, tensor, folder);
+    sl::export_weights(group, folder, tensor);
   });
-  CHECK(sl::WeightFiles{folder}.tensors().size() == 1);
+  CHECK(sl::TensorFiles{folder}.tensors().size() == 1);
   CHECK(content_of(folder / "notes.txt") == "kept");
   CHECK(content_of(path() / "outside/a.safetensors") == "kept");
 }
@@ -265,7 +269,7 @@ TEST_CASE_FIXTURE(ScratchFolder, "an export from a group that lacks some shards 
   once_on_ranks(2, [&](Group& group) {
     auto tensor = ones(group);
     auto const alone = group.split(group.rank());
-    check_throws<sl::ShapeError>([&] { sl::export_weights(*alone, tensor, path()); },
+    check_throws<sl::ShapeError>([&] { sl::export_weights(*alone, path(), tensor); },
                                  {"'a'", "150", "300"});
   });
   CHECK(fs::is_empty(path()));

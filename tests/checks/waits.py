@@ -19,7 +19,8 @@ SWITCH = """#pragma once
 struct WaitSite {
   static inline thread_local int dropping = 0;
   int is_dropped;
-  explicit WaitSite(char const* site) : is_dropped{!std::strcmp(site, std::getenv("DROPPED_WAIT"))} {
+  explicit WaitSite(char const* site)
+      : is_dropped{!std::strcmp(site, std::getenv("DROPPED_WAIT"))} {
     dropping += is_dropped;
   }
   ~WaitSite() { dropping -= is_dropped; }

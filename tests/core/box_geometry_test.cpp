@@ -1,4 +1,4 @@
-#include <shardlib/core/box_geometry.hpp>
+#include <shardlib/core/box_index.hpp>
 
 #include <doctest/doctest.h>
 
@@ -44,7 +44,10 @@ TEST_CASE("parts, intersections and overlaps of random boxes match a count of th
     }
     CHECK(in_pieces == std::vector(in_a.begin() + part.begin, in_a.begin() + part.end));
     CHECK(std::ssize(pieces) <= std::max(2 * shape.ndim() - 1, 1));
-    CHECK_FALSE(sl::detail::find_overlap(pieces));
+    CHECK_FALSE(sl::detail::BoxIndex{pieces}.find_overlap());
+    std::uint64_t marks = 0;
+    for (sl::Box const& piece : pieces) marks += sl::detail::tiling_mark(piece);
+    CHECK((marks == sl::detail::tiling_mark(a)) == (part.size() == a.numel()));
 
     std::vector<sl::Index> expected;
     std::ranges::set_intersection(in_a, in_b, std::back_inserter(expected));
@@ -56,6 +59,8 @@ TEST_CASE("parts, intersections and overlaps of random boxes match a count of th
     });
     CHECK(through_a == expected);
     CHECK(through_b == expected);
-    CHECK(sl::detail::find_overlap(std::vector{a, b}).has_value() == !expected.empty());
+    CHECK(sl::detail::BoxIndex{{a, b}}.find_overlap().has_value() == !expected.empty());
+    if (a.numel() > 0)
+      CHECK((sl::detail::tiling_mark(a) == sl::detail::tiling_mark(b)) == (a == b));
   }
 }

@@ -44,7 +44,6 @@ add_executable(cuda_double_test
   self_test/harness.cpp
   self_test/memory_test.cpp
   self_test/streams_test.cpp)
-set_target_properties(cuda_double_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(cuda_double_test PRIVATE cuda_double doctest::doctest)
 
 foreach(target cuda_double cuda_double_test)

@@ -8,11 +8,11 @@ endif()
 # examples/ is added after this folder, so only a generator expression can ask for its targets.
 function(add_trainer_tests program label)
   set(exists $<TARGET_EXISTS:${program}>)
-  foreach(suite bad_input same_bits training)
+  foreach(suite bad_input resume same_bits training)
     add_test(NAME ${program}.${suite} COMMAND Python3::Interpreter -B -m unittest ${suite}_test
              WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
     set_tests_properties(${program}.${suite} PROPERTIES
-      ENVIRONMENT TRAINER=$<${exists}:$<TARGET_FILE:${program}>>
+      ENVIRONMENT "TRAINER=$<${exists}:$<TARGET_FILE:${program}>>;CKPT=$<TARGET_FILE:shardlib-ckpt>"
       DISABLED $<NOT:${exists}> LABELS ${label} TIMEOUT 600)
   endforeach()
 endfunction()

@@ -57,4 +57,6 @@ class Repeatable(TrainerCase):
             self.train(*flags)
             for step, reference in zip(self.steps(), expected, strict=True):
                 for key in ("loss", "grad_norm"):
-                    self.assertAlmostEqual(step[key] / reference[key], 1, delta=tolerance, msg=flags)
+                    self.assertAlmostEqual(
+                        step[key] / reference[key], 1, delta=tolerance, msg=flags
+                    )

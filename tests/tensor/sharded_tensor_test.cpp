@@ -1,51 +1,17 @@
 #include <shardlib/tensor/create.hpp>
-#include <shardlib/tensor/shard_io.hpp>
 
-#include <numeric>
+#include <sstream>
 #include <vector>
 
-#include "support/harness.hpp"
+#include "support/layouts.hpp"
 
 namespace {
 
+using test::check_holds_positions;
+using test::for_each_element;
 using test::Group;
 using test::Index;
-
-/// Deals rows to ranks in turn, so a rank has several boxes or none.
-struct DealRows {
-  [[nodiscard]] std::vector<sl::Box> boxes(sl::Shape const& shape, int rank, int ranks) const {
-    std::vector<sl::Box> own;
-    for (Index row = rank; row < shape[0]; row += ranks) own.push_back({{row, 0}, {1, shape[1]}});
-    return own;
-  }
-};
-
-struct Position {
-  SHARDLIB_HOST_DEVICE Index operator()(sl::RandomKey /*key*/, Index i) const { return i; }
-};
-
-/// Calls `visit(position in the tensor, value)` for each element that this rank holds.
-template <class T, class Spec, class Visit>
-void for_each_element(sl::ShardedTensor<T, Spec, test::Place> const& tensor, Visit visit) {
-  for (sl::Shard const& shard : tensor.shards()) {
-    sl::detail::read_shard(tensor.group(), shard, tensor.group().stream(),
-                           [&](sl::Range run, void const* data) {
-                             for (Index i = 0; i < run.size(); ++i)
-                               visit(run.begin + i, static_cast<T const*>(data)[i]);
-                           });
-  }
-}
-
-template <class Tensor>
-void check_holds_positions(Tensor const& tensor) {
-  Index held = 0;
-  for_each_element(tensor, [&](Index position, Index value) {
-    CHECK(value == position);
-    ++held;
-  });
-  auto const all = tensor.group().host().all_gather("a test", held);
-  CHECK(std::accumulate(all.begin(), all.end(), Index{0}) == tensor.shape().numel());
-}
+using test::Position;
 
 }  // namespace
 
@@ -56,8 +22,8 @@ TEST_CASE("a sharded tensor holds each element once, whatever its shape and spec
       check_holds_positions(Chunked{world, {}, shape, Position{}});
     }
     check_holds_positions(Chunked{world, {.dim = -2}, {5, 3, 4}, Position{}, {.shared = true}});
-    check_holds_positions(
-        sl::ShardedTensor<Index, DealRows, test::Place>{world, {}, {3, 70}, Position{}});
+    check_holds_positions(sl::create<Index>(world, test::BlockCyclic{2}, {5, 70}, Position{}));
+    check_holds_positions(sl::create<Index>(world, sl::ReplicatedSpec{}, {3, 2}, Position{}));
 
     auto const check_filled = [](auto const& tensor, auto expected) {
       for_each_element(tensor, [&](Index, auto value) { CHECK(value == expected); });
@@ -66,6 +32,8 @@ TEST_CASE("a sharded tensor holds each element once, whatever its shape and spec
     check_filled(sl::zeros<float>(world, sl::ChunkSpec{}, {10, 20}), 0.0F);
     check_filled(sl::full<Index>(world, sl::ChunkSpec{}, {7}, (Index{1} << 60) + 1),
                  (Index{1} << 60) + 1);
+    check_filled(sl::ones<bool>(world, sl::ChunkSpec{}, {9}), true);
+    check_filled(sl::full<double>(world, sl::ReplicatedSpec{}, {}, 0.1), 0.1);
     CHECK(sl::empty<float>(world, sl::ChunkSpec{}, {10, 20}).boxes_of(0).front().sizes[1] == 20);
   });
 }
@@ -107,8 +75,86 @@ TEST_CASE("a tensor adopts the caller's memory, and bad layouts fail on every ra
         {"seed 7", "seed 8"});
     check_throws<sl::ShapeError>([&] { sl::zeros<float>(world, sl::ChunkSpec{2}, {5, 3}); },
                                  {"dimension 2", "-2 to 1"});
-    check_throws<sl::ShapeError>(
+    check_throws<sl::MismatchError>(
         [&] { sl::zeros<float>(world, sl::ChunkSpec{world.rank()}, {5, 3}); },
-        {"hold 14 elements", "has 15"});
+        {"dimension 0", "dimension 1"});
+    auto const zeros = [&](auto const& spec, sl::Shape const& shape) {
+      return [&world, spec, shape] { sl::zeros<float>(world, spec, shape); };
+    };
+    sl::EnumerableSpec const halves{{{{0, 0}, {2, 3}}, 0}, {{{2, 0}, {2, 3}}, 1}};
+    zeros(halves, {4, 3})();
+    check_throws<sl::ShapeError>(zeros(halves, {5, 3}), {"hold 12 elements", "has 15"});
+    check_throws<sl::ShapeError>(zeros(halves, {3, 3}), {"[2, 3] at [2, 0] on rank:1", "[3, 3]"});
+    check_throws<sl::ShapeError>(zeros(halves, {12}), {"does not lie in"});
+    check_throws<sl::ShapeError>(zeros(sl::MeshSpec{{2, 2}, {0, 1}}, {4, 4}), {"2 places"});
+    check_throws<sl::UsageError>(zeros(sl::ChunkSpec{0, {0, 2}}, {4}), {"rank:2", "to rank:1"});
+    check_throws<sl::UsageError>(zeros(sl::ChunkSpec{0, {"cpu"}}, {4}), {"names no rank"});
+    check_throws<sl::UsageError>(zeros(sl::ChunkSpec{0, {0, "rank:1/cuda:77"}}, {4}),
+                                 {"rank 1 failed", "cuda:77"});
+    check_throws<sl::MismatchError>(zeros(test::BlockCyclic{1 + world.rank()}, {4, 4}),
+                                    {"[1, 4]", "[2, 4]"});
+  });
+}
+
+TEST_CASE("every rank knows every shard, and a layout prints") {
+  static_assert(sl::is_sharded_tensor_v<sl::ShardedTensor<int, sl::MeshSpec, test::Place> const&>);
+  static_assert(!sl::is_sharded_tensor_v<sl::TensorView<int>>);
+  test::once_on_ranks(4, [](Group& world) {
+    auto const tensor = sl::zeros<float>(world, sl::ChunkSpec{1, {3, 1, 3}}, {10, 20},
+                                         {.name = "w", .requires_grad = true});
+    CHECK(tensor.local_shards().size() == std::array{0U, 1U, 0U, 2U}[world.rank()]);
+    sl::TensorMetadata const metadata = tensor.metadata();
+    CHECK(metadata.requires_grad);
+    CHECK(metadata.shards.size() == 3);
+    CHECK(metadata.shards[2].box == sl::Box{{0, 14}, {10, 6}});
+    std::string const owner = to_string(metadata.shards[2].placement);
+    CHECK(owner.starts_with(test::Place::memory == sl::Memory::device ? "rank:3/cuda:"
+                                                                      : "rank:3/cpu"));
+    CHECK(sl::zeros<float>(world, sl::ChunkSpec{0, {owner}}, {2}).boxes_of(3).size() == 1);
+
+    std::ostringstream text;
+    text << sl::zeros<int>(world, sl::MeshSpec{{2, 2}, {sl::MeshSpec::replicate, 1}}, {10, 5});
+    CHECK(text.str().starts_with("'tensor' int32 [10, 5] in "));
+    CHECK(
+        text.str().ends_with("\n"
+                             "       0:3         3:5\n"
+                             "     +-----------+-----------+\n"
+                             "0:10 | ranks 0,2 | ranks 1,3 |\n"
+                             "     +-----------+-----------+\n"));
+    for (sl::Shape const& shape : {sl::Shape{}, {0, 3}, {7}, {5, 3, 4}}) {
+      CHECK((to_string(sl::zeros<int>(world, sl::ChunkSpec{}, shape)).find("rank 0") !=
+             std::string::npos) == (shape.numel() > 0));
+    }
+    auto const fine = sl::zeros<int>(world, test::BlockCyclic{1}, {100, 2});
+    CHECK(to_string(fine).ends_with("84 more rows of shards\n"));
+  });
+}
+
+TEST_CASE("a tensor is built from local shards, and a local fault reaches every rank") {
+  test::once_on_ranks(3, [](Group& world) {
+    using Shards = std::vector<sl::LocalShard<Index>>;
+    auto const memory = test::upload<Index>(world, {0, 1, 4, 5, 2, 3});
+    auto const row = [&](Index at, Index first) {
+      return sl::LocalShard<Index>{{memory.data() + at, {1, 2}}, {{first, 0}, {1, 2}}};
+    };
+    Shards const sound =
+        std::array{Shards{row(0, 0), row(2, 2)}, Shards{}, Shards{row(4, 1)}}[world.rank()];
+    auto const tensor = sl::from_local_shards(world, {3, 2}, sound);
+    check_holds_positions(tensor);
+    CHECK((sound.empty() || tensor.local_shards()[0].view.data() == sound[0].view.data()));
+
+    auto const with = [&](Shards const& odd, sl::Shape const& shape = {3, 2}, bool grad = false) {
+      return [=, &world] {
+        if (world.rank() != 1) return void(sl::from_local_shards(world, {3, 2}, sound));
+        sl::from_local_shards(world, shape, odd, {.requires_grad = grad});
+      };
+    };
+    using test::check_throws;
+    check_throws<sl::ShapeError>(with({row(0, 2)}), {"on rank:0", "on rank:1", "overlap"});
+    check_throws<sl::ShapeError>(with({{{memory.data(), {2}}, {{0, 0}, {1, 2}}}}),
+                                 {"rank 1", "[2]"});
+    check_throws<sl::ShapeError>(with({}, {4, 2}), {"rank 1", "hold 6", "has 8"});
+    check_throws<sl::MismatchError>(with({}, {3, 2}, true), {"requires_grad"});
+    check_throws<sl::ShapeError>([&] { sl::from_local_shards(world, {3}, Shards{}); }, {"no rank"});
   });
 }

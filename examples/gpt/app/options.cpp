@@ -31,6 +31,7 @@ class CommandLine {
     declare_batches();
     declare_optimizer();
     declare_ranks();
+    declare_checkpoints();
     declare_output();
   }
 
@@ -48,6 +49,7 @@ class CommandLine {
     settle_batches();
     settle_optimizer();
     settle_ranks();
+    settle_checkpoints();
     return options_;
   }
 
@@ -111,6 +113,18 @@ class CommandLine {
     flag("--copying-gather", "Copy gathered weights on CPUs too, for hosts with NUMA nodes");
     if (hardware_ == Hardware::gpu) flag("--share-gpu", "Put all ranks on one GPU, for tests");
     number("--timeout", timeout_seconds_, 1, 1'000'000, "Seconds that a rank waits for another");
+  }
+
+  void declare_checkpoints() {
+    group_ = "Checkpoints";
+    CheckpointOptions& checkpoints = options_.checkpoints;
+    path("--checkpoint", checkpoints.folder, "DIR", "Save the run as DIR/step-N");
+    number<Index>("--save-every", checkpoints.save_every, 1, max_steps,
+                  "Steps between saves; by default, only after the last")
+        ->default_str("");
+    flag("--resume", "Go on from the newest checkpoint, if there is one");
+    number("--keep-last", checkpoints.keep_last, 0, 1'000'000, "Checkpoints to keep; 0 for all");
+    flag("--background-save", "Train on while saving, at the cost of a copy of the state");
   }
 
   void declare_output() {
@@ -192,6 +206,16 @@ class CommandLine {
     options_.shares_gpu = given("--share-gpu");
     if (options_.ranks_are_processes) return;
     throw sl::UsageError("each GPU rank is a process. Leave out --transport threads.");
+  }
+
+  void settle_checkpoints() {
+    options_.checkpoints.resumes = given("--resume");
+    options_.checkpoints.in_background = given("--background-save");
+    for (char const* const name :
+         {"--save-every", "--resume", "--keep-last", "--background-save"}) {
+      if (!given(name) || given("--checkpoint")) continue;
+      throw sl::UsageError(name, " needs a folder. Add --checkpoint DIR.");
+    }
   }
 
   [[nodiscard]] bool given(char const* name) const { return app_.count(name) > 0; }

@@ -11,6 +11,16 @@ namespace gpt {
 
 enum class Hardware : std::uint8_t { cpu, gpu };
 
+struct CheckpointOptions {
+  /// Empty for none.
+  std::filesystem::path folder{};
+  /// Zero saves only after the last step.
+  Index save_every = 0;
+  int keep_last = 0;
+  bool resumes = false;
+  bool in_background = false;
+};
+
 /// The command line, checked and with every default filled in.
 struct Options {
   int ranks = 1;
@@ -20,6 +30,7 @@ struct Options {
 
   LearnerOptions learner{};
   DataOptions data{};
+  CheckpointOptions checkpoints{};
   Index global_batch = 16;
   Index steps = 100;
 

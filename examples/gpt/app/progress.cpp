@@ -45,24 +45,26 @@ void draw_bar(double done, Line const& status, int status_length) {
 
 }  // namespace
 
-Progress::Progress(Index steps, Index tokens_per_step)
-    : steps_{steps}, tokens_per_step_{tokens_per_step}, is_terminal_{is_terminal()} {}
+Progress::Progress(Index done, Index steps, Index tokens_per_step)
+    : done_{done}, steps_{steps}, tokens_per_step_{tokens_per_step}, is_terminal_{is_terminal()} {}
 
 void Progress::update(Index step, double loss) {
   Clock::time_point const now = Clock::now();
   bool const is_last = step == steps_;
   bool const is_due = is_terminal_ ? now - last_drawn_ >= redraw_period
                                    : step * 10 / steps_ != (step - 1) * 10 / steps_;
-  if (!is_due && !is_last && step != 1) return;
+  if (!is_due && !is_last && step != done_ + 1) return;
   last_drawn_ = now;
 
   double const elapsed = std::chrono::duration<double>{now - start_}.count();
   double const done = static_cast<double>(step) / static_cast<double>(steps_);
-  double const rate = static_cast<double>(step) * static_cast<double>(tokens_per_step_) / elapsed;
+  double const pace = elapsed / static_cast<double>(step - done_);
+  double const rate = static_cast<double>(tokens_per_step_) / pace;
+  double const left = pace * static_cast<double>(steps_ - step);
   Line status{};
   int const length = std::snprintf(
       status.data(), status.size(), "step %" PRId64 "/%" PRId64 "  loss %.4f  %.0f tokens/s  %s %s",
-      step, steps_, loss, rate, clock_time(is_last ? elapsed : elapsed / done - elapsed).data(),
+      step, steps_, loss, rate, clock_time(is_last ? elapsed : left).data(),
       is_last ? "in all" : "left");
   if (is_terminal_) {
     draw_bar(done, status, length);

@@ -9,7 +9,8 @@ namespace gpt {
 /// Shows how training goes: a bar on a terminal, and elsewhere a line for each tenth of the run.
 class Progress {
  public:
-  Progress(sl::Index steps, sl::Index tokens_per_step);
+  /// `done` steps were taken by earlier runs.
+  Progress(sl::Index done, sl::Index steps, sl::Index tokens_per_step);
 
   /// `step` counts from 1.
   void update(sl::Index step, double loss);
@@ -20,6 +21,7 @@ class Progress {
  private:
   using Clock = std::chrono::steady_clock;
 
+  sl::Index done_;
   sl::Index steps_;
   sl::Index tokens_per_step_;
   bool is_terminal_;

@@ -6,9 +6,9 @@
 
 namespace gpt {
 
-StepLog::StepLog(std::filesystem::path const& path) : name_{path.string()} {
+StepLog::StepLog(std::filesystem::path const& path, bool appends) : name_{path.string()} {
   if (path.empty()) return;
-  file_.reset(std::fopen(path.c_str(), "we"));
+  file_.reset(std::fopen(path.c_str(), appends ? "ae" : "we"));
   if (!file_) fail(errno);
 }
 

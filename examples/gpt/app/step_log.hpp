@@ -14,7 +14,7 @@ class StepLog {
  public:
   /// With an empty path it writes nothing.
   /// @throws sl::FileError if the file cannot be created.
-  explicit StepLog(std::filesystem::path const& path);
+  StepLog(std::filesystem::path const& path, bool appends);
 
   /// A failure is kept for `close`: a full disk should not end the training.
   void write(sl::Index step, sl::StepReport const& report);

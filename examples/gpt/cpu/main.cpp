@@ -11,7 +11,7 @@ int main(int argc, char** argv) {
         .ranks_as = options.ranks_are_processes ? sl::RanksAs::processes : sl::RanksAs::threads,
         .timeout = options.timeout};
     sl::launch(options.ranks, launch, [&](sl::Group<>& world) {
-      gpt::train(job, *gpt::make_cpu_learner(world, options.learner), world.host());
+      gpt::train(job, *gpt::make_cpu_learner(world, options.learner), world);
     });
   });
 }

@@ -10,7 +10,7 @@ int main(int argc, char** argv) {
     gpt::Options const& options = job.options;
     sl::NcclOptions const nccl{.timeout = options.timeout, .share_device = options.shares_gpu};
     sl::launch_cuda(options.ranks, nccl, [&](sl::Group<sl::Cuda>& world) {
-      gpt::train(job, *gpt::make_learner<gpt::CudaDevice>(world, options.learner), world.host());
+      gpt::train(job, *gpt::make_learner<gpt::CudaDevice>(world, options.learner), world);
     });
   });
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/state.hpp>
 #include <shardlib/fsdp/options.hpp>
 #include <shardlib/optim/report.hpp>
 
@@ -15,7 +16,7 @@ namespace gpt {
 /// Every rank gives the same options.
 struct LearnerOptions {
   Config config{};
-  /// A folder of weights. If it is empty, they are drawn from the seed.
+  /// A folder of weights, which the caller loads. If it is empty, they are drawn from the seed.
   std::filesystem::path init{};
   std::uint64_t seed = 0;
 
@@ -72,9 +73,9 @@ class Learner {
   /// The first `logits.size()` logits of the token that follows `position` in the first sample.
   virtual void predict(Batch const& batch, Index position, std::span<float> logits) = 0;
 
-  /// Throws if `export_to` could not write there.
-  virtual void check_export(std::filesystem::path const& folder) = 0;
-  virtual void export_to(std::filesystem::path const& folder, SideFiles const& files) = 0;
+  /// For loading, saving and exporting. Neither call is collective.
+  virtual sl::State weights() = 0;
+  virtual sl::State optimizer() = 0;
 
   [[nodiscard]] virtual Footprint footprint() const = 0;
 };

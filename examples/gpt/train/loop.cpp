@@ -1,3 +1,6 @@
+#include <shardlib/checkpoint/export.hpp>
+#include <shardlib/checkpoint/load.hpp>
+
 #include <algorithm>
 #include <cstdio>
 #include <vector>
@@ -6,6 +9,7 @@
 #include "gpt/app/step_log.hpp"
 #include "gpt/app/summary.hpp"
 #include "gpt/data/rounds.hpp"
+#include "gpt/train/checkpoints.hpp"
 #include "gpt/train/loop.hpp"
 #include "gpt/train/sampling.hpp"
 
@@ -14,19 +18,22 @@ namespace {
 
 class Run {
  public:
-  Run(Job const& job, Learner& learner, sl::HostChannel const& ranks)
+  Run(Job const& job, Learner& learner, sl::AnyGroup const& world)
       : job_{job},
         options_{job.options},
         learner_{learner},
-        ranks_{ranks},
+        world_{world},
+        ranks_{world.host()},
         storage_(options_.learner.samples * (options_.learner.positions + 1)) {}
 
   void from_start_to_end() {
-    // Both outputs are tried first, so that a run is not lost at its end.
-    if (!options_.export_folder.empty()) learner_.check_export(options_.export_folder);
-    StepLog log{reports() ? options_.log : ""};
+    // The outputs are tried first, so that a run is not lost at its end.
+    if (!options_.export_folder.empty()) sl::check_export_folder(world_, options_.export_folder);
+    Checkpoints checkpoints{job_, learner_, world_};
+    load_start(checkpoints);
+    StepLog log{reports() ? options_.log : "", options_.checkpoints.resumes};
     introduce();
-    take_steps(log);
+    take_steps(log, checkpoints);
     export_weights();
     evaluate();
     std::vector<Token> const tokens = sample(job_, learner_, reports());
@@ -48,23 +55,35 @@ class Run {
     print_memory(memory);
   }
 
-  void take_steps(StepLog& log) {
-    Progress progress{options_.steps, options_.global_batch * options_.learner.positions};
-    Index skipped = 0;
-    for (Index step = 0; step < options_.steps; ++step) {
-      sl::StepReport const report = take_step(step);
-      skipped += report.skipped ? 1 : 0;
-      log.write(step + 1, report);
-      if (reports()) progress.update(step + 1, report.loss);
+  void load_start(Checkpoints& checkpoints) {
+    if (auto const resumed = checkpoints.resume()) {
+      position_ = *resumed;
+    } else if (!options_.learner.init.empty()) {
+      sl::load(world_, options_.learner.init, learner_.weights(), {.rename = name_in_model});
     }
-    if (reports()) print_skips(skipped, options_.steps);
   }
 
-  /// Its data and its dropout depend on nothing but the seed and `step`.
-  sl::StepReport take_step(Index step) {
+  void take_steps(StepLog& log, Checkpoints& checkpoints) {
+    Index const first = position_.step;
+    Progress progress{first, options_.steps, options_.global_batch * options_.learner.positions};
+    Index skipped = 0;
+    while (position_.step < options_.steps) {
+      sl::StepReport const report = take_step();
+      skipped += report.skipped ? 1 : 0;
+      log.write(position_.step, report);
+      if (reports()) progress.update(position_.step, report.loss);
+      checkpoints.after_step(position_);
+    }
+    checkpoints.finish();
+    if (reports()) print_skips(skipped, position_.step - first);
+  }
+
+  /// Its data and its dropout depend on nothing but the seed and the position.
+  sl::StepReport take_step() {
     Rounds const rounds =
-        rounds_over({step * options_.global_batch, (step + 1) * options_.global_batch});
-    sl::RandomKey const key = sl::RandomKey{options_.learner.seed, "dropout"}.fork(step);
+        rounds_over({position_.samples, position_.samples + options_.global_batch});
+    sl::RandomKey const key = sl::RandomKey{options_.learner.seed, "dropout"}.fork(position_.step);
+    position_ = {position_.step + 1, position_.samples + options_.global_batch};
     for (Index round = 0; round < rounds.count(); ++round) {
       Batch batch = job_.dataset.training(rounds.samples_of(round, ranks_.rank()), storage_);
       batch.key = key.fork(rounds.number(round, ranks_.rank()));
@@ -75,7 +94,7 @@ class Run {
 
   void export_weights() {
     if (options_.export_folder.empty()) return;
-    learner_.export_to(options_.export_folder, job_.side_files);
+    sl::export_weights(world_, options_.export_folder, learner_.weights(), {job_.side_files});
     if (reports())
       std::printf("exported to %s\n", sl::printable(options_.export_folder.c_str()).c_str());
   }
@@ -98,15 +117,17 @@ class Run {
   Job const& job_;
   Options const& options_;
   Learner& learner_;
+  sl::AnyGroup world_;
   sl::HostChannel ranks_;
+  Position position_;
   /// For one micro-batch.
   std::vector<Token> storage_;
 };
 
 }  // namespace
 
-void train(Job const& job, Learner& learner, sl::HostChannel const& ranks) {
-  Run{job, learner, ranks}.from_start_to_end();
+void train(Job const& job, Learner& learner, sl::AnyGroup const& world) {
+  Run{job, learner, world}.from_start_to_end();
 }
 
 }  // namespace gpt

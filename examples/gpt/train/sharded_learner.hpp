@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/checkpoint/weights.hpp>
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/adamw.hpp>
 
@@ -31,10 +30,7 @@ class ShardedLearner final : public Learner {
         activations_{allocate_activations()},
         device_{world, options.threads},
         engine_{device_,         options.config,   tensors_, Arena{activations_.data()},
-                options.samples, options.positions} {
-    if (options.init.empty()) return;
-    sl::load_weights(world, fsdp_, sl::WeightFiles{options.init}, {.rename = name_in_model});
-  }
+                options.samples, options.positions} {}
 
   void accumulate(Batch const& batch) override {
     float const* const loss = forward(batch, options_.dropout, mean_loss());
@@ -70,13 +66,8 @@ class ShardedLearner final : public Learner {
          logits);
   }
 
-  void check_export(std::filesystem::path const& folder) override {
-    sl::check_export_folder(world_, folder);
-  }
-
-  void export_to(std::filesystem::path const& folder, SideFiles const& files) override {
-    sl::export_weights(world_, fsdp_, folder, {.files = files});
-  }
+  sl::State weights() override { return fsdp_; }
+  sl::State optimizer() override { return adamw_; }
 
   [[nodiscard]] Footprint footprint() const override {
     sl::MemoryUse const own = fsdp_.memory();

@@ -31,6 +31,25 @@ class HostChannel {
     return all;
   }
 
+  /// Every rank's list, in rank order. They may differ in length.
+  template <class T>
+  [[nodiscard]] std::vector<std::vector<T>> all_gather_lists(std::string_view what,
+                                                             std::vector<T> own) const {
+    static_assert(std::is_trivially_copyable_v<T>, "shardlib: the host channel moves plain data");
+    auto const lengths = all_gather(what, std::ssize(own));
+    own.resize(static_cast<std::size_t>(std::ranges::max(lengths)));
+    std::vector<T> all(own.size() * lengths.size());
+    std::size_t const bytes = own.size() * sizeof(T);
+    transport_->host_all_gather(detail::host_call(what, bytes), {own.data(), bytes}, all.data());
+    std::vector<std::vector<T>> lists;
+    lists.reserve(lengths.size());
+    for (auto const length : lengths) {
+      auto const first = all.begin() + std::ssize(lists) * std::ssize(own);
+      lists.emplace_back(first, first + length);
+    }
+    return lists;
+  }
+
   /// The root's text.
   [[nodiscard]] std::string broadcast(std::string_view what, std::string text, int root) const {
     if (root < 0 || root >= size()) {

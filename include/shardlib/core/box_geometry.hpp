@@ -1,13 +1,9 @@
 #pragma once
 
 #include <shardlib/core/box.hpp>
+#include <shardlib/core/random.hpp>
 
 #include <algorithm>
-#include <optional>
-#include <set>
-#include <span>
-#include <tuple>
-#include <utility>
 #include <vector>
 
 // How boxes of one tensor meet. Resharding, saving and loading all come down to this.
@@ -70,33 +66,15 @@ void for_each_common_run(Box const& a, Box const& b, Visit visit) {
   }
 }
 
-/// The positions in the list of two boxes that share an element, if any do.
-/// @pre All have the same number of dimensions.
-inline std::optional<std::pair<std::size_t, std::size_t>> find_overlap(std::span<Box const> boxes) {
-  std::vector<std::size_t> order;
-  for (std::size_t i = 0; i < boxes.size(); ++i) {
-    if (boxes[i].numel() > 0) order.push_back(i);
+/// A number that adds up over boxes. Those of some boxes sum to the whole tensor's just if they
+/// hold each element once, barring a collision, so ranks can check a tiling without sharing boxes.
+inline std::uint64_t tiling_mark(Box const& box) {
+  std::uint64_t mark = 1;
+  for (int dim = 0; dim < box.sizes.ndim(); ++dim) {
+    RandomKey const edges{static_cast<std::uint64_t>(dim), "tiling"};
+    mark *= edges.bits(extent_of(box, dim).end) - edges.bits(box.offsets[dim]);
   }
-  if (order.size() < 2) return std::nullopt;
-  if (boxes[0].sizes.ndim() == 0) return std::pair{order[0], order[1]};
-
-  // A sweep along the dimension with the most cuts compares the fewest pairs.
-  int sweep = 0;
-  std::size_t most_cuts = 0;
-  for (int dim = 0; dim < boxes[0].sizes.ndim(); ++dim) {
-    std::set<Index> cuts;
-    for (std::size_t const i : order) cuts.insert(boxes[i].offsets[dim]);
-    if (cuts.size() > most_cuts) std::tie(sweep, most_cuts) = std::pair{dim, cuts.size()};
-  }
-  std::ranges::sort(order, {},
-                    [&](std::size_t i) { return std::pair{boxes[i].offsets[sweep], i}; });
-  for (auto i = order.begin(); i != order.end(); ++i) {
-    Index const end = extent_of(boxes[*i], sweep).end;
-    for (auto j = i + 1; j != order.end() && boxes[*j].offsets[sweep] < end; ++j) {
-      if (intersection(boxes[*i], boxes[*j]).numel() > 0) return std::minmax(*i, *j);
-    }
-  }
-  return std::nullopt;
+  return mark;
 }
 
 }  // namespace shardlib::detail

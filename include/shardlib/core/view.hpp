@@ -11,6 +11,10 @@ namespace shardlib {
 /// Where bytes live.
 enum class Memory : std::uint8_t { host, pinned, device };
 
+constexpr char const* to_string(Memory memory) {
+  return memory == Memory::host ? "host" : memory == Memory::pinned ? "pinned" : "device";
+}
+
 /// A contiguous, row-major tensor that something else owns. The memory may be a GPU's.
 template <class T>
 class TensorView {

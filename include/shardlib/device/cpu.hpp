@@ -61,6 +61,20 @@ struct Cpu {
     if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
   }
 
+  /// The same, for disjoint rows.
+  static void copy_rows(RowCopy const& copy, StreamRef /*stream*/) {
+    auto const each_row = [copy](auto bytes) {
+      for (std::size_t row = 0; row < copy.rows; ++row) {
+        std::memcpy(static_cast<std::byte*>(copy.to) + row * copy.to_pitch,
+                    static_cast<std::byte const*>(copy.from) + row * copy.from_pitch, bytes);
+      }
+    };
+    // A column's rows are too short to bear a call each.
+    if (copy.row_bytes == 2) return each_row(std::integral_constant<std::size_t, 2>{});
+    if (copy.row_bytes == 4) return each_row(std::integral_constant<std::size_t, 4>{});
+    if (copy.row_bytes > 0) each_row(copy.row_bytes);
+  }
+
   static void zero(void* data, std::size_t bytes, StreamRef /*stream*/) {
     if (bytes > 0) std::memset(data, 0, bytes);
   }

@@ -102,8 +102,13 @@ struct DestroyWith {
 
 }  // namespace detail
 
+struct Pinned;
+
 /// The memory and streams of the calling thread's current GPU.
 struct Cuda {
+  /// The host memory that it copies to fastest.
+  using Host = Pinned;
+
   static constexpr Memory memory = Memory::device;
 
   class Event;
@@ -169,6 +174,8 @@ struct Cuda {
     std::unique_ptr<CUevent_st, detail::DestroyWith<cudaEventDestroy>> owner_;
   };
 
+  static int device() { return detail::current_device(); }
+
   /// Makes a GPU the calling thread's current one.
   static void set_device(int device) {
     int count = 0;
@@ -203,6 +210,22 @@ struct Cuda {
                        "cudaMemcpyAsync");
   }
 
+  static void copy_rows(RowCopy const& rows, StreamRef stream) {
+    constexpr std::size_t max_pitch = (std::size_t{1} << 31) - 1;
+    if (rows.rows > 1 && rows.row_bytes > 0 &&
+        std::max(rows.to_pitch, rows.from_pitch) <= max_pitch) {
+      return detail::check_cuda(
+          cudaMemcpy2DAsync(rows.to, rows.to_pitch, rows.from, rows.from_pitch, rows.row_bytes,
+                            rows.rows, cudaMemcpyDefault, stream.get()),
+          "cudaMemcpy2DAsync");
+    }
+    for (std::size_t row = 0; row < rows.rows; ++row) {
+      copy(static_cast<std::byte*>(rows.to) + row * rows.to_pitch,
+           static_cast<std::byte const*>(rows.from) + row * rows.from_pitch, rows.row_bytes,
+           stream);
+    }
+  }
+
   static void zero(void* data, std::size_t bytes, StreamRef stream) {
     if (bytes == 0) return;
     detail::check_cuda(cudaMemsetAsync(data, 0, bytes, stream.get()), "cudaMemsetAsync");
@@ -227,10 +250,20 @@ struct Cuda {
 /// Page-locked host memory, which a GPU can copy to and from beside its kernels. In all else it is
 /// `Cpu`. Before freeing it, wait for the CUDA streams that copy it.
 struct Pinned : Cpu {
+  /// The placement of the group that a pinned tensor lives on, unless it names another.
+  using Device = Cuda;
+
   static constexpr Memory memory = Memory::pinned;
 
   static std::shared_ptr<Allocator> default_allocator() {
     return std::make_shared<detail::PinnedAllocator>();
+  }
+
+  static void require_accessible(void const* data, std::string_view what) {
+    cudaPointerAttributes found{};
+    detail::check_cuda(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
+    if (found.type == cudaMemoryTypeHost) return;
+    throw UsageError(what, " is not pinned. Use a Buffer<T, Pinned>, or cudaHostRegister.");
   }
 };
 

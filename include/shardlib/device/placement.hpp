@@ -11,6 +11,16 @@
 
 namespace shardlib {
 
+/// Rows of equal length, which start a pitch apart. All are counted in bytes.
+struct RowCopy {
+  void* to;
+  std::size_t to_pitch;
+  void const* from;
+  std::size_t from_pitch;
+  std::size_t row_bytes;
+  std::size_t rows;
+};
+
 /// Where memory lives and where work runs. `Cpu` is the model to read.
 ///
 /// Work is queued on streams and runs in order. `stream.wait(event)` holds a stream's later work
@@ -27,6 +37,7 @@ concept Placement = requires(typename P::Stream owner, typename P::StreamRef str
   stream.wait(event);
   stream.synchronize();
   P::copy(data, data, bytes, stream);
+  P::copy_rows(RowCopy{}, stream);
   P::zero(data, bytes, stream);
   P::require_accessible(data, std::string_view{});
 };
@@ -41,8 +52,8 @@ template <class Place>
 constexpr bool check_placement() {
   static_assert(Placement<Place>,
                 "shardlib: Place needs `memory`, `Stream`, `StreamRef`, `Event`, "
-                "`urgent_stream`, `default_allocator`, `copy`, `zero` and `require_accessible`; "
-                "see Cpu for a model");
+                "`urgent_stream`, `default_allocator`, `copy`, `copy_rows`, `zero` and "
+                "`require_accessible`; see Cpu for a model");
   return true;
 }
 

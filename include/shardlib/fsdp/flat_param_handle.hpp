@@ -50,6 +50,16 @@ class FlatParamHandle {
       parameters_.push_back({master, gradient_slice().data() + at, DType::float32,
                              has_copy ? compute_slice().data() + at : nullptr, dtype_of<Param>});
     }
+    Range const used{0, layout_->entries().empty() ? 0 : layout_->entries().back().range.end};
+    flat_info_ =
+        std::make_unique<TensorInfo const>(TensorInfo{layout_->name() + ".flat_param", {used.end}});
+    flat_shard_ = {flat_info_.get(),
+                   Box::whole(flat_info_->shape),
+                   detail::clamp(slice, used),
+                   master_slice().data(),
+                   DType::float32,
+                   Place::memory,
+                   primary};
   }
 
   [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
@@ -57,6 +67,9 @@ class FlatParamHandle {
 
   /// This rank's piece of each tensor, in the order of the layout. Many are empty.
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+
+  /// This rank's slice of the master, as a shard of one flat tensor with no padding at its end.
+  [[nodiscard]] Shard const& flat_shard() const { return flat_shard_; }
 
   [[nodiscard]] std::span<float> master_slice() const { return slice_of(master_); }
   [[nodiscard]] std::span<float> gradient_slice() const { return slice_of(gradient_); }
@@ -83,7 +96,7 @@ class FlatParamHandle {
   /// Reads this rank's pieces of the master instead.
   void initialise(RangeReader const& reader, StreamRef<Place> stream) {
     for (Parameter const& parameter : parameters_) {
-      detail::write_shard(group(), parameter.master, stream, [&](Range range, void* values) {
+      detail::write_shard({group(), stream}, parameter.master, [&](Range range, void* values) {
         reader(*parameter.master.tensor, range,
                {static_cast<float*>(values), static_cast<std::size_t>(range.size())});
       });
@@ -133,6 +146,8 @@ class FlatParamHandle {
   Flat<float> gradient_;
   std::optional<Flat<Param>> compute_;
   std::vector<Parameter> parameters_;
+  std::unique_ptr<TensorInfo const> flat_info_;
+  Shard flat_shard_;
 };
 
 }  // namespace shardlib

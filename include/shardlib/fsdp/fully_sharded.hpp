@@ -49,6 +49,7 @@ class FullySharded {
         reducer_{mesh_, plan_, handles_, options},
         last_use_{world.stream()} {
     for (Handle const& handle : handles_) {
+      flat_shards_.push_back(handle.flat_shard());
       for (Parameter const& parameter : handle.parameters()) {
         parameters_.push_back(parameter);
         shards_.push_back(parameter.master);
@@ -192,6 +193,13 @@ class FullySharded {
   void end_update(StreamRef<Place> stream) { gatherer_.end_write(stream); }
   void clear_gradients(StreamRef<Place> stream) { reducer_.clear(stream); }
 
+  // For checkpoints. See `ShardSource`.
+
+  [[nodiscard]] ViewChoice& view() { return view_; }
+  [[nodiscard]] std::span<Shard const> flat_shards() const { return flat_shards_; }
+  [[nodiscard]] std::string flat_layout() const { return plan_.describe_units(); }
+  [[nodiscard]] bool has_pending_gradients() const { return reducer_.has_begun(); }
+
  private:
   template <class Wrap>
   static detail::ShardingPlan make_plan(Group<Place> const& world, ModelInfo const& model,
@@ -288,6 +296,8 @@ class FullySharded {
   detail::Reducer<Precision, Place> reducer_;
   std::vector<Parameter> parameters_;
   std::vector<Shard> shards_;
+  std::vector<Shard> flat_shards_;
+  ViewChoice view_;
   typename Place::Event side_done_;
   detail::LastUse<Place> last_use_;
 };

@@ -60,6 +60,18 @@ struct ShardingPlan {
     return text;
   }
 
+  /// What the flat buffers mean. Checkpoints keep its hash, so its form can never change.
+  [[nodiscard]] std::string describe_units() const {
+    std::string text;
+    for (FlatLayout const& layout : layouts) {
+      for (FlatLayout::Entry const& entry : layout.entries()) {
+        text += concat(layout.name(), ' ', entry.info.name, ' ', join(entry.info.shape, "x"), ' ',
+                       entry.range.begin, '\n');
+      }
+    }
+    return text;
+  }
+
   /// How many ranks share one replica of the model.
   int shards;
   std::vector<FlatLayout> layouts;

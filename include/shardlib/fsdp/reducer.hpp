@@ -92,6 +92,7 @@ class Reducer {
   }
 
   void require_none_held(std::string_view call) const { pool_.require_none_held(call); }
+  [[nodiscard]] bool has_begun() const { return round_ != no_round; }
   [[nodiscard]] Totals const* totals() const { return ledger_.totals(); }
 
  private:

@@ -25,6 +25,7 @@ namespace detail {
 
 struct AdamWRule {
   using Formula = AdamWFormula;
+  static constexpr char const* name = "adamw";
   static constexpr std::array state_names{"exp_avg", "exp_avg_sq"};
 
   double beta1;

@@ -57,8 +57,8 @@ struct MarkSkipped {
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const { report->skipped = true; }
 };
 
-/// All of an optimizer but its arithmetic, which is the `Rule`: its `Formula`, the `state_names`,
-/// `uses_state()`, `describe()` and the `coefficients` of an update.
+/// All of an optimizer but its arithmetic, which is the `Rule`: its `Formula`, its `name`, the
+/// `state_names`, `uses_state()`, `describe()` and the `coefficients` of an update.
 template <class Rule, class Source, class Schedule>
 class Optimizer {
   static_assert(RateSchedule<Schedule>,
@@ -73,12 +73,23 @@ class Optimizer {
     return state_.size() * static_cast<std::size_t>(state_size_) * sizeof(float);
   }
 
-  // A ShardSource. Its shards are the state, under names such as "wte.weight.exp_avg".
+  // A ShardSource. Its shards are the state, under names such as "wte.weight.exp_avg", and
+  // then the count of updates, such as "adamw.updates".
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   void begin_access(StreamRef<Place> stream) const {
     last_use_.order(stream);  // the last update writes the state
   }
   void end_write(StreamRef<Place> stream) { last_use_.record(stream); }
+
+  [[nodiscard]] ViewChoice& view() { return view_; }
+
+  [[nodiscard]] bool has_pending_gradients() const {
+    if constexpr (requires { meter_.source().has_pending_gradients(); }) {
+      return meter_.source().has_pending_gradients();
+    } else {
+      return false;
+    }
+  }
 
  protected:
   /// Collective. `Options` has `lr`, `weight_decay`, `groups` and `only`.
@@ -104,6 +115,7 @@ class Optimizer {
     Place::copy(rates_.data(), rates.data(), rates_.bytes(), group.stream());
     if (rule.uses_state()) allocate_state();
     list_work(group_of);
+    list_update_count(group.rank());
     group.synchronize(group.stream());
   }
 
@@ -207,6 +219,14 @@ class Optimizer {
     shards_.push_back(shard);
   }
 
+  void list_update_count(int rank) {
+    static_assert(offsetof(StepReport, updates) == 0);
+    TensorInfo const& info =
+        state_infos_.emplace_back(TensorInfo{concat(Rule::name, ".updates"), {}});
+    shards_.push_back(
+        {&info, {}, {0, 1}, meter_.report(), dtype_of<Index>, Place::memory, rank == 0});
+  }
+
   Reading measure(StreamRef<Place> stream) {
     last_use_.order(stream);  // an earlier step or write may be using the report and the state
     is_measured_ = true;
@@ -244,6 +264,7 @@ class Optimizer {
   std::vector<Shard> shards_;
   TaskTable<Update<Formula>, Place> tasks_;
   bool is_measured_ = false;
+  ViewChoice view_;
   LastUse<Place> last_use_;
 };
 

@@ -24,6 +24,7 @@ namespace detail {
 
 struct SgdRule {
   using Formula = SgdFormula;
+  static constexpr char const* name = "sgd";
   static constexpr std::array state_names{"momentum_buffer"};
 
   double momentum;

@@ -5,10 +5,15 @@
 #include <type_traits>
 #include <utility>
 
-// PyTorch's names for the common init ops. Each is collective.
+// Ways to make a sharded tensor. Each is collective. `Storage` is the group's placement unless it
+// is given, as in `zeros<float, Pinned>`.
 
 namespace shardlib {
 namespace detail {
+
+template <class T, class Spec, class Storage, class Place>
+using TensorOn =
+    ShardedTensor<T, Spec, std::conditional_t<std::is_void_v<Storage>, Place, Storage>, Place>;
 
 /// Unlike `init::Full`, it keeps every bit of a 64-bit integer.
 template <class T>
@@ -17,45 +22,95 @@ struct Constant {
   SHARDLIB_HOST_DEVICE T operator()(RandomKey /*key*/, Index /*i*/) const { return value; }
 };
 
+template <class T>
+constexpr bool check_floating() {
+  static_assert(TrainingFloat<T> || std::is_floating_point_v<T>,
+                "shardlib: rand and randn need a floating dtype; give `create` your own init op");
+  return true;
+}
+
 }  // namespace detail
 
-template <class T, class Spec, class Place>
-ShardedTensor<T, Spec, Place> empty(Group<Place> const& group, Spec spec, Shape const& shape,
-                                    TensorOptions const& options = {}) {
-  return {group, std::move(spec), shape, init::Empty{}, options};
+/// With any init op. The functions below are this one under PyTorch's names.
+template <class T, class Storage = void, class Spec, class Place, class Init>
+detail::TensorOn<T, Spec, Storage, Place> create(Group<Place> const& group, Spec spec,
+                                                 Shape const& shape, Init const& init,
+                                                 TensorOptions const& options = {}) {
+  return {group, std::move(spec), shape, init, options};
 }
 
-template <class T, class Spec, class Place>
-ShardedTensor<T, Spec, Place> zeros(Group<Place> const& group, Spec spec, Shape const& shape,
-                                    TensorOptions const& options = {}) {
-  return {group, std::move(spec), shape, init::Zeros{}, options};
+template <class T, class Storage = void, class Spec, class Place>
+auto empty(Group<Place> const& group, Spec spec, Shape const& shape,
+           TensorOptions const& options = {}) {
+  return create<T, Storage>(group, std::move(spec), shape, init::Empty{}, options);
 }
 
-template <class T, class Spec, class Place>
-ShardedTensor<T, Spec, Place> ones(Group<Place> const& group, Spec spec, Shape const& shape,
-                                   TensorOptions const& options = {}) {
-  return {group, std::move(spec), shape, init::Ones{}, options};
+template <class T, class Storage = void, class Spec, class Place>
+auto zeros(Group<Place> const& group, Spec spec, Shape const& shape,
+           TensorOptions const& options = {}) {
+  return create<T, Storage>(group, std::move(spec), shape, init::Zeros{}, options);
 }
 
-template <class T, class Spec, class Place>
-ShardedTensor<T, Spec, Place> full(Group<Place> const& group, Spec spec, Shape const& shape,
-                                   std::conditional_t<TrainingFloat<T>, float, T> value,
-                                   TensorOptions const& options = {}) {
-  return {group, std::move(spec), shape, detail::Constant<decltype(value)>{value}, options};
+template <class T, class Storage = void, class Spec, class Place>
+auto ones(Group<Place> const& group, Spec spec, Shape const& shape,
+          TensorOptions const& options = {}) {
+  return create<T, Storage>(group, std::move(spec), shape, init::Ones{}, options);
+}
+
+template <class T, class Storage = void, class Spec, class Place>
+auto full(Group<Place> const& group, Spec spec, Shape const& shape,
+          std::conditional_t<TrainingFloat<T>, float, T> value, TensorOptions const& options = {}) {
+  return create<T, Storage>(group, std::move(spec), shape, detail::Constant<decltype(value)>{value},
+                            options);
 }
 
 /// Uniform between 0 and 1.
-template <class T, class Spec, class Place>
-ShardedTensor<T, Spec, Place> rand(Group<Place> const& group, Spec spec, Shape const& shape,
-                                   TensorOptions const& options = {}) {
-  return {group, std::move(spec), shape, init::Uniform{}, options};
+template <class T, class Storage = void, class Spec, class Place>
+auto rand(Group<Place> const& group, Spec spec, Shape const& shape,
+          TensorOptions const& options = {}) {
+  static_assert(detail::check_floating<T>());
+  return create<T, Storage>(group, std::move(spec), shape, init::Uniform{}, options);
 }
 
 /// Standard normal.
-template <class T, class Spec, class Place>
-ShardedTensor<T, Spec, Place> randn(Group<Place> const& group, Spec spec, Shape const& shape,
-                                    TensorOptions const& options = {}) {
-  return {group, std::move(spec), shape, init::Normal{}, options};
+template <class T, class Storage = void, class Spec, class Place>
+auto randn(Group<Place> const& group, Spec spec, Shape const& shape,
+           TensorOptions const& options = {}) {
+  static_assert(detail::check_floating<T>());
+  return create<T, Storage>(group, std::move(spec), shape, init::Normal{}, options);
+}
+
+/// From the shards that each rank already has, whose memory must outlive the tensor. A rank may
+/// have none. A fault on one rank is thrown on all.
+template <class T, class Storage = void, class Place>
+auto from_local_shards(Group<Place> const& group, Shape const& shape,
+                       std::vector<LocalShard<T>> const& shards,
+                       TensorOptions const& options = {}) {
+  constexpr std::string_view what = "the local shards of a tensor";
+  std::vector<Box> boxes;
+  std::vector<std::span<T>> arrays;
+  group.host().together(what, [&] {
+    for (LocalShard<T> const& shard : shards) {
+      if (shard.view.shape() != shard.box.sizes) {
+        throw ShapeError("a local shard of ", detail::quote(options.name), " has the shape ",
+                         shard.view.shape(), ", but its box is ", shard.box, ". Make them match.");
+      }
+      boxes.push_back(shard.box);
+      arrays.push_back(shard.view.span());
+    }
+  });
+  std::vector<ShardMetadata> all;
+  int rank = 0;
+  for (auto const& theirs : group.host().all_gather_lists(what, boxes)) {
+    for (Box const& box : theirs) all.push_back({box, rank});
+    ++rank;
+  }
+  if (all.empty()) {
+    throw ShapeError("no rank has a shard of ", detail::quote(options.name),
+                     ". Give at least one.");
+  }
+  using Tensor = detail::TensorOn<T, EnumerableSpec, Storage, Place>;
+  return Tensor::adopt(group, EnumerableSpec{all}, shape, arrays, options);
 }
 
 }  // namespace shardlib

@@ -35,6 +35,19 @@ struct Shard {
   bool primary = true;
 };
 
+enum class ViewKind : std::uint8_t { sharded, local, full };
+
+/// How a source shows its tensors to a checkpoint or a state dict.
+struct ViewChoice {
+  ViewKind kind = ViewKind::sharded;
+  /// For the full view: other ranks take part, but get nothing.
+  bool rank0_only = false;
+  /// For the full view: the tensors go to host memory.
+  bool offload_to_host = false;
+
+  friend bool operator==(ViewChoice const&, ViewChoice const&) = default;
+};
+
 /// Anything that holds shards: a sharded tensor, a model, an optimizer.
 ///
 /// `shards()` lists every tensor on every rank, in the same order, with an empty shard where the
@@ -43,6 +56,12 @@ struct Shard {
 /// After `begin_access(stream)`, work on that stream may read and write the shards. After a write,
 /// `end_write(stream)` refreshes whatever is derived from them. Both are collective. A reader makes
 /// no second call, but its work must end before the source is next used on another stream.
+///
+/// Checkpoints also use these members, where a source has them:
+///   `view()`                    a `ViewChoice&`, for when the caller names no view
+///   `flat_shards()`             what `LocalView` shows instead of `shards()`, with...
+///   `flat_layout()`             ...a text that differs whenever those mean something else
+///   `has_pending_gradients()`   true between a backward pass and its step
 template <class S>
 concept ShardSource = requires(S& source, StreamRef<typename S::Place> stream) {
   { source.shards() } -> std::convertible_to<std::span<Shard const>>;

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <shardlib/comm/group.hpp>
+#include <shardlib/comm/any_group.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <algorithm>
-#include <cstddef>
 #include <vector>
 
 // Moves a shard's values to and from the host, in runs that are contiguous in the whole tensor. A
@@ -24,29 +23,29 @@ void for_each_run(Shard const& shard, std::size_t longest_bytes, Visit visit) {
 }
 
 /// Calls `produce(Range, void* host)`, which writes those elements in the shard's dtype.
-template <class Place, class Produce>
-void write_shard(Group<Place> const& group, Shard const& shard, StreamRef<Place> stream,
-                 Produce produce, std::size_t staging_bytes = default_staging_bytes) {
+template <class Produce>
+void write_shard(AnyGroup const& group, Shard const& shard, Produce produce,
+                 std::size_t staging_bytes = default_staging_bytes) {
   std::vector<std::byte> staging;
-  group.synchronize(stream);  // a copy from pageable memory would wait with no deadline
+  group.synchronize();
   for_each_run(shard, staging_bytes, [&](Range run, void* data, std::size_t bytes) {
     if (shard.memory != Memory::device) return produce(run, data);
     staging.resize(bytes);
     produce(run, static_cast<void*>(staging.data()));
-    Place::copy(data, staging.data(), bytes, stream);
+    group.copy(data, staging.data(), bytes);
   });
 }
 
 /// Calls `consume(Range, void const* host)` with those elements in the shard's dtype.
-template <class Place, class Consume>
-void read_shard(Group<Place> const& group, Shard const& shard, StreamRef<Place> stream,
-                Consume consume, std::size_t staging_bytes = default_staging_bytes) {
+template <class Consume>
+void read_shard(AnyGroup const& group, Shard const& shard, Consume consume,
+                std::size_t staging_bytes = default_staging_bytes) {
   std::vector<std::byte> staging;
-  group.synchronize(stream);
+  group.synchronize();
   for_each_run(shard, staging_bytes, [&](Range run, void const* data, std::size_t bytes) {
     if (shard.memory != Memory::device) return consume(run, data);
     staging.resize(bytes);
-    Place::copy(staging.data(), data, bytes, stream);
+    group.copy(staging.data(), data, bytes);
     consume(run, static_cast<void const*>(staging.data()));
   });
 }

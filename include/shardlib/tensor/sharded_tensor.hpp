@@ -2,10 +2,12 @@
 
 #include <shardlib/comm/group.hpp>
 #include <shardlib/tensor/init.hpp>
+#include <shardlib/tensor/layout_check.hpp>
+#include <shardlib/tensor/metadata.hpp>
 #include <shardlib/tensor/shard.hpp>
-#include <shardlib/tensor/spec.hpp>
 
 #include <algorithm>
+#include <iosfwd>
 #include <memory>
 #include <span>
 #include <string>
@@ -14,19 +16,47 @@
 
 namespace shardlib {
 
+/// Every rank gives the same options.
 struct TensorOptions {
   /// With the seed, it keys the random values.
   std::string name = "tensor";
   std::uint64_t seed = 0;
-  /// Take the storage from `Group::allocate`, so that collectives move it without staging.
+  /// Kept in the metadata, for the engine.
+  bool requires_grad = false;
+  /// Take the storage from `Group::allocate`. Collectives then move it without staging, and over
+  /// shared memory other ranks can `read_remote`. Each rank takes as much as the fullest.
   bool shared = false;
 };
 
-/// A tensor whose elements are spread over the ranks of a group, as `Spec` decides.
+template <class T>
+struct LocalShard {
+  TensorView<T> view;
+  Box box;
+};
+
+namespace detail {
+
+/// The placement of a tensor's group, given that of its memory.
+template <class Storage>
+struct GroupPlaceOf {
+  using Type = Storage;
+};
+
+template <class Storage>
+  requires requires { typename Storage::Device; }
+struct GroupPlaceOf<Storage> {
+  using Type = typename Storage::Device;
+};
+
+}  // namespace detail
+
+/// A tensor whose elements are spread over the ranks of a group, as `Spec` decides. Its shards are
+/// in the memory of `Storage`. The group's placement differs from that only for `Pinned`.
 ///
 /// Move-only. Construction is collective, and the values are then ready for any stream. The storage
 /// is freed in the order of the group's stream.
-template <class T, class Spec, class Placed = Cpu>
+template <class T, class Spec, class Storage = Cpu,
+          class GroupPlace = typename detail::GroupPlaceOf<Storage>::Type>
 class ShardedTensor {
   static_assert(Element<T>,
                 "shardlib: T needs a dtype: use a number, bool, bf16 or fp16, or specialise "
@@ -34,33 +64,24 @@ class ShardedTensor {
   static_assert(ShardingSpec<Spec>,
                 "shardlib: Spec needs `std::vector<Box> boxes(Shape const& shape, int rank, "
                 "int ranks) const`; see ChunkSpec for a model");
+  static_assert(std::is_same_v<Storage, GroupPlace> || Storage::memory == Memory::pinned,
+                "shardlib: only a Pinned tensor can live on a group of another placement");
 
  public:
-  using Place = Placed;
+  using Place = GroupPlace;
+  using Value = T;
 
-  struct LocalShard {
-    TensorView<T> view;
-    Box box;
-  };
-
-  /// @throws MismatchError if ranks differ in shape, dtype or options.
+  /// @throws MismatchError if ranks differ in shape, dtype, layout or options.
+  /// @throws ShapeError if the spec does not give each element to one shard.
   template <class Init>
   ShardedTensor(Group<Place> const& group, Spec spec, Shape const& shape, Init const& init,
                 TensorOptions const& options = {})
       : ShardedTensor{group, std::move(spec), shape, options} {
-    Index own = 0;
-    for (LocalShard const& shard : local_) own += padded(shard.box);
-    if (options.shared) {
-      own = std::ranges::max(group.host().all_gather("the size of a shared tensor", own));
-      storage_ = group.template allocate<T>(own);
-    } else {
-      group.host().together("the allocation of a tensor",
-                            [&] { storage_ = detail::local_buffer<T>(group, own); });
-    }
+    allocate();
     T* next = storage_.data();
     bind([&](std::size_t i) { return std::exchange(next, next + padded(local_[i].box)); });
     for (Shard const& shard : shards_) {
-      detail::initialise<T>(shard, init, options.seed, group.stream());
+      detail::initialise<T>(shard, init, options.seed, storage_stream());
     }
     group.synchronize(group.stream());
   }
@@ -79,10 +100,11 @@ class ShardedTensor {
   [[nodiscard]] std::string const& name() const { return info_->name; }
   [[nodiscard]] Shape const& shape() const { return info_->shape; }
   [[nodiscard]] Spec const& spec() const { return spec_; }
+  [[nodiscard]] TensorOptions const& options() const { return options_; }
   [[nodiscard]] Group<Place> const& group() const { return group_; }
 
   /// What this rank holds. The views last as long as the tensor, even if it is moved.
-  [[nodiscard]] std::span<LocalShard const> local_shards() const { return local_; }
+  [[nodiscard]] std::span<LocalShard<T> const> local_shards() const { return local_; }
 
   /// What any rank holds.
   [[nodiscard]] std::vector<Box> boxes_of(int rank) const {
@@ -90,55 +112,110 @@ class ShardedTensor {
     return spec_.boxes(shape(), rank, group_.size());
   }
 
+  /// Made afresh from the spec. It is not collective.
+  [[nodiscard]] TensorMetadata metadata() const {
+    std::vector<ShardMetadata> shards = detail::all_shards(spec_, shape(), group_.size());
+    for (ShardMetadata& shard : shards)
+      shard.placement = placement_of(shard.placement.rank.value_or(0));
+    return {name(),           shape(), dtype_of<T>, Storage::memory, options_.requires_grad,
+            std::move(shards)};
+  }
+
+  /// Draws which rank holds what.
+  friend std::string to_string(ShardedTensor const& tensor) { return to_string(tensor.metadata()); }
+
+  template <class Traits>
+  friend auto& operator<<(std::basic_ostream<char, Traits>& out, ShardedTensor const& tensor) {
+    return out << to_string(tensor);
+  }
+
   // A ShardSource. Nothing is derived from the shards, so there is nothing to wait for or refresh.
+
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   void begin_access(StreamRef<Place> /*stream*/) const {}
   void end_write(StreamRef<Place> /*stream*/) const {}
 
+  /// The library's way in: a rank's shards, if this rank can read them in place.
+  friend std::vector<LocalShard<T const>> shards_in_reach(ShardedTensor const& tensor, int rank) {
+    auto const* const peers = state_of(tensor.group_).transport->peer_memory();
+    auto const* next = static_cast<T const*>(peers->all_buffers(tensor.storage_.data()));
+    next += tensor.storage_.size() * rank;
+    std::vector<LocalShard<T const>> shards;
+    for (Box const& box : tensor.boxes_of(rank)) {
+      shards.push_back({{std::exchange(next, next + padded(box)), box.sizes}, box});
+    }
+    return shards;
+  }
+
  private:
+  static constexpr bool on_gpu = Storage::memory == Memory::device;
+  static constexpr bool in_group_memory = std::is_same_v<Storage, Place>;
+
   /// Agrees on the tensor and finds this rank's boxes, which have no memory yet.
   ShardedTensor(Group<Place> const& group, Spec spec, Shape const& shape,
                 TensorOptions const& options)
       : group_{group},
         spec_{std::move(spec)},
+        options_{options},
         info_{std::make_unique<TensorInfo>(TensorInfo{options.name, shape})} {
+    constexpr std::string_view what = "the creation of a tensor";
     HostChannel const host = group.host();
-    host.agree("the creation of a tensor",
-               detail::concat(detail::quote(name()), ' ', dtype_of<T>, ' ', shape, " with seed ",
-                              options.seed, options.shared ? ", shared" : ""));
-    Index held = 0;
-    host.together("the layout of a tensor", [&] { held = find_boxes(); });
-    Index covered = 0;
-    for (Index const count : host.all_gather("the layout of a tensor", held)) covered += count;
-    if (covered != shape.numel()) {
-      throw ShapeError("the boxes of ", detail::quote(name()), " hold ", covered, " elements, but ",
-                       shape, " has ", shape.numel(),
-                       ". The spec must be the same on every rank, and cover each element once.");
+    if constexpr (on_gpu) gpus_ = host.all_gather(what, Storage::device());
+    std::string layout;
+    host.together(what, [&] {
+      layout = detail::describe_layout(spec_, name(), shape, group.size());
+      for (Box const& box : boxes_of(group.rank())) local_.push_back({{}, box});
+      if constexpr (requires { std::span<ShardPlacement const>{spec_.placements}; }) {
+        detail::require_devices(spec_.placements, placement_of(group.rank()), group.size());
+      }
+    });
+    host.agree(what, detail::concat(detail::quote(name()), ' ', dtype_of<T>, ' ', shape, " in ",
+                                    Storage::memory, " memory with seed ", options.seed,
+                                    options.requires_grad ? ", requires_grad" : "",
+                                    options.shared ? ", shared\n" : "\n", layout));
+  }
+
+  [[nodiscard]] ShardPlacement placement_of(int rank) const {
+    ShardPlacement placement{rank};
+    placement.device = on_gpu ? DeviceKind::cuda : DeviceKind::cpu;
+    if (on_gpu) placement.index = gpus_[static_cast<std::size_t>(rank)];
+    return placement;
+  }
+
+  [[nodiscard]] StreamRef<Storage> storage_stream() const {
+    if constexpr (in_group_memory) {
+      return group_.stream();
+    } else {
+      return {};
     }
   }
 
-  Index find_boxes() {
-    static_cast<void>(shape().numel());  // refuses an overflow before the spec meets it
-    Index held = 0;
-    for (Box const& box : boxes_of(group_.rank())) {
-      if (!box.fits_in(shape())) {
-        throw ShapeError("the spec gives the box ", box, ", which is outside ",
-                         detail::quote(name()), " of shape ", shape(), '.');
+  void allocate() {
+    constexpr std::string_view what = "the allocation of a tensor";
+    Index own = 0;
+    for (LocalShard<T> const& shard : local_) own += padded(shard.box);
+    if constexpr (in_group_memory) {
+      if (options_.shared) {
+        storage_ =
+            group_.template allocate<T>(std::ranges::max(group_.host().all_gather(what, own)));
+      } else {
+        group_.host().together(what, [&] { storage_ = detail::local_buffer<T>(group_, own); });
       }
-      held += box.numel();
-      local_.push_back({{}, box});
+    } else {
+      if (options_.shared) throw UsageError("a pinned tensor cannot be `shared`. Turn that off.");
+      group_.host().together(what, [&] { storage_ = {own, storage_stream()}; });
     }
-    return held;
   }
 
   void check_arrays(std::vector<std::span<T>> const& arrays) const {
+    if (options_.shared) throw UsageError("adopted memory cannot be `shared`. Turn that off.");
     if (arrays.size() != local_.size()) {
       throw ShapeError("got ", arrays.size(), " arrays for ", detail::quote(name()),
                        ". Give one for each of this rank's ", local_.size(), " boxes.");
     }
     for (std::size_t i = 0; i < arrays.size(); ++i) {
       std::string const what = detail::concat("array ", i, " of ", detail::quote(name()));
-      detail::require_count(what, detail::argument<Place>(arrays[i], what).count,
+      detail::require_count(what, detail::argument<Storage>(arrays[i], what).count,
                             local_[i].box.numel(), detail::concat("its box is ", local_[i].box));
     }
   }
@@ -146,8 +223,10 @@ class ShardedTensor {
   /// Gives the i-th box the memory at `address_of(i)`.
   template <class AddressOf>
   void bind(AddressOf address_of) {
+    bool const primary = detail::is_primary(spec_, group_.rank());
     auto const list = [&](Box const& box, Index count, T* data) {
-      shards_.push_back({info_.get(), box, {0, count}, data, dtype_of<T>, Place::memory});
+      shards_.push_back(
+          {info_.get(), box, {0, count}, data, dtype_of<T>, Storage::memory, primary});
     };
     for (std::size_t i = 0; i < local_.size(); ++i) {
       local_[i].view = {address_of(i), local_[i].box.sizes};
@@ -160,10 +239,26 @@ class ShardedTensor {
 
   Group<Place> group_;
   Spec spec_;
+  TensorOptions options_;
   std::unique_ptr<TensorInfo> info_;
-  Buffer<T, Place> storage_;
-  std::vector<LocalShard> local_;
+  /// Each rank's device.
+  std::vector<int> gpus_;
+  Buffer<T, Storage> storage_;
+  std::vector<LocalShard<T>> local_;
   std::vector<Shard> shards_;
 };
+
+namespace detail {
+
+template <class T>
+inline constexpr bool is_sharded_tensor = false;
+
+template <class... Parameters>
+inline constexpr bool is_sharded_tensor<ShardedTensor<Parameters...>> = true;
+
+}  // namespace detail
+
+template <class T>
+inline constexpr bool is_sharded_tensor_v = detail::is_sharded_tensor<std::remove_cvref_t<T>>;
 
 }  // namespace shardlib

@@ -79,6 +79,19 @@ cudaError_t cudaMemcpyAsync(void* destination, void const* source, std::size_t b
   });
 }
 
+cudaError_t cudaMemcpy2DAsync(void* destination, std::size_t destination_pitch, void const* source,
+                              std::size_t source_pitch, std::size_t width, std::size_t height,
+                              cudaMemcpyKind kind, cudaStream_t handle) {
+  if (width > destination_pitch || width > source_pitch) return cudaErrorInvalidPitchValue;
+  cudaError_t status = cudaSuccess;
+  for (std::size_t row = 0; row < height && status == cudaSuccess; ++row) {
+    status = cudaMemcpyAsync(static_cast<std::byte*>(destination) + row * destination_pitch,
+                             static_cast<std::byte const*>(source) + row * source_pitch, width,
+                             kind, handle);
+  }
+  return status;
+}
+
 cudaError_t cudaMemcpy(void* destination, void const* source, std::size_t bytes,
                        cudaMemcpyKind kind) {
   return runtime_call(nullptr, [&](Process& process, auto const& stream) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/safetensors_format.hpp>
+#include <shardlib/checkpoint/format/safetensors_format.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -171,13 +171,13 @@ class HeaderParser {
 };
 
 /// Checks that the tensors fill the file from `start` on, each byte once.
-inline void require_tiling(File const& file, std::vector<StoredTensor>& tensors, Index start) {
+inline void require_tiling(File const& file, std::vector<TensorInFile>& tensors, Index start) {
   std::ranges::sort(tensors, {},
                     [](auto const& t) { return std::pair{t.bytes.begin, t.bytes.end}; });
   auto const size = static_cast<Index>(file.size());
   Index end = start;
   std::string_view previous;
-  for (StoredTensor const& tensor : tensors) {
+  for (TensorInFile const& tensor : tensors) {
     if (tensor.bytes.begin < end) {
       refuse_header(file, concat(quote(tensor.name), " overlaps ", quote(previous), " at byte ",
                                  tensor.bytes.begin));
@@ -194,8 +194,7 @@ inline void require_tiling(File const& file, std::vector<StoredTensor>& tensors,
 }
 
 /// @throws FileError unless the header is sound and the file has just the bytes that it describes.
-inline SafetensorsHeader read_header(File const& file) {
-  std::string const text = read_header_text(file);
+inline SafetensorsHeader parse_header(File const& file, std::string_view text) {
   SafetensorsHeader header = HeaderParser::parse(file, text);
   require_tiling(file, header.tensors, static_cast<Index>(length_bytes + text.size()));
   if (auto const* const repeat = sort_and_find_repeat(header.tensors)) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/safetensors_format.hpp>
+#include <shardlib/checkpoint/format/safetensors_format.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -12,7 +12,7 @@
 namespace shardlib::detail {
 
 /// A tensor that has no place in a file yet.
-inline StoredTensor to_store(std::string name, Shape const& shape, DType dtype) {
+inline TensorInFile to_store(std::string name, Shape const& shape, DType dtype) {
   Range const bytes{0, static_cast<Index>(bytes_of(shape.numel(), dtype))};
   return {std::move(name), shape, dtype, format_dtype_of(dtype).name, bytes};
 }
@@ -22,16 +22,16 @@ struct SafetensorsLayout {
   /// The length and the padded header.
   std::string prefix;
   /// Sorted by name.
-  std::vector<StoredTensor> tensors;
+  std::vector<TensorInFile> tensors;
   std::uint64_t file_bytes = 0;
 };
 
 /// Sorts by name, and refuses what the reader would.
-inline void require_storable(std::vector<StoredTensor>& tensors) {
+inline void require_storable(std::vector<TensorInFile>& tensors) {
   if (auto const* const repeat = sort_and_find_repeat(tensors)) {
     throw UsageError("two tensors would be written as ", quote(repeat->name), ". Rename one.");
   }
-  for (StoredTensor const& tensor : tensors) {
+  for (TensorInFile const& tensor : tensors) {
     if (tensor.name == metadata_key) {
       throw UsageError("safetensors reserves the name ", quote(metadata_key), ". Rename it.");
     }
@@ -46,7 +46,7 @@ inline std::string header_json(SafetensorsHeader const& header) {
     metadata.push_back(concat(json_string(key), ':', json_string(value)));
   }
   std::string json = concat('{', json_string(metadata_key), ":{", join(metadata, ","), '}');
-  for (StoredTensor const& tensor : header.tensors) {
+  for (TensorInFile const& tensor : header.tensors) {
     json += concat(',', json_string(tensor.name), R"(:{"dtype":")", tensor.format_dtype,
                    R"(","shape":[)", join(tensor.shape, ","), R"(],"data_offsets":[)",
                    tensor.bytes.begin, ',', tensor.bytes.end, "]}");
@@ -70,22 +70,22 @@ inline std::string framed(std::string json) {
 /// Places the widest dtypes first, which aligns every tensor with no gaps, and otherwise goes by
 /// name. Of each tensor's `bytes`, only the size is read.
 inline SafetensorsLayout lay_out(SafetensorsHeader header) {
-  std::vector<StoredTensor>& tensors = header.tensors;
+  std::vector<TensorInFile>& tensors = header.tensors;
   require_storable(tensors);
-  std::ranges::sort(tensors, {}, [](StoredTensor const& tensor) {
+  std::ranges::sort(tensors, {}, [](TensorInFile const& tensor) {
     return std::pair{-find_format_dtype(tensor.format_dtype)->bits, std::string_view{tensor.name}};
   });
   Index end = 0;
-  for (StoredTensor& tensor : tensors) {
+  for (TensorInFile& tensor : tensors) {
     tensor.bytes = {end, end + tensor.bytes.size()};
     end = tensor.bytes.end;
   }
   std::string prefix = framed(header_json(header));
   Index const start = std::ssize(prefix);
-  for (StoredTensor& tensor : tensors) {
+  for (TensorInFile& tensor : tensors) {
     tensor.bytes = {start + tensor.bytes.begin, start + tensor.bytes.end};
   }
-  std::ranges::sort(tensors, {}, &StoredTensor::name);
+  std::ranges::sort(tensors, {}, &TensorInFile::name);
   return {std::move(prefix), std::move(tensors), static_cast<std::uint64_t>(start + end)};
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/safetensors_reader.hpp>
+#include <shardlib/checkpoint/format/safetensors_reader.hpp>
 
 #include <algorithm>
 #include <map>
@@ -27,17 +27,22 @@ inline bool stays_inside(Path const& relative) {
          std::find(relative.begin(), relative.end(), Path{".."}) == relative.end();
 }
 
-inline std::string read_index_text(File const& file) {
+/// Whether it can only name an entry of a folder.
+inline bool is_plain_name(std::string const& name) {
+  return stays_inside(name) && name != "." && name.find('/') == std::string::npos;
+}
+
+/// `subject` names the file in errors.
+inline std::string read_json_text(File const& file, std::string_view subject) {
   std::uint64_t const size = file.size();
   if (size > max_json_bytes) {
-    throw FileError("the index ", quote_path(file.path()), " has ", size,
-                    " bytes, past the limit of ", describe_bytes(max_json_bytes),
-                    ". Check that it is the right file.");
+    throw FileError(subject, " has ", size, " bytes, past the limit of ",
+                    describe_bytes(max_json_bytes), ". Check that it is the right file.");
   }
   std::string text = file.read_text(0, size);
   refuse_lookalike(file, text);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw FileError("the index ", quote_path(file.path()), " is in UTF-16. Save it as UTF-8.");
+    throw FileError(subject, " is in UTF-16. Save it as UTF-8.");
   }
   return text;
 }
@@ -46,7 +51,7 @@ inline WeightIndex read_index(Path const& path) {
   std::string const subject = "the index " + quote_path(path);
   WeightIndex index;
   std::set<std::string> seen;
-  walk_json(read_index_text(File::open(path)), subject, [&](JsonValue const& value) {
+  walk_json(read_json_text(File::open(path), subject), subject, [&](JsonValue const& value) {
     if (value.path.size() != 2 || value.path[0] != "weight_map") return;
     std::string const& name = value.path[1];
     require_entry_within_limits(subject, name, seen.size());
@@ -78,25 +83,55 @@ inline WeightIndex read_index(Path const& path) {
                     "safetensors files, or open it in transformers and call "
                     "save_pretrained.");
   }
-  throw FileError(quote_path(folder), " holds neither ", weights_name, " nor ", index_name,
-                  ". Give a model's folder, or a safetensors file.");
+  bool const is_run =
+      std::ranges::any_of(names, [](auto& name) { return name.starts_with("step-"); });
+  throw FileError(quote_path(folder), " holds no safetensors file, such as ", weights_name, ". ",
+                  is_run ? "It looks like a run folder: give one of its step-N folders."
+                         : "Give a checkpoint, a model's folder or a safetensors file.");
 }
 
-/// The folder's index, or else its one weight file.
-inline Path find_weights(Path const& folder) {
-  for (std::string_view const name : {index_name, weights_name}) {
-    if (is_present(folder / name)) return folder / name;
-  }
+/// The folder's safetensors files, leaving out hidden ones.
+inline std::vector<std::string> list_weight_files(Path const& folder) {
   std::vector<std::string> const names = list_folder(folder);
   std::vector<std::string> found;
   for (std::string const& name : names) {
     if (name.ends_with(safetensors_suffix) && !name.starts_with('.')) found.push_back(name);
   }
   if (found.empty()) refuse_folder_without_weights(folder, names);
-  if (found.size() == 1) return folder / found[0];
-  throw FileError(quote_path(folder), " holds ", found.size(), " safetensors files, such as ",
-                  quote(found[0]), " and ", quote(found[1]), ", but no ", index_name,
-                  ". Add the index, or give the path of one file.");
+  return found;
+}
+
+inline std::string five_digits(Index number) {
+  std::string const digits = concat(number);
+  return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
+}
+
+/// Files called model-00001-of-00003.safetensors say how many there should be.
+inline void require_whole_series(Path const& folder, std::vector<std::string> const& names) {
+  for (std::string const& name : names) {
+    std::size_t const of = name.rfind("-of-");
+    if (of == std::string::npos || of < 5 || name.size() != of + 9 + safetensors_suffix.size()) {
+      continue;
+    }
+    if ((name.substr(of - 5, 5) + name.substr(of + 4, 5)).find_first_not_of("0123456789") !=
+        std::string::npos) {
+      continue;
+    }
+    // Each checks its neighbours. Some series count from 0.
+    int const number = std::stoi(name.substr(of - 5, 5));
+    for (int const other : {number - 1, number + 1}) {
+      auto const sibling = [&](int i) {
+        return std::string{name}.replace(of - 5, 5, five_digits(i));
+      };
+      int const first = std::ranges::binary_search(names, sibling(0)) ? 0 : 1;
+      if (other < first || other >= first + std::stoi(name.substr(of + 4, 5)) ||
+          std::ranges::binary_search(names, sibling(other))) {
+        continue;
+      }
+      throw FileError(quote_path(folder / sibling(other)), " is missing, though ", quote(name),
+                      " is there. Download or copy the whole model again.");
+    }
+  }
 }
 
 }  // namespace shardlib::detail

@@ -68,6 +68,12 @@ class File {
   [[nodiscard]] Path const& path() const { return path_; }
   [[nodiscard]] std::uint64_t size() const { return static_cast<std::uint64_t>(status().st_size); }
 
+  /// Differs for a file that has taken this one's name.
+  [[nodiscard]] std::pair<dev_t, ino_t> identity() const {
+    struct stat const found = status();
+    return {found.st_dev, found.st_ino};
+  }
+
   /// False if the file ends first.
   [[nodiscard]] bool try_read(std::uint64_t offset, void* data, std::size_t bytes,
                               std::size_t call_bytes = default_call_bytes) const {
@@ -98,6 +104,9 @@ class File {
     require_within_size_limit(bytes);
     if (::ftruncate(descriptor_.get(), static_cast<off_t>(bytes)) != 0) fail_to("extend", path_);
   }
+
+  /// Has the disk start on what is written, so that `sync` finds little left. Only a hint.
+  void start_sync() const { ::sync_file_range(descriptor_.get(), 0, 0, SYNC_FILE_RANGE_WRITE); }
 
   void sync() const {
     if (::fsync(descriptor_.get()) != 0) fail_to("flush", path_);
@@ -148,6 +157,30 @@ class File {
   Descriptor descriptor_;
   std::uint64_t size_limit_ = RLIM_INFINITY;
 };
+
+/// A new, durable file.
+inline void write_small_file(Path const& path, std::string_view content) {
+  File const file = File::create(path);
+  file.write(0, content.data(), content.size());
+  file.sync();
+}
+
+/// Makes a folder and its parents, and returns those that were missing, outermost first.
+inline std::vector<Path> make_folders(Path const& folder) {
+  std::vector<Path> made;
+  Path path;
+  for (Path const& part : folder) {
+    path /= part;
+    if (is_present(path)) continue;
+    if (::mkdir(path.c_str(), 0777) == 0) {
+      made.push_back(path);
+    } else if (int const code = errno; code != EEXIST) {
+      for (; !made.empty(); made.pop_back()) ::rmdir(made.back().c_str());
+      fail_to("create the folder", path, code);
+    }
+  }
+  return made;
+}
 
 inline Descriptor open_folder(Path const& path) {
   Descriptor folder{::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};

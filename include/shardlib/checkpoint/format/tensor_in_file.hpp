@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/cast.hpp>
-#include <shardlib/checkpoint/file.hpp>
+#include <shardlib/checkpoint/disk/file.hpp>
+#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/core/shape.hpp>
 
 #include <algorithm>
@@ -12,10 +12,10 @@
 #include <string_view>
 #include <vector>
 
-namespace shardlib {
+namespace shardlib::detail {
 
 /// A tensor in a safetensors file.
-struct StoredTensor {
+struct TensorInFile {
   std::string name;
   Shape shape;
   /// Empty for one that `DType` lacks.
@@ -26,25 +26,14 @@ struct StoredTensor {
   Range bytes{};
 };
 
-namespace detail {
-
 static_assert(std::endian::native == std::endian::little,
               "shardlib: safetensors files are little-endian, and so must the host be");
 
-inline std::string describe(StoredTensor const& tensor, File const& file) {
+inline std::string describe(TensorInFile const& tensor, File const& file) {
   return concat(quote(tensor.name), " in ", quote_path(file.path()));
 }
 
-/// The stored dtype, if it converts to `wanted`.
-inline DType require_readable_as(File const& file, StoredTensor const& tensor, DType wanted) {
-  if (tensor.dtype && can_cast(*tensor.dtype, wanted)) return *tensor.dtype;
-  throw FileError(describe(tensor, file), " is stored as ", tensor.format_dtype,
-                  ", which cannot be read as ", wanted,
-                  ". Only F32, BF16, F16 and F64 convert: save it again in the dtype that "
-                  "is needed.");
-}
-
-[[noreturn]] inline void refuse_cut_file(File const& file, StoredTensor const& tensor) {
+[[noreturn]] inline void refuse_cut_file(File const& file, TensorInFile const& tensor) {
   throw FileError(quote_path(file.path()), " is cut short: it has ", file.size(), " bytes, but ",
                   quote(tensor.name), " ends at byte ", tensor.bytes.end,
                   ". Download or copy it again.");
@@ -60,31 +49,13 @@ void for_each_piece(Range range, DType dtype, std::size_t bytes, Visit visit) {
   }
 }
 
-inline std::uint64_t offset_of(StoredTensor const& tensor, Index element, DType stored) {
+inline std::uint64_t offset_of(TensorInFile const& tensor, Index element, DType stored) {
   return static_cast<std::uint64_t>(tensor.bytes.begin) + bytes_of(element, stored);
 }
 
-/// Reads row-major elements into host memory, as `dtype`.
-/// @pre `range` lies within the tensor.
-inline void read_elements(File const& file, StoredTensor const& tensor, Range range, DType dtype,
-                          void* values, std::size_t staging_bytes) {
-  DType const stored = require_readable_as(file, tensor, dtype);
-  std::vector<std::byte> staging;
-  for_each_piece(range, stored, staging_bytes, [&](Range piece) {
-    void* const out = advance(values, piece.begin - range.begin, dtype);
-    std::size_t const bytes = bytes_of(piece.size(), stored);
-    if (stored != dtype) staging.resize(bytes);
-    if (!file.try_read(offset_of(tensor, piece.begin, stored),
-                       stored == dtype ? out : staging.data(), bytes)) {
-      refuse_cut_file(file, tensor);
-    }
-    if (stored != dtype) cast(staging.data(), stored, out, dtype, piece.size());
-  });
-}
-
-/// The inverse of `read_elements`.
+/// Writes row-major elements from host memory.
 /// @pre `dtype` converts to the tensor's.
-inline void write_elements(File const& file, StoredTensor const& tensor, Range range, DType dtype,
+inline void write_elements(File const& file, TensorInFile const& tensor, Range range, DType dtype,
                            void const* values, std::size_t staging_bytes) {
   DType const stored = tensor.dtype.value_or(dtype);
   std::vector<std::byte> staging;
@@ -100,5 +71,4 @@ inline void write_elements(File const& file, StoredTensor const& tensor, Range r
   });
 }
 
-}  // namespace detail
-}  // namespace shardlib
+}  // namespace shardlib::detail

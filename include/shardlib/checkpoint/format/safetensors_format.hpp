@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/stored_tensor.hpp>
+#include <shardlib/checkpoint/format/tensor_in_file.hpp>
 #include <shardlib/core/json.hpp>
 
 #include <algorithm>
@@ -24,7 +24,7 @@ inline constexpr std::string_view metadata_key = "__metadata__";
 
 struct SafetensorsHeader {
   /// Sorted by name.
-  std::vector<StoredTensor> tensors;
+  std::vector<TensorInFile> tensors;
   std::map<std::string, std::string> metadata;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/model_folder.hpp>
+#include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/checkpoint/format/model_folder.hpp>
 
 #include <sys/file.h>
 
@@ -43,7 +44,10 @@ class ExportFolder {
   /// Makes the folder and the staging folder, and returns the latter's name.
   std::string begin() {
     if (folder_.empty()) throw UsageError("the folder's path is empty. Use \".\" for this one.");
-    make_folders();
+    if (is_checkpoint(folder_)) {
+      throw FileError(quote_path(folder_), " is a checkpoint. Export to a folder of its own.");
+    }
+    made_ = make_folders(folder_);
     lock();
     require_replaceable(index_name);
     clear_leftovers();
@@ -87,19 +91,6 @@ class ExportFolder {
 
   [[nodiscard]] Path kept(std::string_view name) const {
     return folder_ / staging_name_ / "old" / name;
-  }
-
-  void make_folders() {
-    Path path;
-    for (Path const& part : folder_) {
-      path /= part;
-      if (is_present(path)) continue;
-      if (::mkdir(path.c_str(), 0777) == 0) {
-        made_.push_back(path);
-      } else if (errno != EEXIST) {
-        fail_to("create the folder", path);
-      }
-    }
   }
 
   /// Keeps a live export's files from being taken for leftovers. Some file systems have no locks.

@@ -1,0 +1,98 @@
+// The code that the README and docs/ show.
+
+#include <shardlib/checkpoint/export.hpp>
+#include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/run_folder.hpp>
+#include <shardlib/comm/launch.hpp>
+#include <shardlib/fsdp/fully_sharded.hpp>
+#include <shardlib/optim/adamw.hpp>
+#include <shardlib/tensor/create.hpp>
+#include <shardlib/tensor/reshard.hpp>
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <iostream>
+#include <vector>
+
+namespace {
+
+/// Pulls each weight towards 1, and returns the last gradient's norm.
+double train(sl::Group<>& world, std::filesystem::path const& folder, sl::Index steps) {
+  auto const engine_backward = [](auto weights, auto gradients) {
+    for (sl::Index i = 0; i < weights.size(); ++i) gradients[i] = sl::bf16{weights[i] - 1};
+  };
+  double norm = 0;
+
+  sl::Model model;  // names, shapes and init ops; no storage yet
+  auto const weight = model.add("h.0.weight", {300, 200}, sl::init::Normal{0, 0.02});
+  model.mark("h.0", "Block");
+
+  sl::FullySharded<sl::MixedPrecision<sl::bf16, float>> fsdp{world, model,
+                                                             sl::wrap::ByKind{"Block"}};
+  sl::AdamW adamw{fsdp, {.lr = 0.05}};
+
+  sl::Index step = 0;
+  sl::ShardedView const state{fsdp, adamw, sl::value("step", step)};
+  sl::RunFolder run{world, folder, {.last = 2}};
+  if (auto const newest = run.newest()) sl::load(world, run.path_of(*newest), state);
+
+  while (step < steps) {
+    fsdp.backward(fsdp.unit_of(weight), world.stream(), [&](auto weights, auto gradients) {
+      engine_backward(weights[weight], gradients[weight]);  // your maths, on whole tensors
+    });
+    norm = sl::step(adamw, sl::Clip<sl::L2>{1.0}, world.stream()).read().grad_norm;
+    if (++step % 10 == 0) run.save_in_background(step, state);
+  }
+  run.wait();
+
+  sl::export_weights(world, folder / "export", sl::cast_to(sl::DType::bfloat16, fsdp),
+                     {.files = {{"config.json", "{}"}}});
+  return norm;
+}
+
+struct BlockCyclic {
+  sl::Index rows;
+
+  [[nodiscard]] std::vector<sl::Box> boxes(sl::Shape const& shape, int rank, int ranks) const {
+    std::vector<sl::Box> own;
+    for (sl::Index row = rank * rows; row < shape[0]; row += ranks * rows) {
+      own.push_back({{row, 0}, {std::min(rows, shape[0] - row), shape[1]}});
+    }
+    return own;
+  }
+};
+
+void shard_a_tensor() {
+  sl::launch(4, [](sl::Group<>& world) {
+    auto rows = sl::zeros<float>(world, sl::ChunkSpec{.dim = 0}, {10, 20}, {.name = "t"});
+    for (auto const& shard : rows.local_shards()) {  // 3, 3, 3 and 1 rows
+      std::ranges::fill(shard.view, static_cast<float>(shard.box.offsets[0]));
+    }
+    auto const grid = sl::reshard(rows, sl::MeshSpec{.mesh = {2, 2}, .dims = {0, 1}});
+    if (world.rank() == 0) std::cout << grid;
+
+    std::vector<float> whole(world.rank() == 0 ? 200 : 0);
+    sl::gather(sl::reshard(grid, BlockCyclic{2}), whole);
+    if (world.rank() == 0) std::cout << "the last row is " << whole.back() << '\n';
+  });
+}
+
+}  // namespace
+
+int main() {
+  shard_a_tensor();
+
+  auto const folder =
+      std::filesystem::temp_directory_path() / ("shardlib-" + std::to_string(::getpid()));
+  std::array<double, 2> norms{};
+  sl::launch(4, [&](sl::Group<>& world) {
+    if (double const norm = train(world, folder, 10); world.rank() == 0) norms[0] = norm;
+  });
+  sl::launch(3, [&](sl::Group<>& world) {
+    if (double const norm = train(world, folder, 20); world.rank() == 0) norms[1] = norm;
+  });
+  std::filesystem::remove_all(folder);
+  std::cout << "gradient norm " << norms[0] << " on 4 ranks, then " << norms[1] << " on 3\n";
+  return norms[1] < norms[0] / 2 ? 0 : 1;
+}

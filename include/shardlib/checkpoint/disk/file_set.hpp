@@ -1,0 +1,115 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/checkpoint/format/shard_file.hpp>
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+namespace shardlib::detail {
+
+inline File open_listed(Path const& path, Manifest::FileEntry const& listed) {
+  if (!is_present(path)) {
+    throw FileError(quote_path(path), " is missing, though the manifest lists it. Restore it, or ",
+                    "use an earlier checkpoint.");
+  }
+  File file = File::open(path);
+  if (std::cmp_equal(file.size(), listed.bytes)) return file;
+  // The header can say which tensor is cut.
+  if (listed.rank && std::cmp_less(file.size(), listed.bytes))
+    parse_header(file, read_header_text(file));
+  throw FileError(quote_path(path), " has ", file.size(), " bytes, but the manifest says ",
+                  listed.bytes, ". Restore it, or use an earlier checkpoint.");
+}
+
+inline void require_checksum(Path const& path, std::string_view content,
+                             Manifest::FileEntry const& listed) {
+  if (checksum_of(content) == listed.checksum) return;
+  throw FileError(quote_path(path),
+                  " is damaged, or from another checkpoint: its checksum does not ",
+                  "match the manifest's. Restore it, or use an earlier checkpoint.");
+}
+
+/// Safetensors files whose headers are read when first needed. Only so many stay open, because a
+/// checkpoint may have thousands. Threads may share one.
+class FileSet {
+ public:
+  struct Header {
+    std::string checksum;
+    Index file_bytes;
+    /// Sorted by name.
+    std::vector<StoredPiece> pieces;
+  };
+
+  /// Returns the file's number.
+  std::size_t add(Path path, std::optional<Manifest::FileEntry> listed = {}) {
+    entries_.push_back({std::move(path), std::move(listed)});
+    return entries_.size() - 1;
+  }
+
+  [[nodiscard]] std::size_t size() const { return entries_.size(); }
+  [[nodiscard]] Path const& path(std::size_t number) const { return entries_[number].path; }
+
+  /// It lasts as long as the set.
+  [[nodiscard]] Header const& header(std::size_t number) const {
+    std::scoped_lock const lock{mutex_};
+    Entry& entry = entries_[number];
+    if (entry.header) return *entry.header;
+    auto const file = open_locked(number);
+    std::string const text = read_header_text(*file);
+    if (entry.listed) require_checksum(entry.path, text, *entry.listed);
+    return entry.header.emplace(Header{checksum_of(text), static_cast<Index>(file->size()),
+                                       pieces_in(*file, parse_header(*file, text))});
+  }
+
+  /// Null if the file has no piece of that tensor.
+  [[nodiscard]] StoredPiece const* find(std::size_t number, std::string_view name) const {
+    auto const& pieces = header(number).pieces;
+    auto const found = std::ranges::lower_bound(pieces, name, {}, [](StoredPiece const& piece) {
+      return std::string_view{piece.stored.name};
+    });
+    return found != pieces.end() && found->stored.name == name ? &*found : nullptr;
+  }
+
+  [[nodiscard]] std::shared_ptr<File const> open(std::size_t number) const {
+    std::scoped_lock const lock{mutex_};
+    return open_locked(number);
+  }
+
+ private:
+  /// Eight ranks that are threads stay under the usual limit of 1,024 descriptors.
+  static constexpr std::size_t max_open = 64;
+
+  struct Entry {
+    Path path;
+    std::optional<Manifest::FileEntry> listed;
+    std::shared_ptr<File const> file{};
+    std::optional<std::pair<dev_t, ino_t>> identity{};
+    std::optional<Header> header{};
+  };
+
+  std::shared_ptr<File const> open_locked(std::size_t number) const {
+    Entry& entry = entries_[number];
+    if (entry.file) return entry.file;
+    if (open_.size() == max_open) {
+      entries_[open_.front()].file.reset();
+      open_.pop_front();
+    }
+    File file = entry.listed ? open_listed(entry.path, *entry.listed) : File::open(entry.path);
+    if (entry.identity.value_or(file.identity()) != file.identity()) {
+      throw FileError(quote_path(entry.path), " was replaced while it was being read. Try again.");
+    }
+    entry.identity = file.identity();
+    open_.push_back(number);
+    return entry.file = std::make_shared<File const>(std::move(file));
+  }
+
+  mutable std::mutex mutex_;
+  mutable std::deque<Entry> entries_;
+  mutable std::deque<std::size_t> open_;
+};
+
+}  // namespace shardlib::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <shardlib/core/config.hpp>
+
+// Compiled into the caller, so that there is no library to link.
+#ifndef XXH_INLINE_ALL
+#define XXH_INLINE_ALL
+#endif
+#include <xxhash.h>
+
+#include <string>
+#include <string_view>
+
+namespace shardlib::detail {
+
+/// Each run of this many bytes of a tensor has a checksum. It is still in a core's cache after the
+/// read or before the write, and it is the least that a checked read takes.
+inline constexpr std::size_t checksum_chunk_bytes = std::size_t{256} << 10;
+inline constexpr std::size_t checksum_digits = 16;
+
+/// XXH3, in lower-case hexadecimal.
+inline std::string checksum_of(void const* data, std::size_t bytes) {
+  std::uint64_t hash = XXH3_64bits(data, bytes);
+  std::string digits(checksum_digits, '0');
+  for (auto digit = digits.rbegin(); digit != digits.rend(); ++digit, hash >>= 4) {
+    *digit = "0123456789abcdef"[hash & 15];
+  }
+  return digits;
+}
+
+inline std::string checksum_of(std::string_view text) {
+  return checksum_of(text.data(), text.size());
+}
+
+/// The length of the checksums of a tensor of `bytes`.
+inline std::size_t checksums_length(Index bytes) {
+  return ceil_div(static_cast<std::size_t>(bytes), std::size_t{checksum_chunk_bytes}) *
+         checksum_digits;
+}
+
+}  // namespace shardlib::detail

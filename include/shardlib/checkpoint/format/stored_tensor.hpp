@@ -1,0 +1,63 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/safetensors_format.hpp>
+
+#include <functional>
+#include <map>
+#include <string>
+
+namespace shardlib {
+
+/// A whole tensor on disk, however many files hold its pieces.
+struct StoredTensor {
+  std::string name;
+  /// The shape and dtype that it is read in. A dtype that `DType` lacks is read as its bits: C64 as
+  /// uint64, and the 8-, 6- and 4-bit floats as uint8, with the last dimension counted in bytes.
+  Shape shape;
+  DType dtype = DType::float32;
+  /// The format's own name for the dtype, such as "BF16" or "F8_E4M3", and its own shape.
+  std::string_view format_dtype{};
+  Shape format_shape{};
+  /// Whether row r is the private state of rank r.
+  bool per_rank = false;
+};
+
+/// Small values by name, as text.
+using Values = std::map<std::string, std::string, std::less<>>;
+
+namespace detail {
+
+inline StoredTensor stored_as(std::string name, Shape const& shape, DType dtype) {
+  return {std::move(name), shape, dtype, format_dtype_of(dtype).name, shape};
+}
+
+inline StoredTensor stored_as(TensorInFile const& tensor) {
+  int const bits = find_format_dtype(tensor.format_dtype)->bits;
+  StoredTensor stored{tensor.name, tensor.shape,
+                      tensor.dtype.value_or(bits == 64 ? DType::uint64 : DType::uint8),
+                      tensor.format_dtype, tensor.shape};
+  if (bits >= 8) return stored;
+  int const last = tensor.shape.ndim() - 1;
+  if (auto const row_bytes = packed_bytes(tensor.shape[last], bits)) {
+    stored.shape[last] = *row_bytes;
+  } else {
+    stored.shape = {tensor.bytes.size()};  // its rows end in mid-byte
+  }
+  return stored;
+}
+
+/// Gives `tensor`, which describes one piece, the shape of the whole.
+inline void widen(StoredTensor& tensor, Shape const& whole) {
+  if (whole == tensor.shape) return;
+  int const bits = find_format_dtype(tensor.format_dtype)->bits;
+  tensor.format_shape = tensor.shape = whole;
+  if (bits < 8) tensor.format_shape[whole.ndim() - 1] = whole[whole.ndim() - 1] * 8 / bits;
+}
+
+inline TensorInFile to_store(StoredTensor const& tensor) {
+  Range const bytes{0, static_cast<Index>(bytes_of(tensor.shape.numel(), tensor.dtype))};
+  return {tensor.name, tensor.format_shape, tensor.dtype, tensor.format_dtype, bytes};
+}
+
+}  // namespace detail
+}  // namespace shardlib

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <shardlib/checkpoint/background.hpp>
+#include <shardlib/checkpoint/steps/run_index.hpp>
+
+#include <filesystem>
+#include <optional>
+
+namespace shardlib {
+
+/// The checkpoints of one run, in folders called step-N. All calls but `path_of` are collective,
+/// and first wait for a background save.
+class RunFolder {
+ public:
+  /// Makes the folder if need be, and clears what killed saves left in it.
+  RunFolder(AnyGroup const& group, std::filesystem::path const& folder,
+            KeepOptions const& keep = {})
+      : group_{group}, index_{folder, keep}, saver_{group} {
+    ask([&] {
+      index_.prepare();
+      return std::optional<Index>{};
+    });
+  }
+
+  [[nodiscard]] std::filesystem::path path_of(Index step) const { return index_.path_of(step); }
+
+  /// The highest step, if there is any.
+  /// @throws FileError if that checkpoint is damaged. An earlier one is never taken in silence.
+  [[nodiscard]] std::optional<Index> newest() {
+    return ask([&] { return index_.newest(); });
+  }
+
+  /// The step with the best `KeepOptions::best_by`, the later of equals, if any has that value.
+  [[nodiscard]] std::optional<Index> best() {
+    return ask([&] { return index_.best(); });
+  }
+
+  /// Saves, and only then deletes what need not be kept.
+  void save(Index step, State const& state, SaveOptions const& options = {}) {
+    wait();
+    shardlib::save(group_, path_of(step), state, options);
+    ask([&] {
+      index_.prune(step);
+      return std::optional<Index>{};
+    });
+  }
+
+  /// The same, by a `BackgroundSaver`.
+  void save_in_background(Index step, State const& state, SaveOptions const& options = {}) {
+    saver_.save(path_of(step), state, options, [this, step] { index_.prune(step); });
+  }
+
+  [[nodiscard]] bool is_done() { return saver_.is_done(); }
+  void wait() { saver_.wait(); }
+
+ private:
+  /// Only rank 0 looks at the folder, so all ranks get one answer.
+  std::optional<Index> ask(detail::Callback<std::optional<Index>()> question) {
+    constexpr std::string_view what = "a run folder";
+    wait();
+    Index answer = -1;
+    group_.host().together(what, [&] {
+      if (group_.rank() == 0) answer = question().value_or(-1);
+    });
+    answer = group_.host().all_gather(what, answer).front();
+    return answer < 0 ? std::nullopt : std::optional{answer};
+  }
+
+  AnyGroup group_;
+  detail::RunIndex index_;
+  BackgroundSaver saver_;
+};
+
+}  // namespace shardlib

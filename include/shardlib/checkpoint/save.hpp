@@ -1,0 +1,29 @@
+#pragma once
+
+#include <shardlib/checkpoint/steps/save_job.hpp>
+#include <shardlib/checkpoint/views.hpp>
+
+#include <filesystem>
+
+namespace shardlib {
+
+/// Collective. Writes a checkpoint folder, and returns when it is durable. Every rank must see the
+/// folder's parent, which is made if need be.
+///
+/// The checkpoint appears whole or not at all, and replaces only another checkpoint. An error on
+/// any rank is thrown on all.
+/// @throws FileError if the folder cannot be written, or is not the same one on every rank.
+/// @throws MismatchError if ranks differ in their entries, or in a value that should be the same.
+/// @throws UsageError between a backward pass and its step.
+inline void save(AnyGroup const& group, std::filesystem::path const& folder, State const& state,
+                 SaveOptions const& options = {}) {
+  detail::run_to_the_end(group.host(), [&] {
+    detail::SaveJob job{group, folder, state, options};
+    job.write(group);
+    group.host().together("the commit of a checkpoint", [&] {
+      if (group.rank() == 0) job.commit();
+    });
+  });
+}
+
+}  // namespace shardlib

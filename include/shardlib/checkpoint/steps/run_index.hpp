@@ -1,0 +1,140 @@
+#pragma once
+
+#include <shardlib/checkpoint/disk/file_set.hpp>
+#include <shardlib/checkpoint/disk/staging_folder.hpp>
+#include <shardlib/checkpoint/views.hpp>
+
+#include <optional>
+#include <set>
+#include <string>
+
+namespace shardlib {
+
+/// Which checkpoints a run folder keeps.
+struct KeepOptions {
+  /// How many of the highest steps. Zero keeps every checkpoint.
+  int last = 0;
+  /// The name of a saved `value`. The checkpoint where it is best is kept too.
+  std::string best_by{};
+  bool higher_is_better = false;
+};
+
+namespace detail {
+
+/// A run folder as one rank sees it.
+class RunIndex {
+ public:
+  RunIndex(Path folder, KeepOptions keep) : folder_{std::move(folder)}, keep_{std::move(keep)} {
+    if (folder_.empty())
+      throw UsageError("the run folder's path is empty. Use \".\" for this one.");
+    if (keep_.last < 0)
+      throw UsageError("cannot keep ", keep_.last, " checkpoints. Use 0 for all.");
+  }
+
+  [[nodiscard]] Path path_of(Index step) const {
+    if (step < 0) throw UsageError("there is no step ", step, ". Use 0 or more.");
+    return folder_ / concat(prefix, step);
+  }
+
+  void prepare() const {
+    if (is_checkpoint(folder_)) {
+      throw FileError(quote_path(folder_),
+                      " is a checkpoint, not a run folder. Give the folder that ", "holds the ",
+                      prefix, "N folders.");
+    }
+    for (Path const& made : make_folders(folder_)) sync_folder(made / "..");
+    clear_leftovers(folder_, [](std::string_view name) { return step_of(name).has_value(); });
+  }
+
+  [[nodiscard]] std::optional<Index> newest() const {
+    std::set<Index> const all = steps();
+    if (all.empty()) return std::nullopt;
+    Path const path = path_of(*all.rbegin());
+    try {
+      require_all_files(path);
+    } catch (FileError const& error) {
+      throw FileError("the newest checkpoint, ", quote_path(path),
+                      ", cannot be used: ", error.message(),
+                      " To go on from an earlier one, move it out of the folder.");
+    }
+    return *all.rbegin();
+  }
+
+  [[nodiscard]] std::optional<Index> best() const {
+    std::optional<Index> best;
+    double best_score = 0;
+    for (Index const step : steps()) {
+      auto const score = score_of(step);
+      if (!score || (best && *score < best_score)) continue;
+      best = step;
+      best_score = *score;
+    }
+    return best;
+  }
+
+  /// Counts only whole checkpoints, and deletes no folder that holds anything else.
+  void prune(Index just_saved) const {
+    if (keep_.last == 0) return;
+    std::optional<Index> const best_step = best();
+    std::set<Index> const all = steps();
+    int kept = 0;
+    for (auto step = all.rbegin(); step != all.rend(); ++step) {
+      Path const path = path_of(*step);
+      if (!passes(require_all_files, path)) continue;
+      if (++kept <= keep_.last || *step == just_saved || *step == best_step) continue;
+      if (!std::filesystem::is_symlink(path) && passes(require_only_checkpoint, path))
+        remove_checkpoint(path);
+    }
+  }
+
+ private:
+  static constexpr std::string_view prefix = "step-";
+
+  static std::optional<Index> step_of(std::string_view name) {
+    Index step = -1;
+    if (name.starts_with(prefix))
+      std::from_chars(name.data() + prefix.size(), name.data() + name.size(), step);
+    return step >= 0 && name == concat(prefix, step) ? std::optional{step} : std::nullopt;
+  }
+
+  static void require_all_files(Path const& path) {
+    for (auto const& [name, file] : read_manifest(path).files) open_listed(path / name, file);
+  }
+
+  static bool passes(void (*check)(Path const&), Path const& path) {
+    try {
+      check(path);
+      return true;
+    } catch (FileError const&) {
+      return false;
+    }
+  }
+
+  [[nodiscard]] std::set<Index> steps() const {
+    std::set<Index> steps;
+    for (std::string const& name : list_folder(folder_)) {
+      if (auto const step = step_of(name)) steps.insert(*step);
+    }
+    return steps;
+  }
+
+  /// Higher is better.
+  [[nodiscard]] std::optional<double> score_of(Index step) const {
+    if (keep_.best_by.empty() || !passes(require_all_files, path_of(step))) return std::nullopt;
+    Values const values = read_manifest(path_of(step)).values;
+    auto const found = values.find(keep_.best_by);
+    if (found == values.end() || found->second.ends_with("nan")) return std::nullopt;
+    try {
+      return parse_value<double>(found->second) * (keep_.higher_is_better ? 1 : -1);
+    } catch (FileError const&) {
+      throw UsageError(quote(keep_.best_by), " in ", quote_path(path_of(step)),
+                       " is not a number. ", "Name one as `best_by`.");
+    }
+  }
+
+  Path folder_;
+  KeepOptions keep_;
+};
+
+}  // namespace detail
+}  // namespace shardlib

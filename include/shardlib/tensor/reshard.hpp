@@ -1,0 +1,168 @@
+#pragma once
+
+#include <shardlib/tensor/redistribute.hpp>
+#include <shardlib/tensor/sharded_tensor.hpp>
+
+#include <span>
+#include <utility>
+
+// Moves a sharded tensor's values, between any layouts and with their dtype kept. Each call runs on
+// the group's stream and returns when its result is ready. An array may be in the host's memory or
+// in the group's. A bad argument on one rank is thrown on all.
+
+namespace shardlib {
+
+/// Every rank gives the same options.
+struct MoveOptions {
+  /// The most memory that a rank takes beside the source and the destination.
+  std::size_t staging_bytes = std::size_t{64} << 20;
+};
+
+namespace detail {
+
+template <class Tensor>
+using ArrayOf = std::span<typename Tensor::Value>;
+
+template <class Tensor>
+std::string describe(Tensor const& tensor) {
+  return concat(quote(tensor.name()), ' ', dtype_of<typename Tensor::Value>, ' ', tensor.shape());
+}
+
+inline void require_box(Box const& box, TensorInfo const& tensor, Index room) {
+  if (!box.fits_in(tensor.shape)) {
+    throw ShapeError("the box ", box, " does not lie in ", quote(tensor.name), " of shape ",
+                     tensor.shape, ". Ask for one that does.");
+  }
+  require_count(concat("the array for ", quote(tensor.name)), room, box.numel(),
+                concat("its box is ", box));
+}
+
+/// Collective. The root's array as a piece.
+template <class Tensor>
+std::vector<Piece> whole_on_root(std::string_view what, Tensor const& tensor, void* data,
+                                 Index count, int root) {
+  HostChannel const host = tensor.group().host();
+  host.agree(what, concat(describe(tensor), " with root ", root));
+  require_rank("the root", root, host.size());
+  bool const is_root = host.rank() == root;
+  host.together(what, [&] {
+    require_count(concat(what, "'s array"), count, is_root ? tensor.shape().numel() : 0,
+                  is_root ? "the root's is the whole tensor" : "only the root gives one");
+  });
+  if (!is_root || count == 0) return {};
+  return {{Box::whole(tensor.shape()), data}};
+}
+
+template <class Tensor>
+void move_pieces(Tensor const& tensor, std::span<Piece const> from, std::span<Piece const> to,
+                 MoveOptions const& options) {
+  Redistributor{tensor.group(), options.staging_bytes}.run(
+      tensor.name(), dtype_of<typename Tensor::Value>, from, to);
+}
+
+}  // namespace detail
+
+/// Collective. The root's `whole` gets the tensor. Other ranks pass an empty array.
+template <class Tensor>
+void gather(Tensor const& tensor, detail::ArrayOf<Tensor> whole, int root = 0,
+            MoveOptions const& options = {}) {
+  auto const to = detail::whole_on_root("gather", tensor, whole.data(), std::ssize(whole), root);
+  detail::move_pieces(tensor, detail::pieces_of(tensor.shards()), to, options);
+}
+
+/// Collective. The inverse of `gather`. Replicas are filled too.
+template <class Tensor>
+void scatter(Tensor& tensor, std::span<typename Tensor::Value const> whole, int root = 0,
+             MoveOptions const& options = {}) {
+  auto* const data = const_cast<typename Tensor::Value*>(whole.data());
+  auto const from = detail::whole_on_root("scatter", tensor, data, std::ssize(whole), root);
+  detail::move_pieces(tensor, from, detail::pieces_of(tensor.shards()), options);
+}
+
+/// Collective. Each rank gets the box that it asks for: another rank's shard, say, or the whole
+/// tensor. A rank that wants nothing passes no box.
+template <class Tensor>
+void fetch(Tensor const& tensor, std::optional<Box> const& box, detail::ArrayOf<Tensor> values,
+           MoveOptions const& options = {}) {
+  HostChannel const host = tensor.group().host();
+  host.agree("fetch", detail::describe(tensor));
+  std::vector<detail::Piece> to;
+  host.together("fetch", [&] {
+    if (!box) return;
+    detail::require_box(*box, *tensor.shards().front().tensor, std::ssize(values));
+    to.push_back({*box, values.data()});
+  });
+  detail::move_pieces(tensor, detail::pieces_of(tensor.shards()), to, options);
+}
+
+/// Whether `read_remote` works: the tensor is `shared`, and its ranks share memory.
+template <class Tensor>
+bool can_read_remote(Tensor const& tensor) {
+  return tensor.options().shared && state_of(tensor.group()).transport->peer_memory() != nullptr;
+}
+
+/// `fetch` by one rank alone, with no call by the owners. Order it against their writes yourself,
+/// with a barrier. It works even after they have destroyed their tensors.
+/// @throws UsageError unless `can_read_remote`.
+template <class Tensor>
+void read_remote(Tensor const& tensor, Box const& box, detail::ArrayOf<Tensor> values) {
+  using T = typename Tensor::Value;
+  if (!can_read_remote(tensor)) {
+    throw UsageError("other ranks' shards of ", detail::quote(tensor.name()), " are out of reach. ",
+                     "Create it with `shared` on a shared-memory group, or use `fetch`.");
+  }
+  detail::require_box(box, *tensor.shards().front().tensor, std::ssize(values));
+  for (int rank = 0; rank < tensor.group().size() && !values.empty(); ++rank) {
+    if (!detail::is_primary(tensor.spec(), rank)) continue;
+    for (auto const& shard : shards_in_reach(tensor, rank)) {
+      detail::copy_common({box, values.data()}, {shard.box, const_cast<T*>(shard.view.data())},
+                          dtype_of<T>, [](RowCopy const& rows) { Cpu::copy_rows(rows, {}); });
+    }
+  }
+}
+
+/// Collective. Copies between two tensors of one group, shape and dtype, in any layouts and memory.
+template <class From, class To>
+void reshard_into(From const& from, To& to, MoveOptions const& options = {}) {
+  static_assert(dtype_of<typename From::Value> == dtype_of<typename To::Value>,
+                "shardlib: resharding keeps the dtype");
+  HostChannel const host = from.group().host();
+  host.agree("reshard", detail::describe(from) + " to " + detail::describe(to));
+  host.together("reshard", [&] {
+    if (from.group() == to.group()) return;
+    throw UsageError(detail::quote(from.name()), " and ", detail::quote(to.name()), " are on ",
+                     "different groups. Use one, with placements to keep to some of its ranks.");
+  });
+  if (from.shape() != to.shape()) {
+    throw ShapeError("cannot reshard ", detail::describe(from), " into ", detail::describe(to),
+                     ". Give them the same shape.");
+  }
+  detail::move_pieces(from, detail::pieces_of(from.shards()), detail::pieces_of(to.shards()),
+                      options);
+}
+
+/// Collective. A new tensor with the same values and options, laid out by `spec`.
+template <class T, class Old, class Storage, class Place, class Spec>
+[[nodiscard]] auto reshard(ShardedTensor<T, Old, Storage, Place> const& tensor, Spec spec,
+                           MoveOptions const& options = {}) {
+  ShardedTensor<T, Spec, Storage, Place> result{tensor.group(), std::move(spec), tensor.shape(),
+                                                init::Empty{}, tensor.options()};
+  shardlib::reshard_into(tensor, result, options);
+  return result;
+}
+
+/// Collective. Replaces the tensor, and so its views, unless every rank would keep its boxes.
+template <class T, class Spec, class Storage, class Place>
+void reshard_in_place(ShardedTensor<T, Spec, Storage, Place>& tensor, Spec spec,
+                      MoveOptions const& options = {}) {
+  HostChannel const host = tensor.group().host();
+  int moves = 0;
+  host.together("reshard", [&] {
+    int const rank = host.rank();
+    moves = spec.boxes(tensor.shape(), rank, host.size()) != tensor.boxes_of(rank) ? 1 : 0;
+  });
+  if (std::ranges::max(host.all_gather("reshard", moves)) == 0) return;
+  tensor = shardlib::reshard(tensor, std::move(spec), options);
+}
+
+}  // namespace shardlib

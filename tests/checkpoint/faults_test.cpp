@@ -1,0 +1,118 @@
+#include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/run_folder.hpp>
+#include <shardlib/comm/launch.hpp>
+
+#include "checkpoint/fixtures.hpp"
+#include "support/file_faults.hpp"
+#include "support/layouts.hpp"
+
+namespace test {
+namespace {
+
+/// A state whose every entry tells which save it came from.
+struct Numbered {
+  Numbered(Group const& group, int first)
+      : number{first},
+        tensor{sl::full<int>(group, sl::ChunkSpec{1}, {3, 5}, first)},
+        whole(2, first) {}
+
+  sl::State state() {
+    return {tensor, sl::value("number", number), sl::FullView{sl::replicated("whole", whole)}};
+  }
+
+  int number;
+  sl::ShardedTensor<int, sl::ChunkSpec> tensor;
+  std::vector<int> whole;
+};
+
+/// The number of the checkpoint, which must be whole.
+int number_in(fs::path const& path) {
+  sl::TensorFiles{path}.verify();
+  int number = 0;
+  sl::launch(1, [&](Group& alone) {
+    Numbered loaded{alone, 0};
+    sl::load(alone, path, loaded.state());
+    number = loaded.number;
+    for_each_element(loaded.tensor, [&](Index, int value) { CHECK(value == number); });
+    CHECK(loaded.whole == std::vector(2, number));
+  });
+  return number;
+}
+
+using Saver = std::function<void(Group&, fs::path const& folder, int number)>;
+
+/// Saves 1, then breaks the save of 2 at each call in turn, and then saves 3.
+void break_each_call(Saver const& save, std::function<fs::path(fs::path const&)> const& newest,
+                     int error, bool lacks_exchange) {
+  SharedArray<FileFaults> const shared{1};
+  FileFaults& faults = shared[0];
+  std::array<int, 3> outcomes{};
+  for (int fatal = 1, calls = 1; fatal <= calls + 1; ++fatal) {
+    INFO("call ", fatal, " with error ", error);
+    ScratchFolder const scratch;
+    fs::path const folder = scratch.path() / "run";
+    auto const run = [&](int number, FileFaults* active) {
+      sl::launch(2, {.ranks_as = sl::RanksAs::processes}, [&](Group& world) {
+        inject(active);
+        save(world, folder, number);
+      });
+    };
+    run(1, nullptr);
+    faults.calls = 0;
+    std::tie(faults.fatal_call, faults.error) = std::pair{fatal, error};
+    std::tie(faults.persists, faults.lacks_exchange) = std::pair{error == ENOSPC, lacks_exchange};
+    bool has_failed = false;
+    try {
+      run(2, &faults);
+    } catch (sl::Error const& failure) {
+      has_failed = true;
+      CHECK(failure.kind() == (error == 0 ? sl::ErrorKind::rank_failed : sl::ErrorKind::file));
+      if (error != 0) check_message(failure.what(), {"/run", std::strerror(error)});
+    }
+    calls = std::max(calls, faults.calls.load());
+    int const found = number_in(newest(folder));
+    CHECK((found == 2 || (found == 1 && has_failed)));
+    ++outcomes.at(static_cast<std::size_t>(found));
+
+    run(3, nullptr);
+    CHECK(number_in(newest(folder)) == 3);
+    for (auto const& [name, content] : snapshot(scratch.path()))
+      CHECK(name.find("/.") == std::string::npos);
+  }
+  CHECK(outcomes[1] > 12);
+  CHECK(outcomes[2] > 2);
+}
+
+TEST_CASE("a save that fails or is killed at any call leaves the old checkpoint or the new") {
+  Saver const overwrite = [](Group& world, fs::path const& folder, int number) {
+    Numbered own{world, number};
+    sl::save(world, folder / "last", own.state(), {.files = {{"config.json", "{}"}}});
+  };
+  for (int const error : {0, EIO, ENOSPC}) {
+    for (bool const lacks_exchange : {false, true}) {
+      break_each_call(
+          overwrite, [](auto& folder) { return folder / "last"; }, error, lacks_exchange);
+    }
+  }
+}
+
+TEST_CASE("so does a background save into a run folder that keeps only the last") {
+  Saver const next = [](Group& world, fs::path const& folder, int number) {
+    Numbered own{world, number};
+    sl::RunFolder run{world, folder, {.last = 1}};
+    run.save_in_background(number, own.state());
+    run.wait();
+  };
+  auto const newest = [](fs::path const& folder) {
+    fs::path path;
+    sl::launch(1, [&](Group& alone) {
+      sl::RunFolder run{alone, folder};
+      path = run.path_of(run.newest().value_or(0));
+    });
+    return path;
+  };
+  for (int const error : {0, ENOSPC}) break_each_call(next, newest, error, false);
+}
+
+}  // namespace
+}  // namespace test

@@ -1,0 +1,85 @@
+#include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/tensor/layout_check.hpp>
+
+#include "support/checks.hpp"
+#include "support/random_shapes.hpp"
+
+namespace test {
+namespace {
+
+using sl::detail::LayoutRule;
+using sl::detail::ManifestParser;
+
+std::string sample_manifest() {
+  sl::detail::Manifest manifest{.ranks = 2, .values = {{"step", "12"}, {"note", "\"é\"\n"}}};
+  manifest.files["shard"] = {1, 99, "0123456789abcdef"};
+  manifest.files["config.json"] = {{}, 2, "fedcba9876543210"};
+  manifest.tensors["a"] = {sl::detail::stored_as("a", {2, 3}, sl::DType::bfloat16),
+                           {{0, 2}, 1, 2, 2}};
+  manifest.tensors["a"].tensor.per_rank = true;
+  manifest.tensors["b"] = {sl::detail::stored_as("b", {}, sl::DType::int64), {{0, 1}}};
+  return manifest_json(manifest);
+}
+
+TEST_CASE("a manifest reads back, however an editor lays it out") {
+  std::string const text = sample_manifest();
+  CHECK(manifest_json(ManifestParser::parse(text, "it")) == text);
+  std::string edited = "\xef\xbb\xbf\r\n";
+  for (char const c : text) edited += c == '\n' ? std::string{"\r\n\r\n\t"} : std::string{c};
+  CHECK(manifest_json(ManifestParser::parse(edited, "it")) == text);
+}
+
+TEST_CASE("every flipped bit of a manifest is found, and a newer version is named") {
+  std::string const text = sample_manifest();
+  for (std::size_t bit = 0; bit < text.size() * 8; ++bit) {
+    std::string changed = text;
+    changed[bit / 8] = static_cast<char>(changed[bit / 8] ^ (1 << bit % 8));
+    check_throws<sl::FileError>([&] { ManifestParser::parse(changed, "the file"); }, {"the file"});
+  }
+  check_throws<sl::FileError>(
+      [] {
+        ManifestParser::parse(R"({"files": 3, "version": 2, "format": "shardlib checkpoint"})",
+                              "it");
+      },
+      {"version 2", "newer shardlib"});
+  for (char const* const name : {"../x", "/x", "a/b", ""}) {
+    std::string const climbing =
+        manifest_json(sl::detail::Manifest{.ranks = 1, .files = {{name, {}}}});
+    check_throws<sl::FileError>([&] { ManifestParser::parse(climbing, "it"); },
+                                {"not in its folder"});
+  }
+}
+
+TEST_CASE("a layout rule names just the ranks that hold a box of chunks or of flat slices") {
+  RandomShapes random{5};
+  for (int round = 0; round < 500; ++round) {
+    sl::Shape const shape = random.shape(9);
+    if (shape.ndim() == 0 || shape.numel() == 0) continue;
+    int const ranks = 1 + static_cast<int>(random.below(8));
+    sl::ChunkSpec const spec{static_cast<int>(random.below(shape.ndim()))};
+    sl::Index const slice = 1 + random.below(shape.numel());
+    sl::Index const before = random.below(slice);
+    std::vector<sl::detail::RankedBox> boxes;
+    for (int rank = 0; round % 2 == 0 && rank < ranks; ++rank) {
+      if (sl::Box const box = spec.boxes(shape, rank, ranks)[0]; box.numel() > 0)
+        boxes.push_back({rank, box});
+    }
+    for (int rank = 0; round % 2 == 1 && rank * slice - before < shape.numel(); ++rank) {
+      auto const part = sl::detail::clamp({rank * slice - before, (rank + 1) * slice - before},
+                                          {0, shape.numel()});
+      for (auto const& box : sl::detail::boxes_of_part(sl::Box::whole(shape), part))
+        boxes.push_back({rank + 3, box});
+    }
+    LayoutRule const rule = LayoutRule::infer(shape, boxes);
+    sl::Box const wanted = random.box_in(shape);
+    for (auto const& [rank, box] : boxes) {
+      CHECK(rule.ranks_of(box, shape) == sl::Range{rank, rank + 1});
+      if (sl::detail::intersection(box, wanted).numel() == 0) continue;
+      CHECK(rule.ranks_of(wanted, shape).begin <= rank);
+      CHECK(rule.ranks_of(wanted, shape).end > rank);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace test

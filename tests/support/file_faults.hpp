@@ -1,0 +1,28 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+// Stands between the program and the C library's calls that change files, to fail one or to kill
+// the process there.
+
+namespace test {
+
+/// Lives in memory that ranks share.
+struct FileFaults {
+  /// How many calls there have been.
+  std::atomic<int> calls;
+  /// The call, counted from 1, that goes wrong. Zero for none.
+  int fatal_call;
+  /// What it fails with. Zero kills the process instead.
+  int error;
+  /// Whether every later write fails too, as on a full disk.
+  bool persists;
+  /// Acts as a file system that cannot exchange two names.
+  bool lacks_exchange;
+};
+
+/// Applies to all threads of this process, until it is called with null.
+void inject(FileFaults* faults);
+
+}  // namespace test
