@@ -51,9 +51,12 @@ void measure_passes(sl::Group<sl::Cuda> const& world, sl::Index count) {
   sl::Cuda::zero(wide.data(), wide.bytes(), stream);
 
   auto const copy = [&] { sl::Cuda::copy(narrow.data(), wide.data(), wide.bytes(), stream); };
-  auto const reduce = [&] {
-    std::span const gradients{narrow.data(), static_cast<std::size_t>(count)};
+  std::span const gradients{narrow.data(), static_cast<std::size_t>(count)};
+  auto const ordered = [&] {
     world.reduce_scatter<sl::Ordered>(gradients, wide, {.accumulate = true}, stream);
+  };
+  auto const native = [&] {
+    world.reduce_scatter<sl::Native, float>(gradients, wide, {.accumulate = true}, stream);
   };
   auto const backward = [&] {
     fsdp.backward(fsdp.root(), stream, [](auto /*parameters*/, auto /*gradients*/) {});
@@ -64,15 +67,20 @@ void measure_passes(sl::Group<sl::Cuda> const& world, sl::Index count) {
 
   // Bytes count what is read and what is written.
   double const limit = 8.0 * static_cast<double>(count) / median_seconds(stream, copy, copy);
+  bool all_reach = true;
   auto const print = [&](char const* name, double bytes_per_element, double seconds) {
     double const rate = bytes_per_element * static_cast<double>(count) / seconds;
     std::printf("%-8s %7.0f GB/s %4.0f%% of a copy\n", name, rate / 1e9, 100 * rate / limit);
+    all_reach = all_reach && rate >= 0.85 * limit;
   };
   std::printf("%-8s %7.0f GB/s\n", "copy", limit / 1e9);
-  print("reduce", 2 + 4 + 4, median_seconds(stream, reduce, copy));
+  print("ordered", 2 + 4 + 4, median_seconds(stream, ordered, copy));
+  print("native", (2 + 4) + (4 + 4 + 4), median_seconds(stream, native, copy));  // a cast, a fold
   print("measure", 4, median_seconds(stream, measure, backward));
   print("update", 16 + 12 + 2, median_seconds(stream, update, [&] { backward(), measure(); }));
   if (sl::measure(adamw, stream).read().updates == 0) throw std::logic_error{"nothing was updated"};
+  std::fflush(stdout);
+  if (!all_reach) throw std::runtime_error{"a pass is below its target of 85% of a copy"};
 }
 
 }  // namespace

@@ -28,7 +28,10 @@ def main() -> None:
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if not 0 <= max(ids, default=-1) < 1 << 16:
             sys.exit("error: there are no ids, or some exceed uint16. Use a GPT-2 tokenizer.")
-        arguments.output.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
+        # A running trainer maps the old file, and would crash if that were cut.
+        partial = Path(f"{arguments.output}.partial")
+        partial.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
+        partial.replace(arguments.output)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     print(f"wrote {len(ids)} tokens to {arguments.output}")

@@ -94,7 +94,9 @@ TEST_CASE_FIXTURE(ScratchFolder,
     CHECK(run.best() == 60);
     CHECK(sl::RunFolder{world, path(), {.best_by = "loss", .higher_is_better = true}}.best() ==
           120);
-    run.save(5, state);  // an older step, which must not be deleted at once
+    run.save(5, state);  // a rollback
+    check_throws<sl::UsageError>(
+        [&] { sl::RunFolder{world, path(), {1, "typo"}}.save(120, state); }, {"'typo'"});
     CHECK(sl::detail::list_folder(path()) == Names{".other.saving-1", "new", "step-007", "step-1",
                                                    "step-100", "step-120", "step-5", "step-60"});
 

@@ -183,6 +183,46 @@ TEST_CASE_FIXTURE(Saved, "damage names the file, and the tensor where there is o
   }
 }
 
+TEST_CASE_FIXTURE(ScratchFolder, "many small boxes read a chunk once") {
+  auto const bytes_read = [] {
+    return sl::detail::read_number("/proc/thread-self/io", "rchar:").value_or(0);
+  };
+  once_on_ranks(1, [&](Group& world) {
+    auto rows = sl::create<float>(world, sl::ChunkSpec{}, {512, 512}, Position{});
+    sl::save(world, path(), rows);
+    auto dealt = sl::zeros<float>(world, BlockCyclic{1}, {512, 512});
+    auto const before = bytes_read();
+    sl::load(world, path(), dealt);
+    CHECK(bytes_read() - before < 2 << 20);
+    check_holds_positions(dealt);
+  });
+}
+
+TEST_CASE_FIXTURE(Saved,
+                  "a part of a checkpoint is not taken for the whole, nor a stray for a part") {
+  check_throws<sl::FileError>([&] { sl::TensorFiles{second}; }, {"only one shard"});
+  put(folder / "stray.safetensors", "");
+  check_throws<sl::FileError>([&] { sl::TensorFiles{folder}.verify(); }, {"stray"});
+}
+
+TEST_CASE_FIXTURE(ScratchFolder,
+                  "a merge takes the config along, and never writes among its inputs") {
+  fs::path const in = path() / "in";
+  put(in / "1.safetensors",
+      safetensors(R"({"__metadata__":{"by":"me"},)" + entry("a", "U8", "[]", 0, 1) + '}', "a"));
+  put(in / "1.fp16.safetensors", "a variant");
+  put(in / "config.json", "{}");
+  CHECK(sl::TensorFiles{in}.tensors().size() == 1);
+  put(in / "other.safetensors.index.json", index_with(R"("a":"1.safetensors")"));
+  put(in / "2.safetensors", "not in the index");
+  for (char const* const name : {".", "1.safetensors", "other.safetensors.index.json"}) {
+    check_throws<sl::UsageError>([&] { sl::merge(sl::TensorFiles{in / name}, in); }, {"overwrite"});
+    sl::merge(sl::TensorFiles{in / name}, path() / "out");
+    CHECK(sl::TensorFiles{path() / "out"}.values() == sl::Values{{"by", "me"}});
+    CHECK(fs::remove(path() / "out/config.json"));
+  }
+}
+
 TEST_CASE_FIXTURE(Saved, "a rank opens only the files that it needs") {
   fs::remove(second);
   std::vector<float> rows(12);

@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
@@ -60,7 +61,15 @@ TEST_CASE_FIXTURE(ScratchFolder, "an engine's own values and arrays are saved, o
     check_throws<sl::MismatchError>(saving(sl::replicated("g", own.generator)),
                                     {"'g'", "`per_rank`"});
     check_throws<sl::MismatchError>(saving(sl::value("r", rank)), {"'r' = \"0\"", "'r' = \"1\""});
-    check_throws<sl::UsageError>(saving(sl::value("s", stray)), {"UTF-8"});
+    check_throws<sl::UsageError>(saving(sl::value("s", stray)), {"'s'", "UTF-8"});
+    sl::State const unequal = sl::replicated("g", own.generator);
+    check_throws<sl::MismatchError>([&] { sl::export_weights(world, path(), unequal); }, {"'g'"});
+    check_throws<sl::MismatchError>([&] { static_cast<void>(sl::state_dict(world, unequal)); },
+                                    {"'g'"});
+    sl::export_weights(world, path() / "plain", own.state());
+    loaded = {};
+    sl::load(world, path() / "plain", loaded.state());
+    CHECK(loaded == own);
     check_throws<sl::FileError>(
         [&] { sl::load(world, folder, sl::value("own.seed", rank), {.strict = false}); },
         {"'own.seed'", "18446744073709551615", "int32"});
@@ -125,6 +134,12 @@ TEST_CASE("state dicts show each view, and load back") {
     }
     check_throws<sl::FileError>([&] { sl::load_state_dict(world, full, engine.adamw); },
                                 {"missing", "unexpected"});
+    sl::StateDict untied = full;
+    untied.tensors["head"] = sl::state_dict(world, sl::FullView{engine.fsdp}).tensors.at("head");
+    sl::load_state_dict(world, untied, engine.fsdp);
+    Place::zero(untied.tensors["head"].data.get(), 4, world.stream());
+    check_throws<sl::FileError>([&] { sl::load_state_dict(world, untied, engine.fsdp); },
+                                {"'embedding' and 'head'"});
     sl::StateDict lacking = sharded;
     if (world.rank() == 1) lacking.tensors.erase("embedding");
     check_throws<sl::ShapeError>([&] { sl::load_state_dict(world, lacking, engine.fsdp); },

@@ -150,3 +150,26 @@ TEST_CASE("the watchdog ends a process that is stuck in a call, and no other") {
                               {"exited with status 1"});
   in_a_process([&] { guard_a_sleep(60s); });
 }
+
+TEST_CASE("the watchdog ends a process that blocks elsewhere behind a stuck collective") {
+  auto const block_after_a_barrier = [](bool stalls) {
+    sl::launch_cuda(1, {.timeout = 250ms}, [&](Group& world) {
+      if (stalls) cuda_double::stall_collectives();
+      world.barrier(world.stream());
+      if (!stalls) world.synchronize(world.stream());
+      ::usleep(stalls ? 20'000'000 : 800'000);
+    });
+  };
+  check_throws<sl::RankError>([&] { block_after_a_barrier(true); }, {"exited with status 1"});
+  block_after_a_barrier(false);
+}
+
+TEST_CASE("memory that was let go counts as free, and the per-thread stream is refused") {
+  test::once_on_ranks(1, [](Group& world) {
+    std::size_t const free = sl::detail::free_device_memory();
+    static_cast<void>(world.allocate<float>(1 << 20));
+    CHECK_NOTHROW(state_of(world).transport->require_memory("all of it", free - (1 << 20)));
+    check_throws<sl::UsageError>([&] { world.barrier(cudaStreamPerThread); },
+                                 {"cudaStreamPerThread"});
+  });
+}

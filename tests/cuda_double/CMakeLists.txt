@@ -37,6 +37,15 @@ endif()
 # These stand in for a GPU's arithmetic, so they must be quick in a debug build too.
 set_source_files_properties(cublas/gemm.cpp nccl/reduce.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
+# Each interface is built as one file, since most of a file's time goes on the headers.
+get_target_property(sources cuda_double SOURCES)
+list(FILTER sources INCLUDE REGEX /)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+set_target_properties(cuda_double PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+
 add_executable(cuda_double_test
   self_test/collectives_test.cpp
   self_test/communicators_test.cpp

@@ -68,6 +68,12 @@ class Resume(ResumeCase):
         self.assertTrue(expected[0].endswith(log) and log != expected[0])
         self.assertEqual(self.saved(), ["step-150"])
 
+    def test_a_checkpoint_can_start_a_new_run(self) -> None:
+        expected = self.outcome(*self.saving)[2]
+        self.assertTrue(
+            self.outcome("--init", self.run_folder / "step-3", "--steps", 0)[2] == expected
+        )
+
     def test_what_cannot_be_resumed_is_refused(self) -> None:
         self.assert_refused(("--resume",), "--checkpoint")
         self.assert_refused(("--checkpoint", self.text), "text")

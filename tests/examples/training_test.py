@@ -59,8 +59,20 @@ class Training(TrainerCase):
         write_tensors(self.export, tensors)
         result = self.attempt("--init", self.export, "--ranks", 2)
         self.assertIn("3 of 3 steps changed nothing", result.stderr)
+        self.assertIn("is kept", result.stderr)
+        self.assertEqual(result.returncode, 1)
         for step in self.steps():
             self.assertEqual((step["loss"], step["grad_norm"], step["skipped"]), (None, None, True))
+
+    def test_other_names_for_the_sizes_are_honoured(self) -> None:
+        self.train("--steps", 0)
+        flags = ("--init", self.export, "--export", self.folder / "new")
+        expected = self.train(*flags, "--log", self.folder / "new" / "log").split("held-out")[1]
+        config = self.export / "config.json"
+        config.write_text(config.read_text().replace('"n_head"', '"num_attention_heads"'))
+        self.assertEqual(self.train(*flags).split("held-out")[1], expected)
+        self.assert_refused((*flags, "--log", config), "overwrite the model")
+        self.assert_refused(("--tokens", self.write("npy", b"\x93NUMPY" * 20)), ".npy")
 
     def test_the_sample_is_utf8_without_control_bytes(self) -> None:
         sample = self.train("--steps", 0, "--layers", 1, "--sample-tokens", 400).split("sample:")[1]

@@ -186,7 +186,8 @@ TEST_CASE("each rank reads only its own initial values, and knows its memory bef
     CHECK(ones.weight({2}) == 2);
     sl::MemoryUse const use = ones.fsdp.memory();
     CHECK(use.masters == 4 * 64 * 4);
-    CHECK(use.total() == 4 * 64 * (4 + 2 + 4) + 2 * 3 * 192 * 2);
+    int const scratch = test::Place::memory == sl::Memory::device ? 192 * 4 + 8 : 0;
+    CHECK(use.total() == 4 * 64 * (4 + 2 + 4) + 2 * 3 * 192 * 2 + scratch);
     CHECK(Sharded::memory_needed(world, Ones::model(), sl::wrap::None{},
                                  {.strategy = sl::Strategy::no_shard})
               .masters == 768 * 4);

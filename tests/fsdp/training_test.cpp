@@ -143,3 +143,24 @@ TEST_CASE("fp32 training has the same bits on any ranks, strategy and schedule")
 TEST_CASE("bf16 training has the same bits on any ranks, strategy and schedule") {
   check_same_bits_everywhere<test::ExactBf16>();
 }
+
+TEST_CASE("a norm from before the last backward pass is refused") {
+  test::once_on_ranks(2, [](test::Group& world) {
+    test::ToyEngine<test::Bf16> engine{world, {}};
+    sl::measure(engine.adamw, world.stream());
+    engine.backward(0, world.stream());
+    test::check_throws<sl::UsageError>(
+        [&] { sl::apply(engine.adamw, sl::NoClip{}, world.stream()); },
+        {"after the last backward"});
+  });
+}
+
+TEST_CASE("ranks that clip differently are found out, where calls are compared" *
+          doctest::skip(test::Place::memory == sl::Memory::device)) {
+  auto const body = [](test::Group& world) {
+    test::ToyEngine<test::Bf16> engine{world, {}};
+    sl::step(engine.adamw, sl::Clip<sl::L2>{1.0 + world.rank()}, world.stream());
+  };
+  test::check_throws<sl::MismatchError>([&] { test::once_on_ranks(2, body); },
+                                        {"a clip to 1", "a clip to 2"});
+}

@@ -95,19 +95,20 @@ def test_cases(program: Path) -> list[tuple[str, Command]]:
     ]
 
 
-def checks() -> list[Step]:
+def checks(gpus: Step) -> list[Step]:
+    sharing = ["--share-gpu"] if len(gpus.output.splitlines()) < 2 else []
     small = ["--text", ROOT / "README.md", "--layers", 2, "--heads", 3, "--width", 48, "--steps", 3]
     briefly = [TRAINER, *small, "--param-dtype", "bfloat16", "--sample-tokens", 2]
     comparison = [sys.executable, ROOT / "tests/examples/compare_with_pytorch.py", TRAINER]
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     has_torch = all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
     optional = [
-        ("the trainer follows PyTorch", [*comparison, "--max-ranks=2", "--share-gpu"], has_torch),
+        ("the trainer follows PyTorch", [*comparison, "--max-ranks=2", *sharing], has_torch),
         ("compute-sanitizer", [*sanitizer, *briefly], shutil.which(sanitizer[0])),
     ]
     work: list[tuple[str, Command]] = [
         *((name, command) for name, command, is_possible in optional if is_possible),
-        ("the trainer on two ranks", [*briefly, "--ranks", 2, "--share-gpu"]),
+        ("the trainer on two ranks", [*briefly, "--ranks", 2, *sharing]),
         ("g++ and nvcc in one program", [BUILD / "tests" / "mixed_test"]),
         *test_cases(PROGRAMS / "transport_gpu_test"),
         *test_cases(PROGRAMS / "model_gpu_test"),
@@ -120,7 +121,8 @@ def checks() -> list[Step]:
 def main() -> None:
     report = Path(sys.argv[1]) / "report.md"
     report.parent.mkdir(parents=True, exist_ok=True)
-    steps = [*build(), run("bandwidth", [PROGRAMS / "bandwidth"]), *checks()]
+    steps = build()
+    steps += [run("bandwidth", [PROGRAMS / "bandwidth"]), *checks(steps[0])]
     failures = [step for step in steps if step.outcome.startswith("FAILED")]
     lines = [f"# {len(failures)} of {len(steps)} steps failed", "", "| step | outcome | seconds |"]
     lines += ["|---|---|---|", *(f"| {s.name} | {s.outcome} | {s.seconds:.0f} |" for s in steps)]

@@ -160,6 +160,11 @@ TEST_CASE("several optimizers share one norm, one clip and one skip") {
                  std::vector{std::numeric_limits<float>::quiet_NaN()});
     CHECK(sl::step(std::tie(dense, table), sl::NoClip{}, world.stream()).read().skipped);
     CHECK(one.first(0) == close_to(0.4));
+
+    sl::Sgd all{one.list};
+    test::check_throws<sl::UsageError>(
+        [&] { sl::step(std::tie(dense, table, all), sl::NoClip{}, world.stream()); },
+        {"'dense'", "`only`"});
   });
 }
 

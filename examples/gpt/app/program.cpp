@@ -16,14 +16,20 @@ SideFiles side_files_for(LearnerOptions const& learner) {
   return files;
 }
 
-void require_log_apart_from_data(Options const& options) {
-  if (std::error_code ignored; !equivalent(options.log, options.data.path, ignored)) return;
-  throw sl::UsageError("--log would overwrite the training data. Give it a file of its own.");
+void require_log_apart_from_inputs(Options const& options) {
+  std::error_code ignored;
+  std::filesystem::path const& log = options.log;
+  bool const is_in_model = equivalent(log.parent_path() / ".", options.learner.init, ignored) &&
+                           exists(log, ignored) &&
+                           (log.extension() == ".safetensors" || log.filename() == config_file);
+  if (!is_in_model && !equivalent(log, options.data.path, ignored)) return;
+  throw sl::UsageError("--log would overwrite the ", is_in_model ? "model" : "training data",
+                       ". Give it a file of its own.");
 }
 
 Job prepare(Options const& options) {
   LearnerOptions const& learner = options.learner;
-  require_log_apart_from_data(options);
+  require_log_apart_from_inputs(options);
   return {options,
           Dataset{options.data, learner.positions, learner.config.vocabulary, learner.seed},
           side_files_for(learner)};

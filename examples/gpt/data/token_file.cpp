@@ -16,6 +16,7 @@ namespace {
 constexpr Index header_bytes = 1024;
 constexpr Index gpt2_magic = 20240520;
 constexpr Index llama_magic = 20240801;
+constexpr Index numpy_magic = 0x4d554e93;
 
 Index header_word(std::span<std::uint8_t const> bytes, Index word) {
   if (std::ssize(bytes) < 4 * (word + 1)) return 0;
@@ -57,6 +58,10 @@ void TokenFile::map() {
 }
 
 void TokenFile::skip_header() {
+  if (header_word(bytes_, 0) == numpy_magic) {
+    throw sl::FileError("'", name_,
+                        "' is a .npy file. Write it with astype('<u2').tofile instead.");
+  }
   Index const magic = header_word(bytes_, 0);
   if (magic != gpt2_magic && magic != llama_magic) return;
   if (magic != gpt2_magic || header_word(bytes_, 1) != 1) {

@@ -20,9 +20,20 @@ class Settings {
       throw sl::FileError("cannot read '", name_,
                           "'. Give --init a transformers folder, with config.json and weights.");
     }
-    json_ = Json::parse(stream, nullptr, false);
+    try {
+      json_ = Json::parse(stream);
+    } catch (Json::exception const& error) {
+      throw sl::FileError("'", name_, "' is not a JSON object: ", error.what(), ". Mend it.");
+    }
     if (!json_.is_object()) {
       throw sl::FileError("'", name_, "' is not a JSON object. Download or export it again.");
+    }
+    // transformers takes these names too, and prefers them.
+    for (auto const& [other, own] : {std::pair{"hidden_size", "n_embd"},
+                                     {"max_position_embeddings", "n_positions"},
+                                     {"num_attention_heads", "n_head"},
+                                     {"num_hidden_layers", "n_layer"}}) {
+      if (json_.contains(other)) json_[own] = Json(json_[other]);
     }
   }
 

@@ -30,13 +30,21 @@ std::optional<Position> Checkpoints::resume() {
   std::string const path = folder_->path_of(*newest);
   Record const expected = record_of({});
   Record saved = expected;
-  sl::load(world_, path, state_with(saved));
+  try {
+    sl::load(world_, path, state_with(saved));
+  } catch (sl::FileError const& error) {
+    throw sl::FileError(
+        "cannot resume: ", error.message(),
+        " Here, use the run's own flags for the model, or move that checkpoint out of the folder.");
+  }
   if (saved.heads != expected.heads) {
     throw sl::UsageError('\'' + path, "' has ", saved.heads, " heads, but this model has ",
                          expected.heads, ". Resume with the model's own flags.");
   }
   if (world_.host().rank() != 0) return saved.position;
   std::cout << "resumed from " << sl::printable(path) << '\n';
+  if (saved.position.step > job_.options.steps)
+    std::cout << "note: that is already past --steps.\n";
   if (saved.data_order != expected.data_order) {
     std::cout << "note: the data comes in another order now. It was "
               << sl::printable(saved.data_order) << ", and is " << expected.data_order << ".\n";
@@ -72,12 +80,10 @@ Checkpoints::Record Checkpoints::record_of(Position position) const {
 }
 
 sl::State Checkpoints::state_with(Record& record) const {
-  return sl::ShardedView{learner_.weights(),
-                         learner_.optimizer(),
-                         sl::value("step", record.position.step),
-                         sl::value("samples", record.position.samples),
-                         sl::value("heads", record.heads),
-                         sl::value("data_order", record.data_order)};
+  sl::State const run{sl::value("step", record.position.step),
+                      sl::value("samples", record.position.samples),
+                      sl::value("heads", record.heads), sl::value("data_order", record.data_order)};
+  return sl::ShardedView{learner_.weights(), learner_.optimizer(), sl::prefixed(run_prefix, run)};
 }
 
 }  // namespace gpt

@@ -31,6 +31,9 @@ class Run {
     if (!options_.export_folder.empty()) sl::check_export_folder(world_, options_.export_folder);
     Checkpoints checkpoints{job_, learner_, world_};
     load_start(checkpoints);
+    if (reports() && options_.log.parent_path() == options_.export_folder &&
+        !options_.export_folder.empty())
+      create_directories(options_.export_folder);
     StepLog log{reports() ? options_.log : "", options_.checkpoints.resumes};
     introduce();
     take_steps(log, checkpoints);
@@ -70,6 +73,7 @@ class Run {
     while (position_.step < options_.steps) {
       sl::StepReport const report = take_step();
       skipped += report.skipped ? 1 : 0;
+      has_diverged_ = !sl::is_finite(report.loss);
       log.write(position_.step, report);
       if (reports()) progress.update(position_.step, report.loss);
       checkpoints.after_step(position_);
@@ -94,6 +98,12 @@ class Run {
 
   void export_weights() {
     if (options_.export_folder.empty()) return;
+    ranks_.together("the export", [&] {
+      if (!has_diverged_ || !exists(options_.export_folder / "model.safetensors")) return;
+      throw sl::UsageError("the last loss is not finite, so the model in '",
+                           options_.export_folder.string(),
+                           "' is kept. Lower --lr, or export to a new folder.");
+    });
     sl::export_weights(world_, options_.export_folder, learner_.weights(), {job_.side_files});
     if (reports())
       std::printf("exported to %s\n", sl::printable(options_.export_folder.c_str()).c_str());
@@ -120,6 +130,7 @@ class Run {
   sl::AnyGroup world_;
   sl::HostChannel ranks_;
   Position position_;
+  bool has_diverged_ = false;
   /// For one micro-batch.
   std::vector<Token> storage_;
 };

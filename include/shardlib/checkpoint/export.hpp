@@ -36,8 +36,7 @@ inline void export_weights(AnyGroup const& group, std::filesystem::path const& f
   Values const values = detail::agreed_values(host, listing);
   detail::SafetensorsLayout layout;
   host.together(what, [&] {
-    detail::SafetensorsHeader header{{}, {values.begin(), values.end()}};
-    header.metadata["format"] = "pt";
+    detail::SafetensorsHeader header = detail::plain_header(values);
     for (detail::HeldTensor& tensor : listing.tensors) {
       if (!options.aliases) tensor.names.resize(1);
       for (std::string const& name : tensor.names) {
@@ -47,6 +46,7 @@ inline void export_weights(AnyGroup const& group, std::filesystem::path const& f
     layout = detail::lay_out(std::move(header));
   });
   detail::begin_access(group, state);
+  detail::require_equal_replicas(group, listing);
 
   auto const prepare = [&](detail::ExportFolder& staging) {
     detail::prepare_export(staging, layout, options.files);

@@ -6,7 +6,8 @@
 #include <shardlib/tensor/piece.hpp>
 
 #include <filesystem>
-#include <optional>
+#include <iterator>
+#include <memory>
 #include <vector>
 
 namespace shardlib {
@@ -19,62 +20,90 @@ class Loader {
 
   /// All that can be known to be wrong before a write.
   void check(LoadPlan::Match const& match) {
-    for (Piece const& piece : pieces_of(match.held->shards)) {
-      for (auto const& [file, stored] : store_->locate(*match.stored.front(), piece.box)) {
-        auto const opened = store_->files().open(file);
-        if (std::cmp_less(opened->size(), stored->stored.bytes.end))
-          refuse_cut_file(*opened, stored->stored);
-      }
-      // Each rank compares what it is primary for, so together they compare all.
-      for (StoredTensor const* const other : std::span{match.stored}.subspan(1)) {
-        if (piece.primary) compare(match, *other, piece.box);
-      }
-      if (options_->verify_first) stage(match, piece.box, [](Range /*part*/) {});
+    StoredTensor const& first = *match.stored.front();
+    std::vector<Piece> pieces = pieces_of(match.held->shards);
+    for (Store::Source const& source : store_->locate(first, pieces)) {
+      auto const file = store_->files().open(source.stored.file);
+      TensorInFile const& stored = source.stored.piece->stored;
+      if (std::cmp_less(file->size(), stored.bytes.end)) refuse_cut_file(*file, stored);
     }
+    if (options_->verify_first) {
+      for_each_batch(pieces, first.dtype,
+                     [&](auto batch) { stage(first, batch, first.dtype, staged_); });
+    }
+    // Each rank compares what it is primary for, so together they compare all.
+    std::erase_if(pieces, [](Piece const& piece) { return !piece.primary; });
+    for (StoredTensor const* const other : std::span{match.stored}.subspan(1))
+      compare(match, *other, pieces);
   }
 
   void fill(AnyGroup const& group, LoadPlan::Match const& match) {
     DType const dtype = match.held->dtype;
-    for (Piece const& piece : pieces_of(match.held->shards)) {
-      if (piece.memory != Memory::device) {
-        store_->read(*match.stored.front(), piece.box, dtype, piece.data);
-        continue;
-      }
-      stage(match, piece.box, [&](Range part) {
-        group.copy(advance(piece.data, part.begin, dtype), staged_.data(), staged_.size());
-      });
+    std::vector<Piece> const pieces = pieces_of(match.held->shards);
+    if (std::ranges::count(pieces, Memory::device, &Piece::memory) == 0) {
+      return store_->read(*match.stored.front(), pieces, dtype);
     }
+    for_each_batch(pieces, dtype, [&](std::span<Piece const> batch) {
+      std::vector<Piece> const staged = stage(*match.stored.front(), batch, dtype, staged_);
+      for (std::size_t i = 0; i < batch.size(); ++i) {
+        group.copy(batch[i].data, staged[i].data, bytes_of(batch[i].box.numel(), dtype));
+      }
+    });
   }
 
  private:
-  void read(StoredTensor const& tensor, Box const& box, Range part, DType dtype,
-            std::vector<std::byte>& buffer) const {
-    buffer.resize(bytes_of(part.size(), dtype));
-    store_->read(tensor, box, part, dtype, buffer.data());
+  /// Cuts and groups pieces so that each batch, as `dtype`, fits in a buffer. Only if that is the
+  /// pieces' own dtype do the batches' addresses mean anything.
+  void for_each_batch(std::span<Piece const> pieces, DType dtype,
+                      Callback<void(std::span<Piece const>)> visit) const {
+    auto const room =
+        std::max<Index>(static_cast<Index>(options_->staging_bytes / 4 / size_of(dtype)), 1);
+    std::vector<Piece> batch;
+    Index used = 0;
+    for (Piece const& piece : pieces) {
+      for (Range part; part.end < piece.box.numel();) {
+        part = {part.end, std::min(piece.box.numel(), part.end + room - used)};
+        Piece const start{piece.box, advance(piece.data, part.begin, dtype)};
+        std::ranges::copy(pieces_of_part(start, part, dtype), std::back_inserter(batch));
+        used = (used + part.size()) % room;
+        if (used == 0) visit(std::exchange(batch, {}));
+      }
+    }
+    if (!batch.empty()) visit(batch);
   }
 
-  void stage(LoadPlan::Match const& match, Box const& box, Callback<void(Range)> use) {
-    for_each_piece({0, box.numel()}, match.held->dtype, options_->staging_bytes / 2,
-                   [&](Range part) {
-                     read(*match.stored.front(), box, part, match.held->dtype, staged_);
-                     use(part);
-                   });
+  /// Reads the boxes of a batch into `buffer`, end to end, and returns where they are.
+  std::vector<Piece> stage(StoredTensor const& tensor, std::span<Piece const> batch, DType dtype,
+                           std::vector<std::byte>& buffer) const {
+    std::size_t bytes = 0;
+    for (Piece const& piece : batch) bytes += bytes_of(piece.box.numel(), dtype);
+    buffer.resize(bytes);
+    std::vector<Piece> staged;
+    void* next = buffer.data();
+    for (Piece const& piece : batch) {
+      staged.push_back({piece.box, std::exchange(next, advance(next, piece.box.numel(), dtype))});
+    }
+    store_->read(tensor, staged, dtype);
+    return staged;
   }
 
-  void compare(LoadPlan::Match const& match, StoredTensor const& other, Box const& box) {
+  void compare(LoadPlan::Match const& match, StoredTensor const& other,
+               std::span<Piece const> pieces) {
     StoredTensor const& first = *match.stored.front();
     DType const dtype = first.dtype == other.dtype ? first.dtype : DType::float64;
-    for_each_piece({0, box.numel()}, dtype, options_->staging_bytes / 4, [&](Range part) {
-      read(first, box, part, dtype, staged_);
-      read(other, box, part, dtype, compared_);
+    for_each_batch(pieces, dtype, [&](std::span<Piece const> batch) {
+      stage(first, batch, dtype, staged_);
+      stage(other, batch, dtype, compared_);
       if (std::memcmp(staged_.data(), compared_.data(), staged_.size()) == 0) return;
-      auto const byte = std::ranges::mismatch(staged_, compared_).in1 - staged_.begin();
-      throw FileError(
-          quote(first.name), " and ", quote(other.name), " in ", quote_path(store_->path()),
-          " differ at element ",
-          box.global_index(first.shape, part.begin + byte / static_cast<Index>(size_of(dtype))),
-          ", but both load into the one tensor ", quote(match.held->name()),
-          ". Untie them, or drop one with `rename`.");
+      Index at = (std::ranges::mismatch(staged_, compared_).in1 - staged_.begin()) /
+                 static_cast<Index>(size_of(dtype));
+      for (; at >= batch.front().box.numel(); batch = batch.subspan(1))
+        at -= batch.front().box.numel();
+      throw FileError(quote(first.name), " and ", quote(other.name), " in ",
+                      quote_path(store_->path()), " differ at element ",
+                      batch.front().box.global_index(first.shape, at),
+                      ", but both load into the one tensor ", quote(match.held->name()),
+                      ". Untie them, or drop one with `rename`.");
     });
   }
 
@@ -83,6 +112,16 @@ class Loader {
   std::vector<std::byte> staged_;
   std::vector<std::byte> compared_;
 };
+
+/// The metadata of a plain file is there for whoever wants it, and is never unexpected.
+inline Values values_for(Listing const& listing, TensorFiles const& files) {
+  Values values = files.values();
+  if (files.saving_ranks() > 0) return values;
+  std::erase_if(values, [&](auto const& value) {
+    return std::ranges::count(listing.values, value.first, &HeldValue::name) == 0;
+  });
+  return values;
+}
 
 }  // namespace detail
 
@@ -104,12 +143,13 @@ inline LoadReport load(AnyGroup const& group, TensorFiles const& files, State co
   detail::LoadPlan plan;
   detail::Loader loader{store, options};
   host.together(what, [&] {
-    plan = {listing, files.tensors(), files.values(), options, detail::quote_path(files.path())};
+    plan = {listing, files.tensors(), detail::values_for(listing, files), options,
+            detail::quote_path(files.path())};
     for (auto const& match : plan.matches()) loader.check(match);
+    // A checkpoint that lacks a file is damaged, even if this load has no need of that one.
     for (auto const& [name, file] : store.manifest().files) {
-      if (host.rank() == 0)
-        file.rank ? void(detail::open_listed(files.path() / name, file))
-                  : void(store.side_file(name));
+      if (std::cmp_equal(detail::hash_text(name) % host.size(), host.rank()))
+        detail::require_listed(files.path() / name, file);
     }
   });
   host.agree(
@@ -131,10 +171,10 @@ inline LoadReport load(AnyGroup const& group, TensorFiles const& files, State co
 /// The same, from a checkpoint, PyTorch's sharded safetensors, a Hugging Face folder or one file.
 inline LoadReport load(AnyGroup const& group, std::filesystem::path const& path, State const& state,
                        LoadOptions const& options = {}) {
-  std::optional<TensorFiles> files;
-  group.host().together("the opening of a checkpoint", [&] { files.emplace(path); });
-  return shardlib::load(group, files.value(), state,
-                        options);  // NOLINT(bugprone-unchecked-optional-access)
+  std::unique_ptr<TensorFiles> files;
+  group.host().together("the opening of a checkpoint",
+                        [&] { files = std::make_unique<TensorFiles>(path); });
+  return shardlib::load(group, *files, state, options);
 }
 
 }  // namespace shardlib

@@ -21,22 +21,21 @@ struct MergeOptions {
 
 namespace detail {
 
-/// A checkpoint's own, or in another folder those that look like a config's or a tokenizer's.
+/// A checkpoint's own, and any others beside the tensors that look like a config or a tokenizer.
 inline SideFiles side_files_of(Store const& store) {
-  SideFiles files;
-  for (auto const& [name, file] : store.manifest().files) {
-    if (!file.rank) files[name] = store.side_file(name);
-  }
   std::error_code ignored;
-  if (!std::filesystem::is_directory(store.path(), ignored)) return files;
-  for (std::string const& name : list_folder(store.path())) {
+  Path const folder =
+      is_directory(store.path(), ignored) ? store.path() : store.path().parent_path() / ".";
+  SideFiles files;
+  for (std::string const& name : list_folder(folder)) {
     constexpr std::array kinds{".json", ".txt", ".model", ".jinja", ".tiktoken"};
-    if (std::ranges::count(kinds, Path{name}.extension().native()) == 0 || name.starts_with('.') ||
-        name == manifest_name || name.ends_with(".index.json") || files.contains(name) ||
-        !std::filesystem::is_regular_file(store.path() / name, ignored)) {
-      continue;
-    }
-    File const file = File::open(store.path() / name);
+    bool const is_listed =
+        store.manifest().files.contains(name) && !name.ends_with(safetensors_suffix);
+    bool const looks_right = std::ranges::count(kinds, Path{name}.extension().native()) > 0 &&
+                             !name.starts_with('.') && name != manifest_name &&
+                             name.find(".index.") == std::string::npos;
+    if (!(is_listed || looks_right) || !is_regular_file(folder / name, ignored)) continue;
+    File const file = File::open(folder / name);
     if (file.size() > max_side_file_bytes)
       refuse_large_side_file(file.path().native(), file.size());
     files[name] = file.read_text(0, file.size());
@@ -44,10 +43,22 @@ inline SideFiles side_files_of(Store const& store) {
   return files;
 }
 
+inline void require_apart(Store const& store, Path const& folder) {
+  std::error_code ignored;
+  bool is_inside = equivalent(folder, store.path(), ignored) ||
+                   equivalent(folder / index_name, store.path(), ignored);
+  for (std::size_t file = 0; file < store.files().size(); ++file) {
+    is_inside |= equivalent(folder, store.files().path(file).parent_path() / ".", ignored);
+  }
+  if (!is_inside) return;
+  throw UsageError("merging into ", quote_path(folder),
+                   " could overwrite what is merged. Give another folder.");
+}
+
 }  // namespace detail
 
 /// Writes whole tensors as a plain Hugging Face folder, with the config and the tokenizer's files
-/// if there are any. A checkpoint's values go in the file's metadata. It needs no ranks.
+/// if there are any. Values go in the file's metadata. It needs no ranks.
 /// @throws FileError, which leaves `folder` as it was.
 inline void merge(TensorFiles const& files, std::filesystem::path const& folder,
                   MergeOptions const& options = {}) {
@@ -56,14 +67,9 @@ inline void merge(TensorFiles const& files, std::filesystem::path const& folder,
     throw UsageError("cannot cast to ", *options.dtype,
                      ". Use float32, bfloat16, float16 or float64.");
   }
-  if (std::error_code ignored; equivalent(folder, files.path(), ignored) ||
-                               equivalent(folder / detail::weights_name, files.path(), ignored)) {
-    throw UsageError("merging ", detail::quote_path(files.path()),
-                     " would overwrite it. Give another folder.");
-  }
+  detail::require_apart(store, folder);
   files.verify_headers();
-  detail::SafetensorsHeader header{{}, {files.values().begin(), files.values().end()}};
-  header.metadata["format"] = "pt";
+  detail::SafetensorsHeader header = detail::plain_header(files.values());
   std::vector<std::pair<StoredTensor const*, std::string>> work;
   for (StoredTensor const& tensor : files.tensors()) {
     auto const name = options.rename ? options.rename(tensor.name) : tensor.name;
@@ -88,7 +94,7 @@ inline void merge(TensorFiles const& files, std::filesystem::path const& folder,
     detail::for_each_piece(
         {0, tensor.shape.numel()}, dtype, options.staging_bytes, [&](Range part) {
           buffer.resize(detail::bytes_of(part.size(), dtype));
-          store.read(tensor, Box::whole(tensor.shape), part, dtype, buffer.data());
+          store.read(tensor, part, dtype, buffer.data());
           file.write(detail::offset_of(out, part.begin, dtype), buffer.data(), buffer.size());
           file.start_sync();
           done += buffer.size();

@@ -23,6 +23,7 @@ inline void save(AnyGroup const& group, std::filesystem::path const& folder, Sta
     group.host().together("the commit of a checkpoint", [&] {
       if (group.rank() == 0) job.commit();
     });
+    group.host().together("the deletion of an old checkpoint", [&] { job.delete_replaced(); });
   });
 }
 

@@ -33,15 +33,15 @@ template <class Source>
 Listing list_source(Source& source, [[maybe_unused]] ViewKind kind) {
   if constexpr (requires { source.flat_shards(); }) {
     if (kind == ViewKind::local) {
-      std::string const layout = concat(hash_text(source.flat_layout()));
+      std::uint64_t const layout = hash_text(source.flat_layout());
       auto const check = [layout](std::string const& saved) -> std::function<void()> {
-        if (saved == layout) return [] {};
+        if (saved == concat(layout)) return [] {};
         throw FileError(
             "shows that the local view was saved with another model or wrapping. Load it ",
             "with that one, and save a ShardedView, which loads with any.");
       };
       return {held_tensors(source.flat_shards()),
-              {{"flat_layout", [layout] { return layout; }, check}}};
+              {{"flat_layout", [layout] { return concat(layout); }, check}}};
     }
   }
   Listing listing{held_tensors(source.shards())};

@@ -88,6 +88,28 @@ inline std::vector<Piece> pieces_of(StateDict::Tensor const& tensor) {
   return {{*tensor.box, tensor.data.get(), tensor.memory}};
 }
 
+/// Where several of a tied tensor's names are there, this rank's parts of them must be equal.
+inline void require_tied_alike(AnyGroup const& group, StateDict const& dict,
+                               LoadPlan::Match const& match) {
+  auto const content = [&](StateDict::Tensor const& tensor) {
+    std::string bytes(tensor.box ? bytes_of(tensor.box->numel(), tensor.dtype) : 0, '\0');
+    group.synchronize();
+    group.copy(bytes.data(), tensor.data.get(), bytes.size());
+    return bytes;
+  };
+  auto const first = dict.tensors.find(match.stored.front()->name);
+  for (StoredTensor const* const stored : match.stored) {
+    auto const other = dict.tensors.find(stored->name);
+    if (first == dict.tensors.end() || other == dict.tensors.end() ||
+        other->second.data == first->second.data ||
+        content(other->second) == content(first->second))
+      continue;
+    throw FileError(quote(first->first), " and ", quote(other->first),
+                    " in the state dict differ, but both load into the one tensor ",
+                    quote(match.held->name()), ". Untie them, or erase one.");
+  }
+}
+
 }  // namespace detail
 
 /// Collective. Copies a state, in its views, and returns when the copy is ready. Under
@@ -96,6 +118,7 @@ inline std::vector<Piece> pieces_of(StateDict::Tensor const& tensor) {
   detail::Listing const listing = detail::agreed_listing("a state dict", group, state);
   StateDict dict{{}, detail::agreed_values(group.host(), listing)};
   detail::begin_access(group, state);
+  detail::require_equal_replicas(group, listing);
   detail::Redistributor mover{group, detail::default_staging_bytes};
   for (detail::HeldTensor const& held : listing.tensors) {
     StateDict::Tensor entry{};
@@ -130,6 +153,7 @@ inline LoadReport load_state_dict(AnyGroup const& group, StateDict const& dict, 
   detail::LoadPlan plan;
   host.together(what, [&] {
     plan = {listing, tensors, first.values, options, "the state dict"};
+    for (auto const& match : plan.matches()) detail::require_tied_alike(group, dict, match);
     for (StoredTensor const& stored : tensors) {
       auto const own = dict.tensors.find(stored.name);
       if (own == dict.tensors.end() ||

@@ -33,6 +33,8 @@ class TensorFiles {
 
   /// Sorted by name.
   [[nodiscard]] std::span<StoredTensor const> tensors() const { return store_->tensors(); }
+
+  /// A checkpoint's, or else the metadata of the files.
   [[nodiscard]] Values const& values() const { return store_->manifest().values; }
 
   /// How many ranks saved it. Zero unless it is one of our checkpoints, which have checksums.
@@ -64,7 +66,7 @@ class TensorFiles {
                        values.size(),
                        " values. Give a range inside it, and an array of that size.");
     }
-    store_->read(tensor, Box::whole(tensor.shape), range, dtype_of<T>, values.data());
+    store_->read(tensor, range, dtype_of<T>, values.data());
   }
 
   /// Checks that every file is there, with its size and header, and that the pieces make up their
@@ -74,16 +76,18 @@ class TensorFiles {
     for (std::size_t file = 0; file < file_count(); ++file)
       static_cast<void>(store_->files().header(file));
     for (auto const& [name, file] : store_->manifest().files) {
-      if (!file.rank) static_cast<void>(store_->side_file(name));
+      if (!file.rank) detail::require_listed(path() / name, file);
     }
     for (StoredTensor const& tensor : tensors()) {
-      static_cast<void>(store_->locate(tensor, Box::whole(tensor.shape)));
+      detail::Piece const whole{Box::whole(tensor.shape)};
+      static_cast<void>(store_->locate(tensor, {&whole, 1}));
     }
   }
 
   /// The same, and then reads every byte and checks it, where the files have checksums.
   void verify(ProgressCallback const& progress = {}) const {
     verify_headers();
+    if (saving_ranks() > 0) require_no_strays();
     detail::FileSet const& files = store_->files();
     std::uint64_t total = 0;
     for (std::size_t file = 0; file < files.size(); ++file) {
@@ -108,6 +112,17 @@ class TensorFiles {
   friend detail::Store const& store_of(TensorFiles const& files) { return *files.store_; }
 
  private:
+  void require_no_strays() const {
+    for (std::string const& name : detail::list_folder(path())) {
+      if (!name.ends_with(detail::safetensors_suffix) || name.starts_with('.') ||
+          store_->manifest().files.contains(name))
+        continue;
+      throw FileError(
+          detail::quote_path(path() / name),
+          " is not part of the checkpoint, but PyTorch would read it as one. Move it away.");
+    }
+  }
+
   std::shared_ptr<detail::Store const> store_;
 };
 

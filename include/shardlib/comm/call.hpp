@@ -61,7 +61,7 @@ inline Call host_call(std::string_view what, std::size_t bytes = 0, int root = 0
 
 inline std::string to_string(Call const& call) {
   constexpr std::array op_names{"sum", "max", "min"};
-  std::string const label{call.label.data()};
+  std::string label{call.label.data()};
   std::string const data = concat(call.count, " x ", call.dtype);
   std::string const reduction = concat(data, ", ", op_names.at(static_cast<std::size_t>(call.op)),
                                        call.wire == call.dtype ? "" : concat(" in ", call.wire));

@@ -28,6 +28,11 @@ struct FindMeanFactors {
   }
 };
 
+/// For `count` elements in the reduce dtype, and then the factors.
+inline std::size_t native_scratch_bytes(Index count, DType reduce) {
+  return round_up(bytes_of(count, reduce), access_bytes) + sizeof(MeanFactors);
+}
+
 /// Casts into scratch, lets the transport reduce there in place, and folds the result out.
 template <class Place, class In, class Out, class Reduce>
 void reduce_natively(GroupState<Place>& group, Operation operation,
@@ -47,8 +52,8 @@ void reduce_natively(GroupState<Place>& group, Operation operation,
   }
 
   Index const total = reduction.count * (scatters ? transport.size() : 1);
-  std::size_t const staged_bytes = round_up(bytes_of(total, dtype_of<Reduce>), access_bytes);
-  std::byte* const scratch = group.borrow_scratch(staged_bytes + sizeof(MeanFactors), stream);
+  std::size_t const bytes = native_scratch_bytes(total, dtype_of<Reduce>);
+  std::byte* const scratch = group.borrow_scratch(bytes, stream);
   auto* const staged = reinterpret_cast<Reduce*>(scratch);
   Reduce* const result = staged + (scatters ? reduction.count * transport.rank() : 0);
   if (is_plain) {
@@ -56,7 +61,7 @@ void reduce_natively(GroupState<Place>& group, Operation operation,
   } else if constexpr (TrainingFloat<In>) {
     float const* share = nullptr;
     if (options.weights != nullptr) {
-      auto* const factors = reinterpret_cast<MeanFactors*>(scratch + staged_bytes);
+      auto* const factors = reinterpret_cast<MeanFactors*>(scratch + bytes) - 1;
       shardlib::for_each(
           stream, 1, FindMeanFactors{options.weights, transport.rank(), transport.size(), factors});
       share = &factors->own_share;

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -18,7 +19,10 @@ class Watchdog {
  public:
   using Clock = std::chrono::steady_clock;
 
-  Watchdog() : thread_{[this] { watch(); }} {}
+  /// `find_stall` is asked now and then, on the watchdog's thread, for work that is stuck although
+  /// no guarded call is. It returns a description, or nothing.
+  explicit Watchdog(std::function<std::string()> find_stall = {})
+      : find_stall_{std::move(find_stall)}, thread_{[this] { watch(); }} {}
   ~Watchdog() {
     {
       std::lock_guard const lock{mutex_};
@@ -52,15 +56,20 @@ class Watchdog {
   void watch() {
     std::unique_lock lock{mutex_};
     while (!stop_.wait_for(lock, std::chrono::milliseconds{100}, [this] { return is_stopping_; })) {
-      if (!watched_ || Clock::now() < watched_->deadline) continue;
-      std::fputs(concat("shardlib: ", watched_->function, " is stuck past its deadline, in ",
-                        watched_->call, ". Ending the process; look for a rank that stopped.\n")
-                     .c_str(),
-                 stderr);
+      std::string stuck = !watched_ && find_stall_ ? find_stall_() : "";
+      if (watched_ && Clock::now() >= watched_->deadline) {
+        stuck = concat(watched_->function, ", in ", watched_->call, ',');
+      }
+      if (stuck.empty()) continue;
+      std::fprintf(stderr,
+                   "shardlib: %s is stuck past its deadline. Ending the process; look for a rank "
+                   "that stopped.\n",
+                   stuck.c_str());
       std::_Exit(EXIT_FAILURE);
     }
   }
 
+  std::function<std::string()> find_stall_;
   std::mutex mutex_;
   std::condition_variable stop_;
   bool is_stopping_ = false;

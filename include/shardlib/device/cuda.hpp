@@ -113,7 +113,7 @@ struct Cuda {
 
   class Event;
 
-  /// A borrowed stream. Name the default stream as `cudaStreamLegacy` or `cudaStreamPerThread`.
+  /// A borrowed stream. Name the default stream as `cudaStreamLegacy`.
   class StreamRef {
    public:
     using Place = Cuda;

@@ -24,8 +24,9 @@ enum class Pass : std::uint8_t { forward, backward };
 
 /// A model whose parameters and gradients are sharded across a group, unit by unit.
 ///
-/// Every rank makes the same calls in the same order, with or without data. No call allocates or
-/// makes the host wait for a GPU. The object cannot move, because optimizers refer to it.
+/// Every rank makes the same calls in the same order, with or without data. After the first step,
+/// no call allocates or makes the host wait for a GPU. The object cannot move, because optimizers
+/// refer to it.
 template <class Precision = FullPrecision, class Placed = Cpu>
 class FullySharded {
  public:
@@ -176,6 +177,7 @@ class FullySharded {
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
   [[nodiscard]] Group<Place> const& group() const { return mesh_.world; }
   [[nodiscard]] Totals const* totals() const { return reducer_.totals(); }
+  [[nodiscard]] Index gradient_version() const { return reducer_.reductions(); }
 
   void begin_access(StreamRef<Place> stream) {
     reducer_.require_none_held("the shards cannot be accessed yet");
@@ -227,7 +229,9 @@ class FullySharded {
 
   static MemoryUse memory_of(Group<Place> const& world, detail::ShardingPlan const& plan,
                              ShardingOptions const& options) {
-    MemoryUse use{.gradient_buffers = plan.gradients.total_size() * sizeof(Param)};
+    MemoryUse use{.gradient_buffers =
+                      plan.gradients.total_size() * sizeof(Param) +
+                      detail::Reducer<Precision, Place>::scratch_bytes(world, plan)};
     if (!detail::gathers_in_place(world, plan, options)) {
       use.gather_buffers = plan.gathers.total_size() * sizeof(Param);
     }

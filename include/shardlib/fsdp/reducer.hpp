@@ -28,7 +28,18 @@ class Reducer {
         zeroes_buffers_{!options.overwrites_gradients},
         pool_{mesh.world, plan, plan.gradients, "gradient", true},
         ledger_{mesh.world, options.sums},
-        last_round_of_(handles.size(), no_round) {}
+        last_round_of_(handles.size(), no_round) {
+    Group<Place> const& reducing = mesh.replicate.size() == 1 ? mesh.shard : mesh.replicate;
+    state_of(reducing).borrow_scratch(scratch_bytes(mesh.world, plan), side_);
+  }
+
+  /// What the largest unit's reduction takes beside its buffer, if that grows with the unit.
+  static std::size_t scratch_bytes(Group<Place> const& world, ShardingPlan const& plan) {
+    if (!std::is_same_v<Algorithm, Native> ||
+        state_of(world).transport->native_reductions() == nullptr)
+      return 0;
+    return native_scratch_bytes(std::ranges::max(plan.gradients.sizes), dtype_of<Reduce>);
+  }
 
   /// Collective.
   void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
@@ -62,6 +73,7 @@ class Reducer {
     if (handles_[unit].layout().size() > 0) reduce(unit);
     pool_.slot(unit).communicated.record(side_);
     last_round_of_[unit] = round_;
+    ++reductions_;
   }
 
   /// Ends a hold without reducing.
@@ -92,6 +104,7 @@ class Reducer {
   }
 
   void require_none_held(std::string_view call) const { pool_.require_none_held(call); }
+  [[nodiscard]] Index reductions() const { return reductions_; }
   [[nodiscard]] bool has_begun() const { return round_ != no_round; }
   [[nodiscard]] Totals const* totals() const { return ledger_.totals(); }
 
@@ -135,6 +148,7 @@ class Reducer {
   /// Rounds are numbered from 1 each time the gradients are cleared.
   Index round_ = no_round;
   std::vector<Index> last_round_of_;
+  Index reductions_ = 0;
   bool was_announced_ = false;
   bool is_idle_ = false;
   typename Place::Event handed_over_;

@@ -17,7 +17,7 @@ struct AdamWOptions {
   double eps = 1e-8;
   double weight_decay = 1e-2;
   std::vector<ParameterGroup> groups{};
-  /// If set, the optimizer leaves other tensors to another one.
+  /// If set, the optimizer leaves other tensors to another one. Step them together.
   Selector only{};
 };
 

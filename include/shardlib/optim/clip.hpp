@@ -38,6 +38,14 @@ class ClipRule {
     report.clip_factor = max_norm_ > 0 && !report.skipped && allowed < 1 ? allowed : 1;
   }
 
+  /// Text that differs between clips, made without allocating.
+  [[nodiscard]] Call::Label label() const {
+    Call::Label text{};
+    std::snprintf(text.data(), text.size(), max_norm_ > 0 ? "a clip to %.17g" : "no clip",
+                  max_norm_);
+    return text;
+  }
+
  private:
   double max_norm_ = 0;
 };

@@ -67,14 +67,14 @@ class GradientMeter {
     Place::zero(report_.data(), sizeof(StepReport), group.stream());
   }
 
-  /// Collective.
-  Reading measure(StreamRef<Place> stream) {
+  /// Collective. Ranks compare the `label`, wherever they compare calls.
+  Reading measure(StreamRef<Place> stream, std::string_view label = "the gradient norm") {
     source_->begin_access(stream);
     Loops<Place>::sum_blocks(stream, tasks_.list(), squares_.data(),
                              std::span{scratch_.data(), scratch_.bytes()});
     std::span<std::int64_t> const bins{reinterpret_cast<std::int64_t*>(squares_.data()),
                                        ExactSum::bin_count};
-    source_->group().all_reduce(bins, bins, {.label = "the gradient norm"}, stream);
+    source_->group().all_reduce(bins, bins, {.label = label}, stream);
     return {squares_.data(), source_->totals(), report_.data()};
   }
 

@@ -114,6 +114,8 @@ class Optimizer {
     plans_ = local_buffer<Plan>(group, std::ssize(rates));
     Place::copy(rates_.data(), rates.data(), rates_.bytes(), group.stream());
     if (rule.uses_state()) allocate_state();
+    for (Parameter const& parameter : parameters_) tensors_.push_back(parameter.master.tensor);
+    std::ranges::sort(tensors_);
     list_work(group_of);
     list_update_count(group.rank());
     group.synchronize(group.stream());
@@ -227,14 +229,25 @@ class Optimizer {
         {&info, {}, {0, 1}, meter_.report(), dtype_of<Index>, Place::memory, rank == 0});
   }
 
-  Reading measure(StreamRef<Place> stream) {
+  [[nodiscard]] Index gradient_version() const {
+    if constexpr (requires { meter_.source().gradient_version(); }) {
+      return meter_.source().gradient_version();
+    } else {
+      return 0;
+    }
+  }
+
+  Reading measure(StreamRef<Place> stream, std::string_view label) {
     last_use_.order(stream);  // an earlier step or write may be using the report and the state
-    is_measured_ = true;
-    return meter_.measure(stream);
+    measured_version_ = gradient_version();
+    return meter_.measure(stream, label);
   }
 
   void require_measured() const {
-    if (!is_measured_) throw UsageError("`apply` needs the norm. Call `measure` first, or `step`.");
+    if (measured_version_ == gradient_version()) return;
+    throw UsageError(
+        "`apply` needs the norm. Call `measure` first, after the last backward pass, or call "
+        "`step`.");
   }
 
   void update(ClipRule clip, StreamRef<Place> stream) {
@@ -248,7 +261,7 @@ class Optimizer {
     updated ? meter_.source().end_update(stream)
             : shardlib::for_each(stream, 1, MarkSkipped{meter_.report()});
     meter_.source().clear_gradients(stream);
-    is_measured_ = false;
+    measured_version_.reset();
     last_use_.record(stream);
   }
 
@@ -263,7 +276,9 @@ class Optimizer {
   std::deque<TensorInfo> state_infos_;
   std::vector<Shard> shards_;
   TaskTable<Update<Formula>, Place> tasks_;
-  bool is_measured_ = false;
+  std::optional<Index> measured_version_;
+  /// Of `parameters_`, in order of address.
+  std::vector<TensorInfo const*> tensors_;
   ViewChoice view_;
   LastUse<Place> last_use_;
 };

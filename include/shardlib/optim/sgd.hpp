@@ -16,7 +16,7 @@ struct SgdOptions {
   double weight_decay = 0;
   bool nesterov = false;
   std::vector<ParameterGroup> groups{};
-  /// If set, the optimizer leaves other tensors to another one.
+  /// If set, the optimizer leaves other tensors to another one. Step them together.
   Selector only{};
 };
 

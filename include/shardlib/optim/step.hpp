@@ -26,11 +26,26 @@ using StreamOf = StreamRef<typename std::remove_reference_t<
     std::tuple_element_t<0, decltype(as_tuple(std::declval<Optimizers&>()))>>::Place>;
 
 struct Stepper {
+  /// Each list is sorted.
+  static void require_apart(std::span<std::vector<TensorInfo const*>* const> lists) {
+    for (; lists.size() > 1; lists = lists.subspan(1)) {
+      for (auto const* const other : lists.subspan(1)) {
+        for (TensorInfo const* const tensor : *lists.front()) {
+          if (!std::ranges::binary_search(*other, tensor)) continue;
+          throw UsageError("two optimizers of one step hold ", quote(tensor->name),
+                           ". Give each its own tensors with `only`.");
+        }
+      }
+    }
+  }
+
   template <class Stream, class... Each>
-  static auto measure(std::tuple<Each&...> all, Stream stream) {
+  static auto measure(std::tuple<Each&...> all, Stream stream, std::string_view label) {
     std::apply(
         [&](auto&... each) {
-          shardlib::for_each(stream, 1, Conclude<sizeof...(Each)>{{each.measure(stream)...}});
+          require_apart(std::array{&each.tensors_...});
+          shardlib::for_each(stream, 1,
+                             Conclude<sizeof...(Each)>{{each.measure(stream, label)...}});
           (each.last_use_.record(stream), ...);
         },
         all);
@@ -58,7 +73,7 @@ struct Stepper {
 /// Finds the norm of the mean gradient, and whether the step must be skipped. It changes nothing.
 template <class Optimizers>
 auto measure(Optimizers&& optimizers, detail::StreamOf<Optimizers> stream = {}) {
-  return detail::Stepper::measure(detail::as_tuple(optimizers), stream);
+  return detail::Stepper::measure(detail::as_tuple(optimizers), stream, "the gradient norm");
 }
 
 /// Clips and updates in one pass, unless the step must be skipped, and clears the gradients.
@@ -78,7 +93,7 @@ auto discard(Optimizers&& optimizers, detail::StreamOf<Optimizers> stream = {}) 
 template <class Optimizers>
 auto step(Optimizers&& optimizers, detail::ClipRule clip,
           detail::StreamOf<Optimizers> stream = {}) {
-  shardlib::measure(optimizers, stream);
+  detail::Stepper::measure(detail::as_tuple(optimizers), stream, clip.label().data());
   return shardlib::apply(optimizers, clip, stream);
 }
 

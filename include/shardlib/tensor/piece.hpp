@@ -40,6 +40,12 @@ inline std::vector<Piece> pieces_of(std::span<Shard const> shards) {
   return pieces;
 }
 
+inline std::vector<Box> boxes_in(std::span<Piece const> pieces) {
+  std::vector<Box> boxes;
+  for (Piece const& piece : pieces) boxes.push_back(piece.box);
+  return boxes;
+}
+
 /// Copies the elements that two pieces have in common, by calls of `copy_rows(RowCopy)`.
 template <class CopyRows>
 void copy_common(Piece const& to, Piece const& from, DType dtype, CopyRows copy_rows) {

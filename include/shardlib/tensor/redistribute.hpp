@@ -68,12 +68,6 @@ class Redistributor {
     return std::clamp<std::size_t>(share / 8 * 8, 8, group.transport().chunk_bytes());
   }
 
-  static std::vector<Box> boxes_in(std::span<Piece const> pieces) {
-    std::vector<Box> boxes;
-    for (Piece const& piece : pieces) boxes.push_back(piece.box);
-    return boxes;
-  }
-
   void copy(Piece const& to, Piece const& from, DType dtype) const {
     if (to.data == from.data && to.box == from.box) return;
     copy_common(to, from, dtype, [&](RowCopy const& rows) { group_.copy_rows(rows); });

@@ -91,6 +91,7 @@ struct Totals {
 ///
 /// `begin_access` also completes the gradients and `*totals()`, which is in the placement's memory.
 /// `end_update` is `end_write` for a writer that has refreshed the compute copies itself.
+/// An optional `gradient_version()` changes with the gradients, so that a stale norm is refused.
 template <class S>
 concept ParameterSource =
     ShardSource<S> && requires(S& source, StreamRef<typename S::Place> stream) {

@@ -23,7 +23,7 @@ bool is_inside_backend() { return false; }
 
 // Each launch costs seconds of CUDA and NCCL start-up, so this back end tries few of them.
 
-std::vector<int> rank_counts() { return {1, 3}; }
+std::vector<int> rank_counts() { return {1, device_count() == 2 ? 2 : 3}; }
 
 void once_on_ranks(int ranks, std::function<void(Group&)> const& body) {
   CAPTURE(ranks);

@@ -14,18 +14,24 @@ struct PieceInFile {
   StoredPiece const* piece;
 };
 
+inline void require_part_of(FileSet const& files, StoredTensor const& tensor,
+                            PieceInFile const& held) {
+  StoredPiece const& piece = *held.piece;
+  if (piece.stored.format_dtype == tensor.format_dtype && piece.box.fits_in(tensor.shape)) return;
+  throw FileError(quote_path(files.path(held.file)), " holds ", piece.stored.format_dtype, ' ',
+                  piece.box, " of ", quote(tensor.name), ", which is ", tensor.format_dtype, ' ',
+                  tensor.shape,
+                  " elsewhere. Keep the files of different models apart, or give the path of one.");
+}
+
 /// Throws unless the pieces hold each element of `box` once, in the tensor's dtype.
 inline void require_tiling(FileSet const& files, Path const& folder, StoredTensor const& tensor,
                            Box const& box, std::span<PieceInFile const> pieces) {
   std::uint64_t marks = 0;
   std::vector<Box> boxes;
-  for (auto const& [file, piece] : pieces) {
-    if (piece->stored.format_dtype != tensor.format_dtype || !piece->box.fits_in(tensor.shape)) {
-      throw FileError(quote_path(files.path(file)), " holds ", piece->stored.format_dtype, ' ',
-                      piece->box, " of ", quote(tensor.name), ", which is ", tensor.format_dtype,
-                      ' ', tensor.shape, ". Keep the files of different saves apart.");
-    }
-    boxes.push_back(intersection(piece->box, box));
+  for (PieceInFile const& held : pieces) {
+    require_part_of(files, tensor, held);
+    boxes.push_back(intersection(held.piece->box, box));
     marks += tiling_mark(boxes.back());
   }
   if (marks == tiling_mark(box)) return;

@@ -33,6 +33,15 @@ inline void require_checksum(Path const& path, std::string_view content,
                   "match the manifest's. Restore it, or use an earlier checkpoint.");
 }
 
+/// Checks a file of a checkpoint, but for its tensors' values.
+inline void require_listed(Path const& path, Manifest::FileEntry const& listed) {
+  File const file = open_listed(path, listed);
+  if (!listed.rank && file.size() > max_side_file_bytes)
+    refuse_large_side_file(path.native(), file.size());
+  require_checksum(path, listed.rank ? read_header_text(file) : file.read_text(0, file.size()),
+                   listed);
+}
+
 /// Safetensors files whose headers are read when first needed. Only so many stay open, because a
 /// checkpoint may have thousands. Threads may share one.
 class FileSet {
@@ -42,6 +51,8 @@ class FileSet {
     Index file_bytes;
     /// Sorted by name.
     std::vector<StoredPiece> pieces;
+    /// The metadata that says nothing of the file itself.
+    Values notes;
   };
 
   /// Returns the file's number.
@@ -61,8 +72,10 @@ class FileSet {
     auto const file = open_locked(number);
     std::string const text = read_header_text(*file);
     if (entry.listed) require_checksum(entry.path, text, *entry.listed);
+    SafetensorsHeader parsed = parse_header(*file, text);
+    Values notes = notes_in(parsed);
     return entry.header.emplace(Header{checksum_of(text), static_cast<Index>(file->size()),
-                                       pieces_in(*file, parse_header(*file, text))});
+                                       pieces_in(*file, std::move(parsed)), std::move(notes)});
   }
 
   /// Null if the file has no piece of that tensor.

@@ -79,7 +79,13 @@ inline void require_only_checkpoint(Path const& path) {
                     " exists and is not a checkpoint, so a save will not replace ",
                     "it. Use another path, or move it away.");
   }
-  Manifest const manifest = read_manifest(path);
+  Manifest manifest;
+  try {
+    manifest = read_manifest(path);
+  } catch (FileError const& error) {
+    throw FileError("a save will not replace ", quote_path(path), ", because ", error.message(),
+                    " Or move the folder away.");
+  }
   for (std::string const& name : names) {
     if (name == manifest_name || manifest.files.contains(name)) continue;
     throw FileError(quote_path(path / name),

@@ -3,9 +3,11 @@
 #include <shardlib/checkpoint/disk/catalogue.hpp>
 #include <shardlib/checkpoint/disk/piece_reader.hpp>
 #include <shardlib/checkpoint/disk/staging_folder.hpp>
+#include <shardlib/tensor/piece.hpp>
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,10 +16,16 @@ namespace shardlib::detail {
 /// The tensors of a checkpoint or of any safetensors files, and where their pieces are.
 class Store {
  public:
+  struct Source {
+    PieceInFile stored;
+    /// The positions of the wanted pieces that it meets.
+    std::vector<std::size_t> targets;
+  };
+
   Store(Path const& path, bool every_file) : path_{readable_path(path)} {
     std::error_code ignored;  // opening it says what is wrong
     if (!std::filesystem::is_directory(path_, ignored)) {
-      path_.native().ends_with(".index.json") ? open_indexed(path_) : void(open_whole(path_));
+      path_.native().ends_with(".index.json") ? open_indexed(path_) : open_alone(path_);
     } else if (is_checkpoint(path_)) {
       open_checkpoint();
       return;
@@ -26,13 +34,16 @@ class Store {
     }
     catalogue_.infer_shapes(files_, path_);
     for (auto const& [name, entry] : catalogue_.entries()) tensors_.push_back(entry.tensor);
+    for (std::size_t file = 0; file < files_.size(); ++file) {
+      manifest_.values.insert(files_.header(file).notes.begin(), files_.header(file).notes.end());
+    }
   }
 
   [[nodiscard]] Path const& path() const { return path_; }
   [[nodiscard]] std::vector<StoredTensor> const& tensors() const { return tensors_; }
   [[nodiscard]] FileSet const& files() const { return files_; }
 
-  /// Its `ranks` is zero where there is none.
+  /// Where there is none, its `ranks` is zero and its values are the files' metadata.
   [[nodiscard]] Manifest const& manifest() const { return manifest_; }
 
   /// The same just for the same checkpoint, or for files with the same headers.
@@ -43,44 +54,41 @@ class Store {
     return checksum_of(text);
   }
 
-  /// The pieces that meet a box, which they are sure to cover. No value is read.
-  [[nodiscard]] std::vector<PieceInFile> locate(StoredTensor const& tensor, Box const& box) const {
-    if (box.numel() == 0) return {};
-    std::vector<PieceInFile> pieces;
-    if (has_manifest()) {
-      Range const ranks = manifest_.tensors.at(tensor.name).layout.ranks_of(box, tensor.shape);
-      for (auto i = by_rank_.lower_bound(ranks.begin); i != by_rank_.end() && i->first < ranks.end;
-           ++i) {
-        if (auto const* const piece = files_.find(i->second, tensor.name))
-          pieces.push_back({i->second, piece});
-      }
-      require_tiling(files_, path_, tensor, box, pieces);
-    } else {
-      pieces = catalogue_.entries().at(tensor.name).pieces;
+  /// The stored pieces that meet some boxes, which they are sure to cover. No value is read.
+  [[nodiscard]] std::vector<Source> locate(StoredTensor const& tensor,
+                                           std::span<Piece const> wanted) const {
+    std::vector<Box> const boxes = boxes_in(wanted);
+    BoxIndex const index{boxes};
+    std::vector<Source> sources;
+    std::vector<std::vector<PieceInFile>> covering(boxes.size());
+    for (PieceInFile const& stored : candidates(tensor, boxes)) {
+      require_part_of(files_, tensor, stored);
+      std::vector<std::size_t> targets = index.meeting(stored.piece->box);
+      for (std::size_t const i : targets) covering[i].push_back(stored);
+      if (!targets.empty()) sources.push_back({stored, std::move(targets)});
     }
-    std::erase_if(pieces,
-                  [&](auto const& p) { return intersection(p.piece->box, box).numel() == 0; });
-    return pieces;
+    for (std::size_t i = 0; i < boxes.size(); ++i)
+      require_tiling(files_, path_, tensor, boxes[i], covering[i]);
+    return sources;
   }
 
-  /// Reads a box into host memory, as `dtype`.
-  void read(StoredTensor const& tensor, Box const& box, DType dtype, void* values) const {
+  /// Fills pieces in host memory, as `dtype`. Pieces that share a chunk should come in order.
+  void read(StoredTensor const& tensor, std::span<Piece const> wanted, DType dtype) const {
     require_readable_as(tensor, dtype);
-    for (auto const& [file, piece] : locate(tensor, box)) {
-      PieceReader reader{files_.open(file), *piece, tensor.dtype};
-      for_each_common_run(piece->box, box, [&](Index from, Index to, Index count) {
-        reader.read({from, from + count}, dtype, advance(values, to, dtype));
-      });
+    for (Source const& source : locate(tensor, wanted)) {
+      PieceReader reader{files_.open(source.stored.file), *source.stored.piece, tensor.dtype};
+      for (std::size_t const i : source.targets) {
+        for_each_common_run(
+            source.stored.piece->box, wanted[i].box, [&](Index from, Index to, Index count) {
+              reader.read({from, from + count}, dtype, advance(wanted[i].data, to, dtype));
+            });
+      }
     }
   }
 
-  /// Reads the row-major elements `part` of a box.
-  void read(StoredTensor const& tensor, Box const& box, Range part, DType dtype,
-            void* values) const {
-    for (Box const& inner : boxes_of_part(box, part)) {
-      read(tensor, inner, dtype, values);
-      values = advance(values, inner.numel(), dtype);
-    }
+  /// Reads row-major elements of the whole tensor.
+  void read(StoredTensor const& tensor, Range range, DType dtype, void* values) const {
+    read(tensor, pieces_of_part({Box::whole(tensor.shape), values}, range, dtype), dtype);
   }
 
   void require_readable_as(StoredTensor const& tensor, DType wanted) const {
@@ -90,19 +98,31 @@ class Store {
                     ". Only F32, BF16, F16 and F64 convert: ", "read it as ", tensor.dtype, '.');
   }
 
-  /// The content of a file that the manifest lists and that holds no tensors.
-  [[nodiscard]] std::string side_file(std::string const& name) const {
-    Manifest::FileEntry const& listed = manifest_.files.at(name);
-    File const file = open_listed(path_ / name, listed);
-    if (file.size() > max_side_file_bytes)
-      refuse_large_side_file(file.path().native(), file.size());
-    std::string content = file.read_text(0, file.size());
-    require_checksum(file.path(), content, listed);
-    return content;
-  }
-
  private:
   [[nodiscard]] bool has_manifest() const { return manifest_.ranks > 0; }
+
+  /// Under a manifest, this opens only the files of the ranks that the layout rule names.
+  [[nodiscard]] std::vector<PieceInFile> candidates(StoredTensor const& tensor,
+                                                    std::span<Box const> boxes) const {
+    if (!has_manifest()) return catalogue_.entries().at(tensor.name).pieces;
+    std::set<std::pair<Index, Index>> spans;
+    for (Box const& box : boxes) {
+      if (box.numel() == 0) continue;
+      Range const ranks = manifest_.tensors.at(tensor.name).layout.ranks_of(box, tensor.shape);
+      spans.emplace(ranks.begin, ranks.end);
+    }
+    std::vector<PieceInFile> pieces;
+    Index done = 0;
+    for (auto const& [begin, end] : spans) {
+      auto file = by_rank_.lower_bound(std::max(begin, done));
+      for (; file != by_rank_.end() && file->first < end; ++file) {
+        if (auto const* const piece = files_.find(file->second, tensor.name))
+          pieces.push_back({file->second, piece});
+      }
+      done = std::max(done, end);
+    }
+    return pieces;
+  }
 
   void open_checkpoint() {
     manifest_ = read_manifest(path_);
@@ -113,19 +133,28 @@ class Store {
   }
 
   void open_folder(bool every_file) {
-    if (is_present(path_ / index_name)) return open_indexed(path_ / index_name);
+    if (auto const index = find_index(path_)) return open_indexed(*index);
     std::vector<std::string> names{std::string{weights_name}};
     if (every_file || !is_present(path_ / weights_name)) names = list_weight_files(path_);
     for (std::string const& name : names) {
       auto const& pieces = files_.header(open_whole(path_ / name)).pieces;
       // Without its manifest, a checkpoint could lack a last shard and still look whole.
-      bool const is_ours =
-          std::ranges::any_of(pieces, [](auto& p) { return !p.checksums.empty(); });
-      if (is_ours && (name != weights_name || is_present(path_ / manifest_name)))
+      if (has_checksums(pieces) && (name != weights_name || is_present(path_ / manifest_name)))
         read_manifest(path_);
     }
     // PyTorch numbers its files across ranks, and leaves out those that would be empty.
     if (!names.front().starts_with("shard-")) require_whole_series(path_, names);
+  }
+
+  static bool has_checksums(std::span<StoredPiece const> pieces) {
+    return std::ranges::any_of(pieces, [](auto const& piece) { return !piece.checksums.empty(); });
+  }
+
+  void open_alone(Path const& path) {
+    if (!has_checksums(files_.header(open_whole(path)).pieces) ||
+        rank_of_shard_file(path.filename().native()) < 0)
+      return;
+    throw FileError(quote_path(path), " is only one shard of a checkpoint. Give its folder.");
   }
 
   std::size_t open_whole(Path const& path) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -90,12 +91,27 @@ inline WeightIndex read_index(Path const& path) {
                          : "Give a checkpoint, a model's folder or a safetensors file.");
 }
 
-/// The folder's safetensors files, leaving out hidden ones.
+/// model.safetensors.index.json, or else a lone index of another name.
+inline std::optional<Path> find_index(Path const& folder) {
+  if (is_present(folder / index_name)) return folder / index_name;
+  std::vector<std::string> names = list_folder(folder);
+  std::erase_if(names, [](std::string const& name) {
+    return name.starts_with('.') || !name.ends_with(".safetensors.index.json");
+  });
+  if (names.size() != 1 || is_present(folder / weights_name)) return std::nullopt;
+  return folder / names[0];
+}
+
+/// The folder's safetensors files, leaving out hidden ones, and variants of another such as
+/// model.fp16.safetensors.
 inline std::vector<std::string> list_weight_files(Path const& folder) {
   std::vector<std::string> const names = list_folder(folder);
   std::vector<std::string> found;
   for (std::string const& name : names) {
-    if (name.ends_with(safetensors_suffix) && !name.starts_with('.')) found.push_back(name);
+    std::string const plain = concat(name.substr(0, name.find('.')), safetensors_suffix);
+    bool const is_variant = plain != name && std::ranges::binary_search(names, plain);
+    if (name.ends_with(safetensors_suffix) && !name.starts_with('.') && !is_variant)
+      found.push_back(name);
   }
   if (found.empty()) refuse_folder_without_weights(folder, names);
   return found;

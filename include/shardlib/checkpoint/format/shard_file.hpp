@@ -6,6 +6,7 @@
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/core/box.hpp>
 
+#include <charconv>
 #include <map>
 #include <string>
 #include <vector>
@@ -22,6 +23,15 @@ inline constexpr char const* checksum_prefix = "xxh3:";
 inline std::string shard_file_name(Index rank, Index file, Index files) {
   return concat("shard-", five_digits(rank + 1), "-model-", five_digits(file + 1), "-of-",
                 five_digits(files), safetensors_suffix);
+}
+
+/// Negative for any other name.
+inline Index rank_of_shard_file(std::string_view name) {
+  constexpr std::string_view prefix = "shard-";
+  Index number = 0;
+  if (name.starts_with(prefix))
+    std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number);
+  return number > 0 ? number - 1 : -1;
 }
 
 struct NamedBox {
@@ -43,6 +53,31 @@ inline SafetensorsHeader shard_header(std::span<NamedBox const> boxes) {
         concat(json_string(name), ":{\"saved_offsets\":[", join(box.offsets, ","), "]}"));
   }
   header.metadata[offsets_key] = concat('{', join(offsets, ","), '}');
+  return header;
+}
+
+inline bool is_reserved_key(std::string_view key) {
+  return key == "format" || key.starts_with("DCP_") || key.starts_with(checksum_prefix);
+}
+
+inline Values notes_in(SafetensorsHeader const& header) {
+  Values notes;
+  for (auto const& entry : header.metadata) {
+    if (!is_reserved_key(entry.first)) notes.insert(entry);
+  }
+  return notes;
+}
+
+/// The header, with no tensors yet, of a file of whole tensors that keeps values as its metadata.
+inline SafetensorsHeader plain_header(Values const& values) {
+  SafetensorsHeader header{{}, {{"format", "pt"}}};
+  for (auto const& [name, text] : values) {
+    if (is_reserved_key(name)) {
+      throw UsageError("safetensors metadata cannot hold a value called ", quote(name),
+                       ". Rename it.");
+    }
+    header.metadata[name] = text;
+  }
   return header;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/export_folder.hpp>
-#include <shardlib/checkpoint/format/safetensors_writer.hpp>
+#include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 
 #include <functional>

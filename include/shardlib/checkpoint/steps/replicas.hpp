@@ -72,7 +72,8 @@ inline void require_equal_replicas(AnyGroup const& group, Listing const& listing
       read_shard(
           group, shard,
           [&](Range run, void const* data) {
-            sums = checksum_of(sums + checksum_of(data, bytes_of(run.size(), shard.dtype)));
+            sums += checksum_of(data, bytes_of(run.size(), shard.dtype));
+            sums = checksum_of(sums);
           },
           checksum_chunk_bytes);
       digests.push_back({i, hash_text(concat(shard.box, shard.part)), hash_text(sums)});
@@ -105,7 +106,12 @@ inline Values agreed_values(HostChannel const& host, Listing const& listing) {
         throw UsageError("the value ", quote(value.name), " is past the limit of ",
                          describe_bytes(max_value_bytes), ". Save it with `replicated`.");
       }
-      description += concat(quote(value.name), " = ", json_string(text), '\n');
+      try {
+        description += concat(quote(value.name), " = ", json_string(text), '\n');
+      } catch (UsageError const&) {
+        throw UsageError("the value ", quote(value.name),
+                         " is not UTF-8. Save its bytes with `replicated`.");
+      }
     }
   });
   host.agree(what, description);

@@ -12,7 +12,7 @@ namespace shardlib {
 
 /// Which checkpoints a run folder keeps.
 struct KeepOptions {
-  /// How many of the highest steps. Zero keeps every checkpoint.
+  /// How many to keep, counting back from the one just saved. Zero keeps every checkpoint.
   int last = 0;
   /// The name of a saved `value`. The checkpoint where it is best is kept too.
   std::string best_by{};
@@ -60,30 +60,38 @@ class RunIndex {
     return *all.rbegin();
   }
 
-  [[nodiscard]] std::optional<Index> best() const {
+  /// A damaged one is not passed over unless `sound_only`: its load says what is wrong.
+  [[nodiscard]] std::optional<Index> best(bool sound_only = false) const {
     std::optional<Index> best;
     double best_score = 0;
     for (Index const step : steps()) {
       auto const score = score_of(step);
       if (!score || (best && *score < best_score)) continue;
+      if (sound_only && !passes(require_all_files, path_of(step))) continue;
       best = step;
       best_score = *score;
     }
     return best;
   }
 
-  /// Counts only whole checkpoints, and deletes no folder that holds anything else.
+  /// Counts only whole checkpoints, and deletes no folder that holds anything else. Later steps are
+  /// from before a rollback, and are left alone.
   void prune(Index just_saved) const {
     if (keep_.last == 0) return;
-    std::optional<Index> const best_step = best();
+    if (!keep_.best_by.empty() &&
+        !read_manifest(path_of(just_saved)).values.contains(keep_.best_by)) {
+      throw UsageError(quote_path(path_of(just_saved)), " is saved, but has no value ",
+                       quote(keep_.best_by),
+                       ", so nothing was pruned. Save it, or correct `best_by`.");
+    }
+    std::optional<Index> const best_step = best(true);
     std::set<Index> const all = steps();
     int kept = 0;
     for (auto step = all.rbegin(); step != all.rend(); ++step) {
       Path const path = path_of(*step);
-      if (!passes(require_all_files, path)) continue;
-      if (++kept <= keep_.last || *step == just_saved || *step == best_step) continue;
-      if (!std::filesystem::is_symlink(path) && passes(require_only_checkpoint, path))
-        remove_checkpoint(path);
+      if (*step > just_saved || !passes(require_all_files, path)) continue;
+      if (++kept <= keep_.last || *step == best_step) continue;
+      if (!is_symlink(path) && passes(require_only_checkpoint, path)) remove_checkpoint(path);
     }
   }
 
@@ -98,7 +106,7 @@ class RunIndex {
   }
 
   static void require_all_files(Path const& path) {
-    for (auto const& [name, file] : read_manifest(path).files) open_listed(path / name, file);
+    for (auto const& [name, file] : read_manifest(path).files) require_listed(path / name, file);
   }
 
   static bool passes(void (*check)(Path const&), Path const& path) {
@@ -120,7 +128,9 @@ class RunIndex {
 
   /// Higher is better.
   [[nodiscard]] std::optional<double> score_of(Index step) const {
-    if (keep_.best_by.empty() || !passes(require_all_files, path_of(step))) return std::nullopt;
+    if (keep_.best_by.empty() ||
+        !passes([](Path const& path) { read_manifest(path); }, path_of(step)))
+      return std::nullopt;
     Values const values = read_manifest(path_of(step)).values;
     auto const found = values.find(keep_.best_by);
     if (found == values.end() || found->second.ends_with("nan")) return std::nullopt;

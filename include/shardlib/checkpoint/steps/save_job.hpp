@@ -91,6 +91,18 @@ class SaveJob {
     staging_->publish();
   }
 
+  /// After the commit, deletes this rank's share of the checkpoint that was replaced. That can take
+  /// a third as long as writing it did.
+  void delete_replaced() const {
+    ignoring_errors([&] {
+      for (std::string const& name : list_folder(folder_)) {
+        Index const writer = rank_of_shard_file(name);
+        if (writer >= 0 && writer % draft_.manifest.ranks == rank_)
+          ::unlink((folder_ / name).c_str());
+      }
+    });
+  }
+
   /// Removes the staging folder, and so the checkpoint that was replaced or the one that failed.
   void tidy() { staging_.reset(); }
 

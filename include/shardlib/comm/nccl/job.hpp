@@ -11,6 +11,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
@@ -70,8 +71,10 @@ class NcclJob {
 
   /// Notes that `call` is now on `stream`, so that a timeout can say which call never ended.
   void track(Call const& call, Cuda::StreamRef stream) {
+    std::scoped_lock const lock{attention_};
     Tracked& tracked = recent_[issued_++ % recent_.size()];
     tracked.call = call;
+    tracked.issued = Clock::now();
     tracked.done.record(stream);
   }
 
@@ -87,6 +90,7 @@ class NcclJob {
   }
 
   [[noreturn]] void fail(Failure const& failure) {
+    std::scoped_lock const lock{attention_};
     if (!failure_) failure_ = failure;
     abort_all();
     failure_->raise();
@@ -100,6 +104,7 @@ class NcclJob {
 
   struct Tracked {
     Call call;
+    Clock::time_point issued;
     Cuda::Event done;
   };
 
@@ -110,6 +115,7 @@ class NcclJob {
   template <class Done, class Describe>
   void poll(Done done, Describe describe) {
     if (done()) return;
+    std::scoped_lock const lock{attention_};
     auto const began = Clock::now();
     while (!done()) {
       watch(describe);
@@ -180,13 +186,33 @@ class NcclJob {
   }
 
   [[nodiscard]] std::string oldest_unfinished() const {
-    std::size_t const first = issued_ - std::min(issued_, recent_.size());
+    std::size_t const first = oldest_tracked();
     for (std::size_t number = first; number < issued_; ++number) {
       Tracked const& tracked = recent_[number % recent_.size()];
       if (tracked.done.has_passed()) continue;
       return concat(tracked.call, number == first && first > 0 ? " or a call before it" : "");
     }
     return "work on a stream that has no collective pending";
+  }
+
+  /// On the watchdog's thread. A host that runs ahead of a stuck collective fills the GPU's queue,
+  /// and then blocks in some launch, where it polls for nothing.
+  std::string find_stall() {
+    std::unique_lock const lock{attention_, std::try_to_lock};
+    if (!lock || failure_) return {};
+    auto const limit =
+        options_.timeout + std::min<std::chrono::milliseconds>(options_.timeout, grace);
+    for (seen_done_ = std::max(seen_done_, oldest_tracked()); seen_done_ < issued_; ++seen_done_) {
+      Tracked const& tracked = recent_[seen_done_ % recent_.size()];
+      if (Clock::now() - tracked.issued < limit) break;
+      static_cast<void>(cudaSetDevice(device_));
+      if (cudaEventQuery(tracked.done.get()) == cudaErrorNotReady) return to_string(tracked.call);
+    }
+    return {};
+  }
+
+  [[nodiscard]] std::size_t oldest_tracked() const {
+    return issued_ - std::min(issued_, recent_.size());
   }
 
   /// In one NCCL group, so that every kernel is told to stop before any abort waits for the GPU.
@@ -210,7 +236,11 @@ class NcclJob {
   std::optional<Failure> failure_;
   std::vector<Tracked> recent_ = std::vector<Tracked>(256);
   std::size_t issued_ = 0;
-  Watchdog watchdog_;
+  std::size_t seen_done_ = 0;
+  int device_ = current_device();
+  /// Held while the caller's thread tracks, polls or fails, and so needs no watching.
+  std::recursive_mutex attention_;
+  Watchdog watchdog_{[this] { return find_stall(); }};
 };
 
 }  // namespace shardlib::detail

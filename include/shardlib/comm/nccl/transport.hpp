@@ -142,6 +142,7 @@ class NcclTransport final : public Transport, private NativeReductions {
   }
 
   void require_memory(std::string_view what, std::uint64_t bytes) override {
+    synchronize(job_.resources()->stream().native());  // so that what was let go counts as free
     HostChannel{*this}.together(what, [&] {
       // The caller's pool may hold memory that the device does not count as free.
       if (job_.options().allocator || bytes <= free_device_memory()) return;
@@ -172,6 +173,11 @@ class NcclTransport final : public Transport, private NativeReductions {
   static constexpr std::size_t registered_bytes = std::size_t{2} << 20;
 
   static Cuda::StreamRef cuda_stream(NativeStream stream) {
+    if (stream == cudaStreamPerThread) {
+      throw UsageError(
+          "NCCL launches from a thread of its own, where cudaStreamPerThread is another stream. "
+          "Use a stream that you have created.");
+    }
     return static_cast<cudaStream_t>(stream);
   }
 
