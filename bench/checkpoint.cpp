@@ -42,7 +42,7 @@ struct Workload {
 
 void add_benchmarks(sl::Group<>& world, bench::Ranks const& ranks, Workload const& work,
                     std::filesystem::path const& path) {
-  auto const add = [&](char const* name, auto timed) {
+  auto const add = [&](char const* name, auto const& timed) {
     bench::add(name, 3, [&, timed](benchmark::State& state) {
       bench::time_together(state, ranks, 1, timed);
     });

@@ -24,8 +24,8 @@ struct Ranks {
 /// Times `work` once an iteration, from a barrier and after `prepare`, which is not timed. The
 /// counter `median_ms` is the slowest rank's median, leaving out the first `warmups`.
 template <class Work, class Prepare>
-void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work work,
-                   Prepare prepare) {
+void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work const& work,
+                   Prepare const& prepare) {
   auto const once = [&] {
     prepare();
     ranks.barrier();
@@ -42,12 +42,12 @@ void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Wor
 }
 
 template <class Work>
-void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work work) {
+void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work const& work) {
   time_together(state, ranks, warmups, work, [] {});
 }
 
 template <class Body>
-void add(std::string const& name, int iterations, Body body) {
+void add(std::string const& name, int iterations, Body const& body) {
   benchmark::RegisterBenchmark(name.c_str(), body)
       ->Iterations(iterations)
       ->UseManualTime()

@@ -1,17 +1,18 @@
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/run_folder.hpp>
 #include <shardlib/comm/launch.hpp>
+#include <shardlib/tensor/create.hpp>
 
 #include "checkpoint/fixtures.hpp"
+#include "support/checks.hpp"
 #include "support/file_faults.hpp"
-#include "support/layouts.hpp"
 
 namespace test {
 namespace {
 
 /// A state whose every entry tells which save it came from.
 struct Numbered {
-  Numbered(Group const& group, int first)
+  Numbered(sl::Group<> const& group, int first)
       : number{first},
         tensor{sl::full<int>(group, sl::ChunkSpec{1}, {3, 5}, first)},
         whole(2, first) {}
@@ -29,17 +30,17 @@ struct Numbered {
 int number_in(fs::path const& path) {
   sl::TensorFiles{path}.verify();
   int number = 0;
-  sl::launch(1, [&](Group& alone) {
+  sl::launch(1, [&](sl::Group<>& alone) {
     Numbered loaded{alone, 0};
     sl::load(alone, path, loaded.state());
     number = loaded.number;
-    for_each_element(loaded.tensor, [&](Index, int value) { CHECK(value == number); });
+    CHECK(std::ranges::count(loaded.tensor.local_shards()[0].view, number) == 15);
     CHECK(loaded.whole == std::vector(2, number));
   });
   return number;
 }
 
-using Saver = std::function<void(Group&, fs::path const& folder, int number)>;
+using Saver = std::function<void(sl::Group<>&, fs::path const& folder, int number)>;
 
 /// Saves 1, then breaks the save of 2 at each call in turn, and then saves 3.
 void break_each_call(Saver const& save, std::function<fs::path(fs::path const&)> const& newest,
@@ -52,7 +53,7 @@ void break_each_call(Saver const& save, std::function<fs::path(fs::path const&)>
     ScratchFolder const scratch;
     fs::path const folder = scratch.path() / "run";
     auto const run = [&](int number, FileFaults* active) {
-      sl::launch(2, {.ranks_as = sl::RanksAs::processes}, [&](Group& world) {
+      sl::launch(2, {.ranks_as = sl::RanksAs::processes}, [&](sl::Group<>& world) {
         inject(active);
         save(world, folder, number);
       });
@@ -84,7 +85,7 @@ void break_each_call(Saver const& save, std::function<fs::path(fs::path const&)>
 }
 
 TEST_CASE("a save that fails or is killed at any call leaves the old checkpoint or the new") {
-  Saver const overwrite = [](Group& world, fs::path const& folder, int number) {
+  Saver const overwrite = [](sl::Group<>& world, fs::path const& folder, int number) {
     Numbered own{world, number};
     sl::save(world, folder / "last", own.state(), {.files = {{"config.json", "{}"}}});
   };
@@ -97,7 +98,7 @@ TEST_CASE("a save that fails or is killed at any call leaves the old checkpoint 
 }
 
 TEST_CASE("so does a background save into a run folder that keeps only the last") {
-  Saver const next = [](Group& world, fs::path const& folder, int number) {
+  Saver const next = [](sl::Group<>& world, fs::path const& folder, int number) {
     Numbered own{world, number};
     sl::RunFolder run{world, folder, {.last = 1}};
     run.save_in_background(number, own.state());
@@ -105,7 +106,7 @@ TEST_CASE("so does a background save into a run folder that keeps only the last"
   };
   auto const newest = [](fs::path const& folder) {
     fs::path path;
-    sl::launch(1, [&](Group& alone) {
+    sl::launch(1, [&](sl::Group<>& alone) {
       sl::RunFolder run{alone, folder};
       path = run.path_of(run.newest().value_or(0));
     });

@@ -39,7 +39,8 @@ TEST_CASE("a group borrows the caller's communicator, stream and allocator") {
   test::once_on_ranks(2, [](Group& launched) {
     ncclUniqueId id{};
     if (launched.rank() == 0) CHECK(ncclGetUniqueId(&id) == ncclSuccess);
-    id = launched.host().all_gather("a test", id).front();
+    // As text, because nvcc 13.0 crashes on a vector of this unnamed struct.
+    launched.host().broadcast("a test", {id.internal, sizeof(id)}, 0).copy(id.internal, sizeof(id));
     ncclComm_t comm = nullptr;
     CHECK(ncclCommInitRank(&comm, 2, id, launched.rank()) == ncclSuccess);
     sl::Cuda::Stream const stream;

@@ -78,9 +78,9 @@ TEST_CASE("the clipper counts each element once, and returns the norm before cli
     CHECK(mixed.clip(sl::Clip<sl::L2>{6.5}).grad_norm == 13);
     CHECK(mixed.first(1, true) == close_to(6));
 
-    OwnMemory half{world};
-    half.add_sharded<sl::fp16>("w", {300, 400});
-    CHECK(half.clip(sl::NoClip{}).grad_norm == 500);
+    OwnMemory narrow{world};
+    narrow.add_sharded<sl::fp16>("w", {300, 400});
+    CHECK(narrow.clip(sl::NoClip{}).grad_norm == 500);
 
     OwnMemory broken{world};
     broken.add_sharded("w", {2, std::numeric_limits<float>::infinity()});

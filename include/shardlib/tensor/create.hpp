@@ -11,10 +11,6 @@
 namespace shardlib {
 namespace detail {
 
-template <class T, class Spec, class Storage, class Place>
-using TensorOn =
-    ShardedTensor<T, Spec, std::conditional_t<std::is_void_v<Storage>, Place, Storage>, Place>;
-
 /// Unlike `init::Full`, it keeps every bit of a 64-bit integer.
 template <class T>
 struct Constant {
@@ -33,10 +29,14 @@ constexpr bool check_floating() {
 
 /// With any init op. The functions below are this one under PyTorch's names.
 template <class T, class Storage = void, class Spec, class Place, class Init>
-detail::TensorOn<T, Spec, Storage, Place> create(Group<Place> const& group, Spec spec,
-                                                 Shape const& shape, Init const& init,
-                                                 TensorOptions const& options = {}) {
-  return {group, std::move(spec), shape, init, options};
+auto create(Group<Place> const& group, Spec spec, Shape const& shape, Init const& init,
+            TensorOptions const& options = {}) {
+  // Not std::conditional_t, whose spelling nvcc would carry into the user's own types.
+  if constexpr (std::is_void_v<Storage>) {
+    return ShardedTensor<T, Spec, Place, Place>{group, std::move(spec), shape, init, options};
+  } else {
+    return ShardedTensor<T, Spec, Storage, Place>{group, std::move(spec), shape, init, options};
+  }
 }
 
 template <class T, class Storage = void, class Spec, class Place>
@@ -109,8 +109,9 @@ auto from_local_shards(Group<Place> const& group, Shape const& shape,
     throw ShapeError("no rank has a shard of ", detail::quote(options.name),
                      ". Give at least one.");
   }
-  using Tensor = detail::TensorOn<T, EnumerableSpec, Storage, Place>;
-  return Tensor::adopt(group, EnumerableSpec{all}, shape, arrays, options);
+  EnumerableSpec spec{all};
+  return decltype(empty<T, Storage>(group, spec, shape))::adopt(group, std::move(spec), shape,
+                                                                arrays, options);
 }
 
 }  // namespace shardlib
