@@ -88,6 +88,9 @@ struct CpuLoops {
 
     template <class Pack>
     __attribute__((always_inline)) void run() const {
+      if constexpr (Pack::width >= 8 && requires { formula.is_usual(); }) {
+        if (formula.is_usual()) return formula.template apply_usual<Pack>(begin, end);
+      }
       for (Index i = begin; i < end; i += Pack::width) formula.template apply<Pack>(i);
     }
   };

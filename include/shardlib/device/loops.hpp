@@ -14,6 +14,7 @@
 //   sum_blocks(stream, tasks, sum, scratch)  sums formula.block_sum<Pack>(i), exactly
 //
 // A formula is trivially copyable, and its `is_aligned()` says whether 16-byte accesses are safe.
+// It may offer CPUs a faster `apply_usual<Pack>(begin, end)`, for when `is_usual()`.
 
 namespace shardlib {
 namespace detail {
