@@ -35,6 +35,20 @@ struct Workload {
     benchmark::ClobberMemory();
   }
 
+  /// The yardstick of a save: the same bytes over an old file, with no format and no checksum.
+  void write_to(std::string const& path) const {
+    std::unique_ptr<std::FILE, int (*)(std::FILE*)> const file{std::fopen(path.c_str(), "we"),
+                                                               &std::fclose};
+    bool is_written = file != nullptr;
+    for (Tensor const& tensor : tensors) {
+      auto const values = tensor.local_shards()[0].view.span();
+      is_written =
+          is_written && std::fwrite(values.data(), values.size_bytes(), 1, file.get()) == 1;
+    }
+    if (is_written && std::fflush(file.get()) == 0 && ::fsync(::fileno(file.get())) == 0) return;
+    throw sl::FileError("cannot write '", path, "'. Free some space, or set BENCH_FOLDER.");
+  }
+
   std::deque<Tensor> tensors;
   sl::State state;
   sl::Index elements = 0;
@@ -48,6 +62,7 @@ void add_benchmarks(sl::Group<>& world, bench::Ranks const& ranks, Workload cons
     });
   };
   add("save", [&, path] { sl::save(world, path, work.state); });
+  add("raw_write", [&, path] { work.write_to(path.string() + std::to_string(world.rank())); });
   add("load", [&, path] { sl::load(world, path, work.state); });
   add("verified_load", [&, path] { sl::load(world, path, work.state, {.verify_first = true}); });
   bench::add("stall", 3, [&, path](benchmark::State& state) {

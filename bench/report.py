@@ -163,6 +163,7 @@ def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
     return [
         ("", "shardlib, ms", "against, ms", "of", "speed"),
         row("durable save", "save_ms", peer.get("save_ms"), "PyTorch"),
+        row("", "save_ms", ours["raw_write_ms"], "a raw write"),
         row("warm load", "load_ms", peer.get("load_ms"), "PyTorch"),
         row("  with verify_first", "verified_load_ms", peer.get("load_ms"), "PyTorch"),
         row("stall of a background save", "stall_ms", ours["copy_ms"], "one copy"),
