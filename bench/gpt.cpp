@@ -10,23 +10,24 @@
 int main(int argc, char** argv) {
   return bench::run_on_two_ranks(argc, argv, [](sl::Group<>& world, bench::Ranks const& ranks) {
     bench::add("default", 7, [&](benchmark::State& state) {
-      gpt::LearnerOptions const options{
-          .positions = 256, .param_dtype = sl::DType::bfloat16, .lr = 1e-4};
+      gpt::LearnerOptions options{.positions = 256};
+      options.sharding.param_dtype = sl::DType::bfloat16;
       auto const learner = gpt::make_cpu_learner(world, options);
-      sl::RandomKey const key = sl::RandomKey{0, "tokens"}.fork(world.rank());
       std::vector<gpt::Token> tokens(options.positions + 1);
-      sl::Index drawn = 0;
-      auto const draw = [&] {
-        for (gpt::Token& token : tokens)
+      auto const forward = [&](sl::Batch const& batch) {
+        sl::RandomKey const key = sl::RandomKey{0, "tokens"}.fork(batch.samples[0]);
+        for (sl::Index drawn = 0; gpt::Token & token : tokens) {
           token = static_cast<gpt::Token>(key.bits(drawn++) % options.config.vocabulary);
+        }
+        return learner->forward({tokens, options.positions}, 0);
       };
-      sl::StepReport report{};
-      auto const train = [&] {
-        learner->accumulate({tokens, options.positions});
-        report = learner->step();
-      };
-      bench::time_together(state, ranks, 1, train, draw);
-      if (report.updates != state.iterations() + 1) state.SkipWithError("a step was skipped");
+      sl::Sampler sampler{std::nullopt};
+      auto const trainer = learner->trainer(
+          sampler, {forward, [&](sl::Batch const& batch) { learner->backward(batch.loss_scale); }},
+          {.clip = {1}, .lr = 1e-4, .weight_decay = 0.1, .use_warmup_cosine = false});
+      bench::time_together(state, ranks, 1, [&] { trainer->train(1, 1, trainer->step() + 1); });
+      if (trainer->report().updates != state.iterations() + 1)
+        state.SkipWithError("a step was skipped");
       state.counters["pss_mib"] = ranks.largest(bench::proportional_mib());
     });
   });

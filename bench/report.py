@@ -34,6 +34,14 @@ def output_of(command: Sequence[str | Path]) -> str:
     return done.stdout
 
 
+def mpirun(medium: str) -> list[str]:
+    """Two ranks of Open MPI, over its shared memory ("vader") or over "tcp"."""
+    settings = {"btl": f"self,{medium}", "btl_tcp_if_include": "lo", "oob_tcp_if_include": "lo"}
+    words = [word for name, value in settings.items() for word in ("--mca", name, value)]
+    only_tcp = ["--mca", "pml", "ob1"] if medium == "tcp" else []
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2", *words, *only_tcp]
+
+
 @dataclass
 class Runner:
     programs: Path
@@ -87,13 +95,25 @@ def step_table(rows: dict[str, Figures]) -> list[Row]:
 
 def step(runner: Runner) -> tuple[list[Row], Figures]:
     runs = runner.benchmark("step")
-    ours, copying = step_figures(runs["default"]), step_figures(runs["copying_gather"])
-    rows = {"shardlib": ours, "shardlib, copying gather": copying}
-    figures = {**ours, "copying_gather": copying}
+    runs |= runner.benchmark("step", ["env", "BENCH_HYBRID=1"])
+    runs |= runner.benchmark("step", mpirun("tcp"))
+    titles = {
+        "copying_gather": "copying gather",
+        "shard_grad_op": "shard_grad_op, copying gather",
+        "no_shard": "no_shard",
+        "hybrid_shard": "hybrid_shard, 2 x 2 ranks",
+        "mpi": "MPI over loopback TCP",
+    }
+    others = {name: step_figures(runs[name]) for name in titles}
+    rows = {"shardlib": step_figures(runs["default"])}
+    rows |= {f"  {titles[name]}": row for name, row in others.items()}
+    added_ms = (runs["tiny_trainer"]["median_ms"] - runs["tiny_loop"]["median_ms"]) / 1000
+    figures = {**rows["shardlib"], **others, "trainer_adds_ms": added_ms}
     if runner.peer_python:
         figures["fsdp2"] = rows["FSDP2"] = runner.pytorch("step", "fsdp2")
         figures["ddp"] = rows["DDP"] = runner.pytorch("step", "ddp")
-    return step_table(rows), figures
+    share = f"{100 * added_ms / figures['step_ms']:.3f}% of a step"
+    return [*step_table(rows), ("what the trainer adds", f"{added_ms:.4f}", share, "")], figures
 
 
 def gpt(runner: Runner) -> tuple[list[Row], Figures]:
@@ -126,9 +146,7 @@ def collectives(runner: Runner) -> tuple[list[Row], Figures]:
     times: dict[str, float] = {}
     libraries = ["default", "adopted"]
     if runner.peer_python:
-        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
-        loopback = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
-        runs |= runner.benchmark("mpi", mpirun + loopback)
+        runs |= runner.benchmark("mpi", mpirun("vader"))
         times = {f"gloo/{case}": ms for case, ms in runner.pytorch("collectives").items()}
         libraries += ["open_mpi", "gloo"]
     times |= {name: run["median_ms"] for name, run in runs.items()}

@@ -23,29 +23,44 @@ inline double proportional_mib() {
   return kibibytes / 1024;
 }
 
-/// A `main` that starts two processes and calls `add_benchmarks(Group<>&, Ranks const&)` in each.
-/// Whatever that returns lives until the benchmarks have run.
+/// Calls `add_benchmarks(Group<>&, Ranks const&)`, and runs them. Whatever that returns lives until
+/// they have run.
 template <class AddBenchmarks>
-int run_on_two_ranks(int argc, char** argv, AddBenchmarks add_benchmarks) try {
+void run_on(sl::Group<>& world, AddBenchmarks add_benchmarks) {
+  Ranks const ranks{
+      world.rank() == 0, [&] { world.barrier(); },
+      [&](double value) { return std::ranges::max(world.host().all_gather("a figure", value)); }};
+  if constexpr (std::is_void_v<decltype(add_benchmarks(world, ranks))>) {
+    add_benchmarks(world, ranks);
+    run_all(ranks);
+  } else {
+    auto const kept = add_benchmarks(world, ranks);
+    run_all(ranks);
+  }
+  std::cout.flush();
+}
+
+/// A `main` that calls `start_ranks`, and reports any failure.
+template <class StartRanks>
+int run_program(int argc, char** argv, StartRanks start_ranks) try {
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
-  sl::launch(2, {.ranks_as = sl::RanksAs::processes}, [&](sl::Group<>& world) {
-    Ranks const ranks{
-        world.rank() == 0, [&] { world.barrier(); },
-        [&](double value) { return std::ranges::max(world.host().all_gather("a figure", value)); }};
-    if constexpr (std::is_void_v<decltype(add_benchmarks(world, ranks))>) {
-      add_benchmarks(world, ranks);
-      run_all(ranks);
-    } else {
-      auto const kept = add_benchmarks(world, ranks);
-      run_all(ranks);
-    }
-    std::cout.flush();
-  });
+  start_ranks();
   return 0;
 } catch (sl::Error const& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
+}
+
+template <class AddBenchmarks>
+void run_on_processes(int ranks, AddBenchmarks add_benchmarks) {
+  sl::launch(ranks, {.ranks_as = sl::RanksAs::processes},
+             [&](sl::Group<>& world) { run_on(world, add_benchmarks); });
+}
+
+template <class AddBenchmarks>
+int run_on_two_ranks(int argc, char** argv, AddBenchmarks add_benchmarks) {
+  return run_program(argc, argv, [&] { run_on_processes(2, add_benchmarks); });
 }
 
 }  // namespace bench

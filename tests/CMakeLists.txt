@@ -10,6 +10,9 @@ set(host_suites
   kernels/simd_test.cpp
   tensor/spec_test.cpp
   fsdp/plan_test.cpp
+  comm/start_up_test.cpp
+  train/config_test.cpp
+  train/sampler_test.cpp
   checkpoint/files_test.cpp
   checkpoint/manifest_test.cpp)
 # Suites that run unchanged on every back end.
@@ -19,7 +22,11 @@ set(model_suites
   tensor/reshard_test.cpp
   fsdp/contract_test.cpp
   fsdp/training_test.cpp
+  fsdp/combinations_test.cpp
+  fsdp/features_test.cpp
   optim/optimizer_test.cpp
+  optim/averages_test.cpp
+  train/trainer_test.cpp
   checkpoint/weights_test.cpp
   checkpoint/save_test.cpp
   checkpoint/views_test.cpp
@@ -27,7 +34,7 @@ set(model_suites
 
 # Builds `sources` as one file, so that they share the library's instantiations.
 function(add_suite name)
-  cmake_parse_arguments(PARSE_ARGV 1 suite "" "BACKEND;LABEL" "SOURCES")
+  cmake_parse_arguments(PARSE_ARGV 1 suite "" "LABEL" "BACKEND;SOURCES")
   add_executable(${name} ${suite_SOURCES})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(${name} PRIVATE ${suite_BACKEND})
@@ -47,7 +54,11 @@ target_include_directories(cpu_backend PUBLIC support/cpu)
 target_link_libraries(cpu_backend PUBLIC test_main)
 
 add_suite(host_test BACKEND test_main SOURCES ${host_suites})
-add_suite(transport_test BACKEND cpu_backend LABEL transport SOURCES ${transport_suites} comm/shm_test.cpp)
+# Compiled once, for shared memory and for MPI.
+add_library(cpu_collectives OBJECT ${transport_suites})
+target_include_directories(cpu_collectives PUBLIC support/cpu)
+target_link_libraries(cpu_collectives PUBLIC test_main)
+add_suite(transport_test BACKEND cpu_collectives cpu_backend LABEL transport SOURCES comm/shm_test.cpp)
 add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites})
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
@@ -57,6 +68,20 @@ if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
 endif()
 add_suite(fast_math_test BACKEND test_main SOURCES kernels/simd_test.cpp)
 target_compile_options(fast_math_test PRIVATE -ffast-math "SHELL:-O3")
+
+if(TARGET shardlib::mpi AND NOT SHARDLIB_SANITIZE)
+  add_executable(transport_mpi_test comm/mpi_test.cpp support/mpi/backend.cpp)
+  set_target_properties(transport_mpi_test PROPERTIES UNITY_BUILD ON)
+  target_link_libraries(transport_mpi_test PRIVATE cpu_collectives shardlib::mpi)
+  set(mpirun ${CMAKE_CURRENT_SOURCE_DIR}/support/mpi/mpirun)
+  add_test(NAME transport_mpi_test COMMAND ${mpirun} -np 5 $<TARGET_FILE:transport_mpi_test>)
+  # A timeout leaves the process unfit for more, so it has a run of its own.
+  add_test(NAME transport_mpi_test.timeout
+           COMMAND ${mpirun} -np 2 $<TARGET_FILE:transport_mpi_test> --no-skip --no-colors
+                   "-tc=a stalled*")
+  set_tests_properties(transport_mpi_test transport_mpi_test.timeout PROPERTIES LABELS transport TIMEOUT 300)
+  set_tests_properties(transport_mpi_test.timeout PROPERTIES PASS_REGULAR_EXPRESSION "Status: SUCCESS")
+endif()
 
 if(TARGET shardlib::nccl)
   add_subdirectory(cuda_double)

@@ -5,15 +5,12 @@ cmake_path(GET CMAKE_CURRENT_BINARY_DIR PARENT_PATH programs_dir)
 add_library(gpt_common STATIC
   app/options.cpp
   app/program.cpp
-  app/progress.cpp
-  app/step_log.cpp
   app/summary.cpp
   data/dataset.cpp
   data/token_file.cpp
   model/config.cpp
   model/folder.cpp
   model/tensors.cpp
-  train/checkpoints.cpp
   train/loop.cpp
   train/sampling.cpp)
 set_target_properties(gpt_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
@@ -34,7 +31,7 @@ if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND OpenMP_CXX_FOUND)
   target_compile_options(gpt_cpu PRIVATE -fno-math-errno -fno-trapping-math)
 
   add_executable(train_gpt cpu/main.cpp)
-  target_link_libraries(train_gpt PRIVATE gpt_cpu)
+  target_link_libraries(train_gpt PRIVATE gpt_cpu $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
   set_target_properties(train_gpt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
 else()
   message(WARNING "shardlib: train_gpt is left out. It needs oneDNN (libdnnl-dev) and OpenMP.")
@@ -52,7 +49,8 @@ if(CUBLAS_INCLUDE_DIR AND CUBLAS_LIBRARY)
   add_executable(train_gpt_cuda cuda/main.cu)
   # After the toolkit's headers, of which a wheel has copies.
   target_compile_options(train_gpt_cuda PRIVATE -Xcompiler=-idirafter,${CUBLAS_INCLUDE_DIR})
-  target_link_libraries(train_gpt_cuda PRIVATE gpt_common shardlib::nccl ${CUBLAS_LIBRARY})
+  target_link_libraries(train_gpt_cuda PRIVATE gpt_common shardlib::nccl ${CUBLAS_LIBRARY}
+                        $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
   set_target_properties(train_gpt_cuda PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
 else()
   message(WARNING "shardlib: train_gpt_cuda is left out. It needs cuBLAS: set CUBLAS_ROOT.")

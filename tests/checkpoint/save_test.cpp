@@ -107,7 +107,7 @@ TEST_CASE_FIXTURE(ScratchFolder,
     Engine::Sharded unwrapped{world, model, sl::wrap::None{}};
     auto const report = sl::load(world, path() / "sharded", unwrapped, {.strict = false});
     CHECK(report.missing.empty());
-    CHECK(report.unexpected.size() == 2 * model.tensors().size() + 1);
+    CHECK(report.unexpected.size() == 3 * model.tensors().size() + 1);
     check_throws<sl::FileError>(
         [&] { sl::load(world, path() / "local", sl::LocalView{unwrapped}, {.strict = false}); },
         {"wrapping"});

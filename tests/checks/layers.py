@@ -14,11 +14,14 @@ LAYERS = {
     "fsdp": 4,
     "optim": 4,
     "checkpoint": 4,
+    "train": 5,
 }
 # Which headers may include something that is optional, or slow to compile.
 CONFINED = {
     r"cuda|cub/|thrust/|shardlib/device/cuda": r"cuda|nccl",
-    r"nccl|shardlib/comm/nccl": r"nccl",
+    r"nccl|shardlib/comm/nccl": r"nccl|cuda",
+    r"mpi\.h": r"mpi",
+    r"shardlib/comm/mpi": r"mpi|^comm/connect\.hpp$",
     r"nlohmann/": r"^core/json\.hpp$",
     r"shardlib/core/json|xxhash": r"^checkpoint/",
 }

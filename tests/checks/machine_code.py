@@ -12,7 +12,7 @@ from pathlib import Path
 HOT_KERNELS = {
     "reduce": ("FoldSum", ("LDG.E.128", "STG.E.128")),
     "cast": ("Convert", ("LDG.E.128", "STG.E.128")),
-    "measure": ("Squares", ("LD.?.E.128",)),
+    "measure": ("NormBlocks", ("LD.?.E.128",)),
     "update": ("AdamWFormula", ("LD.?.E.128", "ST.?.E.128")),
 }
 SPILLS = re.compile(r"properties for (\S+)\n.* (\d+) bytes spill stores, (\d+) bytes spill loads")

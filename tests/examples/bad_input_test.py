@@ -40,6 +40,9 @@ class BadFlags(TrainerCase):
         self.assert_refused(("--tokens", self.text, "--text", self.text), "--text", "--tokens")
         self.assert_refused(("--init", self.folder, "--layers", 2), "--init", "--layers")
         self.assert_refused(("--warmup", 2), "--schedule cosine")
+        self.assert_refused(("--patience", 2), "--eval-every")
+        self.assert_refused(("--shard-ranks", 2), "hybrid_shard")
+        self.assert_refused(("--transport", "mpi"), "NCCL" if ON_GPU else "mpirun")
 
     @unittest.skipUnless(ON_GPU, "CPU ranks can be threads")
     def test_gpu_ranks_are_not_threads(self) -> None:

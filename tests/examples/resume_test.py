@@ -68,6 +68,18 @@ class Resume(ResumeCase):
         self.assertTrue(expected[0].endswith(log) and log != expected[0])
         self.assertEqual(self.saved(), ["step-150"])
 
+    def test_each_view_keeps_the_average_and_the_loss_scale(self) -> None:
+        flags = ("--ranks", 2, "--ema", 0.9, "--param-dtype", "float16", "--eval-every", 2)
+        expected = self.outcome(*flags, "--steps", 5)
+        self.assertIn("loss_scale", self.steps()[-1])
+        for view in ("local", "full"):
+            self.log.unlink()
+            self.train(*flags, *self.saving, "--view", view)
+            self.assertTrue(
+                self.outcome(*flags, *self.saving, "--view", view, "--steps", 5) == expected
+            )
+            shutil.rmtree(self.run_folder)
+
     def test_a_checkpoint_can_start_a_new_run(self) -> None:
         expected = self.outcome(*self.saving)[2]
         self.assertTrue(

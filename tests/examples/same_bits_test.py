@@ -32,10 +32,22 @@ class SameBitsOnAnyRanks(TrainerCase):
             ("--param-dtype", "float16", "--reduce-dtype", "float16"),
             ("--reduce-dtype", "bfloat16"),
             ("--threads", 2),
+            ("--ema", 0.5, "--clip-norm", "max", "--clip", 0.01, "--eval-every", 2),
         ):
             with self.subTest(flags=flags):
                 sharded = self.outcome(*flags, "--ranks", 3, "--copying-gather")
                 self.assertTrue(sharded == self.outcome(*flags))
+
+    def test_wrapping_and_prefetch(self) -> None:
+        expected = self.outcome()
+        for flags in (
+            ("--wrap", "none"),
+            ("--wrap", "size"),
+            ("--wrap", "size", "--min-num-params", 1000, "--limit-all-gathers", 1),
+            ("--backward-prefetch", "after", "--no-forward-prefetch", "--copying-gather"),
+        ):
+            with self.subTest(flags=flags):
+                self.assertTrue(self.outcome("--ranks", 3, *flags) == expected)
 
 
 class Repeatable(TrainerCase):
@@ -50,6 +62,8 @@ class Repeatable(TrainerCase):
         expected = self.steps()
         for flags, tolerance in (
             *((("--ranks", 4, "--strategy", strategy), 1e-5) for strategy in STRATEGIES),
+            (("--ranks", 4, "--strategy", "hybrid_shard", "--shard-ranks", 2), 1e-5),
+            (("--ranks", 2, "--no-sync", "--cpu-offload"), 1e-5),
             (("--ranks", 3, "--micro-batch", 5), 1e-5),
             (("--ranks", 2, "--param-dtype", "bfloat16"), 2e-2),
             (("--ranks", 2, "--param-dtype", "float16"), 5e-3),

@@ -35,6 +35,17 @@ class Training(TrainerCase):
         self.train("--schedule", "cosine", "--warmup", 2, "--steps", 4, "--lr", 0.01)
         self.assertEqual([step["lr"] for step in self.steps()], [0.005, 0.01, 0.01, 0.0055])
 
+    def test_it_stops_when_the_held_out_loss_does_not_fall(self) -> None:
+        output = self.train("--lr", 0, "--steps", 50, "--eval-every", 3, "--patience", 2)
+        self.assertIn("stopped after step 9", output)
+        self.assertEqual([s["step"] for s in self.steps() if "validation_loss" in s], [3, 6, 9])
+
+    def test_a_loss_scale_that_overflows_is_lowered(self) -> None:
+        self.train("--param-dtype", "float16", "--loss-scale", 2**22, "--steps", 12, "--ranks", 2)
+        first, second, *_, last = self.steps()
+        self.assertEqual((first["loss_scale"], second["loss_scale"]), (2**22, 2**21))
+        self.assertEqual((first.get("skipped"), last.get("skipped")), (True, None))
+
     def test_dropout_is_in_training_only(self) -> None:
         plain, dropped = (self.outcome("--lr", 0, "--dropout", rate) for rate in (0, 0.5))
         self.assertNotEqual(dropped[0], plain[0])

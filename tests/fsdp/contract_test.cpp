@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "support/toy_engine.hpp"
+#include "support/ones.hpp"
 
 namespace {
 
@@ -12,49 +12,7 @@ using test::check_throws;
 using test::Group;
 using test::Index;
 using Sharded = sl::FullySharded<test::Bf16, test::Place>;
-
-/// A root and three units, each one tensor of 130 ones, under plain gradient descent at rate 1.
-struct Ones {
-  static sl::Model<> model() {
-    sl::Model made;
-    for (char const* name : {"top", "a", "b", "c"}) made.add(name, {130}, sl::init::Ones{});
-    return made;
-  }
-
-  explicit Ones(Group const& group, sl::ShardingOptions const& options = {})
-      : world{group},
-        stream{group.stream()},
-        fsdp{group, model(), sl::wrap::Explicit{{{"a", {{1}}}, {"b", {{2}}}, {"c", {{3}}}}},
-             options},
-        sgd{fsdp, {.lr = 1}} {}
-
-  void give(float gradient, sl::Unit unit = {}) {
-    fsdp.backward(unit, stream, [&](auto /*parameters*/, auto gradients) {
-      test::upload(world, gradients[{unit.index}].data(), std::vector(130, sl::bf16{gradient}));
-    });
-  }
-
-  void give(float gradient, sl::MicroBatch const& batch) {
-    fsdp.begin_backward_pass(batch, stream);
-    give(gradient);
-  }
-
-  sl::StepReport step() { return sl::step(sgd, sl::NoClip{}, stream).read(); }
-
-  /// The value of all of a unit's weights, as the engine sees them.
-  float weight(sl::Unit unit = {}) {
-    std::vector<sl::bf16> seen;
-    fsdp.forward(unit, stream,
-                 [&](auto parameters) { seen = test::download(world, parameters[{unit.index}]); });
-    CHECK(std::ranges::count(seen, float{seen.front()}) == 130);
-    return seen.front();
-  }
-
-  Group world;
-  test::Stream stream;
-  Sharded fsdp;
-  sl::Sgd<Sharded> sgd;
-};
+using Ones = test::Ones<>;
 
 }  // namespace
 
@@ -62,8 +20,8 @@ TEST_CASE("micro-batches count by their weights") {
   test::on_ranks(2, [](Group& world) {
     bool const first = world.rank() == 0;
     constexpr float nan = std::numeric_limits<float>::quiet_NaN();
-    for (auto const strategy :
-         {sl::Strategy::full_shard, sl::Strategy::shard_grad_op, sl::Strategy::no_shard}) {
+    for (auto const strategy : {sl::Strategy::full_shard, sl::Strategy::shard_grad_op,
+                                sl::Strategy::no_shard, sl::Strategy::hybrid_shard}) {
       Ones ones{world, {.strategy = strategy}};
       auto const loss = test::upload(world, std::vector{first ? 8.0F : 4.0F, nan});
       ones.give(first ? 4 : 0, {.weight = first ? 1.0F : 3.0F, .loss = loss.data()});
@@ -155,7 +113,7 @@ TEST_CASE("acquires are counted, addresses are stable, and live units never shar
     check_throws<sl::UsageError>([&] { ones.step(); }, {"unit 'a' still holds"});
     fsdp.release(a, stream);
     check_throws<sl::UsageError>([&] { fsdp.release(a, stream); }, {"unit 'a' does not hold"});
-    CHECK(ones.weight(c) == 1);
+    CHECK(ones.weight({3}) == 1);
     CHECK(acquire(a, sl::Pass::backward) == address);
     fsdp.release(a, stream);
 

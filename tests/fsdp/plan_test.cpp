@@ -1,4 +1,6 @@
+#include <shardlib/fsdp/grid.hpp>
 #include <shardlib/fsdp/plan.hpp>
+#include <shardlib/fsdp/visit_order.hpp>
 #include <shardlib/tensor/spec.hpp>
 
 #include <random>
@@ -93,6 +95,55 @@ TEST_CASE("wrapping gives a tensor to the innermost unit around all of its names
   CHECK(plan.gathers.buffer_of == std::vector<std::size_t>{0, 1, 2, 1});
 }
 
+TEST_CASE("wrapping by size takes children first, and then what they leave") {
+  sl::Model model;
+  for (auto const& [name, size] :
+       {std::pair{"w", 10}, {"A.w", 20}, {"A.x.w", 120}, {"A.y.w", 50}, {"B.w", 90}}) {
+    model.add(name, {size}, sl::init::Zeros{});
+  }
+  auto const units = [&](sl::wrap::BySize const& policy) {
+    std::string text;
+    for (sl::UnitSpec const& unit : policy.units(model))
+      text += unit.name + std::string(unit.depth + 1, '/');
+    return text;
+  };
+  CHECK(units({100}) == "A.x/");
+  CHECK(units({60}) == "A/A.x//B/");
+  CHECK(units({}).empty());
+  model.add_buffer("B.mask", {1000}, sl::init::Zeros{});
+  model.add("h.0.w", {60}, sl::init::Zeros{});
+  model.add("h.1.w", {60}, sl::init::Zeros{});
+  CHECK(units({100}) == "A.x/");
+  model.mark("A", "ModuleDict");
+  CHECK(units({60}) == "A.x/B/h.0/h.1/");
+  CHECK(units({.min_elements = 60, .only = {"ModuleDict"}}) == "A/");
+  model.mark("A", "MultiheadAttention");
+  CHECK(units({61}) == "B/");
+}
+
+TEST_CASE("prefetching guesses from the nesting, and learns from the first pass") {
+  auto const model = model_of({"a.w", "a.x.w", "a.y.w", "b.w"});
+  ShardingPlan const plan{model, sl::wrap::ByName{{"a", "a.x", "a.y", "b"}}.units(model), {}, 2};
+  CHECK(plan.order_of(sl::Pass::forward) == std::vector<std::size_t>{1, 2, 3, 4});
+  CHECK(plan.order_of(sl::Pass::backward) == std::vector<std::size_t>{4, 1, 3, 2});
+  sl::detail::VisitOrder order{plan.order_of(sl::Pass::forward)};
+  for (std::size_t const unit : {0, 3, 1, 3, 4, 2, 1, 2}) order.visit(unit);
+  CHECK((order.after(0) == 3 && order.after(3) == 1 && order.after(1) == 4 && !order.after(2)));
+}
+
+TEST_CASE("hybrid sharding seats the ranks of a host in one row") {
+  using sl::detail::seating_for;
+  sl::ShardingOptions options{.strategy = sl::Strategy::hybrid_shard};
+  std::vector<std::uint64_t> const dealt{9, 5, 5, 9, 7, 7};
+  CHECK(seating_for(options, 6, dealt).ranks == std::vector{0, 3, 1, 2, 4, 5});
+  CHECK(seating_for(options, 6, dealt).shards == 2);
+  test::check_throws<sl::UsageError>([&] { seating_for(options, 5, std::span{dealt}.first(5)); },
+                                     {"rank 4's has 1", "shard_ranks"});
+  options.shard_ranks = 4;
+  test::check_throws<sl::UsageError>([&] { seating_for(options, 6, {}); },
+                                     {"does not divide the 6"});
+}
+
 TEST_CASE("a bad model or wrapping is refused by name") {
   using test::check_throws;
   auto model = model_of({"a", "b"});
@@ -110,5 +161,4 @@ TEST_CASE("a bad model or wrapping is refused by name") {
                                {"'a' twice"});
   check_throws<sl::UsageError>([&] { ShardingPlan{model, {}, {.limit_all_gathers = 0}, 2}; },
                                {"limit_all_gathers is 0"});
-  check_throws<sl::UsageError>([] { sl::parse_strategy("zero3"); }, {"'zero3'", "shard_grad_op"});
 }

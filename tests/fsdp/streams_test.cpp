@@ -148,10 +148,61 @@ TEST_CASE("an optimizer orders its own steps, readers and destruction") {
       sl::step(sgd, sl::NoClip{}, streams[0]);
       sl::step(sgd, sl::NoClip{}, streams[1]);
       sgd.begin_access(streams[2]);
-      CHECK(first_after(world, streams[2], static_cast<float*>(sgd.shards()[0].data)) == 2);
+      CHECK(first_after(world, streams[2], static_cast<float*>(sgd.shards().back().data)) == 2);
       sl::step(sgd, sl::NoClip{}, streams[3]);
     }
     CHECK(first_after(world, streams[3], weight.both.data()) == 1 - 1 - 2 - 3);
+  });
+}
+
+TEST_CASE("offload, no_sync and kept units keep their order on any streams") {
+  with_each_stream_starved([](Group& world, Streams& streams) {
+    sl::FullySharded<test::ExactBf16, sl::Cuda, sl::Pinned> fsdp{
+        world, test::toy_model(), sl::wrap::ByKind{"Block"}, {.limit_all_gathers = 1}};
+    sl::Sgd sgd{fsdp, {.lr = 1}};
+    auto const seen = test::upload(world, std::vector{0.0F});
+    world.synchronize(world.stream());
+    sl::TensorId const scalar{1};
+    for (int pass = 0; pass < 3; ++pass) {
+      sl::Scope const mode = pass == 0 ? fsdp.no_sync() : sl::Scope{nullptr};
+      fsdp.begin_backward_pass({}, streams[pass]);
+      sl::bf16* const gradient = fsdp.acquire_gradients({}, streams[pass])[scalar].data();
+      sl::for_each(streams[pass], 1, FillBf16{gradient, float(pass + 1)});
+      fsdp.finish_backward({}, streams[pass]);
+    }
+    sl::step(sgd, sl::NoClip{}, streams[3]);
+    {
+      auto const scope = fsdp.keep_gathered();
+      fsdp.forward({}, streams[0], [&](auto parameters) {
+        sl::for_each(streams[0], 1,
+                     test::ToyForward<sl::bf16>{parameters[scalar].data(), seen.data()});
+      });
+    }
+    world.synchronize(state_of(world).resources->side_stream());
+    CHECK(first_after(world, streams[0], seen.data()) == 0.25 - 2);
+  });
+}
+
+TEST_CASE("each prefetch mode, and a recomputed forward, gathers a unit once a pass") {
+  test::once_on_ranks(2, [](Group& world) {
+    auto const collectives = [&](sl::BackwardPrefetch prefetch, bool recomputes) {
+      Toy toy{world, {.backward_prefetch = prefetch}, test::toy_model(6)};
+      auto const nothing = [](auto... /*views*/) {};
+      toy.forward(world.stream());
+      auto const before = cuda_double::counters().collectives;
+      toy.fsdp.backward({}, world.stream(), [&](auto... /*views*/) {
+        for (std::size_t unit = 6; unit > 0; --unit) {
+          if (recomputes) toy.fsdp.forward({unit}, world.stream(), nothing);
+          toy.fsdp.backward({unit}, world.stream(), nothing);
+        }
+      });
+      return cuda_double::counters().collectives - before;
+    };
+    auto const on_demand = collectives(sl::BackwardPrefetch::off, false);
+    for (auto const prefetch : {sl::BackwardPrefetch::before, sl::BackwardPrefetch::after}) {
+      CHECK(collectives(prefetch, false) == on_demand);
+      CHECK(collectives(prefetch, true) == on_demand);
+    }
   });
 }
 
@@ -208,7 +259,12 @@ TEST_CASE("in simulated time, communication of 80% hides behind compute") {
     }
     auto const slowdown = [&](bool prefetch) {
       sl::FullySharded<test::Bf16, sl::Cuda> fsdp{
-          world, model, wrap, {.forward_prefetch = prefetch, .backward_prefetch = prefetch}};
+          world,
+          model,
+          wrap,
+          {.forward_prefetch = prefetch,
+           .backward_prefetch =
+               prefetch ? sl::BackwardPrefetch::before : sl::BackwardPrefetch::off}};
       sl::Sgd sgd{fsdp};
       test::Stream const stream = world.stream();
       // Each unit's two bf16 gathers and one fp32 reduction take 80% of its compute.

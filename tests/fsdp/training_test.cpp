@@ -112,7 +112,7 @@ void check_same_bits_everywhere() {
     CHECK(check({}, true));
     CHECK(check({.copying_gather = true}, true));
     CHECK(check({.forward_prefetch = false,
-                 .backward_prefetch = false,
+                 .backward_prefetch = sl::BackwardPrefetch::off,
                  .limit_all_gathers = 1,
                  .copying_gather = true}));
     CHECK(check({.strategy = sl::Strategy::shard_grad_op, .copying_gather = true}));

@@ -1,7 +1,7 @@
 #include <shardlib/device/task_table.hpp>
-#include <shardlib/kernels/convert.hpp>
 #include <shardlib/kernels/fold.hpp>
 #include <shardlib/kernels/norm.hpp>
+#include <shardlib/kernels/scale.hpp>
 #include <shardlib/kernels/update.hpp>
 
 #include <bit>
@@ -106,16 +106,23 @@ TEST_CASE_TEMPLATE("every instruction set folds alike", In, float, sl::bf16, sl:
 
 TEST_CASE_TEMPLATE("every instruction set measures alike", T, float, sl::bf16, sl::fp16) {
   std::vector<T> values = noise_of<T>(5);
-  double expected = 0;
-  for (float const value : values) expected += double{value} * value;
+  std::array<double, 3> expected{};
+  for (float const value : values) {
+    double const size = std::abs(value);
+    expected = {expected[0] + size, expected[1] + size * size, std::max(expected[2], size)};
+  }
   check_paths_agree([&](CpuStream stream) {
-    TaskTable<Squares, sl::Cpu> table;
-    table.add({{values.data(), sl::dtype_of<T>}}, length);
-    table.upload(stream, sl::Cpu::default_allocator());
-    ExactSum sum{};
-    CpuLoops::sum_blocks(stream, table.list(), &sum, {});
-    CHECK(sum.value() == doctest::Approx(expected).epsilon(1e-6));
-    return std::vector{sum.value()};
+    std::vector<double> found;
+    for (sl::Norm const norm : {sl::Norm::l1, sl::Norm::l2, sl::Norm::max}) {
+      TaskTable<NormBlocks, sl::Cpu> table;
+      table.add({{values.data(), sl::dtype_of<T>}, norm}, length);
+      table.upload(stream, sl::Cpu::default_allocator());
+      ExactSum sum{};
+      CpuLoops::sum_blocks(stream, table.list(), &sum, {});
+      found.push_back(norm == sl::Norm::max ? sum.largest_term() : sum.value());
+      CHECK(found.back() == doctest::Approx(expected[found.size() - 1]).epsilon(1e-6));
+    }
+    return found;
   });
 }
 

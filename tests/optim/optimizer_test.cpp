@@ -1,4 +1,5 @@
 #include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/clip.hpp>
 #include <shardlib/optim/sgd.hpp>
 #include <shardlib/tensor/parameter_list.hpp>
 
@@ -49,7 +50,8 @@ struct OwnMemory {
         world, static_cast<float*>(of_gradient ? parameter.gradient : parameter.master.data), 1)[0];
   }
 
-  sl::StepReport clip(sl::detail::ClipRule rule) {
+  template <class Policy>
+  sl::StepReport clip(Policy rule) {
     return sl::Clipper{list, rule}(world.stream()).read();
   }
 
@@ -57,6 +59,12 @@ struct OwnMemory {
   std::vector<sl::Buffer<float, test::Place>> masters;
   std::vector<std::shared_ptr<void>> gradients;
   List list;
+};
+
+/// A user's own clip.
+struct Halve {
+  static sl::Norm norm() { return sl::Norm::l2; }
+  SHARDLIB_HOST_DEVICE static double factor(double /*norm*/) { return 0.5; }
 };
 
 auto close_to(double value) { return doctest::Approx(value).epsilon(1e-6); }
@@ -88,6 +96,113 @@ TEST_CASE("the clipper counts each element once, and returns the norm before cli
     if (world.rank() == 0) CHECK(broken.first(0, true) == 2);
 
     CHECK(OwnMemory{world}.clip(sl::Clip<sl::L2>{1}).grad_norm == 0);
+  });
+}
+
+TEST_CASE("each kind of norm is measured, clipped or only logged") {
+  test::on_ranks(3, [](Group& world) {
+    OwnMemory memory{world};
+    memory.add_sharded("w", {3, -4});
+    auto const own = [&] { return world.rank() == 0 ? memory.first(0, true) : 3.0; };
+    CHECK(memory.clip(sl::LogNorm<sl::L1>{}).grad_norm == 7);
+    CHECK(memory.clip(sl::LogNorm<sl::L2>{}).grad_norm == 5);
+    CHECK(memory.clip(sl::LogNorm<sl::Max>{}).grad_norm == 4);
+    CHECK(own() == 3);
+    CHECK(memory.clip(sl::Clip<sl::Max>{2}).clip_factor == close_to(0.5));
+    CHECK(memory.clip(sl::Clip<sl::L1>{0.35}).grad_norm == close_to(3.5));
+    CHECK(memory.clip(sl::ClipOptions{0, sl::Norm::max}).grad_norm == close_to(0.2));
+    CHECK(memory.clip(Halve{}).clip_factor == 0.5);
+
+    OwnMemory broken{world};
+    broken.add_sharded("w", {3, std::numeric_limits<float>::quiet_NaN()});
+    CHECK(std::isnan(broken.clip(sl::LogNorm<sl::Max>{}).grad_norm));
+    test::check_throws<sl::NumericError>([&] { broken.clip(sl::Clip<sl::L1>{1, true}); },
+                                         {"l1 norm", "nan", "error_if_nonfinite"});
+    if (world.rank() == 0) CHECK(broken.first(0, true) == 3);
+  });
+}
+
+TEST_CASE("several parts make one norm, and a gradient that they share counts once") {
+  test::once_on_ranks(2, [](Group& world) {
+    OwnMemory one{world};
+    OwnMemory other{world};
+    one.add_sharded("w", {3, 4});
+    other.add_replicated("b", {12});
+    sl::Parameter const& shared = one.list.parameters()[0];
+    other.list.add("w", {2}, static_cast<float*>(shared.master.data),
+                   static_cast<float*>(shared.gradient), {.part = shared.master.part});
+    sl::Clipper clipper{std::tie(one.list, other.list), sl::Clip<sl::L2>{6.5}};
+    CHECK(clipper(world.stream()).read().grad_norm == 13);
+    CHECK(one.first(0, true) == close_to(world.rank() == 0 ? 1.5 : 2));
+    CHECK(other.first(0, true) == close_to(6));
+  });
+}
+
+TEST_CASE("a norm, and a decision to skip, span the stages of a pipeline") {
+  test::on_ranks(4, [](Group& world) {
+    sl::Mesh const mesh{world, {{"pipeline", 2}, {"shard", 2}}};
+    bool const is_first = mesh.coordinate("pipeline") == 0;
+    CHECK(is_first == (world.rank() < 2));
+    Group const stage = mesh.slice("pipeline");
+    OwnMemory memory{stage};
+    memory.add_replicated("w", {is_first ? 3.0F : 4.0F});
+    auto const clip = [&](auto policy) {
+      sl::Clipper clipper{memory.list, policy};
+      clipper.use(mesh);
+      return clipper(world.stream()).read().grad_norm;
+    };
+    CHECK(clip(sl::LogNorm<sl::L1>{}) == 7);
+    CHECK(clip(sl::LogNorm<sl::Max>{}) == 4);
+    CHECK(clip(sl::Clip<sl::L2>{1}) == 5);
+    CHECK(memory.first(0, true) == close_to(is_first ? 0.6 : 0.8));
+
+    sl::Sgd sgd{memory.list, {.lr = 1}};
+    sgd.use(mesh);
+    test::upload(world, static_cast<float*>(memory.list.parameters()[0].gradient),
+                 std::vector{is_first ? 1 : std::numeric_limits<float>::infinity()});
+    CHECK(sl::step(sgd, sl::NoClip{}, world.stream()).read().skipped);
+    test::check_throws<sl::NumericError>([&] { clip(sl::LogNorm<sl::Max>{true}); }, {"inf"});
+    test::check_throws<sl::UsageError>([&] { return mesh.along("tensor"); },
+                                       {"'pipeline', 'shard'"});
+    test::check_throws<sl::ShapeError>([&] { sl::Mesh{world, {{"a", 3}}}; },
+                                       {"'a' of 3", "4 ranks"});
+  });
+}
+
+TEST_CASE("the loss scaler unscales before the clip, backs off together, and grows") {
+  test::on_ranks(4, [](Group& world) {
+    OwnMemory memory{world};
+    memory.add_sharded<sl::fp16>("w", {3072, 4096, 0, 0});
+    auto const set_own = [&](float gradient) {
+      auto* const data = static_cast<sl::fp16*>(memory.list.parameters()[0].gradient);
+      if (world.rank() == 2) test::upload(world, data, std::vector{sl::fp16{gradient}});
+    };
+    sl::LossScaler scaler{world, {.initial_scale = 1024, .growth_interval = 2}};
+    sl::Sgd sgd{memory.list, {.lr = 1}, sl::WarmupCosine{4, 8}};
+    sgd.use(scaler);
+    sgd.limit_overflows(3);
+    auto const step = [&] { return sl::step(sgd, sl::NoClip{}, world.stream()).read(); };
+    CHECK(step().grad_norm == 5);
+    float const weight = memory.first(0);
+    CHECK(weight == std::array{0.25F, 0.0F, 1.0F, 1.0F}[world.rank()]);
+
+    set_own(std::numeric_limits<float>::infinity());
+    sl::StepReport const overflow = step();
+    CHECK((overflow.skipped && overflow.loss_scale == 1024 && overflow.updates == 1));
+    CHECK(memory.first(0) == weight);
+    CHECK(scaler.read(world.stream()) == 512);
+
+    set_own(0);
+    CHECK(step().lr == 0.5);
+    CHECK(step().loss_scale == 512);
+    CHECK(scaler.read(world.stream()) == 1024);
+
+    set_own(std::numeric_limits<float>::quiet_NaN());
+    CHECK(step().overflows_in_a_row == 1);
+    CHECK(step().overflows_in_a_row == 2);
+    test::check_throws<sl::NumericError>(step, {"3 steps in a row", "learning rate"});
+    test::check_throws<sl::UsageError>([&] { sl::LossScaler{world, {.backoff_factor = 2}}; },
+                                       {"backoff_factor 2"});
   });
 }
 
@@ -136,7 +251,7 @@ TEST_CASE("SGD follows its definition, with momentum, decay and groups") {
           CHECK(memory.first(i) == close_to(weights[i]));
         }
       }
-      sl::Shard const& state = sgd.shards()[1];
+      sl::Shard const& state = sgd.shards().back();
       CHECK(state.tensor->name == "head.bias.momentum_buffer");
       CHECK(test::download(world, static_cast<float*>(state.data), 1)[0] ==
             close_to(velocities[1]));

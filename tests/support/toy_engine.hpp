@@ -157,7 +157,7 @@ class ToyEngine {
   sl::Model<> model;
   sl::Buffer<float, Place> saved;
   Sharded fsdp;
-  sl::AdamW<Sharded, sl::WarmupCosine> adamw;
+  sl::AdamW<Place, sl::WarmupCosine> adamw;
   std::function<void()> during_compute = [] {};
 };
 

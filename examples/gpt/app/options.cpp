@@ -1,12 +1,9 @@
-#include <CLI/CLI.hpp>
-
 #include <algorithm>
-#include <charconv>
-#include <cstdio>
-#include <sstream>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "common/flags.hpp"
 #include "gpt/app/options.hpp"
 
 namespace gpt {
@@ -17,45 +14,41 @@ constexpr Index max_micro_batch_tokens = Index{1} << 24;
 constexpr Index max_steps = 1'000'000'000;
 constexpr Index default_evaluation_tokens = Index{1} << 17;
 
-class CommandLine {
+class CommandLine : examples::Flags {
  public:
-  explicit CommandLine(Hardware hardware) : hardware_{hardware} {
+  explicit CommandLine(Hardware hardware)
+      : Flags{"Trains GPT-2 with its parameters, gradients and optimizer state sharded."},
+        hardware_{hardware} {
     Config& config = options_.learner.config;
     config.layers = config.heads = 4;
     config.width = 128;
     options_.learner.samples = 4;
     options_.learner.positions = 64;
-    app_.get_formatter()->column_width(34);
     declare_data();
     declare_model();
     declare_batches();
     declare_optimizer();
     declare_ranks();
+    declare_sharding();
     declare_checkpoints();
     declare_output();
   }
 
   std::optional<Options> parse(int argc, char const* const* argv) {
-    try {
-      app_.parse(argc, argv);
-    } catch (CLI::CallForHelp const&) {
-      std::fputs(app_.help().c_str(), stdout);
-      return std::nullopt;
-    } catch (CLI::ParseError const& error) {
-      throw sl::UsageError(error.what(), ". See --help.");
-    }
+    if (!read(argc, argv)) return std::nullopt;
     settle_data();
     given("--init") ? settle_loaded_model() : settle_fresh_model();
     settle_batches();
     settle_optimizer();
     settle_ranks();
+    settle_sharding();
     settle_checkpoints();
     return options_;
   }
 
  private:
   void declare_data() {
-    group_ = "Data";
+    begin_group("Data");
     path("--text", options_.data.path, "FILE", "Train on a file's bytes");
     path("--tokens", options_.data.path, "FILE", "Train on uint16 ids: bare, or in llm.c's format")
         ->excludes("--text");
@@ -65,7 +58,7 @@ class CommandLine {
   }
 
   void declare_model() {
-    group_ = "Model";
+    begin_group("Model");
     Config& config = options_.learner.config;
     auto* const init =
         path("--init", options_.learner.init, "DIR", "Start from a transformers GPT-2 folder");
@@ -74,63 +67,100 @@ class CommandLine {
     number("--width", config.width, 1, Config::max_width, "Of a fresh model")->excludes(init);
     number("--vocab", config.vocabulary, 1, 1 << 16, "Of a fresh model; 256 with --text")
         ->excludes(init);
-    number("--dropout", options_.learner.dropout, 0.F, 0.99F, "The rate, wherever GPT-2 drops");
+    number("--dropout", options_.dropout, 0.F, 0.99F, "The rate, wherever GPT-2 drops");
     number("--seed", options_.learner.seed, std::uint64_t{0}, ~std::uint64_t{0},
            "For initial weights, shuffling, dropout and the sample");
   }
 
   void declare_batches() {
-    group_ = "Batches";
+    begin_group("Batches");
     number<Index>("--seq", options_.learner.positions, 1, Config::max_positions,
                   "Tokens in a sample");
     number<Index>("--micro-batch", options_.learner.samples, 1, max_micro_batch_tokens,
                   "Samples in one pass of one rank");
-    number<Index>("--global-batch", options_.global_batch, 1, max_steps, "Samples in a step");
+    number<Index>("--global-batch", options_.trainer.global_batch, 1, max_steps,
+                  "Samples in a step");
     number<Index>("--steps", options_.steps, 0, max_steps, "With 0, only evaluate and export");
   }
 
   void declare_optimizer() {
-    group_ = "AdamW";
-    LearnerOptions& learner = options_.learner;
-    number("--lr", learner.lr, 0.0, 1e30, "The learning rate; 0.0001 with --init");
+    begin_group("AdamW");
+    sl::TrainerOptions& trainer = options_.trainer;
+    number("--lr", trainer.lr, 0.0, 1e30, "The learning rate; 0.0001 with --init");
     choice("--schedule", schedule_, {"constant", "cosine"}, "Cosine falls to a tenth of the rate");
-    number<Index>("--warmup", learner.warmup_steps, 0, max_steps,
+    number<Index>("--warmup", warmup_steps_, 0, max_steps,
                   "Steps before the cosine; by default a tenth of all, up to 100")
         ->default_str("");
-    number("--weight-decay", learner.weight_decay, 0.0, 1e30, "On matrices only");
-    number("--clip", learner.clip, 0.0, 1e30, "The largest gradient norm; 0 for no limit");
+    number("--weight-decay", trainer.weight_decay, 0.0, 1e30, "On matrices only");
+    number("--clip", trainer.clip.max_norm, 0.0, 1e30, "The largest gradient norm; 0 for no limit");
+    choice("--clip-norm", norm_, {"l1", "l2", "max"}, "The norm that is clipped and logged");
+    number("--loss-scale", trainer.loss_scaler.initial_scale, 1.F, 1e30F,
+           "The first one, for float16; it then adapts");
+    number("--ema", ema_decay_, 0.0, 0.999999, "Evaluate and export an average with this decay")
+        ->default_str("");
   }
 
   void declare_ranks() {
-    group_ = "Ranks";
-    std::vector<std::string> const dtypes{"float32", "bfloat16", "float16"};
-    number("--ranks", options_.ranks, 1, 1024, "How many to start");
-    choice("--transport", transport_, {"threads", "processes"}, "What ranks are");
-    choice("--strategy", strategy_, {"full_shard", "shard_grad_op", "no_shard"}, "What is sharded");
-    choice("--param-dtype", param_dtype_, dtypes, "For compute; master weights are float32");
-    choice("--reduce-dtype", reduce_dtype_, dtypes, "For sums of gradients across ranks");
+    begin_group("Ranks");
+    number("--ranks", ranks_, 1, 1024,
+           "How many to start; by default those of torchrun, mpirun or srun, or one")
+        ->default_str("");
+    choice("--transport", transport_, {"threads", "processes", "mpi"},
+           "What --ranks are, or mpi to use that even within a host");
     number("--threads", options_.learner.threads, 1, 1024, "For each CPU rank");
-    flag("--copying-gather", "Copy gathered weights on CPUs too, for hosts with NUMA nodes");
     if (hardware_ == Hardware::gpu) flag("--share-gpu", "Put all ranks on one GPU, for tests");
     number("--timeout", timeout_seconds_, 1, 1'000'000, "Seconds that a rank waits for another");
   }
 
+  void declare_sharding() {
+    begin_group("Sharding");
+    std::vector<std::string> const dtypes{"float32", "bfloat16", "float16"};
+    setting("--strategy", "sharding_strategy", "full_shard",
+            {"full_shard", "shard_grad_op", "no_shard", "hybrid_shard"}, "What is sharded");
+    number("--shard-ranks", shard_ranks_, 1, 1 << 20,
+           "Ranks to a replica under hybrid_shard; by default a host's")
+        ->default_str("");
+    setting("--param-dtype", "param_dtype", "float32", dtypes,
+            "For compute; master weights are float32");
+    setting("--reduce-dtype", "reduce_dtype", "float32", dtypes,
+            "For sums of gradients across ranks");
+    setting("--wrap", "auto_wrap_policy", "block", {"block", "size", "none"},
+            "Which blocks are units");
+    number("--min-num-params", min_num_params_, Index{1}, sl::Shape::max_elements,
+           "For --wrap size");
+    setting("--backward-prefetch", "backward_prefetch", "before", {"before", "after", "off"},
+            "When the next unit is gathered");
+    flag("--no-forward-prefetch", "Gather each unit only when forward needs it");
+    number("--limit-all-gathers", live_units_, 1, 1 << 20, "Units that can be gathered at once");
+    flag("--cpu-offload", "On GPUs, keep weights, gradients and optimizer state in host memory");
+    flag("--no-sync", "Reduce once a step, at the cost of a whole fp32 gradient on each rank");
+    flag("--copying-gather", "Copy gathered weights on CPUs too, for hosts with NUMA nodes");
+  }
+
   void declare_checkpoints() {
-    group_ = "Checkpoints";
-    CheckpointOptions& checkpoints = options_.checkpoints;
-    path("--checkpoint", checkpoints.folder, "DIR", "Save the run as DIR/step-N");
-    number<Index>("--save-every", checkpoints.save_every, 1, max_steps,
+    begin_group("Checkpoints");
+    path("--checkpoint", options_.checkpoint_folder, "DIR",
+         "Save the run as DIR/step-N, also on SIGTERM, SIGUSR1 or Ctrl-C");
+    number<Index>("--save-every", options_.checkpoints.every, 1, max_steps,
                   "Steps between saves; by default, only after the last")
         ->default_str("");
     flag("--resume", "Go on from the newest checkpoint, if there is one");
-    number("--keep-last", checkpoints.keep_last, 0, 1'000'000, "Checkpoints to keep; 0 for all");
+    number("--keep-last", options_.checkpoints.keep_last, 0, 1'000'000,
+           "Checkpoints to keep, beside the best; 0 for all");
     flag("--background-save", "Train on while saving, at the cost of a copy of the state");
+    choice("--view", view_, {"sharded", "local", "full"}, "How a checkpoint holds the tensors");
   }
 
   void declare_output() {
-    group_ = "Output";
+    begin_group("Output");
     path("--export", options_.export_folder, "DIR", "Write fp32 weights that transformers opens");
     path("--log", options_.log, "FILE", "Write a line of JSON for each step");
+    number<Index>("--eval-every", options_.evaluate_every, 1, max_steps,
+                  "Steps between held-out losses")
+        ->default_str("");
+    number<Index>("--patience", options_.patience, 1, max_steps,
+                  "Stop after this many that do not improve")
+        ->default_str("");
     number<Index>("--eval-samples", options_.evaluation_samples, 0, max_steps,
                   "The most held-out samples to evaluate; by default 131072 tokens' worth")
         ->default_str("");
@@ -162,7 +192,7 @@ class CommandLine {
   void settle_loaded_model() {
     LearnerOptions& learner = options_.learner;
     learner.config = read_config(learner.init / config_file);
-    if (!given("--lr")) learner.lr = 1e-4;
+    if (!given("--lr")) options_.trainer.lr = 1e-4;
     if (learner.positions <= learner.config.positions) return;
     if (given("--seq")) {
       throw sl::UsageError("--seq ", learner.positions, " is more than the model's ",
@@ -173,7 +203,7 @@ class CommandLine {
 
   void settle_batches() {
     LearnerOptions& learner = options_.learner;
-    learner.samples = std::min(learner.samples, options_.global_batch);
+    learner.samples = std::min(learner.samples, options_.trainer.global_batch);
     if (learner.samples * learner.positions > max_micro_batch_tokens) {
       throw sl::UsageError("a micro-batch of ", learner.samples * learner.positions,
                            " tokens is past the limit of ", max_micro_batch_tokens,
@@ -184,101 +214,83 @@ class CommandLine {
   }
 
   void settle_optimizer() {
-    LearnerOptions& learner = options_.learner;
-    if (schedule_ == "constant") {
-      if (learner.warmup_steps == 0) return;
+    sl::TrainerOptions& trainer = options_.trainer;
+    trainer.clip.kind = sl::parse_norm(norm_);
+    trainer.use_warmup_cosine = schedule_ == "cosine";
+    if (given("--ema")) trainer.ema = {.decay = ema_decay_};
+    require_beside("--patience", "--eval-every");
+    if (!trainer.use_warmup_cosine) {
+      if (warmup_steps_ == 0) return;
       throw sl::UsageError("the constant schedule has no warm-up. Add --schedule cosine.");
     }
-    if (!given("--warmup")) learner.warmup_steps = std::min<Index>(options_.steps / 10, 100);
-    learner.total_steps = std::max({options_.steps, learner.warmup_steps, Index{1}});
-    learner.final_lr_fraction = 0.1;
+    trainer.warmup_steps =
+        given("--warmup") ? warmup_steps_ : std::min<Index>(options_.steps / 10, 100);
+    trainer.min_lr = 0.1 * trainer.lr;
   }
 
   void settle_ranks() {
-    LearnerOptions& learner = options_.learner;
-    learner.strategy = sl::parse_strategy(strategy_);
-    learner.param_dtype = sl::parse_dtype(param_dtype_);
-    learner.reduce_dtype = sl::parse_dtype(reduce_dtype_);
-    learner.copying_gather = given("--copying-gather");
+    if (given("--ranks")) options_.ranks = ranks_;
     options_.timeout = std::chrono::seconds{timeout_seconds_};
     options_.ranks_are_processes = transport_ == "processes";
-    if (hardware_ == Hardware::cpu) return;
-    options_.shares_gpu = given("--share-gpu");
-    if (options_.ranks_are_processes) return;
-    throw sl::UsageError("each GPU rank is a process. Leave out --transport threads.");
+    options_.forces_mpi = transport_ == "mpi";
+    if (hardware_ == Hardware::gpu) {
+      options_.shares_gpu = given("--share-gpu");
+      if (options_.ranks_are_processes) return;
+      throw sl::UsageError("each GPU rank is a process, and uses NCCL. Leave out --transport ",
+                           transport_, '.');
+    }
+    if (!options_.forces_mpi || !options_.ranks) return;
+    throw sl::UsageError(
+        "--transport mpi takes its ranks from mpirun. Leave out --ranks, and use mpirun -np ",
+        ranks_, '.');
   }
 
-  void settle_checkpoints() {
-    options_.checkpoints.resumes = given("--resume");
-    options_.checkpoints.in_background = given("--background-save");
-    for (char const* const name :
-         {"--save-every", "--resume", "--keep-last", "--background-save"}) {
-      if (!given(name) || given("--checkpoint")) continue;
-      throw sl::UsageError(name, " needs a folder. Add --checkpoint DIR.");
+  void settle_sharding() {
+    settings_["block_classes"] = Tensors::block_kind;
+    sl::ShardingConfig& config = options_.learner.sharding = sl::ShardingConfig::parse(settings_);
+    config.min_num_params = min_num_params_;
+    config.cpu_offload = given("--cpu-offload");
+    config.options.shard_ranks = shard_ranks_;
+    config.options.forward_prefetch = !given("--no-forward-prefetch");
+    config.options.limit_all_gathers = live_units_;
+    config.options.copying_gather = given("--copying-gather");
+    options_.trainer.no_sync = given("--no-sync");
+    if (given("--min-num-params") && config.wrap != sl::WrapKind::by_size) {
+      throw sl::UsageError("--min-num-params is for wrapping by size. Add --wrap size.");
     }
   }
 
-  [[nodiscard]] bool given(char const* name) const { return app_.count(name) > 0; }
-
-  void flag(char const* name, std::string const& help) { app_.add_flag(name, help)->group(group_); }
-
-  /// A flag that is given twice takes its last value, so scripts can have defaults.
-  CLI::Option* option(char const* name, char const* type, std::string const& help,
-                      std::function<void(std::string const&)> const& take) {
-    return app_.add_option_function<std::string>(name, take, help)
-        ->type_name(type)
-        ->group(group_)
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  void settle_checkpoints() {
+    options_.resumes = given("--resume");
+    options_.checkpoints.at_end = !given("--save-every");
+    options_.checkpoints.in_background = given("--background-save");
+    if (view_ != "sharded")
+      options_.checkpoints.view = view_ == "full" ? sl::ViewKind::full : sl::ViewKind::local;
+    for (char const* const name :
+         {"--save-every", "--resume", "--keep-last", "--background-save", "--view"}) {
+      require_beside(name, "--checkpoint");
+    }
   }
 
-  CLI::Option* path(char const* name, std::filesystem::path& target, char const* type,
-                    std::string const& help) {
-    return option(name, type, help, [name, &target](std::string const& text) {
-      if (text.empty()) throw sl::UsageError(name, " is empty. Give it a path.");
-      target = text;
-    });
-  }
-
-  void choice(char const* name, std::string& target, std::vector<std::string> const& choices,
-              std::string const& help) {
-    std::string listed;
-    for (std::string const& one : choices) listed += (listed.empty() ? "" : ", ") + one;
-    option(name, "NAME", help + ": " + listed, [=, &target](std::string const& text) {
-      if (std::ranges::count(choices, text) == 0) {
-        throw sl::UsageError(name, " cannot be '", text, "'. Use one of ", listed, '.');
-      }
-      target = text;
-    })->default_str(target);
-  }
-
-  /// CLI11's own conversion lets NaN through a range, wraps negatives and reads 010 as octal.
-  template <class T>
-  CLI::Option* number(char const* name, T& target, T low, T high, std::string const& help) {
-    auto const take = [=, &target](std::string const& text) {
-      char const* const end = text.data() + text.size();
-      auto const [stop, error] = std::from_chars(text.data(), end, target);
-      if (error == std::errc{} && stop == end && target >= low && target <= high) return;
-      std::string const kind = std::is_integral_v<T> ? "whole number" : "number";
-      throw sl::UsageError(name, " cannot be '", text, "'. Use a ",
-                           kind + " from " + shown(low) + " to " + shown(high) + '.');
-    };
-    return option(name, std::is_integral_v<T> ? "N" : "X", help, take)->default_str(shown(target));
-  }
-
-  template <class T>
-  static std::string shown(T value) {
-    return (std::ostringstream{} << value).str();
+  /// A choice that is passed on as text, to `ShardingConfig`.
+  void setting(char const* name, char const* key, char const* preset,
+               std::vector<std::string> const& choices, std::string const& help) {
+    choice(name, settings_[key] = preset, choices, help);
   }
 
   Hardware hardware_;
-  CLI::App app_{"Trains GPT-2 with its parameters, gradients and optimizer state sharded."};
-  std::string group_;
   Options options_;
   std::string schedule_ = "constant";
   std::string transport_ = hardware_ == Hardware::cpu ? "threads" : "processes";
-  std::string strategy_ = "full_shard";
-  std::string param_dtype_ = "float32";
-  std::string reduce_dtype_ = "float32";
+  std::string norm_ = "l2";
+  std::string view_ = "sharded";
+  std::map<std::string, std::string> settings_;
+  Index warmup_steps_ = 0;
+  Index min_num_params_ = sl::ShardingConfig{}.min_num_params;
+  double ema_decay_ = 0;
+  int ranks_ = 1;
+  int shard_ranks_ = 0;
+  int live_units_ = sl::ShardingOptions{}.limit_all_gathers;
   int timeout_seconds_ = 600;
 };
 

@@ -1,39 +1,45 @@
 #pragma once
 
+#include <shardlib/train/checkpoints.hpp>
+
 #include <chrono>
 #include <filesystem>
 #include <optional>
 
 #include "gpt/data/dataset.hpp"
+#include "gpt/model/folder.hpp"
 #include "gpt/train/learner.hpp"
 
 namespace gpt {
 
 enum class Hardware : std::uint8_t { cpu, gpu };
 
-struct CheckpointOptions {
-  /// Empty for none.
-  std::filesystem::path folder{};
-  /// Zero saves only after the last step.
-  Index save_every = 0;
-  int keep_last = 0;
-  bool resumes = false;
-  bool in_background = false;
-};
-
 /// The command line, checked and with every default filled in.
 struct Options {
-  int ranks = 1;
+  /// Without it, the ranks are a launcher's.
+  std::optional<int> ranks{};
+  bool forces_mpi = false;
   bool ranks_are_processes = false;
   bool shares_gpu = false;
   std::chrono::seconds timeout{600};
 
   LearnerOptions learner{};
   DataOptions data{};
-  CheckpointOptions checkpoints{};
-  Index global_batch = 16;
+  float dropout = 0;
+  sl::TrainerOptions trainer{.global_batch = 16,
+                             .loss_scaler = {.initial_scale = 1024},
+                             .clip = {1},
+                             .lr = 1e-3,
+                             .weight_decay = 0.1};
+  /// Empty for none.
+  std::filesystem::path checkpoint_folder{};
+  sl::CheckpointOptions checkpoints{.every = 0, .keep_last = 0};
+  bool resumes = false;
   Index steps = 100;
 
+  /// Zero is never.
+  Index evaluate_every = 0;
+  Index patience = 0;
   /// The most held-out samples to evaluate.
   Index evaluation_samples = 0;
   /// The length of the sample that ends a run.

@@ -1,18 +1,20 @@
+#include <shardlib/train/progress.hpp>
+
 #include <cstdio>
 #include <exception>
 #include <string>
 
 #include "gpt/app/program.hpp"
-#include "gpt/app/progress.hpp"
 
 namespace gpt {
 namespace {
 
-SideFiles side_files_for(LearnerOptions const& learner) {
+SideFiles side_files_for(Options const& options) {
+  LearnerOptions const& learner = options.learner;
   bool const is_fresh = learner.init.empty();
   SideFiles files = is_fresh ? SideFiles{} : read_side_files(learner.init);
   files[config_file] =
-      config_json(learner.config, learner.dropout, is_fresh ? "" : learner.init / config_file);
+      config_json(learner.config, options.dropout, is_fresh ? "" : learner.init / config_file);
   return files;
 }
 
@@ -30,13 +32,12 @@ void require_log_apart_from_inputs(Options const& options) {
 Job prepare(Options const& options) {
   LearnerOptions const& learner = options.learner;
   require_log_apart_from_inputs(options);
-  return {options,
-          Dataset{options.data, learner.positions, learner.config.vocabulary, learner.seed},
-          side_files_for(learner)};
+  return {options, Dataset{options.data, learner.positions, learner.config.vocabulary},
+          side_files_for(options)};
 }
 
 int fail(std::string_view message) {
-  Progress::erase();
+  sl::Progress::erase();
   std::fprintf(stderr, "error: %s\n", sl::printable(message).c_str());
   return 1;
 }
@@ -47,7 +48,12 @@ int run_program(int argc, char const* const* argv, Hardware hardware,
                 std::function<void(Job const&)> const& start_ranks) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   try {
-    if (auto const options = parse_options(argc, argv, hardware)) start_ranks(prepare(*options));
+    std::optional<Options> options = parse_options(argc, argv, hardware);
+    if (!options) return 0;
+    // With nowhere to save, a signal may as well end the run at once.
+    std::optional<sl::StopSignals> signals;
+    if (!options->checkpoint_folder.empty()) options->trainer.stop_signals = &signals.emplace();
+    start_ranks(prepare(*options));
     return 0;
   } catch (sl::Error const& error) {
     return fail(error.message());

@@ -23,7 +23,27 @@ std::string counted(Index count, std::string const& noun) {
 
 }  // namespace
 
-void print_job(Job const& job) {
+std::string describe_data_order(Job const& job) {
+  LearnerOptions const& learner = job.options.learner;
+  return std::to_string(job.dataset.training_samples()) + " samples of " +
+         std::to_string(learner.positions) + " tokens, " +
+         (job.options.data.shuffles ? "shuffled by seed " + std::to_string(learner.seed)
+                                    : "unshuffled");
+}
+
+std::string describe_flags(Job const& job) {
+  Options const& options = job.options;
+  std::ostringstream text;
+  text << std::boolalpha << describe_data_order(job) << "\n--heads " << options.learner.config.heads
+       << "\n--dropout " << options.dropout << "\n--eval-every " << options.evaluate_every
+       << "\n--eval-samples " << options.evaluation_samples << "\nno --init "
+       << options.learner.init.empty() << "\nno --export " << options.export_folder.empty()
+       << "\nno --checkpoint " << options.checkpoint_folder.empty() << "\n--resume "
+       << options.resumes;
+  return text.str();
+}
+
+void print_job(Job const& job, int ranks) {
   Options const& options = job.options;
   LearnerOptions const& learner = options.learner;
   Config const& config = learner.config;
@@ -33,11 +53,12 @@ void print_job(Job const& job) {
   std::cout << "data: " << counted(job.dataset.training_samples(), "sample") << " of "
             << counted(learner.positions, "token") << " to train on, "
             << job.dataset.held_out_samples() << " held out\n";
-  std::cout << "ranks: " << options.ranks << ", " << to_string(learner.strategy) << ", "
-            << to_string(learner.param_dtype) << " parameters, " << to_string(learner.reduce_dtype)
-            << " reductions\n";
-  Index const micro_batches = (options.global_batch + learner.samples - 1) / learner.samples;
-  if (micro_batches < options.ranks) {
+  std::cout << "ranks: " << ranks << ", " << to_string(learner.sharding.options.strategy) << ", "
+            << to_string(learner.sharding.param_dtype) << " parameters, "
+            << to_string(learner.sharding.reduce_dtype) << " reductions\n";
+  Index const micro_batches =
+      (options.trainer.global_batch + learner.samples - 1) / learner.samples;
+  if (micro_batches < ranks) {
     std::cout << "note: a step has work for only " << counted(micro_batches, "rank")
               << ". Lower --micro-batch or raise --global-batch to use them all.\n";
   }
@@ -59,8 +80,24 @@ void print_memory(std::span<Footprint const> ranks) {
   }
 }
 
-void print_skips(Index skipped, Index steps) {
-  if (skipped == 0) return;
+void print_resumption(Job const& job, std::string const& path, Index step,
+                      std::string const& earlier_order) {
+  std::cout << "resumed from " << sl::printable(path) << '\n';
+  if (step > job.options.steps) std::cout << "note: that is already past --steps.\n";
+  if (earlier_order == describe_data_order(job)) return;
+  std::cout << "note: the data comes in another order now. It was " << sl::printable(earlier_order)
+            << ", and is " << describe_data_order(job) << ".\n";
+}
+
+void print_ending(sl::Training const& training, Index skipped, Index steps) {
+  if (training.was_interrupted()) {
+    std::cout << "stopped by a signal after step " << training.step() << ". Go on with --resume.\n";
+  } else if (training.was_stopped()) {
+    std::cout << "stopped after step " << training.step()
+              << ": the held-out loss no longer falls\n";
+  }
+  // A loss scaler finds its scale by overflowing now and then.
+  if (skipped == 0 || (training.report().loss_scale != 1 && skipped < steps)) return;
   std::cerr << "warning: " << skipped << " of " << counted(steps, "step")
             << " changed nothing, because the gradient was not finite. Lower --lr, or use "
                "bfloat16 or float32.\n";

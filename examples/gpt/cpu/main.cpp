@@ -1,3 +1,4 @@
+#include <shardlib/comm/connect.hpp>
 #include <shardlib/comm/launch.hpp>
 
 #include "gpt/app/program.hpp"
@@ -7,11 +8,11 @@
 int main(int argc, char** argv) {
   return gpt::run_program(argc, argv, gpt::Hardware::cpu, [](gpt::Job const& job) {
     gpt::Options const& options = job.options;
-    sl::LaunchOptions const launch{
-        .ranks_as = options.ranks_are_processes ? sl::RanksAs::processes : sl::RanksAs::threads,
-        .timeout = options.timeout};
-    sl::launch(options.ranks, launch, [&](sl::Group<>& world) {
+    auto const run = [&](sl::Group<>& world) {
       gpt::train(job, *gpt::make_cpu_learner(world, options.learner), world);
-    });
+    };
+    if (!options.ranks) return sl::connect({options.timeout, options.forces_mpi}, run);
+    auto const kind = options.ranks_are_processes ? sl::RanksAs::processes : sl::RanksAs::threads;
+    sl::launch(*options.ranks, {kind, options.timeout}, run);
   });
 }

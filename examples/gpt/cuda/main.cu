@@ -1,4 +1,4 @@
-#include <shardlib/comm/nccl.hpp>
+#include <shardlib/comm/connect_cuda.hpp>
 
 #include "gpt/app/program.hpp"
 #include "gpt/cuda/device.cuh"
@@ -9,8 +9,9 @@ int main(int argc, char** argv) {
   return gpt::run_program(argc, argv, gpt::Hardware::gpu, [](gpt::Job const& job) {
     gpt::Options const& options = job.options;
     sl::NcclOptions const nccl{.timeout = options.timeout, .share_device = options.shares_gpu};
-    sl::launch_cuda(options.ranks, nccl, [&](sl::Group<sl::Cuda>& world) {
+    auto const run = [&](sl::Group<sl::Cuda>& world) {
       gpt::train(job, *gpt::make_learner<gpt::CudaDevice>(world, options.learner), world);
-    });
+    };
+    options.ranks ? sl::launch_cuda(*options.ranks, nccl, run) : sl::connect_cuda(nccl, run);
   });
 }

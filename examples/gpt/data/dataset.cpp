@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "gpt/data/dataset.hpp"
-#include "gpt/data/permutation.hpp"
 
 namespace gpt {
 namespace {
@@ -15,11 +14,8 @@ Index count_held_out(Index samples, double fraction) {
 
 }  // namespace
 
-Dataset::Dataset(DataOptions const& options, Index positions, int vocabulary, std::uint64_t seed)
-    : file_{options.path, options.format},
-      positions_{positions},
-      shuffles_{options.shuffles},
-      key_{seed, "shuffle"} {
+Dataset::Dataset(DataOptions const& options, Index positions, int vocabulary)
+    : file_{options.path, options.format}, positions_{positions} {
   if (file_.size() <= positions) {
     throw sl::FileError("'", file_.name(), "' is too short: it has ", file_.size(),
                         " tokens, and one sample needs ", positions + 1,
@@ -31,25 +27,13 @@ Dataset::Dataset(DataOptions const& options, Index positions, int vocabulary, st
   training_ = samples - held_out_;
 }
 
-template <class SampleAt>
-Batch Dataset::gather(sl::Range places, std::span<Token> storage, SampleAt sample_at) const {
+Batch Dataset::read(std::span<Index const> samples, Index first, std::span<Token> storage) const {
   std::size_t used = 0;
-  for (Index place = places.begin; place < places.end; ++place) {
-    Index const first = sample_at(place) * positions_;
-    for (Index i = 0; i <= positions_; ++i) storage[used++] = file_[first + i];
+  for (Index const sample : samples) {
+    for (Index i = 0; i <= positions_; ++i)
+      storage[used++] = file_[(first + sample) * positions_ + i];
   }
   return {storage.first(used), positions_};
-}
-
-Batch Dataset::training(sl::Range places, std::span<Token> storage) const {
-  return gather(places, storage, [this](Index place) {
-    Index const in_epoch = place % training_;
-    return shuffles_ ? permute(key_.fork(place / training_), training_, in_epoch) : in_epoch;
-  });
-}
-
-Batch Dataset::held_out(sl::Range samples, std::span<Token> storage) const {
-  return gather(samples, storage, [this](Index sample) { return training_ + sample; });
 }
 
 }  // namespace gpt

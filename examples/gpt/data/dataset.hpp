@@ -21,28 +21,21 @@ struct DataOptions {
 class Dataset {
  public:
   /// @throws sl::FileError if the file is too short, or has a token outside the vocabulary.
-  Dataset(DataOptions const& options, Index positions, int vocabulary, std::uint64_t seed);
+  Dataset(DataOptions const& options, Index positions, int vocabulary);
 
   [[nodiscard]] TokenFile const& file() const { return file_; }
   [[nodiscard]] Index training_samples() const { return training_; }
   [[nodiscard]] Index held_out_samples() const { return held_out_; }
 
-  /// The samples at these places in the endless sequence of epochs, copied into `storage`.
-  [[nodiscard]] Batch training(sl::Range places, std::span<Token> storage) const;
-
-  /// The same for held-out samples, numbered from 0.
-  [[nodiscard]] Batch held_out(sl::Range samples, std::span<Token> storage) const;
+  /// These samples, counted from `first`, copied into `storage`.
+  [[nodiscard]] Batch read(std::span<Index const> samples, Index first,
+                           std::span<Token> storage) const;
 
  private:
-  template <class SampleAt>
-  Batch gather(sl::Range places, std::span<Token> storage, SampleAt sample_at) const;
-
   TokenFile file_;
   Index positions_;
   Index training_;
   Index held_out_;
-  bool shuffles_;
-  sl::RandomKey key_;
 };
 
 }  // namespace gpt

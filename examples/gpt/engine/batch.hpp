@@ -10,7 +10,7 @@ namespace gpt {
 using sl::Index;
 using Token = std::int32_t;
 
-/// One rank's micro-batch, in host memory. It has no samples on a rank that idles.
+/// One rank's micro-batch, in host memory.
 struct Batch {
   /// Each sample's `positions` inputs, and then its last target.
   std::span<Token const> tokens{};

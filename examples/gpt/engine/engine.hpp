@@ -91,9 +91,10 @@ class Engine {
 
   // The backward pass, in order.
 
-  void loss_backward(Weights weights, Gradients gradients) {
-    device_.map(rows(), config_.vocabulary,
-                LossBackward<T>{predictions(), memory_.slots, rows(), memory_.logit_gradient});
+  void loss_backward(float const* scale, Weights weights, Gradients gradients) {
+    device_.map(
+        rows(), config_.vocabulary,
+        LossBackward<T>{predictions(), memory_.slots, rows(), scale, memory_.logit_gradient});
     Matrix<T> const gradient = per_token(memory_.logit_gradient, config_.vocabulary);
     multiply(device_, gradient.transposed(), per_token(memory_.final_norm.output, width()),
              gradients[tensors_.output].data());

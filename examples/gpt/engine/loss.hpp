@@ -30,11 +30,13 @@ struct LossBackward {
   Softmax softmax;
   Slot const* slots;
   Index targets;
+  /// Null for 1.
+  float const* scale;
   T* logit_gradient;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
     return [probability = softmax.probabilities(row), target = slots[row].target,
-            share = 1 / static_cast<float>(targets),
+            share = (scale == nullptr ? 1 : *scale) / static_cast<float>(targets),
             out = logit_gradient + row * softmax.width](int column) {
       out[column] = T(share * (probability(column) - (column == target ? 1.F : 0.F)));
     };

@@ -23,9 +23,11 @@ SideFiles read_side_files(std::filesystem::path const& folder) {
 std::optional<std::string> name_in_model(std::string const& stored) {
   if (stored.ends_with(".attn.bias") || stored.ends_with(".attn.masked_bias")) return std::nullopt;
   // A checkpoint's weights can start a new run too.
-  if (stored.find(".exp_avg") != std::string::npos || stored.starts_with("adamw.") ||
-      stored.starts_with(run_prefix))
-    return std::nullopt;
+  if (stored.find(".exp_avg") != std::string::npos || stored.ends_with(".ema")) return std::nullopt;
+  for (char const* const owner :
+       {"adamw.", "ema.", "loss_scaler.", "sampler.", "trainer.", "callback.", run_prefix}) {
+    if (stored.starts_with(owner)) return std::nullopt;
+  }
   if (stored.starts_with(Tensors::prefix) || stored.starts_with("lm_head.")) return stored;
   return std::string{Tensors::prefix} + stored;
 }

@@ -1,15 +1,16 @@
 #pragma once
 
-#include <shardlib/checkpoint/state.hpp>
-#include <shardlib/fsdp/options.hpp>
-#include <shardlib/optim/report.hpp>
+#include <shardlib/train/config.hpp>
+#include <shardlib/train/trainer.hpp>
 
+#include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <span>
 
 #include "gpt/engine/batch.hpp"
 #include "gpt/model/config.hpp"
-#include "gpt/model/folder.hpp"
+#include "gpt/model/tensors.hpp"
 
 namespace gpt {
 
@@ -19,28 +20,13 @@ struct LearnerOptions {
   /// A folder of weights, which the caller loads. If it is empty, they are drawn from the seed.
   std::filesystem::path init{};
   std::uint64_t seed = 0;
-
   /// The largest micro-batch.
   Index samples = 1;
   Index positions = 256;
-
-  sl::Strategy strategy = sl::Strategy::full_shard;
-  bool copying_gather = false;
-  sl::DType param_dtype = sl::DType::float32;
-  sl::DType reduce_dtype = sl::DType::float32;
+  sl::ShardingConfig sharding{.wrap = sl::WrapKind::by_kind,
+                              .block_classes = {Tensors::block_kind}};
   /// For each CPU rank.
   int threads = 1;
-
-  double lr = 1e-3;
-  /// The rate rises for `warmup_steps`, then falls to a fraction of `lr` at `total_steps`. The
-  /// defaults make it constant.
-  Index warmup_steps = 0;
-  Index total_steps = 1;
-  double final_lr_fraction = 1;
-  double weight_decay = 0.1;
-  /// Zero turns clipping off.
-  double clip = 1;
-  float dropout = 0;
 };
 
 /// In bytes, on one rank.
@@ -54,30 +40,26 @@ struct Footprint {
   std::size_t unsharded;
 };
 
-/// One rank's share of a GPT-2 and its optimizer, whatever the device and the dtypes.
-///
-/// All calls but `footprint` are collective. A rank with nothing to do passes an empty batch.
+/// One rank's share of a GPT-2, whatever the device and the dtypes.
 class Learner {
  public:
   virtual ~Learner() = default;
 
-  /// Runs the forward and backward passes, and adds the gradients to the step's.
-  virtual void accumulate(Batch const& batch) = 0;
+  /// Collective. A trainer of this model, whose passes should call the next two.
+  virtual std::unique_ptr<sl::Training> trainer(sl::Sampler& sampler, sl::Passes const& passes,
+                                                sl::TrainerOptions const& options) = 0;
+  virtual sl::MicroBatch forward(Batch const& batch, float dropout) = 0;
+  virtual void backward(float const* loss_scale) = 0;
 
-  /// Clips, updates, and clears the gradients.
-  virtual sl::StepReport step() = 0;
-
-  /// The batch's mean loss, without dropout.
-  virtual float evaluate(Batch const& batch) = 0;
-
+  /// Collective. Within the scope, any rank can `predict` alone.
+  virtual sl::Scope keep_gathered() = 0;
   /// The first `logits.size()` logits of the token that follows `position` in the first sample.
   virtual void predict(Batch const& batch, Index position, std::span<float> logits) = 0;
 
-  /// For loading, saving and exporting. Neither call is collective.
+  /// For loading and exporting.
   virtual sl::State weights() = 0;
-  virtual sl::State optimizer() = 0;
-
-  [[nodiscard]] virtual Footprint footprint() const = 0;
+  /// With this many fp32 copies of the weights for the optimizer and the average.
+  [[nodiscard]] virtual Footprint footprint(int copies) const = 0;
 };
 
 }  // namespace gpt

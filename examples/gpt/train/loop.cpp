@@ -1,143 +1,187 @@
 #include <shardlib/checkpoint/export.hpp>
-#include <shardlib/checkpoint/load.hpp>
+#include <shardlib/train/checkpoints.hpp>
+#include <shardlib/train/json_lines.hpp>
+#include <shardlib/train/progress.hpp>
+#include <shardlib/train/validation.hpp>
 
-#include <algorithm>
-#include <cstdio>
+#include <iostream>
+#include <optional>
 #include <vector>
 
-#include "gpt/app/progress.hpp"
-#include "gpt/app/step_log.hpp"
 #include "gpt/app/summary.hpp"
-#include "gpt/data/rounds.hpp"
-#include "gpt/train/checkpoints.hpp"
 #include "gpt/train/loop.hpp"
 #include "gpt/train/sampling.hpp"
 
 namespace gpt {
 namespace {
 
-class Run {
+class Run final : sl::TrainerCallback {
  public:
   Run(Job const& job, Learner& learner, sl::AnyGroup const& world)
       : job_{job},
         options_{job.options},
         learner_{learner},
         world_{world},
-        ranks_{world.host()},
-        storage_(options_.learner.samples * (options_.learner.positions + 1)) {}
+        storage_(options_.learner.samples * (options_.learner.positions + 1)),
+        held_out_{std::min(job.dataset.held_out_samples(), options_.evaluation_samples)},
+        sampler_{job.dataset.training_samples(),
+                 {options_.learner.samples, options_.data.shuffles, options_.learner.seed,
+                  sl::Remainder::run_on}},
+        trainer_{
+            learner.trainer(sampler_,
+                            {[this](auto const& batch) { return forward(batch); },
+                             [this](auto const& batch) { learner_.backward(batch.loss_scale); }},
+                            options_.trainer)} {}
 
   void from_start_to_end() {
     // The outputs are tried first, so that a run is not lost at its end.
     if (!options_.export_folder.empty()) sl::check_export_folder(world_, options_.export_folder);
-    Checkpoints checkpoints{job_, learner_, world_};
-    load_start(checkpoints);
-    if (reports() && options_.log.parent_path() == options_.export_folder &&
-        !options_.export_folder.empty())
-      create_directories(options_.export_folder);
-    StepLog log{reports() ? options_.log : "", options_.checkpoints.resumes};
+    add_callbacks();
+    if (!resume() && !options_.learner.init.empty()) {
+      sl::load(world_, options_.learner.init, learner_.weights(), {.rename = name_in_model});
+    }
+    open_log();
     introduce();
-    take_steps(log, checkpoints);
+    auto const steps = std::ssize(trainer_->train(sl::Training::endless, 1, options_.steps));
+    if (reports()) print_ending(*trainer_, skipped_, steps);
+    if (trainer_->was_interrupted()) return;
     export_weights();
-    evaluate();
+    double const loss = held_out_ > 0 ? trainer_->evaluate(held_out_, held_out_forward()) : 0;
+    if (reports()) print_held_out_loss(job_, held_out_, loss);
+    if (log_) log_->close();
     std::vector<Token> const tokens = sample(job_, learner_, reports());
     if (reports()) print_sample(job_, tokens);
-    ranks_.together("the log", [&] { log.close(); });
   }
 
  private:
-  [[nodiscard]] bool reports() const { return ranks_.rank() == 0; }
+  [[nodiscard]] bool reports() const { return world_.rank() == 0; }
 
-  [[nodiscard]] Rounds rounds_over(sl::Range samples) const {
-    return {samples, options_.learner.samples, ranks_.size()};
+  /// Its dropout depends on nothing but the seed, the step and the micro-batch.
+  sl::MicroBatch forward(sl::Batch const& drawn) {
+    Batch batch = job_.dataset.read(drawn.samples, 0, storage_);
+    batch.key = sl::RandomKey{options_.learner.seed, "dropout"}.fork(drawn.step).fork(drawn.number);
+    return learner_.forward(batch, options_.dropout);
+  }
+
+  sl::Forward held_out_forward() {
+    return [this](sl::Batch const& drawn) {
+      return learner_.forward(
+          job_.dataset.read(drawn.samples, job_.dataset.training_samples(), storage_), 0);
+    };
+  }
+
+  void step_end(sl::Training& training) override { skipped_ += training.report().skipped ? 1 : 0; }
+
+  void add_callbacks() {
+    trainer_->add(*this);
+    trainer_->add(progress_);
+    if (options_.evaluate_every > 0) {
+      if (held_out_ == 0)
+        throw sl::UsageError("--eval-every needs held-out samples. Raise --held-out.");
+      trainer_->add(validation_.emplace(held_out_, held_out_forward(), options_.evaluate_every));
+    }
+    if (options_.patience > 0)
+      trainer_->add(early_stopping_.emplace(sl::EarlyStoppingOptions{options_.patience}));
+    if (options_.checkpoint_folder.empty()) return;
+    sl::CheckpointOptions saving = options_.checkpoints;
+    saving.saving.files = job_.side_files;
+    trainer_->add(checkpoints_.emplace(world_, options_.checkpoint_folder, saving));
+    trainer_->keep(sl::prefixed(
+        run_prefix, {sl::value("heads", heads_), sl::value("data_order", data_order_)}));
+  }
+
+  bool resume() {
+    if (!checkpoints_) return false;
+    std::optional<Index> const newest = checkpoints_->folder().newest();
+    std::string const path = checkpoints_->folder().path_of(newest.value_or(0));
+    if (newest && !options_.resumes) {
+      throw sl::UsageError('\'' + path,
+                           "' is from an earlier run. Add --resume to go on from it, or give "
+                           "--checkpoint another folder.");
+    }
+    // A folder that some rank cannot write in should not be found out at the first save.
+    if (newest.value_or(0) < options_.steps)
+      sl::check_export_folder(world_, options_.checkpoint_folder);
+    try {
+      if (!checkpoints_->resume(*trainer_)) return false;
+    } catch (sl::FileError const& error) {
+      throw sl::FileError(
+          "cannot resume: ", error.message(),
+          " Here, use the run's own flags for the model, --ema and --view, or move that "
+          "checkpoint out of the folder.");
+    }
+    if (heads_ != options_.learner.config.heads) {
+      throw sl::UsageError('\'' + path, "' has ", heads_, " heads, but this model has ",
+                           options_.learner.config.heads, ". Resume with the model's own flags.");
+    }
+    std::string const earlier_order = std::exchange(data_order_, describe_data_order(job_));
+    if (reports()) print_resumption(job_, path, trainer_->step(), earlier_order);
+    return true;
+  }
+
+  void open_log() {
+    if (options_.log.empty()) return;
+    if (reports() && !options_.export_folder.empty() &&
+        options_.log.parent_path() == options_.export_folder) {
+      create_directories(options_.export_folder);
+    }
+    try {
+      trainer_->add(log_.emplace(world_, options_.log, options_.resumes));
+    } catch (sl::FileError const& error) {
+      throw sl::FileError(error.message(), " See --log.");
+    }
   }
 
   void introduce() const {
-    std::vector<Footprint> const memory = ranks_.all_gather("memory", learner_.footprint());
+    auto const memory =
+        world_.host().all_gather("memory", learner_.footprint(options_.trainer.ema ? 3 : 2));
     if (!reports()) return;
-    print_job(job_);
+    print_job(job_, world_.size());
     print_memory(memory);
-  }
-
-  void load_start(Checkpoints& checkpoints) {
-    if (auto const resumed = checkpoints.resume()) {
-      position_ = *resumed;
-    } else if (!options_.learner.init.empty()) {
-      sl::load(world_, options_.learner.init, learner_.weights(), {.rename = name_in_model});
-    }
-  }
-
-  void take_steps(StepLog& log, Checkpoints& checkpoints) {
-    Index const first = position_.step;
-    Progress progress{first, options_.steps, options_.global_batch * options_.learner.positions};
-    Index skipped = 0;
-    while (position_.step < options_.steps) {
-      sl::StepReport const report = take_step();
-      skipped += report.skipped ? 1 : 0;
-      has_diverged_ = !sl::is_finite(report.loss);
-      log.write(position_.step, report);
-      if (reports()) progress.update(position_.step, report.loss);
-      checkpoints.after_step(position_);
-    }
-    checkpoints.finish();
-    if (reports()) print_skips(skipped, position_.step - first);
-  }
-
-  /// Its data and its dropout depend on nothing but the seed and the position.
-  sl::StepReport take_step() {
-    Rounds const rounds =
-        rounds_over({position_.samples, position_.samples + options_.global_batch});
-    sl::RandomKey const key = sl::RandomKey{options_.learner.seed, "dropout"}.fork(position_.step);
-    position_ = {position_.step + 1, position_.samples + options_.global_batch};
-    for (Index round = 0; round < rounds.count(); ++round) {
-      Batch batch = job_.dataset.training(rounds.samples_of(round, ranks_.rank()), storage_);
-      batch.key = key.fork(rounds.number(round, ranks_.rank()));
-      learner_.accumulate(batch);
-    }
-    return learner_.step();
   }
 
   void export_weights() {
     if (options_.export_folder.empty()) return;
-    ranks_.together("the export", [&] {
-      if (!has_diverged_ || !exists(options_.export_folder / "model.safetensors")) return;
+    world_.host().together("the export", [&] {
+      if (sl::is_finite(trainer_->report().loss) ||
+          !exists(options_.export_folder / "model.safetensors"))
+        return;
       throw sl::UsageError("the last loss is not finite, so the model in '",
                            options_.export_folder.string(),
                            "' is kept. Lower --lr, or export to a new folder.");
     });
-    sl::export_weights(world_, options_.export_folder, learner_.weights(), {job_.side_files});
+    trainer_->with_averaged_weights([&] {
+      sl::export_weights(world_, options_.export_folder, learner_.weights(), {job_.side_files});
+    });
     if (reports())
-      std::printf("exported to %s\n", sl::printable(options_.export_folder.c_str()).c_str());
-  }
-
-  /// Losses are added in the order of the micro-batches, so the sum is the same on any ranks.
-  void evaluate() {
-    Index const samples = std::min(job_.dataset.held_out_samples(), options_.evaluation_samples);
-    Rounds const rounds = rounds_over({0, samples});
-    double mean = 0;
-    for (Index round = 0; round < rounds.count(); ++round) {
-      Batch const batch = job_.dataset.held_out(rounds.samples_of(round, ranks_.rank()), storage_);
-      double const share = static_cast<double>(batch.samples()) / static_cast<double>(samples);
-      for (double const part : ranks_.all_gather("losses", share * learner_.evaluate(batch))) {
-        mean += part;
-      }
-    }
-    if (reports()) print_held_out_loss(job_, samples, mean);
+      std::cout << "exported to " << sl::printable(options_.export_folder.c_str()) << '\n';
   }
 
   Job const& job_;
   Options const& options_;
   Learner& learner_;
   sl::AnyGroup world_;
-  sl::HostChannel ranks_;
-  Position position_;
-  bool has_diverged_ = false;
   /// For one micro-batch.
   std::vector<Token> storage_;
+  Index held_out_;
+  sl::Sampler sampler_;
+  std::unique_ptr<sl::Training> trainer_;
+  sl::Progress progress_;
+  std::optional<sl::Validation> validation_;
+  std::optional<sl::EarlyStopping> early_stopping_;
+  std::optional<sl::Checkpoints> checkpoints_;
+  std::optional<sl::JsonLines> log_;
+  Index skipped_ = 0;
+  // Checkpoints keep these. The heads are the one size that no tensor's shape shows.
+  int heads_ = options_.learner.config.heads;
+  std::string data_order_ = describe_data_order(job_);
 };
 
 }  // namespace
 
 void train(Job const& job, Learner& learner, sl::AnyGroup const& world) {
+  // Under a launcher, each rank has had a command line and files of its own.
+  world.host().agree("the flags", describe_flags(job));
   Run{job, learner, world}.from_start_to_end();
 }
 

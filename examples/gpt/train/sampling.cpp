@@ -37,10 +37,9 @@ void predict_next(Learner& learner, std::span<Token const> tokens, Index max_pos
 
 std::vector<Token> sample(Job const& job, Learner& learner, bool draws) {
   Options const& options = job.options;
-  if (!draws || options.sample_tokens == 0) {
-    for (Index i = 1; i < options.sample_tokens; ++i) learner.predict({}, 0, {});
-    return {};
-  }
+  if (options.sample_tokens == 0) return {};
+  sl::Scope const gathered = learner.keep_gathered();
+  if (!draws) return {};
   int const vocabulary = options.learner.config.vocabulary;
   bool const is_text = options.data.format == TokenFormat::text;
   std::vector<float> logits(is_text ? std::min(vocabulary, 256) : vocabulary);

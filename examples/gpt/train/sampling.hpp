@@ -7,8 +7,8 @@
 
 namespace gpt {
 
-/// Collective. The one rank that `draws` continues the file's first token. The others only lend
-/// their shards, and get nothing.
+/// Collective. The one rank that `draws` continues the file's first token. The others lend their
+/// shards once, and get nothing.
 std::vector<Token> sample(Job const& job, Learner& learner, bool draws);
 
 }  // namespace gpt

@@ -246,6 +246,12 @@ class Group {
 
 namespace detail {
 
+/// Collective. The ranks of this one's `color`, of which every colour has `size`.
+template <class Place>
+Group<Place> subgroup(Group<Place> const& all, int size, int color) {
+  return size == all.size() ? all : all.split(color).value_or(all);
+}
+
 /// Memory of this rank alone, from the group's allocator and in the order of its stream.
 template <class T, class Place>
 Buffer<T, Place> local_buffer(Group<Place> const& group, Index count) {

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -28,6 +29,15 @@ inline Group<Cuda> group_of(std::shared_ptr<NcclCommunicator> const& communicato
                             int ranks) {
   return {communicator->job()->resources(),
           std::make_shared<NcclTransport>(communicator, rank, ranks)};
+}
+
+inline ncclUniqueId new_nccl_id() {
+  ncclUniqueId id{};
+  if (ncclResult_t const status = ncclGetUniqueId(&id); status != ncclSuccess) {
+    throw TransportError("ncclGetUniqueId failed: ", ncclGetErrorString(status),
+                         ". Run with NCCL_DEBUG=WARN, and check NCCL_SOCKET_IFNAME.");
+  }
+  return id;
 }
 
 /// NCCL refuses two ranks with one host id and one GPU. It reads these once, at its first call.
@@ -90,6 +100,32 @@ inline Group<Cuda> borrow_nccl(ncclComm_t& comm, NcclOptions options = {}) {
   return detail::group_of(communicator, rank, ranks);
 }
 
+namespace detail {
+
+/// A launcher that shows each rank only its own GPU has numbered that one 0.
+inline NcclOptions on_own_gpu(NcclOptions options, int rank, int local_rank,
+                              bool is_alone_visible) {
+  if (options.share_device) pose_as_separate_host(rank);
+  options.device =
+      options.device.value_or(options.share_device || is_alone_visible ? 0 : local_rank);
+  return options;
+}
+
+/// Runs `body`, and tells a host group of its failure before NCCL is aborted, so that the other
+/// ranks learn the cause and not its effect.
+template <class Body>
+void run_on_gpus(Group<Cuda>& world, std::optional<Group<>> const& host, Body const& body) {
+  try {
+    body(world);
+  } catch (...) {
+    if (host) state_of(*host).transport->announce(Failure::current().on_rank(host->rank()));
+    throw;
+  }
+  world.synchronize(world.stream());  // a destructor could not report a failure here
+}
+
+}  // namespace detail
+
 /// Runs `body(Group<Cuda>&)` in a new process for each of this host's first `ranks` GPUs. Failures
 /// are as for `launch`. The caller must not have used CUDA, which does not survive a fork.
 template <class Body>
@@ -97,18 +133,9 @@ void launch_cuda(int ranks, NcclOptions const& options, Body const& body) {
   if (options.stream) throw UsageError("a stream cannot pass to a new process. Leave it unset.");
   launch(ranks, {.ranks_as = RanksAs::processes, .timeout = options.timeout}, [&](Group<>& host) {
     ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // all ranks are on this host
-    if (options.share_device) detail::pose_as_separate_host(host.rank());
-    NcclOptions own = options;
-    own.device = options.device.value_or(options.share_device ? 0 : host.rank());
-    Group<Cuda> world = nccl_group(host, own);
-    try {
-      body(world);
-    } catch (...) {
-      // Before NCCL is aborted, so that the others learn the cause and not its effect.
-      state_of(host).transport->announce(detail::Failure::current().on_rank(host.rank()));
-      throw;
-    }
-    world.synchronize(world.stream());  // a destructor could not report a failure here
+    Group<Cuda> world =
+        nccl_group(host, detail::on_own_gpu(options, host.rank(), host.rank(), false));
+    detail::run_on_gpus(world, host, body);
   });
 }
 

@@ -3,8 +3,8 @@
 #include <shardlib/comm/call.hpp>
 #include <shardlib/device/loops.hpp>
 #include <shardlib/device/placement.hpp>
-#include <shardlib/kernels/convert.hpp>
 #include <shardlib/kernels/fold.hpp>
+#include <shardlib/kernels/scale.hpp>
 
 #include <string_view>
 #include <type_traits>

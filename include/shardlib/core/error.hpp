@@ -23,6 +23,7 @@ enum class ErrorKind : std::uint8_t {
   timeout,
   rank_failed,
   transport,
+  numeric,
 };
 
 /// The base of everything that shardlib throws. The kind lets an error keep its type when it
@@ -73,6 +74,8 @@ using TimeoutError = ErrorOf<ErrorKind::timeout>;
 using RankError = ErrorOf<ErrorKind::rank_failed>;
 /// The communication library reported an error.
 using TransportError = ErrorOf<ErrorKind::transport>;
+/// Gradients are not finite, where that was asked to be an error or has gone on too long.
+using NumericError = ErrorOf<ErrorKind::numeric>;
 
 namespace detail {
 
@@ -114,6 +117,7 @@ struct Failure {
       case ErrorKind::mismatch:      throw MismatchError(message);
       case ErrorKind::timeout:       throw TimeoutError(message);
       case ErrorKind::transport:     throw TransportError(message);
+      case ErrorKind::numeric:       throw NumericError(message);
       case ErrorKind::rank_failed:   break;
     }
     // clang-format on

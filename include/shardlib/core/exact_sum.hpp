@@ -19,6 +19,8 @@ struct ExactSum {
   static constexpr int bin_count = digit_count + 2;
 
   std::int64_t bins[bin_count];
+  /// The bits of the largest term, which order as the terms do, with NaN on top.
+  std::int64_t largest;
 
   /// What one term adds to the bins `bin` and `bin + 1`.
   struct Term {
@@ -42,6 +44,7 @@ struct ExactSum {
     Term const term = split(value);
     bins[term.bin] += term.low;
     bins[term.bin + 1] += term.high;
+    largest = larger(largest, bit_cast<std::uint32_t>(value) & 0x7fffffffU);
   }
 
   /// The sum of one term. It indexes by constants alone, so a GPU keeps the bins in registers.
@@ -51,11 +54,13 @@ struct ExactSum {
     for (int i = 0; i < bin_count; ++i) {
       sum.bins[i] = (i == term.bin ? term.low : 0) + (i == term.bin + 1 ? term.high : 0);
     }
+    sum.largest = bit_cast<std::uint32_t>(value) & 0x7fffffffU;
     return sum;
   }
 
   SHARDLIB_INLINE friend ExactSum operator+(ExactSum left, ExactSum const& right) {
     for (int i = 0; i < bin_count; ++i) left.bins[i] += right.bins[i];
+    left.largest = larger(left.largest, right.largest);
     return left;
   }
 
@@ -66,6 +71,15 @@ struct ExactSum {
     double sum = 0;
     for (int i = digit_count - 1; i >= 0; --i) sum = sum * 0x1p24 + static_cast<double>(bins[i]);
     return sum * 0x1p-149;
+  }
+
+  [[nodiscard]] SHARDLIB_INLINE float largest_term() const {
+    return bit_cast<float>(static_cast<std::uint32_t>(largest));
+  }
+
+ private:
+  SHARDLIB_INLINE static std::int64_t larger(std::int64_t a, std::int64_t b) {
+    return a > b ? a : b;
   }
 };
 

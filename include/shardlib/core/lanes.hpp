@@ -83,6 +83,14 @@ struct ScalarLanes {
     for (int i = 0; i < Width; ++i) a.lane[i] = ieee::sqrt(a.lane[i]);
   }
 
+  SHARDLIB_INLINE static void keep_larger_magnitude(Vector& a, Vector const& b) {
+    for (int i = 0; i < Width; ++i) {
+      std::uint32_t const x = bit_cast<std::uint32_t>(a.lane[i]) & 0x7fffffffU;
+      std::uint32_t const y = bit_cast<std::uint32_t>(b.lane[i]) & 0x7fffffffU;
+      a.lane[i] = bit_cast<float>(x > y ? x : y);
+    }
+  }
+
   /// Adds the upper half of the lanes to the lower half until one is left.
   SHARDLIB_INLINE static float sum(Vector const& a) {
     if constexpr (Width == 1) {

@@ -76,6 +76,12 @@ class Pack {
     Lanes::divide(result.vector_, b.vector_);
     return result;
   }
+  /// max(|this|, |other|). It compares bits, so a NaN wins whatever the compiler's flags.
+  [[nodiscard]] SHARDLIB_INLINE Pack larger_magnitude(Pack const& other) const {
+    Pack result = *this;
+    Lanes::keep_larger_magnitude(result.vector_, other.vector_);
+    return result;
+  }
   [[nodiscard]] SHARDLIB_INLINE Pack sqrt() const {
     Pack result = *this;
     Lanes::sqrt(result.vector_);

@@ -50,6 +50,11 @@ __attribute__((always_inline)) inline void copy_vector(To* to, From const* from)
   Target static void add(Vector& a, Vector const& b) { a += b; pin(a); }                          \
   Target static void subtract(Vector& a, Vector const& b) { a -= b; pin(a); }                     \
   Target static void multiply(Vector& a, Vector const& b) { a *= b; pin(a); }                     \
+  Target static void keep_larger_magnitude(Vector& a, Vector const& b) {                          \
+    Words const x = reinterpret_cast<Words>(a) & 0x7fffffffU;                                     \
+    Words const y = reinterpret_cast<Words>(b) & 0x7fffffffU;                                     \
+    a = reinterpret_cast<Vector>(x > y ? x : y);                                                  \
+  }                                                                                               \
   Target static void pin(Vector& a) { SHARDLIB_PIN(a); }                                          \
   Target static void load(Vector& a, float const* from) { copy_vector(&a, from); }                \
   Target static void store(float* to, Vector const& a) { copy_vector(to, &a); }

@@ -73,7 +73,7 @@ struct CpuLoops {
       Task<Formula> const& task = list.tasks[i];
       Index const body = task.count - task.count % block_size;
       run_on(stream.simd(), SumBlocks<Formula>{task.formula, body, sum});
-      if (body < task.count) sum->add(sum_short_block(task.formula, body, task.count - body));
+      if (body < task.count) sum->add(task.formula.short_block(body, task.count - body));
     }
   }
 
@@ -105,9 +105,9 @@ struct CpuLoops {
     __attribute__((always_inline)) void run() const {
       for (Index i = 0; i < count; i += block_size) {
         if constexpr (Pack::width == 1) {
-          sum->add(sum_short_block(formula, i, block_size));  // spares unrolling 64 loads
+          sum->add(formula.short_block(i, block_size));  // spares unrolling 64 loads
         } else {
-          sum->add(formula.template block_sum<Pack>(i));
+          sum->add(formula.template block<Pack>(i));
         }
       }
     }

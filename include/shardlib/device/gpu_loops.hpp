@@ -59,8 +59,8 @@ struct BlockThread {
     Task<Formula> const task = list.task_of(block);
     Index const first = (block - task.first_block) * block_size;
     bool const is_whole = first + block_size <= task.count && task.formula.is_aligned();
-    return ExactSum::of(is_whole ? task.formula.template block_sum<GpuPack>(first)
-                                 : sum_short_block(task.formula, first, task.count - first));
+    return ExactSum::of(is_whole ? task.formula.template block<GpuPack>(first)
+                                 : task.formula.short_block(first, task.count - first));
   }
 };
 

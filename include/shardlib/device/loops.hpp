@@ -11,7 +11,8 @@
 //   for_each(stream, count, function)        calls function(i)
 //   for_each_pack(stream, count, formula)    calls formula.apply<Pack>(i)
 //   for_each_pack(stream, tasks)             the same over many arrays, in one launch
-//   sum_blocks(stream, tasks, sum, scratch)  sums formula.block_sum<Pack>(i), exactly
+//   sum_blocks(stream, tasks, sum, scratch)  sums formula.block<Pack>(i), or short_block(i, n),
+//   exactly
 //
 // A formula is trivially copyable, and its `is_aligned()` says whether 16-byte accesses are safe.
 // It may offer CPUs a faster `apply_usual<Pack>(begin, end)`, for when `is_usual()`.

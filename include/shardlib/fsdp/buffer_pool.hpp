@@ -11,13 +11,13 @@ namespace shardlib::detail {
 
 /// Whole-unit buffers that units take turns in. Each unit always gets the same one, so an address
 /// saved in forward is good in backward.
-template <class T, class Place>
+template <class Place>
 class BufferPool {
  public:
   static constexpr std::size_t no_unit = ~std::size_t{0};
 
   struct Slot {
-    Buffer<T, Place> memory;
+    Buffer<std::byte, Place> memory;
     /// The unit whose data it holds.
     std::size_t unit = no_unit;
     int holds = 0;
@@ -27,18 +27,22 @@ class BufferPool {
 
   /// Collective. Without `with_memory` the pool only keeps the books, so that an engine meets the
   /// same rules on every transport. `role` names the pool in errors.
-  BufferPool(Group<Place> const& group, ShardingPlan const& plan, PoolPlan const& pool,
+  BufferPool(Group<Place> const& group, ShardingPlan const& plan, PoolPlan const& pool, DType dtype,
              std::string_view role, bool with_memory)
       : layouts_{plan.layouts}, buffer_of_{pool.buffer_of}, role_{role}, slots_(pool.sizes.size()) {
     for (std::size_t i = 0; with_memory && i < slots_.size(); ++i) {
-      slots_[i].memory = group.template allocate<T>(pool.sizes[i]);
+      slots_[i].memory =
+          group.template allocate<std::byte>(static_cast<Index>(bytes_of(pool.sizes[i], dtype)));
     }
   }
 
   Slot& slot(std::size_t unit) { return slots_[buffer_of_[unit]]; }
 
-  std::span<T> memory(std::size_t unit) {
-    return {slot(unit).memory.data(), static_cast<std::size_t>(layouts_[unit].size())};
+  /// Whether no two units share a buffer.
+  [[nodiscard]] bool is_roomy() const { return slots_.size() == buffer_of_.size(); }
+
+  [[nodiscard]] bool is_any_held() const {
+    return std::ranges::any_of(slots_, [](Slot const& slot) { return slot.holds > 0; });
   }
 
   [[nodiscard]] bool is_held(std::size_t unit) {

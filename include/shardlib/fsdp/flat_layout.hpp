@@ -56,16 +56,19 @@ class FlatLayout {
     return {held.begin - entry.range.begin, held.end - entry.range.begin};
   }
 
+  /// Null if the tensor is elsewhere.
+  [[nodiscard]] Entry const* find(TensorId id) const {
+    auto const found = std::ranges::lower_bound(entries_, id, {}, &Entry::id);
+    return found == entries_.end() || found->id != id ? nullptr : &*found;
+  }
+
   /// @throws UsageError if the tensor is in another unit.
   Entry const& operator[](TensorId id) const {
-    auto const found = std::ranges::lower_bound(entries_, id, {}, &Entry::id);
-    if (found == entries_.end() || found->id != id) {
-      throw UsageError("tensor number ", id.index, " of the model is not in unit ",
-                       detail::quote(name_),
-                       ". Acquire the unit that `unit_of` names; a tensor "
-                       "that is tied across units is in the one around them.");
-    }
-    return *found;
+    if (Entry const* const entry = find(id)) return *entry;
+    throw UsageError("tensor number ", id.index, " of the model is not in unit ",
+                     detail::quote(name_),
+                     ", or is frozen and has no gradient. Acquire the unit that `unit_of` names; "
+                     "a tensor that is tied across units is in the one around them.");
   }
 
  private:
@@ -75,27 +78,44 @@ class FlatLayout {
   std::vector<Entry> entries_;
 };
 
-/// A unit's whole tensors, by id. It borrows a flat buffer, and is cheap to copy.
+/// A unit's whole tensors, by id. It borrows flat buffers, and is cheap to copy.
 template <class T>
 class UnitView {
  public:
-  UnitView(FlatLayout const& layout, T* flat) : layout_{&layout}, flat_{flat} {}
+  UnitView(FlatLayout const& layout, T* flat, FlatLayout const* frozen_layout = nullptr,
+           T* frozen_flat = nullptr)
+      : layout_{&layout}, flat_{flat}, frozen_layout_{frozen_layout}, frozen_flat_{frozen_flat} {}
 
   TensorView<T> operator[](TensorId id) const {
+    if (auto const* const frozen = find_frozen(id)) {
+      return {frozen_flat_ + frozen->range.begin, frozen->info.shape};
+    }
     FlatLayout::Entry const& entry = (*layout_)[id];
     return {flat_ + entry.range.begin, entry.info.shape};
   }
 
+  /// A view of gradients lacks the tensors that the model froze.
+  [[nodiscard]] bool has(TensorId id) const {
+    return layout_->find(id) != nullptr || find_frozen(id) != nullptr;
+  }
+
+  /// Of the trained tensors.
   [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
 
-  /// The whole buffer. What its padding holds never matters.
+  /// The whole buffer of that layout. What its padding holds never matters.
   [[nodiscard]] std::span<T> flat() const {
     return {flat_, static_cast<std::size_t>(layout_->size())};
   }
 
  private:
+  [[nodiscard]] FlatLayout::Entry const* find_frozen(TensorId id) const {
+    return frozen_layout_ == nullptr ? nullptr : frozen_layout_->find(id);
+  }
+
   FlatLayout const* layout_;
   T* flat_;
+  FlatLayout const* frozen_layout_;
+  T* frozen_flat_;
 };
 
 }  // namespace shardlib

@@ -3,103 +3,166 @@
 #include <shardlib/fsdp/buffer_pool.hpp>
 #include <shardlib/fsdp/flat_param_handle.hpp>
 
+#include <optional>
 #include <span>
+#include <vector>
 
 namespace shardlib::detail {
 
-/// Whether a unit's slices already form one array, so that nothing needs gathering.
 template <class Place>
-bool gathers_in_place(Group<Place> const& world, ShardingPlan const& plan,
-                      ShardingOptions const& options) {
-  return plan.shards == 1 ||
-         (!options.copying_gather && state_of(world).transport->peer_memory() != nullptr);
-}
+struct UnitHandles {
+  FlatParamHandle<Place> trained;
+  std::optional<FlatParamHandle<Place>> frozen{};
+};
+
+/// Where a unit's two flat buffers are.
+struct Gathered {
+  void const* trained;
+  void const* frozen;
+};
 
 /// Turns slices into whole units, and keeps writers and readers of the slices apart.
 ///
 /// A copying gather runs on the side stream, into the unit's buffer, unless that still holds it. In
 /// place, the engine reads the slices themselves, and ranks meet before and after each write.
-template <class Precision, class Place>
+template <class Place>
 class Gatherer {
  public:
-  using Handle = FlatParamHandle<Precision, Place>;
-  using Param = typename Precision::Param;
-
   /// Collective.
   Gatherer(Group<Place> const& shard_group, ShardingPlan const& plan,
-           std::span<Handle const> handles, bool in_place)
+           std::span<UnitHandles<Place> const> units, bool in_place)
       : group_{shard_group},
         side_{state_of(shard_group).resources->side_stream()},
-        handles_{handles},
+        plan_{plan},
+        units_{units},
+        dtype_{units.front().trained.options().param_dtype},
         in_place_{in_place},
-        pool_{shard_group, plan, plan.gathers, "gather", !in_place} {}
+        pool_{shard_group, plan, plan.gathers, dtype_, "gather", !in_place} {}
 
+  [[nodiscard]] bool is_in_place() const { return in_place_; }
+  [[nodiscard]] bool is_keeping() const { return is_keeping_; }
   [[nodiscard]] bool is_gathered(std::size_t unit) { return pool_.slot(unit).unit == unit; }
+  [[nodiscard]] bool is_held(std::size_t unit) { return pool_.is_held(unit); }
 
   /// Collective. Does nothing if a live unit has the buffer.
   void prefetch(std::size_t unit) {
-    if (is_gathered(unit) || pool_.is_blocked(unit)) return;
+    if (is_keeping_ || is_gathered(unit) || pool_.is_blocked(unit)) return;
     auto& slot = pool_.slot(unit);
-    if (!in_place_ && handles_[unit].layout().size() > 0) {
-      handles_[unit].gather(pool_.memory(unit), side_);
+    if (!in_place_ && plan_.gathered_size(unit) > 0) {
+      gather(unit, slot.memory.data());
       slot.communicated.record(side_);
     }
     slot.unit = unit;
   }
 
-  /// Collective.
-  Param const* acquire(std::size_t unit, StreamRef<Place> stream) {
-    pool_.require_unblocked(unit);
-    prefetch(unit);
+  /// Collective, unless all units are kept.
+  Gathered acquire(std::size_t unit, StreamRef<Place> stream) {
     auto& slot = pool_.slot(unit);
-    stream.wait(in_place_ ? written_ : slot.communicated);  // the engine reads the weights
-    ++slot.holds;
-    return in_place_ ? all_slices(unit) : slot.memory.data();
+    if (!is_keeping_) {
+      pool_.require_unblocked(unit);
+      prefetch(unit);
+      ++slot.holds;
+    }
+    stream.wait(in_place_ || is_keeping_ ? written_ : slot.communicated);  // the engine reads it
+    if (!in_place_) return split(unit, kept_.empty() ? slot.memory.data() : kept_[unit].data());
+    auto const& [trained, frozen] = units_[unit];
+    return {all_slices(trained), frozen ? all_slices(*frozen) : nullptr};
   }
 
   void release(std::size_t unit, StreamRef<Place> stream) {
-    pool_.require_held(unit, "release");
-    --pool_.slot(unit).holds;
+    if (!is_keeping_) {
+      pool_.require_held(unit, "release");
+      --pool_.slot(unit).holds;
+    }
     order_after(side_, stream, handed_over_);  // the next gather or write replaces the weights
   }
 
   /// Collective.
-  void gather_into(std::size_t unit, std::span<Param> flat, StreamRef<Place> stream) {
+  Gathered gather_into(std::size_t unit, void* flat, StreamRef<Place> stream) {
     order_after(side_, stream, handed_over_);  // the caller's earlier work may use the memory
-    handles_[unit].gather(flat, side_);
+    gather(unit, flat);
     order_after(stream, side_, handed_over_);  // its later work reads the weights
+    return split(unit, flat);
+  }
+
+  /// Collective over `world`. Gathers every unit, until `stop_keeping`.
+  void keep_all(HostChannel const& world) {
+    require_at_rest("keep_gathered");
+    std::vector<Buffer<std::byte, Place>> kept;
+    world.together("keep_gathered", [&] {
+      for (std::size_t unit = 0; !in_place_ && !pool_.is_roomy() && unit < units_.size(); ++unit) {
+        auto const bytes = static_cast<Index>(bytes_of(plan_.gathered_size(unit), dtype_));
+        kept.emplace_back(bytes, side_, group_.allocator());
+      }
+    });
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      kept.empty() ? prefetch(unit) : gather(unit, kept[unit].data());
+    }
+    written_.record(side_);
+    kept_ = std::move(kept);
+    is_keeping_ = true;
+  }
+
+  /// The buffers are freed on the side stream, which has waited for each release.
+  void stop_keeping() noexcept {
+    kept_.clear();
+    is_keeping_ = false;
+  }
+
+  void purge() {
+    require_at_rest("purge");
+    pool_.forget_contents();
   }
 
   /// Collective. Afterwards no other rank reads this rank's slices.
   void begin_write(StreamRef<Place> stream) {
-    pool_.require_none_held("the shards cannot be accessed yet");
+    require_at_rest("the shards cannot be accessed yet");
     meet_peers(stream);
   }
 
   /// Collective. What was gathered is stale.
   void end_write(StreamRef<Place> stream) {
-    pool_.require_none_held("the shards cannot be written yet");
+    require_at_rest("the shards cannot be written yet");
     pool_.forget_contents();
     order_after(side_, stream, written_);  // gathers read what was written
     meet_peers(stream);
   }
 
  private:
+  void require_at_rest(std::string_view call) const {
+    if (is_keeping_) throw UsageError(call, ": the units are kept gathered. End that scope first.");
+    pool_.require_none_held(call);
+  }
+
   void meet_peers(StreamRef<Place> stream) const {
     if (in_place_ && group_.size() > 1) group_.barrier(stream);
   }
 
-  [[nodiscard]] Param const* all_slices(std::size_t unit) const {
-    Param const* const own = handles_[unit].compute_slice().data();
-    if (group_.size() == 1) return own;
-    return static_cast<Param const*>(state_of(group_).transport->peer_memory()->all_buffers(own));
+  [[nodiscard]] Gathered split(std::size_t unit, void const* flat) const {
+    return {flat, advance(flat, plan_.layouts[unit].size(), dtype_)};
+  }
+
+  void gather(std::size_t unit, void* flat) const {
+    auto const& [trained, frozen] = units_[unit];
+    trained.gather(flat, side_);
+    if (frozen) frozen->gather(advance(flat, trained.layout().size(), dtype_), side_);
+  }
+
+  [[nodiscard]] void const* all_slices(FlatParamHandle<Place> const& handle) const {
+    if (group_.size() == 1) return handle.compute_slice();
+    return state_of(group_).transport->peer_memory()->all_buffers(handle.compute_slice());
   }
 
   Group<Place> group_;
   StreamRef<Place> side_;
-  std::span<Handle const> handles_;
+  ShardingPlan const& plan_;
+  std::span<UnitHandles<Place> const> units_;
+  DType dtype_;
   bool in_place_;
-  BufferPool<Param, Place> pool_;
+  BufferPool<Place> pool_;
+  bool is_keeping_ = false;
+  /// By unit, if they are kept and the pool cannot hold them all.
+  std::vector<Buffer<std::byte, Place>> kept_;
   typename Place::Event written_;
   typename Place::Event handed_over_;
 };

@@ -1,41 +1,70 @@
 #pragma once
 
-#include <shardlib/comm/group.hpp>
-#include <shardlib/fsdp/options.hpp>
+#include <shardlib/fsdp/grid.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <span>
 
 namespace shardlib::detail {
 
+/// One rank's micro-batches since ranks last exchanged these.
+struct LedgerEntry {
+  double weight;
+  /// The sum of what their gradients and losses are multiplied by.
+  double factor;
+  double loss;
+};
+
 struct WriteLedgerEntry {
   MicroBatch batch;
-  float* entry;
+  float factor;
+  bool adds;
+  LedgerEntry* entry;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    entry[0] = batch.weight;
-    entry[1] = batch.weight == 0 || batch.loss == nullptr ? 0 : *batch.loss;
+    double const loss = factor == 0 || batch.loss == nullptr ? 0 : double{factor} * *batch.loss;
+    LedgerEntry const before = adds ? *entry : LedgerEntry{0, 0, 0};
+    *entry = {before.weight + batch.weight, before.factor + factor, before.loss + loss};
   }
 };
 
-/// Adds a round's entries to the totals in rank order, which is the order of the micro-batches.
+/// Adds a round's entries to the totals in rank order, which is the order of the micro-batches, and
+/// finds the weights of its reductions.
 struct FoldLedger {
-  float const* entries;
-  int ranks;
-  bool sums;
+  LedgerEntry const* entries;
+  /// A `Seating`'s, and this rank's row of it.
+  int const* seated;
+  int shards;
+  int replicas;
+  int row;
   bool is_first;
-  float* factors;
   Totals* totals;
+  float* shard_weights;
+  float* replica_weights;
+  float* had_data;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
     if (is_first) *totals = {0, 0};
     Totals volatile& running = *totals;  // keeps fast-math from reordering the sums
-    for (int rank = 0; rank < ranks; ++rank) {
-      float const weight = entries[2 * rank];
-      factors[rank] = sums && weight != 0 ? 1 : weight;
-      running.weight = running.weight + weight;
-      running.loss = running.loss + static_cast<double>(factors[rank]) * entries[2 * rank + 1];
+    for (int rank = 0; rank < shards * replicas; ++rank) {
+      running.weight = running.weight + entries[rank].weight;
+      running.loss = running.loss + entries[rank].loss;
+      had_data[rank] = entries[rank].weight != 0 ? 1 : is_first ? 0 : had_data[rank];
     }
+    for (int replica = 0; replica < replicas; ++replica) {
+      double sum = 0;
+      for (int column = 0; column < shards; ++column) sum += factor(replica, column);
+      replica_weights[replica] = static_cast<float>(sum);
+    }
+    // Between two reductions travels a row's mean, which cannot overflow a narrow dtype.
+    double const divisor = replicas > 1 && replica_weights[row] != 0 ? replica_weights[row] : 1;
+    for (int column = 0; column < shards; ++column) {
+      shard_weights[column] = static_cast<float>(factor(row, column) / divisor);
+    }
+  }
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE double factor(int of_row, int column) const {
+    return entries[seated[of_row * shards + column]].factor;
   }
 };
 
@@ -44,30 +73,44 @@ struct FoldLedger {
 template <class Place>
 class Ledger {
  public:
-  Ledger(Group<Place> const& world, bool sums)
+  /// It is ready once the group's stream has been waited for.
+  Ledger(Group<Place> const& world, Seating const& seating, bool sums)
       : world_{world},
+        shards_{seating.shards},
+        row_{seating.seat_of(world.rank()) / seating.shards},
         sums_{sums},
-        entries_{local_buffer<float>(world, 2 * Index{world.size()})},
-        factors_{local_buffer<float>(world, world.size())},
-        totals_{local_buffer<Totals>(world, 1)} {}
+        entries_{local_buffer<LedgerEntry>(world, world.size())},
+        seated_{local_buffer<int>(world, world.size())},
+        shard_weights_{local_buffer<float>(world, seating.shards)},
+        replica_weights_{local_buffer<float>(world, seating.replicas())},
+        had_data_{local_buffer<float>(world, world.size())},
+        totals_{local_buffer<Totals>(world, 1)} {
+    Place::copy(seated_.data(), seating.ranks.data(), seated_.bytes(), world.stream());
+  }
 
-  /// Collective. Enters one micro-batch of each rank. `side` carries the exchange.
-  void add_round(MicroBatch const& batch, StreamRef<Place> stream, StreamRef<Place> side) {
+  /// What a micro-batch's gradient is multiplied by.
+  [[nodiscard]] float factor_of(MicroBatch const& batch) const {
+    return sums_ && batch.weight != 0 ? 1 : batch.weight;
+  }
+
+  /// Enters this rank's micro-batch, and with `exchanges` is collective: it then tells the other
+  /// ranks, on `side`, of this one and of those held back before it.
+  void add(MicroBatch const& batch, bool exchanges, StreamRef<Place> stream,
+           StreamRef<Place> side) {
     if (!is_finite(batch.weight) || batch.weight < 0) {
       throw UsageError("a micro-batch has the weight ", batch.weight,
                        ". Use a finite number, or 0 for no data.");
     }
     if (batch.loss != nullptr) Place::require_accessible(batch.loss, "a micro-batch's loss");
-    std::span<float> const own{entries_.data() + 2 * world_.rank(), 2};
-    stream.wait(folded_);  // the last round may still be reading this rank's entry
-    shardlib::for_each(stream, 1, WriteLedgerEntry{batch, own.data()});
+    stream.wait(folded_);  // the last round may still be using this rank's entry
+    shardlib::for_each(
+        stream, 1,
+        WriteLedgerEntry{batch, factor_of(batch), holds_back_, entries_.data() + world_.rank()});
     order_after(side, stream, written_);  // the exchange sends that entry
-    world_.all_gather(own, entries_, side, "the weights of micro-batches");
-    shardlib::for_each(side, 1,
-                       FoldLedger{entries_.data(), world_.size(), sums_, is_empty_, factors_.data(),
-                                  totals_.data()});
+    own_factor_ = (holds_back_ ? own_factor_ : 0) + factor_of(batch);
+    holds_back_ = !exchanges;
+    if (exchanges) exchange(side);
     folded_.record(side);
-    is_empty_ = false;
   }
 
   /// Makes the totals right even if there was no round.
@@ -75,19 +118,47 @@ class Ledger {
     if (is_empty_) Place::zero(totals_.data(), sizeof(Totals), stream);
   }
 
-  void clear() { is_empty_ = true; }
+  void clear() {
+    is_empty_ = true;
+    holds_back_ = false;
+  }
 
-  /// What each rank's gradient of this round is multiplied by.
-  [[nodiscard]] float const* factors() const { return factors_.data(); }
+  [[nodiscard]] bool holds_back() const { return holds_back_; }
+  /// The factor of this rank's entry.
+  [[nodiscard]] float own_factor() const { return static_cast<float>(own_factor_); }
+  /// For the last exchange's reductions: along this rank's row, and down its column.
+  [[nodiscard]] float const* shard_weights() const { return shard_weights_.data(); }
+  [[nodiscard]] float const* replica_weights() const { return replica_weights_.data(); }
+  /// For each rank, 1 or 0.
+  [[nodiscard]] float const* had_data() const { return had_data_.data(); }
   [[nodiscard]] Totals const* totals() const { return totals_.data(); }
 
  private:
+  void exchange(StreamRef<Place> side) {
+    constexpr std::size_t width = sizeof(LedgerEntry) / sizeof(double);
+    std::span const all{reinterpret_cast<double*>(entries_.data()),
+                        entries_.bytes() / sizeof(double)};
+    world_.all_gather(all.subspan(width * static_cast<std::size_t>(world_.rank()), width), all,
+                      side, "the weights of micro-batches");
+    shardlib::for_each(side, 1,
+                       FoldLedger{entries_.data(), seated_.data(), shards_, world_.size() / shards_,
+                                  row_, is_empty_, totals_.data(), shard_weights_.data(),
+                                  replica_weights_.data(), had_data_.data()});
+    is_empty_ = false;
+  }
+
   Group<Place> world_;
+  int shards_;
+  int row_;
   bool sums_;
   bool is_empty_ = true;
-  /// A weight and a loss for each rank.
-  Buffer<float, Place> entries_;
-  Buffer<float, Place> factors_;
+  bool holds_back_ = false;
+  double own_factor_ = 0;
+  Buffer<LedgerEntry, Place> entries_;
+  Buffer<int, Place> seated_;
+  Buffer<float, Place> shard_weights_;
+  Buffer<float, Place> replica_weights_;
+  Buffer<float, Place> had_data_;
   Buffer<Totals, Place> totals_;
   typename Place::Event written_;
   typename Place::Event folded_;

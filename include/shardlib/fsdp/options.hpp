@@ -31,21 +31,27 @@ enum class Strategy : std::uint8_t {
   shard_grad_op,
   /// Every rank holds everything, and gradients are all-reduced.
   no_shard,
+  /// `full_shard` among the ranks of a host, and replicas across hosts. See `shard_ranks`.
+  hybrid_shard,
 };
 
 constexpr std::string_view to_string(Strategy strategy) {
-  constexpr std::array names{"full_shard", "shard_grad_op", "no_shard"};
+  constexpr std::array names{"full_shard", "shard_grad_op", "no_shard", "hybrid_shard"};
   return names.at(static_cast<std::size_t>(strategy));
 }
 
-/// The inverse of `to_string`.
-inline Strategy parse_strategy(std::string_view name) {
-  constexpr std::array all{Strategy::full_shard, Strategy::shard_grad_op, Strategy::no_shard};
-  for (Strategy const strategy : all) {
-    if (to_string(strategy) == name) return strategy;
-  }
-  throw UsageError("unknown strategy ", detail::quote(name), ". Use one of ", detail::join(all),
-                   '.');
+/// When the unit that backward needs next is gathered.
+enum class BackwardPrefetch : std::uint8_t {
+  /// Before the current unit's backward, and so beside it.
+  before,
+  /// After the current unit is released, and ahead of its reduction. It suits a pool of one.
+  after,
+  off,
+};
+
+constexpr std::string_view to_string(BackwardPrefetch prefetch) {
+  constexpr std::array names{"before", "after", "off"};
+  return names.at(static_cast<std::size_t>(prefetch));
 }
 
 /// Writes the row-major elements `range` of a tensor into host memory.
@@ -54,13 +60,20 @@ using RangeReader = std::function<void(TensorInfo const&, Range range, std::span
 /// Every rank gives the same options.
 struct ShardingOptions {
   Strategy strategy = Strategy::full_shard;
+  /// Under `hybrid_shard`, how many consecutive ranks share a replica. Zero is those of a host.
+  int shard_ranks = 0;
   /// With each tensor's name, it keys the init ops.
   std::uint64_t seed = 0;
   /// If set, it replaces the init ops. Each rank is asked only for what it holds.
   RangeReader initial_values{};
-  /// Whether acquiring a unit starts gathering the next one, in the order of the units.
+  /// Take rank 0's `seed` and `initial_values`, whatever other ranks give. Rank 0 is then asked for
+  /// every value, a few megabytes at a time.
+  bool sync_module_states = false;
+  /// float32, bfloat16 or float16.
+  DType buffer_dtype = DType::float32;
+  /// Whether acquiring a unit starts gathering the one that followed it in the first pass.
   bool forward_prefetch = true;
-  bool backward_prefetch = true;
+  BackwardPrefetch backward_prefetch = BackwardPrefetch::before;
   /// How many units can be live at once beside the root: the size of the pools of gather buffers
   /// and of gradient buffers. Unit i always uses buffer i mod this.
   int limit_all_gathers = 2;
@@ -72,6 +85,14 @@ struct ShardingOptions {
   /// The engine gives a micro-batch's gradients and loss as sums, not as means.
   bool sums = false;
 };
+
+/// A unit's number. The root is 0, and the others follow in the wrap policy's order.
+struct Unit {
+  std::size_t index = 0;
+  friend bool operator==(Unit, Unit) = default;
+};
+
+enum class Pass : std::uint8_t { forward, backward };
 
 /// One rank's micro-batch.
 struct MicroBatch {
@@ -85,14 +106,19 @@ struct MicroBatch {
 /// Bytes on one rank.
 struct MemoryUse {
   std::size_t masters = 0;
-  /// Zero where the engine computes with the masters.
+  /// Frozen tensors count here. Others do not where the engine computes with the masters.
   std::size_t compute_copies = 0;
   std::size_t gradients = 0;
   std::size_t gather_buffers = 0;
+  /// With the sums that `no_sync` keeps, once it has been used.
   std::size_t gradient_buffers = 0;
+  /// What `Model::add_buffer` declared.
+  std::size_t model_buffers = 0;
+  /// How much of the masters, copies and gradients is in pinned memory and not on the GPU.
+  std::size_t offloaded = 0;
 
   [[nodiscard]] std::size_t total() const {
-    return masters + compute_copies + gradients + gather_buffers + gradient_buffers;
+    return masters + compute_copies + gradients + gather_buffers + gradient_buffers + model_buffers;
   }
 };
 

@@ -1,64 +1,56 @@
 #pragma once
 
-#include <shardlib/comm/mesh.hpp>
-#include <shardlib/fsdp/buffer_pool.hpp>
-#include <shardlib/fsdp/flat_param_handle.hpp>
-#include <shardlib/fsdp/ledger.hpp>
+#include <shardlib/fsdp/gatherer.hpp>
+#include <shardlib/fsdp/gradient_path.hpp>
+#include <shardlib/fsdp/usage.hpp>
 
+#include <algorithm>
 #include <span>
-#include <type_traits>
 #include <vector>
 
 namespace shardlib::detail {
 
 /// Lends the engine whole-unit gradient buffers, and adds each to the gradient shards on the side
 /// stream. A round is one backward pass of every rank.
-template <class Precision, class Place>
+///
+/// A round that does not sync adds its gradients to whole fp32 sums instead. The next round that
+/// does adds its own, and reduces the sums.
+template <class Place>
 class Reducer {
  public:
-  using Handle = FlatParamHandle<Precision, Place>;
-  using Param = typename Precision::Param;
-
   /// Collective.
-  Reducer(Mesh<Place> const& mesh, ShardingPlan const& plan, std::span<Handle const> handles,
+  Reducer(Grid<Place> const& grid, Seating const& seating, ShardingPlan const& plan,
+          std::span<UnitHandles<Place> const> units, Policies<Place> const& policies,
           ShardingOptions const& options)
-      : mesh_{mesh},
-        side_{state_of(mesh.world).resources->side_stream()},
-        handles_{handles},
+      : reducing_{grid.reducing()},
+        side_{state_of(grid.world).resources->side_stream()},
+        dtype_{policies.param},
         zeroes_buffers_{!options.overwrites_gradients},
-        pool_{mesh.world, plan, plan.gradients, "gradient", true},
-        ledger_{mesh.world, options.sums},
-        last_round_of_(handles.size(), no_round) {
-    Group<Place> const& reducing = mesh.replicate.size() == 1 ? mesh.shard : mesh.replicate;
-    state_of(reducing).borrow_scratch(scratch_bytes(mesh.world, plan), side_);
+        pool_{reducing_, plan, plan.gradients, dtype_, "gradient", true},
+        ledger_{grid.world, seating, options.sums},
+        usage_{grid.world, plan},
+        path_{grid, plan, policies} {
+    for (UnitHandles<Place> const& unit : units) units_.push_back({&unit.trained});
   }
 
-  /// What the largest unit's reduction takes beside its buffer, if that grows with the unit.
-  static std::size_t scratch_bytes(Group<Place> const& world, ShardingPlan const& plan) {
-    if (!std::is_same_v<Algorithm, Native> ||
-        state_of(world).transport->native_reductions() == nullptr)
-      return 0;
-    return native_scratch_bytes(std::ranges::max(plan.gradients.sizes), dtype_of<Reduce>);
-  }
+  /// For the rounds that begin from now on. Returns what it was.
+  bool set_syncs(bool syncs) { return std::exchange(syncs_, syncs); }
 
   /// Collective.
   void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
-    pool_.require_none_held("a new backward pass cannot begin");
-    ledger_.add_round(batch, stream, side_);
-    ++round_;
+    open_round(batch, syncs_, stream);
     was_announced_ = true;
-    is_idle_ = batch.weight == 0;
   }
 
   /// Collective if it has to begin a round, of weight 1.
-  Param* acquire(std::size_t unit, StreamRef<Place> stream) {
+  void* acquire(std::size_t unit, StreamRef<Place> stream) {
     auto& slot = pool_.slot(unit);
     if (!pool_.is_held(unit)) {
       pool_.require_unblocked(unit);
-      if (last_round_of_[unit] == round_) begin_unannounced_round(unit, stream);
+      if (units_[unit].last_round == round_ || is_closed_) begin_unannounced_round(unit, stream);
       stream.wait(slot.communicated);  // the buffer's last reduction reads what this overwrites
-      if (zeroes_buffers_ && !is_idle_) {
-        Place::zero(slot.memory.data(), pool_.memory(unit).size_bytes(), stream);
+      if (zeroes_buffers_ && factor_ != 0) {
+        Place::zero(slot.memory.data(), bytes_of(layout(unit).size(), dtype_), stream);
       }
       slot.unit = unit;
     }
@@ -66,91 +58,185 @@ class Reducer {
     return slot.memory.data();
   }
 
+  void mark_unused(std::size_t unit, TensorId tensor, StreamRef<Place> stream) {
+    pool_.require_held(unit, "mark_unused");
+    FlatLayout::Entry const& entry = layout(unit)[tensor];
+    usage_.pass_over(unit, static_cast<std::size_t>(&entry - layout(unit).entries().data()));
+    if (zeroes_buffers_) return;
+    Place::zero(advance(pool_.slot(unit).memory.data(), entry.range.begin, dtype_),
+                bytes_of(entry.range.size(), dtype_), stream);
+  }
+
   /// Collective when it ends the last hold.
   void finish(std::size_t unit, StreamRef<Place> stream) {
-    abandon(unit, stream);
+    end_hold(unit, stream);
     if (pool_.is_held(unit)) return;
-    if (handles_[unit].layout().size() > 0) reduce(unit);
+    FloatArray const gradient{pool_.slot(unit).memory.data(), dtype_};
+    uses_sums_ ? add_to_sum(units_[unit], gradient, factor_) : reduce(units_[unit], gradient);
     pool_.slot(unit).communicated.record(side_);
-    last_round_of_[unit] = round_;
-    ++reductions_;
+    usage_.end_backward(unit, factor_ != 0);
+    units_[unit].last_round = round_;
+    ++version_;
   }
 
   /// Ends a hold without reducing.
   void abandon(std::size_t unit, StreamRef<Place> stream) {
+    end_hold(unit, stream);
+    if (!pool_.is_held(unit)) usage_.end_backward(unit, false);
+  }
+
+  /// Collective. Queues all that the gradient shards still lack on the side stream, and returns
+  /// whether anything has happened since it last did.
+  bool complete(StreamRef<Place> stream) {
+    pool_.require_none_held("the shards cannot be accessed yet");
+    if (!has_begun() || completed_version_ == version_) return false;
+    if (ledger_.holds_back()) open_round({.weight = 0}, true, stream);
+    is_closed_ = uses_sums_;
+    reduce_sums_left();
+    for (UnitState& unit : units_) {
+      if (unit.has_gradient) continue;
+      std::span const stale = unit.handle->gradient_slice();  // perhaps pinned, so by a kernel
+      Loops<Place>::for_each_pack(side_, std::ssize(stale),
+                                  AddWeighted{stale.data(), false, {}, 0, 1});
+    }
+    usage_.publish(side_);
+    completed_version_ = version_;
+    return true;
+  }
+
+  /// Makes the totals final for `stream`, which has waited for the side stream.
+  void settle(StreamRef<Place> stream) { ledger_.settle(stream); }
+
+  /// Touches no memory: a unit's next reduction overwrites its shard.
+  void clear(StreamRef<Place> stream) {
+    pool_.require_none_held("the gradients cannot be cleared yet");
+    order_after(side_, stream, handed_over_);  // `stream` may still be reading the old ones
+    ledger_.clear();
+    usage_.clear();
+    round_ = no_round;
+    was_announced_ = uses_sums_ = is_closed_ = false;
+    for (UnitState& unit : units_) {
+      unit.last_round = no_round;
+      unit.has_gradient = unit.has_sum = false;
+    }
+  }
+
+  void set_frozen(std::size_t tensor, bool is_frozen) {
+    usage_.set_frozen(tensor, is_frozen);
+    ++version_;
+  }
+
+  [[nodiscard]] bool is_lending() const { return pool_.is_any_held(); }
+  /// In this round.
+  [[nodiscard]] bool has_lent(std::size_t unit) {
+    return pool_.is_held(unit) || (has_begun() && units_[unit].last_round == round_);
+  }
+  [[nodiscard]] Index version() const { return version_; }
+  [[nodiscard]] bool has_begun() const { return round_ != no_round; }
+  [[nodiscard]] Ledger<Place> const& ledger() const { return ledger_; }
+  [[nodiscard]] Usage<Place> const& usage() const { return usage_; }
+  [[nodiscard]] std::size_t sum_bytes() const { return sums_.bytes(); }
+
+ private:
+  static constexpr Index no_round = 0;
+
+  struct UnitState {
+    FlatParamHandle<Place> const* handle;
+    Index last_round = no_round;
+    /// Whether its shard, and its whole sum, hold anything of this step.
+    bool has_gradient = false;
+    bool has_sum = false;
+    float* sum = nullptr;
+  };
+
+  [[nodiscard]] FlatLayout const& layout(std::size_t unit) const {
+    return units_[unit].handle->layout();
+  }
+
+  void open_round(MicroBatch const& batch, bool syncs, StreamRef<Place> stream) {
+    pool_.require_none_held("a new backward pass cannot begin");
+    if (!syncs && sums_.size() == 0) allocate_sums();
+    if (!ledger_.holds_back()) reduce_sums_left();
+    bool const uses_sums = !syncs || ledger_.holds_back();
+    ledger_.add(batch, syncs, stream, side_);
+    uses_sums_ = uses_sums;
+    factor_ = ledger_.factor_of(batch);
+    is_closed_ = false;
+    ++round_;
+    ++version_;
+  }
+
+  void begin_unannounced_round(std::size_t unit, StreamRef<Place> stream) {
+    if (was_announced_ && factor_ != 0) {
+      throw UsageError("unit ", quote(layout(unit).name()),
+                       " has already been reduced in this backward pass. Call begin_backward_pass "
+                       "for each micro-batch, and sum all uses of a unit under one acquire.");
+    }
+    open_round({}, syncs_, stream);
+    was_announced_ = false;
+  }
+
+  void end_hold(std::size_t unit, StreamRef<Place> stream) {
     pool_.require_held(unit, "finish_backward");
     --pool_.slot(unit).holds;
     order_after(side_, stream, handed_over_);  // the reduction reads what the engine wrote
   }
 
-  /// Makes the gradient shards and totals final for `stream`, which has waited for the side stream.
-  void settle(StreamRef<Place> stream) {
-    ledger_.settle(stream);
-    for (std::size_t unit = 0; unit < handles_.size(); ++unit) {
-      if (last_round_of_[unit] != no_round) continue;
-      std::span<float> const stale = handles_[unit].gradient_slice();
-      Place::zero(stale.data(), stale.size_bytes(), stream);
+  void allocate_sums() {
+    Index count = 0;
+    for (UnitState const& unit : units_) count += unit.handle->layout().size();
+    state_of(reducing_).transport->require_memory("no_sync", bytes_of(count, DType::float32));
+    sums_ = reducing_.template allocate<float>(count);
+    float* next = sums_.data();
+    for (UnitState& unit : units_)
+      unit.sum = std::exchange(next, next + unit.handle->layout().size());
+  }
+
+  /// In a round that syncs, the sum becomes this rank's mean, and travels as any gradient does.
+  void add_to_sum(UnitState& unit, FloatArray gradient, float factor) {
+    bool const syncs = !ledger_.holds_back();
+    float const divisor = syncs && ledger_.own_factor() != 0 ? ledger_.own_factor() : 1;
+    Loops<Place>::for_each_pack(side_, unit.handle->layout().size(),
+                                AddWeighted{unit.sum, unit.has_sum, gradient, factor, divisor});
+    unit.has_sum = !syncs;
+    if (syncs) reduce(unit, {unit.sum});
+  }
+
+  /// Those of the units that the round which synced did not visit.
+  void reduce_sums_left() {
+    for (UnitState& unit : units_) {
+      if (unit.has_sum) add_to_sum(unit, {}, 0);
     }
   }
 
-  /// Touches no memory: a unit's next reduction overwrites its shard.
-  void clear(StreamRef<Place> stream) {
-    require_none_held("the gradients cannot be cleared yet");
-    order_after(side_, stream, handed_over_);  // `stream` may still be reading the old ones
-    ledger_.clear();
-    round_ = no_round;
-    was_announced_ = false;
-    std::ranges::fill(last_round_of_, no_round);
+  void reduce(UnitState& unit, FloatArray whole) {
+    if (unit.handle->layout().size() > 0)
+      path_.reduce(whole, *unit.handle, ledger_, unit.has_gradient);
+    unit.has_gradient = true;
   }
 
-  void require_none_held(std::string_view call) const { pool_.require_none_held(call); }
-  [[nodiscard]] Index reductions() const { return reductions_; }
-  [[nodiscard]] bool has_begun() const { return round_ != no_round; }
-  [[nodiscard]] Totals const* totals() const { return ledger_.totals(); }
-
- private:
-  using Algorithm = std::conditional_t<std::is_void_v<typename Precision::Algorithm>,
-                                       DefaultAlgorithm<Place>, typename Precision::Algorithm>;
-  using Reduce = typename Precision::Reduce;
-
-  static constexpr Index no_round = 0;
-
-  void begin_unannounced_round(std::size_t unit, StreamRef<Place> stream) {
-    if (was_announced_ && !is_idle_) {
-      throw UsageError("unit ", quote(handles_[unit].layout().name()),
-                       " has already been reduced in this backward pass. Call begin_backward_pass "
-                       "for each micro-batch, and sum all uses of a unit under one acquire.");
-    }
-    begin_round({}, stream);
-    was_announced_ = false;
-  }
-
-  void reduce(std::size_t unit) {
-    Handle const& handle = handles_[unit];
-    ReduceOptions const options{.accumulate = last_round_of_[unit] != no_round,
-                                .weights = ledger_.factors(),
-                                .label = handle.layout().name()};
-    if (mesh_.replicate.size() == 1) {
-      mesh_.shard.template reduce_scatter<Algorithm, Reduce>(
-          pool_.memory(unit), handle.gradient_slice(), options, side_);
-    } else {
-      mesh_.replicate.template all_reduce<Algorithm, Reduce>(
-          pool_.memory(unit), handle.gradient_slice(), options, side_);
-    }
-  }
-
-  Mesh<Place> mesh_;
+  Group<Place> reducing_;
   StreamRef<Place> side_;
-  std::span<Handle const> handles_;
+  DType dtype_;
   bool zeroes_buffers_;
-  BufferPool<Param, Place> pool_;
+  BufferPool<Place> pool_;
   Ledger<Place> ledger_;
-  /// Rounds are numbered from 1 each time the gradients are cleared.
+  Usage<Place> usage_;
+  GradientPath<Place> path_;
+  std::vector<UnitState> units_;
+  Buffer<float, Place> sums_;
+  bool syncs_ = true;
+  Index version_ = 0;
+  Index completed_version_ = 0;
+
+  // Of the current round. Rounds are numbered from 1 each time the gradients are cleared.
   Index round_ = no_round;
-  std::vector<Index> last_round_of_;
-  Index reductions_ = 0;
+  float factor_ = 1;
   bool was_announced_ = false;
-  bool is_idle_ = false;
+  bool uses_sums_ = false;
+  /// Its sums have been reduced, so it can take no more units.
+  bool is_closed_ = false;
+
   typename Place::Event handed_over_;
 };
 

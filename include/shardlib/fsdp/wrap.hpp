@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/tensor/model.hpp>
+#include <shardlib/fsdp/module_tree.hpp>
 
 #include <algorithm>
 #include <concepts>
@@ -101,6 +101,53 @@ class ByKind {
 
  private:
   std::vector<std::string> kinds_;
+};
+
+/// PyTorch's size policy. Every start of a name, up to a dot, is a module. From the inside out, one
+/// becomes a unit if it has `min_elements` or more that no unit inside it has taken.
+struct BySize {
+  Index min_elements = 100'000'000;
+  /// Kinds that are never a unit, though their children may be. An unmarked module whose children
+  /// are all numbers is such a list too.
+  std::vector<std::string> containers{"ModuleList", "ModuleDict"};
+  /// Kinds that stay whole, in the unit around them.
+  std::vector<std::string> leaves{"MultiheadAttention"};
+  /// If there are any, only modules of these kinds can be units.
+  std::vector<std::string> only{};
+
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
+    if (min_elements < 1) throw UsageError("min_elements is ", min_elements, ". Use 1 or more.");
+    detail::ModuleTree const tree{model};
+    std::vector<std::string_view> prefixes;
+    for (std::size_t const child : tree.root().children) choose(tree, child, prefixes);
+    return detail::units_of_modules(model, prefixes);
+  }
+
+ private:
+  /// Lists the units in a module, outer ones first, and returns the elements that they leave.
+
+  Index choose(detail::ModuleTree const& tree, std::size_t index,
+               std::vector<std::string_view>& prefixes) const {
+    detail::ModuleTree::Module const& module = tree[index];
+    if (module.is_any_of(leaves) || module.elements < min_elements) return module.elements;
+    auto const place = std::ssize(prefixes);
+    Index left = module.own_elements;
+    for (std::size_t const child : module.children) left += choose(tree, child, prefixes);
+    bool const may_wrap = only.empty() ? !module.is_any_of(containers) && !tree.is_list(module)
+                                       : module.is_any_of(only);
+    if (!may_wrap || left < min_elements) return left;
+    prefixes.insert(prefixes.begin() + place, module.prefix);
+    return 0;
+  }
+};
+
+/// A unit for each of these modules, given in the order in which their forward passes start.
+struct ByName {
+  std::vector<std::string> prefixes;
+
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
+    return detail::units_of_modules(model, {prefixes.begin(), prefixes.end()});
+  }
 };
 
 /// The units as given.

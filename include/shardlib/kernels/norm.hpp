@@ -2,32 +2,81 @@
 
 #include <shardlib/core/pack.hpp>
 
-namespace shardlib::detail {
+#include <cstdint>
 
-/// The terms of a squared L2 norm.
+namespace shardlib {
+
+/// PyTorch's `norm_type` of 1, 2 and infinity.
+enum class Norm : std::uint8_t { l1, l2, max };
+
+constexpr char const* to_string(Norm norm) {
+  return norm == Norm::l1 ? "l1" : norm == Norm::l2 ? "l2" : "max";
+}
+
+namespace detail {
+
 struct Squares {
   FloatArray values;
-
-  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(values.data); }
 
   template <class Pack>
   [[nodiscard]] SHARDLIB_INLINE Pack term(Index i) const {
     Pack const value = Pack::load(values, i);
     return value * value;
   }
+};
 
-  /// Branches on the dtype once, so that a block's loads can all be in flight together.
+struct Magnitudes {
+  FloatArray values;
+
   template <class Pack>
-  [[nodiscard]] SHARDLIB_INLINE float block_sum(Index first) const {
-    switch (values.dtype) {
-      case DType::float32:
-        return sum_block<Pack>(Squares{{values.data, DType::float32}}, first);
-      case DType::bfloat16:
-        return sum_block<Pack>(Squares{{values.data, DType::bfloat16}}, first);
-      default:
-        return sum_block<Pack>(Squares{{values.data, DType::float16}}, first);
-    }
+  [[nodiscard]] SHARDLIB_INLINE Pack term(Index i) const {
+    return Pack::load(values, i).larger_magnitude(0);
   }
 };
 
-}  // namespace shardlib::detail
+/// What each block of an array gives to a norm: a sum of terms, or for `max` the largest.
+struct NormBlocks {
+  FloatArray values;
+  Norm norm = Norm::l2;
+  /// If set and zero, the values are not read.
+  std::uint8_t const* is_used = nullptr;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(values.data); }
+
+  template <class Pack>
+  [[nodiscard]] SHARDLIB_INLINE float block(Index first) const {
+    if (is_used != nullptr && *is_used == 0) return 0;
+    if (norm == Norm::max) return largest<Pack>(first, block_size);
+    if (norm == Norm::l1) return sum_block<Pack>(Magnitudes{values}, first);
+    // With a constant dtype, the usual block's loads can all be in flight together.
+    if (values.dtype == DType::float32) return sum_block<Pack>(Squares{{values.data}}, first);
+    return sum_block<Pack>(Squares{values}, first);
+  }
+
+  /// The same for up to a block, of any alignment.
+  [[nodiscard]] SHARDLIB_HOST_DEVICE float short_block(Index first, Index count) const {
+    if (is_used != nullptr && *is_used == 0) return 0;
+    if (norm == Norm::max)
+      return largest<ScalarPack>(first, count < block_size ? count : block_size);
+    return norm == Norm::l1 ? sum_short_block(Magnitudes{values}, first, count)
+                            : sum_short_block(Squares{values}, first, count);
+  }
+
+ private:
+  template <class Pack>
+  [[nodiscard]] SHARDLIB_INLINE float largest(Index first, Index count) const {
+    Pack peak{0};
+    SHARDLIB_NO_UNROLL
+    for (Index i = 0; i < count; i += Pack::width) {
+      peak = peak.larger_magnitude(Pack::load(values, first + i));
+    }
+    alignas(access_bytes) float lanes[Pack::width];
+    peak.store(lanes, 0);
+    ScalarPack result{0};
+    for (float const lane : lanes) result = result.larger_magnitude(lane);
+    return result.sum();
+  }
+};
+
+}  // namespace detail
+}  // namespace shardlib

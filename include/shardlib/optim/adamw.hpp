@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/optim/optimizer.hpp>
+#include <shardlib/optim/dense_optimizer.hpp>
 #include <shardlib/optim/step.hpp>
 
 #include <array>
@@ -26,6 +26,7 @@ namespace detail {
 struct AdamWRule {
   using Formula = AdamWFormula;
   static constexpr char const* name = "adamw";
+  static constexpr bool uses_counts = true;
   static constexpr std::array state_names{"exp_avg", "exp_avg_sq"};
 
   double beta1;
@@ -61,12 +62,18 @@ struct AdamWRule {
 }  // namespace detail
 
 /// `torch.optim.AdamW`, with its moments sharded like the source's masters. See `step`.
-template <class Source, class Schedule = ConstantRate>
-class AdamW : public detail::Optimizer<detail::AdamWRule, Source, Schedule> {
+template <class Place = Cpu, class Schedule = ConstantRate>
+class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place, Schedule> {
  public:
   /// Collective. The source must outlive the optimizer.
-  explicit AdamW(Source& source, AdamWOptions const& options = {}, Schedule const& schedule = {})
-      : AdamW::Optimizer{source, options, {options.beta1, options.beta2, options.eps}, schedule} {}
+  explicit AdamW(detail::ParameterRef<Place> const& source, AdamWOptions const& options = {},
+                 Schedule const& schedule = {})
+      : AdamW::DenseOptimizer{
+            source, options, {options.beta1, options.beta2, options.eps}, schedule} {}
 };
+
+template <ParameterSource Source, class Schedule = ConstantRate>
+AdamW(Source&, AdamWOptions const& = {}, Schedule const& = {})
+    -> AdamW<typename Source::Place, Schedule>;
 
 }  // namespace shardlib

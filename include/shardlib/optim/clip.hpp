@@ -1,105 +1,92 @@
 #pragma once
 
-#include <shardlib/kernels/convert.hpp>
-#include <shardlib/optim/gradient_meter.hpp>
+#include <shardlib/kernels/scale.hpp>
+#include <shardlib/optim/clip_policy.hpp>
+#include <shardlib/optim/judge.hpp>
 
-#include <type_traits>
+#include <memory>
+#include <set>
+#include <tuple>
+#include <vector>
 
 namespace shardlib {
 
-/// The Euclidean norm over all parameters.
-struct L2 {};
-
-/// Multiplies every gradient by min(1, max_norm / (norm + 1e-6)), as PyTorch does.
-template <class Norm = L2>
-struct Clip {
-  static_assert(std::is_same_v<Norm, L2>, "shardlib: the norm of a Clip must be L2");
-  double max_norm;
-};
-
-/// Measures the norm, and leaves the gradients as they are.
-struct NoClip {};
-
-namespace detail {
-
-/// A `Clip` or a `NoClip`, checked.
-class ClipRule {
+/// Clips gradients in place, for an engine that has its own optimizer. With one of shardlib's, give
+/// the clip to `step` instead, which spares this pass over memory.
+///
+/// It leaves the gradients multiplied by the report's `total_weight` and `loss_scale`, as it found
+/// them. See `use` for a loss scaler or a pipeline.
+template <class Place, class Policy>
+class Clipper : public detail::Judge<Place> {
  public:
-  ClipRule(NoClip /*none*/) {}
-  template <class Norm>
-  ClipRule(Clip<Norm> clip) : max_norm_{clip.max_norm} {
-    if (is_finite(clip.max_norm) && clip.max_norm > 0) return;
-    throw UsageError("max_norm is ", clip.max_norm, ". Use a finite number above 0, or NoClip.");
-  }
-
-  /// Records the factor for a report whose norm has been measured.
-  SHARDLIB_HOST_DEVICE void decide(StepReport& report) const {
-    double const allowed = max_norm_ / (report.grad_norm + 1e-6);
-    report.clip_factor = max_norm_ > 0 && !report.skipped && allowed < 1 ? allowed : 1;
-  }
-
-  /// Text that differs between clips, made without allocating.
-  [[nodiscard]] Call::Label label() const {
-    Call::Label text{};
-    std::snprintf(text.data(), text.size(), max_norm_ > 0 ? "a clip to %.17g" : "no clip",
-                  max_norm_);
-    return text;
-  }
-
- private:
-  double max_norm_ = 0;
-};
-
-struct DecideClip {
-  ClipRule rule;
-  StepReport* report;
-  float* factor;
-
-  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    rule.decide(*report);
-    *factor = static_cast<float>(report->clip_factor);
-  }
-};
-
-}  // namespace detail
-
-/// Clips a source's gradients in place, for an engine that has its own optimizer. With one of
-/// shardlib's, give the `Clip` to `step` instead, which spares this pass over memory.
-template <class Source>
-class Clipper {
- public:
-  using Place = typename Source::Place;
-
   /// The source must outlive the clipper.
-  Clipper(Source& source, detail::ClipRule clip)
-      : rule_{clip},
-        meter_{source, source.parameters()},
-        factor_{detail::local_buffer<float>(source.group(), 1)},
-        last_use_{source.group().stream()} {
-    for (Parameter const& parameter : source.parameters()) {
-      detail::FloatArray const gradient{parameter.gradient, parameter.gradient_dtype};
-      tasks_.add({gradient, gradient, factor_.data()}, parameter.master.part.size());
-    }
-    tasks_.upload(source.group().stream(), source.group().allocator());
-    source.group().synchronize(source.group().stream());
-  }
+  Clipper(detail::ParameterRef<Place> const& source, Policy const& clip)
+      : Clipper{Parts{source}, clip} {}
 
-  /// Collective. If the norm is not finite, the gradients keep their values and the report says
-  /// `skipped`.
+  /// Several parts under one norm: `std::tie(first, second)`. A gradient that they share counts
+  /// once.
+  template <class... Sources>
+  Clipper(std::tuple<Sources&...> const& parts, Policy const& clip)
+      : Clipper{std::apply([](auto&... each) { return Parts{each...}; }, parts), clip} {}
+
+  /// Collective. The report has the norm before clipping. If that is not finite, the gradients keep
+  /// their values and the report says `skipped`.
   PendingReport<Place> operator()(StreamRef<Place> stream = {}) {
-    shardlib::for_each(stream, 1, detail::Conclude<1>{{meter_.measure(stream)}});
-    shardlib::for_each(stream, 1, detail::DecideClip{rule_, meter_.report(), factor_.data()});
-    detail::Loops<Place>::for_each_pack(stream, tasks_.list());
-    last_use_.record(stream);
-    return meter_.pending(stream);
+    this->begin_access(stream);
+    Totals const* totals = nullptr;
+    for (detail::GradientMeter<Place>& meter : work_.meters) {
+      auto const reading = meter.measure(clip_.norm(), detail::label_of(clip_).data(), stream);
+      this->add(reading, clip_.norm(), totals == nullptr, stream);
+      if (totals == nullptr) totals = reading.totals;
+    }
+    this->hear_other_stages(clip_.norm(), stream);
+    this->conclude(clip_.norm(), totals, this->report(), stream);
+    shardlib::for_each(stream, 1, detail::DecideClip<Policy>{clip_, this->report(), factor_});
+    detail::Loops<Place>::for_each_pack(stream, work_.tasks.list());
+    this->close(stream);
+    this->end_write(stream);
+    return detail::checked_for(clip_, this->pending(stream));
   }
 
  private:
-  detail::ClipRule rule_;
-  detail::GradientMeter<Source> meter_;
-  Buffer<float, Place> factor_;
-  detail::TaskTable<detail::Convert, Place> tasks_;
-  detail::LastUse<Place> last_use_;
+  using Parts = std::vector<detail::ParameterRef<Place>>;
+
+  struct Work {
+    std::vector<detail::GradientMeter<Place>> meters;
+    detail::TaskTable<detail::Scale, Place> tasks;
+  };
+
+  Clipper(Parts const& parts, Policy const& clip)
+      : detail::Judge<Place>{parts.front().group},
+        clip_{clip},
+        work_{this->keep_object(std::make_shared<Work>())},
+        factor_{this->keep(detail::local_buffer<float>(this->group(), 1))} {
+    detail::validate_clip(clip);
+    std::set<void const*> seen;
+    for (detail::ParameterRef<Place> const& part : parts) {
+      std::vector<Parameter> own;
+      for (Parameter const& parameter : part.parameters) {
+        if (parameter.master.part.empty() || !seen.insert(parameter.gradient).second) continue;
+        own.push_back(parameter);
+        work_.tasks.add({{parameter.gradient, parameter.gradient_dtype}, factor_},
+                        parameter.master.part.size());
+      }
+      work_.meters.emplace_back(part, std::move(own));
+      part.group.synchronize(part.group.stream());
+    }
+    work_.tasks.upload(this->group().stream(), this->group().allocator());
+    this->group().synchronize(this->group().stream());
+  }
+
+  Policy clip_;
+  Work& work_;
+  float* factor_;
 };
+
+template <ParameterSource Source, class Policy>
+Clipper(Source&, Policy) -> Clipper<typename Source::Place, Policy>;
+
+template <class First, class... Rest, class Policy>
+Clipper(std::tuple<First&, Rest&...>, Policy) -> Clipper<typename First::Place, Policy>;
 
 }  // namespace shardlib

@@ -2,94 +2,86 @@
 
 #include <shardlib/device/task_table.hpp>
 #include <shardlib/kernels/norm.hpp>
-#include <shardlib/optim/report.hpp>
-#include <shardlib/tensor/shard.hpp>
+#include <shardlib/tensor/source_ref.hpp>
 
-#include <cmath>
 #include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 namespace shardlib::detail {
 
 /// One meter's figures, in the placement's memory.
 struct Reading {
-  ExactSum const* squares;
+  /// Over all ranks. For the max norm only its largest term counts.
+  ExactSum const* blocks;
   Totals const* totals;
-  StepReport* report;
 };
 
-/// Combines meters into one norm and one decision, and writes them to each meter's report.
-template <std::size_t Count>
-struct Conclude {
-  Reading readings[Count];
+/// Collective. Turns this rank's sum into that of all ranks.
+template <class Place>
+void share_blocks(Group<Place> const& group, ExactSum* blocks, Norm norm, std::string_view label,
+                  StreamRef<Place> stream) {
+  bool const is_max = norm == Norm::max;
+  std::span<std::int64_t> const words{is_max ? &blocks->largest : blocks->bins,
+                                      is_max ? 1 : std::size_t{ExactSum::bin_count}};
+  group.all_reduce(words, words, {.op = is_max ? ReduceOp::max : ReduceOp::sum, .label = label},
+                   stream);
+}
 
-  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    double squares = 0;
-    bool lacks_data = false;
-    for (Reading const& reading : readings) {
-      double const weight = reading.totals->weight;
-      lacks_data |= weight == 0;
-      if (weight != 0) squares += reading.squares->value() / (weight * weight);
-    }
-    for (Reading const& reading : readings) {
-      StepReport& report = *reading.report;
-      report.total_weight = reading.totals->weight;
-      report.loss = report.total_weight == 0 ? 0 : reading.totals->loss / report.total_weight;
-      report.grad_norm = is_finite(squares) ? ::sqrt(squares) : squares;
-      report.clip_factor = 1;
-      report.skipped = lacks_data || !is_finite(squares);
-    }
-  }
-};
-
-/// Measures the L2 norm of some of a source's gradients in one read-only pass. The sum is exact
-/// across 64-element blocks, so it does not depend on which rank holds which.
-template <class Source>
+/// Measures some of a source's gradients in one read-only pass. The sum is exact across 64-element
+/// blocks, so it does not depend on which rank holds which.
+template <class Place>
 class GradientMeter {
-  static_assert(ParameterSource<Source>,
-                "shardlib: this needs a ParameterSource, such as FullySharded or ParameterList");
-
  public:
-  using Place = typename Source::Place;
-
   /// The memory is ready once the group's stream has been waited for.
-  GradientMeter(Source& source, std::span<Parameter const> parameters)
-      : source_{&source},
-        squares_{local_buffer<ExactSum>(source.group(), 1)},
-        report_{local_buffer<StepReport>(source.group(), 1)} {
-    Group<Place> const& group = source.group();
-    for (Parameter const& parameter : parameters) {
+  GradientMeter(ParameterRef<Place> source, std::vector<Parameter> parameters)
+      : source_{std::move(source)},
+        parameters_{std::move(parameters)},
+        blocks_{local_buffer<ExactSum>(source_.group, 1)} {
+    list_tasks(Norm::l2);
+  }
+
+  /// Collective. Ranks compare the `label`, wherever they compare calls. The host waits only when
+  /// the kind of norm changes.
+  Reading measure(Norm norm, std::string_view label, StreamRef<Place> stream) {
+    Group<Place> const& group = source_.group;
+    source_.begin_access(stream);
+    if (norm != norm_) {
+      group.synchronize(stream);
+      list_tasks(norm);
+      group.synchronize(group.stream());
+    }
+    Loops<Place>::sum_blocks(stream, tasks_.list(), blocks_.data(),
+                             std::span{scratch_.data(), scratch_.bytes()});
+    share_blocks(group, blocks_.data(), norm, label, stream);
+    return {blocks_.data(), source_.totals()};
+  }
+
+  [[nodiscard]] ParameterRef<Place> const& source() const { return source_; }
+  [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+
+ private:
+  void list_tasks(Norm norm) {
+    Group<Place> const& group = source_.group;
+    norm_ = norm;
+    tasks_ = {};
+    for (Parameter const& parameter : parameters_) {
       if (!parameter.master.primary) continue;
-      tasks_.add({{parameter.gradient, parameter.gradient_dtype}}, parameter.master.part.size());
+      tasks_.add({{parameter.gradient, parameter.gradient_dtype}, norm, parameter.is_used},
+                 parameter.master.part.size());
     }
     tasks_.upload(group.stream(), group.allocator());
     scratch_ = local_buffer<std::byte>(
         group, static_cast<Index>(Loops<Place>::sum_scratch_bytes(tasks_.list())));
-    Place::zero(report_.data(), sizeof(StepReport), group.stream());
   }
 
-  /// Collective. Ranks compare the `label`, wherever they compare calls.
-  Reading measure(StreamRef<Place> stream, std::string_view label = "the gradient norm") {
-    source_->begin_access(stream);
-    Loops<Place>::sum_blocks(stream, tasks_.list(), squares_.data(),
-                             std::span{scratch_.data(), scratch_.bytes()});
-    std::span<std::int64_t> const bins{reinterpret_cast<std::int64_t*>(squares_.data()),
-                                       ExactSum::bin_count};
-    source_->group().all_reduce(bins, bins, {.label = label}, stream);
-    return {squares_.data(), source_->totals(), report_.data()};
-  }
-
-  [[nodiscard]] Source& source() const { return *source_; }
-  [[nodiscard]] StepReport* report() const { return report_.data(); }
-  [[nodiscard]] PendingReport<Place> pending(StreamRef<Place> stream) const {
-    return {source_->group(), report_.data(), stream};
-  }
-
- private:
-  Source* source_;
-  TaskTable<Squares, Place> tasks_;
+  ParameterRef<Place> source_;
+  std::vector<Parameter> parameters_;
+  Norm norm_ = Norm::l2;
+  TaskTable<NormBlocks, Place> tasks_;
   Buffer<std::byte, Place> scratch_;
-  Buffer<ExactSum, Place> squares_;
-  Buffer<StepReport, Place> report_;
+  Buffer<ExactSum, Place> blocks_;
 };
 
 }  // namespace shardlib::detail

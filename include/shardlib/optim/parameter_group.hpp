@@ -10,9 +10,6 @@
 
 namespace shardlib {
 
-/// Picks tensors. It sees their original shapes, however they are sharded.
-using Selector = std::function<bool(TensorInfo const&)>;
-
 /// Tensors that an optimizer treats apart. A tensor is in the first group that selects it, and what
 /// a group leaves unset is the optimizer's.
 struct ParameterGroup {

@@ -13,10 +13,14 @@ struct StepReport {
   /// The weighted mean of the micro-batches' losses, where they were given.
   double loss;
   double total_weight;
-  /// Of the mean gradient, before clipping.
+  /// What the engine multiplied this step's gradients by. It is 1 without a `LossScaler`.
+  double loss_scale;
+  /// Of the mean gradient, unscaled and before clipping.
   double grad_norm;
   /// What clipping multiplied the gradient by.
   double clip_factor;
+  /// Steps in a row, this one included, whose norm was not finite.
+  Index overflows_in_a_row;
   /// Nothing was updated: the norm was not finite, no rank had data, or the caller discarded.
   bool skipped;
 };
@@ -25,20 +29,31 @@ struct StepReport {
 template <class Place>
 class PendingReport {
  public:
-  PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream)
-      : group_{&group}, report_{report}, stream_{stream} {}
+  PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream,
+                Index max_overflows)
+      : group_{&group}, report_{report}, stream_{stream}, max_overflows_{max_overflows} {}
+
+  /// For kernels that are queued on `stream()`.
+  [[nodiscard]] StepReport const* data() const { return report_; }
+  [[nodiscard]] StreamRef<Place> stream() const { return stream_; }
 
   /// Waits for the stream, within the group's deadline. It is not collective.
+  /// @throws NumericError once the run of overflows has reached the optimizer's limit.
   [[nodiscard]] StepReport read() const {
     StepReport report{};
     detail::read_back(*group_, &report, report_, sizeof(report), stream_);
-    return report;
+    if (max_overflows_ == 0 || report.overflows_in_a_row < max_overflows_) return report;
+    throw NumericError(
+        "the gradient was not finite in ", report.overflows_in_a_row,
+        " steps in a row, so nothing has been updated since update ", report.updates,
+        ". Lower the learning rate, use bfloat16 or float32, or go back to a checkpoint.");
   }
 
  private:
   Group<Place> const* group_;
   StepReport const* report_;
   StreamRef<Place> stream_;
+  Index max_overflows_;
 };
 
 }  // namespace shardlib

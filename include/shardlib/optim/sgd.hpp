@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/optim/optimizer.hpp>
+#include <shardlib/optim/dense_optimizer.hpp>
 #include <shardlib/optim/step.hpp>
 
 #include <array>
@@ -25,6 +25,7 @@ namespace detail {
 struct SgdRule {
   using Formula = SgdFormula;
   static constexpr char const* name = "sgd";
+  static constexpr bool uses_counts = false;
   static constexpr std::array state_names{"momentum_buffer"};
 
   double momentum;
@@ -49,12 +50,16 @@ struct SgdRule {
 }  // namespace detail
 
 /// `torch.optim.SGD`, with its momentum sharded like the source's masters. See `step`.
-template <class Source, class Schedule = ConstantRate>
-class Sgd : public detail::Optimizer<detail::SgdRule, Source, Schedule> {
+template <class Place = Cpu, class Schedule = ConstantRate>
+class Sgd : public detail::DenseOptimizer<detail::SgdRule, Place, Schedule> {
  public:
   /// Collective. The source must outlive the optimizer.
-  explicit Sgd(Source& source, SgdOptions const& options = {}, Schedule const& schedule = {})
-      : Sgd::Optimizer{source, options, {options.momentum, options.nesterov}, schedule} {}
+  explicit Sgd(detail::ParameterRef<Place> const& source, SgdOptions const& options = {},
+               Schedule const& schedule = {})
+      : Sgd::DenseOptimizer{source, options, {options.momentum, options.nesterov}, schedule} {}
 };
+
+template <ParameterSource Source, class Schedule = ConstantRate>
+Sgd(Source&, SgdOptions const& = {}, Schedule const& = {}) -> Sgd<typename Source::Place, Schedule>;
 
 }  // namespace shardlib

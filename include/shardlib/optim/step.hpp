@@ -1,37 +1,101 @@
 #pragma once
 
+#include <shardlib/optim/clip_policy.hpp>
 #include <shardlib/optim/optimizer.hpp>
 
+#include <algorithm>
+#include <array>
+#include <span>
 #include <tuple>
-#include <type_traits>
+#include <vector>
 
 // A step is `measure`, then `apply` or `discard`, on one stream. All are collective. Each takes one
-// optimizer, or `std::tie` of several, which then share one norm, one clip and one skip. Several
-// must not hold the same tensor. The report is the first one's.
+// optimizer, or several, which then share one norm, one clip and one skip: `std::tie` of them, or a
+// vector of pointers. Several must not hold the same tensor. The report is the first one's, and so
+// are the loss scaler and the pipeline.
 
 namespace shardlib {
 namespace detail {
 
-template <class T>
-auto as_tuple(T& optimizers) {
-  if constexpr (requires { std::get<0>(optimizers); }) {
-    return optimizers;
-  } else {
-    return std::tie(optimizers);
-  }
+template <class Place>
+std::array<Optimizer<Place>*, 1> pointers_to(Optimizer<Place>& one) {
+  return {&one};
+}
+
+template <class First, class... Rest>
+auto pointers_to(std::tuple<First&, Rest&...> const& several) {
+  using Pointers = std::array<Optimizer<typename First::Place>*, 1 + sizeof...(Rest)>;
+  return std::apply([](auto&... each) { return Pointers{&each...}; }, several);
+}
+
+template <class Place>
+std::span<Optimizer<Place>* const> pointers_to(std::vector<Optimizer<Place>*> const& several) {
+  if (several.empty()) throw UsageError("a step has no optimizer. Give it at least one.");
+  return several;
 }
 
 template <class Optimizers>
-using StreamOf = StreamRef<typename std::remove_reference_t<
-    std::tuple_element_t<0, decltype(as_tuple(std::declval<Optimizers&>()))>>::Place>;
+using PlaceOf = typename std::remove_pointer_t<typename decltype(pointers_to(
+    std::declval<Optimizers&>()))::value_type>::Place;
 
+template <class Place>
 struct Stepper {
-  /// Each list is sorted.
-  static void require_apart(std::span<std::vector<TensorInfo const*>* const> lists) {
-    for (; lists.size() > 1; lists = lists.subspan(1)) {
-      for (auto const* const other : lists.subspan(1)) {
-        for (TensorInfo const* const tensor : *lists.front()) {
-          if (!std::ranges::binary_search(*other, tensor)) continue;
+  using All = std::span<Optimizer<Place>* const>;
+  using Stream = StreamRef<Place>;
+
+  static PendingReport<Place> measure(All all, Norm norm, std::string_view label, Stream stream) {
+    require_apart(all);
+    Optimizer<Place>& first = *all.front();
+    for (Optimizer<Place>* const each : all) {
+      each->begin_access(stream);
+      first.add(each->measure(norm, label, stream), norm, each == &first, stream);
+    }
+    first.hear_other_stages(norm, stream);
+    for (Optimizer<Place>* const each : all) {
+      first.conclude(norm, each->source_.totals(), each->report(), stream);
+      each->measured_ = {each->source_.gradient_version(), norm};
+      each->end_write(stream);
+    }
+    return first.pending(stream);
+  }
+
+  template <class Policy>
+  static PendingReport<Place> apply(All all, Policy const& clip, Stream stream) {
+    for (Optimizer<Place> const* const each : all) require_measured(*each, clip.norm());
+    for (Optimizer<Place>* const each : all) {
+      shardlib::for_each(stream, 1, DecideClip<Policy>{clip, each->report(), nullptr});
+      each->advance_(stream);
+      each->update(stream);
+    }
+    all.front()->close(stream);
+    for (Optimizer<Place>* const each : all) each->source_.end_update(stream);
+    return checked_for(clip, end(all, stream));
+  }
+
+  static PendingReport<Place> discard(All all, Stream stream) {
+    for (Optimizer<Place>* const each : all) {
+      each->begin_access(stream);
+      shardlib::for_each(stream, 1, MarkSkipped{each->report()});
+    }
+    if (all.front()->measured_) all.front()->close(stream);
+    return end(all, stream);
+  }
+
+ private:
+  static PendingReport<Place> end(All all, Stream stream) {
+    for (Optimizer<Place>* const each : all) {
+      each->source_.clear_gradients(stream);
+      each->measured_.reset();
+      each->end_write(stream);
+    }
+    return all.front()->pending(stream);
+  }
+
+  static void require_apart(All all) {
+    for (; all.size() > 1; all = all.subspan(1)) {
+      for (Optimizer<Place> const* const other : all.subspan(1)) {
+        for (TensorInfo const* const tensor : all.front()->tensors_) {
+          if (!std::ranges::binary_search(other->tensors_, tensor)) continue;
           throw UsageError("two optimizers of one step hold ", quote(tensor->name),
                            ". Give each its own tensors with `only`.");
         }
@@ -39,62 +103,50 @@ struct Stepper {
     }
   }
 
-  template <class Stream, class... Each>
-  static auto measure(std::tuple<Each&...> all, Stream stream, std::string_view label) {
-    std::apply(
-        [&](auto&... each) {
-          require_apart(std::array{&each.tensors_...});
-          shardlib::for_each(stream, 1,
-                             Conclude<sizeof...(Each)>{{each.measure(stream, label)...}});
-          (each.last_use_.record(stream), ...);
-        },
-        all);
-    return std::get<0>(all).meter_.pending(stream);
-  }
-
-  /// Without `clip`, it discards.
-  template <class Stream, class... Each>
-  static auto finish(std::tuple<Each&...> all, ClipRule const* clip, Stream stream) {
-    std::apply(
-        [&](auto&... each) {
-          if (clip != nullptr) {
-            (each.require_measured(), ...);
-            (each.update(*clip, stream), ...);
-          }
-          (each.end_step(clip != nullptr, stream), ...);
-        },
-        all);
-    return std::get<0>(all).meter_.pending(stream);
+  static void require_measured(Optimizer<Place> const& optimizer, Norm norm) {
+    auto const& measured = optimizer.measured_;
+    if (measured && measured->gradient_version == optimizer.source_.gradient_version() &&
+        measured->norm == norm) {
+      return;
+    }
+    throw UsageError("`apply` needs the ", norm,
+                     " norm. Call `measure` first, after the last backward pass, or call `step`.");
   }
 };
 
 }  // namespace detail
 
 /// Finds the norm of the mean gradient, and whether the step must be skipped. It changes nothing.
-template <class Optimizers>
-auto measure(Optimizers&& optimizers, detail::StreamOf<Optimizers> stream = {}) {
-  return detail::Stepper::measure(detail::as_tuple(optimizers), stream, "the gradient norm");
+template <class Optimizers, class Place = detail::PlaceOf<Optimizers>>
+PendingReport<Place> measure(Optimizers&& optimizers, StreamRef<Place> stream = {},
+                             Norm norm = Norm::l2) {
+  return detail::Stepper<Place>::measure(detail::pointers_to(optimizers), norm, to_string(norm),
+                                         stream);
 }
 
-/// Clips and updates in one pass, unless the step must be skipped, and clears the gradients.
-template <class Optimizers>
-auto apply(Optimizers&& optimizers, detail::ClipRule clip,
-           detail::StreamOf<Optimizers> stream = {}) {
-  return detail::Stepper::finish(detail::as_tuple(optimizers), &clip, stream);
+/// Unscales, clips and updates in one pass, unless the step must be skipped, and clears the
+/// gradients.
+template <class Optimizers, class Policy, class Place = detail::PlaceOf<Optimizers>>
+PendingReport<Place> apply(Optimizers&& optimizers, Policy const& clip,
+                           StreamRef<Place> stream = {}) {
+  detail::validate_clip(clip);
+  return detail::Stepper<Place>::apply(detail::pointers_to(optimizers), clip, stream);
 }
 
 /// Clears the gradients without updating.
-template <class Optimizers>
-auto discard(Optimizers&& optimizers, detail::StreamOf<Optimizers> stream = {}) {
-  return detail::Stepper::finish(detail::as_tuple(optimizers), nullptr, stream);
+template <class Optimizers, class Place = detail::PlaceOf<Optimizers>>
+PendingReport<Place> discard(Optimizers&& optimizers, StreamRef<Place> stream = {}) {
+  return detail::Stepper<Place>::discard(detail::pointers_to(optimizers), stream);
 }
 
-/// `measure`, then `apply`. `clip` is a `Clip` or `NoClip`.
-template <class Optimizers>
-auto step(Optimizers&& optimizers, detail::ClipRule clip,
-          detail::StreamOf<Optimizers> stream = {}) {
-  detail::Stepper::measure(detail::as_tuple(optimizers), stream, clip.label().data());
-  return shardlib::apply(optimizers, clip, stream);
+/// `measure`, then `apply`. `clip` is a `ClipPolicy`, such as `Clip<L2>{1.0}` or `NoClip{}`.
+template <class Optimizers, class Policy, class Place = detail::PlaceOf<Optimizers>>
+PendingReport<Place> step(Optimizers&& optimizers, Policy const& clip,
+                          StreamRef<Place> stream = {}) {
+  detail::validate_clip(clip);
+  auto const all = detail::pointers_to(optimizers);
+  detail::Stepper<Place>::measure(all, clip.norm(), detail::label_of(clip).data(), stream);
+  return detail::Stepper<Place>::apply(all, clip, stream);
 }
 
 }  // namespace shardlib

@@ -3,6 +3,7 @@
 #include <shardlib/tensor/init.hpp>
 #include <shardlib/tensor/shard.hpp>
 
+#include <array>
 #include <compare>
 #include <functional>
 #include <map>
@@ -21,6 +22,25 @@ struct TensorId {
   std::size_t index = ~std::size_t{0};
   bool operator==(TensorId const&) const = default;
   auto operator<=>(TensorId const&) const = default;
+};
+
+enum class TensorRole : std::uint8_t {
+  trained,
+  /// Sharded and gathered, but with no master, gradient or optimizer state.
+  frozen,
+  /// Whole on every rank, and written by the engine.
+  buffer,
+  /// A buffer that each step averages over the ranks that had data: a running mean, say.
+  averaged_buffer,
+};
+
+constexpr std::string_view to_string(TensorRole role) {
+  constexpr std::array names{"trained", "frozen", "buffer", "averaged buffer"};
+  return names.at(static_cast<std::size_t>(role));
+}
+
+struct BufferOptions {
+  bool averaged = false;
 };
 
 /// A model's names and shapes. It has no storage.
@@ -46,6 +66,24 @@ class ModelInfo {
     marks_.push_back({std::move(prefix), std::move(kind)});
   }
 
+  /// Freezes a tensor for good, so that only its compute copy is kept. To freeze one for a while,
+  /// and keep its optimizer state, use `FullySharded::set_frozen`.
+  void freeze(TensorId tensor) {
+    if (is_buffer(tensor)) {
+      throw UsageError(detail::quote((*this)[tensor].name),
+                       " is a buffer, which is never trained.");
+    }
+    roles_[tensor.index] = TensorRole::frozen;
+  }
+
+  [[nodiscard]] TensorRole role_of(TensorId tensor) const {
+    static_cast<void>((*this)[tensor]);
+    return roles_[tensor.index];
+  }
+  [[nodiscard]] bool is_buffer(TensorId tensor) const {
+    return role_of(tensor) >= TensorRole::buffer;
+  }
+
   [[nodiscard]] std::span<TensorInfo const> tensors() const { return tensors_; }
   [[nodiscard]] std::span<Mark const> marks() const { return marks_; }
 
@@ -66,13 +104,14 @@ class ModelInfo {
   [[nodiscard]] Index numel() const { return numel_; }
 
  protected:
-  TensorId declare(std::string name, Shape const& shape) {
+  TensorId declare(std::string name, Shape const& shape, TensorRole role) {
     if (shape.numel() > Shape::max_elements - numel_) {
       throw ShapeError("with ", detail::quote(name), " the model has more than 2^59 elements.");
     }
     TensorId const id{tensors_.size()};
     claim(name, id);
     tensors_.push_back({std::move(name), shape});
+    roles_.push_back(role);
     numel_ += shape.numel();
     return id;
   }
@@ -87,6 +126,7 @@ class ModelInfo {
   }
 
   std::vector<TensorInfo> tensors_;
+  std::vector<TensorRole> roles_;
   std::vector<Mark> marks_;
   std::map<std::string, TensorId, std::less<>> ids_;
   Index numel_ = 0;
@@ -103,16 +143,29 @@ class Model : public ModelInfo {
 
   template <class Op>
   TensorId add(std::string name, Shape const& shape, Op const& op) {
-    static_assert(std::is_constructible_v<Init, Op>,
-                  "shardlib: this model does not know that init op; declare it as Model<YourOp>");
-    TensorId const id = declare(std::move(name), shape);
-    inits_.emplace_back(op);
-    return id;
+    return add_as(TensorRole::trained, std::move(name), shape, op);
+  }
+
+  /// State that has no gradient. It is replicated, in the buffer dtype, and saved with the model.
+  template <class Op>
+  TensorId add_buffer(std::string name, Shape const& shape, Op const& op,
+                      BufferOptions const& options = {}) {
+    return add_as(options.averaged ? TensorRole::averaged_buffer : TensorRole::buffer,
+                  std::move(name), shape, op);
   }
 
   [[nodiscard]] Init const& init_of(TensorId tensor) const { return inits_.at(tensor.index); }
 
  private:
+  template <class Op>
+  TensorId add_as(TensorRole role, std::string name, Shape const& shape, Op const& op) {
+    static_assert(std::is_constructible_v<Init, Op>,
+                  "shardlib: this model does not know that init op; declare it as Model<YourOp>");
+    TensorId const id = declare(std::move(name), shape, role);
+    inits_.emplace_back(op);
+    return id;
+  }
+
   std::vector<Init> inits_;
 };
 

@@ -39,7 +39,8 @@ class ParameterList {
     group.synchronize(group.stream());
   }
 
-  /// `master` and `gradient` point at the held elements, and must outlive the list.
+  /// `master` and `gradient` point at the held elements, and must outlive the list. A tensor that
+  /// has no gradient needs no place here: save it as `replicated`, or adopt it as a ShardedTensor.
   template <TrainingFloat Master, TrainingFloat Gradient>
   void add(std::string name, Shape const& shape, Master* master, Gradient* gradient,
            Holding const& holding = {}) {

@@ -6,6 +6,7 @@
 #include <shardlib/device/placement.hpp>
 
 #include <concepts>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,6 +21,9 @@ struct TensorInfo {
   std::vector<std::string> aliases{};
 };
 
+/// Picks tensors. It sees their original shapes, however they are sharded.
+using Selector = std::function<bool(TensorInfo const&)>;
+
 /// A piece of one tensor that this rank holds.
 struct Shard {
   TensorInfo const* tensor = nullptr;
@@ -33,6 +37,8 @@ struct Shard {
   Memory memory = Memory::host;
   /// False on a replica, so that each element counts once in a norm and is saved once.
   bool primary = true;
+  /// Training never changes it, so averages and snapshots leave it out.
+  bool is_constant = false;
 };
 
 enum class ViewKind : std::uint8_t { sharded, local, full };
@@ -78,6 +84,9 @@ struct Parameter {
   /// The copy that the engine computes with, or null if that is the master itself.
   void* compute = nullptr;
   DType compute_dtype = DType::float32;
+  /// If set, in the placement's memory: zero when the tensor is frozen or no rank has used it. The
+  /// gradient is then not read, and the step leaves the tensor and its optimizer state alone.
+  std::uint8_t const* is_used = nullptr;
 };
 
 /// Sums over the micro-batches of all ranks since the gradients were cleared.

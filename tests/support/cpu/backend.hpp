@@ -4,4 +4,6 @@
 
 namespace test {
 using Place = sl::Cpu;
-}
+/// Where offloaded state lives.
+using Host = sl::Cpu;
+}  // namespace test

@@ -4,4 +4,6 @@
 
 namespace test {
 using Place = sl::Cuda;
-}
+/// Where offloaded state lives.
+using Host = sl::Pinned;
+}  // namespace test

@@ -87,8 +87,12 @@ class Job {
   /// Whether a rank that has started is still there.
   [[nodiscard]] virtual bool is_alive(int rank) const = 0;
 
+  /// Called now and then during a long wait. It may report a failure to the board.
+  virtual void look_outside() const {}
+
   /// Throws if the wait that started at `began` can no longer end, or has taken too long.
   void watch(Clock::time_point began, Awaited const& awaited) const {
+    look_outside();
     board().raise_if_failed();
     for (int peer = 0; peer < settings_.ranks; ++peer) {
       // Its life is read first, so that a rank which does its part and then ends is not blamed.

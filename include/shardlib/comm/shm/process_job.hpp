@@ -27,7 +27,7 @@ inline std::string random_job_name() {
 /// Each rank holds a lock on its own byte of the board's file, which the kernel drops when the
 /// process ends. That shows who lives across pid namespaces and in sandboxes without pidfd, and
 /// unlike an open socket it is not kept up by a child that the rank has forked.
-class ProcessJob final : public Job {
+class ProcessJob : public Job {
  public:
   ProcessJob(Descriptor board_file, std::string name, int rank, JobSettings const& settings)
       : Job{std::make_shared<Mapping>(sizeof(Board), board_file), rank, settings},

@@ -1,0 +1,152 @@
+#pragma once
+
+#include <shardlib/comm/group.hpp>
+#include <shardlib/comm/shm/joined_job.hpp>
+#include <shardlib/comm/shm/thread_job.hpp>
+#include <shardlib/comm/start_up/meeting.hpp>
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+// The target shardlib::mpi defines SHARDLIB_WITH_MPI. What depends on that is in a namespace named
+// for it, so a program whose files differ never links the wrong one.
+#ifdef SHARDLIB_WITH_MPI
+#include <shardlib/comm/mpi.hpp>
+#define SHARDLIB_MPI_NAMESPACE with_mpi
+#else
+#define SHARDLIB_MPI_NAMESPACE without_mpi
+#endif
+
+namespace shardlib {
+
+struct ConnectOptions {
+  /// How long a rank waits for another, at the start and in every call, before the job ends.
+  std::chrono::milliseconds timeout = std::chrono::minutes{10};
+  /// Use MPI even between the ranks of one host.
+  bool force_mpi = false;
+  /// Over MPI, compare every call across ranks. Over shared memory that is always done.
+  bool check_calls = false;
+};
+
+namespace detail {
+
+/// What start-up gives a rank.
+struct Arrival {
+  /// None if the ranks span hosts and have no MPI.
+  std::optional<Group<>> group;
+  Welcome welcome;
+};
+
+inline Group<> group_on_host(std::shared_ptr<Transport> transport) {
+  return {std::make_shared<GroupResources<Cpu>>(), std::move(transport)};
+}
+
+inline JobSettings settings_for(Launcher const& launcher, ConnectOptions const& options) {
+  return {launcher.size, options.timeout, true, 0};
+}
+
+/// Collective. `make_secret()` runs on rank 0, and only if the ranks span hosts.
+inline Arrival arrive_at_store(Launcher const& launcher, ConnectOptions const& options,
+                               Callback<std::string()> make_secret) {
+  if (launcher.size == 1) {
+    auto const alone = std::make_shared<ThreadJob>(std::make_shared<Mapping>(sizeof(Board)), 0,
+                                                   settings_for(launcher, options), nullptr);
+    return {group_on_host(ShmTransport::world(alone)), {}};
+  }
+  if (launcher.address.empty() || launcher.port == 0) {
+    throw UsageError(
+        "mpirun started this program, but it was built without MPI. Link shardlib::mpi, "
+        "or set MASTER_ADDR and MASTER_PORT.");
+  }
+  auto const secret = [&](bool is_one_host) {
+    return is_one_host ? random_job_name() : make_secret();
+  };
+  Welcome const welcome = Meeting{launcher, options.timeout}.attend(secret);
+  if (!welcome.is_one_host) return {std::nullopt, welcome};
+  return {
+      group_on_host(join_on_host(welcome.secret, launcher.rank, settings_for(launcher, options))),
+      welcome};
+}
+
+inline namespace SHARDLIB_MPI_NAMESPACE {
+
+#ifdef SHARDLIB_WITH_MPI
+inline constexpr bool has_mpi = true;
+
+inline Arrival arrive_by_mpi(Launcher const& launcher, ConnectOptions const& options) {
+  auto const world = mpi_world({.timeout = options.timeout,
+                                .check_calls = options.check_calls,
+                                .shared_memory_subgroups = !options.force_mpi});
+  if (launcher.kind != LauncherKind::none && world->size() != launcher.size) {
+    throw UsageError("the launcher started ", launcher.size, " ranks, but MPI found ",
+                     world->size(),
+                     ". Use the mpirun of the MPI that this program links, or srun --mpi=pmix.");
+  }
+  std::vector<std::uint64_t> const hosts = HostChannel{*world}.all_gather("the hosts", host_id());
+  auto const local_rank = std::count(hosts.begin(), hosts.begin() + world->rank(), host_id());
+  Welcome const welcome{
+      std::ranges::count(hosts, host_id()) == world->size(), static_cast<int>(local_rank), {}};
+  if (options.force_mpi || !welcome.is_one_host) return {group_over(world), welcome};
+  return {group_on_host(world->on_shared_memory(settings_for(launcher, options))), welcome};
+}
+#else
+inline constexpr bool has_mpi = false;
+
+[[noreturn]] inline Arrival arrive_by_mpi(Launcher const& /*launcher*/,
+                                          ConnectOptions const& /*options*/) {
+  throw UsageError("this program was built without MPI. Install it, and link shardlib::mpi.");
+}
+#endif
+
+/// Collective.
+inline Arrival arrive(Launcher const& launcher, ConnectOptions const& options,
+                      Callback<std::string()> make_secret) {
+  if (options.timeout.count() <= 0) throw UsageError("the timeout must be above zero.");
+  if (options.force_mpi && has_mpi && launcher.size > 1 && !launcher.offers_mpi) {
+    throw UsageError(
+        "MPI cannot find the ranks of this launcher. Use mpirun or srun --mpi=pmix, or "
+        "do not force MPI.");
+  }
+  bool const by_mpi = options.force_mpi || (has_mpi && launcher.kind == LauncherKind::mpirun);
+  return by_mpi ? arrive_by_mpi(launcher, options)
+                : arrive_at_store(launcher, options, make_secret);
+}
+
+}  // namespace SHARDLIB_MPI_NAMESPACE
+}  // namespace detail
+
+inline namespace SHARDLIB_MPI_NAMESPACE {
+
+/// Collective. The CPU ranks that torchrun, mpirun or srun has started, or this process alone.
+/// Ranks on one host use shared memory, and ranks on several use MPI. See `find_launcher`.
+/// @throws UsageError if the ranks span hosts and cannot use MPI.
+/// @throws TimeoutError that names the ranks which never arrived.
+inline Group<> connect(ConnectOptions const& options = {}) {
+  Launcher const launcher = find_launcher();
+  detail::Arrival arrival = detail::arrive(launcher, options, [] { return std::string{}; });
+  if (!arrival.group && detail::has_mpi && launcher.offers_mpi) {
+    arrival = detail::arrive_by_mpi(launcher, options);
+  }
+  if (arrival.group) return *arrival.group;
+  throw UsageError("the ranks are on several hosts, and CPU ranks need MPI for that. ",
+                   detail::has_mpi ? "Start" : "Link shardlib::mpi, and start",
+                   " them with mpirun or srun --mpi=pmix.");
+}
+
+/// The same, around `body(Group<>&)`. Over shared memory, what it throws is also thrown on the
+/// other ranks, which otherwise learn only that this one failed.
+template <class Body>
+void connect(ConnectOptions const& options, Body const& body) {
+  Group<> world = connect(options);
+  try {
+    body(world);
+  } catch (...) {
+    state_of(world).transport->announce(detail::Failure::current().on_rank(world.rank()));
+    throw;
+  }
+}
+
+}  // namespace SHARDLIB_MPI_NAMESPACE
+}  // namespace shardlib

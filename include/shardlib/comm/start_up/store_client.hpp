@@ -1,0 +1,122 @@
+#pragma once
+
+#include <shardlib/comm/start_up/store_protocol.hpp>
+#include <shardlib/comm/start_up/tcp.hpp>
+
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+
+namespace shardlib::detail {
+
+/// A connection to torchrun's store, or to rank 0's.
+class StoreClient {
+ public:
+  /// Tries until the deadline, since the store may start last. `owner` is who serves it.
+  StoreClient(std::string const& host, int port, std::string owner, Deadline deadline)
+      : owner_{std::move(owner)}, place_{concat(quote(host), " port ", port)}, deadline_{deadline} {
+    std::string why;
+    while (!try_to_connect(host, port, why)) {
+      if (is_past(deadline)) {
+        throw TimeoutError(owner_, " never arrived: nothing answered at ", place_, " (", why,
+                           "). Check that it started, and MASTER_ADDR and MASTER_PORT.");
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds{20});
+    }
+    constexpr std::uint32_t nonce = 0x5ba4d11b;
+    send(store_message(StoreOpcode::validate, store_magic, StoreOpcode::ping, nonce));
+    if (receive<std::uint32_t>() != nonce) refuse_stranger();
+    has_greeted_ = true;
+  }
+
+  void set(std::string const& key, std::string const& value) {
+    send(store_message(StoreOpcode::set, key, value.substr(0, max_store_string)));
+  }
+
+  std::int64_t add(std::string const& key, std::int64_t amount) {
+    send(store_message(StoreOpcode::add, key, amount));
+    return receive<std::int64_t>();
+  }
+
+  bool has(std::string const& key) {
+    send(store_message(StoreOpcode::check, std::uint64_t{1}, key));
+    return receive<std::uint8_t>() == 0;
+  }
+
+  std::optional<std::string> find(std::string const& key) {
+    if (!has(key)) return std::nullopt;
+    send(store_message(StoreOpcode::get, key));
+    auto const length = receive<std::uint64_t>();
+    if (length > max_store_string) refuse_stranger();
+    std::string value(length, '\0');
+    receive(value.data(), length);
+    return value;
+  }
+
+ private:
+  bool try_to_connect(std::string const& host, int port, std::string& why) {
+    for (Endpoint const& endpoint : resolve(host, port, why)) {
+      int error = 0;
+      auto const soon = std::chrono::steady_clock::now() + std::chrono::seconds{5};
+      socket_ = connect_to(endpoint, std::min(deadline_, soon), error);
+      if (socket_) return true;
+      why = errno_text(error);
+    }
+    return false;
+  }
+
+  /// A last few requests may follow the deadline, to find out who is missing.
+  [[nodiscard]] Deadline patience() const {
+    return has_greeted_
+               ? std::max(deadline_, std::chrono::steady_clock::now() + std::chrono::seconds{1})
+               : deadline_;
+  }
+
+  void send(std::string_view bytes) {
+    while (!bytes.empty()) {
+      if (!await(socket_, POLLOUT, patience())) give_up();
+      bytes.remove_prefix(moved(::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL)));
+    }
+  }
+
+  void receive(char* data, std::size_t bytes) {
+    for (std::size_t done = 0; done < bytes;) {
+      if (!await(socket_, POLLIN, patience())) give_up();
+      done += moved(::recv(socket_.get(), data + done, bytes - done, 0));
+    }
+  }
+
+  template <class T>
+  T receive() {
+    T value{};
+    receive(reinterpret_cast<char*>(&value), sizeof(value));
+    return value;
+  }
+
+  [[nodiscard]] std::size_t moved(ssize_t count) const {
+    if (count > 0) return static_cast<std::size_t>(count);
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
+    if (!has_greeted_) refuse_stranger();
+    throw RankError(owner_, " closed ", place_, " during the start of the job. See its output.");
+  }
+
+  [[noreturn]] void give_up() const {
+    if (!has_greeted_) refuse_stranger();
+    throw TimeoutError(owner_, " stopped answering at ", place_,
+                       " during the start of the job. Check the network between the hosts.");
+  }
+
+  [[noreturn]] void refuse_stranger() const {
+    throw SystemError("what listens at ", place_, " is not ", owner_,
+                      ", so the port is in use by another program. Set MASTER_PORT to a free one.");
+  }
+
+  std::string owner_;
+  std::string place_;
+  Deadline deadline_;
+  Descriptor socket_;
+  bool has_greeted_ = false;
+};
+
+}  // namespace shardlib::detail

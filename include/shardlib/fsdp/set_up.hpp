@@ -1,0 +1,114 @@
+#pragma once
+
+#include <shardlib/fsdp/gradient_path.hpp>
+#include <shardlib/fsdp/model_buffers.hpp>
+#include <shardlib/fsdp/wrap.hpp>
+
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// Runs a wrap policy.
+using UnitLister = Callback<std::vector<UnitSpec>()>;
+
+/// What a sharded model will be. It allocates nothing.
+template <class Place>
+struct SetUp {
+  ShardingOptions options;
+  Policies<Place> policies;
+  Seating seating;
+  ShardingPlan plan;
+
+  /// Collective only if it has to find out which ranks share a host.
+  static SetUp draft(Group<Place> const& world, ModelInfo const& model, UnitLister units,
+                     Policies<Place> const& policies, ShardingOptions const& options) {
+    return make(world.size(), hosts_for(world, options), model, units, policies, options);
+  }
+
+  /// Collective. Every rank has the same, and the memory for it, or else every rank throws.
+  static SetUp agreed(Group<Place> const& world, ModelInfo const& model, UnitLister units,
+                      Policies<Place> const& policies, ShardingOptions options) {
+    HostChannel const host = world.host();
+    host.agree(what, concat("strategy ", options.strategy, "\nshard_ranks ", options.shard_ranks,
+                            "\nsync_module_states ", options.sync_module_states, "\nparameters in ",
+                            policies.param, "\nreductions in ", policies.reduce,
+                            policies.is_native ? ", Native" : "", "\ncpu_offload ",
+                            policies.is_offloaded));
+    if (options.sync_module_states) follow_rank_0(host, options);
+    std::vector<std::uint64_t> const hosts = hosts_for(world, options);
+    std::optional<SetUp> made;
+    host.together(what, [&] { made = make(world.size(), hosts, model, units, policies, options); });
+    SetUp set_up = std::move(made).value();  // NOLINT(bugprone-unchecked-optional-access)
+    host.agree(what, set_up.plan.describe(options));
+    MemoryUse const use = set_up.memory(world, set_up.gathers_in_place(world));
+    state_of(world).transport->require_memory("the model", use.total() - use.offloaded);
+    return set_up;
+  }
+
+  /// Whether the slices of the ranks of `group` form one array, so that nothing needs gathering.
+  [[nodiscard]] bool gathers_in_place(Group<Place> const& group) const {
+    bool const is_shared = state_of(group).transport->peer_memory() != nullptr;
+    return !policies.is_offloaded && (plan.shards == 1 || (is_shared && !options.copying_gather));
+  }
+
+  [[nodiscard]] HandleOptions handle_options(bool is_frozen, bool primary = true) const {
+    return {policies.param, is_frozen, policies.is_offloaded, primary};
+  }
+
+  [[nodiscard]] MemoryUse memory(Group<Place> const& world, bool in_place) const {
+    MemoryUse use{
+        .gather_buffers = in_place ? 0 : bytes_of(plan.gathers.total_size(), policies.param),
+        .gradient_buffers = bytes_of(plan.gradients.total_size(), policies.param) +
+                            GradientPath<Place>::bytes_needed(world, plan, policies),
+        .model_buffers =
+            ModelBuffers<Place>::bytes_needed(plan.buffers, options.buffer_dtype, false) +
+            ModelBuffers<Place>::bytes_needed(plan.averaged_buffers, options.buffer_dtype, true)};
+    for (bool const is_frozen : {false, true}) {
+      for (FlatLayout const& layout : is_frozen ? plan.frozen : plan.layouts) {
+        MemoryUse const own =
+            FlatParamHandle<Place>::memory_needed(layout, handle_options(is_frozen));
+        use.masters += own.masters;
+        use.compute_copies += own.compute_copies;
+        use.gradients += own.gradients;
+        use.offloaded += own.offloaded;
+      }
+    }
+    return use;
+  }
+
+ private:
+  static constexpr std::string_view what = "the set-up of FullySharded";
+
+  static std::vector<std::uint64_t> hosts_for(Group<Place> const& world,
+                                              ShardingOptions const& options) {
+    if (!seats_by_host(options)) return {};
+    return world.host().all_gather(what, host_id());
+  }
+
+  static SetUp make(int ranks, std::span<std::uint64_t const> hosts, ModelInfo const& model,
+                    UnitLister units, Policies<Place> const& policies,
+                    ShardingOptions const& options) {
+    Seating const seating = seating_for(options, ranks, hosts);
+    return {options, policies, seating,
+            ShardingPlan{model, units(), options, seating.shards, policies.is_offloaded}};
+  }
+
+  /// Other ranks keep a reader only as a sign that rank 0 has one. It is never called.
+  static void follow_rank_0(HostChannel const& host, ShardingOptions& options) {
+    struct Choice {
+      std::uint64_t seed;
+      std::uint64_t reads;
+    };
+    Choice const first =
+        host.all_gather(what, Choice{options.seed, options.initial_values ? 1U : 0U}).front();
+    options.seed = first.seed;
+    if (host.rank() == 0) return;
+    options.initial_values = nullptr;
+    if (first.reads != 0) options.initial_values = [](auto&&... /*unused*/) {};
+  }
+};
+
+}  // namespace shardlib::detail

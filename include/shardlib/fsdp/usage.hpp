@@ -1,0 +1,85 @@
+#pragma once
+
+#include <shardlib/comm/group.hpp>
+#include <shardlib/fsdp/plan.hpp>
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// Carries flags to the placement's memory as a launch's argument, for which no host waits.
+struct WriteFlags {
+  static constexpr Index capacity = 4096;
+
+  std::uint64_t bits[capacity / 64];
+  std::uint8_t* flags;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const { flags[i] = bits[i / 64] >> (i % 64) & 1U; }
+};
+
+/// Which trained tensors have a gradient in this step. They are numbered unit by unit.
+template <class Place>
+class Usage {
+ public:
+  /// It is ready once the group's stream has been waited for.
+  Usage(Group<Place> const& world, ShardingPlan const& plan) : world_{world}, first_of_{0} {
+    for (FlatLayout const& layout : plan.layouts) {
+      first_of_.push_back(first_of_.back() + layout.entries().size());
+    }
+    tensors_.resize(first_of_.back());
+    flags_ = local_buffer<std::uint8_t>(world, std::ssize(tensors_));
+    Place::zero(flags_.data(), flags_.bytes(), world.stream());
+  }
+
+  [[nodiscard]] std::uint8_t const* flag(std::size_t tensor) const {
+    return flags_.data() + tensor;
+  }
+
+  void set_frozen(std::size_t tensor, bool is_frozen) { tensors_[tensor].is_frozen = is_frozen; }
+
+  /// For the unit's current backward.
+  void pass_over(std::size_t unit, std::size_t entry) {
+    tensors_[first_of_[unit] + entry].is_passed_over = true;
+  }
+
+  void end_backward(std::size_t unit, bool counts) {
+    for (std::size_t i = first_of_[unit]; i < first_of_[unit + 1]; ++i) {
+      tensors_[i].is_used |= !std::exchange(tensors_[i].is_passed_over, false) && counts;
+    }
+  }
+
+  /// Collective. A tensor is used if any rank has used it.
+  void publish(StreamRef<Place> stream) {
+    for (Index first = 0; first < flags_.size(); first += WriteFlags::capacity) {
+      Index const count = std::min(Index{WriteFlags::capacity}, flags_.size() - first);
+      WriteFlags write{{}, flags_.data() + first};
+      for (Index i = 0; i < count; ++i) {
+        Tensor const& tensor = tensors_[static_cast<std::size_t>(first + i)];
+        write.bits[i / 64] |= std::uint64_t{tensor.is_used && !tensor.is_frozen} << (i % 64);
+      }
+      shardlib::for_each(stream, count, write);
+    }
+    world_.all_reduce(flags_, flags_, {.op = ReduceOp::max, .label = "the tensors in use"}, stream);
+  }
+
+  void clear() {
+    for (Tensor& tensor : tensors_) tensor.is_used = false;
+  }
+
+ private:
+  struct Tensor {
+    bool is_frozen = false;
+    bool is_used = false;
+    bool is_passed_over = false;
+  };
+
+  Group<Place> world_;
+  std::vector<std::size_t> first_of_;
+  std::vector<Tensor> tensors_;
+  Buffer<std::uint8_t, Place> flags_;
+};
+
+}  // namespace shardlib::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <shardlib/core/pack.hpp>
+
+namespace shardlib::detail {
+
+/// to = from * factor, between any two training dtypes or in place.
+struct Convert {
+  FloatArray from;
+  FloatArray to;
+  /// In the kernel's memory, so that the host need not know it. Null for a plain cast.
+  float const* factor = nullptr;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(from.data, to.data); }
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    if (factor == nullptr) return Pack::load(from, i).store(to, i);
+    // A factor of zero drops a contribution, even one that is NaN.
+    (*factor == 0 ? Pack{0} : Pack::load(from, i) * *factor).store(to, i);
+  }
+};
+
+/// values *= factor. A factor of one writes nothing.
+struct Scale {
+  FloatArray values;
+  float const* factor;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(values.data); }
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    if (*factor != 1) (Pack::load(values, i) * *factor).store(values, i);
+  }
+};
+
+/// sum = (sum + term * weight) / divisor. What is not kept, or weighs nothing, is not read.
+struct AddWeighted {
+  float* sum;
+  bool keeps_sum;
+  FloatArray term;
+  float weight;
+  float divisor;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(sum, term.data); }
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    Pack total = keeps_sum ? Pack::load(sum, i) : Pack{0};
+    if (weight != 0) total = total + Pack::load(term, i) * weight;
+    (divisor == 1 ? total : total / divisor).store(sum, i);
+  }
+};
+
+/// mean = mean * (1 - rate) + value * rate. A rate of zero writes nothing.
+struct Blend {
+  float* mean;
+  FloatArray value;
+  float const* rate;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(mean, value.data); }
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    if (*rate == 0) return;
+    (Pack::load(mean, i) * (1 - *rate) + Pack::load(value, i) * *rate).store(mean, i);
+  }
+};
+
+}  // namespace shardlib::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <shardlib/optim/weight_copy.hpp>
+
+#include <limits>
+#include <optional>
+
+namespace shardlib {
+
+struct BestStateOptions {
+  /// A narrower one halves the memory, and rounds the snapshot.
+  DType dtype = DType::float32;
+  bool higher_is_better = false;
+};
+
+/// A snapshot of a source's weights and buffers at their best, sharded like them, in host memory.
+/// Offer it the EMA's weights by calling `offer` inside the EMA's `swapped_in`.
+///
+/// It is a `ShardSource`, of "NAME.best" for each tensor and of "best.score". Under `FullView`
+/// those are whole tensors.
+template <class Place = Cpu>
+class BestState : public detail::WeightCopy<Place> {
+ public:
+  /// Collective. Until an offer is taken, it holds the source's present values.
+  explicit BestState(detail::ShardsRef<Place> const& source, BestStateOptions const& options = {})
+      : detail::WeightCopy<Place>{source, "best", options.dtype, true},
+        sign_{options.higher_is_better ? -1.0 : 1.0} {
+    score_ = this->keep_copy(std::span{&worst, 1});
+    this->list_scalar("best.score", score_);
+    source.group.synchronize(source.group.stream());
+  }
+
+  /// Collective. Takes a snapshot if rank 0's metric is finite and as good as all earlier ones, or
+  /// if there is no metric, and says whether it did.
+  bool offer(std::optional<double> metric, StreamRef<Place> stream = {}) {
+    if (!metric) {
+      this->take(stream);
+      return true;
+    }
+    double const score = sign_ * this->group().host().all_gather("a metric", *metric).front();
+    if (!is_finite(score) || score > read_score(stream)) return false;
+    Place::copy(score_, &score, sizeof(score), stream);
+    this->take(stream);
+    return true;
+  }
+
+  /// The best so far, if any was offered. It is not collective.
+  [[nodiscard]] std::optional<double> metric(StreamRef<Place> stream = {}) const {
+    double const score = read_score(stream);
+    return score == worst ? std::nullopt : std::optional{sign_ * score};
+  }
+
+ private:
+  static constexpr double worst = std::numeric_limits<double>::max();
+
+  [[nodiscard]] double read_score(StreamRef<Place> stream) const {
+    double score = 0;
+    this->begin_access(stream);
+    detail::read_back(this->group(), &score, score_, sizeof(score), stream);
+    return score;
+  }
+
+  double sign_;
+  /// Lower is better.
+  double* score_;
+};
+
+template <ShardSource Source>
+BestState(Source&, BestStateOptions const& = {}) -> BestState<typename Source::Place>;
+
+}  // namespace shardlib

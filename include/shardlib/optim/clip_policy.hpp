@@ -1,0 +1,126 @@
+#pragma once
+
+#include <shardlib/kernels/norm.hpp>
+#include <shardlib/optim/report.hpp>
+
+#include <concepts>
+#include <cstdio>
+#include <type_traits>
+
+namespace shardlib {
+
+/// Says which norm to measure, and what to multiply the gradients by. `factor` sees only finite
+/// norms. It runs on the device, so for a GPU it is `SHARDLIB_HOST_DEVICE`.
+///
+/// Optional: `validate()`, and a `bool error_if_nonfinite`. With that set, the host waits for the
+/// norm, and every rank throws `NumericError` after a step that was skipped because of it.
+template <class C>
+concept ClipPolicy = std::is_trivially_copyable_v<C> && requires(C const& clip, double norm) {
+  { clip.norm() } -> std::same_as<Norm>;
+  { clip.factor(norm) } -> std::convertible_to<double>;
+};
+
+// clang-format off
+struct L1  { static constexpr Norm kind = Norm::l1; };
+struct L2  { static constexpr Norm kind = Norm::l2; };
+struct Max { static constexpr Norm kind = Norm::max; };
+// clang-format on
+
+/// A policy that is chosen at run time. With a `max_norm` of zero it only measures.
+struct ClipOptions {
+  double max_norm = 0;
+  Norm kind = Norm::l2;
+  bool error_if_nonfinite = false;
+
+  [[nodiscard]] Norm norm() const { return kind; }
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE double factor(double measured) const {
+    double const allowed = max_norm / (measured + 1e-6);
+    return max_norm > 0 && allowed < 1 ? allowed : 1;
+  }
+
+  void validate() const {
+    if (is_finite(max_norm) && max_norm >= 0) return;
+    throw UsageError("max_norm is ", max_norm, ". Use a finite number above 0, or 0 not to clip.");
+  }
+};
+
+/// Multiplies every gradient by min(1, max_norm / (norm + 1e-6)), as PyTorch does.
+template <class Kind = L2>
+struct Clip {
+  double max_norm;
+  bool error_if_nonfinite = false;
+
+  [[nodiscard]] static Norm norm() { return Kind::kind; }
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE double factor(double measured) const {
+    return ClipOptions{max_norm}.factor(measured);
+  }
+
+  void validate() const {
+    if (is_finite(max_norm) && max_norm > 0) return;
+    throw UsageError("max_norm is ", max_norm, ". Use a finite number above 0, or NoClip.");
+  }
+};
+
+/// Measures the norm, and never writes a gradient.
+template <class Kind = L2>
+struct LogNorm {
+  bool error_if_nonfinite = false;
+
+  [[nodiscard]] static Norm norm() { return Kind::kind; }
+  [[nodiscard]] SHARDLIB_HOST_DEVICE static double factor(double /*measured*/) { return 1; }
+};
+
+using NoClip = LogNorm<L2>;
+
+namespace detail {
+
+template <class C>
+void validate_clip(C const& clip) {
+  static_assert(ClipPolicy<C>,
+                "shardlib: a clip must be trivially copyable and have `Norm norm() const` and "
+                "`double factor(double norm) const`; see Clip for a model");
+  if constexpr (requires { clip.validate(); }) clip.validate();
+}
+
+/// Text that differs between clips, made without allocating.
+template <class C>
+Call::Label label_of(C const& clip) {
+  double max_norm = 0;
+  if constexpr (requires { double{clip.max_norm}; }) max_norm = clip.max_norm;
+  Call::Label text{};
+  std::snprintf(text.data(), text.size(), max_norm > 0 ? "%s: a clip to %.17g" : "the %s norm",
+                to_string(clip.norm()), max_norm);
+  return text;
+}
+
+template <class C>
+struct DecideClip {
+  C clip;
+  StepReport* report;
+  /// Optional.
+  float* factor;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
+    report->clip_factor = report->skipped ? 1 : clip.factor(report->grad_norm);
+    if (factor != nullptr) *factor = static_cast<float>(report->clip_factor);
+  }
+};
+
+/// Every rank and stage has the same norm by now, so all throw or none does.
+template <class C, class Place>
+PendingReport<Place> checked_for(C const& clip, PendingReport<Place> const& pending) {
+  if constexpr (requires { bool{clip.error_if_nonfinite}; }) {
+    double const norm = clip.error_if_nonfinite ? pending.read().grad_norm : 0;
+    if (!is_finite(norm)) {
+      throw NumericError("the ", clip.norm(), " norm of the gradient is ", norm,
+                         ", so nothing was clipped or updated. Lower the learning rate, or turn "
+                         "error_if_nonfinite off to skip such steps.");
+    }
+  }
+  return pending;
+}
+
+}  // namespace detail
+}  // namespace shardlib

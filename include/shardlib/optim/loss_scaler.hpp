@@ -1,0 +1,101 @@
+#pragma once
+
+#include <shardlib/optim/own_state.hpp>
+#include <shardlib/optim/report.hpp>
+
+namespace shardlib {
+
+/// The defaults are PyTorch's.
+struct LossScalerOptions {
+  float initial_scale = 65536;
+  float growth_factor = 2;
+  float backoff_factor = 0.5;
+  /// Clean steps in a row after which the scale grows.
+  Index growth_interval = 2000;
+};
+
+namespace detail {
+
+struct ScalerState {
+  Index clean_steps;
+  float scale;
+};
+
+struct AdaptScale {
+  LossScalerOptions options;
+  StepReport const* report;
+  ScalerState* state;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
+    if (!is_finite(report->grad_norm)) {
+      float const lower = state->scale * options.backoff_factor;
+      *state = {0, lower >= 0x1p-126F ? lower : state->scale};
+    } else if (!report->skipped && ++state->clean_steps >= options.growth_interval) {
+      float const higher = state->scale * options.growth_factor;
+      *state = {0, is_finite(higher) ? higher : state->scale};
+    }
+  }
+};
+
+template <class Place>
+class Judge;
+
+}  // namespace detail
+
+/// Keeps fp16 gradients from vanishing. The engine multiplies the gradient of its loss by `scale`,
+/// and reports the loss itself unscaled. Give the scaler to an optimizer's or a clipper's `use`:
+/// each step then divides the scale out, and adapts it by the one norm that all ranks share.
+///
+/// It is a `ShardSource`, of "loss_scaler.scale" and "loss_scaler.clean_steps".
+template <class Place = Cpu>
+class LossScaler : public detail::OwnState<Place> {
+ public:
+  /// Collective.
+  explicit LossScaler(Group<Place> const& group, LossScalerOptions const& options = {})
+      : detail::OwnState<Place>{group}, options_{options} {
+    std::string const description =
+        detail::concat("initial_scale ", options.initial_scale, ", growth_factor ",
+                       options.growth_factor, ", backoff_factor ", options.backoff_factor,
+                       " and growth_interval ", options.growth_interval);
+    group.host().agree("the set-up of a loss scaler", description);
+    bool const are_finite =
+        is_finite(options.initial_scale + options.growth_factor + options.backoff_factor);
+    if (!are_finite || options.initial_scale <= 0 || options.growth_factor < 1 ||
+        options.backoff_factor <= 0 || options.backoff_factor > 1 || options.growth_interval < 1) {
+      throw UsageError("the loss scaler has ", description,
+                       ". Use numbers above 0, a growth of 1 or more and a backoff of 1 or less.");
+    }
+    detail::ScalerState const start{0, options.initial_scale};
+    state_ = this->keep_copy(std::span{&start, 1});
+    this->list_scalar("loss_scaler.scale", &state_->scale);
+    this->list_scalar("loss_scaler.clean_steps", &state_->clean_steps);
+    group.synchronize(group.stream());
+  }
+
+  /// The scale, in the placement's memory, for work that is queued on `stream` before the next
+  /// step.
+  [[nodiscard]] float const* scale(StreamRef<Place> stream = {}) const {
+    this->begin_access(stream);
+    return &state_->scale;
+  }
+
+  /// Waits for the scale. It is not collective.
+  [[nodiscard]] float read(StreamRef<Place> stream = {}) const {
+    float value = 0;
+    detail::read_back(this->group(), &value, scale(stream), sizeof(value), stream);
+    return value;
+  }
+
+ private:
+  friend class detail::Judge<Place>;
+
+  void adapt(StepReport const* report, StreamRef<Place> stream) {
+    shardlib::for_each(stream, 1, detail::AdaptScale{options_, report, state_});
+    this->end_write(stream);
+  }
+
+  LossScalerOptions options_;
+  detail::ScalerState* state_;
+};
+
+}  // namespace shardlib

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <shardlib/tensor/flat_storage.hpp>
+
+#include <deque>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// The part of an optimizer, a loss scaler or an average that is a `ShardSource`.
+template <class Placed>
+class OwnState {
+ public:
+  using Place = Placed;
+
+  [[nodiscard]] Group<Place> const& group() const { return group_; }
+
+  /// Of the state that is sharded like a model, on this rank.
+  [[nodiscard]] std::size_t state_bytes() const { return bytes_; }
+
+  [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  void begin_access(StreamRef<Place> stream) const {
+    last_use_.order(stream);  // the last step writes the state
+  }
+  void end_write(StreamRef<Place> stream) { last_use_.record(stream); }
+  [[nodiscard]] ViewChoice& view() { return view_; }
+
+ protected:
+  explicit OwnState(Group<Place> const& group) : group_{group}, last_use_{group.stream()} {}
+  ~OwnState() = default;
+
+  /// Memory of this rank alone, which lasts until all work on the state has ended.
+  template <class T>
+  T* keep(Buffer<T, Place> buffer) {
+    auto const owner = std::make_shared<Buffer<T, Place>>(std::move(buffer));
+    kept_.push_back(owner);
+    return owner->data();
+  }
+
+  template <class T>
+  T* keep_copy(std::span<T const> values) {
+    T* const data = keep(local_buffer<T>(group_, std::ssize(values)));
+    Place::copy(data, values.data(), values.size_bytes(), group_.stream());
+    return data;
+  }
+
+  /// Anything else that queued work may use.
+  template <class T>
+  T& keep_object(std::shared_ptr<T> const& object) {
+    kept_.push_back(object);
+    return *object;
+  }
+
+  /// Collective. Zeros in the shape of `like`, which are not listed yet.
+  std::vector<Shard> mirror(std::span<Shard const> like, DType dtype, Memory memory,
+                            std::string const& role) {
+    Index count = 0;
+    for (Shard const& shard : like) count += round_up(shard.part.size(), block_size);
+    auto const& storage = keep_object(std::make_shared<FlatStorage<Place>>(
+        FlatStorage<Place>::uneven(group_, count, dtype, memory, "the state '" + role + '\'')));
+    bytes_ += bytes_of(count, dtype);
+    std::vector<Shard> mirrored;
+    void* next = storage.data();
+    for (Shard shard : like) {
+      shard.data =
+          std::exchange(next, advance(next, round_up(shard.part.size(), block_size), dtype));
+      shard.dtype = dtype;
+      shard.memory = memory;
+      mirrored.push_back(shard);
+    }
+    return mirrored;
+  }
+
+  /// Lists each under its tensor's name, a dot and `role`.
+  void list(std::span<Shard const> mirrored, std::string const& role) {
+    TensorInfo const* last = nullptr;
+    for (Shard shard : mirrored) {
+      if (std::exchange(last, shard.tensor) != shard.tensor) {
+        infos_.push_back({shard.tensor->name + '.' + role, shard.tensor->shape});
+      }
+      shard.tensor = &infos_.back();
+      shards_.push_back(shard);
+    }
+  }
+
+  /// A number in the placement's memory that is the same on every rank.
+  template <class T>
+  void list_scalar(std::string name, T* data) {
+    infos_.push_back({std::move(name), {}});
+    shards_.push_back(
+        {&infos_.back(), {}, {0, 1}, data, dtype_of<T>, Place::memory, group_.rank() == 0});
+  }
+
+ private:
+  Group<Place> group_;
+  std::vector<std::shared_ptr<void const>> kept_;
+  std::size_t bytes_ = 0;
+  std::deque<TensorInfo> infos_;
+  std::vector<Shard> shards_;
+  ViewChoice view_;
+  LastUse<Place> last_use_;
+};
+
+}  // namespace shardlib::detail

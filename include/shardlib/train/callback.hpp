@@ -1,0 +1,33 @@
+#pragma once
+
+#include <shardlib/checkpoint/state.hpp>
+
+namespace shardlib {
+
+class Training;
+
+/// Override the hooks that you need. They run on every rank. Those that are not about a batch may
+/// make collective calls, if every rank has the callback.
+class TrainerCallback {
+ public:
+  virtual ~TrainerCallback() = default;
+
+  virtual void train_begin(Training& /*training*/) {}
+  virtual void epoch_begin(Training& /*training*/) {}
+  /// Around each micro-batch, on a rank that has one.
+  virtual void batch_begin(Training& /*training*/) {}
+  virtual void batch_end(Training& /*training*/) {}
+  /// Around the update. The step's number rises in between.
+  virtual void step_begin(Training& /*training*/) {}
+  virtual void step_end(Training& /*training*/) {}
+  virtual void epoch_end(Training& /*training*/) {}
+  virtual void train_end(Training& /*training*/) {}
+
+  /// Lower ones run first, and equal ones in the order in which they were added.
+  [[nodiscard]] virtual int order() const { return 0; }
+
+  /// What checkpoints keep for it, under "callback." and these names.
+  virtual State state() { return {}; }
+};
+
+}  // namespace shardlib

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <shardlib/checkpoint/run_folder.hpp>
+#include <shardlib/train/training.hpp>
+
+#include <filesystem>
+#include <optional>
+
+namespace shardlib {
+
+struct CheckpointOptions {
+  /// Steps between saves. Zero is never.
+  Index every = 1000;
+  /// Save after the last step too. A run that is stopped early always does.
+  bool at_end = true;
+  /// Zero keeps them all.
+  int keep_last = 5;
+  /// Keep the one with the lowest validation loss too. Only a step that validated has such a loss.
+  bool keep_best = true;
+  ViewKind view = ViewKind::sharded;
+  bool in_background = false;
+  SaveOptions saving{};
+};
+
+/// Saves a training's whole state as `folder`/step-N, after the other callbacks have run.
+class Checkpoints final : public TrainerCallback {
+ public:
+  /// Collective.
+  Checkpoints(AnyGroup const& group, std::filesystem::path const& folder,
+              CheckpointOptions const& options = {})
+      : options_{agreed(group, options)},
+        folder_{group,
+                folder,
+                {.last = options.keep_last,
+                 .best_by = options.keep_best ? Training::validation_name : ""}} {}
+
+  [[nodiscard]] RunFolder& folder() { return folder_; }
+
+  /// Collective. Loads the newest checkpoint, if there is one, and returns its step. Call it after
+  /// adding all callbacks, and before `train`.
+  std::optional<Index> resume(Training& training) {
+    std::optional<Index> const newest = folder_.newest();
+    if (newest) training.load(folder_.path_of(*newest), options_.view);
+    return newest;
+  }
+
+  [[nodiscard]] int order() const override { return 100; }
+
+  /// A fresh run's checkpoints would hide behind an older run's.
+  void train_begin(Training& training) override {
+    saved_ = training.step();
+    std::optional<Index> const newest = folder_.newest();
+    if (saved_ > 0 || newest.value_or(0) == 0) return;
+    throw UsageError(
+        detail::quote_path(folder_.path_of(newest.value_or(0))),
+        " is from an earlier run. Call `resume` to go on from it, or use another folder.");
+  }
+
+  void step_end(Training& training) override {
+    if (options_.every > 0 && training.step() % options_.every == 0) return save(training);
+    static_cast<void>(folder_.is_done());  // a failed background save ends the run now
+  }
+
+  void train_end(Training& training) override {
+    if ((options_.at_end || training.was_stopped()) && training.step() != saved_) save(training);
+    folder_.wait();
+  }
+
+ private:
+  static CheckpointOptions agreed(AnyGroup const& group, CheckpointOptions options) {
+    group.host().agree("the options of checkpoints",
+                       detail::concat("every ", options.every, "\nat_end ", options.at_end,
+                                      "\nin_background ", options.in_background));
+    if (options.every >= 0) return options;
+    throw UsageError("cannot save every ", options.every, " steps. Use 0 for never.");
+  }
+
+  void save(Training& training) {
+    saved_ = training.step();
+    State const state = training.state(options_.view);
+    options_.in_background ? folder_.save_in_background(saved_, state, options_.saving)
+                           : folder_.save(saved_, state, options_.saving);
+  }
+
+  CheckpointOptions options_;
+  RunFolder folder_;
+  Index saved_ = 0;
+};
+
+}  // namespace shardlib

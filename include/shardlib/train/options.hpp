@@ -1,0 +1,73 @@
+#pragma once
+
+#include <shardlib/fsdp/options.hpp>
+#include <shardlib/optim/clip_policy.hpp>
+#include <shardlib/optim/ema.hpp>
+#include <shardlib/optim/loss_scaler.hpp>
+#include <shardlib/train/stop_signals.hpp>
+
+#include <functional>
+#include <optional>
+#include <span>
+
+namespace shardlib {
+
+/// The micro-batch that a pass is to work on. It is never empty.
+struct Batch {
+  /// Numbers in the data set.
+  std::span<Index const> samples{};
+  /// The steps before this one, and its place among the step's micro-batches. Key dropout by these.
+  Index step = 0;
+  Index number = 0;
+  /// If set, in the placement's memory: backward multiplies the gradient of the loss by it.
+  float const* loss_scale = nullptr;
+};
+
+/// Runs the model's units on a batch, and gives its weight and its unscaled loss. With a weight of
+/// 0, no backward follows. Past the end of data of unknown length, call `idle` and give a weight of
+/// 0.
+using Forward = std::function<MicroBatch(Batch const&)>;
+
+/// The user's maths, queued on the trainer's stream. The trainer stands in for both on a rank that
+/// has no data, so they visit units as `FullySharded::idle` does.
+struct Passes {
+  Forward forward;
+  std::function<void(Batch const&)> backward;
+};
+
+/// Every rank gives the same options.
+struct TrainerOptions {
+  /// Micro-batches that each rank runs in a step.
+  Index accumulation = 1;
+  /// If set, the samples in a step instead. The run then does not depend on the number of ranks.
+  Index global_batch = 0;
+  /// Run all of a step's rounds but the last under `no_sync`.
+  bool no_sync = false;
+  /// Mixed precision: an fp16 model gets a loss scaler. Off, the model must be fp32.
+  bool use_amp = true;
+  LossScalerOptions loss_scaler{};
+  /// By default the norm is only measured.
+  ClipOptions clip{};
+
+  /// Of the AdamW that the trainer makes, if it is given no optimizer. Only tensors of two or more
+  /// dimensions decay.
+  double lr = 3e-4;
+  double weight_decay = 0;
+
+  /// It applies unless there is a `schedule`, or the optimizer has one of its own.
+  bool use_warmup_cosine = true;
+  /// By default a tenth of `total_steps`, from 1 to 5000.
+  std::optional<Index> warmup_steps{};
+  /// By default `max_steps`, or else the steps of all epochs, or else 10,000 for each epoch.
+  std::optional<Index> total_steps{};
+  double min_lr = 0;
+  /// The rate, given a group's base rate and the updates so far. It runs on the host.
+  std::function<double(double base, Index updates)> schedule{};
+
+  /// Keep an average of the weights, and validate with it.
+  std::optional<EmaOptions> ema{};
+  /// Stop when one of these signals arrives. It must outlive the trainer.
+  StopSignals const* stop_signals = nullptr;
+};
+
+}  // namespace shardlib

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <shardlib/comm/shm/mapping.hpp>
+
+#include <array>
+#include <atomic>
+#include <csignal>
+
+namespace shardlib {
+
+/// While it lives, SIGTERM, SIGUSR1 and a first Ctrl-C only set a flag. A second Ctrl-C ends the
+/// process as usual. Give it to the trainer, which then stops every rank after the same step.
+///
+/// Make one, in `main`. Ranks that `launch` starts afterwards share its flag, even as processes, so
+/// a signal to any of them or to their parent is enough.
+class StopSignals {
+ public:
+  StopSignals() : memory_{sizeof(Flag), detail::create_memory_file(sizeof(Flag))} {
+    Flag* none = nullptr;
+    if (!current().compare_exchange_strong(none, &flag())) {
+      throw UsageError(
+          "a process has one set of signal handlers. Share its StopSignals among ranks.");
+    }
+    for (std::size_t i = 0; i < signals.size(); ++i) {
+      struct sigaction action{};
+      action.sa_handler = note;
+      action.sa_flags = static_cast<int>(SA_RESTART | (signals[i] == SIGINT ? SA_RESETHAND : 0));
+      ::sigaction(signals[i], &action, &earlier_[i]);
+    }
+  }
+
+  ~StopSignals() {
+    for (std::size_t i = 0; i < signals.size(); ++i) ::sigaction(signals[i], &earlier_[i], nullptr);
+    current() = nullptr;
+  }
+
+  /// The latest signal's number, or 0.
+  [[nodiscard]] int received() const { return flag(); }
+
+ private:
+  using Flag = std::atomic<int>;
+
+  static constexpr std::array signals{SIGTERM, SIGUSR1, SIGINT};
+
+  /// A handler takes no argument of ours, so this is global.
+  static std::atomic<Flag*>& current() {
+    static constinit std::atomic<Flag*> pointer = nullptr;
+    return pointer;
+  }
+
+  static void note(int signal) {
+    if (Flag* const target = current()) *target = signal;
+  }
+
+  [[nodiscard]] Flag& flag() const { return *reinterpret_cast<Flag*>(memory_.data()); }
+
+  detail::Mapping memory_;
+  std::array<struct sigaction, signals.size()> earlier_{};
+};
+
+}  // namespace shardlib

@@ -1,0 +1,383 @@
+#pragma once
+
+#include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/save.hpp>
+#include <shardlib/core/scope.hpp>
+#include <shardlib/optim/schedule.hpp>
+#include <shardlib/train/callback.hpp>
+#include <shardlib/train/options.hpp>
+#include <shardlib/train/sampler.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <limits>
+#include <optional>
+#include <set>
+#include <vector>
+
+namespace shardlib {
+
+/// A `Trainer` of any placement: its loop, and what callbacks see. The host waits once a step, for
+/// the report.
+class Training {
+ public:
+  /// For `epochs`, when only `max_steps` or a callback is to end the run.
+  static constexpr Index endless = std::numeric_limits<Index>::max();
+
+  Training(Training const&) = delete;
+  Training& operator=(Training const&) = delete;
+  virtual ~Training() = default;
+
+  /// The callback must outlive the trainer's use.
+  void add(TrainerCallback& callback) {
+    auto const place =
+        std::ranges::upper_bound(callbacks_, callback.order(), {}, &TrainerCallback::order);
+    callbacks_.insert(place, &callback);
+  }
+
+  /// Adds to what is saved and loaded.
+  void keep(State const& state) { kept_.add(state); }
+
+  /// Collective. Trains until `epochs` or `max_steps` in all, counting those before a resume, and
+  /// returns `losses()`. `steps_per_epoch` cuts each epoch short. A skipped step counts as a step,
+  /// but does not advance the schedule.
+  std::vector<double> const& train(Index epochs = 1, Index log_interval = 10,
+                                   std::optional<Index> max_steps = {},
+                                   std::optional<Index> steps_per_epoch = {}) {
+    limits_ = {epochs, log_interval, max_steps, steps_per_epoch};
+    prepare();
+    notify(&TrainerCallback::train_begin);
+    while (sampler_->epoch() < epochs && has_steps_left() && !agree_on_stopping()) run_epoch();
+    notify(&TrainerCallback::train_end);
+    return losses_;
+  }
+
+  /// Collective. The weighted mean loss over samples 0 to `samples` - 1, each counted once, and
+  /// with the averaged weights if there are any. It is the same on any number of ranks.
+  double evaluate(Index samples, Forward const& forward) {
+    Sampler order{samples, {.micro_batch = sampler_->options().micro_batch, .shuffle = false}};
+    Totals sum{0, 0};
+    with_averaged_weights([&] {
+      Index const rounds = order.begin_step(samples, group_.size());
+      for (Index round = 0; round < rounds; ++round) {
+        Totals const own = evaluate(order.batch(round, group_.rank()), forward);
+        for (Totals const& part : group_.host().all_gather("the losses of an evaluation", own)) {
+          sum = {sum.weight + part.weight, sum.loss + part.loss};
+        }
+      }
+    });
+    return sum.weight == 0 ? not_a_number : sum.loss / sum.weight;
+  }
+
+  /// Collective. Runs `work` with the averaged weights in the model, or with its own if there are
+  /// none.
+  virtual void with_averaged_weights(detail::Callback<void()> work) = 0;
+
+  /// All that a run needs to go on: the model, the optimizers, the scaler, the average, the
+  /// sampler, the step, the callbacks' state and what was given to `keep`.
+  [[nodiscard]] State state(ViewKind view = ViewKind::sharded) {
+    State all{tensors(),
+              sampler_->state(),
+              value("trainer.step", step_),
+              value("trainer.step_in_epoch", step_in_epoch_),
+              value(validation_name, saved_validation_),
+              kept_};
+    for (TrainerCallback* const callback : callbacks_)
+      all.add(prefixed("callback.", callback->state()));
+    return detail::viewed(std::move(all), {view});
+  }
+
+  /// Collective.
+  void save(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded,
+            SaveOptions const& options = {}) {
+    shardlib::save(group_, folder, state(view), options);
+  }
+
+  /// Collective. Only a local view must be named. Callbacks and the loss scaler may come and go
+  /// between runs; anything else that is missing or unexpected is an error.
+  void load(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded) {
+    std::optional<TensorFiles> files;
+    group_.host().together("the opening of a checkpoint", [&] { files.emplace(folder); });
+    TensorFiles const& opened = files.value();  // NOLINT(bugprone-unchecked-optional-access)
+    State const all = state(view);
+    std::set<std::string> const unmatched = optional_and_unmatched(opened, all);
+    shardlib::load(group_, opened, all,
+                   {.drop = [&](auto const& name) { return unmatched.contains(name); }});
+  }
+
+  // What callbacks may ask. Unless it is about a batch, it is the same on every rank.
+
+  [[nodiscard]] AnyGroup const& group() const { return group_; }
+  /// Steps so far, and the running epoch, from 0.
+  [[nodiscard]] Index step() const { return step_; }
+  [[nodiscard]] Index epoch() const { return epoch_; }
+  /// The step at which this call of `train` is to end, if that is known.
+  [[nodiscard]] std::optional<Index> last_step() const {
+    std::optional<Index> const by_epochs = steps_of_epochs();
+    if (!by_epochs || !limits_.max_steps) return by_epochs ? by_epochs : limits_.max_steps;
+    return std::min(*by_epochs, *limits_.max_steps);
+  }
+  [[nodiscard]] bool is_log_step() const { return step_ % limits_.log_interval == 0; }
+
+  /// Of the last step.
+  [[nodiscard]] StepReport const& report() const { return report_; }
+  [[nodiscard]] double perplexity() const { return std::exp(std::min(report_.loss, 20.0)); }
+  /// One for each step that this object has taken.
+  [[nodiscard]] std::vector<double> const& losses() const { return losses_; }
+
+  /// In the batch hooks.
+  [[nodiscard]] Batch const& batch() const { return batch_; }
+  /// In `batch_end`: the loss as forward gave it. The host waits for it.
+  [[nodiscard]] float batch_loss() { return read(micro_batch_.loss); }
+
+  /// What has been set since the last update.
+  [[nodiscard]] std::optional<double> validation_loss() const { return validation_; }
+  void set_validation_loss(double loss) { validation_ = saved_validation_ = loss; }
+
+  /// On any rank. All stop after this step, and `epoch_end` and `train_end` still run.
+  void request_stop() { wish_ = std::max(wish_, Stop::requested); }
+  /// Whether a request, or a signal, has ended this call of `train`.
+  [[nodiscard]] bool was_stopped() const { return stop_ != Stop::none; }
+  [[nodiscard]] bool was_interrupted() const { return stop_ == Stop::signalled; }
+
+  /// The name under which checkpoints keep the validation loss. It is NaN between validations.
+  static constexpr char const* validation_name = "trainer.validation_loss";
+
+ protected:
+  Training(AnyGroup group, Sampler& sampler, Passes passes, TrainerOptions options)
+      : group_{std::move(group)},
+        sampler_{&sampler},
+        passes_{std::move(passes)},
+        options_{std::move(options)} {}
+
+  [[nodiscard]] TrainerOptions const& options() const { return options_; }
+
+  // What needs the placement.
+  virtual State tensors() = 0;
+  virtual void idle(Pass pass) = 0;
+  virtual void begin_backward(MicroBatch const& batch) = 0;
+  virtual Scope no_sync() = 0;
+  virtual float const* loss_scale() = 0;
+  /// Zero for null.
+  virtual float read(float const* loss) = 0;
+  [[nodiscard]] virtual bool takes_sums() const = 0;
+  [[nodiscard]] virtual bool has_own_schedule() const = 0;
+  virtual void set_rates(detail::Callback<double(double)> rate) = 0;
+  /// Returns the optimizer's last report.
+  virtual StepReport begin_run() = 0;
+  virtual StepReport update() = 0;
+
+ private:
+  enum class Stop : std::uint8_t { none, requested, signalled };
+
+  struct Limits {
+    Index epochs = 1;
+    Index log_interval = 1;
+    std::optional<Index> max_steps{};
+    std::optional<Index> steps_per_epoch{};
+  };
+
+  static constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+
+  [[nodiscard]] Index global_batch() const {
+    if (options_.global_batch > 0) return options_.global_batch;
+    return options_.accumulation * sampler_->options().micro_batch * group_.size();
+  }
+
+  [[nodiscard]] bool has_steps_left() const { return step_ < limits_.max_steps.value_or(endless); }
+
+  [[nodiscard]] Index times_epochs(Index steps) const {
+    return steps * std::min(limits_.epochs, Shape::max_elements / steps);
+  }
+
+  [[nodiscard]] std::optional<Index> steps_of_epochs() const {
+    if (limits_.epochs == endless) return std::nullopt;
+    std::optional<Index> const whole = sampler_->steps_in(limits_.epochs, global_batch());
+    if (!limits_.steps_per_epoch) return whole;
+    return std::min(whole.value_or(endless), times_epochs(*limits_.steps_per_epoch));
+  }
+
+  void prepare() {
+    constexpr std::string_view what = "the options of a trainer";
+    std::string description;
+    group_.host().together(what, [&] {
+      check_options();
+      choose_schedule();
+      description = describe();
+    });
+    group_.host().agree(what, description);
+    report_ = begin_run();
+    epoch_ = sampler_->epoch();
+    wish_ = stop_ = Stop::none;
+  }
+
+  void check_options() const {
+    auto const require = [](char const* name, Index value, Index least) {
+      if (value < least) throw UsageError(name, " is ", value, ". Use ", least, " or more.");
+    };
+    require("epochs", limits_.epochs, 0);
+    require("log_interval", limits_.log_interval, 1);
+    require("max_steps", limits_.max_steps.value_or(0), 0);
+    require("steps_per_epoch", limits_.steps_per_epoch.value_or(1), 1);
+    require("accumulation", options_.accumulation, 1);
+    require("global_batch", options_.global_batch, 0);
+    if (options_.global_batch > 0 && options_.accumulation > 1) {
+      throw UsageError("global_batch and accumulation both set the size of a step. Give one.");
+    }
+    if (!passes_.forward || !passes_.backward) throw UsageError("a pass is missing. Give both.");
+    options_.clip.validate();
+  }
+
+  void choose_schedule() {
+    schedule_ = options_.schedule;
+    bool const shapes_cosine =
+        options_.warmup_steps || options_.total_steps || options_.min_lr != 0;
+    if ((schedule_ ? 1 : 0) + (shapes_cosine ? 1 : 0) + (has_own_schedule() ? 1 : 0) > 1) {
+      throw UsageError(
+          "there are two schedules. Keep one of the optimizer's, the trainer's "
+          "`schedule`, and its warm-up and cosine.");
+    }
+    if (schedule_ || has_own_schedule() || !options_.use_warmup_cosine) return;
+    Index const by_default =
+        limits_.max_steps.value_or(steps_of_epochs().value_or(times_epochs(10000)));
+    Index const total = options_.total_steps.value_or(
+        std::max({by_default, options_.warmup_steps.value_or(0), Index{1}}));
+    WarmupCosine const cosine{
+        options_.warmup_steps.value_or(std::clamp<Index>(total / 10, 1, 5000)), total,
+        options_.min_lr};
+    cosine.validate();
+    schedule_ = cosine;
+  }
+
+  [[nodiscard]] std::string describe() const {
+    SamplerOptions const& data = sampler_->options();
+    std::string text = detail::concat(
+        "epochs ", limits_.epochs, "\nmax_steps ", limits_.max_steps.value_or(-1),
+        "\nsteps_per_epoch ", limits_.steps_per_epoch.value_or(-1), "\nsamples ",
+        sampler_->samples().value_or(-1), "\nsamples in a step ", global_batch(), "\nmicro_batch ",
+        data.micro_batch, "\nshuffle ", data.shuffle, "\nthe sampler's seed ", data.seed,
+        "\nremainder ", static_cast<int>(data.remainder), "\nstep ", step_, " at sample ",
+        sampler_->position(), " of epoch ", sampler_->epoch(), "\nno_sync ", options_.no_sync,
+        "\nthe ", options_.clip.kind, " norm with max_norm ", options_.clip.max_norm,
+        "\nerror_if_nonfinite ", options_.clip.error_if_nonfinite);
+    for (Index const updates : {0, 1, 10, 1000, 100000}) {
+      if (!schedule_ || updates >= last_step().value_or(1)) break;
+      text +=
+          detail::concat("\na schedule that gives ", schedule_(1, updates), " at step ", updates);
+    }
+    return text;
+  }
+
+  void run_epoch() {
+    epoch_ = sampler_->epoch();
+    notify(&TrainerCallback::epoch_begin);
+    while (take_step() && !agree_on_stopping() && sampler_->epoch() == epoch_ && has_steps_left()) {
+    }
+    notify(&TrainerCallback::epoch_end);
+  }
+
+  /// False if data of unknown length turned out to have ended.
+  bool take_step() {
+    Index const rounds = sampler_->begin_step(global_batch(), group_.size());
+    for (Index round = 0; round < rounds; ++round) {
+      Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
+      accumulate(sampler_->batch(round, group_.rank()));
+    }
+    notify(&TrainerCallback::step_begin);
+    if (schedule_) set_rates([&](double base) { return schedule_(base, report_.updates); });
+    StepReport const report = update();
+    bool const has_data = report.total_weight != 0 || sampler_->samples();
+    if (!has_data && step_in_epoch_ == 0) {
+      throw UsageError("epoch ", epoch_, " has no data: every forward pass gave a weight of 0.");
+    }
+    // The state is made ready for the next step before any callback can save it.
+    bool const is_cut = !has_data || ++step_in_epoch_ >= limits_.steps_per_epoch.value_or(endless);
+    if (is_cut && sampler_->epoch() == epoch_) sampler_->next_epoch();
+    if (sampler_->epoch() != epoch_) step_in_epoch_ = 0;
+    if (!has_data) return false;
+    ++step_;
+    report_ = report;
+    losses_.push_back(report.loss);
+    validation_.reset();
+    saved_validation_ = not_a_number;
+    notify(&TrainerCallback::step_end);
+    return true;
+  }
+
+  void accumulate(SampleBatch const& own) {
+    if (own.samples.empty()) {
+      idle(Pass::forward);
+      return idle(Pass::backward);
+    }
+    batch_ = {own.samples, step_, own.number, loss_scale()};
+    notify(&TrainerCallback::batch_begin);
+    micro_batch_ = passes_.forward(batch_);
+    if (micro_batch_.weight == 0) {
+      idle(Pass::backward);
+    } else {
+      begin_backward(micro_batch_);
+      passes_.backward(batch_);
+    }
+    notify(&TrainerCallback::batch_end);
+  }
+
+  Totals evaluate(SampleBatch const& own, Forward const& forward) {
+    if (own.samples.empty()) idle(Pass::forward);
+    MicroBatch const result =
+        own.samples.empty() ? MicroBatch{0} : forward({own.samples, step_, own.number});
+    if (result.weight == 0) return {0, 0};
+    return {result.weight, (takes_sums() ? 1.0 : result.weight) * read(result.loss)};
+  }
+
+  /// Collective.
+  bool agree_on_stopping() {
+    if (was_stopped()) return true;
+    if (options_.stop_signals != nullptr && options_.stop_signals->received() != 0)
+      wish_ = Stop::signalled;
+    stop_ = std::ranges::max(group_.host().all_gather("whether to stop", wish_));
+    return was_stopped();
+  }
+
+  void notify(void (TrainerCallback::*hook)(Training&)) {
+    for (TrainerCallback* const callback : callbacks_) (callback->*hook)(*this);
+  }
+
+  [[nodiscard]] std::set<std::string> optional_and_unmatched(TensorFiles const& files,
+                                                             State const& all) const {
+    std::set<std::string> unmatched;
+    auto const toggle = [&](std::string const& name) {
+      bool const is_optional = name.starts_with("callback.") || name.starts_with("loss_scaler.");
+      if (is_optional && unmatched.erase(name) == 0) unmatched.insert(name);
+    };
+    detail::Listing const listing = detail::list_state(group_, all);
+    for (auto const& tensor : listing.tensors) toggle(tensor.name());
+    for (auto const& held : listing.values) toggle(held.name);
+    for (auto const& tensor : files.tensors()) toggle(tensor.name);
+    for (auto const& stored : files.values()) toggle(stored.first);
+    return unmatched;
+  }
+
+  AnyGroup group_;
+  Sampler* sampler_;
+  Passes passes_;
+  TrainerOptions options_;
+  std::vector<TrainerCallback*> callbacks_;
+  State kept_;
+  Limits limits_;
+  std::function<double(double, Index)> schedule_;
+
+  Index step_ = 0;
+  Index step_in_epoch_ = 0;
+  Index epoch_ = 0;
+  Batch batch_;
+  MicroBatch micro_batch_;
+  StepReport report_{};
+  std::vector<double> losses_;
+  std::optional<double> validation_;
+  double saved_validation_ = not_a_number;
+  Stop wish_ = Stop::none;
+  Stop stop_ = Stop::none;
+};
+
+}  // namespace shardlib
