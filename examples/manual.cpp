@@ -8,6 +8,9 @@
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/tensor/create.hpp>
 #include <shardlib/tensor/reshard.hpp>
+#include <shardlib/train/checkpoints.hpp>
+#include <shardlib/train/progress.hpp>
+#include <shardlib/train/trainer.hpp>
 
 #include <unistd.h>
 
@@ -51,6 +54,37 @@ double train(sl::Group<>& world, std::filesystem::path const& folder, sl::Index 
   return norm;
 }
 
+/// The same maths under the trainer. Returns whether the loss fell.
+bool use_the_trainer(sl::Group<>& world, std::filesystem::path const& folder) {
+  sl::Model model;
+  auto const weight = model.add("weight", {30, 20}, sl::init::Zeros{});
+  sl::FullySharded fsdp{world, model, sl::wrap::None{}};
+  float loss = 0;
+  auto const forward = [&](sl::Batch const& batch) {
+    fsdp.forward(fsdp.root(), world.stream(),
+                 [&](auto weights) { loss = std::abs(weights[weight][0] - 1); });
+    return sl::MicroBatch{static_cast<float>(batch.samples.size()), &loss};
+  };
+  auto const backward = [&](sl::Batch const& /*batch*/) {
+    fsdp.backward(fsdp.root(), world.stream(), [&](auto weights, auto gradients) {
+      for (sl::Index i = 0; i < weights[weight].size(); ++i)
+        gradients[weight][i] = weights[weight][i] - 1;
+    });
+  };
+
+  sl::Sampler sampler{1000, {.micro_batch = 8}};
+  sl::Trainer trainer{
+      fsdp, sampler, {forward, backward}, {.accumulation = 2, .clip = {1.0}, .lr = 0.05}};
+
+  sl::Checkpoints checkpoints{world, folder, {.every = 20}};
+  sl::Progress progress{"samples"};
+  trainer.add(checkpoints);
+  trainer.add(progress);
+  checkpoints.resume(trainer);
+  std::vector<double> const losses = trainer.train(/*epochs=*/2);
+  return losses.back() < losses.front() / 2;
+}
+
 struct BlockCyclic {
   sl::Index rows;
 
@@ -91,6 +125,9 @@ int main() {
   });
   sl::launch(3, [&](sl::Group<>& world) {
     if (double const norm = train(world, folder, 20); world.rank() == 0) norms[1] = norm;
+  });
+  sl::launch(2, [&](sl::Group<>& world) {
+    if (!use_the_trainer(world, folder / "trainer")) throw std::runtime_error{"nothing was learnt"};
   });
   std::filesystem::remove_all(folder);
   std::cout << "gradient norm " << norms[0] << " on 4 ranks, then " << norms[1] << " on 3\n";

@@ -198,6 +198,7 @@ TEST_CASE("each prefetch mode, and a recomputed forward, gathers a unit once a p
       });
       return cuda_double::counters().collectives - before;
     };
+    collectives(sl::BackwardPrefetch::off, false);  // the first reduction allocates scratch
     auto const on_demand = collectives(sl::BackwardPrefetch::off, false);
     for (auto const prefetch : {sl::BackwardPrefetch::before, sl::BackwardPrefetch::after}) {
       CHECK(collectives(prefetch, false) == on_demand);
