@@ -189,12 +189,45 @@ def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
     ], ours | ({"pytorch": peer} if peer else {})
 
 
+def embedding(runner: Runner) -> tuple[list[Row], Figures]:
+    runs = runner.benchmark("embedding")
+    ours = {f"{name}_ms": run["median_ms"] for name, run in runs.items()}
+    peers = {}
+    if runner.peer_python:
+        peers = {"pytorch": runner.pytorch("embedding"), "torchrec": runner.pytorch("recommender")}
+
+    def row(title: str, name: str, peer: str = "") -> Row:
+        key = f"{name}_ms"
+        if peer.lower() not in peers:
+            return (title, digits(ours[key]), "", "", "")
+        rival = peers[peer.lower()][key]
+        return (title, digits(ours[key]), digits(rival), peer, ratio(rival, ours[key]))
+
+    scratch = {
+        f"{name}_scratch_mib": runs[name]["scratch_mib"] for name in ("rows", "ten_times_the_rows")
+    }
+    few, many = (f"{mib:.1f} MiB of scratch" for mib in scratch.values())
+    return [
+        ("", "shardlib, ms", "against, ms", "of", "speed"),
+        row("lookup", "lookup", "PyTorch"),
+        row("exchange: ids out", "send_ids"),
+        row("exchange: rows back", "return_rows"),
+        row("all three", "forward", "TorchRec"),
+        row("step with Adagrad", "adagrad_step", "PyTorch"),
+        row("step with row-wise Adagrad", "rowwise_step", "TorchRec"),
+        row(f"2 tables of 1M rows, {few}", "rows"),
+        row(f"2 tables of 10M rows, {many}", "ten_times_the_rows"),
+        row("planning 1,000 tables on 1,024 ranks", "planner"),
+    ], ours | scratch | peers
+
+
 WORKLOADS: dict[str, Callable[[Runner], tuple[list[Row], Figures]]] = {
     "step": step,
     "collectives": collectives,
     "optimizer": optimizer,
     "gpt": gpt,
     "checkpoint": checkpoint,
+    "embedding": embedding,
 }
 
 

@@ -81,3 +81,19 @@ need_torch() {
     torch_python=$environment/bin/python
   fi
 }
+
+# After need_torch: moves `torch_python` to an environment that has TorchRec on top of that PyTorch.
+add_torchrec() {
+  "$torch_python" -c 'import torchrec' 2>/dev/null && return
+  local folder=$cache/torchrec
+  if ! "$folder/bin/python" -c 'import torchrec' 2>/dev/null; then
+    say "Installing TorchRec into $folder"
+    "$torch_python" -m venv --clear --system-site-packages "$folder"
+    # Their dependencies would bring the CUDA builds of FBGEMM and PyTorch.
+    "$folder/bin/pip" install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 tensordict \
+      torchmetrics==1.0.3 >&2
+    "$folder/bin/pip" install --quiet --no-warn-conflicts pyre-extensions lightning-utilities tqdm \
+      orjson cloudpickle pyvers importlib_metadata >&2
+  fi
+  torch_python=$folder/bin/python
+}

@@ -11,6 +11,7 @@ set(host_suites
   tensor/spec_test.cpp
   fsdp/plan_test.cpp
   comm/start_up_test.cpp
+  embedding/planner_test.cpp
   train/config_test.cpp
   train/sampler_test.cpp
   checkpoint/files_test.cpp
@@ -31,6 +32,8 @@ set(model_suites
   checkpoint/save_test.cpp
   checkpoint/views_test.cpp
   checkpoint/run_test.cpp)
+
+set(table_suites embedding/reference_test.cpp embedding/tables_test.cpp)
 
 # Builds `sources` as one file, so that they share the library's instantiations.
 function(add_suite name)
@@ -59,7 +62,7 @@ add_library(cpu_collectives OBJECT ${transport_suites})
 target_include_directories(cpu_collectives PUBLIC support/cpu)
 target_link_libraries(cpu_collectives PUBLIC test_main)
 add_suite(transport_test BACKEND cpu_collectives cpu_backend LABEL transport SOURCES comm/shm_test.cpp)
-add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites})
+add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites} ${table_suites})
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
   target_sources(host_test PRIVATE checkpoint/faults_test.cpp support/file_faults.cpp)
@@ -99,7 +102,7 @@ if(TARGET shardlib::nccl)
   add_suite(transport_double_test BACKEND double_backend LABEL cuda-double
             SOURCES ${transport_suites} comm/nccl_test.cpp comm/nccl_faults_test.cpp)
   add_suite(model_double_test BACKEND double_backend LABEL cuda-double
-            SOURCES ${model_suites} fsdp/allocation_test.cpp fsdp/streams_test.cpp)
+            SOURCES ${model_suites} ${table_suites} fsdp/allocation_test.cpp fsdp/streams_test.cpp)
 
   # checks/waits.py writes the marked headers, and builds this.
   add_executable(waits_test EXCLUDE_FROM_ALL fsdp/streams_test.cpp support/double/backend.cpp)

@@ -19,22 +19,13 @@ target_link_libraries(gpt_common PUBLIC shardlib::shardlib shardlib_checks PRIVA
 # These run once, and optimising them would triple their build time.
 set_source_files_properties(app/options.cpp model/config.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
-# oneDNN's own CMake package insists on OpenCL's headers, which the CPU engine does not need.
-find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp)
-find_library(DNNL_LIBRARY dnnl)
-find_package(OpenMP COMPONENTS CXX)
-if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND OpenMP_CXX_FOUND)
+if(TARGET examples_onednn)
   add_library(gpt_cpu STATIC cpu/device.cpp cpu/learner.cpp cpu/multiplier.cpp)
-  target_include_directories(gpt_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
-  target_link_libraries(gpt_cpu PUBLIC gpt_common PRIVATE ${DNNL_LIBRARY} OpenMP::OpenMP_CXX)
-  # They let loops with selections vectorise, and change no result.
-  target_compile_options(gpt_cpu PRIVATE -fno-math-errno -fno-trapping-math)
+  target_link_libraries(gpt_cpu PUBLIC gpt_common PRIVATE examples_onednn)
 
   add_executable(train_gpt cpu/main.cpp)
   target_link_libraries(train_gpt PRIVATE gpt_cpu $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
   set_target_properties(train_gpt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
-else()
-  message(WARNING "shardlib: train_gpt is left out. It needs oneDNN (libdnnl-dev) and OpenMP.")
 endif()
 
 if(NOT TARGET shardlib::nccl)

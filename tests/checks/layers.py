@@ -12,6 +12,7 @@ LAYERS = {
     "comm": 2,
     "tensor": 3,
     "fsdp": 4,
+    "embedding": 4,
     "optim": 4,
     "checkpoint": 4,
     "train": 5,
@@ -23,7 +24,7 @@ CONFINED = {
     r"mpi\.h": r"mpi",
     r"shardlib/comm/mpi": r"mpi|^comm/connect\.hpp$",
     r"nlohmann/": r"^core/json\.hpp$",
-    r"shardlib/core/json|xxhash": r"^checkpoint/",
+    r"shardlib/core/json|xxhash": r"^checkpoint/|^embedding/plan_file",
 }
 
 

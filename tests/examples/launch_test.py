@@ -126,10 +126,26 @@ class OneHost(LaunchCase):
         for rank in ranks:
             self.assert_one_error(self.finish(rank, 20), "rank 1")
 
+    def test_a_rank_that_is_killed_while_others_arrive_is_named(self) -> None:
+        first, doomed = self.start_rank(0, 3), self.start_rank(1, 3)
+        time.sleep(1)
+        doomed.kill()
+        last = self.start_rank(2, 3, "--timeout", 10)
+        self.assert_all_fail([last], "rank 1")
+        first.terminate()
+
+    def test_a_signal_before_training_ends_the_rank(self) -> None:
+        waiting = self.start_rank(0, 2, "--checkpoint", self.folder / "run")
+        time.sleep(0.3)
+        waiting.terminate()
+        self.assertEqual(self.finish(waiting, 20).returncode, -signal.SIGTERM)
+
     def test_a_signal_saves_and_the_run_goes_on_unchanged(self) -> None:
         saving = ("--ranks", 2, "--checkpoint", self.folder / "run", "--resume")
         kinds = ("threads", "processes", "processes")
-        for number, kind in zip((signal.SIGTERM, signal.SIGUSR1, signal.SIGINT), kinds, strict=True):
+        for number, kind in zip(
+            (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT), kinds, strict=True
+        ):
             self.log.unlink(missing_ok=True)
             trainer = self.start(*saving, *ENDLESS, "--transport", "processes" if ON_GPU else kind)
             self.await_training()

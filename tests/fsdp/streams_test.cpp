@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cuda_double/control.hpp"
+#include "support/bags.hpp"
 #include "support/toy_engine.hpp"
 
 // On the double only. Each scenario spreads its calls over streams, and runs with each stream
@@ -180,6 +181,25 @@ TEST_CASE("offload, no_sync and kept units keep their order on any streams") {
     }
     world.synchronize(state_of(world).resources->side_stream());
     CHECK(first_after(world, streams[0], seen.data()) == 0.25 - 2);
+  });
+}
+
+TEST_CASE("a lookup's output, its gradient and the step may each have a stream") {
+  with_each_stream_starved([](Group& world, Streams& streams) {
+    sl::Tables const declared{
+        {"t", 4, 1, sl::DType::float32, sl::Pooling::sum, {}, sl::init::Uniform{3, 3}}};
+    auto tables = sl::maybe_shard(world, declared);
+    sl::SparseOptimizer sgd{tables, sl::rows::Sgd{}, {.lr = 0.25}};
+    sl::Lookup lookup{tables};
+    test::Bags const bags{{"t"}, {1}, {2}};
+    for (int step = 0; step < 2; ++step) {
+      float const* const output = lookup.forward(bags, streams[0])["t"].data;
+      sl::Cuda::copy(lookup.gradients(streams[0])["t"].data, output, sizeof(float), streams[0]);
+      lookup.backward(streams[0]);
+      sl::step(sgd, sl::NoClip{}, streams[1]);
+    }
+    CHECK(first_after(world, streams[2], lookup.forward(bags, streams[2])["t"].data) ==
+          3 * 0.75 * 0.75);
   });
 }
 

@@ -14,7 +14,7 @@ function(add_gpu_suite name)
 endfunction()
 
 add_gpu_suite(transport_gpu_test support/gpu/backend.cu ${transport_suites} comm/nccl_test.cpp)
-add_gpu_suite(model_gpu_test support/gpu/backend.cu ${model_suites})
+add_gpu_suite(model_gpu_test support/gpu/backend.cu ${model_suites} ${table_suites})
 
 add_executable(bandwidth ${PROJECT_SOURCE_DIR}/bench/bandwidth.cu)
 target_link_libraries(bandwidth PRIVATE shardlib::nccl shardlib_checks)

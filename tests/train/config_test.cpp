@@ -7,7 +7,7 @@ TEST_CASE("a configuration is read as people write it") {
       sl::ShardingConfig::parse({{"Sharding_Strategy", "ShardingStrategy.HYBRID_SHARD"},
                                  {"mixed_precision_policy", " 'BF16'\r"},
                                  {"reduce_dtype", "torch.float32"},
-                                 {"block-classes", "[\"block\", Mlp]"},
+                                 {"block-classes", "[\"block\", my.Mlp]"},
                                  {"cpu_offload", "True"},
                                  {"backward_prefetch", "BACKWARD_POST"},
                                  {"limit_all_gathers", "3"},
@@ -23,12 +23,16 @@ TEST_CASE("a configuration is read as people write it") {
   sl::Model model;
   model.add("h.0.w", {2000}, sl::init::Zeros{});
   model.mark("h.0", "Block");
-  CHECK(config.units(model).at(0).name == "h.0");
+  test::check_throws<sl::UsageError>([&] { return config.units(model); },
+                                     {"'my.Mlp'", "some of Block"});
+  model.add("mlp.w", {1}, sl::init::Zeros{});
+  model.mark("mlp", "MLP");
+  CHECK(config.units(model).size() == 2);
   auto const units = [&](std::map<std::string, std::string> const& entries) {
     return sl::ShardingConfig::parse(entries).units(model).size();
   };
   CHECK(units({}) == 0);
-  CHECK(units({{"min_num_params", "1e3"}}) == 1);
+  CHECK(units({{"min_num_params", "1e3"}, {"per_block", "false"}}) == 1);
   CHECK(units({{"auto_wrap_policy", "size"}, {"min_num_params", "2_001"}}) == 0);
   CHECK(units({{"per_block", "no"}, {"block_classes", "Block"}}) == 0);
 

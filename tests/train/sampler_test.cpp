@@ -42,8 +42,8 @@ TEST_CASE("a sampler never pads: a rank that is left out idles") {
   for (sl::Sampler* const each : {&dropping, &running}) next_step(*each, 3, 2);
   CHECK(next_step(dropping, 3, 2) == std::vector<Samples>{{0, 1}, {2}});
   CHECK(next_step(running, 3, 2) == std::vector<Samples>{{3, 4, 0}});
-  CHECK(
-      (dropping.steps_in(4, 3) == 4 && running.steps_in(4, 3) == 7 && sampler.steps_in(4, 3) == 8));
+  CHECK((dropping.steps_until(4, 3) == 2 && running.steps_until(4, 3) == 5 &&
+         sampler.steps_until(4, 3) == 6));
   test::check_throws<sl::UsageError>([&] { dropping.begin_step(6, 2); }, {"6 samples", "1 to 5"});
 }
 

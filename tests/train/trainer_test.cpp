@@ -206,6 +206,34 @@ TEST_CASE("a run that is resumed on other ranks, from any view, ends in the same
   }
 }
 
+TEST_CASE("a schedule ends with the run, even if steps grow after a resume") {
+  test::ScratchFolder const folder;
+  test::once_on_ranks(1, [&](Group& world) {
+    Learning<> first{world, 40, {.lr = 1}};
+    first.trainer.train(1, 1, 20);
+    first.trainer.save(folder.path() / "half");
+    Learning<> second{world, 40, {.accumulation = 4, .lr = 1}};
+    second.trainer.load(folder.path() / "half");
+    CHECK(second.trainer.train(1).size() == 5);
+    CHECK(second.trainer.last_step() == 25);
+    CHECK(second.trainer.report().lr > 0);
+  });
+}
+
+TEST_CASE("a stop spans the stages of a pipeline") {
+  test::once_on_ranks(2, [](Group& world) {
+    sl::Mesh const mesh{world, {{"pipeline", 2}}};
+    Learning<> stage{mesh.slice("pipeline"), 9, {}};
+    stage.trainer.optimizer().use(mesh);
+    Recorder recorder;
+    recorder.then = [&](sl::Training& training) {
+      if (world.rank() == 1 && training.step() == 3) training.request_stop();
+    };
+    stage.trainer.add(recorder);
+    CHECK(stage.trainer.train().size() == 3);
+  });
+}
+
 TEST_CASE("stock callbacks validate, stop early, keep the best and log") {
   test::ScratchFolder const folder;
   test::once_on_ranks(2, [&](Group& world) {
@@ -216,7 +244,7 @@ TEST_CASE("stock callbacks validate, stop early, keep the best and log") {
       test::upload(world, run.loss.data(), std::vector{losses.at(batch.step / 2 - 1)});
       return result;
     };
-    sl::Checkpoints checkpoints{world, folder.path() / "run", {.every = 1, .keep_last = 1}};
+    sl::Checkpoints checkpoints{world, folder.path() / "run", {.every = 5, .keep_last = 1}};
     sl::EarlyStopping stopping{{.patience = 2, .min_delta = 0.1}};
     sl::JsonLines log{world, folder.path() / "log"};
     sl::Throughput throughput{"samples", false};
@@ -228,7 +256,7 @@ TEST_CASE("stock callbacks validate, stop early, keep the best and log") {
     CHECK(run.trainer.train(1, 3).size() == 8);
     CHECK((run.trainer.was_stopped() && !run.trainer.was_interrupted() && throughput.rate() > 0));
     CHECK(checkpoints.folder().best() == 6);
-    CHECK(!exists(checkpoints.folder().path_of(7)));
+    CHECK(!exists(checkpoints.folder().path_of(5)));
     log.close();
     std::vector<std::string> lines;
     std::ifstream file{folder.path() / "log"};
@@ -240,6 +268,8 @@ TEST_CASE("stock callbacks validate, stop early, keep the best and log") {
     fresh.trainer.add(checkpoints);
     check_throws<sl::UsageError>([&] { fresh.trainer.train(); }, {"step-8", "earlier run"});
     CHECK(checkpoints.resume(fresh.trainer) == 8);  // it lacks a callback that has state
+    fresh.trainer.load(checkpoints.folder().path_of(6));
+    check_throws<sl::UsageError>([&] { fresh.trainer.train(); }, {"step-8", "past step 6"});
   });
 }
 

@@ -1,9 +1,6 @@
-#include <shardlib/train/progress.hpp>
-
-#include <cstdio>
-#include <exception>
 #include <string>
 
+#include "common/program.hpp"
 #include "gpt/app/program.hpp"
 
 namespace gpt {
@@ -36,30 +33,19 @@ Job prepare(Options const& options) {
           side_files_for(options)};
 }
 
-int fail(std::string_view message) {
-  sl::Progress::erase();
-  std::fprintf(stderr, "error: %s\n", sl::printable(message).c_str());
-  return 1;
-}
-
 }  // namespace
 
 int run_program(int argc, char const* const* argv, Hardware hardware,
                 std::function<void(Job const&)> const& start_ranks) {
-  std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  try {
+  return examples::exit_status_of([&] {
     std::optional<Options> options = parse_options(argc, argv, hardware);
-    if (!options) return 0;
+    if (!options) return;
     // With nowhere to save, a signal may as well end the run at once.
     std::optional<sl::StopSignals> signals;
-    if (!options->checkpoint_folder.empty()) options->trainer.stop_signals = &signals.emplace();
+    if (!options->checkpoint_folder.empty())
+      options->trainer.stop_signals = &signals.emplace(sl::StopSignals::When::while_training);
     start_ranks(prepare(*options));
-    return 0;
-  } catch (sl::Error const& error) {
-    return fail(error.message());
-  } catch (std::exception const& error) {
-    return fail(error.what());
-  }
+  });
 }
 
 }  // namespace gpt

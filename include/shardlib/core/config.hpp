@@ -21,6 +21,15 @@
 #define SHARDLIB_NO_UNROLL
 #endif
 
+/// Unrolls a short loop over packs, so that an array of them stays in registers.
+#if defined(__CUDA_ARCH__) || defined(__clang__)
+#define SHARDLIB_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define SHARDLIB_UNROLL
+#else
+#define SHARDLIB_UNROLL _Pragma("GCC unroll 8")
+#endif
+
 namespace shardlib {
 
 /// Counts and positions of elements.

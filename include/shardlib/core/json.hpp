@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,6 +34,8 @@ struct JsonValue {
   std::span<std::string const> path;
   std::string_view text{};
   std::uint64_t count = 0;
+  /// Of any number.
+  std::optional<double> number{};
 };
 
 using JsonVisitor = std::function<void(JsonValue const&)>;
@@ -71,9 +74,11 @@ class JsonWalker {
 
   bool null() { return emit(Kind::null); }
   bool boolean(bool /*value*/) { return emit(Kind::other); }
-  bool number_integer(std::int64_t /*value*/) { return emit(Kind::other); }
-  bool number_unsigned(std::uint64_t value) { return emit(Kind::count, {}, value); }
-  bool number_float(double /*value*/, std::string const& /*text*/) { return emit(Kind::other); }
+  bool number_integer(std::int64_t value) { return emit(Kind::other, {}, 0, value); }
+  bool number_unsigned(std::uint64_t value) { return emit(Kind::count, {}, value, value); }
+  bool number_float(double value, std::string const& /*text*/) {
+    return emit(Kind::other, {}, 0, value);
+  }
   bool string(std::string const& text) { return emit(Kind::string, text); }
   bool binary(std::vector<std::uint8_t> const& /*bytes*/) { return emit(Kind::other); }
   bool start_object(std::size_t /*size*/) { return enter(Kind::object); }
@@ -94,8 +99,9 @@ class JsonWalker {
  private:
   using Kind = JsonValue::Kind;
 
-  bool emit(Kind kind, std::string_view text = {}, std::uint64_t count = 0) {
-    (*visit_)({kind, path_, text, count});
+  bool emit(Kind kind, std::string_view text = {}, std::uint64_t count = 0,
+            std::optional<double> number = {}) {
+    (*visit_)({kind, path_, text, count, number});
     return true;
   }
 

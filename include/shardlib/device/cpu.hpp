@@ -55,6 +55,8 @@ struct Cpu {
     return std::make_shared<detail::HostAllocator>();
   }
 
+  static std::uint64_t free_memory() { return detail::free_host_memory(); }
+
   /// Copies between this placement and itself or the host. The ranges are equal or disjoint.
   /// Ordinary host memory has been read or written by the time this returns.
   static void copy(void* to, void const* from, std::size_t bytes, StreamRef /*stream*/) {

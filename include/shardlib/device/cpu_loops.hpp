@@ -60,6 +60,11 @@ struct CpuLoops {
     }
   }
 
+  template <class Stream, class Formula>
+  static void for_each_row(Stream stream, Index count, Formula const& formula) {
+    if (count > 0) run_on(stream.simd(), EachRow<Formula>{formula, count});
+  }
+
   template <class Formula>
   static std::size_t sum_scratch_bytes(TaskList<Formula> const& /*list*/) {
     return 0;
@@ -92,6 +97,17 @@ struct CpuLoops {
         if (formula.is_usual()) return formula.template apply_usual<Pack>(begin, end);
       }
       for (Index i = begin; i < end; i += Pack::width) formula.template apply<Pack>(i);
+    }
+  };
+
+  template <class Formula>
+  struct EachRow {
+    Formula formula;
+    Index count;
+
+    template <class Pack>
+    __attribute__((always_inline)) void run() const {
+      for (Index i = 0; i < count; ++i) formula.template row<Pack>(i);
     }
   };
 

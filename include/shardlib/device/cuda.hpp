@@ -174,6 +174,8 @@ struct Cuda {
     std::unique_ptr<CUevent_st, detail::DestroyWith<cudaEventDestroy>> owner_;
   };
 
+  static std::uint64_t free_memory() { return detail::free_device_memory(); }
+
   static int device() { return detail::current_device(); }
 
   /// Makes a GPU the calling thread's current one.

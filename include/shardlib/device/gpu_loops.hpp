@@ -50,6 +50,16 @@ struct TaskThread {
   }
 };
 
+template <class Formula>
+struct RowThread {
+  Formula formula;
+
+  SHARDLIB_INLINE void operator()(Index row) const {
+    formula.is_aligned() ? formula.template row<GpuPack>(row)
+                         : formula.template row<ScalarPack>(row);
+  }
+};
+
 /// One thread sums one block, so the tree needs no exchange between threads.
 template <class Formula>
 struct BlockThread {
@@ -81,6 +91,11 @@ struct GpuLoops {
   template <class Stream, class Formula>
   static void for_each_pack(Stream stream, TaskList<Formula> const& list) {
     for_each(stream, list.block_count * TaskThread<Formula>::per_block, TaskThread<Formula>{list});
+  }
+
+  template <class Stream, class Formula>
+  static void for_each_row(Stream stream, Index count, Formula const& formula) {
+    for_each(stream, count, RowThread<Formula>{formula});
   }
 
   template <class Formula>

@@ -6,11 +6,12 @@
 #include <cstdint>
 #include <type_traits>
 
-// All work on a placement's memory passes through the four loops of `Loops<Place>`:
+// All work on a placement's memory passes through the five loops of `Loops<Place>`:
 //
 //   for_each(stream, count, function)        calls function(i)
 //   for_each_pack(stream, count, formula)    calls formula.apply<Pack>(i)
 //   for_each_pack(stream, tasks)             the same over many arrays, in one launch
+//   for_each_row(stream, count, formula)     calls formula.row<Pack>(i), which walks a row
 //   sum_blocks(stream, tasks, sum, scratch)  sums formula.block<Pack>(i), or short_block(i, n),
 //   exactly
 //

@@ -94,15 +94,6 @@ struct Unit {
 
 enum class Pass : std::uint8_t { forward, backward };
 
-/// One rank's micro-batch.
-struct MicroBatch {
-  /// Its share in the step's mean: a count of tokens, say. Zero means that this rank has no data,
-  /// and its gradients and loss are not read.
-  float weight = 1;
-  /// Optional, in the placement's memory. The step reports the weighted mean of these.
-  float const* loss = nullptr;
-};
-
 /// Bytes on one rank.
 struct MemoryUse {
   std::size_t masters = 0;

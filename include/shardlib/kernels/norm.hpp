@@ -40,12 +40,15 @@ struct NormBlocks {
   Norm norm = Norm::l2;
   /// If set and zero, the values are not read.
   std::uint8_t const* is_used = nullptr;
+  /// The array has one float for each block, which is what that block gives.
+  bool is_summed = false;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(values.data); }
 
   template <class Pack>
   [[nodiscard]] SHARDLIB_INLINE float block(Index first) const {
     if (is_used != nullptr && *is_used == 0) return 0;
+    if (is_summed) return static_cast<float const*>(values.data)[first / block_size];
     if (norm == Norm::max) return largest<Pack>(first, block_size);
     if (norm == Norm::l1) return sum_block<Pack>(Magnitudes{values}, first);
     // With a constant dtype, the usual block's loads can all be in flight together.
@@ -56,6 +59,7 @@ struct NormBlocks {
   /// The same for up to a block, of any alignment.
   [[nodiscard]] SHARDLIB_HOST_DEVICE float short_block(Index first, Index count) const {
     if (is_used != nullptr && *is_used == 0) return 0;
+    if (is_summed) return static_cast<float const*>(values.data)[first / block_size];
     if (norm == Norm::max)
       return largest<ScalarPack>(first, count < block_size ? count : block_size);
     return norm == Norm::l1 ? sum_short_block(Magnitudes{values}, first, count)

@@ -90,6 +90,8 @@ class Judge : public OwnState<Place> {
     if (mesh.has("pipeline")) stages_ = mesh.along("pipeline");
   }
 
+  [[nodiscard]] std::optional<Group<Place>> const& stages() const { return stages_; }
+
   /// Reading a report throws after this many overflows in a row. The default is 50, and 0 is never.
   void limit_overflows(Index steps) {
     if (steps < 0) throw UsageError("the limit on overflows is ", steps, ". Use 0 for none.");

@@ -126,6 +126,9 @@ class Optimizer : public detail::Judge<Place> {
     return text;
   }
 
+  /// Counts an update that no step makes. The report must be final.
+  void advance(StreamRef<Place> stream) { advance_(stream); }
+
   /// For each group, during `update`.
   [[nodiscard]] detail::GroupRates const* rates() const { return now_; }
 

@@ -89,6 +89,15 @@ struct Parameter {
   std::uint8_t const* is_used = nullptr;
 };
 
+/// One rank's micro-batch.
+struct MicroBatch {
+  /// Its share in the step's mean: a count of tokens, say. Zero means that this rank has no data,
+  /// and its gradients and loss are not read.
+  float weight = 1;
+  /// Optional, in the placement's memory. The step reports the weighted mean of these.
+  float const* loss = nullptr;
+};
+
 /// Sums over the micro-batches of all ranks since the gradients were cleared.
 struct Totals {
   double weight;

@@ -32,9 +32,13 @@ struct ShardsRef {
 template <class Place>
 struct ParameterRef : ShardsRef<Place> {
   template <ParameterSource Source>
-  ParameterRef(Source& source)
+  ParameterRef(Source& source) : ParameterRef{source, source.parameters()} {}
+
+  /// For a source that has the rest of a `ParameterSource`.
+  template <class Source>
+  ParameterRef(Source& source, std::span<Parameter const> dense)
       : ShardsRef<Place>{source},
-        parameters{source.parameters()},
+        parameters{dense},
         totals{[&source] { return source.totals(); }},
         end_update{[&source](StreamRef<Place> stream) { source.end_update(stream); }},
         clear_gradients{[&source](StreamRef<Place> stream) { source.clear_gradients(stream); }} {

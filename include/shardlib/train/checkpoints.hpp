@@ -4,6 +4,7 @@
 #include <shardlib/train/training.hpp>
 
 #include <filesystem>
+#include <limits>
 #include <optional>
 
 namespace shardlib {
@@ -15,7 +16,7 @@ struct CheckpointOptions {
   bool at_end = true;
   /// Zero keeps them all.
   int keep_last = 5;
-  /// Keep the one with the lowest validation loss too. Only a step that validated has such a loss.
+  /// Also save whenever the validation loss is the lowest so far, and keep that one.
   bool keep_best = true;
   ViewKind view = ViewKind::sharded;
   bool in_background = false;
@@ -46,18 +47,24 @@ class Checkpoints final : public TrainerCallback {
 
   [[nodiscard]] int order() const override { return 100; }
 
-  /// A fresh run's checkpoints would hide behind an older run's.
+  State state() override { return value("checkpoints.lowest_loss", lowest_loss_); }
+
+  /// This run's checkpoints would hide behind later ones.
   void train_begin(Training& training) override {
     saved_ = training.step();
     std::optional<Index> const newest = folder_.newest();
-    if (saved_ > 0 || newest.value_or(0) == 0) return;
-    throw UsageError(
-        detail::quote_path(folder_.path_of(newest.value_or(0))),
-        " is from an earlier run. Call `resume` to go on from it, or use another folder.");
+    if (newest.value_or(0) <= saved_) return;
+    throw UsageError(detail::quote_path(folder_.path_of(newest.value_or(0))),
+                     " is from an earlier run, and is past step ", saved_,
+                     ". Call `resume` to go on from it, move it away, or use another folder.");
   }
 
   void step_end(Training& training) override {
-    if (options_.every > 0 && training.step() % options_.every == 0) return save(training);
+    double const loss = training.validation_loss().value_or(lowest_loss_);
+    bool const is_best = options_.keep_best && is_finite(loss) && loss < lowest_loss_;
+    if (is_best) lowest_loss_ = loss;
+    if (is_best || (options_.every > 0 && training.step() % options_.every == 0))
+      return save(training);
     static_cast<void>(folder_.is_done());  // a failed background save ends the run now
   }
 
@@ -85,6 +92,7 @@ class Checkpoints final : public TrainerCallback {
   CheckpointOptions options_;
   RunFolder folder_;
   Index saved_ = 0;
+  double lowest_loss_ = std::numeric_limits<double>::max();
 };
 
 }  // namespace shardlib

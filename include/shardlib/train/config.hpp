@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -53,16 +54,31 @@ struct ShardingConfig {
 
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
     if (wrap == WrapKind::none) return {};
-    std::vector<std::string> kinds = block_classes;
-    for (std::string const& wanted : block_classes) {
-      for (ModelInfo::Mark const& mark : model.marks()) {
-        if (detail::lower_case(mark.kind) != detail::lower_case(wanted)) continue;
-        if (std::ranges::count(kinds, mark.kind) == 0) kinds.push_back(mark.kind);
-      }
-    }
+    std::vector<std::string> const kinds = marked_kinds(model);
     if (wrap == WrapKind::by_kind) return wrap::ByKind{kinds}.units(model);
-    if (!kinds.empty()) static_cast<void>(wrap::ByKind{kinds}.units(model));  // finds a misspelling
     return wrap::BySize{.min_elements = min_num_params, .only = kinds}.units(model);
+  }
+
+ private:
+  /// The model's own spellings of `block_classes`.
+  [[nodiscard]] std::vector<std::string> marked_kinds(ModelInfo const& model) const {
+    std::set<std::string> known;
+    for (ModelInfo::Mark const& mark : model.marks()) known.insert(mark.kind);
+    auto const plain = [](std::string_view name) {
+      return detail::lower_case(name.substr(name.rfind('.') + 1));
+    };
+    std::vector<std::string> kinds;
+    for (std::string const& wanted : block_classes) {
+      std::size_t const before = kinds.size();
+      std::ranges::copy_if(known, std::back_inserter(kinds),
+                           [&](auto const& kind) { return plain(kind) == plain(wanted); });
+      if (kinds.size() > before) continue;
+      throw UsageError("block_classes has ", detail::quote(wanted),
+                       ", but no module is of that kind. ",
+                       known.empty() ? "Call Model::mark for each."
+                                     : "Use some of " + printable(detail::join(known)) + '.');
+    }
+    return kinds;
   }
 };
 
@@ -134,7 +150,9 @@ class ConfigParser {
     auto const per_block = find("per_block");
     bool const is_per_block =
         per_block ? per_block->flag() : !config.block_classes.empty() && !find("min_num_params");
-    config.wrap = is_per_block ? WrapKind::by_kind : per_block ? WrapKind::none : WrapKind::by_size;
+    config.wrap = is_per_block                           ? WrapKind::by_kind
+                  : per_block && !find("min_num_params") ? WrapKind::none
+                                                         : WrapKind::by_size;
     if (auto const policy = find("auto_wrap_policy", true)) {
       config.wrap = policy->choice<WrapKind>(
           {{"size size_based size_based_auto_wrap_policy", WrapKind::by_size},

@@ -4,8 +4,10 @@
 #include <shardlib/optim/clip_policy.hpp>
 #include <shardlib/optim/ema.hpp>
 #include <shardlib/optim/loss_scaler.hpp>
+#include <shardlib/optim/schedule.hpp>
 #include <shardlib/train/stop_signals.hpp>
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <span>
@@ -28,11 +30,13 @@ struct Batch {
 /// 0.
 using Forward = std::function<MicroBatch(Batch const&)>;
 
-/// The user's maths, queued on the trainer's stream. The trainer stands in for both on a rank that
-/// has no data, so they visit units as `FullySharded::idle` does.
+/// The user's maths, queued on the trainer's stream.
 struct Passes {
   Forward forward;
   std::function<void(Batch const&)> backward;
+  /// Stands in for a pass that has no data or no weight. By default it is the model's `idle`. Give
+  /// one if the passes leave units out, or make other collective calls such as lookups.
+  std::function<void(Pass)> idle{};
 };
 
 /// Every rank gives the same options.
@@ -70,4 +74,25 @@ struct TrainerOptions {
   StopSignals const* stop_signals = nullptr;
 };
 
+namespace detail {
+
+/// None if the rates are to stay as the optimizer has them.
+inline std::function<double(double, Index)> schedule_for(TrainerOptions const& options,
+                                                         bool optimizer_has_one, Index run_length) {
+  bool const shapes_cosine = options.warmup_steps || options.total_steps || options.min_lr != 0;
+  if ((options.schedule ? 1 : 0) + (shapes_cosine ? 1 : 0) + (optimizer_has_one ? 1 : 0) > 1) {
+    throw UsageError(
+        "there are two schedules. Keep one of the optimizer's, the trainer's "
+        "`schedule`, and its warm-up and cosine.");
+  }
+  if (options.schedule || optimizer_has_one || !options.use_warmup_cosine) return options.schedule;
+  Index const total = options.total_steps.value_or(
+      std::max({run_length, options.warmup_steps.value_or(0), Index{1}}));
+  WarmupCosine const cosine{options.warmup_steps.value_or(std::clamp<Index>(total / 10, 1, 5000)),
+                            total, options.min_lr};
+  cosine.validate();
+  return cosine;
+}
+
+}  // namespace detail
 }  // namespace shardlib

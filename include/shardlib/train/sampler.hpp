@@ -84,15 +84,20 @@ class Sampler {
   [[nodiscard]] Index epoch() const { return epoch_; }
   [[nodiscard]] Index position() const { return position_; }
 
-  /// How many steps of `global_batch` samples some epochs take, if the length is known.
-  [[nodiscard]] std::optional<Index> steps_in(Index epochs, Index global_batch) const {
+  /// How many steps of `global_batch` samples lie between here and the start of an epoch, if the
+  /// length is known.
+  [[nodiscard]] std::optional<Index> steps_until(Index epoch, Index global_batch) const {
     require_step(global_batch);
     if (!is_counted_) return std::nullopt;
-    epochs = std::min(epochs, Shape::max_elements / length_);
-    if (options_.remainder == Remainder::run_on)
-      return detail::ceil_div(epochs * length_, global_batch);
-    bool const drops = options_.remainder == Remainder::drop;
-    return epochs * (drops ? length_ / global_batch : detail::ceil_div(length_, global_batch));
+    if (epoch <= epoch_) return 0;
+    Index const later = std::min(epoch - epoch_ - 1, Shape::max_elements / length_);
+    Index const left = std::max<Index>(length_ - position_, 0);
+    auto const steps = [&](Index samples) {
+      return options_.remainder == Remainder::drop ? samples / global_batch
+                                                   : detail::ceil_div(samples, global_batch);
+    };
+    if (options_.remainder == Remainder::run_on) return steps(left + later * length_);
+    return steps(left) + later * steps(length_);
   }
 
   /// Takes the next `global_batch` samples, and returns the rounds that `ranks` need for them. The

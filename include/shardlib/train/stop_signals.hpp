@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/shm/mapping.hpp>
+#include <shardlib/core/scope.hpp>
 
 #include <array>
 #include <atomic>
@@ -15,7 +16,15 @@ namespace shardlib {
 /// a signal to any of them or to their parent is enough.
 class StopSignals {
  public:
-  StopSignals() : memory_{sizeof(Flag), detail::create_memory_file(sizeof(Flag))} {
+  enum class When : std::uint8_t {
+    always,
+    /// At any other time they end the process, as they would have.
+    while_training,
+  };
+
+  explicit StopSignals(When when = When::always)
+      : memory_{sizeof(Flag), detail::create_memory_file(sizeof(Flag))} {
+    flag().listeners = when == When::always ? 1 : 0;
     Flag* none = nullptr;
     if (!current().compare_exchange_strong(none, &flag())) {
       throw UsageError(
@@ -35,10 +44,19 @@ class StopSignals {
   }
 
   /// The latest signal's number, or 0.
-  [[nodiscard]] int received() const { return flag(); }
+  [[nodiscard]] int received() const { return flag().signal; }
+
+  /// For the trainer.
+  Scope listen() const {
+    ++flag().listeners;
+    return Scope{[this] { --flag().listeners; }};
+  }
 
  private:
-  using Flag = std::atomic<int>;
+  struct Flag {
+    std::atomic<int> signal;
+    std::atomic<int> listeners;
+  };
 
   static constexpr std::array signals{SIGTERM, SIGUSR1, SIGINT};
 
@@ -49,7 +67,13 @@ class StopSignals {
   }
 
   static void note(int signal) {
-    if (Flag* const target = current()) *target = signal;
+    Flag* const target = current();
+    if (target != nullptr && target->listeners > 0) {
+      target->signal = signal;
+    } else {
+      std::signal(signal, SIG_DFL);
+      std::raise(signal);
+    }
   }
 
   [[nodiscard]] Flag& flag() const { return *reinterpret_cast<Flag*>(memory_.data()); }

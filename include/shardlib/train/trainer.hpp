@@ -24,7 +24,8 @@ class Trainer final : public Training {
   /// Collective. With a ready optimizer.
   Trainer(detail::Sharding<Place>& model, Optimizer<Place>& optimizer, Sampler& sampler,
           Passes passes, TrainerOptions const& options = {})
-      : Trainer{model, std::vector{&optimizer}, sampler, std::move(passes), options} {}
+      : Trainer{model, std::vector<Optimizer<Place>*>{&optimizer}, sampler, std::move(passes),
+                options} {}
 
   /// Collective. With several, which step together.
   Trainer(detail::Sharding<Place>& model, std::vector<Optimizer<Place>*> optimizers,
@@ -104,6 +105,11 @@ class Trainer final : public Training {
     StepReport const report = optimizer().last_report(stream_).read();
     if (ema_ && report.updates == 0) ema_->reset(stream_);  // weights may have been loaded since
     return report;
+  }
+
+  [[nodiscard]] std::optional<HostChannel> other_stages() const override {
+    auto const& stages = optimizer().stages();
+    return stages ? std::optional{stages->host()} : std::nullopt;
   }
 
   StepReport update() override {

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/core/scope.hpp>
-#include <shardlib/optim/schedule.hpp>
 #include <shardlib/train/callback.hpp>
+#include <shardlib/train/optional_state.hpp>
 #include <shardlib/train/options.hpp>
 #include <shardlib/train/sampler.hpp>
 
@@ -13,7 +12,6 @@
 #include <filesystem>
 #include <limits>
 #include <optional>
-#include <set>
 #include <vector>
 
 namespace shardlib {
@@ -47,6 +45,8 @@ class Training {
                                    std::optional<Index> steps_per_epoch = {}) {
     limits_ = {epochs, log_interval, max_steps, steps_per_epoch};
     prepare();
+    Scope const listening =
+        options_.stop_signals != nullptr ? options_.stop_signals->listen() : Scope{nullptr};
     notify(&TrainerCallback::train_begin);
     while (sampler_->epoch() < epochs && has_steps_left() && !agree_on_stopping()) run_epoch();
     notify(&TrainerCallback::train_end);
@@ -97,13 +97,7 @@ class Training {
   /// Collective. Only a local view must be named. Callbacks and the loss scaler may come and go
   /// between runs; anything else that is missing or unexpected is an error.
   void load(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded) {
-    std::optional<TensorFiles> files;
-    group_.host().together("the opening of a checkpoint", [&] { files.emplace(folder); });
-    TensorFiles const& opened = files.value();  // NOLINT(bugprone-unchecked-optional-access)
-    State const all = state(view);
-    std::set<std::string> const unmatched = optional_and_unmatched(opened, all);
-    shardlib::load(group_, opened, all,
-                   {.drop = [&](auto const& name) { return unmatched.contains(name); }});
+    detail::load_with_optional(group_, folder, state(view), {"callback.", "loss_scaler."});
   }
 
   // What callbacks may ask. Unless it is about a batch, it is the same on every rank.
@@ -114,7 +108,7 @@ class Training {
   [[nodiscard]] Index epoch() const { return epoch_; }
   /// The step at which this call of `train` is to end, if that is known.
   [[nodiscard]] std::optional<Index> last_step() const {
-    std::optional<Index> const by_epochs = steps_of_epochs();
+    std::optional<Index> const& by_epochs = end_of_epochs_;
     if (!by_epochs || !limits_.max_steps) return by_epochs ? by_epochs : limits_.max_steps;
     return std::min(*by_epochs, *limits_.max_steps);
   }
@@ -167,6 +161,7 @@ class Training {
   /// Returns the optimizer's last report.
   virtual StepReport begin_run() = 0;
   virtual StepReport update() = 0;
+  [[nodiscard]] virtual std::optional<HostChannel> other_stages() const = 0;
 
  private:
   enum class Stop : std::uint8_t { none, requested, signalled };
@@ -187,15 +182,24 @@ class Training {
 
   [[nodiscard]] bool has_steps_left() const { return step_ < limits_.max_steps.value_or(endless); }
 
-  [[nodiscard]] Index times_epochs(Index steps) const {
-    return steps * std::min(limits_.epochs, Shape::max_elements / steps);
+  static Index times(Index epochs, Index steps) {
+    return steps * std::min(epochs, Shape::max_elements / steps);
   }
 
-  [[nodiscard]] std::optional<Index> steps_of_epochs() const {
+  /// Counted on from here, since earlier steps may have been of another size.
+  [[nodiscard]] std::optional<Index> find_end_of_epochs() const {
     if (limits_.epochs == endless) return std::nullopt;
-    std::optional<Index> const whole = sampler_->steps_in(limits_.epochs, global_batch());
-    if (!limits_.steps_per_epoch) return whole;
-    return std::min(whole.value_or(endless), times_epochs(*limits_.steps_per_epoch));
+    auto const until = [&](Index epoch) { return sampler_->steps_until(epoch, global_batch()); };
+    std::optional<Index> const uncut = until(limits_.epochs);
+    if (!limits_.steps_per_epoch) return uncut ? std::optional{step_ + *uncut} : std::nullopt;
+    Index const epoch = sampler_->epoch();
+    if (epoch >= limits_.epochs) return step_;
+    Index const most = *limits_.steps_per_epoch;
+    Index const now = until(epoch + 1).value_or(endless);
+    Index const later =
+        std::clamp<Index>(uncut ? until(epoch + 2).value_or(0) - now : most, 1, most);
+    return step_ + std::min(now, std::max<Index>(most - step_in_epoch_, 1)) +
+           times(limits_.epochs - epoch - 1, later);
   }
 
   void prepare() {
@@ -203,7 +207,10 @@ class Training {
     std::string description;
     group_.host().together(what, [&] {
       check_options();
-      choose_schedule();
+      end_of_epochs_ = find_end_of_epochs();
+      schedule_ = detail::schedule_for(
+          options_, has_own_schedule(),
+          limits_.max_steps.value_or(end_of_epochs_.value_or(times(limits_.epochs, 10000))));
       description = describe();
     });
     group_.host().agree(what, description);
@@ -227,27 +234,6 @@ class Training {
     }
     if (!passes_.forward || !passes_.backward) throw UsageError("a pass is missing. Give both.");
     options_.clip.validate();
-  }
-
-  void choose_schedule() {
-    schedule_ = options_.schedule;
-    bool const shapes_cosine =
-        options_.warmup_steps || options_.total_steps || options_.min_lr != 0;
-    if ((schedule_ ? 1 : 0) + (shapes_cosine ? 1 : 0) + (has_own_schedule() ? 1 : 0) > 1) {
-      throw UsageError(
-          "there are two schedules. Keep one of the optimizer's, the trainer's "
-          "`schedule`, and its warm-up and cosine.");
-    }
-    if (schedule_ || has_own_schedule() || !options_.use_warmup_cosine) return;
-    Index const by_default =
-        limits_.max_steps.value_or(steps_of_epochs().value_or(times_epochs(10000)));
-    Index const total = options_.total_steps.value_or(
-        std::max({by_default, options_.warmup_steps.value_or(0), Index{1}}));
-    WarmupCosine const cosine{
-        options_.warmup_steps.value_or(std::clamp<Index>(total / 10, 1, 5000)), total,
-        options_.min_lr};
-    cosine.validate();
-    schedule_ = cosine;
   }
 
   [[nodiscard]] std::string describe() const {
@@ -307,14 +293,14 @@ class Training {
 
   void accumulate(SampleBatch const& own) {
     if (own.samples.empty()) {
-      idle(Pass::forward);
-      return idle(Pass::backward);
+      stand_in(Pass::forward);
+      return stand_in(Pass::backward);
     }
     batch_ = {own.samples, step_, own.number, loss_scale()};
     notify(&TrainerCallback::batch_begin);
     micro_batch_ = passes_.forward(batch_);
     if (micro_batch_.weight == 0) {
-      idle(Pass::backward);
+      stand_in(Pass::backward);
     } else {
       begin_backward(micro_batch_);
       passes_.backward(batch_);
@@ -322,8 +308,10 @@ class Training {
     notify(&TrainerCallback::batch_end);
   }
 
+  void stand_in(Pass pass) { passes_.idle ? passes_.idle(pass) : idle(pass); }
+
   Totals evaluate(SampleBatch const& own, Forward const& forward) {
-    if (own.samples.empty()) idle(Pass::forward);
+    if (own.samples.empty()) stand_in(Pass::forward);
     MicroBatch const result =
         own.samples.empty() ? MicroBatch{0} : forward({own.samples, step_, own.number});
     if (result.weight == 0) return {0, 0};
@@ -336,26 +324,13 @@ class Training {
     if (options_.stop_signals != nullptr && options_.stop_signals->received() != 0)
       wish_ = Stop::signalled;
     stop_ = std::ranges::max(group_.host().all_gather("whether to stop", wish_));
+    if (auto const others = other_stages())
+      stop_ = std::ranges::max(others->all_gather("whether to stop", stop_));
     return was_stopped();
   }
 
   void notify(void (TrainerCallback::*hook)(Training&)) {
     for (TrainerCallback* const callback : callbacks_) (callback->*hook)(*this);
-  }
-
-  [[nodiscard]] std::set<std::string> optional_and_unmatched(TensorFiles const& files,
-                                                             State const& all) const {
-    std::set<std::string> unmatched;
-    auto const toggle = [&](std::string const& name) {
-      bool const is_optional = name.starts_with("callback.") || name.starts_with("loss_scaler.");
-      if (is_optional && unmatched.erase(name) == 0) unmatched.insert(name);
-    };
-    detail::Listing const listing = detail::list_state(group_, all);
-    for (auto const& tensor : listing.tensors) toggle(tensor.name());
-    for (auto const& held : listing.values) toggle(held.name);
-    for (auto const& tensor : files.tensors()) toggle(tensor.name);
-    for (auto const& stored : files.values()) toggle(stored.first);
-    return unmatched;
   }
 
   AnyGroup group_;
@@ -365,6 +340,7 @@ class Training {
   std::vector<TrainerCallback*> callbacks_;
   State kept_;
   Limits limits_;
+  std::optional<Index> end_of_epochs_;
   std::function<double(double, Index)> schedule_;
 
   Index step_ = 0;

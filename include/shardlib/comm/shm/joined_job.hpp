@@ -42,30 +42,44 @@ class JoinedJob final : public ProcessJob {
       throw UsageError("one host cannot take ", settings.ranks, " ranks. Use up to ",
                        Board::max_ranks, '.');
     }
-    auto const deadline = Clock::now() + settings.timeout;
-    auto const retry = [&](int peer, auto attempt) {
-      while (!attempt()) {
-        if (Clock::now() < deadline) continue;
-        throw TimeoutError("rank ", peer, " arrived, but shared no memory with rank ", rank, " in ",
-                           describe_seconds(settings.timeout),
-                           ". See its output, and run all ranks as one user.");
-      }
-    };
-    if (rank != 0) {
-      DescriptorSocket socket{concat(name, "-board-", rank)};
-      Descriptor file;
-      retry(0, [&] { return bool{file = socket.receive(watch_interval)}; });
-      return file;
-    }
+    // Each was there a moment ago, so one that takes this long has died, and has no lock yet to
+    // show it.
+    auto const patience =
+        std::min(settings.timeout, std::chrono::milliseconds{3000 + 50 * settings.ranks});
+    return rank == 0 ? hand_out(name, settings.ranks, patience)
+                     : take(name, rank, patience + patience / 4);
+  }
+
+  static Failure vanished(int rank) {
+    return {ErrorKind::rank_failed,
+            concat("rank ", rank,
+                   " arrived, but was gone before it had shared memory. See its "
+                   "output, and run all ranks as one user.")};
+  }
+
+  static Descriptor hand_out(std::string const& name, int ranks,
+                             std::chrono::milliseconds patience) {
     Descriptor file = create_memory_file(sizeof(Board));
-    for (int peer = 1; peer < settings.ranks; ++peer) {
-      retry(peer, [&] {
-        if (DescriptorSocket::send(concat(name, "-board-", peer), file)) return true;
-        ::poll(nullptr, 0, 2);
-        return false;
+    std::vector<int> waiting(static_cast<std::size_t>(ranks - 1));
+    std::iota(waiting.begin(), waiting.end(), 1);
+    for (auto const deadline = Clock::now() + patience;; ::poll(nullptr, 0, 2)) {
+      std::erase_if(waiting, [&](int peer) {
+        return DescriptorSocket::send(concat(name, "-board-", peer), file);
       });
+      if (waiting.empty()) return file;
+      if (Clock::now() < deadline) continue;
+      reinterpret_cast<Board*>(Mapping{sizeof(Board), file}.data())
+          ->report(vanished(waiting.front()));
+      vanished(waiting.front()).raise();
     }
-    return file;
+  }
+
+  static Descriptor take(std::string const& name, int rank, std::chrono::milliseconds patience) {
+    DescriptorSocket socket{concat(name, "-board-", rank)};
+    for (auto const deadline = Clock::now() + patience; Clock::now() < deadline;) {
+      if (Descriptor file = socket.receive(watch_interval)) return file;
+    }
+    vanished(0).raise();
   }
 
   Outside outside_;

@@ -98,7 +98,9 @@ class StoreClient {
     if (count > 0) return static_cast<std::size_t>(count);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
     if (!has_greeted_) refuse_stranger();
-    throw RankError(owner_, " closed ", place_, " during the start of the job. See its output.");
+    throw RankError(
+        owner_, " closed ", place_,
+        " during the start of the job. See its output, and check that it has the same WORLD_SIZE.");
   }
 
   [[noreturn]] void give_up() const {

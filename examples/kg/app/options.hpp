@@ -1,0 +1,55 @@
+#pragma once
+
+#include <shardlib/comm/codec.hpp>
+#include <shardlib/embedding/tables.hpp>
+
+#include <chrono>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kg/model/scorer.hpp"
+
+namespace kg {
+
+struct Options {
+  std::filesystem::path data;
+  Config config;
+  Objective objective;
+  std::uint64_t seed = 0;
+  double init_scale = 0.001;
+
+  Index epochs = 30;
+  Index batch = 1024;
+  Index micro_batch = 256;
+  double lr = 0.2;
+  double relation_lr = 0.02;
+  /// Zero is no clip.
+  double clip = 0;
+
+  /// If unset, a launcher's.
+  std::optional<int> ranks;
+  std::chrono::seconds timeout{600};
+  /// What the planner may choose from; by default, all.
+  std::vector<sl::TableSharding> shardings;
+  sl::Wire wire = sl::Wire::fp32;
+  std::filesystem::path plan;
+  std::filesystem::path saved_plan;
+
+  std::filesystem::path checkpoint_folder;
+  Index save_every = 1000;
+  bool resumes = false;
+  std::filesystem::path export_folder;
+  bool prints_json = false;
+
+  /// The flags that give the weights their meaning, as an export's config.json.
+  std::string model_json;
+  /// Those that ranks must share, and that no library call compares.
+  std::string description;
+};
+
+/// None if it has printed the help.
+std::optional<Options> parse_options(int argc, char const* const* argv);
+
+}  // namespace kg

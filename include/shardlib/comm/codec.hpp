@@ -1,0 +1,202 @@
+#pragma once
+
+#include <shardlib/core/error.hpp>
+#include <shardlib/core/pack.hpp>
+#include <shardlib/device/loops.hpp>
+#include <shardlib/device/placement.hpp>
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <string_view>
+
+namespace shardlib {
+
+/// How rows of floats travel. Finite values saturate, and one that is not finite arrives so too, so
+/// that an overflow is still seen.
+enum class Wire : std::uint8_t {
+  fp32,
+  fp16,
+  bf16,
+  /// 4 exponent bits and 3 mantissa bits, with a bias of 15. It ends at 0.9375.
+  fp8,
+  /// The same, with a scale for each row that fits its largest value.
+  fp8_rowwise,
+  /// 256 even steps from the least to the greatest of each 32 values.
+  int8,
+};
+
+inline constexpr std::array<std::string_view, 6> wire_names{"fp32", "fp16",        "bf16",
+                                                            "fp8",  "fp8_rowwise", "int8"};
+
+constexpr std::string_view to_string(Wire wire) {
+  return wire_names.at(static_cast<std::size_t>(wire));
+}
+
+struct Codec {
+  Wire wire = Wire::fp32;
+  /// For fp16, bf16 and fp8: values are multiplied by it before they travel, and divided after.
+  float scale = 1;
+
+  /// Of one encoded row.
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Index row_bytes(Index width) const {
+    if (wire == Wire::fp32) return 4 * width;
+    if (wire == Wire::fp16 || wire == Wire::bf16) return 2 * width;
+    if (wire == Wire::int8) return width + 8 * detail::ceil_div(width, Index{32});
+    return wire == Wire::fp8 ? width : width + 4;
+  }
+
+  friend bool operator==(Codec const&, Codec const&) = default;
+};
+
+namespace detail {
+
+inline constexpr float largest_fp8 = 0.9375F;
+
+SHARDLIB_INLINE float saturated(float value, float limit) {
+  return !is_finite(value) ? value : value > limit ? limit : value < -limit ? -limit : value;
+}
+
+/// Rounds to nearest, ties to even. The top exponent stands for what is not finite.
+SHARDLIB_INLINE std::uint8_t to_fp8(float value) {
+  if (!is_finite(value)) return 0x7f;
+  std::uint32_t const bits = bit_cast<std::uint32_t>(saturated(value, largest_fp8));
+  std::uint32_t const magnitude = bits & 0x7fffffffU;
+  std::uint32_t const code =
+      magnitude < (127U - 14) << 23  // subnormal: adding 64 leaves steps of 2^-17 in the low bits
+          ? bit_cast<std::uint32_t>(ieee::add(bit_cast<float>(magnitude), 64)) & 0xfU
+          : (magnitude - ((127U - 15) << 23) + 0x7ffffU + (magnitude >> 20 & 1)) >> 20;
+  return static_cast<std::uint8_t>(bits >> 31 << 7 | code);
+}
+
+SHARDLIB_INLINE float from_fp8(std::uint8_t byte) {
+  std::uint32_t const code = byte & 0x7fU;
+  if (code >= 0x78) return bit_cast<float>(0x7fc00000U);
+  float const magnitude = code < 8 ? static_cast<float>(code) * 0x1p-17F
+                                   : bit_cast<float>((code << 20) + ((127U - 15) << 23));
+  return (byte & 0x80) != 0 ? -magnitude : magnitude;
+}
+
+/// Encodes or decodes row i. Encoded rows follow each other with no padding.
+struct CodeRows {
+  Codec codec;
+  bool encodes;
+  float* values;
+  std::uint8_t* bytes;
+  Index width;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
+    float* const row = values + i * width;
+    std::uint8_t* const coded = bytes + i * codec.row_bytes(width);
+    if (codec.wire == Wire::fp16) return halves<fp16>(row, coded, 65504);
+    if (codec.wire == Wire::bf16) return halves<bf16>(row, coded, 0x1.fep127F);
+    if (codec.wire != Wire::int8) return encodes ? encode_fp8(row, coded) : decode_fp8(row, coded);
+    for (Index first = 0; first < width; first += 32) {
+      Index const count = width - first < 32 ? width - first : 32;
+      std::uint8_t* const group = coded + first / 32 * 40;
+      encodes ? encode_int8(row + first, group, count) : decode_int8(row + first, group, count);
+    }
+  }
+
+ private:
+  /// Beside bytes, a float may have any alignment.
+  SHARDLIB_INLINE static void put(std::uint8_t* to, float value) {
+    __builtin_memcpy(to, &value, sizeof(value));
+  }
+  SHARDLIB_INLINE static float get(std::uint8_t const* from) {
+    float value = 0;
+    __builtin_memcpy(&value, from, sizeof(value));
+    return value;
+  }
+
+  /// Saturating first keeps the product finite.
+  SHARDLIB_INLINE static float scaled(float value, float scale, float limit) {
+    return saturated(ieee::multiply(saturated(value, ieee::divide(limit, scale)), scale), limit);
+  }
+
+  template <class Half>
+  SHARDLIB_INLINE void halves(float* row, std::uint8_t* coded, float limit) const {
+    auto* const narrow = reinterpret_cast<Half*>(coded);
+    for (Index j = 0; j < width && encodes; ++j)
+      narrow[j] = Half{scaled(row[j], codec.scale, limit)};
+    for (Index j = 0; j < width && !encodes; ++j) row[j] = ieee::divide(narrow[j], codec.scale);
+  }
+
+  SHARDLIB_INLINE void encode_fp8(float const* row, std::uint8_t* coded) const {
+    if (codec.wire == Wire::fp8) {
+      for (Index j = 0; j < width; ++j) coded[j] = to_fp8(scaled(row[j], codec.scale, largest_fp8));
+      return;
+    }
+    ScalarPack peak{0x1p-100F};
+    for (Index j = 0; j < width; ++j) peak = peak.larger_magnitude(row[j]);
+    put(coded + width, peak.sum());
+    for (Index j = 0; j < width; ++j)
+      coded[j] = to_fp8((ScalarPack{row[j]} / peak * largest_fp8).sum());
+  }
+
+  SHARDLIB_INLINE void decode_fp8(float* row, std::uint8_t const* coded) const {
+    bool const is_plain = codec.wire == Wire::fp8;
+    float const peak = is_plain ? 1 : get(coded + width);
+    for (Index j = 0; j < width; ++j) {
+      row[j] =
+          (ScalarPack{from_fp8(coded[j])} / (is_plain ? codec.scale : largest_fp8) * peak).sum();
+    }
+  }
+
+  SHARDLIB_INLINE static void encode_int8(float const* group, std::uint8_t* coded, Index count) {
+    float low = group[0];
+    float high = group[0];
+    bool are_finite = true;
+    for (Index j = 0; j < count; ++j) {
+      low = group[j] < low ? group[j] : low;
+      high = group[j] > high ? group[j] : high;
+      are_finite = are_finite && is_finite(group[j]);
+    }
+    float const range = ieee::subtract(high, low);
+    are_finite = are_finite && is_finite(range);
+    // No epsilon is added to the range, because that would flatten small gradients.
+    for (Index j = 0; j < count; ++j) {
+      bool const is_flat = !are_finite || range == 0;
+      coded[j] = is_flat ? 0
+                         : static_cast<std::uint8_t>(
+                               ((ScalarPack{group[j]} - low) / range * 255 + 0.5F).sum());
+    }
+    put(coded + count, are_finite ? ieee::divide(range, 255) : bit_cast<float>(0x7fc00000U));
+    put(coded + count + 4, low);
+  }
+
+  SHARDLIB_INLINE static void decode_int8(float* group, std::uint8_t const* coded, Index count) {
+    ScalarPack const step{get(coded + count)};
+    for (Index j = 0; j < count; ++j)
+      group[j] = (step * static_cast<float>(coded[j]) + get(coded + count + 4)).sum();
+  }
+};
+
+}  // namespace detail
+
+/// Queues the encoding of `rows` rows of `width` floats into `rows * codec.row_bytes(width)` bytes,
+/// which are aligned to 4. Both are in the placement's memory.
+template <class Stream>
+void encode_rows(Codec codec, float const* values, std::byte* bytes, Index rows, Index width,
+                 Stream const& stream) {
+  if (codec.wire == Wire::fp32) {
+    return Stream::Place::copy(bytes, values, detail::bytes_of(rows * width, DType::float32),
+                               stream);
+  }
+  shardlib::for_each(stream, rows,
+                     detail::CodeRows{codec, true, const_cast<float*>(values),
+                                      reinterpret_cast<std::uint8_t*>(bytes), width});
+}
+
+template <class Stream>
+void decode_rows(Codec codec, std::byte const* bytes, float* values, Index rows, Index width,
+                 Stream const& stream) {
+  if (codec.wire == Wire::fp32) {
+    return Stream::Place::copy(values, bytes, detail::bytes_of(rows * width, DType::float32),
+                               stream);
+  }
+  auto* const coded = reinterpret_cast<std::uint8_t*>(const_cast<std::byte*>(bytes));
+  shardlib::for_each(stream, rows, detail::CodeRows{codec, false, values, coded, width});
+}
+
+}  // namespace shardlib

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <shardlib/comm/group.hpp>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+// Memory for work whose size follows the data. It grows to the largest request and a little more,
+// so steady batches soon allocate nothing.
+
+namespace shardlib::detail {
+
+inline Index with_slack(Index count) { return count + count / 16; }
+
+/// Resizes a vector, keeping its elements, without doubling its memory.
+template <class T>
+void fit(std::vector<T>& values, Index count) {
+  if (std::cmp_greater(count, values.capacity()))
+    values.reserve(static_cast<std::size_t>(with_slack(count)));
+  values.resize(static_cast<std::size_t>(count));
+}
+
+template <class... Vectors>
+std::size_t bytes_held(Vectors const&... vectors) {
+  return ((vectors.capacity() * sizeof(typename Vectors::value_type)) + ...);
+}
+
+/// In the placement's memory, and freed in the order of the group's stream.
+template <class T, class Place>
+class Scratch {
+ public:
+  /// Room for `count` elements, of which the first `kept` stay. To grow, the host waits for
+  /// `stream`, which must be past all use of the old memory.
+  T* reserve(Group<Place> const& group, Index count, StreamRef<Place> stream, Index kept = 0) {
+    if (count <= buffer_.size()) return buffer_.data();
+    group.synchronize(stream);
+    if (kept == 0) buffer_ = {};
+    auto grown = local_buffer<T>(group, with_slack(count));
+    Place::copy(grown.data(), buffer_.data(), static_cast<std::size_t>(kept) * sizeof(T),
+                group.stream());
+    group.synchronize(group.stream());
+    buffer_ = std::move(grown);
+    return buffer_.data();
+  }
+
+  [[nodiscard]] T* data() const { return buffer_.data(); }
+  [[nodiscard]] std::size_t bytes() const { return buffer_.bytes(); }
+
+ private:
+  Buffer<T, Place> buffer_;
+};
+
+/// An array that the host works on and kernels read. On a CPU it is one array.
+template <class T, class Place>
+class Mirror {
+ public:
+  std::vector<T> host;
+
+  /// Gives kernels on `stream` what the host has written. On a GPU the host waits for `stream`.
+  T* upload(Group<Place> const& group, StreamRef<Place> stream) {
+    T* const to = reserve(group, stream);
+    if (on_gpu && !host.empty()) group.synchronize(stream);
+    Place::copy(to, host.data(), host.size() * sizeof(T), stream);
+    return to;
+  }
+
+  /// Where work on `stream` may write as many elements as the host's array has.
+  T* reserve(Group<Place> const& group, StreamRef<Place> stream) {
+    return on_gpu ? device_.reserve(group, std::ssize(host), stream) : host.data();
+  }
+
+  void download(Group<Place> const& group, StreamRef<Place> stream) {
+    read_back(group, host.data(), data(), host.size() * sizeof(T), stream);
+  }
+
+  [[nodiscard]] T const* data() const { return on_gpu ? device_.data() : host.data(); }
+
+  /// In the placement's memory.
+  [[nodiscard]] std::size_t bytes() const { return on_gpu ? device_.bytes() : bytes_held(host); }
+
+ private:
+  static constexpr bool on_gpu = Place::memory == Memory::device;
+
+  Scratch<T, Place> device_;
+};
+
+}  // namespace shardlib::detail

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <shardlib/core/view.hpp>
+#include <shardlib/embedding/tables.hpp>
+
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace shardlib {
+
+/// A matrix whose rows are `pitch` elements apart, in the placement's memory.
+template <class T>
+struct RowsView {
+  T* data;
+  Index rows;
+  Index width;
+  Index pitch;
+
+  SHARDLIB_HOST_DEVICE T* operator[](Index row) const { return data + row * pitch; }
+};
+
+namespace detail {
+
+/// Where each feature lies in a lookup's output. The pooled ones stand side by side in one matrix,
+/// and each other one follows in a matrix of its own.
+struct OutputLayout {
+  struct Place {
+    Index at, rows, width, pitch;
+  };
+
+  std::vector<Place> features;
+  Index samples = 0;
+  Index pooled_width = 0;
+  Index size = 0;
+
+  /// `rows_of(feature)` is its number of ids.
+  template <class RowsOf>
+  void arrange(Tables const& tables, Index sample_count, RowsOf rows_of) {
+    samples = sample_count;
+    pooled_width = 0;
+    for (Table const& table : tables.all()) {
+      pooled_width += table.pooling == Pooling::none ? 0 : table.width * std::ssize(table.features);
+    }
+    size = samples * pooled_width;
+    features.clear();
+    for (Index column = 0; Tables::Feature const& feature : tables.features()) {
+      Table const& table = tables.all()[feature.table];
+      if (table.pooling != Pooling::none) {
+        features.push_back(
+            {std::exchange(column, column + table.width), samples, table.width, pooled_width});
+        continue;
+      }
+      features.push_back(
+          {round_up(size, block_size), rows_of(features.size()), table.width, table.width});
+      size = features.back().at + features.back().rows * table.width;
+    }
+  }
+};
+
+}  // namespace detail
+
+/// A lookup's output, or its gradient. It borrows the lookup's memory, and is cheap to copy.
+template <class T>
+class Embeddings {
+ public:
+  Embeddings(Tables const& tables, detail::OutputLayout const& layout, T* data)
+      : tables_{&tables}, layout_{&layout}, data_{data} {}
+
+  /// A row for each sample, with the pooled features side by side in the order of
+  /// `Tables::features`.
+  [[nodiscard]] TensorView<T> pooled() const {
+    return {data_, {layout_->samples, layout_->pooled_width}};
+  }
+
+  /// A pooled feature has a row for each sample, and any other a row for each id.
+  RowsView<T> operator[](std::string_view feature) const {
+    auto const index = tables_->find_feature(feature);
+    if (!index)
+      throw UsageError("there is no feature ", detail::quote(feature), ". Use one of the tables'.");
+    auto const [at, rows, width, pitch] = layout_->features[*index];
+    return {rows == 0 ? data_ : data_ + at, rows, width, pitch};
+  }
+
+ private:
+  Tables const* tables_;
+  detail::OutputLayout const* layout_;
+  T* data_;
+};
+
+}  // namespace shardlib

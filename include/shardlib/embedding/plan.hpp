@@ -1,0 +1,214 @@
+#pragma once
+
+#include <shardlib/comm/codec.hpp>
+#include <shardlib/core/box.hpp>
+#include <shardlib/embedding/tables.hpp>
+
+#include <algorithm>
+#include <cstdio>
+#include <numeric>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace shardlib {
+
+struct TablePlan {
+  std::string table;
+  TableSharding sharding = TableSharding::table_wise;
+  /// The rank of each block, which are cut as `ChunkSpec` cuts. Leave it empty for `data_parallel`,
+  /// and for `row_wise` over all ranks in order.
+  std::vector<int> ranks{};
+
+  friend bool operator==(TablePlan const&, TablePlan const&) = default;
+};
+
+/// What the planner expects of one rank.
+struct RankLoad {
+  /// Weights and optimizer state, and what lookups need beside them.
+  std::uint64_t table_bytes = 0;
+  std::uint64_t lookup_bytes = 0;
+  double cost_ms = 0;
+
+  [[nodiscard]] std::uint64_t bytes() const { return table_bytes + lookup_bytes; }
+};
+
+/// Where each table lies, and how its rows travel. It can be written by hand.
+struct EmbeddingPlan {
+  int ranks = 1;
+  std::vector<TablePlan> tables{};
+  /// For looked-up rows, and for their gradients.
+  Codec forward{};
+  Codec backward{};
+  /// For each rank, from `plan_tables` or `estimate`. Sharding ignores it.
+  std::vector<RankLoad> loads{};
+
+  /// The loads do not count.
+  friend bool operator==(EmbeddingPlan const& a, EmbeddingPlan const& b) {
+    return a.ranks == b.ranks && a.tables == b.tables && a.forward == b.forward &&
+           a.backward == b.backward;
+  }
+};
+
+namespace detail {
+
+/// Such as "0-3, 7".
+inline std::string describe_ranks(std::span<int const> ranks) {
+  std::vector<std::string> runs;
+  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    runs.push_back(last == first ? concat(ranks[first]) : concat(ranks[first], '-', ranks[last]));
+  }
+  return join(runs);
+}
+
+inline std::string megabytes(double bytes) {
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), bytes < 1e8 ? "%.3g MB" : "%.0f MB", bytes / 1e6);
+  return text.data();
+}
+
+inline std::string columns_of(std::vector<std::array<std::string, 4>> const& rows) {
+  std::array<std::size_t, 4> widths{};
+  for (auto const& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (auto const& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i)
+      text += row[i] + std::string(widths[i] + 2 - row[i].size(), ' ');
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text;
+}
+
+/// One table under a plan. Its blocks are cut in rows or in columns, never both, and none is empty.
+struct TableLayout {
+  Index rows;
+  Index width;
+  bool is_replicated;
+  /// Of a whole block.
+  Index block_rows;
+  Index block_width;
+  /// Of each block, or of each replica.
+  std::vector<int> ranks;
+
+  [[nodiscard]] std::size_t row_blocks() const {
+    return static_cast<std::size_t>(ceil_div(rows, block_rows));
+  }
+  [[nodiscard]] std::size_t column_blocks() const {
+    return static_cast<std::size_t>(ceil_div(width, block_width));
+  }
+  [[nodiscard]] std::size_t row_block_of(std::size_t block) const {
+    return block_rows < rows ? block : 0;
+  }
+  [[nodiscard]] std::size_t column_block_of(std::size_t block) const {
+    return block_width < width ? block : 0;
+  }
+
+  [[nodiscard]] Range columns(std::size_t column_block) const {
+    return chunk(width, block_width, static_cast<Index>(column_block));
+  }
+
+  [[nodiscard]] Box box(std::size_t block) const {
+    Range const down = chunk(rows, block_rows, static_cast<Index>(row_block_of(block)));
+    Range const across = columns(column_block_of(block));
+    return {{down.begin, across.begin}, {down.size(), across.size()}};
+  }
+
+  // A ShardingSpec.
+
+  [[nodiscard]] std::vector<Box> boxes(Shape const& /*shape*/, int rank, int /*ranks*/) const {
+    std::vector<Box> own;
+    for (std::size_t block = 0; block < ranks.size(); ++block) {
+      if (ranks[block] == rank) own.push_back(box(block));
+    }
+    return own;
+  }
+  [[nodiscard]] bool is_primary(int rank) const { return !is_replicated || rank == 0; }
+};
+
+inline TableLayout layout_of(Table const& table, TablePlan const& plan, int rank_count) {
+  auto const refuse = [&](std::string const& remedy) {
+    return UsageError("the plan puts the ", plan.sharding, " table ", quote(table.name),
+                      " on ranks [", describe_ranks(plan.ranks), "]. ", remedy);
+  };
+  TableLayout layout{table.rows, table.width, plan.sharding == TableSharding::data_parallel,
+                     table.rows, table.width, plan.ranks};
+  if (std::ranges::any_of(plan.ranks, [&](int rank) { return rank < 0 || rank >= rank_count; })) {
+    throw refuse(concat("Use ranks from 0 to ", rank_count - 1, '.'));
+  }
+  if (layout.is_replicated && !plan.ranks.empty()) throw refuse("List none: it is on all.");
+  if (plan.ranks.empty() && (layout.is_replicated || plan.sharding == TableSharding::row_wise)) {
+    layout.ranks.resize(static_cast<std::size_t>(rank_count));
+    std::iota(layout.ranks.begin(), layout.ranks.end(), 0);
+  }
+  if (layout.is_replicated) return layout;
+  if (plan.sharding == TableSharding::table_wise && plan.ranks.size() != 1)
+    throw refuse("List just one.");
+  if (layout.ranks.empty()) throw refuse("List one for each block.");
+  Index& cut = plan.sharding == TableSharding::column_wise ? layout.block_width : layout.block_rows;
+  cut = ceil_div(cut, Index{std::ssize(layout.ranks)});
+  layout.ranks.resize(layout.row_blocks() * layout.column_blocks());
+  return layout;
+}
+
+inline void require_sound(Codec const& codec) {
+  bool const takes_scale =
+      codec.wire == Wire::fp16 || codec.wire == Wire::bf16 || codec.wire == Wire::fp8;
+  if (takes_scale ? is_finite(codec.scale) && codec.scale > 0 : codec.scale == 1) return;
+  throw UsageError(
+      "a codec of ", codec.wire, " has the scale ", codec.scale,
+      takes_scale ? ". Use a finite number above 0." : ". It takes none, so leave that at 1.");
+}
+
+/// In the order of the tables.
+/// @throws UsageError unless the plan has each of them once, and no other.
+inline std::vector<TablePlan const*> match(Tables const& tables, EmbeddingPlan const& plan) {
+  std::vector<TablePlan const*> matched(tables.all().size());
+  for (TablePlan const& each : plan.tables) {
+    auto const index = tables.find_table(each.table);
+    if (index && std::exchange(matched[*index], &each) == nullptr) continue;
+    throw UsageError("the plan has the table ", quote(each.table),
+                     index ? " twice" : ", which is not declared", ". Plan again, or mend it.");
+  }
+  for (std::size_t i = 0; i < matched.size(); ++i) {
+    if (matched[i] != nullptr) continue;
+    throw UsageError("the plan lacks the table ", quote(tables.all()[i].name),
+                     ". Plan again, or add it.");
+  }
+  require_sound(plan.forward);
+  require_sound(plan.backward);
+  return matched;
+}
+
+}  // namespace detail
+
+/// A table of the tables, and one of the ranks if their loads are known.
+inline std::string to_string(EmbeddingPlan const& plan) {
+  using detail::concat;
+  std::vector<std::array<std::string, 4>> rows{{"table", "sharding", "ranks", ""}};
+  for (TablePlan const& each : plan.tables) {
+    rows.push_back({printable(each.table), concat(each.sharding),
+                    each.ranks.empty() ? "all" : detail::describe_ranks(each.ranks), ""});
+  }
+  auto const codec = [](Codec const& of) {
+    return concat(of.wire, of.scale == 1 ? "" : concat(" x ", of.scale));
+  };
+  std::string const text =
+      detail::columns_of(rows) + concat("rows travel in ", codec(plan.forward),
+                                        ", and gradients in ", codec(plan.backward), '\n');
+  if (plan.loads.empty()) return text;
+  rows = {{"rank", "tables", "lookups", "ms"}};
+  for (RankLoad const& load : plan.loads) {
+    std::array<char, 32> cost{};
+    std::snprintf(cost.data(), cost.size(), "%.4g", load.cost_ms);
+    rows.push_back({concat(rows.size() - 1),
+                    detail::megabytes(static_cast<double>(load.table_bytes)),
+                    detail::megabytes(static_cast<double>(load.lookup_bytes)), cost.data()});
+  }
+  return text + detail::columns_of(rows);
+}
+
+}  // namespace shardlib

@@ -1,0 +1,346 @@
+#pragma once
+
+#include <shardlib/embedding/gradient_log.hpp>
+#include <shardlib/embedding/plan.hpp>
+#include <shardlib/tensor/sharded_tensor.hpp>
+
+#include <cmath>
+#include <list>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace shardlib {
+
+/// Every rank gives the same options.
+struct TableOptions {
+  /// The most ids in one rank's lookup. Memory follows the ids that do come, and not this.
+  Index capacity = Index{1} << 24;
+  /// With each table's name, it keys the first values and the rounding.
+  std::uint64_t seed = 0;
+};
+
+template <class Place>
+class Lookup;
+
+namespace detail {
+
+template <class Place>
+class Owner;
+
+/// Both of a table's init ops as one, which halves the kernels.
+struct TableInit {
+  bool is_normal;
+  init::Uniform uniform;
+  init::Normal normal;
+
+  static TableInit of(Table const& table) {
+    double const bound = std::sqrt(1 / static_cast<double>(table.rows));
+    auto const chosen = table.init.value_or(init::Uniform{-bound, bound});
+    auto const* const normal = std::get_if<init::Normal>(&chosen);
+    return normal != nullptr ? TableInit{true, {}, *normal}
+                             : TableInit{false, std::get<init::Uniform>(chosen), {}};
+  }
+
+  SHARDLIB_HOST_DEVICE double operator()(RandomKey key, Index i) const {
+    return is_normal ? normal(key, i) : uniform(key, i);
+  }
+};
+
+struct WriteTotals {
+  Totals value;
+  Totals* totals;
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const { *totals = value; }
+};
+
+/// A block of a feature's table, to which a request goes.
+struct Route {
+  std::size_t feature;
+  std::size_t block;
+  /// Its place among the row shards of the rank that holds it. Only that rank knows.
+  std::size_t shard;
+};
+
+}  // namespace detail
+
+/// Embedding tables that are spread over a group as a plan says. Look ids up with a `Lookup`, and
+/// update with a `SparseOptimizer`. It cannot move.
+///
+/// It is a `RowSource`, and its shards are the tables under their own names, so a checkpoint loads
+/// under any other plan. Its kernels and exchanges run on the group's side stream.
+template <class Placed = Cpu>
+class ShardedTables {
+ public:
+  using Place = Placed;
+
+  /// Collective. Each rank allocates and initialises only its own blocks.
+  /// @throws MismatchError if ranks differ in the tables, the plan or the options.
+  ShardedTables(Group<Place> const& world, Tables tables, EmbeddingPlan plan,
+                TableOptions const& options = {})
+      : world_{world},
+        side_{state_of(world).resources->side_stream()},
+        tables_{std::move(tables)},
+        plan_{std::move(plan)},
+        options_{options},
+        totals_{detail::local_buffer<Totals>(world, 1)},
+        last_use_{world.stream()} {
+    agree();
+    allocate();
+    list_routes();
+    world.synchronize(world.stream());
+  }
+
+  ShardedTables(ShardedTables const&) = delete;
+  ShardedTables& operator=(ShardedTables const&) = delete;
+  ~ShardedTables() { last_use_.try_record(side_); }
+
+  [[nodiscard]] Tables const& tables() const { return tables_; }
+  [[nodiscard]] EmbeddingPlan const& plan() const { return plan_; }
+  [[nodiscard]] std::uint64_t seed() const { return options_.seed; }
+
+  /// Of this rank's blocks, and of the gradients that it has room for, in the placement's memory.
+  [[nodiscard]] std::size_t weight_bytes() const { return weight_bytes_; }
+  [[nodiscard]] std::size_t gradient_bytes() const {
+    std::size_t bytes = 0;
+    for (Held const& held : held_) bytes += held.log.bytes();
+    return bytes;
+  }
+
+  /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
+  /// model. Without it, each lookup's backward is a micro-batch of weight 1, or of 0 on a rank with
+  /// no data. Give a loss only if the tables' optimizer makes the report, because the host waits
+  /// for it.
+  void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream) {
+    begin_round(batch, stream);
+    was_announced_ = true;
+  }
+
+  // A RowSource.
+
+  [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  [[nodiscard]] std::span<RowShard const> row_shards() const { return row_shards_; }
+  [[nodiscard]] RowGradient row_gradient(std::size_t shard) const {
+    return held_.at(shard).log.gradient();
+  }
+  [[nodiscard]] Group<Place> const& group() const { return world_; }
+  [[nodiscard]] Totals const* totals() const { return totals_.data(); }
+  [[nodiscard]] Index gradient_version() const { return gradient_version_; }
+  [[nodiscard]] bool has_pending_gradients() const { return has_pending_gradients_; }
+  [[nodiscard]] ViewChoice& view() { return view_; }
+
+  [[nodiscard]] bool is_claimed(std::size_t shard) const {
+    return held_.at(shard).claim != nullptr;
+  }
+
+  Scope claim(std::span<TensorInfo const* const> tables, BackwardHook<Place> hook) {
+    auto const is_wanted = [&](std::size_t i) {
+      return std::ranges::count(tables, shards_[i].tensor) > 0;
+    };
+    for (std::size_t i = 0; i < held_.size(); ++i) {
+      if (!is_wanted(i) || !is_claimed(i)) continue;
+      throw UsageError("the table ", detail::quote(shards_[i].tensor->name),
+                       " already has an optimizer. Give each its own tables with `only`.");
+    }
+    auto const made = claims_.insert(claims_.end(), std::move(hook));
+    for (std::size_t i = 0; i < held_.size(); ++i) {
+      if (is_wanted(i)) held_[i].claim = &*made;
+    }
+    return Scope{[this, made] {
+      for_each_of(*made, [](Held& held) {
+        held.log.clear();
+        held.claim = nullptr;
+      });
+      claims_.erase(made);
+    }};
+  }
+
+  void begin_access(StreamRef<Place> stream) {
+    for (Held& held : held_) held.log.index(world_, spare_, side_);
+    shardlib::for_each(side_, 1, detail::WriteTotals{sums_, totals_.data()});
+    hand_to(stream);
+  }
+
+  void end_write(StreamRef<Place> stream) {
+    take_from(stream);
+    ++weight_version_;
+  }
+
+  void end_update(StreamRef<Place> stream) { end_write(stream); }
+
+  void clear_gradients(StreamRef<Place> stream) {
+    take_from(stream);
+    for (Held& held : held_) held.log.clear();
+    sums_ = {};
+    has_pending_gradients_ = was_announced_ = false;
+  }
+
+ private:
+  friend class Lookup<Place>;
+  friend class detail::Owner<Place>;
+
+  /// For each row shard.
+  struct Held {
+    detail::GradientLog<Place> log;
+    BackwardHook<Place> const* claim = nullptr;
+  };
+
+  [[nodiscard]] detail::TableLayout const& layout_for(std::size_t feature) const {
+    return layouts_[tables_.features()[feature].table];
+  }
+
+  [[nodiscard]] bool weighs_nothing() const {
+    return was_announced_ && weights_[static_cast<std::size_t>(world_.rank())] == 0;
+  }
+
+  void agree() {
+    constexpr std::string_view what = "the set-up of embedding tables";
+    std::string description;
+    world_.host().together(what, [&] {
+      if (plan_.ranks != world_.size()) {
+        throw UsageError("the plan is for ", plan_.ranks, " ranks, but the group has ",
+                         world_.size(), ". Plan again.");
+      }
+      if (options_.capacity < 0)
+        throw UsageError("the capacity is ", options_.capacity, ". Use 0 or more.");
+      auto const matched = detail::match(tables_, plan_);
+      description =
+          to_string(EmbeddingPlan{plan_.ranks, plan_.tables, plan_.forward, plan_.backward});
+      for (std::size_t t = 0; t < matched.size(); ++t) {
+        Table const& table = tables_.all()[t];
+        layouts_.push_back(detail::layout_of(table, *matched[t], plan_.ranks));
+        description +=
+            detail::concat(detail::quote(table.name), " of ", table.rows, " by ", table.width, ' ',
+                           table.dtype, " with pooling ", static_cast<int>(table.pooling), " for ",
+                           printable(detail::join(table.features)), '\n');
+        for (Box const& box : layouts_.back().boxes({}, world_.rank(), plan_.ranks)) {
+          weight_bytes_ +=
+              std::min<std::size_t>(detail::bytes_of(box.numel(), table.dtype), ~weight_bytes_);
+        }
+      }
+    });
+    world_.host().agree(what, description);
+    state_of(world_).transport->require_memory("the plan's tables", weight_bytes_);
+  }
+
+  template <class T>
+  std::span<Shard const> allocate_as(Table const& table, detail::TableLayout const& layout) {
+    auto const tensor = std::make_shared<ShardedTensor<T, detail::TableLayout, Place, Place>>(
+        world_, layout, Shape{table.rows, table.width}, detail::TableInit::of(table),
+        TensorOptions{.name = table.name, .seed = options_.seed});
+    tensors_.push_back(tensor);
+    return tensor->shards();
+  }
+
+  void allocate() {
+    for (std::size_t t = 0; t < layouts_.size(); ++t) {
+      Table const& table = tables_.all()[t];
+      detail::TableLayout const& layout = layouts_[t];
+      first_shard_.push_back(shards_.size());
+      for (Shard const& shard : table.dtype == DType::float32 ? allocate_as<float>(table, layout)
+                                : table.dtype == DType::bfloat16
+                                    ? allocate_as<bf16>(table, layout)
+                                    : allocate_as<fp16>(table, layout)) {
+        shards_.push_back(shard);
+        row_shards_.push_back(
+            {shard, layout.column_blocks() > 1 ? layout.ranks : std::vector<int>{},
+             static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)});
+        held_.push_back({{shard.box.sizes[0], shard.box.sizes[1]}});
+      }
+    }
+  }
+
+  /// A message to a rank has a request for each of its routes, in this order.
+  void list_routes() {
+    routes_.resize(static_cast<std::size_t>(world_.size()));
+    for (std::size_t feature = 0; feature < tables_.features().size(); ++feature) {
+      std::size_t const table = tables_.features()[feature].table;
+      std::size_t shard = first_shard_[table];
+      for (std::size_t block = 0; int const rank : layouts_[table].ranks) {
+        routes_[static_cast<std::size_t>(rank)].push_back({feature, block++, shard});
+        shard += rank == world_.rank() ? 1 : 0;
+      }
+    }
+  }
+
+  /// Collective. The losses are added in rank order, which is that of the micro-batches.
+  void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
+    struct Entry {
+      float weight, loss;
+    } own{batch.weight, 0};
+    if (batch.weight != 0 && batch.loss != nullptr)
+      detail::read_back(world_, &own.loss, batch.loss, sizeof(float), stream);
+    std::vector<Entry> const all = world_.host().all_gather("the weights of micro-batches", own);
+    for (Entry const& entry : all) {
+      if (is_finite(entry.weight) && entry.weight >= 0) continue;
+      throw UsageError("rank ", &entry - all.data(), "'s micro-batch has the weight ", entry.weight,
+                       ". Use a finite number, or 0 for no data.");
+    }
+    weights_.clear();
+    for (Entry const& entry : all) {
+      weights_.push_back(entry.weight);
+      sums_ = {sums_.weight + entry.weight, sums_.loss + double{entry.weight} * entry.loss};
+    }
+    ++gradient_version_;
+  }
+
+  /// Collective. After a lookup has logged its gradients.
+  void end_backward() {
+    ++gradient_version_;
+    for (BackwardHook<Place> const& hook : claims_) {
+      has_pending_gradients_ |= !hook;
+      if (!hook) continue;
+      for_each_of(hook, [&](Held& held) { held.log.index(world_, spare_, side_); });
+      hook(side_, std::accumulate(weights_.begin(), weights_.end(), 0.0));
+      for_each_of(hook, [](Held& held) { held.log.clear(); });
+      ++weight_version_;
+    }
+  }
+
+  template <class Visit>
+  void for_each_of(BackwardHook<Place> const& claim, Visit visit) {
+    for (Held& held : held_) {
+      if (held.claim == &claim) visit(held);
+    }
+  }
+
+  void hand_to(StreamRef<Place> stream) {
+    detail::order_after(stream, side_, handed_over_);  // it uses what the side stream has written
+  }
+
+  void take_from(StreamRef<Place> stream) {
+    detail::order_after(side_, stream, handed_over_);  // the side stream uses or replaces its work
+  }
+
+  Group<Place> world_;
+  StreamRef<Place> side_;
+  Tables tables_;
+  EmbeddingPlan plan_;
+  TableOptions options_;
+  // By table.
+  std::vector<detail::TableLayout> layouts_;
+  std::vector<std::shared_ptr<void const>> tensors_;
+  std::vector<std::size_t> first_shard_;
+  // By row shard.
+  std::vector<Shard> shards_;
+  std::vector<RowShard> row_shards_;
+  std::vector<Held> held_;
+  /// By rank.
+  std::vector<std::vector<detail::Route>> routes_;
+  std::list<BackwardHook<Place>> claims_;
+  std::vector<detail::RowUse> spare_;
+  std::size_t weight_bytes_ = 0;
+  Index weight_version_ = 0;
+  Index gradient_version_ = 0;
+  bool has_pending_gradients_ = false;
+  bool was_announced_ = false;
+  /// Of each rank's micro-batch in this round.
+  std::vector<float> weights_;
+  Totals sums_{};
+  Buffer<Totals, Place> totals_;
+  ViewChoice view_;
+  typename Place::Event handed_over_;
+  detail::LastUse<Place> last_use_;
+};
+
+}  // namespace shardlib

@@ -1,0 +1,168 @@
+#pragma once
+
+#include <shardlib/core/dtype.hpp>
+#include <shardlib/core/shape.hpp>
+#include <shardlib/kernels/row_update.hpp>
+#include <shardlib/tensor/init.hpp>
+
+#include <array>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace shardlib {
+
+enum class Pooling : std::uint8_t {
+  sum,
+  /// Divides by the length of the whole bag.
+  mean,
+  /// A row for each id.
+  none,
+};
+
+enum class TableSharding : std::uint8_t {
+  /// Whole, on every rank.
+  data_parallel,
+  /// Whole, on one rank.
+  table_wise,
+  /// Blocks of rows, on all ranks.
+  row_wise,
+  /// Blocks of columns, on any ranks.
+  column_wise,
+  /// Blocks of rows, on the ranks of one host.
+  table_row_wise,
+};
+
+inline constexpr std::array<std::string_view, 5> table_sharding_names{
+    "data_parallel", "table_wise", "row_wise", "column_wise", "table_row_wise"};
+
+constexpr std::string_view to_string(TableSharding sharding) {
+  return table_sharding_names.at(static_cast<std::size_t>(sharding));
+}
+
+/// The fp32 numbers that a table's optimizer keeps.
+struct OptimizerState {
+  int per_element = 0;
+  int per_row = 0;
+
+  /// Of a `RowRule`.
+  template <class Rule>
+  static OptimizerState of() {
+    return {static_cast<int>(Rule::element_state.size()), detail::HasRowState<Rule> ? 1 : 0};
+  }
+};
+
+/// What the planner is told of a table.
+struct TableConstraints {
+  /// If there are any, the only ones that it may choose.
+  std::vector<TableSharding> shardings{};
+  /// The mean length of a bag: one number for all features, or one for each.
+  std::vector<double> ids_per_bag{1};
+  /// The least width of a block of columns.
+  Index min_partition = 128;
+  /// Whether ids will come with weights.
+  bool is_weighted = false;
+  /// By default, row-wise Adagrad's.
+  OptimizerState optimizer{.per_row = 1};
+};
+
+struct Table {
+  std::string name;
+  Index rows;
+  Index width;
+  /// float32, bfloat16 or float16.
+  DType dtype = DType::float32;
+  Pooling pooling = Pooling::sum;
+  /// The keys that look it up. By default, its name.
+  std::vector<std::string> features{};
+  /// By default, uniform within the square root of 1 / rows.
+  std::optional<std::variant<init::Uniform, init::Normal>> init{};
+  TableConstraints constraints{};
+};
+
+/// Embedding tables and their features. It has no storage.
+class Tables {
+ public:
+  /// A width is also limited by this, so that sizes of rows fit in 32 bits.
+  static constexpr Index max_width = Index{1} << 24;
+
+  struct Feature {
+    std::string name;
+    std::size_t table;
+  };
+
+  Tables() = default;
+  Tables(std::initializer_list<Table> tables) {
+    for (Table const& table : tables) add(table);
+  }
+
+  void add(Table table) {
+    if (table.features.empty()) table.features = {table.name};
+    check(table);
+    table.constraints.ids_per_bag.resize(table.features.size(),
+                                         table.constraints.ids_per_bag.front());
+    table_ids_.emplace(table.name, tables_.size());
+    for (std::string const& name : table.features) {
+      feature_ids_.emplace(name, features_.size());
+      features_.push_back({name, tables_.size()});
+    }
+    tables_.push_back(std::move(table));
+  }
+
+  [[nodiscard]] std::span<Table const> all() const { return tables_; }
+  /// Table by table. A lookup's output has them in this order.
+  [[nodiscard]] std::span<Feature const> features() const { return features_; }
+
+  [[nodiscard]] std::optional<std::size_t> find_table(std::string_view name) const {
+    return find(table_ids_, name);
+  }
+  [[nodiscard]] std::optional<std::size_t> find_feature(std::string_view name) const {
+    return find(feature_ids_, name);
+  }
+
+ private:
+  using Ids = std::map<std::string, std::size_t, std::less<>>;
+
+  static std::optional<std::size_t> find(Ids const& ids, std::string_view name) {
+    auto const found = ids.find(name);
+    return found == ids.end() ? std::nullopt : std::optional{found->second};
+  }
+
+  void check(Table const& table) const {
+    std::string const subject = "the table " + detail::quote(table.name);
+    if (table.name.empty() || find_table(table.name))
+      throw UsageError(subject, " needs a name of its own.");
+    if (table.rows < 1 || table.width < 1 || table.width > max_width) {
+      throw ShapeError(subject, " is ", table.rows, " by ", table.width,
+                       ". Use 1 or more rows, and a width from 1 to ", Index{max_width}, '.');
+    }
+    static_cast<void>(Shape{table.rows, table.width}.numel());
+    if (!is_training_dtype(table.dtype)) {
+      throw UsageError(subject, " holds ", table.dtype, ". Use float32, bfloat16 or float16.");
+    }
+    for (std::string const& name : table.features) {
+      if (!find_feature(name) && std::ranges::count(table.features, name) == 1) continue;
+      throw UsageError("the feature ", detail::quote(name), " of ", subject,
+                       " is taken. Give each its own name.");
+    }
+    TableConstraints const& given = table.constraints;
+    bool const fits =
+        given.ids_per_bag.size() == 1 || given.ids_per_bag.size() == table.features.size();
+    auto const is_sound = [](double ids) { return is_finite(ids) && ids >= 0 && ids < 1e12; };
+    if (!fits || !std::ranges::all_of(given.ids_per_bag, is_sound) || given.min_partition < 1) {
+      throw UsageError(subject, " has ids_per_bag [", detail::join(given.ids_per_bag),
+                       "] and min_partition ", given.min_partition,
+                       ". Give one count of 0 or more, or one for each feature, and 1 or more.");
+    }
+  }
+
+  std::vector<Table> tables_;
+  std::vector<Feature> features_;
+  Ids table_ids_;
+  Ids feature_ids_;
+};
+
+}  // namespace shardlib

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <shardlib/comm/codec.hpp>
+#include <shardlib/comm/scratch.hpp>
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// The rows that answer one request, or their gradients.
+struct Parcel {
+  int peer;
+  Index rows;
+  Index width;
+  /// Every replica of a table gets the gradients, but only a rank's own answers it.
+  bool is_answered;
+  /// In the buffer, as it was last laid out.
+  Index at = 0;
+};
+
+/// One side of the exchange of rows: its parcels, peer by peer, and the bytes that they travel in.
+template <class Place>
+class WireBuffer {
+ public:
+  /// In the order of the peers, and then of their routes.
+  std::vector<Parcel> parcels;
+
+  void lay_out(Group<Place> const& group, Codec codec, bool is_forward, StreamRef<Place> stream) {
+    counts_.assign(static_cast<std::size_t>(group.size()), 0);
+    total_ = 0;
+    for (Parcel& parcel : parcels) {
+      Index const rows = is_forward && !parcel.is_answered ? 0 : parcel.rows;
+      Index const bytes = round_up(rows * codec.row_bytes(parcel.width), Index{access_bytes});
+      parcel.at = std::exchange(total_, total_ + bytes);
+      counts_[static_cast<std::size_t>(parcel.peer)] += bytes;
+    }
+    bytes_.reserve(group, total_, stream);
+  }
+
+  [[nodiscard]] std::byte* data_of(Parcel const& parcel) const { return bytes_.data() + parcel.at; }
+
+  /// Collective. Both have been laid out alike.
+  void send_to(WireBuffer const& other, Group<Place> const& group, StreamRef<Place> stream) const {
+    group.all_to_all(used(), counts_, other.used(), other.counts_, stream);
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_.bytes(); }
+
+ private:
+  [[nodiscard]] std::span<std::byte> used() const {
+    return {bytes_.data(), static_cast<std::size_t>(total_)};
+  }
+
+  std::vector<Index> counts_;
+  Index total_ = 0;
+  Scratch<std::byte, Place> bytes_;
+};
+
+}  // namespace shardlib::detail

@@ -1,0 +1,188 @@
+#pragma once
+
+#include <shardlib/optim/adamw.hpp>
+
+#include <array>
+#include <concepts>
+
+namespace shardlib {
+
+/// What one update of a table is given.
+struct RowRates {
+  double lr;
+  double weight_decay;
+  /// Counted from 1.
+  Index update;
+};
+
+/// How a touched row is updated, from the sum of all its gradients. For a GPU, the functions are
+/// `SHARDLIB_HOST_DEVICE`; mark the templates `SHARDLIB_INLINE`. A `Pack` is a few floats, with the
+/// four operations and `sqrt()`.
+///
+///   name                              for checkpoints
+///   element_state                     an array that names the fp32 state of each element
+///   coefficients(RowRates) const      what an update needs, as a `Coefficients`
+///   static advance(Pack& weight, Pack const& gradient, Pack* state, Coefficients const&)
+///
+/// A rule that keeps one number for each row also has:
+///
+///   row_state                         its name
+///   static term(weight, gradient, c)  a `Pack`, which is averaged over the whole row
+///   static for_row(float& state, float mean, Coefficients)  that row's coefficients
+///
+/// Optional: `validate(weight_decay)` throws for bad settings, and ranks compare `describe()`.
+template <class R>
+concept RowRule = std::is_trivially_copyable_v<R> &&
+                  requires(R const& rule, RowRates rates, detail::ScalarPack pack) {
+                    { R::name } -> std::convertible_to<char const*>;
+                    R::element_state.size();
+                    { rule.coefficients(rates) } -> std::same_as<typename R::Coefficients>;
+                    R::advance(pack, pack, &pack, rule.coefficients(rates));
+                  };
+
+namespace rows {
+
+enum class Decay : std::uint8_t {
+  /// `weight_decay` must then be 0.
+  none,
+  /// It joins the gradient.
+  l2,
+  decoupled,
+};
+
+/// Adagrad with one accumulator for each row, of the mean of its squared gradient.
+struct RowwiseAdagrad {
+  static constexpr char const* name = "rowwise_adagrad";
+  static constexpr std::array<char const*, 0> element_state{};
+  static constexpr char const* row_state = "row_sum";
+
+  double eps = 1e-8;
+  Decay decay = Decay::none;
+
+  struct Coefficients {
+    float rate;
+    float eps;
+    float penalty;
+    float kept;
+  };
+
+  [[nodiscard]] std::string describe() const {
+    return detail::concat("eps ", eps, ", decay ", static_cast<int>(decay));
+  }
+
+  void validate(double weight_decay) const {
+    detail::require_in_range("eps", eps);
+    if (weight_decay == 0 || decay != Decay::none) return;
+    throw UsageError("weight_decay is ", weight_decay,
+                     ", but the rule has no decay. Choose Decay::l2 or Decay::decoupled.");
+  }
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
+    return {static_cast<float>(rates.lr), static_cast<float>(eps),
+            static_cast<float>(decay == Decay::l2 ? rates.weight_decay : 0),
+            static_cast<float>(decay == Decay::decoupled ? 1 - rates.lr * rates.weight_decay : 1)};
+  }
+
+  template <class Pack>
+  SHARDLIB_INLINE static Pack term(Pack const& weight, Pack const& gradient,
+                                   Coefficients const& c) {
+    Pack const penalised = gradient + weight * c.penalty;
+    return penalised * penalised;
+  }
+
+  SHARDLIB_INLINE static Coefficients for_row(float& sum, float mean, Coefficients c) {
+    using One = detail::ScalarPack;
+    sum = (One{sum} + mean).sum();
+    c.rate = (One{c.rate} / (One{sum}.sqrt() + c.eps)).sum();
+    c.kept = (One{c.kept} - One{c.rate} * c.penalty).sum();
+    return c;
+  }
+
+  template <class Pack>
+  SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* /*state*/,
+                                      Coefficients const& c) {
+    weight = weight * c.kept - gradient * c.rate;
+  }
+};
+
+/// `torch.optim.Adagrad`. Decay joins the gradient, of touched rows only.
+struct Adagrad {
+  static constexpr char const* name = "adagrad";
+  static constexpr std::array element_state{"sum"};
+
+  double eps = 1e-10;
+
+  struct Coefficients {
+    float rate;
+    float eps;
+    float penalty;
+  };
+
+  [[nodiscard]] std::string describe() const { return detail::concat("eps ", eps); }
+  void validate(double /*weight_decay*/) const { detail::require_in_range("eps", eps); }
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
+    return {static_cast<float>(rates.lr), static_cast<float>(eps),
+            static_cast<float>(rates.weight_decay)};
+  }
+
+  template <class Pack>
+  SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* sum,
+                                      Coefficients const& c) {
+    Pack const penalised = gradient + weight * c.penalty;
+    sum[0] = sum[0] + penalised * penalised;
+    weight = weight - penalised * c.rate / (sum[0].sqrt() + c.eps);
+  }
+};
+
+/// Plain gradient descent, with decay on touched rows only.
+struct Sgd {
+  static constexpr char const* name = "sparse_sgd";
+  static constexpr std::array<char const*, 0> element_state{};
+
+  struct Coefficients {
+    float rate;
+    float penalty;
+  };
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE static Coefficients coefficients(RowRates rates) {
+    return {static_cast<float>(rates.lr), static_cast<float>(rates.weight_decay)};
+  }
+
+  template <class Pack>
+  SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* /*state*/,
+                                      Coefficients const& c) {
+    weight = weight - (gradient + weight * c.penalty) * c.rate;
+  }
+};
+
+/// AdamW on touched rows only, with the bias correction of the optimizer's count of updates.
+struct Adam {
+  static constexpr char const* name = "sparse_adam";
+  static constexpr std::array element_state = detail::AdamWRule::state_names;
+
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+
+  using Coefficients = detail::AdamWFormula::Coefficients;
+
+  [[nodiscard]] std::string describe() const {
+    return detail::AdamWRule{beta1, beta2, eps}.describe();
+  }
+  void validate(double /*weight_decay*/) const { detail::AdamWRule{beta1, beta2, eps}.validate(); }
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
+    return detail::AdamWRule{beta1, beta2, eps}.coefficients({rates.lr, rates.weight_decay},
+                                                             rates.update);
+  }
+
+  template <class Pack>
+  SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* state,
+                                      Coefficients const& c) {
+    detail::AdamWFormula::advance(weight, gradient, state, c);
+  }
+};
+
+}  // namespace rows
+}  // namespace shardlib

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <shardlib/optim/row_optimizer.hpp>
+#include <shardlib/optim/row_rules.hpp>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace shardlib {
+namespace detail {
+
+template <class Rule>
+struct PlanRows {
+  Rule rule;
+  StepReport const* report;
+  GroupRates const* rates;
+  RowPlan<typename Rule::Coefficients>* plan;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
+    plan->skip = report->skipped;
+    if (plan->skip) return;
+    *plan = {false,
+             static_cast<float>(report->clip_factor / (report->total_weight * report->loss_scale)),
+             report->updates, rule.coefficients({rates->lr, rates->weight_decay, report->updates})};
+  }
+};
+
+}  // namespace detail
+
+/// Updates the rows of some tables that a step has touched, each once, from the sum of all its
+/// gradients. Step it alone, or with dense optimizers under one clip and one skip. fp16 and bf16
+/// rows are rounded stochastically, by a key that does not depend on the plan.
+template <class Rule = rows::RowwiseAdagrad, class Place = Cpu>
+class SparseOptimizer final : public detail::RowOptimizer<Place> {
+  static_assert(
+      RowRule<Rule>,
+      "shardlib: a row rule needs `name`, `element_state`, `Coefficients`, `coefficients` and "
+      "`advance`; see rows::Adagrad for a model");
+
+ public:
+  /// Collective. The tables must outlive it, and no other optimizer may have them meanwhile.
+  template <RowSource Source, class Schedule = ConstantRate>
+  explicit SparseOptimizer(Source& tables, Rule const& rule = {}, SparseOptions const& options = {},
+                           Schedule const& schedule = {})
+      : detail::RowOptimizer<Place>{tables, Rule::name, options, schedule,
+                                    [&] { return describe(rule, options); }},
+        rule_{rule},
+        seed_{tables.seed()},
+        plan_{this->keep(detail::local_buffer<Plan>(tables.group(), 1))} {
+    for (char const* const role : Rule::element_state)
+      state_.push_back(this->add_state(role, false));
+    if constexpr (detail::HasRowState<Rule>)
+      state_.push_back(this->add_state(Rule::row_state, true));
+    tables.group().synchronize(tables.group().stream());
+  }
+
+ private:
+  using Plan = detail::RowPlan<typename Rule::Coefficients>;
+  using Held = typename detail::RowOptimizer<Place>::Held;
+
+  static std::string describe(Rule const& rule, SparseOptions const& options) {
+    if constexpr (requires { rule.validate(0.0); }) rule.validate(options.weight_decay);
+    if constexpr (requires { rule.describe(); }) {
+      return rule.describe();
+    } else {
+      return {};
+    }
+  }
+
+  detail::TouchedRows<Rule> touched(Held const& each) {
+    auto const i = static_cast<std::size_t>(&each - this->held().data());
+    detail::TouchedRows<Rule> made{each.gradient.sums,
+                                   each.gradient.rows,
+                                   each.gradient.count,
+                                   {each.shard.weights.data, each.shard.weights.dtype},
+                                   {},
+                                   nullptr,
+                                   plan_};
+    for (std::size_t k = 0; k < state_.size(); ++k) {
+      (k < Rule::element_state.size() ? made.state[k] : made.row_state) = state_[k][i];
+    }
+    return made;
+  }
+
+  void update(StreamRef<Place> stream) override {
+    using Loops = detail::Loops<Place>;
+    shardlib::for_each(stream, 1,
+                       detail::PlanRows<Rule>{rule_, this->report(), this->rates(), plan_});
+    if constexpr (detail::HasRowState<Rule>) {
+      auto const write_own = [&](Held const& each, float* out) {
+        Loops::for_each_row(stream, each.gradient.count,
+                            detail::SumRowTerms<Rule>{touched(each), out});
+      };
+      this->sum_across_columns(write_own, stream);
+    }
+    for (Held const& each : this->held()) {
+      Shape const& offsets = each.shard.weights.box.offsets;
+      Loops::for_each_row(
+          stream, each.gradient.count,
+          detail::UpdateRows<Rule>{touched(each), each.term_sums, each.table().shape[1], offsets[0],
+                                   offsets[1], RandomKey{seed_, each.table().name + ".rounding"}});
+    }
+  }
+
+  Rule rule_;
+  std::uint64_t seed_;
+  Plan* plan_;
+  /// By role, and then by shard.
+  std::vector<std::vector<float*>> state_;
+};
+
+template <RowSource Source, class Rule = rows::RowwiseAdagrad, class Schedule = ConstantRate>
+SparseOptimizer(Source&, Rule const& = {}, SparseOptions const& = {}, Schedule const& = {})
+    -> SparseOptimizer<Rule, typename Source::Place>;
+
+/// Collective. A dense optimizer, such as `AdamW`, over all of a source's parameters, with its
+/// state keyed by their names; or null if the source has none. See `DenseTables` for tables.
+template <template <class, class> class Dense = AdamW, ParameterSource Source,
+          class Options = AdamWOptions>
+std::unique_ptr<Optimizer<typename Source::Place>> dense_optimizer(Source& source,
+                                                                   Options const& options = {}) {
+  if (source.parameters().empty()) return nullptr;
+  return std::make_unique<Dense<typename Source::Place, ConstantRate>>(source, options);
+}
+
+}  // namespace shardlib

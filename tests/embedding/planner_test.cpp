@@ -1,0 +1,161 @@
+#include <shardlib/embedding/plan_file.hpp>
+#include <shardlib/embedding/planner.hpp>
+
+#include <cmath>
+#include <fstream>
+#include <random>
+#include <vector>
+
+#include "support/checks.hpp"
+
+namespace {
+
+using Sharding = sl::TableSharding;
+
+std::vector<float> through(sl::Codec codec, std::vector<float> values) {
+  std::vector<std::byte> bytes(codec.row_bytes(std::ssize(values)));
+  sl::encode_rows(codec, values.data(), bytes.data(), 1, std::ssize(values), sl::Cpu::StreamRef{});
+  sl::decode_rows(codec, bytes.data(), values.data(), 1, std::ssize(values), sl::Cpu::StreamRef{});
+  return values;
+}
+
+}  // namespace
+
+TEST_CASE("costs are TorchRec's, and bytes are ours") {
+  sl::Tables const tables{{"t", 1000, 64}};
+  auto const load = [&](Sharding sharding, std::vector<int> ranks) {
+    return sl::estimate(tables, {2, {{"t", sharding, std::move(ranks)}}}, {}).front();
+  };
+  auto const near = [](double value) { return doctest::Approx(value).epsilon(1e-6); };
+  CHECK(load(Sharding::table_wise, {0}).cost_ms == near(0.034361));
+  CHECK(load(Sharding::row_wise, {}).cost_ms == near(0.034332));
+  CHECK(load(Sharding::data_parallel, {}).cost_ms == near(0.124913));
+  CHECK(load(Sharding::table_wise, {0}).table_bytes == 260'000);
+  CHECK(sl::plan_tables(tables, {.ranks = 2}).tables.at(0).sharding == Sharding::row_wise);
+  CHECK(sl::plan_tables({}, {.ranks = 2}).tables.empty());
+  CHECK(sl::detail::column_block_width(512, 128) == 128);
+  CHECK(sl::detail::column_block_width(320, 128) == 160);
+  CHECK(sl::detail::column_block_width(130, 32) == 130);
+}
+
+TEST_CASE("a plan that cannot fit gives the shortfall, or blames the constraint") {
+  sl::Table table{"big", 1'000'000, 64};
+  table.constraints.optimizer = {.per_element = 2};
+  auto const plan = [&](std::uint64_t megabytes, double reservation = 0, std::uint64_t dense = 0) {
+    return sl::plan_tables({table}, {.ranks = 2,
+                                     .memory_bytes = megabytes * 1'000'000,
+                                     .reservation = reservation,
+                                     .dense_bytes = dense});
+  };
+  using test::check_throws;
+  check_throws<sl::OutOfMemoryError>([&] { plan(300); },
+                                     {"'big'", "768 MB", "600 MB", "short by 168 MB"});
+  CHECK(plan(400).loads.at(1).table_bytes == 384'000'000);
+  check_throws<sl::OutOfMemoryError>([&] { plan(400, 0.15); }, {"short by 88 MB"});
+  check_throws<sl::OutOfMemoryError>([&] { plan(400, 0, 20'000'000); }, {"short by 8 MB"});
+  check_throws<sl::OutOfMemoryError>([&] { plan(400, 0, 500'000'000); }, {"dense model", "100 MB"});
+  check_throws<sl::UsageError>([&] { plan(400, 1.5); }, {"reservation is 1.5"});
+  table.constraints.shardings = {Sharding::table_wise};
+  check_throws<sl::OutOfMemoryError>([&] { plan(400); }, {"'big'", "only table_wise", "400 MB"});
+}
+
+TEST_CASE("any plan keeps its constraints, fits, and survives its file") {
+  std::mt19937 random{8};
+  test::ScratchFolder const folder;
+  int made = 0;
+  for (int trial = 0; trial < 60; ++trial) {
+    auto const draw = [&](unsigned most) { return 1 + static_cast<int>(random() % most); };
+    sl::Tables tables;
+    for (int t = draw(trial % 2 == 0 ? 3 : 40); t > 0; --t) {
+      sl::Table table{"t\"" + std::to_string(t), draw(2) == 1 ? draw(5) : draw(200'000),
+                      4 * draw(100)};
+      if (draw(3) == 1)
+        table.constraints.shardings = {static_cast<Sharding>(draw(5) - 1), Sharding::row_wise};
+      tables.add(table);
+    }
+    int const local = draw(4);
+    sl::PlannerOptions const options{.ranks = local * draw(4),
+                                     .ranks_per_host = local,
+                                     .memory_bytes = 400'000'000,
+                                     .reservation = 0,
+                                     .backward = {sl::Wire::fp16, 0.1F}};
+    try {
+      sl::EmbeddingPlan const plan = sl::plan_tables(tables, options);
+      ++made;
+      for (sl::RankLoad const& load : plan.loads) CHECK(load.bytes() <= 400'000'000);
+      for (std::size_t t = 0; auto const& [name, sharding, ranks] : plan.tables) {
+        auto const& allowed = tables.all()[t++].constraints.shardings;
+        CHECK((allowed.empty() || std::ranges::count(allowed, sharding) > 0));
+        if (sharding == Sharding::table_row_wise)
+          CHECK(ranks.front() / local == ranks.back() / local);
+      }
+      sl::save_plan(folder.path() / "plan", plan);
+      CHECK(sl::load_plan(folder.path() / "plan") == plan);
+    } catch (sl::OutOfMemoryError const& error) {
+      test::check_message(error.what(), {" MB"});
+    }
+  }
+  CHECK(made > 40);
+}
+
+TEST_CASE("a plan that is written by hand is read, printed and checked") {
+  test::ScratchFolder const folder;
+  auto const read = [&](std::string const& text) {
+    std::ofstream{folder.path() / "plan"} << text;
+    return sl::load_plan(folder.path() / "plan");
+  };
+  sl::EmbeddingPlan plan = read(
+      "\xef\xbb\xbf{\"ranks\": 4,\r\n\r\n\"forward\": \"int8\", \"tables\": [{\"name\": \"a\", "
+      "\"sharding\": \"column_wise\", \"ranks\": [1, 2, 3, 1]}]}");
+  sl::Tables const tables{{"a", 1000, 250}};
+  plan.loads = sl::estimate(tables, plan, {});
+  test::check_message(to_string(plan), {"a      column_wise  1-3, 1\n", "travel in int8",
+                                        "\n0     0 MB", "\n2     0.256 MB"});
+
+  using test::check_throws;
+  check_throws<sl::FileError>([&] { read(R"({"ranks": 1, "forward": "fp4"})"); },
+                              {"'fp4'", "bf16, fp8"});
+  check_throws<sl::FileError>(
+      [&] { read(R"({"ranks": 1, "tables": [{"name": "a", "rank": 0}]})"); },
+      {"'rank' of table 1"});
+  check_throws<sl::FileError>([&] { read(R"({"ranks": 1, "tables": [{"name": "a"}]})"); },
+                              {"\"sharding\""});
+  check_throws<sl::FileError>([&] { read(R"({"version": 2})"); }, {"version 2"});
+  auto const refused = [&](std::vector<sl::TablePlan> const& written, std::string_view phrase) {
+    check_throws<sl::UsageError>([&] { sl::estimate(tables, {2, written}, {}); }, {phrase});
+  };
+  refused({}, "lacks the table 'a'");
+  refused({{"a", Sharding::table_wise, {2}}}, "ranks from 0 to 1");
+  refused({{"a", Sharding::table_wise, {0, 1}}}, "just one");
+  refused({{"a", Sharding::row_wise}, {"b", Sharding::row_wise}}, "'b', which is not declared");
+}
+
+TEST_CASE("codecs round as they are defined, saturate, and never hide an overflow") {
+  using sl::Wire;
+  CHECK(through({Wire::fp16}, {1e6, -1e6, 1 + 0x1p-11F}) == std::vector{65504.0F, -65504.0F, 1.0F});
+  CHECK(through({Wire::fp16, 1024}, {0x1p-30F, 100}) == std::vector{0x1p-30F, 65504.0F / 1024});
+  CHECK(through({Wire::bf16}, {3.4e38F, 1 + 0x3p-8F}) == std::vector{0x1.fep127F, 1 + 0x1p-6F});
+  CHECK(through({Wire::fp8}, {5, -0.3F, 0.53125F, 0x3p-18F}) ==
+        std::vector{0.9375F, -0.3125F, 0.5F, 0x1p-16F});
+  std::vector const fitted = through({Wire::fp8_rowwise}, {-300, 163});
+  CHECK(fitted[0] == -300);
+  CHECK(fitted[1] == doctest::Approx(160));
+  CHECK(through({Wire::int8}, {-1, 254, 99.4F}) == std::vector{-1.0F, 254.0F, 99.0F});
+  for (int code = 0; code < 0x78; ++code) {
+    double const value = code < 8 ? std::ldexp(code, -17) : std::ldexp(8 + code % 8, code / 8 - 18);
+    CHECK(through({Wire::fp8}, {static_cast<float>(value * 1.002)})[0] == value);
+  }
+
+  std::vector<float> row(70);
+  for (std::size_t i = 0; i < row.size(); ++i)
+    row[i] = std::sin(static_cast<float>(i)) * (i < 32 ? 1e-12F : 50.0F);
+  std::vector const coarse = through({Wire::int8}, row);
+  for (std::size_t i = 0; i < row.size(); ++i)
+    CHECK(std::abs(coarse[i] - row[i]) < (i < 32 ? 1e-12 : 50.0) / 250);
+  for (std::size_t wire = 0; wire < sl::wire_names.size(); ++wire) {
+    for (float const bad :
+         {std::numeric_limits<float>::infinity(), std::numeric_limits<float>::quiet_NaN()}) {
+      CHECK(!sl::is_finite(through({static_cast<Wire>(wire)}, {0.5F, bad})[1]));
+    }
+  }
+}

@@ -1,0 +1,134 @@
+"""train_kg as a user runs it, on a ring in which each entity knows the next few."""
+
+import json
+import random
+import struct
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+from trainer_case import TRAINER, contents, read_tensors
+
+SIZE = 41
+WIDTH = 16
+SMALL = ("--width", WIDTH, "--negatives", 23, "--batch", 50, "--micro-batch", 11, "--epochs", 2)
+
+
+class TrainKg(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = Path(scratch.name)
+        self.edges = [
+            (f"é{i}", f"plus {k}", f"é{(i + k) % SIZE}") for i in range(SIZE) for k in range(1, 7)
+        ]
+        random.Random(1).shuffle(self.edges)
+        self.write("train.txt", self.edges[40:])
+        self.write("valid.txt", self.edges[20:40])
+        self.write("test.txt", self.edges[:20])
+
+    def write(self, name, edges):
+        (self.folder / name).write_text("".join("\t".join(edge) + "\n" for edge in edges), "utf-8")
+
+    def start(self, *flags):
+        words = [TRAINER, "--data", self.folder, "--json", *SMALL, *flags]
+        return subprocess.run(
+            list(map(str, words)), capture_output=True, text=True, check=False, cwd=self.folder
+        )
+
+    def train(self, *flags):
+        done = self.start(*flags)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def refuses(self, flags, *words):
+        done = self.start(*flags)
+        self.assertEqual(done.returncode, 1)
+        for word in words:
+            self.assertIn(word, done.stderr)
+
+    def test_it_learns_and_reports_what_its_export_scores(self):
+        report = self.train("--ranks", 3, "--epochs", 100, "--n3", 0.001, "--export", "out")
+        out = self.folder / "out"
+        entities = (out / "entities.txt").read_text("utf-8").splitlines()
+        relations = (out / "relations.txt").read_text("utf-8").splitlines()
+        half = WIDTH // 2
+        rows = {
+            name: [
+                list(map(complex, row[:half], row[half:]))
+                for row in struct.iter_unpack(f"<{WIDTH}f", data)
+            ]
+            for name, (_, data) in read_tensors(out).items()
+        }
+
+        def rank(given, relation, answer):
+            x, r = rows["entities"][entities.index(given)], rows["relations.source"][relation]
+            scores = [
+                sum((a * b * c.conjugate()).real for a, b, c in zip(x, r, y, strict=True))
+                for y in rows["entities"]
+            ]
+            return 1 + sum(score > scores[entities.index(answer)] for score in scores)
+
+        ranks = []
+        for head, name, tail in self.edges[:20]:  # on a ring, no other answer is known
+            relation = relations.index(name)
+            ranks += [rank(head, relation, tail), rank(tail, relation + len(relations), head)]
+        self.assertAlmostEqual(report["mrr"], sum(1 / each for each in ranks) / 40)
+        self.assertAlmostEqual(report["hits_at_3"], sum(each <= 3 for each in ranks) / 40)
+        self.assertGreater(report["mrr"], 0.5)  # chance is 0.1
+
+    def test_the_seed_fixes_the_result_on_any_ranks_and_nothing_is_saved(self):
+        before = contents(self.folder)
+        flags = ("--corrupt", "both", "--in-batch-negatives", 2, "--clip", 0.5)
+        alone = self.train(*flags)
+        for ranks, sharding in (2, "row_wise"), (3, "table_wise"), (4, "data_parallel"):
+            self.assertEqual(self.train(*flags, "--ranks", ranks, "--sharding", sharding), alone)
+        self.assertNotEqual(self.train(*flags, "--seed", 1), alone)
+        self.assertEqual(contents(self.folder), before)
+
+    def test_every_choice_runs(self):
+        results = {
+            self.train("--ranks", 2, *flags.split())["mean_positive_score"]
+            for flags in (
+                "--operator identity --similarity cosine --loss bce --no-inverses",
+                "--operator translation --similarity euclidean --loss bpr --corrupt source",
+                "--operator diagonal --destination-operator linear --no-inverses",
+                "--negatives 0 --in-batch-negatives 4",
+                "--wire int8 --sharding row_wise --save-plan plan.json",
+                "--plan plan.json",
+            )
+        }
+        self.assertEqual(len(results - {None}), 5)  # the saved plan repeats its run
+
+    def test_a_run_resumes_under_another_plan(self):
+        self.train("--epochs", 3, "--export", "whole")
+        self.train("--ranks", 3, "--sharding", "row_wise", "--checkpoint", "run")
+        self.refuses(("--checkpoint", "run"), "--resume")
+        resume = ("--checkpoint", "run", "--resume", "--epochs", 3)
+        self.refuses((*resume, "--similarity", "cosine"), '"dot"', '"cosine"')
+        self.train(*resume, "--ranks", 2, "--sharding", "table_wise", "--export", "resumed")
+        self.assertEqual(contents(self.folder / "resumed"), contents(self.folder / "whole"))
+        self.write("train.txt", self.edges[41:])
+        self.refuses(resume, "206 edges", "205 edges")
+
+    def test_a_header_in_any_words_is_left_out(self):
+        clean = self.train()
+        for path in self.folder.iterdir():
+            path.write_bytes(b"Kopf\tBeziehung\tEnde\n" + path.read_bytes())
+        self.assertEqual(self.train(), clean)
+
+    def test_unseen_entities_are_counted(self):
+        self.write("test.txt", [("new", "plus 1", "é0"), ("new", "other", "newer")])
+        self.write("valid.txt", [])
+        report = self.train("--ranks", 2)
+        self.assertEqual((report["unseen_test_entities"], report["valid_mrr"]), (2, None))
+
+    def test_bad_input(self):
+        self.refuses(("--width", 7), "even")
+        self.refuses(("--negatives", 0), "--in-batch-negatives")
+        self.refuses(("--lr", "nan"), "--lr")
+        self.refuses(("--data", "nowhere"), "nowhere/train.txt")
+        self.refuses(("--ranks", 2, "--plan", "train.txt"), "train.txt")
+        self.write("test.txt", [])
+        self.refuses((), "test.txt", "no triples")
