@@ -4,8 +4,10 @@
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/run_folder.hpp>
 #include <shardlib/comm/launch.hpp>
+#include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/sparse_optimizer.hpp>
 #include <shardlib/tensor/create.hpp>
 #include <shardlib/tensor/reshard.hpp>
 #include <shardlib/train/checkpoints.hpp>
@@ -85,6 +87,32 @@ bool use_the_trainer(sl::Group<>& world, std::filesystem::path const& folder) {
   return losses.back() < losses.front() / 2;
 }
 
+/// Pulls some pooled rows towards zero. Returns whether they moved that way.
+bool train_tables(sl::Group<>& world) {
+  auto const engine_backward = [](auto pooled, auto gradient) {
+    std::ranges::copy(pooled, gradient.begin());
+  };
+  std::vector<double> norms;
+
+  sl::Tables const described{
+      {.name = "users", .rows = 100'000, .width = 16},
+      {.name = "films", .rows = 5'000, .width = 8, .features = {"seen", "liked"}}};
+  sl::ShardedTables tables = sl::maybe_shard(world, described, {.planner = {.batch_size = 2}});
+  sl::SparseOptimizer adagrad{tables, sl::rows::RowwiseAdagrad{}, {.lr = 0.001}};
+  sl::Lookup lookup{tables};
+
+  std::vector<std::string> const keys{"users", "seen", "liked"};
+  std::vector<sl::Index> const lengths{1, 1, 3, 0, 1, 2};  // two samples for each key
+  std::vector<sl::Index> const ids{7, 99'999, 5, 6, 4'000, 5, 8, 9};
+  for (int step = 0; step < 3; ++step) {
+    auto const output = lookup.forward({keys, lengths, ids}, world.stream());
+    engine_backward(output.pooled(), lookup.gradients(world.stream()).pooled());  // 2 x 32
+    lookup.backward(world.stream());
+    norms.push_back(sl::step(adagrad, sl::Clip<sl::L2>{1.0}, world.stream()).read().grad_norm);
+  }
+  return norms.back() < norms.front();
+}
+
 struct BlockCyclic {
   sl::Index rows;
 
@@ -128,6 +156,7 @@ int main() {
   });
   sl::launch(2, [&](sl::Group<>& world) {
     if (!use_the_trainer(world, folder / "trainer")) throw std::runtime_error{"nothing was learnt"};
+    if (!train_tables(world)) throw std::runtime_error{"no row was learnt"};
   });
   std::filesystem::remove_all(folder);
   std::cout << "gradient norm " << norms[0] << " on 4 ranks, then " << norms[1] << " on 3\n";
