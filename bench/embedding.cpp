@@ -21,7 +21,7 @@ constexpr int warmups = 3;
 sl::Tables describe(int count, Index rows) {
   sl::Tables tables;
   for (int i = 0; i < count; ++i) {
-    tables.add({.name = "t" + std::to_string(i),
+    tables.add({.name = 't' + std::to_string(i),
                 .rows = rows,
                 .width = width,
                 .constraints = {.ids_per_bag = {ids_per_bag}}});
@@ -57,7 +57,7 @@ class Workload {
       lookup.forward(batch());
       std::ranges::fill(lookup.gradients().pooled(), 1.0F);
       lookup.backward();
-      report = sl::step(optimizer).read();
+      report = sl::step(optimizer, sl::NoClip{}).read();
     };
     bench::time_together(state, ranks, warmups, step, [&] { draw(); });
     if (report.updates != warmups + iterations) state.SkipWithError("a step did not update");
@@ -104,8 +104,8 @@ void add_steps(char const* name, int count, Index rows, sl::Group<>& world,
 void time_planner(benchmark::State& state, bench::Ranks const& ranks) {
   sl::Tables tables;
   for (Index i = 0; i < 1000; ++i) {
-    tables.add({.name = "t" + std::to_string(i),
-                .rows = 1000 + i * i * 100,
+    tables.add({.name = 't' + std::to_string(i),
+                .rows = 1000 + i * i * 20,
                 .width = Index{32} << i % 5,
                 .constraints = {.ids_per_bag = {static_cast<double>(1 + i % 37)}}});
   }

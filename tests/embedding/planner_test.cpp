@@ -59,6 +59,23 @@ TEST_CASE("a plan that cannot fit gives the shortfall, or blames the constraint"
   check_throws<sl::OutOfMemoryError>([&] { plan(400); }, {"'big'", "only table_wise", "400 MB"});
 }
 
+TEST_CASE("the shortfall counts all the blocks that meet on a rank") {
+  sl::Tables const tables{{.name = "a",
+                           .rows = 1'000'000,
+                           .width = 64,
+                           .constraints = {.shardings = {sl::TableSharding::row_wise}}},
+                          {.name = "b",
+                           .rows = 500'000,
+                           .width = 64,
+                           .constraints = {.shardings = {sl::TableSharding::data_parallel}}}};
+  test::check_throws<sl::OutOfMemoryError>(
+      [&] {
+        sl::plan_tables(
+            tables, {.ranks = 2, .batch_size = 1, .memory_bytes = 230'000'000, .reservation = 0});
+      },
+      {"short by 30"});
+}
+
 TEST_CASE("any plan keeps its constraints, fits, and survives its file") {
   std::mt19937 random{8};
   test::ScratchFolder const folder;

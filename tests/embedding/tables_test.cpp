@@ -233,6 +233,33 @@ TEST_CASE("a dense optimizer takes the tables that are left, and there is none i
   });
 }
 
+TEST_CASE("a weight covers only its own lookups, and a batch of no samples has none") {
+  test::on_ranks(2, [](Group& world) {
+    Counting counting{world, {{"t", 10, 1}}};
+    sl::SparseOptimizer sgd{counting.tables, sl::rows::Sgd{}, {.lr = 1}};
+    counting.tables.begin_backward_pass({3}, world.stream(), 2);
+    for (Index const id : {1, 2, 3}) counting.give({{"t"}, {1}, {id}}, {4});
+    counting.give({{"t"}, {}, {}}, {});
+    CHECK(sl::step(sgd, sl::NoClip{}, world.stream()).read().total_weight == 8);
+    CHECK(counting.look_up({{"t"}, {1, 1, 1}, {1, 2, 3}}) == Floats{-2, -1, 2});
+  });
+}
+
+TEST_CASE("a ready plan must fit the memory that is given, and dense tables be fp32") {
+  test::on_ranks(2, [](Group& world) {
+    sl::Tables const declared{{"t", 1000, 8, sl::DType::bfloat16}};
+    sl::MaybeShardOptions options{
+        sl::EmbeddingPlan{2, {{"t", sl::TableSharding::table_wise, {1}}}}};
+    test::ShardedTables tables = sl::maybe_shard(world, declared, options);
+    test::check_throws<sl::UsageError>(
+        [&] { static_cast<void>(sl::DenseTables<test::Place>{tables}); },
+        {"bfloat16", "sparse optimizer"});
+    options.planner.memory_bytes = 1000;
+    test::check_throws<sl::OutOfMemoryError>([&] { sl::maybe_shard(world, declared, options); },
+                                             {"rank 1", "short by"});
+  });
+}
+
 TEST_CASE("tables and a dense model share a clip and a skip, and resume under another plan") {
   test::ScratchFolder const folder;
   sl::Tables const declared{{"t", 10, 6, sl::DType::float32, sl::Pooling::none}, {"other", 3, 5}};

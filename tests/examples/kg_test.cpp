@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+#include <utility>
 
 #include "kg/data/triples_file.hpp"
 #include "kg/model/losses.hpp"
@@ -142,7 +143,7 @@ TEST_CASE("ranks are filtered, ties share their mean, and a NaN comes last") {
 std::vector<kg::Triple> read(std::string const& text) {
   test::ScratchFolder const folder;
   std::ofstream{folder.path() / "train.txt", std::ios::binary} << text;
-  return kg::read_triples(folder.path() / "train.txt");
+  return kg::read_triples(folder.path() / "train.txt").all;
 }
 
 TEST_CASE("files as people save them read like clean ones") {
@@ -150,8 +151,8 @@ TEST_CASE("files as people save them read like clean ones") {
   for (char const* const text :
        {"x\tlikes\ty\ny\tis\tz\n", "\xEF\xBB\xBFx\tlikes\ty\r\n\r\n \t\r\ny\tis\tz",
         "x\tlikes\ty\t\ry\tis\tz\r", "x,likes,y\ny,is,z\n,,\n", "x, likes, y\ny, is, z\n",
-        " x   likes y \ny\tis z\n", "\"x\",\"likes\",y\ny,is,\"z\"\n",
-        "Head\tRelation\tTail\nx\tlikes\ty\ny\tis\tz\n",
+        "# Exported: today\nx\tlikes\ty\ny\tis\tz", " x   likes y \ny\tis z\n",
+        "\"x\",\"likes\",y\ny,is,\"z\"\n", "Head\tRelation\tTail\nx\tlikes\ty\ny\tis\tz\n",
         "head_id,tail_id,relation_name\nx,y,likes\ny,z,is\n"}) {
     INFO(std::string{text});
     CHECK(read(text) == clean);
@@ -168,6 +169,7 @@ TEST_CASE("a file that cannot be read names the line and the cause") {
   refuses("a,r,b\nc,r,d,e\n", "line 2", "4 names parted by commas");
   refuses("a\tr\tb\nc\t\td\n", "line 2", "2 names");
   refuses("New York,in,United States\n", "line 1", "ambiguous");
+  refuses("a\tr\tb\nc\tr\td\nTotal: 2 rows\n", "line 3", "parted by tabs");
   refuses("h r t\na r b\n", "line 1", "looks like a header");
   refuses(std::string{"\xFF\xFE"
                       "a\0",

@@ -117,6 +117,16 @@ class TrainKg(unittest.TestCase):
         for path in self.folder.iterdir():
             path.write_bytes(b"Kopf\tBeziehung\tEnde\n" + path.read_bytes())
         self.assertEqual(self.train(), clean)
+        self.write("valid.txt", [])
+        self.assertEqual(self.train()["steps"], clean["steps"])
+        self.assertEqual(self.train()["unseen_test_entities"], 0)
+
+    def test_headers_that_leave_the_order_in_doubt_are_refused(self):
+        self.write("train.txt", [("head", "tail", "relation"), ("a", "b", "r")])
+        self.refuses((), "valid.txt", "ambiguous")
+        for name in "train.txt", "valid.txt", "test.txt":
+            self.write(name, [("drug", "protein", "relation"), ("a", name, "r")])
+        self.refuses((), "line 1", "'relation'")
 
     def test_unseen_entities_are_counted(self):
         self.write("test.txt", [("new", "plus 1", "é0"), ("new", "other", "newer")])
@@ -130,5 +140,7 @@ class TrainKg(unittest.TestCase):
         self.refuses(("--lr", "nan"), "--lr")
         self.refuses(("--data", "nowhere"), "nowhere/train.txt")
         self.refuses(("--ranks", 2, "--plan", "train.txt"), "train.txt")
+        self.write("entities.txt", [("mine",)])
+        self.refuses(("--export", "."), "entities.txt")
         self.write("test.txt", [])
         self.refuses((), "test.txt", "no triples")

@@ -38,7 +38,7 @@ class Run final : sl::TrainerCallback {
 
   void from_start_to_end() {
     // The outputs are tried first, so that a run is not lost at its end.
-    if (!options_.export_folder.empty()) sl::check_export_folder(world_, options_.export_folder);
+    if (!options_.export_folder.empty()) check_export_folder();
     world_.host().together("the plan", [&] {
       if (reports() && !options_.saved_plan.empty())
         sl::save_plan(options_.saved_plan, learner_.plan());
@@ -89,6 +89,19 @@ class Run final : sl::TrainerCallback {
     }
     trainer_->load(path);
     if (reports()) std::cout << "resumed from " << sl::printable(path) << '\n';
+  }
+
+  /// Data sets have files with the names of ours.
+  void check_export_folder() {
+    std::filesystem::path const& folder = options_.export_folder;
+    sl::check_export_folder(world_, folder);
+    world_.host().together("the export", [&] {
+      for (char const* const name : {"config.json", "entities.txt", "relations.txt"}) {
+        if (!exists(folder / name) || exists(folder / "model.safetensors")) continue;
+        throw sl::UsageError("--export would overwrite '", (folder / name).string(),
+                             "', which is of no earlier export. Give it a folder of its own.");
+      }
+    });
   }
 
   void export_weights() {

@@ -2,6 +2,7 @@
 
 #include <shardlib/core/dtype.hpp>
 
+#include <algorithm>
 #include <iomanip>
 #include <iostream>
 #include <sstream>
@@ -15,6 +16,13 @@ inline void print_graph(Graph const& graph) {
   std::cout << "graph: " << graph.entities.size() << " entities, " << graph.relations.size()
             << " relations; " << graph.train.size() << " edges to train on, " << graph.valid.size()
             << " to validate and " << graph.test.size() << " to test\n";
+  auto const is_like_the_first = [](Edge const& edge) {
+    return edge.relation == 0 || std::min(edge.source, edge.destination) <= 1;
+  };
+  if (graph.train.size() > 1 && std::ranges::count_if(graph.train, is_like_the_first) == 1) {
+    std::cout << "note: no other line of train.txt has any name of its first. If that is a header, "
+                 "remove it.\n";
+  }
   Unseen const unseen = unseen_in(graph, graph.test);
   if (unseen.edges == 0) return;
   std::cout << "note: training never sees " << unseen.entities << " of the test set's entities and "

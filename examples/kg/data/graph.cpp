@@ -26,17 +26,36 @@ class Numbering {
   std::unordered_map<std::string, Index> ids_;
 };
 
+constexpr std::array file_names{"train.txt", "valid.txt", "test.txt"};
+
 /// A header in words of its own shows by starting every file, with a relation that no other line
 /// has.
-void drop_shared_header(std::array<std::vector<Triple>, 3>& files) {
-  if (files[0].size() < 2) return;
-  Triple const first = files[0].front();
-  auto const starts_with_it = [&](std::vector<Triple> const& file) {
-    return !file.empty() && file.front() == first &&
-           std::ranges::count(file, first[1], [](Triple const& t) { return t[1]; }) == 1;
+void drop_shared_header(std::array<Triples, 3>& files, std::filesystem::path const& folder) {
+  if (files[0].all.size() < 2 || files[0].all == files[2].all) return;
+  Triple const first = files[0].all.front();
+  auto const starts_with_it = [&](Triples const& file) {
+    auto const relation = [](Triple const& triple) { return triple[1]; };
+    return file.all.empty() ||
+           (file.all.front() == first && std::ranges::count(file.all, first[1], relation) == 1);
   };
-  if (files[0] == files[2] || !std::ranges::all_of(files, starts_with_it)) return;
-  for (auto& file : files) file.erase(file.begin());
+  if (!std::ranges::all_of(files, starts_with_it)) return;
+  for (std::size_t i = 0; i < first.size(); ++i) {
+    if (column_named(first[i]).value_or(i) == i) continue;
+    throw sl::FileError("line 1 of '", (folder / file_names[0]).string(), "' is a header with '",
+                        first[i],
+                        "' out of its usual place. Call the columns head, relation and tail.");
+  }
+  for (Triples& file : files) std::erase(file.all, first);
+}
+
+void require_one_order(std::array<Triples, 3> const& files, std::filesystem::path const& folder) {
+  if (std::ranges::none_of(files, &Triples::is_reordered)) return;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    if (files[i].has_header || files[i].all.empty()) continue;
+    throw sl::FileError("line 1 of '", (folder / file_names[i]).string(),
+                        "' is ambiguous: it is no header, but another file's header reorders the "
+                        "columns. Give every file one.");
+  }
 }
 
 }  // namespace
@@ -70,11 +89,12 @@ Unseen unseen_in(Graph const& graph, std::vector<Edge> const& edges) {
 }
 
 Graph read_graph(std::filesystem::path const& folder) {
-  std::array files{read_triples(folder / "train.txt"), read_triples(folder / "valid.txt"),
-                   read_triples(folder / "test.txt")};
-  drop_shared_header(files);
-  if (files[0].empty() || files[2].empty()) {
-    throw sl::FileError("'", (folder / (files[0].empty() ? "train.txt" : "test.txt")).string(),
+  std::array<Triples, 3> files;
+  for (std::size_t i = 0; i < files.size(); ++i) files[i] = read_triples(folder / file_names[i]);
+  require_one_order(files, folder);
+  drop_shared_header(files, folder);
+  if (files[0].all.empty() || files[2].all.empty()) {
+    throw sl::FileError("'", (folder / file_names[files[0].all.empty() ? 0 : 2]).string(),
                         "' has no triples. Put a head, a relation and a tail on each line.");
   }
   Graph graph;
@@ -86,11 +106,11 @@ Graph read_graph(std::filesystem::path const& folder) {
     for (Triple const& t : triples) edges.push_back({entity(t[0]), relation(t[1]), entity(t[2])});
     return edges;
   };
-  graph.train = numbered(files[0]);
+  graph.train = numbered(files[0].all);
   graph.trained_entities = std::ssize(graph.entities);
   graph.trained_relations = std::ssize(graph.relations);
-  graph.valid = numbered(files[1]);
-  graph.test = numbered(files[2]);
+  graph.valid = numbered(files[1].all);
+  graph.test = numbered(files[2].all);
   return graph;
 }
 

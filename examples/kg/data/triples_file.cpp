@@ -75,28 +75,11 @@ constexpr Separator tabs{"tabs", "\t", false};
 constexpr Separator commas{"commas", ",", false};
 constexpr Separator spaces{"spaces", blanks, true};
 
-/// 0, 1 or 2 for a word that heads that column.
-std::optional<std::size_t> column_named(std::string word) {
-  static constexpr std::array<std::string_view, 3> headings{
-      " head h subject subj s source src from entity1 e1 node1 lhs ",
-      " relation r predicate pred p rel relationship edge type label property ",
-      " tail t object obj o target destination dst dest to entity2 e2 node2 rhs "};
-  std::erase_if(word, [](unsigned char c) { return std::ispunct(c) != 0 || c == ' '; });
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  for (std::string_view const suffix : {"id", "name", "entity", "node", "type"}) {
-    if (word.ends_with(suffix) && word != suffix) word.resize(word.size() - suffix.size());
-  }
-  for (std::size_t column = 0; column < headings.size(); ++column) {
-    if (headings[column].find(' ' + word + ' ') != std::string_view::npos) return column;
-  }
-  return std::nullopt;
-}
-
 class TriplesFile {
  public:
   explicit TriplesFile(std::filesystem::path path) : path_{std::move(path)} { read_lines(); }
 
-  [[nodiscard]] std::vector<Triple> triples() const {
+  [[nodiscard]] Triples triples() const {
     if (lines_.empty()) return {};
     Separator const separator = choose_separator();
     std::vector<Triple> all;
@@ -105,8 +88,7 @@ class TriplesFile {
       Fields fields = separator.split(line.text);
       all.push_back({std::move(fields[0]), std::move(fields[1]), std::move(fields[2])});
     }
-    apply_header(all);
-    return all;
+    return without_header(std::move(all));
   }
 
  private:
@@ -138,7 +120,9 @@ class TriplesFile {
   /// Files that have been joined have a byte order mark in the middle.
   void end_line(Line& line) {
     if (line.text.starts_with("\xEF\xBB\xBF")) line.text.erase(0, 3);
-    if (line.text.find_first_not_of(" \t,") != std::string::npos) lines_.push_back(line);
+    bool const is_comment = lines_.empty() && line.text.starts_with("# ");
+    if (!is_comment && line.text.find_first_not_of(" \t,") != std::string::npos)
+      lines_.push_back(line);
     line = {line.number + 1, {}};
   }
 
@@ -149,7 +133,8 @@ class TriplesFile {
     };
     if (fitting(tabs) == std::ssize(lines_)) return tabs;
     std::array const all{tabs, commas, spaces};
-    Separator const best = std::ranges::max(all, {}, fitting);
+    Separator const best =
+        2 * fitting(tabs) > std::ssize(lines_) ? tabs : std::ranges::max(all, {}, fitting);
     for (Line const& line : lines_) {
       if (best.fits(line)) continue;
       Fields const fields = best.split(line.text);
@@ -172,13 +157,13 @@ class TriplesFile {
     }
   }
 
-  void apply_header(std::vector<Triple>& all) const {
+  [[nodiscard]] Triples without_header(std::vector<Triple> all) const {
     Triple const first = all.front();
     std::array<std::size_t, 3> places{3, 3, 3};
     for (std::size_t i = 0; i < first.size(); ++i) {
       if (auto const column = column_named(first[i])) places.at(*column) = i;
     }
-    if (std::ranges::max(places) == 3) return;
+    if (std::ranges::max(places) == 3) return {std::move(all)};
     std::erase(all, first);
     std::size_t const relation = places[1];
     if (std::ranges::any_of(all, [&](Triple const& t) { return t[relation] == first[relation]; })) {
@@ -186,6 +171,7 @@ class TriplesFile {
            first[relation], "' as their relation. Remove it, or if it is a triple, move it down.");
     }
     for (Triple& triple : all) triple = {triple[places[0]], triple[places[1]], triple[places[2]]};
+    return {std::move(all), true, !std::ranges::is_sorted(places)};
   }
 
   std::filesystem::path path_;
@@ -194,8 +180,22 @@ class TriplesFile {
 
 }  // namespace
 
-std::vector<Triple> read_triples(std::filesystem::path const& path) {
-  return TriplesFile{path}.triples();
+std::optional<std::size_t> column_named(std::string word) {
+  static constexpr std::array<std::string_view, 3> headings{
+      " head h subject subj s source src from entity1 e1 node1 lhs ",
+      " relation r predicate pred p rel relationship edge type label property ",
+      " tail t object obj o target destination dst dest to entity2 e2 node2 rhs "};
+  std::erase_if(word, [](unsigned char c) { return std::ispunct(c) != 0 || c == ' '; });
+  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  for (std::string_view const suffix : {"id", "name", "entity", "node", "type"}) {
+    if (word.ends_with(suffix) && word != suffix) word.resize(word.size() - suffix.size());
+  }
+  for (std::size_t column = 0; column < headings.size(); ++column) {
+    if (headings[column].find(' ' + word + ' ') != std::string_view::npos) return column;
+  }
+  return std::nullopt;
 }
+
+Triples read_triples(std::filesystem::path const& path) { return TriplesFile{path}.triples(); }
 
 }  // namespace kg

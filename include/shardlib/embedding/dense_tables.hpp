@@ -11,7 +11,7 @@ namespace shardlib {
 
 /// The tables that have no sparse optimizer, as a `ParameterSource` for a dense one. Make it after
 /// the sparse optimizers. Each table gets a whole fp32 gradient, and a step then costs all its
-/// rows, so it suits small tables. It has no parameters if no table is left.
+/// rows, so it suits small tables. They must be fp32. It has no parameters if no table is left.
 template <class Placed = Cpu>
 class DenseTables {
  public:
@@ -24,6 +24,11 @@ class DenseTables {
     for (std::size_t i = 0; i < tables.shards().size(); ++i) {
       if (tables.is_claimed(i)) continue;
       Shard const& shard = tables.shards()[i];
+      if (shard.dtype != DType::float32) {
+        throw UsageError("the table ", detail::quote(shard.tensor->name), " holds ", shard.dtype,
+                         ", in which a dense optimizer would lose small updates. Make it float32, "
+                         "or give it a sparse optimizer.");
+      }
       indices_.push_back(i);
       shards_.push_back(shard);
       left.push_back(shard.tensor);

@@ -47,7 +47,7 @@ class Lookup {
     }
     exchange_counts(fault);
     owner_.receive(outgoing_, send_counts_.host, receive_counts_.host);
-    has_data_ = !input.keys.empty();
+    has_data_ = bags_.samples() > 0;
     phase_ = Phase::sent;
   }
 
@@ -98,7 +98,7 @@ class Lookup {
   void backward(StreamRef<Place> stream = {}) {
     if (phase_ == Phase::returned && (!has_data_ || tables_.weighs_nothing())) gradients(stream);
     require(Phase::lent, "backward", "gradients");
-    if (!tables_.was_announced_) tables_.begin_round({has_data_ ? 1.0F : 0.0F}, stream);
+    if (tables_.announced_lookups_ == 0) tables_.begin_round({has_data_ ? 1.0F : 0.0F}, stream);
     tables_.take_from(stream);
     for (std::size_t f = 0; f < features_.size(); ++f) spread_gradients(f);
     send_gradients();

@@ -8,6 +8,21 @@
 #include <optional>
 
 namespace shardlib {
+namespace detail {
+
+inline void require_fit(Tables const& tables, EmbeddingPlan const& plan, PlannerOptions options) {
+  options.ranks = plan.ranks;
+  std::vector<RankLoad> const loads = estimate(tables, plan, options);
+  auto const fullest = std::ranges::max_element(loads, {}, &RankLoad::bytes);
+  auto const needed = static_cast<double>(fullest->bytes());
+  double const shortfall = needed - CostModel{options}.capacity();
+  if (shortfall <= 0) return;
+  throw OutOfMemoryError("the plan does not fit: rank ", fullest - loads.begin(), " needs ",
+                         megabytes(needed), ", and is short by ", megabytes(shortfall),
+                         ". Plan again.");
+}
+
+}  // namespace detail
 
 /// Collective. Plans for a group: its ranks, hosts and placement, and unless the options say, the
 /// least memory that any rank has free now. A dense model that is already allocated is then
@@ -38,7 +53,8 @@ EmbeddingPlan plan_for(Group<Place> const& world, Tables const& tables,
 }
 
 struct MaybeShardOptions {
-  /// If set, nothing is planned. On one rank only its codecs count.
+  /// If set, nothing is planned, but it must fit any `planner.memory_bytes`. On one rank only its
+  /// codecs count.
   std::optional<EmbeddingPlan> plan{};
   PlannerOptions planner{};
   TableOptions tables{};
@@ -55,6 +71,10 @@ ShardedTables<Place> maybe_shard(Group<Place> const& world, Tables const& tables
     for (TablePlan& each : plan.tables) each = {each.table, TableSharding::table_wise, {0}};
     plan = {1, plan.tables, plan.forward, plan.backward};
   }
+  world.host().together("the planning of tables", [&] {
+    if (options.plan && options.planner.memory_bytes)
+      detail::require_fit(tables, plan, options.planner);
+  });
   return {world, tables, std::move(plan), options.tables};
 }
 

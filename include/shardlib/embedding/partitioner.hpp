@@ -41,10 +41,10 @@ using Proposal = std::vector<ShardingChoice const*>;
 /// from the largest down, each block to the rank with the least cost that has room.
 class Partitioner {
  public:
-  Partitioner(CostModel const& model, Proposal const& proposal)
+  Partitioner(CostModel const& model, Proposal const& proposal, double capacity)
       : local_{model.ranks_per_host()},
         costs_(static_cast<std::size_t>(model.options().ranks)),
-        room_(costs_.size(), model.capacity()),
+        room_(costs_.size(), capacity),
         ranks_(proposal.size()) {
     fits_ = place_on_all_ranks(proposal) && place_others(proposal);
   }

@@ -83,7 +83,7 @@ class Planner {
   }
 
   void consider(Proposal const& proposal) {
-    Partitioner const partition{model_, proposal};
+    Partitioner const partition{model_, proposal, model_.capacity()};
     std::optional<double> const cost = partition.cost();
     if (!cost || (best_ && *cost >= best_cost_)) return;
     best_cost_ = *cost;
@@ -161,6 +161,24 @@ class Planner {
                                      [](auto const& choice) { return choice.block.bytes(); });
   }
 
+  /// What a rank needs, to a thousandth, if every table takes its smallest blocks.
+  [[nodiscard]] double least_capacity() const {
+    Proposal proposal;
+    for (auto const& choices : choices_) proposal.push_back(&finest(choices));
+    auto const fits = [&](double capacity) {
+      return Partitioner{model_, proposal, capacity}.cost().has_value();
+    };
+    double low = model_.capacity();
+    double high = low + 1;
+    while (!fits(high)) low = std::exchange(high, 2 * high);
+    while (high - low > 1 + (high - model_.capacity()) / 1000) {
+      double const middle = (low + high) / 2;
+      if (middle == low || middle == high) break;
+      (fits(middle) ? high : low) = middle;
+    }
+    return high;
+  }
+
   [[nodiscard]] OutOfMemoryError failure() const {
     auto const ranks = static_cast<double>(model_.options().ranks);
     double const capacity = model_.capacity();
@@ -192,7 +210,7 @@ class Planner {
     }
     Table const& table = tables_.all()[coarsest];
     ShardingChoice const& best = finest(choices_[coarsest]);
-    double const shortfall = best.block.bytes() + best.sender_bytes - capacity;
+
     return OutOfMemoryError(
         "no plan fits, though the ranks have enough memory in all. The largest block is of ",
         quote(table.name),
@@ -200,7 +218,8 @@ class Planner {
             ? ""
             : concat(", whose constraints allow only ", join(table.constraints.shardings)),
         ": it needs ", megabytes(best.block.bytes()), " of a rank's ", megabytes(capacity),
-        shortfall > 0 ? concat(", and is short by ", megabytes(shortfall)) : "",
+        ". With all that it holds, the fullest rank is short by ",
+        megabytes(least_capacity() - capacity),
         ". Allow row_wise, lower min_partition, or use more ranks.");
   }
 

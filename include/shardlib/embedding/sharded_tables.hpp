@@ -110,10 +110,11 @@ class ShardedTables {
   /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
   /// model. Without it, each lookup's backward is a micro-batch of weight 1, or of 0 on a rank with
   /// no data. Give a loss only if the tables' optimizer makes the report, because the host waits
-  /// for it.
-  void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream) {
+  /// for it. It covers the backward of so many `lookups`.
+  void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream, int lookups = 1) {
+    if (lookups < 1) throw UsageError("a backward pass has ", lookups, " lookups. Use 1 or more.");
     begin_round(batch, stream);
-    was_announced_ = true;
+    announced_lookups_ = lookups;
   }
 
   // A RowSource.
@@ -172,7 +173,8 @@ class ShardedTables {
     take_from(stream);
     for (Held& held : held_) held.log.clear();
     sums_ = {};
-    has_pending_gradients_ = was_announced_ = false;
+    has_pending_gradients_ = false;
+    announced_lookups_ = 0;
   }
 
  private:
@@ -190,7 +192,7 @@ class ShardedTables {
   }
 
   [[nodiscard]] bool weighs_nothing() const {
-    return was_announced_ && weights_[static_cast<std::size_t>(world_.rank())] == 0;
+    return announced_lookups_ > 0 && weights_[static_cast<std::size_t>(world_.rank())] == 0;
   }
 
   void agree() {
@@ -205,7 +207,8 @@ class ShardedTables {
         throw UsageError("the capacity is ", options_.capacity, ". Use 0 or more.");
       auto const matched = detail::match(tables_, plan_);
       description =
-          to_string(EmbeddingPlan{plan_.ranks, plan_.tables, plan_.forward, plan_.backward});
+          to_string(EmbeddingPlan{plan_.ranks, plan_.tables, plan_.forward, plan_.backward}) +
+          detail::concat("capacity ", options_.capacity, "\nseed ", options_.seed, '\n');
       for (std::size_t t = 0; t < matched.size(); ++t) {
         Table const& table = tables_.all()[t];
         layouts_.push_back(detail::layout_of(table, *matched[t], plan_.ranks));
@@ -286,6 +289,7 @@ class ShardedTables {
 
   /// Collective. After a lookup has logged its gradients.
   void end_backward() {
+    announced_lookups_ = std::max(announced_lookups_ - 1, 0);
     ++gradient_version_;
     for (BackwardHook<Place> const& hook : claims_) {
       has_pending_gradients_ |= !hook;
@@ -333,7 +337,8 @@ class ShardedTables {
   Index weight_version_ = 0;
   Index gradient_version_ = 0;
   bool has_pending_gradients_ = false;
-  bool was_announced_ = false;
+  /// Those that `begin_backward_pass` still covers.
+  int announced_lookups_ = 0;
   /// Of each rank's micro-batch in this round.
   std::vector<float> weights_;
   Totals sums_{};

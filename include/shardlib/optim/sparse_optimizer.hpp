@@ -29,8 +29,9 @@ struct PlanRows {
 }  // namespace detail
 
 /// Updates the rows of some tables that a step has touched, each once, from the sum of all its
-/// gradients. Step it alone, or with dense optimizers under one clip and one skip. fp16 and bf16
-/// rows are rounded stochastically, by a key that does not depend on the plan.
+/// gradients. A step uses up the gradients of all the tables, so give it every optimizer that they
+/// have, and any dense ones to share its clip and skip. fp16 and bf16 rows are rounded
+/// stochastically, by a key that does not depend on the plan.
 template <class Rule = rows::RowwiseAdagrad, class Place = Cpu>
 class SparseOptimizer final : public detail::RowOptimizer<Place> {
   static_assert(
