@@ -66,7 +66,8 @@ inline Group<Cuda> nccl_group(Group<Cpu> const& host, NcclOptions const& options
   std::shared_ptr<detail::NcclCommunicator> communicator;
   ncclUniqueId id{};
   host.host().together("the start of NCCL", [&] {
-    communicator = detail::open_nccl(options, [host] { host.synchronize(); });
+    communicator =
+        detail::open_nccl(options, [host] { state_of(host).transport->look_for_failures(); });
     if (host.rank() != 0) return;
     communicator->run("ncclGetUniqueId", detail::host_call("the start of NCCL"),
                       [&](ncclComm_t /*none*/) { return ncclGetUniqueId(&id); });

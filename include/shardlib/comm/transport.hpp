@@ -100,6 +100,9 @@ class Transport {
   /// Tells the other ranks that this one has failed, if the transport has a way to.
   virtual void announce(Failure const& /*failure*/) {}
 
+  /// Throws if a rank has failed. It is polled by a rank that waits on another transport.
+  virtual void look_for_failures() { synchronize({}); }
+
   virtual PeerMemory* peer_memory() { return nullptr; }
   virtual NativeReductions* native_reductions() { return nullptr; }
 

@@ -6,6 +6,7 @@
 
 #include <sched.h>
 
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <span>
@@ -77,6 +78,15 @@ class Job {
          {call, [&](int other) { return other == peer && !counter.has_reached(target); }});
   }
 
+  /// During a wait that is not ours. With no parent to report a death, someone has to look.
+  void look_for_failures() {
+    board().raise_if_failed();
+    auto const now = Clock::now();
+    if (now - looked_.load() < watch_interval) return;
+    looked_ = now;
+    watch(now, {host_call("a wait for its GPU"), [](int /*peer*/) { return false; }});
+  }
+
   /// Ends the job for every rank, and throws whatever ended it first.
   [[noreturn]] void fail(Failure const& failure) const {
     board().report(failure);
@@ -141,6 +151,7 @@ class Job {
   std::shared_ptr<Mapping> board_;
   int rank_;
   JobSettings settings_;
+  std::atomic<Clock::time_point> looked_{Clock::now()};
   int spin_rounds_ = settings_.ranks <= usable_cores() ? 128 : 1;
 };
 

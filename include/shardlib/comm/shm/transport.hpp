@@ -115,6 +115,7 @@ class ShmTransport final : public Transport, private PeerMemory {
   }
 
   void announce(Failure const& failure) override { job_->board().report(failure); }
+  void look_for_failures() override { job_->look_for_failures(); }
 
   PeerMemory* peer_memory() override { return job_->settings().zero_copy ? this : nullptr; }
 
