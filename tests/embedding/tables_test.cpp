@@ -28,8 +28,10 @@ struct Counting {
     tables.begin_access(world.stream());
     for (sl::Shard const& shard : tables.shards()) {
       Floats values;
-      for (Index i = 0; i < shard.part.size(); ++i)
-        values.push_back(float(shard.box.offsets[0] + i / shard.box.sizes[1]));
+      for (Index i = 0; i < shard.part.size(); ++i) {
+        Index const row = shard.box.offsets[0] + i / shard.box.sizes[1];
+        values.push_back(float(row));
+      }
       test::upload(world, static_cast<float*>(shard.data), values);
     }
     tables.end_write(world.stream());

@@ -1,7 +1,5 @@
+#include "common/openmp.hpp"
 #include "gpt/cpu/device.hpp"
-
-// Declared here because omp.h belongs to one compiler, and other tools cannot read it.
-extern "C" void omp_set_num_threads(int threads);
 
 namespace gpt {
 

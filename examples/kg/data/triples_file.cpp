@@ -32,7 +32,9 @@ std::string_view trimmed(std::string_view text) {
 std::optional<std::string> take_quoted(std::string_view& text, std::string_view separators) {
   std::string name;
   for (std::size_t at = 1; text.starts_with('"') && at < text.size(); ++at) {
-    if (text[at] != '"' || text.substr(++at).starts_with('"')) {
+    bool const is_quote = text[at] == '"';
+    at += is_quote ? 1 : 0;
+    if (!is_quote || text.substr(at).starts_with('"')) {
       name += text[at];
       continue;
     }

@@ -2,8 +2,7 @@
 
 #include <oneapi/dnnl/dnnl.h>
 
-#include <omp.h>
-
+#include "common/openmp.hpp"
 #include "common/vectorised.hpp"
 #include "kg/model/encoded.hpp"
 #include "kg/model/operators.hpp"

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "common/vectorised.hpp"
 #include "kg/model/losses.hpp"
@@ -32,10 +33,10 @@ std::span<Index const> Scorer::draw(std::span<Edge const> edges, sl::RandomKey s
     bool const replaces_source = objective_.corruption == Corruption::both
                                      ? draw_below(coins, size(), 2) == 0
                                      : objective_.corruption == Corruption::source;
-    examples_.push_back({replaces_source ? source : destination, edge});
+    examples_.push_back({replaces_source ? source : destination, edge, size()});
   }
-  std::ranges::stable_sort(examples_, {}, [](Example const& example) {
-    return std::pair{example.corrupted, example.edge.relation};
+  std::ranges::sort(examples_, {}, [](Example const& example) {
+    return std::tuple{example.corrupted, example.edge.relation, example.arrival};
   });
   rivals_.clear();
   if (objective_.in_batch_negatives > 0) draw_rivals(own.fork(1));

@@ -46,6 +46,7 @@ class Scorer {
   struct Example {
     Side corrupted;
     Edge edge;
+    Index arrival;
     /// Its in-batch negatives, in `rivals_`.
     sl::Range rivals{};
   };

@@ -196,7 +196,7 @@ inline std::string to_string(EmbeddingPlan const& plan) {
   auto const codec = [](Codec const& of) {
     return concat(of.wire, of.scale == 1 ? "" : concat(" x ", of.scale));
   };
-  std::string const text =
+  std::string text =
       detail::columns_of(rows) + concat("rows travel in ", codec(plan.forward),
                                         ", and gradients in ", codec(plan.backward), '\n');
   if (plan.loads.empty()) return text;
