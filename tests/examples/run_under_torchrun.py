@@ -40,7 +40,8 @@ def main(folder: Path) -> None:
     assert weights == expected and "ranks: 3," in output
 
     saving = ["--checkpoint", folder / "run", "--save-every", "10", "--resume"]
-    flaky = ["--max-restarts=1", "sh", "-c", FLAKY, "sh"]
+    (folder / "flaky").write_text(FLAKY)  # in an argument, torchrun would turn $$ into $
+    flaky = ["--max-restarts=1", "sh", folder / "flaky"]
     weights, output = run("restarted", *torchrun, *flaky, *training, *saving)
     assert weights == expected and "resumed from" in output
     print("torchrun gives the same bits as threads, also across a restart")
