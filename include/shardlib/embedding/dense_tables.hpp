@@ -41,7 +41,7 @@ class DenseTables {
           {shard,
            std::exchange(next, next + detail::round_up(shard.part.size(), detail::block_size))});
     }
-    if (!left.empty()) claim_.emplace(tables.claim(left, nullptr));
+    if (!left.empty()) static_cast<void>(claim_.emplace(tables.claim(left, nullptr)));
   }
 
   // A ParameterSource. Save the tables themselves, and not this.

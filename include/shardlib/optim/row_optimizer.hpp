@@ -73,7 +73,7 @@ class RowOptimizer : public Optimizer<Place> {
       BackwardHook<Place> hook = [this](StreamRef<Place> stream, double weight) {
         update_now(stream, weight);
       };
-      claim_.emplace(source.claim(tables, in_backward_ ? hook : nullptr));
+      static_cast<void>(claim_.emplace(source.claim(tables, in_backward_ ? hook : nullptr)));
     });
     source.group().host().agree(what, description);
   }

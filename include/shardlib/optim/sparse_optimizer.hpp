@@ -78,9 +78,8 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
                                    {},
                                    nullptr,
                                    plan_};
-    for (std::size_t k = 0; k < state_.size(); ++k) {
-      (k < Rule::element_state.size() ? made.state[k] : made.row_state) = state_[k][i];
-    }
+    for (std::size_t k = 0; k != Rule::element_state.size(); ++k) made.state[k] = state_[k][i];
+    if constexpr (detail::HasRowState<Rule>) made.row_state = state_.back()[i];
     return made;
   }
 
