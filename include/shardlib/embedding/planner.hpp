@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 #include <queue>
+#include <utility>
 #include <vector>
 
 namespace shardlib {
