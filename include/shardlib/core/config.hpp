@@ -30,7 +30,9 @@
 #define SHARDLIB_UNROLL _Pragma("GCC unroll 8")
 #endif
 
+/// All of the library. `sl` is its short name, and whatever is in `detail` may change.
 namespace shardlib {
+
 
 /// Counts and positions of elements.
 using Index = std::int64_t;
