@@ -59,7 +59,7 @@ inline Call host_call(std::string_view what, std::size_t bytes = 0, int root = 0
           .label = Call::make_label(what)};
 }
 
-inline std::string to_string(Call const& call) {
+SHARDLIB_NOINLINE inline std::string to_string(Call const& call) {
   constexpr std::array op_names{"sum", "max", "min"};
   std::string label{call.label.data()};
   std::string const data = concat(call.count, " x ", call.dtype);

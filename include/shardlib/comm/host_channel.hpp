@@ -65,7 +65,7 @@ class HostChannel {
 
   /// Checks that every rank has the same description. Only a hash travels when they do.
   /// @throws MismatchError on every rank, with the first line that differs.
-  void agree(std::string_view what, std::string const& description) const {
+  SHARDLIB_NOINLINE void agree(std::string_view what, std::string const& description) const {
     auto const hashes = all_gather(what, detail::hash_text(description));
     auto const odd = std::ranges::find_if(hashes, [&](auto hash) { return hash != hashes[0]; });
     if (odd == hashes.end()) return;
@@ -81,11 +81,10 @@ class HostChannel {
 
   /// Runs `work`, which must not be collective. If it throws on any rank, every rank throws the
   /// error of the lowest of those, so none is left waiting.
-  template <class Work>
-  void together(std::string_view what, Work&& work) const {
+  SHARDLIB_NOINLINE void together(std::string_view what, detail::Callback<void()> work) const {
     std::optional<detail::Failure> failure;
     try {
-      std::forward<Work>(work)();
+      work();
     } catch (...) {
       failure = detail::Failure::current().on_rank(rank());
     }

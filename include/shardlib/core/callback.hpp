@@ -12,7 +12,7 @@ class Callback<Result(Arguments...)> {
   template <class Function>
   Callback(Function const& function)
       : function_{&function}, call_{[](void const* erased, Arguments... arguments) -> Result {
-          return (*static_cast<Function const*>(erased))(arguments...);
+          return static_cast<Result>((*static_cast<Function const*>(erased))(arguments...));
         }} {}
 
   Result operator()(Arguments... arguments) const { return call_(function_, arguments...); }

@@ -14,6 +14,10 @@
 /// loop's instruction set.
 #define SHARDLIB_INLINE SHARDLIB_HOST_DEVICE __attribute__((always_inline)) inline
 
+/// Marks what runs at set-up or on an error. One copy of it shortens builds. It is not `cold`,
+/// which would make g++ optimise for size all that follows the call, the engine's loop included.
+#define SHARDLIB_NOINLINE __attribute__((noinline))
+
 /// Keeps a rare loop small, so that it does not cost a GPU kernel its registers.
 #ifdef __CUDA_ARCH__
 #define SHARDLIB_NO_UNROLL _Pragma("unroll 1")
@@ -32,7 +36,6 @@
 
 /// All of the library. `sl` is its short name, and whatever is in `detail` may change.
 namespace shardlib {
-
 
 /// Counts and positions of elements.
 using Index = std::int64_t;

@@ -38,8 +38,8 @@ class Error : public std::runtime_error {
   }
 
  protected:
-  Error(ErrorKind kind, std::string const& message)
-      : std::runtime_error{std::string{prefix} + message}, kind_{kind} {}
+  SHARDLIB_NOINLINE Error(ErrorKind kind, std::initializer_list<detail::TextPart> message)
+      : std::runtime_error{std::string{prefix} + detail::TextPart::joined(message)}, kind_{kind} {}
 
  private:
   static constexpr std::string_view prefix = "shardlib: ";
@@ -51,8 +51,7 @@ template <ErrorKind Kind>
 class ErrorOf : public Error {
  public:
   template <class... Rest>
-  explicit ErrorOf(std::string_view first, Rest const&... rest)
-      : Error{Kind, detail::concat(first, rest...)} {}
+  explicit ErrorOf(std::string_view first, Rest const&... rest) : Error{Kind, {first, rest...}} {}
 };
 
 /// An argument, or an order of calls, that the contract forbids. Nothing was changed.
@@ -85,7 +84,7 @@ struct Failure {
   std::string message;
 
   /// Describes the exception that is being handled.
-  static Failure current() {
+  SHARDLIB_NOINLINE static Failure current() {
     try {
       throw;
     } catch (Error const& error) {
@@ -105,7 +104,7 @@ struct Failure {
     return {kind, concat("rank ", rank, " failed: ", message)};
   }
 
-  [[noreturn]] void raise() const {
+  [[noreturn]] SHARDLIB_NOINLINE void raise() const {
     // clang-format off
     switch (kind) {
       case ErrorKind::usage:         throw UsageError(message);

@@ -6,6 +6,7 @@
 #include <bit>
 #include <chrono>
 #include <cstdio>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -30,12 +31,39 @@ void append(std::string& text, T const& value) {
   }
 }
 
+/// A borrowed part of a message. Its type is erased, so that each message is not compiled anew.
+class TextPart {
+ public:
+  TextPart(char const* text)
+      : value_{text},
+        append_{[](std::string& to, void const* value) { to += static_cast<char const*>(value); }} {
+  }
+
+  template <class T>
+  TextPart(T const& value)
+    requires(!std::is_array_v<T>)
+      : value_{&value}, append_{append_as<T>} {}
+
+  SHARDLIB_NOINLINE static std::string joined(std::initializer_list<TextPart> parts) {
+    std::string text;
+    for (TextPart const& part : parts) part.append_(text, part.value_);
+    return text;
+  }
+
+ private:
+  template <class T>
+  static void append_as(std::string& to, void const* value) {
+    append(to, *static_cast<T const*>(value));
+  }
+
+  void const* value_;
+  void (*append_)(std::string&, void const*);
+};
+
 /// Joins strings, numbers and anything that has a `to_string`.
 template <class... Parts>
 std::string concat(Parts const&... parts) {
-  std::string text;
-  (append(text, parts), ...);
-  return text;
+  return TextPart::joined({parts...});
 }
 
 template <class Items>
@@ -71,7 +99,7 @@ inline std::size_t printable_length(std::string_view text) {
 
 /// Valid UTF-8 that cannot steer a terminal: stray bytes, and controls that are not in `kept`,
 /// become \xNN. Errors show names and paths this way.
-inline std::string printable(std::string_view bytes, std::string_view kept = {}) {
+SHARDLIB_NOINLINE inline std::string printable(std::string_view bytes, std::string_view kept = {}) {
   constexpr std::string_view hex = "0123456789abcdef";
   std::string text;
   while (!bytes.empty()) {
@@ -88,14 +116,16 @@ inline std::string printable(std::string_view bytes, std::string_view kept = {})
 namespace detail {
 
 /// A user's text, for a message.
-inline std::string quote(std::string_view raw) { return concat('\'', printable(raw), '\''); }
+SHARDLIB_NOINLINE inline std::string quote(std::string_view raw) {
+  return concat('\'', printable(raw), '\'');
+}
 
 inline std::string describe_seconds(std::chrono::milliseconds time) {
   return concat(static_cast<double>(time.count()) / 1000, " s");
 }
 
 /// For example "1572864 bytes (1.5 MiB)".
-inline std::string describe_bytes(std::uint64_t bytes) {
+SHARDLIB_NOINLINE inline std::string describe_bytes(std::uint64_t bytes) {
   if (bytes < 1024) return concat(bytes, " bytes");
   constexpr std::array units{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   auto scaled = static_cast<double>(bytes) / 1024;

@@ -93,13 +93,14 @@ struct PortableLanes {
     copy_vector(to, &halves);
   }
 
-  static void load(Vector& a, fp16 const* from) {
+  // These are long, and a kernel that branches on its dtype would have many copies of them.
+  SHARDLIB_NOINLINE static void load(Vector& a, fp16 const* from) {
     Halves halves;
     copy_vector(&halves, from);
     a = reinterpret_cast<Vector>(Words{widen_fp16(halves[0]), widen_fp16(halves[1]),
                                        widen_fp16(halves[2]), widen_fp16(halves[3])});
   }
-  static void store(fp16* to, Vector const& a) {
+  SHARDLIB_NOINLINE static void store(fp16* to, Vector const& a) {
     Halves const halves{fp16{a[0]}.bits, fp16{a[1]}.bits, fp16{a[2]}.bits, fp16{a[3]}.bits};
     copy_vector(to, &halves);
   }

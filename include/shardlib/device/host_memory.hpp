@@ -48,8 +48,9 @@ inline constexpr std::uint64_t unlimited = std::numeric_limits<std::uint64_t>::m
 
 /// The least room under the limit of a control group or any of its parents. Cached files count as
 /// room, because the kernel drops them before it kills.
-inline std::uint64_t cgroup_room(std::string const& root, std::string group, char const* limit_file,
-                                 char const* usage_file, std::string const& stat_prefix) {
+SHARDLIB_NOINLINE inline std::uint64_t cgroup_room(std::string const& root, std::string group,
+                                                   char const* limit_file, char const* usage_file,
+                                                   std::string const& stat_prefix) {
   std::uint64_t room = unlimited;
   while (true) {
     std::string const folder = root + group + '/';
@@ -68,7 +69,7 @@ inline std::uint64_t cgroup_room(std::string const& root, std::string group, cha
 }
 
 /// Bytes that this host, or this container, can still give without swapping or killing.
-inline std::uint64_t free_host_memory() {
+SHARDLIB_NOINLINE inline std::uint64_t free_host_memory() {
   auto const kibibytes = read_number("/proc/meminfo", "MemAvailable:");
   std::uint64_t room = kibibytes ? *kibibytes * 1024 : unlimited;
   if (auto const group = read_after("/proc/self/cgroup", ":memory:")) {

@@ -41,7 +41,8 @@ class FlatParamHandle {
 
   /// Collective over the ranks that share the unit, each of which takes one slice. The values start
   /// at zero.
-  FlatParamHandle(Group<Place> const& group, FlatLayout layout, HandleOptions const& options = {})
+  SHARDLIB_NOINLINE FlatParamHandle(Group<Place> const& group, FlatLayout layout,
+                                    HandleOptions const& options = {})
       : group_{group},
         options_{options},
         layout_{std::make_unique<FlatLayout const>(checked(std::move(layout), group.size()))} {

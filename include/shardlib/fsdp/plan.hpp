@@ -27,8 +27,9 @@ struct PoolPlan {
 /// All that is decided about a sharded model before anything is allocated. Unit 0 is the root.
 struct ShardingPlan {
   /// `slices` ranks share one replica of the model.
-  ShardingPlan(ModelInfo const& model, std::vector<UnitSpec> units, ShardingOptions const& options,
-               int slices, bool is_offloaded = false)
+  SHARDLIB_NOINLINE ShardingPlan(ModelInfo const& model, std::vector<UnitSpec> units,
+                                 ShardingOptions const& options, int slices,
+                                 bool is_offloaded = false)
       : shards{slices},
         buffers{model, with_role(model, "buffers", TensorRole::buffer), 1},
         averaged_buffers{model, with_role(model, "averaged_buffers", TensorRole::averaged_buffer),
@@ -75,7 +76,7 @@ struct ShardingPlan {
   }
 
   /// What ranks must agree on, a fact a line.
-  [[nodiscard]] std::string describe(ShardingOptions const& options) const {
+  [[nodiscard]] SHARDLIB_NOINLINE std::string describe(ShardingOptions const& options) const {
     std::string text =
         concat("seed ", options.seed, "\ninitial_values ", bool{options.initial_values},
                "\nbuffer_dtype ", options.buffer_dtype, "\nforward_prefetch ",

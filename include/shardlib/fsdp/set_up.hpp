@@ -29,8 +29,9 @@ struct SetUp {
   }
 
   /// Collective. Every rank has the same, and the memory for it, or else every rank throws.
-  static SetUp agreed(Group<Place> const& world, ModelInfo const& model, UnitLister units,
-                      Policies<Place> const& policies, ShardingOptions options) {
+  SHARDLIB_NOINLINE static SetUp agreed(Group<Place> const& world, ModelInfo const& model,
+                                        UnitLister units, Policies<Place> const& policies,
+                                        ShardingOptions options) {
     HostChannel const host = world.host();
     host.agree(what, concat("strategy ", options.strategy, "\nshard_ranks ", options.shard_ranks,
                             "\nsync_module_states ", options.sync_module_states, "\nparameters in ",
@@ -88,9 +89,10 @@ struct SetUp {
     return world.host().all_gather(what, host_id());
   }
 
-  static SetUp make(int ranks, std::span<std::uint64_t const> hosts, ModelInfo const& model,
-                    UnitLister units, Policies<Place> const& policies,
-                    ShardingOptions const& options) {
+  SHARDLIB_NOINLINE static SetUp make(int ranks, std::span<std::uint64_t const> hosts,
+                                      ModelInfo const& model, UnitLister units,
+                                      Policies<Place> const& policies,
+                                      ShardingOptions const& options) {
     Seating const seating = seating_for(options, ranks, hosts);
     return {options, policies, seating,
             ShardingPlan{model, units(), options, seating.shards, policies.is_offloaded}};

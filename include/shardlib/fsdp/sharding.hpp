@@ -24,7 +24,7 @@ class Sharding {
   Sharding& operator=(Sharding const&) = delete;
 
   /// Starts no collective. Memory is freed after all queued work that uses it.
-  virtual ~Sharding() { last_use_.try_record(side_stream()); }
+  SHARDLIB_NOINLINE virtual ~Sharding() { last_use_.try_record(side_stream()); }
 
   [[nodiscard]] MemoryUse memory() const {
     MemoryUse use = set_up_.memory(group(), gatherer_.is_in_place());
@@ -181,7 +181,7 @@ class Sharding {
   /// Runs a tensor's init op with a seed.
   using InitRunner = Callback<void(TensorId, Shard const&, std::uint64_t)>;
 
-  Sharding(Group<Place> const& world, SetUp<Place> set_up, InitRunner run_init)
+  SHARDLIB_NOINLINE Sharding(Group<Place> const& world, SetUp<Place> set_up, InitRunner run_init)
       : set_up_{std::move(set_up)},
         grid_{world, set_up_.seating},
         units_{make_handles()},

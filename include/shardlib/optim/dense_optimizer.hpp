@@ -44,8 +44,8 @@ class DenseOptimizer : public Optimizer<Place> {
  protected:
   /// Collective. `Options` has `lr`, `weight_decay`, `groups` and `only`.
   template <class Options>
-  DenseOptimizer(ParameterRef<Place> const& source, Options const& options, Rule const& rule,
-                 Schedule const& schedule)
+  SHARDLIB_NOINLINE DenseOptimizer(ParameterRef<Place> const& source, Options const& options,
+                                   Rule const& rule, Schedule const& schedule)
       : Optimizer<Place>{source},
         rule_{rule},
         meter_{this->keep_object(
@@ -75,8 +75,8 @@ class DenseOptimizer : public Optimizer<Place> {
   }
 
   /// Puts each tensor in its group, and returns lines for ranks to compare.
-  std::string assign(std::span<ParameterGroup const> groups, GroupRates own,
-                     Schedule const& schedule) {
+  SHARDLIB_NOINLINE std::string assign(std::span<ParameterGroup const> groups, GroupRates own,
+                                       Schedule const& schedule) {
     std::vector<GroupRates> rates;
     for (ParameterGroup const& group : groups) {
       if (!group.select) throw UsageError("a parameter group has no `select`. Give it one.");

@@ -152,8 +152,8 @@ class ShardedTensor {
   static constexpr bool in_group_memory = std::is_same_v<Storage, Place>;
 
   /// Agrees on the tensor and finds this rank's boxes, which have no memory yet.
-  ShardedTensor(Group<Place> const& group, Spec spec, Shape const& shape,
-                TensorOptions const& options)
+  SHARDLIB_NOINLINE ShardedTensor(Group<Place> const& group, Spec spec, Shape const& shape,
+                                  TensorOptions const& options)
       : group_{group},
         spec_{std::move(spec)},
         options_{options},
