@@ -9,13 +9,16 @@ namespace shardlib {
 
 /// A rectangular piece of a tensor.
 struct Box {
-  Shape offsets;
-  Shape sizes;
+  Shape offsets;  ///< Of its first element, in each dimension of the tensor.
+  Shape sizes;    ///< As many as there are offsets.
 
+  /// The box that covers a tensor of `shape`.
   static Box whole(Shape const& shape) { return {Shape::zeros(shape.ndim()), shape}; }
 
+  /// @throws ShapeError past `Shape::max_elements`.
   [[nodiscard]] Index numel() const { return sizes.numel(); }
 
+  /// Whether it has the dimensions of `shape`, and lies inside it.
   [[nodiscard]] bool fits_in(Shape const& shape) const {
     if (offsets.ndim() != shape.ndim() || sizes.ndim() != shape.ndim()) return false;
     for (int dim = 0; dim < shape.ndim(); ++dim) {
@@ -38,7 +41,9 @@ struct Box {
     return shape.ndim() == 0 ? 0 : global + (offsets[0] + local) * stride;
   }
 
+  /// Empty boxes are equal only if their offsets and sizes are.
   friend bool operator==(Box const&, Box const&) = default;
+  /// Such as "[3, 20] at [6, 0]": the sizes come first.
   friend std::string to_string(Box const& box) {
     return detail::concat(box.sizes, " at ", box.offsets);
   }

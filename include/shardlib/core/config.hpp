@@ -2,6 +2,9 @@
 
 #include <cstdint>
 
+/// @file
+/// The annotations for code that kernels call, and the namespace.
+
 /// Marks a function that kernels may call. Only the annotation depends on the compiler, never the
 /// body, so g++ and nvcc files agree on every definition.
 #ifdef __CUDACC__
@@ -33,7 +36,6 @@
 /// All of the library. `sl` is its short name, and whatever is in `detail` may change.
 namespace shardlib {
 
-
 /// Counts and positions of elements.
 using Index = std::int64_t;
 
@@ -61,4 +63,5 @@ SHARDLIB_INLINE To bit_cast(From const& from) {
 }  // namespace detail
 }  // namespace shardlib
 
+/// The short name.
 namespace sl = shardlib;

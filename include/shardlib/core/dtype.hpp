@@ -50,6 +50,8 @@ inline constexpr DType integer_dtype = [] {
 
 /// Specialise this, with a `static constexpr DType dtype`, for a type of your own that has the
 /// bits of one of the dtypes.
+/// The library has done so for bool, std::byte, the integers, float, double, bf16 and fp16, and in
+/// cuda.hpp for CUDA's 16-bit floats.
 template <class T>
 struct DTypeTraits {};
 
@@ -69,6 +71,7 @@ struct DTypeTraits<T> : detail::HasDType<detail::integer_dtype<T>> {};
 template <class T>
 concept Element = requires { DTypeTraits<std::remove_cv_t<T>>::dtype; };
 
+/// The dtype that `DTypeTraits` gives `T`, const or not.
 template <Element T>
 inline constexpr DType dtype_of = DTypeTraits<std::remove_cv_t<T>>::dtype;
 
@@ -81,6 +84,7 @@ SHARDLIB_INLINE constexpr bool is_training_dtype(DType dtype) {
 template <class T>
 concept TrainingFloat = Element<T> && is_training_dtype(dtype_of<T>);
 
+/// Of one element, in bytes.
 SHARDLIB_INLINE constexpr std::size_t size_of(DType dtype) {
   switch (dtype) {
     case DType::float64:
@@ -107,6 +111,7 @@ constexpr std::string_view to_string(DType dtype) {
 }
 
 /// The inverse of `to_string`.
+/// @throws UsageError for an unknown name.
 inline DType parse_dtype(std::string_view name) {
   for (std::size_t i = 0; i < detail::dtype_names.size(); ++i) {
     if (detail::dtype_names[i] == name) return static_cast<DType>(i);

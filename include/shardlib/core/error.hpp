@@ -12,6 +12,7 @@
 
 namespace shardlib {
 
+/// What went wrong, as a value. Each kind has its own alias of `ErrorOf`, such as `UsageError`.
 enum class ErrorKind : std::uint8_t {
   usage,
   shape,
@@ -30,6 +31,7 @@ enum class ErrorKind : std::uint8_t {
 /// travels to another rank.
 class Error : public std::runtime_error {
  public:
+  /// The same on every rank that the error has travelled to.
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
 
   /// `what()` without the library's name in front.
@@ -38,6 +40,7 @@ class Error : public std::runtime_error {
   }
 
  protected:
+  /// Not public: make an `ErrorOf`.
   Error(ErrorKind kind, std::string const& message)
       : std::runtime_error{std::string{prefix} + message}, kind_{kind} {}
 
@@ -50,6 +53,7 @@ class Error : public std::runtime_error {
 template <ErrorKind Kind>
 class ErrorOf : public Error {
  public:
+  /// Takes strings, numbers and anything that has a `to_string`, and puts nothing between them.
   template <class... Rest>
   explicit ErrorOf(std::string_view first, Rest const&... rest)
       : Error{Kind, detail::concat(first, rest...)} {}
@@ -59,6 +63,7 @@ class ErrorOf : public Error {
 using UsageError = ErrorOf<ErrorKind::usage>;
 /// Shapes or counts that do not fit each other.
 using ShapeError = ErrorOf<ErrorKind::shape>;
+/// An allocation or a plan that does not fit in the memory of the host or of a GPU.
 using OutOfMemoryError = ErrorOf<ErrorKind::out_of_memory>;
 /// A file that is missing, damaged or cannot be written.
 using FileError = ErrorOf<ErrorKind::file>;

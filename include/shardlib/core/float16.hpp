@@ -62,14 +62,16 @@ SHARDLIB_INLINE std::uint32_t widen_fp16(std::uint32_t bits) {
 
 /// A bfloat16 in memory. Arithmetic is done in float.
 struct bf16 {
-  std::uint16_t bits;
+  std::uint16_t bits;  ///< The upper half of a float's. Uninitialised by default.
 
   bf16() = default;
+  /// Rounds to nearest, ties to even. A NaN stays one.
   SHARDLIB_INLINE explicit bf16(float value) {
     auto word = detail::bit_cast<std::uint32_t>(value);
     detail::round_to_bf16(word);
     bits = static_cast<std::uint16_t>(word);
   }
+  /// Exact.
   SHARDLIB_INLINE operator float() const {
     return detail::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16);
   }
@@ -77,12 +79,14 @@ struct bf16 {
 
 /// An IEEE binary16 in memory. Arithmetic is done in float.
 struct fp16 {
-  std::uint16_t bits;
+  std::uint16_t bits;  ///< Uninitialised by default.
 
   fp16() = default;
+  /// Rounds to nearest, ties to even. What is too large becomes infinite, and a NaN stays one.
   SHARDLIB_INLINE explicit fp16(float value)
       : bits{static_cast<std::uint16_t>(
             detail::round_to_fp16(detail::bit_cast<std::uint32_t>(value)))} {}
+  /// Exact, for subnormals too.
   SHARDLIB_INLINE operator float() const {
     return detail::bit_cast<float>(detail::widen_fp16(bits));
   }
@@ -93,6 +97,7 @@ SHARDLIB_INLINE bool is_finite(float value) {
   return (detail::bit_cast<std::uint32_t>(value) & 0x7f800000U) != 0x7f800000U;
 }
 
+/// The same, without narrowing to float.
 SHARDLIB_INLINE bool is_finite(double value) {
   return ((detail::bit_cast<std::uint64_t>(value) >> 52) & 0x7ffU) != 0x7ffU;
 }

@@ -41,6 +41,7 @@ SHARDLIB_INLINE Words128 philox(Words128 counter, std::uint64_t key) {
 class RandomKey {
  public:
   RandomKey() = default;
+  /// Equal seeds and names give the same sequence in any process. `name` is hashed, and not kept.
   RandomKey(std::uint64_t seed, std::string_view name)
       : seed_{seed}, stream_{detail::hash_text(name)} {}
 
@@ -51,6 +52,7 @@ class RandomKey {
     return child;
   }
 
+  /// 64 uniform bits. `uniform` and `normal` at the same index are made from them.
   [[nodiscard]] SHARDLIB_INLINE std::uint64_t bits(Index index) const { return draw(index).low; }
 
   /// Uniform in [0, 1).

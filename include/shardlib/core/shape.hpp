@@ -12,11 +12,13 @@ namespace shardlib {
 /// The extents of a row-major tensor, or a position in one. `{}` is a scalar.
 class Shape {
  public:
+  /// The extents are held inline, so a shape never allocates.
   static constexpr int max_dimensions = 8;
   /// Small enough that the size in bytes of any dtype fits in an `Index`.
   static constexpr Index max_elements = Index{1} << 59;
 
   Shape() = default;
+  /// @throws ShapeError for a negative extent or too many dimensions.
   Shape(std::initializer_list<Index> extents) : Shape{std::span{extents.begin(), extents.size()}} {}
 
   /// @throws ShapeError for a negative extent or too many dimensions.
@@ -33,18 +35,28 @@ class Shape {
     }
   }
 
+  /// The origin of a tensor of `ndim` dimensions.
+  /// @pre 0 <= ndim <= max_dimensions
   static Shape zeros(int ndim) {
     Shape shape;
     shape.ndim_ = ndim;
     return shape;
   }
 
+  /// Zero for a scalar.
   [[nodiscard]] SHARDLIB_HOST_DEVICE int ndim() const { return ndim_; }
+  /// @{
+  /// Unchecked: `dim` is from 0 to `ndim() - 1`, and never counts from the end.
   SHARDLIB_HOST_DEVICE Index operator[](int dim) const { return extents_[dim]; }
   SHARDLIB_HOST_DEVICE Index& operator[](int dim) { return extents_[dim]; }
+  /// @}
+  /// @{
+  /// The extents, outermost first. They point into this object.
   [[nodiscard]] Index const* begin() const { return extents_; }
   [[nodiscard]] Index const* end() const { return extents_ + ndim_; }
+  /// @}
 
+  /// The product of the extents, which is 1 for a scalar.
   /// @throws ShapeError past `max_elements`.
   [[nodiscard]] Index numel() const {
     if (std::find(begin(), end(), 0) != end()) return 0;
@@ -58,7 +70,9 @@ class Shape {
     return product;
   }
 
+  /// Shapes with different numbers of dimensions are never equal.
   friend bool operator==(Shape const&, Shape const&) = default;
+  /// Such as "[10, 20]".
   friend std::string to_string(Shape const& shape) {
     return detail::concat('[', detail::join(shape), ']');
   }
@@ -70,12 +84,17 @@ class Shape {
 
 /// The half-open interval [begin, end).
 struct Range {
-  Index begin = 0;
-  Index end = 0;
+  Index begin = 0;  ///< The first position inside.
+  Index end = 0;    ///< One past the last.
 
+  /// @{
+  /// They assume that `end` is not before `begin`.
   [[nodiscard]] SHARDLIB_HOST_DEVICE constexpr Index size() const { return end - begin; }
   [[nodiscard]] SHARDLIB_HOST_DEVICE constexpr bool empty() const { return end == begin; }
+  /// @}
+  /// Empty ranges at different positions differ.
   friend bool operator==(Range const&, Range const&) = default;
+  /// Such as "[0, 64)".
   friend std::string to_string(Range range) {
     return detail::concat('[', range.begin, ", ", range.end, ')');
   }

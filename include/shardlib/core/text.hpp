@@ -70,7 +70,7 @@ inline std::size_t printable_length(std::string_view text) {
 }  // namespace detail
 
 /// Valid UTF-8 that cannot steer a terminal: stray bytes, and controls that are not in `kept`,
-/// become \xNN. Errors show names and paths this way.
+/// become `\xNN`. Errors show names and paths this way.
 inline std::string printable(std::string_view bytes, std::string_view kept = {}) {
   constexpr std::string_view hex = "0123456789abcdef";
   std::string text;

@@ -25,6 +25,7 @@ class Buffer {
  public:
   Buffer() = default;
 
+  /// Not collective. The elements are ready for work queued on `stream` from now on.
   /// @throws OutOfMemoryError with the needed and the free bytes.
   Buffer(Index count, StreamRef<Place> stream,
          std::shared_ptr<Allocator> const& allocator = Place::default_allocator())
@@ -33,19 +34,29 @@ class Buffer {
   /// Takes `count` elements of memory whose deleter gives it back.
   Buffer(std::shared_ptr<void> memory, Index count) : memory_{std::move(memory)}, size_{count} {}
 
+  /// Leaves `other` empty.
   Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+  /// Frees what this held, in the order of its own stream, and leaves `other` empty.
   Buffer& operator=(Buffer&& other) noexcept {
     memory_ = std::move(other.memory_);
     size_ = std::exchange(other.size_, 0);
     return *this;
   }
 
+  /// In the placement's memory, or null if nothing was allocated. A move keeps the address.
   [[nodiscard]] T* data() const { return static_cast<T*>(memory_.get()); }
+  /// @{
+  /// As asked for, in elements and in bytes.
   [[nodiscard]] Index size() const { return size_; }
   [[nodiscard]] std::size_t bytes() const { return static_cast<std::size_t>(size_) * sizeof(T); }
+  /// @}
+  /// @{
+  /// The host may read through them only if the placement's memory is the host's.
   [[nodiscard]] T* begin() const { return data(); }
   [[nodiscard]] T* end() const { return data() + size_; }
+  /// @}
 
+  /// What a buffer of `count` elements asks its allocator for.
   /// @throws ShapeError if `count` is negative or its bytes overflow.
   static std::size_t bytes_for(Index count) {
     return static_cast<std::size_t>(Shape{count, Index{sizeof(T)}}.numel());

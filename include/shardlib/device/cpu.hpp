@@ -14,27 +14,34 @@ namespace shardlib {
 /// Host memory, and kernels on the calling thread. A CPU stream runs its work before the call
 /// returns, so its events have nothing to do and cost nothing.
 struct Cpu {
-  static constexpr Memory memory = Memory::host;
+  static constexpr Memory memory = Memory::host;  ///< Pageable.
 
   class Event;
 
+  /// Holds no work, only the choice of an instruction set. Any thread may use it.
   class StreamRef {
    public:
-    using Place = Cpu;
+    using Place = Cpu;  ///< Lets a function find the placement from a stream.
 
     StreamRef() = default;
 
     /// A stream whose kernels keep to one instruction set.
+    /// @throws UsageError if the processor lacks it.
     explicit StreamRef(Simd simd) : simd_{simd} {
       if (simd > best_simd()) {
         throw UsageError("this processor lacks that instruction set. Ask for best_simd() or less.");
       }
     }
 
+    /// `best_simd()`, unless another was asked for.
     [[nodiscard]] Simd simd() const { return simd_; }
+    /// Always null.
     [[nodiscard]] NativeStream native() const { return nullptr; }
+    /// @{
+    /// Returns at once, because all earlier work is done.
     void wait(Event const& /*event*/) const {}
     void synchronize() const {}
+    /// @}
 
    private:
     Simd simd_ = best_simd();
@@ -43,18 +50,23 @@ struct Cpu {
   /// There is nothing to own.
   using Stream = StreamRef;
 
+  /// Has no state. It lets one piece of code serve every placement.
   class Event {
    public:
+    /// Does nothing.
     void record(StreamRef /*stream*/) {}
   };
 
   /// A stream whose work goes ahead of other streams', for communication.
   static Stream urgent_stream() { return {}; }
 
+  /// Aligns to 64 bytes and frees at once. It checks a large request against `free_memory`, and
+  /// faults its pages in.
   static std::shared_ptr<Allocator> default_allocator() {
     return std::make_shared<detail::HostAllocator>();
   }
 
+  /// Bytes that this host, or this container, can still give without swapping.
   static std::uint64_t free_memory() { return detail::free_host_memory(); }
 
   /// Copies between this placement and itself or the host. The ranges are equal or disjoint.
@@ -77,6 +89,7 @@ struct Cpu {
     if (copy.row_bytes > 0) each_row(copy.row_bytes);
   }
 
+  /// Done by the time this returns.
   static void zero(void* data, std::size_t bytes, StreamRef /*stream*/) {
     if (bytes > 0) std::memset(data, 0, bytes);
   }

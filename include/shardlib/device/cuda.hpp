@@ -105,26 +105,33 @@ struct DestroyWith {
 struct Pinned;
 
 /// The memory and streams of the calling thread's current GPU.
+///
+/// A failure of the CUDA runtime is thrown as a `DeviceError`.
 struct Cuda {
   /// The host memory that it copies to fastest.
   using Host = Pinned;
 
-  static constexpr Memory memory = Memory::device;
+  static constexpr Memory memory = Memory::device;  ///< The host cannot read it.
 
   class Event;
 
   /// A borrowed stream. Name the default stream as `cudaStreamLegacy`.
   class StreamRef {
    public:
-    using Place = Cuda;
+    using Place = Cuda;  ///< Lets a function find the placement from a stream.
 
+    /// `stream` must outlive every use of this. A literal 0 or `nullptr` does not compile.
     StreamRef(cudaStream_t stream) : stream_{stream} {}
     StreamRef(std::nullptr_t) = delete;
     StreamRef(int) = delete;
 
+    /// @{
+    /// The borrowed handle, with its type and without.
     [[nodiscard]] cudaStream_t get() const { return stream_; }
     [[nodiscard]] NativeStream native() const { return stream_; }
+    /// @}
 
+    /// Holds this stream's later work until the event's latest `record`. The host does not wait.
     void wait(Event const& event) const {
       detail::check_cuda(cudaStreamWaitEvent(stream_, event.get(), 0), "cudaStreamWaitEvent");
     }
@@ -155,6 +162,8 @@ struct Cuda {
     std::unique_ptr<CUstream_st, detail::DestroyWith<cudaStreamDestroy>> owner_;
   };
 
+  /// Owns an event of the current GPU, without timing. Move-only. It may be destroyed while streams
+  /// still wait for it.
   class Event {
    public:
     Event() {
@@ -164,21 +173,28 @@ struct Cuda {
       owner_.reset(event);
     }
 
+    /// Valid until the event is destroyed.
     [[nodiscard]] cudaEvent_t get() const { return owner_.get(); }
+    /// Marks the work queued on `stream` so far, in place of any earlier mark. The host does not
+    /// wait.
     void record(StreamRef stream) {
       detail::check_cuda(cudaEventRecord(get(), stream.get()), "cudaEventRecord");
     }
+    /// Does not wait. True if it was never recorded, and false if the runtime reports an error.
     [[nodiscard]] bool has_passed() const { return cudaEventQuery(get()) == cudaSuccess; }
 
    private:
     std::unique_ptr<CUevent_st, detail::DestroyWith<cudaEventDestroy>> owner_;
   };
 
+  /// Bytes that the driver has free on the current GPU. What a pool has cached does not count.
   static std::uint64_t free_memory() { return detail::free_device_memory(); }
 
+  /// The number of the calling thread's current GPU.
   static int device() { return detail::current_device(); }
 
   /// Makes a GPU the calling thread's current one.
+  /// @throws DeviceError if the process sees no such GPU.
   static void set_device(int device) {
     int count = 0;
     detail::check_cuda(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
@@ -191,6 +207,7 @@ struct Cuda {
     detail::check_cuda(cudaSetDevice(device), "cudaSetDevice");
   }
 
+  /// A new stream of the highest priority, for communication.
   static Stream urgent_stream() {
     int least = 0;
     int greatest = 0;
@@ -212,6 +229,7 @@ struct Cuda {
                        "cudaMemcpyAsync");
   }
 
+  /// `copy`, for disjoint rows.
   static void copy_rows(RowCopy const& rows, StreamRef stream) {
     constexpr std::size_t max_pitch = (std::size_t{1} << 31) - 1;
     if (rows.rows > 1 && rows.row_bytes > 0 &&
@@ -228,11 +246,14 @@ struct Cuda {
     }
   }
 
+  /// Queued on `stream`. The host does not wait.
   static void zero(void* data, std::size_t bytes, StreamRef stream) {
     if (bytes == 0) return;
     detail::check_cuda(cudaMemsetAsync(data, 0, bytes, stream.get()), "cudaMemsetAsync");
   }
 
+  /// Throws a `UsageError`, which calls `data` by `what`, unless it is managed or on the current
+  /// GPU.
   static void require_accessible(void const* data, std::string_view what) {
     cudaPointerAttributes found{};
     detail::check_cuda(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
@@ -255,12 +276,14 @@ struct Pinned : Cpu {
   /// The placement of the group that a pinned tensor lives on, unless it names another.
   using Device = Cuda;
 
-  static constexpr Memory memory = Memory::pinned;
+  static constexpr Memory memory = Memory::pinned;  ///< Every GPU sees it as pinned.
 
+  /// Uses `cudaHostAlloc` and `cudaFreeHost`, which take no stream.
   static std::shared_ptr<Allocator> default_allocator() {
     return std::make_shared<detail::PinnedAllocator>();
   }
 
+  /// Throws a `UsageError`, which calls `data` by `what`, unless CUDA has page-locked it.
   static void require_accessible(void const* data, std::string_view what) {
     cudaPointerAttributes found{};
     detail::check_cuda(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");

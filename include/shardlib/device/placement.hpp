@@ -13,12 +13,18 @@ namespace shardlib {
 
 /// Rows of equal length, which start a pitch apart. All are counted in bytes.
 struct RowCopy {
+  /// @{
+  /// The destination's first row, and the step from the start of one row to the next.
   void* to;
   std::size_t to_pitch;
+  /// @}
+  /// @{
+  /// The same for the source.
   void const* from;
   std::size_t from_pitch;
-  std::size_t row_bytes;
-  std::size_t rows;
+  /// @}
+  std::size_t row_bytes;  ///< At most either pitch.
+  std::size_t rows;       ///< A count of rows, which may be zero.
 };
 
 /// Where memory lives and where work runs. `Cpu` is the model to read.
