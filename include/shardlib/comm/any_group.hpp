@@ -88,9 +88,11 @@ class ErasedGroup {
 /// for the group's own stream, or `{group, stream}`.
 class AnyGroup : public detail::ErasedGroup {
  public:
+  /// Not collective. It keeps the group alive.
   template <class Place>
   AnyGroup(Group<Place> const& group) : ErasedGroup{group, group.stream()} {}
 
+  /// The same, on a stream that must outlive this and its copies.
   template <class Place>
   AnyGroup(Group<Place> const& group, StreamRef<Place> stream) : ErasedGroup{group, stream} {}
 };

@@ -26,15 +26,18 @@ enum class Wire : std::uint8_t {
   int8,
 };
 
+/// In the order of `Wire`, as a plan's file spells them.
 inline constexpr std::array<std::string_view, 6> wire_names{"fp32", "fp16",        "bf16",
                                                             "fp8",  "fp8_rowwise", "int8"};
 
+/// The enumerator's name.
 constexpr std::string_view to_string(Wire wire) {
   return wire_names.at(static_cast<std::size_t>(wire));
 }
 
+/// How rows are encoded for their journey. Sender and receiver must use equal codecs.
 struct Codec {
-  Wire wire = Wire::fp32;
+  Wire wire = Wire::fp32;  ///< The default loses nothing.
   /// For fp16, bf16 and fp8: values are multiplied by it before they travel, and divided after.
   float scale = 1;
 
@@ -46,6 +49,7 @@ struct Codec {
     return wire == Wire::fp8 ? width : width + 4;
   }
 
+  /// Compares the scale even where the wire ignores it.
   friend bool operator==(Codec const&, Codec const&) = default;
 };
 
@@ -176,6 +180,7 @@ struct CodeRows {
 
 /// Queues the encoding of `rows` rows of `width` floats into `rows * codec.row_bytes(width)` bytes,
 /// which are aligned to 4. Both are in the placement's memory.
+/// It does not communicate.
 template <class Stream>
 void encode_rows(Codec codec, float const* values, std::byte* bytes, Index rows, Index width,
                  Stream const& stream) {
@@ -188,6 +193,7 @@ void encode_rows(Codec codec, float const* values, std::byte* bytes, Index rows,
                                       reinterpret_cast<std::uint8_t*>(bytes), width});
 }
 
+/// Queues the inverse of `encode_rows`, given the same codec, rows and width.
 template <class Stream>
 void decode_rows(Codec codec, std::byte const* bytes, float* values, Index rows, Index width,
                  Stream const& stream) {

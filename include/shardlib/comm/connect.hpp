@@ -21,6 +21,7 @@
 
 namespace shardlib {
 
+/// Every rank gives the same options.
 struct ConnectOptions {
   /// How long a rank waits for another, at the start and in every call, before the job ends.
   std::chrono::milliseconds timeout = std::chrono::minutes{10};

@@ -36,6 +36,10 @@ concept ReductionAlgorithm =
 /// takes anything with `data()` and `size()` in the placement's memory, which must stay valid until
 /// `stream` has passed the call. A bad argument throws before anything is queued. After a mismatch,
 /// a timeout or the failure of a rank, every later call throws that same error.
+///
+/// The calls that take a stream are ordered on it and, but for `synchronize`, `send` and `receive`,
+/// are collective. On CPUs they return when done, and the stream may be left out. On GPUs they
+/// return once queued.
 template <class Place = Cpu>
 class Group {
   static_assert(detail::check_placement<Place>());
@@ -47,12 +51,16 @@ class Group {
       : state_{std::make_shared<detail::GroupState<Place>>(std::move(resources),
                                                            std::move(transport))} {}
 
+  /// This rank's number within this group, from 0.
   [[nodiscard]] int rank() const { return transport().rank(); }
+  /// The number of ranks, which never changes.
   [[nodiscard]] int size() const { return transport().size(); }
+  /// For blocking exchanges of small values. The group must outlive it.
   [[nodiscard]] HostChannel host() const { return HostChannel{transport()}; }
 
   /// The stream that set-up runs on and that memory is freed on. It suits compute too.
   [[nodiscard]] StreamRef<Place> stream() const { return state_->resources->stream(); }
+  /// Where memory for this rank alone comes from. Subgroups share it.
   [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const {
     return state_->resources->allocator();
   }
@@ -118,6 +126,7 @@ class Group {
         stream);
   }
 
+  /// Every rank's `data` becomes the root's. All give the same count and root.
   template <detail::WritableElements Data>
   void broadcast(Data&& data, int root, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "broadcast's data");
@@ -167,6 +176,8 @@ class Group {
     transport().send(call(Operation::send, buffer, peer), buffer, stream.native());
   }
 
+  /// Matches the peer's next `send` to this rank, which has the same count and dtype. Other ranks
+  /// take no part.
   template <detail::WritableElements Data>
   void receive(Data&& data, int peer, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "receive's data");
@@ -191,6 +202,7 @@ class Group {
     return Group{state_->resources, std::move(part)};
   }
 
+  /// True for copies of one handle. Groups that were made apart differ, even with the same ranks.
   friend bool operator==(Group const&, Group const&) = default;
 
   /// The library's way in.

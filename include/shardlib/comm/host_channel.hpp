@@ -16,10 +16,14 @@ namespace shardlib {
 /// memory. `what` names the call in errors. The group must outlive the channel.
 class HostChannel {
  public:
+  /// Not public: get one from `Group::host`.
   explicit HostChannel(detail::Transport& transport) : transport_{&transport} {}
 
+  /// @{
+  /// The group's. These two do not communicate.
   [[nodiscard]] int rank() const { return transport_->rank(); }
   [[nodiscard]] int size() const { return transport_->size(); }
+  /// @}
 
   /// Every rank's value, in rank order.
   template <class T>

@@ -9,6 +9,7 @@
 
 namespace shardlib {
 
+/// What `launch` makes each rank.
 enum class RanksAs : std::uint8_t {
   threads,
   /// Children of the caller, which should have no other threads and must not have used CUDA. What
@@ -16,8 +17,9 @@ enum class RanksAs : std::uint8_t {
   processes,
 };
 
+/// They apply to every rank of the launch.
 struct LaunchOptions {
-  RanksAs ranks_as = RanksAs::threads;
+  RanksAs ranks_as = RanksAs::threads;  ///< Threads share the one `body`, and call it at once.
   /// How long a rank waits for another before the job ends.
   std::chrono::milliseconds timeout = std::chrono::minutes{10};
   /// Whether ranks read each other's memory in place. Off, every byte is copied, as on a network.
@@ -47,6 +49,7 @@ void launch(int ranks, LaunchOptions const& options, Body const& body) {
                                        : detail::spawn_processes(settings, run_rank);
 }
 
+/// The same, with ranks as threads and the other default options.
 template <class Body>
 void launch(int ranks, Body const& body) {
   launch(ranks, {}, body);

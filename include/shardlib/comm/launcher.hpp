@@ -13,6 +13,7 @@
 
 namespace shardlib {
 
+/// What started this process. `none` means that it runs alone.
 enum class LauncherKind : std::uint8_t {
   none,
   /// torchrun, or its variables set by hand.
@@ -23,16 +24,22 @@ enum class LauncherKind : std::uint8_t {
 
 /// What the launcher's variables say of this process.
 struct Launcher {
-  LauncherKind kind = LauncherKind::none;
+  LauncherKind kind = LauncherKind::none;  ///< The innermost, where launchers nest.
+  /// @{
+  /// This process's number from 0, and how many the job has on all hosts.
   int rank = 0;
   int size = 1;
+  /// @}
+  /// @{
+  /// The same within this host, if the launcher says.
   std::optional<int> local_rank{};
   std::optional<int> local_size{};
+  /// @}
   /// Tells this job from others. It may be empty.
   std::string job{};
   /// Where ranks meet, if there is such a place.
   std::string address{};
-  int port = 0;
+  int port = 0;  ///< At that address, or 0 if none is known.
   /// Whether torchrun already serves that port.
   bool has_store = false;
   /// Whether `MPI_Init` would find the other ranks.

@@ -9,12 +9,16 @@
 
 namespace shardlib {
 
+/// One dimension of a `Mesh`. Along the last, ranks are consecutive.
 struct MeshAxis {
-  std::string name;
-  int size;
+  std::string name;  ///< Unique within the mesh.
+  int size;          ///< In ranks.
 };
 
 /// A group's ranks as a row-major grid with named axes, such as {{"pipeline", 2}, {"shard", 4}}.
+///
+/// Only the constructor and `slice` communicate. An unknown axis is a `UsageError`. References last
+/// as long as the mesh, and copies of its groups may outlive it.
 template <class Place = Cpu>
 class Mesh {
  public:
@@ -41,8 +45,10 @@ class Mesh {
     }
   }
 
+  /// The group that it was made from.
   [[nodiscard]] Group<Place> const& world() const { return world_; }
 
+  /// Whether the calls that take an axis accept this name.
   [[nodiscard]] bool has(std::string_view axis) const {
     return std::ranges::count(axes_, axis, &MeshAxis::name) > 0;
   }

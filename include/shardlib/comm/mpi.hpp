@@ -6,12 +6,13 @@
 #include <memory>
 #include <optional>
 
-// The ways to get a group of CPU ranks over MPI. Each is collective. Ranks that share a process
-// must not call MPI at once, unless the program has asked for MPI_THREAD_MULTIPLE.
-//
-// After a timeout, MPI may still use the caller's own buffers of that call. Exit with an error,
-// without MPI_Finalize; the launcher then ends the other ranks. A watchdog does so after 30
-// seconds.
+/// @file
+/// The ways to get a group of CPU ranks over MPI. Each is collective. Ranks that share a process
+/// must not call MPI at once, unless the program has asked for MPI_THREAD_MULTIPLE.
+///
+/// After a timeout, MPI may still use the caller's own buffers of that call. Exit with an error,
+/// without MPI_Finalize; the launcher then ends the other ranks. A watchdog does so after 30
+/// seconds.
 
 namespace shardlib {
 namespace detail {
@@ -39,18 +40,20 @@ inline std::shared_ptr<MpiTransport> mpi_world(MpiOptions const& options) {
 
 }  // namespace detail
 
-/// All ranks of the job. If the program has not initialised MPI, this does, and finalises it at
-/// exit.
+/// Collective. All ranks of the job. If the program has not initialised MPI, this does, and
+/// finalises it at exit. See mpi.hpp for threads and timeouts.
 inline Group<> mpi_group(MpiOptions const& options = {}) {
   return detail::group_over(detail::mpi_world(options));
 }
 
-/// The ranks of the caller's communicator, which stays the caller's to use and to free.
+/// Collective. The ranks of the caller's communicator, which stays the caller's to use and to free:
+/// the group works on a duplicate.
 inline Group<> borrow_mpi(MPI_Comm comm, MpiOptions const& options = {}) {
   return detail::group_over(detail::MpiTransport::borrowing(detail::job_on(comm, options), comm));
 }
 
-/// The same on the communicator itself, which is freed with the group's last handle.
+/// Collective. The same on the communicator itself, which is freed with the group's last handle.
+/// @throws UsageError for MPI_COMM_WORLD and MPI_COMM_SELF.
 inline Group<> adopt_mpi(MPI_Comm comm, MpiOptions const& options = {}) {
   auto const job = detail::job_on(comm, options);
   if (comm == MPI_COMM_WORLD || comm == MPI_COMM_SELF) {

@@ -80,6 +80,8 @@ void reduce_natively(GroupState<Place>& group, Operation operation,
 /// The transport's own reduction, in the reduce dtype. It scales to any number of ranks, but its
 /// bits depend on that number. Where the transport has none for the dtype, this is `Ordered`.
 struct Native {
+  /// Collective, in the order of `stream`. Name the algorithm to `Group::reduce_scatter`, which
+  /// checks the arguments and calls this.
   template <class Group, class In, class Out, class Reduce, class Stream>
   static void reduce_scatter(Group const& group, Reduction<In, Out, Reduce> const& reduction,
                              Stream stream) {
@@ -87,6 +89,7 @@ struct Native {
     detail::reduce_natively(state_of(group), detail::Operation::reduce_scatter, reduction, stream);
   }
 
+  /// The same, for `Group::all_reduce`.
   template <class Group, class In, class Out, class Reduce, class Stream>
   static void all_reduce(Group const& group, Reduction<In, Out, Reduce> const& reduction,
                          Stream stream) {

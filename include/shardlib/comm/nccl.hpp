@@ -12,8 +12,9 @@
 #include <string>
 #include <utility>
 
-// The ways to get a group of GPUs. Each is collective, and makes this rank's GPU the current one.
-// Destroy a group on every rank: it waits, within the deadline, for its queued work.
+/// @file
+/// The ways to get a group of GPUs. Each is collective, and makes this rank's GPU the current one.
+/// Destroy a group on every rank: it waits, within the deadline, for its queued work.
 
 namespace shardlib {
 namespace detail {
@@ -51,7 +52,8 @@ inline void pose_as_separate_host(int rank) {
 
 }  // namespace detail
 
-/// From an id that one rank got from `ncclGetUniqueId` and that you have passed to the others.
+/// Collective. From an id that one rank got from `ncclGetUniqueId` and that you have passed to the
+/// others. See nccl.hpp for what all groups of GPUs have in common.
 inline Group<Cuda> nccl_group(ncclUniqueId const& id, int rank, int ranks,
                               NcclOptions const& options = {}) {
   detail::require_rank("this rank's number", rank, ranks);
@@ -60,8 +62,8 @@ inline Group<Cuda> nccl_group(ncclUniqueId const& id, int rank, int ranks,
   return detail::group_of(communicator, rank, ranks);
 }
 
-/// With the ranks of a host group, which passes the id. When that group sees a rank fail, waits on
-/// this one end at once with the same error.
+/// Collective. With the ranks of a host group, which passes the id. When that group sees a rank
+/// fail, waits on this one end at once with the same error.
 inline Group<Cuda> nccl_group(Group<Cpu> const& host, NcclOptions const& options = {}) {
   std::shared_ptr<detail::NcclCommunicator> communicator;
   ncclUniqueId id{};
@@ -77,9 +79,9 @@ inline Group<Cuda> nccl_group(Group<Cpu> const& host, NcclOptions const& options
   return detail::group_of(communicator, host.rank(), host.size());
 }
 
-/// On the caller's communicator, which shardlib never destroys. The variable must outlive the
-/// group: after a timeout or an NCCL error, shardlib aborts the communicator and sets the variable
-/// to null.
+/// Collective. On the caller's communicator, which shardlib never destroys. The variable must
+/// outlive the group: after a timeout or an NCCL error, shardlib aborts the communicator and sets
+/// the variable to null.
 inline Group<Cuda> borrow_nccl(ncclComm_t& comm, NcclOptions options = {}) {
   if (comm == nullptr)
     throw UsageError("borrow_nccl got a null communicator. Initialise it first.");
@@ -140,6 +142,7 @@ void launch_cuda(int ranks, NcclOptions const& options, Body const& body) {
   });
 }
 
+/// The same, with the default options.
 template <class Body>
 void launch_cuda(int ranks, Body const& body) {
   launch_cuda(ranks, {}, body);

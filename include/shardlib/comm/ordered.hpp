@@ -156,6 +156,8 @@ class OrderedRun {
 /// Each contribution moves to its owner in its own dtype, or in the reduce dtype if that is
 /// narrower. The owner adds them one at a time in rank order, in fp32 for the training dtypes.
 struct Ordered {
+  /// Collective, in the order of `stream`. Name the algorithm to `Group::reduce_scatter`, which
+  /// checks the arguments and calls this.
   template <class Group, class In, class Out, class Reduce, class Stream>
   static void reduce_scatter(Group const& group, Reduction<In, Out, Reduce> const& reduction,
                              Stream stream) {
@@ -163,6 +165,7 @@ struct Ordered {
         .reduce_scatter();
   }
 
+  /// The same, for `Group::all_reduce`.
   template <class Group, class In, class Out, class Reduce, class Stream>
   static void all_reduce(Group const& group, Reduction<In, Out, Reduce> const& reduction,
                          Stream stream) {

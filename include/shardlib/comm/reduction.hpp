@@ -11,8 +11,9 @@
 
 namespace shardlib {
 
+/// For `reduce_scatter` and `all_reduce`. Every rank gives the same options.
 struct ReduceOptions {
-  ReduceOp op = ReduceOp::sum;
+  ReduceOp op = ReduceOp::sum;  ///< There is no mean: give `weights` of 1 / ranks.
   /// Combine with what the output holds, instead of overwriting it.
   bool accumulate = false;
   /// For sums of float, bf16 or fp16: a non-negative factor for each rank, the same on all ranks,
@@ -25,11 +26,11 @@ struct ReduceOptions {
 /// One checked call of `reduce_scatter` or `all_reduce`, as an algorithm receives it.
 template <class In, class Out, class Reduce>
 struct Reduction {
-  In const* input;
-  Out* output;
+  In const* input;  ///< `count` elements, or for `reduce_scatter` that many for each rank.
+  Out* output;      ///< Apart from the input, or in place. Both are in the placement's memory.
   /// Elements of the output.
   Index count;
-  ReduceOptions options;
+  ReduceOptions options;  ///< The weights, if any, have been checked to suit the op and dtype.
 };
 
 namespace detail {

@@ -17,6 +17,7 @@
 
 namespace shardlib {
 
+/// Every rank gives the same options. Subgroups inherit them.
 struct MpiOptions {
   /// How long a call may take before the job ends.
   std::chrono::milliseconds timeout = std::chrono::minutes{10};

@@ -8,8 +8,11 @@
 
 namespace shardlib {
 
+/// For a group of GPUs and its subgroups. The device, stream and allocator are each rank's own;
+/// give every rank the same for the rest.
 struct NcclOptions {
   /// This rank's GPU. By default the current one, or under `launch_cuda` the rank's number.
+  /// Under `connect_cuda` it is the local rank's, or the only one that the rank sees.
   std::optional<int> device{};
   /// The caller's stream, to be the group's `stream()`. It must outlive the group and its memory.
   std::optional<Cuda::StreamRef> stream{};
