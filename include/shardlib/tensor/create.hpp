@@ -5,8 +5,9 @@
 #include <type_traits>
 #include <utility>
 
-// Ways to make a sharded tensor. Each is collective. `Storage` is the group's placement unless it
-// is given, as in `zeros<float, Pinned>`.
+/// @file
+/// Ways to make a sharded tensor. Each is collective, and returns when the values are ready for any
+/// stream. `Storage` is the group's placement unless it is given, as in `zeros<float, Pinned>`.
 
 namespace shardlib {
 namespace detail {
@@ -27,7 +28,9 @@ constexpr bool check_floating() {
 
 }  // namespace detail
 
-/// With any init op. The functions below are this one under PyTorch's names.
+/// Collective. With any init op, whose values are then ready for any stream. `Storage` is the
+/// group's placement unless it is given. `empty`, `zeros`, `ones`, `full`, `rand` and `randn` are
+/// this one under PyTorch's names.
 template <class T, class Storage = void, class Spec, class Place, class Init>
 auto create(Group<Place> const& group, Spec spec, Shape const& shape, Init const& init,
             TensorOptions const& options = {}) {
@@ -39,24 +42,28 @@ auto create(Group<Place> const& group, Spec spec, Shape const& shape, Init const
   }
 }
 
+/// Collective. `create` with the memory left uninitialised.
 template <class T, class Storage = void, class Spec, class Place>
 auto empty(Group<Place> const& group, Spec spec, Shape const& shape,
            TensorOptions const& options = {}) {
   return create<T, Storage>(group, std::move(spec), shape, init::Empty{}, options);
 }
 
+/// Collective. `create` with `init::Zeros`.
 template <class T, class Storage = void, class Spec, class Place>
 auto zeros(Group<Place> const& group, Spec spec, Shape const& shape,
            TensorOptions const& options = {}) {
   return create<T, Storage>(group, std::move(spec), shape, init::Zeros{}, options);
 }
 
+/// Collective. `create` with `init::Ones`.
 template <class T, class Storage = void, class Spec, class Place>
 auto ones(Group<Place> const& group, Spec spec, Shape const& shape,
           TensorOptions const& options = {}) {
   return create<T, Storage>(group, std::move(spec), shape, init::Ones{}, options);
 }
 
+/// Collective. `create` with `value` in every element. A 64-bit integer keeps all its bits.
 template <class T, class Storage = void, class Spec, class Place>
 auto full(Group<Place> const& group, Spec spec, Shape const& shape,
           std::conditional_t<TrainingFloat<T>, float, T> value, TensorOptions const& options = {}) {
@@ -64,7 +71,7 @@ auto full(Group<Place> const& group, Spec spec, Shape const& shape,
                             options);
 }
 
-/// Uniform between 0 and 1.
+/// Collective. Uniform between 0 and 1, keyed by the options' seed and name.
 template <class T, class Storage = void, class Spec, class Place>
 auto rand(Group<Place> const& group, Spec spec, Shape const& shape,
           TensorOptions const& options = {}) {
@@ -72,7 +79,7 @@ auto rand(Group<Place> const& group, Spec spec, Shape const& shape,
   return create<T, Storage>(group, std::move(spec), shape, init::Uniform{}, options);
 }
 
-/// Standard normal.
+/// Collective. Standard normal, keyed by the options' seed and name.
 template <class T, class Storage = void, class Spec, class Place>
 auto randn(Group<Place> const& group, Spec spec, Shape const& shape,
            TensorOptions const& options = {}) {
@@ -80,8 +87,8 @@ auto randn(Group<Place> const& group, Spec spec, Shape const& shape,
   return create<T, Storage>(group, std::move(spec), shape, init::Normal{}, options);
 }
 
-/// From the shards that each rank already has, whose memory must outlive the tensor. A rank may
-/// have none. A fault on one rank is thrown on all.
+/// Collective. From the shards that each rank already has, whose memory must outlive the tensor. A
+/// rank may have none. A fault on one rank is thrown on all.
 template <class T, class Storage = void, class Place>
 auto from_local_shards(Group<Place> const& group, Shape const& shape,
                        std::vector<LocalShard<T>> const& shards,

@@ -18,37 +18,55 @@ concept InitOp =
       { op(key, i) } -> std::convertible_to<float>;
     };
 
+/// The library's own models of `InitOp`.
 namespace init {
 
 /// Leaves the memory as it is.
 struct Empty {
+  /// Only there for the concept: nothing is written.
   SHARDLIB_HOST_DEVICE int operator()(RandomKey /*key*/, Index /*i*/) const { return 0; }
 };
 
+/// Clears the memory, with no kernel of its own.
 struct Zeros {
+  /// Ignores the key and the position.
   SHARDLIB_HOST_DEVICE int operator()(RandomKey /*key*/, Index /*i*/) const { return 0; }
 };
 
+/// 1 in every element, of any dtype.
 struct Ones {
+  /// Ignores the key and the position.
   SHARDLIB_HOST_DEVICE int operator()(RandomKey /*key*/, Index /*i*/) const { return 1; }
 };
 
+/// One value in every element.
 struct Full {
-  double value = 0;
+  double value = 0;  ///< Converted to the tensor's dtype, through float for bf16 and fp16.
+  /// Ignores the key and the position.
   SHARDLIB_HOST_DEVICE double operator()(RandomKey /*key*/, Index /*i*/) const { return value; }
 };
 
+/// Random in [low, high), in 2^24 even steps. Rounding to the tensor's dtype may reach `high`.
 struct Uniform {
+  /// @{
+  /// The bounds, which are not checked.
   double low = 0;
   double high = 1;
+  /// @}
+  /// Depends on the key and the position alone.
   SHARDLIB_HOST_DEVICE double operator()(RandomKey key, Index i) const {
     return low + (high - low) * key.uniform(i);
   }
 };
 
+/// Gaussian, from `RandomKey::normal`. It is not truncated.
 struct Normal {
+  /// @{
+  /// Of the distribution, before values are rounded to the tensor's dtype.
   double mean = 0;
   double stddev = 1;
+  /// @}
+  /// Depends on the key and the position alone.
   SHARDLIB_HOST_DEVICE double operator()(RandomKey key, Index i) const {
     return mean + stddev * key.normal(i);
   }

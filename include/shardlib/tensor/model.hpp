@@ -19,11 +19,15 @@ namespace shardlib {
 
 /// A tensor's number in its model.
 struct TensorId {
-  std::size_t index = ~std::size_t{0};
+  std::size_t index = ~std::size_t{0};  ///< Into `ModelInfo::tensors`. The default is no tensor's.
+  /// @{
+  /// By the order in which tensors were added. Ids do not know their model.
   bool operator==(TensorId const&) const = default;
   auto operator<=>(TensorId const&) const = default;
+  /// @}
 };
 
+/// What training does with a tensor.
 enum class TensorRole : std::uint8_t {
   trained,
   /// Sharded and gathered, but with no master, gradient or optimizer state.
@@ -34,25 +38,32 @@ enum class TensorRole : std::uint8_t {
   averaged_buffer,
 };
 
+/// In words, for messages.
 constexpr std::string_view to_string(TensorRole role) {
   constexpr std::array names{"trained", "frozen", "buffer", "averaged buffer"};
   return names.at(static_cast<std::size_t>(role));
 }
 
+/// For `Model::add_buffer`.
 struct BufferOptions {
-  bool averaged = false;
+  bool averaged = false;  ///< See `TensorRole::averaged_buffer`.
 };
 
 /// A model's names and shapes. It has no storage.
+///
+/// No call communicates, so build the same model on every rank. Spans and references last until the
+/// model next changes. An id past the last tensor is a `UsageError`.
 class ModelInfo {
  public:
   /// A module: the tensors whose names are `prefix`, or start with it and a dot.
   struct Mark {
-    std::string prefix;
-    std::string kind;
+    std::string prefix;  ///< Such as "h.0", with no dot at its end.
+    std::string kind;    ///< Such as "Block": what wrap policies match.
   };
 
   /// Gives a tensor another name. It stays one tensor, with one gradient and one update.
+  /// @returns `tensor`.
+  /// @throws UsageError if the name is empty or taken.
   TensorId tie(std::string alias, TensorId tensor) {
     static_cast<void>((*this)[tensor]);
     claim(alias, tensor);
@@ -76,17 +87,22 @@ class ModelInfo {
     roles_[tensor.index] = TensorRole::frozen;
   }
 
+  /// As it was added, unless it has been frozen since.
   [[nodiscard]] TensorRole role_of(TensorId tensor) const {
     static_cast<void>((*this)[tensor]);
     return roles_[tensor.index];
   }
+  /// Averaged or not.
   [[nodiscard]] bool is_buffer(TensorId tensor) const {
     return role_of(tensor) >= TensorRole::buffer;
   }
 
+  /// In the order of their ids. A tied tensor comes once.
   [[nodiscard]] std::span<TensorInfo const> tensors() const { return tensors_; }
+  /// In the order in which they were marked.
   [[nodiscard]] std::span<Mark const> marks() const { return marks_; }
 
+  /// Its name, shape and aliases.
   TensorInfo const& operator[](TensorId tensor) const {
     if (tensor.index >= tensors_.size()) {
       throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
@@ -104,6 +120,7 @@ class ModelInfo {
   [[nodiscard]] Index numel() const { return numel_; }
 
  protected:
+  /// Not public: use `Model::add`.
   TensorId declare(std::string name, Shape const& shape, TensorRole role) {
     if (shape.numel() > Shape::max_elements - numel_) {
       throw ShapeError("with ", detail::quote(name), " the model has more than 2^59 elements.");
@@ -138,9 +155,12 @@ class Model : public ModelInfo {
   static_assert((detail::check_init_op<UserInits>() && ...));
 
  public:
+  /// Any init op that this model accepts.
   using Init = std::variant<init::Empty, init::Zeros, init::Ones, init::Full, init::Uniform,
                             init::Normal, UserInits...>;
 
+  /// Declares a trained tensor, and keeps a copy of `op`. Nothing is initialised yet.
+  /// @throws UsageError if the name is empty or taken.
   template <class Op>
   TensorId add(std::string name, Shape const& shape, Op const& op) {
     return add_as(TensorRole::trained, std::move(name), shape, op);
@@ -154,6 +174,8 @@ class Model : public ModelInfo {
                   std::move(name), shape, op);
   }
 
+  /// The op that the tensor was added with.
+  /// @throws std::out_of_range for an id past the last tensor.
   [[nodiscard]] Init const& init_of(TensorId tensor) const { return inits_.at(tensor.index); }
 
  private:

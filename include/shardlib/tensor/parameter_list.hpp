@@ -20,7 +20,7 @@ namespace shardlib {
 template <class Placed = Cpu>
 class ParameterList {
  public:
-  using Place = Placed;
+  using Place = Placed;  ///< Of the group, and of all the memory that is added.
 
   /// Which elements of a tensor this rank holds.
   struct Holding {
@@ -32,6 +32,7 @@ class ParameterList {
     bool primary = true;
   };
 
+  /// Not collective. It keeps the group alive, and the host waits for the group's stream.
   explicit ParameterList(Group<Place> const& group)
       : group_{group}, totals_{detail::local_buffer<Totals>(group, 1)} {
     Totals const one{1, 0};
@@ -60,15 +61,22 @@ class ParameterList {
     parameters_.push_back({shards_.back(), gradient, dtype_of<Gradient>});
   }
 
-  // A ParameterSource.
+  /// @{
+  /// For `ParameterSource`: one for each `add`, in order. The spans last until the next `add`.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+  /// @}
+  /// Over which norms are summed.
   [[nodiscard]] Group<Place> const& group() const { return group_; }
+  /// In the placement's memory. The weight is always 1 and the loss 0.
   [[nodiscard]] Totals const* totals() const { return totals_.data(); }
+  /// @{
+  /// These do nothing, so the caller orders its own streams and clears its own gradients.
   void begin_access(StreamRef<Place> /*stream*/) const {}
   void end_write(StreamRef<Place> /*stream*/) const {}
   void end_update(StreamRef<Place> /*stream*/) const {}
   void clear_gradients(StreamRef<Place> /*stream*/) const {}
+  /// @}
 
  private:
   Group<Place> group_;

@@ -6,9 +6,10 @@
 #include <span>
 #include <utility>
 
-// Moves a sharded tensor's values, between any layouts and with their dtype kept. Each call runs on
-// the group's stream and returns when its result is ready. An array may be in the host's memory or
-// in the group's. A bad argument on one rank is thrown on all.
+/// @file
+/// Moves a sharded tensor's values, between any layouts and with their dtype kept. Each call runs
+/// on the group's stream and returns when its result is ready. An array may be in the host's memory
+/// or in the group's. A bad argument on one rank is thrown on all.
 
 namespace shardlib {
 
@@ -63,6 +64,7 @@ void move_pieces(Tensor const& tensor, std::span<Piece const> from, std::span<Pi
 }  // namespace detail
 
 /// Collective. The root's `whole` gets the tensor. Other ranks pass an empty array.
+/// It runs on the group's stream, and returns when the result is ready. See reshard.hpp.
 template <class Tensor>
 void gather(Tensor const& tensor, detail::ArrayOf<Tensor> whole, int root = 0,
             MoveOptions const& options = {}) {
@@ -152,6 +154,7 @@ template <class T, class Old, class Storage, class Place, class Spec>
 }
 
 /// Collective. Replaces the tensor, and so its views, unless every rank would keep its boxes.
+/// In that case it keeps its old spec too.
 template <class T, class Spec, class Storage, class Place>
 void reshard_in_place(ShardedTensor<T, Spec, Storage, Place>& tensor, Spec spec,
                       MoveOptions const& options = {}) {

@@ -14,19 +14,19 @@ namespace shardlib {
 
 /// A box of a table that this rank holds, or an empty shard of a table that it holds nothing of.
 struct RowShard {
-  Shard weights;
+  Shard weights;  ///< Whole rows of the box, in the placement's memory.
   /// If the table's columns are split: the rank of each block, and which of them this is. All
   /// blocks have the same touched rows.
   std::vector<int> column_ranks{};
-  std::size_t column = 0;
+  std::size_t column = 0;  ///< An index into `column_ranks`, or 0 if that is empty.
 };
 
 /// The gradient of a shard: segment i of `sums` belongs to its row `rows[i]`. The rows rise, and
 /// each comes once. All is in the placement's memory.
 struct RowGradient {
-  detail::RowSums sums;
-  Index const* rows;
-  Index count;
+  detail::RowSums sums;  ///< Not summed yet: a kernel adds a segment up when it needs that row.
+  Index const* rows;     ///< Counted from the shard's first row.
+  Index count;           ///< Of rows, and so of segments.
 };
 
 /// Called once a backward pass has delivered its gradients, with their total weight.

@@ -15,8 +15,8 @@ namespace shardlib {
 
 /// What every rank knows about a tensor.
 struct TensorInfo {
-  std::string name;
-  Shape shape;
+  std::string name;  ///< Its key in a checkpoint.
+  Shape shape;       ///< Of the whole tensor, however it is sharded.
   /// Other names of the same tensor.
   std::vector<std::string> aliases{};
 };
@@ -26,31 +26,36 @@ using Selector = std::function<bool(TensorInfo const&)>;
 
 /// A piece of one tensor that this rank holds.
 struct Shard {
-  TensorInfo const* tensor = nullptr;
+  TensorInfo const* tensor = nullptr;  ///< Owned by the source that lists the shard.
   /// Where it lies in the tensor.
   Box box;
   /// Which row-major elements of the box. A slice of a flat buffer may end in mid-row.
   Range part;
   /// The first element of `part`.
   void* data = nullptr;
+  /// @{
+  /// What `data` holds, and where it is.
   DType dtype = DType::float32;
   Memory memory = Memory::host;
+  /// @}
   /// False on a replica, so that each element counts once in a norm and is saved once.
   bool primary = true;
   /// Training never changes it, so averages and snapshots leave it out.
   bool is_constant = false;
 };
 
+/// Stands for `ShardedView`, `LocalView` or `FullView`.
 enum class ViewKind : std::uint8_t { sharded, local, full };
 
 /// How a source shows its tensors to a checkpoint or a state dict.
 struct ViewChoice {
-  ViewKind kind = ViewKind::sharded;
+  ViewKind kind = ViewKind::sharded;  ///< Only `full` heeds the two flags.
   /// For the full view: other ranks take part, but get nothing.
   bool rank0_only = false;
   /// For the full view: the tensors go to host memory.
   bool offload_to_host = false;
 
+  /// Compares the flags even where the kind ignores them.
   friend bool operator==(ViewChoice const&, ViewChoice const&) = default;
 };
 
@@ -77,13 +82,13 @@ concept ShardSource = requires(S& source, StreamRef<typename S::Place> stream) {
 
 /// A shard that is trained. The gradient and the compute copy match the master element for element.
 struct Parameter {
-  Shard master;
+  Shard master;  ///< The values that the optimizer updates.
   /// The sum, over micro-batches, of weight times mean gradient.
   void* gradient = nullptr;
-  DType gradient_dtype = DType::float32;
+  DType gradient_dtype = DType::float32;  ///< It may differ from the master's.
   /// The copy that the engine computes with, or null if that is the master itself.
   void* compute = nullptr;
-  DType compute_dtype = DType::float32;
+  DType compute_dtype = DType::float32;  ///< Means nothing if `compute` is null.
   /// If set, in the placement's memory: zero when the tensor is frozen or no rank has used it. The
   /// gradient is then not read, and the step leaves the tensor and its optimizer state alone.
   std::uint8_t const* is_used = nullptr;
@@ -100,7 +105,7 @@ struct MicroBatch {
 
 /// Sums over the micro-batches of all ranks since the gradients were cleared.
 struct Totals {
-  double weight;
+  double weight;  ///< What the step divides the gradients and the loss by.
   /// Of weight times mean loss.
   double loss;
 };

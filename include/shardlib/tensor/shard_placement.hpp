@@ -11,6 +11,8 @@
 
 namespace shardlib {
 
+/// The device that a `ShardPlacement` asks for. It is checked against the tensor's, and moves
+/// nothing.
 enum class DeviceKind : std::uint8_t {
   /// Wherever the tensor's placement policy puts it.
   any,
@@ -22,14 +24,18 @@ enum class DeviceKind : std::uint8_t {
 struct ShardPlacement {
   /// Empty where only a device was named, which suits a group of one rank.
   std::optional<int> rank;
-  DeviceKind device = DeviceKind::any;
+  DeviceKind device = DeviceKind::any;  ///< It must suit the tensor's placement policy.
   /// Which GPU. By default, the rank's current one.
   std::optional<int> index;
 
   ShardPlacement() = default;
+  /// That rank, with whatever device the tensor is on.
   ShardPlacement(int owner) : rank{owner} {}
+  /// @{
+  /// As `parse` reads it, with no workers' names.
   ShardPlacement(char const* text) : ShardPlacement{parse(text)} {}
   ShardPlacement(std::string const& text) : ShardPlacement{parse(text)} {}
+  /// @}
 
   /// Reads `OWNER/DEVICE`, `DEVICE`, or `OWNER` for its CPU. An owner is `rank:N` or one of
   /// `workers`, which names the ranks in order. A device is `cpu`, `cuda` or `cuda:N`.
@@ -59,6 +65,7 @@ struct ShardPlacement {
     return placement;
   }
 
+  /// Field by field, so `any` differs from `cpu` even for a tensor on CPUs.
   friend bool operator==(ShardPlacement const&, ShardPlacement const&) = default;
 
  private:
@@ -78,6 +85,7 @@ struct ShardPlacement {
   }
 };
 
+/// Such as "rank:1/cuda:0". What is not set is left out.
 inline std::string to_string(ShardPlacement const& placement) {
   std::string text = placement.rank ? detail::concat("rank:", *placement.rank) : "";
   if (placement.device == DeviceKind::any) return text;

@@ -20,7 +20,7 @@ namespace shardlib {
 struct TensorOptions {
   /// With the seed, it keys the random values.
   std::string name = "tensor";
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;  ///< One seed and name give the same values under any spec.
   /// Kept in the metadata, for the engine.
   bool requires_grad = false;
   /// Take the storage from `Group::allocate`. Collectives then move it without staging, and over
@@ -28,10 +28,11 @@ struct TensorOptions {
   bool shared = false;
 };
 
+/// A box of a tensor that this rank holds, and its memory, which it does not own.
 template <class T>
 struct LocalShard {
-  TensorView<T> view;
-  Box box;
+  TensorView<T> view;  ///< Contiguous, with the box's sizes as its shape.
+  Box box;             ///< Where it lies in the whole tensor.
 };
 
 namespace detail {
@@ -55,6 +56,8 @@ struct GroupPlaceOf<Storage> {
 ///
 /// Move-only. Construction is collective, and the values are then ready for any stream. The storage
 /// is freed in the order of the group's stream.
+///
+/// Only construction communicates. References last until the tensor is moved or destroyed.
 template <class T, class Spec, class Storage = Cpu,
           class GroupPlace = typename detail::GroupPlaceOf<Storage>::Type>
 class ShardedTensor {
@@ -68,9 +71,10 @@ class ShardedTensor {
                 "shardlib: only a Pinned tensor can live on a group of another placement");
 
  public:
-  using Place = GroupPlace;
-  using Value = T;
+  using Place = GroupPlace;  ///< Of the group and its streams, which may not be `Storage`.
+  using Value = T;           ///< For functions that take any sharded tensor.
 
+  /// Collective. Allocates and initialises this rank's boxes, and waits for the group's stream.
   /// @throws MismatchError if ranks differ in shape, dtype, layout or options.
   /// @throws ShapeError if the spec does not give each element to one shard.
   template <class Init>
@@ -97,11 +101,14 @@ class ShardedTensor {
     return tensor;
   }
 
+  /// @{
+  /// As given at construction. The shape is that of the whole tensor.
   [[nodiscard]] std::string const& name() const { return info_->name; }
   [[nodiscard]] Shape const& shape() const { return info_->shape; }
   [[nodiscard]] Spec const& spec() const { return spec_; }
   [[nodiscard]] TensorOptions const& options() const { return options_; }
   [[nodiscard]] Group<Place> const& group() const { return group_; }
+  /// @}
 
   /// What this rank holds. The views last as long as the tensor, even if it is moved.
   [[nodiscard]] std::span<LocalShard<T> const> local_shards() const { return local_; }
@@ -124,16 +131,20 @@ class ShardedTensor {
   /// Draws which rank holds what.
   friend std::string to_string(ShardedTensor const& tensor) { return to_string(tensor.metadata()); }
 
+  /// Writes `to_string(tensor)`: the layout, and no values.
   template <class Traits>
   friend auto& operator<<(std::basic_ostream<char, Traits>& out, ShardedTensor const& tensor) {
     return out << to_string(tensor);
   }
 
-  // A ShardSource. Nothing is derived from the shards, so there is nothing to wait for or refresh.
-
+  /// For `ShardSource`: the local shards, or one empty shard if this rank has none. They last as
+  /// long as the tensor, even if it is moved.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  /// @{
+  /// Nothing is derived from the shards, so there is nothing to wait for or refresh.
   void begin_access(StreamRef<Place> /*stream*/) const {}
   void end_write(StreamRef<Place> /*stream*/) const {}
+  /// @}
 
   /// The library's way in: a rank's shards, if this rank can read them in place.
   friend std::vector<LocalShard<T const>> shards_in_reach(ShardedTensor const& tensor, int rank) {
@@ -258,6 +269,7 @@ inline constexpr bool is_sharded_tensor<ShardedTensor<Parameters...>> = true;
 
 }  // namespace detail
 
+/// Whether `T`, without const or reference, is some `ShardedTensor`.
 template <class T>
 inline constexpr bool is_sharded_tensor_v = detail::is_sharded_tensor<std::remove_cvref_t<T>>;
 

@@ -46,6 +46,9 @@ struct ChunkSpec {
   /// One for each chunk; they may repeat. By default, each rank in order.
   std::vector<ShardPlacement> placements{};
 
+  /// The chunks of `rank`, in order, with the empty ones.
+  /// @throws ShapeError if the shape has no such dimension.
+  /// @throws UsageError if a placement names no rank of the group.
   [[nodiscard]] std::vector<Box> boxes(Shape const& shape, int rank, int ranks) const {
     Index const count = placements.empty() ? ranks : std::ssize(placements);
     std::vector<Box> own;
@@ -65,8 +68,8 @@ struct ChunkSpec {
 
 /// What every rank knows about one shard.
 struct ShardMetadata {
-  Box box;
-  ShardPlacement placement;
+  Box box;                   ///< Where it lies in the whole tensor.
+  ShardPlacement placement;  ///< Who holds it.
   /// False on a replica.
   bool primary = true;
 };
@@ -94,9 +97,12 @@ struct EnumerableSpec {
     }
   }
 
+  /// The same, from a braced list.
   EnumerableSpec(std::initializer_list<ShardMetadata> shards)
       : EnumerableSpec{std::vector<ShardMetadata>{shards}} {}
 
+  /// Those placed on `rank`, in the order of the list. A tensor checks that they cover it.
+  /// @throws UsageError if a placement names no rank of the group.
   [[nodiscard]] std::vector<Box> boxes(Shape const& /*shape*/, int rank, int ranks) const {
     std::vector<Box> own;
     for (std::size_t i = 0; i < boxes_.size(); ++i) {
@@ -121,21 +127,27 @@ struct EnumerableSpec {
 
 /// Every rank holds the whole tensor.
 struct ReplicatedSpec {
+  /// One box, the same for every rank.
   [[nodiscard]] static std::vector<Box> boxes(Shape const& shape, int /*rank*/, int /*ranks*/) {
     return {Box::whole(shape)};
   }
+  /// Rank 0's copy is the one that counts in a norm and is saved.
   [[nodiscard]] static bool is_primary(int rank) { return rank == 0; }
 };
 
 /// Lays the ranks out as a row-major grid. Each axis of the grid cuts a dimension of the tensor or
 /// replicates it. Where two cut the same dimension, the later cuts the earlier's chunks.
 struct MeshSpec {
+  /// In `dims`, an axis that cuts nothing.
   static constexpr std::nullopt_t replicate = std::nullopt;
 
-  Shape mesh;
-  /// For each axis.
+  Shape mesh;  ///< Ranks along each axis. Along the last, they are consecutive.
+  /// For each axis, the dimension that it cuts, counted from the end if negative, or `replicate`.
   std::vector<std::optional<int>> dims;
 
+  /// One box, which may be empty.
+  /// @throws ShapeError unless the mesh has `ranks` places, and `dims` an entry that suits the
+  /// shape for each axis.
   [[nodiscard]] std::vector<Box> boxes(Shape const& shape, int rank, int ranks) const {
     if (mesh.numel() != ranks || std::ssize(dims) != mesh.ndim()) {
       throw ShapeError("the mesh ", mesh, " with ", dims.size(), " dims does not fit. Give it ",
@@ -148,6 +160,7 @@ struct MeshSpec {
     return {box};
   }
 
+  /// Whether the rank comes first on every axis that replicates.
   [[nodiscard]] bool is_primary(int rank) const {
     for (int axis = 0; axis < mesh.ndim(); ++axis) {
       if (!dim_of(axis) && coordinate(rank, axis) != 0) return false;
