@@ -20,6 +20,7 @@ namespace shardlib {
 /// by the next call. Call `wait` before the job ends.
 class BackgroundSaver {
  public:
+  /// Not collective, and allocates no snapshot yet. A stream given with the group must outlive it.
   explicit BackgroundSaver(AnyGroup group) : group_{std::move(group)} {}
   BackgroundSaver(BackgroundSaver const&) = delete;
   BackgroundSaver& operator=(BackgroundSaver const&) = delete;

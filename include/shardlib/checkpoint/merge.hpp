@@ -10,11 +10,12 @@
 
 namespace shardlib {
 
+/// By default, `merge` keeps every name and dtype.
 struct MergeOptions {
-  Rename rename{};
+  Rename rename{};  ///< From the stored name to the written one. It applies to tensors alone.
   /// What F32, BF16, F16 and F64 tensors are written in. By default each keeps its own.
   std::optional<DType> dtype{};
-  ProgressCallback progress{};
+  ProgressCallback progress{};  ///< Called on the caller's thread, after each write.
   /// About the most memory that it takes beside the headers and the side files.
   std::size_t staging_bytes = std::size_t{16} << 20;
 };

@@ -9,7 +9,7 @@
 namespace shardlib {
 
 /// The checkpoints of one run, in folders called step-N. All calls but `path_of` are collective,
-/// and first wait for a background save.
+/// and all but that and `is_done` first wait for a background save.
 class RunFolder {
  public:
   /// Makes the folder if need be, and clears what killed saves left in it.
@@ -22,6 +22,8 @@ class RunFolder {
     });
   }
 
+  /// Where that step's checkpoint is or would be. It does not look at the disk.
+  /// @throws UsageError for a negative step.
   [[nodiscard]] std::filesystem::path path_of(Index step) const { return index_.path_of(step); }
 
   /// The highest step, if there is any.
@@ -50,7 +52,10 @@ class RunFolder {
     saver_.save(path_of(step), state, options, [this, step] { index_.prune(step); });
   }
 
+  /// Whether the last background save is published. It throws what made that fail.
   [[nodiscard]] bool is_done() { return saver_.is_done(); }
+  /// Returns when the last background save is published, or throws on every rank what made it fail.
+  /// Call it before the job ends.
   void wait() { saver_.wait(); }
 
  private:

@@ -73,26 +73,33 @@ StatePart part_of(Source& source) {
 /// Named tensors and values that are saved or loaded together: `{model, optimizer, value(...)}`.
 ///
 /// It refers to its sources, which must outlive it, and reads them only when it is used.
+/// Building one does not communicate.
 class State {
  public:
   State() = default;
 
+  /// All of a source's tensors, under their own names and in its own choice of view.
   template <ShardSource Source>
   State(Source& source) : parts_{detail::part_of(source)} {}
 
+  /// All their entries, in order. Every rank gives the same order.
   State(std::initializer_list<State> states) {
     for (State const& state : states) add(state);
   }
 
+  /// Not public: use `value`, `replicated` or `per_rank`.
   explicit State(detail::StatePart part) : parts_{std::move(part)} {}
 
+  /// Appends its entries. `other` may then go, but its sources must stay.
   void add(State const& other) {
     parts_.insert(parts_.end(), other.parts_.begin(), other.parts_.end());
   }
 
+  /// @{
   /// The library's way in.
   friend std::vector<detail::StatePart>& parts_of(State& state) { return state.parts_; }
   friend std::vector<detail::StatePart> const& parts_of(State const& state) { return state.parts_; }
+  /// @}
 
  private:
   std::vector<detail::StatePart> parts_;
@@ -192,6 +199,7 @@ inline State renamed(State state, Rename const& rename) {
   });
 }
 
+/// The same state with `prefix` before every name. No dot is added.
 inline State prefixed(std::string const& prefix, State state) {
   return renamed(std::move(state), [prefix](std::string const& name) { return prefix + name; });
 }

@@ -17,18 +17,20 @@ namespace shardlib {
 
 /// A copy of a state in memory. Device memory in it must not outlive the group.
 struct StateDict {
+  /// This rank's part of one tensor. Copies share its memory.
   struct Tensor {
     /// Of the whole tensor.
     Shape shape;
-    DType dtype;
-    Memory memory;
+    DType dtype;    ///< The state's own, or the one that `cast_to` chose.
+    Memory memory;  ///< The host's, unless the group is on GPUs and the view does not offload.
     /// What this rank holds: the whole tensor in the full view, and else its chunk of dimension 0
     /// unless that is empty.
     std::optional<Box> box;
     /// Tied names share it.
     std::shared_ptr<void> data;
 
-    /// The elements of `box`.
+    /// The elements of `box`, for as long as `data` is held.
+    /// @throws UsageError unless `T` has the tensor's dtype.
     template <Element T>
     [[nodiscard]] TensorView<T> view() const {
       if (dtype_of<T> != dtype)
@@ -37,8 +39,9 @@ struct StateDict {
     }
   };
 
+  /// By name. A tied tensor is there under each of its names.
   std::map<std::string, Tensor> tensors;
-  Values values;
+  Values values;  ///< The same on every rank.
 };
 
 namespace detail {

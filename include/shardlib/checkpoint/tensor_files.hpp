@@ -14,6 +14,7 @@ namespace shardlib {
 /// Told the bytes done and the bytes in all, as long work goes on.
 using ProgressCallback = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
+/// How `TensorFiles` chooses among the files of a folder.
 struct OpenOptions {
   /// In a folder with no manifest and no index, take every safetensors file even if one of them is
   /// model.safetensors. By default that one stands alone, as it does in transformers.
@@ -22,6 +23,7 @@ struct OpenOptions {
 
 /// The tensors of a checkpoint, of PyTorch's sharded safetensors, of a Hugging Face folder or of
 /// one file, read by range. It needs no ranks. Copies are cheap, and threads may share one.
+/// What it returns by pointer, span or reference lasts as long as any copy.
 class TensorFiles {
  public:
   /// Reads a manifest, or else the headers.
@@ -29,6 +31,7 @@ class TensorFiles {
   explicit TensorFiles(std::filesystem::path const& path, OpenOptions const& options = {})
       : store_{std::make_shared<detail::Store const>(path, options.every_file)} {}
 
+  /// The file or folder that was opened.
   [[nodiscard]] std::filesystem::path const& path() const { return store_->path(); }
 
   /// Sorted by name.
@@ -39,6 +42,7 @@ class TensorFiles {
 
   /// How many ranks saved it. Zero unless it is one of our checkpoints, which have checksums.
   [[nodiscard]] Index saving_ranks() const { return store_->manifest().ranks; }
+  /// Of safetensors files. The manifest and side files do not count.
   [[nodiscard]] std::size_t file_count() const { return store_->files().size(); }
 
   /// Null if there is none.

@@ -7,8 +7,9 @@
 #include <utility>
 #include <vector>
 
-// The three views of a state, and the entries for what an engine keeps itself. Views nest, and the
-// innermost counts.
+/// @file
+/// The three views of a state, and the entries for what an engine keeps itself. Views nest, and the
+/// innermost counts.
 
 namespace shardlib {
 namespace detail {
@@ -84,6 +85,7 @@ Shard whole_shard(Array& array, Memory memory) {
 /// Every tensor under its own name and shape, with each rank keeping to its share. It loads under
 /// any number of ranks, strategy, wrapping and placement.
 struct ShardedView : State {
+  /// Takes sources or states. One that is already in a view keeps that.
   ShardedView(std::initializer_list<State> states)
       : State{detail::viewed(states, {ViewKind::sharded})} {}
 };
@@ -91,6 +93,7 @@ struct ShardedView : State {
 /// A model as its units' flat buffers, which load only under the same wrapping. A source that has
 /// no flat form appears as in `ShardedView`.
 struct LocalView : State {
+  /// Takes sources or states. One that is already in a view keeps that.
   LocalView(std::initializer_list<State> states)
       : State{detail::viewed(states, {ViewKind::local})} {}
 };
@@ -100,12 +103,14 @@ struct LocalView : State {
 struct FullOptions {
   /// Other ranks take part, but get nothing.
   bool rank0_only = false;
-  bool offload_to_host = false;
+  bool offload_to_host = false;  ///< The copies go to host memory, even from a group of GPUs.
 };
 
 /// Every tensor whole: `FullView{model}`, or `FullView({.rank0_only = true}, {model, optimizer})`.
 struct FullView : State {
+  /// Takes sources or states. One that is already in a view keeps that.
   FullView(std::initializer_list<State> states) : FullView(FullOptions{}, State(states)) {}
+  /// The same, with a choice of who gets the tensors of a state dict, and where.
   FullView(FullOptions const& options, State state)
       : State(detail::viewed(std::move(state),
                              {ViewKind::full, options.rank0_only, options.offload_to_host})) {}
@@ -115,6 +120,7 @@ struct FullView : State {
 /// is named. However the scope ends, each gets back the choice that it had.
 class FullScope {
  public:
+  /// Does not communicate, but every rank must do the same. The sources must outlive the scope.
   template <class... Sources>
   explicit FullScope(FullOptions const& options, Sources&... sources)
       : earlier_{{&sources.view(), sources.view()}...} {
@@ -135,7 +141,7 @@ class FullScope {
 };
 
 /// A number, a bool or a UTF-8 string that is the same on every rank: a step count, say. It is kept
-/// in the manifest.
+/// in the manifest. A save reads `variable` and a load assigns to it, so it must outlive the state.
 template <class T>
 State value(std::string name, T& variable) {
   static_assert(

@@ -10,14 +10,14 @@ namespace shardlib {
 
 /// A whole tensor on disk, however many files hold its pieces.
 struct StoredTensor {
-  std::string name;
+  std::string name;  ///< As the files have it, before any `rename`.
   /// The shape and dtype that it is read in. A dtype that `DType` lacks is read as its bits: C64 as
   /// uint64, and the 8-, 6- and 4-bit floats as uint8, with the last dimension counted in bytes.
   Shape shape;
-  DType dtype = DType::float32;
+  DType dtype = DType::float32;  ///< Of the elements that `shape` counts.
   /// The format's own name for the dtype, such as "BF16" or "F8_E4M3", and its own shape.
   std::string_view format_dtype{};
-  Shape format_shape{};
+  Shape format_shape{};  ///< Differs from `shape` only for floats of under 8 bits.
   /// Whether row r is the private state of rank r.
   bool per_rank = false;
 };

@@ -24,6 +24,7 @@ struct LoadOptions {
   std::size_t staging_bytes = std::size_t{4} << 20;
 };
 
+/// The names that did not match. Both lists are empty after a strict load.
 struct LoadReport {
   /// In the state, and left as they were.
   std::vector<std::string> missing;

@@ -16,7 +16,7 @@ struct KeepOptions {
   int last = 0;
   /// The name of a saved `value`. The checkpoint where it is best is kept too.
   std::string best_by{};
-  bool higher_is_better = false;
+  bool higher_is_better = false;  ///< Of that value. The default suits a loss.
 };
 
 namespace detail {
