@@ -12,19 +12,22 @@ namespace shardlib {
 
 /// In GiB a second.
 struct Bandwidths {
-  double device = 897;
-  double host = 51;
-  double within_host = 600;
-  double between_hosts = 12.5;
+  double device = 897;          ///< Of a GPU's own memory.
+  double host = 51;             ///< Of the host's memory.
+  double within_host = 600;     ///< Between two ranks of one host.
+  double between_hosts = 12.5;  ///< Between ranks of different hosts.
 };
 
+/// The machines and the batches to plan for. `plan_for` fills in what a group can tell.
 struct PlannerOptions {
-  int ranks = 1;
+  int ranks = 1;  ///< Over all hosts: a multiple of `ranks_per_host`.
   /// By default, all. A host's ranks are consecutive.
   std::optional<int> ranks_per_host{};
+  /// @{
   /// Samples in one rank's micro-batch, and the micro-batches that it runs in a step.
   Index batch_size = 512;
   Index accumulation = 1;
+  /// @}
   /// Whether tables are in a GPU's memory, or in the host's.
   bool on_gpu = false;
   /// Of that memory, for one rank. By default 32 GiB of a GPU's, or 128 GiB of the host's.
@@ -34,9 +37,12 @@ struct PlannerOptions {
   /// What the dense model takes on one rank: `fsdp.memory().total()` plus
   /// `optimizer.state_bytes()`.
   std::uint64_t dense_bytes = 0;
+  /// @{
+  /// For looked-up rows, and for their gradients. They are copied into the plan.
   Codec forward{};
   Codec backward{};
-  Bandwidths bandwidths{};
+  /// @}
+  Bandwidths bandwidths{};  ///< They decide which plan is fastest, and never which fits.
 };
 
 namespace detail {

@@ -15,7 +15,7 @@ namespace shardlib {
 template <class Placed = Cpu>
 class DenseTables {
  public:
-  using Place = Placed;
+  using Place = Placed;  ///< That of the tables.
 
   /// Collective. The tables must outlive it.
   explicit DenseTables(ShardedTables<Place>& tables)
@@ -44,15 +44,22 @@ class DenseTables {
     if (!left.empty()) static_cast<void>(claim_.emplace(tables.claim(left, nullptr)));
   }
 
-  // A ParameterSource. Save the tables themselves, and not this.
-
+  /// @{
+  /// For `ParameterSource`: the tables that it took, for as long as it lives. Save the tables
+  /// themselves, and not this.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+  /// @}
+  /// @{
+  /// The tables' own. See `ShardedTables`.
   [[nodiscard]] Group<Place> const& group() const { return tables_.group(); }
   [[nodiscard]] Totals const* totals() const { return tables_.totals(); }
   [[nodiscard]] Index gradient_version() const { return tables_.gradient_version(); }
   [[nodiscard]] bool has_pending_gradients() const { return tables_.has_pending_gradients(); }
+  /// @}
 
+  /// Collective. Builds the dense gradients afresh from the touched rows, for work on `stream`.
+  /// The host may wait, as in `ShardedTables::begin_access`.
   void begin_access(StreamRef<Place> stream) {
     tables_.begin_access(stream);
     Place::zero(gradients_.data(), detail::bytes_of(size_, DType::float32), stream);
@@ -66,9 +73,14 @@ class DenseTables {
     last_use_.record(stream);
   }
 
+  /// @{
+  /// Collective. Later lookups wait for what is queued on `stream`, and see its writes.
   void end_write(StreamRef<Place> stream) { tables_.end_write(stream); }
   void end_update(StreamRef<Place> stream) { tables_.end_update(stream); }
+  /// @}
 
+  /// Collective. Drops the gradients of all the tables, those of sparse optimizers too, once
+  /// `stream` has read them.
   void clear_gradients(StreamRef<Place> stream) {
     tables_.clear_gradients(stream);
     last_use_.record(stream);

@@ -13,11 +13,12 @@ namespace shardlib {
 /// A matrix whose rows are `pitch` elements apart, in the placement's memory.
 template <class T>
 struct RowsView {
-  T* data;
-  Index rows;
-  Index width;
-  Index pitch;
+  T* data;      ///< Borrowed. From a lookup, it lasts as long as the `Embeddings` is valid.
+  Index rows;   ///< May be zero.
+  Index width;  ///< Elements in a row.
+  Index pitch;  ///< At least `width`. Other features may lie between the rows.
 
+  /// The row's first element. Unchecked.
   SHARDLIB_HOST_DEVICE T* operator[](Index row) const { return data + row * pitch; }
 };
 
@@ -62,9 +63,11 @@ struct OutputLayout {
 }  // namespace detail
 
 /// A lookup's output, or its gradient. It borrows the lookup's memory, and is cheap to copy.
+/// It is valid until that lookup next returns rows.
 template <class T>
 class Embeddings {
  public:
+  /// Not public: get one from a `Lookup`.
   Embeddings(Tables const& tables, detail::OutputLayout const& layout, T* data)
       : tables_{&tables}, layout_{&layout}, data_{data} {}
 
@@ -75,6 +78,7 @@ class Embeddings {
   }
 
   /// A pooled feature has a row for each sample, and any other a row for each id.
+  /// @throws UsageError if no table has that feature.
   RowsView<T> operator[](std::string_view feature) const {
     auto const index = tables_->find_feature(feature);
     if (!index)

@@ -12,10 +12,12 @@ namespace shardlib {
 /// One micro-batch on its way through sharded tables. It keeps its memory from one to the next, so
 /// reuse it; to overlap the next batch with this one, use two. The tables must outlive it.
 ///
-/// Every rank makes the same calls in the same order, with or without data. See Note [Routing].
+/// Every rank makes the same calls in the same order, with or without data. See Note [Routing]
+/// in routing.hpp.
 template <class Place = Cpu>
 class Lookup {
  public:
+  /// Not collective. Its buffers grow with the first batches.
   explicit Lookup(ShardedTables<Place>& tables)
       : tables_{tables},
         group_{tables.group()},
@@ -26,7 +28,7 @@ class Lookup {
 
   ~Lookup() { last_use_.try_record(side_); }
 
-  /// The three phases at once.
+  /// Collective. `send_ids`, `look_up` and `return_rows` at once.
   Embeddings<float const> forward(KeyedJagged const& input, StreamRef<Place> stream = {}) {
     send_ids(input);
     look_up();
@@ -35,7 +37,8 @@ class Lookup {
 
   /// Collective. Checks the ids, and sends each to its owner. The input may then be freed. On a GPU
   /// the host waits for the side stream.
-  /// @throws UsageError or ShapeError on every rank, if any has a bad input. Nothing else changes.
+  /// @throws UsageError or ShapeError on every rank, if any has a bad input. The tables do not
+  /// change, but this lookup's earlier micro-batch can go no further.
   void send_ids(KeyedJagged const& input) {
     phase_ = Phase::empty;
     std::exception_ptr fault;
@@ -60,7 +63,8 @@ class Lookup {
   }
 
   /// Collective. The output, for work on `stream` until this lookup next returns rows. If the
-  /// tables have changed since `look_up`, that is done again.
+  /// tables have changed since `look_up`, that is done again. On a GPU the host waits for the side
+  /// stream, and so for `stream`.
   Embeddings<float const> return_rows(StreamRef<Place> stream = {}) {
     require(Phase::answered, "return_rows", "look_up");
     if (answered_version_ != tables_.weight_version_) look_up();
@@ -84,7 +88,7 @@ class Lookup {
   }
 
   /// Where the gradient of the micro-batch's mean loss goes, laid out like the output. It is zeroed
-  /// on `stream`.
+  /// on `stream`. Write it there, before `backward`. This does not communicate.
   Embeddings<float> gradients(StreamRef<Place> stream = {}) {
     require(Phase::returned, "gradients", "return_rows");
     gradient_.reserve(group_, layout_.size, side_);
@@ -95,6 +99,7 @@ class Lookup {
   }
 
   /// Collective. Sends the gradients to the owners of their rows, where they wait for the step.
+  /// It reads them after the work queued on `stream`, for which on a GPU the host waits.
   void backward(StreamRef<Place> stream = {}) {
     if (phase_ == Phase::returned && (!has_data_ || tables_.weighs_nothing())) gradients(stream);
     require(Phase::lent, "backward", "gradients");

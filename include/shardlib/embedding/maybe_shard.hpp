@@ -52,12 +52,13 @@ EmbeddingPlan plan_for(Group<Place> const& world, Tables const& tables,
   return plan;
 }
 
+/// Every rank gives the same options.
 struct MaybeShardOptions {
   /// If set, nothing is planned, but it must fit any `planner.memory_bytes`. On one rank only its
   /// codecs count.
   std::optional<EmbeddingPlan> plan{};
-  PlannerOptions planner{};
-  TableOptions tables{};
+  PlannerOptions planner{};  ///< As for `plan_for`.
+  TableOptions tables{};     ///< As for `ShardedTables`.
 };
 
 /// Collective. Plans if need be, and shards. On one rank the tables are whole, behind the same

@@ -14,33 +14,40 @@
 
 namespace shardlib {
 
+/// Where one table lies.
 struct TablePlan {
-  std::string table;
-  TableSharding sharding = TableSharding::table_wise;
+  std::string table;                                   ///< Its name among the `Tables`.
+  TableSharding sharding = TableSharding::table_wise;  ///< `table_wise` needs exactly one rank.
   /// The rank of each block, which are cut as `ChunkSpec` cuts. Leave it empty for `data_parallel`,
   /// and for `row_wise` over all ranks in order.
   std::vector<int> ranks{};
 
+  /// As written, so an empty list of ranks differs from one that lists all.
   friend bool operator==(TablePlan const&, TablePlan const&) = default;
 };
 
 /// What the planner expects of one rank.
 struct RankLoad {
+  /// @{
   /// Weights and optimizer state, and what lookups need beside them.
   std::uint64_t table_bytes = 0;
   std::uint64_t lookup_bytes = 0;
-  double cost_ms = 0;
+  /// @}
+  double cost_ms = 0;  ///< For a micro-batch's lookups, forward and backward. An estimate.
 
+  /// What must fit in the rank's share of memory.
   [[nodiscard]] std::uint64_t bytes() const { return table_bytes + lookup_bytes; }
 };
 
 /// Where each table lies, and how its rows travel. It can be written by hand.
 struct EmbeddingPlan {
-  int ranks = 1;
-  std::vector<TablePlan> tables{};
+  int ranks = 1;                    ///< Must be the size of the group that it is used on.
+  std::vector<TablePlan> tables{};  ///< Each declared table once, in any order.
+  /// @{
   /// For looked-up rows, and for their gradients.
   Codec forward{};
   Codec backward{};
+  /// @}
   /// For each rank, from `plan_tables` or `estimate`. Sharding ignores it.
   std::vector<RankLoad> loads{};
 

@@ -72,7 +72,7 @@ struct Route {
 template <class Placed = Cpu>
 class ShardedTables {
  public:
-  using Place = Placed;
+  using Place = Placed;  ///< Of the group, the tables and the lookups' outputs.
 
   /// Collective. Each rank allocates and initialises only its own blocks.
   /// @throws MismatchError if ranks differ in the tables, the plan or the options.
@@ -95,10 +95,15 @@ class ShardedTables {
   ShardedTables& operator=(ShardedTables const&) = delete;
   ~ShardedTables() { last_use_.try_record(side_); }
 
+  /// @{
+  /// Its own copies of what it was given, which last as long as it does.
   [[nodiscard]] Tables const& tables() const { return tables_; }
   [[nodiscard]] EmbeddingPlan const& plan() const { return plan_; }
+  /// @}
+  /// `TableOptions::seed`, with which optimizers key their rounding.
   [[nodiscard]] std::uint64_t seed() const { return options_.seed; }
 
+  /// @{
   /// Of this rank's blocks, and of the gradients that it has room for, in the placement's memory.
   [[nodiscard]] std::size_t weight_bytes() const { return weight_bytes_; }
   [[nodiscard]] std::size_t gradient_bytes() const {
@@ -106,6 +111,7 @@ class ShardedTables {
     for (Held const& held : held_) bytes += held.log.bytes();
     return bytes;
   }
+  /// @}
 
   /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
   /// model. Without it, each lookup's backward is a micro-batch of weight 1, or of 0 on a rank with
@@ -117,23 +123,36 @@ class ShardedTables {
     announced_lookups_ = lookups;
   }
 
-  // A RowSource.
-
+  /// @{
+  /// For `RowSource`: this rank's blocks, table by table, in the same order in both. They last as
+  /// long as the tables. Call `begin_access` before touching their memory.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   [[nodiscard]] std::span<RowShard const> row_shards() const { return row_shards_; }
+  /// @}
+  /// Of `row_shards()[shard]`. It is complete after `begin_access`, and lasts until the next
+  /// backward or `clear_gradients`.
   [[nodiscard]] RowGradient row_gradient(std::size_t shard) const {
     return held_.at(shard).log.gradient();
   }
+  /// The one that it was made on, which it keeps alive.
   [[nodiscard]] Group<Place> const& group() const { return world_; }
+  /// In the placement's memory, as of the last `begin_access`.
   [[nodiscard]] Totals const* totals() const { return totals_.data(); }
+  /// Changes with each backward, so that a stale norm is refused.
   [[nodiscard]] Index gradient_version() const { return gradient_version_; }
+  /// True from a backward that leaves gradients for a step, until `clear_gradients`.
   [[nodiscard]] bool has_pending_gradients() const { return has_pending_gradients_; }
+  /// How checkpoints show the tables when the caller names no view. See `FullScope`.
   [[nodiscard]] ViewChoice& view() { return view_; }
 
+  /// Whether some `claim` has the table of `row_shards()[shard]`.
   [[nodiscard]] bool is_claimed(std::size_t shard) const {
     return held_.at(shard).claim != nullptr;
   }
 
+  /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
+  /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.
+  /// @throws UsageError if one of them is claimed already.
   Scope claim(std::span<TensorInfo const* const> tables, BackwardHook<Place> hook) {
     auto const is_wanted = [&](std::size_t i) {
       return std::ranges::count(tables, shards_[i].tensor) > 0;
@@ -156,19 +175,25 @@ class ShardedTables {
     }};
   }
 
+  /// Collective. Completes the gradients and the totals, and holds `stream` until they and the
+  /// weights are ready. On a GPU the host waits for the side stream if there are new gradients.
   void begin_access(StreamRef<Place> stream) {
     for (Held& held : held_) held.log.index(world_, spare_, side_);
     shardlib::for_each(side_, 1, detail::WriteTotals{sums_, totals_.data()});
     hand_to(stream);
   }
 
+  /// @{
+  /// Collective. Later lookups wait for what is queued on `stream`, and see its writes.
   void end_write(StreamRef<Place> stream) {
     take_from(stream);
     ++weight_version_;
   }
 
   void end_update(StreamRef<Place> stream) { end_write(stream); }
+  /// @}
 
+  /// Collective. Drops the gradients and the totals, once `stream` has read them.
   void clear_gradients(StreamRef<Place> stream) {
     take_from(stream);
     for (Held& held : held_) held.log.clear();

@@ -15,6 +15,7 @@
 
 namespace shardlib {
 
+/// How the rows of a bag become its output. An empty bag pools to zeros.
 enum class Pooling : std::uint8_t {
   sum,
   /// Divides by the length of the whole bag.
@@ -23,6 +24,7 @@ enum class Pooling : std::uint8_t {
   none,
 };
 
+/// How a table is cut, and over which ranks.
 enum class TableSharding : std::uint8_t {
   /// Whole, on every rank.
   data_parallel,
@@ -36,17 +38,19 @@ enum class TableSharding : std::uint8_t {
   table_row_wise,
 };
 
+/// In the order of `TableSharding`, as a plan's file spells them.
 inline constexpr std::array<std::string_view, 5> table_sharding_names{
     "data_parallel", "table_wise", "row_wise", "column_wise", "table_row_wise"};
 
+/// The enumerator's name.
 constexpr std::string_view to_string(TableSharding sharding) {
   return table_sharding_names.at(static_cast<std::size_t>(sharding));
 }
 
 /// The fp32 numbers that a table's optimizer keeps.
 struct OptimizerState {
-  int per_element = 0;
-  int per_row = 0;
+  int per_element = 0;  ///< For each weight: 2 under Adam, say.
+  int per_row = 0;      ///< For each row of a block.
 
   /// Of a `RowRule`.
   template <class Rule>
@@ -69,36 +73,43 @@ struct TableConstraints {
   OptimizerState optimizer{.per_row = 1};
 };
 
+/// The declaration of one embedding table. It has no storage.
 struct Table {
-  std::string name;
-  Index rows;
-  Index width;
+  std::string name;  ///< Unique, and not empty. It is the table's key in a checkpoint.
+  Index rows;        ///< At least 1. Ids run from 0 to `rows - 1`.
+  Index width;       ///< Elements in a row, from 1 to `Tables::max_width`.
   /// float32, bfloat16 or float16.
   DType dtype = DType::float32;
-  Pooling pooling = Pooling::sum;
+  Pooling pooling = Pooling::sum;  ///< For all its features.
   /// The keys that look it up. By default, its name.
   std::vector<std::string> features{};
   /// By default, uniform within the square root of 1 / rows.
   std::optional<std::variant<init::Uniform, init::Normal>> init{};
-  TableConstraints constraints{};
+  TableConstraints constraints{};  ///< A plan that is written by hand need not meet them.
 };
 
 /// Embedding tables and their features. It has no storage.
+/// No call communicates, so declare the same tables on every rank. Spans last until the next `add`.
 class Tables {
  public:
   /// A width is also limited by this, so that sizes of rows fit in 32 bits.
   static constexpr Index max_width = Index{1} << 24;
 
+  /// A key of a lookup. Several may share one table.
   struct Feature {
-    std::string name;
-    std::size_t table;
+    std::string name;   ///< Unique over all tables.
+    std::size_t table;  ///< An index into `all()`.
   };
 
   Tables() = default;
+  /// Adds each, in order.
   Tables(std::initializer_list<Table> tables) {
     for (Table const& table : tables) add(table);
   }
 
+  /// Checks a table and appends it. If it is refused, nothing changes.
+  /// @throws UsageError for a name or feature that is taken, or a bad dtype or constraint.
+  /// @throws ShapeError for a bad size.
   void add(Table table) {
     if (table.features.empty()) table.features = {table.name};
     check(table);
@@ -112,13 +123,16 @@ class Tables {
     tables_.push_back(std::move(table));
   }
 
+  /// In the order in which they were added, with the default features filled in.
   [[nodiscard]] std::span<Table const> all() const { return tables_; }
   /// Table by table. A lookup's output has them in this order.
   [[nodiscard]] std::span<Feature const> features() const { return features_; }
 
+  /// Its index in `all()`, if there is such a table.
   [[nodiscard]] std::optional<std::size_t> find_table(std::string_view name) const {
     return find(table_ids_, name);
   }
+  /// Its index in `features()`, if there is such a feature.
   [[nodiscard]] std::optional<std::size_t> find_feature(std::string_view name) const {
     return find(feature_ids_, name);
   }
