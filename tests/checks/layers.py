@@ -16,6 +16,7 @@ LAYERS = {
     "optim": 4,
     "checkpoint": 4,
     "train": 5,
+    "interop": 6,
 }
 # Which headers may include something that is optional, or slow to compile.
 CONFINED = {

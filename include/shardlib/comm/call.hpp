@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -92,6 +94,14 @@ inline Failure calls_differ(std::uint64_t number, int rank, Call const& call, in
           concat("ranks disagree at call ", number, " of their group: rank ", rank, " called ",
                  call, ", but rank ", other_rank, " called ", other_call,
                  ". Every rank must make the same calls in the same order.")};
+}
+
+/// The same, given every rank's call, if any differs from rank 0's.
+inline std::optional<Failure> first_difference(std::uint64_t number, std::span<Call const> calls) {
+  for (std::size_t rank = 1; rank < calls.size(); ++rank) {
+    if (calls[rank] != calls[0]) return calls_differ(number, 0, calls[0], static_cast<int>(rank), calls[rank]);
+  }
+  return std::nullopt;
 }
 
 }  // namespace shardlib::detail

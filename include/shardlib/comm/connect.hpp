@@ -21,13 +21,18 @@
 
 namespace shardlib {
 
+/// Every rank gives the same options.
 struct ConnectOptions {
   /// How long a rank waits for another, at the start and in every call, before the job ends.
   std::chrono::milliseconds timeout = std::chrono::minutes{10};
   /// Use MPI even between the ranks of one host.
   bool force_mpi = false;
   /// Over MPI, compare every call across ranks. Over shared memory that is always done.
-  bool check_calls = false;
+    bool check_calls = false;
+  /// Supplies the memory that only one rank uses, if set. What ranks read of each other's is
+  /// always shared memory. Over MPI it is not used, because a timeout must leak buffers.
+  std::shared_ptr<Allocator> allocator{};
+
 };
 
 namespace detail {
@@ -39,8 +44,8 @@ struct Arrival {
   Welcome welcome;
 };
 
-inline Group<> group_on_host(std::shared_ptr<Transport> transport) {
-  return {std::make_shared<GroupResources<Cpu>>(), std::move(transport)};
+inline Group<> group_on_host(std::shared_ptr<Transport> transport, ConnectOptions const& options) {
+  return {std::make_shared<GroupResources<Cpu>>(std::nullopt, options.allocator), std::move(transport)};
 }
 
 inline JobSettings settings_for(Launcher const& launcher, ConnectOptions const& options) {
@@ -53,7 +58,7 @@ inline Arrival arrive_at_store(Launcher const& launcher, ConnectOptions const& o
   if (launcher.size == 1) {
     auto const alone = std::make_shared<ThreadJob>(std::make_shared<Mapping>(sizeof(Board)), 0,
                                                    settings_for(launcher, options), nullptr);
-    return {group_on_host(ShmTransport::world(alone)), {}};
+    return {group_on_host(ShmTransport::world(alone), options), {}};
   }
   if (launcher.address.empty() || launcher.port == 0) {
     throw UsageError(
@@ -66,7 +71,7 @@ inline Arrival arrive_at_store(Launcher const& launcher, ConnectOptions const& o
   Welcome const welcome = Meeting{launcher, options.timeout}.attend(secret);
   if (!welcome.is_one_host) return {std::nullopt, welcome};
   return {
-      group_on_host(join_on_host(welcome.secret, launcher.rank, settings_for(launcher, options))),
+      group_on_host(join_on_host(welcome.secret, launcher.rank, settings_for(launcher, options)), options),
       welcome};
 }
 
@@ -89,7 +94,7 @@ inline Arrival arrive_by_mpi(Launcher const& launcher, ConnectOptions const& opt
   Welcome const welcome{
       std::ranges::count(hosts, host_id()) == world->size(), static_cast<int>(local_rank), {}};
   if (options.force_mpi || !welcome.is_one_host) return {group_over(world), welcome};
-  return {group_on_host(world->on_shared_memory(settings_for(launcher, options))), welcome};
+  return {group_on_host(world->on_shared_memory(settings_for(launcher, options)), options), welcome};
 }
 #else
 inline constexpr bool has_mpi = false;

@@ -9,6 +9,7 @@
 
 namespace shardlib {
 
+/// What `launch` makes each rank.
 enum class RanksAs : std::uint8_t {
   threads,
   /// Children of the caller, which should have no other threads and must not have used CUDA. What
@@ -16,14 +17,19 @@ enum class RanksAs : std::uint8_t {
   processes,
 };
 
+/// They apply to every rank of the launch.
 struct LaunchOptions {
-  RanksAs ranks_as = RanksAs::threads;
+  RanksAs ranks_as = RanksAs::threads;  ///< Threads share the one `body`, and call it at once.
   /// How long a rank waits for another before the job ends.
   std::chrono::milliseconds timeout = std::chrono::minutes{10};
   /// Whether ranks read each other's memory in place. Off, every byte is copied, as on a network.
   bool zero_copy = true;
   /// The most bytes that a rank stages for one peer at a time. Zero picks a size that suits caches.
-  std::size_t chunk_bytes = 0;
+    std::size_t chunk_bytes = 0;
+  /// Supplies the memory that only one rank uses, if set. What ranks read of each other's is
+  /// always shared memory. Ranks that are threads call it at once.
+  std::shared_ptr<Allocator> allocator{};
+
 };
 
 /// Runs `body(Group<>&)` on `ranks` new ranks over shared memory, and returns when all have ended.
@@ -39,7 +45,7 @@ void launch(int ranks, LaunchOptions const& options, Body const& body) {
   detail::JobSettings const settings{ranks, options.timeout, options.zero_copy,
                                      options.chunk_bytes};
   auto const run_rank = [&](std::shared_ptr<detail::Job> const& job) {
-    Group<> world{std::make_shared<detail::GroupResources<Cpu>>(),
+    Group<> world{std::make_shared<detail::GroupResources<Cpu>>(std::nullopt, options.allocator),
                   detail::ShmTransport::world(job)};
     body(world);
   };
@@ -47,6 +53,7 @@ void launch(int ranks, LaunchOptions const& options, Body const& body) {
                                        : detail::spawn_processes(settings, run_rank);
 }
 
+/// The same, with ranks as threads and the other default options.
 template <class Body>
 void launch(int ranks, Body const& body) {
   launch(ranks, {}, body);

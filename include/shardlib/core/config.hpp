@@ -1,6 +1,11 @@
 #pragma once
 
+#include <shardlib/core/version.h>
+
 #include <cstdint>
+
+/// @file
+/// The annotations for code that kernels call, and the namespace.
 
 /// Marks a function that kernels may call. Only the annotation depends on the compiler, never the
 /// body, so g++ and nvcc files agree on every definition.
@@ -64,4 +69,5 @@ SHARDLIB_INLINE To bit_cast(From const& from) {
 }  // namespace detail
 }  // namespace shardlib
 
+/// The short name.
 namespace sl = shardlib;

@@ -20,7 +20,7 @@ namespace shardlib {
 struct TensorOptions {
   /// With the seed, it keys the random values.
   std::string name = "tensor";
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;  ///< One seed and name give the same values under any spec.
   /// Kept in the metadata, for the engine.
   bool requires_grad = false;
   /// Take the storage from `Group::allocate`. Collectives then move it without staging, and over
@@ -28,10 +28,11 @@ struct TensorOptions {
   bool shared = false;
 };
 
+/// A box of a tensor that this rank holds, and its memory, which it does not own.
 template <class T>
 struct LocalShard {
-  TensorView<T> view;
-  Box box;
+  TensorView<T> view;  ///< Contiguous, with the box's sizes as its shape.
+  Box box;             ///< Where it lies in the whole tensor.
 };
 
 namespace detail {
@@ -55,6 +56,8 @@ struct GroupPlaceOf<Storage> {
 ///
 /// Move-only. Construction is collective, and the values are then ready for any stream. The storage
 /// is freed in the order of the group's stream.
+///
+/// Only construction communicates. References last until the tensor is moved or destroyed.
 template <class T, class Spec, class Storage = Cpu,
           class GroupPlace = typename detail::GroupPlaceOf<Storage>::Type>
 class ShardedTensor {
@@ -68,9 +71,10 @@ class ShardedTensor {
                 "shardlib: only a Pinned tensor can live on a group of another placement");
 
  public:
-  using Place = GroupPlace;
-  using Value = T;
+  using Place = GroupPlace;  ///< Of the group and its streams, which may not be `Storage`.
+  using Value = T;           ///< For functions that take any sharded tensor.
 
+  /// Collective. Allocates and initialises this rank's boxes, and waits for the group's stream.
   /// @throws MismatchError if ranks differ in shape, dtype, layout or options.
   /// @throws ShapeError if the spec does not give each element to one shard.
   template <class Init>
@@ -87,7 +91,7 @@ class ShardedTensor {
   }
 
   /// Collective. A tensor over the caller's memory: a contiguous array for each of this rank's
-  /// boxes, which must outlive it.
+  /// boxes, which must outlive it unless it is given to `keep_alive`.
   static ShardedTensor adopt(Group<Place> const& group, Spec spec, Shape const& shape,
                              std::vector<std::span<T>> const& arrays,
                              TensorOptions const& options = {}) {
@@ -97,16 +101,33 @@ class ShardedTensor {
     return tensor;
   }
 
+  /// @{
+  /// As given at construction. The shape is that of the whole tensor.
   [[nodiscard]] std::string const& name() const { return info_->name; }
   [[nodiscard]] Shape const& shape() const { return info_->shape; }
   [[nodiscard]] Spec const& spec() const { return spec_; }
   [[nodiscard]] TensorOptions const& options() const { return options_; }
   [[nodiscard]] Group<Place> const& group() const { return group_; }
+  /// @}
 
   /// What this rank holds. The views last as long as the tensor, even if it is moved.
   [[nodiscard]] std::span<LocalShard<T> const> local_shards() const { return local_; }
 
+    /// Makes an adopted tensor hold `owner`, in place of any earlier one, for as long as it lasts.
+  void keep_alive(std::shared_ptr<void const> owner) { adopted_ = std::move(owner); }
+
+  /// Keeps the local shards' memory, and the group that frees it, even after the tensor has gone.
+  /// Adopted memory is kept only if its owner was given to `keep_alive`.
+  [[nodiscard]] std::shared_ptr<void const> share() const {
+    struct Share {
+      Group<Place> group;
+      std::shared_ptr<void const> own, adopted;
+    };
+    return std::make_shared<Share const>(Share{group_, storage_.share(), adopted_});
+  }
+
   /// What any rank holds.
+
   [[nodiscard]] std::vector<Box> boxes_of(int rank) const {
     detail::require_rank("the rank in boxes_of", rank, group_.size());
     return spec_.boxes(shape(), rank, group_.size());
@@ -124,16 +145,20 @@ class ShardedTensor {
   /// Draws which rank holds what.
   friend std::string to_string(ShardedTensor const& tensor) { return to_string(tensor.metadata()); }
 
+  /// Writes `to_string(tensor)`: the layout, and no values.
   template <class Traits>
   friend auto& operator<<(std::basic_ostream<char, Traits>& out, ShardedTensor const& tensor) {
     return out << to_string(tensor);
   }
 
-  // A ShardSource. Nothing is derived from the shards, so there is nothing to wait for or refresh.
-
+  /// For `ShardSource`: the local shards, or one empty shard if this rank has none. They last as
+  /// long as the tensor, even if it is moved.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  /// @{
+  /// Nothing is derived from the shards, so there is nothing to wait for or refresh.
   void begin_access(StreamRef<Place> /*stream*/) const {}
   void end_write(StreamRef<Place> /*stream*/) const {}
+  /// @}
 
   /// The library's way in: a rank's shards, if this rank can read them in place.
   friend std::vector<LocalShard<T const>> shards_in_reach(ShardedTensor const& tensor, int rank) {
@@ -243,7 +268,9 @@ class ShardedTensor {
   std::unique_ptr<TensorInfo> info_;
   /// Each rank's device.
   std::vector<int> gpus_;
-  Buffer<T, Storage> storage_;
+    Buffer<T, Storage> storage_;
+  std::shared_ptr<void const> adopted_;
+
   std::vector<LocalShard<T>> local_;
   std::vector<Shard> shards_;
 };
@@ -258,6 +285,7 @@ inline constexpr bool is_sharded_tensor<ShardedTensor<Parameters...>> = true;
 
 }  // namespace detail
 
+/// Whether `T`, without const or reference, is some `ShardedTensor`.
 template <class T>
 inline constexpr bool is_sharded_tensor_v = detail::is_sharded_tensor<std::remove_cvref_t<T>>;
 

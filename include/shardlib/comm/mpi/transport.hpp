@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/host_channel.hpp>
 #include <shardlib/comm/host_id.hpp>
+#include <shardlib/comm/host_memory_check.hpp>
 #include <shardlib/comm/mpi/job.hpp>
 #include <shardlib/comm/shm/joined_job.hpp>
 #include <shardlib/device/cpu.hpp>
@@ -155,16 +156,7 @@ class MpiTransport final : public Transport, private NativeReductions {
   }
 
   void require_memory(std::string_view what, std::uint64_t bytes) override {
-    struct Need {
-      std::uint64_t host, bytes;
-    };
-    HostChannel const host{*this};
-    Need const own{host_id(), bytes};
-    std::uint64_t total = 0;
-    for (Need const& need : host.all_gather(what, own)) {
-      if (need.host == own.host) total += std::min(need.bytes, unlimited - total);
-    }
-    host.together(what, [&] { require_host_memory(concat(what, " on this host's ranks"), total); });
+    require_memory_of_hosts(HostChannel{*this}, what, bytes);
   }
 
   std::shared_ptr<Transport> split(std::span<int const> members) override {
@@ -321,10 +313,7 @@ class MpiTransport final : public Transport, private NativeReductions {
     own = call;
     ++compared_;
     gather(call, {&own, sizeof(own)}, calls.data());
-    auto const odd =
-        std::ranges::find_if(calls, [&](Call const& other) { return other != calls[0]; });
-    if (odd == calls.end()) return;
-    job_->fail(calls_differ(compared_, 0, calls[0], static_cast<int>(odd - calls.begin()), *odd));
+        if (auto const failure = first_difference(compared_, calls)) job_->fail(*failure);
   }
 
   std::shared_ptr<MpiJob> job_;
