@@ -17,14 +17,19 @@ namespace shardlib {
 /// 64-element block of a tensor has one owner however many ranks there are.
 class FlatLayout {
  public:
+  /// One tensor's place. It lasts as long as the layout.
   struct Entry {
+    /// As the model has them. The names and the original shape are copies.
+    /// @{
     TensorId id;
     TensorInfo info;
+    /// @}
     /// Its elements in the flat buffer.
     Range range;
   };
 
-  /// Tensors keep the model's order.
+  /// Tensors keep the model's order. It never communicates, and keeps no reference to `model`.
+  /// @throws UsageError if `slices` is below 1, or a tensor is listed twice.
   FlatLayout(ModelInfo const& model, UnitSpec unit, int slices)
       : name_{std::move(unit.name)}, slices_{slices} {
     if (slices < 1) throw UsageError("cannot cut a unit into ", slices, " slices. Use 1 or more.");
@@ -42,12 +47,17 @@ class FlatLayout {
     slice_size_ = detail::round_up(detail::ceil_div<Index>(end, slices), detail::block_size);
   }
 
+  /// The unit's.
   [[nodiscard]] std::string const& name() const { return name_; }
+  /// In order of id, which is their order in the buffer.
   [[nodiscard]] std::span<Entry const> entries() const { return entries_; }
+  /// One for each rank that shares the unit.
   [[nodiscard]] int slices() const { return slices_; }
+  /// In elements, padding included.
   [[nodiscard]] Index slice_size() const { return slice_size_; }
   /// Elements of the whole buffer, padding included.
   [[nodiscard]] Index size() const { return slice_size_ * slices_; }
+  /// A rank's elements of the buffer. `rank` counts among those that share the unit.
   [[nodiscard]] Range slice(int rank) const { return detail::chunk(size(), slice_size_, rank); }
 
   /// The row-major elements of a tensor that lie in a rank's slice.
@@ -62,6 +72,7 @@ class FlatLayout {
     return found == entries_.end() || found->id != id ? nullptr : &*found;
   }
 
+  /// A reference that lasts as long as the layout.
   /// @throws UsageError if the tensor is in another unit.
   Entry const& operator[](TensorId id) const {
     if (Entry const* const entry = find(id)) return *entry;
@@ -82,10 +93,13 @@ class FlatLayout {
 template <class T>
 class UnitView {
  public:
+  /// Each buffer has its layout's `size()` elements. Layouts and buffers must outlive the view.
   UnitView(FlatLayout const& layout, T* flat, FlatLayout const* frozen_layout = nullptr,
            T* frozen_flat = nullptr)
       : layout_{&layout}, flat_{flat}, frozen_layout_{frozen_layout}, frozen_flat_{frozen_flat} {}
 
+  /// In its original shape, and valid as long as the buffers are.
+  /// @throws UsageError unless it `has` the tensor.
   TensorView<T> operator[](TensorId id) const {
     if (auto const* const frozen = find_frozen(id)) {
       return {frozen_flat_ + frozen->range.begin, frozen->info.shape};

@@ -11,6 +11,7 @@
 
 namespace shardlib {
 
+/// What a `FlatParamHandle` stores, and where.
 struct HandleOptions {
   /// Of the copy that the engine computes with.
   DType param_dtype = DType::float32;
@@ -53,20 +54,27 @@ class FlatParamHandle {
     list_shards();
   }
 
+  /// What it was made with. The layout keeps its address when the handle moves.
+  /// @{
   [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
   [[nodiscard]] Group<Place> const& group() const { return group_; }
   [[nodiscard]] HandleOptions const& options() const { return options_; }
+  /// @}
 
   /// This rank's piece of each tensor, in the order of the layout: of the master, or of a frozen
-  /// tensor's only copy. Many are empty.
+  /// tensor's only copy. Many are empty. The list and its memory last as long as the handle.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   /// The same with their gradients. A frozen handle has none.
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
   /// This rank's slice, as a shard of one flat tensor with no padding at its end.
   [[nodiscard]] Shard const& flat_shard() const { return flat_shard_; }
 
+  /// This rank's slice, padding included, or nothing if the handle is frozen. It lasts as long as
+  /// the handle, and is in the placement's memory unless offloaded.
+  /// @{
   [[nodiscard]] std::span<float> master_slice() const { return floats_of(master_); }
   [[nodiscard]] std::span<float> gradient_slice() const { return floats_of(gradient_); }
+  /// @}
   /// `layout().slice_size()` elements of the parameter dtype.
   [[nodiscard]] void* compute_slice() const { return compute_.data(); }
 
@@ -76,7 +84,7 @@ class FlatParamHandle {
     detail::fill_slice(group_, *layout_, group_.rank(), flat_shard_, fill);
   }
 
-  /// Rounds the master into the compute copy.
+  /// Rounds the master into the compute copy, on `stream`. It is not collective.
   void refresh(StreamRef<Place> stream) {
     if (options_.is_frozen || !has_copy(options_)) return;
     detail::Loops<Place>::for_each_pack(
@@ -85,7 +93,7 @@ class FlatParamHandle {
   }
 
   /// Collective. Copies every rank's compute slice into `flat`, which has `layout().size()`
-  /// elements of the parameter dtype.
+  /// elements of the parameter dtype, in the order of `stream`.
   void gather(void* flat, StreamRef<Place> stream) const {
     if (layout_->size() == 0) return;
     detail::Argument own{compute_.data(), layout_->slice_size(), options_.param_dtype};

@@ -16,27 +16,30 @@ namespace shardlib {
 template <class ParamType, class Place = Cpu>
 class ShardedModel : public detail::Sharding<Place> {
  public:
+  /// Of weights and of gradients: float, bf16 or fp16.
   using Param = ParamType;
+  /// A unit's whole weights, frozen ones included, in memory that the model or the caller owns.
   using Parameters = UnitView<Param const>;
+  /// They arrive zeroed, unless the options say `overwrites_gradients`.
   using Gradients = UnitView<Param>;
 
-  // The callback forms. A view is valid for work queued on `stream` during the call.
-
-  /// Calls `compute(Parameters)`.
+  /// Collective, except inside `keep_gathered`. Calls `compute(Parameters)`. The view is valid for
+  /// work queued on `stream` during the call.
   template <class Compute>
   void forward(Unit unit, StreamRef<Place> stream, Compute&& compute) {
     with_parameters(unit, Pass::forward, stream, std::forward<Compute>(compute));
   }
 
-  /// A forward that is run again during the backward pass, just before the unit's `backward`. The
+  /// A `forward` that is run again during the backward pass, just before the unit's `backward`. The
   /// unit is gathered once for both. Inside any `backward`, `forward` does the same.
   template <class Compute>
   void recompute(Unit unit, StreamRef<Place> stream, Compute&& compute) {
     with_parameters(unit, Pass::backward, stream, std::forward<Compute>(compute));
   }
 
-  /// Calls `compute(Parameters, Gradients)`, then reduces the gradients. Calls may nest, which is
-  /// how the root collects every use of a tied tensor.
+  /// Collective. Calls `compute(Parameters, Gradients)`, then reduces the gradients, unless it
+  /// threw. The views are valid for work queued on `stream` during the call. Calls may nest, which
+  /// is how the root collects every use of a tied tensor.
   template <class Compute>
   void backward(Unit unit, StreamRef<Place> stream, Compute&& compute) {
     Gradients const gradients = acquire_gradients(unit, stream);
@@ -52,21 +55,24 @@ class ShardedModel : public detail::Sharding<Place> {
 
   // The explicit forms, for autograd hooks.
 
-  /// The unit's whole tensors, until the matching `release`. Outside `keep_gathered`, their
-  /// addresses never change.
+  /// Collective, except inside `keep_gathered`. The unit's whole tensors, for work queued on
+  /// `stream` until the matching `release`. Acquires are counted and may overlap. Outside
+  /// `keep_gathered`, the addresses never change.
   /// @throws UsageError if a live unit has this one's buffer.
   [[nodiscard]] Parameters acquire(Unit unit, Pass pass, StreamRef<Place> stream) {
     return view_of(unit, this->acquire_weights(unit, pass, stream));
   }
 
-  /// Gathers into the caller's memory, of `gathered_size(unit)` elements. The view needs no
-  /// release, and does not follow later changes to the weights.
+  /// Collective. Gathers into the caller's memory, of `gathered_size(unit)` elements, in the order
+  /// of `stream`. The view needs no release, and does not follow later changes to the weights.
   Parameters gather_into(Unit unit, std::span<Param> flat, StreamRef<Place> stream) {
     auto const memory = detail::argument<Place>(flat, "gather_into's memory");
     return view_of(unit, this->gather_weights(unit, memory, stream));
   }
 
-  /// Where this micro-batch's gradients go, until the matching `finish_backward`.
+  /// Where this micro-batch's gradients go, for work queued on `stream` until the matching
+  /// `finish_backward`. It is collective if it has to begin a backward pass.
+  /// @throws UsageError if a live unit has this one's buffer.
   [[nodiscard]] Gradients acquire_gradients(Unit unit, StreamRef<Place> stream) {
     auto* const flat = static_cast<Param*>(this->lend_gradients(unit, stream));
     return {this->plan().layouts[unit.index], flat};
@@ -122,8 +128,8 @@ struct InitsOf {
 /// A model whose parameters and gradients are sharded across a group, unit by unit.
 ///
 /// Every rank makes the same calls in the same order, with or without data. After the first step,
-/// no call allocates or makes the host wait for a GPU. The object cannot move, because optimizers
-/// refer to it.
+/// no pass allocates or makes the host wait for a GPU, except the first under `no_sync`. The object
+/// cannot move, because optimizers refer to it.
 ///
 /// `FullySharded<Precision, Cuda, Pinned>` is CPU offload: the shards, and the state of optimizers
 /// and averages over them, are in host memory, and the GPU keeps only the buffers of live units.
@@ -134,7 +140,8 @@ class FullySharded : public ShardedModel<typename Precision::Param, Place> {
                 "shardlib: StatePlace must be Place, or Pinned to offload from Cuda");
 
  public:
-  /// Collective. Each rank allocates and initialises only its own slices.
+  /// Collective. Each rank allocates and initialises only its own slices, and the host waits for
+  /// that. `model` and `wrap` are not used afterwards.
   /// @throws MismatchError if ranks differ in the model or the options.
   /// @throws OutOfMemoryError before allocating, if it would not fit.
   template <class Wrap, class... Inits>

@@ -17,13 +17,18 @@ template <class ParamType, class ReduceType = float, class AlgorithmType = void>
 struct MixedPrecision {
   static_assert(TrainingFloat<ParamType> && TrainingFloat<ReduceType>,
                 "shardlib: the parameter and reduce dtypes must each be float, bf16 or fp16");
+  /// The template's arguments, as `FullySharded` reads them.
+  /// @{
   using Param = ParamType;
   using Reduce = ReduceType;
   using Algorithm = AlgorithmType;
+  /// @}
 };
 
+/// fp32 throughout. The engine computes with the masters, so there is no compute copy.
 using FullPrecision = MixedPrecision<float>;
 
+/// What is sharded, and how long a unit stays gathered. The names are PyTorch's.
 enum class Strategy : std::uint8_t {
   /// Everything is sharded, and a gathered unit's buffer soon serves another.
   full_shard,
@@ -35,6 +40,7 @@ enum class Strategy : std::uint8_t {
   hybrid_shard,
 };
 
+/// The enumerator's name, in static storage.
 constexpr std::string_view to_string(Strategy strategy) {
   constexpr std::array names{"full_shard", "shard_grad_op", "no_shard", "hybrid_shard"};
   return names.at(static_cast<std::size_t>(strategy));
@@ -46,9 +52,11 @@ enum class BackwardPrefetch : std::uint8_t {
   before,
   /// After the current unit is released, and ahead of its reduction. It suits a pool of one.
   after,
+  /// Only when it is acquired.
   off,
 };
 
+/// The enumerator's name, in static storage.
 constexpr std::string_view to_string(BackwardPrefetch prefetch) {
   constexpr std::array names{"before", "after", "off"};
   return names.at(static_cast<std::size_t>(prefetch));
@@ -59,6 +67,7 @@ using RangeReader = std::function<void(TensorInfo const&, Range range, std::span
 
 /// Every rank gives the same options.
 struct ShardingOptions {
+  /// The engine's calls are the same under all of them.
   Strategy strategy = Strategy::full_shard;
   /// Under `hybrid_shard`, how many consecutive ranks share a replica. Zero is those of a host.
   int shard_ranks = 0;
@@ -73,6 +82,7 @@ struct ShardingOptions {
   DType buffer_dtype = DType::float32;
   /// Whether acquiring a unit starts gathering the one that followed it in the first pass.
   bool forward_prefetch = true;
+  /// It follows the order of the first backward pass.
   BackwardPrefetch backward_prefetch = BackwardPrefetch::before;
   /// How many units can be live at once beside the root: the size of the pools of gather buffers
   /// and of gradient buffers. Unit i always uses buffer i mod this.
@@ -88,18 +98,24 @@ struct ShardingOptions {
 
 /// A unit's number. The root is 0, and the others follow in the wrap policy's order.
 struct Unit {
+  /// Below the model's `unit_count()`, or calls throw `UsageError`.
   std::size_t index = 0;
+  /// By number alone, whichever model they came from.
   friend bool operator==(Unit, Unit) = default;
 };
 
+/// Tells `acquire` which unit to prefetch next, and `idle` what to stand in for.
 enum class Pass : std::uint8_t { forward, backward };
 
 /// Bytes on one rank.
 struct MemoryUse {
+  /// In fp32, padding included.
   std::size_t masters = 0;
   /// Frozen tensors count here. Others do not where the engine computes with the masters.
   std::size_t compute_copies = 0;
+  /// The fp32 gradient shards, which are as large as the masters.
   std::size_t gradients = 0;
+  /// The pool for whole units. Zero where ranks read the slices in place.
   std::size_t gather_buffers = 0;
   /// With the sums that `no_sync` keeps, once it has been used.
   std::size_t gradient_buffers = 0;
@@ -108,6 +124,7 @@ struct MemoryUse {
   /// How much of the masters, copies and gradients is in pinned memory and not on the GPU.
   std::size_t offloaded = 0;
 
+  /// Host and device memory together. Optimizers count theirs in `state_bytes`.
   [[nodiscard]] std::size_t total() const {
     return masters + compute_copies + gradients + gather_buffers + gradient_buffers + model_buffers;
   }

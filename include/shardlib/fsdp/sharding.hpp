@@ -18,6 +18,7 @@ namespace shardlib::detail {
 template <class Placed>
 class Sharding {
  public:
+  /// Where the engine computes.
   using Place = Placed;
 
   Sharding(Sharding const&) = delete;
@@ -26,22 +27,26 @@ class Sharding {
   /// Starts no collective. Memory is freed after all queued work that uses it.
   virtual ~Sharding() { last_use_.try_record(side_stream()); }
 
+  /// What this rank has allocated. Like the other const members, it is not collective.
   [[nodiscard]] MemoryUse memory() const {
     MemoryUse use = set_up_.memory(group(), gatherer_.is_in_place());
     use.gradient_buffers += reducer_.sum_bytes();
     return use;
   }
 
+  /// Of the weights and gradients that the engine sees.
   [[nodiscard]] DType param_dtype() const { return set_up_.policies.param; }
   /// Whether the engine gives sums, and not means.
   [[nodiscard]] bool takes_sums() const { return options().sums; }
   /// How many ranks share one replica.
   [[nodiscard]] int shard_ranks() const { return plan().shards; }
 
+  /// The root included.
   [[nodiscard]] std::size_t unit_count() const { return units_.size(); }
+  /// Unit 0, which has the tensors that the wrap policy left out.
   [[nodiscard]] static Unit root() { return {}; }
 
-  /// The storage of a unit's trained tensors.
+  /// The storage of a unit's trained tensors. It lasts as long as the model.
   [[nodiscard]] FlatParamHandle<Place> const& handle(Unit unit) const {
     return units_[checked(unit)].trained;
   }
@@ -49,6 +54,7 @@ class Sharding {
   /// The elements that `gather_into` writes.
   [[nodiscard]] Index gathered_size(Unit unit) const { return plan().gathered_size(checked(unit)); }
 
+  /// By its module's prefix, or its `UnitSpec::name`. Throws `UsageError` if there is none.
   [[nodiscard]] Unit unit(std::string_view name) const {
     for (std::size_t index = 0; index < units_.size(); ++index) {
       if (plan().layouts[index].name() == name) return {index};
@@ -56,6 +62,7 @@ class Sharding {
     throw UsageError("there is no unit ", quote(name), ". Use a prefix that was wrapped.");
   }
 
+  /// The unit to acquire for a tensor. Throws `UsageError` if the model has no such id.
   [[nodiscard]] Unit unit_of(TensorId tensor) const {
     if (tensor.index < plan().unit_of.size()) return {plan().unit_of[tensor.index]};
     throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
@@ -70,15 +77,16 @@ class Sharding {
     return {static_cast<T*>(shard.data), shard.tensor->shape};
   }
 
-  /// Gives the weight and loss of the micro-batch whose backward pass comes next. Without it each
-  /// pass weighs 1, and a new one begins when a unit comes round again.
+  /// Collective. Gives the weight and loss of the micro-batch whose backward pass comes next. The
+  /// loss is read on `stream`. Without this call each pass weighs 1, and a new one begins when a
+  /// unit comes round again.
   void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream) {
     reducer_.begin_round(batch, stream);
   }
 
-  /// Stands in for a pass on a rank that has no data. It matches ranks that visit each unit once,
-  /// inside the unit around it: in order in forward, and in reverse in backward. For any other
-  /// order, make the usual calls with a micro-batch of weight 0.
+  /// Collective. Stands in for a pass on a rank that has no data. It matches ranks that visit each
+  /// unit once, inside the unit around it: in order in forward, and in reverse in backward. For any
+  /// other order, make the usual calls with a micro-batch of weight 0.
   void idle(Pass pass, StreamRef<Place> stream) {
     if (pass == Pass::backward) begin_backward_pass({.weight = 0}, stream);
     visit_idly(root(), pass, stream);
@@ -127,10 +135,11 @@ class Sharding {
 
   // The explicit forms, for autograd hooks. Acquires are counted and may overlap.
 
-  /// Starts gathering a unit, unless it is gathered or a live unit has its buffer.
+  /// Collective. Starts gathering a unit, unless it is gathered or a live unit has its buffer.
   void prefetch(Unit unit) { gatherer_.prefetch(checked(unit)); }
 
-  /// Work that is already queued on `stream` may still read the unit.
+  /// Ends one `acquire`. Work that is already queued on `stream` may still read the unit. It may
+  /// prefetch, so it is collective. Throws `UsageError` if the unit is not held.
   void release(Unit unit, StreamRef<Place> stream) {
     gatherer_.release(checked(unit), stream);
     if (gatherer_.is_held(unit.index) || !prefetches_on_release_[unit.index]) return;
@@ -139,20 +148,25 @@ class Sharding {
     if (reducer_.has_lent(unit.index)) prefetch_after(unit, Pass::backward);
   }
 
-  /// The last one for a unit adds its gradients to the shards, beside the engine's next work.
+  /// Ends one `acquire_gradients`. The last one for a unit is collective: it adds the gradients
+  /// that `stream` has written to the shards, beside the engine's next work.
   void finish_backward(Unit unit, StreamRef<Place> stream) {
     reducer_.finish(checked(unit), stream);
   }
 
-  // A ParameterSource. Its shards are the fp32 masters, the frozen tensors and the buffers. No unit
-  // may be live during these calls.
-
+  /// The fp32 masters, the frozen tensors and the buffers. The list lasts as long as the model.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  /// The masters with their gradients, as a `ParameterSource`. The list lasts as long as the model.
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+  /// The one that it was made with: all ranks, whatever the strategy.
   [[nodiscard]] Group<Place> const& group() const { return grid_.world; }
+  /// In the placement's memory, at a fixed address. Read it after `begin_access`, on that stream.
   [[nodiscard]] Totals const* totals() const { return reducer_.ledger().totals(); }
+  /// It changes with the gradients, so that `apply` can refuse a stale norm.
   [[nodiscard]] Index gradient_version() const { return reducer_.version(); }
 
+  /// Collective. Completes the gradients and averages the buffers; `stream` may then read and write
+  /// the shards. Throws `UsageError` while a unit is live, and inside `keep_gathered`.
   void begin_access(StreamRef<Place> stream) {
     gatherer_.begin_write(stream);
     bool const has_trained = reducer_.complete(stream);
@@ -162,19 +176,27 @@ class Sharding {
     if (has_trained) averaged_buffers_.average(reducer_.ledger().had_data(), stream);
   }
 
+  /// Collective. Rounds the masters into the compute copies on `stream`. No unit may be live.
   void end_write(StreamRef<Place> stream) {
     for (UnitHandles<Place>& unit : units_) unit.trained.refresh(stream);
     end_update(stream);
   }
 
+  /// `end_write`, for a writer that has refreshed the compute copies itself.
   void end_update(StreamRef<Place> stream) { gatherer_.end_write(stream); }
+  /// Forgets the gradients and totals, without zeroing them. Queued work on `stream` may still read
+  /// them. Every rank calls it alike, with no gradients held.
   void clear_gradients(StreamRef<Place> stream) { reducer_.clear(stream); }
 
   // For checkpoints. See `ShardSource`.
 
+  /// What a checkpoint shows when its caller names no view. Every rank sets the same.
   [[nodiscard]] ViewChoice& view() { return view_; }
+  /// What `LocalView` shows: each flat slice, and the buffers. The list lasts as long as the model.
   [[nodiscard]] std::span<Shard const> flat_shards() const { return flat_shards_; }
+  /// A text that differs whenever the flat slices mean something else.
   [[nodiscard]] std::string flat_layout() const { return plan().describe_units(); }
+  /// True from the start of a backward pass until the gradients are cleared.
   [[nodiscard]] bool has_pending_gradients() const { return reducer_.has_begun(); }
 
  protected:

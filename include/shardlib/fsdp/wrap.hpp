@@ -14,7 +14,9 @@ namespace shardlib {
 
 /// Tensors that are gathered and reduced together.
 struct UnitSpec {
+  /// For `unit(name)` and for errors. No two units share one, and "root" is taken.
   std::string name;
+  /// In any order. A tensor is in at most one unit, and is listed once even if it is tied.
   std::vector<TensorId> tensors;
   /// How many other units are live around this one, not counting the root.
   int depth = 0;
@@ -73,19 +75,25 @@ inline std::vector<UnitSpec> units_of_modules(ModelInfo const& model,
 
 }  // namespace detail
 
+/// Models of `WrapPolicy`. None of them communicates.
 namespace wrap {
 
 /// The whole model is one unit.
 struct None {
+  /// Empty, which leaves every tensor to the root.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& /*model*/) const { return {}; }
 };
 
 /// A unit for each module that is marked with one of these kinds.
 class ByKind {
  public:
+  /// As `Model::mark` was given them, in the same letter case.
+  /// @{
   ByKind(std::initializer_list<std::string> kinds) : kinds_{kinds} {}
   explicit ByKind(std::vector<std::string> kinds) : kinds_{std::move(kinds)} {}
+  /// @}
 
+  /// In the order of the marks. A tensor that is tied across units goes to the one around them.
   /// @throws UsageError if no module is of any of the kinds, which would leave one huge unit.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
     std::vector<std::string_view> prefixes;
@@ -106,6 +114,7 @@ class ByKind {
 /// PyTorch's size policy. Every start of a name, up to a dot, is a module. From the inside out, one
 /// becomes a unit if it has `min_elements` or more that no unit inside it has taken.
 struct BySize {
+  /// Of whole tensors, not of one rank's share. The default is PyTorch's.
   Index min_elements = 100'000'000;
   /// Kinds that are never a unit, though their children may be. An unmarked module whose children
   /// are all numbers is such a list too.
@@ -115,6 +124,8 @@ struct BySize {
   /// If there are any, only modules of these kinds can be units.
   std::vector<std::string> only{};
 
+  /// Outer units come before those inside them.
+  /// @throws UsageError if `min_elements` is below 1.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
     if (min_elements < 1) throw UsageError("min_elements is ", min_elements, ". Use 1 or more.");
     detail::ModuleTree const tree{model};
@@ -143,8 +154,11 @@ struct BySize {
 
 /// A unit for each of these modules, given in the order in which their forward passes start.
 struct ByName {
+  /// Starts of tensors' names, up to but not including a dot. They need no marks, and may nest.
   std::vector<std::string> prefixes;
 
+  /// A tensor goes to the innermost unit that holds all of its names.
+  /// @throws UsageError if a prefix matches no tensor.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
     return detail::units_of_modules(model, {prefixes.begin(), prefixes.end()});
   }
@@ -152,7 +166,9 @@ struct ByName {
 
 /// The units as given.
 struct Explicit {
+  /// In the order in which their forward passes start, and without the root.
   std::vector<UnitSpec> list;
+  /// A copy of `list`, which `FullySharded` checks.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& /*model*/) const { return list; }
 };
 
