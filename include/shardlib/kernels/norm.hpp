@@ -9,6 +9,7 @@ namespace shardlib {
 /// PyTorch's `norm_type` of 1, 2 and infinity.
 enum class Norm : std::uint8_t { l1, l2, max };
 
+/// The enumerator's name, in static storage.
 constexpr char const* to_string(Norm norm) {
   return norm == Norm::l1 ? "l1" : norm == Norm::l2 ? "l2" : "max";
 }

@@ -11,11 +11,17 @@ namespace shardlib {
 
 /// The defaults are PyTorch's.
 struct AdamWOptions {
+  /// The base rate, to which the schedule applies.
   double lr = 1e-3;
+  /// What an update keeps of the first moment: 0 or more, and below 1.
   double beta1 = 0.9;
+  /// The same for the second moment.
   double beta2 = 0.999;
+  /// Added to the root of the second moment, after its bias correction.
   double eps = 1e-8;
+  /// Decoupled: an update multiplies the weights by 1 - rate * this.
   double weight_decay = 1e-2;
+  /// Tensors with a rate or a decay of their own.
   std::vector<ParameterGroup> groups{};
   /// If set, the optimizer leaves other tensors to another one. Step them together.
   Selector only{};
@@ -65,13 +71,17 @@ struct AdamWRule {
 template <class Place = Cpu, class Schedule = ConstantRate>
 class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place, Schedule> {
  public:
-  /// Collective. The source must outlive the optimizer.
+  /// Collective. `source` is any `ParameterSource`, and must outlive the optimizer. The host waits
+  /// for the group's stream.
+  /// @throws UsageError if an option is out of range.
+  /// @throws MismatchError if ranks differ in the options.
   explicit AdamW(detail::ParameterRef<Place> const& source, AdamWOptions const& options = {},
                  Schedule const& schedule = {})
       : AdamW::DenseOptimizer{
             source, options, {options.beta1, options.beta2, options.eps}, schedule} {}
 };
 
+/// The placement is the source's.
 template <ParameterSource Source, class Schedule = ConstantRate>
 AdamW(Source&, AdamWOptions const& = {}, Schedule const& = {})
     -> AdamW<typename Source::Place, Schedule>;

@@ -7,9 +7,11 @@
 
 namespace shardlib {
 
+/// What a `BestState` keeps. Every rank gives the same.
 struct BestStateOptions {
   /// A narrower one halves the memory, and rounds the snapshot.
   DType dtype = DType::float32;
+  /// Set it for a metric such as accuracy. By default the metric is a loss.
   bool higher_is_better = false;
 };
 
@@ -21,7 +23,8 @@ struct BestStateOptions {
 template <class Place = Cpu>
 class BestState : public detail::WeightCopy<Place> {
  public:
-  /// Collective. Until an offer is taken, it holds the source's present values.
+  /// Collective. Until an offer is taken, it holds the source's present values. The source must
+  /// outlive it.
   explicit BestState(detail::ShardsRef<Place> const& source, BestStateOptions const& options = {})
       : detail::WeightCopy<Place>{source, "best", options.dtype, true},
         sign_{options.higher_is_better ? -1.0 : 1.0} {
@@ -31,7 +34,8 @@ class BestState : public detail::WeightCopy<Place> {
   }
 
   /// Collective. Takes a snapshot if rank 0's metric is finite and as good as all earlier ones, or
-  /// if there is no metric, and says whether it did.
+  /// if there is no metric, and says whether it did. All ranks give a metric, or none does. With
+  /// one, the host waits for `stream`, on which the copy is then queued.
   bool offer(std::optional<double> metric, StreamRef<Place> stream = {}) {
     if (!metric) {
       this->take(stream);
@@ -44,7 +48,7 @@ class BestState : public detail::WeightCopy<Place> {
     return true;
   }
 
-  /// The best so far, if any was offered. It is not collective.
+  /// The best so far, if any was offered. It waits for `stream`, and is not collective.
   [[nodiscard]] std::optional<double> metric(StreamRef<Place> stream = {}) const {
     double const score = read_score(stream);
     return score == worst ? std::nullopt : std::optional{sign_ * score};
@@ -65,6 +69,7 @@ class BestState : public detail::WeightCopy<Place> {
   double* score_;
 };
 
+/// The placement is the source's.
 template <ShardSource Source>
 BestState(Source&, BestStateOptions const& = {}) -> BestState<typename Source::Place>;
 

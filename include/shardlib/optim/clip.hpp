@@ -19,7 +19,8 @@ namespace shardlib {
 template <class Place, class Policy>
 class Clipper : public detail::Judge<Place> {
  public:
-  /// The source must outlive the clipper.
+  /// `source` is any `ParameterSource`, and must outlive the clipper. It is not collective, but the
+  /// host waits for the group's stream.
   Clipper(detail::ParameterRef<Place> const& source, Policy const& clip)
       : Clipper{Parts{source}, clip} {}
 
@@ -29,8 +30,9 @@ class Clipper : public detail::Judge<Place> {
   Clipper(std::tuple<Sources&...> const& parts, Policy const& clip)
       : Clipper{std::apply([](auto&... each) { return Parts{each...}; }, parts), clip} {}
 
-  /// Collective. The report has the norm before clipping. If that is not finite, the gradients keep
-  /// their values and the report says `skipped`.
+  /// Collective, and queued on `stream`. The report has the norm before clipping. If that is not
+  /// finite, the gradients keep their values and the report says `skipped`. The host waits only
+  /// under `error_if_nonfinite`, and once if the norm is not L2.
   PendingReport<Place> operator()(StreamRef<Place> stream = {}) {
     this->begin_access(stream);
     Totals const* totals = nullptr;
@@ -83,9 +85,11 @@ class Clipper : public detail::Judge<Place> {
   float* factor_;
 };
 
+/// The placement is the source's.
 template <ParameterSource Source, class Policy>
 Clipper(Source&, Policy) -> Clipper<typename Source::Place, Policy>;
 
+/// The placement is the first part's.
 template <class First, class... Rest, class Policy>
 Clipper(std::tuple<First&, Rest&...>, Policy) -> Clipper<typename First::Place, Policy>;
 

@@ -5,7 +5,9 @@
 
 namespace shardlib {
 
+/// How an `Ema` follows the weights. Every rank gives the same.
 struct EmaOptions {
+  /// What each blend keeps of the average: 0 or more, and below 1.
   double decay = 0.999;
   /// Weigh the updates so far to a sum of one, so that the starting values leave no trace.
   bool unbiased = true;
@@ -106,6 +108,7 @@ class Ema : public detail::WeightCopy<Place> {
   detail::EmaState* state_;
 };
 
+/// The placement is the source's.
 template <ShardSource Source>
 Ema(Source&, EmaOptions const& = {}) -> Ema<typename Source::Place>;
 

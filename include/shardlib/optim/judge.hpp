@@ -82,6 +82,7 @@ class Judge : public OwnState<Place> {
   /// Gradients come multiplied by this scaler's scale, which each step adapts. It must outlive its
   /// use.
   void use(LossScaler<Place>& scaler) { scaler_ = &scaler; }
+  /// Later steps take the gradients as unscaled, and the scaler may be destroyed.
   void drop_scaler() { scaler_ = nullptr; }
 
   /// If the mesh has an axis called "pipeline", the norm and the decision to skip span its stages.
@@ -90,6 +91,7 @@ class Judge : public OwnState<Place> {
     if (mesh.has("pipeline")) stages_ = mesh.along("pipeline");
   }
 
+  /// The pipeline axis of the mesh that `use` was given, if it had one.
   [[nodiscard]] std::optional<Group<Place>> const& stages() const { return stages_; }
 
   /// Reading a report throws after this many overflows in a row. The default is 50, and 0 is never.
@@ -98,7 +100,7 @@ class Judge : public OwnState<Place> {
     max_overflows_ = steps;
   }
 
-  /// The last step's, or zeros.
+  /// The last step's, or zeros. It orders `stream` after that step, and is not collective.
   [[nodiscard]] PendingReport<Place> last_report(StreamRef<Place> stream = {}) const {
     this->begin_access(stream);
     return pending(stream);

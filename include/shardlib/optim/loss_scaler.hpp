@@ -7,8 +7,11 @@ namespace shardlib {
 
 /// The defaults are PyTorch's.
 struct LossScalerOptions {
+  /// Above 0.
   float initial_scale = 65536;
+  /// Multiplies the scale after `growth_interval` clean steps. 1 or more.
   float growth_factor = 2;
+  /// Multiplies the scale after a step whose norm is not finite. Above 0, and at most 1.
   float backoff_factor = 0.5;
   /// Clean steps in a row after which the scale grows.
   Index growth_interval = 2000;
@@ -50,7 +53,8 @@ class Judge;
 template <class Place = Cpu>
 class LossScaler : public detail::OwnState<Place> {
  public:
-  /// Collective.
+  /// Collective. The host waits for the group's stream.
+  /// @throws UsageError if an option is out of range.
   explicit LossScaler(Group<Place> const& group, LossScalerOptions const& options = {})
       : detail::OwnState<Place>{group}, options_{options} {
     std::string const description =

@@ -70,7 +70,8 @@ class Optimizer : public detail::Judge<Place> {
   virtual ~Optimizer() = default;
 
   /// Schedules from the host: each group's base rate becomes `rate(the one that it was made with)`.
-  /// Every rank sets the same.
+  /// It is queued on `stream` and is not collective, but every rank sets the same.
+  /// @throws UsageError if a rate is negative or not finite.
   void set_rates(detail::Callback<double(double)> rate, StreamRef<Place> stream = {}) {
     this->begin_access(stream);
     for (std::size_t g = 0; g < first_rates_.size(); ++g) {
@@ -84,6 +85,7 @@ class Optimizer : public detail::Judge<Place> {
   /// Whether it has a schedule other than `ConstantRate`.
   [[nodiscard]] bool has_schedule() const { return has_schedule_; }
 
+  /// True between a backward pass and its step, if the source can tell.
   [[nodiscard]] bool has_pending_gradients() const { return source_.has_pending_gradients(); }
 
  protected:

@@ -14,18 +14,25 @@ namespace shardlib::detail {
 template <class Placed>
 class OwnState {
  public:
+  /// That of its group.
   using Place = Placed;
 
+  /// The ranks that take part in its collective calls.
   [[nodiscard]] Group<Place> const& group() const { return group_; }
 
   /// Of the state that is sharded like a model, on this rank.
   [[nodiscard]] std::size_t state_bytes() const { return bytes_; }
 
+  /// This rank's part of the state. The list and its addresses last as long as the object.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  /// Orders `stream` after the last write of the state. It neither communicates nor waits on the
+  /// host.
   void begin_access(StreamRef<Place> stream) const {
     last_use_.order(stream);  // the last step writes the state
   }
+  /// Orders later uses of the state, and its freeing, after the work queued on `stream`.
   void end_write(StreamRef<Place> stream) { last_use_.record(stream); }
+  /// What a checkpoint shows when its caller names no view. Every rank sets the same.
   [[nodiscard]] ViewChoice& view() { return view_; }
 
  protected:

@@ -12,6 +12,7 @@ struct StepReport {
   double lr;
   /// The weighted mean of the micro-batches' losses, where they were given.
   double loss;
+  /// The sum of the micro-batches' weights over all ranks, by which the gradient is divided.
   double total_weight;
   /// What the engine multiplied this step's gradients by. It is 1 without a `LossScaler`.
   double loss_scale;
@@ -29,12 +30,14 @@ struct StepReport {
 template <class Place>
 class PendingReport {
  public:
+  /// Steps and clippers make these. It borrows `group` and `report`; a limit of 0 is none.
   PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream,
                 Index max_overflows)
       : group_{&group}, report_{report}, stream_{stream}, max_overflows_{max_overflows} {}
 
-  /// For kernels that are queued on `stream()`.
+  /// In the placement's memory, for kernels that are queued on `stream()`.
   [[nodiscard]] StepReport const* data() const { return report_; }
+  /// The one on which the report is complete.
   [[nodiscard]] StreamRef<Place> stream() const { return stream_; }
 
   /// Waits for the stream, within the group's deadline. It is not collective.

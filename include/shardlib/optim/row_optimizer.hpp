@@ -13,8 +13,11 @@
 
 namespace shardlib {
 
+/// What every row rule shares. Every rank gives the same.
 struct SparseOptions {
+  /// The base rate, to which the schedule applies.
   double lr = 0.01;
+  /// It reaches only the rows that a step touches, in the way that the rule says.
   double weight_decay = 0;
   /// If set, the optimizer leaves other tables to another one.
   Selector only{};

@@ -9,7 +9,9 @@ namespace shardlib {
 
 /// What one update of a table is given.
 struct RowRates {
+  /// After the schedule.
   double lr;
+  /// As `SparseOptions` has it. The rule decides what it means.
   double weight_decay;
   /// Counted from 1.
   Index update;
@@ -19,16 +21,16 @@ struct RowRates {
 /// `SHARDLIB_HOST_DEVICE`; mark the templates `SHARDLIB_INLINE`. A `Pack` is a few floats, with the
 /// four operations and `sqrt()`.
 ///
-///   name                              for checkpoints
-///   element_state                     an array that names the fp32 state of each element
-///   coefficients(RowRates) const      what an update needs, as a `Coefficients`
-///   static advance(Pack& weight, Pack const& gradient, Pack* state, Coefficients const&)
+///     name                              for checkpoints
+///     element_state                     an array that names the fp32 state of each element
+///     coefficients(RowRates) const      what an update needs, as a `Coefficients`
+///     static advance(Pack& weight, Pack const& gradient, Pack* state, Coefficients const&)
 ///
 /// A rule that keeps one number for each row also has:
 ///
-///   row_state                         its name
-///   static term(weight, gradient, c)  a `Pack`, which is averaged over the whole row
-///   static for_row(float& state, float mean, Coefficients)  that row's coefficients
+///     row_state                         its name
+///     static term(weight, gradient, c)  a `Pack`, which is averaged over the whole row
+///     static for_row(float& state, float mean, Coefficients)  that row's coefficients
 ///
 /// Optional: `validate(weight_decay)` throws for bad settings, and ranks compare `describe()`.
 template <class R>
@@ -40,36 +42,51 @@ concept RowRule = std::is_trivially_copyable_v<R> &&
                     R::advance(pack, pack, &pack, rule.coefficients(rates));
                   };
 
+/// Models of `RowRule`, for `SparseOptimizer`.
 namespace rows {
 
+/// What `RowwiseAdagrad` does with `weight_decay`.
 enum class Decay : std::uint8_t {
   /// `weight_decay` must then be 0.
   none,
   /// It joins the gradient.
   l2,
+  /// A touched row is multiplied by 1 - rate * `weight_decay`.
   decoupled,
 };
 
 /// Adagrad with one accumulator for each row, of the mean of its squared gradient.
 struct RowwiseAdagrad {
+  /// What checkpoints call the rule and its state, which is one float for each row.
+  /// @{
   static constexpr char const* name = "rowwise_adagrad";
   static constexpr std::array<char const*, 0> element_state{};
   static constexpr char const* row_state = "row_sum";
+  /// @}
 
+  /// Added to the root of the accumulator.
   double eps = 1e-8;
+  /// It must be chosen if `weight_decay` is not 0.
   Decay decay = Decay::none;
 
+  /// Of one update, and after `for_row` of one row.
   struct Coefficients {
+    /// Multiplies the gradient. `for_row` divides it by the root of the row's sum plus `eps`.
     float rate;
+    /// The rule's.
     float eps;
+    /// `weight_decay` under `Decay::l2`, or else 0.
     float penalty;
+    /// Multiplies the weight.
     float kept;
   };
 
+  /// The settings, for ranks to compare.
   [[nodiscard]] std::string describe() const {
     return detail::concat("eps ", eps, ", decay ", static_cast<int>(decay));
   }
 
+  /// Throws `UsageError` for a negative or non-finite `eps`, or a decay under `Decay::none`.
   void validate(double weight_decay) const {
     detail::require_in_range("eps", eps);
     if (weight_decay == 0 || decay != Decay::none) return;
@@ -77,12 +94,14 @@ struct RowwiseAdagrad {
                      ", but the rule has no decay. Choose Decay::l2 or Decay::decoupled.");
   }
 
+  /// Once for each update, on the device.
   [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
     return {static_cast<float>(rates.lr), static_cast<float>(eps),
             static_cast<float>(decay == Decay::l2 ? rates.weight_decay : 0),
             static_cast<float>(decay == Decay::decoupled ? 1 - rates.lr * rates.weight_decay : 1)};
   }
 
+  /// The squared gradient, with any L2 penalty.
   template <class Pack>
   SHARDLIB_INLINE static Pack term(Pack const& weight, Pack const& gradient,
                                    Coefficients const& c) {
@@ -90,6 +109,7 @@ struct RowwiseAdagrad {
     return penalised * penalised;
   }
 
+  /// Adds the row's mean term to its `sum`, and returns the coefficients for that row.
   SHARDLIB_INLINE static Coefficients for_row(float& sum, float mean, Coefficients c) {
     using One = detail::ScalarPack;
     sum = (One{sum} + mean).sum();
@@ -98,6 +118,7 @@ struct RowwiseAdagrad {
     return c;
   }
 
+  /// Updates some elements of a row, with what `for_row` returned.
   template <class Pack>
   SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* /*state*/,
                                       Coefficients const& c) {
@@ -107,25 +128,37 @@ struct RowwiseAdagrad {
 
 /// `torch.optim.Adagrad`. Decay joins the gradient, of touched rows only.
 struct Adagrad {
+  /// What checkpoints call the rule and its state, which is each element's sum of squares.
+  /// @{
   static constexpr char const* name = "adagrad";
   static constexpr std::array element_state{"sum"};
+  /// @}
 
+  /// Added to the root of the sum.
   double eps = 1e-10;
 
+  /// Of one update.
   struct Coefficients {
+    /// The scheduled rate, `eps` and `weight_decay`, in fp32.
+    /// @{
     float rate;
     float eps;
     float penalty;
+    /// @}
   };
 
+  /// The settings, for ranks to compare.
   [[nodiscard]] std::string describe() const { return detail::concat("eps ", eps); }
+  /// Throws `UsageError` if `eps` is negative or not finite.
   void validate(double /*weight_decay*/) const { detail::require_in_range("eps", eps); }
 
+  /// Once for each update, on the device.
   [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
     return {static_cast<float>(rates.lr), static_cast<float>(eps),
             static_cast<float>(rates.weight_decay)};
   }
 
+  /// Updates some elements of a row, and their sums.
   template <class Pack>
   SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* sum,
                                       Coefficients const& c) {
@@ -137,18 +170,26 @@ struct Adagrad {
 
 /// Plain gradient descent, with decay on touched rows only.
 struct Sgd {
+  /// What checkpoints call the rule.
   static constexpr char const* name = "sparse_sgd";
+  /// It keeps none.
   static constexpr std::array<char const*, 0> element_state{};
 
+  /// Of one update.
   struct Coefficients {
+    /// The scheduled rate and `weight_decay`, in fp32.
+    /// @{
     float rate;
     float penalty;
+    /// @}
   };
 
+  /// Once for each update, on the device.
   [[nodiscard]] SHARDLIB_HOST_DEVICE static Coefficients coefficients(RowRates rates) {
     return {static_cast<float>(rates.lr), static_cast<float>(rates.weight_decay)};
   }
 
+  /// Updates some elements of a row. The decay joins the gradient.
   template <class Pack>
   SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* /*state*/,
                                       Coefficients const& c) {
@@ -158,25 +199,36 @@ struct Sgd {
 
 /// AdamW on touched rows only, with the bias correction of the optimizer's count of updates.
 struct Adam {
+  /// What checkpoints call the rule and its two moments, "exp_avg" and "exp_avg_sq".
+  /// @{
   static constexpr char const* name = "sparse_adam";
   static constexpr std::array element_state = detail::AdamWRule::state_names;
+  /// @}
 
+  /// As in `AdamWOptions`.
+  /// @{
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
+  /// @}
 
+  /// Those of the dense `AdamW`.
   using Coefficients = detail::AdamWFormula::Coefficients;
 
+  /// The settings, for ranks to compare.
   [[nodiscard]] std::string describe() const {
     return detail::AdamWRule{beta1, beta2, eps}.describe();
   }
+  /// Throws `UsageError` unless the betas are in [0, 1), and `eps` is finite and not negative.
   void validate(double /*weight_decay*/) const { detail::AdamWRule{beta1, beta2, eps}.validate(); }
 
+  /// Once for each update, on the device.
   [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
     return detail::AdamWRule{beta1, beta2, eps}.coefficients({rates.lr, rates.weight_decay},
                                                              rates.update);
   }
 
+  /// Updates some elements of a row, and their moments. Untouched rows' moments do not decay.
   template <class Pack>
   SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* state,
                                       Coefficients const& c) {

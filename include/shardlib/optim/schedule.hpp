@@ -16,17 +16,23 @@ concept RateSchedule =
       { schedule(base, step) } -> std::convertible_to<double>;
     };
 
+/// The default schedule, under which only `set_rates` changes a rate.
 struct ConstantRate {
+  /// Always `base`.
   SHARDLIB_HOST_DEVICE double operator()(double base, Index /*step*/) const { return base; }
 };
 
 /// Rises in equal steps to the base rate, falls along half a cosine to `min_lr` at `total_steps`,
 /// and stays there.
 struct WarmupCosine {
+  /// Updates until the base rate is reached. The first has 1 / `warmup_steps` of it.
   Index warmup_steps = 0;
+  /// Updates in all, the warm-up included. It must be set. Skipped steps do not count.
   Index total_steps = 0;
+  /// A rate, not a fraction of the base. It is the same for every parameter group.
   double min_lr = 0;
 
+  /// The rate of update number `step`, counted from 0.
   SHARDLIB_HOST_DEVICE double operator()(double base, Index step) const {
     auto const ratio = [](Index a, Index b) {
       return static_cast<double>(a) / static_cast<double>(b);
@@ -37,7 +43,8 @@ struct WarmupCosine {
     return min_lr + (base - min_lr) * (1 + ::cos(3.141592653589793 * progress)) / 2;
   }
 
-  /// Optimizers call this on any schedule that has it.
+  /// Optimizers call this on any schedule that has it. Throws `UsageError` if a field is negative,
+  /// or `total_steps` is zero or below `warmup_steps`.
   void validate() const {
     if (warmup_steps >= 0 && total_steps > 0 && warmup_steps <= total_steps && min_lr >= 0) return;
     throw UsageError("WarmupCosine has warmup_steps ", warmup_steps, ", total_steps ", total_steps,

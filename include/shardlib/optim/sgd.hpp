@@ -10,11 +10,15 @@ namespace shardlib {
 
 /// The defaults are PyTorch's.
 struct SgdOptions {
+  /// The base rate, to which the schedule applies.
   double lr = 1e-3;
   /// At zero the optimizer has no state.
   double momentum = 0;
+  /// An L2 penalty: this times the weight joins the gradient, after clipping.
   double weight_decay = 0;
+  /// It needs a momentum above 0.
   bool nesterov = false;
+  /// Tensors with a rate or a decay of their own.
   std::vector<ParameterGroup> groups{};
   /// If set, the optimizer leaves other tensors to another one. Step them together.
   Selector only{};
@@ -53,12 +57,16 @@ struct SgdRule {
 template <class Place = Cpu, class Schedule = ConstantRate>
 class Sgd : public detail::DenseOptimizer<detail::SgdRule, Place, Schedule> {
  public:
-  /// Collective. The source must outlive the optimizer.
+  /// Collective. `source` is any `ParameterSource`, and must outlive the optimizer. The host waits
+  /// for the group's stream.
+  /// @throws UsageError if an option is out of range.
+  /// @throws MismatchError if ranks differ in the options.
   explicit Sgd(detail::ParameterRef<Place> const& source, SgdOptions const& options = {},
                Schedule const& schedule = {})
       : Sgd::DenseOptimizer{source, options, {options.momentum, options.nesterov}, schedule} {}
 };
 
+/// The placement is the source's.
 template <ParameterSource Source, class Schedule = ConstantRate>
 Sgd(Source&, SgdOptions const& = {}, Schedule const& = {}) -> Sgd<typename Source::Place, Schedule>;
 

@@ -110,6 +110,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   std::vector<std::vector<float*>> state_;
 };
 
+/// The placement is that of the tables.
 template <RowSource Source, class Rule = rows::RowwiseAdagrad, class Schedule = ConstantRate>
 SparseOptimizer(Source&, Rule const& = {}, SparseOptions const& = {}, Schedule const& = {})
     -> SparseOptimizer<Rule, typename Source::Place>;

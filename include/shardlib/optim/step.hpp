@@ -9,11 +9,6 @@
 #include <tuple>
 #include <vector>
 
-// A step is `measure`, then `apply` or `discard`, on one stream. All are collective. Each takes one
-// optimizer, or several, which then share one norm, one clip and one skip: `std::tie` of them, or a
-// vector of pointers. Several must not hold the same tensor. The report is the first one's, and so
-// are the loss scaler and the pipeline.
-
 namespace shardlib {
 namespace detail {
 
@@ -116,7 +111,8 @@ struct Stepper {
 
 }  // namespace detail
 
-/// Finds the norm of the mean gradient, and whether the step must be skipped. It changes nothing.
+/// Collective. Finds the norm of the mean gradient, and whether the step must be skipped. It
+/// changes no parameter. `apply` or `discard` comes next, on the same stream. See `step`.
 template <class Optimizers, class Place = detail::PlaceOf<Optimizers>>
 PendingReport<Place> measure(Optimizers&& optimizers, StreamRef<Place> stream = {},
                              Norm norm = Norm::l2) {
@@ -124,8 +120,9 @@ PendingReport<Place> measure(Optimizers&& optimizers, StreamRef<Place> stream = 
                                          stream);
 }
 
-/// Unscales, clips and updates in one pass, unless the step must be skipped, and clears the
-/// gradients.
+/// Collective. Unscales, clips and updates in one pass, unless the step must be skipped, and clears
+/// the gradients. It takes the optimizers and the stream that `measure` had. See `step`.
+/// @throws UsageError unless `measure` has found the clip's kind of norm for these gradients.
 template <class Optimizers, class Policy, class Place = detail::PlaceOf<Optimizers>>
 PendingReport<Place> apply(Optimizers&& optimizers, Policy const& clip,
                            StreamRef<Place> stream = {}) {
@@ -133,13 +130,22 @@ PendingReport<Place> apply(Optimizers&& optimizers, Policy const& clip,
   return detail::Stepper<Place>::apply(detail::pointers_to(optimizers), clip, stream);
 }
 
-/// Clears the gradients without updating.
+/// Collective. Clears the gradients without updating, in the order of `stream`. After a `measure`,
+/// the loss scaler still hears of an overflow. See `step`.
 template <class Optimizers, class Place = detail::PlaceOf<Optimizers>>
 PendingReport<Place> discard(Optimizers&& optimizers, StreamRef<Place> stream = {}) {
   return detail::Stepper<Place>::discard(detail::pointers_to(optimizers), stream);
 }
 
-/// `measure`, then `apply`. `clip` is a `ClipPolicy`, such as `Clip<L2>{1.0}` or `NoClip{}`.
+/// Collective. `measure`, then `apply`, on one stream. `clip` is a `ClipPolicy`, such as
+/// `Clip<L2>{1.0}` or `NoClip{}`.
+///
+/// Each of these calls takes one optimizer, or several, which then share one norm, one clip and one
+/// skip: `std::tie` of them, or a vector of pointers. Several must not hold the same tensor. The
+/// report is the first one's, and so are the loss scaler and the pipeline.
+///
+/// The host waits for a GPU only under `error_if_nonfinite`, for a sparse optimizer, and when the
+/// kind of norm changes. The kind starts as L2.
 template <class Optimizers, class Policy, class Place = detail::PlaceOf<Optimizers>>
 PendingReport<Place> step(Optimizers&& optimizers, Policy const& clip,
                           StreamRef<Place> stream = {}) {

@@ -31,7 +31,8 @@ class WeightCopy : public OwnState<Place> {
     }
   }
 
-  /// Collective. Overwrites the source for good.
+  /// Collective. Overwrites the source for good, in the order of `stream`.
+  /// @throws UsageError inside `swapped_in`.
   void restore(StreamRef<Place> stream = {}) {
     require_apart();
     source_.begin_access(stream);
