@@ -9,6 +9,7 @@
 
 namespace shardlib {
 
+/// When `Checkpoints` saves, and what it keeps. Every rank gives the same.
 struct CheckpointOptions {
   /// Steps between saves. Zero is never.
   Index every = 1000;
@@ -18,15 +19,18 @@ struct CheckpointOptions {
   int keep_last = 5;
   /// Also save whenever the validation loss is the lowest so far, and keep that one.
   bool keep_best = true;
+  /// For saving, and for `resume`.
   ViewKind view = ViewKind::sharded;
+  /// Training goes on while the files are written. See `BackgroundSaver`.
   bool in_background = false;
+  /// Given to each save.
   SaveOptions saving{};
 };
 
 /// Saves a training's whole state as `folder`/step-N, after the other callbacks have run.
 class Checkpoints final : public TrainerCallback {
  public:
-  /// Collective.
+  /// Collective. Makes the folder if need be, and clears what killed saves left in it.
   Checkpoints(AnyGroup const& group, std::filesystem::path const& folder,
               CheckpointOptions const& options = {})
       : options_{agreed(group, options)},
@@ -35,6 +39,7 @@ class Checkpoints final : public TrainerCallback {
                 {.last = options.keep_last,
                  .best_by = options.keep_best ? Training::validation_name : ""}} {}
 
+  /// For finding the newest or the best checkpoint. It lasts as long as this callback.
   [[nodiscard]] RunFolder& folder() { return folder_; }
 
   /// Collective. Loads the newest checkpoint, if there is one, and returns its step. Call it after
@@ -49,7 +54,8 @@ class Checkpoints final : public TrainerCallback {
 
   State state() override { return value("checkpoints.lowest_loss", lowest_loss_); }
 
-  /// This run's checkpoints would hide behind later ones.
+  /// Collective.
+  /// @throws UsageError if the folder has a later step, behind which this run's would hide.
   void train_begin(Training& training) override {
     saved_ = training.step();
     std::optional<Index> const newest = folder_.newest();
@@ -59,6 +65,7 @@ class Checkpoints final : public TrainerCallback {
                      ". Call `resume` to go on from it, move it away, or use another folder.");
   }
 
+  /// Collective. Saves if it is due or the best so far, and throws what a background save threw.
   void step_end(Training& training) override {
     double const loss = training.validation_loss().value_or(lowest_loss_);
     bool const is_best = options_.keep_best && is_finite(loss) && loss < lowest_loss_;
@@ -68,6 +75,7 @@ class Checkpoints final : public TrainerCallback {
     static_cast<void>(folder_.is_done());  // a failed background save ends the run now
   }
 
+  /// Collective. Makes any last save, and waits until all are written.
   void train_end(Training& training) override {
     if ((options_.at_end || training.was_stopped()) && training.step() != saved_) save(training);
     folder_.wait();

@@ -13,10 +13,11 @@
 
 namespace shardlib {
 
+/// Stands for `wrap::None`, `wrap::BySize` or `wrap::ByKind`.
 enum class WrapKind : std::uint8_t { none, by_size, by_kind };
 
-// Each of these reads any letter case, and lists the valid names if it throws `UsageError`.
-
+/// From an enumerator's name, in any letter case.
+/// @throws UsageError that lists the valid names.
 inline Strategy parse_strategy(std::string_view name) {
   return detail::Setting{"sharding_strategy", name}.choice<Strategy>(
       {{"full_shard", Strategy::full_shard},
@@ -25,6 +26,8 @@ inline Strategy parse_strategy(std::string_view name) {
        {"hybrid_shard", Strategy::hybrid_shard}});
 }
 
+/// From "l1", "l2" or "max", or from "1", "2" or "inf", in any letter case.
+/// @throws UsageError that lists the valid names.
 inline Norm parse_norm(std::string_view name) {
   return detail::Setting{"the norm", name}.choice<Norm>({{"l1 p1 p1_norm 1", Norm::l1},
                                                          {"l2 p2 p2_norm 2", Norm::l2},
@@ -35,14 +38,19 @@ inline Norm parse_norm(std::string_view name) {
 struct ShardingConfig {
   /// Off, every rank holds the whole model, as under `no_shard`.
   bool use = true;
+  /// What the engine computes in: float32, bfloat16 or float16.
   DType param_dtype = DType::float32;
+  /// What gradients are reduced in, of the same three.
   DType reduce_dtype = DType::float32;
   /// It changes nothing on a CPU.
   bool cpu_offload = false;
+  /// `by_kind` needs `block_classes`.
   WrapKind wrap = WrapKind::by_size;
   /// Kinds of mark, in any letter case. Under `by_size`, if there are any, only these become units.
   std::vector<std::string> block_classes{};
+  /// Under `by_size`, the fewest elements that make a unit.
   Index min_num_params = wrap::BySize{}.min_elements;
+  /// Given to the model, except that with `use` off the strategy is `no_shard`.
   ShardingOptions options{};
 
   /// From keys and values as a configuration file holds them. See docs/pytorch_fsdp.md.
@@ -52,6 +60,8 @@ struct ShardingConfig {
   /// Whether a rank holds only a part of the model, given several ranks.
   [[nodiscard]] bool is_sharding() const { return use && options.strategy != Strategy::no_shard; }
 
+  /// Those of the policy that `wrap` names.
+  /// @throws UsageError if no module is of one of the `block_classes`.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
     if (wrap == WrapKind::none) return {};
     std::vector<std::string> const kinds = marked_kinds(model);

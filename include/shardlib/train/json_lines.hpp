@@ -34,6 +34,7 @@ class JsonLines final : public TrainerCallback {
     if (first_error_ != 0) std::fprintf(stderr, "%s\n", failure(first_error_).what());
   }
 
+  /// Writes and flushes the line, if one is due. A failure is kept for `close`.
   void step_end(Training& training) override {
     std::optional<double> const validation = training.validation_loss();
     if (!file_ || (!training.is_log_step() && !validation)) return;

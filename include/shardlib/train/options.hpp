@@ -16,10 +16,11 @@ namespace shardlib {
 
 /// The micro-batch that a pass is to work on. It is never empty.
 struct Batch {
-  /// Numbers in the data set.
+  /// Numbers in the data set, valid until the next micro-batch.
   std::span<Index const> samples{};
-  /// The steps before this one, and its place among the step's micro-batches. Key dropout by these.
+  /// The steps before this one.
   Index step = 0;
+  /// Its place among the step's micro-batches. Key dropout by this and `step`.
   Index number = 0;
   /// If set, in the placement's memory: backward multiplies the gradient of the loss by it.
   float const* loss_scale = nullptr;
@@ -32,7 +33,9 @@ using Forward = std::function<MicroBatch(Batch const&)>;
 
 /// The user's maths, queued on the trainer's stream.
 struct Passes {
+  /// Required. The loss that it points to must stay valid until the micro-batch has ended.
   Forward forward;
+  /// Required. It follows `forward` on the same batch; the trainer calls `begin_backward_pass`.
   std::function<void(Batch const&)> backward;
   /// Stands in for a pass that has no data or no weight. By default it is the model's `idle`. Give
   /// one if the passes leave units out, or make other collective calls such as lookups.
@@ -49,13 +52,14 @@ struct TrainerOptions {
   bool no_sync = false;
   /// Mixed precision: an fp16 model gets a loss scaler. Off, the model must be fp32.
   bool use_amp = true;
+  /// Used only if the model computes in fp16.
   LossScalerOptions loss_scaler{};
   /// By default the norm is only measured.
   ClipOptions clip{};
 
-  /// Of the AdamW that the trainer makes, if it is given no optimizer. Only tensors of two or more
-  /// dimensions decay.
+  /// Of the AdamW that the trainer makes, if it is given no optimizer.
   double lr = 3e-4;
+  /// Of that AdamW. Only tensors of two or more dimensions decay.
   double weight_decay = 0;
 
   /// It applies unless there is a `schedule`, or the optimizer has one of its own.
@@ -64,6 +68,7 @@ struct TrainerOptions {
   std::optional<Index> warmup_steps{};
   /// By default `max_steps`, or else the steps of all epochs, or else 10,000 for each epoch.
   std::optional<Index> total_steps{};
+  /// The rate at which the cosine ends, in every parameter group.
   double min_lr = 0;
   /// The rate, given a group's base rate and the updates so far. It runs on the host.
   std::function<double(double base, Index updates)> schedule{};

@@ -83,8 +83,10 @@ class Throughput final : public TrainerCallback {
   /// Over the last interval, by this rank's clock.
   [[nodiscard]] double rate() const { return rate_; }
 
+  /// Starts the clock.
   void train_begin(Training& /*training*/) override { pace_ = {}; }
 
+  /// Counts the step's weight. A log step ends the interval. It is not collective.
   void step_end(Training& training) override {
     pace_.add(training.report().total_weight);
     if (!training.is_log_step()) return;
@@ -114,12 +116,14 @@ class Progress final : public TrainerCallback {
   /// Clears any bar, so that a message can take its line.
   static void erase() { Bar::erase(); }
 
+  /// Starts the clock. The time left is judged from the steps of this call of `train`.
   void train_begin(Training& training) override {
     pace_ = {};
     first_ = training.step();
     drawn_at_ = 0;
   }
 
+  /// Writes to stdout, on a terminal about ten times a second at most. It is not collective.
   void step_end(Training& training) override {
     if (training.group().rank() != 0) return;
     pace_.add(training.report().total_weight);
@@ -133,6 +137,7 @@ class Progress final : public TrainerCallback {
     if (is_due(training) || (validation && is_terminal_)) show(training);
   }
 
+  /// Ends the bar's line, which stays on the screen.
   void train_end(Training& /*training*/) override {
     if (std::exchange(is_drawn_, false)) std::puts("");
   }

@@ -37,19 +37,25 @@ inline Index permute(RandomKey key, Index size, Index index) {
 enum class Remainder : std::uint8_t {
   /// They make a shorter step.
   keep,
+  /// They are left out.
   drop,
   /// The next epoch's first samples fill the step.
   run_on,
 };
 
+/// How a `Sampler` orders and cuts the data. Every rank gives the same.
 struct SamplerOptions {
   /// Samples in one pass of one rank.
   Index micro_batch = 1;
+  /// In a new order each epoch. Data of unknown length is never shuffled.
   bool shuffle = true;
+  /// With the epoch, it keys the shuffle.
   std::uint64_t seed = 0;
+  /// Under `drop`, a step may not be larger than the data set.
   Remainder remainder = Remainder::keep;
 };
 
+/// What one rank works on in one round of a step.
 struct SampleBatch {
   /// Empty on a rank that has to idle. It is valid until the next batch is asked for.
   std::span<Index const> samples{};
@@ -75,14 +81,18 @@ class Sampler {
     }
   }
 
+  /// As it was made with.
   [[nodiscard]] SamplerOptions const& options() const { return options_; }
+  /// The length of an epoch, if that is known.
   [[nodiscard]] std::optional<Index> samples() const {
     return is_counted_ ? std::optional{length_} : std::nullopt;
   }
 
-  /// Where the next step starts.
+  /// Where the next step starts: the epoch, from 0, and the samples of it that have been taken.
+  /// @{
   [[nodiscard]] Index epoch() const { return epoch_; }
   [[nodiscard]] Index position() const { return position_; }
+  /// @}
 
   /// How many steps of `global_batch` samples lie between here and the start of an epoch, if the
   /// length is known.
@@ -136,6 +146,8 @@ class Sampler {
     position_ = 0;
   }
 
+  /// The sample at a place in an epoch's order. It does not move the sampler.
+  /// @pre `place` is 0 or more, and below the length.
   [[nodiscard]] Index sample_at(Index epoch, Index place) const {
     if (!options_.shuffle || !is_counted_) return place;
     return detail::permute(RandomKey{options_.seed, "shuffle"}.fork(epoch), length_, place);

@@ -16,12 +16,16 @@ namespace shardlib {
 /// a signal to any of them or to their parent is enough.
 class StopSignals {
  public:
+  /// When the signals are caught.
   enum class When : std::uint8_t {
+    /// For as long as the object lives.
     always,
     /// At any other time they end the process, as they would have.
     while_training,
   };
 
+  /// Installs the process's handlers. The destructor puts the earlier ones back.
+  /// @throws UsageError if the process has one already.
   explicit StopSignals(When when = When::always)
       : memory_{sizeof(Flag), detail::create_memory_file(sizeof(Flag))} {
     flag().listeners = when == When::always ? 1 : 0;
@@ -46,7 +50,7 @@ class StopSignals {
   /// The latest signal's number, or 0.
   [[nodiscard]] int received() const { return flag().signal; }
 
-  /// For the trainer.
+  /// For the trainer. Signals are caught during the scope, which must not outlive this object.
   Scope listen() const {
     ++flag().listeners;
     return Scope{[this] { --flag().listeners; }};

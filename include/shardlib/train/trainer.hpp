@@ -57,9 +57,9 @@ class Trainer final : public Training {
     if (scaler_) optimizer().drop_scaler();
   }
 
-  /// The first one.
+  /// The first one. If the trainer made it, it lasts as long as the trainer.
   [[nodiscard]] Optimizer<Place>& optimizer() const { return *optimizers_.front(); }
-  /// Null unless the options ask for one.
+  /// Null unless the options ask for one. The trainer owns it.
   [[nodiscard]] Ema<Place>* ema() const { return ema_.get(); }
 
   void with_averaged_weights(detail::Callback<void()> work) override {

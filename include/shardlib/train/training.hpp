@@ -34,7 +34,7 @@ class Training {
     callbacks_.insert(place, &callback);
   }
 
-  /// Adds to what is saved and loaded.
+  /// Adds to what is saved and loaded. What `state` refers to must outlive the trainer's use.
   void keep(State const& state) { kept_.add(state); }
 
   /// Collective. Trains until `epochs` or `max_steps` in all, counting those before a resume, and
@@ -88,7 +88,7 @@ class Training {
     return detail::viewed(std::move(all), {view});
   }
 
-  /// Collective.
+  /// Collective. Writes `state(view)` as `shardlib::save` does, and returns when that is done.
   void save(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded,
             SaveOptions const& options = {}) {
     shardlib::save(group_, folder, state(view), options);
@@ -102,9 +102,11 @@ class Training {
 
   // What callbacks may ask. Unless it is about a batch, it is the same on every rank.
 
+  /// The model's, with the stream that the passes are queued on.
   [[nodiscard]] AnyGroup const& group() const { return group_; }
-  /// Steps so far, and the running epoch, from 0.
+  /// Steps so far, skipped ones and those before a resume included. It is the same on every rank.
   [[nodiscard]] Index step() const { return step_; }
+  /// The running one, from 0.
   [[nodiscard]] Index epoch() const { return epoch_; }
   /// The step at which this call of `train` is to end, if that is known.
   [[nodiscard]] std::optional<Index> last_step() const {
@@ -112,10 +114,12 @@ class Training {
     if (!by_epochs || !limits_.max_steps) return by_epochs ? by_epochs : limits_.max_steps;
     return std::min(*by_epochs, *limits_.max_steps);
   }
+  /// Whether `step()` is a multiple of the `log_interval` that `train` was given.
   [[nodiscard]] bool is_log_step() const { return step_ % limits_.log_interval == 0; }
 
-  /// Of the last step.
+  /// Of the last step, on the host. It is the same on every rank, and the next step overwrites it.
   [[nodiscard]] StepReport const& report() const { return report_; }
+  /// e to the last step's loss, and at most e^20.
   [[nodiscard]] double perplexity() const { return std::exp(std::min(report_.loss, 20.0)); }
   /// One for each step that this object has taken.
   [[nodiscard]] std::vector<double> const& losses() const { return losses_; }
@@ -127,12 +131,14 @@ class Training {
 
   /// What has been set since the last update.
   [[nodiscard]] std::optional<double> validation_loss() const { return validation_; }
+  /// For later callbacks and for checkpoints. It is not collective, so every rank sets the same.
   void set_validation_loss(double loss) { validation_ = saved_validation_ = loss; }
 
   /// On any rank. All stop after this step, and `epoch_end` and `train_end` still run.
   void request_stop() { wish_ = std::max(wish_, Stop::requested); }
   /// Whether a request, or a signal, has ended this call of `train`.
   [[nodiscard]] bool was_stopped() const { return stop_ != Stop::none; }
+  /// Whether it was a signal, on any rank.
   [[nodiscard]] bool was_interrupted() const { return stop_ == Stop::signalled; }
 
   /// The name under which checkpoints keep the validation loss. It is NaN between validations.
