@@ -1,6 +1,7 @@
-"""launch.py PEER [ARGUMENT...]: runs a peer on two ranks that meet through a file, not a port."""
+"""launch.py PEER [ARGUMENT...]: runs a peer on two ranks. PyTorch's meet through a file."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,10 @@ def main() -> None:
         *sys.argv[2:],
     ]
     with tempfile.TemporaryDirectory() as folder:
-        meeting = {"STORE_FILE": f"{folder}/store"}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            free_port = probe.getsockname()[1]
+        meeting = {"STORE_FILE": f"{folder}/store", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+        meeting |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port)}  # for shardlib's
         ranks = [
             subprocess.Popen(command, env=os.environ | meeting | {"RANK": rank}) for rank in "01"
         ]

@@ -1,0 +1,108 @@
+"""Fine-tunes a language model from transformers on a text, or trains a small Llama on its bytes.
+
+torchrun --standalone --nproc-per-node 2 examples/pytorch/train.py --text book.txt
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import binding
+import sharding
+import torch
+import transformers
+
+SMALL_LLAMA = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 344,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("use 1 or more")
+    return int(text)
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a name or a folder, or 'llama'"
+    )
+    parser.add_argument("--steps", type=positive, default=20)
+    parser.add_argument("--batch", type=positive, default=2, help="samples on each rank")
+    parser.add_argument("--positions", type=positive, default=64)
+    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--checkpoint", type=Path, help="resumes from it, and saves to it")
+    parser.add_argument("--export", type=Path, help="a folder that transformers can load")
+    return parser.parse_args()
+
+
+def model_and_tokens(flags: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]:
+    """The model has the same weights on every rank. Its tokenizer is None for bytes."""
+    text = flags.text.read_text(encoding="utf-8-sig", errors="replace")
+    torch.manual_seed(0)
+    if flags.model == "llama":
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL_LLAMA))
+        tokenizer, ids = None, list(text.encode())
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
+        ids = tokenizer(text, verbose=False).input_ids
+    longest = min(len(ids), model.config.max_position_embeddings)
+    if not 2 <= flags.positions <= longest:
+        sys.exit(f"error: --positions must be from 2 to {longest}, for this text and model.")
+    return model.train(), tokenizer, torch.tensor(ids)
+
+
+def blocks_of(model: Any) -> list[torch.nn.Module]:
+    return [each for each in model.modules() if type(each).__name__ in model._no_split_modules]
+
+
+def loss_at(
+    step: int, rank: int, model: Any, tokens: torch.Tensor, flags: argparse.Namespace
+) -> torch.Tensor:
+    torch.manual_seed(step << 16 | rank)  # the samples and the dropout, so that a run can resume
+    starts = torch.randint(len(tokens) - flags.positions + 1, (flags.batch, 1))
+    batch = tokens[starts + torch.arange(flags.positions)]
+    return model(batch, labels=batch, use_cache=False).loss
+
+
+def main() -> None:
+    flags = parse_flags()
+    model, tokenizer, tokens = model_and_tokens(flags)
+
+    world = sharding.Group()
+    sharded = sharding.FullySharded(world, model, blocks_of(model), getattr(torch, flags.dtype))
+    optimizer = sharding.AdamW(sharded, lr=flags.lr)
+    if flags.checkpoint and flags.checkpoint.exists():
+        optimizer.load(flags.checkpoint)
+
+    for step in range(optimizer.steps, flags.steps):
+        sharded.backward(loss_at(step, world.rank, model, tokens, flags))
+        report = optimizer.step(max_norm=1.0)
+        if world.rank == 0:
+            print(f"step {step + 1}  loss {report.loss:.6f}  norm {report.grad_norm:.6f}")
+
+    if flags.checkpoint:
+        optimizer.save(flags.checkpoint)
+    if flags.export:
+        optimizer.export_weights(flags.export)
+        for part in filter(None, [model.config, tokenizer] if world.rank == 0 else []):
+            part.save_pretrained(flags.export)
+    for each in optimizer, sharded, world:
+        each.close()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (binding.ShardlibError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,213 @@
+#pragma once
+
+#include <shardlib/tensor/sharded_tensor.hpp>
+
+#include <dlpack/dlpack.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+/// @file
+/// Tensors to and from other frameworks, without copies. DLPack carries no stream: order the other
+/// side's work against yours, as between any two streams.
+
+namespace shardlib {
+namespace detail {
+
+struct CallDeleter {
+  void operator()(DLManagedTensor* tensor) const noexcept {
+    if (tensor->deleter != nullptr) tensor->deleter(tensor);
+  }
+};
+
+inline DLDataType dlpack_type(DType dtype) {
+  constexpr std::uint8_t bool_code = 6;  // kDLBool, which headers before 0.8 lack
+  std::string_view const name = to_string(dtype);
+  std::uint8_t code = kDLFloat;
+  if (name.starts_with("int")) code = kDLInt;
+  if (name.starts_with("uint")) code = kDLUInt;
+  if (dtype == DType::bfloat16) code = kDLBfloat;
+  if (dtype == DType::boolean) code = bool_code;
+  return {code, static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+}
+
+inline DType dtype_from(DLDataType type, std::string_view what) {
+  for (std::size_t i = 0; i < dtype_names.size(); ++i) {
+    DLDataType const known = dlpack_type(static_cast<DType>(i));
+    if (type.code == known.code && type.bits == known.bits && type.lanes == 1) return static_cast<DType>(i);
+  }
+  throw UsageError(what, " has the DLPack type code ", type.code, " with ", type.bits, " bits and ",
+                   type.lanes, " lanes. Convert it to one of ", join(dtype_names), '.');
+}
+
+template <class Place>
+DLDevice dlpack_device() {
+  if constexpr (Place::memory == Memory::device) {
+    return {kDLCUDA, Place::device()};
+  } else {
+    return {Place::memory == Memory::pinned ? kDLCUDAHost : kDLCPU, 0};
+  }
+}
+
+inline void require_device(DLDevice const& given, DLDevice const& wanted, std::string_view what) {
+  auto const type = bit_cast<std::int32_t>(given.device_type);  // perhaps newer than our header
+  if (wanted.device_type != kDLCUDA) {
+    if (type == kDLCPU || type == kDLCUDAHost) return;
+    throw UsageError(what, " is on DLPack device type ", type, ". Move it to the CPU.");
+  }
+  if (type == kDLCUDAManaged || (type == kDLCUDA && given.device_id == wanted.device_id)) return;
+  throw UsageError(what, " is on DLPack device type ", type, ", number ", given.device_id,
+                   ". Move it to CUDA device ", wanted.device_id, '.');
+}
+
+/// From a caller's array of extents.
+inline Shape shape_from(int ndim, Index const* extents, std::string_view what) {
+  if (Shape::zeros(ndim).ndim() > 0 && extents == nullptr) {
+    throw UsageError(what, " has ", ndim, " dimensions, but its extents are null. Give them.");
+  }
+  Shape const shape{std::span{extents, static_cast<std::size_t>(ndim)}};
+  static_cast<void>(shape.numel());
+  return shape;
+}
+
+inline void require_row_major(Index const* strides, Shape const& shape, std::string_view what) {
+  if (strides == nullptr || shape.numel() == 0) return;
+  Index expected = 1;
+  for (int dim = shape.ndim() - 1; dim >= 0; expected *= shape[dim--]) {
+    if (shape[dim] == 1 || strides[dim] == expected) continue;
+    throw UsageError(what, " of shape ", shape, " has the strides [",
+                     join(std::span{strides, static_cast<std::size_t>(shape.ndim())}),
+                     "], so it is not contiguous and row-major. Make it so first.");
+  }
+}
+
+/// A tensor whose dtype is a value.
+struct AnyView {
+  void* data;
+  Shape shape;
+  DType dtype;
+};
+
+/// Checks that a placement's kernels can work on the tensor where it lies.
+template <class Place>
+AnyView checked_view(DLTensor const& tensor, std::string_view what) {
+  require_device(tensor.device, dlpack_device<Place>(), what);
+  AnyView view{nullptr, shape_from(tensor.ndim, tensor.shape, what), dtype_from(tensor.dtype, what)};
+  require_row_major(tensor.strides, view.shape, what);
+  if (view.shape.numel() == 0) return view;
+  if (tensor.data == nullptr) throw UsageError(what, " has no data. Give it memory.");
+  view.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+    throw UsageError(what, " starts in the middle of a ", view.dtype, ". Align it.");
+  }
+  Place::require_accessible(view.data, what);
+  return view;
+}
+
+inline void require_dtype(std::string_view what, DType dtype, DType expected) {
+  if (dtype != expected) throw UsageError(what, " holds ", dtype, ". Convert it to ", expected, '.');
+}
+
+/// The result keeps `owner` until its deleter is called.
+inline DLManagedTensor* lend(AnyView const& view, DLDevice device, std::shared_ptr<void const> owner) {
+  struct Loan {
+    DLManagedTensor managed{};
+    Index shape[Shape::max_dimensions]{};
+    Index strides[Shape::max_dimensions]{};
+    std::shared_ptr<void const> owner;
+  };
+  auto* const loan = new Loan{.owner = std::move(owner)};
+  Index stride = 1;
+  for (int dim = view.shape.ndim() - 1; dim >= 0; --dim) {
+    loan->shape[dim] = view.shape[dim];
+    loan->strides[dim] = stride;
+    if (view.shape.numel() > 0) stride *= view.shape[dim];
+  }
+  loan->managed = {{view.data, device, view.shape.ndim(), dlpack_type(view.dtype), loan->shape, loan->strides, 0},
+                   loan,
+                   [](DLManagedTensor* self) { delete static_cast<Loan*>(self->manager_ctx); }};
+  return &loan->managed;
+}
+
+/// Takes over tensors. It gives them back once the group's stream, which may use them, has drained.
+template <class Place>
+std::shared_ptr<void const> take_over(Group<Place> const& group, std::span<DLManagedTensor* const> tensors) {
+  struct Owner {
+    Owner(Group<Place> const& on, std::span<DLManagedTensor* const> all) : group{on}, tensors{all.begin(), all.end()} {}
+    ~Owner() {
+      ignoring_errors([&] { group.synchronize(group.stream()); });
+      std::ranges::for_each(tensors, CallDeleter{});
+    }
+    Group<Place> group;
+    std::vector<DLManagedTensor*> tensors;
+  };
+  return std::make_shared<Owner const>(group, tensors);
+}
+
+}  // namespace detail
+
+/// Calls a DLPack tensor's deleter, unless `release()` has passed that duty to a consumer.
+using DLPackTensor = std::unique_ptr<DLManagedTensor, detail::CallDeleter>;
+
+/// Lends a view in the memory of `Place`, for a GPU the current one. The result keeps `owner` until
+/// its deleter is called, from any thread. DLPack cannot mark a const view as such.
+template <class Place = Cpu, class T>
+[[nodiscard]] DLPackTensor to_dlpack(TensorView<T> const& view, std::shared_ptr<void const> owner) {
+  detail::AnyView const erased{const_cast<std::remove_const_t<T>*>(view.data()), view.shape(), dtype_of<T>};
+  return DLPackTensor{detail::lend(erased, detail::dlpack_device<Place>(), std::move(owner))};
+}
+
+/// Lends one of this rank's shards. It is not collective. The result and the tensor may go in
+/// either order: see `ShardedTensor::share`.
+template <class T, class Spec, class Storage, class Place>
+[[nodiscard]] DLPackTensor to_dlpack(ShardedTensor<T, Spec, Storage, Place> const& tensor, std::size_t shard = 0) {
+  if (shard >= tensor.local_shards().size()) {
+    throw UsageError("this rank has no shard ", shard, " of ", detail::quote(tensor.name()),
+                     ". It holds ", tensor.local_shards().size(), '.');
+  }
+  return shardlib::to_dlpack<Storage>(tensor.local_shards()[shard].view, tensor.share());
+}
+
+/// Borrows a tensor for a collective, a `ParameterList` or a checkpoint. It stays the caller's, and
+/// must outlive the view.
+/// @throws UsageError for another dtype or device, or strides that are not row-major.
+template <Element T, class Place = Cpu>
+[[nodiscard]] TensorView<T> view_of_dlpack(DLTensor const& tensor) {
+  constexpr std::string_view what = "a DLPack tensor";
+  detail::AnyView const view = detail::checked_view<Place>(tensor, what);
+  detail::require_dtype(what, view.dtype, dtype_of<T>);
+  return {static_cast<T*>(view.data), view.shape};
+}
+
+/// Collective. A sharded tensor over DLPack tensors, one for each of this rank's boxes. It takes
+/// them over, and calls their deleters when it and all that it has lent have gone. An error on any
+/// rank is thrown on all, and leaves them the caller's.
+template <Element T, class Spec, class Place>
+[[nodiscard]] ShardedTensor<T, Spec, Place> from_dlpack(Group<Place> const& group, Spec spec, Shape const& shape,
+    std::vector<DLManagedTensor*> const& shards, TensorOptions const& options = {}) {
+  std::vector<std::span<T>> arrays;
+  group.host().together("the adoption of DLPack tensors", [&] {
+    std::vector<Box> const boxes = spec.boxes(shape, group.rank(), group.size());
+    for (DLManagedTensor const* const shard : shards) {
+      std::size_t const i = arrays.size();
+      std::string const what = detail::concat("shard ", i, " of ", detail::quote(options.name));
+      if (shard == nullptr || std::ranges::count(shards, shard) > 1) {
+        throw UsageError(what, " is null or given twice. Give each box its own DLPack tensor.");
+      }
+      TensorView<T> const view = view_of_dlpack<T, Place>(shard->dl_tensor);
+      if (i < boxes.size() && view.shape() != boxes[i].sizes) {
+        throw ShapeError(what, " has the shape ", view.shape(), ", but its box is ", boxes[i], ". Make them match.");
+      }
+      arrays.push_back(view.span());
+    }
+  });
+  auto tensor = ShardedTensor<T, Spec, Place>::adopt(group, std::move(spec), shape, arrays, options);
+  tensor.keep_alive(detail::take_over(group, std::span{shards}));
+  return tensor;
+}
+
+}  // namespace shardlib
