@@ -14,14 +14,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # Other programs compile the same sources.
-REPEATS = ("fast_math_test", "model_test", "model_gpu_test", "train_gpt_cuda", "waits_test")
+REPEATS = ["fast_math_test", "model_test", "model_gpu_test", "waits_test"]
+REPEATS += ["train_gpt_cuda", "own_engine"]
+INCLUDE_LINE = re.compile(r"^#include .*", re.MULTILINE)
 INCLUDED_FILE = re.compile(r"^\.+ (.*)\n", re.MULTILINE)
 
 
 def clang_flags(command: str, stubs: Path) -> list[str]:
     """The flags of a g++ or nvcc command that decide what the source means."""
     compiler, *words = shlex.split(command)
-    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-H"]
+    flags = ["-std=c99" if "-std=c99" in words else "-std=c++20"]
+    flags += ["-Wall", "-Wextra", "-Werror", "-H"]
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if word.startswith(("-I", "-D")):
             flags.append(word)
@@ -47,6 +50,38 @@ def commands_in(folders: list[Path]) -> dict[Path, str]:
     return dict(commands.values())
 
 
+def as_one_file(sources: list[Path]) -> str:
+    """A file that has a `main` goes in a namespace, after all that it includes."""
+    lines = []
+    for number, source in enumerate(sources):
+        text = source.read_text()
+        whole = f'#include "{source}"'
+        if "int main(" in text:
+            whole = f"namespace program_{number} {{\n{whole}\n}}"
+            lines += INCLUDE_LINE.findall(text)
+        lines.append(whole)
+    return "\n".join(lines)
+
+
+def merge_programs(flags: dict[Path, list[str]], folder: Path) -> dict[Path, list[str]]:
+    """Most of the time goes on the library's instantiations, so examples and benchmarks share them.
+
+    They form one file for each kind of device. Those come first, since they take longest.
+    """
+    kinds: dict[str, list[Path]] = {"cpu": [], "double": []}
+    for source, own in flags.items():
+        is_program = re.search(r"/(examples|bench)/", str(source).removeprefix(str(ROOT)))
+        if is_program and "/tests/" not in str(source) and not {"-xcuda", "-std=c99"} & {*own}:
+            kinds["double" if source.suffix == ".cu" else "cpu"].append(source)
+    merged = {}
+    for kind, sources in kinds.items():
+        path = folder / f"{kind}_programs.cpp"
+        path.write_text(as_one_file(sources))
+        merged[path] = [flag for source in sources for flag in flags.pop(source)]
+        merged[path] += [f"-I{source.parent}" for source in sources]
+    return merged | flags
+
+
 def tidy(source: Path, flags: list[str]) -> tuple[bool, set[Path]]:
     """Whether it passed, and the files that it read."""
     began = time.monotonic()
@@ -65,13 +100,15 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a pattern that the sources must match")
     arguments = parser.parse_args()
     commands = commands_in(arguments.folders)
-    sources = [source for source in commands if re.search(arguments.only, str(source))]
     with tempfile.TemporaryDirectory() as stubs, ThreadPoolExecutor(arguments.jobs) as pool:
         Path(stubs, "texture_fetch_functions.h").touch()  # clang wants it, and CUDA 13 dropped it
-        flags = [clang_flags(commands[source], Path(stubs)) for source in sources]
-        results = list(pool.map(tidy, sources, flags))
+        flags = {source: clang_flags(command, Path(stubs)) for source, command in commands.items()}
+        flags = merge_programs(flags, Path(stubs))
+        sources = [source for source in flags if re.search(arguments.only, str(source))]
+        results = list(pool.map(tidy, sources, map(flags.get, sources)))
 
     listing = ["git", "-C", str(ROOT), "ls-files", "*.hpp", "*.cpp", "*.cuh", "*.cu"]
+    listing += ["*.h", "*.c"]
     unread = {ROOT / name for name in subprocess.check_output(listing, text=True).splitlines()}
     unread = unread.difference(*(read for _, read in results))
     if unread and not arguments.only:

@@ -10,7 +10,7 @@ endfunction()
 
 add_benchmark(step $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
 add_benchmark(optimizer)
-add_benchmark(collectives)
+add_benchmark(collectives $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
 add_benchmark(checkpoint)
 add_benchmark(embedding)
 if(TARGET gpt_cpu)
@@ -19,4 +19,15 @@ endif()
 
 if(TARGET shardlib::mpi)
   add_benchmark(mpi shardlib::mpi)
+endif()
+
+if(TARGET shardlib::nccl)
+  add_executable(collectives_cuda_bench collectives_cuda.cu)
+  target_link_libraries(collectives_cuda_bench PRIVATE shardlib::nccl shardlib_checks
+                        $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+endif()
+
+if(SHARDLIB_BUILD_TESTS)
+  add_test(NAME collectives_bench COMMAND collectives_bench --ranks 3 --sizes 1,5K,1M --iterations 1
+                                          --dtypes float32,bfloat16,float16)
 endif()

@@ -1,49 +1,60 @@
-// The peer of collectives.cpp. Run it with `mpirun -np 2`.
+// MPI's own collectives in fp32, as the peer of collectives.cpp. Start it with mpirun.
 
 #include <mpi.h>
 
-#include <vector>
+#include <cstdlib>
+#include <cstring>
 
-#include "collective_cases.hpp"
+#include "sweep.hpp"
 
 namespace {
 
-using bench::Floats;
+struct Mpi final : bench::Library {
+  [[nodiscard]] int rank() const override { return ask(MPI_Comm_rank); }
+  [[nodiscard]] int size() const override { return ask(MPI_Comm_size); }
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    return {std::malloc(bytes), std::free};
+  }
+  void copy(void* to, void const* from, std::size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
+  void barrier() override { MPI_Barrier(MPI_COMM_WORLD); }
 
-struct Mpi {
-  static auto allocate(std::size_t count) { return std::vector<float>(count); }
-  static int count(Floats data) { return static_cast<int>(data.size()); }
+  double largest(double value) override {
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return value;
+  }
 
-  static void all_gather(Floats in, Floats out) {
-    MPI_Allgather(in.data(), count(in), MPI_FLOAT, out.data(), count(in), MPI_FLOAT,
-                  MPI_COMM_WORLD);
+  void run(bench::Case const& call, void* in, void* out) override {
+    if (call.dtype != sl::DType::float32)
+      throw sl::UsageError("MPI has no ", call.dtype, ". Use float32.");
+    auto const count = static_cast<int>(call.out_count);
+    int const run = count / size();
+    if (call.operation == bench::Operation::all_gather) {
+      MPI_Allgather(in, run, MPI_FLOAT, out, run, MPI_FLOAT, MPI_COMM_WORLD);
+    } else if (call.operation == bench::Operation::reduce_scatter) {
+      MPI_Reduce_scatter_block(in, out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    } else if (call.operation == bench::Operation::all_reduce) {
+      MPI_Allreduce(in, out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    } else {
+      MPI_Alltoall(in, run, MPI_FLOAT, out, run, MPI_FLOAT, MPI_COMM_WORLD);
+    }
   }
-  static void reduce_scatter(Floats in, Floats out) {
-    MPI_Reduce_scatter_block(in.data(), out.data(), count(out), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-  }
-  static void all_reduce(Floats in, Floats out) {
-    MPI_Allreduce(in.data(), out.data(), count(in), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-  }
-  static void all_to_all(Floats in, Floats out) {
-    MPI_Alltoall(in.data(), count(in) / 2, MPI_FLOAT, out.data(), count(in) / 2, MPI_FLOAT,
-                 MPI_COMM_WORLD);
+
+  static int ask(int (*question)(MPI_Comm, int*)) {
+    int answer = 0;
+    question(MPI_COMM_WORLD, &answer);
+    return answer;
   }
 };
-
-double largest(double value) {
-  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-  return value;
-}
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
-  benchmark::Initialize(&argc, argv);
-  int rank = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  bench::Ranks const ranks{rank == 0, [] { MPI_Barrier(MPI_COMM_WORLD); }, largest};
-  bench::add_collectives("open_mpi", ranks, Mpi{});
-  bench::run_all(ranks);
-  MPI_Finalize();
+  return bench::run_sweep(argc, argv, [](bench::SweepFlags const& flags) {
+    MPI_Init(nullptr, nullptr);
+    Mpi library;
+    bench::sweep(library, flags);
+    MPI_Finalize();
+  });
 }

@@ -1,20 +1,25 @@
-"""Runs a workload's programs and peers one after another, and prints a table and a line of JSON."""
+"""Runs workloads beside their peers, and prints a table and a line of JSON for each."""
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import chart
+
 Figures = dict[str, Any]
 Row = Sequence[str]
 
-PEERS = Path(__file__).parent / "peers"
+ROOT = Path(__file__).resolve().parents[1]
+PEERS = ROOT / "bench" / "peers"
 SIZES = {4 << 10: "4KiB", 1 << 20: "1MiB", 64 << 20: "64MiB"}
 OPERATIONS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 
@@ -45,7 +50,8 @@ def mpirun(medium: str) -> list[str]:
 @dataclass
 class Runner:
     programs: Path
-    peer_python: Path | None
+    python: Path | None
+    has_peers: bool
 
     def benchmark(self, name: str, launcher: Sequence[str] = ()) -> dict[str, Figures]:
         """The counters of a Google Benchmark program, by the name of the benchmark."""
@@ -56,10 +62,15 @@ class Runner:
                 sys.exit(f"{run['name']} failed: {run['error_message']}")
         return {run["name"].split("/iterations")[0]: run for run in runs}
 
+    def sweep(self, library: str, *command: str | Path) -> dict[str, float]:
+        """The milliseconds of each row that a collective benchmark prints."""
+        rows = [line.split() for line in output_of(command).splitlines() if line[0] != "#"]
+        return {f"{library}/{row[0]}/{row[2]}": float(row[3]) / 1e3 for row in rows}
+
     def pytorch(self, script: str, *arguments: str) -> Figures:
-        assert self.peer_python is not None
+        assert self.python is not None
         command: list[str | Path] = [
-            self.peer_python,
+            self.python,
             "-B",
             PEERS / "launch.py",
             script,
@@ -109,28 +120,55 @@ def step(runner: Runner) -> tuple[list[Row], Figures]:
     rows |= {f"  {titles[name]}": row for name, row in others.items()}
     added_ms = (runs["tiny_trainer"]["median_ms"] - runs["tiny_loop"]["median_ms"]) / 1000
     figures = {**rows["shardlib"], **others, "trainer_adds_ms": added_ms}
-    if runner.peer_python:
+    if runner.has_peers:
         figures["fsdp2"] = rows["FSDP2"] = runner.pytorch("step", "fsdp2")
         figures["ddp"] = rows["DDP"] = runner.pytorch("step", "ddp")
     share = f"{100 * added_ms / figures['step_ms']:.3f}% of a step"
     return [*step_table(rows), ("what the trainer adds", f"{added_ms:.4f}", share, "")], figures
 
 
-def gpt(runner: Runner) -> tuple[list[Row], Figures]:
-    rows = {"shardlib": step_figures(runner.benchmark("gpt")["default"])}
-    if runner.peer_python:
-        rows["FSDP2"] = runner.pytorch("gpt")
+def token_table(ours: Figures, peer: Figures | None) -> tuple[list[Row], Figures]:
+    rows = {"shardlib": ours} | ({"FSDP2": peer} if peer else {})
     for row in rows.values():
         row["tokens_per_s"] = 2 * 256 / row["step_ms"] * 1e3
     rates = ["tokens a second", *(digits(row["tokens_per_s"]) for row in rows.values())]
-    table: list[Row] = [(*row, rate) for row, rate in zip(step_table(rows), rates, strict=True)]
-    return table, rows["shardlib"] | ({"fsdp2": rows["FSDP2"]} if runner.peer_python else {})
+    dtypes = ["dtype", *("bf16" if row["bits"] == 16 else "fp32" for row in rows.values())]
+    table: list[Row] = [
+        (*r, *more) for r, *more in zip(step_table(rows), rates, dtypes, strict=True)
+    ]
+    return table, ours | ({"fsdp2": peer} if peer else {})
+
+
+def gpt(runner: Runner) -> tuple[list[Row], Figures]:
+    ours = step_figures(runner.benchmark("gpt")["default"]) | {"bits": 16}
+    return token_table(ours, runner.pytorch("gpt", "fsdp2") if runner.has_peers else None)
+
+
+def torch(runner: Runner) -> tuple[list[Row], Figures]:
+    ours = runner.pytorch("gpt", "shardlib")
+    return token_table(ours, runner.pytorch("gpt", "fsdp2") if runner.has_peers else None)
+
+
+def build(_runner: Runner) -> tuple[list[Row], Figures]:
+    def seconds(source: Path) -> float:
+        compiler = os.environ.get("CXX", "g++")
+        began = time.perf_counter()
+        output_of([compiler, "-std=c++20", "-O2", f"-I{ROOT}/include", "-c", source, "-o/dev/null"])
+        return time.perf_counter() - began
+
+    with tempfile.TemporaryDirectory() as folder:
+        umbrella = Path(folder, "umbrella.cpp")
+        umbrella.write_text("#include <shardlib/shardlib.hpp>\n")
+        sources = [ROOT / "examples" / "minimal.cpp", umbrella]
+        times = {each.stem: statistics.median(seconds(each) for _ in range(3)) for each in sources}
+    rows = [(name, digits(value)) for name, value in times.items()]
+    return [("", "seconds at -O2"), *rows], {f"{name}_s": value for name, value in times.items()}
 
 
 def optimizer(runner: Runner) -> tuple[list[Row], Figures]:
     ours = runner.benchmark("optimizer")["default"]["median_ms"]
     figures = {"optimizer_ms": ours}
-    if not runner.peer_python:
+    if not runner.has_peers:
         return [("", "ms"), ("shardlib", digits(ours))], figures
     peer = figures["pytorch"] = runner.pytorch("optimizer")
     return [
@@ -142,14 +180,13 @@ def optimizer(runner: Runner) -> tuple[list[Row], Figures]:
 
 
 def collectives(runner: Runner) -> tuple[list[Row], Figures]:
-    runs = runner.benchmark("collectives")
-    times: dict[str, float] = {}
+    program = runner.programs / "collectives_bench"
+    times = runner.sweep("default", program) | runner.sweep("adopted", program, "--adopted")
     libraries = ["default", "adopted"]
-    if runner.peer_python:
-        runs |= runner.benchmark("mpi", mpirun("vader"))
-        times = {f"gloo/{case}": ms for case, ms in runner.pytorch("collectives").items()}
+    if runner.has_peers:
+        times |= runner.sweep("open_mpi", *mpirun("vader"), runner.programs / "mpi_bench")
+        times |= {f"gloo/{case}": ms for case, ms in runner.pytorch("collectives").items()}
         libraries += ["open_mpi", "gloo"]
-    times |= {name: run["median_ms"] for name, run in runs.items()}
 
     titles = ["shardlib", "adopted memory", "Open MPI", "gloo"][: len(libraries)]
     table: list[Row] = [("microseconds", *titles, *(f"speed / {peer}'s" for peer in titles[2:]))]
@@ -172,7 +209,7 @@ def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
         ours = {
             f"{name}_ms": run["median_ms"] for name, run in runner.benchmark("checkpoint").items()
         }
-        peer = runner.pytorch("checkpoint") if runner.peer_python else {}
+        peer = runner.pytorch("checkpoint") if runner.has_peers else {}
 
     def row(title: str, key: str, rival: float | None, whose: str) -> Row:
         against = (digits(rival), whose, ratio(rival, ours[key])) if rival else ("", "", "")
@@ -193,7 +230,7 @@ def embedding(runner: Runner) -> tuple[list[Row], Figures]:
     runs = runner.benchmark("embedding")
     ours = {f"{name}_ms": run["median_ms"] for name, run in runs.items()}
     peers = {}
-    if runner.peer_python:
+    if runner.has_peers:
         peers = {"pytorch": runner.pytorch("embedding"), "torchrec": runner.pytorch("recommender")}
 
     def row(title: str, name: str, peer: str = "") -> Row:
@@ -228,7 +265,23 @@ WORKLOADS: dict[str, Callable[[Runner], tuple[list[Row], Figures]]] = {
     "gpt": gpt,
     "checkpoint": checkpoint,
     "embedding": embedding,
+    "torch": torch,
+    "build": build,
 }
+
+# The bars of the chart: a title, the workload, the peer, and the time that both sides have.
+BARS = [
+    ("Sharding work of a step, against FSDP2", "step", "fsdp2", "step_ms"),
+    ("Clipping and AdamW, against PyTorch", "optimizer", "pytorch", "optimizer_ms"),
+    ("Training GPT-2, against FSDP2", "gpt", "fsdp2", "step_ms"),
+    ("The same inside PyTorch, against FSDP2", "torch", "fsdp2", "step_ms"),
+    ("All-gather of 64 MiB, against Open MPI", "collectives", "open_mpi", "all_gather_64MiB_ms"),
+    ("All-reduce of 64 MiB, against Open MPI", "collectives", "open_mpi", "all_reduce_64MiB_ms"),
+    ("Saving a checkpoint, against PyTorch", "checkpoint", "pytorch", "save_ms"),
+    ("Loading a checkpoint, against PyTorch", "checkpoint", "pytorch", "load_ms"),
+    ("Embedding lookup, against PyTorch", "embedding", "pytorch", "lookup_ms"),
+    ("Embedding step, against TorchRec", "embedding", "torchrec", "rowwise_step_ms"),
+]
 
 
 def print_table(table: list[Row]) -> None:
@@ -246,15 +299,24 @@ def rounded(value: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=[*WORKLOADS, "all"])
     parser.add_argument("--programs", type=Path, required=True)
-    parser.add_argument("--peer-python", type=Path, help="without it, the peers do not run")
+    parser.add_argument("--python", type=Path, help="one that has PyTorch")
+    parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
-    table, figures = WORKLOADS[arguments.workload](
-        Runner(arguments.programs, arguments.peer_python)
-    )
-    print_table(table)
-    print(json.dumps({"workload": arguments.workload, **rounded(figures)}))
+    runner = Runner(arguments.programs, arguments.python, not arguments.no_peers)
+    results = {}
+    for name in WORKLOADS if arguments.workload == "all" else [arguments.workload]:
+        table, results[name] = WORKLOADS[name](runner)
+        print_table(table)
+        print(json.dumps({"workload": name, **rounded(results[name])}), flush=True)
+    if arguments.workload == "all" and runner.has_peers:
+        bars = {
+            title: results[name][peer][key] / results[name][key] for title, name, peer, key in BARS
+        }
+        path = arguments.programs / "ratios.svg"
+        path.write_text(chart.draw(bars))
+        print(f"== The chart is {path}", file=sys.stderr)
 
 
 if __name__ == "__main__":

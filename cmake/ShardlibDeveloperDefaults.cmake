@@ -8,7 +8,17 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(CMAKE_CUDA_ARCHITECTURES 80)  # with its PTX, which later GPUs compile when they load it
+endif()
+
+# An nvcc that refuses this host compiler should not stop the CPU's programs.
+if(SHARDLIB_USE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "shardlib: no working nvcc was found, so the CUDA programs are left out")
+    set(SHARDLIB_USE_CUDA OFF)
+  endif()
 endif()
 
 find_program(SHARDLIB_CCACHE ccache)

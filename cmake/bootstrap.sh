@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardlib
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
-header_packages=(nlohmann-json3-dev libxxhash-dev doctest-dev libcli11-dev)
+header_packages=(nlohmann-json3-dev libxxhash-dev libdlpack-dev doctest-dev libcli11-dev)
 build_packages=(g++ cmake ninja-build ccache python3 libdnnl-dev libopenmpi-dev openmpi-bin
   "${header_packages[@]}")
 

@@ -1,4 +1,4 @@
-shardlib_require(CLI11)
+shardlib_require_headers(cli11)
 
 # oneDNN's own CMake package insists on OpenCL's headers, which the CPU engines do not need.
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp)
@@ -18,13 +18,40 @@ endif()
 add_subdirectory(gpt)
 
 add_executable(shardlib-ckpt ckpt/main.cpp)
-target_link_libraries(shardlib-ckpt PRIVATE shardlib::shardlib shardlib_checks CLI11::CLI11)
+target_link_libraries(shardlib-ckpt PRIVATE shardlib::shardlib shardlib_checks shardlib::cli11)
 target_compile_options(shardlib-ckpt PRIVATE $<$<CONFIG:Release>:-O1>)  # it waits for the disk
 
-# The code that the manual shows.
-add_executable(manual manual.cpp)
-target_link_libraries(manual PRIVATE shardlib::shardlib shardlib_checks)
-target_compile_options(manual PRIVATE -O0)
-if(SHARDLIB_BUILD_TESTS)
-  add_test(NAME manual COMMAND manual)
+# add_short_example(NAME OUTPUT): a program of one file, and a test that it prints this pattern.
+function(add_short_example name output)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE shardlib::shardlib shardlib_checks)
+  target_compile_options(${name} PRIVATE -O0)  # they compile for far longer than they run
+  if(SHARDLIB_BUILD_TESTS)
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION ${output} LABELS examples)
+  endif()
+endfunction()
+
+add_short_example(minimal "step 200  loss 0\\.0000")
+add_short_example(sharded_tensors "row 4 holds 3, and row 9 holds 9")
+add_short_example(custom_policies "the trace is 7\n")
+add_short_example(own_memory "4 ranks: norm 30.0, weight 0.90\n3 ranks: norm 30.0, weight 0.80")
+add_short_example(manual "all three examples learnt")
+
+if(TARGET shardlib::nccl)
+  add_executable(own_engine own_engine.cu)
+  target_link_libraries(own_engine PRIVATE shardlib::nccl shardlib_checks)
+  target_compile_options(own_engine PRIVATE -Xcompiler=-O0)
 endif()
+
+# The C interface, for the C program and for examples/pytorch.
+add_library(shardlib_c SHARED c/shardlib.cpp)
+target_link_libraries(shardlib_c PUBLIC shardlib::shardlib
+                      PRIVATE shardlib_checks $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+target_compile_options(shardlib_c PRIVATE $<$<CONFIG:Release>:-O2>)
+set_target_properties(shardlib_c PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+enable_language(C)
+add_executable(train_c c/train.c)
+target_link_libraries(train_c PRIVATE shardlib_c shardlib_checks)
+set_target_properties(train_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)

@@ -1,4 +1,4 @@
-// The code that the README and docs/ show.
+// The code that docs/ shows, and that no other example has.
 
 #include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
@@ -8,8 +8,6 @@
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/sparse_optimizer.hpp>
-#include <shardlib/tensor/create.hpp>
-#include <shardlib/tensor/reshard.hpp>
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/progress.hpp>
 #include <shardlib/train/trainer.hpp>
@@ -113,38 +111,9 @@ bool train_tables(sl::Group<>& world) {
   return norms.back() < norms.front();
 }
 
-struct BlockCyclic {
-  sl::Index rows;
-
-  [[nodiscard]] std::vector<sl::Box> boxes(sl::Shape const& shape, int rank, int ranks) const {
-    std::vector<sl::Box> own;
-    for (sl::Index row = rank * rows; row < shape[0]; row += ranks * rows) {
-      own.push_back({{row, 0}, {std::min(rows, shape[0] - row), shape[1]}});
-    }
-    return own;
-  }
-};
-
-void shard_a_tensor() {
-  sl::launch(4, [](sl::Group<>& world) {
-    auto rows = sl::zeros<float>(world, sl::ChunkSpec{.dim = 0}, {10, 20}, {.name = "t"});
-    for (auto const& shard : rows.local_shards()) {  // 3, 3, 3 and 1 rows
-      std::ranges::fill(shard.view, static_cast<float>(shard.box.offsets[0]));
-    }
-    auto const grid = sl::reshard(rows, sl::MeshSpec{.mesh = {2, 2}, .dims = {0, 1}});
-    if (world.rank() == 0) std::cout << grid;
-
-    std::vector<float> whole(world.rank() == 0 ? 200 : 0);
-    sl::gather(sl::reshard(grid, BlockCyclic{2}), whole);
-    if (world.rank() == 0) std::cout << "the last row is " << whole.back() << '\n';
-  });
-}
-
 }  // namespace
 
 int main() {
-  shard_a_tensor();
-
   auto const folder =
       std::filesystem::temp_directory_path() / ("shardlib-" + std::to_string(::getpid()));
   std::array<double, 2> norms{};
@@ -159,6 +128,6 @@ int main() {
     if (!train_tables(world)) throw std::runtime_error{"no row was learnt"};
   });
   std::filesystem::remove_all(folder);
-  std::cout << "gradient norm " << norms[0] << " on 4 ranks, then " << norms[1] << " on 3\n";
-  return norms[1] < norms[0] / 2 ? 0 : 1;
+  if (norms[1] >= norms[0] / 2) throw std::runtime_error{"the resumed run learnt nothing"};
+  std::cout << "all three examples learnt\n";
 }

@@ -1,4 +1,4 @@
-shardlib_require(doctest)
+shardlib_require_headers(doctest)
 
 # Suites that need no ranks, or only the shared-memory transport.
 set(host_suites
@@ -31,7 +31,9 @@ set(model_suites
   checkpoint/weights_test.cpp
   checkpoint/save_test.cpp
   checkpoint/views_test.cpp
-  checkpoint/run_test.cpp)
+  checkpoint/run_test.cpp
+  interop/dlpack_test.cpp
+  interop/c_test.cpp)
 
 set(table_suites embedding/reference_test.cpp embedding/tables_test.cpp)
 
@@ -48,7 +50,7 @@ endfunction()
 add_library(test_main STATIC support/main.cpp)
 target_include_directories(test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_link_libraries(test_main PUBLIC shardlib::shardlib doctest::doctest shardlib_checks)
+target_link_libraries(test_main PUBLIC shardlib::shardlib shardlib::doctest shardlib_checks)
 # Tests spend far longer in the compiler than running.
 target_compile_options(test_main PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 
@@ -62,6 +64,8 @@ add_library(cpu_collectives OBJECT ${transport_suites})
 target_include_directories(cpu_collectives PUBLIC support/cpu)
 target_link_libraries(cpu_collectives PUBLIC test_main)
 add_suite(transport_test BACKEND cpu_collectives cpu_backend LABEL transport SOURCES comm/shm_test.cpp)
+add_suite(transport_custom_test BACKEND cpu_collectives LABEL transport
+          SOURCES comm/custom_test.cpp support/custom/backend.cpp)
 add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites} ${table_suites})
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
@@ -128,6 +132,12 @@ if(NOT Python3_FOUND)
 endif()
 add_test(NAME layers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/checks/layers.py)
 add_test(NAME snippets COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/checks/snippets.py)
+
+# With no case chosen it compiles, which gives the script its command.
+add_library(wrong_policies OBJECT EXCLUDE_FROM_ALL checks/wrong_policies.cpp)
+target_link_libraries(wrong_policies PRIVATE shardlib::shardlib)
+add_test(NAME must_not_compile COMMAND Python3::Interpreter -B
+         ${CMAKE_CURRENT_SOURCE_DIR}/checks/must_not_compile.py ${PROJECT_BINARY_DIR})
 
 if(SHARDLIB_BUILD_EXAMPLES)
   add_subdirectory(examples)

@@ -42,11 +42,24 @@ def faults_in(header: str, text: str) -> list[str]:
     return faults
 
 
+def missing_from_umbrella(headers: list[Path], umbrella: str) -> list[str]:
+    texts, reached = [umbrella], set()
+    while texts:
+        for name in {*re.findall(r"#include <shardlib/(.*)>", texts.pop())} - reached:
+            reached.add(name)
+            texts.append((LIBRARY / name).read_text())
+    names = {str(header.relative_to(LIBRARY)) for header in headers} - reached
+    apart = r"cuda|gpu|nccl|mpi|^interop/c"
+    return [f"shardlib.hpp lacks {name}" for name in sorted(names) if not re.search(apart, name)]
+
+
 def main() -> None:
     assert faults_in("optim/a.hpp", "#include <shardlib/fsdp/plan.hpp>")
     assert faults_in("comm/a.hpp", "#include <nccl.h>")
     headers = [path for path in LIBRARY.glob("*/**/*") if path.is_file()]
+    assert missing_from_umbrella(headers, "")
     faults = [f for h in headers for f in faults_in(str(h.relative_to(LIBRARY)), h.read_text())]
+    faults += missing_from_umbrella(headers, (LIBRARY / "shardlib.hpp").read_text())
     sys.exit("\n".join(faults) if faults or not headers else 0)
 
 

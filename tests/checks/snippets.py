@@ -1,10 +1,11 @@
-"""Checks that each C++ block in the manual is part of a file that is compiled."""
+"""Checks that each block of code in the manual is part of an example that is built and run."""
 
 import re
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+SUFFIXES = {".c", ".cpp", ".cu", ".py"}
 
 
 def squeezed(code: str) -> str:
@@ -12,11 +13,15 @@ def squeezed(code: str) -> str:
 
 
 def main() -> None:
-    sources = [squeezed(path.read_text()) for path in (ROOT / "examples").glob("*.c*")]
+    sources = [
+        squeezed(path.read_text())
+        for path in (ROOT / "examples").rglob("*.*")
+        if path.suffix in SUFFIXES
+    ]
     blocks = [
         (page.name, block)
         for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-        for block in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.DOTALL)
+        for block in re.findall(r"```(?:c|cpp|python)\n(.*?)```", page.read_text(), re.DOTALL)
     ]
     faults = [
         f"{page} shows code that is in no file of examples/:\n{block}"

@@ -53,7 +53,7 @@ add_executable(cuda_double_test
   self_test/harness.cpp
   self_test/memory_test.cpp
   self_test/streams_test.cpp)
-target_link_libraries(cuda_double_test PRIVATE cuda_double doctest::doctest)
+target_link_libraries(cuda_double_test PRIVATE cuda_double shardlib::doctest)
 
 foreach(target cuda_double cuda_double_test)
   target_compile_options(${target} PRIVATE -O1 -Wall -Wextra -Wpedantic -Wshadow

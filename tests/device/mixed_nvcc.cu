@@ -1,5 +1,6 @@
 #include <shardlib/comm/nccl.hpp>
 #include <shardlib/device/cuda_loops.cuh>
+#include <shardlib/shardlib.hpp>
 
 #include <stdexcept>
 

@@ -1,10 +1,23 @@
+# Builds a CUDA example, unchanged, with the host compiler and for the test double.
+function(add_on_double name source)
+  add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${source})
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/examples/${source} PROPERTIES LANGUAGE CXX)
+  target_link_libraries(${name} PRIVATE cuda_double_backend shardlib_checks ${ARGN})
+  target_compile_options(${name} PRIVATE -O1)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endfunction()
+
 if(TARGET cuda_double_backend)
-  add_executable(train_gpt_double train_gpt_double.cpp)
-  target_link_libraries(train_gpt_double PRIVATE cuda_double_backend gpt_common
-                        $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
-  set_target_properties(train_gpt_double PROPERTIES
-                        RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_on_double(train_gpt_double gpt/cuda/main.cu gpt_common $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+  add_on_double(own_engine_double own_engine.cu)
+  add_test(NAME own_engine_double COMMAND own_engine_double 3)
+  set_tests_properties(own_engine_double PROPERTIES LABELS cuda-double
+                       PASS_REGULAR_EXPRESSION "the last weight is 1\\.0")
 endif()
+
+add_test(NAME train_c COMMAND Python3::Interpreter -B -m unittest train_c_test
+         WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+set_tests_properties(train_c PROPERTIES ENVIRONMENT "TRAINER=$<TARGET_FILE:train_c>" LABELS examples)
 
 function(add_trainer_tests program label)
   if(NOT TARGET ${program})

@@ -19,6 +19,7 @@ StreamRef<Place> stream_from([[maybe_unused]] NativeStream native) {
 /// What code that only moves bytes needs of a group and a stream. That code is then no template.
 class ErasedGroup {
  public:
+  /// Keeps the group alive, and borrows the stream.
   template <class Place>
   ErasedGroup(Group<Place> const& group, StreamRef<Place> stream)
       : owner_{std::make_shared<Group<Place> const>(group)},
@@ -32,23 +33,31 @@ class ErasedGroup {
           Place::copy_rows(rows, stream_from<Place>(on));
         }} {}
 
+  /// @{
+  /// As for `Group`.
   [[nodiscard]] int rank() const { return transport_->rank(); }
   [[nodiscard]] int size() const { return transport_->size(); }
   [[nodiscard]] HostChannel host() const { return HostChannel{*transport_}; }
+  /// @}
+  /// For the library.
   [[nodiscard]] Transport& transport() const { return *transport_; }
+  /// The one that it was given, or the group's own.
   [[nodiscard]] NativeStream stream() const { return stream_; }
 
   /// Where its collectives work.
   [[nodiscard]] Memory memory() const { return memory_; }
 
+  /// Waits for `stream()`, within the deadline. It is not collective.
   void synchronize() const { transport_->synchronize(stream_); }
 
-  // A copy to or from pageable memory waits for the stream with no deadline, so synchronize first.
+  /// @{
+  /// On `stream()`. With pageable memory they wait with no deadline, so synchronize first.
 
   void copy_rows(RowCopy const& rows) const { copy_rows_(rows, stream_); }
   void copy(void* to, void const* from, std::size_t bytes) const {
     copy_rows({to, bytes, from, bytes, bytes, 1});
   }
+  /// @}
 
   /// In `memory()`, and ready for any stream. Synchronize before freeing it.
   [[nodiscard]] Allocation allocate(std::size_t bytes) const {

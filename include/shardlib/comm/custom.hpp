@@ -22,10 +22,11 @@ struct Message {
 };
 
 /// The one operation of a caller's transport: start all sends and receives, and return when all
-/// have ended. Messages between two ranks match in the order in which they were given. If that fails
-/// or passes the timeout, it lets go of the memory and throws, if it can a `TimeoutError`.
-using Exchange = std::function<void(std::span<Message const> sends, std::span<Message const> receives,
-                                    std::chrono::milliseconds timeout)>;
+/// have ended. Messages between two ranks match in the order in which they were given. If that
+/// fails or passes the timeout, it lets go of the memory and throws, if it can a `TimeoutError`.
+using Exchange =
+    std::function<void(std::span<Message const> sends, std::span<Message const> receives,
+                       std::chrono::milliseconds timeout)>;
 
 /// For `custom_group`. Every rank gives the same.
 struct CustomOptions {
@@ -74,7 +75,8 @@ class CustomTransport final : public Transport {
   void all_to_all(Call const& call, std::span<Outgoing const> sends,
                   std::span<Incoming const> receives, NativeStream /*stream*/) override {
     check(call);
-    for (std::size_t peer = 0; peer < members_.size(); ++peer) pair(peer, sends[peer], receives[peer]);
+    for (std::size_t peer = 0; peer < members_.size(); ++peer)
+      pair(peer, sends[peer], receives[peer]);
     exchange(call);
   }
 
@@ -106,7 +108,8 @@ class CustomTransport final : public Transport {
     compare(call);
     Allocation memory;
     HostChannel{*this}.together("an allocation", [&] {
-      memory = detail::allocate(link_->options.allocator, static_cast<std::size_t>(call.count), nullptr);
+      memory =
+          detail::allocate(link_->options.allocator, static_cast<std::size_t>(call.count), nullptr);
     });
     return memory;
   }
@@ -192,7 +195,8 @@ class CustomTransport final : public Transport {
 /// Collective. A group of CPU ranks over the caller's own transport, such as a framework's process
 /// group. `exchange` is kept until the group and its subgroups have gone.
 inline Group<> custom_group(int rank, int ranks, Exchange exchange, CustomOptions options = {}) {
-  if (ranks < 1 || ranks > 1 << 20) throw UsageError("a group cannot have ", ranks, " ranks. Use 1 to 2^20.");
+  if (ranks < 1 || ranks > 1 << 20)
+    throw UsageError("a group cannot have ", ranks, " ranks. Use 1 to 2^20.");
   detail::require_rank("this rank's number", rank, ranks);
   if (!exchange) throw UsageError("a custom group has no exchange. Give it one.");
   if (options.timeout.count() <= 0) throw UsageError("the timeout must be above zero.");
@@ -201,7 +205,8 @@ inline Group<> custom_group(int rank, int ranks, Exchange exchange, CustomOption
   using detail::CustomTransport;
   std::vector<int> everyone(static_cast<std::size_t>(ranks));
   std::iota(everyone.begin(), everyone.end(), 0);
-  auto link = std::make_shared<CustomTransport::Link>(CustomTransport::Link{std::move(exchange), options});
+  auto link =
+      std::make_shared<CustomTransport::Link>(CustomTransport::Link{std::move(exchange), options});
   Group<> world{std::make_shared<detail::GroupResources<Cpu>>(std::nullopt, options.allocator),
                 std::make_shared<CustomTransport>(std::move(link), std::move(everyone), rank)};
   world.host().agree("the start of a group", detail::concat("check_calls ", options.check_calls));

@@ -102,14 +102,14 @@ class Group {
             detail::WritableElements Out>
   void reduce_scatter(In const& input, Out&& output, ReduceOptions const& options = {},
                       StreamRef<Place> stream = {}) const {
+    static_assert(check_algorithm<Algorithm>());
     auto const in = detail::argument<Place>(input, "reduce_scatter's input");
     auto const out = detail::argument<Place>(output, "reduce_scatter's output");
     detail::require_count("reduce_scatter's input", in.count, out.count * size(),
                           "the output's for each rank");
     detail::require_apart_or_in_place("reduce_scatter", in, out, out.count * rank());
     Algorithm::reduce_scatter(
-        *this, reduction<Algorithm, Reduce>(input.data(), output.data(), out.count, options),
-        stream);
+        *this, reduction<Reduce>(input.data(), output.data(), out.count, options), stream);
   }
 
   /// Every `output` gets the reduction of all inputs. The two may be the same memory.
@@ -117,13 +117,13 @@ class Group {
             detail::WritableElements Out>
   void all_reduce(In const& input, Out&& output, ReduceOptions const& options = {},
                   StreamRef<Place> stream = {}) const {
+    static_assert(check_algorithm<Algorithm>());
     auto const in = detail::argument<Place>(input, "all_reduce's input");
     auto const out = detail::argument<Place>(output, "all_reduce's output");
     detail::require_count("all_reduce's output", out.count, in.count, "as many as the input");
     detail::require_apart_or_in_place("all_reduce", in, out, 0);
-    Algorithm::all_reduce(
-        *this, reduction<Algorithm, Reduce>(input.data(), output.data(), out.count, options),
-        stream);
+    Algorithm::all_reduce(*this, reduction<Reduce>(input.data(), output.data(), out.count, options),
+                          stream);
   }
 
   /// Every rank's `data` becomes the root's. All give the same count and root.
@@ -222,12 +222,18 @@ class Group {
             .label = detail::Call::make_label(label)};
   }
 
-  template <class Algorithm, class Reduce, class In, class Out>
-  static auto reduction(In const* in, Out* out, Index count, ReduceOptions const& options) {
-    using Chosen = std::conditional_t<std::is_void_v<Reduce>, In, Reduce>;
+  template <class Algorithm>
+  static constexpr bool check_algorithm() {
     static_assert(ReductionAlgorithm<Algorithm, Group>,
                   "shardlib: Algorithm needs static `reduce_scatter` and `all_reduce`, each taking "
                   "(group, reduction, stream); see Ordered for a model");
+    return true;
+  }
+
+  template <class Reduce, class In, class Out>
+  static auto reduction(In const* in, Out* out, Index count, ReduceOptions const& options) {
+    using Chosen = std::conditional_t<std::is_void_v<Reduce>, In, Reduce>;
+
     static_assert((TrainingFloat<In> && TrainingFloat<Out> && TrainingFloat<Chosen>) ||
                       (std::is_same_v<In, Out> && std::is_same_v<In, Chosen>),
                   "shardlib: a reduction can mix only float, bf16 and fp16");

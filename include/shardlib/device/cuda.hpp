@@ -13,8 +13,8 @@
 // The host's side of CUDA, which any compiler can build. To launch kernels, a file also includes
 // cuda_loops.cuh and is compiled by nvcc.
 
-struct __nv_bfloat16;  // NOLINT(bugprone-reserved-identifier)
-struct __half;         // NOLINT(bugprone-reserved-identifier)
+struct __nv_bfloat16;
+struct __half;
 
 namespace shardlib {
 

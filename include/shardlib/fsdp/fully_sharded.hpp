@@ -103,6 +103,20 @@ class ShardedModel : public detail::Sharding<Place> {
 
 namespace detail {
 
+/// Checks the policies before the base class meets them, so that the first error says what they
+/// lack.
+template <class Precision, class Place>
+struct Checked {
+  static_assert(check_placement<Place>());
+  static_assert(
+      requires {
+        typename Precision::Param;
+        typename Precision::Reduce;
+        typename Precision::Algorithm;
+      }, "shardlib: Precision must be MixedPrecision<Param, Reduce> or FullPrecision");
+  using Param = typename Precision::Param;
+};
+
 template <class Wrap>
 struct UnitsOf {
   static_assert(WrapPolicy<Wrap>,
@@ -134,7 +148,7 @@ struct InitsOf {
 /// `FullySharded<Precision, Cuda, Pinned>` is CPU offload: the shards, and the state of optimizers
 /// and averages over them, are in host memory, and the GPU keeps only the buffers of live units.
 template <class Precision = FullPrecision, class Place = Cpu, class StatePlace = Place>
-class FullySharded : public ShardedModel<typename Precision::Param, Place> {
+class FullySharded : public ShardedModel<typename detail::Checked<Precision, Place>::Param, Place> {
   static_assert(std::is_same_v<StatePlace, Place> ||
                     (Place::memory == Memory::device && StatePlace::memory == Memory::pinned),
                 "shardlib: StatePlace must be Place, or Pinned to offload from Cuda");

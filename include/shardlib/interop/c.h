@@ -49,7 +49,9 @@ char const* shardlib_last_error(void);
 /* Groups */
 
 /** Ranks that communicate. */
-typedef struct shardlib_group { uint64_t id; /**< Opaque. */ } shardlib_group;
+typedef struct shardlib_group {
+  uint64_t id; /**< Opaque. */
+} shardlib_group;
 
 /** The caller's pool. Its context must outlive all that the group has allocated. */
 typedef struct shardlib_allocator {
@@ -97,7 +99,8 @@ int shardlib_group_connect(shardlib_group_options const* options, shardlib_group
 
 /** Collective. On the caller's communicator: the address of an ncclComm_t for GPUs, which must
  * outlive the group, or of an MPI_Comm if the implementation was built with shardlib::mpi. */
-int shardlib_group_borrow(void* communicator, shardlib_group_options const* options, shardlib_group* group);
+int shardlib_group_borrow(void* communicator, shardlib_group_options const* options,
+                          shardlib_group* group);
 
 /** Collective. On the caller's transport, for CPUs only. */
 int shardlib_group_from_transport(shardlib_transport const* transport,
@@ -121,20 +124,35 @@ enum shardlib_reduce_op { SHARDLIB_SUM, SHARDLIB_MAX, SHARDLIB_MIN };
  * float64, int32 and int64. */
 int shardlib_barrier(shardlib_group group, void* stream);
 int shardlib_broadcast(shardlib_group group, DLTensor const* data, int root, void* stream);
-int shardlib_all_gather(shardlib_group group, DLTensor const* input, DLTensor const* output, void* stream);
-int shardlib_all_reduce(shardlib_group group, DLTensor const* input, DLTensor const* output, int op, void* stream);
-int shardlib_reduce_scatter(shardlib_group group, DLTensor const* input, DLTensor const* output, int op, void* stream);
+int shardlib_all_gather(shardlib_group group, DLTensor const* input, DLTensor const* output,
+                        void* stream);
+int shardlib_all_reduce(shardlib_group group, DLTensor const* input, DLTensor const* output, int op,
+                        void* stream);
+int shardlib_reduce_scatter(shardlib_group group, DLTensor const* input, DLTensor const* output,
+                            int op, void* stream);
 /** @} */
 
 /* Sharded tensors */
 
 /** A tensor of which each rank holds one box. */
-typedef struct shardlib_tensor { uint64_t id; /**< Opaque. */ } shardlib_tensor;
+typedef struct shardlib_tensor {
+  uint64_t id; /**< Opaque. */
+} shardlib_tensor;
 
 /** The dtypes of shardlib::DType. */
 enum shardlib_dtype {
-  SHARDLIB_FLOAT32, SHARDLIB_BFLOAT16, SHARDLIB_FLOAT16, SHARDLIB_FLOAT64, SHARDLIB_INT8, SHARDLIB_UINT8,
-  SHARDLIB_INT16, SHARDLIB_UINT16, SHARDLIB_INT32, SHARDLIB_UINT32, SHARDLIB_INT64, SHARDLIB_UINT64,
+  SHARDLIB_FLOAT32,
+  SHARDLIB_BFLOAT16,
+  SHARDLIB_FLOAT16,
+  SHARDLIB_FLOAT64,
+  SHARDLIB_INT8,
+  SHARDLIB_UINT8,
+  SHARDLIB_INT16,
+  SHARDLIB_UINT16,
+  SHARDLIB_INT32,
+  SHARDLIB_UINT32,
+  SHARDLIB_INT64,
+  SHARDLIB_UINT64,
   SHARDLIB_BOOL
 };
 
@@ -148,8 +166,9 @@ int shardlib_tensor_create(shardlib_group group, char const* name, int dtype, in
 /** Collective. A tensor over each rank's `local` box, which starts at its `offsets`. The boxes hold
  * each element once. On success the tensor calls the deleter of `local` when it is done with it. An
  * error on any rank is returned on all, and leaves `local` the caller's. */
-int shardlib_tensor_from_dlpack(shardlib_group group, char const* name, int ndim, int64_t const* shape,
-                                int64_t const* offsets, DLManagedTensor* local, shardlib_tensor* tensor);
+int shardlib_tensor_from_dlpack(shardlib_group group, char const* name, int ndim,
+                                int64_t const* shape, int64_t const* offsets,
+                                DLManagedTensor* local, shardlib_tensor* tensor);
 
 /** Lends this rank's box, which lasts until its deleter is called even if the tensor is destroyed.
  * `offsets` is null, or gets where the box starts in each dimension. */
@@ -161,7 +180,9 @@ int shardlib_tensor_reshard(shardlib_tensor from, shardlib_tensor to);
 /* Models */
 
 /** Names and shapes, with no storage. Nothing about it is collective. */
-typedef struct shardlib_model { uint64_t id; /**< Opaque. */ } shardlib_model;
+typedef struct shardlib_model {
+  uint64_t id; /**< Opaque. */
+} shardlib_model;
 
 /** The init ops of shardlib::init. */
 enum shardlib_init_kind { SHARDLIB_INIT_FULL, SHARDLIB_INIT_UNIFORM, SHARDLIB_INIT_NORMAL };
@@ -194,10 +215,17 @@ int shardlib_model_add_unit(shardlib_model model, char const* prefix, size_t* un
 /* Fully sharded training */
 
 /** A model whose parameters and gradients are sharded. */
-typedef struct shardlib_fsdp { uint64_t id; /**< Opaque. */ } shardlib_fsdp;
+typedef struct shardlib_fsdp {
+  uint64_t id; /**< Opaque. */
+} shardlib_fsdp;
 
 /** The strategies of shardlib::Strategy. */
-enum shardlib_strategy { SHARDLIB_FULL_SHARD, SHARDLIB_SHARD_GRAD_OP, SHARDLIB_NO_SHARD, SHARDLIB_HYBRID_SHARD };
+enum shardlib_strategy {
+  SHARDLIB_FULL_SHARD,
+  SHARDLIB_SHARD_GRAD_OP,
+  SHARDLIB_NO_SHARD,
+  SHARDLIB_HYBRID_SHARD
+};
 
 /** Which pass a unit is acquired for, so that the right one is prefetched. */
 enum shardlib_pass { SHARDLIB_FORWARD, SHARDLIB_BACKWARD };
@@ -232,7 +260,8 @@ int shardlib_fsdp_release(shardlib_fsdp fsdp, size_t unit, void* stream);
 
 /** Collective. Gives the weight of the next micro-batch, such as its count of tokens, or 0 for no
  * data. `loss` is null, or its mean loss in the device's memory. */
-int shardlib_fsdp_begin_backward_pass(shardlib_fsdp fsdp, float weight, float const* loss, void* stream);
+int shardlib_fsdp_begin_backward_pass(shardlib_fsdp fsdp, float weight, float const* loss,
+                                      void* stream);
 
 /** Collective. Lends a unit's gradients, zeroed unless `overwrites_gradients`. They are counted. */
 int shardlib_fsdp_acquire_gradients(shardlib_fsdp fsdp, size_t unit, void* stream);
@@ -262,7 +291,9 @@ int shardlib_fsdp_gradient_to_dlpack(shardlib_fsdp fsdp, size_t id, DLManagedTen
 /* The step */
 
 /** An optimizer over a sharded model. */
-typedef struct shardlib_optimizer { uint64_t id; /**< Opaque. */ } shardlib_optimizer;
+typedef struct shardlib_optimizer {
+  uint64_t id; /**< Opaque. */
+} shardlib_optimizer;
 
 /** The update rules, which are PyTorch's. */
 enum shardlib_optimizer_kind { SHARDLIB_ADAMW, SHARDLIB_SGD };
@@ -298,7 +329,8 @@ int shardlib_optimizer_set_lr(shardlib_optimizer optimizer, double lr, void* str
 
 /** Collective. Divides by the total weight, clips to `max_norm` unless that is 0, updates, and
  * clears the gradients. The host waits only if `report` is not null. */
-int shardlib_step(shardlib_optimizer optimizer, double max_norm, void* stream, shardlib_step_report* report);
+int shardlib_step(shardlib_optimizer optimizer, double max_norm, void* stream,
+                  shardlib_step_report* report);
 
 /** Collective. Clears the gradients without updating. */
 int shardlib_discard(shardlib_optimizer optimizer, void* stream);
@@ -306,7 +338,9 @@ int shardlib_discard(shardlib_optimizer optimizer, void* stream);
 /* Checkpoints */
 
 /** What is saved or loaded together. */
-typedef struct shardlib_state { uint64_t id; /**< Opaque. */ } shardlib_state;
+typedef struct shardlib_state {
+  uint64_t id; /**< Opaque. */
+} shardlib_state;
 
 /** An empty state of a group. It is not collective. */
 int shardlib_state_create(shardlib_group group, shardlib_state* state);

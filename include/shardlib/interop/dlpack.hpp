@@ -38,7 +38,8 @@ inline DLDataType dlpack_type(DType dtype) {
 inline DType dtype_from(DLDataType type, std::string_view what) {
   for (std::size_t i = 0; i < dtype_names.size(); ++i) {
     DLDataType const known = dlpack_type(static_cast<DType>(i));
-    if (type.code == known.code && type.bits == known.bits && type.lanes == 1) return static_cast<DType>(i);
+    if (type.code == known.code && type.bits == known.bits && type.lanes == 1)
+      return static_cast<DType>(i);
   }
   throw UsageError(what, " has the DLPack type code ", type.code, " with ", type.bits, " bits and ",
                    type.lanes, " lanes. Convert it to one of ", join(dtype_names), '.');
@@ -96,7 +97,8 @@ struct AnyView {
 template <class Place>
 AnyView checked_view(DLTensor const& tensor, std::string_view what) {
   require_device(tensor.device, dlpack_device<Place>(), what);
-  AnyView view{nullptr, shape_from(tensor.ndim, tensor.shape, what), dtype_from(tensor.dtype, what)};
+  AnyView view{nullptr, shape_from(tensor.ndim, tensor.shape, what),
+               dtype_from(tensor.dtype, what)};
   require_row_major(tensor.strides, view.shape, what);
   if (view.shape.numel() == 0) return view;
   if (tensor.data == nullptr) throw UsageError(what, " has no data. Give it memory.");
@@ -109,11 +111,13 @@ AnyView checked_view(DLTensor const& tensor, std::string_view what) {
 }
 
 inline void require_dtype(std::string_view what, DType dtype, DType expected) {
-  if (dtype != expected) throw UsageError(what, " holds ", dtype, ". Convert it to ", expected, '.');
+  if (dtype != expected)
+    throw UsageError(what, " holds ", dtype, ". Convert it to ", expected, '.');
 }
 
 /// The result keeps `owner` until its deleter is called.
-inline DLManagedTensor* lend(AnyView const& view, DLDevice device, std::shared_ptr<void const> owner) {
+inline DLManagedTensor* lend(AnyView const& view, DLDevice device,
+                             std::shared_ptr<void const> owner) {
   struct Loan {
     DLManagedTensor managed{};
     Index shape[Shape::max_dimensions]{};
@@ -127,7 +131,8 @@ inline DLManagedTensor* lend(AnyView const& view, DLDevice device, std::shared_p
     loan->strides[dim] = stride;
     if (view.shape.numel() > 0) stride *= view.shape[dim];
   }
-  loan->managed = {{view.data, device, view.shape.ndim(), dlpack_type(view.dtype), loan->shape, loan->strides, 0},
+  loan->managed = {{view.data, device, view.shape.ndim(), dlpack_type(view.dtype), loan->shape,
+                    loan->strides, 0},
                    loan,
                    [](DLManagedTensor* self) { delete static_cast<Loan*>(self->manager_ctx); }};
   return &loan->managed;
@@ -135,9 +140,11 @@ inline DLManagedTensor* lend(AnyView const& view, DLDevice device, std::shared_p
 
 /// Takes over tensors. It gives them back once the group's stream, which may use them, has drained.
 template <class Place>
-std::shared_ptr<void const> take_over(Group<Place> const& group, std::span<DLManagedTensor* const> tensors) {
+std::shared_ptr<void const> take_over(Group<Place> const& group,
+                                      std::span<DLManagedTensor* const> tensors) {
   struct Owner {
-    Owner(Group<Place> const& on, std::span<DLManagedTensor* const> all) : group{on}, tensors{all.begin(), all.end()} {}
+    Owner(Group<Place> const& on, std::span<DLManagedTensor* const> all)
+        : group{on}, tensors{all.begin(), all.end()} {}
     ~Owner() {
       ignoring_errors([&] { group.synchronize(group.stream()); });
       std::ranges::for_each(tensors, CallDeleter{});
@@ -157,14 +164,16 @@ using DLPackTensor = std::unique_ptr<DLManagedTensor, detail::CallDeleter>;
 /// its deleter is called, from any thread. DLPack cannot mark a const view as such.
 template <class Place = Cpu, class T>
 [[nodiscard]] DLPackTensor to_dlpack(TensorView<T> const& view, std::shared_ptr<void const> owner) {
-  detail::AnyView const erased{const_cast<std::remove_const_t<T>*>(view.data()), view.shape(), dtype_of<T>};
+  detail::AnyView const erased{const_cast<std::remove_const_t<T>*>(view.data()), view.shape(),
+                               dtype_of<T>};
   return DLPackTensor{detail::lend(erased, detail::dlpack_device<Place>(), std::move(owner))};
 }
 
 /// Lends one of this rank's shards. It is not collective. The result and the tensor may go in
 /// either order: see `ShardedTensor::share`.
 template <class T, class Spec, class Storage, class Place>
-[[nodiscard]] DLPackTensor to_dlpack(ShardedTensor<T, Spec, Storage, Place> const& tensor, std::size_t shard = 0) {
+[[nodiscard]] DLPackTensor to_dlpack(ShardedTensor<T, Spec, Storage, Place> const& tensor,
+                                     std::size_t shard = 0) {
   if (shard >= tensor.local_shards().size()) {
     throw UsageError("this rank has no shard ", shard, " of ", detail::quote(tensor.name()),
                      ". It holds ", tensor.local_shards().size(), '.');
@@ -187,8 +196,10 @@ template <Element T, class Place = Cpu>
 /// them over, and calls their deleters when it and all that it has lent have gone. An error on any
 /// rank is thrown on all, and leaves them the caller's.
 template <Element T, class Spec, class Place>
-[[nodiscard]] ShardedTensor<T, Spec, Place> from_dlpack(Group<Place> const& group, Spec spec, Shape const& shape,
-    std::vector<DLManagedTensor*> const& shards, TensorOptions const& options = {}) {
+[[nodiscard]] ShardedTensor<T, Spec, Place> from_dlpack(Group<Place> const& group, Spec spec,
+                                                        Shape const& shape,
+                                                        std::vector<DLManagedTensor*> const& shards,
+                                                        TensorOptions const& options = {}) {
   std::vector<std::span<T>> arrays;
   group.host().together("the adoption of DLPack tensors", [&] {
     std::vector<Box> const boxes = spec.boxes(shape, group.rank(), group.size());
@@ -200,12 +211,14 @@ template <Element T, class Spec, class Place>
       }
       TensorView<T> const view = view_of_dlpack<T, Place>(shard->dl_tensor);
       if (i < boxes.size() && view.shape() != boxes[i].sizes) {
-        throw ShapeError(what, " has the shape ", view.shape(), ", but its box is ", boxes[i], ". Make them match.");
+        throw ShapeError(what, " has the shape ", view.shape(), ", but its box is ", boxes[i],
+                         ". Make them match.");
       }
       arrays.push_back(view.span());
     }
   });
-  auto tensor = ShardedTensor<T, Spec, Place>::adopt(group, std::move(spec), shape, arrays, options);
+  auto tensor =
+      ShardedTensor<T, Spec, Place>::adopt(group, std::move(spec), shape, arrays, options);
   tensor.keep_alive(detail::take_over(group, std::span{shards}));
   return tensor;
 }

@@ -95,10 +95,16 @@ using NoClip = LogNorm<L2>;
 namespace detail {
 
 template <class C>
-void validate_clip(C const& clip) {
+constexpr bool check_clip() {
   static_assert(ClipPolicy<C>,
                 "shardlib: a clip must be trivially copyable and have `Norm norm() const` and "
                 "`double factor(double norm) const`; see Clip for a model");
+  return true;
+}
+
+template <class C>
+void validate_clip(C const& clip) {
+  static_assert(check_clip<C>());
   if constexpr (requires { clip.validate(); }) clip.validate();
 }
 

@@ -149,6 +149,7 @@ PendingReport<Place> discard(Optimizers&& optimizers, StreamRef<Place> stream = 
 template <class Optimizers, class Policy, class Place = detail::PlaceOf<Optimizers>>
 PendingReport<Place> step(Optimizers&& optimizers, Policy const& clip,
                           StreamRef<Place> stream = {}) {
+  static_assert(detail::check_clip<Policy>());
   detail::validate_clip(clip);
   auto const all = detail::pointers_to(optimizers);
   detail::Stepper<Place>::measure(all, clip.norm(), detail::label_of(clip).data(), stream);

@@ -61,6 +61,8 @@ struct GroupPlaceOf<Storage> {
 template <class T, class Spec, class Storage = Cpu,
           class GroupPlace = typename detail::GroupPlaceOf<Storage>::Type>
 class ShardedTensor {
+  static_assert(detail::check_placement<Storage>());
+
   static_assert(Element<T>,
                 "shardlib: T needs a dtype: use a number, bool, bf16 or fp16, or specialise "
                 "DTypeTraits");
@@ -113,7 +115,7 @@ class ShardedTensor {
   /// What this rank holds. The views last as long as the tensor, even if it is moved.
   [[nodiscard]] std::span<LocalShard<T> const> local_shards() const { return local_; }
 
-    /// Makes an adopted tensor hold `owner`, in place of any earlier one, for as long as it lasts.
+  /// Makes an adopted tensor hold `owner`, in place of any earlier one, for as long as it lasts.
   void keep_alive(std::shared_ptr<void const> owner) { adopted_ = std::move(owner); }
 
   /// Keeps the local shards' memory, and the group that frees it, even after the tensor has gone.
@@ -268,7 +270,7 @@ class ShardedTensor {
   std::unique_ptr<TensorInfo> info_;
   /// Each rank's device.
   std::vector<int> gpus_;
-    Buffer<T, Storage> storage_;
+  Buffer<T, Storage> storage_;
   std::shared_ptr<void const> adopted_;
 
   std::vector<LocalShard<T>> local_;

@@ -147,9 +147,13 @@ class Sampler {
   }
 
   /// The sample at a place in an epoch's order. It does not move the sampler.
-  /// @pre `place` is 0 or more, and below the length.
+  /// @throws UsageError if a shuffled epoch has no such place.
   [[nodiscard]] Index sample_at(Index epoch, Index place) const {
     if (!options_.shuffle || !is_counted_) return place;
+    if (place < 0 || place >= length_) {
+      throw UsageError("an epoch of ", length_, " samples has no place ", place,
+                       ". Use one below that.");
+    }
     return detail::permute(RandomKey{options_.seed, "shuffle"}.fork(epoch), length_, place);
   }
 

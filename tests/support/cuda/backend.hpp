@@ -2,6 +2,9 @@
 
 #include <shardlib/device/cuda_loops.cuh>
 
+// The C interface is built for one placement.
+#define TEST_C_IMPLEMENTATION <shardlib/interop/c_implementation_cuda.cuh>
+
 namespace test {
 using Place = sl::Cuda;
 /// Where offloaded state lives.

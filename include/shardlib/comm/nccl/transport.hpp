@@ -221,10 +221,7 @@ class NcclTransport final : public Transport, private NativeReductions {
     ++compared_;
     calls_.resize(static_cast<std::size_t>(size()));
     gather_through_device(call, {&call, sizeof(call)}, calls_.data());
-    auto const odd =
-        std::ranges::find_if(calls_, [&](Call const& other) { return other != calls_[0]; });
-    if (odd == calls_.end()) return;
-    job_.fail(calls_differ(compared_, 0, calls_[0], static_cast<int>(odd - calls_.begin()), *odd));
+    if (auto const failure = first_difference(compared_, calls_)) job_.fail(*failure);
   }
 
   void gather_through_device(Call const& call, Outgoing in, void* out) {

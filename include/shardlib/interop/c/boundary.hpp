@@ -103,13 +103,15 @@ struct Object;
 
 template <class Handle>
 std::shared_ptr<Object<Handle>> object_of(Handle handle) {
-  return std::static_pointer_cast<Object<Handle>>(Handles::all().find(handle.id, Object<Handle>::name, false));
+  return std::static_pointer_cast<Object<Handle>>(
+      Handles::all().find(handle.id, Object<Handle>::name, false));
 }
 
 template <class Handle, class... Arguments>
 void create(Handle& handle, Arguments&&... arguments) {
-  handle.id = Handles::all().add(std::make_shared<Object<Handle>>(std::forward<Arguments>(arguments)...),
-                                 Object<Handle>::name);
+  handle.id =
+      Handles::all().add(std::make_shared<Object<Handle>>(std::forward<Arguments>(arguments)...),
+                         Object<Handle>::name);
 }
 
 template <class Handle>

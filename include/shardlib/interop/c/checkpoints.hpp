@@ -40,6 +40,7 @@ int add_to(shardlib_state state, Handle handle, EntryOf entry_of) {
 }
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
 extern "C" {
 
 int shardlib_state_create(shardlib_group group, shardlib_state* state) {
@@ -59,11 +60,15 @@ int shardlib_state_add_tensor(shardlib_state state, shardlib_tensor tensor) {
 }
 
 int shardlib_state_add_integer(shardlib_state state, char const* name, int64_t* variable) {
-  return with(state, [&](auto& own) { own.add(value(required(name, "name"), *required(variable, "variable")), nullptr); });
+  return with(state, [&](auto& own) {
+    own.add(value(required(name, "name"), *required(variable, "variable")), nullptr);
+  });
 }
 
 int shardlib_save(shardlib_state state, char const* folder, void* stream) {
-  return with(state, [&](auto& own) { shardlib::save(own.on(stream), required(folder, "folder"), own.entries); });
+  return with(state, [&](auto& own) {
+    shardlib::save(own.on(stream), required(folder, "folder"), own.entries);
+  });
 }
 
 int shardlib_load(shardlib_state state, char const* path, void* stream) {
@@ -73,12 +78,15 @@ int shardlib_load(shardlib_state state, char const* path, void* stream) {
 }
 
 int shardlib_export_weights(shardlib_state state, char const* folder, void* stream) {
-  return with(state, [&](auto& own) { shardlib::export_weights(own.on(stream), required(folder, "folder"), own.entries); });
+  return with(state, [&](auto& own) {
+    shardlib::export_weights(own.on(stream), required(folder, "folder"), own.entries);
+  });
 }
 
 int shardlib_state_destroy(shardlib_state state) { return destroy(state); }
 
 }  // extern "C"
+#pragma GCC visibility pop
 // NOLINTEND(misc-definitions-in-headers)
 
 }  // namespace shardlib::detail::c

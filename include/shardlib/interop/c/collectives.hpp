@@ -23,15 +23,17 @@ inline std::pair<AnyView, AnyView> input_and_output(DLTensor const* input, DLTen
   return both;
 }
 
-inline int reduce(Operation operation, shardlib_group group, DLTensor const* input, DLTensor const* output, int op, void* stream) {
+inline int reduce(Operation operation, shardlib_group group, DLTensor const* input,
+                  DLTensor const* output, int op, void* stream) {
   return with(group, [&](Group<Place> const& on) {
     auto const arrays = input_and_output(input, output);
     ReduceOptions const options{enumerator(op, ReduceOp::min, "shardlib_reduce_op")};
     auto const run = [&](auto zero) {
       auto const in = elements_of<decltype(zero)>(arrays.first);
       auto const out = elements_of<decltype(zero)>(arrays.second);
-      operation == Operation::all_reduce ? on.all_reduce(in, out, options, stream_or_own(on, stream))
-                                         : on.reduce_scatter(in, out, options, stream_or_own(on, stream));
+      operation == Operation::all_reduce
+          ? on.all_reduce(in, out, options, stream_or_own(on, stream))
+          : on.reduce_scatter(in, out, options, stream_or_own(on, stream));
     };
     DType const dtype = arrays.first.dtype;
     if (dtype == DType::float32) return run(float{});
@@ -39,11 +41,13 @@ inline int reduce(Operation operation, shardlib_group group, DLTensor const* inp
     if (dtype == DType::float64) return run(double{});
     if (dtype == DType::int32) return run(std::int32_t{});
     if (dtype == DType::int64) return run(std::int64_t{});
-    throw UsageError("the C interface cannot reduce ", dtype, ". Use float32, bfloat16, float64, int32 or int64.");
+    throw UsageError("the C interface cannot reduce ", dtype,
+                     ". Use float32, bfloat16, float64, int32 or int64.");
   });
 }
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
 extern "C" {
 
 int shardlib_barrier(shardlib_group group, void* stream) {
@@ -56,23 +60,29 @@ int shardlib_broadcast(shardlib_group group, DLTensor const* data, int root, voi
   });
 }
 
-int shardlib_all_gather(shardlib_group group, DLTensor const* input, DLTensor const* output, void* stream) {
+int shardlib_all_gather(shardlib_group group, DLTensor const* input, DLTensor const* output,
+                        void* stream) {
   return with(group, [&](Group<Place> const& on) {
     auto const [in, out] = input_and_output(input, output);
-    require_count("all_gather's output", out.shape.numel(), in.shape.numel() * on.size(), "the input's for each rank");
-    on.all_gather(elements_of<std::byte>(in), elements_of<std::byte>(out), stream_or_own(on, stream), to_string(in.dtype));
+    require_count("all_gather's output", out.shape.numel(), in.shape.numel() * on.size(),
+                  "the input's for each rank");
+    on.all_gather(elements_of<std::byte>(in), elements_of<std::byte>(out),
+                  stream_or_own(on, stream), to_string(in.dtype));
   });
 }
 
-int shardlib_all_reduce(shardlib_group group, DLTensor const* input, DLTensor const* output, int op, void* stream) {
+int shardlib_all_reduce(shardlib_group group, DLTensor const* input, DLTensor const* output, int op,
+                        void* stream) {
   return reduce(Operation::all_reduce, group, input, output, op, stream);
 }
 
-int shardlib_reduce_scatter(shardlib_group group, DLTensor const* input, DLTensor const* output, int op, void* stream) {
+int shardlib_reduce_scatter(shardlib_group group, DLTensor const* input, DLTensor const* output,
+                            int op, void* stream) {
   return reduce(Operation::reduce_scatter, group, input, output, op, stream);
 }
 
 }  // extern "C"
+#pragma GCC visibility pop
 // NOLINTEND(misc-definitions-in-headers)
 
 }  // namespace shardlib::detail::c

@@ -15,18 +15,23 @@ inline Policies<Place> policies_for(int param_dtype) {
   throw UsageError("the C interface cannot train in ", dtype, ". Use float32 or bfloat16.");
 }
 
-inline ShardingOptions sharding_options(shardlib_fsdp_options const& given, ModelInfo const& model) {
-  ShardingOptions options{.strategy = enumerator(given.strategy, Strategy::hybrid_shard, "shardlib_strategy"),
-                          .shard_ranks = given.shard_ranks,
-                          .seed = given.seed,
-                          .overwrites_gradients = given.overwrites_gradients != 0,
-                          .sums = given.sums != 0};
+inline ShardingOptions sharding_options(shardlib_fsdp_options const& given,
+                                        ModelInfo const& model) {
+  ShardingOptions options{
+      .strategy = enumerator(given.strategy, Strategy::hybrid_shard, "shardlib_strategy"),
+      .shard_ranks = given.shard_ranks,
+      .seed = given.seed,
+      .overwrites_gradients = given.overwrites_gradients != 0,
+      .sums = given.sums != 0};
   if (given.limit_all_gathers != 0) options.limit_all_gathers = given.limit_all_gathers;
   if (given.initial_values == nullptr) return options;
-  options.initial_values = [given, &model](TensorInfo const& tensor, Range range, std::span<float> values) {
+  options.initial_values = [given, &model](TensorInfo const& tensor, Range range,
+                                           std::span<float> values) {
     std::size_t const id = model.find(tensor.name).value_or(TensorId{}).index;
-    int const status = given.initial_values(given.context, id, range.begin, range.size(), values.data());
-    if (status != 0) throw UsageError("initial_values returned ", status, " for ", quote(tensor.name), '.');
+    int const status =
+        given.initial_values(given.context, id, range.begin, range.size(), values.data());
+    if (status != 0)
+      throw UsageError("initial_values returned ", status, " for ", quote(tensor.name), '.');
   };
   return options;
 }
@@ -37,10 +42,13 @@ template <>
 struct Object<shardlib_fsdp> : Sharding<Place> {
   static constexpr std::string_view name = "shardlib_fsdp";
 
-  Object(Group<Place> const& world, Object<shardlib_model> const& model, Policies<Place> const& policies, ShardingOptions const& options)
+  Object(Group<Place> const& world, Object<shardlib_model> const& model,
+         Policies<Place> const& policies, ShardingOptions const& options)
       : Sharding<Place>{world,
-                 SetUp<Place>::agreed(world, model, UnitsOf<wrap::ByName>{model.units, model}, policies, options),
-                 InitsOf<Place>{model, world.stream()}},
+                        SetUp<Place>::agreed(world, model,
+                                             UnitsOf<wrap::ByName>{model.units, model}, policies,
+                                             options),
+                        InitsOf<Place>{model, world.stream()}},
         loans_(unit_count()) {}
 
   [[nodiscard]] StreamRef<Place> on(void* stream) const { return stream_or_own(group(), stream); }
@@ -97,7 +105,8 @@ struct Object<shardlib_fsdp> : Sharding<Place> {
   };
 
   AnyView view_in(void* flat, FlatLayout::Entry const& entry, int holds, char const* remedy) const {
-    if (holds > 0) return {advance(flat, entry.range.begin, param_dtype()), entry.info.shape, param_dtype()};
+    if (holds > 0)
+      return {advance(flat, entry.range.begin, param_dtype()), entry.info.shape, param_dtype()};
     throw UsageError(quote(entry.info.name), " is not whole now. Call ", remedy, " for unit ",
                      unit_of(entry.id).index, " first.");
   }
@@ -107,7 +116,8 @@ struct Object<shardlib_fsdp> : Sharding<Place> {
 
 using Fsdp = Object<shardlib_fsdp>;
 
-inline int lend_tensor(shardlib_fsdp fsdp, AnyView (Fsdp::*view_of)(TensorId) const, size_t id, DLManagedTensor** tensor) {
+inline int lend_tensor(shardlib_fsdp fsdp, AnyView (Fsdp::*view_of)(TensorId) const, size_t id,
+                       DLManagedTensor** tensor) {
   return guarded([&] {
     auto const owner = object_of(fsdp);
     required(tensor, "tensor");
@@ -118,13 +128,16 @@ inline int lend_tensor(shardlib_fsdp fsdp, AnyView (Fsdp::*view_of)(TensorId) co
 inline Pass pass_from(int pass) { return enumerator(pass, Pass::backward, "shardlib_pass"); }
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
 extern "C" {
 
-int shardlib_fsdp_create(shardlib_group group, shardlib_model model, shardlib_fsdp_options const* options, shardlib_fsdp* fsdp) {
+int shardlib_fsdp_create(shardlib_group group, shardlib_model model,
+                         shardlib_fsdp_options const* options, shardlib_fsdp* fsdp) {
   return with(group, [&](Group<Place> const& world) {
     shardlib_fsdp_options const given = or_zeros(options);
     auto const tensors = object_of(model);
-    create(*required(fsdp, "fsdp"), world, *tensors, policies_for(given.param_dtype), sharding_options(given, *tensors));
+    create(*required(fsdp, "fsdp"), world, *tensors, policies_for(given.param_dtype),
+           sharding_options(given, *tensors));
   });
 }
 
@@ -140,8 +153,10 @@ int shardlib_fsdp_release(shardlib_fsdp fsdp, size_t unit, void* stream) {
   return with(fsdp, [&](Fsdp& model) { model.end_acquire({unit}, stream); });
 }
 
-int shardlib_fsdp_begin_backward_pass(shardlib_fsdp fsdp, float weight, float const* loss, void* stream) {
-  return with(fsdp, [&](Fsdp& model) { model.begin_backward_pass({weight, loss}, model.on(stream)); });
+int shardlib_fsdp_begin_backward_pass(shardlib_fsdp fsdp, float weight, float const* loss,
+                                      void* stream) {
+  return with(fsdp,
+              [&](Fsdp& model) { model.begin_backward_pass({weight, loss}, model.on(stream)); });
 }
 
 int shardlib_fsdp_acquire_gradients(shardlib_fsdp fsdp, size_t unit, void* stream) {
@@ -179,6 +194,7 @@ int shardlib_fsdp_gradient_to_dlpack(shardlib_fsdp fsdp, size_t id, DLManagedTen
 int shardlib_fsdp_destroy(shardlib_fsdp fsdp) { return destroy(fsdp); }
 
 }  // extern "C"
+#pragma GCC visibility pop
 // NOLINTEND(misc-definitions-in-headers)
 
 }  // namespace shardlib::detail::c

@@ -41,7 +41,8 @@ Options group_options(shardlib_group_options const* pointer) {
   constexpr std::int64_t a_year_ms = std::int64_t{365} * 24 * 3600 * 1000;
   shardlib_group_options const given = or_zeros(pointer);
   Options options;
-  if (given.timeout_ms != 0) options.timeout = std::chrono::milliseconds{std::min(given.timeout_ms, a_year_ms)};
+  if (given.timeout_ms != 0)
+    options.timeout = std::chrono::milliseconds{std::min(given.timeout_ms, a_year_ms)};
   if constexpr (requires { options.check_calls; }) options.check_calls = given.check_calls != 0;
   if constexpr (requires { options.allocator; }) {
     if (given.allocator.allocate != nullptr || given.allocator.deallocate != nullptr) {

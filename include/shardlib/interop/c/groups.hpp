@@ -37,9 +37,11 @@ inline int make_group(shardlib_group* result, Callback<Group<Place>()> make) {
 }
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
 extern "C" {
 
-int shardlib_launch(int ranks, shardlib_group_options const* options, int (*body)(shardlib_group, void*), void* context) {
+int shardlib_launch(int ranks, shardlib_group_options const* options,
+                    int (*body)(shardlib_group, void*), void* context) {
   auto const run_rank = [&](Group<Place>& world) {
     shardlib_group const handle = handle_on(world);
     last_error.front() = 0;
@@ -61,11 +63,14 @@ int shardlib_group_connect(shardlib_group_options const* options, shardlib_group
   return make_group(group, [&] { return connect_ranks(options); });
 }
 
-int shardlib_group_borrow(void* communicator, shardlib_group_options const* options, shardlib_group* group) {
-  return make_group(group, [&] { return borrow_ranks(required(communicator, "communicator"), options); });
+int shardlib_group_borrow(void* communicator, shardlib_group_options const* options,
+                          shardlib_group* group) {
+  return make_group(group,
+                    [&] { return borrow_ranks(required(communicator, "communicator"), options); });
 }
 
-int shardlib_group_from_transport(shardlib_transport const* transport, shardlib_group_options const* options, shardlib_group* group) {
+int shardlib_group_from_transport(shardlib_transport const* transport,
+                                  shardlib_group_options const* options, shardlib_group* group) {
   return make_group(group, [&] { return ranks_over(*required(transport, "transport"), options); });
 }
 
@@ -90,6 +95,7 @@ int shardlib_group_synchronize(shardlib_group group, void* stream) {
 int shardlib_group_destroy(shardlib_group group) { return destroy(group); }
 
 }  // extern "C"
+#pragma GCC visibility pop
 // NOLINTEND(misc-definitions-in-headers)
 
 }  // namespace shardlib::detail::c

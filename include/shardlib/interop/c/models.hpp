@@ -23,6 +23,7 @@ inline Model<>::Init init_from(shardlib_tensor_options const& options) {
 }
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
 extern "C" {
 
 int shardlib_model_create(shardlib_model* model) {
@@ -37,8 +38,9 @@ int shardlib_model_add(shardlib_model model, char const* name, int ndim, int64_t
     TensorInfo const info{required(name, "name"), shape_from(ndim, shape, "the shape")};
     required(id, "id");
     TensorId const added = role >= TensorRole::buffer
-        ? to.add_buffer(info.name, info.shape, init_from(given), {.averaged = role == TensorRole::averaged_buffer})
-        : to.add(info.name, info.shape, init_from(given));
+                               ? to.add_buffer(info.name, info.shape, init_from(given),
+                                               {.averaged = role == TensorRole::averaged_buffer})
+                               : to.add(info.name, info.shape, init_from(given));
     if (role == TensorRole::frozen) to.freeze(added);
     *id = added.index;
   });
@@ -63,6 +65,7 @@ int shardlib_model_add_unit(shardlib_model model, char const* prefix, size_t* un
 int shardlib_model_destroy(shardlib_model model) { return destroy(model); }
 
 }  // extern "C"
+#pragma GCC visibility pop
 // NOLINTEND(misc-definitions-in-headers)
 
 }  // namespace shardlib::detail::c

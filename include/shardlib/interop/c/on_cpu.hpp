@@ -13,7 +13,8 @@ namespace shardlib::detail::c {
 
 using Place = Cpu;
 
-inline void launch_ranks(int ranks, shardlib_group_options const* options, Callback<void(Group<>&)> body) {
+inline void launch_ranks(int ranks, shardlib_group_options const* options,
+                         Callback<void(Group<>&)> body) {
   launch(ranks, group_options<LaunchOptions>(options), body);
 }
 
@@ -21,7 +22,8 @@ inline Group<> connect_ranks(shardlib_group_options const* options) {
   return shardlib::connect(group_options<ConnectOptions>(options));
 }
 
-inline Group<> borrow_ranks([[maybe_unused]] void* communicator, [[maybe_unused]] shardlib_group_options const* options) {
+inline Group<> borrow_ranks([[maybe_unused]] void* communicator,
+                            [[maybe_unused]] shardlib_group_options const* options) {
 #ifdef SHARDLIB_WITH_MPI
   return borrow_mpi(*static_cast<MPI_Comm*>(communicator), group_options<MpiOptions>(options));
 #else
@@ -29,22 +31,27 @@ inline Group<> borrow_ranks([[maybe_unused]] void* communicator, [[maybe_unused]
 #endif
 }
 
-inline Group<> ranks_over(shardlib_transport const& transport, shardlib_group_options const* options) {
+inline Group<> ranks_over(shardlib_transport const& transport,
+                          shardlib_group_options const* options) {
   required(transport.exchange, "transport.exchange");
   auto exchange = [transport, all = std::vector<shardlib_message>{}](
-      std::span<Message const> sends, std::span<Message const> receives, std::chrono::milliseconds timeout) mutable {
+                      std::span<Message const> sends, std::span<Message const> receives,
+                      std::chrono::milliseconds timeout) mutable {
     all.clear();
     for (std::span const messages : {sends, receives}) {
       for (Message const& each : messages) all.push_back({each.peer, each.data, each.bytes});
     }
-    int const status = transport.exchange(transport.context, all.data(), sends.size(),
-                                          all.data() + sends.size(), receives.size(), timeout.count());
+    int const status =
+        transport.exchange(transport.context, all.data(), sends.size(), all.data() + sends.size(),
+                           receives.size(), timeout.count());
     if (status == SHARDLIB_ERROR_TIMEOUT) {
-      throw TimeoutError("a rank did not answer in ", describe_seconds(timeout), ". See the other ranks' output.");
+      throw TimeoutError("a rank did not answer in ", describe_seconds(timeout),
+                         ". See the other ranks' output.");
     }
     if (status != 0) throw TransportError("its exchange returned ", status, '.');
   };
-  return custom_group(transport.rank, transport.size, std::move(exchange), group_options<CustomOptions>(options));
+  return custom_group(transport.rank, transport.size, std::move(exchange),
+                      group_options<CustomOptions>(options));
 }
 
 }  // namespace shardlib::detail::c

@@ -10,7 +10,8 @@ namespace shardlib::detail::c {
 
 using Place = Cuda;
 
-inline void launch_ranks(int ranks, shardlib_group_options const* options, Callback<void(Group<Cuda>&)> body) {
+inline void launch_ranks(int ranks, shardlib_group_options const* options,
+                         Callback<void(Group<Cuda>&)> body) {
   launch_cuda(ranks, group_options<NcclOptions>(options), body);
 }
 
@@ -22,8 +23,11 @@ inline Group<Cuda> borrow_ranks(void* communicator, shardlib_group_options const
   return borrow_nccl(*static_cast<ncclComm_t*>(communicator), group_options<NcclOptions>(options));
 }
 
-inline Group<Cuda> ranks_over(shardlib_transport const& /*transport*/, shardlib_group_options const* /*options*/) {
-  throw UsageError("a caller's transport moves only host memory. For GPUs, give your ncclComm_t to shardlib_group_borrow.");
+inline Group<Cuda> ranks_over(shardlib_transport const& /*transport*/,
+                              shardlib_group_options const* /*options*/) {
+  throw UsageError(
+      "a caller's transport moves only host memory. For GPUs, give your ncclComm_t to "
+      "shardlib_group_borrow.");
 }
 
 }  // namespace shardlib::detail::c

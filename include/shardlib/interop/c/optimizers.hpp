@@ -9,12 +9,18 @@
 
 namespace shardlib::detail::c {
 
-inline std::unique_ptr<Optimizer<Place>> make_optimizer(Fsdp& model, shardlib_optimizer_options const& given) {
-  std::vector<ParameterGroup> const groups{{.select = fewer_dimensions_than(given.decayed_ndim), .weight_decay = 0}};
+inline std::unique_ptr<Optimizer<Place>> make_optimizer(Fsdp& model,
+                                                        shardlib_optimizer_options const& given) {
+  std::vector<ParameterGroup> const groups{
+      {.select = fewer_dimensions_than(given.decayed_ndim), .weight_decay = 0}};
   if (enumerator(given.kind, SHARDLIB_SGD, "shardlib_optimizer_kind") == SHARDLIB_SGD) {
-    return std::make_unique<Sgd<Place>>(model, SgdOptions{.lr = given.lr, .momentum = given.beta1, .weight_decay = given.weight_decay, .groups = groups});
+    return std::make_unique<Sgd<Place>>(model, SgdOptions{.lr = given.lr,
+                                                          .momentum = given.beta1,
+                                                          .weight_decay = given.weight_decay,
+                                                          .groups = groups});
   }
-  return std::make_unique<AdamW<Place>>(model, AdamWOptions{given.lr, given.beta1, given.beta2, given.eps, given.weight_decay, groups});
+  return std::make_unique<AdamW<Place>>(model, AdamWOptions{given.lr, given.beta1, given.beta2,
+                                                            given.eps, given.weight_decay, groups});
 }
 
 template <>
@@ -29,6 +35,7 @@ struct Object<shardlib_optimizer> {
 };
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
 extern "C" {
 
 shardlib_optimizer_options shardlib_optimizer_defaults(int kind) {
@@ -38,7 +45,8 @@ shardlib_optimizer_options shardlib_optimizer_defaults(int kind) {
   return {kind, 0, adamw.lr, adamw.weight_decay, adamw.beta1, adamw.beta2, adamw.eps};
 }
 
-int shardlib_optimizer_create(shardlib_fsdp fsdp, shardlib_optimizer_options const* options, shardlib_optimizer* optimizer) {
+int shardlib_optimizer_create(shardlib_fsdp fsdp, shardlib_optimizer_options const* options,
+                              shardlib_optimizer* optimizer) {
   return guarded([&] {
     create(*required(optimizer, "optimizer"), object_of(fsdp),
            options == nullptr ? shardlib_optimizer_defaults(SHARDLIB_ADAMW) : *options);
@@ -46,10 +54,13 @@ int shardlib_optimizer_create(shardlib_fsdp fsdp, shardlib_optimizer_options con
 }
 
 int shardlib_optimizer_set_lr(shardlib_optimizer optimizer, double lr, void* stream) {
-  return with(optimizer, [&](auto& own) { own.rule->set_rates([&](double /*first*/) { return lr; }, own.model->on(stream)); });
+  return with(optimizer, [&](auto& own) {
+    own.rule->set_rates([&](double /*first*/) { return lr; }, own.model->on(stream));
+  });
 }
 
-int shardlib_step(shardlib_optimizer optimizer, double max_norm, void* stream, shardlib_step_report* report) {
+int shardlib_step(shardlib_optimizer optimizer, double max_norm, void* stream,
+                  shardlib_step_report* report) {
   return with(optimizer, [&](auto& own) {
     auto const pending = shardlib::step(*own.rule, ClipOptions{max_norm}, own.model->on(stream));
     if (report == nullptr) return;
@@ -65,6 +76,7 @@ int shardlib_discard(shardlib_optimizer optimizer, void* stream) {
 int shardlib_optimizer_destroy(shardlib_optimizer optimizer) { return destroy(optimizer); }
 
 }  // extern "C"
+#pragma GCC visibility pop
 // NOLINTEND(misc-definitions-in-headers)
 
 }  // namespace shardlib::detail::c

@@ -18,7 +18,8 @@ struct Object<shardlib_tensor> {
   static constexpr std::string_view name = "shardlib_tensor";
   using Place = c::Place;
 
-  Object(Group<Place> const& on, TensorInfo tensor, Shard const& own, std::shared_ptr<void const> owner)
+  Object(Group<Place> const& on, TensorInfo tensor, Shard const& own,
+         std::shared_ptr<void const> owner)
       : group{on}, info{std::move(tensor)}, shard{own}, memory{std::move(owner)} {
     shard.tensor = &info;
     shard.part = {0, shard.box.numel()};
@@ -41,9 +42,11 @@ inline std::string description_of(TensorInfo const& tensor, DType dtype) {
 }
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
 extern "C" {
 
-int shardlib_tensor_create(shardlib_group group, char const* name, int dtype, int ndim, int64_t const* shape, int dim, shardlib_tensor* tensor) {
+int shardlib_tensor_create(shardlib_group group, char const* name, int dtype, int ndim,
+                           int64_t const* shape, int dim, shardlib_tensor* tensor) {
   constexpr std::string_view what = "the creation of a tensor";
   return with(group, [&](Group<Place> const& on) {
     TensorInfo info;
@@ -64,8 +67,9 @@ int shardlib_tensor_create(shardlib_group group, char const* name, int dtype, in
   });
 }
 
-int shardlib_tensor_from_dlpack(shardlib_group group, char const* name, int ndim, int64_t const* shape,
-                                int64_t const* offsets, DLManagedTensor* local, shardlib_tensor* tensor) {
+int shardlib_tensor_from_dlpack(shardlib_group group, char const* name, int ndim,
+                                int64_t const* shape, int64_t const* offsets,
+                                DLManagedTensor* local, shardlib_tensor* tensor) {
   constexpr std::string_view what = "the adoption of DLPack tensors";
   return with(group, [&](Group<Place> const& on) {
     TensorInfo info;
@@ -73,14 +77,16 @@ int shardlib_tensor_from_dlpack(shardlib_group group, char const* name, int ndim
     on.host().together(what, [&] {
       required(tensor, "tensor");
       info = {required(name, "name"), shape_from(ndim, shape, "the shape")};
-      AnyView const view = checked_view<Place>(required(local, "local")->dl_tensor, "the local box");
+      AnyView const view =
+          checked_view<Place>(required(local, "local")->dl_tensor, "the local box");
       own.box = {shape_from(ndim, offsets, "the offsets"), view.shape};
       own.data = view.data;
       own.dtype = view.dtype;
     });
     on.host().agree(what, description_of(info, own.dtype));
     std::vector<ShardMetadata> all;
-    for (Box const& box : on.host().all_gather(what, own.box)) all.push_back({box, static_cast<int>(all.size())});
+    for (Box const& box : on.host().all_gather(what, own.box))
+      all.push_back({box, static_cast<int>(all.size())});
     describe_tiling(info.name, info.shape, all);
     create(*tensor, on, info, own, take_over(on, {&local, 1}));
   });
@@ -102,18 +108,21 @@ int shardlib_tensor_reshard(shardlib_tensor from, shardlib_tensor to) {
     std::string const both = concat(description_of(source.info, source.shard.dtype), " into ",
                                     description_of(target->info, target->shard.dtype));
     source.group.host().agree("reshard", both);
-    if (source.group != target->group || source.info.shape != target->info.shape || source.shard.dtype != target->shard.dtype) {
+    if (source.group != target->group || source.info.shape != target->info.shape ||
+        source.shard.dtype != target->shard.dtype) {
       throw ShapeError("cannot reshard ", both, ". Give them one group, shape and dtype.");
     }
     if (from.id == to.id) return;
     Redistributor{source.group, MoveOptions{}.staging_bytes}.run(
-        source.info.name, source.shard.dtype, pieces_of(source.shards()), pieces_of(target->shards()));
+        source.info.name, source.shard.dtype, pieces_of(source.shards()),
+        pieces_of(target->shards()));
   });
 }
 
 int shardlib_tensor_destroy(shardlib_tensor tensor) { return destroy(tensor); }
 
 }  // extern "C"
+#pragma GCC visibility pop
 // NOLINTEND(misc-definitions-in-headers)
 
 }  // namespace shardlib::detail::c

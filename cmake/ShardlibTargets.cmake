@@ -1,0 +1,95 @@
+# Defines the targets, for a source tree and for an installed package alike. Dependencies are found on
+# the user's machine, so one archive serves all. Each function sets PROBLEM to a remedy, or to nothing.
+
+include(${CMAKE_CURRENT_LIST_DIR}/ShardlibDependencies.cmake)
+
+function(shardlib_define_library include_dir may_fetch problem)
+  set(all_missing "")
+  foreach(name json xxhash dlpack)
+    shardlib_find_headers(${name} ${may_fetch} missing)
+    list(APPEND all_missing ${missing})
+  endforeach()
+  list(JOIN all_missing "\n" all_missing)
+  set(${problem} "${all_missing}" PARENT_SCOPE)
+  if(all_missing)
+    return()
+  endif()
+
+  if(NOT TARGET shardlib::shardlib)
+    add_library(shardlib::shardlib INTERFACE IMPORTED GLOBAL)
+    set(target shardlib::shardlib)
+  elseif(PROJECT_NAME STREQUAL shardlib AND PROJECT_IS_TOP_LEVEL)
+    set(target shardlib)
+  else()
+    return()
+  endif()
+  find_package(Threads REQUIRED)
+  target_include_directories(${target} INTERFACE ${include_dir})
+  target_compile_features(${target} INTERFACE cxx_std_20)
+  target_link_libraries(${target} INTERFACE
+                        Threads::Threads shardlib::json shardlib::xxhash shardlib::dlpack)
+endfunction()
+
+function(shardlib_define_component name problem)
+  set(remedy "")
+  if(NOT name MATCHES "^(cuda|nccl|mpi)$")
+    set(remedy "The components are cuda, nccl and mpi.")
+  elseif(NOT TARGET shardlib::${name})
+    cmake_language(CALL shardlib_define_${name})
+  endif()
+  if(remedy)
+    set(remedy "shardlib: there is no shardlib::${name}. ${remedy}")
+  endif()
+  set(${problem} "${remedy}" PARENT_SCOPE)
+endfunction()
+
+macro(shardlib_define_cuda)
+  find_package(CUDAToolkit 12.8 QUIET)
+  if(CUDAToolkit_FOUND)
+    add_library(shardlib::cuda INTERFACE IMPORTED GLOBAL)
+    target_link_libraries(shardlib::cuda INTERFACE shardlib::shardlib CUDA::cudart_static)
+    # CMake before 3.25.2 cannot select C++20 for nvcc. A kernel that calls a host function compiles to
+    # nothing, and by default that is only a warning.
+    target_compile_options(shardlib::cuda INTERFACE
+      "$<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-std=c++20;--Werror=cross-execution-space-call>")
+    foreach(folder IN LISTS CUDAToolkit_INCLUDE_DIRS)
+      if(EXISTS ${folder}/cccl)  # nvcc adds this for itself, but not for the host compiler
+        target_include_directories(shardlib::cuda INTERFACE ${folder}/cccl)
+      endif()
+    endforeach()
+  else()
+    set(remedy "Install NVIDIA's cuda-toolkit, 12.8 or later, or set CUDAToolkit_ROOT.")
+  endif()
+endmacro()
+
+macro(shardlib_define_nccl)
+  if(NOT TARGET shardlib::cuda)
+    shardlib_define_cuda()
+  endif()
+  find_package(CUDAToolkit QUIET)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS}
+            PATH_SUFFIXES include)
+  # NVIDIA's wheel has only the versioned library.
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2
+               HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib)
+  if(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
+    string(STRIP "${remedy} Install NVIDIA's libnccl-dev, or set NCCL_ROOT." remedy)
+  elseif(NOT remedy)
+    add_library(shardlib::nccl INTERFACE IMPORTED GLOBAL)
+    target_include_directories(shardlib::nccl INTERFACE ${NCCL_INCLUDE_DIR})
+    target_link_libraries(shardlib::nccl INTERFACE shardlib::cuda ${NCCL_LIBRARY})
+  endif()
+endmacro()
+
+# Linking it lets `connect` use MPI.
+macro(shardlib_define_mpi)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI 3.0 QUIET COMPONENTS CXX)
+  if(MPI_CXX_FOUND)
+    add_library(shardlib::mpi INTERFACE IMPORTED GLOBAL)
+    target_compile_definitions(shardlib::mpi INTERFACE SHARDLIB_WITH_MPI)
+    target_link_libraries(shardlib::mpi INTERFACE shardlib::shardlib MPI::MPI_CXX)
+  else()
+    set(remedy "Install libopenmpi-dev and openmpi-bin, or set MPI_HOME.")
+  endif()
+endmacro()

@@ -1,0 +1,53 @@
+// Each case must not compile, and its first error must hold the words beside its number.
+// must_not_compile.py chooses them one at a time.
+
+#include "wrong_policies.hpp"
+
+#ifndef CASE
+#define CASE 0
+#endif
+
+struct Nothing {};
+
+void misuse(sl::Group<> const& world, sl::Model<>& model) {
+  [[maybe_unused]] std::vector<float> floats(4);
+  [[maybe_unused]] std::vector<int> integers(4);
+  [[maybe_unused]] sl::ParameterList list{world};
+  model.mark("h", "Block");
+#if CASE == 1  // Spec needs `std::vector<Box> boxes(
+  sl::zeros<float>(world, Nothing{}, {4});
+#elif CASE == 2   // T needs a dtype
+  sl::zeros<Nothing>(world, sl::ChunkSpec{}, {4});
+#elif CASE == 3   // an init op must be trivially copyable and have `operator()(RandomKey
+  sl::create<float>(world, sl::ChunkSpec{}, {4}, Nothing{});
+#elif CASE == 4   // declare it as Model<YourOp>
+  model.add("w", {4}, [](sl::RandomKey, sl::Index) { return 1; });
+#elif CASE == 5   // Place needs `memory`
+  sl::Buffer<float, Nothing> buffer;
+#elif CASE == 6   // Place needs `memory`
+  static_assert(sizeof(sl::Group<Nothing>) > 0);
+#elif CASE == 7   // Place needs `memory`
+  static_assert(sizeof(sl::FullySharded<sl::FullPrecision, Nothing>) > 0);
+#elif CASE == 8   // Place needs `memory`
+  static_assert(sizeof(sl::ShardedTensor<float, sl::ChunkSpec, Nothing>) > 0);
+#elif CASE == 9   // the parameter and reduce dtypes must each be float, bf16 or fp16
+  sl::FullySharded<sl::MixedPrecision<double> > fsdp{world, model, sl::wrap::None{}};
+#elif CASE == 10  // Precision must be MixedPrecision
+  sl::FullySharded<sl::bf16> fsdp{world, model, sl::wrap::None{}};
+#elif CASE == 11  // a wrap policy needs `std::vector<UnitSpec> units(
+  sl::FullySharded fsdp{world, model, Nothing{}};
+#elif CASE == 12  // Algorithm needs static `reduce_scatter` and `all_reduce`
+  world.all_reduce<Nothing>(floats, floats);
+#elif CASE == 13  // a reduction can mix only float, bf16 and fp16
+  world.all_reduce(floats, integers);
+#elif CASE == 14  // needs the same dtype for its input and its output
+  world.all_gather(floats, integers);
+#elif CASE == 15  // a schedule must be trivially copyable and have `double operator()(
+  sl::AdamW adamw{list, {}, Nothing{}};
+#elif CASE == 16  // a clip must be trivially copyable and have `Norm norm() const`
+  sl::AdamW adamw{list};
+  sl::step(adamw, 1.0);
+#elif CASE == 17  // a clip must be trivially copyable and have `Norm norm() const`
+  sl::Clipper clip{list, Nothing{}};
+#endif
+}

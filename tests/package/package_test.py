@@ -1,0 +1,152 @@
+"""Each way to get the library, from a folder outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import tarfile
+import tempfile
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+STRICT = "-Wall -Wextra -Wpedantic -Werror"
+VERSION_CHECK = """#include <shardlib/core/shape.hpp>
+static_assert(SHARDLIB_VERSION >= 1000);
+int main() { return sl::Shape{2, 3}.numel() != 6; }
+"""
+# Two files that include everything show a definition that is not inline.
+MINIMAL = """
+add_executable(program minimal.cpp umbrella.cpp)
+target_link_libraries(program PRIVATE shardlib::shardlib)
+target_compile_options(program PRIVATE -include shardlib/shardlib.hpp)
+"""
+COMPONENTS = """
+add_executable(components components.cpp)
+target_link_libraries(components PRIVATE shardlib::nccl shardlib::mpi)
+"""
+COMPONENTS_SOURCE = """#include <shardlib/device/cuda.hpp>
+#include <mpi.h>
+#include <nccl.h>
+int main() {
+  int value = 0;
+  return ncclGetVersion(&value) + cudaRuntimeGetVersion(&value) + MPI_Initialized(&value);
+}
+"""
+HIDE_PACKAGES = "-DCMAKE_IGNORE_PATH=/usr/include;/include;/usr/local/include"
+
+
+def run(*command, cwd=None, fails=False, **variables):
+    variables = os.environ | {"GIT_ALLOW_PROTOCOL": "file"} | variables
+    done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
+    output = done.stdout + done.stderr
+    assert (done.returncode != 0) == fails, f"{command} ended with {done.returncode}:\n{output}"
+    return " ".join(output.split())
+
+
+def commit(folder, tag):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in ["init"], ["add", "."], [*identity, "commit", "-m", "Test"], ["tag", tag]:
+        run("git", *words, cwd=folder)
+
+
+class Package(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        folder = tempfile.TemporaryDirectory(prefix="shardlib-")
+        cls.addClassCleanup(folder.cleanup)
+        cls.top = Path(folder.name)
+        cls.source = cls.top / "source"
+        shutil.copytree(ROOT, cls.source, ignore=shutil.ignore_patterns("build*", ".*"))
+        commit(cls.source, "tested")
+        run("cmake", "--preset", "install", cwd=cls.source)
+        run("cmake", "--build", "--preset", "package", cwd=cls.source)
+        (archive,) = (cls.source / "build" / "install").glob("shardlib-*.tar.gz")
+        with tarfile.open(archive) as files:
+            files.extractall(cls.top / "a folder")
+        (cls.prefix,) = (cls.top / "a folder").iterdir()
+
+    def configure(self, script, *flags, **options):
+        self.project = Path(tempfile.mkdtemp(dir=self.top))
+        shutil.copy(ROOT / "examples" / "minimal.cpp", self.project)
+        (self.project / "umbrella.cpp").write_text("#include <shardlib/shardlib.hpp>\n")
+        (self.project / "components.cpp").write_text(COMPONENTS_SOURCE)
+        start = "cmake_minimum_required(VERSION 3.22)\nproject(user CXX)\n"
+        (self.project / "CMakeLists.txt").write_text(start + script)
+        flags = ["-GNinja", f"-DCMAKE_PREFIX_PATH={self.prefix}", *flags]
+        return run("cmake", "-S.", "-Bbuild", *flags, cwd=self.project, **options)
+
+    def build_and_run(self, program):
+        run("cmake", "--build", "build", cwd=self.project)
+        return run(self.project / "build" / program)
+
+    def test_the_archive_with_clang(self):
+        find = "find_package(shardlib 0.1 REQUIRED COMPONENTS nccl mpi)\n"
+        # Its headers are shown as the user's own, so that their warnings count.
+        flags = ["-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON", f"-DCMAKE_CXX_FLAGS={STRICT} -ffast-math"]
+        self.configure(2 * find + MINIMAL, *flags, CXX="clang++-19")
+        self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
+        self.configure(find + COMPONENTS)
+        self.build_and_run("components")
+
+    def test_a_git_url_with_fast_math(self):
+        fetch = f"""include(FetchContent)
+            FetchContent_Declare(shardlib GIT_REPOSITORY {self.source.as_uri()} GIT_TAG tested)
+            FetchContent_MakeAvailable(shardlib)"""
+        flags = [f"-DCMAKE_CXX_FLAGS={STRICT} -O2 -ffast-math"]
+        self.configure(fetch + MINIMAL, *flags, "-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON")
+        self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
+        objects = {path.name for path in (self.project / "build").rglob("*.o")}
+        self.assertEqual(objects, {"minimal.cpp.o", "umbrella.cpp.o"})
+
+    def test_a_subdirectory_with_components(self):
+        self.configure(f"add_subdirectory({self.source} shardlib)" + COMPONENTS)
+        self.build_and_run("components")
+
+    def test_pkg_config_and_a_plain_command_after_an_install(self):
+        prefix = self.top / "installed"
+        run("cmake", "--install", "build/install", "--prefix", prefix, cwd=self.source)
+        where = {"PKG_CONFIG_PATH": str(prefix / "share" / "pkgconfig")}
+        version = run("pkg-config", "--modversion", "shardlib", **where)
+        self.assertEqual(f"shardlib-{version}", self.prefix.name)
+        (self.top / "check.cpp").write_text(VERSION_CHECK)
+        listed = run("pkg-config", "--cflags", "--libs", "shardlib", **where).split()
+        for flags in listed, [f"-I{self.source}/include"]:
+            run("g++", "-std=c++20", "check.cpp", *flags, cwd=self.top)
+            run(self.top / "a.out")
+
+    def test_what_is_missing_is_named(self):
+        find = "find_package(shardlib REQUIRED {})".format
+        add = f"add_subdirectory({self.source} shardlib)"
+        no_mpi, no_cuda = (f"-DCMAKE_DISABLE_FIND_PACKAGE_{n}=ON" for n in ("MPI", "CUDAToolkit"))
+        for script, flags, remedy in [
+            (find("COMPONENTS mpi"), [no_mpi], "Install libopenmpi-dev"),
+            (find("COMPONENTS nccl"), [no_cuda], "Install NVIDIA's cuda-toolkit"),
+            (find("COMPONENTS rocm"), [], "The components are cuda, nccl and mpi"),
+            (find(""), [HIDE_PACKAGES], "Install libxxhash-dev"),
+            (add, [no_mpi, "-DSHARDLIB_COMPONENTS=mpi"], "Install libopenmpi-dev"),
+            (add, [HIDE_PACKAGES], "Install nlohmann-json3-dev"),
+        ]:
+            with self.subTest(script=script, flags=flags):
+                self.assertIn(remedy, self.configure(script, *flags, fails=True))
+        self.configure(find("OPTIONAL_COMPONENTS mpi"), no_mpi)
+
+    def test_missing_headers_are_fetched(self):
+        pins = (ROOT / "cmake" / "ShardlibDependencies.cmake").read_text()
+        for header, repository, tag in re.findall(r"set\(of_\w+ (\S+) .* (\S+) (\S+)\)", pins):
+            stand_in = self.top / "mirror" / f"{repository}.git"
+            (stand_in / "include" / header).parent.mkdir(parents=True)
+            (stand_in / "include" / header).touch()
+            commit(stand_in, tag)
+        mirror = {
+            "GIT_CONFIG_COUNT": "1",
+            "GIT_CONFIG_KEY_0": f"url.{(self.top / 'mirror').as_uri()}/.insteadOf",
+            "GIT_CONFIG_VALUE_0": "https://github.com/",
+        }
+        self.configure(f"add_subdirectory({self.source} shardlib)", HIDE_PACKAGES, **mirror)
+        cache = (self.project / "build" / "CMakeCache.txt").read_text()
+        self.assertRegex(cache, r"SHARDLIB_DLPACK_INCLUDE_DIR:PATH=.*/_deps/.*/include")
+
+
+if __name__ == "__main__":
+    unittest.main()
