@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 #include <optional>
 #include <span>
 #include <string>
@@ -99,7 +98,8 @@ inline Failure calls_differ(std::uint64_t number, int rank, Call const& call, in
 /// The same, given every rank's call, if any differs from rank 0's.
 inline std::optional<Failure> first_difference(std::uint64_t number, std::span<Call const> calls) {
   for (std::size_t rank = 1; rank < calls.size(); ++rank) {
-    if (calls[rank] != calls[0]) return calls_differ(number, 0, calls[0], static_cast<int>(rank), calls[rank]);
+    if (calls[rank] != calls[0])
+      return calls_differ(number, 0, calls[0], static_cast<int>(rank), calls[rank]);
   }
   return std::nullopt;
 }

@@ -28,11 +28,10 @@ struct ConnectOptions {
   /// Use MPI even between the ranks of one host.
   bool force_mpi = false;
   /// Over MPI, compare every call across ranks. Over shared memory that is always done.
-    bool check_calls = false;
+  bool check_calls = false;
   /// Supplies the memory that only one rank uses, if set. What ranks read of each other's is
   /// always shared memory. Over MPI it is not used, because a timeout must leak buffers.
   std::shared_ptr<Allocator> allocator{};
-
 };
 
 namespace detail {
@@ -45,7 +44,8 @@ struct Arrival {
 };
 
 inline Group<> group_on_host(std::shared_ptr<Transport> transport, ConnectOptions const& options) {
-  return {std::make_shared<GroupResources<Cpu>>(std::nullopt, options.allocator), std::move(transport)};
+  return {std::make_shared<GroupResources<Cpu>>(std::nullopt, options.allocator),
+          std::move(transport)};
 }
 
 inline JobSettings settings_for(Launcher const& launcher, ConnectOptions const& options) {
@@ -71,7 +71,8 @@ inline Arrival arrive_at_store(Launcher const& launcher, ConnectOptions const& o
   Welcome const welcome = Meeting{launcher, options.timeout}.attend(secret);
   if (!welcome.is_one_host) return {std::nullopt, welcome};
   return {
-      group_on_host(join_on_host(welcome.secret, launcher.rank, settings_for(launcher, options)), options),
+      group_on_host(join_on_host(welcome.secret, launcher.rank, settings_for(launcher, options)),
+                    options),
       welcome};
 }
 
@@ -94,7 +95,8 @@ inline Arrival arrive_by_mpi(Launcher const& launcher, ConnectOptions const& opt
   Welcome const welcome{
       std::ranges::count(hosts, host_id()) == world->size(), static_cast<int>(local_rank), {}};
   if (options.force_mpi || !welcome.is_one_host) return {group_over(world), welcome};
-  return {group_on_host(world->on_shared_memory(settings_for(launcher, options)), options), welcome};
+  return {group_on_host(world->on_shared_memory(settings_for(launcher, options)), options),
+          welcome};
 }
 #else
 inline constexpr bool has_mpi = false;

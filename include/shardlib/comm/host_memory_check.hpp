@@ -8,16 +8,17 @@
 namespace shardlib::detail {
 
 /// Collective. Throws on every rank unless each host has room for the `bytes` of all its ranks.
-inline void require_memory_of_hosts(HostChannel const& host, std::string_view what, std::uint64_t bytes) {
-    struct Need {
-      std::uint64_t host, bytes;
-    };
-    Need const own{host_id(), bytes};
-    std::uint64_t total = 0;
-    for (Need const& need : host.all_gather(what, own)) {
-      if (need.host == own.host) total += std::min(need.bytes, unlimited - total);
-    }
-    host.together(what, [&] { require_host_memory(concat(what, " on this host's ranks"), total); });
+inline void require_memory_of_hosts(HostChannel const& host, std::string_view what,
+                                    std::uint64_t bytes) {
+  struct Need {
+    std::uint64_t host, bytes;
+  };
+  Need const own{host_id(), bytes};
+  std::uint64_t total = 0;
+  for (Need const& need : host.all_gather(what, own)) {
+    if (need.host == own.host) total += std::min(need.bytes, unlimited - total);
+  }
+  host.together(what, [&] { require_host_memory(concat(what, " on this host's ranks"), total); });
 }
 
 }  // namespace shardlib::detail

@@ -25,11 +25,10 @@ struct LaunchOptions {
   /// Whether ranks read each other's memory in place. Off, every byte is copied, as on a network.
   bool zero_copy = true;
   /// The most bytes that a rank stages for one peer at a time. Zero picks a size that suits caches.
-    std::size_t chunk_bytes = 0;
+  std::size_t chunk_bytes = 0;
   /// Supplies the memory that only one rank uses, if set. What ranks read of each other's is
   /// always shared memory. Ranks that are threads call it at once.
   std::shared_ptr<Allocator> allocator{};
-
 };
 
 /// Runs `body(Group<>&)` on `ranks` new ranks over shared memory, and returns when all have ended.

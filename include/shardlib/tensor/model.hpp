@@ -177,8 +177,9 @@ class Model : public ModelInfo {
   /// The op that the tensor was added with.
   /// @throws std::out_of_range for an id past the last tensor.
   [[nodiscard]] Init const& init_of(TensorId tensor) const {
- static_cast<void>((*this)[tensor]);
- return inits_[tensor.index]; }
+    static_cast<void>((*this)[tensor]);
+    return inits_[tensor.index];
+  }
 
  private:
   template <class Op>

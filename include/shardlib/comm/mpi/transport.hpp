@@ -313,7 +313,7 @@ class MpiTransport final : public Transport, private NativeReductions {
     own = call;
     ++compared_;
     gather(call, {&own, sizeof(own)}, calls.data());
-        if (auto const failure = first_difference(compared_, calls)) job_->fail(*failure);
+    if (auto const failure = first_difference(compared_, calls)) job_->fail(*failure);
   }
 
   std::shared_ptr<MpiJob> job_;
