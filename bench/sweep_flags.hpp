@@ -25,7 +25,7 @@ inline constexpr char const* sweep_help = R"(Times and checks collectives. Lists
   --sizes LIST       of the larger buffer, in bytes or with K, M or G  (4K,1M,64M)
   --dtypes LIST      float32, bfloat16, float16  (float32)
   --operations LIST  all_gather, reduce_scatter, all_reduce, all_to_all  (all)
-  --ranks N          processes, from 1 to 128  (2)
+  --ranks N          processes, from 1 to 128; over mpi, the launcher decides  (2)
   --transport NAME   shm; copy, which is shm with no reading in place; mpi; nccl  (shm)
   --adopted          use ordinary memory, and not the group's
   --iterations N     timed calls of each case  (by its size)
@@ -53,7 +53,8 @@ inline std::size_t number_from(char const* flag, std::string_view text, std::siz
   std::size_t const power = unit.empty() ? 0 : 1 + std::string_view{"KMG"}.find(unit);
   bool const is_unit = unit.empty() || (unit.size() == 1 && power > 0);
   if (is_unit && value >= 1 && value <= most >> 10 * power) return value << 10 * power;
-  throw sl::UsageError(flag, " cannot be '", sl::printable(text), "'. Use 1 to ", most, '.');
+  throw sl::UsageError(flag, " cannot be '", sl::printable(text), "'. Use 1 to ", most,
+                       ", with K, M or G for powers of 1024.");
 }
 
 template <class Enum, class Names>

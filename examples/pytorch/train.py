@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/pytorch/train.py --text book.t
 
 import argparse
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ def model_and_tokens(flags: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]
         model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
         ids = tokenizer(text, verbose=False).input_ids
+    if len(ids) < 2:
+        sys.exit(f"error: {flags.text} has under two tokens. Give a longer text.")
     longest = min(len(ids), model.config.max_position_embeddings)
     if not 2 <= flags.positions <= longest:
         sys.exit(f"error: --positions must be from 2 to {longest}, for this text and model.")
@@ -75,8 +78,20 @@ def loss_at(
     return model(batch, labels=batch, use_cache=False).loss
 
 
+def try_outputs(flags: argparse.Namespace) -> None:
+    """So that a run is not lost at its end."""
+    if flags.checkpoint and flags.export:
+        checkpoint, export = flags.checkpoint.resolve(), flags.export.resolve()
+        if export.is_relative_to(checkpoint):
+            sys.exit("error: a checkpoint is replaced whole. Put --export outside it.")
+    for folder in filter(None, [flags.export, flags.checkpoint and flags.checkpoint.parent]):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+
+
 def main() -> None:
     flags = parse_flags()
+    try_outputs(flags)
     model, tokenizer, tokens = model_and_tokens(flags)
 
     world = sharding.Group()
@@ -104,5 +119,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (binding.ShardlibError, OSError) as error:
+    except (binding.ShardlibError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")

@@ -6,6 +6,7 @@ import gc
 import sys
 import tempfile
 import unittest
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -56,8 +57,19 @@ def on_fsdp2(flags, steps):
     return torch.tensor(figures)
 
 
+@dataclass
+class Outputs:
+    own: torch.Tensor
+    passed_on: torch.Tensor
+
+
+class Passing(nn.Linear):
+    def forward(self, x, extra):
+        return Outputs(super().forward(x[None] + extra), extra)
+
+
 class Odd(nn.Module):
-    """Nested units, a recomputed one, and parameters that are tied, frozen and unused."""
+    """Nested units, a recomputed one, odd outputs, and tied, frozen and unused parameters."""
 
     def __init__(self):
         super().__init__()
@@ -66,12 +78,16 @@ class Odd(nn.Module):
         self.blocks[3][0].weight = self.blocks[0][0].weight
         self.blocks[1][0].bias.requires_grad_(False)
         self.blocks[2].unused = nn.Parameter(torch.ones(3))
+        self.passing = nn.ModuleList(Passing(5, 5) for _ in range(2))
         self.register_buffer("scale", torch.tensor(2.0))
 
     def forward(self, x):
-        x = self.outer(x)
+        self.scale = self.scale * 1
+        extra = x = self.outer(x)
         for index, block in enumerate(self.blocks):
             x = x + (checkpoint(block, x, use_reentrant=False) if index == 1 else block(x))
+        for block in self.passing:
+            x = block(x, extra).own.relu_()[0]
         return (self.scale * x).square().mean()
 
 
@@ -106,7 +122,10 @@ class Hooks(unittest.TestCase):
             resumed.load(folders[0] / "checkpoint")
             self.assertEqual(resumed.steps, 12)
             resumed.export_weights(folders[0])
-            whole = transformers.LlamaForCausalLM.from_pretrained(folders[0], config=model.config)
+            if WORLD.rank == 0:
+                model.config.save_pretrained(folders[0])
+            WORLD.barrier()
+            whole = transformers.LlamaForCausalLM.from_pretrained(folders[0])
             tokens = torch.arange(9)[None]
             torch.testing.assert_close(whole(tokens).logits, model(tokens).logits)
             WORLD.barrier()
@@ -115,7 +134,9 @@ class Hooks(unittest.TestCase):
         torch.manual_seed(0)
         plain = Odd()
         model = copy.deepcopy(plain)
-        sharded = sharding.FullySharded(WORLD, model, [model.outer, model.outer[1], *model.blocks])
+        units = [model.outer, model.outer[1], *model.blocks, *model.passing]
+        sharded = sharding.FullySharded(WORLD, model, units)
+        scale = model.scale
         ours = sharding.AdamW(sharded, lr=0.02, weight_decay=0.5)
         theirs = torch.optim.AdamW(plain.parameters(), lr=0.02, weight_decay=0.5)
         for _ in range(4):
@@ -127,14 +148,33 @@ class Hooks(unittest.TestCase):
             theirs.zero_grad()
             self.assertAlmostEqual(ours.step().loss, loss.item(), places=5)
         with self.assertRaisesRegex(binding.ShardlibError, "FullySharded.backward"):
-            model(batch).backward()
+            model(batch[0]).backward()
 
-        unused = model.blocks[2].unused.data
+        self.assertTrue(model.blocks[2].unused.isnan().all())
+        self.assertIsNot(model.scale, scale)
+        sharded.backward(model(batch[0]))
+        self.assertIs(model.scale, scale)
+
         ours.close()
         sharded.close()
         del model, sharded, ours
         gc.collect()
-        self.assertEqual(unused.tolist(), [1, 1, 1])  # DLPack has kept its memory
+        self.assertEqual(scale.item(), 2)  # DLPack has kept its memory
+
+    def test_what_would_train_wrongly_is_an_error(self):
+        def refused(cause, module, use):
+            sharded = sharding.FullySharded(WORLD, module, list(module))
+            with self.assertRaisesRegex(binding.ShardlibError, cause):
+                sharded.backward(use(module).sum())
+
+        def pair():
+            return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False))
+
+        x = torch.ones(3)
+        refused("1.weight was frozen", pair(), lambda m: m.requires_grad_()(x))
+        refused("ran twice", pair(), lambda m: m(m(x)))
+        refused("outside that unit", pair(), lambda m: m[1](x) + m[0].bias)
+        refused("writes", nn.Sequential(nn.Embedding(3, 3, max_norm=1)), lambda m: m(x.long()))
 
 
 if __name__ == "__main__":

@@ -259,7 +259,8 @@ int shardlib_fsdp_acquire(shardlib_fsdp fsdp, size_t unit, int pass, void* strea
 int shardlib_fsdp_release(shardlib_fsdp fsdp, size_t unit, void* stream);
 
 /** Collective. Gives the weight of the next micro-batch, such as its count of tokens, or 0 for no
- * data. `loss` is null, or its mean loss in the device's memory. */
+ * data. `loss` is null, or its mean loss in the device's memory, which is read when the stream gets
+ * here. Call it once for each micro-batch. */
 int shardlib_fsdp_begin_backward_pass(shardlib_fsdp fsdp, float weight, float const* loss,
                                       void* stream);
 

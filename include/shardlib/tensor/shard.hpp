@@ -99,7 +99,8 @@ struct MicroBatch {
   /// Its share in the step's mean: a count of tokens, say. Zero means that this rank has no data,
   /// and its gradients and loss are not read.
   float weight = 1;
-  /// Optional, in the placement's memory. The step reports the weighted mean of these.
+  /// Optional, in the placement's memory. It is read when the stream reaches the start of the
+  /// backward pass. The step reports the weighted mean of these.
   float const* loss = nullptr;
 };
 

@@ -25,7 +25,14 @@ struct Object<shardlib_state> {
 
   [[nodiscard]] AnyGroup on(void* stream) const { return {group, stream_or_own(group, stream)}; }
 
+  /// Collective, so that no rank waits for one that was given none.
+  [[nodiscard]] std::filesystem::path checked(char const* path) const {
+    group.host().together("the path of a checkpoint", [&] { required(path, "path"); });
+    return path;
+  }
+
   Group<Place> group;
+
   std::vector<std::shared_ptr<void const>> sources;
   State entries;
 };
@@ -66,20 +73,18 @@ int shardlib_state_add_integer(shardlib_state state, char const* name, int64_t* 
 }
 
 int shardlib_save(shardlib_state state, char const* folder, void* stream) {
-  return with(state, [&](auto& own) {
-    shardlib::save(own.on(stream), required(folder, "folder"), own.entries);
-  });
+  return with(state,
+              [&](auto& own) { shardlib::save(own.on(stream), own.checked(folder), own.entries); });
 }
 
 int shardlib_load(shardlib_state state, char const* path, void* stream) {
-  return with(state, [&](auto& own) {
-    shardlib::load(own.on(stream), std::filesystem::path{required(path, "path")}, own.entries);
-  });
+  return with(state,
+              [&](auto& own) { shardlib::load(own.on(stream), own.checked(path), own.entries); });
 }
 
 int shardlib_export_weights(shardlib_state state, char const* folder, void* stream) {
   return with(state, [&](auto& own) {
-    shardlib::export_weights(own.on(stream), required(folder, "folder"), own.entries);
+    shardlib::export_weights(own.on(stream), own.checked(folder), own.entries);
   });
 }
 

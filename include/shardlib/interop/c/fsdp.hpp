@@ -135,9 +135,16 @@ int shardlib_fsdp_create(shardlib_group group, shardlib_model model,
                          shardlib_fsdp_options const* options, shardlib_fsdp* fsdp) {
   return with(group, [&](Group<Place> const& world) {
     shardlib_fsdp_options const given = or_zeros(options);
-    auto const tensors = object_of(model);
-    create(*required(fsdp, "fsdp"), world, *tensors, policies_for(given.param_dtype),
-           sharding_options(given, *tensors));
+    std::shared_ptr<Object<shardlib_model>> tensors;
+    Policies<Place> policies{};
+    ShardingOptions checked;
+    world.host().together("the set-up of FullySharded", [&] {
+      tensors = object_of(model);
+      required(fsdp, "fsdp");
+      policies = policies_for(given.param_dtype);
+      checked = sharding_options(given, *tensors);
+    });
+    create(*fsdp, world, *tensors, policies, checked);
   });
 }
 
