@@ -25,7 +25,11 @@ set(model_suites
   fsdp/training_test.cpp
   fsdp/combinations_test.cpp
   fsdp/features_test.cpp
+    fsdp/savings_test.cpp
+  comm/trace_test.cpp
+  optim/muon_test.cpp
   optim/optimizer_test.cpp
+
   optim/averages_test.cpp
   train/trainer_test.cpp
   checkpoint/weights_test.cpp
@@ -65,7 +69,7 @@ target_include_directories(cpu_collectives PUBLIC support/cpu)
 target_link_libraries(cpu_collectives PUBLIC test_main)
 add_suite(transport_test BACKEND cpu_collectives cpu_backend LABEL transport SOURCES comm/shm_test.cpp)
 add_suite(transport_custom_test BACKEND cpu_collectives LABEL transport
-          SOURCES comm/custom_test.cpp support/custom/backend.cpp)
+          SOURCES comm/custom_test.cpp fsdp/on_cpu_test.cpp support/custom/backend.cpp)
 add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites} ${table_suites})
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   target_sources(model_test PRIVATE fsdp/allocation_test.cpp)

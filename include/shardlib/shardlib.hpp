@@ -12,6 +12,8 @@
 #include <shardlib/comm/custom.hpp>
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/comm/mesh.hpp>
+#include <shardlib/comm/threads.hpp>
+#include <shardlib/comm/trace.hpp>
 #include <shardlib/embedding/dense_tables.hpp>
 #include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/embedding/plan_file.hpp>
@@ -19,6 +21,7 @@
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/best_state.hpp>
 #include <shardlib/optim/clip.hpp>
+#include <shardlib/optim/muon.hpp>
 #include <shardlib/optim/sgd.hpp>
 #include <shardlib/optim/sparse_optimizer.hpp>
 #include <shardlib/tensor/create.hpp>

@@ -70,7 +70,9 @@ TEST_CASE("a layout rule names just the ranks that hold a box of chunks or of fl
       for (auto const& box : sl::detail::boxes_of_part(sl::Box::whole(shape), part))
         boxes.push_back({rank + 3, box});
     }
-    LayoutRule const rule = LayoutRule::infer(shape, boxes);
+    sl::detail::RuleFinder finder;
+    for (auto const& held : boxes) finder.add(shape, held);
+    LayoutRule const rule = finder.rule(shape);
     sl::Box const wanted = random.box_in(shape);
     for (auto const& [rank, box] : boxes) {
       CHECK(rule.ranks_of(box, shape) == sl::Range{rank, rank + 1});

@@ -4,6 +4,8 @@
 
 #include <chrono>
 #include <csignal>
+#include <cstdio>
+#include <fstream>
 #include <numeric>
 #include <random>
 #include <stdexcept>
@@ -130,6 +132,24 @@ TEST_CASE("a timeout names the call and every absent rank") {
       },
       {"waited 1 s in all_reduce(3 x float32, sum) for ranks 1, 3"}, 1s);
   CHECK(timeouts[0] == 8);
+}
+
+TEST_CASE("after a timeout, each rank prints its last calls") {
+  test::ScratchFolder const scratch;
+  std::filesystem::path const log = scratch.path() / "errors";
+  auto const body = [&](World& world) {
+    if (std::freopen(log.c_str(), "a", stderr) == nullptr) return;
+    std::setvbuf(stderr, nullptr, _IONBF, 0);
+    for (int count = 1; count <= 10; ++count) reduce_zeros<float>(world, count);
+    while (world.rank() == 1 && file_size(log) == 0) std::this_thread::sleep_for(5ms);
+    world.barrier();
+  };
+  test::check_throws<sl::TimeoutError>([&] { sl::launch(2, {sl::RanksAs::processes, 1s}, body); },
+                                       {"barrier"});
+  std::string text;
+  std::getline(std::ifstream{log}, text, '\0');
+  test::check_message(text, {"rank 0, the newest last:\n  rank 0: all_reduce(4 x",
+                             "rank 1: all_reduce(10 x", "rank 0: barrier\n"});
 }
 
 TEST_CASE("a killed rank is named, and a rank that never waits again is ended") {

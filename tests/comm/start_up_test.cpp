@@ -128,9 +128,9 @@ TEST_CASE("the store answers alike however a request is cut, and survives noise"
 TEST_CASE("what an earlier attempt left in the store is never used") {
   auto [listener, port] = loopback_listener();
   sl::detail::StoreServer const store{std::move(listener), 9};
-  auto const attend = [port = port](int rank, std::string const& secret) {
+  auto const attend = [served = port](int rank, std::string const& secret) {
     sl::Launcher const launcher{
-        .rank = rank, .size = 3, .address = "127.0.0.1", .port = port, .has_store = true};
+        .rank = rank, .size = 3, .address = "127.0.0.1", .port = served, .has_store = true};
     return sl::detail::Meeting{launcher, std::chrono::seconds{60}}.attend(
         [&](bool) { return secret; });
   };

@@ -216,7 +216,8 @@ TEST_CASE("after a purge, a unit is gathered again") {
   test::once_on_ranks(2, [](Group& world) {
     FloatOnes ones{world, {.copying_gather = true}};
     CHECK(ones.weight() == 1);
-    std::span const slice = ones.fsdp.handle({}).master_slice();
+    std::span const slice{static_cast<float*>(ones.fsdp.handle({}).master_slice()),
+                          std::size_t(ones.fsdp.handle({}).layout().slice_size())};
     test::upload(world, slice.data(),
                  std::vector(slice.size(), 5.0F));  // behind the library's back
     world.synchronize(ones.stream);

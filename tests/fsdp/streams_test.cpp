@@ -109,8 +109,8 @@ TEST_CASE("a write, a gather into the caller's memory and a destructor each keep
       CHECK(std::abs(first_after(world, streams[0], saved.data())) < 3);
 
       toy.fsdp.begin_access(streams[1]);
-      std::span const master = toy.fsdp.handle({}).master_slice();
-      sl::Cuda::zero(master.data(), master.size_bytes(), streams[1]);
+      auto const& root = toy.fsdp.handle({});
+      sl::Cuda::zero(root.master_slice(), root.layout().slice_size() * sizeof(float), streams[1]);
       toy.fsdp.end_write(streams[1]);
       sl::Cuda::copy(saved.data() + 1, saved.data(), sizeof(float), streams[2]);
       toy.fsdp.forward({}, streams[2],

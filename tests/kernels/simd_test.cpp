@@ -21,11 +21,11 @@ using sl::Index;
 using CpuStream = sl::Cpu::StreamRef;
 
 /// Odd, so that every loop has a tail.
-constexpr Index length = 1013;
+constexpr Index odd_count = 1013;
 
 std::vector<float> noise(unsigned seed) {
   std::mt19937 random{seed};
-  std::vector<float> values(length);
+  std::vector<float> values(odd_count);
   for (float& value : values) value = static_cast<float>(random() % 200001) / 1e5F - 1;
   return values;
 }
@@ -62,13 +62,13 @@ void check_update(typename Formula::Coefficients const& coefficients) {
   check_paths_agree([&](CpuStream stream) {
     std::vector<float> master = noise(1);
     std::vector<float> gradient = noise(2);
-    std::vector<float> state(length * Formula::state_count);
-    std::vector<Compute> compute(length);
+    std::vector<float> state(odd_count * Formula::state_count);
+    std::vector<Compute> compute(odd_count);
     UpdatePlan<typename Formula::Coefficients> const plan{false, 0.37F, coefficients};
     Update<Formula> update{
         {master.data()}, {gradient.data()}, {compute.data(), sl::dtype_of<Compute>}, {}, &plan};
-    for (int k = 0; k < Formula::state_count; ++k) update.state[k] = state.data() + k * length;
-    for (int step = 0; step < 3; ++step) CpuLoops::for_each_pack(stream, length, update);
+    for (int k = 0; k < Formula::state_count; ++k) update.state[k] = state.data() + k * odd_count;
+    for (int step = 0; step < 3; ++step) CpuLoops::for_each_pack(stream, odd_count, update);
     master.insert(master.end(), state.begin(), state.end());
     master.insert(master.end(), compute.begin(), compute.end());
     return master;
@@ -76,6 +76,24 @@ void check_update(typename Formula::Coefficients const& coefficients) {
 }
 
 }  // namespace
+
+TEST_CASE("every instruction set rounds stochastically alike, and without bias") {
+  std::vector<float> values(odd_count, 1 + 0x1p-9F);  // a quarter of the way to the next bf16
+  values[0] = bit_cast<float>(0x7f800001U);
+  values[1] = bit_cast<float>(0xff800000U);
+  auto const rounded = [&](CpuStream stream) {
+    std::vector<sl::bf16> narrow(odd_count);
+    CpuLoops::for_each_pack(stream, odd_count,
+                            Narrow{values.data(), {narrow.data(), sl::DType::bfloat16}, 7, 1});
+    return narrow;
+  };
+  check_paths_agree(rounded);
+  auto const narrow = rounded({});
+  CHECK(((narrow[0].bits & 0x7fff) > 0x7f80 && narrow[1].bits == 0xff80));
+  auto const up = std::ranges::count(narrow, 0x3f81, &sl::bf16::bits);
+  CHECK(up + std::ranges::count(narrow, 0x3f80, &sl::bf16::bits) == odd_count - 2);
+  CHECK(std::abs(static_cast<double>(up) - odd_count / 4.0) < 2 * std::sqrt(odd_count));
+}
 
 TEST_CASE_TEMPLATE("every instruction set converts alike", Half, sl::bf16, sl::fp16) {
   std::vector<Half> halves(1 << 16);
@@ -97,7 +115,7 @@ TEST_CASE_TEMPLATE("every instruction set folds alike", In, float, sl::bf16, sl:
   check_paths_agree([&](CpuStream stream) {
     std::vector<float> out = noise(4);
     CpuLoops::for_each_pack(
-        stream, length,
+        stream, odd_count,
         FoldSum<sl::dtype_of<In>, DType::float32>{
             {.count = 3, .listed = sources.data()}, out.data(), weights.data(), true});
     return out;
@@ -115,7 +133,7 @@ TEST_CASE_TEMPLATE("every instruction set measures alike", T, float, sl::bf16, s
     std::vector<double> found;
     for (sl::Norm const norm : {sl::Norm::l1, sl::Norm::l2, sl::Norm::max}) {
       TaskTable<NormBlocks, sl::Cpu> table;
-      table.add({{values.data(), sl::dtype_of<T>}, norm}, length);
+      table.add({{values.data(), sl::dtype_of<T>}, norm}, odd_count);
       table.upload(stream, sl::Cpu::default_allocator());
       ExactSum sum{};
       CpuLoops::sum_blocks(stream, table.list(), &sum, {});
@@ -133,13 +151,13 @@ TEST_CASE("every instruction set updates alike") {
 
 TEST_CASE("no multiply-add is fused") {
   // The product rounds to 1 + 2^-11, so a fused sum would keep 2^-24.
-  std::vector<float> const factor(length, 1 + 0x1p-12F);
+  std::vector<float> const factor(odd_count, 1 + 0x1p-12F);
   void const* const source = factor.data();
-  std::vector<float> out(length, -(1 + 0x1p-11F));
-  CpuLoops::for_each_pack(CpuStream{}, length,
+  std::vector<float> out(odd_count, -(1 + 0x1p-11F));
+  CpuLoops::for_each_pack(CpuStream{}, odd_count,
                           FoldSum<DType::float32, DType::float32>{
                               {.count = 1, .listed = &source}, out.data(), factor.data(), true});
-  CHECK(out == std::vector<float>(length, 0));
+  CHECK(out == std::vector<float>(odd_count, 0));
 }
 
 TEST_CASE("non-finite values are told by their bits") {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/call_history.hpp>
 #include <shardlib/comm/group.hpp>
 #include <shardlib/comm/host_memory_check.hpp>
 
@@ -48,6 +49,7 @@ class CustomTransport final : public Transport {
     Exchange exchange;
     CustomOptions options;
     std::optional<Failure> failure{};
+    CallHistory history{};
   };
 
   /// `members` are the link's numbers of this group's ranks.
@@ -101,7 +103,7 @@ class CustomTransport final : public Transport {
   }
 
   void synchronize(NativeStream /*stream*/) override {
-    if (link_->failure) link_->failure->raise();
+    if (std::optional<Failure> const& failure = link_->failure; failure) failure->raise();
   }
 
   Allocation allocate(Call const& call) override {
@@ -142,6 +144,8 @@ class CustomTransport final : public Transport {
   }
 
   void exchange(Call const& call) {
+    link_->history.note(call);
+
     try {
       if (!link_->failure && sends_.size() + receives_.size() > 0) {
         link_->exchange(sends_, receives_, link_->options.timeout);
@@ -150,6 +154,7 @@ class CustomTransport final : public Transport {
       Failure const cause = Failure::current();
       link_->failure = {cause.kind == ErrorKind::timeout ? cause.kind : ErrorKind::transport,
                         concat("the caller's transport failed in ", call, ": ", cause.message)};
+      link_->history.print_after(cause, members_[static_cast<std::size_t>(rank())]);
     }
     sends_.clear();
     receives_.clear();

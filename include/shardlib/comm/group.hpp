@@ -79,6 +79,7 @@ class Group {
 
   /// No rank's stream passes this until every rank's has reached it.
   void barrier(StreamRef<Place> stream = {}) const {
+    auto const span = traced("barrier", {}, stream);
     transport().barrier({.operation = Operation::barrier}, stream.native());
   }
 
@@ -92,6 +93,7 @@ class Group {
     detail::require_count("all_gather's output", out.count, in.count * size(),
                           "the input's for each rank");
     detail::require_apart_or_in_place("all_gather", out, in, in.count * rank());
+    auto const span = traced("all_gather", label, stream);
     transport().all_gather(call(Operation::all_gather, in, 0, label), in, out.data,
                            stream.native());
   }
@@ -108,6 +110,7 @@ class Group {
     detail::require_count("reduce_scatter's input", in.count, out.count * size(),
                           "the output's for each rank");
     detail::require_apart_or_in_place("reduce_scatter", in, out, out.count * rank());
+    auto const span = traced("reduce_scatter", options.label, stream);
     Algorithm::reduce_scatter(
         *this, reduction<Reduce>(input.data(), output.data(), out.count, options), stream);
   }
@@ -122,6 +125,7 @@ class Group {
     auto const out = detail::argument<Place>(output, "all_reduce's output");
     detail::require_count("all_reduce's output", out.count, in.count, "as many as the input");
     detail::require_apart_or_in_place("all_reduce", in, out, 0);
+    auto const span = traced("all_reduce", options.label, stream);
     Algorithm::all_reduce(*this, reduction<Reduce>(input.data(), output.data(), out.count, options),
                           stream);
   }
@@ -131,6 +135,7 @@ class Group {
   void broadcast(Data&& data, int root, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "broadcast's data");
     detail::require_rank("broadcast's root", root, size());
+    auto const span = traced("broadcast", {}, stream);
     transport().broadcast(call(Operation::broadcast, buffer, root), buffer, root, stream.native());
   }
 
@@ -173,6 +178,7 @@ class Group {
   void send(Data const& data, int peer, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "send's data");
     require_other_rank("send's peer", peer);
+    auto const span = traced("send", {}, stream);
     transport().send(call(Operation::send, buffer, peer), buffer, stream.native());
   }
 
@@ -182,6 +188,7 @@ class Group {
   void receive(Data&& data, int peer, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "receive's data");
     require_other_rank("receive's peer", peer);
+    auto const span = traced("receive", {}, stream);
     transport().receive(call(Operation::receive, buffer, peer), buffer, stream.native());
   }
 
@@ -212,6 +219,12 @@ class Group {
   using Operation = detail::Operation;
 
   [[nodiscard]] detail::Transport& transport() const { return *state_->transport; }
+
+  detail::Span traced(std::string_view name, std::string_view label,
+                      StreamRef<Place> stream) const {
+    return {state_->resources->recorder, detail::Activity::communication, name, label,
+            stream.native()};
+  }
 
   static detail::Call call(Operation operation, detail::Argument const& data, int peer = 0,
                            std::string_view label = {}) {
@@ -251,6 +264,7 @@ class Group {
     if (detail::overlap(in, out)) {
       throw UsageError("all_to_all: the input and the output overlap. Keep them apart.");
     }
+    auto const span = traced("all_to_all", {}, stream);
     transport().all_to_all(signature, state_->sends, state_->receives, stream.native());
   }
 
@@ -268,6 +282,20 @@ namespace detail {
 template <class Place>
 Group<Place> subgroup(Group<Place> const& all, int size, int color) {
   return size == all.size() ? all : all.split(color).value_or(all);
+}
+
+template <class Place>
+Span traced(Group<Place> const& group, Activity activity, std::string_view name,
+            std::string_view subject, StreamRef<Place> stream) {
+  return {state_of(group).resources->recorder, activity, name, subject, stream.native()};
+}
+
+/// For a wait on another stream, which on a CPU never takes any time.
+template <class Place>
+Span traced_wait(Group<Place> const& group, std::string_view subject, StreamRef<Place> stream) {
+  Recorder* const recorder =
+      Place::memory == Memory::device ? state_of(group).resources->recorder : nullptr;
+  return {recorder, Activity::communication, "wait", subject, stream.native()};
 }
 
 /// Memory of this rank alone, from the group's allocator and in the order of its stream.

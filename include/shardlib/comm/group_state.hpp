@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/recorder.hpp>
 #include <shardlib/comm/transport.hpp>
 #include <shardlib/device/placement.hpp>
 
@@ -26,7 +27,12 @@ class GroupResources {
 
   /// The stream that communication overlaps on. One for all groups gives their calls one order,
   /// without which several communicators on a device can deadlock.
-  [[nodiscard]] StreamRef<Place> side_stream() const { return side_; }
+  [[nodiscard]] StreamRef<Place> side_stream() const {
+    return Place::memory == Memory::device ? StreamRef<Place>{side_} : stream_;
+  }
+
+  /// Set while the group is traced.
+  Recorder* recorder = nullptr;
 
  private:
   std::optional<typename Place::Stream> owned_;

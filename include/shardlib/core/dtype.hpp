@@ -126,6 +126,12 @@ SHARDLIB_INLINE constexpr std::size_t bytes_of(Index count, DType dtype) {
   return static_cast<std::size_t>(count) * size_of(dtype);
 }
 
+/// For what adds up many small changes, which only these two have the range and the rounding for.
+inline void require_state_dtype(std::string_view option, DType dtype) {
+  if (dtype == DType::float32 || dtype == DType::bfloat16) return;
+  throw UsageError(option, " is ", dtype, ". Use float32 or bfloat16.");
+}
+
 /// The address `count` elements past `data`.
 SHARDLIB_INLINE void* advance(void* data, Index count, DType dtype) {
   return static_cast<std::byte*>(data) + bytes_of(count, dtype);

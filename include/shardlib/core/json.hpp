@@ -73,7 +73,7 @@ class JsonWalker {
       : document_{document}, subject_{subject}, visit_{&visit} {}
 
   bool null() { return emit(Kind::null); }
-  bool boolean(bool /*value*/) { return emit(Kind::other); }
+  bool boolean(bool value) { return emit(Kind::other, value ? "true" : "false"); }
   bool number_integer(std::int64_t value) { return emit(Kind::other, {}, 0, value); }
   bool number_unsigned(std::uint64_t value) { return emit(Kind::count, {}, value, value); }
   bool number_float(double value, std::string const& /*text*/) {

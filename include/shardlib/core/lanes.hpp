@@ -91,6 +91,14 @@ struct ScalarLanes {
     }
   }
 
+  SHARDLIB_INLINE static void dither(Vector& a, std::uint32_t position, std::uint32_t key) {
+    for (int i = 0; i < Width; ++i) {
+      auto bits = bit_cast<std::uint32_t>(a.lane[i]);
+      dither_to_bf16(bits, position + static_cast<std::uint32_t>(i), key);
+      a.lane[i] = bit_cast<float>(bits);
+    }
+  }
+
   /// Adds the upper half of the lanes to the lower half until one is left.
   SHARDLIB_INLINE static float sum(Vector const& a) {
     if constexpr (Width == 1) {

@@ -53,6 +53,16 @@ class Pack {
     store<DType::float16>(array.data, i);
   }
 
+  /// The same, but to bf16 it rounds stochastically, so that small changes add up. Element 0 of the
+  /// array has `position` in a sequence of noise, which `key` chooses.
+  SHARDLIB_INLINE void store_unbiased(FloatArray array, Index i, std::uint32_t position,
+                                      std::uint32_t key) const {
+    Pack rounded = *this;
+    if (array.dtype == DType::bfloat16)
+      Lanes::dither(rounded.vector_, position + static_cast<std::uint32_t>(i), key);
+    rounded.store(array, i);
+  }
+
   /// The sum of the lanes, by adding the upper half to the lower until one is left.
   [[nodiscard]] SHARDLIB_INLINE float sum() const { return Lanes::sum(vector_); }
 

@@ -42,7 +42,7 @@ class TextPart {
   template <class T>
   TextPart(T const& value)
     requires(!std::is_array_v<T>)
-      : value_{&value}, append_{append_as<T>} {}
+      : value_{static_cast<void const*>(&value)}, append_{append_as<T>} {}
 
   SHARDLIB_NOINLINE static std::string joined(std::initializer_list<TextPart> parts) {
     std::string text;

@@ -55,6 +55,13 @@ __attribute__((always_inline)) inline void copy_vector(To* to, From const* from)
     Words const y = reinterpret_cast<Words>(b) & 0x7fffffffU;                                     \
     a = reinterpret_cast<Vector>(x > y ? x : y);                                                  \
   }                                                                                               \
+  Target static void dither(Vector& a, std::uint32_t position, std::uint32_t key) {               \
+    Words lanes{};                                                                                \
+    for (int i = 0; i < Width; ++i) lanes[i] = static_cast<std::uint32_t>(i);                     \
+    auto bits = reinterpret_cast<Words>(a);                                                       \
+    dither_to_bf16<Words>(bits, lanes + position, key);                                           \
+    a = reinterpret_cast<Vector>(bits);                                                           \
+  }                                                                                               \
   Target static void pin(Vector& a) { SHARDLIB_PIN(a); }                                          \
   Target static void load(Vector& a, float const* from) { copy_vector(&a, from); }                \
   Target static void store(float* to, Vector const& a) { copy_vector(to, &a); }

@@ -18,7 +18,7 @@ struct Cpu {
 
   class Event;
 
-  /// Holds no work, only the choice of an instruction set. Any thread may use it.
+  /// Holds no work, only the choice of an instruction set and of threads. Any thread may use it.
   class StreamRef {
    public:
     using Place = Cpu;  ///< Lets a function find the placement from a stream.
@@ -33,6 +33,12 @@ struct Cpu {
       }
     }
 
+    /// For `with_threads`.
+    /// @{
+    explicit StreamRef(detail::Team& team) : team_{&team} {}
+    [[nodiscard]] detail::Team* team() const { return team_; }
+    /// @}
+
     /// `best_simd()`, unless another was asked for.
     [[nodiscard]] Simd simd() const { return simd_; }
     /// Always null.
@@ -45,6 +51,7 @@ struct Cpu {
 
    private:
     Simd simd_ = best_simd();
+    detail::Team* team_ = nullptr;
   };
 
   /// There is nothing to own.

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <shardlib/core/callback.hpp>
+#include <shardlib/core/shape.hpp>
 #include <shardlib/core/vector_lanes.hpp>
 #include <shardlib/device/loops.hpp>
 
+#include <algorithm>
 #include <cstddef>
+#include <mutex>
 #include <span>
 
 namespace shardlib::detail {
@@ -39,7 +43,30 @@ void run_on([[maybe_unused]] Simd simd, [[maybe_unused]] Loop const& loop) {
 #endif
 }
 
-/// The loops of loops.hpp, on the calling thread.
+/// The threads of one rank.
+class Team {
+ public:
+  explicit Team(int size) : size_{size} {}
+  [[nodiscard]] int size() const { return size_; }
+  /// Calls `work(part)` for each of `size()` parts at once, and returns when all have.
+  virtual void run(Callback<void(int)> work) = 0;
+
+ protected:
+  ~Team() = default;
+
+ private:
+  int size_;
+};
+
+/// Calls `work(Range)` on runs that make up some blocks: one, unless there is enough for a team.
+SHARDLIB_NOINLINE inline void share_out(Team* team, Index blocks, Callback<void(Range)> work) {
+  constexpr Index least_for_a_thread = 2048;  // about as long as it takes to wake one
+  if (team == nullptr || blocks < 2 * least_for_a_thread) return work({0, blocks});
+  Index const each = std::max(ceil_div<Index>(blocks, team->size()), least_for_a_thread);
+  team->run([&](int part) { work(chunk(blocks, each, part)); });
+}
+
+/// The loops of loops.hpp. Those on packs and blocks use the stream's team, if it has one.
 struct CpuLoops {
   template <class Stream, class Function>
   static void for_each(Stream /*stream*/, Index count, Function const& function) {
@@ -48,16 +75,19 @@ struct CpuLoops {
 
   template <class Stream, class Formula>
   static void for_each_pack(Stream stream, Index count, Formula const& formula) {
-    Index const body = count - count % widest_pack;
-    if (body > 0) run_on(stream.simd(), Apply<Formula>{formula, 0, body});
-    if (body < count) run_on(Simd::scalar, Apply<Formula>{formula, body, count});
+    Task<Formula> const task{formula, count, 0};
+    for_each_pack(stream, TaskList<Formula>{&task, 1, ceil_div(count, block_size), nullptr});
   }
 
   template <class Stream, class Formula>
   static void for_each_pack(Stream stream, TaskList<Formula> const& list) {
-    for (Index i = 0; i < list.task_count; ++i) {
-      for_each_pack(stream, list.tasks[i].count, list.tasks[i].formula);
-    }
+    share_out(stream.team(), list.block_count, [&](Range blocks) {
+      for_each_part(list, blocks, [&](Formula const& formula, Range part) {
+        Index const body = part.end - part.size() % widest_pack;
+        if (body > part.begin) run_on(stream.simd(), Apply<Formula>{formula, part.begin, body});
+        if (body < part.end) run_on(Simd::scalar, Apply<Formula>{formula, body, part.end});
+      });
+    });
   }
 
   template <class Stream, class Formula>
@@ -74,16 +104,33 @@ struct CpuLoops {
   static void sum_blocks(Stream stream, TaskList<Formula> const& list, ExactSum* sum,
                          std::span<std::byte> /*scratch*/) {
     *sum = ExactSum{};
-    for (Index i = 0; i < list.task_count; ++i) {
-      Task<Formula> const& task = list.tasks[i];
-      Index const body = task.count - task.count % block_size;
-      run_on(stream.simd(), SumBlocks<Formula>{task.formula, body, sum});
-      if (body < task.count) sum->add(task.formula.short_block(body, task.count - body));
-    }
+    std::mutex adding;
+    share_out(stream.team(), list.block_count, [&](Range blocks) {
+      ExactSum own{};
+      for_each_part(list, blocks, [&](Formula const& formula, Range part) {
+        Index const body = part.end - part.size() % block_size;
+        run_on(stream.simd(), SumBlocks<Formula>{formula, part.begin, body, &own});
+        if (body < part.end) own.add(formula.short_block(body, part.end - body));
+      });
+      std::lock_guard const lock{adding};
+      *sum = *sum + own;
+    });
   }
 
  private:
   static constexpr Index widest_pack = 16;
+
+  /// Calls `visit(formula, its elements)` for each task that has some of these blocks.
+  template <class Formula, class Visit>
+  static void for_each_part(TaskList<Formula> const& list, Range blocks, Visit visit) {
+    for (Index i = 0; i < list.task_count && list.tasks[i].first_block < blocks.end; ++i) {
+      Task<Formula> const& task = list.tasks[i];
+      Range const wanted{(blocks.begin - task.first_block) * block_size,
+                         (blocks.end - task.first_block) * block_size};
+      if (Range const part = clamp(wanted, {0, task.count}); !part.empty())
+        visit(task.formula, part);
+    }
+  }
 
   template <class Formula>
   struct Apply {
@@ -114,12 +161,13 @@ struct CpuLoops {
   template <class Formula>
   struct SumBlocks {
     Formula formula;
-    Index count;
+    Index begin;
+    Index end;
     ExactSum* sum;
 
     template <class Pack>
     __attribute__((always_inline)) void run() const {
-      for (Index i = 0; i < count; i += block_size) {
+      for (Index i = begin; i < end; i += block_size) {
         if constexpr (Pack::width == 1) {
           sum->add(formula.short_block(i, block_size));  // spares unrolling 64 loads
         } else {

@@ -57,6 +57,8 @@ class Lookup {
   /// Queues this rank's answers to the requests that it has had. It does not communicate.
   void look_up() {
     require(Phase::sent, "look_up", "send_ids");
+    detail::Span const span =
+        detail::traced(group_, detail::Activity::engine, "look_up", {}, side_);
     owner_.answer();
     answered_version_ = tables_.weight_version_;
     phase_ = Phase::answered;

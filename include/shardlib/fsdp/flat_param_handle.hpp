@@ -21,21 +21,44 @@ struct HandleOptions {
   bool is_offloaded = false;
   /// False if another group holds the replica that counts.
   bool primary = true;
+  /// float32, or the parameter dtype to do without a compute copy.
+  DType master_dtype = DType::float32;
+  /// float32 or bfloat16.
+  DType gradient_dtype = DType::float32;
+  /// If set, codes of the master take the place of the compute copy. A frozen handle has none.
+  BlockCodec codec = BlockCodec::none;
 };
 
+namespace detail {
+
+inline void require_sound_dtypes(DType param, DType master, DType gradient) {
+  require_state_dtype("master_dtype", master);
+  require_state_dtype("gradient_dtype", gradient);
+  if (master == DType::float32 || master == param) return;
+  throw UsageError("master_dtype is ", master, ", but the parameters are ", param,
+                   ". Make them match.");
+}
+
+/// What a gather moves of a slice.
+inline Index travelling_bytes(Index slice, DType dtype, BlockCodec codec) {
+  return codec == BlockCodec::none ? static_cast<Index>(bytes_of(slice, dtype))
+                                   : CodedRuns{nullptr, slice, codec}.run_bytes();
+}
+
+}  // namespace detail
+
 /// The storage of a unit's trained tensors, or of its frozen ones: a name table over three flat
-/// sharded tensors, which are the fp32 master, the compute copy and the gradient. Move-only.
+/// sharded tensors, which are the master, the compute copy and the gradient. Move-only.
 template <class Place = Cpu>
 class FlatParamHandle {
  public:
   /// What a rank will allocate for this layout.
   static MemoryUse memory_needed(FlatLayout const& layout, HandleOptions const& options) {
-    std::size_t const floats =
-        options.is_frozen ? 0 : detail::bytes_of(layout.slice_size(), DType::float32);
-    MemoryUse use{.masters = floats, .gradients = floats};
-    if (has_copy(options)) {
-      use.compute_copies = detail::bytes_of(layout.slice_size(), options.param_dtype);
-    }
+    Index const trained = options.is_frozen ? 0 : layout.slice_size();
+    MemoryUse use{.masters = detail::bytes_of(trained, options.master_dtype),
+                  .gradients = detail::bytes_of(trained, options.gradient_dtype)};
+    if (has_copy(options))
+      use.compute_copies = static_cast<std::size_t>(copy_bytes(layout, options));
     use.offloaded = options.is_offloaded ? use.total() : 0;
     return use;
   }
@@ -47,11 +70,14 @@ class FlatParamHandle {
       : group_{group},
         options_{options},
         layout_{std::make_unique<FlatLayout const>(checked(std::move(layout), group.size()))} {
+    detail::require_sound_dtypes(options.param_dtype, options.master_dtype, options.gradient_dtype);
     if (!options.is_frozen) {
-      master_ = allocate("master", DType::float32, !has_copy(options));
-      gradient_ = allocate("gradient", DType::float32, false);
+      master_ = allocate("master", layout_->slice_size(), options.master_dtype, !has_copy(options));
+      gradient_ = allocate("gradient", layout_->slice_size(), options.gradient_dtype, false);
     }
-    compute_ = has_copy(options) ? allocate("compute", options.param_dtype, true) : master_;
+    compute_ = has_copy(options)
+                   ? allocate("compute", copy_bytes(*layout_, options), DType::uint8, !is_encoded())
+                   : master_;
     list_shards();
   }
 
@@ -70,14 +96,18 @@ class FlatParamHandle {
   /// This rank's slice, as a shard of one flat tensor with no padding at its end.
   [[nodiscard]] Shard const& flat_shard() const { return flat_shard_; }
 
-  /// This rank's slice, padding included, or nothing if the handle is frozen. It lasts as long as
-  /// the handle, and is in the placement's memory unless offloaded.
+  /// This rank's `layout().slice_size()` elements, in the options' dtypes. They last as long as the
+  /// handle, and are in the placement's memory unless offloaded. A frozen handle has only the last.
   /// @{
-  [[nodiscard]] std::span<float> master_slice() const { return floats_of(master_); }
-  [[nodiscard]] std::span<float> gradient_slice() const { return floats_of(gradient_); }
-  /// @}
-  /// `layout().slice_size()` elements of the parameter dtype.
+  [[nodiscard]] void* master_slice() const { return master_.data(); }
+  [[nodiscard]] void* gradient_slice() const { return gradient_.data(); }
   [[nodiscard]] void* compute_slice() const { return compute_.data(); }
+  /// @}
+  /// The bytes of the compute slice, which under a codec are its codes and scales.
+  [[nodiscard]] std::span<std::byte const> travelling_slice() const {
+    return {static_cast<std::byte const*>(compute_.data()),
+            static_cast<std::size_t>(copy_bytes(*layout_, options_))};
+  }
 
   /// Calls `fill(TensorId, Shard const&)` for this rank's piece of each tensor, in fp32 and in the
   /// placement's memory, on the group's stream. `refresh` comes next.
@@ -87,16 +117,28 @@ class FlatParamHandle {
 
   /// Rounds the master into the compute copy, on `stream`. It is not collective.
   void refresh(StreamRef<Place> stream) {
-    if (options_.is_frozen || !has_copy(options_)) return;
+    if (options_.is_frozen || !has_copy(options_) || is_encoded()) return;
     detail::Loops<Place>::for_each_pack(
         stream, layout_->slice_size(),
         detail::Convert{{master_.data()}, {compute_.data(), options_.param_dtype}});
   }
 
+  /// The same for codes, which an optimizer does not write itself.
+  void encode(StreamRef<Place> stream) {
+    if (!is_encoded()) return;
+    detail::CodedRuns const codes{static_cast<std::byte*>(compute_.data()), layout_->slice_size(),
+                                  options_.codec};
+    shardlib::for_each(stream, codes.length / detail::block_size,
+                       detail::EncodeBlock{{master_.data(), options_.master_dtype}, codes});
+  }
+
   /// Collective. Copies every rank's compute slice into `flat`, which has `layout().size()`
   /// elements of the parameter dtype, in the order of `stream`.
+  /// @pre It has no codec.
   void gather(void* flat, StreamRef<Place> stream) const {
     if (layout_->size() == 0) return;
+    detail::Span const span = detail::traced(group_, detail::Activity::communication, "all_gather",
+                                             layout_->name(), stream);
     detail::Argument own{compute_.data(), layout_->slice_size(), options_.param_dtype};
     if (options_.is_offloaded) {
       own.data = detail::advance(flat, layout_->slice(group_.rank()).begin, own.dtype);
@@ -113,7 +155,17 @@ class FlatParamHandle {
   using Storage = detail::FlatStorage<Place>;
 
   static bool has_copy(HandleOptions const& options) {
-    return options.is_frozen || options.param_dtype != DType::float32;
+    return options.is_frozen || options.param_dtype != options.master_dtype ||
+           options.codec != BlockCodec::none;
+  }
+
+  static Index copy_bytes(FlatLayout const& layout, HandleOptions const& options) {
+    return detail::travelling_bytes(layout.slice_size(), options.param_dtype,
+                                    options.is_frozen ? BlockCodec::none : options.codec);
+  }
+
+  [[nodiscard]] bool is_encoded() const {
+    return !options_.is_frozen && options_.codec != BlockCodec::none;
   }
 
   static FlatLayout checked(FlatLayout layout, int ranks) {
@@ -126,15 +178,10 @@ class FlatParamHandle {
     return options_.is_offloaded ? detail::host_memory_of<Place> : Place::memory;
   }
 
-  Storage allocate(char const* role, DType dtype, bool is_gathered) const {
-    return Storage::equal(group_, layout_->slice_size(), dtype, memory(),
+  Storage allocate(char const* role, Index count, DType dtype, bool is_gathered) const {
+    return Storage::equal(group_, count, dtype, memory(),
                           {.name = layout_->name() + '.' + role,
                            .shared = is_gathered && group_.size() > 1 && !options_.is_offloaded});
-  }
-
-  [[nodiscard]] std::span<float> floats_of(Storage const& storage) const {
-    return {static_cast<float*>(storage.data()),
-            static_cast<std::size_t>(options_.is_frozen ? 0 : layout_->slice_size())};
   }
 
   void list_shards() {
@@ -146,18 +193,20 @@ class FlatParamHandle {
                    .box = Box::whole(flat_info_->shape),
                    .part = detail::clamp(slice, used),
                    .data = options_.is_frozen ? compute_.data() : master_.data(),
-                   .dtype = options_.is_frozen ? options_.param_dtype : DType::float32,
+                   .dtype = options_.is_frozen ? options_.param_dtype : options_.master_dtype,
                    .memory = memory(),
                    .primary = options_.primary,
                    .is_constant = options_.is_frozen};
     for (FlatLayout::Entry const& entry : layout_->entries()) {
       shards_.push_back(detail::shard_in_slice(*layout_, entry, group_.rank(), flat_shard_));
       if (options_.is_frozen) continue;
-      Index const at = static_cast<float*>(shards_.back().data) - master_slice().data();
-      void* const copy =
-          has_copy(options_) ? detail::advance(compute_.data(), at, options_.param_dtype) : nullptr;
-      parameters_.push_back({shards_.back(), gradient_slice().data() + at, DType::float32, copy,
-                             options_.param_dtype});
+      Index const at = detail::clamp(entry.range, slice).begin - slice.begin;
+      void* const copy = has_copy(options_) && !is_encoded()
+                             ? detail::advance(compute_.data(), at, options_.param_dtype)
+                             : nullptr;
+      parameters_.push_back({shards_.back(),
+                             detail::advance(gradient_.data(), at, options_.gradient_dtype),
+                             options_.gradient_dtype, copy, options_.param_dtype});
     }
   }
 

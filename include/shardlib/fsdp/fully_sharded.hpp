@@ -70,6 +70,24 @@ class ShardedModel : public detail::Sharding<Place> {
     return view_of(unit, this->gather_weights(unit, memory, stream));
   }
 
+  /// Collective. Like `gather_into`, for an engine that computes on the codes of an int8 or fp8
+  /// `gather_codec`. Element i of `handle(unit).layout()` is `codes[i]` times `scales[i / 64]`.
+  void gather_codes_into(Unit unit, std::span<std::uint8_t> codes, std::span<float> scales,
+                         StreamRef<Place> stream) {
+    FlatParamHandle<Place> const& handle = this->handle(unit);
+    if (BlockCodec const codec = handle.options().codec;
+        codec != BlockCodec::int8 && codec != BlockCodec::fp8) {
+      throw UsageError("gather_codec is ", codec,
+                       ", so there are no codes of a byte each. Use int8 or fp8.");
+    }
+    Index const count = handle.layout().size();
+    detail::require_count("the codes", detail::argument<Place>(codes, "the codes").count, count,
+                          "the layout's size");
+    detail::require_count("the scales", detail::argument<Place>(scales, "the scales").count,
+                          count / detail::block_size, "one for each 64 codes");
+    this->gatherer().gather_codes_into(unit.index, codes.data(), scales.data(), stream);
+  }
+
   /// Where this micro-batch's gradients go, for work queued on `stream` until the matching
   /// `finish_backward`. It is collective if it has to begin a backward pass.
   /// @throws UsageError if a live unit has this one's buffer.
@@ -91,6 +109,9 @@ class ShardedModel : public detail::Sharding<Place> {
   void with_parameters(Unit unit, Pass pass, StreamRef<Place> stream, Compute&& compute) {
     Parameters const parameters = acquire(unit, pass, stream);
     try {
+      detail::Span const span = detail::traced(this->group(), detail::Activity::engine,
+                                               pass == Pass::forward ? "forward" : "backward",
+                                               parameters.layout().name(), stream);
       std::forward<Compute>(compute)(parameters);
     } catch (...) {
       this->cancel_prefetch(unit);
@@ -173,7 +194,7 @@ class FullySharded : public ShardedModel<typename detail::Checked<Precision, Pla
                                  Wrap const& wrap, ShardingOptions const& options = {}) {
     SetUp const draft =
         SetUp::draft(world, model, detail::UnitsOf<Wrap>{wrap, model}, policies(), options);
-    return draft.memory(world, draft.gathers_in_place(world));
+    return draft.memory(draft.gathers_in_place(world));
   }
 
  private:

@@ -2,7 +2,10 @@
 
 #include <shardlib/fsdp/buffer_pool.hpp>
 #include <shardlib/fsdp/flat_param_handle.hpp>
+#include <shardlib/fsdp/grid.hpp>
+#include <shardlib/fsdp/staged_gather.hpp>
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -29,15 +32,18 @@ template <class Place>
 class Gatherer {
  public:
   /// Collective.
-  Gatherer(Group<Place> const& shard_group, ShardingPlan const& plan,
-           std::span<UnitHandles<Place> const> units, bool in_place)
-      : group_{shard_group},
-        side_{state_of(shard_group).resources->side_stream()},
+  Gatherer(Grid<Place> const& grid, ShardingPlan const& plan,
+           std::span<UnitHandles<Place> const> units, ShardingOptions const& options, bool in_place)
+      : group_{grid.shard},
+        side_{state_of(group_).resources->side_stream()},
         plan_{plan},
         units_{units},
         dtype_{units.front().trained.options().param_dtype},
         in_place_{in_place},
-        pool_{shard_group, plan, plan.gathers, dtype_, "gather", !in_place} {}
+        pool_{group_, plan, plan.gathers, dtype_, "gather", !in_place} {
+    if (StagedGather<Place>::is_wanted(options))
+      staged_ = std::make_unique<StagedGather<Place>>(grid.levels, plan, options, dtype_);
+  }
 
   [[nodiscard]] bool is_in_place() const { return in_place_; }
   [[nodiscard]] bool is_keeping() const { return is_keeping_; }
@@ -63,6 +69,7 @@ class Gatherer {
       prefetch(unit);
       ++slot.holds;
     }
+    Span const span = traced_wait(group_, plan_.layouts[unit].name(), stream);
     stream.wait(in_place_ || is_keeping_ ? written_ : slot.communicated);  // the engine reads it
     if (!in_place_) return split(unit, kept_.empty() ? slot.memory.data() : kept_[unit].data());
     auto const& [trained, frozen] = units_[unit];
@@ -79,10 +86,14 @@ class Gatherer {
 
   /// Collective.
   Gathered gather_into(std::size_t unit, void* flat, StreamRef<Place> stream) {
-    order_after(side_, stream, handed_over_);  // the caller's earlier work may use the memory
-    gather(unit, flat);
-    order_after(stream, side_, handed_over_);  // its later work reads the weights
+    for_caller(stream, [&] { gather(unit, flat); });
     return split(unit, flat);
+  }
+
+  /// Collective.
+  /// @pre There is a codec.
+  void gather_codes_into(std::size_t unit, void* codes, void* scales, StreamRef<Place> stream) {
+    for_caller(stream, [&] { staged_->gather_codes(unit, units_[unit].trained, codes, scales); });
   }
 
   /// Collective over `world`. Gathers every unit, until `stop_keeping`.
@@ -111,7 +122,7 @@ class Gatherer {
 
   void purge() {
     require_at_rest("purge");
-    pool_.forget_contents();
+    forget();
   }
 
   /// Collective. Afterwards no other rank reads this rank's slices.
@@ -123,7 +134,7 @@ class Gatherer {
   /// Collective. What was gathered is stale.
   void end_write(StreamRef<Place> stream) {
     require_at_rest("the shards cannot be written yet");
-    pool_.forget_contents();
+    forget();
     order_after(side_, stream, written_);  // gathers read what was written
     meet_peers(stream);
   }
@@ -132,6 +143,18 @@ class Gatherer {
   void require_at_rest(std::string_view call) const {
     if (is_keeping_) throw UsageError(call, ": the units are kept gathered. End that scope first.");
     pool_.require_none_held(call);
+  }
+
+  void forget() {
+    pool_.forget_contents();
+    if (staged_) staged_->forget_copies();
+  }
+
+  /// Runs a gather into the caller's memory.
+  void for_caller(StreamRef<Place> stream, Callback<void()> gather_there) {
+    order_after(side_, stream, handed_over_);  // the caller's earlier work may use the memory
+    gather_there();
+    order_after(stream, side_, handed_over_);  // its later work reads the weights
   }
 
   void meet_peers(StreamRef<Place> stream) const {
@@ -144,7 +167,7 @@ class Gatherer {
 
   void gather(std::size_t unit, void* flat) const {
     auto const& [trained, frozen] = units_[unit];
-    trained.gather(flat, side_);
+    staged_ ? staged_->gather(unit, trained, flat) : trained.gather(flat, side_);
     if (frozen) frozen->gather(advance(flat, trained.layout().size(), dtype_), side_);
   }
 
@@ -160,6 +183,7 @@ class Gatherer {
   DType dtype_;
   bool in_place_;
   BufferPool<Place> pool_;
+  std::unique_ptr<StagedGather<Place>> staged_;
   bool is_keeping_ = false;
   /// By unit, if they are kept and the pool cannot hold them all.
   std::vector<Buffer<std::byte, Place>> kept_;

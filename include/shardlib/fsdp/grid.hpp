@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/group.hpp>
 #include <shardlib/comm/host_id.hpp>
+#include <shardlib/fsdp/levels.hpp>
 #include <shardlib/fsdp/options.hpp>
 
 #include <algorithm>
@@ -79,10 +80,11 @@ inline Seating seating_for(ShardingOptions const& options, int ranks,
 template <class Place>
 struct Grid {
   /// Collective.
-  Grid(Group<Place> const& all, Seating const& seating)
+  Grid(Group<Place> const& all, Seating const& seating, ShardingOptions const& options)
       : world{all},
         shard{subgroup(all, seating.shards, seating.seat_of(all.rank()) / seating.shards)},
-        replicate{column(all, seating)} {}
+        replicate{column(all, seating)},
+        levels{shard, options} {}
 
   [[nodiscard]] bool is_hybrid() const { return shard.size() > 1 && replicate.size() > 1; }
   /// The group in which a unit's gradients first meet.
@@ -93,6 +95,8 @@ struct Grid {
   Group<Place> world;
   Group<Place> shard;
   Group<Place> replicate;
+  /// Of a row.
+  Levels<Place> levels;
 
  private:
   /// Keyed by row, because a later column need not rise.

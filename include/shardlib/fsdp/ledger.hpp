@@ -115,14 +115,16 @@ class Ledger {
 
   /// Makes the totals right even if there was no round.
   void settle(StreamRef<Place> stream) {
-    if (is_empty_) Place::zero(totals_.data(), sizeof(Totals), stream);
+    if (exchanges_ == 0) Place::zero(totals_.data(), sizeof(Totals), stream);
   }
 
   void clear() {
-    is_empty_ = true;
+    exchanges_ = 0;
     holds_back_ = false;
   }
 
+  /// Since the gradients were cleared.
+  [[nodiscard]] std::uint32_t exchanges() const { return exchanges_; }
   [[nodiscard]] bool holds_back() const { return holds_back_; }
   /// The factor of this rank's entry.
   [[nodiscard]] float own_factor() const { return static_cast<float>(own_factor_); }
@@ -142,16 +144,16 @@ class Ledger {
                       side, "the weights of micro-batches");
     shardlib::for_each(side, 1,
                        FoldLedger{entries_.data(), seated_.data(), shards_, world_.size() / shards_,
-                                  row_, is_empty_, totals_.data(), shard_weights_.data(),
+                                  row_, exchanges_ == 0, totals_.data(), shard_weights_.data(),
                                   replica_weights_.data(), had_data_.data()});
-    is_empty_ = false;
+    ++exchanges_;
   }
 
   Group<Place> world_;
   int shards_;
   int row_;
   bool sums_;
-  bool is_empty_ = true;
+  std::uint32_t exchanges_ = 0;
   bool holds_back_ = false;
   double own_factor_ = 0;
   Buffer<LedgerEntry, Place> entries_;

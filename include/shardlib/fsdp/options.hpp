@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/core/dtype.hpp>
+#include <shardlib/kernels/block_codec.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <array>
@@ -11,7 +12,7 @@
 namespace shardlib {
 
 /// The engine computes and writes gradients in `ParamType`, and they are reduced in `ReduceType`.
-/// Masters and gradient shards are fp32. `AlgorithmType` is `Ordered`, `Native`, or void for the
+/// `AlgorithmType` is `Ordered`, `Native`, or void for the
 /// placement's default.
 template <class ParamType, class ReduceType = float, class AlgorithmType = void>
 struct MixedPrecision {
@@ -94,6 +95,21 @@ struct ShardingOptions {
   bool overwrites_gradients = false;
   /// The engine gives a micro-batch's gradients and loss as sums, not as means.
   bool sums = false;
+
+  /// With bfloat16 parameters this may be bfloat16. There is then no master copy, and updates round
+  /// stochastically.
+  DType master_dtype = DType::float32;
+  /// Of the gradient shards: float32, or bfloat16. Each round's sum is then rounded stochastically.
+  DType gradient_dtype = DType::float32;
+  /// Trained weights are encoded once after each write, and the engine sees them decoded.
+  BlockCodec gather_codec = BlockCodec::none;
+  /// Gradients travel encoded to their owners, which sum them in fp32. It does not suit `no_shard`.
+  BlockCodec gradient_codec = BlockCodec::none;
+  /// If set, a host has this many consecutive ranks, and gathers and reductions have two levels. A
+  /// slice then crosses once to each host, and only a host's sum of gradients leaves it.
+  int ranks_per_host = 0;
+  /// Each host keeps what has crossed to it until the weights change, shared among its ranks.
+  bool host_copy = false;
 };
 
 /// A unit's number. The root is 0, and the others follow in the wrap policy's order.
@@ -109,13 +125,13 @@ enum class Pass : std::uint8_t { forward, backward };
 
 /// Bytes on one rank.
 struct MemoryUse {
-  /// In fp32, padding included.
+  /// Padding included.
   std::size_t masters = 0;
   /// Frozen tensors count here. Others do not where the engine computes with the masters.
   std::size_t compute_copies = 0;
-  /// The fp32 gradient shards, which are as large as the masters.
+  /// The gradient shards.
   std::size_t gradients = 0;
-  /// The pool for whole units. Zero where ranks read the slices in place.
+  /// The pool for whole units, and any host copy. Zero where ranks read the slices in place.
   std::size_t gather_buffers = 0;
   /// With the sums that `no_sync` keeps, once it has been used.
   std::size_t gradient_buffers = 0;

@@ -77,12 +77,15 @@ struct ShardingPlan {
 
   /// What ranks must agree on, a fact a line.
   [[nodiscard]] SHARDLIB_NOINLINE std::string describe(ShardingOptions const& options) const {
-    std::string text =
-        concat("seed ", options.seed, "\ninitial_values ", bool{options.initial_values},
-               "\nbuffer_dtype ", options.buffer_dtype, "\nforward_prefetch ",
-               options.forward_prefetch, "\nbackward_prefetch ", options.backward_prefetch,
-               "\nlimit_all_gathers ", options.limit_all_gathers, "\ncopying_gather ",
-               options.copying_gather, "\nsums ", options.sums, '\n');
+    std::string text = concat(
+        "seed ", options.seed, "\ninitial_values ", bool{options.initial_values}, "\nbuffer_dtype ",
+        options.buffer_dtype, "\nforward_prefetch ", options.forward_prefetch,
+        "\nbackward_prefetch ", options.backward_prefetch, "\nlimit_all_gathers ",
+        options.limit_all_gathers, "\ncopying_gather ", options.copying_gather, "\nsums ",
+        options.sums, "\nmaster_dtype ", options.master_dtype, "\ngradient_dtype ",
+        options.gradient_dtype, "\ngather_codec ", options.gather_codec, "\ngradient_codec ",
+        options.gradient_codec, "\nranks_per_host ", options.ranks_per_host, "\nhost_copy ",
+        options.host_copy, '\n');
     auto const list = [&](FlatLayout const& layout, TensorRole role) {
       for (FlatLayout::Entry const& entry : layout.entries()) {
         text += concat(role == TensorRole::trained ? "tensor" : to_string(role), ' ',

@@ -29,7 +29,7 @@ class Reducer {
         pool_{reducing_, plan, plan.gradients, dtype_, "gradient", true},
         ledger_{grid.world, seating, options.sums},
         usage_{grid.world, plan},
-        path_{grid, plan, policies} {
+        path_{grid, plan, policies, options} {
     for (UnitHandles<Place> const& unit : units) units_.push_back({&unit.trained});
   }
 
@@ -48,7 +48,8 @@ class Reducer {
     if (!pool_.is_held(unit)) {
       pool_.require_unblocked(unit);
       if (units_[unit].last_round == round_ || is_closed_) begin_unannounced_round(unit, stream);
-      stream.wait(slot.communicated);  // the buffer's last reduction reads what this overwrites
+      await(slot.communicated, layout(unit).name(), stream);
+
       if (zeroes_buffers_ && factor_ != 0) {
         Place::zero(slot.memory.data(), bytes_of(layout(unit).size(), dtype_), stream);
       }
@@ -95,9 +96,12 @@ class Reducer {
     reduce_sums_left();
     for (UnitState& unit : units_) {
       if (unit.has_gradient) continue;
-      std::span const stale = unit.handle->gradient_slice();  // perhaps pinned, so by a kernel
-      Loops<Place>::for_each_pack(side_, std::ssize(stale),
-                                  AddWeighted{stale.data(), false, {}, 0, 1});
+      // Perhaps pinned, so it is zeroed by a kernel, as floats whatever its dtype.
+      auto const bytes =
+          bytes_of(unit.handle->layout().slice_size(), unit.handle->options().gradient_dtype);
+      Loops<Place>::for_each_pack(
+          side_, static_cast<Index>(bytes / sizeof(float)),
+          AddWeighted{static_cast<float*>(unit.handle->gradient_slice()), false, {}, 0, 1});
     }
     usage_.publish(side_);
     completed_version_ = version_;
@@ -151,6 +155,12 @@ class Reducer {
 
   [[nodiscard]] FlatLayout const& layout(std::size_t unit) const {
     return units_[unit].handle->layout();
+  }
+
+  void await(typename Place::Event const& reduced, std::string_view unit,
+             StreamRef<Place> stream) const {
+    Span const span = traced_wait(reducing_, unit, stream);
+    stream.wait(reduced);  // the buffer's last reduction reads what the engine will overwrite
   }
 
   void open_round(MicroBatch const& batch, bool syncs, StreamRef<Place> stream) {
@@ -210,8 +220,10 @@ class Reducer {
   }
 
   void reduce(UnitState& unit, FloatArray whole) {
-    if (unit.handle->layout().size() > 0)
-      path_.reduce(whole, *unit.handle, ledger_, unit.has_gradient);
+    if (unit.handle->layout().size() > 0) {
+      path_.reduce(static_cast<std::size_t>(&unit - units_.data()), whole, *unit.handle, ledger_,
+                   unit.has_gradient);
+    }
     unit.has_gradient = true;
   }
 

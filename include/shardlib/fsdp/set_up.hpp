@@ -2,6 +2,7 @@
 
 #include <shardlib/fsdp/gradient_path.hpp>
 #include <shardlib/fsdp/model_buffers.hpp>
+#include <shardlib/fsdp/staged_gather.hpp>
 #include <shardlib/fsdp/wrap.hpp>
 
 #include <optional>
@@ -22,10 +23,22 @@ struct SetUp {
   Seating seating;
   ShardingPlan plan;
 
+  /// It needs no ranks. `hosts` matters only if the options seat by host.
+  SHARDLIB_NOINLINE static SetUp make(int ranks, std::span<std::uint64_t const> hosts,
+                                      ModelInfo const& model, UnitLister units,
+                                      Policies<Place> const& policies,
+                                      ShardingOptions const& options) {
+    Seating const seating = seating_for(options, ranks, hosts);
+    check_precision(policies, options, seating);
+    return {options, policies, seating,
+            ShardingPlan{model, units(), options, seating.shards, policies.is_offloaded}};
+  }
+
   /// Collective only if it has to find out which ranks share a host.
   static SetUp draft(Group<Place> const& world, ModelInfo const& model, UnitLister units,
                      Policies<Place> const& policies, ShardingOptions const& options) {
-    return make(world.size(), hosts_for(world, options), model, units, policies, options);
+    return make(world.size(), hosts_for(world, options), model, units, as_offered(policies, world),
+                options);
   }
 
   /// Collective. Every rank has the same, and the memory for it, or else every rank throws.
@@ -41,29 +54,40 @@ struct SetUp {
     if (options.sync_module_states) follow_rank_0(host, options);
     std::vector<std::uint64_t> const hosts = hosts_for(world, options);
     std::optional<SetUp> made;
-    host.together(what, [&] { made = make(world.size(), hosts, model, units, policies, options); });
+    host.together(what, [&] {
+      made = make(world.size(), hosts, model, units, as_offered(policies, world), options);
+    });
     SetUp set_up = std::move(made).value();  // NOLINT(bugprone-unchecked-optional-access)
     host.agree(what, set_up.plan.describe(options));
-    MemoryUse const use = set_up.memory(world, set_up.gathers_in_place(world));
+    MemoryUse const use = set_up.memory(set_up.gathers_in_place(world));
     state_of(world).transport->require_memory("the model", use.total() - use.offloaded);
     return set_up;
   }
 
   /// Whether the slices of the ranks of `group` form one array, so that nothing needs gathering.
   [[nodiscard]] bool gathers_in_place(Group<Place> const& group) const {
-    bool const is_shared = state_of(group).transport->peer_memory() != nullptr;
+    return gathers_in_place(state_of(group).transport->peer_memory() != nullptr);
+  }
+
+  [[nodiscard]] bool gathers_in_place(bool is_shared) const {
+    if (StagedGather<Place>::is_wanted(options)) return false;
     return !policies.is_offloaded && (plan.shards == 1 || (is_shared && !options.copying_gather));
   }
 
   [[nodiscard]] HandleOptions handle_options(bool is_frozen, bool primary = true) const {
-    return {policies.param, is_frozen, policies.is_offloaded, primary};
+    return {policies.param,        is_frozen,
+            policies.is_offloaded, primary,
+            options.master_dtype,  options.gradient_dtype,
+            options.gather_codec};
   }
 
-  [[nodiscard]] MemoryUse memory(Group<Place> const& world, bool in_place) const {
+  [[nodiscard]] MemoryUse memory(bool in_place) const {
     MemoryUse use{
-        .gather_buffers = in_place ? 0 : bytes_of(plan.gathers.total_size(), policies.param),
+        .gather_buffers = (in_place ? 0 : bytes_of(plan.gathers.total_size(), policies.param)) +
+                          StagedGather<Place>::bytes_needed(plan, options, policies.param),
         .gradient_buffers = bytes_of(plan.gradients.total_size(), policies.param) +
-                            GradientPath<Place>::bytes_needed(world, plan, policies),
+                            GradientPath<Place>::bytes_needed(
+                                static_cast<int>(seating.ranks.size()), plan, policies, options),
         .model_buffers =
             ModelBuffers<Place>::bytes_needed(plan.buffers, options.buffer_dtype, false) +
             ModelBuffers<Place>::bytes_needed(plan.averaged_buffers, options.buffer_dtype, true)};
@@ -89,13 +113,24 @@ struct SetUp {
     return world.host().all_gather(what, host_id());
   }
 
-  SHARDLIB_NOINLINE static SetUp make(int ranks, std::span<std::uint64_t const> hosts,
-                                      ModelInfo const& model, UnitLister units,
-                                      Policies<Place> const& policies,
-                                      ShardingOptions const& options) {
-    Seating const seating = seating_for(options, ranks, hosts);
-    return {options, policies, seating,
-            ShardingPlan{model, units(), options, seating.shards, policies.is_offloaded}};
+  static Policies<Place> as_offered(Policies<Place> policies, Group<Place> const& world) {
+    policies.is_native &= state_of(world).transport->native_reductions() != nullptr;
+    return policies;
+  }
+
+  static void check_precision(Policies<Place> const& policies, ShardingOptions const& options,
+                              Seating const& seating) {
+    require_sound_dtypes(policies.param, options.master_dtype, options.gradient_dtype);
+    if (options.gradient_codec != BlockCodec::none && seating.shards == 1 &&
+        seating.replicas() > 1) {
+      throw UsageError(
+          "gradient_codec encodes what goes to a slice's owner, and here no unit is cut. Use "
+          "full_shard.");
+    }
+    if (LevelShape{options, seating.shards}.has_two && policies.reduce == DType::float16) {
+      throw UsageError(
+          "a host's sum of gradients could overflow float16. Reduce in bfloat16 or float32.");
+    }
   }
 
   /// Other ranks keep a reader only as a sign that rank 0 has one. It is never called.

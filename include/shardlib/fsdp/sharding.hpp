@@ -29,7 +29,7 @@ class Sharding {
 
   /// What this rank has allocated. Like the other const members, it is not collective.
   [[nodiscard]] MemoryUse memory() const {
-    MemoryUse use = set_up_.memory(group(), gatherer_.is_in_place());
+    MemoryUse use = set_up_.memory(gatherer_.is_in_place());
     use.gradient_buffers += reducer_.sum_bytes();
     return use;
   }
@@ -170,8 +170,11 @@ class Sharding {
   void begin_access(StreamRef<Place> stream) {
     gatherer_.begin_write(stream);
     bool const has_trained = reducer_.complete(stream);
-    // Reductions write the gradient shards, and gathers read the compute copies.
-    order_after(stream, side_stream(), side_done_);
+    {
+      Span const span = traced_wait(group(), "for the last reductions", stream);
+      // Reductions write the gradient shards, and gathers read the compute copies.
+      order_after(stream, side_stream(), side_done_);
+    }
     reducer_.settle(stream);
     if (has_trained) averaged_buffers_.average(reducer_.ledger().had_data(), stream);
   }
@@ -183,7 +186,10 @@ class Sharding {
   }
 
   /// `end_write`, for a writer that has refreshed the compute copies itself.
-  void end_update(StreamRef<Place> stream) { gatherer_.end_write(stream); }
+  void end_update(StreamRef<Place> stream) {
+    for (UnitHandles<Place>& unit : units_) unit.trained.encode(stream);
+    gatherer_.end_write(stream);
+  }
   /// Forgets the gradients and totals, without zeroing them. Queued work on `stream` may still read
   /// them. Every rank calls it alike, with no gradients held.
   void clear_gradients(StreamRef<Place> stream) { reducer_.clear(stream); }
@@ -205,11 +211,11 @@ class Sharding {
 
   SHARDLIB_NOINLINE Sharding(Group<Place> const& world, SetUp<Place> set_up, InitRunner run_init)
       : set_up_{std::move(set_up)},
-        grid_{world, set_up_.seating},
+        grid_{world, set_up_.seating, options()},
         units_{make_handles()},
         buffers_{world, plan().buffers, options().buffer_dtype, false},
         averaged_buffers_{world, plan().averaged_buffers, options().buffer_dtype, true},
-        gatherer_{grid_.shard, plan(), units_, set_up_.gathers_in_place(grid_.shard)},
+        gatherer_{grid_, plan(), units_, options(), set_up_.gathers_in_place(grid_.shard)},
         reducer_{grid_, set_up_.seating, plan(), units_, set_up_.policies, options()},
         orders_{VisitOrder{plan().order_of(Pass::forward)},
                 VisitOrder{plan().order_of(Pass::backward)}},
@@ -237,6 +243,8 @@ class Sharding {
     require_count("gather_into's memory", flat.count, gathered_size(unit), "`gathered_size`");
     return gatherer_.gather_into(unit.index, flat.data, stream);
   }
+
+  [[nodiscard]] Gatherer<Place>& gatherer() { return gatherer_; }
 
   void* lend_gradients(Unit unit, StreamRef<Place> stream) {
     return reducer_.acquire(checked(unit), stream);

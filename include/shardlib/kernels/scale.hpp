@@ -21,6 +21,21 @@ struct Convert {
   }
 };
 
+/// to = from, rounded stochastically. See `Pack::store_unbiased`.
+struct Narrow {
+  float const* from;
+  FloatArray to;
+  std::uint32_t position;
+  std::uint32_t key;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(from, to.data); }
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    Pack::load(from, i).store_unbiased(to, i, position, key);
+  }
+};
+
 /// values *= factor. A factor of one writes nothing.
 struct Scale {
   FloatArray values;

@@ -11,6 +11,8 @@ struct UpdatePlan {
   /// Divides by the total weight and clips.
   float gradient_factor;
   Coefficients coefficients;
+  /// Keys stochastic rounding. It differs with each update.
+  std::uint32_t noise = 0;
 };
 
 /// The whole update in one pass: scale the gradient, advance the state and the master, and write
@@ -21,8 +23,11 @@ struct Update {
   FloatArray gradient;
   /// Null where the engine computes with the master itself.
   FloatArray compute;
-  float* state[Formula::state_count];
+  void* state[Formula::state_count];
   UpdatePlan<typename Formula::Coefficients> const* plan;
+  DType state_dtype = DType::float32;
+  /// Of the first element, for `store_unbiased`.
+  std::uint32_t position = 0;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
     return are_aligned(master.data, gradient.data, compute.data);  // the state always is
@@ -33,21 +38,23 @@ struct Update {
     if (plan->skip) return;
     Pack values[Formula::state_count];
     for (int k = 0; k < Formula::state_count; ++k) {
-      values[k] = state[k] == nullptr ? Pack{0} : Pack::load(state[k], i);
+      values[k] = state[k] == nullptr ? Pack{0} : Pack::load(FloatArray{state[k], state_dtype}, i);
     }
     Pack weight = Pack::load(master, i);
     Formula::advance(weight, Pack::load(gradient, i) * plan->gradient_factor, values,
                      plan->coefficients);
     for (int k = 0; k < Formula::state_count; ++k) {
-      if (state[k] != nullptr) values[k].store(state[k], i);
+      if (state[k] != nullptr)
+        values[k].store_unbiased({state[k], state_dtype}, i, position, plan->noise);
     }
-    weight.store(master, i);
+    weight.store_unbiased(master, i, position, plan->noise);
     if (compute.data != nullptr) weight.store(compute, i);
   }
 
   [[nodiscard]] bool is_usual() const {
     return !plan->skip && master.dtype == DType::float32 && gradient.dtype == DType::float32 &&
-           compute.dtype == DType::bfloat16;
+           state_dtype == DType::float32 &&
+           (compute.dtype == DType::bfloat16 || compute.data == nullptr);
   }
 
   /// `apply` over a range, for CPUs. Constant dtypes, and a plan that no store can alias, leave a
@@ -57,7 +64,7 @@ struct Update {
     auto const own_plan = *plan;
     Update usual = *this;
     usual.plan = &own_plan;
-    usual.master.dtype = usual.gradient.dtype = DType::float32;
+    usual.master.dtype = usual.gradient.dtype = usual.state_dtype = DType::float32;
     usual.compute.dtype = DType::bfloat16;
     for (Index i = begin; i < end; i += Pack::width) usual.template apply<Pack>(i);
   }

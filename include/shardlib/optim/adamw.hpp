@@ -25,6 +25,8 @@ struct AdamWOptions {
   std::vector<ParameterGroup> groups{};
   /// If set, the optimizer leaves other tensors to another one. Step them together.
   Selector only{};
+  /// Of the moments: float32, or bfloat16 with stochastic rounding.
+  DType state_dtype = DType::float32;
 };
 
 namespace detail {

@@ -33,16 +33,26 @@ struct PlanUpdates {
     plans[i].gradient_factor =
         static_cast<float>(report->clip_factor / (report->total_weight * report->loss_scale));
     plans[i].coefficients = rule.coefficients(rates[tensors[i].group], ++counts[i]);
+    plans[i].noise = static_cast<std::uint32_t>(report->updates);
   }
 };
 
+/// Where a shard's rounding noise starts. It follows from the tensor's name and the element's place
+/// in it, so that no way of cutting it into runs changes a bit.
+inline std::uint32_t noise_position(Shard const& shard) {
+  Index const first =
+      shard.part.empty() ? 0 : shard.box.global_index(shard.tensor->shape, shard.part.begin);
+  return static_cast<std::uint32_t>(hash_text(shard.tensor->name) +
+                                    static_cast<std::uint64_t>(first));
+}
+
 /// An optimizer that updates every element. Its arithmetic is the `Rule`: its `Formula`, its
 /// `name`, the `state_names`, `uses_state()`, `uses_counts`, `describe()` and the `coefficients` of
-/// an update.
+/// an update. A rule that `gives_directions` writes those instead of the masters.
 template <class Rule, class Place, class Schedule>
 class DenseOptimizer : public Optimizer<Place> {
  protected:
-  /// Collective. `Options` has `lr`, `weight_decay`, `groups` and `only`.
+  /// Collective. `Options` has `lr`, `weight_decay`, `groups`, `only` and `state_dtype`.
   template <class Options>
   SHARDLIB_NOINLINE DenseOptimizer(ParameterRef<Place> const& source, Options const& options,
                                    Rule const& rule, Schedule const& schedule)
@@ -52,20 +62,35 @@ class DenseOptimizer : public Optimizer<Place> {
             std::make_shared<GradientMeter<Place>>(source, select(source, options.only)))},
         tasks_{this->keep_object(std::make_shared<TaskTable<Update<Formula>, Place>>())} {
     constexpr std::string_view what = "the set-up of an optimizer";
-    std::string description = rule.describe();
+    std::string description = concat(rule.describe(), ", with its state in ", options.state_dtype);
     source.group.host().together(what, [&] {
       rule.validate();
+      require_state_dtype("state_dtype", options.state_dtype);
       description += assign(options.groups, {options.lr, options.weight_decay}, schedule);
     });
     source.group.host().agree(what, description);
-    list_work();
+    list_work(options.state_dtype);
     source.group.synchronize(source.group.stream());
   }
 
- private:
   using Formula = typename Rule::Formula;
   using Plan = UpdatePlan<typename Formula::Coefficients>;
 
+  void update(StreamRef<Place> stream) override {
+    shardlib::for_each(
+        stream, tensor_count_,
+        PlanUpdates<Rule>{rule_, this->report(), this->rates(), to_plan_, counts_, plans_});
+    Loops<Place>::for_each_pack(stream, tasks_.list());
+  }
+
+  [[nodiscard]] Rule const& rule() const { return rule_; }
+  [[nodiscard]] std::span<Parameter const> parameters() const { return meter_.parameters(); }
+  /// One for each parameter, if the rule gives them.
+  [[nodiscard]] std::vector<Shard> const& directions() const { return directions_; }
+  /// One for each tensor, in the placement's memory.
+  [[nodiscard]] Plan const* plans() const { return plans_; }
+
+ private:
   static std::vector<Parameter> select(ParameterRef<Place> const& source, Selector const& only) {
     std::vector<Parameter> chosen;
     for (Parameter const& parameter : source.parameters) {
@@ -108,15 +133,17 @@ class DenseOptimizer : public Optimizer<Place> {
   }
 
   /// Allocates the state where the masters are, and builds the update's tasks.
-  void list_work() {
+  void list_work(DType state_dtype) {
     std::vector<Shard> masters;
     for (Parameter const& parameter : meter_.parameters()) masters.push_back(parameter.master);
     Memory const memory = masters.empty() ? Place::memory : masters.front().memory;
     std::vector<std::vector<Shard>> state;
     for (char const* const role : Rule::state_names) {
       if (!rule_.uses_state()) break;
-      this->list(state.emplace_back(this->mirror(masters, DType::float32, memory, role)), role);
+      this->list(state.emplace_back(this->mirror(masters, state_dtype, memory, role)), role);
     }
+    if constexpr (requires { Rule::gives_directions; })
+      directions_ = this->mirror(masters, DType::float32, Place::memory, "direction");
     Plan const* plan = plans_;
     for (std::size_t i = 0; i < masters.size(); ++i) {
       Parameter const& parameter = meter_.parameters()[i];
@@ -125,9 +152,14 @@ class DenseOptimizer : public Optimizer<Place> {
                            {parameter.gradient, parameter.gradient_dtype},
                            {parameter.compute, parameter.compute_dtype},
                            {},
-                           plan};
-      for (std::size_t k = 0; k < state.size(); ++k)
-        task.state[k] = static_cast<float*>(state[k][i].data);
+                           plan,
+                           state_dtype,
+                           noise_position(parameter.master)};
+      for (std::size_t k = 0; k < state.size(); ++k) task.state[k] = state[k][i].data;
+      if (!directions_.empty()) {
+        task.master = {directions_[i].data};
+        task.compute = {};
+      }
       tasks_.add(task, parameter.master.part.size());
     }
     tasks_.upload(this->group().stream(), this->group().allocator());
@@ -137,16 +169,10 @@ class DenseOptimizer : public Optimizer<Place> {
     return meter_.measure(norm, label, stream);
   }
 
-  void update(StreamRef<Place> stream) override {
-    shardlib::for_each(
-        stream, tensor_count_,
-        PlanUpdates<Rule>{rule_, this->report(), this->rates(), to_plan_, counts_, plans_});
-    Loops<Place>::for_each_pack(stream, tasks_.list());
-  }
-
   Rule rule_;
   GradientMeter<Place>& meter_;
   TaskTable<Update<Formula>, Place>& tasks_;
+  std::vector<Shard> directions_;
   Index tensor_count_ = 0;
   // By tensor, in the placement's memory.
   TensorToPlan const* to_plan_ = nullptr;

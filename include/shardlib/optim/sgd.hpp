@@ -22,6 +22,8 @@ struct SgdOptions {
   std::vector<ParameterGroup> groups{};
   /// If set, the optimizer leaves other tensors to another one. Step them together.
   Selector only{};
+  /// Of the momentum: float32, or bfloat16 with stochastic rounding.
+  DType state_dtype = DType::float32;
 };
 
 namespace detail {

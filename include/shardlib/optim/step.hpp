@@ -41,6 +41,8 @@ struct Stepper {
   static PendingReport<Place> measure(All all, Norm norm, std::string_view label, Stream stream) {
     require_apart(all);
     Optimizer<Place>& first = *all.front();
+    Span const span = traced(first.group(), Activity::update, "measure", {}, stream);
+
     for (Optimizer<Place>* const each : all) {
       each->begin_access(stream);
       first.add(each->measure(norm, label, stream), norm, each == &first, stream);
@@ -57,13 +59,20 @@ struct Stepper {
   template <class Policy>
   static PendingReport<Place> apply(All all, Policy const& clip, Stream stream) {
     for (Optimizer<Place> const* const each : all) require_measured(*each, clip.norm());
+    Span const span = traced(all.front()->group(), Activity::update, "update", {}, stream);
+
     for (Optimizer<Place>* const each : all) {
       shardlib::for_each(stream, 1, DecideClip<Policy>{clip, each->report(), nullptr});
       each->advance_(stream);
       each->update(stream);
     }
     all.front()->close(stream);
-    for (Optimizer<Place>* const each : all) each->source_.end_update(stream);
+    for (Optimizer<Place>* const each : all) {
+      auto const shares_source = [&](auto const* other) {
+        return other->source_.address == each->source_.address;
+      };
+      if (*std::ranges::find_if(all, shares_source) == each) each->source_.end_update(stream);
+    }
     return checked_for(clip, end(all, stream));
   }
 

@@ -18,12 +18,16 @@ struct ShardsRef {
 
   template <ShardSource Source>
   ShardsRef(Source& source)
-      : group{source.group()},
+      : address{&source},
+        group{source.group()},
         shards{source.shards()},
         begin_access{[&source](StreamRef<Place> stream) { source.begin_access(stream); }},
         end_write{[&source](StreamRef<Place> stream) { source.end_write(stream); }} {}
 
+  /// Tells whether two are of one source.
+  void const* address;
   Group<Place> group;
+
   std::span<Shard const> shards;
   Call begin_access;
   Call end_write;

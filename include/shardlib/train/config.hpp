@@ -115,16 +115,19 @@ class ConfigParser {
     parse_precision(config);
     parse_wrapping(config);
     parse_options(config.options);
+    parse_savings(config.options);
+
     return config;
   }
 
  private:
   // clang-format off
-  static constexpr std::array<std::string_view, 18> keys{
+  static constexpr std::array<std::string_view, 24> keys{
       "use", "sharding_strategy", "shard_ranks", "param_dtype", "reduce_dtype", "buffer_dtype",
       "mixed_precision_policy", "use_amp", "per_block", "block_classes", "auto_wrap_policy",
       "min_num_params", "cpu_offload", "backward_prefetch", "forward_prefetch", "limit_all_gathers",
-      "sync_module_states", "use_orig_params"};
+      "sync_module_states", "use_orig_params", "master_dtype", "gradient_dtype", "gather_codec",
+      "gradient_codec", "ranks_per_host", "host_copy"};
   // clang-format on
 
   /// A null leaves the default, except where PyTorch gives `None` a meaning.
@@ -198,6 +201,22 @@ class ConfigParser {
                                   : limit->flag()    ? 2
                                                      : 4;
     }
+  }
+
+  void parse_savings(ShardingOptions& options) const {
+    auto const codec_in = [](Setting const& setting) {
+      return setting.choice<BlockCodec>({{"none off", BlockCodec::none},
+                                         {"int8", BlockCodec::int8},
+                                         {"fp8", BlockCodec::fp8},
+                                         {"int4", BlockCodec::int4}});
+    };
+    if (auto const dtype = find("master_dtype")) options.master_dtype = dtype_in(*dtype);
+    if (auto const dtype = find("gradient_dtype")) options.gradient_dtype = dtype_in(*dtype);
+    if (auto const codec = find("gather_codec")) options.gather_codec = codec_in(*codec);
+    if (auto const codec = find("gradient_codec")) options.gradient_codec = codec_in(*codec);
+    if (auto const ranks = find("ranks_per_host"))
+      options.ranks_per_host = static_cast<int>(ranks->count(0, 1 << 20));
+    if (auto const keeps = find("host_copy")) options.host_copy = keeps->flag();
   }
 
   std::map<std::string, std::string> given_;

@@ -61,6 +61,8 @@ struct TrainerOptions {
   double lr = 3e-4;
   /// Of that AdamW. Only tensors of two or more dimensions decay.
   double weight_decay = 0;
+  /// Of that AdamW's moments.
+  DType state_dtype = DType::float32;
 
   /// It applies unless there is a `schedule`, or the optimizer has one of its own.
   bool use_warmup_cosine = true;

@@ -41,10 +41,10 @@ class Trainer final : public Training {
     model.group().host().agree("the options of a trainer", options.ema ? "an EMA" : "no EMA");
     if (optimizers_.empty()) {
       adamw_ = std::make_unique<AdamW<Place>>(
-          model,
-          AdamWOptions{.lr = options.lr,
-                       .weight_decay = options.weight_decay,
-                       .groups = {{.select = fewer_dimensions_than(2), .weight_decay = 0.0}}});
+          model, AdamWOptions{.lr = options.lr,
+                              .weight_decay = options.weight_decay,
+                              .groups = {{.select = fewer_dimensions_than(2), .weight_decay = 0.0}},
+                              .state_dtype = options.state_dtype});
       optimizers_.push_back(adamw_.get());
     }
     if (options.ema) ema_ = std::make_unique<Ema<Place>>(model, *options.ema);

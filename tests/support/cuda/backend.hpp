@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/device/cuda_loops.cuh>
+#include <shardlib/device/cuda_stopwatch.hpp>
 
 // The C interface is built for one placement.
 #define TEST_C_IMPLEMENTATION <shardlib/interop/c_implementation_cuda.cuh>

@@ -5,6 +5,7 @@
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 #include <shardlib/checkpoint/steps/listing.hpp>
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -35,16 +36,31 @@ inline Manifest manifest_of(Listing const& listing, Values values, int ranks) {
   return manifest;
 }
 
+[[noreturn]] inline void refuse_written(Path const& folder, std::string const& tensor) {
+  throw FileError("the files in ", quote_path(folder), " do not hold ", quote(tensor),
+                  " as it was written. Check that nothing else writes there, and save again.");
+}
+
 inline void write_manifest(Path const& folder, Draft const& draft) {
   Manifest manifest = draft.manifest;
-  FileSet files;
-  Catalogue found;
-  std::vector<int> rank_of;
+  struct Found {
+    RuleFinder layout;
+    std::uint64_t marks = 0;
+  };
+  std::map<std::string_view, Found> found;
+  // One header at a time, so that the memory grows with the tensors plus the files.
   auto const enter = [&](std::string const& name, int rank) {
-    std::size_t const file = files.add(folder / name);
-    found.add_all(files, file);
-    manifest.files[name] = {rank, files.header(file).file_bytes, files.header(file).checksum};
-    rank_of.push_back(rank);
+    FileSet file;
+    FileSet::Header const& header = file.header(file.add(folder / name));
+    manifest.files[name] = {rank, header.file_bytes, header.checksum};
+    for (StoredPiece const& piece : header.pieces) {
+      auto const entry = manifest.tensors.find(piece.stored.name);
+      if (entry == manifest.tensors.end()) refuse_written(folder, piece.stored.name);
+      require_part_of(file, entry->second.tensor, {0, &piece});
+      Found& own = found[entry->first];
+      own.marks += tiling_mark(piece.box);
+      own.layout.add(entry->second.tensor.shape, {rank, piece.box});
+    }
   };
   if (draft.has_whole_file) enter(std::string{weights_name}, 0);
   for (int rank = 0; rank < manifest.ranks; ++rank) {
@@ -53,13 +69,8 @@ inline void write_manifest(Path const& folder, Draft const& draft) {
   }
   for (auto& [name, entry] : manifest.tensors) {
     Shape const& shape = entry.tensor.shape;
-    auto const saved = found.entries().find(name);
-    std::span<PieceInFile const> pieces;
-    if (saved != found.entries().end()) pieces = saved->second.pieces;
-    require_tiling(files, folder, entry.tensor, Box::whole(shape), pieces);
-    std::vector<RankedBox> boxes;
-    for (auto const& [file, piece] : pieces) boxes.push_back({rank_of[file], piece->box});
-    if (!boxes.empty()) entry.layout = LayoutRule::infer(shape, boxes);
+    if (found[name].marks != tiling_mark(Box::whole(shape))) refuse_written(folder, name);
+    entry.layout = found[name].layout.rule(shape);
   }
   for (auto const& [name, content] : draft.side_files) {
     write_small_file(folder / name, content);

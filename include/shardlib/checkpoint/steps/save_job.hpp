@@ -4,6 +4,7 @@
 #include <shardlib/checkpoint/state.hpp>
 #include <shardlib/checkpoint/steps/commit.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
+#include <shardlib/checkpoint/steps/save_plan.hpp>
 #include <shardlib/tensor/redistribute.hpp>
 
 #include <memory>
@@ -37,8 +38,9 @@ class SaveJob {
     agree_on_side_files(host, options.files);
     draft_.side_files = options.files;
     draft_.manifest = manifest_of(listing_, agreed_values(host, listing_), group.size());
-    host.together("the plan of a save", [&] { plan(); });
-    draft_.file_counts = host.all_gather("the plan of a save", std::ssize(shard_files_));
+    host.together("the plan of a save", [&] { plan_ = {listing_, rank_}; });
+    draft_.has_whole_file = std::ranges::any_of(listing_.tensors, is_saved_whole);
+    draft_.file_counts = host.all_gather("the plan of a save", std::ssize(plan_.shard_files));
     begin_access(group, state);
     require_equal_replicas(group, listing_);
     meet_in_folder(host, path);
@@ -53,8 +55,8 @@ class SaveJob {
   /// The memory that `snapshot` needs on this rank.
   [[nodiscard]] std::size_t snapshot_bytes() const {
     std::size_t bytes = 0;
-    for (HeldTensor const& tensor : listing_.tensors) {
-      for (Piece const& piece : pieces_to_write(tensor)) bytes += padded_bytes(piece, tensor);
+    for (std::size_t i = 0; i < plan_.pieces.size(); ++i) {
+      for (Piece const& piece : plan_.pieces[i]) bytes += padded_bytes(piece, listing_.tensors[i]);
     }
     return bytes;
   }
@@ -63,15 +65,15 @@ class SaveJob {
   void snapshot(AnyGroup const& group, std::byte* memory) {
     std::optional<Redistributor> mover;
     if (draft_.has_whole_file) mover.emplace(group, staging_bytes_);
-    for (std::size_t i = 0; i < pieces_.size(); ++i) {
+    for (std::size_t i = 0; i < plan_.pieces.size(); ++i) {
       HeldTensor const& tensor = listing_.tensors[i];
-      for (Piece& piece : pieces_[i]) {
-        if (!is_whole(tensor))
+      for (Piece& piece : plan_.pieces[i]) {
+        if (!is_saved_whole(tensor))
           group.copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
         piece = {piece.box, std::exchange(memory, memory + padded_bytes(piece, tensor))};
       }
-      if (mover && is_whole(tensor))
-        mover->run(tensor.name(), tensor.dtype, pieces_of(tensor.shards), pieces_[i]);
+      if (mover && is_saved_whole(tensor))
+        mover->run(tensor.name(), tensor.dtype, pieces_of(tensor.shards), plan_.pieces[i]);
     }
     group.synchronize();
   }
@@ -79,7 +81,7 @@ class SaveJob {
   void write_snapshot() const {
     write_shard_files(nullptr);
     if (draft_.has_whole_file && rank_ == 0)
-      write_file(std::string{weights_name}, whole_file_, nullptr);
+      write_file(std::string{weights_name}, plan_.whole_file, nullptr);
   }
 
   /// The staging folder, as this rank sees it.
@@ -107,41 +109,10 @@ class SaveJob {
   void tidy() { staging_.reset(); }
 
  private:
-  /// The piece `piece` of tensor `tensor`, under one of its names.
-  struct Item {
-    std::size_t tensor;
-    std::size_t piece;
-    std::string name;
-  };
-
-  static bool is_whole(HeldTensor const& tensor) { return tensor.view.kind == ViewKind::full; }
+  using Item = SavePlan::Item;
 
   static std::size_t padded_bytes(Piece const& piece, HeldTensor const& tensor) {
     return round_up<std::size_t>(bytes_of(piece.box.numel(), tensor.dtype), 64);
-  }
-
-  [[nodiscard]] std::vector<Piece> pieces_to_write(HeldTensor const& tensor) const {
-    if (is_whole(tensor) || tensor.shape.numel() == 0) {
-      return rank_ == 0 ? std::vector<Piece>{{Box::whole(tensor.shape)}} : std::vector<Piece>{};
-    }
-    std::vector<Piece> pieces = pieces_of(tensor.shards);
-    std::erase_if(pieces, [](Piece const& piece) { return !piece.primary; });
-    return pieces;
-  }
-
-  /// A file holds one box of a name, so a tensor's k-th piece goes in the k-th file.
-  void plan() {
-    for (std::size_t i = 0; i < listing_.tensors.size(); ++i) {
-      HeldTensor const& tensor = listing_.tensors[i];
-      pieces_.push_back(pieces_to_write(tensor));
-      draft_.has_whole_file |= is_whole(tensor);
-      for (std::size_t k = 0; k < pieces_[i].size(); ++k) {
-        if (!is_whole(tensor) && k == shard_files_.size()) shard_files_.emplace_back();
-        for (std::string const& name : tensor.names) {
-          (is_whole(tensor) ? whole_file_ : shard_files_[k]).push_back({i, k, name});
-        }
-      }
-    }
   }
 
   /// The staging folder's name is random, so finding it proves that a rank sees rank 0's.
@@ -162,18 +133,13 @@ class SaveJob {
   }
 
   [[nodiscard]] ShardWriter open(std::string const& name, std::span<Item const> items) const {
-    std::vector<NamedBox> boxes;
-    for (auto const& [tensor, piece, item_name] : items) {
-      boxes.push_back(
-          {item_name, listing_.tensors[tensor].stored_dtype, pieces_[tensor][piece].box});
-    }
-    return {folder_ / name, boxes};
+    return {folder_ / name, plan_.boxes_of(listing_, items)};
   }
 
   void write_shard_files(AnyGroup const* group) const {
-    for (std::size_t k = 0; k < shard_files_.size(); ++k) {
-      write_file(shard_file_name(rank_, static_cast<Index>(k), std::ssize(shard_files_)),
-                 shard_files_[k], group);
+    for (std::size_t k = 0; k < plan_.shard_files.size(); ++k) {
+      write_file(shard_file_name(rank_, static_cast<Index>(k), std::ssize(plan_.shard_files)),
+                 plan_.shard_files[k], group);
     }
   }
 
@@ -184,7 +150,7 @@ class SaveJob {
     std::vector<std::byte> staging;
     for (Item const& item : items) {
       HeldTensor const& tensor = listing_.tensors[item.tensor];
-      Piece const& piece = pieces_[item.tensor][item.piece];
+      Piece const& piece = plan_.pieces[item.tensor][item.piece];
       for_each_window(tensor, piece.box, [&](Range range) {
         void const* values = advance(piece.data, range.begin, tensor.dtype);
         if (piece.memory == Memory::device) {
@@ -207,12 +173,12 @@ class SaveJob {
     };
     std::unique_ptr<ShardWriter> writer;
     on_first([&] {
-      writer = std::make_unique<ShardWriter>(open(std::string{weights_name}, whole_file_));
+      writer = std::make_unique<ShardWriter>(open(std::string{weights_name}, plan_.whole_file));
     });
     Redistributor mover{group, staging_bytes_ / 2};
     std::vector<std::byte> staging;
     for (HeldTensor const& tensor : listing_.tensors) {
-      if (!is_whole(tensor)) continue;
+      if (!is_saved_whole(tensor)) continue;
       Box const whole = Box::whole(tensor.shape);
       for_each_window(tensor, whole, [&](Range range) {
         staging.resize(rank_ == 0 ? bytes_of(range.size(), tensor.dtype) : 0);
@@ -237,10 +203,7 @@ class SaveJob {
   int rank_;
   std::size_t staging_bytes_;
   Listing listing_;
-  /// By tensor, what this rank writes.
-  std::vector<std::vector<Piece>> pieces_;
-  std::vector<std::vector<Item>> shard_files_;
-  std::vector<Item> whole_file_;
+  SavePlan plan_;
   Draft draft_;
   /// On rank 0.
   std::unique_ptr<StagingFolder> staging_;

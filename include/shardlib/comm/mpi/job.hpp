@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/call_history.hpp>
 #include <shardlib/comm/watchdog.hpp>
 #include <shardlib/device/host_memory.hpp>
 
@@ -94,6 +95,8 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
   }
 
   void wait(Call const& call) {
+    history_.note(call);
+
     raise_if_failed();
     auto const began = Clock::now();
     while (!watchdog_.guard("MPI_Test", call, options_.timeout + grace, [&] { return poll(); })) {
@@ -118,6 +121,10 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
 
   [[noreturn]] void fail(Failure const& failure) {
     failure_ = failure;
+    int rank = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    history_.print_after(failure, rank);
+
     if (!requests_.empty()) {
       is_abandoned() = true;
       give_up_at_ = Clock::now() + grace;
@@ -167,6 +174,7 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
   MpiOptions options_;
   std::vector<MPI_Request> requests_;
   int status_ = MPI_SUCCESS;
+  CallHistory history_;
   std::optional<Failure> failure_;
   std::atomic<Clock::time_point> give_up_at_ = Clock::time_point::max();
   /// Keeps the watchdog running after the last group has gone.

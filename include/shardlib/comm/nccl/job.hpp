@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/call_history.hpp>
 #include <shardlib/comm/group_state.hpp>
 #include <shardlib/comm/nccl/options.hpp>
 #include <shardlib/comm/watchdog.hpp>
@@ -62,6 +63,7 @@ class NcclJob {
   /// is an operation on its stream.
   template <class Invoke>
   void run(char const* function, ncclComm_t const& handle, Call const& call, Invoke invoke) {
+    history_.note(call);
     raise_if_failed();
     check(watchdog_.guard(function, call, options_.timeout + grace, invoke), function, call);
     if (handle == nullptr) return;
@@ -92,9 +94,14 @@ class NcclJob {
   [[noreturn]] void fail(Failure const& failure) {
     std::scoped_lock const lock{attention_};
     if (!failure_) failure_ = failure;
+    history_.print_after(*failure_, rank);
+
     abort_all();
     failure_->raise();
   }
+
+  /// In the first group, for messages.
+  int rank = 0;
 
  private:
   using Clock = Watchdog::Clock;
@@ -233,6 +240,7 @@ class NcclJob {
   std::shared_ptr<GroupResources<Cuda>> resources_;
   std::function<void()> watch_peers_;
   std::list<Communicator> communicators_;
+  CallHistory history_;
   std::optional<Failure> failure_;
   std::vector<Tracked> recent_ = std::vector<Tracked>(256);
   std::size_t issued_ = 0;

@@ -35,10 +35,6 @@ class Board {
     return Failure{kind_, {message_.data(), length_}};
   }
 
-  void raise_if_failed() const {
-    if (auto const first = failure()) first->raise();
-  }
-
  private:
   enum class State : std::uint32_t { healthy, reporting, failed };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/call_history.hpp>
 #include <shardlib/comm/shm/board.hpp>
 #include <shardlib/comm/shm/mapping.hpp>
 #include <shardlib/comm/transport.hpp>
@@ -80,7 +81,7 @@ class Job {
 
   /// During a wait that is not ours. With no parent to report a death, someone has to look.
   void look_for_failures() {
-    board().raise_if_failed();
+    raise_if_failed();
     auto const now = Clock::now();
     if (now - looked_.load() < watch_interval) return;
     looked_ = now;
@@ -90,7 +91,21 @@ class Job {
   /// Ends the job for every rank, and throws whatever ended it first.
   [[noreturn]] void fail(Failure const& failure) const {
     board().report(failure);
-    board().failure().value_or(failure).raise();
+    raise_if_failed();
+    failure.raise();
+  }
+
+  void raise_if_failed() const {
+    if (auto const failure = board().failure()) {
+      history_.print_after(*failure, rank_);
+      failure->raise();
+    }
+  }
+
+  /// Before each call.
+  void begin(Call const& call) {
+    history_.note(call);
+    raise_if_failed();
   }
 
  protected:
@@ -103,7 +118,7 @@ class Job {
   /// Throws if the wait that started at `began` can no longer end, or has taken too long.
   void watch(Clock::time_point began, Awaited const& awaited) const {
     look_outside();
-    board().raise_if_failed();
+    raise_if_failed();
     for (int peer = 0; peer < settings_.ranks; ++peer) {
       // Its life is read first, so that a rank which does its part and then ends is not blamed.
       Counter const& life = board().life(peer);
@@ -150,6 +165,8 @@ class Job {
 
   std::shared_ptr<Mapping> board_;
   int rank_;
+  mutable CallHistory history_;
+
   JobSettings settings_;
   std::atomic<Clock::time_point> looked_{Clock::now()};
   int spin_rounds_ = settings_.ranks <= usable_cores() ? 128 : 1;

@@ -85,7 +85,7 @@ class Mailboxes {
   /// An empty message is still one letter.
   template <class Visit>
   void for_each_letter(std::size_t bytes, Visit visit) const {
-    job_.board().raise_if_failed();
+    job_.raise_if_failed();
     std::size_t first = 0;
     do {
       visit(first, std::min(letter_bytes_, bytes - first));

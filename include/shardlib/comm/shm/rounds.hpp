@@ -131,7 +131,7 @@ class Rounds {
   }
 
   void begin(Call const& call) {
-    job_.board().raise_if_failed();
+    job_.begin(call);
     ++calls_;
     ++round_;
     header(rank_).call = call;

@@ -63,10 +63,12 @@ class ShmTransport final : public Transport, private PeerMemory {
   }
 
   void send(Call const& call, Outgoing data, NativeStream /*stream*/) override {
+    job_->begin(call);
     mailboxes_.send(call, data);
   }
 
   void receive(Call const& call, Incoming data, NativeStream /*stream*/) override {
+    job_->begin(call);
     mailboxes_.receive(call, data);
   }
 
@@ -78,7 +80,7 @@ class ShmTransport final : public Transport, private PeerMemory {
     broadcast(call, data, root, nullptr);
   }
 
-  void synchronize(NativeStream /*stream*/) override { job_->board().raise_if_failed(); }
+  void synchronize(NativeStream /*stream*/) override { job_->raise_if_failed(); }
 
   Allocation allocate(Call const& call) override {
     rounds_.meet(call);

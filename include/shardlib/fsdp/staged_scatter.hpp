@@ -1,0 +1,133 @@
+#pragma once
+
+#include <shardlib/fsdp/levels.hpp>
+#include <shardlib/fsdp/plan.hpp>
+#include <shardlib/fsdp/policies.hpp>
+#include <shardlib/kernels/block_codec.hpp>
+
+#include <span>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// Zeroes the rest of the block in which a tensor ends.
+struct ZeroPadding {
+  Index const* ends;
+  FloatArray flat;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index tensor) const {
+    for (Index i = ends[tensor]; i % block_size != 0; ++i) ScalarPack{0}.store(flat, i);
+  }
+};
+
+/// A reduce-scatter that is encoded, or has two levels. Ranks first sum exactly within their host,
+/// so that only a host's sum is encoded and crosses to the slice's owner, which adds in fp32.
+template <class Place>
+class StagedScatter {
+ public:
+  static bool is_wanted(ShardingOptions const& options) {
+    return options.gradient_codec != BlockCodec::none || options.ranks_per_host != 0;
+  }
+
+  static std::size_t bytes_needed(ShardingPlan const& plan, ShardingOptions const& options,
+                                  DType dtype) {
+    if (!is_wanted(options)) return 0;
+    Sizes const sizes{plan, LevelShape{options, plan.shards}, options.gradient_codec};
+    return bytes_of(sizes.transposed, dtype) + bytes_of(sizes.host_sums, DType::float32) +
+           bytes_of(2 * sizes.coded, DType::uint8);
+  }
+
+  /// Collective. It is ready once the group's stream has been waited for.
+  StagedScatter(Levels<Place> const& levels, ShardingPlan const& plan,
+                Policies<Place> const& policies, BlockCodec codec)
+      : levels_{levels},
+        policies_{policies},
+        codec_{codec},
+        side_{state_of(levels.across).resources->side_stream()},
+        sizes_{plan, levels, codec},
+        transposed_{levels.within.template allocate<std::byte>(
+            static_cast<Index>(bytes_of(sizes_.transposed, policies.param)))},
+        host_sums_{levels.across.template allocate<float>(sizes_.host_sums)},
+        coded_{levels.across.template allocate<std::byte>(2 * sizes_.coded)} {
+    std::vector<Index> ends;
+    for (FlatLayout const& layout : plan.layouts) {
+      first_ends_.push_back(ends.size());
+      for (FlatLayout::Entry const& entry : layout.entries()) ends.push_back(entry.range.end);
+    }
+    first_ends_.push_back(ends.size());
+    ends_ = local_buffer<Index>(levels.across, std::ssize(ends));
+    Place::copy(ends_.data(), ends.data(), ends_.bytes(), levels.across.stream());
+  }
+
+  /// Collective, on the side stream. The options' weights are those of all ranks that share the
+  /// unit.
+  void reduce(std::size_t unit, FloatArray whole, std::span<float> out, ReduceOptions options) {
+    if (codec_ != BlockCodec::none) {  // what the padding holds would enter a block's scale
+      shardlib::for_each(side_, static_cast<Index>(first_ends_[unit + 1] - first_ends_[unit]),
+                         ZeroPadding{ends_.data() + first_ends_[unit], whole});
+    }
+    if (levels_.has_two) {
+      whole = {sum_within_host(whole, out.size(), options)};
+      options.weights = nullptr;
+    }
+    if (codec_ == BlockCodec::none) {
+      return policies_.of_floats.reduce_scatter(levels_.across, whole.data, out, options, side_);
+    }
+    CodedRuns const sent{coded_.data(), std::ssize(out), codec_};
+    CodedRuns const received{coded_.data() + sizes_.coded, sent.length, codec_};
+    auto const bytes = static_cast<std::size_t>(levels_.hosts * sent.run_bytes());
+    shardlib::for_each(side_, levels_.hosts * sent.length / block_size, EncodeBlock{whole, sent});
+    levels_.across.all_to_all(std::span{sent.data, bytes}, std::span{received.data, bytes}, side_);
+    Loops<Place>::for_each_pack(
+        side_, sent.length,
+        FoldDecoded{received, levels_.hosts, out.data(), options.weights, options.accumulate});
+  }
+
+ private:
+  /// In elements, for the largest unit.
+  struct Sizes {
+    Sizes(ShardingPlan const& plan, LevelShape const& shape, BlockCodec codec)
+        : transposed{shape.has_two ? plan.largest_slice() * plan.shards : 0},
+          host_sums{transposed / shape.locals},
+          coded{codec == BlockCodec::none
+                    ? 0
+                    : shape.hosts * CodedRuns{nullptr, plan.largest_slice(), codec}.run_bytes()} {}
+
+    Index transposed;
+    Index host_sums;
+    Index coded;
+  };
+
+  /// Returns this host's weighted sum of the slices of this rank's column.
+  float* sum_within_host(FloatArray whole, std::size_t slice, ReduceOptions const& options) {
+    bool const is_widened = whole.dtype != policies_.param;  // as the sums of no_sync are
+    if (is_widened && widened_.size() == 0)
+      widened_ = levels_.within.template allocate<float>(sizes_.transposed);
+    void* const columns = is_widened ? static_cast<void*>(widened_.data()) : transposed_.data();
+    std::size_t const bytes = slice * size_of(whole.dtype);
+    levels_.transpose(false, {columns, bytes, whole.data, bytes, bytes, 0}, side_);
+    policies_.for_dtype(whole.dtype)
+        .reduce_scatter(levels_.within, columns,
+                        {host_sums_.data(), slice * static_cast<std::size_t>(levels_.hosts)},
+                        {.weights = options.weights + levels_.across.rank() * levels_.locals,
+                         .label = options.label},
+                        side_);
+    return host_sums_.data();
+  }
+
+  Levels<Place> const& levels_;
+  Policies<Place> policies_;
+  BlockCodec codec_;
+  StreamRef<Place> side_;
+  Sizes sizes_;
+  Buffer<std::byte, Place> transposed_;
+  Buffer<float, Place> widened_;
+  Buffer<float, Place> host_sums_;
+  /// What is sent, and then what arrives.
+  Buffer<std::byte, Place> coded_;
+  /// Where each tensor ends in its unit, and where each unit's tensors start in that list.
+  Buffer<Index, Place> ends_;
+  std::vector<std::size_t> first_ends_;
+};
+
+}  // namespace shardlib::detail

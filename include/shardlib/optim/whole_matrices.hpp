@@ -1,0 +1,121 @@
+#pragma once
+
+#include <shardlib/comm/group.hpp>
+#include <shardlib/tensor/shard.hpp>
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// Makes each of some sharded fp32 matrices whole on one rank, and sends the result back.
+///
+/// They go in rounds of one for each rank, the costliest first, so the ranks of a round have about
+/// as much to do. A rank needs room for one.
+template <class Place>
+class WholeMatrices {
+ public:
+  /// Collective. There is one shard for each matrix, which is a run of its row-major elements.
+  WholeMatrices(Group<Place> const& group, std::vector<Shard> shards)
+      : group_{group},
+        shards_{std::move(shards)},
+        sends_(static_cast<std::size_t>(group.size())),
+        receives_(sends_.size()) {
+    std::vector<std::pair<double, std::size_t>> order;
+    for (Shard const& shard : shards_)
+      order.emplace_back(-cost_of(shard.tensor->shape), order.size());
+    std::ranges::sort(order);
+    std::vector<Shard> const listed = std::exchange(shards_, {});
+    std::vector<Piece> own;
+    for (auto const& [cost, index] : order) {
+      Shard const& shard = shards_.emplace_back(listed[index]);
+      if (shard.part.empty()) continue;
+      Index const first = shard.box.global_index(shard.tensor->shape, shard.part.begin);
+      own.push_back(
+          {shards_.size() - 1, {first, first + shard.part.size()}, group.rank(), shard.primary});
+    }
+    pieces_.resize(ceil_div(shards_.size(), sends_.size()));
+    for (auto const& theirs : group.host().all_gather_lists("the shards of matrices", own)) {
+      for (Piece const& piece : theirs) {
+        if (std::cmp_equal(piece.matrix % sends_.size(), group.rank()))
+          pieces_[piece.matrix / sends_.size()].push_back(piece);
+      }
+    }
+    for (std::size_t round = 0; round < pieces_.size(); ++round) {
+      Shape const shape = own_shape(round);
+      most_elements = std::max(most_elements, shape.numel());
+      longest_side = std::max(longest_side, std::min(shape[0], shape[1]));
+    }
+    whole_ = local_buffer<float>(group, most_elements);
+  }
+
+  /// Collective. Calls `transform(float* whole, rows, columns)` for this rank's matrices.
+  void for_each(StreamRef<Place> stream, Callback<void(float*, Index, Index)> transform) {
+    for (std::size_t round = 0; round < pieces_.size(); ++round) {
+      exchange(round, true, stream);
+      if (Shape const shape = own_shape(round); shape.numel() > 0)
+        transform(whole_.data(), shape[0], shape[1]);
+      exchange(round, false, stream);
+    }
+  }
+
+  /// Of this rank's matrices. A side is the shorter one.
+  Index most_elements = 0;
+  Index longest_side = 0;
+
+ private:
+  struct Piece {
+    std::size_t matrix;
+    Range run;
+    int rank;
+    bool primary;
+  };
+
+  static double cost_of(Shape const& shape) {
+    return static_cast<double>(shape.numel()) * static_cast<double>(std::min(shape[0], shape[1]));
+  }
+
+  [[nodiscard]] Shape own_shape(std::size_t round) const {
+    std::size_t const matrix = round * sends_.size() + static_cast<std::size_t>(group_.rank());
+    return matrix < shards_.size() ? shards_[matrix].tensor->shape : Shape{0, 0};
+  }
+
+  /// Only primaries go in, and every replica comes out.
+  void exchange(std::size_t round, bool is_inward, StreamRef<Place> stream) {
+    std::ranges::fill(sends_, Outgoing{});
+    std::ranges::fill(receives_, Incoming{});
+    auto const list = [&](bool is_sent, std::size_t peer, void* data, Index count) {
+      Argument const run{data, count, DType::float32};
+      is_sent ? void(sends_[peer] = run) : void(receives_[peer] = run);
+    };
+    for (std::size_t peer = 0;
+         peer < sends_.size() && round * sends_.size() + peer < shards_.size(); ++peer) {
+      Shard const& shard = shards_[round * sends_.size() + peer];
+      if (shard.primary || !is_inward) list(is_inward, peer, shard.data, shard.part.size());
+    }
+    for (Piece const& piece : pieces_[round]) {
+      if (!piece.primary && is_inward) continue;
+      list(!is_inward, static_cast<std::size_t>(piece.rank), whole_.data() + piece.run.begin,
+           piece.run.size());
+    }
+    Span const span =
+        traced(group_, Activity::communication, "all_to_all", "whole matrices", stream);
+    state_of(group_).transport->all_to_all({.operation = Operation::uneven_all_to_all,
+                                            .dtype = DType::float32,
+                                            .label = Call::make_label("whole matrices")},
+                                           sends_, receives_, stream.native());
+  }
+
+  Group<Place> group_;
+  /// In the order of their turns.
+  std::vector<Shard> shards_;
+  /// By round: where the parts of this rank's matrix are.
+  std::vector<std::vector<Piece>> pieces_;
+  std::vector<Outgoing> sends_;
+  std::vector<Incoming> receives_;
+  Buffer<float, Place> whole_;
+};
+
+}  // namespace shardlib::detail
