@@ -21,6 +21,11 @@ add_executable(shardlib-ckpt ckpt/main.cpp)
 target_link_libraries(shardlib-ckpt PRIVATE shardlib::shardlib shardlib_checks shardlib::cli11)
 target_compile_options(shardlib-ckpt PRIVATE $<$<CONFIG:Release>:-O1>)  # it waits for the disk
 
+add_executable(shardlib-plan plan/main.cpp)
+target_include_directories(shardlib-plan PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(shardlib-plan PRIVATE shardlib::shardlib shardlib_checks shardlib::cli11)
+target_compile_options(shardlib-plan PRIVATE $<$<CONFIG:Release>:-O1>)
+
 # add_short_example(NAME OUTPUT): a program of one file, and a test that it prints this pattern.
 function(add_short_example name output)
   add_executable(${name} ${name}.cpp)

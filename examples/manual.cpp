@@ -1,16 +1,6 @@
 // The code that docs/ shows, and that no other example has.
 
-#include <shardlib/checkpoint/export.hpp>
-#include <shardlib/checkpoint/load.hpp>
-#include <shardlib/checkpoint/run_folder.hpp>
-#include <shardlib/comm/launch.hpp>
-#include <shardlib/embedding/maybe_shard.hpp>
-#include <shardlib/fsdp/fully_sharded.hpp>
-#include <shardlib/optim/adamw.hpp>
-#include <shardlib/optim/sparse_optimizer.hpp>
-#include <shardlib/train/checkpoints.hpp>
-#include <shardlib/train/progress.hpp>
-#include <shardlib/train/trainer.hpp>
+#include <shardlib/shardlib.hpp>
 
 #include <unistd.h>
 

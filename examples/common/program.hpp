@@ -1,11 +1,23 @@
 #pragma once
 
+#include <shardlib/comm/trace.hpp>
 #include <shardlib/train/progress.hpp>
 
 #include <cstdio>
 #include <exception>
 
 namespace examples {
+
+/// Collective. A trace that cannot be written is no reason to lose the run's other outputs.
+inline void finish_trace(sl::Trace& trace, bool prints) {
+  std::string line;
+  try {
+    line = to_string(trace.finish());
+  } catch (sl::FileError const& error) {
+    line = error.message();
+  }
+  if (prints) std::printf("trace: %s\n", line.c_str());
+}
 
 /// Runs a trainer's `main`, and prints any error on a line of its own.
 template <class Main>

@@ -11,6 +11,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -27,6 +28,7 @@ LR, WEIGHT_DECAY, CLIP = 1e-3, 0.1, 0.5
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "standard": {},
+    "muon": {},
     "unusual": {
         "n_inner": 53,
         "layer_norm_epsilon": 1e-3,
@@ -60,12 +62,18 @@ def loss_of(model: Any, tokens: torch.Tensor, samples: list[int]) -> torch.Tenso
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
 
 
-def run_pytorch(model: Any, tokens: torch.Tensor) -> Run:
+def run_pytorch(model: Any, tokens: torch.Tensor, uses_muon: bool) -> Run:
+    hidden = {p for p in model.transformer.h.parameters() if p.ndim == 2 and uses_muon}
+    matrices = [p for p in model.parameters() if p.ndim >= 2 and p not in hidden]
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": WEIGHT_DECAY},
+        {"params": matrices, "weight_decay": WEIGHT_DECAY},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=LR)
+    optimizers = [torch.optim.AdamW(groups, lr=LR)]
+    if uses_muon:
+        optimizers += [
+            torch.optim.Muon([*hidden], LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")
+        ]
     losses, norms = [], []
     for step in range(STEPS):
         samples = [(step * GLOBAL_BATCH + i) % TRAINING_SAMPLES for i in range(GLOBAL_BATCH)]
@@ -73,8 +81,11 @@ def run_pytorch(model: Any, tokens: torch.Tensor) -> Run:
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item())
-        optimizer.step()
-        optimizer.zero_grad()
+        # PyTorch iterates in bf16, whose noise would hide a small fault.
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
     held_out = loss_of(model, tokens, [TRAINING_SAMPLES + i for i in range(HELD_OUT_SAMPLES)])
     return Run(losses, norms, held_out.item(), dict(model.named_parameters()))
 
@@ -144,7 +155,8 @@ def compare(trainer: list[str], variant: str, layouts: list[tuple[int, str]], fo
     (folder / "tokens").write_bytes(struct.pack(f"<{count}H", *tokens.tolist()))
     model = make_model(VARIANTS[variant])
     model.save_pretrained(folder / "start")
-    expected = run_pytorch(copy.deepcopy(model), tokens)
+    expected = run_pytorch(copy.deepcopy(model), tokens, variant == "muon")
+    trainer = [*trainer, "--optimizer", "muon" if variant == "muon" else "adamw"]
     assert max(expected.norms) > CLIP, "clipping must take part"
 
     all_agree = True
@@ -176,6 +188,7 @@ def main() -> None:
             (few, "shard_grad_op"),
             (few, "no_shard"),
         ],
+        "muon": [(most, "full_shard"), (few, "no_shard")],
         "unusual": [(few, "full_shard")],
     }
     with tempfile.TemporaryDirectory() as folder:

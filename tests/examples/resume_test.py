@@ -27,6 +27,27 @@ class ResumeCase(TrainerCase):
 
 
 class Resume(ResumeCase):
+    @unittest.skipIf(ON_GPU, "there are not that many devices")
+    def test_64_processes_train_save_and_resume(self) -> None:
+        expected = self.outcome(*EVENTFUL, "--steps", 4)
+        many = (*EVENTFUL, *self.saving, "--ranks", 64, "--transport", "processes")
+        self.train(*many, "--steps", 2)
+        self.assertTrue(self.outcome(*many, "--steps", 4)[1:] == expected[1:])
+
+    def test_muon_and_every_saving_go_on_with_the_same_bits_under_a_trace(self) -> None:
+        flags = [*EVENTFUL, "--optimizer", "muon", "--ranks", 4, "--ranks-per-host", 2]
+        flags += ["--host-copy", "--gather-codec", "fp8", "--gradient-codec", "int4"]
+        for kind in "master", "gradient", "state":
+            flags += [f"--{kind}-dtype", "bfloat16"]
+        expected = self.outcome(*flags, "--steps", 4)
+        trace = self.folder / "trace.json"
+        output = self.train(*flags, *self.saving, "--steps", 2, "--trace", trace)
+        self.assertTrue(self.outcome(*flags, *self.saving, "--steps", 4)[1:] == expected[1:])
+        self.assertIn("the slowest rank is", output)
+        events = json.loads(trace.read_text())["traceEvents"]
+        updates = sorted(event["pid"] for event in events if event["name"] == "update")
+        self.assertEqual(updates, [0, 0, 1, 1, 2, 2, 3, 3])
+
     def test_other_ranks_go_on_with_the_same_bits(self) -> None:
         expected = self.outcome(*EVENTFUL, "--ranks", RANKS[0], "--steps", 8)
         self.log.unlink()

@@ -30,6 +30,8 @@ class CommandLine : examples::Flags {
     declare_optimizer();
     declare_ranks();
     declare_sharding();
+    declare_savings();
+
     declare_checkpoints();
     declare_output();
   }
@@ -84,8 +86,10 @@ class CommandLine : examples::Flags {
   }
 
   void declare_optimizer() {
-    begin_group("AdamW");
+    begin_group("Optimizer");
     sl::TrainerOptions& trainer = options_.trainer;
+    choice("--optimizer", optimizer_, {"adamw", "muon"},
+           "Muon takes the blocks' matrices, and leaves AdamW the rest");
     number("--lr", trainer.lr, 0.0, 1e30, "The learning rate; 0.0001 with --init");
     choice("--schedule", schedule_, {"constant", "cosine"}, "Cosine falls to a tenth of the rate");
     number<Index>("--warmup", warmup_steps_, 0, max_steps,
@@ -120,8 +124,7 @@ class CommandLine : examples::Flags {
     number("--shard-ranks", shard_ranks_, 1, 1 << 20,
            "Ranks to a replica under hybrid_shard; by default a host's")
         ->default_str("");
-    setting("--param-dtype", "param_dtype", "float32", dtypes,
-            "For compute; master weights are float32");
+    setting("--param-dtype", "param_dtype", "float32", dtypes, "For compute");
     setting("--reduce-dtype", "reduce_dtype", "float32", dtypes,
             "For sums of gradients across ranks");
     setting("--wrap", "auto_wrap_policy", "block", {"block", "size", "none"},
@@ -135,6 +138,22 @@ class CommandLine : examples::Flags {
     flag("--cpu-offload", "On GPUs, keep weights, gradients and optimizer state in host memory");
     flag("--no-sync", "Reduce once a step, at the cost of a whole fp32 gradient on each rank");
     flag("--copying-gather", "Copy gathered weights on CPUs too, for hosts with NUMA nodes");
+  }
+
+  void declare_savings() {
+    begin_group("Less memory and traffic");
+    std::vector<std::string> const dtypes{"float32", "bfloat16"};
+    setting("--master-dtype", "master_dtype", "float32", dtypes,
+            "With bfloat16 parameters, bfloat16 keeps no master copy");
+    setting("--gradient-dtype", "gradient_dtype", "float32", dtypes, "Of the gradient shards");
+    choice("--state-dtype", state_dtype_, dtypes, "Of the optimizer's moments");
+    setting("--gather-codec", "gather_codec", "none", {"none", "int8", "fp8"},
+            "How weights travel");
+    setting("--gradient-codec", "gradient_codec", "none", {"none", "int8", "int4"},
+            "How gradients travel");
+    number("--ranks-per-host", ranks_per_host_, 1, 1 << 20, "Gather and reduce in two levels")
+        ->default_str("");
+    flag("--host-copy", "Keep gathered weights within each host for backward");
   }
 
   void declare_checkpoints() {
@@ -153,8 +172,9 @@ class CommandLine : examples::Flags {
 
   void declare_output() {
     begin_group("Output");
-    path("--export", options_.export_folder, "DIR", "Write fp32 weights that transformers opens");
+    path("--export", options_.export_folder, "DIR", "Write weights that transformers opens");
     path("--log", options_.log, "FILE", "Write a line of JSON for each step");
+    path("--trace", options_.trace, "FILE", "Write a trace of the training that Perfetto opens");
     number<Index>("--eval-every", options_.evaluate_every, 1, max_steps,
                   "Steps between held-out losses")
         ->default_str("");
@@ -215,6 +235,8 @@ class CommandLine : examples::Flags {
 
   void settle_optimizer() {
     sl::TrainerOptions& trainer = options_.trainer;
+    options_.learner.uses_muon = optimizer_ == "muon";
+    trainer.state_dtype = sl::parse_dtype(state_dtype_);
     trainer.clip.kind = sl::parse_norm(norm_);
     trainer.use_warmup_cosine = schedule_ == "cosine";
     if (given("--ema")) trainer.ema = {.decay = ema_decay_};
@@ -254,6 +276,9 @@ class CommandLine : examples::Flags {
     config.options.forward_prefetch = !given("--no-forward-prefetch");
     config.options.limit_all_gathers = live_units_;
     config.options.copying_gather = given("--copying-gather");
+    config.options.ranks_per_host = ranks_per_host_;
+    config.options.host_copy = given("--host-copy");
+    require_beside("--host-copy", "--ranks-per-host");
     options_.trainer.no_sync = given("--no-sync");
     if (given("--min-num-params") && config.wrap != sl::WrapKind::by_size) {
       throw sl::UsageError("--min-num-params is for wrapping by size. Add --wrap size.");
@@ -282,6 +307,8 @@ class CommandLine : examples::Flags {
   Options options_;
   std::string schedule_ = "constant";
   std::string transport_ = hardware_ == Hardware::cpu ? "threads" : "processes";
+  std::string optimizer_ = "adamw";
+  std::string state_dtype_ = "float32";
   std::string norm_ = "l2";
   std::string view_ = "sharded";
   std::map<std::string, std::string> settings_;
@@ -290,6 +317,7 @@ class CommandLine : examples::Flags {
   double ema_decay_ = 0;
   int ranks_ = 1;
   int shard_ranks_ = 0;
+  int ranks_per_host_ = 0;
   int live_units_ = sl::ShardingOptions{}.limit_all_gathers;
   int timeout_seconds_ = 600;
 };

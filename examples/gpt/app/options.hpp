@@ -46,6 +46,7 @@ struct Options {
   Index sample_tokens = 0;
   std::filesystem::path export_folder{};
   std::filesystem::path log{};
+  std::filesystem::path trace{};
 };
 
 /// Returns nothing if it has printed the help.

@@ -15,20 +15,24 @@ SideFiles side_files_for(Options const& options) {
   return files;
 }
 
-void require_log_apart_from_inputs(Options const& options) {
+void require_apart_from_inputs(char const* flag, std::filesystem::path const& output,
+                               Options const& options) {
   std::error_code ignored;
-  std::filesystem::path const& log = options.log;
-  bool const is_in_model = equivalent(log.parent_path() / ".", options.learner.init, ignored) &&
-                           exists(log, ignored) &&
-                           (log.extension() == ".safetensors" || log.filename() == config_file);
-  if (!is_in_model && !equivalent(log, options.data.path, ignored)) return;
-  throw sl::UsageError("--log would overwrite the ", is_in_model ? "model" : "training data",
+  bool const is_in_model =
+      equivalent(output.parent_path() / ".", options.learner.init, ignored) &&
+      exists(output, ignored) &&
+      (output.extension() == ".safetensors" || output.filename() == config_file);
+  if (!is_in_model && !equivalent(output, options.data.path, ignored)) return;
+  throw sl::UsageError(flag, " would overwrite the ", is_in_model ? "model" : "training data",
                        ". Give it a file of its own.");
 }
 
 Job prepare(Options const& options) {
   LearnerOptions const& learner = options.learner;
-  require_log_apart_from_inputs(options);
+  require_apart_from_inputs("--log", options.log, options);
+  require_apart_from_inputs("--trace", options.trace, options);
+  if (!options.trace.empty() && options.trace == options.log)
+    throw sl::UsageError("--trace and --log are one file. Give each its own.");
   return {options, Dataset{options.data, learner.positions, learner.config.vocabulary},
           side_files_for(options)};
 }

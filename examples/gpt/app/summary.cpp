@@ -39,7 +39,7 @@ std::string describe_flags(Job const& job) {
        << "\n--eval-samples " << options.evaluation_samples << "\nno --init "
        << options.learner.init.empty() << "\nno --export " << options.export_folder.empty()
        << "\nno --checkpoint " << options.checkpoint_folder.empty() << "\n--resume "
-       << options.resumes;
+       << options.resumes << "\nno --trace " << options.trace.empty();
   return text.str();
 }
 

@@ -1,4 +1,5 @@
 #include <shardlib/comm/connect_cuda.hpp>
+#include <shardlib/device/cuda_stopwatch.hpp>
 
 #include "gpt/app/program.hpp"
 #include "gpt/cuda/device.cuh"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/trace.hpp>
 #include <shardlib/train/config.hpp>
 #include <shardlib/train/trainer.hpp>
 
@@ -27,6 +28,7 @@ struct LearnerOptions {
                               .block_classes = {Tensors::block_kind}};
   /// For each CPU rank.
   int threads = 1;
+  bool uses_muon = false;
 };
 
 /// In bytes, on one rank.
@@ -58,8 +60,10 @@ class Learner {
 
   /// For loading and exporting.
   virtual sl::State weights() = 0;
-  /// With this many fp32 copies of the weights for the optimizer and the average.
-  [[nodiscard]] virtual Footprint footprint(int copies) const = 0;
+  /// Once there is a trainer.
+  [[nodiscard]] virtual Footprint footprint() const = 0;
+  /// Collective.
+  virtual std::unique_ptr<sl::Trace> trace(std::filesystem::path const& file) = 0;
 };
 
 }  // namespace gpt

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/program.hpp"
 #include "gpt/app/summary.hpp"
 #include "gpt/train/loop.hpp"
 #include "gpt/train/sampling.hpp"
@@ -42,9 +43,12 @@ class Run final : sl::TrainerCallback {
     }
     open_log();
     introduce();
+    auto const trace = options_.trace.empty() ? nullptr : learner_.trace(options_.trace);
     auto const steps = std::ssize(trainer_->train(sl::Training::endless, 1, options_.steps));
     if (reports()) print_ending(*trainer_, skipped_, steps);
+    if (trace) examples::finish_trace(*trace, reports());
     if (trainer_->was_interrupted()) return;
+
     export_weights();
     double const loss = held_out_ > 0 ? trainer_->evaluate(held_out_, held_out_forward()) : 0;
     if (reports()) print_held_out_loss(job_, held_out_, loss);
@@ -105,10 +109,10 @@ class Run final : sl::TrainerCallback {
     try {
       if (!checkpoints_->resume(*trainer_)) return false;
     } catch (sl::FileError const& error) {
-      throw sl::FileError(
-          "cannot resume: ", error.message(),
-          " Here, use the run's own flags for the model, --ema and --view, or move that "
-          "checkpoint out of the folder.");
+      throw sl::FileError("cannot resume: ", error.message(),
+                          " Here, use the run's own flags for the model, --optimizer, --ema and "
+                          "--view, or move that "
+                          "checkpoint out of the folder.");
     }
     if (heads_ != options_.learner.config.heads) {
       throw sl::UsageError('\'' + path, "' has ", heads_, " heads, but this model has ",
@@ -133,8 +137,7 @@ class Run final : sl::TrainerCallback {
   }
 
   void introduce() const {
-    auto const memory =
-        world_.host().all_gather("memory", learner_.footprint(options_.trainer.ema ? 3 : 2));
+    auto const memory = world_.host().all_gather("memory", learner_.footprint());
     if (!reports()) return;
     print_job(job_, world_.size());
     print_memory(memory);

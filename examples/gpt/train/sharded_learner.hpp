@@ -1,6 +1,9 @@
 #pragma once
 
+#include <shardlib/optim/muon.hpp>
+
 #include <memory>
+#include <vector>
 
 #include "gpt/engine/engine.hpp"
 #include "gpt/train/learner.hpp"
@@ -26,7 +29,13 @@ class ShardedLearner final : public Learner {
 
   std::unique_ptr<sl::Training> trainer(sl::Sampler& sampler, sl::Passes const& passes,
                                         sl::TrainerOptions const& options) override {
-    return std::make_unique<sl::Trainer<Place>>(*fsdp_, sampler, passes, options);
+    std::vector<sl::Optimizer<Place>*> given;
+    if (options_.uses_muon) given = add_muon(options);
+    auto made = std::make_unique<sl::Trainer<Place>>(*fsdp_, given, sampler, passes, options);
+    state_bytes_ = made->optimizer().state_bytes() + (muon_ ? muon_->state_bytes() : 0) +
+                   (made->ema() != nullptr ? made->ema()->state_bytes() : 0);
+    has_average_ = made->ema() != nullptr;
+    return made;
   }
 
   sl::MicroBatch forward(Batch const& batch, float dropout) override {
@@ -58,14 +67,19 @@ class ShardedLearner final : public Learner {
 
   sl::State weights() override { return *fsdp_; }
 
-  [[nodiscard]] Footprint footprint(int copies) const override {
+  [[nodiscard]] Footprint footprint() const override {
     sl::MemoryUse const own = fsdp_->memory();
     sl::MemoryUse const whole = sl::FullySharded<sl::MixedPrecision<Param>, Place>::memory_needed(
         world_, tensors_.model, options_.sharding, {.strategy = sl::Strategy::no_shard});
-    return {.state = own.masters * (1 + copies) + own.compute_copies + own.gradients,
-            .buffers = own.gather_buffers + own.gradient_buffers,
-            .activations = activations_.bytes(),
-            .unsharded = whole.total() + whole.masters * copies + activations_.bytes()};
+    return {
+        .state = own.masters + state_bytes_ + own.compute_copies + own.gradients,
+        .buffers = own.gather_buffers + own.gradient_buffers,
+        .activations = activations_.bytes(),
+        .unsharded = whole.total() + whole.masters * (has_average_ ? 3 : 2) + activations_.bytes()};
+  }
+
+  std::unique_ptr<sl::Trace> trace(std::filesystem::path const& file) override {
+    return std::make_unique<sl::Trace>(world_, file);
   }
 
  private:
@@ -76,6 +90,31 @@ class ShardedLearner final : public Learner {
     config.options.seed = options_.seed;
     config.options.overwrites_gradients = true;
     return config;
+  }
+
+  /// Muon at AdamW's rates for the blocks' matrices, and the trainer's usual AdamW for the rest.
+  std::vector<sl::Optimizer<Place>*> add_muon(sl::TrainerOptions const& options) {
+    auto const is_hidden = [](sl::TensorInfo const& tensor) {
+      return tensor.shape.ndim() == 2 && tensor.name.starts_with("transformer.h.");
+    };
+    auto const product = [this](sl::MatrixProduct const& p, sl::StreamRef<Place> /*ours*/) {
+      multiply(device_, Matrix<float>{p.a, p.rows, p.depth, 1, p.a_is_transposed},
+               Matrix<float>{p.b, p.depth, p.columns, 1, p.b_is_transposed}, p.c);
+    };
+    adamw_ = std::make_unique<sl::AdamW<Place>>(
+        *fsdp_,
+        sl::AdamWOptions{.lr = options.lr,
+                         .weight_decay = options.weight_decay,
+                         .groups = {{.select = sl::fewer_dimensions_than(2), .weight_decay = 0.0}},
+                         .only = std::not_fn(is_hidden),
+                         .state_dtype = options.state_dtype});
+    muon_ = std::make_unique<sl::Muon<Place>>(*fsdp_, product,
+                                              sl::MuonOptions{.lr = options.lr,
+                                                              .weight_decay = options.weight_decay,
+                                                              .matches_adamw = true,
+                                                              .only = is_hidden,
+                                                              .state_dtype = options.state_dtype});
+    return {adamw_.get(), muon_.get()};
   }
 
   /// The root, if the block was not wrapped.
@@ -124,6 +163,10 @@ class ShardedLearner final : public Learner {
   sl::Buffer<std::byte, Place> activations_;
   Device device_;
   Passes engine_;
+  std::unique_ptr<sl::Optimizer<Place>> adamw_;
+  std::unique_ptr<sl::Optimizer<Place>> muon_;
+  std::size_t state_bytes_ = 0;
+  bool has_average_ = false;
 };
 
 /// Collective.

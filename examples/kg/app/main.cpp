@@ -48,7 +48,11 @@ class Run final : sl::TrainerCallback {
     trainer_->add(*this);
     trainer_->add(progress_);
     if (!options_.checkpoint_folder.empty()) open_checkpoints();
+    auto const trace =
+        options_.trace.empty() ? nullptr : std::make_unique<sl::Trace>(world_, options_.trace);
     trainer_->train(options_.epochs);
+    if (trace) examples::finish_trace(*trace, reports());
+
     if (reports() && skipped_ > 0)
       std::cout << "note: " << skipped_ << " steps overflowed and were skipped. Lower the rates.\n";
     if (trainer_->was_interrupted()) {

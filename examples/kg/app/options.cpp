@@ -98,6 +98,7 @@ class Parser : examples::Flags {
                   "Steps between saves; the last step is always saved");
     flag("--resume", "Go on from the newest checkpoint, if there is one");
     path("--export", options_.export_folder, "DIR", "Write the weights and their names here");
+    path("--trace", options_.trace, "FILE", "Write a trace of the training that Perfetto opens");
     flag("--json", "End with the test set's metrics as a line of JSON");
   }
 
@@ -141,7 +142,7 @@ class Parser : examples::Flags {
     text << "\n--loss " << loss_.text << "\n--corrupt " << corruption_.text << "\n--negatives "
          << objective.random_negatives << "\n--in-batch-negatives " << objective.in_batch_negatives
          << "\n--temperature " << objective.temperature << "\n--n3 " << objective.n3;
-    for (char const* const name : {"--checkpoint", "--resume", "--export"})
+    for (char const* const name : {"--checkpoint", "--resume", "--export", "--trace"})
       text << '\n' << name << ' ' << given(name);
     options_.description = text.str();
   }

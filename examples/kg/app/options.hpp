@@ -41,6 +41,7 @@ struct Options {
   Index save_every = 1000;
   bool resumes = false;
   std::filesystem::path export_folder;
+  std::filesystem::path trace;
   bool prints_json = false;
 
   /// The flags that give the weights their meaning, as an export's config.json.
