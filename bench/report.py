@@ -22,6 +22,13 @@ ROOT = Path(__file__).resolve().parents[1]
 PEERS = ROOT / "bench" / "peers"
 SIZES = {4 << 10: "4KiB", 1 << 20: "1MiB", 64 << 20: "64MiB"}
 OPERATIONS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+STREAMING_FLAGS = ("--benchmark_filter=streaming", "--benchmark_format=json")
+# What one of two ranks must read plus write. docs/performance.md derives these.
+GPT2_PARAMETERS = 124_439_808
+STEP_BYTES = 23 * GPT2_PARAMETERS
+OPTIMIZER_BYTES = 17 * GPT2_PARAMETERS
+LOOKUP_BYTES = 4096 * 20 * 4 * 64 * 4
+BYTES_PER_BYTE = {"all_gather": 2, "reduce_scatter": 1.5, "all_reduce": 2, "all_to_all": 2}
 
 
 def output_of(command: Sequence[str | Path]) -> str:
@@ -52,6 +59,7 @@ class Runner:
     programs: Path
     python: Path | None
     has_peers: bool
+    bytes_per_ms: float = 0
 
     def benchmark(self, name: str, launcher: Sequence[str] = ()) -> dict[str, Figures]:
         """The counters of a Google Benchmark program, by the name of the benchmark."""
@@ -61,6 +69,14 @@ class Runner:
             if run.get("error_occurred"):
                 sys.exit(f"{run['name']} failed: {run['error_message']}")
         return {run["name"].split("/iterations")[0]: run for run in runs}
+
+    def limit_ms(self, least_bytes: float) -> float:
+        """How long a rank needs to read or write that many, at this machine's streaming rate."""
+        if not self.bytes_per_ms:
+            text = output_of([self.programs / "step_bench", *STREAMING_FLAGS])
+            (run,) = json.loads(text)["benchmarks"]
+            self.bytes_per_ms = run["bytes"] / run["median_ms"]
+        return least_bytes / self.bytes_per_ms
 
     def sweep(self, library: str, *command: str | Path) -> dict[str, float]:
         """The milliseconds of each row that a collective benchmark prints."""
@@ -86,6 +102,10 @@ def digits(value: float) -> str:
 
 def ratio(peer: float, ours: float) -> str:
     return f"{peer / ours:.2f}x"
+
+
+def of_limit(limit_ms: float, ms: float) -> str:
+    return f"{100 * limit_ms / ms:.0f}% reached"
 
 
 def step_figures(run: Figures) -> Figures:
@@ -124,7 +144,39 @@ def step(runner: Runner) -> tuple[list[Row], Figures]:
         figures["fsdp2"] = rows["FSDP2"] = runner.pytorch("step", "fsdp2")
         figures["ddp"] = rows["DDP"] = runner.pytorch("step", "ddp")
     share = f"{100 * added_ms / figures['step_ms']:.3f}% of a step"
-    return [*step_table(rows), ("what the trainer adds", f"{added_ms:.4f}", share, "")], figures
+    bytes_per_ms = runs["streaming"]["bytes"] / runs["streaming"]["median_ms"]
+    limit_ms = figures["limit_ms"] = STEP_BYTES / bytes_per_ms
+    reached = of_limit(limit_ms, figures["step_ms"])
+    return [
+        *step_table(rows),
+        (f"the limit, at {bytes_per_ms / 1e6:.1f} GB/s a rank", digits(limit_ms), reached, ""),
+        ("what the trainer adds", f"{added_ms:.4f}", share, ""),
+    ], figures
+
+
+def scale(runner: Runner) -> tuple[list[Row], Figures]:
+    runs = runner.benchmark("step", ["env", "BENCH_GROWTH=1"])
+    table: list[Row] = [("", "ms", "then, ms", "time", "memory")]
+    figures = {}
+    for title, name in [
+        ("a step, on 100 tensors and then 10,000", "split"),
+        ("set-up and 3 steps, with 10x the parameters", "parameters"),
+        ("  with 10x the units", "units"),
+        ("  with 10x the tensors", "tensors"),
+    ]:
+        few, many = runs[f"{name}/few"], runs[f"{name}/many"]
+        figures[f"{name}_time"] = many["median_ms"] / few["median_ms"]
+        figures[f"{name}_memory"] = many["mib"] / few["mib"]
+        ratios = (f"{figures[f'{name}_{kind}']:.2f}x" for kind in ("time", "memory"))
+        table.append((title, digits(few["median_ms"]), digits(many["median_ms"]), *ratios))
+    with tempfile.TemporaryDirectory(dir=runner.programs) as folder:
+        figures |= json.loads(output_of([runner.programs / "llama_405b_bench", folder]))
+    memory = f"{figures['set_up_mib']:.0f} MiB"
+    return [
+        *table,
+        ("a rank's set-up for Llama 405B on 16,384", digits(figures["set_up_ms"]), "", "", memory),
+        ("  its manifest", "", "", "", f"{figures['manifest_mib']:.1f} MiB"),
+    ], figures
 
 
 def token_table(ours: Figures, peer: Figures | None) -> tuple[list[Row], Figures]:
@@ -167,13 +219,16 @@ def build(_runner: Runner) -> tuple[list[Row], Figures]:
 
 def optimizer(runner: Runner) -> tuple[list[Row], Figures]:
     ours = runner.benchmark("optimizer")["default"]["median_ms"]
+    limit_ms = runner.limit_ms(OPTIMIZER_BYTES)
+    limit = ("the limit", digits(limit_ms), of_limit(limit_ms, ours))
     figures = {"optimizer_ms": ours}
     if not runner.has_peers:
-        return [("", "ms"), ("shardlib", digits(ours))], figures
+        return [("", "ms", ""), ("shardlib", digits(ours), ""), limit], figures
     peer = figures["pytorch"] = runner.pytorch("optimizer")
     return [
         ("", "ms", "speed / PyTorch's"),
         ("shardlib", digits(ours), ratio(peer["optimizer_ms"], ours)),
+        limit,
         ("PyTorch", digits(peer["optimizer_ms"]), ""),
         *((f"  {part}", digits(peer[f"{part}_ms"]), "") for part in ("clip", "adamw", "cast")),
     ], figures
@@ -199,6 +254,10 @@ def collectives(runner: Runner) -> tuple[list[Row], Figures]:
             ratios = [ratio(peer, row[0]) for peer in row[2:]]
             table.append((f"{operation} {label}", *(digits(1e3 * ms) for ms in row), *ratios))
     ours = figures.pop("default")
+    for operation, factor in BYTES_PER_BYTE.items():
+        limit_ms = runner.limit_ms(factor * (64 << 20))
+        cells = [digits(1e3 * limit_ms), of_limit(limit_ms, ours[f"{operation}_64MiB_ms"])]
+        table.append((f"{operation}'s limit", *cells, *[""] * (len(table[0]) - 3)))
     return table, ours | figures
 
 
@@ -220,6 +279,7 @@ def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
         row("durable save", "save_ms", peer.get("save_ms"), "PyTorch"),
         row("", "save_ms", ours["raw_write_ms"], "a raw write"),
         row("warm load", "load_ms", peer.get("load_ms"), "PyTorch"),
+        row("", "load_ms", ours["copy_ms"], "one copy"),
         row("  with verify_first", "verified_load_ms", peer.get("load_ms"), "PyTorch"),
         row("stall of a background save", "stall_ms", ours["copy_ms"], "one copy"),
         row("rows to columns", "reshard_ms", ours["copy_ms"], "one copy"),
@@ -243,10 +303,12 @@ def embedding(runner: Runner) -> tuple[list[Row], Figures]:
     scratch = {
         f"{name}_scratch_mib": runs[name]["scratch_mib"] for name in ("rows", "ten_times_the_rows")
     }
+    limit_ms = runner.limit_ms(LOOKUP_BYTES)
     few, many = (f"{mib:.1f} MiB of scratch" for mib in scratch.values())
     return [
         ("", "shardlib, ms", "against, ms", "of", "speed"),
         row("lookup", "lookup", "PyTorch"),
+        ("", "", digits(limit_ms), "the limit", of_limit(limit_ms, ours["lookup_ms"])),
         row("exchange: ids out", "send_ids"),
         row("exchange: rows back", "return_rows"),
         row("all three", "forward", "TorchRec"),
@@ -265,6 +327,7 @@ WORKLOADS: dict[str, Callable[[Runner], tuple[list[Row], Figures]]] = {
     "gpt": gpt,
     "checkpoint": checkpoint,
     "embedding": embedding,
+    "scale": scale,
     "torch": torch,
     "build": build,
 }

@@ -1,5 +1,6 @@
 // All that sharding costs in one training step of GPT-2 124M, with no model maths. Under mpirun it
-// uses MPI. With BENCH_HYBRID set, it runs two replicas of two ranks.
+// uses MPI. With BENCH_HYBRID set, it runs two replicas of two ranks, and with BENCH_GROWTH,
+// growth.hpp.
 
 #include <shardlib/comm/connect.hpp>
 #include <shardlib/train/trainer.hpp>
@@ -7,6 +8,7 @@
 #include <cstdlib>
 
 #include "gpt2_shapes.hpp"
+#include "growth.hpp"
 #include "two_ranks.hpp"
 
 namespace {
@@ -67,6 +69,8 @@ void start_ranks() {
     sl::Group<> ranks_of_mpi = sl::connect({.force_mpi = true});
     bench::run_on(ranks_of_mpi,
                   [](auto& world, auto& ranks) { add_step("mpi", world, ranks, {}); });
+  } else if (std::getenv("BENCH_GROWTH") != nullptr) {
+    bench::run_on_processes(2, bench::add_growth);
   } else if (std::getenv("BENCH_HYBRID") != nullptr) {
     bench::run_on_processes(4, [](auto& world, auto& ranks) {
       add_step("hybrid_shard", world, ranks,
@@ -74,6 +78,7 @@ void start_ranks() {
     });
   } else {
     bench::run_on_processes(2, [](auto& world, auto& ranks) {
+      bench::add_streaming(ranks);
       add_step("default", world, ranks, {});
       add_step("copying_gather", world, ranks, {.copying_gather = true});
       add_step("shard_grad_op", world, ranks,

@@ -23,6 +23,25 @@ inline double proportional_mib() {
   return kibibytes / 1024;
 }
 
+/// The limit: what each rank can read plus write while all do, as the counter `bytes` over the
+/// time. Adding to memory in place is the fastest such loop, since no line is fetched only to be
+/// overwritten.
+inline void add_streaming(Ranks const& ranks) {
+  add("streaming", 15, [&ranks](benchmark::State& state) {
+    constexpr sl::Index count = 1 << 25;
+    constexpr sl::Index stride = count + 1040;  // so that the four arrays use different cache sets
+
+    sl::Buffer<float> const memory{4 * stride, {}};
+    std::ranges::fill(memory, 0.0F);
+    time_together(state, ranks, 2, [values = memory.data()] {
+      for (sl::Index i = 0; i < count; ++i) {
+        for (sl::Index array = 0; array < 4; ++array) values[array * stride + i] += 1;
+      }
+    });
+    state.counters["bytes"] = 2.0 * 4 * count * sizeof(float);
+  });
+}
+
 /// Calls `add_benchmarks(Group<>&, Ranks const&)`, and runs them. Whatever that returns lives until
 /// they have run.
 template <class AddBenchmarks>

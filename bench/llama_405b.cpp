@@ -1,0 +1,167 @@
+// llama_405b_bench FOLDER: one rank's set-up for Llama 3.1 405B on 16,384 ranks, with no tensor
+// allocated. That is its layout, its plan of a save, and its plan of a load of what 12,288 ranks
+// saved. FOLDER gets that checkpoint's manifest and, with holes for values, the files that this
+// rank needs.
+
+#include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/save.hpp>
+#include <shardlib/comm/launch.hpp>
+#include <shardlib/fsdp/set_up.hpp>
+
+#include <chrono>
+#include <cstdio>
+
+namespace {
+
+using sl::Index;
+
+constexpr int ranks_now = 16'384;
+constexpr int ranks_before = 12'288;
+constexpr int measured_rank = 9001;
+
+sl::Model<> llama_405b() {
+  constexpr Index width = 16'384;
+  sl::Model model;
+  auto const add = [&](std::string const& name, sl::Shape const& shape) {
+    model.add(name + ".weight", shape, sl::init::Empty{});
+  };
+  add("model.embed_tokens", {128'256, width});
+  for (int layer = 0; layer < 126; ++layer) {
+    std::string const block = "model.layers." + std::to_string(layer);
+    model.mark(block, "Block");
+    for (char const* name : {".self_attn.q_proj", ".self_attn.o_proj"})
+      add(block + name, {width, width});
+    for (char const* name : {".self_attn.k_proj", ".self_attn.v_proj"})
+      add(block + name, {1024, width});
+    for (char const* name : {".mlp.gate_proj", ".mlp.up_proj"}) add(block + name, {53'248, width});
+    add(block + ".mlp.down_proj", {width, 53'248});
+    for (char const* name : {".input_layernorm", ".post_attention_layernorm"})
+      add(block + name, {width});
+  }
+  add("model.norm", {width});
+  add("lm_head", {128'256, width});
+  return model;
+}
+
+/// The masters and AdamW's two moments.
+class Layout {
+ public:
+  explicit Layout(int ranks) : plan_{plan_for(ranks)} {
+    for (sl::FlatLayout const& unit : plan_.layouts) {
+      for (sl::FlatLayout::Entry const& entry : unit.entries()) {
+        for (char const* role : {"", ".exp_avg", ".exp_avg_sq"})
+          tensors_.push_back({{entry.info.name + role, entry.info.shape}, &unit, &entry});
+      }
+    }
+  }
+
+  [[nodiscard]] sl::detail::Listing listing(int rank) const {
+    std::vector<sl::Shard> shards;
+    for (Tensor const& each : tensors_)
+      shards.push_back(
+          {&each.info, sl::Box::whole(each.info.shape), each.unit->part(*each.entry, rank)});
+    return {sl::detail::held_tensors(shards)};
+  }
+
+  /// As a save would find it, but with made-up sizes and checksums for the files.
+  [[nodiscard]] sl::detail::Manifest manifest() const {
+    sl::detail::Manifest made = sl::detail::manifest_of(listing(0), {}, plan_.shards);
+    std::vector<Index> files(static_cast<std::size_t>(plan_.shards));
+    for (auto const& [info, unit, entry] : tensors_) {
+      sl::detail::RuleFinder finder;
+      for (Index rank = entry->range.begin / unit->slice_size();
+           rank * unit->slice_size() < entry->range.end; ++rank) {
+        auto const boxes =
+            sl::detail::boxes_of_part(sl::Box::whole(info.shape), unit->part(*entry, int(rank)));
+        for (sl::Box const& box : boxes) finder.add(info.shape, {int(rank), box});
+        files[rank] = std::max(files[rank], std::ssize(boxes));
+      }
+      made.tensors.at(info.name).layout = finder.rule(info.shape);
+    }
+    for (int rank = 0; rank < plan_.shards; ++rank) {
+      for (Index k = 0; k < files[rank]; ++k) {
+        made.files[sl::detail::shard_file_name(rank, k, files[rank])] = {rank, 300'000'000,
+                                                                         std::string(16, '0')};
+      }
+    }
+    return made;
+  }
+
+ private:
+  struct Tensor {
+    sl::TensorInfo info;
+    sl::FlatLayout const* unit;
+    sl::FlatLayout::Entry const* entry;
+  };
+
+  static sl::detail::ShardingPlan plan_for(int ranks) {
+    sl::Model<> const model = llama_405b();
+    return sl::detail::SetUp<sl::Cpu>::make(
+               ranks, {}, model, [&] { return sl::wrap::ByKind{"Block"}.units(model); }, {}, {})
+        .plan;
+  }
+
+  sl::detail::ShardingPlan plan_;
+  std::vector<Tensor> tensors_;
+};
+
+std::vector<sl::detail::SafetensorsLayout> files_of(sl::detail::Listing const& listing, int rank) {
+  sl::detail::SavePlan const plan{listing, rank};
+  std::vector<sl::detail::SafetensorsLayout> files;
+  for (auto const& items : plan.shard_files)
+    files.push_back(lay_out(shard_header(plan.boxes_of(listing, items))));
+  return files;
+}
+
+void write_earlier_checkpoint(std::filesystem::path const& folder) {
+  Layout const layout{ranks_before};
+  sl::detail::Manifest manifest = layout.manifest();
+  int const middle = measured_rank * 3 / 4;
+  for (int rank = middle - 2; rank <= middle + 3; ++rank) {
+    auto const files = files_of(layout.listing(rank), rank);
+    for (Index k = 0; k < std::ssize(files); ++k) {
+      std::string const name = sl::detail::shard_file_name(rank, k, std::ssize(files));
+      sl::detail::write_small_file(folder / name, files[k].prefix);
+      resize_file(folder / name, files[k].file_bytes);
+      manifest.files.at(name) = {rank, Index(files[k].file_bytes),
+                                 sl::detail::checksum_of(files[k].prefix.substr(8))};
+    }
+  }
+  sl::detail::write_small_file(folder / "manifest.json", manifest_json(manifest));
+}
+
+void set_up(std::filesystem::path const& folder) {
+  Layout const layout{ranks_now};
+  sl::detail::Listing const listing = layout.listing(measured_rank);
+  if (files_of(listing, measured_rank).empty())
+    throw sl::UsageError("the rank would save nothing.");
+  sl::TensorFiles const files{folder};
+  sl::LoadOptions const options;
+  sl::detail::LoadPlan const plan{listing, files.tensors(), {}, options, "the checkpoint"};
+  sl::detail::Loader loader{store_of(files), options};
+  for (auto const& match : plan.matches())
+    loader.check(match);  // it throws unless the pieces are all there
+  if (store_of(files).identity().empty()) throw sl::UsageError("the checkpoint has no identity.");
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  if (argc != 2) throw sl::UsageError("give an empty folder.");
+  std::filesystem::path const folder = argv[1];
+  // In a process of its own, so that its memory does not count.
+  sl::launch(1, {.ranks_as = sl::RanksAs::processes},
+             [&](auto& /*alone*/) { write_earlier_checkpoint(folder); });
+  auto const began = std::chrono::steady_clock::now();
+  set_up(folder);
+  std::chrono::duration<double, std::milli> const took = std::chrono::steady_clock::now() - began;
+  auto const peak =
+      static_cast<double>(sl::detail::read_number("/proc/self/status", "VmHWM:").value_or(0));
+  auto const manifest = static_cast<double>(manifest_json(Layout{ranks_now}.manifest()).size());
+  std::printf("{\"set_up_ms\": %.0f, \"set_up_mib\": %.1f, \"manifest_mib\": %.2f}\n", took.count(),
+              peak / 1024, manifest / (1 << 20));
+
+} catch (sl::Error const& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}
