@@ -51,12 +51,14 @@ def commands_in(folders: list[Path]) -> dict[Path, str]:
 
 
 def as_one_file(sources: list[Path]) -> str:
-    """A file that has a `main` goes in a namespace, after all that it includes."""
-    lines = []
+    """Each `main` is renamed. A program with no namespace gets one, after all that it includes."""
+    lines = ['#pragma clang diagnostic ignored "-Wreturn-type"']  # only `main` may leave it out
     for number, source in enumerate(sources):
         text = source.read_text()
         whole = f'#include "{source}"'
-        if "int main(" in text:
+        if "int main(" in text and re.search(r"^namespace \w", text, re.MULTILINE):
+            whole = f"#define main main_{number}\n{whole}\n#undef main"
+        elif "int main(" in text:
             whole = f"namespace program_{number} {{\n{whole}\n}}"
             lines += INCLUDE_LINE.findall(text)
         lines.append(whole)
@@ -68,10 +70,12 @@ def merge_programs(flags: dict[Path, list[str]], folder: Path) -> dict[Path, lis
 
     They form one file for each kind of device. Those come first, since they take longest.
     """
-    kinds: dict[str, list[Path]] = {"cpu": [], "double": []}
+    kinds: dict[str, list[Path]] = {"cpu": [], "double": [], "nvcc": []}
     for source, own in flags.items():
-        is_program = re.search(r"/(examples|bench)/", str(source).removeprefix(str(ROOT)))
-        if is_program and "/tests/" not in str(source) and not {"-xcuda", "-std=c99"} & {*own}:
+        name = str(source).removeprefix(str(ROOT))
+        if "-xcuda" in own:
+            kinds["nvcc"].append(source)
+        elif re.match(r"(/build)?/(examples|bench)/", name) and "-std=c99" not in own:
             kinds["double" if source.suffix == ".cu" else "cpu"].append(source)
     merged = {}
     for kind, sources in kinds.items():

@@ -1,6 +1,5 @@
 #include <shardlib/comm/nccl.hpp>
 #include <shardlib/device/cuda_loops.cuh>
-#include <shardlib/shardlib.hpp>
 
 #include <stdexcept>
 
