@@ -62,7 +62,7 @@ class RuleFinder {
 
   [[nodiscard]] LayoutRule rule(Shape const& shape) const {
     if (kept_.empty()) return {};
-        Range const ranks{kept_.front().rank, kept_.back().rank + 1};
+    Range const ranks{kept_.front().rank, kept_.back().rank + 1};
     for (Index dim = LayoutRule::flat; dim < shape.ndim() && ranks.size() > 1; ++dim) {
       if (auto const found = obeyed(shape, dim, kept_.back().rank)) return *found;
     }
