@@ -13,6 +13,7 @@ from pathlib import Path
 
 INCLUDE = Path(__file__).resolve().parents[2] / "include"
 WAIT = re.compile(r"^(\s*)([^/]*(?:\.wait\(|\.order\(|\border_after\().*;)(\s*//.*)?$")
+NOT_STREAMS = {"shm", "mpi", "train", "threads.hpp"}
 SWITCH = """#pragma once
 #include <cstdlib>
 #include <cstring>
@@ -41,8 +42,8 @@ def mark_waits(copy: Path) -> list[str]:
         name = header.relative_to(INCLUDE)
         lines = header.read_text().splitlines()
         for i, line in enumerate(lines):
-            # The concept only names the call, and these folders' waits are not for streams.
-            is_exempt = {"shm", "mpi", "train"} & {*name.parts} or line == "  stream.wait(event);"
+            # The concept only names the call, and some waits are not for streams.
+            is_exempt = NOT_STREAMS & {*name.parts} or line == "  stream.wait(event);"
             if (found := WAIT.match(line)) and not is_exempt and "void order(" not in line:
                 sites.append(f"{name}:{i + 1}")
                 lines[i] = f'{found[1]}{{ WaitSite site{{"{sites[-1]}"}}; {found[2]} }}'
