@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "gpt/cpu/device.hpp"
 #include "gpt/cpu/learner.hpp"
 #include "two_ranks.hpp"
 
@@ -25,7 +26,13 @@ int main(int argc, char** argv) {
       auto const trainer = learner->trainer(
           sampler, {forward, [&](sl::Batch const& batch) { learner->backward(batch.loss_scale); }},
           {.clip = {1}, .lr = 1e-4, .weight_decay = 0.1, .use_warmup_cosine = false});
-      bench::time_together(state, ranks, 1, [&] { trainer->train(1, 1, trainer->step() + 1); });
+      auto const step = [&] { trainer->train(1, 1, trainer->step() + 1); };
+      step();
+      gpt::CpuDevice::Seconds const before = gpt::CpuDevice::seconds();
+      double const total = bench::time_together(state, ranks, 0, step);
+      gpt::CpuDevice::Seconds const after = gpt::CpuDevice::seconds();
+      state.counters["products_share"] = (after.products - before.products) / total;
+      state.counters["other_maths_share"] = (after.other_maths - before.other_maths) / total;
       if (trainer->report().updates != state.iterations() + 1)
         state.SkipWithError("a step was skipped");
       state.counters["pss_mib"] = ranks.largest(bench::proportional_mib());

@@ -123,8 +123,17 @@ def token_table(ours: Figures, peer: Figures | None) -> tuple[list[Row], Figures
 
 
 def gpt(runner: Runner) -> tuple[list[Row], Figures]:
-    ours = step_figures(runner.benchmark("gpt")["default"]) | {"bits": 16}
-    return token_table(ours, runner.pytorch("gpt", "fsdp2") if runner.has_peers else None)
+    run = runner.benchmark("gpt")["default"]
+    shares = {"products": run["products_share"], "other_maths": run["other_maths_share"]}
+    shares["shardlib_and_waits"] = 1 - sum(shares.values())
+    parts = {f"{name}_ms": share * run["median_ms"] for name, share in shares.items()}
+    ours = step_figures(run) | parts | {"bits": 16}
+    table, figures = token_table(ours, runner.pytorch("gpt", "fsdp2") if runner.has_peers else None)
+    table[2:2] = [
+        (f"  {name.replace('_', ' ')}", digits(parts[f"{name}_ms"]), "", "", "", "")
+        for name in shares
+    ]
+    return table, figures
 
 
 def torch(runner: Runner) -> tuple[list[Row], Figures]:

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdio>
 #include <functional>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -22,10 +23,11 @@ struct Ranks {
 };
 
 /// Times `work` once an iteration, from a barrier and after `prepare`, which is not timed. The
-/// counter `median_ms` is the slowest rank's median, leaving out the first `warmups`.
+/// counter `median_ms` is the slowest rank's median, leaving out the first `warmups`. It
+/// returns this rank's seconds in all of those that count.
 template <class Work, class Prepare>
-void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work const& work,
-                   Prepare const& prepare) {
+double time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work const& work,
+                     Prepare const& prepare) {
   auto const once = [&] {
     prepare();
     ranks.barrier();
@@ -39,11 +41,12 @@ void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Wor
   while (state.KeepRunning()) state.SetIterationTime(seconds.emplace_back(once()));
   std::ranges::sort(seconds);
   state.counters["median_ms"] = ranks.largest(1e3 * seconds[seconds.size() / 2]);
+  return std::reduce(seconds.begin(), seconds.end());
 }
 
 template <class Work>
-void time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work const& work) {
-  time_together(state, ranks, warmups, work, [] {});
+double time_together(benchmark::State& state, Ranks const& ranks, int warmups, Work const& work) {
+  return time_together(state, ranks, warmups, work, [] {});
 }
 
 template <class Body>

@@ -19,9 +19,14 @@ class CpuDevice {
 
   [[nodiscard]] static Place::StreamRef stream() { return {}; }
 
-  void multiply(Product const& product, void const* a, void const* b, void* c) {
-    multiplier_.multiply(product, a, b, c);
-  }
+  /// How long the calling thread's devices have computed.
+  struct Seconds {
+    double products;
+    double other_maths;
+  };
+  [[nodiscard]] static Seconds seconds();
+
+  void multiply(Product const& product, void const* a, void const* b, void* c);
 
   template <class Formula>
   void map(Index rows, int columns, Formula const& formula) const {

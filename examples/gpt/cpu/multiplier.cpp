@@ -1,12 +1,11 @@
-#include <shardlib/device/buffer.hpp>
-
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include <map>
+#include <optional>
 #include <unordered_map>
 
-#include "gpt/cpu/loops.hpp"
 #include "gpt/cpu/multiplier.hpp"
+#include "gpt/cpu/tiled_product.hpp"
 
 namespace gpt::cpu {
 namespace {
@@ -56,14 +55,6 @@ class Plan {
   std::unordered_map<int, dnnl::memory> arguments_;
 };
 
-template <class From, class To>
-void convert(From const* from, To* to, Index count) {
-  auto const loop = [from, to](sl::Range part) {
-    for (Index i = part.begin; i < part.end; ++i) to[i] = To(static_cast<float>(from[i]));
-  };
-  run_vectorised(loop, {0, count});
-}
-
 }  // namespace
 
 class Multiplier::Implementation {
@@ -82,30 +73,19 @@ class Multiplier::Implementation {
   }
 
   template <class T>
-  void widened(Product product, void const* a, void const* b, void* c) {
-    Index const a_size = product.count * product.rows * product.depth;
-    Index const b_size = product.count * product.depth * product.columns;
-    Index const c_size = product.count * product.rows * product.columns;
-    bool const narrows = product.output != sl::DType::float32;
-    convert(static_cast<T const*>(a), at_least(wide_a_, a_size), a_size);
-    convert(static_cast<T const*>(b), at_least(wide_b_, b_size), b_size);
-    product.input = product.output = sl::DType::float32;
-    direct(product, wide_a_.data(), wide_b_.data(), narrows ? at_least(wide_c_, c_size) : c);
-    if (narrows) convert(wide_c_.data(), static_cast<T*>(c), c_size);
-  }
-
-  static float* at_least(sl::Buffer<float>& buffer, Index count) {
-    if (buffer.size() < count) buffer = {count, sl::Cpu::StreamRef{}};
-    return buffer.data();
+  void widened(Product const& product, void const* a, void const* b, void* c) {
+    if (!tiled_) tiled_.emplace();
+    auto const into = [&](auto* out) {
+      tiled_->multiply(product, static_cast<T const*>(a), static_cast<T const*>(b), out);
+    };
+    product.output == sl::DType::float32 ? into(static_cast<float*>(c)) : into(static_cast<T*>(c));
   }
 
   dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
   dnnl::stream stream_{engine_};
   bool has_bf16_ = multiplies_bf16();
   std::map<Product, Plan> plans_;
-  sl::Buffer<float> wide_a_;
-  sl::Buffer<float> wide_b_;
-  sl::Buffer<float> wide_c_;
+  std::optional<TiledProduct> tiled_;
 };
 
 Multiplier::Multiplier() : implementation_{std::make_unique<Implementation>()} {}
