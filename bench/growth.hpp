@@ -6,6 +6,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "gpt2_shapes.hpp"
 #include "two_ranks.hpp"
@@ -47,9 +48,9 @@ struct EvenModel {
   sl::AdamW<> adamw;
 };
 
-inline void add_sized(std::string const& name, sl::Group<> const& world, Ranks const& ranks,
-                      Sizes sizes, bool counts_set_up) {
-  add(name, counts_set_up ? 3 : 15, [=, &world, &ranks](benchmark::State& state) {
+inline void add_set_up_and_steps(std::string const& name, sl::Group<> const& world,
+                                 Ranks const& ranks, Sizes sizes) {
+  add(name, 5, [=, &world, &ranks](benchmark::State& state) {
     std::optional<EvenModel> model;
     double before = 0;
     auto const clear = [&] {
@@ -59,29 +60,37 @@ inline void add_sized(std::string const& name, sl::Group<> const& world, Ranks c
       before = proportional_mib();
     };
     auto const set_up_and_step = [&] {
-      model.emplace(world, sizes);
-      for (int step = 0; step < 3; ++step) model->step();
+      EvenModel& made = model.emplace(world, sizes);
+      for (int step = 0; step < 3; ++step) made.step();
     };
-    if (counts_set_up) {
-      time_together(state, ranks, 1, set_up_and_step, clear);
-    } else {
-      clear();
-      EvenModel& kept = model.emplace(world, sizes);
-      time_together(state, ranks, 2, [&] { kept.step(); });
-    }
+    time_together(state, ranks, 1, set_up_and_step, clear);
     state.counters["mib"] = ranks.largest(proportional_mib() - before);
   });
 }
 
+/// The same elements in 100 tensors and in 10,000. Their steps take turns, because this ratio is
+/// smaller than a shared machine's drift.
+inline void add_split(sl::Group<> const& world, Ranks const& ranks) {
+  add("split", 41, [&world, &ranks](benchmark::State& state) {
+    EvenModel few{world, {10, 10, 500'000}};
+    EvenModel many{world, {10, 1000, 5000}};
+    std::vector<double> few_seconds;
+    time_together(
+        state, ranks, 2, [&] { many.step(); },
+        [&] { few_seconds.push_back(seconds_from_barrier(ranks, [&] { few.step(); })); });
+    state.counters["few_ms"] = slowest_median_ms(ranks, few_seconds);
+  });
+}
+
 inline void add_growth(sl::Group<> const& world, Ranks const& ranks) {
-  auto const pair = [&](std::string const& name, Sizes few, Sizes many, bool counts_set_up) {
-    add_sized(name + "/few", world, ranks, few, counts_set_up);
-    add_sized(name + "/many", world, ranks, many, counts_set_up);
+  auto const pair = [&](std::string const& name, Sizes few, Sizes many) {
+    add_set_up_and_steps(name + "/few", world, ranks, few);
+    add_set_up_and_steps(name + "/many", world, ranks, many);
   };
-  pair("split", {10, 10, 500'000}, {10, 1000, 5000}, false);
-  pair("parameters", {10, 10, 100'000}, {10, 10, 1'000'000}, true);
-  pair("units", {100, 10, 5000}, {1000, 10, 5000}, true);
-  pair("tensors", {10, 500, 1000}, {10, 5000, 1000}, true);
+  add_split(world, ranks);
+  pair("parameters", {10, 10, 100'000}, {10, 10, 1'000'000});
+  pair("units", {100, 10, 5000}, {1000, 10, 5000});
+  pair("tensors", {10, 500, 1000}, {10, 5000, 1000});
 }
 
 }  // namespace bench

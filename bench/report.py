@@ -58,6 +58,7 @@ def step_table(rows: dict[str, Figures]) -> list[Row]:
 def step(runner: Runner) -> tuple[list[Row], Figures]:
     runs = runner.benchmark("step")
     runs |= runner.benchmark("step", ["env", "BENCH_HYBRID=1"])
+    runs |= runner.benchmark("step", ["env", "BENCH_THREADS=1"])
     runs |= runner.benchmark("step", mpirun("tcp"))
     titles = {
         "copying_gather": "copying gather",
@@ -65,12 +66,18 @@ def step(runner: Runner) -> tuple[list[Row], Figures]:
         "no_shard": "no_shard",
         "hybrid_shard": "hybrid_shard, 2 x 2 ranks",
         "mpi": "MPI over loopback TCP",
+        "eight_bytes": "8 bytes a parameter",
+        "int8_gathers": "int8 gathers",
+        "fp8_and_int4": "fp8 gathers, int4 gradients",
+        "one_thread": "one rank",
+        "two_threads": "one rank of two threads",
     }
     others = {name: step_figures(runs[name]) for name in titles}
     rows = {"shardlib": step_figures(runs["default"])}
     rows |= {f"  {titles[name]}": row for name, row in others.items()}
-    added_ms = (runs["tiny_trainer"]["median_ms"] - runs["tiny_loop"]["median_ms"]) / 1000
-    figures = {**rows["shardlib"], **others, "trainer_adds_ms": added_ms}
+    fixed_ms = runs["tiny_loop"]["median_ms"] / 1000
+    added_ms = runs["tiny_trainer"]["median_ms"] / 1000 - fixed_ms
+    figures = {**rows["shardlib"], **others, "trainer_adds_ms": added_ms, "fixed_ms": fixed_ms}
     if runner.has_peers:
         figures["fsdp2"] = rows["FSDP2"] = runner.pytorch("step", "fsdp2")
         figures["ddp"] = rows["DDP"] = runner.pytorch("step", "ddp")
@@ -82,15 +89,20 @@ def step(runner: Runner) -> tuple[list[Row], Figures]:
         *step_table(rows),
         (f"the limit, at {bytes_per_ms / 1e6:.1f} GB/s a rank", digits(limit_ms), reached, ""),
         ("what the trainer adds", f"{added_ms:.4f}", share, ""),
+        ("a step at width 1, with all its untraced spans", f"{fixed_ms:.4f}", "", ""),
     ], figures
 
 
 def scale(runner: Runner) -> tuple[list[Row], Figures]:
     runs = runner.benchmark("step", ["env", "BENCH_GROWTH=1"])
-    table: list[Row] = [("", "ms", "then, ms", "time", "memory")]
-    figures = {}
+    few_ms, many_ms = runs["split"]["few_ms"], runs["split"]["median_ms"]
+    figures = {"split_time": many_ms / few_ms}
+    split = (digits(few_ms), digits(many_ms), ratio(many_ms, few_ms), "")
+    table: list[Row] = [
+        ("", "ms", "then, ms", "time", "memory"),
+        ("a step, on 100 tensors and then 10,000", *split),
+    ]
     for title, name in [
-        ("a step, on 100 tensors and then 10,000", "split"),
         ("set-up and 3 steps, with 10x the parameters", "parameters"),
         ("  with 10x the units", "units"),
         ("  with 10x the tensors", "tensors"),

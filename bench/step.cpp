@@ -1,8 +1,9 @@
 // All that sharding costs in one training step of GPT-2 124M, with no model maths. Under mpirun it
-// uses MPI. With BENCH_HYBRID set, it runs two replicas of two ranks, and with BENCH_GROWTH,
-// growth.hpp.
+// uses MPI. With BENCH_HYBRID set, it runs two replicas of two ranks; with BENCH_THREADS, one rank;
+// and with BENCH_GROWTH, growth.hpp.
 
 #include <shardlib/comm/connect.hpp>
+#include <shardlib/comm/threads.hpp>
 #include <shardlib/train/trainer.hpp>
 
 #include <cstdlib>
@@ -13,12 +14,13 @@
 
 namespace {
 
-void add_step(std::string const& name, sl::Group<> const& world, bench::Ranks const& ranks,
-              sl::ShardingOptions options) {
+void add_step(std::string const& name, sl::Group<> const& all, bench::Ranks const& ranks,
+              sl::ShardingOptions options, int threads = 1) {
   options.overwrites_gradients = true;
-  bench::add(name, 15, [&world, &ranks, options](benchmark::State& state) {
+  bench::add(name, 15, [&all, &ranks, options, threads](benchmark::State& state) {
+    sl::Group<> const world = sl::with_threads(all, threads);
     bench::ShardedGpt2 fsdp{world, bench::gpt2_shapes(), sl::wrap::ByKind{"Block"}, options};
-    sl::AdamW adamw{fsdp, {.lr = 1e-4}};
+    sl::AdamW adamw{fsdp, {.lr = 1e-4, .state_dtype = options.master_dtype}};
     sl::StepReport report{};
     bench::time_together(state, ranks, 2, [&] {
       bench::pass_without_maths(fsdp, world.stream());
@@ -76,14 +78,25 @@ void start_ranks() {
       add_step("hybrid_shard", world, ranks,
                {.strategy = sl::Strategy::hybrid_shard, .shard_ranks = 2});
     });
+  } else if (std::getenv("BENCH_THREADS") != nullptr) {
+    bench::run_on_processes(1, [](auto& world, auto& ranks) {
+      add_step("one_thread", world, ranks, {});
+      add_step("two_threads", world, ranks, {}, 2);
+    });
   } else {
     bench::run_on_processes(2, [](auto& world, auto& ranks) {
+      using sl::BlockCodec;
+      constexpr sl::DType bf16 = sl::DType::bfloat16;
       bench::add_streaming(ranks);
       add_step("default", world, ranks, {});
       add_step("copying_gather", world, ranks, {.copying_gather = true});
       add_step("shard_grad_op", world, ranks,
                {.strategy = sl::Strategy::shard_grad_op, .copying_gather = true});
       add_step("no_shard", world, ranks, {.strategy = sl::Strategy::no_shard});
+      add_step("eight_bytes", world, ranks, {.master_dtype = bf16, .gradient_dtype = bf16});
+      add_step("int8_gathers", world, ranks, {.gather_codec = BlockCodec::int8});
+      add_step("fp8_and_int4", world, ranks,
+               {.gather_codec = BlockCodec::fp8, .gradient_codec = BlockCodec::int4});
       for (bool const with_trainer : {false, true}) add_tiny_steps(world, ranks, with_trainer);
     });
   }

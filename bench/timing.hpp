@@ -22,6 +22,19 @@ struct Ranks {
   std::function<double(double)> largest;
 };
 
+template <class Work>
+double seconds_from_barrier(Ranks const& ranks, Work const& work) {
+  ranks.barrier();
+  auto const start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
+}
+
+inline double slowest_median_ms(Ranks const& ranks, std::vector<double> seconds) {
+  std::ranges::sort(seconds);
+  return ranks.largest(1e3 * seconds[seconds.size() / 2]);
+}
+
 /// Times `work` once an iteration, from a barrier and after `prepare`, which is not timed. The
 /// counter `median_ms` is the slowest rank's median, leaving out the first `warmups`. It
 /// returns this rank's seconds in all of those that count.
@@ -30,17 +43,13 @@ double time_together(benchmark::State& state, Ranks const& ranks, int warmups, W
                      Prepare const& prepare) {
   auto const once = [&] {
     prepare();
-    ranks.barrier();
-    auto const start = std::chrono::steady_clock::now();
-    work();
-    return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
+    return seconds_from_barrier(ranks, work);
   };
   for (int i = 0; i < warmups; ++i) once();
   std::vector<double> seconds;
   seconds.reserve(static_cast<std::size_t>(state.max_iterations));
   while (state.KeepRunning()) state.SetIterationTime(seconds.emplace_back(once()));
-  std::ranges::sort(seconds);
-  state.counters["median_ms"] = ranks.largest(1e3 * seconds[seconds.size() / 2]);
+  state.counters["median_ms"] = slowest_median_ms(ranks, seconds);
   return std::reduce(seconds.begin(), seconds.end());
 }
 

@@ -149,6 +149,36 @@ TEST_CASE("every instruction set updates alike") {
   check_update<SgdFormula, sl::fp16>({0.1F, 0.01F, 0.9F, true});
 }
 
+TEST_CASE("an update writes the codes of its result, alike on every instruction set") {
+  constexpr Index padded = 3 * 1024;  // the loop works in chunks of 1,024
+  constexpr Index count = padded - 11;
+  for (auto const& [codec, steps] : {std::pair{sl::BlockCodec::int8, 127.F},
+                                     {sl::BlockCodec::fp8, 15.F},
+                                     {sl::BlockCodec::int4, 7.F}}) {
+    check_paths_agree([codec = codec, steps = steps](CpuStream stream) {
+      std::vector<float> master(padded);
+      std::vector<float> gradient(padded);
+      std::vector<float> const values = noise(1);
+      for (Index i = 0; i < count; ++i)
+        gradient[i] = std::ldexp(values[i % odd_count], -static_cast<int>(i % 17));
+      std::vector<std::byte> memory(CodedRuns{nullptr, padded, codec}.run_bytes());
+      CodedRuns const runs{memory.data(), padded, codec};
+      UpdatePlan<SgdFormula::Coefficients> const plan{false, 1, {1, 0, 0, false}};
+      Task<Update<SgdFormula>> task{{{master.data()}, {gradient.data()}, {}, {}, &plan}, count, 0};
+      task.formula.codes = runs[0];
+      CpuLoops::for_each_pack_then_block(
+          stream, TaskList<Update<SgdFormula>>{&task, 1, padded / 64, nullptr});
+      std::vector<float> decoded(padded);
+      CpuLoops::for_each_pack(stream, padded, DecodeSlices{{}, runs, 1, 1, {decoded.data()}});
+      Index wrong = 0;  // no value is over 1, so the widest gap between codes is 1 / steps
+      for (Index i = 0; i < padded; ++i)
+        wrong += std::abs(decoded[i] + gradient[i]) > 0.501 / steps ? 1 : 0;
+      CHECK(wrong == 0);
+      return decoded;
+    });
+  }
+}
+
 TEST_CASE("no multiply-add is fused") {
   // The product rounds to 1 + 2^-11, so a fused sum would keep 2^-24.
   std::vector<float> const factor(odd_count, 1 + 0x1p-12F);

@@ -16,24 +16,38 @@ SHARDLIB_INLINE float saturated(float value, float limit) {
   return !is_finite(value) ? value : value > limit ? limit : value < -limit ? -limit : value;
 }
 
+/// Adding this to a subnormal's magnitude leaves its steps of 2^-17 in the low bits.
+inline constexpr float fp8_subnormal_bias = 64;
+
+/// The code of a finite value that does not round past the largest, given its magnitude plus that
+/// bias. Like `from_finite_fp8` it has no branch, so that a loop of these is vectorised.
+SHARDLIB_INLINE std::uint32_t fp8_code(float value, float biased_magnitude) {
+  auto const bits = bit_cast<std::uint32_t>(value);
+  std::uint32_t const magnitude = bits & 0x7fffffffU;
+  std::uint32_t const subnormal = bit_cast<std::uint32_t>(biased_magnitude) & 0xfU;
+  std::uint32_t const normal =
+      (magnitude - ((127U - 15) << 23) + 0x7ffffU + (magnitude >> 20 & 1)) >> 20;
+  return bits >> 31 << 7 | (magnitude < (127U - 14) << 23 ? subnormal : normal);
+}
+
 /// Rounds to nearest, ties to even. The top exponent stands for what is not finite.
 SHARDLIB_INLINE std::uint8_t to_fp8(float value) {
   if (!is_finite(value)) return 0x7f;
-  std::uint32_t const bits = bit_cast<std::uint32_t>(saturated(value, largest_fp8));
-  std::uint32_t const magnitude = bits & 0x7fffffffU;
-  std::uint32_t const code =
-      magnitude < (127U - 14) << 23  // subnormal: adding 64 leaves steps of 2^-17 in the low bits
-          ? bit_cast<std::uint32_t>(ieee::add(bit_cast<float>(magnitude), 64)) & 0xfU
-          : (magnitude - ((127U - 15) << 23) + 0x7ffffU + (magnitude >> 20 & 1)) >> 20;
-  return static_cast<std::uint8_t>(bits >> 31 << 7 | code);
+  value = saturated(value, largest_fp8);
+  return static_cast<std::uint8_t>(fp8_code(value, ieee::add(::fabsf(value), fp8_subnormal_bias)));
+}
+
+SHARDLIB_INLINE float from_finite_fp8(std::uint32_t byte) {
+  std::uint32_t const code = byte & 0x7fU;
+  auto const subnormal =
+      bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(code)) * 0x1p-17F);
+  std::uint32_t const normal = (code << 20) + ((127U - 15) << 23);
+  std::uint32_t const is_subnormal = code < 8 ? ~0U : 0;
+  return bit_cast<float>(byte >> 7 << 31 | (subnormal & is_subnormal) | (normal & ~is_subnormal));
 }
 
 SHARDLIB_INLINE float from_fp8(std::uint8_t byte) {
-  std::uint32_t const code = byte & 0x7fU;
-  if (code >= 0x78) return bit_cast<float>(0x7fc00000U);
-  float const magnitude = code < 8 ? static_cast<float>(code) * 0x1p-17F
-                                   : bit_cast<float>((code << 20) + ((127U - 15) << 23));
-  return (byte & 0x80) != 0 ? -magnitude : magnitude;
+  return (byte & 0x7fU) >= 0x78 ? bit_cast<float>(0x7fc00000U) : from_finite_fp8(byte);
 }
 
 }  // namespace shardlib::detail

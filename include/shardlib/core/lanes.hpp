@@ -35,7 +35,8 @@ SHARDLIB_INLINE float pinned(float a) { SHARDLIB_PIN(a); return a; }
 SHARDLIB_INLINE float add(float a, float b) { return pinned(a + b); }
 SHARDLIB_INLINE float subtract(float a, float b) { return pinned(a - b); }
 SHARDLIB_INLINE float multiply(float a, float b) { return pinned(a * b); }
-SHARDLIB_INLINE float divide(float a, float b) { return pinned(a / b); }
+// Fast-math would turn a division by a constant, or a repeated one, into a multiplication.
+SHARDLIB_INLINE float divide(float a, float b) { asm volatile("" : "+m"(b)); return pinned(a / b); }
 SHARDLIB_INLINE float sqrt(float a) { return pinned(::sqrtf(a)); }
 #endif
 // clang-format on

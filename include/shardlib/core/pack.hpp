@@ -107,6 +107,8 @@ class Pack {
 };
 
 using ScalarPack = Pack<ScalarLanes<1>>;
+/// Eight elements are 16 bytes of the narrowest dtype.
+using GpuPack = Pack<ScalarLanes<8>>;
 
 /// Tensors and slices start on multiples of this many elements, and a norm sums such blocks.
 inline constexpr Index block_size = 64;
@@ -129,7 +131,22 @@ SHARDLIB_INLINE float sum_block(Terms const& terms, Index first) {
   return sum_strided<Pack, Pack::width>(terms, first).sum();
 }
 
-/// The same tree, for up to 64 terms of any alignment. Missing terms are zero.
+/// The largest magnitude of `count` elements, a multiple of the width, or a NaN among them.
+template <class Pack>
+SHARDLIB_INLINE float largest_magnitude(FloatArray values, Index first, Index count) {
+  Pack peak{0};
+  SHARDLIB_NO_UNROLL
+  for (Index i = 0; i < count; i += Pack::width) {
+    peak = peak.larger_magnitude(Pack::load(values, first + i));
+  }
+  alignas(access_bytes) float lanes[Pack::width];
+  peak.store(lanes, 0);
+  ScalarPack result{0};
+  for (float const lane : lanes) result = result.larger_magnitude(lane);
+  return result.sum();
+}
+
+/// The same tree as `sum_block`, for up to 64 terms of any alignment. Missing terms are zero.
 template <class Terms>
 SHARDLIB_HOST_DEVICE float sum_short_block(Terms const& terms, Index first, Index count) {
   float partial[block_size];

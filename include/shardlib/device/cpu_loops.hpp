@@ -66,7 +66,7 @@ SHARDLIB_NOINLINE inline void share_out(Team* team, Index blocks, Callback<void(
   team->run([&](int part) { work(chunk(blocks, each, part)); });
 }
 
-/// The loops of loops.hpp. Those on packs and blocks use the stream's team, if it has one.
+/// The loops of loops.hpp. All but `for_each` use the stream's team, if it has one.
 struct CpuLoops {
   template <class Stream, class Function>
   static void for_each(Stream /*stream*/, Index count, Function const& function) {
@@ -83,16 +83,32 @@ struct CpuLoops {
   static void for_each_pack(Stream stream, TaskList<Formula> const& list) {
     share_out(stream.team(), list.block_count, [&](Range blocks) {
       for_each_part(list, blocks, [&](Formula const& formula, Range part) {
-        Index const body = part.end - part.size() % widest_pack;
-        if (body > part.begin) run_on(stream.simd(), Apply<Formula>{formula, part.begin, body});
-        if (body < part.end) run_on(Simd::scalar, Apply<Formula>{formula, body, part.end});
+        apply(stream.simd(), formula, part);
+      });
+    });
+  }
+
+  /// One pass over memory: the second formula finds what the first wrote still in the cache.
+  template <class Stream, class Formula>
+  static void for_each_pack_then_block(Stream stream, TaskList<Formula> const& list) {
+    constexpr Index chunk_size = 16 * block_size;
+    share_out(stream.team(), list.block_count, [&](Range blocks) {
+      for_each_part(list, blocks, [&](Formula const& formula, Range part) {
+        for (Index first = part.begin; first < part.end; first += chunk_size) {
+          Index const end = std::min(first + chunk_size, part.end);
+          apply(stream.simd(), formula, {first, end});
+          run_on(stream.simd(),
+                 EachRow<decltype(formula.next())>{
+                     formula.next(), {first / block_size, ceil_div(end, block_size)}});
+        }
       });
     });
   }
 
   template <class Stream, class Formula>
   static void for_each_row(Stream stream, Index count, Formula const& formula) {
-    if (count > 0) run_on(stream.simd(), EachRow<Formula>{formula, count});
+    share_out(stream.team(), count,
+              [&](Range rows) { run_on(stream.simd(), EachRow<Formula>{formula, rows}); });
   }
 
   template <class Formula>
@@ -119,6 +135,13 @@ struct CpuLoops {
 
  private:
   static constexpr Index widest_pack = 16;
+
+  template <class Formula>
+  static void apply(Simd simd, Formula const& formula, Range part) {
+    Index const body = part.end - part.size() % widest_pack;
+    if (body > part.begin) run_on(simd, Apply<Formula>{formula, part.begin, body});
+    if (body < part.end) run_on(Simd::scalar, Apply<Formula>{formula, body, part.end});
+  }
 
   /// Calls `visit(formula, its elements)` for each task that has some of these blocks.
   template <class Formula, class Visit>
@@ -150,11 +173,11 @@ struct CpuLoops {
   template <class Formula>
   struct EachRow {
     Formula formula;
-    Index count;
+    Range rows;
 
     template <class Pack>
     __attribute__((always_inline)) void run() const {
-      for (Index i = 0; i < count; ++i) formula.template row<Pack>(i);
+      for (Index i = rows.begin; i < rows.end; ++i) formula.template row<Pack>(i);
     }
   };
 

@@ -13,9 +13,6 @@
 
 namespace shardlib::detail {
 
-/// Eight elements are 16 bytes of the narrowest dtype.
-using GpuPack = Pack<ScalarLanes<8>>;
-
 /// Applies a formula to up to one pack, starting at `first`.
 template <class Formula>
 SHARDLIB_INLINE void apply_in_thread(Formula const& formula, Index first, Index count) {
@@ -60,6 +57,18 @@ struct RowThread {
   }
 };
 
+/// One thread takes one block through its task's second formula.
+template <class Formula>
+struct FollowThread {
+  TaskList<Formula> list;
+
+  SHARDLIB_INLINE void operator()(Index block) const {
+    Task<Formula> const& task = list.task_of(block);
+    using Next = decltype(task.formula.next());
+    RowThread<Next>{task.formula.next()}(block - task.first_block);
+  }
+};
+
 /// One thread sums one block, so the tree needs no exchange between threads.
 template <class Formula>
 struct BlockThread {
@@ -91,6 +100,13 @@ struct GpuLoops {
   template <class Stream, class Formula>
   static void for_each_pack(Stream stream, TaskList<Formula> const& list) {
     for_each(stream, list.block_count * TaskThread<Formula>::per_block, TaskThread<Formula>{list});
+  }
+
+  /// Two launches: the eight threads of a block could not share their results.
+  template <class Stream, class Formula>
+  static void for_each_pack_then_block(Stream stream, TaskList<Formula> const& list) {
+    for_each_pack(stream, list);
+    for_each(stream, list.block_count, FollowThread<Formula>{list});
   }
 
   template <class Stream, class Formula>

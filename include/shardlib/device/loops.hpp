@@ -6,14 +6,15 @@
 #include <cstdint>
 #include <type_traits>
 
-// All work on a placement's memory passes through the five loops of `Loops<Place>`:
+// All work on a placement's memory passes through the loops of `Loops<Place>`:
 //
 //   for_each(stream, count, function)        calls function(i)
 //   for_each_pack(stream, count, formula)    calls formula.apply<Pack>(i)
 //   for_each_pack(stream, tasks)             the same over many arrays, in one launch
+//   for_each_pack_then_block(stream, tasks)  the same, and then formula.next().row<Pack>(block)
 //   for_each_row(stream, count, formula)     calls formula.row<Pack>(i), which walks a row
-//   sum_blocks(stream, tasks, sum, scratch)  sums formula.block<Pack>(i), or short_block(i, n),
-//   exactly
+//   sum_blocks(stream, tasks, sum, scratch)  the exact sum of formula.block<Pack>(i), or of
+//                                            short_block(i, n)
 //
 // A formula is trivially copyable, and its `is_aligned()` says whether 16-byte accesses are safe.
 // It may offer CPUs a faster `apply_usual<Pack>(begin, end)`, for when `is_usual()`.

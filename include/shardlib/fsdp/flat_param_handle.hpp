@@ -115,21 +115,17 @@ class FlatParamHandle {
     detail::fill_slice(group_, *layout_, group_.rank(), flat_shard_, fill);
   }
 
-  /// Rounds the master into the compute copy, on `stream`. It is not collective.
+  /// Rounds or encodes the master into the compute copy, on `stream`. It is not collective.
   void refresh(StreamRef<Place> stream) {
-    if (options_.is_frozen || !has_copy(options_) || is_encoded()) return;
-    detail::Loops<Place>::for_each_pack(
-        stream, layout_->slice_size(),
-        detail::Convert{{master_.data()}, {compute_.data(), options_.param_dtype}});
-  }
-
-  /// The same for codes, which an optimizer does not write itself.
-  void encode(StreamRef<Place> stream) {
-    if (!is_encoded()) return;
-    detail::CodedRuns const codes{static_cast<std::byte*>(compute_.data()), layout_->slice_size(),
-                                  options_.codec};
-    shardlib::for_each(stream, codes.length / detail::block_size,
-                       detail::EncodeBlock{{master_.data(), options_.master_dtype}, codes});
+    detail::FloatArray const master{master_.data(), options_.master_dtype};
+    if (is_encoded()) {
+      detail::Loops<Place>::for_each_row(stream, layout_->slice_size() / detail::block_size,
+                                         detail::EncodeBlocks{master, codes()});
+    } else if (!options_.is_frozen && has_copy(options_)) {
+      detail::Loops<Place>::for_each_pack(
+          stream, layout_->slice_size(),
+          detail::Convert{master, {compute_.data(), options_.param_dtype}});
+    }
   }
 
   /// Collective. Copies every rank's compute slice into `flat`, which has `layout().size()`
@@ -166,6 +162,11 @@ class FlatParamHandle {
 
   [[nodiscard]] bool is_encoded() const {
     return !options_.is_frozen && options_.codec != BlockCodec::none;
+  }
+
+  [[nodiscard]] BlockCodes codes() const {
+    return detail::CodedRuns{static_cast<std::byte*>(compute_.data()), layout_->slice_size(),
+                             options_.codec}[0];
   }
 
   static FlatLayout checked(FlatLayout layout, int ranks) {
@@ -207,6 +208,7 @@ class FlatParamHandle {
       parameters_.push_back({shards_.back(),
                              detail::advance(gradient_.data(), at, options_.gradient_dtype),
                              options_.gradient_dtype, copy, options_.param_dtype});
+      if (is_encoded()) parameters_.back().codes = detail::advance(codes(), at);
     }
   }
 

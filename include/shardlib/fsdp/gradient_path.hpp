@@ -74,6 +74,8 @@ class GradientPath {
                                 Narrow{out.data(), shard, position, ledger.exchanges()});
   }
 
+  [[nodiscard]] std::size_t widened_bytes() const { return staged_ ? staged_->widened_bytes() : 0; }
+
  private:
   static bool is_indirect(Policies<Place> const& policies, ShardingOptions const& options) {
     return policies.is_offloaded || options.gradient_dtype != DType::float32;

@@ -139,7 +139,7 @@ class Reducer {
   [[nodiscard]] bool has_begun() const { return round_ != no_round; }
   [[nodiscard]] Ledger<Place> const& ledger() const { return ledger_; }
   [[nodiscard]] Usage<Place> const& usage() const { return usage_; }
-  [[nodiscard]] std::size_t sum_bytes() const { return sums_.bytes(); }
+  [[nodiscard]] std::size_t sum_bytes() const { return sums_.bytes() + path_.widened_bytes(); }
 
  private:
   static constexpr Index no_round = 0;

@@ -185,11 +185,8 @@ class Sharding {
     end_update(stream);
   }
 
-  /// `end_write`, for a writer that has refreshed the compute copies itself.
-  void end_update(StreamRef<Place> stream) {
-    for (UnitHandles<Place>& unit : units_) unit.trained.encode(stream);
-    gatherer_.end_write(stream);
-  }
+  /// `end_write`, for a writer that has refreshed the compute copies or codes itself.
+  void end_update(StreamRef<Place> stream) { gatherer_.end_write(stream); }
   /// Forgets the gradients and totals, without zeroing them. Queued work on `stream` may still read
   /// them. Every rank calls it alike, with no gradients held.
   void clear_gradients(StreamRef<Place> stream) { reducer_.clear(stream); }

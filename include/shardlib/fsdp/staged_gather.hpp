@@ -58,10 +58,12 @@ class StagedGather {
     if (handle.options().codec == BlockCodec::none) {
       return levels_.transpose(true, {flat, bytes, memory_.data(), bytes, bytes, 0}, side_);
     }
-    Loops<Place>::for_each_pack(
-        side_, handle.layout().size(),
-        DecodeSlices{
-            runs_of(handle), levels_.hosts, levels_.locals, {flat, handle.options().param_dtype}});
+    Loops<Place>::for_each_pack(side_, handle.layout().size(),
+                                DecodeSlices{{},
+                                             runs_of(handle),
+                                             levels_.hosts,
+                                             levels_.locals,
+                                             {flat, handle.options().param_dtype}});
   }
 
   /// The same, leaving the unit encoded.
@@ -69,10 +71,10 @@ class StagedGather {
                     void* scales) {
     std::size_t const bytes = stage(unit, handle);
     CodedRuns const runs = runs_of(handle);
-    auto const code_bytes = static_cast<std::size_t>(runs.code_bytes());
+    auto const code_bytes = static_cast<std::size_t>(detail::code_bytes(runs.codec, runs.length));
     std::size_t const scale_bytes = bytes_of(runs.length / block_size, DType::float32);
-    levels_.transpose(true, {codes, code_bytes, runs.codes(0), bytes, code_bytes, 0}, side_);
-    levels_.transpose(true, {scales, scale_bytes, runs.scales(0), bytes, scale_bytes, 0}, side_);
+    levels_.transpose(true, {codes, code_bytes, runs[0].codes, bytes, code_bytes, 0}, side_);
+    levels_.transpose(true, {scales, scale_bytes, runs[0].scales, bytes, scale_bytes, 0}, side_);
   }
 
  private:

@@ -76,12 +76,16 @@ class StagedScatter {
     CodedRuns const sent{coded_.data(), std::ssize(out), codec_};
     CodedRuns const received{coded_.data() + sizes_.coded, sent.length, codec_};
     auto const bytes = static_cast<std::size_t>(levels_.hosts * sent.run_bytes());
-    shardlib::for_each(side_, levels_.hosts * sent.length / block_size, EncodeBlock{whole, sent});
+    Loops<Place>::for_each_row(side_, levels_.hosts * sent.length / block_size,
+                               EncodeBlocks{whole, sent[0], sent.length});
     levels_.across.all_to_all(std::span{sent.data, bytes}, std::span{received.data, bytes}, side_);
     Loops<Place>::for_each_pack(
         side_, sent.length,
-        FoldDecoded{received, levels_.hosts, out.data(), options.weights, options.accumulate});
+        FoldDecoded{{}, received, levels_.hosts, out.data(), options.weights, options.accumulate});
   }
+
+  /// What `no_sync` has added to `bytes_needed`.
+  [[nodiscard]] std::size_t widened_bytes() const { return widened_.bytes(); }
 
  private:
   /// In elements, for the largest unit.

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 namespace shardlib {
 
@@ -28,7 +29,90 @@ constexpr std::string_view to_string(BlockCodec codec) {
   return names.at(static_cast<std::size_t>(codec));
 }
 
+/// Where the codes of some whole blocks are, and the scale of each block.
+struct BlockCodes {
+  BlockCodec codec = BlockCodec::none;  ///< With `none`, the pointers mean nothing.
+  std::uint8_t* codes = nullptr;        ///< Aligned to 16 bytes.
+  float* scales = nullptr;              ///< One for each 64 elements.
+};
+
 namespace detail {
+
+SHARDLIB_INLINE Index code_bytes(BlockCodec codec, Index count) {
+  return codec == BlockCodec::int4 ? count / 2 : count;
+}
+
+/// Those that follow the first `count` elements, a multiple of 64.
+SHARDLIB_INLINE BlockCodes advance(BlockCodes const& from, Index count) {
+  return {from.codec, from.codes + code_bytes(from.codec, count), from.scales + count / block_size};
+}
+
+/// A GPU thread works through a block 16 codes at a time, to spare its registers. A CPU's compiler
+/// vectorises the plain loops below best over a whole block.
+template <class Pack>
+inline constexpr int codes_at_once = std::is_same_v<Pack, GpuPack> ? access_bytes : block_size;
+
+/// Encodes the block of `from` that starts at `first` into the start of `to`.
+template <class Pack>
+SHARDLIB_INLINE void encode_block(FloatArray from, Index first, BlockCodes const& to) {
+  constexpr int count = codes_at_once<Pack>;
+  // The floor keeps the scale of a block of zeros a normal number.
+  float const peak = ScalarPack{largest_magnitude<Pack>(from, first, block_size)}
+                         .larger_magnitude(0x1p-100F)
+                         .sum();
+  if (!is_finite(peak)) {
+    *to.scales = bit_cast<float>(0x7fc00000U);
+    for (Index i = 0; i < code_bytes(to.codec, block_size); ++i) to.codes[i] = 0;
+    return;
+  }
+  bool const is_fp8 = to.codec == BlockCodec::fp8;
+  float const top = is_fp8 ? 240.F : to.codec == BlockCodec::int8 ? 127.F : 7.F;
+  *to.scales = ieee::divide(peak, top);
+  Pack const factor = ieee::divide(top, peak) * (is_fp8 ? 1 / fp8_to_e4m3 : 1);
+
+  SHARDLIB_NO_UNROLL
+  for (int done = 0; done < block_size; done += count) {
+    alignas(access_bytes) float scaled[count];
+    alignas(access_bytes) float biased[count];
+    for (int i = 0; i < count; i += Pack::width) {
+      Pack const value = Pack::load(from, first + done + i) * factor;
+      value.store(scaled, i);
+      // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+      (is_fp8 ? value.larger_magnitude(0) + fp8_subnormal_bias : value + 0x1.8p23F)
+          .store(biased, i);
+    }
+    auto const nearest = [&](int i) { return bit_cast<std::uint32_t>(biased[i]); };
+    auto const byte = [](std::uint32_t bits) { return static_cast<std::uint8_t>(bits); };
+    std::uint8_t* const codes = to.codes + code_bytes(to.codec, done);
+    if (is_fp8) {
+      for (int i = 0; i < count; ++i) codes[i] = byte(fp8_code(scaled[i], biased[i]));
+    } else if (to.codec == BlockCodec::int8) {
+      for (int i = 0; i < count; ++i) codes[i] = byte(nearest(i));
+    } else {
+      for (int i = 0; i < count / 2; ++i)
+        codes[i] = byte((nearest(2 * i) & 15) | nearest(2 * i + 1) << 4);
+    }
+  }
+}
+
+/// Writes the values of `Count` codes, from element `first` on, without their scale.
+template <int Count>
+SHARDLIB_INLINE void widen_codes(BlockCodes const& from, Index first, float* values) {
+  std::uint8_t const* const codes = from.codes + code_bytes(from.codec, first);
+  auto const of_half = [](int half) { return static_cast<float>(((half & 15) ^ 8) - 8); };
+  if (from.codec == BlockCodec::int8) {
+    for (int i = 0; i < Count; ++i) values[i] = static_cast<std::int8_t>(codes[i]);
+  } else if (from.codec == BlockCodec::fp8) {
+    for (int i = 0; i < Count; ++i) values[i] = from_finite_fp8(codes[i]) * fp8_to_e4m3;
+  } else if constexpr (Count == 1) {
+    values[0] = of_half(codes[0] >> 4 * (first & 1));
+  } else {
+    for (int i = 0; i < Count / 2; ++i) {
+      values[2 * i] = of_half(codes[i]);
+      values[2 * i + 1] = of_half(codes[i] >> 4);
+    }
+  }
+}
 
 /// Encoded runs that follow each other. Each has the codes of `length` elements, a multiple of 64,
 /// and then their scales.
@@ -37,75 +121,56 @@ struct CodedRuns {
   Index length;
   BlockCodec codec;
 
-  [[nodiscard]] SHARDLIB_INLINE Index code_bytes() const {
-    return codec == BlockCodec::int4 ? length / 2 : length;
-  }
   [[nodiscard]] SHARDLIB_INLINE Index run_bytes() const {
-    return code_bytes() + round_up<Index>(length / block_size * 4, access_bytes);
+    return code_bytes(codec, length) + round_up<Index>(length / block_size * 4, access_bytes);
   }
-  [[nodiscard]] SHARDLIB_INLINE std::uint8_t* codes(Index run) const {
-    return reinterpret_cast<std::uint8_t*>(data + run * run_bytes());
-  }
-  [[nodiscard]] SHARDLIB_INLINE float* scales(Index run) const {
-    return reinterpret_cast<float*>(codes(run) + code_bytes());
-  }
-
-  template <class Pack>
-  [[nodiscard]] SHARDLIB_INLINE Pack decoded(Index run, Index i) const {
-    std::uint8_t const* const from = codes(run);
-    alignas(access_bytes) float values[Pack::width];
-    if (codec == BlockCodec::int8) {
-      for (int j = 0; j < Pack::width; ++j) values[j] = static_cast<std::int8_t>(from[i + j]);
-    } else if (codec == BlockCodec::fp8) {
-      SHARDLIB_NO_UNROLL
-      for (int j = 0; j < Pack::width; ++j) values[j] = from_fp8(from[i + j]) * fp8_to_e4m3;
-    } else {
-      for (int j = 0; j < Pack::width; ++j) {
-        int const half = from[(i + j) >> 1] >> 4 * ((i + j) & 1) & 15;
-        values[j] = static_cast<float>((half ^ 8) - 8);
-      }
-    }
-    return Pack::load(values, 0) * scales(run)[i / block_size];
+  SHARDLIB_INLINE BlockCodes operator[](Index run) const {
+    auto* const codes = reinterpret_cast<std::uint8_t*>(data + run * run_bytes());
+    return {codec, codes, reinterpret_cast<float*>(codes + code_bytes(codec, length))};
   }
 };
 
-/// Encodes block i of `from`.
-struct EncodeBlock {
+/// Its rows are the blocks of `from`. With no codec it does nothing.
+struct EncodeBlocks {
   FloatArray from;
-  CodedRuns to;
+  BlockCodes to;
+  /// If set, `to` is the first of the runs of a `CodedRuns`, which have this length.
+  Index run_length = 0;
 
-  SHARDLIB_HOST_DEVICE void operator()(Index block) const {
-    Index const run = block * block_size / to.length;
-    Index const first = block * block_size % to.length;
-    auto const value = [&](Index j) { return ScalarPack::load(from, block * block_size + j); };
-    ScalarPack peak{0x1p-100F};  // keeps the scale of a block of zeros a normal number
-    for (Index j = 0; j < block_size; ++j) peak = peak.larger_magnitude(value(j));
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(from.data); }
 
-    bool const is_sound = is_finite(peak.sum());
-    float const top = to.codec == BlockCodec::int8   ? 127.F
-                      : to.codec == BlockCodec::int4 ? 7.F
-                                                     : 240.F;
-    float const factor = ieee::divide(top, peak.sum());
-    to.scales(run)[first / block_size] =
-        is_sound ? ieee::divide(peak.sum(), top) : bit_cast<float>(0x7fc00000U);
-    std::uint8_t* const codes = to.codes(run);
-    std::uint32_t previous = 0;
-    for (Index j = 0; j < block_size; ++j) {
-      float const scaled = is_sound ? (value(j) * factor).sum() : 0;
-      // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-      auto const nearest = bit_cast<std::uint32_t>(ieee::add(scaled, 0x1.8p23F));
-      if (to.codec == BlockCodec::fp8) codes[first + j] = to_fp8(scaled / fp8_to_e4m3);
-      if (to.codec == BlockCodec::int8) codes[first + j] = static_cast<std::uint8_t>(nearest);
-      if (to.codec == BlockCodec::int4 && j % 2 == 1) {
-        codes[(first + j) / 2] = static_cast<std::uint8_t>((previous & 15) | nearest << 4);
-      }
-      previous = nearest;
-    }
+  template <class Pack>
+  SHARDLIB_INLINE void row(Index block) const {
+    if (to.codec == BlockCodec::none) return;
+    Index const first = block * block_size;
+    Index const run = run_length == 0 ? 0 : first / run_length;
+    BlockCodes const own =
+        run == 0 ? to
+                 : CodedRuns{reinterpret_cast<std::byte*>(to.codes), run_length, to.codec}[run];
+    encode_block<Pack>(from, first, advance(own, first - run * run_length));
+  }
+};
+
+/// Makes a formula for `for_each_pack` of one that has `apply_to<Pack, Count>(first)`. Its arrays
+/// are whole blocks, so a CPU takes a block at a time.
+template <class Formula>
+struct BlockWise {
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    static_cast<Formula const&>(*this).template apply_to<Pack, Pack::width>(i);
+  }
+
+  [[nodiscard]] static bool is_usual() { return true; }
+
+  template <class Pack>
+  __attribute__((always_inline)) void apply_usual(Index begin, Index end) const {
+    for (Index i = begin; i < end; i += block_size)
+      static_cast<Formula const&>(*this).template apply_to<Pack, block_size>(i);
   }
 };
 
 /// Decodes the slices of `rows * columns` ranks into rank order. The runs lie column by column.
-struct DecodeSlices {
+struct DecodeSlices : BlockWise<DecodeSlices> {
   CodedRuns from;
   Index rows;
   Index columns;
@@ -113,15 +178,21 @@ struct DecodeSlices {
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(to.data); }
 
-  template <class Pack>
-  SHARDLIB_INLINE void apply(Index i) const {
-    Index const rank = i / from.length;
-    from.decoded<Pack>(rank % columns * rows + rank / columns, i - rank * from.length).store(to, i);
+  template <class Pack, int Count>
+  SHARDLIB_INLINE void apply_to(Index first) const {
+    Index const rank = first / from.length;
+    Index const at = first - rank * from.length;
+    BlockCodes const run = from[rank % columns * rows + rank / columns];
+    alignas(access_bytes) float values[Count];
+    widen_codes<Count>(run, at, values);
+    Pack const scale = run.scales[at / block_size];
+    for (int i = 0; i < Count; i += Pack::width)
+      (Pack::load(values, i) * scale).store(to, first + i);
   }
 };
 
 /// `FoldSum`, for contributions that are encoded.
-struct FoldDecoded {
+struct FoldDecoded : BlockWise<FoldDecoded> {
   CodedRuns from;
   int count;
   float* out;
@@ -130,14 +201,22 @@ struct FoldDecoded {
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(out); }
 
-  template <class Pack>
-  SHARDLIB_INLINE void apply(Index i) const {
-    Pack sum = accumulate ? Pack::load(out, i) : Pack{0};
+  template <class Pack, int Count>
+  SHARDLIB_INLINE void apply_to(Index first) const {
+    constexpr int packs = Count / Pack::width;
+    Pack sums[packs];
+    for (int i = 0; i < packs; ++i)
+      sums[i] = accumulate ? Pack::load(out, first + i * Pack::width) : Pack{0};
     for (int rank = 0; rank < count; ++rank) {
       float const weight = weights == nullptr ? 1 : weights[rank];
-      if (weight != 0) sum = sum + from.decoded<Pack>(rank, i) * weight;
+      if (weight == 0) continue;
+      alignas(access_bytes) float values[Count];
+      widen_codes<Count>(from[rank], first, values);
+      Pack const scale = from[rank].scales[first / block_size];
+      for (int i = 0; i < packs; ++i)
+        sums[i] = sums[i] + Pack::load(values, i * Pack::width) * scale * weight;
     }
-    sum.store(out, i);
+    for (int i = 0; i < packs; ++i) sums[i].store(out, first + i * Pack::width);
   }
 };
 

@@ -36,6 +36,9 @@ struct Descend {
   float rate_factor;
   UpdatePlan<MuonFormula::Coefficients> const* plan;
   std::uint32_t position;
+  BlockCodes codes;
+
+  [[nodiscard]] SHARDLIB_INLINE EncodeBlocks next() const { return {master, codes}; }
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
     return are_aligned(master.data, compute.data);

@@ -50,7 +50,7 @@ struct NormBlocks {
   [[nodiscard]] SHARDLIB_INLINE float block(Index first) const {
     if (is_used != nullptr && *is_used == 0) return 0;
     if (is_summed) return static_cast<float const*>(values.data)[first / block_size];
-    if (norm == Norm::max) return largest<Pack>(first, block_size);
+    if (norm == Norm::max) return largest_magnitude<Pack>(values, first, block_size);
     if (norm == Norm::l1) return sum_block<Pack>(Magnitudes{values}, first);
     // With a constant dtype, the usual block's loads can all be in flight together.
     if (values.dtype == DType::float32) return sum_block<Pack>(Squares{{values.data}}, first);
@@ -62,24 +62,9 @@ struct NormBlocks {
     if (is_used != nullptr && *is_used == 0) return 0;
     if (is_summed) return static_cast<float const*>(values.data)[first / block_size];
     if (norm == Norm::max)
-      return largest<ScalarPack>(first, count < block_size ? count : block_size);
+      return largest_magnitude<ScalarPack>(values, first, count < block_size ? count : block_size);
     return norm == Norm::l1 ? sum_short_block(Magnitudes{values}, first, count)
                             : sum_short_block(Squares{values}, first, count);
-  }
-
- private:
-  template <class Pack>
-  [[nodiscard]] SHARDLIB_INLINE float largest(Index first, Index count) const {
-    Pack peak{0};
-    SHARDLIB_NO_UNROLL
-    for (Index i = 0; i < count; i += Pack::width) {
-      peak = peak.larger_magnitude(Pack::load(values, first + i));
-    }
-    alignas(access_bytes) float lanes[Pack::width];
-    peak.store(lanes, 0);
-    ScalarPack result{0};
-    for (float const lane : lanes) result = result.larger_magnitude(lane);
-    return result.sum();
   }
 };
 

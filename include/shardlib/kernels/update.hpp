@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/core/pack.hpp>
+#include <shardlib/kernels/block_codec.hpp>
 
 namespace shardlib::detail {
 
@@ -28,6 +29,10 @@ struct Update {
   DType state_dtype = DType::float32;
   /// Of the first element, for `store_unbiased`.
   std::uint32_t position = 0;
+  /// With a codec, these take the place of the compute copy.
+  BlockCodes codes{};
+
+  [[nodiscard]] SHARDLIB_INLINE EncodeBlocks next() const { return {master, codes}; }
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
     return are_aligned(master.data, gradient.data, compute.data);  // the state always is

@@ -80,7 +80,15 @@ class DenseOptimizer : public Optimizer<Place> {
     shardlib::for_each(
         stream, tensor_count_,
         PlanUpdates<Rule>{rule_, this->report(), this->rates(), to_plan_, counts_, plans_});
-    Loops<Place>::for_each_pack(stream, tasks_.list());
+    directions_.empty() ? write_masters(tasks_.list(), stream)
+                        : Loops<Place>::for_each_pack(stream, tasks_.list());
+  }
+
+  /// Runs tasks that write the masters, and with them any codes.
+  template <class Task>
+  void write_masters(TaskList<Task> const& tasks, StreamRef<Place> stream) const {
+    encodes_ ? Loops<Place>::for_each_pack_then_block(stream, tasks)
+             : Loops<Place>::for_each_pack(stream, tasks);
   }
 
   [[nodiscard]] Rule const& rule() const { return rule_; }
@@ -154,7 +162,9 @@ class DenseOptimizer : public Optimizer<Place> {
                            {},
                            plan,
                            state_dtype,
-                           noise_position(parameter.master)};
+                           noise_position(parameter.master),
+                           parameter.codes};
+      encodes_ |= parameter.codes.codec != BlockCodec::none;
       for (std::size_t k = 0; k < state.size(); ++k) task.state[k] = state[k][i].data;
       if (!directions_.empty()) {
         task.master = {directions_[i].data};
@@ -173,6 +183,7 @@ class DenseOptimizer : public Optimizer<Place> {
   GradientMeter<Place>& meter_;
   TaskTable<Update<Formula>, Place>& tasks_;
   std::vector<Shard> directions_;
+  bool encodes_ = false;
   Index tensor_count_ = 0;
   // By tensor, in the placement's memory.
   TensorToPlan const* to_plan_ = nullptr;

@@ -117,7 +117,8 @@ class Muon : public detail::DenseOptimizer<detail::MuonRule, Place, Schedule> {
                            static_cast<float const*>(this->directions()[i].data),
                            this->rule().rate_factor(parameter.master.tensor->shape),
                            this->plans() + i,
-                           detail::noise_position(parameter.master)},
+                           detail::noise_position(parameter.master),
+                           parameter.codes},
                           parameter.master.part.size());
     }
     work_->descents.upload(group.stream(), group.allocator());
@@ -143,7 +144,7 @@ class Muon : public detail::DenseOptimizer<detail::MuonRule, Place, Schedule> {
     work_->matrices.for_each(stream, [&](float* whole, Index rows, Index columns) {
       work_->orthogonalise(whole, rows, columns, stream);
     });
-    detail::Loops<Place>::for_each_pack(stream, work_->descents.list());
+    this->write_masters(work_->descents.list(), stream);
   }
 
   Work* work_ = nullptr;

@@ -4,6 +4,7 @@
 #include <shardlib/core/dtype.hpp>
 #include <shardlib/core/view.hpp>
 #include <shardlib/device/placement.hpp>
+#include <shardlib/kernels/block_codec.hpp>
 
 #include <concepts>
 #include <functional>
@@ -92,6 +93,8 @@ struct Parameter {
   /// If set, in the placement's memory: zero when the tensor is frozen or no rank has used it. The
   /// gradient is then not read, and the step leaves the tensor and its optimizer state alone.
   std::uint8_t const* is_used = nullptr;
+  /// With a codec, an update also encodes the master here. Zeros then pad it to whole blocks.
+  BlockCodes codes{};
 };
 
 /// One rank's micro-batch.
@@ -114,7 +117,7 @@ struct Totals {
 /// A shard source with gradients, which is all that clippers and optimizers need.
 ///
 /// `begin_access` also completes the gradients and `*totals()`, which is in the placement's memory.
-/// `end_update` is `end_write` for a writer that has refreshed the compute copies itself.
+/// `end_update` is `end_write` for a writer that has refreshed the compute copies and codes itself.
 /// An optional `gradient_version()` changes with the gradients, so that a stale norm is refused.
 template <class S>
 concept ParameterSource =
