@@ -13,9 +13,11 @@ namespace {
 using Sharding = sl::TableSharding;
 
 std::vector<float> through(sl::Codec codec, std::vector<float> values) {
-  std::vector<std::byte> bytes(codec.row_bytes(std::ssize(values)));
-  sl::encode_rows(codec, values.data(), bytes.data(), 1, std::ssize(values), sl::Cpu::StreamRef{});
-  sl::decode_rows(codec, bytes.data(), values.data(), 1, std::ssize(values), sl::Cpu::StreamRef{});
+  std::vector<std::byte> bytes(sl::detail::encoded_row_bytes(codec, std::ssize(values)));
+  sl::detail::encode_rows(codec, values.data(), bytes.data(), 1, std::ssize(values),
+                          sl::Cpu::StreamRef{});
+  sl::detail::decode_rows(codec, bytes.data(), values.data(), 1, std::ssize(values),
+                          sl::Cpu::StreamRef{});
   return values;
 }
 
@@ -169,7 +171,7 @@ TEST_CASE("codecs round as they are defined, saturate, and never hide an overflo
   std::vector const coarse = through({Wire::int8}, row);
   for (std::size_t i = 0; i < row.size(); ++i)
     CHECK(std::abs(coarse[i] - row[i]) < (i < 32 ? 1e-12 : 50.0) / 250);
-  for (std::size_t wire = 0; wire < sl::wire_names.size(); ++wire) {
+  for (std::size_t wire = 0; wire < sl::detail::wire_names.size(); ++wire) {
     for (float const bad :
          {std::numeric_limits<float>::infinity(), std::numeric_limits<float>::quiet_NaN()}) {
       CHECK(!sl::is_finite(through({static_cast<Wire>(wire)}, {0.5F, bad})[1]));

@@ -155,8 +155,8 @@ class Parser : examples::Flags {
   Choice<Loss> loss_{{"bce", "bpr", "infonce"}, options_.objective.loss};
   Choice<Corruption> corruption_{{"destination", "source", "both"}, options_.objective.corruption};
   Choice<sl::TableSharding> sharding_{
-      Names(sl::table_sharding_names.begin(), sl::table_sharding_names.end()), {}};
-  Choice<sl::Wire> wire_{Names(sl::wire_names.begin(), sl::wire_names.end()), options_.wire};
+      {"data_parallel", "table_wise", "row_wise", "column_wise", "table_row_wise"}, {}};
+  Choice<sl::Wire> wire_{{"fp32", "fp16", "bf16", "fp8", "fp8_rowwise", "int8"}, options_.wire};
   int ranks_ = 1;
   int timeout_seconds_ = static_cast<int>(options_.timeout.count());
 };

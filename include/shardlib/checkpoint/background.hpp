@@ -94,7 +94,7 @@ class BackgroundSaver {
     if (bytes <= snapshot_bytes_) return;
     snapshot_.reset();
     snapshot_bytes_ = 0;
-    snapshot_ = group_.allocate_on_host(bytes);
+    snapshot_ = state_of(group_).allocate_on_host(bytes);
     snapshot_bytes_ = bytes;
   }
 

@@ -46,7 +46,7 @@ class Loader {
     for_each_batch(pieces, dtype, [&](std::span<Piece const> batch) {
       std::vector<Piece> const staged = stage(*match.stored.front(), batch, dtype, staged_);
       for (std::size_t i = 0; i < batch.size(); ++i) {
-        group.copy(batch[i].data, staged[i].data, bytes_of(batch[i].box.numel(), dtype));
+        state_of(group).copy(batch[i].data, staged[i].data, bytes_of(batch[i].box.numel(), dtype));
       }
     });
   }

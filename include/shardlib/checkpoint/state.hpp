@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/steps/listing.hpp>
 #include <shardlib/comm/any_group.hpp>
+#include <shardlib/core/access.hpp>
 
 #include <functional>
 #include <initializer_list>
@@ -87,9 +88,6 @@ class State {
     for (State const& state : states) add(state);
   }
 
-  /// Not public: use `value`, `replicated` or `per_rank`.
-  explicit State(detail::StatePart part) : parts_{std::move(part)} {}
-
   /// Appends its entries. `other` may then go, but its sources must stay.
   void add(State const& other) {
     parts_.insert(parts_.end(), other.parts_.begin(), other.parts_.end());
@@ -102,6 +100,10 @@ class State {
   /// @}
 
  private:
+  friend struct detail::Access;
+
+  explicit State(detail::StatePart part) : parts_{std::move(part)} {}
+
   std::vector<detail::StatePart> parts_;
 };
 

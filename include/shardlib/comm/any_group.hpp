@@ -33,26 +33,12 @@ class ErasedGroup {
           Place::copy_rows(rows, stream_from<Place>(on));
         }} {}
 
-  /// @{
-  /// As for `Group`.
-  [[nodiscard]] int rank() const { return transport_->rank(); }
-  [[nodiscard]] int size() const { return transport_->size(); }
-  [[nodiscard]] HostChannel host() const { return HostChannel{*transport_}; }
-  /// @}
-  /// For the library.
   [[nodiscard]] Transport& transport() const { return *transport_; }
-  /// The one that it was given, or the group's own.
   [[nodiscard]] NativeStream stream() const { return stream_; }
-
-  /// Where its collectives work.
   [[nodiscard]] Memory memory() const { return memory_; }
-
-  /// Waits for `stream()`, within the deadline. It is not collective.
-  void synchronize() const { transport_->synchronize(stream_); }
 
   /// @{
   /// On `stream()`. With pageable memory they wait with no deadline, so synchronize first.
-
   void copy_rows(RowCopy const& rows) const { copy_rows_(rows, stream_); }
   void copy(void* to, void const* from, std::size_t bytes) const {
     copy_rows({to, bytes, from, bytes, bytes, 1});
@@ -95,15 +81,35 @@ class ErasedGroup {
 
 /// A group of any placement, and the stream to work on. Where a function takes one, pass `group`
 /// for the group's own stream, or `{group, stream}`.
-class AnyGroup : public detail::ErasedGroup {
+class AnyGroup {
  public:
   /// Not collective. It keeps the group alive.
   template <class Place>
-  AnyGroup(Group<Place> const& group) : ErasedGroup{group, group.stream()} {}
+  AnyGroup(Group<Place> const& group) : state_{group, group.stream()} {}
 
   /// The same, on a stream that must outlive this and its copies.
   template <class Place>
-  AnyGroup(Group<Place> const& group, StreamRef<Place> stream) : ErasedGroup{group, stream} {}
+  AnyGroup(Group<Place> const& group, StreamRef<Place> stream) : state_{group, stream} {}
+
+  /// @{
+  /// As for `Group`.
+  [[nodiscard]] int rank() const { return state_.transport().rank(); }
+  [[nodiscard]] int size() const { return state_.transport().size(); }
+  [[nodiscard]] HostChannel host() const { return detail::host_of(state_.transport()); }
+  /// @}
+  /// The one that it was given, or the group's own.
+  [[nodiscard]] NativeStream stream() const { return state_.stream(); }
+  /// Where its collectives work.
+  [[nodiscard]] Memory memory() const { return state_.memory(); }
+
+  /// Waits for `stream()`, within the deadline. It is not collective.
+  void synchronize() const { state_.transport().synchronize(stream()); }
+
+  /// The library's way in.
+  friend detail::ErasedGroup const& state_of(AnyGroup const& group) { return group.state_; }
+
+ private:
+  detail::ErasedGroup state_;
 };
 
 }  // namespace shardlib

@@ -27,13 +27,17 @@ enum class Wire : std::uint8_t {
   int8,
 };
 
+namespace detail {
+
 /// In the order of `Wire`, as a plan's file spells them.
 inline constexpr std::array<std::string_view, 6> wire_names{"fp32", "fp16",        "bf16",
                                                             "fp8",  "fp8_rowwise", "int8"};
 
+}  // namespace detail
+
 /// The enumerator's name.
 constexpr std::string_view to_string(Wire wire) {
-  return wire_names.at(static_cast<std::size_t>(wire));
+  return detail::wire_names.at(static_cast<std::size_t>(wire));
 }
 
 /// How rows are encoded for their journey. Sender and receiver must use equal codecs.
@@ -42,19 +46,18 @@ struct Codec {
   /// For fp16, bf16 and fp8: values are multiplied by it before they travel, and divided after.
   float scale = 1;
 
-  /// Of one encoded row.
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Index row_bytes(Index width) const {
-    if (wire == Wire::fp32) return 4 * width;
-    if (wire == Wire::fp16 || wire == Wire::bf16) return 2 * width;
-    if (wire == Wire::int8) return width + 8 * detail::ceil_div(width, Index{32});
-    return wire == Wire::fp8 ? width : width + 4;
-  }
-
   /// Compares the scale even where the wire ignores it.
   friend bool operator==(Codec const&, Codec const&) = default;
 };
 
 namespace detail {
+
+SHARDLIB_INLINE Index encoded_row_bytes(Codec codec, Index width) {
+  if (codec.wire == Wire::fp32) return 4 * width;
+  if (codec.wire == Wire::fp16 || codec.wire == Wire::bf16) return 2 * width;
+  if (codec.wire == Wire::int8) return width + 8 * ceil_div(width, Index{32});
+  return codec.wire == Wire::fp8 ? width : width + 4;
+}
 
 /// Encodes or decodes row i. Encoded rows follow each other with no padding.
 struct CodeRows {
@@ -66,7 +69,7 @@ struct CodeRows {
 
   SHARDLIB_HOST_DEVICE void operator()(Index i) const {
     float* const row = values + i * width;
-    std::uint8_t* const coded = bytes + i * codec.row_bytes(width);
+    std::uint8_t* const coded = bytes + i * encoded_row_bytes(codec, width);
     if (codec.wire == Wire::fp16) return halves<fp16>(row, coded, 65504);
     if (codec.wire == Wire::bf16) return halves<bf16>(row, coded, 0x1.fep127F);
     if (codec.wire != Wire::int8) return encodes ? encode_fp8(row, coded) : decode_fp8(row, coded);
@@ -151,21 +154,17 @@ struct CodeRows {
   }
 };
 
-}  // namespace detail
-
-/// Queues the encoding of `rows` rows of `width` floats into `rows * codec.row_bytes(width)` bytes,
-/// which are aligned to 4. Both are in the placement's memory.
-/// It does not communicate.
+/// Queues the encoding of `rows` rows of `width` floats, into `encoded_row_bytes` for each. The
+/// bytes are aligned to 4, and both are in the placement's memory.
 template <class Stream>
 void encode_rows(Codec codec, float const* values, std::byte* bytes, Index rows, Index width,
                  Stream const& stream) {
   if (codec.wire == Wire::fp32) {
-    return Stream::Place::copy(bytes, values, detail::bytes_of(rows * width, DType::float32),
-                               stream);
+    return Stream::Place::copy(bytes, values, bytes_of(rows * width, DType::float32), stream);
   }
   shardlib::for_each(stream, rows,
-                     detail::CodeRows{codec, true, const_cast<float*>(values),
-                                      reinterpret_cast<std::uint8_t*>(bytes), width});
+                     CodeRows{codec, true, const_cast<float*>(values),
+                              reinterpret_cast<std::uint8_t*>(bytes), width});
 }
 
 /// Queues the inverse of `encode_rows`, given the same codec, rows and width.
@@ -173,11 +172,11 @@ template <class Stream>
 void decode_rows(Codec codec, std::byte const* bytes, float* values, Index rows, Index width,
                  Stream const& stream) {
   if (codec.wire == Wire::fp32) {
-    return Stream::Place::copy(values, bytes, detail::bytes_of(rows * width, DType::float32),
-                               stream);
+    return Stream::Place::copy(values, bytes, bytes_of(rows * width, DType::float32), stream);
   }
   auto* const coded = reinterpret_cast<std::uint8_t*>(const_cast<std::byte*>(bytes));
-  shardlib::for_each(stream, rows, detail::CodeRows{codec, false, values, coded, width});
+  shardlib::for_each(stream, rows, CodeRows{codec, false, values, coded, width});
 }
 
+}  // namespace detail
 }  // namespace shardlib

@@ -44,8 +44,7 @@ struct Arrival {
 };
 
 inline Group<> group_on_host(std::shared_ptr<Transport> transport, ConnectOptions const& options) {
-  return {std::make_shared<GroupResources<Cpu>>(std::nullopt, options.allocator),
-          std::move(transport)};
+  return group_on_host(std::move(transport), options.allocator);
 }
 
 inline JobSettings settings_for(Launcher const& launcher, ConnectOptions const& options) {
@@ -90,7 +89,7 @@ inline Arrival arrive_by_mpi(Launcher const& launcher, ConnectOptions const& opt
                      world->size(),
                      ". Use the mpirun of the MPI that this program links, or srun --mpi=pmix.");
   }
-  std::vector<std::uint64_t> const hosts = HostChannel{*world}.all_gather("the hosts", host_id());
+  std::vector<std::uint64_t> const hosts = host_of(*world).all_gather("the hosts", host_id());
   auto const local_rank = std::count(hosts.begin(), hosts.begin() + world->rank(), host_id());
   Welcome const welcome{
       std::ranges::count(hosts, host_id()) == world->size(), static_cast<int>(local_rank), {}};

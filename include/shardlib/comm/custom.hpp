@@ -109,7 +109,7 @@ class CustomTransport final : public Transport {
   Allocation allocate(Call const& call) override {
     compare(call);
     Allocation memory;
-    HostChannel{*this}.together("an allocation", [&] {
+    host_of(*this).together("an allocation", [&] {
       memory =
           detail::allocate(link_->options.allocator, static_cast<std::size_t>(call.count), nullptr);
     });
@@ -117,7 +117,7 @@ class CustomTransport final : public Transport {
   }
 
   void require_memory(std::string_view what, std::uint64_t bytes) override {
-    require_memory_of_hosts(HostChannel{*this}, what, bytes);
+    require_memory_of_hosts(host_of(*this), what, bytes);
   }
 
   std::shared_ptr<Transport> split(std::span<int const> members) override {
@@ -212,8 +212,9 @@ inline Group<> custom_group(int rank, int ranks, Exchange exchange, CustomOption
   std::iota(everyone.begin(), everyone.end(), 0);
   auto link =
       std::make_shared<CustomTransport::Link>(CustomTransport::Link{std::move(exchange), options});
-  Group<> world{std::make_shared<detail::GroupResources<Cpu>>(std::nullopt, options.allocator),
-                std::make_shared<CustomTransport>(std::move(link), std::move(everyone), rank)};
+  Group<> world = detail::group_on_host(
+      std::make_shared<CustomTransport>(std::move(link), std::move(everyone), rank),
+      options.allocator);
   world.host().agree("the start of a group", detail::concat("check_calls ", options.check_calls));
   return world;
 }

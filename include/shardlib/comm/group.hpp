@@ -5,6 +5,7 @@
 #include <shardlib/comm/host_channel.hpp>
 #include <shardlib/comm/native.hpp>
 #include <shardlib/comm/ordered.hpp>
+#include <shardlib/core/access.hpp>
 #include <shardlib/device/buffer.hpp>
 #include <shardlib/device/cpu.hpp>
 
@@ -30,7 +31,8 @@ concept ReductionAlgorithm =
       A::all_reduce(group, reduction, group.stream());
     };
 
-/// Ranks that communicate. It is a cheap handle: copies are the same group.
+/// Ranks that communicate. It is a cheap handle: copies are the same group. Get one from `launch`,
+/// `connect` or the like.
 ///
 /// Every rank makes the same collective calls in the same order, from one thread at a time. A call
 /// takes anything with `data()` and `size()` in the placement's memory, which must stay valid until
@@ -45,18 +47,12 @@ class Group {
   static_assert(detail::check_placement<Place>());
 
  public:
-  /// For transports. Users get a group from `launch` or `nccl_group`.
-  Group(std::shared_ptr<detail::GroupResources<Place>> resources,
-        std::shared_ptr<detail::Transport> transport)
-      : state_{std::make_shared<detail::GroupState<Place>>(std::move(resources),
-                                                           std::move(transport))} {}
-
   /// This rank's number within this group, from 0.
   [[nodiscard]] int rank() const { return transport().rank(); }
   /// The number of ranks, which never changes.
   [[nodiscard]] int size() const { return transport().size(); }
   /// For blocking exchanges of small values. The group must outlive it.
-  [[nodiscard]] HostChannel host() const { return HostChannel{transport()}; }
+  [[nodiscard]] HostChannel host() const { return detail::host_of(transport()); }
 
   /// The stream that set-up runs on and that memory is freed on. It suits compute too.
   [[nodiscard]] StreamRef<Place> stream() const { return state_->resources->stream(); }
@@ -69,7 +65,7 @@ class Group {
   /// it, ready for any stream. It is freed in the order of `stream()`, before the group is.
   template <class T>
   [[nodiscard]] Buffer<T, Place> allocate(Index count) const {
-    auto const bytes = static_cast<Index>(Buffer<T, Place>::bytes_for(count));
+    auto const bytes = static_cast<Index>(detail::buffer_bytes<T>(count));
     return {transport().allocate({.operation = Operation::allocate, .count = bytes}), count};
   }
 
@@ -216,7 +212,14 @@ class Group {
   friend detail::GroupState<Place>& state_of(Group const& group) { return *group.state_; }
 
  private:
+  friend struct detail::Access;
+
   using Operation = detail::Operation;
+
+  Group(std::shared_ptr<detail::GroupResources<Place>> resources,
+        std::shared_ptr<detail::Transport> transport)
+      : state_{std::make_shared<detail::GroupState<Place>>(std::move(resources),
+                                                           std::move(transport))} {}
 
   [[nodiscard]] detail::Transport& transport() const { return *state_->transport; }
 
@@ -277,6 +280,19 @@ class Group {
 };
 
 namespace detail {
+
+template <class Place>
+Group<Place> group_over(std::shared_ptr<GroupResources<Place>> resources,
+                        std::shared_ptr<Transport> transport) {
+  return Access::make<Group<Place>>(std::move(resources), std::move(transport));
+}
+
+/// CPU ranks whose own memory comes from `allocator`, if that is set.
+inline Group<> group_on_host(std::shared_ptr<Transport> transport,
+                             std::shared_ptr<Allocator> const& allocator) {
+  return group_over(std::make_shared<GroupResources<Cpu>>(std::nullopt, allocator),
+                    std::move(transport));
+}
 
 /// Collective. The ranks of this one's `color`, of which every colour has `size`.
 template <class Place>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/transport.hpp>
+#include <shardlib/core/access.hpp>
 #include <shardlib/core/hash.hpp>
 
 #include <algorithm>
@@ -13,12 +14,10 @@
 namespace shardlib {
 
 /// A group's channel for metadata and errors. Every call is collective, blocks, and takes host
-/// memory. `what` names the call in errors. The group must outlive the channel.
+/// memory. `what` names the call in errors. Get one from `Group::host`; the group must
+/// outlive it.
 class HostChannel {
  public:
-  /// Not public: get one from `Group::host`.
-  explicit HostChannel(detail::Transport& transport) : transport_{&transport} {}
-
   /// @{
   /// The group's. These two do not communicate.
   [[nodiscard]] int rank() const { return transport_->rank(); }
@@ -96,6 +95,10 @@ class HostChannel {
   }
 
  private:
+  friend struct detail::Access;
+
+  explicit HostChannel(detail::Transport& transport) : transport_{&transport} {}
+
   static std::string line_at(std::string_view text, std::size_t at) {
     std::size_t const begin = text.substr(0, at).rfind('\n') + 1;
     std::string_view const line = text.substr(begin, text.find('\n', begin) - begin);
@@ -116,4 +119,9 @@ class HostChannel {
   detail::Transport* transport_;
 };
 
+namespace detail {
+
+inline HostChannel host_of(Transport& transport) { return Access::make<HostChannel>(transport); }
+
+}  // namespace detail
 }  // namespace shardlib

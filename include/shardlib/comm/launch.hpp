@@ -24,7 +24,7 @@ struct LaunchOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes{10};
   /// Whether ranks read each other's memory in place. Off, every byte is copied, as on a network.
   bool zero_copy = true;
-  /// The most bytes that a rank stages for one peer at a time. Zero picks a size that suits caches.
+  /// A hint: the bytes that a rank stages for one peer at a time. Zero picks what suits caches.
   std::size_t chunk_bytes = 0;
   /// Supplies the memory that only one rank uses, if set. What ranks read of each other's is
   /// always shared memory. Ranks that are threads call it at once.
@@ -44,8 +44,7 @@ void launch(int ranks, LaunchOptions const& options, Body const& body) {
   detail::JobSettings const settings{ranks, options.timeout, options.zero_copy,
                                      options.chunk_bytes};
   auto const run_rank = [&](std::shared_ptr<detail::Job> const& job) {
-    Group<> world{std::make_shared<detail::GroupResources<Cpu>>(std::nullopt, options.allocator),
-                  detail::ShmTransport::world(job)};
+    Group<> world = detail::group_on_host(detail::ShmTransport::world(job), options.allocator);
     body(world);
   };
   options.ranks_as == RanksAs::threads ? detail::spawn_threads(settings, run_rank)

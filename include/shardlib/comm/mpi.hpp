@@ -18,7 +18,7 @@ namespace shardlib {
 namespace detail {
 
 inline Group<> group_over(std::shared_ptr<MpiTransport> const& transport) {
-  return {std::make_shared<GroupResources<Cpu>>(std::nullopt, transport->allocator()), transport};
+  return group_on_host(transport, transport->allocator());
 }
 
 inline std::shared_ptr<MpiJob> job_on(MPI_Comm comm, MpiOptions const& options) {

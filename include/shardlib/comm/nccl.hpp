@@ -29,8 +29,8 @@ inline std::shared_ptr<NcclCommunicator> open_nccl(NcclOptions const& options,
 inline Group<Cuda> group_of(std::shared_ptr<NcclCommunicator> const& communicator, int rank,
                             int ranks) {
   communicator->job()->rank = rank;
-  return {communicator->job()->resources(),
-          std::make_shared<NcclTransport>(communicator, rank, ranks)};
+  return group_over(communicator->job()->resources(),
+                    std::make_shared<NcclTransport>(communicator, rank, ranks));
 }
 
 inline ncclUniqueId new_nccl_id() {

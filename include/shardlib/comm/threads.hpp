@@ -83,12 +83,12 @@ inline Group<> with_threads(Group<> const& group, int threads) {
   if (threads == 1) return group;
   struct Resources {
     Resources(int count, std::shared_ptr<Allocator> const& allocator)
-        : team{count}, shared{Cpu::StreamRef{team}, allocator} {}
+        : team{count}, shared{detail::Access::make<Cpu::StreamRef>(team), allocator} {}
     detail::ThreadTeam team;
     detail::GroupResources<Cpu> shared;
   };
   auto const resources = std::make_shared<Resources>(threads, group.allocator());
-  return {{resources, &resources->shared}, state_of(group).transport};
+  return detail::group_over<Cpu>({resources, &resources->shared}, state_of(group).transport);
 }
 
 }  // namespace shardlib

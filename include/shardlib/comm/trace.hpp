@@ -92,7 +92,7 @@ class Trace final : detail::Recorder {
         throw UsageError("finish a trace once, after its spans have ended.");
     });
     stop();
-    for (NativeStream stream : streams_) world_.transport().synchronize(stream);
+    for (NativeStream stream : streams_) state_of(world_).transport().synchronize(stream);
     Figures figures{.dropped = dropped_};
     std::string const own = events(figures);
     for (int rank = 0; rank < host.size(); ++rank) {

@@ -19,18 +19,20 @@
 /// loop's instruction set.
 #define SHARDLIB_INLINE SHARDLIB_HOST_DEVICE __attribute__((always_inline)) inline
 
-/// Marks what runs at set-up or on an error. One copy of it shortens builds. It is not `cold`,
-/// which would make g++ optimise for size all that follows the call, the engine's loop included.
+// The macros below are not public.
+
+// Marks what runs at set-up or on an error. One copy of it shortens builds. It is not `cold`,
+// which would make g++ optimise for size all that follows the call, the engine's loop included.
 #define SHARDLIB_NOINLINE __attribute__((noinline))
 
-/// Keeps a rare loop small, so that it does not cost a GPU kernel its registers.
+// Keeps a rare loop small, so that it does not cost a GPU kernel its registers.
 #ifdef __CUDA_ARCH__
 #define SHARDLIB_NO_UNROLL _Pragma("unroll 1")
 #else
 #define SHARDLIB_NO_UNROLL
 #endif
 
-/// Unrolls a short loop over packs, so that an array of them stays in registers.
+// Unrolls a short loop over packs, so that an array of them stays in registers.
 #if defined(__CUDA_ARCH__) || defined(__clang__)
 #define SHARDLIB_UNROLL _Pragma("unroll")
 #elif defined(__CUDACC__)

@@ -12,6 +12,15 @@
 #include <utility>
 
 namespace shardlib {
+namespace detail {
+
+/// @throws ShapeError if `count` is negative or its bytes overflow.
+template <class T>
+std::size_t buffer_bytes(Index count) {
+  return static_cast<std::size_t>(Shape{count, Index{sizeof(T)}}.numel());
+}
+
+}  // namespace detail
 
 /// Uninitialised memory, allocated and freed in the order of one stream.
 ///
@@ -29,7 +38,8 @@ class Buffer {
   /// @throws OutOfMemoryError with the needed and the free bytes.
   Buffer(Index count, StreamRef<Place> stream,
          std::shared_ptr<Allocator> const& allocator = Place::default_allocator())
-      : Buffer{detail::allocate(allocator, bytes_for(count), stream.native()), count} {}
+      : Buffer{detail::allocate(allocator, detail::buffer_bytes<T>(count), stream.native()),
+               count} {}
 
   /// Takes `count` elements of memory whose deleter gives it back.
   Buffer(std::shared_ptr<void> memory, Index count) : memory_{std::move(memory)}, size_{count} {}
@@ -55,12 +65,6 @@ class Buffer {
   [[nodiscard]] T* begin() const { return data(); }
   [[nodiscard]] T* end() const { return data() + size_; }
   /// @}
-
-  /// What a buffer of `count` elements asks its allocator for.
-  /// @throws ShapeError if `count` is negative or its bytes overflow.
-  static std::size_t bytes_for(Index count) {
-    return static_cast<std::size_t>(Shape{count, Index{sizeof(T)}}.numel());
-  }
 
   /// A share in the memory, which is freed when the buffer and all shares have gone.
   [[nodiscard]] std::shared_ptr<void> share() const { return memory_; }

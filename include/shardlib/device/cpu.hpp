@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/access.hpp>
 #include <shardlib/core/vector_lanes.hpp>
 #include <shardlib/device/cpu_loops.hpp>
 #include <shardlib/device/host_memory.hpp>
@@ -33,12 +34,6 @@ struct Cpu {
       }
     }
 
-    /// For `with_threads`.
-    /// @{
-    explicit StreamRef(detail::Team& team) : team_{&team} {}
-    [[nodiscard]] detail::Team* team() const { return team_; }
-    /// @}
-
     /// `best_simd()`, unless another was asked for.
     [[nodiscard]] Simd simd() const { return simd_; }
     /// Always null.
@@ -50,6 +45,12 @@ struct Cpu {
     /// @}
 
    private:
+    friend struct detail::Access;
+    friend struct detail::CpuLoops;
+
+    explicit StreamRef(detail::Team& team) : team_{&team} {}
+    [[nodiscard]] detail::Team* team() const { return team_; }
+
     Simd simd_ = best_simd();
     detail::Team* team_ = nullptr;
   };

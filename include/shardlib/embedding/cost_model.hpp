@@ -161,8 +161,8 @@ class CostModel {
 
   /// One buffer serves both directions.
   [[nodiscard]] double wire_bytes(Index width) const {
-    return static_cast<double>(
-        std::max(options_.forward.row_bytes(width), options_.backward.row_bytes(width)));
+    return static_cast<double>(std::max(encoded_row_bytes(options_.forward, width),
+                                        encoded_row_bytes(options_.backward, width)));
   }
 
   [[nodiscard]] double milliseconds(Table const& table, TableSharding sharding, Index width,
@@ -180,8 +180,10 @@ class CostModel {
 
     Traffic const traffic = traffic_of(table, 1);
     double const outputs = table.pooling == Pooling::none ? traffic.ids : traffic.bags;
-    double const out = outputs * ranks * static_cast<double>(options_.forward.row_bytes(width));
-    double const back = outputs * ranks * static_cast<double>(options_.backward.row_bytes(width));
+    double const out =
+        outputs * ranks * static_cast<double>(encoded_row_bytes(options_.forward, width));
+    double const back =
+        outputs * ranks * static_cast<double>(encoded_row_bytes(options_.backward, width));
     // Backward costs twice the forward, and the gradient of ids' weights a little more than one.
     double const passes = table.constraints.is_weighted ? 4.1 : 3;
     auto const compute = [&](double ids, double row_bytes, double output) {

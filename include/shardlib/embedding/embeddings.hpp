@@ -62,15 +62,14 @@ struct OutputLayout {
 
 }  // namespace detail
 
+template <class Place>
+class Lookup;
+
 /// A lookup's output, or its gradient. It borrows the lookup's memory, and is cheap to copy.
 /// It is valid until that lookup next returns rows.
 template <class T>
 class Embeddings {
  public:
-  /// Not public: get one from a `Lookup`.
-  Embeddings(Tables const& tables, detail::OutputLayout const& layout, T* data)
-      : tables_{&tables}, layout_{&layout}, data_{data} {}
-
   /// A row for each sample, with the pooled features side by side in the order of
   /// `Tables::features`.
   [[nodiscard]] TensorView<T> pooled() const {
@@ -88,6 +87,12 @@ class Embeddings {
   }
 
  private:
+  template <class>
+  friend class Lookup;
+
+  Embeddings(Tables const& tables, detail::OutputLayout const& layout, T* data)
+      : tables_{&tables}, layout_{&layout}, data_{data} {}
+
   Tables const* tables_;
   detail::OutputLayout const* layout_;
   T* data_;

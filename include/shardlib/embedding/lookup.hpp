@@ -76,8 +76,8 @@ class Lookup {
     for (std::size_t i = 0; i < asked_.parcels.size(); ++i) {
       detail::Parcel const& parcel = asked_.parcels[i];
       if (!parcel.is_answered) continue;
-      decode_rows(tables_.plan_.forward, asked_.data_of(parcel),
-                  answers_.data() + parcel_places_[i], parcel.rows, parcel.width, side_);
+      detail::decode_rows(tables_.plan_.forward, asked_.data_of(parcel),
+                          answers_.data() + parcel_places_[i], parcel.rows, parcel.width, side_);
     }
     tables_.take_from(stream);
     layout_.arrange(tables(), bags_.samples(),
@@ -251,8 +251,8 @@ class Lookup {
     owner_.wire().lay_out(group_, codec, false, side_);
     for (std::size_t i = 0; i < asked_.parcels.size(); ++i) {
       detail::Parcel const& parcel = asked_.parcels[i];
-      encode_rows(codec, answers_.data() + parcel_places_[i], asked_.data_of(parcel), parcel.rows,
-                  parcel.width, side_);
+      detail::encode_rows(codec, answers_.data() + parcel_places_[i], asked_.data_of(parcel),
+                          parcel.rows, parcel.width, side_);
     }
     asked_.send_to(owner_.wire(), group_, side_);
   }

@@ -23,6 +23,8 @@ struct TableOptions {
 
 template <class Place>
 class Lookup;
+template <class Placed>
+class DenseTables;
 
 namespace detail {
 
@@ -67,8 +69,8 @@ struct Route {
 /// Embedding tables that are spread over a group as a plan says. Look ids up with a `Lookup`, and
 /// update with a `SparseOptimizer`. It cannot move.
 ///
-/// It is a `RowSource`, and its shards are the tables under their own names, so a checkpoint loads
-/// under any other plan. Its kernels and exchanges run on the group's side stream.
+/// It is a `ShardSource`, and its shards are the tables under their own names, so a checkpoint
+/// loads under any other plan. Its kernels and exchanges run on the group's side stream.
 template <class Placed = Cpu>
 class ShardedTables {
  public:
@@ -100,8 +102,6 @@ class ShardedTables {
   [[nodiscard]] Tables const& tables() const { return tables_; }
   [[nodiscard]] EmbeddingPlan const& plan() const { return plan_; }
   /// @}
-  /// `TableOptions::seed`, with which optimizers key their rounding.
-  [[nodiscard]] std::uint64_t seed() const { return options_.seed; }
 
   /// @{
   /// Of this rank's blocks, and of the gradients that it has room for, in the placement's memory.
@@ -123,17 +123,9 @@ class ShardedTables {
     announced_lookups_ = lookups;
   }
 
-  /// @{
-  /// For `RowSource`: this rank's blocks, table by table, in the same order in both. They last as
-  /// long as the tables. Call `begin_access` before touching their memory.
+  /// This rank's blocks, table by table. They last as long as the tables. Call `begin_access`
+  /// before touching their memory.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
-  [[nodiscard]] std::span<RowShard const> row_shards() const { return row_shards_; }
-  /// @}
-  /// Of `row_shards()[shard]`. It is complete after `begin_access`, and lasts until the next
-  /// backward or `clear_gradients`.
-  [[nodiscard]] RowGradient row_gradient(std::size_t shard) const {
-    return held_.at(shard).log.gradient();
-  }
   /// The one that it was made on, which it keeps alive.
   [[nodiscard]] Group<Place> const& group() const { return world_; }
   /// In the placement's memory, as of the last `begin_access`.
@@ -144,36 +136,6 @@ class ShardedTables {
   [[nodiscard]] bool has_pending_gradients() const { return has_pending_gradients_; }
   /// How checkpoints show the tables when the caller names no view. See `FullScope`.
   [[nodiscard]] ViewChoice& view() { return view_; }
-
-  /// Whether some `claim` has the table of `row_shards()[shard]`.
-  [[nodiscard]] bool is_claimed(std::size_t shard) const {
-    return held_.at(shard).claim != nullptr;
-  }
-
-  /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
-  /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.
-  /// @throws UsageError if one of them is claimed already.
-  Scope claim(std::span<TensorInfo const* const> tables, BackwardHook<Place> hook) {
-    auto const is_wanted = [&](std::size_t i) {
-      return std::ranges::count(tables, shards_[i].tensor) > 0;
-    };
-    for (std::size_t i = 0; i < held_.size(); ++i) {
-      if (!is_wanted(i) || !is_claimed(i)) continue;
-      throw UsageError("the table ", detail::quote(shards_[i].tensor->name),
-                       " already has an optimizer. Give each its own tables with `only`.");
-    }
-    auto const made = claims_.insert(claims_.end(), std::move(hook));
-    for (std::size_t i = 0; i < held_.size(); ++i) {
-      if (is_wanted(i)) held_[i].claim = &*made;
-    }
-    return Scope{[this, made] {
-      for_each_of(*made, [](Held& held) {
-        held.log.clear();
-        held.claim = nullptr;
-      });
-      claims_.erase(made);
-    }};
-  }
 
   /// Collective. Completes the gradients and the totals, and holds `stream` until they and the
   /// weights are ready. On a GPU the host waits for the side stream if there are new gradients.
@@ -204,13 +166,53 @@ class ShardedTables {
 
  private:
   friend class Lookup<Place>;
+  friend class DenseTables<Place>;
   friend class detail::Owner<Place>;
+  friend class detail::RowOptimizer<Place>;
 
   /// For each row shard.
   struct Held {
     detail::GradientLog<Place> log;
-    BackwardHook<Place> const* claim = nullptr;
+    detail::BackwardHook<Place> const* claim = nullptr;
   };
+
+  /// `TableOptions::seed`, with which optimizers key their rounding.
+  [[nodiscard]] std::uint64_t seed() const { return options_.seed; }
+  /// In the order of `shards()`.
+  [[nodiscard]] std::span<detail::RowShard const> row_shards() const { return row_shards_; }
+  /// Of `row_shards()[shard]`. It is complete after `begin_access`, and lasts until the next
+  /// backward or `clear_gradients`.
+  [[nodiscard]] detail::RowGradient row_gradient(std::size_t shard) const {
+    return held_[shard].log.gradient();
+  }
+
+  /// Whether some `claim` has the table of `row_shards()[shard]`.
+  [[nodiscard]] bool is_claimed(std::size_t shard) const { return held_[shard].claim != nullptr; }
+
+  /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
+  /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.
+  /// @throws UsageError if one of them is claimed already.
+  Scope claim(std::span<TensorInfo const* const> tables, detail::BackwardHook<Place> hook) {
+    auto const is_wanted = [&](std::size_t i) {
+      return std::ranges::count(tables, shards_[i].tensor) > 0;
+    };
+    for (std::size_t i = 0; i < held_.size(); ++i) {
+      if (!is_wanted(i) || !is_claimed(i)) continue;
+      throw UsageError("the table ", detail::quote(shards_[i].tensor->name),
+                       " already has an optimizer. Give each its own tables with `only`.");
+    }
+    auto const made = claims_.insert(claims_.end(), std::move(hook));
+    for (std::size_t i = 0; i < held_.size(); ++i) {
+      if (is_wanted(i)) held_[i].claim = &*made;
+    }
+    return Scope{[this, made] {
+      for_each_of(*made, [](Held& held) {
+        held.log.clear();
+        held.claim = nullptr;
+      });
+      claims_.erase(made);
+    }};
+  }
 
   [[nodiscard]] detail::TableLayout const& layout_for(std::size_t feature) const {
     return layouts_[tables_.features()[feature].table];
@@ -316,7 +318,7 @@ class ShardedTables {
   void end_backward() {
     announced_lookups_ = std::max(announced_lookups_ - 1, 0);
     ++gradient_version_;
-    for (BackwardHook<Place> const& hook : claims_) {
+    for (detail::BackwardHook<Place> const& hook : claims_) {
       has_pending_gradients_ |= !hook;
       if (!hook) continue;
       for_each_of(hook, [&](Held& held) { held.log.index(world_, spare_, side_); });
@@ -327,7 +329,7 @@ class ShardedTables {
   }
 
   template <class Visit>
-  void for_each_of(BackwardHook<Place> const& claim, Visit visit) {
+  void for_each_of(detail::BackwardHook<Place> const& claim, Visit visit) {
     for (Held& held : held_) {
       if (held.claim == &claim) visit(held);
     }
@@ -352,11 +354,11 @@ class ShardedTables {
   std::vector<std::size_t> first_shard_;
   // By row shard.
   std::vector<Shard> shards_;
-  std::vector<RowShard> row_shards_;
+  std::vector<detail::RowShard> row_shards_;
   std::vector<Held> held_;
   /// By rank.
   std::vector<std::vector<detail::Route>> routes_;
-  std::list<BackwardHook<Place>> claims_;
+  std::list<detail::BackwardHook<Place>> claims_;
   std::vector<detail::RowUse> spare_;
   std::size_t weight_bytes_ = 0;
   Index weight_version_ = 0;

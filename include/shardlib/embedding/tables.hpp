@@ -38,13 +38,17 @@ enum class TableSharding : std::uint8_t {
   table_row_wise,
 };
 
+namespace detail {
+
 /// In the order of `TableSharding`, as a plan's file spells them.
 inline constexpr std::array<std::string_view, 5> table_sharding_names{
     "data_parallel", "table_wise", "row_wise", "column_wise", "table_row_wise"};
 
+}  // namespace detail
+
 /// The enumerator's name.
 constexpr std::string_view to_string(TableSharding sharding) {
-  return table_sharding_names.at(static_cast<std::size_t>(sharding));
+  return detail::table_sharding_names.at(static_cast<std::size_t>(sharding));
 }
 
 /// The fp32 numbers that a table's optimizer keeps.

@@ -32,7 +32,8 @@ class WireBuffer {
     total_ = 0;
     for (Parcel& parcel : parcels) {
       Index const rows = is_forward && !parcel.is_answered ? 0 : parcel.rows;
-      Index const bytes = round_up(rows * codec.row_bytes(parcel.width), Index{access_bytes});
+      Index const bytes =
+          round_up(rows * encoded_row_bytes(codec, parcel.width), Index{access_bytes});
       parcel.at = std::exchange(total_, total_ + bytes);
       counts_[static_cast<std::size_t>(parcel.peer)] += bytes;
     }

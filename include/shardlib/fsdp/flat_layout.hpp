@@ -89,15 +89,13 @@ class FlatLayout {
   std::vector<Entry> entries_;
 };
 
+template <class ParamType, class Place>
+class ShardedModel;
+
 /// A unit's whole tensors, by id. It borrows flat buffers, and is cheap to copy.
 template <class T>
 class UnitView {
  public:
-  /// Each buffer has its layout's `size()` elements. Layouts and buffers must outlive the view.
-  UnitView(FlatLayout const& layout, T* flat, FlatLayout const* frozen_layout = nullptr,
-           T* frozen_flat = nullptr)
-      : layout_{&layout}, flat_{flat}, frozen_layout_{frozen_layout}, frozen_flat_{frozen_flat} {}
-
   /// In its original shape, and valid as long as the buffers are.
   /// @throws UsageError unless it `has` the tensor.
   TensorView<T> operator[](TensorId id) const {
@@ -122,6 +120,14 @@ class UnitView {
   }
 
  private:
+  template <class, class>
+  friend class ShardedModel;
+
+  /// Each buffer has its layout's `size()` elements. Layouts and buffers must outlive the view.
+  UnitView(FlatLayout const& layout, T* flat, FlatLayout const* frozen_layout = nullptr,
+           T* frozen_flat = nullptr)
+      : layout_{&layout}, flat_{flat}, frozen_layout_{frozen_layout}, frozen_flat_{frozen_flat} {}
+
   [[nodiscard]] FlatLayout::Entry const* find_frozen(TensorId id) const {
     return frozen_layout_ == nullptr ? nullptr : frozen_layout_->find(id);
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 namespace shardlib {
+namespace detail {
 
 /// What a `FlatParamHandle` stores, and where.
 struct HandleOptions {
@@ -29,8 +30,6 @@ struct HandleOptions {
   BlockCodec codec = BlockCodec::none;
 };
 
-namespace detail {
-
 inline void require_sound_dtypes(DType param, DType master, DType gradient) {
   require_state_dtype("master_dtype", master);
   require_state_dtype("gradient_dtype", gradient);
@@ -45,13 +44,54 @@ inline Index travelling_bytes(Index slice, DType dtype, BlockCodec codec) {
                                    : CodedRuns{nullptr, slice, codec}.run_bytes();
 }
 
+template <class Place>
+struct SetUp;
+template <class Placed>
+class Sharding;
+template <class Place>
+class Gatherer;
+template <class Place>
+class StagedGather;
+template <class Place>
+class GradientPath;
+template <class Place>
+class Reducer;
+
 }  // namespace detail
 
 /// The storage of a unit's trained tensors, or of its frozen ones: a name table over three flat
-/// sharded tensors, which are the master, the compute copy and the gradient. Move-only.
+/// sharded tensors, which are the master, the compute copy and the gradient. Get one from
+/// `FullySharded::handle`.
 template <class Place = Cpu>
 class FlatParamHandle {
  public:
+  /// Where each tensor lies. It lasts as long as the handle.
+  [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
+
+  /// This rank's piece of each tensor, in the order of the layout: of the master, or of a frozen
+  /// tensor's only copy. Many are empty. The list and its memory last as long as the handle.
+  [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  /// The same with their gradients. A frozen handle has none.
+  [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+
+  /// This rank's `layout().slice_size()` elements, in `master_dtype` and `gradient_dtype`. They
+  /// last as long as the handle, and are in the placement's memory unless offloaded.
+  /// @{
+  [[nodiscard]] void* master_slice() const { return master_.data(); }
+  [[nodiscard]] void* gradient_slice() const { return gradient_.data(); }
+  /// @}
+
+ private:
+  friend struct detail::SetUp<Place>;
+  friend class detail::Sharding<Place>;
+  friend class detail::Gatherer<Place>;
+  friend class detail::StagedGather<Place>;
+  friend class detail::GradientPath<Place>;
+  friend class detail::Reducer<Place>;
+
+  using HandleOptions = detail::HandleOptions;
+  using Storage = detail::FlatStorage<Place>;
+
   /// What a rank will allocate for this layout.
   static MemoryUse memory_needed(FlatLayout const& layout, HandleOptions const& options) {
     Index const trained = options.is_frozen ? 0 : layout.slice_size();
@@ -66,7 +106,7 @@ class FlatParamHandle {
   /// Collective over the ranks that share the unit, each of which takes one slice. The values start
   /// at zero.
   SHARDLIB_NOINLINE FlatParamHandle(Group<Place> const& group, FlatLayout layout,
-                                    HandleOptions const& options = {})
+                                    HandleOptions const& options)
       : group_{group},
         options_{options},
         layout_{std::make_unique<FlatLayout const>(checked(std::move(layout), group.size()))} {
@@ -81,28 +121,11 @@ class FlatParamHandle {
     list_shards();
   }
 
-  /// What it was made with. The layout keeps its address when the handle moves.
-  /// @{
-  [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
-  [[nodiscard]] Group<Place> const& group() const { return group_; }
   [[nodiscard]] HandleOptions const& options() const { return options_; }
-  /// @}
-
-  /// This rank's piece of each tensor, in the order of the layout: of the master, or of a frozen
-  /// tensor's only copy. Many are empty. The list and its memory last as long as the handle.
-  [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
-  /// The same with their gradients. A frozen handle has none.
-  [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
   /// This rank's slice, as a shard of one flat tensor with no padding at its end.
   [[nodiscard]] Shard const& flat_shard() const { return flat_shard_; }
-
-  /// This rank's `layout().slice_size()` elements, in the options' dtypes. They last as long as the
-  /// handle, and are in the placement's memory unless offloaded. A frozen handle has only the last.
-  /// @{
-  [[nodiscard]] void* master_slice() const { return master_.data(); }
-  [[nodiscard]] void* gradient_slice() const { return gradient_.data(); }
+  /// The slice in the parameter dtype, which is all that a frozen handle has.
   [[nodiscard]] void* compute_slice() const { return compute_.data(); }
-  /// @}
   /// The bytes of the compute slice, which under a codec are its codes and scales.
   [[nodiscard]] std::span<std::byte const> travelling_slice() const {
     return {static_cast<std::byte const*>(compute_.data()),
@@ -146,9 +169,6 @@ class FlatParamHandle {
                             .label = detail::Call::make_label(layout_->name())};
     state_of(group_).transport->all_gather(call, own, flat, stream.native());
   }
-
- private:
-  using Storage = detail::FlatStorage<Place>;
 
   static bool has_copy(HandleOptions const& options) {
     return options.is_frozen || options.param_dtype != options.master_dtype ||

@@ -74,13 +74,12 @@ class ShardedModel : public detail::Sharding<Place> {
   /// `gather_codec`. Element i of `handle(unit).layout()` is `codes[i]` times `scales[i / 64]`.
   void gather_codes_into(Unit unit, std::span<std::uint8_t> codes, std::span<float> scales,
                          StreamRef<Place> stream) {
-    FlatParamHandle<Place> const& handle = this->handle(unit);
-    if (BlockCodec const codec = handle.options().codec;
+    if (BlockCodec const codec = this->options().gather_codec;
         codec != BlockCodec::int8 && codec != BlockCodec::fp8) {
       throw UsageError("gather_codec is ", codec,
                        ", so there are no codes of a byte each. Use int8 or fp8.");
     }
-    Index const count = handle.layout().size();
+    Index const count = this->handle(unit).layout().size();
     detail::require_count("the codes", detail::argument<Place>(codes, "the codes").count, count,
                           "the layout's size");
     detail::require_count("the scales", detail::argument<Place>(scales, "the scales").count,

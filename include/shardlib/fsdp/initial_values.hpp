@@ -65,12 +65,13 @@ inline void read_rank_0_values(AnyGroup const& group, RangeReader const& reader,
       if (group.rank() == 0) reader(*shard.tensor, run, values);
     });
     std::size_t const bytes = bytes_of(run.size(), DType::float32);
-    group.transport().host_broadcast(host_call(what, bytes), {values.data(), bytes}, 0);
+    state_of(group).transport().host_broadcast(host_call(what, bytes), {values.data(), bytes}, 0);
     Range const own = clamp(shard.part, run);
     if (own.empty()) continue;
     group.synchronize();
-    group.copy(static_cast<float*>(shard.data) + (own.begin - shard.part.begin),
-               values.data() + (own.begin - run.begin), bytes_of(own.size(), DType::float32));
+    state_of(group).copy(static_cast<float*>(shard.data) + (own.begin - shard.part.begin),
+                         values.data() + (own.begin - run.begin),
+                         bytes_of(own.size(), DType::float32));
   }
 }
 

@@ -225,6 +225,7 @@ class Sharding {
   }
 
   [[nodiscard]] ShardingPlan const& plan() const { return set_up_.plan; }
+  [[nodiscard]] ShardingOptions const& options() const { return set_up_.options; }
 
   Gathered acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream) {
     // The root is visited again at the far end of a pass, where it says nothing of what is next.
@@ -255,8 +256,6 @@ class Sharding {
   }
 
  private:
-  [[nodiscard]] ShardingOptions const& options() const { return set_up_.options; }
-
   [[nodiscard]] std::vector<UnitHandles<Place>> make_handles() const {
     std::vector<UnitHandles<Place>> units;
     units.reserve(plan().layouts.size());
@@ -264,9 +263,11 @@ class Sharding {
       // Replicas take turns at being primary, which spreads the work of measuring and saving.
       bool const primary = std::ssize(units) % grid_.replicate.size() == grid_.replicate.rank();
       FlatLayout const& frozen = plan().frozen[units.size()];
-      units.push_back({{grid_.shard, layout, set_up_.handle_options(false, primary)}});
+      units.push_back(
+          {FlatParamHandle<Place>{grid_.shard, layout, set_up_.handle_options(false, primary)}});
       if (frozen.entries().empty()) continue;
-      units.back().frozen.emplace(grid_.shard, frozen, set_up_.handle_options(true, primary));
+      units.back().frozen =
+          FlatParamHandle<Place>{grid_.shard, frozen, set_up_.handle_options(true, primary)};
     }
     return units;
   }

@@ -26,15 +26,17 @@ struct StepReport {
   bool skipped;
 };
 
+namespace detail {
+
+template <class Place>
+class Judge;
+
+}  // namespace detail
+
 /// A report that the host has not waited for. Read it before its optimizer or clipper runs again.
 template <class Place>
 class PendingReport {
  public:
-  /// Steps and clippers make these. It borrows `group` and `report`; a limit of 0 is none.
-  PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream,
-                Index max_overflows)
-      : group_{&group}, report_{report}, stream_{stream}, max_overflows_{max_overflows} {}
-
   /// In the placement's memory, for kernels that are queued on `stream()`.
   [[nodiscard]] StepReport const* data() const { return report_; }
   /// The one on which the report is complete.
@@ -53,6 +55,13 @@ class PendingReport {
   }
 
  private:
+  friend class detail::Judge<Place>;
+
+  /// It borrows `group` and `report`; a limit of 0 is none.
+  PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream,
+                Index max_overflows)
+      : group_{&group}, report_{report}, stream_{stream}, max_overflows_{max_overflows} {}
+
   Group<Place> const* group_;
   StepReport const* report_;
   StreamRef<Place> stream_;

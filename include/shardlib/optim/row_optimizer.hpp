@@ -61,6 +61,7 @@ class RowOptimizer : public Optimizer<Place> {
         begin_access_{[&source](StreamRef<Place> stream) { source.begin_access(stream); }},
         gradient_of_{[&source](std::size_t index) { return source.row_gradient(index); }},
         totals_{source.totals()},
+        seed_{source.seed()},
         in_backward_{options.in_backward},
         work_{this->keep_object(std::make_shared<Work>())},
         blocks_{this->keep(local_buffer<ExactSum>(source.group(), 1))} {
@@ -82,6 +83,8 @@ class RowOptimizer : public Optimizer<Place> {
   }
 
   [[nodiscard]] std::span<Held> held() { return held_; }
+  /// The tables', which keys the rounding.
+  [[nodiscard]] std::uint64_t seed() const { return seed_; }
 
   /// Collective. Zeroed fp32 state for each of `held()`, of each element or of each row.
   std::vector<float*> add_state(std::string const& role, bool is_by_row) {
@@ -254,6 +257,7 @@ class RowOptimizer : public Optimizer<Place> {
   std::function<void(StreamRef<Place>)> begin_access_;
   std::function<RowGradient(std::size_t)> gradient_of_;
   Totals const* totals_;
+  std::uint64_t seed_;
   bool in_backward_;
   Work& work_;
   ExactSum* blocks_;

@@ -41,13 +41,12 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
 
  public:
   /// Collective. The tables must outlive it, and no other optimizer may have them meanwhile.
-  template <RowSource Source, class Schedule = ConstantRate>
+  template <detail::RowSource Source, class Schedule = ConstantRate>
   explicit SparseOptimizer(Source& tables, Rule const& rule = {}, SparseOptions const& options = {},
                            Schedule const& schedule = {})
       : detail::RowOptimizer<Place>{tables, Rule::name, options, schedule,
                                     [&] { return describe(rule, options); }},
         rule_{rule},
-        seed_{tables.seed()},
         plan_{this->keep(detail::local_buffer<Plan>(tables.group(), 1))} {
     for (char const* const role : Rule::element_state)
       state_.push_back(this->add_state(role, false));
@@ -99,19 +98,20 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
       Loops::for_each_row(
           stream, each.gradient.count,
           detail::UpdateRows<Rule>{touched(each), each.term_sums, each.table().shape[1], offsets[0],
-                                   offsets[1], RandomKey{seed_, each.table().name + ".rounding"}});
+                                   offsets[1],
+                                   RandomKey{this->seed(), each.table().name + ".rounding"}});
     }
   }
 
   Rule rule_;
-  std::uint64_t seed_;
   Plan* plan_;
   /// By role, and then by shard.
   std::vector<std::vector<float*>> state_;
 };
 
 /// The placement is that of the tables.
-template <RowSource Source, class Rule = rows::RowwiseAdagrad, class Schedule = ConstantRate>
+template <detail::RowSource Source, class Rule = rows::RowwiseAdagrad,
+          class Schedule = ConstantRate>
 SparseOptimizer(Source&, Rule const& = {}, SparseOptions const& = {}, Schedule const& = {})
     -> SparseOptimizer<Rule, typename Source::Place>;
 

@@ -44,6 +44,17 @@ constexpr std::string_view to_string(TensorRole role) {
   return names.at(static_cast<std::size_t>(role));
 }
 
+namespace detail {
+
+constexpr bool is_buffer(TensorRole role) {
+  return role == TensorRole::buffer || role == TensorRole::averaged_buffer;
+}
+
+template <class Place, class... Inits>
+struct InitsOf;
+
+}  // namespace detail
+
 /// For `Model::add_buffer`.
 struct BufferOptions {
   bool averaged = false;  ///< See `TensorRole::averaged_buffer`.
@@ -93,9 +104,7 @@ class ModelInfo {
     return roles_[tensor.index];
   }
   /// Averaged or not.
-  [[nodiscard]] bool is_buffer(TensorId tensor) const {
-    return role_of(tensor) >= TensorRole::buffer;
-  }
+  [[nodiscard]] bool is_buffer(TensorId tensor) const { return detail::is_buffer(role_of(tensor)); }
 
   /// In the order of their ids. A tied tensor comes once.
   [[nodiscard]] std::span<TensorInfo const> tensors() const { return tensors_; }
@@ -155,10 +164,6 @@ class Model : public ModelInfo {
   static_assert((detail::check_init_op<UserInits>() && ...));
 
  public:
-  /// Any init op that this model accepts.
-  using Init = std::variant<init::Empty, init::Zeros, init::Ones, init::Full, init::Uniform,
-                            init::Normal, UserInits...>;
-
   /// Declares a trained tensor, and keeps a copy of `op`. Nothing is initialised yet.
   /// @throws UsageError if the name is empty or taken.
   template <class Op>
@@ -174,14 +179,15 @@ class Model : public ModelInfo {
                   std::move(name), shape, op);
   }
 
-  /// The op that the tensor was added with.
-  /// @throws std::out_of_range for an id past the last tensor.
-  [[nodiscard]] Init const& init_of(TensorId tensor) const {
-    static_cast<void>((*this)[tensor]);
-    return inits_[tensor.index];
-  }
-
  private:
+  template <class, class...>
+  friend struct detail::InitsOf;
+
+  using Init = std::variant<init::Empty, init::Zeros, init::Ones, init::Full, init::Uniform,
+                            init::Normal, UserInits...>;
+
+  [[nodiscard]] Init const& init_of(TensorId tensor) const { return inits_[tensor.index]; }
+
   template <class Op>
   TensorId add_as(TensorRole role, std::string name, Shape const& shape, Op const& op) {
     static_assert(std::is_constructible_v<Init, Op>,

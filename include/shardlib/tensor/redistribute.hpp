@@ -65,12 +65,12 @@ class Redistributor {
   /// For each peer in each direction. The transport's own choice keeps a round in cache.
   static std::size_t window_for(AnyGroup const& group, std::size_t staging_bytes) {
     std::size_t const share = staging_bytes / 2 / static_cast<std::size_t>(group.size());
-    return std::clamp<std::size_t>(share / 8 * 8, 8, group.transport().chunk_bytes());
+    return std::clamp<std::size_t>(share / 8 * 8, 8, state_of(group).transport().chunk_bytes());
   }
 
   void copy(Piece const& to, Piece const& from, DType dtype) const {
     if (to.data == from.data && to.box == from.box) return;
-    copy_common(to, from, dtype, [&](RowCopy const& rows) { group_.copy_rows(rows); });
+    copy_common(to, from, dtype, [&](RowCopy const& rows) { state_of(group_).copy_rows(rows); });
   }
 
   /// A replica spares its rank the exchange.
@@ -139,9 +139,9 @@ class Redistributor {
     outgoing_.reset();
     incoming_.reset();
     peer_bytes_ = 0;
-    outgoing_ = group_.transport().allocate(
+    outgoing_ = state_of(group_).transport().allocate(
         {.operation = Operation::allocate, .count = static_cast<Index>(bytes)});
-    group_.host().together(what, [&] { incoming_ = group_.allocate(bytes); });
+    group_.host().together(what, [&] { incoming_ = state_of(group_).allocate(bytes); });
     peer_bytes_ = peer_bytes;
   }
 
@@ -162,8 +162,9 @@ class Redistributor {
                             arrivals.emplace_back(own, staged);
                           })});
     }
-    group_.transport().all_to_all({.operation = Operation::uneven_all_to_all, .dtype = dtype},
-                                  sends, receives, group_.stream());
+    state_of(group_).transport().all_to_all(
+        {.operation = Operation::uneven_all_to_all, .dtype = dtype}, sends, receives,
+        group_.stream());
     group_.synchronize();
     for (auto const& [own, staged] : arrivals) copy(own, staged, dtype);
   }

@@ -5,12 +5,11 @@
 #include <shardlib/tensor/shard.hpp>
 
 #include <functional>
-#include <span>
 #include <vector>
 
 // Where embedding tables meet their optimizers.
 
-namespace shardlib {
+namespace shardlib::detail {
 
 /// A box of a table that this rank holds, or an empty shard of a table that it holds nothing of.
 struct RowShard {
@@ -24,9 +23,9 @@ struct RowShard {
 /// The gradient of a shard: segment i of `sums` belongs to its row `rows[i]`. The rows rise, and
 /// each comes once. All is in the placement's memory.
 struct RowGradient {
-  detail::RowSums sums;  ///< Not summed yet: a kernel adds a segment up when it needs that row.
-  Index const* rows;     ///< Counted from the shard's first row.
-  Index count;           ///< Of rows, and so of segments.
+  RowSums sums;       ///< Not summed yet: a kernel adds a segment up when it needs that row.
+  Index const* rows;  ///< Counted from the shard's first row.
+  Index count;        ///< Of rows, and so of segments.
 };
 
 /// Called once a backward pass has delivered its gradients, with their total weight.
@@ -35,17 +34,16 @@ using BackwardHook = std::function<void(StreamRef<Place>, double weight)>;
 
 /// Tables whose gradients touch some rows only. In all else it is like a `ParameterSource`.
 ///
-/// A table has gradients only while the scope of a `claim` lasts. `row_gradient(i)` is that of
-/// `row_shards()[i]`, and is complete after `begin_access`. A claim with a hook gets them in the
-/// hook instead, on its stream, and they are then dropped.
+/// The rest is private, for `RowOptimizer`. A table has gradients only while the scope of a `claim`
+/// lasts. `row_gradient(i)` is that of `row_shards()[i]`, and is complete after `begin_access`. A
+/// claim with a hook gets them in the hook instead, on its stream, and they are then dropped.
 template <class S>
-concept RowSource = ShardSource<S> && requires(S& source, std::span<TensorInfo const* const> tables,
-                                               BackwardHook<typename S::Place> hook) {
-  { source.row_shards() } -> std::convertible_to<std::span<RowShard const>>;
-  { source.row_gradient(std::size_t{}) } -> std::same_as<RowGradient>;
-  { source.claim(tables, hook) } -> std::same_as<Scope>;
+concept RowSource = ShardSource<S> && requires(S& source) {
+  source.tables();
   { source.totals() } -> std::convertible_to<Totals const*>;
-  { source.seed() } -> std::convertible_to<std::uint64_t>;
 };
 
-}  // namespace shardlib
+template <class Place>
+class RowOptimizer;
+
+}  // namespace shardlib::detail

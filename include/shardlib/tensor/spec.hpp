@@ -102,11 +102,15 @@ struct EnumerableSpec {
       : EnumerableSpec{std::vector<ShardMetadata>{shards}} {}
 
   /// Those placed on `rank`, in the order of the list. A tensor checks that they cover it.
-  /// @throws UsageError if a placement names no rank of the group.
+  /// @throws UsageError unless each shard has a placement, which names a rank of the group.
   [[nodiscard]] std::vector<Box> boxes(Shape const& /*shape*/, int rank, int ranks) const {
+    if (placements.size() != boxes_.size()) {
+      throw UsageError("an EnumerableSpec of ", boxes_.size(), " shards has ", placements.size(),
+                       " placements. Give one for each.");
+    }
     std::vector<Box> own;
     for (std::size_t i = 0; i < boxes_.size(); ++i) {
-      if (detail::owner_of(placements.at(i), ranks) == rank) own.push_back(boxes_[i]);
+      if (detail::owner_of(placements[i], ranks) == rank) own.push_back(boxes_[i]);
     }
     return own;
   }

@@ -37,7 +37,7 @@ class Checkpoints final : public TrainerCallback {
         folder_{group,
                 folder,
                 {.last = options.keep_last,
-                 .best_by = options.keep_best ? Training::validation_name : ""}} {}
+                 .best_by = options.keep_best ? detail::validation_loss_name : ""}} {}
 
   /// For finding the newest or the best checkpoint. It lasts as long as this callback.
   [[nodiscard]] RunFolder& folder() { return folder_; }

@@ -9,6 +9,8 @@
 
 namespace shardlib {
 
+class Training;
+
 /// While it lives, SIGTERM, SIGUSR1 and a first Ctrl-C only set a flag. A second Ctrl-C ends the
 /// process as usual. Give it to the trainer, which then stops every rank after the same step.
 ///
@@ -50,19 +52,21 @@ class StopSignals {
   /// The latest signal's number, or 0.
   [[nodiscard]] int received() const { return flag().signal; }
 
-  /// For the trainer. Signals are caught during the scope, which must not outlive this object.
-  Scope listen() const {
-    ++flag().listeners;
-    return Scope{[this] { --flag().listeners; }};
-  }
-
  private:
+  friend class Training;
+
   struct Flag {
     std::atomic<int> signal;
     std::atomic<int> listeners;
   };
 
   static constexpr std::array signals{SIGTERM, SIGUSR1, SIGINT};
+
+  /// Signals are caught during the scope, which must not outlive this object.
+  Scope listen() const {
+    ++flag().listeners;
+    return Scope{[this] { --flag().listeners; }};
+  }
 
   /// A handler takes no argument of ours, so this is global.
   static std::atomic<Flag*>& current() {

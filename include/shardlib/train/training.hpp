@@ -15,6 +15,15 @@
 #include <vector>
 
 namespace shardlib {
+namespace detail {
+
+/// The name under which checkpoints keep the validation loss. It is NaN between validations.
+inline constexpr char const* validation_loss_name = "trainer.validation_loss";
+
+}  // namespace detail
+
+template <class Place>
+class Trainer;
 
 /// A `Trainer` of any placement: its loop, and what callbacks see. The host waits once a step, for
 /// the report.
@@ -81,7 +90,7 @@ class Training {
               sampler_->state(),
               value("trainer.step", step_),
               value("trainer.step_in_epoch", step_in_epoch_),
-              value(validation_name, saved_validation_),
+              value(detail::validation_loss_name, saved_validation_),
               kept_};
     for (TrainerCallback* const callback : callbacks_)
       all.add(prefixed("callback.", callback->state()));
@@ -141,10 +150,10 @@ class Training {
   /// Whether it was a signal, on any rank.
   [[nodiscard]] bool was_interrupted() const { return stop_ == Stop::signalled; }
 
-  /// The name under which checkpoints keep the validation loss. It is NaN between validations.
-  static constexpr char const* validation_name = "trainer.validation_loss";
+ private:
+  template <class>
+  friend class Trainer;
 
- protected:
   Training(AnyGroup group, Sampler& sampler, Passes passes, TrainerOptions options)
       : group_{std::move(group)},
         sampler_{&sampler},
@@ -169,7 +178,6 @@ class Training {
   virtual StepReport update() = 0;
   [[nodiscard]] virtual std::optional<HostChannel> other_stages() const = 0;
 
- private:
   enum class Stop : std::uint8_t { none, requested, signalled };
 
   struct Limits {

@@ -69,7 +69,7 @@ class SaveJob {
       HeldTensor const& tensor = listing_.tensors[i];
       for (Piece& piece : plan_.pieces[i]) {
         if (!is_saved_whole(tensor))
-          group.copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
+          state_of(group).copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
         piece = {piece.box, std::exchange(memory, memory + padded_bytes(piece, tensor))};
       }
       if (mover && is_saved_whole(tensor))
@@ -155,7 +155,7 @@ class SaveJob {
         void const* values = advance(piece.data, range.begin, tensor.dtype);
         if (piece.memory == Memory::device) {
           staging.resize(bytes_of(range.size(), tensor.dtype));
-          group->copy(staging.data(), values, staging.size());
+          state_of(*group).copy(staging.data(), values, staging.size());
           values = staging.data();
         }
         writer.write(item.name, range, tensor.dtype, values);

@@ -72,7 +72,7 @@ class MpiTransport final : public Transport, private NativeReductions {
 
   /// Collective. The same ranks over shared memory, if they are all on one host.
   std::shared_ptr<Transport> on_shared_memory(JobSettings settings) {
-    HostChannel const host{*this};
+    HostChannel const host = host_of(*this);
     std::vector<std::uint64_t> const hosts = host.all_gather("the hosts of a group", host_id());
     if (std::ranges::count(hosts, hosts.front()) < size()) return nullptr;
     settings.ranks = size();
@@ -149,14 +149,14 @@ class MpiTransport final : public Transport, private NativeReductions {
   Allocation allocate(Call const& call) override {
     compare(call);
     Allocation memory;
-    HostChannel{*this}.together("an allocation", [&] {
+    host_of(*this).together("an allocation", [&] {
       memory = detail::allocate(allocator_, static_cast<std::size_t>(call.count), nullptr);
     });
     return memory;
   }
 
   void require_memory(std::string_view what, std::uint64_t bytes) override {
-    require_memory_of_hosts(HostChannel{*this}, what, bytes);
+    require_memory_of_hosts(host_of(*this), what, bytes);
   }
 
   std::shared_ptr<Transport> split(std::span<int const> members) override {

@@ -24,7 +24,7 @@ struct NcclOptions {
   bool check_calls = false;
   /// Take large buffers from `ncclMemAlloc` and register them, unless there is an `allocator`.
   bool register_buffers = true;
-  /// The most bytes that `Ordered` stages for one peer at a time. Zero is 64 MiB over all peers.
+  /// A hint: the bytes that `Ordered` stages for one peer at a time. Zero is 64 MiB over all peers.
   std::size_t chunk_bytes = 0;
   /// For tests under `launch_cuda` or `connect_cuda`: put all ranks on one GPU. They pose as
   /// separate hosts and talk through loopback sockets, so timings mean nothing.

@@ -125,7 +125,7 @@ class NcclTransport final : public Transport, private NativeReductions {
   Allocation allocate(Call const& call) override {
     compare(call);
     auto const bytes = static_cast<std::size_t>(call.count);
-    HostChannel const host{*this};
+    HostChannel const host = host_of(*this);
     Allocation memory;
     if (job_.options().register_buffers && !job_.options().allocator && bytes >= registered_bytes) {
       memory = communicator_->allocate_registered(bytes, call);
@@ -143,7 +143,7 @@ class NcclTransport final : public Transport, private NativeReductions {
 
   void require_memory(std::string_view what, std::uint64_t bytes) override {
     synchronize(job_.resources()->stream().native());  // so that what was let go counts as free
-    HostChannel{*this}.together(what, [&] {
+    host_of(*this).together(what, [&] {
       // The caller's pool may hold memory that the device does not count as free.
       if (job_.options().allocator || bytes <= free_device_memory()) return;
       throw out_of_device_memory(what, bytes);

@@ -91,7 +91,7 @@ class ShmTransport final : public Transport, private PeerMemory {
   }
 
   void require_memory(std::string_view what, std::uint64_t bytes) override {
-    HostChannel const host{*this};
+    HostChannel const host = host_of(*this);
     std::uint64_t total = 0;
     for (std::uint64_t const need : host.all_gather(what, bytes)) {
       total += std::min(need, unlimited - total);

@@ -15,11 +15,21 @@ struct Object<shardlib_model> : Model<> {
   wrap::ByName units;
 };
 
-inline Model<>::Init init_from(shardlib_tensor_options const& options) {
-  auto const kind = enumerator(options.init, SHARDLIB_INIT_NORMAL, "shardlib_init_kind");
-  if (kind == SHARDLIB_INIT_UNIFORM) return init::Uniform{options.first, options.second};
-  if (kind == SHARDLIB_INIT_NORMAL) return init::Normal{options.first, options.second};
-  return init::Full{options.first};
+inline TensorId add_tensor(Model<>& to, TensorInfo const& info,
+                           shardlib_tensor_options const& given) {
+  TensorRole const role = enumerator(given.role, TensorRole::averaged_buffer, "shardlib_role");
+  auto const kind = enumerator(given.init, SHARDLIB_INIT_NORMAL, "shardlib_init_kind");
+  auto const add = [&](auto const& op) {
+    if (is_buffer(role))
+      return to.add_buffer(info.name, info.shape, op,
+                           {.averaged = role == TensorRole::averaged_buffer});
+    TensorId const id = to.add(info.name, info.shape, op);
+    if (role == TensorRole::frozen) to.freeze(id);
+    return id;
+  };
+  if (kind == SHARDLIB_INIT_UNIFORM) return add(init::Uniform{given.first, given.second});
+  if (kind == SHARDLIB_INIT_NORMAL) return add(init::Normal{given.first, given.second});
+  return add(init::Full{given.first});
 }
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
@@ -33,16 +43,9 @@ int shardlib_model_create(shardlib_model* model) {
 int shardlib_model_add(shardlib_model model, char const* name, int ndim, int64_t const* shape,
                        shardlib_tensor_options const* options, size_t* id) {
   return with(model, [&](Model<>& to) {
-    shardlib_tensor_options const given = or_zeros(options);
-    TensorRole const role = enumerator(given.role, TensorRole::averaged_buffer, "shardlib_role");
     TensorInfo const info{required(name, "name"), shape_from(ndim, shape, "the shape")};
     required(id, "id");
-    TensorId const added = role >= TensorRole::buffer
-                               ? to.add_buffer(info.name, info.shape, init_from(given),
-                                               {.averaged = role == TensorRole::averaged_buffer})
-                               : to.add(info.name, info.shape, init_from(given));
-    if (role == TensorRole::frozen) to.freeze(added);
-    *id = added.index;
+    *id = add_tensor(to, info, or_zeros(options)).index;
   });
 }
 
