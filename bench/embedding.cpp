@@ -32,7 +32,8 @@ sl::Tables describe(int count, Index rows) {
 class Workload {
  public:
   Workload(sl::Group<> const& world, int count, Index rows)
-      : tables{sl::maybe_shard(world, describe(count, rows), {.planner = {.batch_size = samples}})},
+      : tables{sl::maybe_shard(world, describe(count, rows),
+                               {.planner = {.micro_batch = samples}})},
         lookup{tables},
         lengths_(count * samples, ids_per_bag),
         ids_(lengths_.size() * ids_per_bag),

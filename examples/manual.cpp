@@ -85,7 +85,7 @@ bool train_tables(sl::Group<>& world) {
   sl::Tables const described{
       {.name = "users", .rows = 100'000, .width = 16},
       {.name = "films", .rows = 5'000, .width = 8, .features = {"seen", "liked"}}};
-  sl::ShardedTables tables = sl::maybe_shard(world, described, {.planner = {.batch_size = 2}});
+  sl::ShardedTables tables = sl::maybe_shard(world, described, {.planner = {.micro_batch = 2}});
   sl::SparseOptimizer adagrad{tables, sl::rows::RowwiseAdagrad{}, {.lr = 0.001}};
   sl::Lookup lookup{tables};
 

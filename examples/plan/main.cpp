@@ -47,14 +47,15 @@ std::optional<Request> read_request(int argc, char const* const* argv) {
             "A safetensors folder or file, or a GPT-2 or Llama config.json")
       ->required();
   flags.path("--tables", tables, "LIST", "fp32 embedding tables, as ROWSxWIDTH,ROWSxWIDTH");
-  flags.number<Index>("--tokens", cluster.tokens, 1, 1 << 30, "In one device's micro-batch");
+  flags.number<Index>("--micro-batch-tokens", cluster.tokens, 1, 1 << 30,
+                      "In one device's micro-batch");
   flags
       .number("--activations", cluster.activations, 0.0, 1e6,
               "GiB of a device to leave free; by default 15%")
       ->default_str("");
   flags.begin_group("Cluster");
   flags.number("--hosts", cluster.hosts, 1, max_ranks, "How many");
-  flags.number("--devices", cluster.devices, 1, 1024, "Ranks on a host");
+  flags.number("--ranks-per-host", cluster.devices, 1, 1024, "One for each device");
   flags.flag("--cpu", "The ranks are CPUs, which share memory and overlap nothing");
   flags.number("--memory", cluster.memory, 1e-3, 1e6, "GiB on a device");
   flags.number("--memory-bandwidth", cluster.memory_bandwidth, 1e-3, 1e9, "GB/s of that memory");

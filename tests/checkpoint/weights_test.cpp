@@ -52,7 +52,7 @@ std::string model_file_and(Item const& extra) {
 /// Whether the engine sees `values` as the embedding.
 bool computes_with(Sharded& model, std::vector<float> const& values) {
   std::vector<sl::bf16> seen;
-  model.forward(Sharded::root(), model.group().stream(), [&](Sharded::Parameters parameters) {
+  model.forward(Sharded::root(), model.group().stream(), [&](Sharded::Weights parameters) {
     seen = download(model.group(), parameters[sl::TensorId{0}]);
   });
   return std::equal(seen.begin(), seen.end(), values.begin(), values.end());

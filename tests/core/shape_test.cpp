@@ -23,7 +23,7 @@ TEST_CASE("the runs of a box list its elements in row-major order") {
   std::mt19937 random{2};
   auto const below = [&](Index bound) { return static_cast<Index>(random()) % bound; };
   for (int trial = 0; trial < 500; ++trial) {
-    sl::Shape shape = sl::Shape::zeros(static_cast<int>(below(5)));
+    sl::Shape shape = sl::Shape::origin(static_cast<int>(below(5)));
     sl::Box box = sl::Box::whole(shape);
     for (int dim = 0; dim < shape.ndim(); ++dim) {
       shape[dim] = 1 + below(4);

@@ -12,7 +12,7 @@ namespace {
 
 using Sharding = sl::TableSharding;
 
-std::vector<float> through(sl::Codec codec, std::vector<float> values) {
+std::vector<float> through(sl::RowCodec codec, std::vector<float> values) {
   std::vector<std::byte> bytes(sl::detail::encoded_row_bytes(codec, std::ssize(values)));
   sl::detail::encode_rows(codec, values.data(), bytes.data(), 1, std::ssize(values),
                           sl::Cpu::StreamRef{});
@@ -26,7 +26,7 @@ std::vector<float> through(sl::Codec codec, std::vector<float> values) {
 TEST_CASE("costs are TorchRec's, and bytes are ours") {
   sl::Tables const tables{{"t", 1000, 64}};
   auto const load = [&](Sharding sharding, std::vector<int> ranks) {
-    return sl::estimate(tables, {2, {{"t", sharding, std::move(ranks)}}}, {}).front();
+    return sl::estimate_loads(tables, {2, {{"t", sharding, std::move(ranks)}}}, {}).front();
   };
   auto const near = [](double value) { return doctest::Approx(value).epsilon(1e-6); };
   CHECK(load(Sharding::table_wise, {0}).cost_ms == near(0.034361));
@@ -73,7 +73,7 @@ TEST_CASE("the shortfall counts all the blocks that meet on a rank") {
   test::check_throws<sl::OutOfMemoryError>(
       [&] {
         sl::plan_tables(
-            tables, {.ranks = 2, .batch_size = 1, .memory_bytes = 230'000'000, .reservation = 0});
+            tables, {.ranks = 2, .micro_batch = 1, .memory_bytes = 230'000'000, .reservation = 0});
       },
       {"short by 30"});
 }
@@ -127,7 +127,7 @@ TEST_CASE("a plan that is written by hand is read, printed and checked") {
       "\xef\xbb\xbf{\"ranks\": 4,\r\n\r\n\"forward\": \"int8\", \"tables\": [{\"name\": \"a\", "
       "\"sharding\": \"column_wise\", \"ranks\": [1, 2, 3, 1]}]}");
   sl::Tables const tables{{"a", 1000, 250}};
-  plan.loads = sl::estimate(tables, plan, {});
+  plan.loads = sl::estimate_loads(tables, plan, {});
   test::check_message(to_string(plan), {"a      column_wise  1-3, 1\n", "travel in int8",
                                         "\n0     0 MB", "\n2     0.256 MB"});
 
@@ -141,7 +141,7 @@ TEST_CASE("a plan that is written by hand is read, printed and checked") {
                               {"\"sharding\""});
   check_throws<sl::FileError>([&] { read(R"({"version": 2})"); }, {"version 2"});
   auto const refused = [&](std::vector<sl::TablePlan> const& written, std::string_view phrase) {
-    check_throws<sl::UsageError>([&] { sl::estimate(tables, {2, written}, {}); }, {phrase});
+    check_throws<sl::UsageError>([&] { sl::estimate_loads(tables, {2, written}, {}); }, {phrase});
   };
   refused({}, "lacks the table 'a'");
   refused({{"a", Sharding::table_wise, {2}}}, "ranks from 0 to 1");

@@ -201,7 +201,7 @@ TEST_CASE("every sharding of tables follows a plain loop, and whole tables keep 
   CHECK(expected.norms[0] > table_max_norm);
   test::SharedArray<float> const alone(37 * 133);
   test::once_on_ranks(1, [&](Group& world) {
-    train_tables(world, sl::plan_for(world, four_tables()), expected, 2e-5,
+    train_tables(world, sl::plan_tables(world, four_tables()), expected, 2e-5,
                  [&](auto const& name, Index i, float value) {
                    if (name == "wide") alone[i] = value;
                  });
@@ -219,7 +219,7 @@ TEST_CASE("every sharding of tables follows a plain loop, and whole tables keep 
                      });
         CHECK(changed == 0);
       }
-      train_tables(world, sl::plan_for(world, four_tables()), expected, 2e-5, [](auto&&...) {});
+      train_tables(world, sl::plan_tables(world, four_tables()), expected, 2e-5, [](auto&&...) {});
     });
   }
 }

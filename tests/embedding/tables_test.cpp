@@ -162,7 +162,7 @@ TEST_CASE("a row is updated once, from all its gradients, under any plan") {
       sl::SparseOptimizer own{counting.tables, Harmonic{}, {.lr = 2}};
       for (Index const id : {7, 7, 8}) {
         counting.give({{"t"}, {1}, {id}}, {1, -2});
-        CHECK(sl::measure(own, world.stream(), sl::Norm::l1).read().grad_norm == 3);
+        CHECK(sl::measure(own, sl::Norm::l1, world.stream()).read().grad_norm == 3);
         CHECK(sl::step(own, sl::LogNorm<sl::Max>{}, world.stream()).read().grad_norm == 2);
       }
       CHECK((counting.row(7) == Floats{4, 13} && counting.row(8) == Floats{6, 12}));
@@ -239,7 +239,7 @@ TEST_CASE("a weight covers only its own lookups, and a batch of no samples has n
   test::on_ranks(2, [](Group& world) {
     Counting counting{world, {{"t", 10, 1}}};
     sl::SparseOptimizer sgd{counting.tables, sl::rows::Sgd{}, {.lr = 1}};
-    counting.tables.begin_backward_pass({3}, world.stream(), 2);
+    counting.tables.begin_backward_pass({3}, 2, world.stream());
     for (Index const id : {1, 2, 3}) counting.give({{"t"}, {1}, {id}}, {4});
     counting.give({{"t"}, {}, {}}, {});
     CHECK(sl::step(sgd, sl::NoClip{}, world.stream()).read().total_weight == 8);
@@ -335,7 +335,7 @@ TEST_CASE("the planner's memory is within 5% of what is allocated, and one rank 
       CAPTURE(to_string(sharding));
       table.constraints.shardings = {sharding};
       table.constraints.min_partition = 16;
-      auto tables = sl::maybe_shard(world, {table}, {.planner = {.batch_size = batch}});
+      auto tables = sl::maybe_shard(world, {table}, {.planner = {.micro_batch = batch}});
       sl::SparseOptimizer optimizer{tables};
       sl::Lookup lookup{tables};
       lookup.forward(bags, world.stream());

@@ -56,7 +56,7 @@ class Plan(unittest.TestCase):
         hosts = int(re.search(r"would do has (\d+) hosts", output)[1])
         statuses = [plan(LLAMA_405B, *flags, "--hosts", n)[0] for n in (hosts - 1, hosts)]
         self.assertEqual(statuses, [2, 0])
-        self.assertIn("would do has", plan(LLAMA_405B, "--devices", 1, "--memory", 72)[1])
+        self.assertIn("would do has", plan(LLAMA_405B, "--ranks-per-host", 1, "--memory", 72)[1])
         self.assertIn("No number of hosts", plan(LLAMA_405B, "--memory", 16)[1])
 
     def test_headers_give_the_shapes_and_the_blocks(self):

@@ -12,7 +12,8 @@ from trainer_case import TRAINER, contents, read_tensors
 
 SIZE = 41
 WIDTH = 16
-SMALL = ("--width", WIDTH, "--negatives", 23, "--batch", 50, "--micro-batch", 11, "--epochs", 2)
+BATCHES = ("--global-batch", 50, "--micro-batch", 11)
+SMALL = ("--width", WIDTH, "--negatives", 23, *BATCHES, "--epochs", 2)
 
 
 class TrainKg(unittest.TestCase):

@@ -124,7 +124,7 @@ class NestedEngine {
     return found;
   }
 
-  void save(Sharded::Parameters parameters) {
+  void save(Sharded::Weights parameters) {
     for (std::size_t i = 0; i < model_.tensors().size(); ++i) {
       if (!parameters.has({i})) continue;
       sl::for_each(stream_, parameters[{i}].size(),

@@ -42,7 +42,7 @@ TEST_CASE("micro-batches count by their weights") {
       CHECK(ones.step().skipped);
       CHECK(ones.weight() == -1);
     }
-    Ones sums{world, {.sums = true}};
+    Ones sums{world, {.gives_sums = true}};
     sums.give(first ? 6 : 2, {.weight = first ? 1.0F : 3.0F});
     sums.step();
     CHECK(sums.weight() == -1);

@@ -23,7 +23,7 @@ TEST_CASE("an EMA follows its definition, and stays put when a step is skipped")
     Weights ones{world};
     move_to(ones, 0);
     sl::Ema unbiased{ones.fsdp, {.decay = 0.5}};
-    sl::Ema plain{ones.fsdp, {.decay = 0.5, .unbiased = false, .on_host = true}};
+    sl::Ema plain{ones.fsdp, {.decay = 0.5, .unbiased = false, .offload_to_host = true}};
     sl::Ema sparse{ones.fsdp, {.decay = 0.5, .unbiased = false, .every = 2}};
     auto const follow = [&](float weight) {
       auto const step = move_to(ones, weight);

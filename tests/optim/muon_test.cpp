@@ -84,7 +84,7 @@ TEST_CASE(
   auto const check = [&](Group& world, sl::Strategy strategy) {
     sl::FullySharded<test::ExactFp32, test::Place> fsdp{
         world, model, sl::wrap::None{}, {.strategy = strategy}};
-    sl::Muon muon{fsdp, multiply_plainly, {.lr = 0.1, .weight_decay = 0.5, .momentum = 0.9}};
+    sl::Muon muon{fsdp, multiply_plainly, {.lr = 0.1, .momentum = 0.9, .weight_decay = 0.5}};
     for (Index step = 0; step < 3; ++step) {
       fsdp.backward({}, world.stream(), [&](auto /*weights*/, auto gradients) {
         for (auto const& entry : gradients.layout().entries()) {

@@ -16,7 +16,7 @@ class RandomShapes {
   sl::Index below(sl::Index limit) { return static_cast<sl::Index>(engine_() % limit); }
 
   sl::Shape shape(sl::Index longest = 6) {
-    sl::Shape shape = sl::Shape::zeros(static_cast<int>(below(5)));
+    sl::Shape shape = sl::Shape::origin(static_cast<int>(below(5)));
     for (int dim = 0; dim < shape.ndim(); ++dim)
       shape[dim] = below(25) == 0 ? 0 : 1 + below(longest);
     return shape;

@@ -16,10 +16,10 @@ std::vector<Samples> next_step(sl::Sampler& sampler, sl::Index global_batch, int
   for (sl::Index round = 0, rounds = sampler.begin_step(global_batch, ranks); round < rounds;
        ++round) {
     for (int rank = 0; rank < ranks; ++rank) {
-      sl::SampleBatch const batch = sampler.batch(round, rank);
-      if (batch.samples.empty()) continue;
-      CHECK(batch.number == std::ssize(batches));
-      batches.emplace_back(batch.samples.begin(), batch.samples.end());
+      std::span const batch = sampler.batch(round, rank);
+      if (batch.empty()) continue;
+      CHECK(round * ranks + rank == std::ssize(batches));
+      batches.emplace_back(batch.begin(), batch.end());
     }
   }
   return batches;
@@ -33,7 +33,7 @@ TEST_CASE("a sampler never pads: a rank that is left out idles") {
   while (sampler.epoch() == 0) {
     CHECK(sampler.begin_step(2, 2) == 1);
     for (int const rank : {0, 1})
-      std::ranges::copy(sampler.batch(0, rank).samples, std::back_inserter(seen[rank]));
+      std::ranges::copy(sampler.batch(0, rank), std::back_inserter(seen[rank]));
   }
   CHECK(seen == std::array{Samples{0, 2, 4}, Samples{1, 3}});
 

@@ -92,12 +92,12 @@ class Learner {
                              .constraints = {.shardings = options_.shardings,
                                              .ids_per_bag = {static_cast<double>(ids)},
                                              .min_partition = 32}}};
-    sl::MaybeShardOptions how{
-        .planner = {.batch_size = 1,  // all of a pass's ids are one bag
-                    .accumulation = std::max<Index>(options_.batch / (batch * world_.size()), 1),
-                    .forward = {options_.wire},
-                    .backward = {options_.wire}},
-        .tables = {.seed = options_.seed}};
+    sl::MaybeShardOptions how{.planner = {.micro_batch = 1,  // all of a pass's ids are one bag
+                                          .accumulation = std::max<Index>(
+                                              options_.global_batch / (batch * world_.size()), 1),
+                                          .forward = {options_.wire},
+                                          .backward = {options_.wire}},
+                              .tables = {.seed = options_.seed}};
     world_.host().together("the plan", [&] {
       if (!options_.plan.empty()) how.plan = sl::load_plan(options_.plan);
     });

@@ -31,7 +31,7 @@ class Run final : sl::TrainerCallback {
         learner_{world, options, graph},
         sampler_{learner_.samples(), {.micro_batch = options.micro_batch, .seed = options.seed}},
         trainer_{learner_.trainer(
-            sampler_, {.global_batch = options.batch,
+            sampler_, {.global_batch = options.global_batch,
                        .clip = options.clip > 0 ? sl::ClipOptions{options.clip} : sl::ClipOptions{},
                        .use_warmup_cosine = false,
                        .stop_signals = signals})} {}

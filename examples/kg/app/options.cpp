@@ -71,7 +71,8 @@ class Parser : examples::Flags {
     number("--temperature", objective.temperature, 1e-4F, 1e4F, "It divides all scores");
     number("--n3", objective.n3, 0.0F, 1e4F, "The weight of the penalty on cubed moduli");
     number<Index>("--epochs", options_.epochs, 0, 1'000'000, "In all, with those before a resume");
-    number<Index>("--batch", options_.batch, 1, 1 << 24, "Edges in a step, over all ranks");
+    number<Index>("--global-batch", options_.global_batch, 1, 1 << 24,
+                  "Edges in a step, over all ranks");
     number<Index>("--micro-batch", options_.micro_batch, 1, 1 << 16, "Edges in one rank's pass");
     number("--lr", options_.lr, 0.0, 1e4, "Of the entities' row-wise Adagrad");
     number("--relation-lr", options_.relation_lr, 0.0, 1e4, "Of the relations' Adam");

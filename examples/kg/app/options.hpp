@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/codec.hpp>
+#include <shardlib/comm/row_codec.hpp>
 #include <shardlib/embedding/tables.hpp>
 
 #include <chrono>
@@ -21,7 +21,7 @@ struct Options {
   double init_scale = 0.001;
 
   Index epochs = 30;
-  Index batch = 1024;
+  Index global_batch = 1024;
   Index micro_batch = 256;
   double lr = 0.2;
   double relation_lr = 0.02;

@@ -31,6 +31,36 @@ concept ReductionAlgorithm =
       A::all_reduce(group, reduction, group.stream());
     };
 
+template <class Place>
+class Group;
+
+namespace detail {
+
+template <class Place>
+Span traced(Group<Place> const& group, Activity activity, std::string_view name,
+            std::string_view subject, StreamRef<Place> stream) {
+  return {state_of(group).resources->recorder, activity, name, subject, stream.native()};
+}
+
+/// `Group::all_gather`, with a label for traces and for the comparison of calls.
+template <class Place, class In, class Out>
+void all_gather(Group<Place> const& group, In const& input, Out&& output, std::string_view label,
+                StreamRef<Place> stream) {
+  Argument const in = argument<Place>(input, "all_gather's input");
+  Argument const out = argument<Place>(output, "all_gather's output");
+  require_count("all_gather's output", out.count, in.count * group.size(),
+                "the input's for each rank");
+  require_apart_or_in_place("all_gather", out, in, in.count * group.rank());
+  Span const span = traced(group, Activity::communication, "all_gather", label, stream);
+  Call const call{.operation = Operation::all_gather,
+                  .dtype = in.dtype,
+                  .count = in.count,
+                  .label = Call::make_label(label)};
+  state_of(group).transport->all_gather(call, in, out.data, stream.native());
+}
+
+}  // namespace detail
+
 /// Ranks that communicate. It is a cheap handle: copies are the same group. Get one from `launch`,
 /// `connect` or the like.
 ///
@@ -81,17 +111,9 @@ class Group {
 
   /// `output` gets every rank's `input`, in rank order. In place, `input` is this rank's run of it.
   template <detail::Elements In, detail::WritableElements Out>
-  void all_gather(In const& input, Out&& output, StreamRef<Place> stream = {},
-                  std::string_view label = {}) const {
+  void all_gather(In const& input, Out&& output, StreamRef<Place> stream = {}) const {
     static_assert(detail::check_same_dtype<In const, Out>());
-    auto const in = detail::argument<Place>(input, "all_gather's input");
-    auto const out = detail::argument<Place>(output, "all_gather's output");
-    detail::require_count("all_gather's output", out.count, in.count * size(),
-                          "the input's for each rank");
-    detail::require_apart_or_in_place("all_gather", out, in, in.count * rank());
-    auto const span = traced("all_gather", label, stream);
-    transport().all_gather(call(Operation::all_gather, in, 0, label), in, out.data,
-                           stream.native());
+    detail::all_gather(*this, input, output, {}, stream);
   }
 
   /// Rank r's `output` gets the reduction of the r-th run of every `input`. In place, it is that
@@ -229,13 +251,8 @@ class Group {
             stream.native()};
   }
 
-  static detail::Call call(Operation operation, detail::Argument const& data, int peer = 0,
-                           std::string_view label = {}) {
-    return {.operation = operation,
-            .dtype = data.dtype,
-            .peer = peer,
-            .count = data.count,
-            .label = detail::Call::make_label(label)};
+  static detail::Call call(Operation operation, detail::Argument const& data, int peer = 0) {
+    return {.operation = operation, .dtype = data.dtype, .peer = peer, .count = data.count};
   }
 
   template <class Algorithm>
@@ -298,12 +315,6 @@ inline Group<> group_on_host(std::shared_ptr<Transport> transport,
 template <class Place>
 Group<Place> subgroup(Group<Place> const& all, int size, int color) {
   return size == all.size() ? all : all.split(color).value_or(all);
-}
-
-template <class Place>
-Span traced(Group<Place> const& group, Activity activity, std::string_view name,
-            std::string_view subject, StreamRef<Place> stream) {
-  return {state_of(group).resources->recorder, activity, name, subject, stream.native()};
 }
 
 /// For a wait on another stream, which on a CPU never takes any time.

@@ -13,7 +13,7 @@ struct Box {
   Shape sizes;    ///< As many as there are offsets.
 
   /// The box that covers a tensor of `shape`.
-  static Box whole(Shape const& shape) { return {Shape::zeros(shape.ndim()), shape}; }
+  static Box whole(Shape const& shape) { return {Shape::origin(shape.ndim()), shape}; }
 
   /// @throws ShapeError past `Shape::max_elements`.
   [[nodiscard]] Index numel() const { return sizes.numel(); }

@@ -71,5 +71,7 @@ SHARDLIB_INLINE To bit_cast(From const& from) {
 }  // namespace detail
 }  // namespace shardlib
 
-/// The short name.
+#ifndef SHARDLIB_NO_SHORT_NAME
+/// The short name. Define `SHARDLIB_NO_SHORT_NAME` if another library has it.
 namespace sl = shardlib;
+#endif

@@ -42,8 +42,12 @@ struct HasDType {
 
 template <class T>
 inline constexpr DType integer_dtype = [] {
-  int const doublings = sizeof(T) == 8 ? 3 : sizeof(T) / 2;
-  return DType(static_cast<int>(DType::int8) + 2 * doublings + (std::is_unsigned_v<T> ? 1 : 0));
+  static_assert(sizeof(T) <= 8, "shardlib: no dtype is an integer of more than 64 bits");
+  constexpr bool is_signed = std::is_signed_v<T>;
+  if (sizeof(T) == 1) return is_signed ? DType::int8 : DType::uint8;
+  if (sizeof(T) == 2) return is_signed ? DType::int16 : DType::uint16;
+  if (sizeof(T) == 4) return is_signed ? DType::int32 : DType::uint32;
+  return is_signed ? DType::int64 : DType::uint64;
 }();
 
 }  // namespace detail
@@ -100,9 +104,12 @@ SHARDLIB_INLINE constexpr std::size_t size_of(DType dtype) {
     case DType::int16:
     case DType::uint16:
       return 2;
-    default:
-      return 1;
+    case DType::int8:
+    case DType::uint8:
+    case DType::boolean:
+      break;  // with no default, the compiler points here when a dtype is added
   }
+  return 1;
 }
 
 /// PyTorch's name for the dtype.

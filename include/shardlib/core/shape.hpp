@@ -35,9 +35,9 @@ class Shape {
     }
   }
 
-  /// The origin of a tensor of `ndim` dimensions.
+  /// All zeros: the origin of a tensor of `ndim` dimensions.
   /// @throws ShapeError unless that is from 0 to `max_dimensions`.
-  static Shape zeros(int ndim) {
+  static Shape origin(int ndim) {
     if (ndim < 0 || ndim > max_dimensions) {
       throw ShapeError("a shape cannot have ", ndim, " dimensions. Use 0 to ", max_dimensions, '.');
     }

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string_view>
 #include <type_traits>
 
 namespace shardlib {
@@ -12,7 +13,7 @@ namespace shardlib {
 enum class Memory : std::uint8_t { host, pinned, device };
 
 /// The enumerator's name.
-constexpr char const* to_string(Memory memory) {
+constexpr std::string_view to_string(Memory memory) {
   return memory == Memory::host ? "host" : memory == Memory::pinned ? "pinned" : "device";
 }
 

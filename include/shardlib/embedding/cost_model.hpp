@@ -12,20 +12,20 @@ namespace shardlib {
 
 /// In GiB a second.
 struct Bandwidths {
-  double device = 897;          ///< Of a GPU's own memory.
-  double host = 51;             ///< Of the host's memory.
+  double device_memory = 897;   ///< Of a GPU's own memory.
+  double host_memory = 51;      ///< Of the host's memory.
   double within_host = 600;     ///< Between two ranks of one host.
   double between_hosts = 12.5;  ///< Between ranks of different hosts.
 };
 
-/// The machines and the batches to plan for. `plan_for` fills in what a group can tell.
+/// The machines and the batches to plan for. Given a group, `plan_tables` fills in what it can.
 struct PlannerOptions {
   int ranks = 1;  ///< Over all hosts: a multiple of `ranks_per_host`.
   /// By default, all. A host's ranks are consecutive.
   std::optional<int> ranks_per_host{};
   /// @{
   /// Samples in one rank's micro-batch, and the micro-batches that it runs in a step.
-  Index batch_size = 512;
+  Index micro_batch = 512;
   Index accumulation = 1;
   /// @}
   /// Whether tables are in a GPU's memory, or in the host's.
@@ -39,8 +39,8 @@ struct PlannerOptions {
   std::uint64_t dense_bytes = 0;
   /// @{
   /// For looked-up rows, and for their gradients. They are copied into the plan.
-  Codec forward{};
-  Codec backward{};
+  RowCodec forward{};
+  RowCodec backward{};
   /// @}
   Bandwidths bandwidths{};  ///< They decide which plan is fastest, and never which fits.
 };
@@ -67,8 +67,8 @@ class CostModel {
           "cannot plan for ", options.ranks, " ranks with ", local,
           " on each host. Use 1 or more, and make the first a multiple of the second.");
     }
-    if (options.batch_size < 1 || options.accumulation < 1) {
-      throw UsageError("batch_size is ", options.batch_size, " and accumulation ",
+    if (options.micro_batch < 1 || options.accumulation < 1) {
+      throw UsageError("micro_batch is ", options.micro_batch, " and accumulation ",
                        options.accumulation, ". Use 1 or more.");
     }
     if (!is_finite(options.reservation) || options.reservation < 0 || options.reservation > 1) {
@@ -100,7 +100,7 @@ class CostModel {
   [[nodiscard]] BlockLoad block(Table const& table, TableSharding sharding, Index rows, Index width,
                                 Index row_blocks) const {
     auto const elements = static_cast<double>(rows) * static_cast<double>(width);
-    OptimizerState const state = table.constraints.optimizer;
+    StateSize const state = table.constraints.optimizer;
     Traffic const traffic = traffic_of(table, row_blocks);
     double const share = static_cast<double>(options_.ranks) / static_cast<double>(row_blocks);
     double const ids = traffic.ids * share;
@@ -144,7 +144,7 @@ class CostModel {
   };
 
   [[nodiscard]] Traffic traffic_of(Table const& table, Index row_blocks) const {
-    auto const batch = static_cast<double>(options_.batch_size);
+    auto const batch = static_cast<double>(options_.micro_batch);
     auto const blocks = static_cast<double>(row_blocks);
     Traffic traffic{};
     for (double const length : table.constraints.ids_per_bag) {
@@ -171,7 +171,7 @@ class CostModel {
     Bandwidths const& speed = options_.bandwidths;
     double const ranks = options_.ranks;
     double const local = ranks_per_host();
-    double const memory = (options_.on_gpu ? speed.device : speed.host) * gibibyte;
+    double const memory = (options_.on_gpu ? speed.device_memory : speed.host_memory) * gibibyte;
     double const within = speed.within_host * gibibyte;
     double const between = speed.between_hosts * gibibyte;
     double const link = ranks > local ? between : within;
@@ -219,8 +219,8 @@ class CostModel {
 
 /// What each rank will hold and spend under a plan. The plan's ranks and codecs count, not the
 /// options'.
-inline std::vector<RankLoad> estimate(Tables const& tables, EmbeddingPlan const& plan,
-                                      PlannerOptions options) {
+inline std::vector<RankLoad> estimate_loads(Tables const& tables, EmbeddingPlan const& plan,
+                                            PlannerOptions options) {
   options.ranks = plan.ranks;
   options.forward = plan.forward;
   options.backward = plan.backward;

@@ -246,7 +246,7 @@ class Lookup {
   }
 
   void send_gradients() {
-    Codec const codec = tables_.plan_.backward;
+    RowCodec const codec = tables_.plan_.backward;
     asked_.lay_out(group_, codec, false, side_);
     owner_.wire().lay_out(group_, codec, false, side_);
     for (std::size_t i = 0; i < asked_.parcels.size(); ++i) {

@@ -12,7 +12,7 @@ namespace detail {
 
 inline void require_fit(Tables const& tables, EmbeddingPlan const& plan, PlannerOptions options) {
   options.ranks = plan.ranks;
-  std::vector<RankLoad> const loads = estimate(tables, plan, options);
+  std::vector<RankLoad> const loads = estimate_loads(tables, plan, options);
   auto const fullest = std::ranges::max_element(loads, {}, &RankLoad::bytes);
   auto const needed = static_cast<double>(fullest->bytes());
   double const shortfall = needed - CostModel{options}.capacity();
@@ -28,8 +28,8 @@ inline void require_fit(Tables const& tables, EmbeddingPlan const& plan, Planner
 /// least memory that any rank has free now. A dense model that is already allocated is then
 /// counted.
 template <class Place>
-EmbeddingPlan plan_for(Group<Place> const& world, Tables const& tables,
-                       PlannerOptions options = {}) {
+EmbeddingPlan plan_tables(Group<Place> const& world, Tables const& tables,
+                          PlannerOptions options = {}) {
   constexpr std::string_view what = "the planning of tables";
   struct Machine {
     std::uint64_t host, free;
@@ -57,7 +57,7 @@ struct MaybeShardOptions {
   /// If set, nothing is planned, but it must fit any `planner.memory_bytes`. On one rank only its
   /// codecs count.
   std::optional<EmbeddingPlan> plan{};
-  PlannerOptions planner{};  ///< As for `plan_for`.
+  PlannerOptions planner{};  ///< As for `plan_tables` on a group.
   TableOptions tables{};     ///< As for `ShardedTables`.
 };
 
@@ -67,7 +67,7 @@ template <class Place>
 ShardedTables<Place> maybe_shard(Group<Place> const& world, Tables const& tables,
                                  MaybeShardOptions const& options = {}) {
   world.host().agree("the planning of tables", options.plan ? "a ready plan" : "no plan");
-  EmbeddingPlan plan = options.plan ? *options.plan : plan_for(world, tables, options.planner);
+  EmbeddingPlan plan = options.plan ? *options.plan : plan_tables(world, tables, options.planner);
   if (world.size() == 1 && plan.ranks > 1) {
     for (TablePlan& each : plan.tables) each = {each.table, TableSharding::table_wise, {0}};
     plan = {1, plan.tables, plan.forward, plan.backward};

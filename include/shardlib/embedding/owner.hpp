@@ -47,7 +47,7 @@ class Owner {
   }
 
   void answer() {
-    Codec const codec = tables_.plan_.forward;
+    RowCodec const codec = tables_.plan_.forward;
     bool const is_direct = codec.wire == Wire::fp32;
     wire_.lay_out(group_, codec, true, side_);
     for (std::size_t i = 0; i < requests_.size(); ++i) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/codec.hpp>
+#include <shardlib/comm/row_codec.hpp>
 #include <shardlib/core/box.hpp>
 #include <shardlib/embedding/tables.hpp>
 
@@ -45,10 +45,10 @@ struct EmbeddingPlan {
   std::vector<TablePlan> tables{};  ///< Each declared table once, in any order.
   /// @{
   /// For looked-up rows, and for their gradients.
-  Codec forward{};
-  Codec backward{};
+  RowCodec forward{};
+  RowCodec backward{};
   /// @}
-  /// For each rank, from `plan_tables` or `estimate`. Sharding ignores it.
+  /// For each rank, from `plan_tables` or `estimate_loads`. Sharding ignores it.
   std::vector<RankLoad> loads{};
 
   /// The loads do not count.
@@ -162,7 +162,7 @@ inline TableLayout layout_of(Table const& table, TablePlan const& plan, int rank
   return layout;
 }
 
-inline void require_sound(Codec const& codec) {
+inline void require_sound(RowCodec const& codec) {
   bool const takes_scale =
       codec.wire == Wire::fp16 || codec.wire == Wire::bf16 || codec.wire == Wire::fp8;
   if (takes_scale ? is_finite(codec.scale) && codec.scale > 0 : codec.scale == 1) return;
@@ -201,7 +201,7 @@ inline std::string to_string(EmbeddingPlan const& plan) {
     rows.push_back({printable(each.table), concat(each.sharding),
                     each.ranks.empty() ? "all" : detail::describe_ranks(each.ranks), ""});
   }
-  auto const codec = [](Codec const& of) {
+  auto const codec = [](RowCodec const& of) {
     return concat(of.wire, of.scale == 1 ? "" : concat(" x ", of.scale));
   };
   std::string text =

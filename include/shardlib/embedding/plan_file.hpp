@@ -49,7 +49,7 @@ class PlanReader {
     std::string const at = join(value.path, "/");
     auto const is = [&](char const* path, Kind kind) { return at == path && value.kind == kind; };
     bool const is_small = value.count <= 1U << 20;
-    Codec& codec = at.starts_with("forward") ? plan_.forward : plan_.backward;
+    RowCodec& codec = at.starts_with("forward") ? plan_.forward : plan_.backward;
     if (is("version", Kind::count)) {
       if (value.count != 1)
         refuse(concat("is of version ", value.count, ", and this library reads version 1"));

@@ -41,7 +41,7 @@ class Planner {
     }
     if (!best_) throw failure();
     EmbeddingPlan made{options.ranks, *best_, options.forward, options.backward};
-    made.loads = estimate(tables_, made, options);
+    made.loads = estimate_loads(tables_, made, options);
     return made;
   }
 

@@ -116,8 +116,13 @@ class ShardedTables {
   /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
   /// model. Without it, each lookup's backward is a micro-batch of weight 1, or of 0 on a rank with
   /// no data. Give a loss only if the tables' optimizer makes the report, because the host waits
-  /// for it. It covers the backward of so many `lookups`.
-  void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream, int lookups = 1) {
+  /// for it.
+  void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream) {
+    begin_backward_pass(batch, 1, stream);
+  }
+
+  /// Collective. The same, for a micro-batch that has the backward of so many `lookups`.
+  void begin_backward_pass(MicroBatch const& batch, int lookups, StreamRef<Place> stream) {
     if (lookups < 1) throw UsageError("a backward pass has ", lookups, " lookups. Use 1 or more.");
     begin_round(batch, stream);
     announced_lookups_ = lookups;

@@ -52,13 +52,13 @@ constexpr std::string_view to_string(TableSharding sharding) {
 }
 
 /// The fp32 numbers that a table's optimizer keeps.
-struct OptimizerState {
+struct StateSize {
   int per_element = 0;  ///< For each weight: 2 under Adam, say.
   int per_row = 0;      ///< For each row of a block.
 
   /// Of a `RowRule`.
   template <class Rule>
-  static OptimizerState of() {
+  static StateSize of() {
     return {static_cast<int>(Rule::element_state.size()), detail::HasRowState<Rule> ? 1 : 0};
   }
 };
@@ -74,7 +74,7 @@ struct TableConstraints {
   /// Whether ids will come with weights.
   bool is_weighted = false;
   /// By default, row-wise Adagrad's.
-  OptimizerState optimizer{.per_row = 1};
+  StateSize optimizer{.per_row = 1};
 };
 
 /// The declaration of one embedding table. It has no storage.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/codec.hpp>
+#include <shardlib/comm/row_codec.hpp>
 #include <shardlib/comm/scratch.hpp>
 
 #include <algorithm>
@@ -27,7 +27,8 @@ class WireBuffer {
   /// In the order of the peers, and then of their routes.
   std::vector<Parcel> parcels;
 
-  void lay_out(Group<Place> const& group, Codec codec, bool is_forward, StreamRef<Place> stream) {
+  void lay_out(Group<Place> const& group, RowCodec codec, bool is_forward,
+               StreamRef<Place> stream) {
     counts_.assign(static_cast<std::size_t>(group.size()), 0);
     total_ = 0;
     for (Parcel& parcel : parcels) {

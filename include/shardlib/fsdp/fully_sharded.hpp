@@ -19,33 +19,33 @@ class ShardedModel : public detail::Sharding<Place> {
   /// Of weights and of gradients: float, bf16 or fp16.
   using Param = ParamType;
   /// A unit's whole weights, frozen ones included, in memory that the model or the caller owns.
-  using Parameters = UnitView<Param const>;
+  using Weights = UnitView<Param const>;
   /// They arrive zeroed, unless the options say `overwrites_gradients`.
   using Gradients = UnitView<Param>;
 
-  /// Collective, except inside `keep_gathered`. Calls `compute(Parameters)`. The view is valid for
+  /// Collective, except inside `keep_gathered`. Calls `compute(Weights)`. The view is valid for
   /// work queued on `stream` during the call.
   template <class Compute>
   void forward(Unit unit, StreamRef<Place> stream, Compute&& compute) {
-    with_parameters(unit, Pass::forward, stream, std::forward<Compute>(compute));
+    with_weights(unit, Pass::forward, stream, std::forward<Compute>(compute));
   }
 
   /// A `forward` that is run again during the backward pass, just before the unit's `backward`. The
   /// unit is gathered once for both. Inside any `backward`, `forward` does the same.
   template <class Compute>
   void recompute(Unit unit, StreamRef<Place> stream, Compute&& compute) {
-    with_parameters(unit, Pass::backward, stream, std::forward<Compute>(compute));
+    with_weights(unit, Pass::backward, stream, std::forward<Compute>(compute));
   }
 
-  /// Collective. Calls `compute(Parameters, Gradients)`, then reduces the gradients, unless it
+  /// Collective. Calls `compute(Weights, Gradients)`, then reduces the gradients, unless it
   /// threw. The views are valid for work queued on `stream` during the call. Calls may nest, which
   /// is how the root collects every use of a tied tensor.
   template <class Compute>
   void backward(Unit unit, StreamRef<Place> stream, Compute&& compute) {
     Gradients const gradients = acquire_gradients(unit, stream);
     try {
-      with_parameters(unit, Pass::backward, stream,
-                      [&](Parameters parameters) { compute(parameters, gradients); });
+      with_weights(unit, Pass::backward, stream,
+                   [&](Weights weights) { compute(weights, gradients); });
     } catch (...) {
       this->abandon_gradients(unit, stream);
       throw;
@@ -59,13 +59,13 @@ class ShardedModel : public detail::Sharding<Place> {
   /// `stream` until the matching `release`. Acquires are counted and may overlap. Outside
   /// `keep_gathered`, the addresses never change.
   /// @throws UsageError if a live unit has this one's buffer.
-  [[nodiscard]] Parameters acquire(Unit unit, Pass pass, StreamRef<Place> stream) {
+  [[nodiscard]] Weights acquire(Unit unit, Pass pass, StreamRef<Place> stream) {
     return view_of(unit, this->acquire_weights(unit, pass, stream));
   }
 
   /// Collective. Gathers into the caller's memory, of `gathered_size(unit)` elements, in the order
   /// of `stream`. The view needs no release, and does not follow later changes to the weights.
-  Parameters gather_into(Unit unit, std::span<Param> flat, StreamRef<Place> stream) {
+  Weights gather_into(Unit unit, std::span<Param> flat, StreamRef<Place> stream) {
     auto const memory = detail::argument<Place>(flat, "gather_into's memory");
     return view_of(unit, this->gather_weights(unit, memory, stream));
   }
@@ -99,19 +99,19 @@ class ShardedModel : public detail::Sharding<Place> {
   using detail::Sharding<Place>::Sharding;
 
  private:
-  [[nodiscard]] Parameters view_of(Unit unit, detail::Gathered gathered) const {
+  [[nodiscard]] Weights view_of(Unit unit, detail::Gathered gathered) const {
     return {this->plan().layouts[unit.index], static_cast<Param const*>(gathered.trained),
             &this->plan().frozen[unit.index], static_cast<Param const*>(gathered.frozen)};
   }
 
   template <class Compute>
-  void with_parameters(Unit unit, Pass pass, StreamRef<Place> stream, Compute&& compute) {
-    Parameters const parameters = acquire(unit, pass, stream);
+  void with_weights(Unit unit, Pass pass, StreamRef<Place> stream, Compute&& compute) {
+    Weights const weights = acquire(unit, pass, stream);
     try {
       detail::Span const span = detail::traced(this->group(), detail::Activity::engine,
                                                pass == Pass::forward ? "forward" : "backward",
-                                               parameters.layout().name(), stream);
-      std::forward<Compute>(compute)(parameters);
+                                               weights.layout().name(), stream);
+      std::forward<Compute>(compute)(weights);
     } catch (...) {
       this->cancel_prefetch(unit);
       this->release(unit, stream);

@@ -140,8 +140,8 @@ class Ledger {
     constexpr std::size_t width = sizeof(LedgerEntry) / sizeof(double);
     std::span const all{reinterpret_cast<double*>(entries_.data()),
                         entries_.bytes() / sizeof(double)};
-    world_.all_gather(all.subspan(width * static_cast<std::size_t>(world_.rank()), width), all,
-                      side, "the weights of micro-batches");
+    all_gather(world_, all.subspan(width * static_cast<std::size_t>(world_.rank()), width), all,
+               "the weights of micro-batches", side);
     shardlib::for_each(side, 1,
                        FoldLedger{entries_.data(), seated_.data(), shards_, world_.size() / shards_,
                                   row_, exchanges_ == 0, totals_.data(), shard_weights_.data(),

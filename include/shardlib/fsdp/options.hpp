@@ -94,7 +94,7 @@ struct ShardingOptions {
   /// The engine writes every element of every gradient, so they need not arrive zeroed.
   bool overwrites_gradients = false;
   /// The engine gives a micro-batch's gradients and loss as sums, not as means.
-  bool sums = false;
+  bool gives_sums = false;
 
   /// With bfloat16 parameters this may be bfloat16. There is then no master copy, and updates round
   /// stochastically.

@@ -82,7 +82,7 @@ struct ShardingPlan {
         options.buffer_dtype, "\nforward_prefetch ", options.forward_prefetch,
         "\nbackward_prefetch ", options.backward_prefetch, "\nlimit_all_gathers ",
         options.limit_all_gathers, "\ncopying_gather ", options.copying_gather, "\nsums ",
-        options.sums, "\nmaster_dtype ", options.master_dtype, "\ngradient_dtype ",
+        options.gives_sums, "\nmaster_dtype ", options.master_dtype, "\ngradient_dtype ",
         options.gradient_dtype, "\ngather_codec ", options.gather_codec, "\ngradient_codec ",
         options.gradient_codec, "\nranks_per_host ", options.ranks_per_host, "\nhost_copy ",
         options.host_copy, '\n');

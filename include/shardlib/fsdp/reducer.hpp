@@ -27,7 +27,7 @@ class Reducer {
         dtype_{policies.param},
         zeroes_buffers_{!options.overwrites_gradients},
         pool_{reducing_, plan, plan.gradients, dtype_, "gradient", true},
-        ledger_{grid.world, seating, options.sums},
+        ledger_{grid.world, seating, options.gives_sums},
         usage_{grid.world, plan},
         path_{grid, plan, policies, options} {
     for (UnitHandles<Place> const& unit : units) units_.push_back({&unit.trained});

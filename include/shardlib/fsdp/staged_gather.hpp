@@ -100,9 +100,9 @@ class StagedGather {
       std::span const own = column.subspan(
           slice.size() * static_cast<std::size_t>(levels_.across.rank()), slice.size());
       Place::copy(own.data(), slice.data(), slice.size(), side_);
-      levels_.across.all_gather(own, column, side_, handle.layout().name());
+      all_gather(levels_.across, own, column, handle.layout().name(), side_);
     }
-    if (levels_.has_two) levels_.within.all_gather(column, all, side_, handle.layout().name());
+    if (levels_.has_two) all_gather(levels_.within, column, all, handle.layout().name(), side_);
     return slice.size();
   }
 

@@ -237,7 +237,7 @@ typedef struct shardlib_fsdp_options {
   int shard_ranks;          /**< How many ranks share a hybrid replica. By default, a host's. */
   int limit_all_gathers;    /**< How many units can be live beside the root. The default is 2. */
   int overwrites_gradients; /**< The engine writes every gradient, so none is zeroed. */
-  int sums;                 /**< The engine gives sums, not means. */
+  int gives_sums;           /**< The engine gives sums, not means. */
   uint64_t seed;            /**< Keys the init ops. */
   /** If set, it replaces the init ops: it writes `count` row-major elements from `first` into host
    * memory, and returns 0. It is called only during shardlib_fsdp_create. */

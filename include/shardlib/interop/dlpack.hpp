@@ -67,7 +67,7 @@ inline void require_device(DLDevice const& given, DLDevice const& wanted, std::s
 
 /// From a caller's array of extents.
 inline Shape shape_from(int ndim, Index const* extents, std::string_view what) {
-  if (Shape::zeros(ndim).ndim() > 0 && extents == nullptr) {
+  if (Shape::origin(ndim).ndim() > 0 && extents == nullptr) {
     throw UsageError(what, " has ", ndim, " dimensions, but its extents are null. Give them.");
   }
   Shape const shape{std::span{extents, static_cast<std::size_t>(ndim)}};

@@ -3,6 +3,7 @@
 #include <shardlib/core/pack.hpp>
 
 #include <cstdint>
+#include <string_view>
 
 namespace shardlib {
 
@@ -10,7 +11,7 @@ namespace shardlib {
 enum class Norm : std::uint8_t { l1, l2, max };
 
 /// The enumerator's name, in static storage.
-constexpr char const* to_string(Norm norm) {
+constexpr std::string_view to_string(Norm norm) {
   return norm == Norm::l1 ? "l1" : norm == Norm::l2 ? "l2" : "max";
 }
 

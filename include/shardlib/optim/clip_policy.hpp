@@ -114,8 +114,9 @@ Call::Label label_of(C const& clip) {
   double max_norm = 0;
   if constexpr (requires { double{clip.max_norm}; }) max_norm = clip.max_norm;
   Call::Label text{};
-  std::snprintf(text.data(), text.size(), max_norm > 0 ? "%s: a clip to %.17g" : "the %s norm",
-                to_string(clip.norm()), max_norm);
+  std::string_view const norm = to_string(clip.norm());
+  std::snprintf(text.data(), text.size(), max_norm > 0 ? "%.*s: a clip to %.17g" : "the %.*s norm",
+                static_cast<int>(norm.size()), norm.data(), max_norm);
   return text;
 }
 

@@ -14,7 +14,7 @@ struct EmaOptions {
   /// Blend after every this many updates.
   Index every = 1;
   /// On a GPU, keep it in pinned host memory even if the model is not offloaded.
-  bool on_host = false;
+  bool offload_to_host = false;
 };
 
 namespace detail {
@@ -50,7 +50,8 @@ class Ema : public detail::WeightCopy<Place> {
  public:
   /// Collective. It starts as a copy. The source must outlive it.
   explicit Ema(detail::ShardsRef<Place> const& source, EmaOptions const& options = {})
-      : detail::WeightCopy<Place>{checked(source, options), "ema", DType::float32, options.on_host},
+      : detail::WeightCopy<Place>{checked(source, options), "ema", DType::float32,
+                                  options.offload_to_host},
         options_{options},
         tasks_{this->keep_object(std::make_shared<detail::TaskTable<detail::Blend, Place>>())} {
     detail::EmaState const start{};

@@ -15,8 +15,8 @@ namespace shardlib {
 /// The defaults are PyTorch's.
 struct MuonOptions {
   double lr = 1e-3;           ///< The base rate, which a schedule scales.
-  double weight_decay = 0.1;  ///< Decoupled, as in AdamW.
   double momentum = 0.95;     ///< 0 or more, and below 1.
+  double weight_decay = 0.1;  ///< Decoupled, as in AdamW.
   bool nesterov = true;       ///< Look ahead along the momentum.
   int iterations = 5;  ///< Of Newton and Schulz, from 1 to 99. Each is three matrix products.
   /// Multiply a matrix's rate by 0.2 sqrt(max(rows, columns)), so that AdamW's rate suits it. Off,

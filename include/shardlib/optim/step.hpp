@@ -123,10 +123,15 @@ struct Stepper {
 /// Collective. Finds the norm of the mean gradient, and whether the step must be skipped. It
 /// changes no parameter. `apply` or `discard` comes next, on the same stream. See `step`.
 template <class Optimizers, class Place = detail::PlaceOf<Optimizers>>
-PendingReport<Place> measure(Optimizers&& optimizers, StreamRef<Place> stream = {},
-                             Norm norm = Norm::l2) {
+PendingReport<Place> measure(Optimizers&& optimizers, Norm norm, StreamRef<Place> stream = {}) {
   return detail::Stepper<Place>::measure(detail::pointers_to(optimizers), norm, to_string(norm),
                                          stream);
+}
+
+/// Collective. The same, for the L2 norm.
+template <class Optimizers, class Place = detail::PlaceOf<Optimizers>>
+PendingReport<Place> measure(Optimizers&& optimizers, StreamRef<Place> stream = {}) {
+  return shardlib::measure(optimizers, Norm::l2, stream);
 }
 
 /// Collective. Unscales, clips and updates in one pass, unless the step must be skipped, and clears

@@ -55,14 +55,6 @@ struct SamplerOptions {
   Remainder remainder = Remainder::keep;
 };
 
-/// What one rank works on in one round of a step.
-struct SampleBatch {
-  /// Empty on a rank that has to idle. It is valid until the next batch is asked for.
-  std::span<Index const> samples{};
-  /// Among the step's micro-batches.
-  Index number = 0;
-};
-
 /// Deals a data set out to ranks. The order depends only on the seed and the epoch, and a step's
 /// micro-batch m goes to rank m mod W in round m / W. So with the same samples in a step, any
 /// number of ranks makes the same micro-batches. Nothing is padded: a rank that is left out idles.
@@ -128,8 +120,9 @@ class Sampler {
                                    ranks);
   }
 
-  /// A rank's micro-batch in a round of that step. The last one may be short.
-  SampleBatch batch(Index round, int rank) {
+  /// The samples of a rank's micro-batch in a round of that step, until the next call. The last one
+  /// may be short, and that of a rank which has to idle is empty.
+  std::span<Index const> batch(Index round, int rank) {
     detail::require_rank("the rank of a batch", rank, step_.ranks);
     Index const number = round * step_.ranks + rank;
     Range const own = detail::chunk(step_.places.size(), options_.micro_batch, number);
@@ -137,7 +130,7 @@ class Sampler {
     for (Index place = step_.places.begin + own.begin; std::ssize(batch_) < own.size(); ++place) {
       batch_.push_back(sample_at(step_.epoch + place / length_, place % length_));
     }
-    return {batch_, number};
+    return batch_;
   }
 
   /// Leaves the rest of this epoch out.

@@ -70,7 +70,7 @@ class Training {
     with_averaged_weights([&] {
       Index const rounds = order.begin_step(samples, group_.size());
       for (Index round = 0; round < rounds; ++round) {
-        Totals const own = evaluate(order.batch(round, group_.rank()), forward);
+        Totals const own = evaluate(own_batch(order, round), forward);
         for (Totals const& part : group_.host().all_gather("the losses of an evaluation", own)) {
           sum = {sum.weight + part.weight, sum.loss + part.loss};
         }
@@ -282,7 +282,7 @@ class Training {
     Index const rounds = sampler_->begin_step(global_batch(), group_.size());
     for (Index round = 0; round < rounds; ++round) {
       Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
-      accumulate(sampler_->batch(round, group_.rank()));
+      accumulate(own_batch(*sampler_, round));
     }
     notify(&TrainerCallback::step_begin);
     if (schedule_) set_rates([&](double base) { return schedule_(base, report_.updates); });
@@ -305,12 +305,17 @@ class Training {
     return true;
   }
 
-  void accumulate(SampleBatch const& own) {
+  [[nodiscard]] Batch own_batch(Sampler& sampler, Index round) const {
+    return {sampler.batch(round, group_.rank()), step_, round * group_.size() + group_.rank()};
+  }
+
+  void accumulate(Batch const& own) {
     if (own.samples.empty()) {
       stand_in(Pass::forward);
       return stand_in(Pass::backward);
     }
-    batch_ = {own.samples, step_, own.number, loss_scale()};
+    batch_ = own;
+    batch_.loss_scale = loss_scale();
     notify(&TrainerCallback::batch_begin);
     micro_batch_ = passes_.forward(batch_);
     if (micro_batch_.weight == 0) {
@@ -324,10 +329,9 @@ class Training {
 
   void stand_in(Pass pass) { passes_.idle ? passes_.idle(pass) : idle(pass); }
 
-  Totals evaluate(SampleBatch const& own, Forward const& forward) {
+  Totals evaluate(Batch const& own, Forward const& forward) {
     if (own.samples.empty()) stand_in(Pass::forward);
-    MicroBatch const result =
-        own.samples.empty() ? MicroBatch{0} : forward({own.samples, step_, own.number});
+    MicroBatch const result = own.samples.empty() ? MicroBatch{0} : forward(own);
     if (result.weight == 0) return {0, 0};
     return {result.weight, (takes_sums() ? 1.0 : result.weight) * read(result.loss)};
   }

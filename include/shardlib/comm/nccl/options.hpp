@@ -16,12 +16,12 @@ struct NcclOptions {
   std::optional<int> device{};
   /// The caller's stream, to be the group's `stream()`. It must outlive the group and its memory.
   std::optional<Cuda::StreamRef> stream{};
-  /// Supplies all device memory, if set.
-  std::shared_ptr<Allocator> allocator{};
   /// How long a wait may take before the communicators are aborted.
   std::chrono::milliseconds timeout = std::chrono::minutes{10};
   /// Compare every call across ranks, as set-up always does. The host then waits in each call.
   bool check_calls = false;
+  /// Supplies all device memory, if set.
+  std::shared_ptr<Allocator> allocator{};
   /// Take large buffers from `ncclMemAlloc` and register them, unless there is an `allocator`.
   bool register_buffers = true;
   /// A hint: the bytes that `Ordered` stages for one peer at a time. Zero is 64 MiB over all peers.

@@ -128,4 +128,4 @@ int with(Handle handle, Work const& work) noexcept {
 }  // namespace shardlib::detail::c
 
 // NOLINTNEXTLINE(misc-definitions-in-headers)
-char const* shardlib_last_error() { return sl::detail::c::last_error.data(); }
+char const* shardlib_last_error() { return shardlib::detail::c::last_error.data(); }

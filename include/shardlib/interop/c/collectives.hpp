@@ -66,8 +66,8 @@ int shardlib_all_gather(shardlib_group group, DLTensor const* input, DLTensor co
     auto const [in, out] = input_and_output(input, output);
     require_count("all_gather's output", out.shape.numel(), in.shape.numel() * on.size(),
                   "the input's for each rank");
-    on.all_gather(elements_of<std::byte>(in), elements_of<std::byte>(out),
-                  stream_or_own(on, stream), to_string(in.dtype));
+    all_gather(on, elements_of<std::byte>(in), elements_of<std::byte>(out), to_string(in.dtype),
+               stream_or_own(on, stream));
   });
 }
 

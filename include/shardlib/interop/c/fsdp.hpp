@@ -22,7 +22,7 @@ inline ShardingOptions sharding_options(shardlib_fsdp_options const& given,
       .shard_ranks = given.shard_ranks,
       .seed = given.seed,
       .overwrites_gradients = given.overwrites_gradients != 0,
-      .sums = given.sums != 0};
+      .gives_sums = given.gives_sums != 0};
   if (given.limit_all_gathers != 0) options.limit_all_gathers = given.limit_all_gathers;
   if (given.initial_values == nullptr) return options;
   options.initial_values = [given, &model](TensorInfo const& tensor, Range range,

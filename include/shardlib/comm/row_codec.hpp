@@ -41,18 +41,18 @@ constexpr std::string_view to_string(Wire wire) {
 }
 
 /// How rows are encoded for their journey. Sender and receiver must use equal codecs.
-struct Codec {
+struct RowCodec {
   Wire wire = Wire::fp32;  ///< The default loses nothing.
   /// For fp16, bf16 and fp8: values are multiplied by it before they travel, and divided after.
   float scale = 1;
 
   /// Compares the scale even where the wire ignores it.
-  friend bool operator==(Codec const&, Codec const&) = default;
+  friend bool operator==(RowCodec const&, RowCodec const&) = default;
 };
 
 namespace detail {
 
-SHARDLIB_INLINE Index encoded_row_bytes(Codec codec, Index width) {
+SHARDLIB_INLINE Index encoded_row_bytes(RowCodec codec, Index width) {
   if (codec.wire == Wire::fp32) return 4 * width;
   if (codec.wire == Wire::fp16 || codec.wire == Wire::bf16) return 2 * width;
   if (codec.wire == Wire::int8) return width + 8 * ceil_div(width, Index{32});
@@ -61,7 +61,7 @@ SHARDLIB_INLINE Index encoded_row_bytes(Codec codec, Index width) {
 
 /// Encodes or decodes row i. Encoded rows follow each other with no padding.
 struct CodeRows {
-  Codec codec;
+  RowCodec codec;
   bool encodes;
   float* values;
   std::uint8_t* bytes;
@@ -157,7 +157,7 @@ struct CodeRows {
 /// Queues the encoding of `rows` rows of `width` floats, into `encoded_row_bytes` for each. The
 /// bytes are aligned to 4, and both are in the placement's memory.
 template <class Stream>
-void encode_rows(Codec codec, float const* values, std::byte* bytes, Index rows, Index width,
+void encode_rows(RowCodec codec, float const* values, std::byte* bytes, Index rows, Index width,
                  Stream const& stream) {
   if (codec.wire == Wire::fp32) {
     return Stream::Place::copy(bytes, values, bytes_of(rows * width, DType::float32), stream);
@@ -169,7 +169,7 @@ void encode_rows(Codec codec, float const* values, std::byte* bytes, Index rows,
 
 /// Queues the inverse of `encode_rows`, given the same codec, rows and width.
 template <class Stream>
-void decode_rows(Codec codec, std::byte const* bytes, float* values, Index rows, Index width,
+void decode_rows(RowCodec codec, std::byte const* bytes, float* values, Index rows, Index width,
                  Stream const& stream) {
   if (codec.wire == Wire::fp32) {
     return Stream::Place::copy(values, bytes, bytes_of(rows * width, DType::float32), stream);
