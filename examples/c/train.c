@@ -49,11 +49,12 @@ static int has_checkpoint(char const* folder) {
 
 static int train(shardlib_group world, void* folder) {
   int rank, ranks;
-  TRY(shardlib_group_rank(world, &rank, &ranks));
+  TRY(shardlib_group_rank(world, &rank));
+  TRY(shardlib_group_size(world, &ranks));
 
   shardlib_model model;
   size_t ids[2];
-  shardlib_tensor_options const random = {.init = SHARDLIB_INIT_NORMAL, .second = 0.1};
+  shardlib_model_add_options const random = {.init = SHARDLIB_INIT_NORMAL, .second = 0.1};
   TRY(shardlib_model_create(&model));
   TRY(shardlib_model_add(model, "weight", 1, &lanes, &random, &ids[0]));
   TRY(shardlib_model_add(model, "bias", 1, &lanes, NULL, &ids[1]));

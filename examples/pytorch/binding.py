@@ -26,7 +26,9 @@ def structure(**fields: Any) -> Any:
 
 
 Handle = structure(id=c_uint64)
-TensorOptions = structure(init=c_int, first=c_double, second=c_double, role=c_int)
+ModelAddOptions = structure(
+    init=c_int, first=c_double, second=c_double, role=c_int, reserved=c_uint64 * 8
+)
 FsdpOptions = structure(
     param_dtype=c_int,
     strategy=c_int,
@@ -37,6 +39,7 @@ FsdpOptions = structure(
     seed=c_uint64,
     initial_values=InitialValues,
     context=c_void_p,
+    reserved=c_uint64 * 16,
 )
 OptimizerOptions = structure(
     kind=c_int,
@@ -46,16 +49,21 @@ OptimizerOptions = structure(
     beta1=c_double,
     beta2=c_double,
     eps=c_double,
+    momentum=c_double,
+    reserved=c_uint64 * 8,
 )
-StepReport = structure(updates=c_int64, loss=c_double, grad_norm=c_double, skipped=c_int)
+StepReport = structure(
+    updates=c_int64, loss=c_double, grad_norm=c_double, skipped=c_int, reserved=c_uint64 * 8
+)
 
 pointer = ctypes.POINTER
 ARGUMENTS: dict[str, list[Any]] = {
     "group_connect": [c_void_p, pointer(Handle)],
-    "group_rank": [Handle, pointer(c_int), pointer(c_int)],
+    "group_rank": [Handle, pointer(c_int)],
+    "group_size": [Handle, pointer(c_int)],
     "barrier": [Handle, c_void_p],
     "model_create": [pointer(Handle)],
-    "model_add": [Handle, c_char_p, c_int, c_void_p, pointer(TensorOptions), pointer(c_size_t)],
+    "model_add": [Handle, c_char_p, c_int, c_void_p, pointer(ModelAddOptions), pointer(c_size_t)],
     "model_tie": [Handle, c_char_p, c_size_t],
     "model_add_unit": [Handle, c_char_p, pointer(c_size_t)],
     "fsdp_create": [Handle, Handle, pointer(FsdpOptions), pointer(Handle)],

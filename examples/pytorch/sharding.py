@@ -23,9 +23,8 @@ class Group:
 
     def __init__(self) -> None:
         self.handle = result_of("group_connect", None)
-        rank, size = ctypes.c_int(), ctypes.c_int()
-        call("group_rank", self.handle, rank, size)
-        self.rank, self.size = rank.value, size.value
+        self.rank: int = result_of("group_rank", self.handle).value
+        self.size: int = result_of("group_size", self.handle).value
 
     def barrier(self) -> None:
         call("barrier", self.handle, None)
@@ -133,7 +132,7 @@ class FullySharded:
                 call("model_tie", model, name.encode(), ids[tensor])
             elif isinstance(tensor, nn.Parameter) or tensor.dtype == torch.float32:
                 role = binding.TRAINED if tensor.requires_grad else binding.FROZEN
-                options = binding.TensorOptions(
+                options = binding.ModelAddOptions(
                     role=role if isinstance(tensor, nn.Parameter) else binding.AVERAGED_BUFFER
                 )
                 shape = (ctypes.c_int64 * tensor.dim())(*tensor.shape)

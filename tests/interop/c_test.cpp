@@ -22,7 +22,7 @@ struct CModel {
     shardlib_model model{};
     succeeds(shardlib_model_create(&model));
     auto const add = [&](char const* name, int role, std::size_t& id) {
-      shardlib_tensor_options const options{SHARDLIB_INIT_FULL, 1, 0, role};
+      shardlib_model_add_options const options{SHARDLIB_INIT_FULL, 1, 0, role, {}};
       succeeds(shardlib_model_add(model, name, 1, &length, &options, &id));
     };
     add("h.weight", SHARDLIB_TRAINED, weight);
@@ -134,7 +134,7 @@ TEST_CASE("C reshards and reduces DLPack tensors") {
     offsets[0] = world.rank();
     succeeds(adopt());
     succeeds(shardlib_tensor_create(group, "t", SHARDLIB_FLOAT32, 2, shape.data(), -1, &columns));
-    succeeds(shardlib_tensor_reshard(rows, columns));
+    succeeds(shardlib_tensor_reshard_into(rows, columns));
     DLManagedTensor* local = nullptr;
     succeeds(shardlib_tensor_to_dlpack(columns, offsets.data(), &local));
     CHECK(row.deletions == 0);
@@ -179,6 +179,13 @@ TEST_CASE("null and stale C handles, and null arguments, are errors") {
     fails(shardlib_fsdp_gradient(model.fsdp, model.frozen, &data), usage, {"is frozen"});
     fails(shardlib_step(model.sgd, -1, nullptr, nullptr), usage, {"max_norm is -1"});
     CHECK(data == nullptr);
+    shardlib_optimizer_options later = shardlib_optimizer_defaults(SHARDLIB_SGD);
+    later.reserved[7] = 5;
+    shardlib_optimizer unmade{};
+    fails(shardlib_optimizer_create(model.fsdp, &later, &unmade), usage, {"reserved[7] is 5"});
+    shardlib_group_options const unknown{0, 0, {}, {1}};
+    auto const idle = [](shardlib_group /*world*/, void* /*context*/) { return 0; };
+    fails(shardlib_launch(1, &unknown, idle, nullptr), usage, {"reserved[0] is 1"});
 
     DLManagedTensor* buffer = nullptr;
     succeeds(shardlib_fsdp_weights_to_dlpack(model.fsdp, model.buffer, &buffer));
@@ -233,12 +240,17 @@ TEST_CASE("C trains over the caller's transport and allocator") {
   test::Mailroom mailroom;
   test::once_on_ranks(3, [&](test::Group& threads) {
     Rank self{&mailroom, threads.rank()};
-    shardlib_transport const transport{threads.rank(), 3, &self, exchange};
-    shardlib_group_options const options{60'000, 1, {&self, allocate, deallocate}};
+    shardlib_transport const transport{threads.rank(), 3, &self, exchange, {}};
+    shardlib_group_options const options{60'000, 1, {&self, allocate, deallocate}, {}};
     shardlib_group group{};
     shardlib_group alone{};
     succeeds(shardlib_group_from_transport(&transport, &options, &group));
     succeeds(shardlib_group_split(group, threads.rank(), 0, &alone));
+    int rank = -1;
+    int size = -1;
+    succeeds(shardlib_group_rank(group, &rank));
+    succeeds(shardlib_group_size(group, &size));
+    CHECK((rank == threads.rank() && size == 3));
     CModel const model{group};
     model.train(threads);
     CHECK((model.holds(threads, model.weight, after_one_c_step) && self.live_bytes > 0));

@@ -29,21 +29,21 @@ extern "C" {
 
 /** What a function returns. The errors are those of shardlib::ErrorKind. */
 enum shardlib_status {
-  SHARDLIB_OK,
-  SHARDLIB_ERROR_USAGE,
-  SHARDLIB_ERROR_SHAPE,
-  SHARDLIB_ERROR_OUT_OF_MEMORY,
-  SHARDLIB_ERROR_FILE,
-  SHARDLIB_ERROR_SYSTEM,
-  SHARDLIB_ERROR_DEVICE,
-  SHARDLIB_ERROR_MISMATCH,
-  SHARDLIB_ERROR_TIMEOUT,
-  SHARDLIB_ERROR_RANK_FAILED,
-  SHARDLIB_ERROR_TRANSPORT,
-  SHARDLIB_ERROR_NUMERIC
+  SHARDLIB_OK = 0,
+  SHARDLIB_ERROR_USAGE = 1,
+  SHARDLIB_ERROR_SHAPE = 2,
+  SHARDLIB_ERROR_OUT_OF_MEMORY = 3,
+  SHARDLIB_ERROR_FILE = 4,
+  SHARDLIB_ERROR_SYSTEM = 5,
+  SHARDLIB_ERROR_DEVICE = 6,
+  SHARDLIB_ERROR_MISMATCH = 7,
+  SHARDLIB_ERROR_TIMEOUT = 8,
+  SHARDLIB_ERROR_RANK_FAILED = 9,
+  SHARDLIB_ERROR_TRANSPORT = 10,
+  SHARDLIB_ERROR_NUMERIC = 11
 };
 
-/** The cause and remedy of this thread's last error, or "". It lasts until the next error. */
+/** The cause and remedy of this thread's last error, or "", until its next error or launch. */
 char const* shardlib_last_error(void);
 
 /* Groups */
@@ -67,6 +67,7 @@ typedef struct shardlib_group_options {
   int64_t timeout_ms;           /**< How long any wait may take. The default is 10 minutes. */
   int check_calls;              /**< Compare every call across ranks, as shared memory does. */
   shardlib_allocator allocator; /**< Not used for memory that ranks share, nor over MPI. */
+  uint64_t reserved[8];         /**< Zero. Later versions put new fields here. */
 } shardlib_group_options;
 
 /** Host memory that travels to or from another rank. It is never empty. */
@@ -86,11 +87,11 @@ typedef struct shardlib_transport {
    * other number. */
   int (*exchange)(void* context, shardlib_message const* sends, size_t send_count,
                   shardlib_message const* receives, size_t receive_count, int64_t timeout_ms);
+  uint64_t reserved[8]; /**< Zero. Later versions put new fields here. */
 } shardlib_transport;
 
-/** Runs `body` on new ranks of this host, and waits for them: threads, or a process for each GPU.
- * The group that it gets is destroyed when it returns. If it returns other than 0, all ranks fail
- * with its last error. */
+/** Runs `body` on new ranks of this host, threads or a process for each GPU, and waits. Its
+ * group is destroyed on return. Unless it returns 0, all ranks fail with its last error. */
 int shardlib_launch(int ranks, shardlib_group_options const* options,
                     int (*body)(shardlib_group world, void* context), void* context);
 
@@ -109,14 +110,16 @@ int shardlib_group_from_transport(shardlib_transport const* transport,
 /** Collective. Ranks of one colour, 0 or more, form a group that is ordered by key. */
 int shardlib_group_split(shardlib_group group, int color, int key, shardlib_group* part);
 
-/** This rank's number and the number of ranks. Either pointer may be null. */
-int shardlib_group_rank(shardlib_group group, int* rank, int* size);
+/** This rank's number, from 0. */
+int shardlib_group_rank(shardlib_group group, int* rank);
+/** The number of ranks. */
+int shardlib_group_size(shardlib_group group, int* size);
 
 /** Waits for a stream, until the deadline or the failure of a rank. It is not collective. */
 int shardlib_group_synchronize(shardlib_group group, void* stream);
 
 /** How contributions combine. */
-enum shardlib_reduce_op { SHARDLIB_SUM, SHARDLIB_MAX, SHARDLIB_MIN };
+enum shardlib_reduce_op { SHARDLIB_SUM = 0, SHARDLIB_MAX = 1, SHARDLIB_MIN = 2 };
 
 /** @{
  * Collective, in the order of `stream`. The tensors are contiguous, of one dtype and on the group's
@@ -141,19 +144,19 @@ typedef struct shardlib_tensor {
 
 /** The dtypes of shardlib::DType. */
 enum shardlib_dtype {
-  SHARDLIB_FLOAT32,
-  SHARDLIB_BFLOAT16,
-  SHARDLIB_FLOAT16,
-  SHARDLIB_FLOAT64,
-  SHARDLIB_INT8,
-  SHARDLIB_UINT8,
-  SHARDLIB_INT16,
-  SHARDLIB_UINT16,
-  SHARDLIB_INT32,
-  SHARDLIB_UINT32,
-  SHARDLIB_INT64,
-  SHARDLIB_UINT64,
-  SHARDLIB_BOOL
+  SHARDLIB_FLOAT32 = 0,
+  SHARDLIB_BFLOAT16 = 1,
+  SHARDLIB_FLOAT16 = 2,
+  SHARDLIB_FLOAT64 = 3,
+  SHARDLIB_INT8 = 4,
+  SHARDLIB_UINT8 = 5,
+  SHARDLIB_INT16 = 6,
+  SHARDLIB_UINT16 = 7,
+  SHARDLIB_INT32 = 8,
+  SHARDLIB_UINT32 = 9,
+  SHARDLIB_INT64 = 10,
+  SHARDLIB_UINT64 = 11,
+  SHARDLIB_BOOL = 12
 };
 
 /** As the dimension to cut: none, so that every rank holds the whole tensor. */
@@ -175,7 +178,7 @@ int shardlib_tensor_from_dlpack(shardlib_group group, char const* name, int ndim
 int shardlib_tensor_to_dlpack(shardlib_tensor tensor, int64_t* offsets, DLManagedTensor** local);
 
 /** Collective. Copies between two layouts of one group, shape and dtype, and waits for that. */
-int shardlib_tensor_reshard(shardlib_tensor from, shardlib_tensor to);
+int shardlib_tensor_reshard_into(shardlib_tensor from, shardlib_tensor to);
 
 /* Models */
 
@@ -185,25 +188,35 @@ typedef struct shardlib_model {
 } shardlib_model;
 
 /** The init ops of shardlib::init. */
-enum shardlib_init_kind { SHARDLIB_INIT_FULL, SHARDLIB_INIT_UNIFORM, SHARDLIB_INIT_NORMAL };
+enum shardlib_init_kind {
+  SHARDLIB_INIT_FULL = 0,
+  SHARDLIB_INIT_UNIFORM = 1,
+  SHARDLIB_INIT_NORMAL = 2
+};
 
 /** The roles of shardlib::TensorRole. A buffer is float32, and whole on every rank. */
-enum shardlib_role { SHARDLIB_TRAINED, SHARDLIB_FROZEN, SHARDLIB_BUFFER, SHARDLIB_AVERAGED_BUFFER };
+enum shardlib_role {
+  SHARDLIB_TRAINED = 0,
+  SHARDLIB_FROZEN = 1,
+  SHARDLIB_BUFFER = 2,
+  SHARDLIB_AVERAGED_BUFFER = 3
+};
 
 /** How a tensor starts, and what it is for. By default it is trained from zeros. */
-typedef struct shardlib_tensor_options {
-  int init;      /**< A shardlib_init_kind. */
-  double first;  /**< The value, the lower bound or the mean. */
-  double second; /**< The upper bound or the standard deviation. */
-  int role;      /**< A shardlib_role. */
-} shardlib_tensor_options;
+typedef struct shardlib_model_add_options {
+  int init;             /**< A shardlib_init_kind. */
+  double first;         /**< The value, the lower bound or the mean. */
+  double second;        /**< The upper bound or the standard deviation. */
+  int role;             /**< A shardlib_role. */
+  uint64_t reserved[8]; /**< Zero. Later versions put new fields here. */
+} shardlib_model_add_options;
 
 /** An empty model. */
 int shardlib_model_create(shardlib_model* model);
 
 /** Adds a tensor. Ids count from 0. */
 int shardlib_model_add(shardlib_model model, char const* name, int ndim, int64_t const* shape,
-                       shardlib_tensor_options const* options, size_t* id);
+                       shardlib_model_add_options const* options, size_t* id);
 
 /** Gives a tensor another name. */
 int shardlib_model_tie(shardlib_model model, char const* alias, size_t id);
@@ -221,14 +234,14 @@ typedef struct shardlib_fsdp {
 
 /** The strategies of shardlib::Strategy. */
 enum shardlib_strategy {
-  SHARDLIB_FULL_SHARD,
-  SHARDLIB_SHARD_GRAD_OP,
-  SHARDLIB_NO_SHARD,
-  SHARDLIB_HYBRID_SHARD
+  SHARDLIB_FULL_SHARD = 0,
+  SHARDLIB_SHARD_GRAD_OP = 1,
+  SHARDLIB_NO_SHARD = 2,
+  SHARDLIB_HYBRID_SHARD = 3
 };
 
 /** Which pass a unit is acquired for, so that the right one is prefetched. */
-enum shardlib_pass { SHARDLIB_FORWARD, SHARDLIB_BACKWARD };
+enum shardlib_pass { SHARDLIB_FORWARD = 0, SHARDLIB_BACKWARD = 1 };
 
 /** Every rank gives the same. See shardlib::ShardingOptions. */
 typedef struct shardlib_fsdp_options {
@@ -242,7 +255,8 @@ typedef struct shardlib_fsdp_options {
   /** If set, it replaces the init ops: it writes `count` row-major elements from `first` into host
    * memory, and returns 0. It is called only during shardlib_fsdp_create. */
   int (*initial_values)(void* context, size_t id, int64_t first, int64_t count, float* values);
-  void* context; /**< Passed to `initial_values`. */
+  void* context;         /**< Passed to `initial_values`. */
+  uint64_t reserved[16]; /**< Zero. Later versions put new fields here. */
 } shardlib_fsdp_options;
 
 /** Collective. Each rank allocates and initialises its own slices. The model is not kept. */
@@ -297,25 +311,28 @@ typedef struct shardlib_optimizer {
 } shardlib_optimizer;
 
 /** The update rules, which are PyTorch's. */
-enum shardlib_optimizer_kind { SHARDLIB_ADAMW, SHARDLIB_SGD };
+enum shardlib_optimizer_kind { SHARDLIB_ADAMW = 0, SHARDLIB_SGD = 1 };
 
 /** Here zero is a value like any other, so start from shardlib_optimizer_defaults. */
 typedef struct shardlib_optimizer_options {
-  int kind;            /**< A shardlib_optimizer_kind. */
-  int decayed_ndim;    /**< Tensors of fewer dimensions do not decay: 2 spares biases and norms. */
-  double lr;           /**< Until shardlib_optimizer_set_lr. */
-  double weight_decay; /**< Decoupled under AdamW, and an L2 penalty under SGD. */
-  double beta1;        /**< Under SGD, the momentum. */
-  double beta2;        /**< For AdamW. */
-  double eps;          /**< For AdamW. */
+  int kind;             /**< A shardlib_optimizer_kind. */
+  int decayed_ndim;     /**< Tensors of fewer dimensions do not decay: 2 spares biases and norms. */
+  double lr;            /**< Until shardlib_optimizer_set_lr. */
+  double weight_decay;  /**< Decoupled under AdamW, and an L2 penalty under SGD. */
+  double beta1;         /**< For AdamW. */
+  double beta2;         /**< For AdamW. */
+  double eps;           /**< For AdamW. */
+  double momentum;      /**< For SGD. */
+  uint64_t reserved[8]; /**< Zero. Later versions put new fields here. */
 } shardlib_optimizer_options;
 
 /** What a step found and did. It is the same on every rank. */
 typedef struct shardlib_step_report {
-  int64_t updates;  /**< So far. A skipped step is not one. */
-  double loss;      /**< The weighted mean of the micro-batches' losses. */
-  double grad_norm; /**< The L2 norm of the mean gradient, before clipping. */
-  int skipped;      /**< The norm was not finite, or no rank had data. */
+  int64_t updates;      /**< So far. A skipped step is not one. */
+  double loss;          /**< The weighted mean of the micro-batches' losses. */
+  double grad_norm;     /**< The L2 norm of the mean gradient, before clipping. */
+  int skipped;          /**< The norm was not finite, or no rank had data. */
+  uint64_t reserved[8]; /**< Zero. Later versions put new fields here. */
 } shardlib_step_report;
 
 /** PyTorch's defaults for that kind. */

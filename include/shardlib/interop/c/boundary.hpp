@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdio>
+#include <iterator>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -44,9 +45,21 @@ T* required(T* pointer, char const* name) {
   return pointer;
 }
 
+/// So that a program for a later version does not run here with a new option ignored.
+template <class Struct>
+Struct const& understood(Struct const& given, char const* name) {
+  for (std::size_t word = 0; word < std::size(given.reserved); ++word) {
+    if (given.reserved[word] == 0) continue;
+    throw UsageError(name, ".reserved[", word, "] is ", given.reserved[word],
+                     ". Zero the whole struct first, or link the version of shardlib that the "
+                     "program was compiled for.");
+  }
+  return given;
+}
+
 template <class Options>
 Options or_zeros(Options const* options) {
-  return options == nullptr ? Options{} : *options;
+  return options == nullptr ? Options{} : understood(*options, "options");
 }
 
 /// The C enumerators have the numbers of the C++ ones.

@@ -8,6 +8,8 @@
 
 namespace shardlib::detail::c {
 
+static_assert(SHARDLIB_MIN == static_cast<int>(ReduceOp::min));
+
 inline AnyView array_of(DLTensor const* tensor, char const* name) {
   return checked_view<Place>(*required(tensor, name), name);
 }

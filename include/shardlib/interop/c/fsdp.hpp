@@ -8,6 +8,9 @@
 
 namespace shardlib::detail::c {
 
+static_assert(SHARDLIB_HYBRID_SHARD == static_cast<int>(Strategy::hybrid_shard));
+static_assert(SHARDLIB_BACKWARD == static_cast<int>(Pass::backward));
+
 inline Policies<Place> policies_for(int param_dtype) {
   DType const dtype = enumerator(param_dtype, DType::boolean, "shardlib_dtype");
   if (dtype == DType::float32) return Policies<Place>::of<FullPrecision, Place>();
@@ -134,13 +137,13 @@ extern "C" {
 int shardlib_fsdp_create(shardlib_group group, shardlib_model model,
                          shardlib_fsdp_options const* options, shardlib_fsdp* fsdp) {
   return with(group, [&](Group<Place> const& world) {
-    shardlib_fsdp_options const given = or_zeros(options);
     std::shared_ptr<Object<shardlib_model>> tensors;
     Policies<Place> policies{};
     ShardingOptions checked;
     world.host().together("the set-up of FullySharded", [&] {
       tensors = object_of(model);
       required(fsdp, "fsdp");
+      shardlib_fsdp_options const given = or_zeros(options);
       policies = policies_for(given.param_dtype);
       checked = sharding_options(given, *tensors);
     });

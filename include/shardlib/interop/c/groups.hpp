@@ -81,11 +81,12 @@ int shardlib_group_split(shardlib_group group, int color, int key, shardlib_grou
   });
 }
 
-int shardlib_group_rank(shardlib_group group, int* rank, int* size) {
-  return with(group, [&](Group<Place> const& on) {
-    if (rank != nullptr) *rank = on.rank();
-    if (size != nullptr) *size = on.size();
-  });
+int shardlib_group_rank(shardlib_group group, int* rank) {
+  return with(group, [&](Group<Place> const& on) { *required(rank, "rank") = on.rank(); });
+}
+
+int shardlib_group_size(shardlib_group group, int* size) {
+  return with(group, [&](Group<Place> const& on) { *required(size, "size") = on.size(); });
 }
 
 int shardlib_group_synchronize(shardlib_group group, void* stream) {

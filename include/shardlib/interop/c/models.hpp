@@ -9,6 +9,8 @@
 
 namespace shardlib::detail::c {
 
+static_assert(SHARDLIB_AVERAGED_BUFFER == static_cast<int>(TensorRole::averaged_buffer));
+
 template <>
 struct Object<shardlib_model> : Model<> {
   static constexpr std::string_view name = "shardlib_model";
@@ -16,7 +18,7 @@ struct Object<shardlib_model> : Model<> {
 };
 
 inline TensorId add_tensor(Model<>& to, TensorInfo const& info,
-                           shardlib_tensor_options const& given) {
+                           shardlib_model_add_options const& given) {
   TensorRole const role = enumerator(given.role, TensorRole::averaged_buffer, "shardlib_role");
   auto const kind = enumerator(given.init, SHARDLIB_INIT_NORMAL, "shardlib_init_kind");
   auto const add = [&](auto const& op) {
@@ -41,7 +43,7 @@ int shardlib_model_create(shardlib_model* model) {
 }
 
 int shardlib_model_add(shardlib_model model, char const* name, int ndim, int64_t const* shape,
-                       shardlib_tensor_options const* options, size_t* id) {
+                       shardlib_model_add_options const* options, size_t* id) {
   return with(model, [&](Model<>& to) {
     TensorInfo const info{required(name, "name"), shape_from(ndim, shape, "the shape")};
     required(id, "id");

@@ -33,7 +33,7 @@ inline Group<> borrow_ranks([[maybe_unused]] void* communicator,
 
 inline Group<> ranks_over(shardlib_transport const& transport,
                           shardlib_group_options const* options) {
-  required(transport.exchange, "transport.exchange");
+  required(understood(transport, "transport").exchange, "transport.exchange");
   auto exchange = [transport, all = std::vector<shardlib_message>{}](
                       std::span<Message const> sends, std::span<Message const> receives,
                       std::chrono::milliseconds timeout) mutable {

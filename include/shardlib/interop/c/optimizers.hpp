@@ -15,7 +15,7 @@ inline std::unique_ptr<Optimizer<Place>> make_optimizer(Fsdp& model,
       {.select = fewer_dimensions_than(given.decayed_ndim), .weight_decay = 0}};
   if (enumerator(given.kind, SHARDLIB_SGD, "shardlib_optimizer_kind") == SHARDLIB_SGD) {
     return std::make_unique<Sgd<Place>>(model, SgdOptions{.lr = given.lr,
-                                                          .momentum = given.beta1,
+                                                          .momentum = given.momentum,
                                                           .weight_decay = given.weight_decay,
                                                           .groups = groups});
   }
@@ -41,15 +41,16 @@ extern "C" {
 shardlib_optimizer_options shardlib_optimizer_defaults(int kind) {
   SgdOptions const sgd;
   AdamWOptions const adamw;
-  if (kind == SHARDLIB_SGD) return {kind, 0, sgd.lr, sgd.weight_decay, sgd.momentum, 0, 0};
-  return {kind, 0, adamw.lr, adamw.weight_decay, adamw.beta1, adamw.beta2, adamw.eps};
+  if (kind == SHARDLIB_SGD) return {kind, 0, sgd.lr, sgd.weight_decay, 0, 0, 0, sgd.momentum, {}};
+  return {kind, 0, adamw.lr, adamw.weight_decay, adamw.beta1, adamw.beta2, adamw.eps, 0, {}};
 }
 
 int shardlib_optimizer_create(shardlib_fsdp fsdp, shardlib_optimizer_options const* options,
                               shardlib_optimizer* optimizer) {
   return guarded([&] {
     create(*required(optimizer, "optimizer"), object_of(fsdp),
-           options == nullptr ? shardlib_optimizer_defaults(SHARDLIB_ADAMW) : *options);
+           options == nullptr ? shardlib_optimizer_defaults(SHARDLIB_ADAMW)
+                              : understood(*options, "options"));
   });
 }
 
@@ -65,7 +66,7 @@ int shardlib_step(shardlib_optimizer optimizer, double max_norm, void* stream,
     auto const pending = shardlib::step(*own.rule, ClipOptions{max_norm}, own.model->on(stream));
     if (report == nullptr) return;
     StepReport const found = pending.read();
-    *report = {found.updates, found.loss, found.grad_norm, found.skipped ? 1 : 0};
+    *report = {found.updates, found.loss, found.grad_norm, found.skipped ? 1 : 0, {}};
   });
 }
 

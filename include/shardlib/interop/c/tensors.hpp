@@ -12,6 +12,8 @@
 
 namespace shardlib::detail::c {
 
+static_assert(SHARDLIB_BOOL == static_cast<int>(DType::boolean));
+
 /// A shard source of one box, whose dtype is a value.
 template <>
 struct Object<shardlib_tensor> {
@@ -102,7 +104,7 @@ int shardlib_tensor_to_dlpack(shardlib_tensor tensor, int64_t* offsets, DLManage
   });
 }
 
-int shardlib_tensor_reshard(shardlib_tensor from, shardlib_tensor to) {
+int shardlib_tensor_reshard_into(shardlib_tensor from, shardlib_tensor to) {
   return with(from, [&](Object<shardlib_tensor> const& source) {
     auto const target = object_of(to);
     std::string const both = concat(description_of(source.info, source.shard.dtype), " into ",
