@@ -123,6 +123,15 @@ inline Values values_for(Listing const& listing, TensorFiles const& files) {
   return values;
 }
 
+/// Collective, so that an error on one rank is thrown on all.
+inline std::unique_ptr<TensorFiles> open_together(AnyGroup const& group,
+                                                  std::filesystem::path const& path) {
+  std::unique_ptr<TensorFiles> files;
+  group.host().together("the opening of a checkpoint",
+                        [&] { files = std::make_unique<TensorFiles>(path); });
+  return files;
+}
+
 }  // namespace detail
 
 /// Collective. Fills a state from files saved under any layout, each rank reading only what it
@@ -171,10 +180,7 @@ inline LoadReport load(AnyGroup const& group, TensorFiles const& files, State co
 /// The same, from a checkpoint, PyTorch's sharded safetensors, a Hugging Face folder or one file.
 inline LoadReport load(AnyGroup const& group, std::filesystem::path const& path, State const& state,
                        LoadOptions const& options = {}) {
-  std::unique_ptr<TensorFiles> files;
-  group.host().together("the opening of a checkpoint",
-                        [&] { files = std::make_unique<TensorFiles>(path); });
-  return shardlib::load(group, *files, state, options);
+  return shardlib::load(group, *detail::open_together(group, path), state, options);
 }
 
 }  // namespace shardlib

@@ -64,10 +64,7 @@ inline void require_apart(Store const& store, Path const& folder) {
 inline void merge(TensorFiles const& files, std::filesystem::path const& folder,
                   MergeOptions const& options = {}) {
   detail::Store const& store = store_of(files);
-  if (options.dtype && !detail::is_floating(*options.dtype)) {
-    throw UsageError("cannot cast to ", *options.dtype,
-                     ". Use float32, bfloat16, float16 or float64.");
-  }
+  if (options.dtype) detail::require_cast_target(*options.dtype);
   detail::require_apart(store, folder);
   files.verify_headers();
   detail::SafetensorsHeader header = detail::plain_header(files.values());

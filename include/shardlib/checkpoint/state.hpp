@@ -208,9 +208,7 @@ inline State prefixed(std::string const& prefix, State state) {
 
 /// The same state, with its floating tensors saved in `dtype`.
 inline State cast_to(DType dtype, State state) {
-  if (!detail::is_floating(dtype)) {
-    throw UsageError("cannot cast to ", dtype, ". Use float32, bfloat16, float16 or float64.");
-  }
+  detail::require_cast_target(dtype);
   return detail::edited(std::move(state), [dtype](detail::Listing& listing) {
     for (detail::HeldTensor& tensor : listing.tensors) {
       if (detail::is_floating(tensor.dtype)) tensor.stored_dtype = dtype;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <optional>
 #include <span>
 #include <string>
@@ -102,6 +103,11 @@ inline std::optional<Failure> first_difference(std::uint64_t number, std::span<C
       return calls_differ(number, 0, calls[0], static_cast<int>(rank), calls[rank]);
   }
   return std::nullopt;
+}
+
+inline void require_timeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() > 0) return;
+  throw UsageError("the timeout is ", describe_seconds(timeout), ". Use one above zero.");
 }
 
 }  // namespace shardlib::detail

@@ -109,7 +109,7 @@ inline constexpr bool has_mpi = false;
 /// Collective.
 inline Arrival arrive(Launcher const& launcher, ConnectOptions const& options,
                       Callback<std::string()> make_secret) {
-  if (options.timeout.count() <= 0) throw UsageError("the timeout must be above zero.");
+  require_timeout(options.timeout);
   if (options.force_mpi && has_mpi && launcher.size > 1 && !launcher.offers_mpi) {
     throw UsageError(
         "MPI cannot find the ranks of this launcher. Use mpirun or srun --mpi=pmix, or "

@@ -122,10 +122,8 @@ class CustomTransport final : public Transport {
 
   std::shared_ptr<Transport> split(std::span<int const> members) override {
     if (members.empty()) return nullptr;
-    std::vector<int> on_link;
-    for (int const member : members) on_link.push_back(members_[static_cast<std::size_t>(member)]);
-    auto const new_rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
-    return std::make_shared<CustomTransport>(link_, std::move(on_link), new_rank);
+    return std::make_shared<CustomTransport>(link_, renumbered(members, members_),
+                                             rank_among(members));
   }
 
   [[nodiscard]] std::size_t chunk_bytes() const override {
@@ -204,7 +202,7 @@ inline Group<> custom_group(int rank, int ranks, Exchange exchange, CustomOption
     throw UsageError("a group cannot have ", ranks, " ranks. Use 1 to 2^20.");
   detail::require_rank("this rank's number", rank, ranks);
   if (!exchange) throw UsageError("a custom group has no exchange. Give it one.");
-  if (options.timeout.count() <= 0) throw UsageError("the timeout must be above zero.");
+  detail::require_timeout(options.timeout);
   if (!options.allocator) options.allocator = Cpu::default_allocator();
 
   using detail::CustomTransport;

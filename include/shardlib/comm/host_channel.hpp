@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/transport.hpp>
+#include <shardlib/comm/arguments.hpp>
 #include <shardlib/core/access.hpp>
 #include <shardlib/core/hash.hpp>
 
@@ -55,9 +55,7 @@ class HostChannel {
 
   /// The root's text.
   [[nodiscard]] std::string broadcast(std::string_view what, std::string text, int root) const {
-    if (root < 0 || root >= size()) {
-      throw UsageError(what, ": the root is ", root, ". Use a rank from 0 to ", size() - 1, '.');
-    }
+    detail::require_rank(detail::concat("the root of ", what), root, size());
     std::uint64_t length = text.size();
     transport_->host_broadcast(detail::host_call(what, sizeof(length), root),
                                {&length, sizeof(length)}, root);

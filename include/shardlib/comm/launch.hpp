@@ -40,7 +40,7 @@ void launch(int ranks, LaunchOptions const& options, Body const& body) {
   if (ranks < 1 || ranks > detail::Board::max_ranks) {
     throw UsageError("cannot launch ", ranks, " ranks. Use 1 to ", detail::Board::max_ranks, '.');
   }
-  if (options.timeout.count() <= 0) throw UsageError("the timeout must be above zero.");
+  detail::require_timeout(options.timeout);
   detail::JobSettings const settings{ranks, options.timeout, options.zero_copy,
                                      options.chunk_bytes};
   auto const run_rank = [&](std::shared_ptr<detail::Job> const& job) {

@@ -44,6 +44,18 @@ class Scratch {
     return buffer_.data();
   }
 
+  /// Where kernels on `stream` find what the host has written. A CPU reads the host's own. On a GPU
+  /// it is a copy here, and the host waits for `stream`.
+  template <class Host>
+  auto upload(Group<Place> const& group, Host& host, StreamRef<Place> stream)
+      -> decltype(host.data()) {
+    if (Place::memory != Memory::device) return host.data();
+    T* const copy = reserve(group, std::ssize(host), stream);
+    if (!host.empty()) group.synchronize(stream);
+    Place::copy(copy, host.data(), host.size() * sizeof(T), stream);
+    return copy;
+  }
+
   [[nodiscard]] T* data() const { return buffer_.data(); }
   [[nodiscard]] std::size_t bytes() const { return buffer_.bytes(); }
 
@@ -59,10 +71,7 @@ class Mirror {
 
   /// Gives kernels on `stream` what the host has written. On a GPU the host waits for `stream`.
   T* upload(Group<Place> const& group, StreamRef<Place> stream) {
-    T* const to = reserve(group, stream);
-    if (on_gpu && !host.empty()) group.synchronize(stream);
-    Place::copy(to, host.data(), host.size() * sizeof(T), stream);
-    return to;
+    return device_.upload(group, host, stream);
   }
 
   /// Where work on `stream` may write as many elements as the host's array has.

@@ -4,10 +4,12 @@
 #include <shardlib/core/callback.hpp>
 #include <shardlib/device/allocator.hpp>
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
 namespace shardlib::detail {
 
@@ -105,6 +107,19 @@ class Transport {
 
   virtual PeerMemory* peer_memory() { return nullptr; }
   virtual NativeReductions* native_reductions() { return nullptr; }
+
+ protected:
+  /// This rank's number in the new group of a `split`.
+  [[nodiscard]] int rank_among(std::span<int const> members) const {
+    return static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+  }
+
+  /// The members of a `split` in a wider numbering, in which this group's ranks are `numbers`.
+  static std::vector<int> renumbered(std::span<int const> members, std::span<int const> numbers) {
+    std::vector<int> wider;
+    for (int const member : members) wider.push_back(numbers[static_cast<std::size_t>(member)]);
+    return wider;
+  }
 
  private:
   int rank_;

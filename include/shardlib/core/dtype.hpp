@@ -139,6 +139,15 @@ inline void require_state_dtype(std::string_view option, DType dtype) {
   throw UsageError(option, " is ", dtype, ". Use float32 or bfloat16.");
 }
 
+/// Calls `use` with a value of the type that `dtype` names.
+template <class Use>
+decltype(auto) with_training_type(DType dtype, Use use) {
+  if (dtype == DType::float32) return use(float{});
+  if (dtype == DType::bfloat16) return use(bf16{});
+  if (dtype == DType::float16) return use(fp16{});
+  throw UsageError("cannot train in ", dtype, ". Use float32, bfloat16 or float16.");
+}
+
 /// The address `count` elements past `data`.
 SHARDLIB_INLINE void* advance(void* data, Index count, DType dtype) {
   return static_cast<std::byte*>(data) + bytes_of(count, dtype);

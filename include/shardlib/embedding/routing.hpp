@@ -38,13 +38,8 @@ class PlacedSegments {
  public:
   /// The caller fills in the source. On a GPU the host waits for `stream`.
   RowSums upload(Segments const& segments, Group<Place> const& group, StreamRef<Place> stream) {
-    auto const place = [&](auto const& host, auto& scratch) -> decltype(host.data()) {
-      if (host.empty() || Place::memory != Memory::device)
-        return host.empty() ? nullptr : host.data();
-      group.synchronize(stream);
-      auto* const copy = scratch.reserve(group, std::ssize(host), stream);
-      Place::copy(copy, host.data(), host.size() * sizeof(*copy), stream);
-      return copy;
+    auto const place = [&](auto const& host, auto& scratch) {
+      return host.empty() ? nullptr : scratch.upload(group, host, stream);
     };
     return {{},
             0,

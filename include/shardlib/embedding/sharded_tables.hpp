@@ -272,10 +272,10 @@ class ShardedTables {
       Table const& table = tables_.all()[t];
       detail::TableLayout const& layout = layouts_[t];
       first_shard_.push_back(shards_.size());
-      for (Shard const& shard : table.dtype == DType::float32 ? allocate_as<float>(table, layout)
-                                : table.dtype == DType::bfloat16
-                                    ? allocate_as<bf16>(table, layout)
-                                    : allocate_as<fp16>(table, layout)) {
+      auto const as_its_type = [&](auto zero) {
+        return allocate_as<decltype(zero)>(table, layout);
+      };
+      for (Shard const& shard : detail::with_training_type(table.dtype, as_its_type)) {
         shards_.push_back(shard);
         row_shards_.push_back(
             {shard, layout.column_blocks() > 1 ? layout.ranks : std::vector<int>{},

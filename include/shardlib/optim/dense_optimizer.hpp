@@ -30,8 +30,7 @@ struct PlanUpdates {
   SHARDLIB_HOST_DEVICE void operator()(Index i) const {
     plans[i].skip = report->skipped || (tensors[i].is_used != nullptr && *tensors[i].is_used == 0);
     if (plans[i].skip) return;
-    plans[i].gradient_factor =
-        static_cast<float>(report->clip_factor / (report->total_weight * report->loss_scale));
+    plans[i].gradient_factor = gradient_factor(*report);
     plans[i].coefficients = rule.coefficients(rates[tensors[i].group], ++counts[i]);
     plans[i].noise = static_cast<std::uint32_t>(report->updates);
   }

@@ -58,7 +58,6 @@ class GradientMeter {
     return {blocks_.data(), source_.totals()};
   }
 
-  [[nodiscard]] ParameterRef<Place> const& source() const { return source_; }
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
 
  private:

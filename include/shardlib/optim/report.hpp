@@ -28,6 +28,11 @@ struct StepReport {
 
 namespace detail {
 
+/// What an update multiplies a summed gradient by. Dense and sparse ones share it.
+SHARDLIB_INLINE float gradient_factor(StepReport const& report) {
+  return static_cast<float>(report.clip_factor / (report.total_weight * report.loss_scale));
+}
+
 template <class Place>
 class Judge;
 

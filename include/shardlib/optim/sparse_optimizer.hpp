@@ -20,9 +20,8 @@ struct PlanRows {
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
     plan->skip = report->skipped;
     if (plan->skip) return;
-    *plan = {false,
-             static_cast<float>(report->clip_factor / (report->total_weight * report->loss_scale)),
-             report->updates, rule.coefficients({rates->lr, rates->weight_decay, report->updates})};
+    *plan = {false, gradient_factor(*report), report->updates,
+             rule.coefficients({rates->lr, rates->weight_decay, report->updates})};
   }
 };
 

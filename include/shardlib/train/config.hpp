@@ -222,15 +222,6 @@ class ConfigParser {
   std::map<std::string, std::string> given_;
 };
 
-/// Calls `use` with a value of the type that `dtype` names.
-template <class Use>
-decltype(auto) with_training_type(DType dtype, Use use) {
-  if (dtype == DType::float32) return use(float{});
-  if (dtype == DType::bfloat16) return use(bf16{});
-  if (dtype == DType::float16) return use(fp16{});
-  throw UsageError("cannot train in ", dtype, ". Use float32, bfloat16 or float16.");
-}
-
 }  // namespace detail
 
 inline ShardingConfig ShardingConfig::parse(std::map<std::string, std::string> const& entries) {

@@ -94,8 +94,8 @@ class Store {
   void require_readable_as(StoredTensor const& tensor, DType wanted) const {
     if (can_cast(tensor.dtype, wanted)) return;
     throw FileError(quote(tensor.name), " in ", quote_path(path_), " is stored as ",
-                    tensor.format_dtype, ", which cannot be read as ", wanted,
-                    ". Only F32, BF16, F16 and F64 convert: ", "read it as ", tensor.dtype, '.');
+                    tensor.format_dtype, ", which cannot be read as ", wanted, ". ", casting_rule,
+                    ": read it as ", tensor.dtype, '.');
   }
 
  private:

@@ -20,6 +20,14 @@ constexpr bool can_cast(DType from, DType to) {
   return from == to || (is_floating(from) && is_floating(to));
 }
 
+/// Why `can_cast` refuses, for messages.
+inline constexpr std::string_view casting_rule = "Only F32, BF16, F16 and F64 convert";
+
+inline void require_cast_target(DType dtype) {
+  if (is_floating(dtype)) return;
+  throw UsageError("cannot cast to ", dtype, ". Use float32, bfloat16, float16 or float64.");
+}
+
 /// Rounding to odd keeps the fact that bits were lost, so a second rounding is still correct.
 enum class Rounding : std::uint8_t { nearest_even, odd };
 

@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/checkpoint/state.hpp>
+#include <shardlib/tensor/shard_io.hpp>
 
 #include <functional>
 #include <map>
@@ -21,7 +22,7 @@ struct LoadOptions {
   /// Read everything twice, so that a damaged value is found before any is written.
   bool verify_first = false;
   /// About the most memory that a rank takes beside its state.
-  std::size_t staging_bytes = std::size_t{4} << 20;
+  std::size_t staging_bytes = detail::default_staging_bytes;
 };
 
 /// The names that did not match. Both lists are empty after a strict load.
@@ -159,8 +160,7 @@ class LoadPlan {
     }
     if (can_cast(stored.dtype, held.dtype)) return;
     throw FileError(entry, " is stored as ", stored.format_dtype, ", which cannot be loaded as ",
-                    held.dtype, ". Only F32, BF16, F16 and F64 convert: load it as ", stored.dtype,
-                    '.');
+                    held.dtype, ". ", casting_rule, ": load it as ", stored.dtype, '.');
   }
 
   std::string subject_;

@@ -26,7 +26,7 @@ struct MpiOptions {
   bool check_calls = false;
   /// A subgroup whose ranks are all on one host uses shared memory instead of MPI.
   bool shared_memory_subgroups = true;
-  /// The most bytes that `Ordered` stages for one peer at a time. Zero picks a size.
+  /// A hint: the bytes that `Ordered` stages for one peer at a time. Zero picks a size.
   std::size_t chunk_bytes = 0;
   /// Longer transfers are cut into messages of this size. MPI counts with an `int`.
   std::size_t max_message_bytes = std::size_t{1} << 30;
@@ -41,7 +41,7 @@ namespace detail {
 class MpiJob : public std::enable_shared_from_this<MpiJob> {
  public:
   explicit MpiJob(MpiOptions const& options) : options_{options} {
-    if (options.timeout.count() <= 0) throw UsageError("the timeout must be above zero.");
+    require_timeout(options.timeout);
     if (options.max_message_bytes < 1 || options.max_message_bytes > std::size_t{1} << 30) {
       throw UsageError("max_message_bytes is ", options.max_message_bytes, ". Use 1 to 2^30.");
     }

@@ -38,7 +38,7 @@ class NcclJob {
       : options_{std::move(options)},
         resources_{std::make_shared<GroupResources<Cuda>>(options_.stream, options_.allocator)},
         watch_peers_{std::move(watch_peers)} {
-    if (options_.timeout.count() <= 0) throw UsageError("the timeout must be above zero.");
+    require_timeout(options_.timeout);
   }
   NcclJob(NcclJob const&) = delete;
   NcclJob& operator=(NcclJob const&) = delete;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/host_channel.hpp>
+#include <shardlib/comm/host_memory_check.hpp>
 #include <shardlib/comm/shm/job.hpp>
 #include <shardlib/comm/shm/mailboxes.hpp>
 #include <shardlib/comm/shm/regions.hpp>
@@ -91,23 +91,13 @@ class ShmTransport final : public Transport, private PeerMemory {
   }
 
   void require_memory(std::string_view what, std::uint64_t bytes) override {
-    HostChannel const host = host_of(*this);
-    std::uint64_t total = 0;
-    for (std::uint64_t const need : host.all_gather(what, bytes)) {
-      total += std::min(need, unlimited - total);
-    }
-    host.together(what, [&] {
-      if (rank() == 0) require_host_memory(concat(what, " on ", size(), " rank(s)"), total);
-    });
+    require_memory_of_hosts(host_of(*this), what, bytes);
   }
 
   std::shared_ptr<Transport> split(std::span<int const> members) override {
     rounds_.meet({.operation = Operation::split});
     if (members.empty()) return nullptr;
-    std::vector<int> in_job;
-    for (int const member : members) in_job.push_back(members_[static_cast<std::size_t>(member)]);
-    auto const new_rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
-    return std::make_shared<ShmTransport>(job_, std::move(in_job), new_rank);
+    return std::make_shared<ShmTransport>(job_, renumbered(members, members_), rank_among(members));
   }
 
   [[nodiscard]] std::size_t chunk_bytes() const override {
