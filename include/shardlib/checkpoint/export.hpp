@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/entries.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
 #include <shardlib/checkpoint/views.hpp>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/entries.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 #include <shardlib/checkpoint/views.hpp>

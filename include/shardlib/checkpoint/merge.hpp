@@ -44,7 +44,7 @@ inline SideFiles side_files_of(Store const& store) {
   return files;
 }
 
-inline void require_apart(Store const& store, Path const& folder) {
+inline void require_other_folder(Store const& store, Path const& folder) {
   std::error_code ignored;
   bool is_inside = equivalent(folder, store.path(), ignored) ||
                    equivalent(folder / index_name, store.path(), ignored);
@@ -65,7 +65,7 @@ inline void merge(TensorFiles const& files, std::filesystem::path const& folder,
                   MergeOptions const& options = {}) {
   detail::Store const& store = store_of(files);
   if (options.dtype) detail::require_cast_target(*options.dtype);
-  detail::require_apart(store, folder);
+  detail::require_other_folder(store, folder);
   files.verify_headers();
   detail::SafetensorsHeader header = detail::plain_header(files.values());
   std::vector<std::pair<StoredTensor const*, std::string>> work;
@@ -89,7 +89,7 @@ inline void merge(TensorFiles const& files, std::filesystem::path const& folder,
     StoredTensor const& tensor = *entry.first;
     detail::TensorInFile const& out = *detail::find_by_name(layout.tensors, entry.second);
     DType const dtype = out.dtype.value_or(tensor.dtype);
-    detail::for_each_piece(
+    detail::for_each_range(
         {0, tensor.shape.numel()}, dtype, options.staging_bytes, [&](Range part) {
           buffer.resize(detail::bytes_of(part.size(), dtype));
           store.read(tensor, part, dtype, buffer.data());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/entries.hpp>
 #include <shardlib/checkpoint/steps/save_job.hpp>
 #include <shardlib/checkpoint/views.hpp>
 

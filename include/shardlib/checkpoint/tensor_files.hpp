@@ -103,7 +103,7 @@ class TensorFiles {
       for (detail::StoredPiece const& piece : files.header(file).pieces) {
         DType const dtype = detail::stored_as(piece.stored).dtype;
         detail::PieceReader reader{files.open(file), piece, dtype};
-        detail::for_each_piece({0, piece.box.numel()}, dtype, chunk.size(), [&](Range range) {
+        detail::for_each_range({0, piece.box.numel()}, dtype, chunk.size(), [&](Range range) {
           reader.read(range, dtype, chunk.data());
           done += detail::bytes_of(range.size(), dtype);
           if (progress) progress(done, total);

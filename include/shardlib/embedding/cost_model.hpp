@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/embedding/plan.hpp>
+#include <shardlib/embedding/table_layout.hpp>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/embedding/embeddings.hpp>
+#include <shardlib/embedding/lookup_output.hpp>
 #include <shardlib/embedding/owner.hpp>
 
 #include <exception>

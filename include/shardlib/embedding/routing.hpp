@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/embedding/keyed_jagged.hpp>
-#include <shardlib/embedding/plan.hpp>
+#include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/kernels/rows.hpp>
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/embedding/gradient_log.hpp>
-#include <shardlib/embedding/plan.hpp>
+#include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/tensor/sharded_tensor.hpp>
 
 #include <cmath>

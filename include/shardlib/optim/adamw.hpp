@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cmath>
+#include <memory>
 #include <vector>
 
 namespace shardlib {
@@ -87,5 +88,15 @@ class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place, Schedule> 
 template <ParameterSource Source, class Schedule = ConstantRate>
 AdamW(Source&, AdamWOptions const& = {}, Schedule const& = {})
     -> AdamW<typename Source::Place, Schedule>;
+
+/// Collective. A dense optimizer, such as `AdamW`, over all of a source's parameters, with its
+/// state keyed by their names; or null if the source has none. See `DenseTables` for tables.
+template <template <class, class> class Dense = AdamW, ParameterSource Source,
+          class Options = AdamWOptions>
+std::unique_ptr<Optimizer<typename Source::Place>> dense_optimizer(Source& source,
+                                                                   Options const& options = {}) {
+  if (source.parameters().empty()) return nullptr;
+  return std::make_unique<Dense<typename Source::Place, ConstantRate>>(source, options);
+}
 
 }  // namespace shardlib

@@ -3,7 +3,6 @@
 #include <shardlib/optim/row_optimizer.hpp>
 #include <shardlib/optim/row_rules.hpp>
 
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -113,15 +112,5 @@ template <detail::RowSource Source, class Rule = rows::RowwiseAdagrad,
           class Schedule = ConstantRate>
 SparseOptimizer(Source&, Rule const& = {}, SparseOptions const& = {}, Schedule const& = {})
     -> SparseOptimizer<Rule, typename Source::Place>;
-
-/// Collective. A dense optimizer, such as `AdamW`, over all of a source's parameters, with its
-/// state keyed by their names; or null if the source has none. See `DenseTables` for tables.
-template <template <class, class> class Dense = AdamW, ParameterSource Source,
-          class Options = AdamWOptions>
-std::unique_ptr<Optimizer<typename Source::Place>> dense_optimizer(Source& source,
-                                                                   Options const& options = {}) {
-  if (source.parameters().empty()) return nullptr;
-  return std::make_unique<Dense<typename Source::Place, ConstantRate>>(source, options);
-}
 
 }  // namespace shardlib

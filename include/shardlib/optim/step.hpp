@@ -39,7 +39,7 @@ struct Stepper {
   using Stream = StreamRef<Place>;
 
   static PendingReport<Place> measure(All all, Norm norm, std::string_view label, Stream stream) {
-    require_apart(all);
+    require_no_common_tensor(all);
     Optimizer<Place>& first = *all.front();
     Span const span = traced(first.group(), Activity::update, "measure", {}, stream);
 
@@ -95,7 +95,7 @@ struct Stepper {
     return all.front()->pending(stream);
   }
 
-  static void require_apart(All all) {
+  static void require_no_common_tensor(All all) {
     for (; all.size() > 1; all = all.subspan(1)) {
       for (Optimizer<Place> const* const other : all.subspan(1)) {
         for (TensorInfo const* const tensor : all.front()->tensors_) {

@@ -34,7 +34,7 @@ class WeightCopy : public OwnState<Place> {
   /// Collective. Overwrites the source for good, in the order of `stream`.
   /// @throws UsageError inside `swapped_in`.
   void restore(StreamRef<Place> stream = {}) {
-    require_apart();
+    require_not_swapped_in();
     source_.begin_access(stream);
     copy(values_.to_source, stream);
     source_.end_write(stream);
@@ -62,7 +62,7 @@ class WeightCopy : public OwnState<Place> {
 
   /// Collective. Afterwards `stream` may read the originals.
   void read_source(StreamRef<Place> stream) {
-    require_apart();
+    require_not_swapped_in();
     source_.begin_access(stream);
   }
 
@@ -113,7 +113,7 @@ class WeightCopy : public OwnState<Place> {
     this->end_write(stream);
   }
 
-  void require_apart() const {
+  void require_not_swapped_in() const {
     if (!is_swapped_in_) return;
     throw UsageError("the ", role_, " weights are swapped in. Let that call end first.");
   }

@@ -28,7 +28,7 @@ class WholeMatrices {
       order.emplace_back(-cost_of(shard.tensor->shape), order.size());
     std::ranges::sort(order);
     std::vector<Shard> const listed = std::exchange(shards_, {});
-    std::vector<Piece> own;
+    std::vector<Part> own;
     for (auto const& [cost, index] : order) {
       Shard const& shard = shards_.emplace_back(listed[index]);
       if (shard.part.empty()) continue;
@@ -36,14 +36,14 @@ class WholeMatrices {
       own.push_back(
           {shards_.size() - 1, {first, first + shard.part.size()}, group.rank(), shard.primary});
     }
-    pieces_.resize(ceil_div(shards_.size(), sends_.size()));
+    parts_.resize(ceil_div(shards_.size(), sends_.size()));
     for (auto const& theirs : group.host().all_gather_lists("the shards of matrices", own)) {
-      for (Piece const& piece : theirs) {
-        if (std::cmp_equal(piece.matrix % sends_.size(), group.rank()))
-          pieces_[piece.matrix / sends_.size()].push_back(piece);
+      for (Part const& part : theirs) {
+        if (std::cmp_equal(part.matrix % sends_.size(), group.rank()))
+          parts_[part.matrix / sends_.size()].push_back(part);
       }
     }
-    for (std::size_t round = 0; round < pieces_.size(); ++round) {
+    for (std::size_t round = 0; round < parts_.size(); ++round) {
       Shape const shape = own_shape(round);
       most_elements = std::max(most_elements, shape.numel());
       longest_side = std::max(longest_side, std::min(shape[0], shape[1]));
@@ -53,7 +53,7 @@ class WholeMatrices {
 
   /// Collective. Calls `transform(float* whole, rows, columns)` for this rank's matrices.
   void for_each(StreamRef<Place> stream, Callback<void(float*, Index, Index)> transform) {
-    for (std::size_t round = 0; round < pieces_.size(); ++round) {
+    for (std::size_t round = 0; round < parts_.size(); ++round) {
       exchange(round, true, stream);
       if (Shape const shape = own_shape(round); shape.numel() > 0)
         transform(whole_.data(), shape[0], shape[1]);
@@ -66,7 +66,7 @@ class WholeMatrices {
   Index longest_side = 0;
 
  private:
-  struct Piece {
+  struct Part {
     std::size_t matrix;
     Range run;
     int rank;
@@ -95,10 +95,10 @@ class WholeMatrices {
       Shard const& shard = shards_[round * sends_.size() + peer];
       if (shard.primary || !is_inward) list(is_inward, peer, shard.data, shard.part.size());
     }
-    for (Piece const& piece : pieces_[round]) {
-      if (!piece.primary && is_inward) continue;
-      list(!is_inward, static_cast<std::size_t>(piece.rank), whole_.data() + piece.run.begin,
-           piece.run.size());
+    for (Part const& part : parts_[round]) {
+      if (!part.primary && is_inward) continue;
+      list(!is_inward, static_cast<std::size_t>(part.rank), whole_.data() + part.run.begin,
+           part.run.size());
     }
     Span const span =
         traced(group_, Activity::communication, "all_to_all", "whole matrices", stream);
@@ -112,7 +112,7 @@ class WholeMatrices {
   /// In the order of their turns.
   std::vector<Shard> shards_;
   /// By round: where the parts of this rank's matrix are.
-  std::vector<std::vector<Piece>> pieces_;
+  std::vector<std::vector<Part>> parts_;
   std::vector<Outgoing> sends_;
   std::vector<Incoming> receives_;
   Buffer<float, Place> whole_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/views.hpp>
+#include <shardlib/checkpoint/entries.hpp>
 #include <shardlib/core/random.hpp>
 
 #include <algorithm>

@@ -26,7 +26,7 @@ class ShardWriter {
     TensorInFile const& tensor = *find_by_name(layout_.tensors, name);
     DType const stored = tensor.dtype.value_or(dtype);
     std::string& checksums = header_.metadata.at(checksum_prefix + name);
-    for_each_piece(range, stored, checksum_chunk_bytes, [&](Range chunk) {
+    for_each_range(range, stored, checksum_chunk_bytes, [&](Range chunk) {
       void const* data = advance(values, chunk.begin - range.begin, dtype);
       std::size_t const bytes = bytes_of(chunk.size(), stored);
       if (stored != dtype) {

@@ -39,9 +39,9 @@ inline std::string describe(TensorInFile const& tensor, File const& file) {
                   ". Download or copy it again.");
 }
 
-/// Calls `visit(Range)` for consecutive pieces of `range`, each within `bytes` but never empty.
+/// Calls `visit(Range)` for consecutive parts of `range`, each within `bytes` but never empty.
 template <class Visit>
-void for_each_piece(Range range, DType dtype, std::size_t bytes, Visit visit) {
+void for_each_range(Range range, DType dtype, std::size_t bytes, Visit visit) {
   auto const longest = static_cast<Index>(std::max<std::size_t>(
       std::min(bytes, std::size_t{File::default_call_bytes}) / size_of(dtype), 1));
   for (Index begin = range.begin; begin < range.end; begin += longest) {
@@ -59,7 +59,7 @@ inline void write_elements(File const& file, TensorInFile const& tensor, Range r
                            void const* values, std::size_t staging_bytes) {
   DType const stored = tensor.dtype.value_or(dtype);
   std::vector<std::byte> staging;
-  for_each_piece(range, stored, staging_bytes, [&](Range piece) {
+  for_each_range(range, stored, staging_bytes, [&](Range piece) {
     void const* const in = advance(values, piece.begin - range.begin, dtype);
     std::size_t const bytes = bytes_of(piece.size(), stored);
     if (stored != dtype) {

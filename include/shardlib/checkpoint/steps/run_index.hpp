@@ -2,7 +2,7 @@
 
 #include <shardlib/checkpoint/disk/file_set.hpp>
 #include <shardlib/checkpoint/disk/staging_folder.hpp>
-#include <shardlib/checkpoint/views.hpp>
+#include <shardlib/checkpoint/entries.hpp>
 
 #include <optional>
 #include <set>

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <shardlib/checkpoint/state.hpp>
+#include <shardlib/core/access.hpp>
+
+#include <array>
+#include <charconv>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+/// @file
+/// The entries of a state for what an engine keeps itself.
+
+namespace shardlib {
+namespace detail {
+
+template <class T>
+std::string value_text(T const& value) {
+  if constexpr (std::is_same_v<T, std::string>) {
+    return value;
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return value ? "true" : "false";
+  } else {
+    std::array<char, 64> digits{};
+    return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+  }
+}
+
+template <class T>
+T parse_value(std::string const& text) {
+  if constexpr (std::is_same_v<T, std::string>) {
+    return text;
+  } else {
+    if constexpr (std::is_same_v<T, bool>) {
+      if (text == "true" || text == "false") return text == "true";
+    } else {
+      T value{};
+      auto const [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+      if (error == std::errc{} && end == text.data() + text.size()) return value;
+    }
+    throw FileError("is ", quote(text.substr(0, 80)), ", which does not fit in ", dtype_of<T>,
+                    ". Load it into the type that it was saved from.");
+  }
+}
+
+inline State own_tensor(std::string name, Shard const& whole, bool per_rank) {
+  if (per_rank && whole.box.sizes.ndim() == Shape::max_dimensions) {
+    throw ShapeError(quote(name), " needs a dimension for the rank. Merge two of its own.");
+  }
+  return Access::make<State>(
+      StatePart{[=, name = std::move(name)](AnyGroup const& group, ViewKind /*kind*/) {
+        if (whole.memory == Memory::device && group.memory() != Memory::device) {
+          throw UsageError(quote(name), " is on a GPU, so it needs a group of GPUs.");
+        }
+        Shard shard = whole;
+        std::vector<Index> extents{whole.box.sizes.begin(), whole.box.sizes.end()};
+        if (per_rank) extents.insert(extents.begin(), group.size());
+        auto const info = std::make_shared<TensorInfo const>(TensorInfo{name, Shape{extents}});
+        shard.tensor = info.get();
+        shard.box = Box::whole(info->shape);
+        shard.primary = per_rank || group.rank() == 0;
+        if (per_rank)
+          std::tie(shard.box.offsets[0], shard.box.sizes[0]) = std::pair{group.rank(), 1};
+        Listing listing{held_tensors({&shard, 1})};
+        listing.tensors[0].per_rank = per_rank;
+        listing.tensors[0].compares_replicas = !per_rank;
+        listing.tensors[0].owner = info;
+        return listing;
+      }});
+}
+
+template <class Array>
+Shard whole_shard(Array& array, Memory memory) {
+  Shape shape{static_cast<Index>(array.size())};
+  if constexpr (requires { Shape{array.shape()}; }) shape = array.shape();
+  return {nullptr,      Box::whole(shape),          {0, shape.numel()},
+          array.data(), dtype_of<ElementOf<Array>>, memory};
+}
+
+}  // namespace detail
+
+/// A number, a bool or a UTF-8 string that is the same on every rank: a step count, say. It is kept
+/// in the manifest. A save reads `variable` and a load assigns to it, so it must outlive the state.
+template <class T>
+State value(std::string name, T& variable) {
+  static_assert(
+      std::is_arithmetic_v<T> || std::is_same_v<T, std::string>,
+      "shardlib: a value is a number, a bool or a std::string; use `replicated` for an array");
+  static_assert(!std::is_const_v<T>, "shardlib: a load assigns to a value, so it cannot be const");
+  detail::HeldValue const held{
+      std::move(name), [&variable] { return detail::value_text(variable); },
+      [&variable](std::string const& text) -> std::function<void()> {
+        return [&variable, parsed = detail::parse_value<T>(text)] { variable = parsed; };
+      }};
+  return detail::Access::make<State>(
+      detail::StatePart{[held](AnyGroup const& /*group*/, ViewKind /*kind*/) {
+        return detail::Listing{{}, {held}};
+      }});
+}
+
+/// An array that is the same on every rank, such as a model's buffer. A `TensorView` keeps its
+/// shape. The array must not move or change its size while the state is in use.
+template <detail::WritableElements Array>
+State replicated(std::string name, Array&& array, Memory memory = Memory::host) {
+  return detail::own_tensor(std::move(name), detail::whole_shard(array, memory), false);
+}
+
+/// An array that differs from rank to rank, but not in size: a random generator's state, say. It
+/// loads only on as many ranks as saved it.
+template <detail::WritableElements Array>
+State per_rank(std::string name, Array&& array, Memory memory = Memory::host) {
+  return detail::own_tensor(std::move(name), detail::whole_shard(array, memory), true);
+}
+
+}  // namespace shardlib
