@@ -49,12 +49,10 @@ class GradientPath {
               Ledger<Place> const& ledger, bool accumulate) {
     FlatLayout const& layout = handle.layout();
     FloatArray const shard{handle.gradient_slice(), handle.options().gradient_dtype};
-    std::span<float> const out{sum_.size() > 0 ? sum_.data() : static_cast<float*>(shard.data),
+    bool const is_direct = sum_.size() == 0;
+    std::span<float> const out{is_direct ? static_cast<float*>(shard.data) : sum_.data(),
                                static_cast<std::size_t>(layout.slice_size())};
-    bool const is_narrow = shard.dtype != DType::float32;
-    if (accumulate && is_narrow)
-      Loops<Place>::for_each_pack(side_, layout.slice_size(), Convert{shard, {out.data()}});
-    if (accumulate && !is_narrow) Place::copy(out.data(), shard.data, out.size_bytes(), side_);
+    if (accumulate && !is_direct) load(out, shard);
 
     ReduceOptions const along{.weights = ledger.shard_weights(), .label = layout.name()};
     ReduceOptions const down{
@@ -68,7 +66,9 @@ class GradientPath {
       policies_.of_floats.all_reduce(grid_.replicate, row_mean_.data(), out, down, side_);
     }
 
-    if (!is_narrow) return Place::copy(shard.data, out.data(), out.size_bytes(), side_);
+    if (is_direct) return;
+    if (shard.dtype == DType::float32)
+      return Place::copy(shard.data, out.data(), out.size_bytes(), side_);
     auto const position = static_cast<std::uint32_t>(layout.slice(grid_.shard.rank()).begin);
     Loops<Place>::for_each_pack(side_, layout.slice_size(),
                                 Narrow{out.data(), shard, position, ledger.exchanges()});
@@ -88,6 +88,12 @@ class GradientPath {
         options.gradient_codec != BlockCodec::none && options.ranks_per_host == 0;
     if (!policies.is_native || is_encoded_at_once) return 0;
     return native_scratch_bytes(std::ranges::max(plan.gradients.sizes), policies.reduce);
+  }
+
+  void load(std::span<float> sum, FloatArray shard) const {
+    if (shard.dtype == DType::float32)
+      return Place::copy(sum.data(), shard.data, sum.size_bytes(), side_);
+    Loops<Place>::for_each_pack(side_, std::ssize(sum), Convert{shard, {sum.data()}});
   }
 
   void scatter(std::size_t unit, FloatArray whole, std::span<float> out,

@@ -3,6 +3,7 @@
 #include <shardlib/kernels/scale.hpp>
 #include <shardlib/optim/clip_policy.hpp>
 #include <shardlib/optim/judge.hpp>
+#include <shardlib/tensor/source_ref.hpp>
 
 #include <memory>
 #include <set>
@@ -35,14 +36,14 @@ class Clipper : public detail::Judge<Place> {
   /// under `error_if_nonfinite`, and once if the norm is not L2.
   PendingReport<Place> operator()(StreamRef<Place> stream = {}) {
     this->begin_access(stream);
-    Totals const* totals = nullptr;
-    for (detail::GradientMeter<Place>& meter : work_.meters) {
-      auto const reading = meter.measure(clip_.norm(), detail::label_of(clip_).data(), stream);
-      this->add(reading, clip_.norm(), totals == nullptr, stream);
-      if (totals == nullptr) totals = reading.totals;
+    for (std::size_t i = 0; i < parts_.size(); ++i) {
+      parts_[i].begin_access(stream);
+      auto const* const blocks =
+          work_.meters[i].measure(clip_.norm(), detail::label_of(clip_).data(), stream);
+      this->add({blocks, parts_[i].totals()}, clip_.norm(), i == 0, stream);
     }
     this->hear_other_stages(clip_.norm(), stream);
-    this->conclude(clip_.norm(), totals, this->report(), stream);
+    this->conclude(clip_.norm(), parts_.front().totals(), this->report(), stream);
     shardlib::for_each(stream, 1, detail::DecideClip<Policy>{clip_, this->report(), factor_});
     detail::Loops<Place>::for_each_pack(stream, work_.tasks.list());
     this->close(stream);
@@ -54,12 +55,14 @@ class Clipper : public detail::Judge<Place> {
   using Parts = std::vector<detail::ParameterRef<Place>>;
 
   struct Work {
+    /// One for each part.
     std::vector<detail::GradientMeter<Place>> meters;
     detail::TaskTable<detail::Scale, Place> tasks;
   };
 
   Clipper(Parts const& parts, Policy const& clip)
       : detail::Judge<Place>{parts.front().group},
+        parts_{parts},
         clip_{clip},
         work_{this->keep_object(std::make_shared<Work>())},
         factor_{this->keep(detail::local_buffer<float>(this->group(), 1))} {
@@ -73,13 +76,14 @@ class Clipper : public detail::Judge<Place> {
         work_.tasks.add({{parameter.gradient, parameter.gradient_dtype}, factor_},
                         parameter.master.part.size());
       }
-      work_.meters.emplace_back(part, std::move(own));
+      work_.meters.emplace_back(part.group, std::move(own));
       part.group.synchronize(part.group.stream());
     }
     work_.tasks.upload(this->group().stream(), this->group().allocator());
     this->group().synchronize(this->group().stream());
   }
 
+  Parts parts_;
   Policy clip_;
   Work& work_;
   float* factor_;

@@ -58,7 +58,7 @@ class DenseOptimizer : public Optimizer<Place> {
       : Optimizer<Place>{source},
         rule_{rule},
         meter_{this->keep_object(
-            std::make_shared<GradientMeter<Place>>(source, select(source, options.only)))},
+            std::make_shared<GradientMeter<Place>>(source.group, select(source, options.only)))},
         tasks_{this->keep_object(std::make_shared<TaskTable<Update<Formula>, Place>>())} {
     constexpr std::string_view what = "the set-up of an optimizer";
     std::string description = concat(rule.describe(), ", with its state in ", options.state_dtype);
@@ -174,7 +174,7 @@ class DenseOptimizer : public Optimizer<Place> {
     tasks_.upload(this->group().stream(), this->group().allocator());
   }
 
-  Reading measure(Norm norm, std::string_view label, StreamRef<Place> stream) override {
+  ExactSum const* measure(Norm norm, std::string_view label, StreamRef<Place> stream) override {
     return meter_.measure(norm, label, stream);
   }
 

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <shardlib/comm/group.hpp>
 #include <shardlib/device/task_table.hpp>
 #include <shardlib/kernels/norm.hpp>
-#include <shardlib/tensor/source_ref.hpp>
+#include <shardlib/tensor/shard.hpp>
 
 #include <span>
 #include <string_view>
@@ -10,13 +11,6 @@
 #include <vector>
 
 namespace shardlib::detail {
-
-/// One meter's figures, in the placement's memory.
-struct Reading {
-  /// Over all ranks. For the max norm only its largest term counts.
-  ExactSum const* blocks;
-  Totals const* totals;
-};
 
 /// Collective. Turns this rank's sum into that of all ranks.
 template <class Place>
@@ -35,34 +29,31 @@ template <class Place>
 class GradientMeter {
  public:
   /// The memory is ready once the group's stream has been waited for.
-  GradientMeter(ParameterRef<Place> source, std::vector<Parameter> parameters)
-      : source_{std::move(source)},
+  GradientMeter(Group<Place> const& group, std::vector<Parameter> parameters)
+      : group_{group},
         parameters_{std::move(parameters)},
-        blocks_{local_buffer<ExactSum>(source_.group, 1)} {
+        blocks_{local_buffer<ExactSum>(group, 1)} {
     list_tasks(Norm::l2);
   }
 
-  /// Collective. Ranks compare the `label`, wherever they compare calls. The host waits only when
-  /// the kind of norm changes.
-  Reading measure(Norm norm, std::string_view label, StreamRef<Place> stream) {
-    Group<Place> const& group = source_.group;
-    source_.begin_access(stream);
+  /// Collective, after the source's `begin_access`. Returns the sum over all ranks. They compare
+  /// the `label`, wherever they compare calls. The host waits only when the kind of norm changes.
+  ExactSum const* measure(Norm norm, std::string_view label, StreamRef<Place> stream) {
     if (norm != norm_) {
-      group.synchronize(stream);
+      group_.synchronize(stream);
       list_tasks(norm);
-      group.synchronize(group.stream());
+      group_.synchronize(group_.stream());
     }
     Loops<Place>::sum_blocks(stream, tasks_.list(), blocks_.data(),
                              std::span{scratch_.data(), scratch_.bytes()});
-    share_blocks(group, blocks_.data(), norm, label, stream);
-    return {blocks_.data(), source_.totals()};
+    share_blocks(group_, blocks_.data(), norm, label, stream);
+    return blocks_.data();
   }
 
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
 
  private:
   void list_tasks(Norm norm) {
-    Group<Place> const& group = source_.group;
     norm_ = norm;
     tasks_ = {};
     for (Parameter const& parameter : parameters_) {
@@ -70,12 +61,12 @@ class GradientMeter {
       tasks_.add({{parameter.gradient, parameter.gradient_dtype}, norm, parameter.is_used},
                  parameter.master.part.size());
     }
-    tasks_.upload(group.stream(), group.allocator());
+    tasks_.upload(group_.stream(), group_.allocator());
     scratch_ = local_buffer<std::byte>(
-        group, static_cast<Index>(Loops<Place>::sum_scratch_bytes(tasks_.list())));
+        group_, static_cast<Index>(Loops<Place>::sum_scratch_bytes(tasks_.list())));
   }
 
-  ParameterRef<Place> source_;
+  Group<Place> group_;
   std::vector<Parameter> parameters_;
   Norm norm_ = Norm::l2;
   TaskTable<NormBlocks, Place> tasks_;

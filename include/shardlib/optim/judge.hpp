@@ -10,6 +10,13 @@
 
 namespace shardlib::detail {
 
+/// What was measured of one source, in the placement's memory.
+struct Reading {
+  /// Over all ranks. For the max norm only its largest term counts.
+  ExactSum const* blocks;
+  Totals const* totals;
+};
+
 /// Readings so far. Every field combines as the norm does, by sum or by max, and none is NaN.
 struct Tally {
   /// The norm's p-th power, or for the max norm itself.

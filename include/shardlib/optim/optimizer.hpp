@@ -3,6 +3,7 @@
 #include <shardlib/core/callback.hpp>
 #include <shardlib/optim/judge.hpp>
 #include <shardlib/optim/schedule.hpp>
+#include <shardlib/tensor/source_ref.hpp>
 
 #include <algorithm>
 #include <optional>
@@ -92,8 +93,9 @@ class Optimizer : public detail::Judge<Place> {
   explicit Optimizer(detail::ParameterRef<Place> const& source)
       : detail::Judge<Place>{source.group}, source_{source} {}
 
-  /// Collective.
-  virtual detail::Reading measure(Norm norm, std::string_view label, StreamRef<Place> stream) = 0;
+  /// Collective, after the source's `begin_access`. Returns the blocks of a `Reading`.
+  virtual detail::ExactSum const* measure(Norm norm, std::string_view label,
+                                          StreamRef<Place> stream) = 0;
   /// Follows the report, which is final.
   virtual void update(StreamRef<Place> stream) = 0;
 

@@ -58,9 +58,7 @@ class RowOptimizer : public Optimizer<Place> {
   RowOptimizer(Source& source, std::string const& name, SparseOptions const& options,
                Schedule const& schedule, Callback<std::string()> describe_rule)
       : Optimizer<Place>{ParameterRef<Place>{source, {}}},
-        begin_access_{[&source](StreamRef<Place> stream) { source.begin_access(stream); }},
         gradient_of_{[&source](std::size_t index) { return source.row_gradient(index); }},
-        totals_{source.totals()},
         seed_{source.seed()},
         in_backward_{options.in_backward},
         work_{this->keep_object(std::make_shared<Work>())},
@@ -151,11 +149,10 @@ class RowOptimizer : public Optimizer<Place> {
     for (Held& each : held_) each.gradient = gradient_of_(each.index);
   }
 
-  Reading measure(Norm norm, std::string_view label, StreamRef<Place> stream) override {
+  ExactSum const* measure(Norm norm, std::string_view label, StreamRef<Place> stream) override {
     if (in_backward_)
       throw UsageError("this sparse optimizer updates in backward. Leave it out of the step.");
     Group<Place> const& group = this->group();
-    begin_access_(stream);
     fetch_gradients();
     Index count = 0;
     for (Held const& each : held_) count += each.shard.weights.primary ? each.gradient.count : 0;
@@ -168,7 +165,7 @@ class RowOptimizer : public Optimizer<Place> {
     }
     sum_rows({{terms}, norm, nullptr, true}, count, stream);
     share_blocks(group, blocks_, norm, label, stream);
-    return {blocks_, totals_};
+    return blocks_;
   }
 
   /// Each row counts as one block, so the sum is exact across rows.
@@ -254,9 +251,7 @@ class RowOptimizer : public Optimizer<Place> {
     return starts;
   }
 
-  std::function<void(StreamRef<Place>)> begin_access_;
   std::function<RowGradient(std::size_t)> gradient_of_;
-  Totals const* totals_;
   std::uint64_t seed_;
   bool in_backward_;
   Work& work_;

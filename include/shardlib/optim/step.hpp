@@ -45,7 +45,9 @@ struct Stepper {
 
     for (Optimizer<Place>* const each : all) {
       each->begin_access(stream);
-      first.add(each->measure(norm, label, stream), norm, each == &first, stream);
+      if (is_first_of_its_source(each, all)) each->source_.begin_access(stream);
+      Reading const reading{each->measure(norm, label, stream), each->source_.totals()};
+      first.add(reading, norm, each == &first, stream);
     }
     first.hear_other_stages(norm, stream);
     for (Optimizer<Place>* const each : all) {
@@ -68,10 +70,7 @@ struct Stepper {
     }
     all.front()->close(stream);
     for (Optimizer<Place>* const each : all) {
-      auto const shares_source = [&](auto const* other) {
-        return other->source_.address == each->source_.address;
-      };
-      if (*std::ranges::find_if(all, shares_source) == each) each->source_.end_update(stream);
+      if (is_first_of_its_source(each, all)) each->source_.end_update(stream);
     }
     return checked_for(clip, end(all, stream));
   }
@@ -86,6 +85,13 @@ struct Stepper {
   }
 
  private:
+  static bool is_first_of_its_source(Optimizer<Place> const* optimizer, All all) {
+    auto const shares_source = [&](auto const* other) {
+      return other->source_.address == optimizer->source_.address;
+    };
+    return *std::ranges::find_if(all, shares_source) == optimizer;
+  }
+
   static PendingReport<Place> end(All all, Stream stream) {
     for (Optimizer<Place>* const each : all) {
       each->source_.clear_gradients(stream);
