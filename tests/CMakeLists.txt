@@ -3,7 +3,9 @@ shardlib_require_headers(doctest)
 # Suites that need no ranks, or only the shared-memory transport.
 set(host_suites
   core/box_geometry_test.cpp
+  core/callback_test.cpp
   core/float16_test.cpp
+  core/locale_test.cpp
   core/numbers_test.cpp
   core/shape_test.cpp
   device/host_memory_test.cpp

@@ -4,6 +4,7 @@
 #include <shardlib/checkpoint/state_dict.hpp>
 
 #include <limits>
+#include <numeric>
 
 #include "checkpoint/fixtures.hpp"
 #include "support/layouts.hpp"
@@ -144,6 +145,34 @@ TEST_CASE("state dicts show each view, and load back") {
     if (world.rank() == 1) lacking.tensors.erase("embedding");
     check_throws<sl::ShapeError>([&] { sl::load_state_dict(world, lacking, engine.fsdp); },
                                  {"'embedding'"});
+  });
+}
+
+TEST_CASE("a local state dict has each element once, with replicas and with empty slices") {
+  sl::Model<> model = toy_model(2);
+  model.mark("h.2", "Block");
+  model.add("h.2.weight", {100}, sl::init::Normal{0, 1});
+  model.add_buffer("mean", {10}, sl::init::Normal{0, 1});
+  once_on_ranks(4, [&](Group& world) {
+    for (auto const& [strategy, shard_ranks] : {std::pair{sl::Strategy::full_shard, 0},
+                                                {sl::Strategy::hybrid_shard, 2},
+                                                {sl::Strategy::no_shard, 0}}) {
+      sl::ShardingOptions options{.strategy = strategy, .shard_ranks = shard_ranks};
+      ToyEngine<ExactBf16> engine{world, options, model};
+      sl::StateDict const dict = sl::state_dict(world, sl::LocalView{engine.fsdp, engine.adamw});
+      for (auto const& [name, tensor] : dict.tensors) {
+        auto const counts = world.host().all_gather(name, tensor.box ? tensor.box->numel() : 0);
+        CHECK_MESSAGE(std::reduce(counts.begin(), counts.end()) == tensor.shape.numel(), name);
+      }
+      if (strategy == sl::Strategy::full_shard)  // 100 elements fill two slices of 64
+        CHECK(dict.tensors.at("h.2.flat_param").box.has_value() == (world.rank() < 2));
+      options.seed = 1;
+      ToyEngine<ExactBf16> other{world, options, model};
+      sl::load_state_dict(world, dict, sl::LocalView{other.fsdp, other.adamw});
+      std::vector<float> expected(static_cast<std::size_t>(starts_of(model).back()));
+      engine.for_each_weight([&](Index i, float weight) { expected[i] = weight; });
+      other.for_each_weight([&](Index i, float weight) { CHECK(weight == expected[i]); });
+    }
   });
 }
 

@@ -65,6 +65,10 @@ TEST_CASE("an enumerable spec is checked when it is made") {
   refuses({{{{0, 0}, {2, 9}}, 0}, {{{5, 5}, {1, 1}}, 0}, {{{1, 8}, {2, 2}}, 1}}, "overlap");
   refuses({{{{INT64_MAX}, {2}}, 0}}, "2^59");
   // Boxes that only touch, and empty ones, overlap nothing.
+  sl::EnumerableSpec unplaced{{{{0}, {2}}, 0}};
+  unplaced.placements.clear();
+  test::check_throws<sl::UsageError>([&] { static_cast<void>(unplaced.boxes({2}, 0, 1)); },
+                                     {"1 shards has 0 placements"});
   sl::EnumerableSpec const sound{{{{0}, {2}}, 1}, {{{2}, {2}}, "rank:0"}, {{{1}, {0}}, 1}};
   CHECK(sound.boxes({4}, 1, 2).size() == 2);
 }

@@ -244,6 +244,9 @@ TEST_CASE("stock callbacks validate, stop early, keep the best and log") {
       test::upload(world, run.loss.data(), std::vector{losses.at(batch.step / 2 - 1)});
       return result;
     };
+    check_throws<sl::MismatchError>(
+        [&] { sl::Checkpoints{world, folder.path() / "run", {.keep_best = world.rank() == 0}}; },
+        {"the options of checkpoints", "keep_best 1", "keep_best 0"});
     sl::Checkpoints checkpoints{world, folder.path() / "run", {.every = 5, .keep_last = 1}};
     sl::EarlyStopping stopping{{.patience = 2, .min_delta = 0.1}};
     sl::JsonLines log{world, folder.path() / "log"};

@@ -7,6 +7,8 @@
 #include <functional>
 #include <initializer_list>
 #include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -30,6 +32,17 @@ struct StatePart {
   Memory place = Memory::host;
 };
 
+/// What is among the ordinary `shards` too, such as a model's buffer, is not flat.
+inline std::vector<HeldTensor> flat_tensors(std::span<Shard const> flat,
+                                            std::span<Shard const> shards) {
+  std::set<std::string_view> ordinary;
+  for (Shard const& shard : shards) ordinary.insert(shard.tensor->name);
+  std::vector<HeldTensor> tensors = held_tensors(flat);
+  for (HeldTensor& tensor : tensors)
+    tensor.is_flat = tensor.shape.ndim() == 1 && !ordinary.contains(tensor.name());
+  return tensors;
+}
+
 template <class Source>
 Listing list_source(Source& source, [[maybe_unused]] ViewKind kind) {
   if constexpr (requires { source.flat_shards(); }) {
@@ -41,7 +54,7 @@ Listing list_source(Source& source, [[maybe_unused]] ViewKind kind) {
             "shows that the local view was saved with another model or wrapping. Load it ",
             "with that one, and save a ShardedView, which loads with any.");
       };
-      return {held_tensors(source.flat_shards()),
+      return {flat_tensors(source.flat_shards(), source.shards()),
               {{"flat_layout", [layout] { return concat(layout); }, check}}};
     }
   }

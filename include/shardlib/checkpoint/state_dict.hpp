@@ -12,6 +12,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace shardlib {
@@ -24,8 +25,8 @@ struct StateDict {
     Shape shape;
     DType dtype;    ///< The state's own, or the one that `cast_to` chose.
     Memory memory;  ///< The host's, unless the group is on GPUs and the view does not offload.
-    /// What this rank holds: the whole tensor in the full view, and else its chunk of dimension 0
-    /// unless that is empty.
+    /// What this rank holds, if anything: the whole tensor in the full view, its slice of a flat
+    /// buffer in the local view unless it is a replica, and else its chunk of dimension 0.
     std::optional<Box> box;
     /// Tied names share it.
     std::shared_ptr<void> data;
@@ -67,6 +68,17 @@ inline void move_and_cast(AnyGroup const& group, Redistributor& mover, std::stri
   group.synchronize();
 }
 
+/// Of a flat buffer. A replica has none, and nor has a rank whose slice is empty.
+inline std::optional<Box> primary_slice(HeldTensor const& held) {
+  std::optional<Box> slice;
+  for (Piece const& piece : pieces_of(held.shards)) {
+    if (!piece.primary || !std::exchange(slice, piece.box)) continue;
+    throw UsageError("a rank holds several slices of ", quote(held.name()),
+                     ", and a state dict has room for one. Use a ShardedView.");
+  }
+  return slice;
+}
+
 /// This rank's entry for a tensor, with memory but no values yet.
 inline StateDict::Tensor make_entry(AnyGroup const& group, HeldTensor const& held) {
   bool const on_host = held.view.offload_to_host || group.memory() != Memory::device;
@@ -74,9 +86,8 @@ inline StateDict::Tensor make_entry(AnyGroup const& group, HeldTensor const& hel
       held.shape, held.stored_dtype, on_host ? Memory::host : Memory::device, {}, {}};
   if (held.view.kind == ViewKind::full) {
     if (!held.view.rank0_only || group.rank() == 0) entry.box = Box::whole(held.shape);
-  } else if (held.view.kind == ViewKind::local && held.shape.ndim() == 1 &&
-             held.shards.size() == 1 && held.shards[0].primary) {
-    entry.box = pieces_of(held.shards)[0].box;  // a flat slice stays where it is
+  } else if (held.is_flat) {
+    entry.box = primary_slice(held);
   } else {
     for (Box const& box : ChunkSpec{}.boxes(held.shape, group.rank(), group.size())) {
       if (box.numel() > 0) entry.box = box;

@@ -76,7 +76,7 @@ class ThreadTeam final : public Team {
 
 /// The same ranks, with this one's dense kernels shared among `threads`, its own included. The bits
 /// do not change. It is not collective. Make models on the result, and pass its `stream()` to their
-/// calls: a default stream has one thread.
+/// calls: a default stream has one thread. A `Trace` of `group` sees nothing of the result.
 inline Group<> with_threads(Group<> const& group, int threads) {
   if (threads < 1 || threads > 1024)
     throw UsageError("a rank cannot use ", threads, " threads. Use 1 to 1024.");

@@ -1,25 +1,32 @@
 #pragma once
 
+#include <type_traits>
+
 namespace shardlib::detail {
 
 template <class Signature>
 class Callback;
 
-/// A borrowed callable, for erased calls that must not allocate.
+/// A borrowed callable or function, for erased calls that must not allocate.
 template <class Result, class... Arguments>
 class Callback<Result(Arguments...)> {
  public:
   template <class Function>
-  Callback(Function const& function)
-      : function_{&function}, call_{[](void const* erased, Arguments... arguments) -> Result {
-          return static_cast<Result>((*static_cast<Function const*>(erased))(arguments...));
-        }} {}
+    requires(!std::is_same_v<std::remove_cvref_t<Function>, Callback>)
+  Callback(Function&& function)
+      : function_{const_cast<void*>(reinterpret_cast<void const*>(&function))},
+        call_{call_as<std::remove_reference_t<Function>>} {}
 
   Result operator()(Arguments... arguments) const { return call_(function_, arguments...); }
 
  private:
-  void const* function_;
-  Result (*call_)(void const*, Arguments...);
+  template <class Function>
+  static Result call_as(void* function, Arguments... arguments) {
+    return static_cast<Result>((*reinterpret_cast<Function*>(function))(arguments...));
+  }
+
+  void* function_;
+  Result (*call_)(void*, Arguments...);
 };
 
 }  // namespace shardlib::detail

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include <charconv>
 #include <chrono>
 #include <cstdio>
 #include <initializer_list>
@@ -23,8 +24,9 @@ void append(std::string& text, T const& value) {
   } else if constexpr (std::is_integral_v<T>) {
     text += std::to_string(value);
   } else if constexpr (std::is_floating_point_v<T>) {
-    std::array<char, 32> digits{};
-    std::snprintf(digits.data(), digits.size(), "%.9g", static_cast<double>(value));
+    std::array<char, 32> digits{};  // not by printf, whose decimal mark follows the locale
+    std::to_chars(digits.data(), &digits.back(), static_cast<double>(value),
+                  std::chars_format::general, 9);
     text += digits.data();
   } else {
     text += to_string(value);

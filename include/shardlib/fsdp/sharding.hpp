@@ -154,7 +154,7 @@ class Sharding {
     reducer_.finish(checked(unit), stream);
   }
 
-  /// The fp32 masters, the frozen tensors and the buffers. The list lasts as long as the model.
+  /// The masters, the frozen tensors and the buffers. The list lasts as long as the model.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   /// The masters with their gradients, as a `ParameterSource`. The list lasts as long as the model.
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }

@@ -36,7 +36,7 @@ namespace detail {
 struct MuonRule {
   using Formula = MuonFormula;
   static constexpr char const* name = "muon";
-  static constexpr bool uses_counts = true;
+  static constexpr bool uses_counts = false;
   static constexpr bool gives_directions = true;
   static constexpr std::array state_names{"momentum_buffer"};
 

@@ -83,9 +83,10 @@ class Checkpoints final : public TrainerCallback {
 
  private:
   static CheckpointOptions agreed(AnyGroup const& group, CheckpointOptions options) {
-    group.host().agree("the options of checkpoints",
-                       detail::concat("every ", options.every, "\nat_end ", options.at_end,
-                                      "\nin_background ", options.in_background));
+    group.host().agree(
+        "the options of checkpoints",
+        detail::concat("every ", options.every, "\nat_end ", options.at_end, "\nkeep_best ",
+                       options.keep_best, "\nin_background ", options.in_background));
     if (options.every >= 0) return options;
     throw UsageError("cannot save every ", options.every, " steps. Use 0 for never.");
   }

@@ -26,6 +26,8 @@ struct HeldTensor {
   bool per_rank = false;
   /// Whether replicas might differ, so that a save should look.
   bool compares_replicas = false;
+  /// A flat buffer of the local view, whose slices stay where they are.
+  bool is_flat = false;
   /// What the shards point at, if the source has no such thing.
   std::shared_ptr<void const> owner{};
 
