@@ -52,7 +52,8 @@ class Resume(ResumeCase):
         expected = self.outcome(*EVENTFUL, "--ranks", RANKS[0], "--steps", 8)
         self.log.unlink()
         self.train(*EVENTFUL, *self.saving, "--ranks", RANKS[1], "--steps", 5, "--save-every", 2)
-        self.assertEqual(self.saved(), ["step-2", "step-4"])
+        self.assertEqual(self.saved(), ["step-2", "step-4", "step-5"])
+        shutil.rmtree(self.run_folder / "step-5")
         flags = (*EVENTFUL, *self.saving, "--ranks", RANKS[2], "--steps", 8)
         strategy = "shard_grad_op" if ON_GPU else "no_shard"
         self.assertTrue(self.outcome(*flags, "--strategy", strategy)[1:] == expected[1:])

@@ -161,7 +161,7 @@ class CommandLine : examples::Flags {
     path("--checkpoint", options_.checkpoint_folder, "DIR",
          "Save the run as DIR/step-N, also on SIGTERM, SIGUSR1 or Ctrl-C");
     number<Index>("--save-every", options_.checkpoints.every, 1, max_steps,
-                  "Steps between saves; by default, only after the last")
+                  "Steps between saves, beside the one after the last step")
         ->default_str("");
     flag("--resume", "Go on from the newest checkpoint, if there is one");
     number("--keep-last", options_.checkpoints.keep_last, 0, 1'000'000,
@@ -287,7 +287,6 @@ class CommandLine : examples::Flags {
 
   void settle_checkpoints() {
     options_.resumes = given("--resume");
-    options_.checkpoints.at_end = !given("--save-every");
     options_.checkpoints.in_background = given("--background-save");
     if (view_ != "sharded")
       options_.checkpoints.view = view_ == "full" ? sl::ViewKind::full : sl::ViewKind::local;
