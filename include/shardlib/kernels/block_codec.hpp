@@ -99,7 +99,7 @@ SHARDLIB_INLINE void encode_block(FloatArray from, Index first, BlockCodes const
 template <int Count>
 SHARDLIB_INLINE void widen_codes(BlockCodes const& from, Index first, float* values) {
   std::uint8_t const* const codes = from.codes + code_bytes(from.codec, first);
-  auto const of_half = [](int half) { return static_cast<float>(((half & 15) ^ 8) - 8); };
+  auto const of_half = [](int bits) { return static_cast<float>(((bits & 15) ^ 8) - 8); };
   if (from.codec == BlockCodec::int8) {
     for (int i = 0; i < Count; ++i) values[i] = static_cast<std::int8_t>(codes[i]);
   } else if (from.codec == BlockCodec::fp8) {
