@@ -73,7 +73,7 @@ add_suite(transport_custom_test BACKEND cpu_collectives LABEL transport
 add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites} ${table_suites})
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
-  target_sources(host_test PRIVATE checkpoint/faults_test.cpp support/file_faults.cpp)
+  target_sources(host_test PRIVATE checkpoint/budget_test.cpp checkpoint/faults_test.cpp support/file_faults.cpp)
   target_link_libraries(host_test PRIVATE ${CMAKE_DL_LIBS})
   set_source_files_properties(support/file_faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()

@@ -3,6 +3,8 @@
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/tensor/create.hpp>
 
+#include <thread>
+
 #include "checkpoint/fixtures.hpp"
 #include "support/checks.hpp"
 #include "support/file_faults.hpp"
@@ -113,6 +115,41 @@ TEST_CASE("so does a background save into a run folder that keeps only the last"
     return path;
   };
   for (int const error : {0, ENOSPC}) break_each_call(next, newest, error, false);
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "a slow rank delays the commit") {
+  SharedArray<FileFaults> const shared{1};
+  FileFaults& slow = shared[0];
+  for (bool const in_background : {false, true}) {
+    fs::path const folder = path() / (in_background ? "background" : "plain");
+    slow.stalls = true;
+    sl::launch(2, {.ranks_as = sl::RanksAs::processes}, [&](sl::Group<>& world) {
+      bool was_early = false;
+      std::jthread watcher{[&] {
+        if (world.rank() != 0) return;
+        std::this_thread::sleep_for(std::chrono::milliseconds{300});
+        was_early = fs::exists(folder);
+        slow.stalls = false;
+      }};
+      if (world.rank() == 1) inject(&slow);
+      Numbered own{world, 4};
+      sl::BackgroundSaver saver{world};
+      in_background ? saver.save(folder, own.state()) : sl::save(world, folder, own.state());
+      saver.wait();
+      watcher.join();
+      reporting_failed_checks([&] { CHECK(!was_early); });
+    });
+    CHECK(number_in(folder) == 4);
+  }
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "a save on one rank alone names the others, and writes nothing") {
+  auto const body = [&](sl::Group<>& world) {
+    Numbered own{world, 1};
+    if (world.rank() == 0) sl::save(world, path() / "step", own.state());
+  };
+  check_throws<sl::RankError>([&] { sl::launch(2, body); }, {"rank 1", "save"});
+  CHECK(fs::is_empty(path()));
 }
 
 }  // namespace

@@ -121,6 +121,29 @@ TEST_CASE_FIXTURE(ScratchFolder,
   });
 }
 
+TEST_CASE_FIXTURE(ScratchFolder, "weights and moments keep their bits on 1, 8 and 2 x 2 ranks") {
+  auto const exported = [&](int ranks, sl::ShardingOptions const& options, bool trains) {
+    once_on_ranks(ranks, [&](Group& world) {
+      ToyEngine<ExactBf16> engine{world, options};
+      sl::State const state{engine.fsdp, engine.adamw};
+      if (trains) engine.step(5, world.stream());
+      trains ? sl::save(world, path() / "saved", state)
+             : void(sl::load(world, path() / "saved", state));
+      sl::export_weights(world, path(), state);
+    });
+    return content_of(path() / weights_file);
+  };
+  std::string const expected = exported(4, {}, true);
+  CHECK((exported(1, {}, false) == expected));
+  CHECK((exported(rank_counts().back(), {}, false) == expected));
+  CHECK(
+      (exported(4, {.strategy = sl::Strategy::hybrid_shard, .shard_ranks = 2}, false) == expected));
+  // transformers refuses a file without this.
+  check_message(expected, {R"("format":"pt")"});
+  check_message(content_of(path() / "saved/shard-00004-model-00001-of-00002.safetensors"),
+                {R"("format":"pt")"});
+}
+
 /// A checkpoint from two ranks, and a way to load it after harming it.
 struct Saved : ScratchFolder {
   Saved() {

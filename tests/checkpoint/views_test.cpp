@@ -114,6 +114,11 @@ TEST_CASE("state dicts show each view, and load back") {
     check_holds(sharded.tensors.at("embedding"), 115 * world.rank(), world.rank() == 2 ? 105 : 115);
     CHECK(sharded.tensors.at("h.0.row").box.has_value() == (world.rank() == 0));
 
+    ToyEngine<ExactBf16> replica{world,
+                                 {.strategy = sl::Strategy::no_shard}};  // has the same views
+    CHECK(sl::state_dict(world, replica.fsdp).tensors.at("embedding").box ==
+          sharded.tensors.at("embedding").box);
+
     // The root's 335 and 1 elements start at 0 and 384, and its empty tensor at 448.
     sl::StateDict const local = sl::state_dict(world, sl::LocalView{engine.fsdp});
     CHECK(local.tensors.size() == engine.fsdp.unit_count());

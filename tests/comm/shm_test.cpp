@@ -8,6 +8,7 @@
 #include <fstream>
 #include <numeric>
 #include <random>
+#include <set>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -203,6 +204,28 @@ TEST_CASE("too little memory is an error on every rank, with the needed and free
   check_launch_fails<sl::OutOfMemoryError>(
       2, [](World& world) { static_cast<void>(world.allocate<char>(sl::Index{1} << 45)); },
       {"(64.0 TiB) of host memory", "are free"});
+}
+
+TEST_CASE("shared memory is in no file system, so none limits it and a kill leaves nothing") {
+  auto const shared_mappings = [] {
+    std::set<std::string> found;
+    std::ifstream maps{"/proc/self/maps"};
+    for (std::string line; std::getline(maps, line);) {
+      if (line.find(" rw-s ") != std::string::npos) found.insert(line);
+    }
+    return found;
+  };
+  std::set const inherited = shared_mappings();
+  sl::launch(4, {.ranks_as = sl::RanksAs::processes}, [&](World& world) {
+    auto const data = world.allocate<float>(1 << 20);
+    world.all_reduce(data, data);
+    test::reporting_failed_checks([&] {
+      std::set own = shared_mappings();
+      std::erase_if(own, [&](std::string const& line) { return inherited.contains(line); });
+      CHECK(!own.empty());
+      for (std::string const& line : own) test::check_message(line, {" /memfd:"});
+    });
+  });
 }
 
 TEST_CASE("a buffer stays readable while any rank holds its own, and is then given back") {

@@ -10,7 +10,7 @@ import unittest
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer_case import ON_GPU, Completed, TrainerCase, contents
+from trainer_case import ON_GPU, TRAINER, Completed, TrainerCase, contents
 
 MPIRUN = Path(__file__).parents[1] / "support" / "mpi" / "mpirun"
 TWO_HOSTS = Path(__file__).with_name("two_hosts.sh")
@@ -31,9 +31,16 @@ class LaunchCase(TrainerCase):
         super().setUp()
         self.port = free_port()
 
-    def start(self, *flags: object, under: Sequence[object] = (), **variables: object) -> Rank:
+    def start(
+        self,
+        *flags: object,
+        under: Sequence[object] = (),
+        shares_gpu: bool = True,
+        **variables: object,
+    ) -> Rank:
+        words = self.command("--timeout", 60, *flags)
         process = subprocess.Popen(
-            [*map(str, under), *self.command("--timeout", 60, *flags)],
+            [*map(str, under), *(word for word in words if shares_gpu or word != "--share-gpu")],
             env=os.environ | {name: str(value) for name, value in variables.items()},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -81,6 +88,19 @@ class OneHost(LaunchCase):
         for flags in ((), ("--transport", "mpi"))[: HAS_MPI * (1 if ON_GPU else 2)]:
             ranks = self.start(*flags, under=(MPIRUN, "-np", 3))
             self.assertTrue(self.export_of(ranks) == expected)
+
+    @unittest.skipUnless(TRAINER.endswith("_double"), "only the double can pose as several hosts")
+    def test_a_rank_takes_the_only_gpu_that_it_sees(self) -> None:
+        def start_rank(rank: int, gpu: str) -> Rank:
+            job = {"WORLD_SIZE": 4, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
+            # The double tells GPUs apart by their host and their number.
+            sight = {"CUDA_DOUBLE_DEVICES": 1, "NCCL_HOSTID": gpu}
+            return self.start(shares_gpu=False, RANK=rank, LOCAL_RANK=rank, **job, **sight)
+
+        self.assertIn("config.json", self.export_of(*(start_rank(n, f"gpu{n}") for n in range(4))))
+        for result in map(self.finish, [start_rank(n, "gpu0") for n in range(4)]):
+            self.assertEqual(result.returncode, 1)
+            self.assertIn("two ranks are on one GPU", result.stderr)
 
     def test_strays_at_the_port_hold_nobody_up(self) -> None:
         first = self.start_rank(0, 2)

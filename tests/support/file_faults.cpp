@@ -22,6 +22,7 @@ template <class Result = int, class... Arguments>
 Result intercept(char const* name, bool needs_space, Arguments... arguments) {
   if (test::FileFaults* const faults = active) {
     int const call = ++faults->calls;
+    while (faults->stalls) call_real<int>("usleep", 1000U);
     if (call == faults->fatal_call ||
         (faults->persists && needs_space && faults->fatal_call != 0 && call > faults->fatal_call)) {
       constexpr int sigkill = 9;

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <cstdint>
 
-// Stands between the program and the C library's calls that change files, to fail one or to kill
-// the process there.
+// Stands between the program and the C library's calls that change files, to fail one, to hold
+// it up or to kill the process there.
 
 namespace test {
 
@@ -20,6 +20,8 @@ struct FileFaults {
   bool persists;
   /// Acts as a file system that cannot exchange two names.
   bool lacks_exchange;
+  /// Calls wait for as long as this is set, as on a slow disk.
+  std::atomic<bool> stalls;
 };
 
 /// Applies to all threads of this process, until it is called with null.
