@@ -1,5 +1,6 @@
 #include <shardlib/embedding/plan_file.hpp>
 #include <shardlib/embedding/planner.hpp>
+#include <shardlib/optim/row_rules.hpp>
 
 #include <cmath>
 #include <fstream>
@@ -36,6 +37,99 @@ TEST_CASE("costs are TorchRec's, and bytes are ours") {
   CHECK(sl::detail::column_block_width(512, 128) == 128);
   CHECK(sl::detail::column_block_width(320, 128) == 160);
   CHECK(sl::detail::column_block_width(130, 32) == 130);
+}
+
+TEST_CASE("costs follow the hosts, the width, the ids, the wire and the device") {
+  constexpr double batch = 512;
+  auto const check = [](sl::Table const& table, sl::EmbeddingPlan const& plan,
+                        sl::PlannerOptions const& options, double gibibyte_seconds) {
+    CHECK(sl::estimate({table}, plan, options).front().cost_ms /
+              (1e3 * gibibyte_seconds / 0x1p30) ==
+          doctest::Approx(1));
+  };
+  // Six ranks on three hosts. Each term is bytes over a bandwidth.
+  sl::Table table{"t", 1000, 128};
+  sl::PlannerOptions const hosts{.ranks_per_host = 2};
+  double const output = 6 * batch * 512;
+  auto const passes = [](double ids, double out) { return 3 * (ids * (8 + 512) + out); };
+  sl::EmbeddingPlan whole{6, {{"t", Sharding::table_wise, {0}}}};
+  check(table, whole, hosts, passes(6 * batch, output) / 51 + 2 * output / 12.5);
+  check(table, whole, {.on_gpu = true}, passes(6 * batch, output) / 897 + 2 * output / 600);
+  check(table, {6, {{"t", Sharding::table_row_wise, {0, 1}}}}, hosts,
+        (passes(3 * batch, output) + 2.455 * output) / 51 + 2 * output / 600 + output / 12.5);
+  check(table, {6, {{"t", Sharding::data_parallel}}}, hosts,
+        (passes(batch, batch * 512) + 9.22 * 512'000) / 25.5 + 2 * 1.5 * 512'000 / (2 * 12.5));
+  // A block of 16 columns is read as one of 32, and slowly.
+  check(table, {6, {{"t", Sharding::column_wise, {0, 1, 1, 1, 1, 1, 1, 1}}}}, {},
+        1.75 * 3 * (6 * batch * (8 + 128) + output / 8) / 51 + 2 * output / 8 / 600);
+  table.constraints = {.ids_per_bag = {10}, .is_weighted = true};
+  whole.forward = {sl::Wire::fp16};
+  check(table, whole, {}, 4.1 * (60 * batch * (16 + 512) + output / 2) / 51 + 1.5 * output / 600);
+}
+
+TEST_CASE("the largest table goes first, and each block where the cost is least") {
+  auto const ranks_of = [](Sharding sharding, sl::PlannerOptions const& options) {
+    sl::Tables tables;
+    for (sl::Index const rows : {100, 300'000, 200'000}) {
+      tables.add({.name = std::to_string(rows),
+                  .rows = rows,
+                  .width = 64,
+                  .constraints = {.shardings = {sharding}, .min_partition = 32}});
+    }
+    std::vector<std::vector<int>> found;
+    for (sl::TablePlan const& each : sl::plan_tables(tables, options).tables)
+      found.push_back(each.ranks);
+    return found;
+  };
+  using Ranks = std::vector<std::vector<int>>;
+  sl::PlannerOptions const hosts{.ranks = 4, .ranks_per_host = 2};
+  CHECK(ranks_of(Sharding::table_wise, hosts) == Ranks{{1}, {0}, {2}});  // hosts fill evenly
+  CHECK(ranks_of(Sharding::column_wise, hosts) == Ranks{{0, 2}, {0, 2}, {1, 3}});
+  CHECK(ranks_of(Sharding::table_row_wise, hosts) == Ranks{{0, 1}, {0, 1}, {2, 3}});
+  CHECK(ranks_of(Sharding::table_wise, {.ranks = 2}) == Ranks{{0}, {0}, {1}});
+  // Rank 0 has no room for the last.
+  CHECK(ranks_of(Sharding::table_wise,
+                 {.ranks = 2, .batch_size = 1, .memory_bytes = 78'020'000, .reservation = 0}) ==
+        Ranks{{1}, {0}, {1}});
+}
+
+TEST_CASE("with too many combinations to try, a plan still mixes shardings") {
+  sl::TableConstraints const uncopied{.shardings = {Sharding::table_wise, Sharding::row_wise}};
+  sl::Tables tables{{.name = "a", .rows = 100'000, .width = 128, .constraints = uncopied},
+                    {.name = "b", .rows = 2'000'000, .width = 128, .constraints = uncopied}};
+  for (int t = 0; t < 14; ++t) tables.add({std::to_string(t), 1, 64});
+  sl::PlannerOptions options{.ranks = 8, .ranks_per_host = 1};
+  auto const cost = [&](sl::Tables const& declared) {
+    return std::ranges::max(sl::plan_tables(declared, options).loads, {}, &sl::RankLoad::cost_ms)
+        .cost_ms;
+  };
+  for (Sharding const only : {Sharding::table_wise, Sharding::row_wise, Sharding::data_parallel}) {
+    sl::Tables alike;
+    for (sl::Table table : tables.all()) {
+      table.constraints.shardings = {only};
+      alike.add(table);
+    }
+    CHECK(cost(tables) < cost(alike));
+  }
+  CHECK(sl::plan_tables(tables, options).tables[1].sharding == Sharding::table_wise);
+  options.memory_bytes = 500'000'000;
+  CHECK(sl::plan_tables(tables, options).tables[1].sharding == Sharding::row_wise);
+}
+
+TEST_CASE("a rank has 85% of 128 GiB or of a GPU's 32, and optimizers add their state") {
+  auto const plan = [](sl::OptimizerState state, bool on_gpu) {
+    sl::Table const table{
+        .name = "t", .rows = 1 << 28, .width = 16, .constraints = {.optimizer = state}};
+    return sl::plan_tables({table}, {.on_gpu = on_gpu}).loads.at(0).table_bytes >> 30;
+  };
+  CHECK(plan(sl::OptimizerState::of<sl::rows::Sgd>(), false) == 16);
+  CHECK(plan(sl::OptimizerState::of<sl::rows::RowwiseAdagrad>(), false) == 17);
+  CHECK(plan(sl::OptimizerState::of<sl::rows::Adagrad>(), false) == 32);
+  CHECK(plan(sl::OptimizerState::of<sl::rows::Adam>(), false) == 48);
+  test::check_throws<sl::OutOfMemoryError>([&] { plan({.per_element = 1}, true); },
+                                           {"have 29206 MB"});
+  test::check_throws<sl::OutOfMemoryError>([&] { plan({.per_element = 6}, false); },
+                                           {"have 116823 MB"});
 }
 
 TEST_CASE("a plan that cannot fit gives the shortfall, or blames the constraint") {

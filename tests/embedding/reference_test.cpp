@@ -249,3 +249,17 @@ TEST_CASE("a quantised exchange stays close to the plain loop") {
     }
   });
 }
+
+TEST_CASE("a table starts uniform within the root of 1 / rows, under one plan on all ranks") {
+  test::once_on_ranks(2, [](Group& world) {
+    sl::Tables const declared{{"t", 400, 16}};
+    auto tables = sl::maybe_shard(world, declared);
+    test::for_each_element(tables, [](auto const& /*shard*/, Index i, float value) {
+      CHECK(value == doctest::Approx((2 * sl::RandomKey{0, "t"}.uniform(i) - 1) / 20));
+    });
+    CHECK(tables.shards().size() == 1);
+    sl::EmbeddingPlan const own{2, {{"t", sl::TableSharding::table_wise, {world.rank()}}}};
+    test::check_throws<sl::MismatchError>([&] { sl::maybe_shard(world, declared, {own}); },
+                                          {"table_wise  0", "table_wise  1"});
+  });
+}

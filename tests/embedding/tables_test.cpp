@@ -173,6 +173,24 @@ TEST_CASE("a row is updated once, from all its gradients, under any plan") {
   });
 }
 
+TEST_CASE("decay reaches only the rows that were used, and a skipped step none") {
+  test::once_on_ranks(2, [](Group& world) {
+    Counting counting{world, {{"t", 10, 1}}};
+    sl::SparseOptimizer rowwise{
+        counting.tables, {.decay = sl::rows::Decay::decoupled}, {.weight_decay = 10}};
+    for (float const gradient : {3.0F, std::numeric_limits<float>::infinity()}) {
+      counting.give({{"t"}, {1, 1}, {2, 8}}, {3, world.rank() == 1 ? gradient : 3});
+      CHECK(sl::step(rowwise, sl::NoClip{}, world.stream()).read().skipped == (gradient != 3));
+      CHECK(counting.row(2)[0] == doctest::Approx(0.9 * 2 - 0.01));
+      CHECK(counting.row(8)[0] == doctest::Approx(0.9 * 8 - 0.01));
+      CHECK(counting.row(5)[0] == 5);
+      test::for_each_element(rowwise, [](auto const&, Index row, float sum) {
+        CHECK(sum == (row == 2 || row == 8 ? 9 : 0));
+      });
+    }
+  });
+}
+
 TEST_CASE("two lookups overlap, never see stale rows, and may update in backward") {
   test::on_ranks(3, [](Group& world) {
     Counting counting{world, {{"t", 10, 1}}};

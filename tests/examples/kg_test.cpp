@@ -106,6 +106,46 @@ TEST_CASE("in-batch negatives are other edges of the same relation, and a shortf
         doctest::Approx((4 * std::log(3) + 2 * std::log(2)) / 7));
 }
 
+TEST_CASE("negatives replace the chosen end, with no edge twice, and each end has its operator") {
+  kg::Config const config{1, {Operator::translation, Operator::diagonal}};
+  Floats const relation{0.5F};
+  Floats const rows{0, 1, 2, 1, 3, -2};  // three sources, and their destinations
+  for (auto const corruption : {kg::Corruption::destination, kg::Corruption::source}) {
+    auto const score = [&](int own, int rival) {
+      auto const [s, d] =
+          corruption == kg::Corruption::source ? std::pair{rival, own} : std::pair{own, rival};
+      return (rows[s] + 0.5F) * (rows[3 + d] * 0.5F);
+    };
+    float expected = 0;
+    for (int i = 0; i < 3; ++i)
+      expected +=
+          loss_of(kg::Loss::infonce, {score(i, i), score(i, (i + 1) % 3), score(i, (i + 2) % 3)}) /
+          3;
+    kg::Scorer scorer{config, {kg::Loss::infonce, corruption, 2, 0, 1, 0}, 9};
+    Floats gradient(8);
+    for (sl::Index micro_batch = 0; micro_batch < 10; ++micro_batch) {
+      scorer.draw(std::vector<kg::Edge>(3), {}, micro_batch);
+      CHECK(scorer.loss({rows.data(), {relation.data(), relation.data()}},
+                        {gradient.data(), {&gradient[6], &gradient[7]}}) ==
+            doctest::Approx(expected));
+    }
+  }
+}
+
+TEST_CASE(
+    "a step's 1024 random negatives are uniform over all entities, and its edges share them") {
+  kg::Scorer scorer{{}, {}, 4};
+  auto const negatives = [&](std::uint64_t step, sl::Index micro_batch) {
+    auto const ids = scorer.draw(std::vector<kg::Edge>(3), {step, "step"}, micro_batch);
+    return std::vector(ids.begin() + 6, ids.end());
+  };
+  std::vector const drawn = negatives(0, 0);
+  CHECK(drawn.size() == 1024);
+  for (sl::Index const id : {0, 1, 2, 3}) CHECK(std::abs(std::ranges::count(drawn, id) - 256) < 50);
+  CHECK(negatives(0, 1) == drawn);
+  CHECK(negatives(1, 0) != drawn);
+}
+
 TEST_CASE("a fair coin picks the end to replace, and negatives reach past 32 bits") {
   constexpr sl::Index count = 2000;
   kg::Scorer scorer{{1, {}}, {kg::Loss::bpr, kg::Corruption::both, 0, 1, 1, 0}, sl::Index{1} << 50};

@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 import struct
 import subprocess
 import tempfile
@@ -77,6 +78,14 @@ class TrainKg(unittest.TestCase):
         self.assertAlmostEqual(report["mrr"], sum(1 / each for each in ranks) / 40)
         self.assertAlmostEqual(report["hits_at_3"], sum(each <= 3 for each in ranks) / 40)
         self.assertGreater(report["mrr"], 0.5)  # chance is 0.1
+
+    def test_vectors_start_standard_normal_and_matrices_as_xavier_has_them(self):
+        operators = ("--operator", "translation", "--destination-operator", "linear")
+        self.train(*operators, "--epochs", 0, "--export", "out")
+        tensors = read_tensors(self.folder / "out")
+        for name, deviation in ("relations.source", 1), ("relations.destination", WIDTH**-0.5):
+            values = [value for (value,) in struct.iter_unpack("<f", tensors[name][1])]
+            self.assertAlmostEqual(statistics.pstdev(values, 0) / deviation, 1, delta=0.15)
 
     def test_the_seed_fixes_the_result_on_any_ranks_and_nothing_is_saved(self):
         before = contents(self.folder)
