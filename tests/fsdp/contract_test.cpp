@@ -78,7 +78,43 @@ TEST_CASE("a non-finite gradient on one rank makes all skip, and is then forgott
   });
 }
 
+TEST_CASE("a skipped step leaves the moments and their count alone") {
+  test::once_on_ranks(2, [](Group& world) {
+    Ones ones{world};
+    sl::AdamW adamw{ones.fsdp};
+    for (float const gradient : {2.0F, std::numeric_limits<float>::quiet_NaN()}) {
+      ones.give(world.rank() == 1 ? gradient : 2);
+      CHECK(sl::step(adamw, sl::NoClip{}, ones.stream).read().skipped == std::isnan(gradient));
+      CHECK(test::first_of<float>(adamw, "top.exp_avg") == doctest::Approx(0.2));
+      CHECK(test::first_of<float>(adamw, "top.exp_avg_sq") / 0.004 ==
+            doctest::Approx(1).epsilon(1e-4));
+      CHECK(test::first_of<Index>(adamw, "adamw.updates.top") == 1);
+    }
+    check_throws<sl::UsageError>([&] { sl::apply(adamw, sl::NoClip{}, ones.stream); },
+                                 {"`measure` first"});
+  });
+}
+
+TEST_CASE("padding holds zeros, and never counts in a norm") {
+  test::once_on_ranks(2, [](Group& world) {
+    Ones ones{world};
+    for (int step = 0; step < 2; ++step) {
+      ones.fsdp.backward({}, ones.stream, [&](auto parameters, auto gradients) {
+        auto const flat = test::download(world, parameters.flat());
+        CHECK(std::count(flat.begin() + 130, flat.end(), 0.0F) == 256 - 130);
+        std::vector values(flat.size(), sl::bf16{std::numeric_limits<float>::infinity()});
+        std::fill_n(values.begin(), 130, sl::bf16{3.0F});
+        test::upload(world, gradients.flat().data(), values);
+      });
+      CHECK(ones.step().grad_norm == doctest::Approx(3 * std::sqrt(130)));
+    }
+  });
+}
+
 TEST_CASE("a write to the shards is what the next forward sees") {
+  // A write to a gathered copy would be lost, so the types refuse it.
+  static_assert(
+      std::is_same_v<decltype(std::declval<Sharded::Parameters>()[{}].data()), sl::bf16 const*>);
   test::on_each_rank_count([](Group& world) {
     for (bool const copying : {false, true}) {
       Ones ones{world, {.copying_gather = copying}};

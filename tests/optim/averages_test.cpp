@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/optim/best_state.hpp>
 #include <shardlib/optim/ema.hpp>
 
@@ -61,6 +62,24 @@ TEST_CASE("a swap gives back the training bits, of weights and buffers, even aft
     CHECK_THROWS_AS(ema.swapped_in(ones.stream, fail), std::domain_error);
     CHECK(test::first_of<float>(ones.fsdp, "top") == 1 + 0x1p-10F);
     CHECK(test::download(world, buffer)[0] == 3);
+  });
+}
+
+TEST_CASE("buffers are averaged too, and the best average can be taken whole") {
+  test::once_on_ranks(2, [](Group& world) {
+    sl::Model model = Weights::model();
+    sl::TensorId const id = model.add_buffer("mean", {1}, sl::init::Zeros{});
+    Weights ones{world, {}, model};
+    sl::Ema ema{ones.fsdp, {.unbiased = false}};
+    sl::BestState best{ones.fsdp};
+    test::upload(world, ones.fsdp.buffer<float>(id).data(), std::vector{3000.0F});
+    ema.update(move_to(ones, 1001));
+    CHECK(ema.swapped_in(ones.stream, [&] { return best.offer(1.0, ones.stream); }));
+    sl::StateDict const whole =
+        sl::state_dict(world, sl::FullView({.rank0_only = true, .offload_to_host = true}, best));
+    if (world.rank() != 0) return;
+    CHECK(whole.tensors.at("top.best").view<float>()[129] == doctest::Approx(2));
+    CHECK(whole.tensors.at("mean.best").view<float>()[0] == doctest::Approx(3));
   });
 }
 

@@ -206,6 +206,20 @@ TEST_CASE("the loss scaler unscales before the clip, backs off together, and gro
   });
 }
 
+TEST_CASE("by default the scale starts at 65536, and doubles after 2000 clean steps") {
+  test::once_on_ranks(1, [](Group& world) {
+    OwnMemory memory{world};
+    memory.add_replicated("w", {3 * 65536, 4 * 65536});
+    sl::LossScaler scaler{world};
+    sl::Sgd sgd{memory.list};
+    sgd.use(scaler);
+    auto const step = [&] { return sl::step(sgd, sl::Clip<>{1}, world.stream()); };
+    for (int clean = 0; clean < 1999; ++clean) step();
+    CHECK(step().read().grad_norm == 5);
+    CHECK(step().read().loss_scale == 2 * 65536);
+  });
+}
+
 TEST_CASE("many tensors of many sizes are each measured and updated once") {
   test::once_on_ranks(1, [](Group& world) {
     OwnMemory memory{world};

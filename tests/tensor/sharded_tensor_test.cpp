@@ -78,6 +78,14 @@ TEST_CASE("a tensor adopts the caller's memory, and bad layouts fail on every ra
     check_throws<sl::MismatchError>(
         [&] { sl::zeros<float>(world, sl::ChunkSpec{world.rank()}, {5, 3}); },
         {"dimension 0", "dimension 1"});
+    check_throws<sl::ShapeError>([&] { sl::zeros<float>(world, sl::ChunkSpec{-3}, {5, 3}); },
+                                 {"dimension -3"});
+    check_throws<sl::MismatchError>(
+        [&] {
+          world.rank() == 0 ? void(sl::zeros<float>(world, sl::ChunkSpec{}, {5}))
+                            : void(sl::zeros<int>(world, sl::ChunkSpec{}, {5}));
+        },
+        {"float32", "int32"});
     auto const zeros = [&](auto const& spec, sl::Shape const& shape) {
       return [&world, spec, shape] { sl::zeros<float>(world, spec, shape); };
     };

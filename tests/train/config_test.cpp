@@ -1,4 +1,5 @@
 #include <shardlib/train/config.hpp>
+#include <shardlib/train/options.hpp>
 
 #include "support/checks.hpp"
 
@@ -43,6 +44,30 @@ TEST_CASE("a configuration is read as people write it") {
   CHECK(sl::ShardingConfig::parse({{"param_dtype", "fp16"}, {"use_amp", "0"}}).param_dtype ==
         sl::DType::float32);
   CHECK(sl::parse_norm("P1_NORM") == sl::Norm::l1);
+}
+
+TEST_CASE("what a configuration leaves out has its documented default") {
+  auto const plain = sl::ShardingConfig::parse({});
+  CHECK((plain.is_sharding() && plain.options.strategy == sl::Strategy::full_shard));
+  CHECK((plain.wrap == sl::WrapKind::by_size && plain.min_num_params == 100'000'000));
+  CHECK(plain.options.backward_prefetch == sl::BackwardPrefetch::before);
+  CHECK((plain.options.limit_all_gathers == 2 && !plain.cpu_offload &&
+         !plain.options.sync_module_states));
+  auto const dtypes = [](sl::ShardingConfig const& config) {
+    return std::vector{config.param_dtype, config.reduce_dtype, config.options.buffer_dtype};
+  };
+  CHECK(dtypes(plain) == std::vector(3, sl::DType::float32));
+  CHECK(dtypes(sl::ShardingConfig::parse({{"mixed_precision_policy", "fp16"}})) ==
+        std::vector(3, sl::DType::float16));
+}
+
+TEST_CASE("the warm-up is by default a tenth of the run, from 1 to 5000 steps") {
+  for (auto const& [total, warmup] : {std::pair{1, 1}, {9, 1}, {49, 4}, {1'000'000, 5000}}) {
+    auto const rate = sl::detail::schedule_for({}, false, total);
+    CHECK(rate(1, 0) == 1.0 / warmup);
+    CHECK(rate(1, total) == 0);
+  }
+  CHECK(sl::detail::schedule_for({.min_lr = 1}, false, 20)(3, 11) == doctest::Approx(2));
 }
 
 TEST_CASE("an unknown option or value lists the valid ones") {

@@ -68,3 +68,9 @@ TEST_CASE("an epoch is a permutation, whatever the ranks of each step") {
     for (Samples const& epoch : epochs) CHECK(std::ranges::is_permutation(epoch, all));
   }
 }
+
+TEST_CASE("the seed keys the shuffle, which is on by default") {
+  auto const order = [](sl::Sampler sampler) { return next_step(sampler, 50, 1); };
+  CHECK(order(sl::Sampler{50}) == order(sl::Sampler{50, {.shuffle = true, .seed = 0}}));
+  CHECK(order(sl::Sampler{50}) != order(sl::Sampler{50, {.seed = 1}}));
+}

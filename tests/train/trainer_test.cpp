@@ -143,6 +143,9 @@ TEST_CASE("the trainer's schedule counts optimizer steps, and only matrices deca
     for (std::size_t i = 0; double const rate : {0.5, 1.0, 1.0, 0.8536, 0.5, 0.1464}) {
       CHECK(cosine.at(i++) == doctest::Approx(rate).epsilon(1e-4));
     }
+    CHECK(std::ranges::equal(
+        cosine,
+        std::span<double const>{rates({.lr = 1, .warmup_steps = 2, .total_steps = 6})}.first(6)));
     CHECK(rates({.global_batch = 11, .lr = 2, .use_warmup_cosine = false}) ==
           std::vector{2.0, 2.0});
     auto const own = [](double base, Index step) { return base + static_cast<double>(step); };
@@ -165,6 +168,43 @@ TEST_CASE("the trainer's schedule counts optimizer steps, and only matrices deca
     sl::Trainer ready{run.fsdp, sgd, sampler, run.passes()};
     ready.train();
     CHECK(ready.report().lr == 1);
+  });
+}
+
+TEST_CASE("a run's length is max_steps, or its epochs' steps, or 10,000 steps an epoch") {
+  test::once_on_ranks(1, [](Group& world) {
+    // The warm-up is a tenth of that, and the first step has one part of the default rate.
+    auto const length = [&](std::optional<Index> samples, std::optional<Index> max_steps,
+                            std::optional<Index> steps_per_epoch) {
+      Learning<> run{world, samples, {}};
+      Recorder recorder;
+      recorder.then = [](sl::Training& training) { training.request_stop(); };
+      run.trainer.add(recorder);
+      run.trainer.train(2, 1, max_steps, steps_per_epoch);
+      CHECK((run.trainer.report().clip_factor == 1 && run.trainer.report().loss_scale == 1));
+      CHECK(run.trainer.perplexity() == std::exp(samples ? 20.0 : 0.0));
+      return std::lround(10 * 3e-4 / recorder.rates.at(0));
+    };
+    CHECK(length(900, 30, 40) == 30);
+    CHECK(length(900, {}, 40) == 80);
+    CHECK(length(900, {}, {}) == 1800);
+    CHECK(length({}, {}, {}) == 20'000);
+  });
+}
+
+TEST_CASE("an evaluation sees the averaged weights") {
+  test::once_on_ranks(2, [](Group& world) {
+    Learning<> run{world, 2, {.lr = 0.5, .ema = sl::EmaOptions{0.75, false}}};
+    run.trainer.train();
+    auto const first_weight = [&](sl::Batch const& /*batch*/) -> sl::MicroBatch {
+      run.fsdp.forward({}, world.stream(), [&](auto weights) {
+        test::Place::copy(run.loss.data(), weights.flat().data(), sizeof(float), world.stream());
+      });
+      return {1, run.loss.data()};
+    };
+    float const change = test::first_of<float>(run.fsdp, "matrix") - 1;
+    CHECK(std::abs(change) == doctest::Approx(0.5));
+    CHECK(run.trainer.evaluate(2, first_weight) == doctest::Approx(1 + change / 4));
   });
 }
 
@@ -270,6 +310,27 @@ TEST_CASE("stock callbacks validate, stop early, keep the best and log") {
     CHECK(checkpoints.resume(fresh.trainer) == 8);  // it lacks a callback that has state
     fresh.trainer.load(checkpoints.folder().path_of(6));
     check_throws<sl::UsageError>([&] { fresh.trainer.train(); }, {"step-8", "past step 6"});
+  });
+}
+
+TEST_CASE("by default a run validates every 500 steps, saves every 1000 and has a patience of 5") {
+  test::ScratchFolder const folder;
+  test::once_on_ranks(1, [&](Group& world) {
+    Learning<> run{world, 10'000, {}};
+    sl::Validation validation{1, run.passes().forward};  // its loss never changes
+    sl::EarlyStopping stopping;
+    sl::Checkpoints checkpoints{world, folder.path()};
+    Recorder recorder;
+    int log_steps = 0;
+    recorder.then = [&](sl::Training& training) { log_steps += training.is_log_step(); };
+    for (sl::TrainerCallback* const each : std::initializer_list<sl::TrainerCallback*>{
+             &validation, &stopping, &checkpoints, &recorder})
+      run.trainer.add(*each);
+    CHECK(run.trainer.train().size() == 3000);
+    CHECK(log_steps == 300);
+    CHECK(sl::detail::list_folder(folder.path()) ==
+          std::vector<std::string>{"step-1000", "step-2000", "step-3000", "step-500"});
+    CHECK(sl::CheckpointOptions{}.keep_last == 5);
   });
 }
 
