@@ -95,8 +95,6 @@ TEST_CASE_FIXTURE(ScratchFolder,
     CHECK(sl::RunFolder{world, path(), {.best_by = "loss", .higher_is_better = true}}.best() ==
           120);
     run.save(5, state);  // a rollback
-    check_throws<sl::UsageError>(
-        [&] { sl::RunFolder{world, path(), {1, "typo"}}.save(120, state); }, {"'typo'"});
     CHECK(sl::detail::list_folder(path()) == Names{".other.saving-1", "new", "step-007", "step-1",
                                                    "step-100", "step-120", "step-5", "step-60"});
 
@@ -106,6 +104,28 @@ TEST_CASE_FIXTURE(ScratchFolder,
                                 {"newest", "step-120/manifest.json"});
     check_throws<sl::FileError>([&] { sl::RunFolder{world, run.path_of(60)}; },
                                 {"not a run folder"});
+  });
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "a run folder refuses a save with no score before it writes") {
+  once_on_ranks(2, [&](Group& world) {
+    double loss = 1;
+    std::string word = "low";
+    sl::RunFolder{world, path()}.save(1, sl::value("loss", word));
+    sl::RunFolder run{world, path(), {.last = 1, .best_by = "loss"}};
+    for (auto const save : {&sl::RunFolder::save, &sl::RunFolder::save_in_background}) {
+      check_throws<sl::UsageError>([&] { (run.*save)(2, sl::value("typo", loss), {}); },
+                                   {"no value 'loss'", "best_by"});
+      check_throws<sl::UsageError>([&] { (run.*save)(2, sl::value("loss", word), {}); },
+                                   {"'loss' is 'low'", "not a number"});
+    }
+    CHECK(sl::detail::list_folder(path()) == Names{"step-1"});
+
+    // What an earlier checkpoint holds is no fault of this save.
+    CHECK(!run.best());
+    run.save(2, sl::value("loss", loss));
+    CHECK(run.best() == 2);
+    CHECK(sl::detail::list_folder(path()) == Names{"step-2"});
   });
 }
 

@@ -37,7 +37,8 @@ class BackgroundSaver {
   }
 
   /// Collective. Waits for the last save, takes a snapshot and returns. The state may then change.
-  /// `then` runs on rank 0, perhaps on another thread, once the checkpoint is published.
+  /// `then` runs on rank 0, perhaps on another thread, once the checkpoint is published. What it
+  /// throws counts as a failure of the save, but the checkpoint stays.
   void save(std::filesystem::path const& folder, State const& state,
             SaveOptions const& options = {}, std::function<void()> then = {}) {
     wait();

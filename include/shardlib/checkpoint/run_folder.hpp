@@ -16,10 +16,7 @@ class RunFolder {
   RunFolder(AnyGroup const& group, std::filesystem::path const& folder,
             KeepOptions const& keep = {})
       : group_{group}, index_{folder, keep}, saver_{group} {
-    ask([&] {
-      index_.prepare();
-      return std::optional<Index>{};
-    });
+    on_first([&] { index_.prepare(); });
   }
 
   /// Where that step's checkpoint is or would be. It does not look at the disk.
@@ -32,23 +29,22 @@ class RunFolder {
     return ask([&] { return index_.newest(); });
   }
 
-  /// The step with the best `KeepOptions::best_by`, the later of equals, if any has that value.
+  /// The step with the best `KeepOptions::best_by`, the later of equals, if any has that number.
   [[nodiscard]] std::optional<Index> best() {
     return ask([&] { return index_.best(); });
   }
 
   /// Saves, and only then deletes what need not be kept.
+  /// @throws UsageError, before anything is written, if the state has no number called `best_by`.
   void save(Index step, State const& state, SaveOptions const& options = {}) {
-    wait();
+    on_first([&] { index_.require_score(group_, state); });
     shardlib::save(group_, path_of(step), state, options);
-    ask([&] {
-      index_.prune(step);
-      return std::optional<Index>{};
-    });
+    on_first([&] { index_.prune(step); });
   }
 
   /// The same, by a `BackgroundSaver`.
   void save_in_background(Index step, State const& state, SaveOptions const& options = {}) {
+    on_first([&] { index_.require_score(group_, state); });
     saver_.save(path_of(step), state, options, [this, step] { index_.prune(step); });
   }
 
@@ -59,14 +55,19 @@ class RunFolder {
   void wait() { saver_.wait(); }
 
  private:
-  /// Only rank 0 looks at the folder, so all ranks get one answer.
-  std::optional<Index> ask(detail::Callback<std::optional<Index>()> question) {
-    constexpr std::string_view what = "a run folder";
+  static constexpr std::string_view what = "a run folder";
+
+  /// Only rank 0 looks at the folder, so all ranks get one answer or one error.
+  void on_first(detail::Callback<void()> work) {
     wait();
-    Index answer = -1;
     group_.host().together(what, [&] {
-      if (group_.rank() == 0) answer = question().value_or(-1);
+      if (group_.rank() == 0) work();
     });
+  }
+
+  std::optional<Index> ask(detail::Callback<std::optional<Index>()> question) {
+    Index answer = -1;
+    on_first([&] { answer = question().value_or(-1); });
     answer = group_.host().all_gather(what, answer).front();
     return answer < 0 ? std::nullopt : std::optional{answer};
   }

@@ -4,9 +4,11 @@
 #include <shardlib/checkpoint/disk/staging_folder.hpp>
 #include <shardlib/checkpoint/views.hpp>
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 namespace shardlib {
 
@@ -14,7 +16,8 @@ namespace shardlib {
 struct KeepOptions {
   /// How many to keep, counting back from the one just saved. Zero keeps every checkpoint.
   int last = 0;
-  /// The name of a saved `value`. The checkpoint where it is best is kept too.
+  /// The name of a number that every save has as a `value`. The checkpoint where it is best is kept
+  /// too.
   std::string best_by{};
   bool higher_is_better = false;  ///< Of that value. The default suits a loss.
 };
@@ -74,16 +77,25 @@ class RunIndex {
     return best;
   }
 
+  /// Comes before a save, so that a refusal changes nothing.
+  void require_score(AnyGroup const& group, State const& state) const {
+    if (keep_.best_by.empty()) return;
+    std::vector<HeldValue> const values = list_state(group, state).values;
+    auto const found = std::ranges::find(values, keep_.best_by, &HeldValue::name);
+    if (found == values.end()) {
+      throw UsageError("the state has no value ", quote(keep_.best_by),
+                       " to find the best checkpoint by. Add it, or correct `best_by`.");
+    }
+    if (std::string const text = found->text(); !number_in(text)) {
+      throw UsageError("the value ", quote(keep_.best_by), " is ", quote(text.substr(0, 80)),
+                       ", which is not a number. Name one as `best_by`.");
+    }
+  }
+
   /// Counts only whole checkpoints, and deletes no folder that holds anything else. Later steps are
   /// from before a rollback, and are left alone.
   void prune(Index just_saved) const {
     if (keep_.last == 0) return;
-    if (!keep_.best_by.empty() &&
-        !read_manifest(path_of(just_saved)).values.contains(keep_.best_by)) {
-      throw UsageError(quote_path(path_of(just_saved)), " is saved, but has no value ",
-                       quote(keep_.best_by),
-                       ", so nothing was pruned. Save it, or correct `best_by`.");
-    }
     std::optional<Index> const best_step = best(true);
     std::set<Index> const all = steps();
     int kept = 0;
@@ -103,6 +115,14 @@ class RunIndex {
     if (name.starts_with(prefix))
       std::from_chars(name.data() + prefix.size(), name.data() + name.size(), step);
     return step >= 0 && name == concat(prefix, step) ? std::optional{step} : std::nullopt;
+  }
+
+  static std::optional<double> number_in(std::string const& text) {
+    try {
+      return parse_value<double>(text);
+    } catch (FileError const&) {
+      return std::nullopt;
+    }
   }
 
   static void require_all_files(Path const& path) {
@@ -134,12 +154,8 @@ class RunIndex {
     Values const values = read_manifest(path_of(step)).values;
     auto const found = values.find(keep_.best_by);
     if (found == values.end() || found->second.ends_with("nan")) return std::nullopt;
-    try {
-      return parse_value<double>(found->second) * (keep_.higher_is_better ? 1 : -1);
-    } catch (FileError const&) {
-      throw UsageError(quote(keep_.best_by), " in ", quote_path(path_of(step)),
-                       " is not a number. ", "Name one as `best_by`.");
-    }
+    std::optional<double> const number = number_in(found->second);
+    return number && !keep_.higher_is_better ? std::optional{-*number} : number;
   }
 
   Path folder_;
