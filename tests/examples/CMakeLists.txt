@@ -39,6 +39,13 @@ endfunction()
 add_trainer_tests(train_gpt examples)
 add_trainer_tests(train_gpt_double cuda-double)
 
+if(TARGET train_gpt)
+  add_test(NAME soak COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/soak.py --rounds 12)
+  set_tests_properties(soak PROPERTIES
+    ENVIRONMENT "TRAINER=$<TARGET_FILE:train_gpt>;CKPT=$<TARGET_FILE:shardlib-ckpt>"
+    LABELS examples TIMEOUT 600)
+endif()
+
 if(TARGET kg_model)
   add_suite(kg_test BACKEND kg_model test_main LABEL examples SOURCES kg_test.cpp)
   add_test(NAME train_kg COMMAND Python3::Interpreter -B -m unittest train_kg_test

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import socket
 import struct
 import subprocess
 import tempfile
@@ -22,6 +23,11 @@ BRIEF = ("--steps", 3, "--sample-tokens", 4)
 
 Completed = subprocess.CompletedProcess[str]
 Tensor = tuple[list[int], bytes]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def pack_ids(ids: Sequence[int]) -> bytes:
