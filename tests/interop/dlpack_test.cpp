@@ -3,6 +3,19 @@
 
 #include "support/foreign_tensor.hpp"
 
+#ifndef DLPACK_MAJOR_VERSION  // Debian 12's header is older than this struct
+struct DLManagedTensorVersioned {
+  struct {
+    std::uint32_t major;
+    std::uint32_t minor;
+  } version;
+  void* manager_ctx;
+  void (*deleter)(DLManagedTensorVersioned*);
+  std::uint64_t flags;
+  DLTensor dl_tensor;
+};
+#endif
+
 TEST_CASE("a shard that is lent through DLPack is not copied, and outlives its tensor") {
   test::once_on_ranks(3, [](test::Group& world) {
     sl::DLPackTensor lent;
@@ -41,6 +54,30 @@ TEST_CASE("DLPack tensors are given back once, after their last user") {
     lent.reset();
     CHECK(foreign.deletions == 1);
   });
+}
+
+TEST_CASE("DLPack 1's struct goes out and comes in, unless it is newer or read-only") {
+  auto const values = std::make_shared<std::vector<float>>(6);
+  DLManagedTensorVersioned* const lent =
+      sl::to_versioned_dlpack(sl::to_dlpack(sl::TensorView<float>{values->data(), {2, 3}}, values));
+  CHECK((lent->version.major == 1 && lent->flags == 0 && lent->dl_tensor.shape[1] == 3));
+
+  auto const take = [&] { return sl::from_versioned_dlpack(lent); };
+  lent->flags = 1;
+  test::check_throws<sl::UsageError>(take, {"read-only"});
+  lent->version = {2, 0};
+  test::check_throws<sl::UsageError>(take, {"DLPack 2.0"});
+  lent->flags = 2;  // a copy
+  lent->version = {1, 3};
+  sl::DLPackTensor taken = take();
+  CHECK((taken->dl_tensor.data == values->data() && values.use_count() == 2));
+  taken.reset();
+  CHECK(values.use_count() == 1);
+}
+
+TEST_CASE("an empty tensor is lent with null data") {
+  float value = 0;
+  CHECK(sl::to_dlpack(sl::TensorView<float>{&value, {0, 3}}, nullptr)->dl_tensor.data == nullptr);
 }
 
 TEST_CASE("DLPack's dtypes are ours") {

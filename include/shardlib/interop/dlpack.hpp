@@ -15,11 +15,14 @@
 /// Tensors to and from other frameworks, without copies. DLPack carries no stream: order the other
 /// side's work against yours, as between any two streams.
 
+struct DLManagedTensorVersioned;  // headers before 1.0 lack it
+
 namespace shardlib {
 namespace detail {
 
 struct CallDeleter {
-  void operator()(DLManagedTensor* tensor) const noexcept {
+  template <class Managed>
+  void operator()(Managed* tensor) const noexcept {
     if (tensor->deleter != nullptr) tensor->deleter(tensor);
   }
 };
@@ -50,7 +53,7 @@ DLDevice dlpack_device() {
   if constexpr (Place::memory == Memory::device) {
     return {kDLCUDA, Place::device()};
   } else {
-    return {Place::memory == Memory::pinned ? kDLCUDAHost : kDLCPU, 0};
+    return {kDLCPU, 0};  // for pinned memory too, since PyTorch refuses kDLCUDAHost
   }
 }
 
@@ -131,10 +134,11 @@ inline DLManagedTensor* lend(AnyView const& view, DLDevice device,
     loan->strides[dim] = stride;
     if (view.shape.numel() > 0) stride *= view.shape[dim];
   }
-  loan->managed = {{view.data, device, view.shape.ndim(), dlpack_type(view.dtype), loan->shape,
-                    loan->strides, 0},
-                   loan,
-                   [](DLManagedTensor* self) { delete static_cast<Loan*>(self->manager_ctx); }};
+  void* const data = view.shape.numel() > 0 ? view.data : nullptr;  // as DLPack asks
+  loan->managed = {
+      {data, device, view.shape.ndim(), dlpack_type(view.dtype), loan->shape, loan->strides, 0},
+      loan,
+      [](DLManagedTensor* self) { delete static_cast<Loan*>(self->manager_ctx); }};
   return &loan->managed;
 }
 
@@ -161,9 +165,11 @@ std::shared_ptr<void const> take_over(Group<Place> const& group,
 using DLPackTensor = std::unique_ptr<DLManagedTensor, detail::CallDeleter>;
 
 /// Lends a view in the memory of `Place`, for a GPU the current one. The result keeps `owner` until
-/// its deleter is called, from any thread. DLPack cannot mark a const view as such.
+/// its deleter is called, from any thread. `DLManagedTensor` cannot mark a const view as such.
+/// @throws UsageError if the view is not in that memory.
 template <class Place = Cpu, class T>
 [[nodiscard]] DLPackTensor to_dlpack(TensorView<T> const& view, std::shared_ptr<void const> owner) {
+  if (view.size() > 0) Place::require_accessible(view.data(), "a view that is lent");
   detail::AnyView const erased{const_cast<std::remove_const_t<T>*>(view.data()), view.shape(),
                                dtype_of<T>};
   return DLPackTensor{detail::lend(erased, detail::dlpack_device<Place>(), std::move(owner))};
@@ -179,6 +185,44 @@ template <class T, class Spec, class Storage, class Place>
                      ". It holds ", tensor.local_shards().size(), '.');
   }
   return shardlib::to_dlpack<Storage>(tensor.local_shards()[shard].view, tensor.share());
+}
+
+/// Wraps a tensor in DLPack 1's struct, of the capsule `dltensor_versioned`. The consumer calls the
+/// result's deleter. It needs a dlpack.h of 1.0 or later.
+/// @throws UsageError if `tensor` is null.
+template <class Versioned = DLManagedTensorVersioned>
+[[nodiscard]] Versioned* to_versioned_dlpack(DLPackTensor tensor) {
+  if (!tensor) throw UsageError("to_versioned_dlpack got a null tensor. Give it one.");
+  auto* const wrapper = new Versioned{};
+  wrapper->version = {1, 0};
+  wrapper->dl_tensor = tensor->dl_tensor;
+  wrapper->manager_ctx = tensor.release();
+  wrapper->deleter = [](Versioned* self) {
+    detail::CallDeleter{}(static_cast<DLManagedTensor*>(self->manager_ctx));
+    delete self;
+  };
+  return wrapper;
+}
+
+/// Takes over a `DLManagedTensorVersioned`, in the form that `from_dlpack` and the C interface
+/// take.
+/// @throws UsageError for another major version, or a read-only tensor. It then stays the caller's.
+template <class Versioned>
+[[nodiscard]] DLPackTensor from_versioned_dlpack(Versioned* tensor) {
+  constexpr std::uint64_t read_only = 1;  // DLPACK_FLAG_BITMASK_READ_ONLY
+  if (tensor == nullptr) throw UsageError("from_versioned_dlpack got a null tensor. Give it one.");
+  if (tensor->version.major != 1) {
+    throw UsageError("a tensor is of DLPack ", tensor->version.major, '.', tensor->version.minor,
+                     ". Ask its producer for version 1.");
+  }
+  if ((tensor->flags & read_only) != 0) {
+    throw UsageError("a DLPack tensor is read-only, but shardlib may write to it. Give it a copy.");
+  }
+  auto const give_back = [](DLManagedTensor* self) {
+    detail::CallDeleter{}(static_cast<Versioned*>(self->manager_ctx));
+    delete self;
+  };
+  return DLPackTensor{new DLManagedTensor{tensor->dl_tensor, tensor, give_back}};
 }
 
 /// Borrows a tensor for a collective, a `ParameterList` or a checkpoint. It stays the caller's, and
