@@ -51,6 +51,16 @@ TEST_CASE("the innermost launcher gives every value") {
                                         {"WORLD_SIZE", "4"}});
   CHECK((mpi.kind == sl::LauncherKind::mpirun && mpi.local_rank == 1 && mpi.local_size == 2));
 
+  // Under Slurm, Hydra starts one proxy a node with srun, whose variables its ranks inherit.
+  sl::Launcher const hydra = launcher_in({{"PMI_RANK", "3"},
+                                          {"PMI_SIZE", "4"},
+                                          {"MPI_LOCALRANKID", "1"},
+                                          {"MPI_LOCALNRANKS", "2"},
+                                          {"SLURM_PROCID", "1"},
+                                          {"SLURM_STEP_NUM_TASKS", "2"}});
+  CHECK((hydra.kind == sl::LauncherKind::mpirun && hydra.rank == 3 && hydra.size == 4 &&
+         hydra.local_rank == 1));
+
   Environment slurm{{"SLURM_PROCID", "3"},
                     {"SLURM_STEP_NUM_TASKS", "4"},
                     {"SLURM_LOCALID", "1"},
@@ -142,4 +152,31 @@ TEST_CASE("what an earlier attempt left in the store is never used") {
     CHECK(one.get().secret == secret);
     CHECK(two.get().local_rank == 2);
   }
+}
+
+TEST_CASE("a store that resets a connection is tried again, until the deadline") {
+  using namespace sl::detail;
+  auto [listener, port] = loopback_listener();
+  auto const in = [](int milliseconds) {
+    return std::chrono::steady_clock::now() + std::chrono::milliseconds{milliseconds};
+  };
+  auto const count = [&, served = port](int patience) {
+    return StoreClient{"127.0.0.1", served, "torchrun", in(patience)}.add("key", 3);
+  };
+  auto const hang_up = [&, &socket = listener] {
+    if (!await(socket, POLLIN, in(0))) return false;
+    return static_cast<bool>(Descriptor{::accept4(socket.get(), nullptr, nullptr, SOCK_CLOEXEC)});
+  };
+
+  auto refused = std::async(std::launch::async, count, 200);
+  while (refused.wait_for(std::chrono::seconds{0}) != std::future_status::ready) hang_up();
+  test::check_throws<sl::Error>([&] { refused.get(); }, {"torchrun", "MASTER_PORT"});
+  while (hang_up()) {
+  }
+
+  auto admitted = std::async(std::launch::async, count, 60'000);
+  while (!hang_up()) {
+  }
+  StoreServer const store{std::move(listener), 1};
+  CHECK(admitted.get() == 3);
 }

@@ -18,6 +18,7 @@ enum class LauncherKind : std::uint8_t {
   none,
   /// torchrun, or its variables set by hand.
   torchrun,
+  /// Open MPI's, or Hydra, which is MPICH's and Intel's.
   mpirun,
   srun,
 };
@@ -102,9 +103,7 @@ class LauncherReader {
 
   [[nodiscard]] Launcher read() const {
     if (has("RANK")) return torchrun();
-    Launcher const outer = has("OMPI_COMM_WORLD_RANK") ? mpirun()
-                           : in_slurm_step()           ? srun()
-                                                       : Launcher{};
+    Launcher const outer = under_mpirun() ? mpirun() : in_slurm_step() ? srun() : Launcher{};
     // Batch scripts often export WORLD_SIZE, and leave the rank to their launcher.
     if (!has("WORLD_SIZE") || number("WORLD_SIZE", 1, max_ranks) == outer.size) return outer;
     throw UsageError("WORLD_SIZE is ", text("WORLD_SIZE"), ", but RANK is not set",
@@ -170,7 +169,7 @@ class LauncherReader {
         ranks(LauncherKind::torchrun, {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
     found.job = text("TORCHELASTIC_RUN_ID");
     found.has_store = text("TORCHELASTIC_USE_AGENT_STORE") == "True";
-    if (found.job.empty() && has("OMPI_COMM_WORLD_SIZE") && mpirun().size > found.size) {
+    if (found.job.empty() && under_mpirun() && mpirun().size > found.size) {
       throw UsageError("WORLD_SIZE is ", found.size, ", but mpirun started ", mpirun().size,
                        " ranks. Unset RANK and WORLD_SIZE.");
     }
@@ -182,10 +181,16 @@ class LauncherReader {
     return found;
   }
 
+  /// PMI_RANK would not show Hydra, since srun sets it too.
+  [[nodiscard]] bool under_mpirun() const {
+    return has("OMPI_COMM_WORLD_RANK") || has("MPI_LOCALRANKID");
+  }
+
   [[nodiscard]] Launcher mpirun() const {
-    Launcher found =
-        ranks(LauncherKind::mpirun, {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                                     "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"});
+    constexpr Names open_mpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                             "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
+    constexpr Names hydra{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
+    Launcher found = ranks(LauncherKind::mpirun, has(open_mpi.rank) ? open_mpi : hydra);
     found.job = text("PMIX_NAMESPACE");
     found.offers_mpi = true;
     return found;
@@ -228,7 +233,7 @@ class LauncherReader {
 
 }  // namespace detail
 
-/// Reads the variables of torchrun, else of Open MPI's mpirun, else of srun. With none, the process
+/// Reads the variables of torchrun, else of mpirun, else of srun. With none, the process
 /// is rank 0 of 1. It does not communicate.
 /// @throws UsageError that names a variable which is missing, malformed or at odds with another.
 inline Launcher find_launcher() {

@@ -3,6 +3,7 @@
 #include <shardlib/comm/start_up/store_protocol.hpp>
 #include <shardlib/comm/start_up/tcp.hpp>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <thread>
@@ -17,17 +18,13 @@ class StoreClient {
   StoreClient(std::string const& host, int port, std::string owner, Deadline deadline)
       : owner_{std::move(owner)}, place_{concat(quote(host), " port ", port)}, deadline_{deadline} {
     std::string why;
-    while (!try_to_connect(host, port, why)) {
+    while (!try_to_connect(host, port, why) || !try_to_greet(why)) {
       if (is_past(deadline)) {
         throw TimeoutError(owner_, " never arrived: nothing answered at ", place_, " (", why,
                            "). Check that it started, and MASTER_ADDR and MASTER_PORT.");
       }
       std::this_thread::sleep_for(std::chrono::milliseconds{20});
     }
-    constexpr std::uint32_t nonce = 0x5ba4d11b;
-    send(store_message(StoreOpcode::validate, store_magic, StoreOpcode::ping, nonce));
-    if (receive<std::uint32_t>() != nonce) refuse_stranger();
-    has_greeted_ = true;
   }
 
   void set(std::string const& key, std::string const& value) {
@@ -66,6 +63,23 @@ class StoreClient {
     return false;
   }
 
+  /// A store that many ranks reach at once resets some connections after they seem to be open.
+  /// Only one that keeps doing so is another program.
+  bool try_to_greet(std::string& why) {
+    constexpr std::uint32_t nonce = 0x5ba4d11b;
+    try {
+      send(store_message(StoreOpcode::validate, store_magic, StoreOpcode::ping, nonce));
+      if (receive<std::uint32_t>() != nonce) refuse_stranger();
+      has_greeted_ = true;
+    } catch (RankError const&) {
+      auto const soon = std::chrono::steady_clock::now() + std::chrono::seconds{30};
+      resets_end_ = std::min({resets_end_, deadline_, soon});
+      if (is_past(resets_end_)) refuse_stranger();
+      why = "it closed the connection";
+    }
+    return has_greeted_;
+  }
+
   /// A last few requests may follow the deadline, to find out who is missing.
   [[nodiscard]] Deadline patience() const {
     return has_greeted_
@@ -97,7 +111,6 @@ class StoreClient {
   [[nodiscard]] std::size_t moved(ssize_t count) const {
     if (count > 0) return static_cast<std::size_t>(count);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
-    if (!has_greeted_) refuse_stranger();
     throw RankError(
         owner_, " closed ", place_,
         " during the start of the job. See its output, and check that it has the same WORLD_SIZE.");
@@ -117,6 +130,7 @@ class StoreClient {
   std::string owner_;
   std::string place_;
   Deadline deadline_;
+  Deadline resets_end_ = Deadline::max();
   Descriptor socket_;
   bool has_greeted_ = false;
 };
