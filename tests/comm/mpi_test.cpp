@@ -1,10 +1,58 @@
 #include <shardlib/comm/mpi.hpp>
 
+#include <algorithm>
 #include <numeric>
 #include <thread>
 #include <vector>
 
 #include "support/harness.hpp"
+
+// MPI lets a program stand between itself and any function, whose own name then starts with P.
+
+namespace {
+
+int largest_gather = 0;
+bool pretend_funneled = false;
+
+}  // namespace
+
+int MPI_Iallgather(void const* in, int in_count, MPI_Datatype in_type, void* out, int count,
+                   MPI_Datatype type, MPI_Comm comm, MPI_Request* request) {
+  int ranks = 0;
+  MPI_Comm_size(comm, &ranks);
+  largest_gather = std::max(largest_gather, ranks * count);
+  return PMPI_Iallgather(in, in_count, in_type, out, count, type, comm, request);
+}
+
+int MPI_Query_thread(int* level) {
+  int const status = PMPI_Query_thread(level);
+  if (pretend_funneled) *level = MPI_THREAD_FUNNELED;
+  return status;
+}
+
+TEST_CASE("the limit on a message holds for the whole of a gather") {
+  sl::Group<> const world = sl::mpi_group({.max_message_bytes = 1000});
+  largest_gather = 0;
+  for (int const count : {50, 51}) {
+    std::vector<int> const own(count, world.rank());
+    std::vector<int> all(count * world.size());
+    world.all_gather(own, all);
+    CHECK(all.back() == world.size() - 1);
+  }
+  CHECK(largest_gather == 1000);
+}
+
+TEST_CASE("another thread may use a group only if MPI's thread level lets it") {
+  sl::Group<> const serialized = sl::mpi_group();
+  std::thread{[&] { CHECK_NOTHROW(serialized.barrier()); }}.join();
+  pretend_funneled = true;
+  sl::Group<> const funneled = sl::borrow_mpi(MPI_COMM_WORLD);
+  pretend_funneled = false;
+  std::thread{[&] {
+    test::check_throws<sl::UsageError>([&] { funneled.barrier(); }, {"MPI_THREAD_SERIALIZED"});
+  }}.join();
+  funneled.barrier();
+}
 
 TEST_CASE("a borrowed communicator stays the caller's, and messages are cut at the limit") {
   test::once_on_ranks(5, [](test::Group& /*world*/) {

@@ -1,7 +1,13 @@
 #include <shardlib/comm/nccl.hpp>
+#include <shardlib/device/cuda_stopwatch.hpp>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <cstdio>
+#include <fstream>
+#include <iterator>
+#include <thread>
 #include <vector>
 
 #include "cuda_double/control.hpp"
@@ -26,6 +32,20 @@ void in_a_process(std::function<void()> const& body) {
   sl::launch(1, {.ranks_as = sl::RanksAs::processes},
              [&](sl::Group<>&) { test::reporting_failed_checks(body); });
 }
+
+/// What the ranks that `work` launches write to their standard error, once they call `redirect`.
+std::string errors_of(std::function<void(std::function<void()> const& redirect)> const& work) {
+  test::ScratchFolder const scratch;
+  std::filesystem::path const log = scratch.path() / "errors";
+  work([&] {
+    if (std::freopen(log.c_str(), "a", stderr) != nullptr) std::setvbuf(stderr, nullptr, _IONBF, 0);
+  });
+  std::string text;
+  std::getline(std::ifstream{log}, text, '\0');
+  return text;
+}
+
+Group lone_gpu() { return sl::nccl_group(sl::detail::new_nccl_id(), 0, 1); }
 
 }  // namespace
 
@@ -152,24 +172,115 @@ TEST_CASE("the watchdog ends a process that is stuck in a call, and no other") {
 }
 
 TEST_CASE("the watchdog ends a process that blocks elsewhere behind a stuck collective") {
-  auto const block_after_a_barrier = [](bool stalls) {
+  auto const block_after_a_barrier = [](bool stalls, std::function<void()> const& redirect) {
     sl::launch_cuda(1, {.timeout = 250ms}, [&](Group& world) {
+      redirect();
+      reduce_and_wait(world, 7);
       if (stalls) cuda_double::stall_collectives();
       world.barrier(world.stream());
       if (!stalls) world.synchronize(world.stream());
       ::usleep(stalls ? 20'000'000 : 800'000);
     });
   };
-  check_throws<sl::RankError>([&] { block_after_a_barrier(true); }, {"exited with status 1"});
-  block_after_a_barrier(false);
+  std::string const errors = errors_of([&](auto const& redirect) {
+    check_throws<sl::RankError>([&] { block_after_a_barrier(true, redirect); },
+                                {"exited with status 1"});
+  });
+  test::check_message(errors, {"rank 0: all_reduce(7 x float32, sum)\n  rank 0: barrier\n",
+                               "barrier is stuck past its deadline"});
+  block_after_a_barrier(false, [] {});
+}
+
+TEST_CASE("a rank that waits in vain for NCCL to start gives its own number") {
+  auto const start_alone = [](auto const& redirect) {
+    in_a_process([&] {
+      redirect();
+      check_throws<sl::TimeoutError>(
+          [] { sl::nccl_group(sl::detail::new_nccl_id(), 1, 2, {.timeout = 50ms}); }, {"start"});
+    });
+  };
+  test::check_message(errors_of(start_alone), {"rank 1: the start of NCCL"});
 }
 
 TEST_CASE("memory that was let go counts as free, and the per-thread stream is refused") {
   test::once_on_ranks(1, [](Group& world) {
     std::size_t const free = sl::detail::free_device_memory();
-    static_cast<void>(world.allocate<float>(1 << 20));
-    CHECK_NOTHROW(state_of(world).transport->require_memory("all of it", free - (1 << 20)));
+    for (int size : {1 << 20, 1 << 17}) {  // registered, and from the pool
+      static_cast<void>(world.allocate<float>(size));
+      CHECK_NOTHROW(state_of(world).transport->require_memory("all of it", free - (1 << 16)));
+    }
     check_throws<sl::UsageError>([&] { world.barrier(cudaStreamPerThread); },
                                  {"cudaStreamPerThread"});
+  });
+}
+
+TEST_CASE("an old NCCL is refused, and a new one's word for a shared GPU is understood") {
+  in_a_process([] {
+    cuda_double::set_nccl_version(22105);
+    check_throws<sl::UsageError>(lone_gpu, {"22105", "NCCL 2.25"});
+  });
+  auto const share_a_gpu = [](sl::Group<>& host) {
+    cuda_double::set_nccl_version(23007);
+    sl::nccl_group(host, {.device = 0});
+  };
+  check_throws<sl::UsageError>([&] { sl::launch(2, {sl::RanksAs::processes}, share_a_gpu); },
+                               {"two ranks are on one GPU", "Multiple Ranks"});
+}
+
+TEST_CASE("a communicator is not touched again after ncclCommDestroy, even if that failed") {
+  in_a_process([] {
+    {
+      Group const world = lone_gpu();
+      cuda_double::fail_nccl_call(2, ncclSystemError);  // ncclCommFinalize is the first
+    }
+    CHECK(std::string{ncclGetLastError(nullptr)} == "injected failure in ncclCommDestroy");
+  });
+}
+
+TEST_CASE("calls on two communicators and two streams run in the order of their issue") {
+  test::once_on_ranks(2, [](Group& world) {
+    Group const twin = world.split(0).value_or(world);
+    sl::Cuda::Stream const other;
+    cuda_double::occupy(world.stream().get(), 5);
+    world.barrier(world.stream());
+    twin.barrier(other);
+    CHECK(cuda_double::finish_time(other.get()) >= 5);
+    world.synchronize(other);
+  });
+}
+
+TEST_CASE("a thread whose current GPU is another cannot allocate") {
+  test::once_on_ranks(1, [](Group& world) {
+    sl::Cuda::set_device(1);
+    check_throws<sl::UsageError>([&] { return world.allocate<char>(4 << 20); },
+                                 {"is on GPU 0", "current one is 1"});
+    sl::Cuda::set_device(0);
+  });
+}
+
+TEST_CASE("another thread may let go of registered buffers while the group is in use") {
+  test::once_on_ranks(1, [](Group& world) {
+    std::vector<decltype(world.allocate<char>(0))> buffers;
+    std::generate_n(std::back_inserter(buffers), 16, [&] { return world.allocate<char>(2 << 20); });
+    std::thread consumer{[&] { buffers.clear(); }};
+    for (int i = 0; i < 100; ++i) world.synchronize(world.stream());
+    consumer.join();
+    world.synchronize(world.stream());
+    CHECK(cuda_double::counters().registrations == 0);
+  });
+}
+
+TEST_CASE("a short span an hour into a trace keeps its length") {
+  in_a_process([] {
+    sl::Cuda::Stream const stream;
+    sl::detail::StopwatchOf<sl::Cuda> stopwatch;
+    for (double const seconds : {0.0, 3600.0, 10e-6}) {
+      cuda_double::occupy(stream.get(), seconds);
+      stopwatch.mark(stream.native());
+    }
+    stream.synchronize();
+    double const start = stopwatch.microseconds_at(1);
+    CHECK(start == doctest::Approx(3.6e9));
+    CHECK(stopwatch.microseconds_at(2) - start == doctest::Approx(10).epsilon(0.01));
   });
 }

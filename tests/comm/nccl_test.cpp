@@ -1,4 +1,5 @@
 #include <shardlib/comm/nccl.hpp>
+#include <shardlib/interop/dlpack.hpp>
 #include <shardlib/tensor/create.hpp>
 
 #include <cuda_bf16.h>
@@ -83,6 +84,39 @@ TEST_CASE("pinned memory is copied when the stream gets there") {
     sl::Cuda::copy(host.data(), device.data(), host.bytes(), world.stream());
     world.synchronize(world.stream());
     CHECK(std::vector(host.begin(), host.end()) == std::vector{4, 5, 6});
+  });
+}
+
+TEST_CASE("a copy to pageable memory, and a host broadcast to pinned, have ended on return") {
+  test::once_on_ranks(2, [](Group& world) {
+    auto const device = test::upload(world, std::vector{4, 5, 6, 7});
+    std::vector<int> pageable(4);
+    sl::Cuda::copy(pageable.data(), device.data(), device.bytes(), world.stream());
+    CHECK(pageable == std::vector{4, 5, 6, 7});
+    sl::Cuda::copy_rows({.to = pageable.data(),
+                         .to_pitch = 4,
+                         .from = device.data() + 1,
+                         .from_pitch = 8,
+                         .row_bytes = 4,
+                         .rows = 2},
+                        world.stream());
+    CHECK(pageable == std::vector{5, 7, 6, 7});
+
+    sl::Buffer<int, sl::Pinned> const pinned{1, {}};
+    *pinned.data() = 10 + world.rank();
+    state_of(world).transport->host_broadcast(sl::detail::host_call("a test"),
+                                              {pinned.data(), pinned.bytes()}, 0);
+    CHECK(*pinned.data() == 10);
+  });
+}
+
+TEST_CASE("pinned memory is lent as the CPU's, and host memory never as a GPU's") {
+  test::once_on_ranks(1, [](Group& /*world*/) {
+    sl::Buffer<float, sl::Pinned> const host{3, {}};
+    sl::TensorView<float> const view{host.data(), {3}};
+    CHECK(sl::to_dlpack<sl::Pinned>(view, nullptr)->dl_tensor.device.device_type == kDLCPU);
+    test::check_throws<sl::UsageError>([&] { return sl::to_dlpack<sl::Cuda>(view, nullptr); },
+                                       {"in host memory"});
   });
 }
 

@@ -62,6 +62,11 @@ void set_memory_capacity(std::size_t bytes) {
   call->memory.set_capacity(bytes);
 }
 
+void set_nccl_version(int version) {
+  Call const call;
+  nccl().version = version;
+}
+
 void fail_nccl_call(int calls_from_now, ncclResult_t error) {
   Call const call;
   nccl().calls_until_failure = std::max(calls_from_now, 1);

@@ -54,6 +54,8 @@ struct Counters {
 
 void set_device_count(int count);
 void set_memory_capacity(std::size_t bytes);
+/// As a code such as 22809. By default it is the header's.
+void set_nccl_version(int version);
 
 // Faults
 

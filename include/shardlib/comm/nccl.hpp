@@ -14,21 +14,33 @@
 
 /// @file
 /// The ways to get a group of GPUs. Each is collective, and makes this rank's GPU the current one.
-/// Destroy a group on every rank: it waits, within the deadline, for its queued work.
+/// Destroy groups on every rank, in one order: each waits, within the deadline, for its queued
+/// work.
 
 namespace shardlib {
 namespace detail {
 
-inline std::shared_ptr<NcclCommunicator> open_nccl(NcclOptions const& options,
+static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 25, 0),
+              "shardlib: this nccl.h is too old. Use NCCL 2.25 or later");
+
+/// The library that is loaded is often not the header's, as when PyTorch brings its own.
+inline void require_recent_nccl() {
+  int version = 0;
+  if (ncclGetVersion(&version) == ncclSuccess && version >= NCCL_VERSION(2, 25, 0)) return;
+  throw UsageError("the libnccl.so that was loaded has the version code ", version,
+                   ". Put NCCL 2.25 or later first in LD_LIBRARY_PATH.");
+}
+
+inline std::shared_ptr<NcclCommunicator> open_nccl(NcclOptions const& options, int rank,
                                                    std::function<void()> watch_peers) {
+  require_recent_nccl();
   Cuda::set_device(options.device ? *options.device : current_device());
   return std::make_shared<NcclCommunicator>(
-      std::make_shared<NcclJob>(options, std::move(watch_peers)));
+      std::make_shared<NcclJob>(options, rank, std::move(watch_peers)));
 }
 
 inline Group<Cuda> group_of(std::shared_ptr<NcclCommunicator> const& communicator, int rank,
                             int ranks) {
-  communicator->job()->rank = rank;
   return {communicator->job()->resources(),
           std::make_shared<NcclTransport>(communicator, rank, ranks)};
 }
@@ -58,7 +70,7 @@ inline void pose_as_separate_host(int rank) {
 inline Group<Cuda> nccl_group(ncclUniqueId const& id, int rank, int ranks,
                               NcclOptions const& options = {}) {
   detail::require_rank("this rank's number", rank, ranks);
-  auto const communicator = detail::open_nccl(options, nullptr);
+  auto const communicator = detail::open_nccl(options, rank, nullptr);
   communicator->init(id, rank, ranks);
   return detail::group_of(communicator, rank, ranks);
 }
@@ -69,8 +81,8 @@ inline Group<Cuda> nccl_group(Group<Cpu> const& host, NcclOptions const& options
   std::shared_ptr<detail::NcclCommunicator> communicator;
   ncclUniqueId id{};
   host.host().together("the start of NCCL", [&] {
-    communicator =
-        detail::open_nccl(options, [host] { state_of(host).transport->look_for_failures(); });
+    communicator = detail::open_nccl(options, host.rank(),
+                                     [host] { state_of(host).transport->look_for_failures(); });
     if (host.rank() != 0) return;
     communicator->run("ncclGetUniqueId", detail::host_call("the start of NCCL"),
                       [&](ncclComm_t /*none*/) { return ncclGetUniqueId(&id); });
@@ -99,7 +111,7 @@ inline Group<Cuda> borrow_nccl(ncclComm_t& comm, NcclOptions options = {}) {
     throw UsageError("the communicator is on GPU ", device, ". Leave the option `device` unset.");
   }
   options.device = device;
-  auto const communicator = detail::open_nccl(options, nullptr);
+  auto const communicator = detail::open_nccl(options, rank, nullptr);
   communicator->borrow(comm);
   return detail::group_of(communicator, rank, ranks);
 }

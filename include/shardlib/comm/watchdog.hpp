@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/call.hpp>
+#include <shardlib/comm/call_history.hpp>
 
 #include <chrono>
 #include <condition_variable>
@@ -9,12 +10,14 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <thread>
 
 namespace shardlib::detail {
 
 /// Ends the process if a call into another library never returns. No exception can leave such a
-/// call, and a launcher can restart a dead process but not a stuck one.
+/// call, and a launcher can restart a dead process but not a stuck one. It keeps the rank's last
+/// calls, since it must print them while the thread that made them is stuck.
 class Watchdog {
  public:
   using Clock = std::chrono::steady_clock;
@@ -41,6 +44,18 @@ class Watchdog {
     return result;
   }
 
+  /// The rank's number in its first group, for messages.
+  void set_rank(int rank) {
+    std::lock_guard const lock{mutex_};
+    rank_ = rank;
+  }
+
+  /// See `CallHistory::print_after`.
+  void print_history_after(Failure const& failure) {
+    std::lock_guard const lock{mutex_};
+    history_.print_after(failure, rank_);
+  }
+
  private:
   struct Watched {
     char const* function;
@@ -51,6 +66,7 @@ class Watchdog {
   void set(std::optional<Watched> const& watched) {
     std::lock_guard const lock{mutex_};
     watched_ = watched;
+    if (watched) history_.note(watched->call);
   }
 
   void watch() {
@@ -61,6 +77,7 @@ class Watchdog {
         stuck = concat(watched_->function, ", in ", watched_->call, ',');
       }
       if (stuck.empty()) continue;
+      history_.print_after({ErrorKind::timeout, stuck}, rank_);
       std::fprintf(stderr,
                    "shardlib: %s is stuck past its deadline. Ending the process; look for a rank "
                    "that stopped.\n",
@@ -74,6 +91,8 @@ class Watchdog {
   std::condition_variable stop_;
   bool is_stopping_ = false;
   std::optional<Watched> watched_;
+  CallHistory history_;
+  int rank_ = 0;
   std::thread thread_;
 };
 

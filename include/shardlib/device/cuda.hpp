@@ -6,7 +6,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string_view>
 
@@ -25,6 +27,22 @@ template <> struct DTypeTraits<__half> : detail::HasDType<DType::float16> {};
 
 namespace detail {
 
+inline char const* cuda_remedy(cudaError_t status) {
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorUnsupportedPtxVersion:
+      return "Compile for this GPU, as with CMAKE_CUDA_ARCHITECTURES=native.";
+    case cudaErrorInvalidResourceHandle:
+      return "Check that the stream lives, and that its GPU is this thread's current one.";
+    case cudaErrorInitializationError:
+      return "Check the driver, and that the process did not use CUDA before it forked.";
+    case cudaErrorNotSupported:
+      return "If this GPU has no memory pools, give the group an allocator.";
+    default:
+      return "An earlier kernel may be the cause; compute-sanitizer will show which.";
+  }
+}
+
 inline void check_cuda(cudaError_t status, std::string_view call) {
   if (status == cudaSuccess) return;
   static_cast<void>(cudaGetLastError());  // or the next launch would report it again
@@ -34,8 +52,7 @@ inline void check_cuda(cudaError_t status, std::string_view call) {
                       "). Check the driver and CUDA_VISIBLE_DEVICES, or use the Cpu placement.");
   }
   throw DeviceError(call, " failed with ", cudaGetErrorName(status), ": ",
-                    cudaGetErrorString(status),
-                    ". An earlier kernel may be the cause; compute-sanitizer will show which.");
+                    cudaGetErrorString(status), ". ", cuda_remedy(status));
 }
 
 inline int current_device() {
@@ -44,11 +61,31 @@ inline int current_device() {
   return device;
 }
 
+/// What `cudaFreeAsync` has freed stays in the pool until a blocking wait, and shardlib only polls.
+inline std::size_t pooled_device_memory() {
+  cudaMemPool_t pool = nullptr;
+  std::uint64_t reserved = 0;
+  std::uint64_t used = 0;
+  if (cudaDeviceGetMemPool(&pool, current_device()) == cudaSuccess &&
+      cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &reserved) == cudaSuccess &&
+      cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemCurrent, &used) == cudaSuccess) {
+    return reserved - std::min(used, reserved);
+  }
+  static_cast<void>(cudaGetLastError());  // some virtual GPUs have no pools
+  return 0;
+}
+
 inline std::size_t free_device_memory() {
   std::size_t free = 0;
   std::size_t total = 0;
   check_cuda(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  return free;
+  return free + pooled_device_memory();
+}
+
+inline cudaPointerAttributes attributes_of(void const* data) {
+  cudaPointerAttributes found{};
+  check_cuda(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
+  return found;
 }
 
 inline OutOfMemoryError out_of_device_memory(std::string_view what, std::uint64_t needed) {
@@ -187,7 +224,7 @@ struct Cuda {
     std::unique_ptr<CUevent_st, detail::DestroyWith<cudaEventDestroy>> owner_;
   };
 
-  /// Bytes that the driver has free on the current GPU. What a pool has cached does not count.
+  /// Bytes that are free on the current GPU, with those that its current pool has cached.
   static std::uint64_t free_memory() { return detail::free_device_memory(); }
 
   /// The number of the calling thread's current GPU.
@@ -227,6 +264,7 @@ struct Cuda {
     if (bytes == 0 || to == from) return;
     detail::check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()),
                        "cudaMemcpyAsync");
+    finish_if_pageable(to, stream);
   }
 
   /// `copy`, for disjoint rows.
@@ -234,10 +272,11 @@ struct Cuda {
     constexpr std::size_t max_pitch = (std::size_t{1} << 31) - 1;
     if (rows.rows > 1 && rows.row_bytes > 0 &&
         std::max(rows.to_pitch, rows.from_pitch) <= max_pitch) {
-      return detail::check_cuda(
+      detail::check_cuda(
           cudaMemcpy2DAsync(rows.to, rows.to_pitch, rows.from, rows.from_pitch, rows.row_bytes,
                             rows.rows, cudaMemcpyDefault, stream.get()),
           "cudaMemcpy2DAsync");
+      return finish_if_pageable(rows.to, stream);
     }
     for (std::size_t row = 0; row < rows.rows; ++row) {
       copy(static_cast<std::byte*>(rows.to) + row * rows.to_pitch,
@@ -255,8 +294,7 @@ struct Cuda {
   /// Throws a `UsageError`, which calls `data` by `what`, unless it is managed or on the current
   /// GPU.
   static void require_accessible(void const* data, std::string_view what) {
-    cudaPointerAttributes found{};
-    detail::check_cuda(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
+    cudaPointerAttributes const found = detail::attributes_of(data);
     if (found.type == cudaMemoryTypeManaged) return;
     if (found.type != cudaMemoryTypeDevice) {
       throw UsageError(what,
@@ -267,6 +305,12 @@ struct Cuda {
       throw UsageError(what, " is on GPU ", found.device, ", but the current one is ", current,
                        ". Call Cuda::set_device on this thread, or move the data.");
     }
+  }
+
+ private:
+  /// CUDA 11.0 promised that such a copy ends within the call. Later releases say only that it may.
+  static void finish_if_pageable(void const* to, StreamRef stream) {
+    if (detail::attributes_of(to).type == cudaMemoryTypeUnregistered) stream.synchronize();
   }
 };
 
@@ -285,9 +329,7 @@ struct Pinned : Cpu {
 
   /// Throws a `UsageError`, which calls `data` by `what`, unless CUDA has page-locked it.
   static void require_accessible(void const* data, std::string_view what) {
-    cudaPointerAttributes found{};
-    detail::check_cuda(cudaPointerGetAttributes(&found, data), "cudaPointerGetAttributes");
-    if (found.type == cudaMemoryTypeHost) return;
+    if (detail::attributes_of(data).type == cudaMemoryTypeHost) return;
     throw UsageError(what, " is not pinned. Use a Buffer<T, Pinned>, or cudaHostRegister.");
   }
 };

@@ -5,6 +5,7 @@
 
 #include <cub/device/device_for.cuh>
 #include <cub/device/device_reduce.cuh>
+#include <cuda/std/functional>
 #include <thrust/iterator/counting_iterator.h>
 
 #include <cstddef>

@@ -5,6 +5,7 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <cmath>
 #include <memory>
 #include <vector>
 
@@ -24,15 +25,24 @@ struct StopwatchOf<Cuda> final : Stopwatch {
 
   [[nodiscard]] double microseconds_at(std::size_t mark) const override {
     float milliseconds = 0;
-    check_cuda(cudaEventElapsedTime(&milliseconds, marks.front().get(), marks[mark].get()),
+    check_cuda(cudaEventElapsedTime(&milliseconds, marks[origin].get(), marks[mark].get()),
                "cudaEventElapsedTime");
-    return 1e3 * milliseconds;
+    double const microseconds = origin_microseconds + 1e3 * milliseconds;
+    if (std::abs(milliseconds) > 1e3F) {
+      origin = mark;
+      origin_microseconds = microseconds;
+    }
+    return microseconds;
   }
 
   void open_range(std::string const& name) override { nvtxRangePushA(name.c_str()); }
   void close_range() override { nvtxRangePop(); }
 
   std::vector<std::unique_ptr<CUevent_st, DestroyWith<cudaEventDestroy>>> marks;
+  /// CUDA answers with a float, which after an hour has steps of 250 microseconds. So times are
+  /// taken from a mark nearby.
+  mutable std::size_t origin = 0;
+  mutable double origin_microseconds = 0;
 };
 
 }  // namespace shardlib::detail

@@ -62,6 +62,8 @@ Block* Memory::allocate(std::size_t bytes, Block::Origin origin, int device) {
   *block = {block->data, bytes, block->footprint, origin, device};
   if (!pinned) {
     live_bytes_ += bytes;
+    if (origin == Block::Origin::pool) pooled_bytes_ -= std::min(bytes, pooled_bytes_);
+    pooled_bytes_ = std::min(pooled_bytes_, free_bytes());
     expose();
   }
   poison(block->data, block->footprint);
@@ -82,6 +84,7 @@ Block* Memory::place_on_device(std::size_t footprint) {
 void Memory::disown(Block& block) {
   block.owned = false;
   if (block.on_device()) live_bytes_ -= block.bytes;
+  if (block.origin == Block::Origin::pool) pooled_bytes_ += block.bytes;
 }
 
 void Memory::release(Block& block) {

@@ -33,6 +33,9 @@ class Memory {
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
   [[nodiscard]] std::size_t live_bytes() const { return live_bytes_; }
   [[nodiscard]] std::size_t free_bytes() const;
+  /// The part of those that the pool keeps, and the driver does not count as free.
+  [[nodiscard]] std::size_t pooled_bytes() const { return pooled_bytes_; }
+  void trim_pool() { pooled_bytes_ = 0; }
 
   /// Null when memory has run out. The block stays at its address until it is released.
   Block* allocate(std::size_t bytes, Block::Origin origin, int device);
@@ -70,6 +73,7 @@ class Memory {
   std::size_t exposed_bytes_ = 0;
   std::size_t capacity_ = std::size_t{4} << 30;
   std::size_t live_bytes_ = 0;
+  std::size_t pooled_bytes_ = 0;
   bool faulted_ = false;
 
   std::map<void const*, Block> blocks_;

@@ -91,6 +91,7 @@ bool Process::poll(Marks const& goal) {
 void Process::wait(Marks const& goal, char const* caller) {
   ++counters.host_waits;
   block_until([&] { return scheduler.pursue(goal); }, caller);
+  memory.trim_pool();
   memory.audit_recently_freed();
 }
 

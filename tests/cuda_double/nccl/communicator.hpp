@@ -71,6 +71,7 @@ struct Nccl {
   std::uintptr_t registrations_made = 0;
   std::string last_error;
   std::function<double(std::size_t)> cost;
+  int version = NCCL_VERSION_CODE;
   bool stalled = false;
   int calls_until_failure = 0;
   ncclResult_t injected_error = ncclSuccess;

@@ -71,6 +71,9 @@ ncclResult_t meet_peers(Communicator const& communicator) {
   for (int peer = 0; peer < communicator.ranks; ++peer) {
     Seat const& other = seats[peer];
     if (&other == &own || other.host != own.host || other.device != own.device) continue;
+    if (nccl().version >= NCCL_VERSION(2, 30, 0)) {
+      return refuse(ncclInvalidUsage, "Multiple Ranks are using the same GPU/Partition.");
+    }
     return refuse(ncclInvalidUsage, concat("Duplicate GPU detected : ranks ", communicator.rank,
                                            " and ", peer, " share device ", own.device));
   }
@@ -213,13 +216,14 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   if (handle == nullptr) return ncclSuccess;
-  return nccl_call("ncclCommDestroy", handle, [&](Process& process, auto const& communicator) {
-    communicator->blocking = true;  // NCCL's destroy blocks whatever the configuration.
-    ncclResult_t const result =
-        communicator->start(process, flush(process, *communicator), "ncclCommDestroy");
-    if (result == ncclSuccess) nccl().communicators.remove(handle);
-    return result;
-  });
+  Call const call;
+  ncclResult_t const result =
+      nccl_call("ncclCommDestroy", handle, [](Process& process, auto const& communicator) {
+        communicator->blocking = true;  // NCCL's destroy blocks whatever the configuration.
+        return communicator->start(process, flush(process, *communicator), "ncclCommDestroy");
+      });
+  nccl().communicators.remove(handle);  // It may not be used again, even after an error.
+  return result;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {

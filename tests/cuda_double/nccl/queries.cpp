@@ -25,7 +25,7 @@ ncclResult_t property(char const* caller, ncclComm_t handle, int Communicator::*
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
-  return nccl_call("ncclGetVersion", [&](Process&) { return answer(version, NCCL_VERSION_CODE); });
+  return nccl_call("ncclGetVersion", [&](Process&) { return answer(version, nccl().version); });
 }
 
 ncclResult_t ncclCommCount(ncclComm_t handle, int* count) {

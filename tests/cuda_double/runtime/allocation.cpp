@@ -95,7 +95,7 @@ cudaError_t cudaFreeHost(void* data) {
 
 cudaError_t cudaMemGetInfo(std::size_t* free_bytes, std::size_t* total_bytes) {
   return runtime_call([&](Process& process) {
-    answer(free_bytes, process.memory.free_bytes());
+    answer(free_bytes, process.memory.free_bytes() - process.memory.pooled_bytes());
     answer(total_bytes, process.memory.capacity());
     return cudaSuccess;
   });

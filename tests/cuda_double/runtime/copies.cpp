@@ -74,7 +74,7 @@ cudaError_t cudaMemcpyAsync(void* destination, void const* source, std::size_t b
     Copy const copy{process.memory, destination, source, bytes};
     if (!copy.is_valid_as(kind)) return cudaErrorInvalidValue;
     Mark const end = enqueue_copy(process, stream, copy);
-    if (copy.to == Place::pageable || copy.between_hosts()) process.wait({end}, "cudaMemcpyAsync");
+    if (copy.between_hosts()) process.wait({end}, "cudaMemcpyAsync");
     return cudaSuccess;
   });
 }

@@ -72,13 +72,18 @@ cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int device) {
   });
 }
 
-// The pool caches nothing, so it has nothing to tune or to trim.
+cudaError_t cudaDeviceGetMemPool(cudaMemPool_t* pool, int device) {
+  return cudaDeviceGetDefaultMemPool(pool, device);
+}
+
+// The pool keeps what is freed until the next blocking wait, whatever it is told.
 
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t, cudaMemPoolAttr attribute, void* value) {
   return runtime_call([&](Process& process) {
     if (attribute < cudaMemPoolAttrReleaseThreshold) return answer(static_cast<int*>(value), 1);
     bool const is_usage = attribute != cudaMemPoolAttrReleaseThreshold;
-    std::uint64_t const bytes = is_usage ? process.memory.live_bytes() : 0;
+    std::uint64_t bytes = is_usage ? process.memory.live_bytes() : 0;
+    if (attribute == cudaMemPoolAttrReservedMemCurrent) bytes += process.memory.pooled_bytes();
     return answer(static_cast<std::uint64_t*>(value), bytes);
   });
 }

@@ -51,7 +51,6 @@ TEST_CASE("calling again before the polls end is an error") {
     CHECK(add_up(data, comm) == ncclInProgress);
     CHECK(add_up(data, comm) == ncclInvalidArgument);
     CHECK(settle(comm) == ncclInvalidArgument);
-    CHECK(ncclCommDestroy(comm) == ncclInvalidArgument);
     ok(ncclCommAbort(comm));
   });
 }

@@ -61,6 +61,7 @@ template <class T>
 std::vector<T> download(T const* data, std::size_t count, cudaStream_t stream) {
   std::vector<T> values(count);
   ok(cudaMemcpyAsync(values.data(), data, count * sizeof(T), cudaMemcpyDefault, stream));
+  ok(cudaStreamSynchronize(stream));
   return values;
 }
 

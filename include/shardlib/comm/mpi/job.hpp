@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/comm/call_history.hpp>
 #include <shardlib/comm/watchdog.hpp>
 #include <shardlib/device/host_memory.hpp>
 
@@ -45,6 +44,7 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
     if (options.max_message_bytes < 1 || options.max_message_bytes > std::size_t{1} << 30) {
       throw UsageError("max_message_bytes is ", options.max_message_bytes, ". Use 1 to 2^30.");
     }
+    if (is_running()) learn_of_library();
   }
 
   /// Initialises MPI unless the program has. It is then finalised when the program exits with 0.
@@ -56,12 +56,15 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
     int provided = 0;
     run("MPI_Init_thread", host_call("the start of MPI"),
         [&] { return MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided); });
+    learn_of_library();
     static std::chrono::milliseconds const timeout = options_.timeout;
     // The peers of a rank that failed may never get there, and its exit makes the launcher end
     // them.
     auto const finalise = [](int status, void* /*unused*/) {
       if (status != 0 || !is_running() || is_abandoned()) return;
-      Watchdog{}.guard("MPI_Finalize", host_call("the end of the program"), timeout, MPI_Finalize);
+      Watchdog watchdog;
+      watchdog.set_rank(world_rank());
+      watchdog.guard("MPI_Finalize", host_call("the end of the program"), timeout, MPI_Finalize);
     };
     ::on_exit(finalise, nullptr);
   }
@@ -80,10 +83,18 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
     return give_up_at_.load() != Clock::time_point::max();
   }
 
+  /// Plain `MPI_Init` lets only its own thread call MPI.
+  [[nodiscard]] bool allows_this_thread() const {
+    int is_allowed = 1;
+    if (thread_level_ < MPI_THREAD_SERIALIZED) MPI_Is_thread_main(&is_allowed);
+    return is_allowed != 0;
+  }
+
   /// Makes a call that may block, for which only the watchdog has a deadline.
   template <class Invoke>
   void run(char const* function, Call const& call, Invoke invoke) {
     raise_if_failed();
+    require_allowed_thread();
     check(watchdog_.guard(function, call, options_.timeout, invoke), function, call);
   }
 
@@ -91,12 +102,11 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
   template <class Invoke>
   void post(char const* function, Call const& call, Invoke invoke) {
     raise_if_failed();
+    require_allowed_thread();
     check(invoke(&requests_.emplace_back(MPI_REQUEST_NULL)), function, call);
   }
 
   void wait(Call const& call) {
-    history_.note(call);
-
     raise_if_failed();
     auto const began = Clock::now();
     while (!watchdog_.guard("MPI_Test", call, options_.timeout + grace, [&] { return poll(); })) {
@@ -121,10 +131,7 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
 
   [[noreturn]] void fail(Failure const& failure) {
     failure_ = failure;
-    int rank = 0;
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    history_.print_after(failure, rank);
-
+    watchdog_.print_history_after(failure);
     if (!requests_.empty()) {
       is_abandoned() = true;
       give_up_at_ = Clock::now() + grace;
@@ -143,6 +150,24 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
   static std::atomic<bool>& is_abandoned() {
     static std::atomic<bool> flag = false;
     return flag;
+  }
+
+  static int world_rank() {
+    int rank = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    return rank;
+  }
+
+  void learn_of_library() {
+    watchdog_.set_rank(world_rank());
+    MPI_Query_thread(&thread_level_);
+  }
+
+  void require_allowed_thread() const {
+    if (allows_this_thread()) return;
+    throw UsageError(
+        "MPI was initialised for one thread, and this is another. Call MPI_Init_thread with "
+        "MPI_THREAD_SERIALIZED, or use the group on that thread.");
   }
 
   /// Whether all requests have ended, or one has failed.
@@ -174,7 +199,7 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
   MpiOptions options_;
   std::vector<MPI_Request> requests_;
   int status_ = MPI_SUCCESS;
-  CallHistory history_;
+  int thread_level_ = MPI_THREAD_SERIALIZED;
   std::optional<Failure> failure_;
   std::atomic<Clock::time_point> give_up_at_ = Clock::time_point::max();
   /// Keeps the watchdog running after the last group has gone.

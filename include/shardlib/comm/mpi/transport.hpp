@@ -24,7 +24,6 @@ inline MPI_Datatype mpi_type(DType dtype) {
     case DType::int32:   return MPI_INT32_T;
     case DType::uint32:  return MPI_UINT32_T;
     case DType::int64:   return MPI_INT64_T;
-    
     default:             return MPI_DATATYPE_NULL;
   }
   // clang-format on
@@ -65,7 +64,9 @@ class MpiTransport final : public Transport, private NativeReductions {
             detail::allocate(allocator_, sizeof(Call) * static_cast<std::size_t>(size), nullptr)} {}
 
   ~MpiTransport() override {
-    if (!job_->has_stray_requests() && MpiJob::is_running()) MPI_Comm_free(&comm_);
+    if (!job_->has_stray_requests() && MpiJob::is_running() && job_->allows_this_thread()) {
+      MPI_Comm_free(&comm_);
+    }
   }
 
   [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const { return allocator_; }
@@ -79,7 +80,7 @@ class MpiTransport final : public Transport, private NativeReductions {
     // A message may leave only when MPI is next called, and another host may be waiting for it.
     auto const outside = [job = job_] {
       int ignored = 0;
-      if (!job->failure() && MpiJob::is_running()) {
+      if (!job->failure() && MpiJob::is_running() && job->allows_this_thread()) {
         MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &ignored, MPI_STATUS_IGNORE);
       }
       return job->failure();
@@ -236,7 +237,9 @@ class MpiTransport final : public Transport, private NativeReductions {
     auto const place_of = [&](std::size_t peer) {
       return Incoming{static_cast<std::byte*>(out) + peer * in.bytes, in.bytes};
     };
-    if (in.bytes == 0 || in.bytes > job_->options().max_message_bytes) {
+    // The limit is on the whole, since Open MPI's offsets within it have been `int`s too.
+    std::size_t const bytes = in.bytes * static_cast<std::size_t>(size());
+    if (bytes == 0 || bytes > job_->options().max_message_bytes) {
       return exchange(call, [&](std::size_t /*peer*/) { return in; }, place_of);
     }
     bool const in_place = in.data == place_of(static_cast<std::size_t>(rank())).data;

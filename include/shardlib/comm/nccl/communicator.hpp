@@ -79,6 +79,7 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
 
   /// Frees the buffers that were let go, if their stream has got that far.
   void free_retired() {
+    auto const lock = job_->attend();
     for (std::size_t i = retired_.size(); i-- > 0;) {
       Registered const& buffer = *retired_[i];
       if (!buffer.unused.has_passed()) continue;
@@ -101,6 +102,7 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
 
   /// `ncclMemFree` follows no stream, so the free is put off rather than waited for.
   void retire(std::shared_ptr<Registered> const& buffer) {
+    auto const lock = job_->attend();
     buffer->unused.record(job_->resources()->stream());
     retired_.push_back(buffer);
   }
@@ -111,11 +113,9 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
     if (entry_.handle != nullptr && entry_.borrowed_from == nullptr) {
       Call const call = host_call("the end of a group");
       run("ncclCommFinalize", call, ncclCommFinalize);
-      run("ncclCommDestroy", call, [&](ncclComm_t handle) {
-        ncclResult_t const status = ncclCommDestroy(handle);
-        if (status == ncclSuccess) entry_.handle = nullptr;
-        return status;
-      });
+      // Whatever it answers, the handle is gone, and must not be polled or aborted.
+      run("ncclCommDestroy", call,
+          [&](ncclComm_t) { return ncclCommDestroy(std::exchange(entry_.handle, nullptr)); });
     }
     job_->forget(entry_);
   }

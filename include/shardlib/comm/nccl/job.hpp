@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/comm/call_history.hpp>
 #include <shardlib/comm/group_state.hpp>
 #include <shardlib/comm/nccl/options.hpp>
 #include <shardlib/comm/watchdog.hpp>
@@ -21,6 +20,11 @@
 
 namespace shardlib::detail {
 
+/// Any call on a non-blocking communicator may answer `ncclInProgress`.
+inline bool is_nccl_error(ncclResult_t status) {
+  return status != ncclSuccess && status != ncclInProgress;
+}
+
 /// One rank's communicators, and the only thing that waits for them.
 ///
 /// NCCL has no deadlines, so each wait polls. The first failure aborts every communicator, since a
@@ -34,11 +38,12 @@ class NcclJob {
   };
 
   /// `watch_peers` throws once it learns, by some other route, that a rank has failed.
-  NcclJob(NcclOptions options, std::function<void()> watch_peers)
+  NcclJob(NcclOptions options, int rank, std::function<void()> watch_peers)
       : options_{std::move(options)},
         resources_{std::make_shared<GroupResources<Cuda>>(options_.stream, options_.allocator)},
         watch_peers_{std::move(watch_peers)} {
     if (options_.timeout.count() <= 0) throw UsageError("the timeout must be above zero.");
+    watchdog_.set_rank(rank);
   }
   NcclJob(NcclJob const&) = delete;
   NcclJob& operator=(NcclJob const&) = delete;
@@ -52,6 +57,19 @@ class NcclJob {
   }
   [[nodiscard]] bool has_failed() const { return failure_.has_value(); }
 
+  /// NCCL serves one thread at a time, but any thread may let go of a buffer.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> attend() {
+    return std::unique_lock{attention_};
+  }
+
+  /// `ncclMemAlloc`, events and the count of free memory all go by the thread's current GPU.
+  void require_own_device() const {
+    if (int const current = current_device(); current != device_) {
+      throw UsageError("the group is on GPU ", device_, ", but this thread's current one is ",
+                       current, ". Call Cuda::set_device(", device_, ") on it first.");
+    }
+  }
+
   /// An empty place for a communicator. Its address is stable, because NCCL fills it in late.
   Communicator& open() { return communicators_.emplace_back(); }
 
@@ -63,12 +81,22 @@ class NcclJob {
   /// is an operation on its stream.
   template <class Invoke>
   void run(char const* function, ncclComm_t const& handle, Call const& call, Invoke invoke) {
-    history_.note(call);
+    std::scoped_lock const lock{attention_};
     raise_if_failed();
     check(watchdog_.guard(function, call, options_.timeout + grace, invoke), function, call);
     if (handle == nullptr) return;
     poll([&] { return status_of(handle, call) != ncclInProgress; },
          [&] { return to_string(call); });
+  }
+
+  /// Runs `launch`, which puts an exchange on `stream`, after the last exchange on any stream. NCCL
+  /// orders the calls of one communicator, but those of two may deadlock unless the caller does.
+  template <class Launch>
+  void take_turn(Cuda::StreamRef stream, Launch launch) {
+    if (communicators_.size() == 1) return launch();
+    check_cuda(cudaStreamWaitEvent(stream.get(), last_exchange_.get(), 0), "cudaStreamWaitEvent");
+    launch();
+    last_exchange_.record(stream);
   }
 
   /// Notes that `call` is now on `stream`, so that a timeout can say which call never ended.
@@ -81,6 +109,7 @@ class NcclJob {
   }
 
   void synchronize(Cuda::StreamRef stream) {
+    std::scoped_lock const lock{attention_};
     raise_if_failed();
     poll(
         [&] {
@@ -94,14 +123,10 @@ class NcclJob {
   [[noreturn]] void fail(Failure const& failure) {
     std::scoped_lock const lock{attention_};
     if (!failure_) failure_ = failure;
-    history_.print_after(*failure_, rank);
-
+    watchdog_.print_history_after(*failure_);
     abort_all();
     failure_->raise();
   }
-
-  /// In the first group, for messages.
-  int rank = 0;
 
  private:
   using Clock = Watchdog::Clock;
@@ -122,7 +147,6 @@ class NcclJob {
   template <class Done, class Describe>
   void poll(Done done, Describe describe) {
     if (done()) return;
-    std::scoped_lock const lock{attention_};
     auto const began = Clock::now();
     while (!done()) {
       watch(describe);
@@ -145,7 +169,7 @@ class NcclJob {
     watch_peers();
     for (Communicator const& communicator : communicators_) {
       if (communicator.handle == nullptr) continue;
-      if (ncclResult_t const status = raw_status_of(communicator.handle); is_error(status)) {
+      if (ncclResult_t const status = raw_status_of(communicator.handle); is_nccl_error(status)) {
         fail_with(status, describe());
       }
     }
@@ -159,10 +183,6 @@ class NcclJob {
     }
   }
 
-  static bool is_error(ncclResult_t status) {
-    return status != ncclSuccess && status != ncclInProgress;
-  }
-
   static ncclResult_t raw_status_of(ncclComm_t handle) {
     ncclResult_t status = ncclSuccess;
     ncclResult_t const asked = ncclCommGetAsyncError(handle, &status);
@@ -171,18 +191,20 @@ class NcclJob {
 
   ncclResult_t status_of(ncclComm_t handle, Call const& call) {
     ncclResult_t const status = raw_status_of(handle);
-    if (is_error(status)) fail_with(status, to_string(call));
+    if (is_nccl_error(status)) fail_with(status, to_string(call));
     return status;
   }
 
   void check(ncclResult_t status, char const* function, Call const& call) {
-    if (is_error(status)) fail_with(status, concat(function, " for ", call));
+    if (is_nccl_error(status)) fail_with(status, concat(function, " for ", call));
   }
 
   [[noreturn]] void fail_with(ncclResult_t status, std::string const& where) {
     watch_peers();  // a peer's own account beats the broken connection that it left
     std::string const detail = ncclGetLastError(nullptr);
-    if (detail.find("Duplicate GPU") != std::string::npos) {
+    // The second wording is that of NCCL 2.30.
+    if (detail.find("Duplicate GPU") != std::string::npos ||
+        detail.find("using the same GPU") != std::string::npos) {
       fail({ErrorKind::usage, concat("two ranks are on one GPU, which NCCL refuses (", detail,
                                      "). Give each rank its own `device`, or set share_device.")});
     }
@@ -213,6 +235,9 @@ class NcclJob {
       Tracked const& tracked = recent_[seen_done_ % recent_.size()];
       if (Clock::now() - tracked.issued < limit) break;
       static_cast<void>(cudaSetDevice(device_));
+      // Otherwise the query would break a graph that the engine's thread is capturing.
+      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+      static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
       if (cudaEventQuery(tracked.done.get()) == cudaErrorNotReady) return to_string(tracked.call);
     }
     return {};
@@ -240,13 +265,13 @@ class NcclJob {
   std::shared_ptr<GroupResources<Cuda>> resources_;
   std::function<void()> watch_peers_;
   std::list<Communicator> communicators_;
-  CallHistory history_;
+  Cuda::Event last_exchange_;
   std::optional<Failure> failure_;
   std::vector<Tracked> recent_ = std::vector<Tracked>(256);
   std::size_t issued_ = 0;
   std::size_t seen_done_ = 0;
   int device_ = current_device();
-  /// Held while the caller's thread tracks, polls or fails, and so needs no watching.
+  /// Held while the caller's thread calls, tracks, polls or fails, all of which have deadlines.
   std::recursive_mutex attention_;
   Watchdog watchdog_{[this] { return find_stall(); }};
 };

@@ -71,19 +71,19 @@ class NcclTransport final : public Transport, private NativeReductions {
     Cuda::copy(receives[self].data, sends[self].data, sends[self].bytes, cuda_stream(stream));
     collective("ncclSend and ncclRecv", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
       ncclResult_t status = ncclGroupStart();
-      if (status != ncclSuccess) return status;
+      if (is_nccl_error(status)) return status;
       // Both ends skip an empty message.
-      for (int peer = 0; peer < size() && status == ncclSuccess; ++peer) {
+      for (int peer = 0; peer < size() && !is_nccl_error(status); ++peer) {
         Outgoing const out = sends[static_cast<std::size_t>(peer)];
         Incoming const in = receives[static_cast<std::size_t>(peer)];
         if (peer == rank()) continue;
         if (out.bytes > 0) status = ncclSend(out.data, out.bytes, ncclUint8, peer, comm, on);
-        if (in.bytes > 0 && status == ncclSuccess) {
+        if (in.bytes > 0 && !is_nccl_error(status)) {
           status = ncclRecv(in.data, in.bytes, ncclUint8, peer, comm, on);
         }
       }
       ncclResult_t const ended = ncclGroupEnd();
-      return status == ncclSuccess ? ended : status;
+      return is_nccl_error(status) ? status : ended;
     });
   }
 
@@ -123,6 +123,7 @@ class NcclTransport final : public Transport, private NativeReductions {
   }
 
   Allocation allocate(Call const& call) override {
+    job_.require_own_device();
     compare(call);
     auto const bytes = static_cast<std::size_t>(call.count);
     HostChannel const host{*this};
@@ -142,6 +143,7 @@ class NcclTransport final : public Transport, private NativeReductions {
   }
 
   void require_memory(std::string_view what, std::uint64_t bytes) override {
+    job_.require_own_device();
     synchronize(job_.resources()->stream().native());  // so that what was let go counts as free
     HostChannel{*this}.together(what, [&] {
       // The caller's pool may hold memory that the device does not count as free.
@@ -206,7 +208,11 @@ class NcclTransport final : public Transport, private NativeReductions {
 
   template <class Invoke>
   void enqueue(char const* function, Call const& call, Cuda::StreamRef stream, Invoke invoke) {
-    communicator_->run(function, call, [&](ncclComm_t comm) { return invoke(comm, stream.get()); });
+    auto const launch = [&] {
+      communicator_->run(function, call,
+                         [&](ncclComm_t comm) { return invoke(comm, stream.get()); });
+    };
+    size() == 1 ? launch() : job_.take_turn(stream, launch);  // one rank waits for nobody
     job_.track(call, stream);
   }
 
@@ -251,6 +257,7 @@ class NcclTransport final : public Transport, private NativeReductions {
   void unstage(void* host, std::size_t bytes) {
     job_.synchronize(side_);
     Cuda::copy(host, staging_.data(), bytes, side_);
+    job_.synchronize(side_);  // the caller's memory may be pinned
   }
 
   std::shared_ptr<NcclCommunicator> communicator_;
