@@ -25,11 +25,10 @@ set(model_suites
   fsdp/training_test.cpp
   fsdp/combinations_test.cpp
   fsdp/features_test.cpp
-    fsdp/savings_test.cpp
+  fsdp/savings_test.cpp
   comm/trace_test.cpp
   optim/muon_test.cpp
   optim/optimizer_test.cpp
-
   optim/averages_test.cpp
   train/trainer_test.cpp
   checkpoint/weights_test.cpp
@@ -120,6 +119,8 @@ if(TARGET shardlib::nccl)
 
   add_executable(mixed_test device/mixed_test.cpp device/mixed_nvcc.cu)
   target_link_libraries(mixed_test PRIVATE test_main shardlib::nccl)
+  # Unoptimised, each file leaves the most definitions for the linker to choose from.
+  target_compile_options(mixed_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O0>)
   add_test(NAME mixed_test COMMAND mixed_test)
 
   if(SHARDLIB_BUILD_GPU_TESTS)

@@ -40,6 +40,7 @@ if(CUBLAS_INCLUDE_DIR AND CUBLAS_LIBRARY)
   add_executable(train_gpt_cuda cuda/main.cu)
   # After the toolkit's headers, of which a wheel has copies.
   target_compile_options(train_gpt_cuda PRIVATE -Xcompiler=-idirafter,${CUBLAS_INCLUDE_DIR})
+  target_compile_options(train_gpt_cuda PRIVATE $<$<CONFIG:Release>:-Xcompiler=-O1>)  # it only queues work
   target_link_libraries(train_gpt_cuda PRIVATE gpt_common shardlib::nccl ${CUBLAS_LIBRARY}
                         $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
   set_target_properties(train_gpt_cuda PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
