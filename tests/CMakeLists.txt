@@ -27,11 +27,10 @@ set(model_suites
   fsdp/training_test.cpp
   fsdp/combinations_test.cpp
   fsdp/features_test.cpp
-    fsdp/savings_test.cpp
+  fsdp/savings_test.cpp
   comm/trace_test.cpp
   optim/muon_test.cpp
   optim/optimizer_test.cpp
-
   optim/averages_test.cpp
   train/trainer_test.cpp
   checkpoint/weights_test.cpp
@@ -75,7 +74,7 @@ add_suite(transport_custom_test BACKEND cpu_collectives LABEL transport
 add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites} ${table_suites})
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
-  target_sources(host_test PRIVATE checkpoint/faults_test.cpp support/file_faults.cpp)
+  target_sources(host_test PRIVATE checkpoint/budget_test.cpp checkpoint/faults_test.cpp support/file_faults.cpp)
   target_link_libraries(host_test PRIVATE ${CMAKE_DL_LIBS})
   set_source_files_properties(support/file_faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
@@ -122,6 +121,8 @@ if(TARGET shardlib::nccl)
 
   add_executable(mixed_test device/mixed_test.cpp device/mixed_nvcc.cu)
   target_link_libraries(mixed_test PRIVATE test_main shardlib::nccl)
+  # Unoptimised, each file leaves the most definitions for the linker to choose from.
+  target_compile_options(mixed_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O0>)
   add_test(NAME mixed_test COMMAND mixed_test)
 
   if(SHARDLIB_BUILD_GPU_TESTS)
