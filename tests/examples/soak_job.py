@@ -98,7 +98,9 @@ class Job:
         return pids
 
     def note_shared_memory(self) -> None:
-        self.shared_memory |= processes.named_shared_memory(self.pids())
+        for path in map(Path, processes.named_shared_memory(self.pids())):
+            if not path.is_relative_to(self.folder.parent):  # which may itself be in /dev/shm
+                self.shared_memory.add(str(path))
 
     def log(self) -> list[str]:
         """Only whole lines."""
