@@ -6,7 +6,6 @@
 #include <array>
 #include <cstdint>
 #include <string_view>
-#include <type_traits>
 
 namespace shardlib {
 
@@ -50,7 +49,9 @@ SHARDLIB_INLINE BlockCodes advance(BlockCodes const& from, Index count) {
 /// A GPU thread works through a block 16 codes at a time, to spare its registers. A CPU's compiler
 /// vectorises the plain loops below best over a whole block.
 template <class Pack>
-inline constexpr int codes_at_once = std::is_same_v<Pack, GpuPack> ? access_bytes : block_size;
+inline constexpr int codes_at_once = block_size;
+template <>
+inline constexpr int codes_at_once<GpuPack> = access_bytes;
 
 /// Encodes the block of `from` that starts at `first` into the start of `to`.
 template <class Pack>
