@@ -66,7 +66,7 @@ def as_one_file(sources: list[Path]) -> str:
 
 
 def merge_programs(flags: dict[Path, list[str]], folder: Path) -> dict[Path, list[str]]:
-    """Most of the time goes on the library's instantiations, so examples and benchmarks share them.
+    """Most of the time goes on the library's instantiations, so the programs share them.
 
     They form one file for each kind of device. Those come first, since they take longest.
     """
@@ -75,7 +75,7 @@ def merge_programs(flags: dict[Path, list[str]], folder: Path) -> dict[Path, lis
         name = str(source).removeprefix(str(ROOT))
         if "-xcuda" in own:
             kinds["nvcc"].append(source)
-        elif re.match(r"(/build)?/(examples|bench)/", name) and "-std=c99" not in own:
+        elif re.match(r"(/build)?/(examples|bench|tests/fuzz)/", name) and "-std=c99" not in own:
             kinds["double" if source.suffix == ".cu" else "cpu"].append(source)
     merged = {}
     for kind, sources in kinds.items():

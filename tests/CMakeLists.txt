@@ -6,11 +6,14 @@ set(host_suites
   core/float16_test.cpp
   core/numbers_test.cpp
   core/shape_test.cpp
+  core/text_test.cpp
   device/host_memory_test.cpp
   kernels/simd_test.cpp
   tensor/spec_test.cpp
   fsdp/plan_test.cpp
+  comm/messages_test.cpp
   comm/start_up_test.cpp
+  embedding/plan_file_test.cpp
   embedding/planner_test.cpp
   train/config_test.cpp
   train/sampler_test.cpp
@@ -79,6 +82,8 @@ if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
 endif()
 add_suite(fast_math_test BACKEND test_main SOURCES kernels/simd_test.cpp)
 target_compile_options(fast_math_test PRIVATE -ffast-math "SHELL:-O3")
+
+add_subdirectory(fuzz)
 
 if(TARGET shardlib::mpi AND NOT SHARDLIB_SANITIZE)
   add_executable(transport_mpi_test comm/mpi_test.cpp support/mpi/backend.cpp)

@@ -61,6 +61,7 @@ TEST_CASE_FIXTURE(Files, "metadata may be absent, empty or null, but holds only 
     CHECK(open(safetensors(R"({"__metadata__":)" + metadata + '}')).tensors().empty());
   }
   refuses(safetensors(R"({"__metadata__":{"step":1}})"), {"__metadata__", "strings"});
+  refuses(safetensors(R"({"__metadata__":{},"__metadata__":{}})"), {"__metadata__ twice"});
 }
 
 TEST_CASE_FIXTURE(Files, "dtypes that the library lacks are read as their bits") {
@@ -103,10 +104,56 @@ TEST_CASE_FIXTURE(Files, "limits are named") {
   refuses_entry(std::string(sl::detail::max_json_stretch + 1, '\n'), {"limit", "8.0 MiB"});
   refuses_entry(entry("a", "F64", "[1,1,1,1,1,1,1,1,1]", 0, 8), {"'a'", "limit of 8"});
   refuses_entry(entry("a", "F32", "[1099511627776,1099511627776]", 0, 8), {"'a'", "overflows"});
+  refuses_entry(entry("a", "F4", "[0,4611686018427387904]", 0, 0), {"'a'", "limit of 2^59"});
   refuses_entry(entry("a", "F32", "[2]", 0, ~std::uint64_t{0}), {"'a'", "2^63"});
   refuses_entry(entry(std::string(4097, 'n'), "F64", "[]", 0, 8), {"limit of 4096"});
   fs::resize_file(put(path() / index_file, ""), sl::detail::max_json_bytes + 1);
   check_refused(path(), {index_file, "limit"});
+  put(path() / "manifest.json", R"({"format": "shardlib checkpoint", "files": {)");
+  fs::resize_file(path() / "manifest.json", sl::detail::max_json_bytes + 1);
+  check_refused(path(), {"manifest.json", "limit", "64.0 MiB"});
+}
+
+TEST_CASE_FIXTURE(Files, "offsets cannot take a tensor past the limits") {
+  auto const refuses_at = [&](std::string const& offsets, Item const& item) {
+    refuses(safetensors(R"({"__metadata__":{"DCP_SHARDING_INFO":"{\"a\":{\"saved_offsets\":)" +
+                            offsets + R"(}}"},)" +
+                            entry("a", item.dtype, item.shape, 0, item.data.size()) + '}',
+                        item.data),
+            {"'a'", "limit", "2^59"});
+  };
+  refuses_at("[1099511627776,1099511627776]", {"a", "U8", "[1,1]", "x"});
+  refuses_at("[0,576460752303423488]", {"a", "F4", "[0,576460752303423488]", ""});
+  refuses_at("[0,576460752303423000]", {"a", "F4", "[0,2]", ""});
+  refuses_at("[0,0,0,0,0,0,0,0,0]", {"a", "U8", "[1]", "x"});
+}
+
+TEST_CASE("the writer refuses metadata that the reader would") {
+  auto const refuses = [](sl::Values const& values, std::string_view limit) {
+    check_throws<sl::FileError>([&] { sl::detail::lay_out(sl::detail::plain_header(values)); },
+                                {"to be written", limit});
+  };
+  refuses({{std::string(4097, 'n'), ""}}, "limit of 4096");
+  refuses({{"notes", std::string(sl::detail::max_json_stretch, 'x')}}, "8.0 MiB");
+}
+
+TEST_CASE_FIXTURE(Files, "a shape whose tiling mark is zero still needs its pieces") {
+  sl::Shape shape = sl::Shape::zeros(8);
+  for (int dim = 0; dim < shape.ndim(); ++dim) {
+    sl::RandomKey const edges{static_cast<std::uint64_t>(dim), "tiling"};
+    auto const worth = [&](sl::Index extent) {
+      return std::ldexp(1.0, std::countr_zero(edges.bits(extent) - edges.bits(0))) /
+             std::sqrt(static_cast<double>(extent));
+    };
+    shape[dim] = 1;
+    for (sl::Index extent = 2; extent < 400; ++extent)
+      shape[dim] = worth(extent) > worth(shape[dim]) ? extent : shape[dim];
+  }
+  REQUIRE(sl::detail::tiling_mark(sl::Box::whole(shape)) == 0);
+  sl::detail::Manifest manifest{.ranks = 1};
+  manifest.tensors["a"] = {sl::detail::stored_as("a", shape, DType::uint8)};
+  put(path() / "manifest.json", manifest_json(manifest));
+  check_throws<sl::FileError>([&] { sl::TensorFiles{path()}.verify(); }, {"lack some", "'a'"});
 }
 
 TEST_CASE_FIXTURE(Files, "what is not a safetensors file gets a hint") {
@@ -151,6 +198,10 @@ TEST_CASE_FIXTURE(Files, "the index decides which file supplies each tensor") {
     CHECK(read_all<float>(files, "a")[0] == 1);
     CHECK(read_all<float>(files, "b")[0] == 2);
   }
+  fs::create_directory_symlink(".", folder / "here");
+  put(folder / index_file,
+      index_with(R"("a":"1.safetensors","b":".//1.safetensors","c":"here/1.safetensors")"));
+  CHECK(sl::TensorFiles{folder}.file_count() == 1);  // and so one header in memory
   auto const refuses_index = [&](std::string const& entries, std::string_view part) {
     put(folder / index_file, index_with(entries));
     check_refused(folder, {index_file, part});
@@ -158,6 +209,9 @@ TEST_CASE_FIXTURE(Files, "the index decides which file supplies each tensor") {
   refuses_index(R"("a":"3.safetensors")", "3.safetensors', which is missing");
   refuses_index(R"("a":"2.safetensors")", "does not hold it");
   refuses_index(R"("b":"../blobs/0f3a")", "inside the folder");
+  refuses_index(R"("b":"here/../blobs/0f3a")", "inside the folder");
+  refuses_index(R"("b":"here/..")", "inside the folder");
+  refuses_index(R"("a":"1.safetensors"},"weight_map":{"b":"2.safetensors")", "one \"weight_map");
   refuses_index(R"("b":")" + (path() / "blobs/0f3a").string() + '"', "inside the folder");
   refuses_index(R"("a":"1.safetensors\u0000x")", "inside the folder");
   refuses_index(R"("a":3)", "no file");

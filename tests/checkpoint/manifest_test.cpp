@@ -50,6 +50,30 @@ TEST_CASE("every flipped bit of a manifest is found, and a newer version is name
   }
 }
 
+TEST_CASE("a manifest's limits are named, and nothing can be slipped into it") {
+  auto const refuses = [](std::string_view old, std::string const& edit, std::string_view phrase) {
+    std::string text = sample_manifest();
+    text.replace(text.find(old), old.size(), edit);
+    check_throws<sl::FileError>([&] { ManifestParser::parse(text, "the file"); },
+                                {"the file", phrase});
+  };
+  refuses("[2, 3]", "[1,1,1,1,1,1,1,1,1]", "limit of 8");
+  refuses("[2, 3]", "[1099511627776, 1099511627776]", "limit of 2^59");
+  refuses("[2, 3]", "[0, 576460752303423489]", "limit of 2^59");
+  refuses("step", std::string(4097, 'n'), "limit of 4096");
+  refuses(R"("step")", R"("x": 1, "step")", "'values/x'");
+  refuses(R"("shard":)", R"("x": null, "shard":)", "'files/x'");
+  refuses(R"("b":)", R"("x": {}, "b":)", "'x' is not sound");
+  refuses(R"("step")", R"("step": "11", "step")", "'values/step' is there twice");
+  refuses(R"("files")", R"("values": {}, "files")", "'values' is there twice");
+}
+
+TEST_CASE("a manifest is known for ours wherever it says so, whatever it holds") {
+  using sl::detail::claimed_version;
+  CHECK(claimed_version(R"({"files": {bad}, "version": 3, "format": "shardlib checkpoint"})") == 3);
+  CHECK(!claimed_version(R"({"files": {"format": "shardlib checkpoint"}, "version": 1})"));
+}
+
 TEST_CASE("a layout rule names just the ranks that hold a box of chunks or of flat slices") {
   RandomShapes random{5};
   for (int round = 0; round < 500; ++round) {

@@ -168,6 +168,7 @@ TEST_CASE("a file that cannot be read names the line and the cause") {
   refuses("a\tr\tb\n\nc\tr\n", "line 3", "2 names parted by tabs");
   refuses("a,r,b\nc,r,d,e\n", "line 2", "4 names parted by commas");
   refuses("a\tr\tb\nc\t\td\n", "line 2", "2 names");
+  refuses("a\tr\tb\nc\t\x1b[2J\n", "line 2", "'c\\x09\\x1b[2J'");
   refuses("New York,in,United States\n", "line 1", "ambiguous");
   refuses("a\tr\tb\nc\tr\td\nTotal: 2 rows\n", "line 3", "parted by tabs");
   refuses("h r t\na r b\n", "line 1", "looks like a header");

@@ -32,8 +32,8 @@ Index header_word(std::span<std::uint8_t const> bytes, Index word) {
 }  // namespace
 
 TokenFile::TokenFile(std::filesystem::path const& path, TokenFormat format)
-    : name_{path.string()}, is_text_{format == TokenFormat::text} {
-  map();
+    : name_{sl::printable(path.native())}, is_text_{format == TokenFormat::text} {
+  map(path);
   if (is_text_) return;
   skip_header();
   if (bytes_.size() % 2 == 0) return;
@@ -41,14 +41,14 @@ TokenFile::TokenFile(std::filesystem::path const& path, TokenFormat format)
                       "Tokenise it again, or use --text for plain text.");
 }
 
-void TokenFile::map() {
+void TokenFile::map(std::filesystem::path const& path) {
   std::error_code error;
-  bool const is_file = std::filesystem::is_regular_file(name_, error);
+  bool const is_file = std::filesystem::is_regular_file(path, error);
   if (!is_file) cannot_read(name_, error ? error.message() : "it is not a regular file");
-  std::size_t const size = std::filesystem::file_size(name_);
-  if (size == 0) cannot_read(name_, "it is empty");
+  std::size_t const size = std::filesystem::file_size(path, error);
+  if (error || size == 0) cannot_read(name_, error ? error.message() : "it is empty");
 
-  int const file = ::open(name_.c_str(), O_RDONLY | O_CLOEXEC);
+  int const file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   void* const data = file < 0 ? MAP_FAILED : ::mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0);
   error.assign(errno, std::generic_category());
   if (file >= 0) ::close(file);

@@ -23,6 +23,7 @@ class TokenFile {
   /// @throws sl::FileError if it is unreadable, empty or cut.
   TokenFile(std::filesystem::path const& path, TokenFormat format);
 
+  /// The path, as plain text.
   [[nodiscard]] std::string const& name() const { return name_; }
   [[nodiscard]] Index size() const { return std::ssize(bytes_) / (is_text_ ? 1 : 2); }
 
@@ -34,7 +35,7 @@ class TokenFile {
   void require_in_vocabulary(int vocabulary) const;
 
  private:
-  void map();
+  void map(std::filesystem::path const& path);
   void skip_header();
 
   std::string name_;

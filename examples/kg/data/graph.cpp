@@ -28,6 +28,10 @@ class Numbering {
 
 constexpr std::array file_names{"train.txt", "valid.txt", "test.txt"};
 
+std::string name_of(std::filesystem::path const& folder, std::size_t file) {
+  return sl::printable((folder / file_names.at(file)).native());
+}
+
 /// A header in words of its own shows by starting every file, with a relation that no other line
 /// has.
 void drop_shared_header(std::array<Triples, 3>& files, std::filesystem::path const& folder) {
@@ -41,8 +45,8 @@ void drop_shared_header(std::array<Triples, 3>& files, std::filesystem::path con
   if (!std::ranges::all_of(files, starts_with_it)) return;
   for (std::size_t i = 0; i < first.size(); ++i) {
     if (column_named(first[i]).value_or(i) == i) continue;
-    throw sl::FileError("line 1 of '", (folder / file_names[0]).string(), "' is a header with '",
-                        first[i],
+    throw sl::FileError("line 1 of '", name_of(folder, 0), "' is a header with '",
+                        sl::printable(first[i]),
                         "' out of its usual place. Call the columns head, relation and tail.");
   }
   for (Triples& file : files) std::erase(file.all, first);
@@ -52,7 +56,7 @@ void require_one_order(std::array<Triples, 3> const& files, std::filesystem::pat
   if (std::ranges::none_of(files, &Triples::is_reordered)) return;
   for (std::size_t i = 0; i < files.size(); ++i) {
     if (files[i].has_header || files[i].all.empty()) continue;
-    throw sl::FileError("line 1 of '", (folder / file_names[i]).string(),
+    throw sl::FileError("line 1 of '", name_of(folder, i),
                         "' is ambiguous: it is no header, but another file's header reorders the "
                         "columns. Give every file one.");
   }
@@ -94,7 +98,7 @@ Graph read_graph(std::filesystem::path const& folder) {
   require_one_order(files, folder);
   drop_shared_header(files, folder);
   if (files[0].all.empty() || files[2].all.empty()) {
-    throw sl::FileError("'", (folder / file_names[files[0].all.empty() ? 0 : 2]).string(),
+    throw sl::FileError("'", name_of(folder, files[0].all.empty() ? 0 : 2),
                         "' has no triples. Put a head, a relation and a tail on each line.");
   }
   Graph graph;

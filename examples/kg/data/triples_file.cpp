@@ -96,14 +96,14 @@ class TriplesFile {
  private:
   template <class... Parts>
   [[noreturn]] void fail(std::size_t line, Parts const&... cause) const {
-    throw sl::FileError("line ", line, " of '", path_.string(), "' ", cause...);
+    throw sl::FileError("line ", line, " of '", sl::printable(path_.native()), "' ", cause...);
   }
 
   void read_lines() {
     std::ifstream file{path_, std::ios::binary};
     std::error_code ignored;
     if (!file || is_directory(path_, ignored)) {
-      throw sl::FileError("cannot read '", path_.string(),
+      throw sl::FileError("cannot read '", sl::printable(path_.native()),
                           "': ", std::strerror(file ? EISDIR : errno),
                           ". Give --data a folder with train.txt, valid.txt and test.txt.");
     }
@@ -141,7 +141,7 @@ class TriplesFile {
       if (best.fits(line)) continue;
       Fields const fields = best.split(line.text);
       fail(line.number, "has ", fields.size() - std::ranges::count(fields, ""), " names parted by ",
-           best.name, ": '", line.text.substr(0, 200),
+           best.name, ": '", sl::printable(line.text.substr(0, 200)),
            "'. Give a head, a relation and a tail, parted in the same way on every line.");
     }
     if (best.characters == commas.characters && fitting(spaces) == std::ssize(lines_))
@@ -170,7 +170,8 @@ class TriplesFile {
     std::size_t const relation = places[1];
     if (std::ranges::any_of(all, [&](Triple const& t) { return t[relation] == first[relation]; })) {
       fail(lines_.front().number, "is ambiguous: it looks like a header, but other lines have '",
-           first[relation], "' as their relation. Remove it, or if it is a triple, move it down.");
+           sl::printable(first[relation]),
+           "' as their relation. Remove it, or if it is a triple, move it down.");
     }
     for (Triple& triple : all) triple = {triple[places[0]], triple[places[1]], triple[places[2]]};
     return {std::move(all), true, !std::ranges::is_sorted(places)};

@@ -107,7 +107,7 @@ class LauncherReader {
                                                        : Launcher{};
     // Batch scripts often export WORLD_SIZE, and leave the rank to their launcher.
     if (!has("WORLD_SIZE") || number("WORLD_SIZE", 1, max_ranks) == outer.size) return outer;
-    throw UsageError("WORLD_SIZE is ", text("WORLD_SIZE"), ", but RANK is not set",
+    throw UsageError("WORLD_SIZE is ", number("WORLD_SIZE", 1, max_ranks), ", but RANK is not set",
                      outer.kind == LauncherKind::none
                          ? ""
                          : concat(" and the launcher started ", outer.size, " ranks"),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/core/error.hpp>
+#include <shardlib/core/json_limits.hpp>
 
 #include <nlohmann/json.hpp>
 
@@ -18,11 +18,6 @@
 // so a document takes only the memory of what its reader keeps.
 
 namespace shardlib::detail {
-
-inline constexpr std::size_t max_json_bytes = std::size_t{64} << 20;
-inline constexpr std::size_t max_json_depth = 32;
-/// Of one string, or of what lies between two.
-inline constexpr std::size_t max_json_stretch = std::size_t{8} << 20;
 
 /// One value of a document. An object or an array comes before its members.
 struct JsonValue {
@@ -49,21 +44,6 @@ using JsonVisitor = std::function<void(JsonValue const&)>;
           ? "it ends too soon"
           : concat("see line ", std::ranges::count(before, '\n') + 1, ", column ", column);
   throw FileError(subject, " is not valid JSON in UTF-8: ", where, ". Mend or replace the file.");
-}
-
-/// Refuses what the parser handles badly. It takes a zero byte for the end, and on an error it
-/// makes several escaped copies of everything since the last string.
-inline void screen_json(std::string_view document, std::string_view subject) {
-  std::size_t const zero = document.find('\0');
-  if (zero != std::string_view::npos) refuse_json(subject, document, zero);
-  std::size_t last_quote = 0;
-  for (std::size_t at = 0; at < document.size(); at += document[at] == '\\' ? 2 : 1) {
-    if (at - last_quote > max_json_stretch) {
-      throw FileError(subject, " has a string, or a stretch without one, past the limit of ",
-                      describe_bytes(max_json_stretch), ". Mend or replace the file.");
-    }
-    if (document[at] == '"') last_quote = at;
-  }
 }
 
 /// Turns the parser's events into `JsonValue`s.
@@ -106,10 +86,6 @@ class JsonWalker {
   }
 
   bool enter(Kind kind) {
-    if (path_.size() == max_json_depth) {
-      throw FileError(subject_, " nests deeper than the limit of ", max_json_depth,
-                      " levels. Mend or replace the file.");
-    }
     emit(kind);
     path_.emplace_back();
     return true;
@@ -130,7 +106,11 @@ class JsonWalker {
 /// @throws FileError that starts with `subject`, for bad syntax or a limit that is passed.
 inline void walk_json(std::string_view document, std::string_view subject,
                       JsonVisitor const& visit) {
-  screen_json(document, subject);
+  std::size_t const zero = document.find('\0');  // which the parser would take for the end
+  if (zero != std::string_view::npos) refuse_json(subject, document, zero);
+  if (auto const fault = find_passed_limit(document)) {
+    throw FileError(subject, ' ', *fault, ". Mend or replace the file.");
+  }
   JsonWalker walker{document, subject, visit};
   nlohmann::json::sax_parse(document.begin(), document.end(), &walker);
 }

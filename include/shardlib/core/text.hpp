@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include <charconv>
 #include <chrono>
 #include <cstdio>
 #include <initializer_list>
@@ -23,8 +24,9 @@ void append(std::string& text, T const& value) {
   } else if constexpr (std::is_integral_v<T>) {
     text += std::to_string(value);
   } else if constexpr (std::is_floating_point_v<T>) {
-    std::array<char, 32> digits{};
-    std::snprintf(digits.data(), digits.size(), "%.9g", static_cast<double>(value));
+    std::array<char, 32> digits{};  // not by printf, whose decimal mark follows the locale
+    std::to_chars(digits.data(), &digits.back(), static_cast<double>(value),
+                  std::chars_format::general, 9);
     text += digits.data();
   } else {
     text += to_string(value);
@@ -78,6 +80,12 @@ std::string join(Items const& items, std::string_view separator = ", ") {
   return text;
 }
 
+/// Whether it starts a new line, or changes the direction of the text around it.
+constexpr bool is_layout_control(unsigned code) {
+  return code == 0x61c || code == 0x200e || code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+         (code >= 0x2066 && code <= 0x2069);
+}
+
 /// The bytes of the UTF-8 character that `text` starts with, or 0 for a control or a stray byte.
 inline std::size_t printable_length(std::string_view text) {
   auto const first = static_cast<unsigned char>(text.front());
@@ -92,7 +100,8 @@ inline std::size_t printable_length(std::string_view text) {
   // Smaller codes have a shorter form or, below 0xa0, are controls.
   constexpr std::array<unsigned, 3> smallest{0xa0, 0x800, 0x10000};
   bool const is_surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code >= smallest.at(length - 2) && code <= 0x10ffff && !is_surrogate ? length : 0;
+  bool const is_valid = code >= smallest.at(length - 2) && code <= 0x10ffff && !is_surrogate;
+  return is_valid && !is_layout_control(code) ? length : 0;
 }
 
 }  // namespace detail

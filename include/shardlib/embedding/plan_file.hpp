@@ -9,6 +9,8 @@
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <limits>
+#include <set>
 #include <string>
 
 // Plans as JSON, which people may write by hand. See docs/embeddings.md.
@@ -18,75 +20,118 @@ namespace detail {
 
 class PlanReader {
  public:
-  explicit PlanReader(std::string subject) : subject_{std::move(subject)} {}
-
-  EmbeddingPlan read(std::string_view document) {
-    plan_.ranks = 0;
-    walk_json(document, subject_, [&](JsonValue const& value) { take(value); });
-    if (plan_.ranks == 0) refuse("lacks \"ranks\"");
-    for (std::size_t i = 0; i < plan_.tables.size(); ++i) {
-      if (plan_.tables[i].table.empty() || !has_sharding_[i])
-        refuse("has a table without a \"name\" or a \"sharding\"");
-    }
-    return plan_;
+  /// @throws FileError that starts with `subject`.
+  static EmbeddingPlan read(std::string_view document, std::string const& subject) {
+    PlanReader reader{subject};
+    walk_json(document, subject, [&](JsonValue const& value) { reader.take(value); });
+    reader.finish_table();
+    if (!reader.keys_.contains("ranks")) reader.refuse("lacks \"ranks\"");
+    return std::move(reader.plan_);
   }
 
  private:
   using Kind = JsonValue::Kind;
+  using Keys = std::set<std::string, std::less<>>;
+  static constexpr std::uint64_t max_ranks = 1 << 20;
 
-  [[noreturn]] void refuse(std::string const& fault) const {
-    throw FileError(subject_, ' ', fault, ". Mend it, or plan again.");
+  explicit PlanReader(std::string subject) : subject_{std::move(subject)} {}
+
+  /// Nothing nests but the tables, and a table's ranks.
+  void take(JsonValue const& value) {
+    if (value.path.empty()) {
+      if (value.kind != Kind::object) refuse("is not a JSON object");
+    } else if (value.path.size() == 1) {
+      take_setting(value);
+    } else if (value.path.size() == 2) {
+      begin_table(value);
+    } else if (value.path.size() == 3) {
+      take_field(plan_.tables.back(), value);
+    } else {
+      plan_.tables.back().ranks.push_back(number_from(0, max_ranks - 1, value));
+    }
+  }
+
+  void take_setting(JsonValue const& value) {
+    std::string_view const key = value.path[0];
+    Codec& codec = key.starts_with("forward") ? plan_.forward : plan_.backward;
+    if (key == "version" && value.kind == Kind::count) {
+      if (value.count != 1)
+        refuse(concat("is of version ", value.count, ", and this library reads version 1"));
+    } else if (key == "ranks") {
+      plan_.ranks = number_from(1, max_ranks, value);
+    } else if (key == "forward" || key == "backward") {
+      codec.wire = named<Wire>(value, wire_names);
+    } else if ((key == "forward_scale" || key == "backward_scale") && value.number) {
+      constexpr double largest = std::numeric_limits<float>::max();
+      codec.scale = static_cast<float>(std::clamp(*value.number, -largest, largest));
+    } else if (key != "tables" || value.kind != Kind::array) {
+      refuse("has a key or a value that a plan cannot, at " + place_of(value));
+    }
+    require_first(keys_, value);
+  }
+
+  void begin_table(JsonValue const& value) {
+    finish_table();
+    if (value.kind != Kind::object) refuse("has a table that is not a JSON object");
+    if (plan_.tables.size() == max_entries)
+      refuse(concat("has more than the limit of ", max_entries, " tables"));
+    plan_.tables.emplace_back();
+    table_keys_.clear();
+  }
+
+  void take_field(TablePlan& table, JsonValue const& value) {
+    std::string_view const key = value.path[2];
+    if (key == "name" && value.kind == Kind::string) {
+      require_short_name(subject_, value.text);
+      table.table = value.text;
+    } else if (key == "sharding") {
+      table.sharding = named<TableSharding>(value, table_sharding_names);
+    } else if (key != "ranks" || value.kind != Kind::array) {
+      refuse("has a key or a value that a table cannot, at " + place_of(value));
+    }
+    require_first(table_keys_, value);
+  }
+
+  void finish_table() const {
+    if (plan_.tables.empty()) return;
+    if (!plan_.tables.back().table.empty() && table_keys_.contains("sharding")) return;
+    refuse(concat("lacks the \"name\" or the \"sharding\" of table ", plan_.tables.size()));
+  }
+
+  void require_first(Keys& keys, JsonValue const& value) const {
+    if (!keys.insert(value.path.back()).second) refuse(concat("has ", place_of(value), " twice"));
+  }
+
+  [[nodiscard]] int number_from(std::uint64_t low, std::uint64_t high,
+                                JsonValue const& value) const {
+    if (value.kind == Kind::count && low <= value.count && value.count <= high)
+      return static_cast<int>(value.count);
+    refuse(concat("needs a whole number from ", low, " to the limit of ", high, " at ",
+                  place_of(value)));
   }
 
   template <class T, std::size_t Count>
   T named(JsonValue const& value, std::array<std::string_view, Count> const& names) const {
     auto const found = std::ranges::find(names, value.text);
     if (found != names.end()) return static_cast<T>(found - names.begin());
-    refuse(concat("has ", quote(value.text.substr(0, 80)), " where it needs one of ", join(names)));
+    refuse(concat("has ", quote(value.text.substr(0, 80)), " at ", place_of(value),
+                  ", where it needs one of ", join(names)));
   }
 
-  void take(JsonValue const& value) {
-    std::string const at = join(value.path, "/");
-    auto const is = [&](char const* path, Kind kind) { return at == path && value.kind == kind; };
-    bool const is_small = value.count <= 1U << 20;
-    Codec& codec = at.starts_with("forward") ? plan_.forward : plan_.backward;
-    if (is("version", Kind::count)) {
-      if (value.count != 1)
-        refuse(concat("is of version ", value.count, ", and this library reads version 1"));
-    } else if (is("ranks", Kind::count) && is_small) {
-      plan_.ranks = static_cast<int>(value.count);
-    } else if (is("forward", Kind::string) || is("backward", Kind::string)) {
-      codec.wire = named<Wire>(value, wire_names);
-    } else if ((at == "forward_scale" || at == "backward_scale") && value.number) {
-      codec.scale = static_cast<float>(std::clamp(*value.number, -1e38, 1e38));
-    } else if (is("tables/", Kind::object) && value.path.size() == 2) {
-      plan_.tables.emplace_back();
-      has_sharding_.push_back(false);
-    } else if (value.path.size() > 2 && !plan_.tables.empty()) {
-      take_of_table(value, at, is_small);
-    } else if (!(is("", Kind::object) && value.path.empty()) && !is("tables", Kind::array)) {
-      refuse(concat("has a key or a value that a plan cannot, at ", quote(at.substr(0, 80))));
-    }
+  [[nodiscard]] std::string place_of(JsonValue const& value) const {
+    if (value.path.size() == 1) return quote(value.path[0].substr(0, 80));
+    return concat(quote(value.path[2].substr(0, 80)), " of table ", plan_.tables.size());
   }
 
-  void take_of_table(JsonValue const& value, std::string const& at, bool is_small) {
-    TablePlan& table = plan_.tables.back();
-    if (at == "tables//name" && value.kind == Kind::string) {
-      table.table = value.text;
-    } else if (at == "tables//sharding" && value.kind == Kind::string) {
-      table.sharding = named<TableSharding>(value, table_sharding_names);
-      has_sharding_.back() = true;
-    } else if (at == "tables//ranks/" && value.kind == Kind::count && is_small) {
-      table.ranks.push_back(static_cast<int>(value.count));
-    } else if (at != "tables//ranks" || value.kind != Kind::array) {
-      refuse(concat("has a key or a value that a table cannot, at ",
-                    quote(value.path[2].substr(0, 80)), " of table ", plan_.tables.size()));
-    }
+  [[noreturn]] void refuse(std::string const& fault) const {
+    throw FileError(subject_, ' ', fault, ". Mend it, or plan again.");
   }
 
   std::string subject_;
   EmbeddingPlan plan_;
-  std::vector<bool> has_sharding_;
+  /// Those seen so far, in the plan and in its last table.
+  Keys keys_;
+  Keys table_keys_;
 };
 
 }  // namespace detail
@@ -110,8 +155,10 @@ inline std::string to_json(EmbeddingPlan const& plan) {
 }
 
 /// It replaces the file whole, or not at all. Call it on one rank.
+/// @throws FileError if it cannot be written, or if `load_plan` would refuse it.
 inline void save_plan(std::filesystem::path const& path, EmbeddingPlan const& plan) {
   std::string const text = to_json(plan);
+  detail::PlanReader::read(text, "the plan to be written to " + detail::quote(path.string()));
   std::string const draft = detail::concat(path.string(), ".draft-", ::getpid());
   std::ofstream file{draft, std::ios::binary};
   file << text;
@@ -140,7 +187,7 @@ inline EmbeddingPlan load_plan(std::filesystem::path const& path) {
     throw FileError("cannot read ", subject, ": ", detail::errno_text(),
                     ". Check its permissions.");
   }
-  return detail::PlanReader{subject}.read(text);
+  return detail::PlanReader::read(text, subject);
 }
 
 }  // namespace shardlib

@@ -4,7 +4,8 @@
 #include <shardlib/core/box_index.hpp>
 
 #include <map>
-#include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 namespace shardlib::detail {
@@ -28,13 +29,15 @@ inline void require_part_of(FileSet const& files, StoredTensor const& tensor,
 inline void require_tiling(FileSet const& files, Path const& folder, StoredTensor const& tensor,
                            Box const& box, std::span<PieceInFile const> pieces) {
   std::uint64_t marks = 0;
+  std::uint64_t elements = 0;  // files can be made whose marks collide
   std::vector<Box> boxes;
   for (PieceInFile const& held : pieces) {
     require_part_of(files, tensor, held);
     boxes.push_back(intersection(held.piece->box, box));
     marks += tiling_mark(boxes.back());
+    elements += static_cast<std::uint64_t>(boxes.back().numel());
   }
-  if (marks == tiling_mark(box)) return;
+  if (marks == tiling_mark(box) && std::cmp_equal(elements, box.numel())) return;
   if (auto const both = BoxIndex{boxes}.find_overlap()) {
     throw FileError(quote_path(files.path(pieces[both->first].file)), " and ",
                     quote_path(files.path(pieces[both->second].file)), " both hold elements of ",
@@ -46,46 +49,51 @@ inline void require_tiling(FileSet const& files, Path const& folder, StoredTenso
                   ". A shard is missing: restore it, or save again.");
 }
 
-/// The whole tensors of some files, put together from their headers alone.
+/// The whole tensors of some files, put together from their headers alone. The files must outlive
+/// it.
 class Catalogue {
  public:
-  struct Entry {
-    StoredTensor tensor;
-    /// In the order of the files.
-    std::vector<PieceInFile> pieces{};
-  };
-
   void add(std::size_t file, StoredPiece const& piece) {
-    Entry& entry =
-        entries_.try_emplace(piece.stored.name, Entry{stored_as(piece.stored)}).first->second;
-    entry.pieces.push_back({file, &piece});
+    pieces_[piece.stored.name].push_back({file, &piece});
   }
 
   void add_all(FileSet const& files, std::size_t file) {
     for (StoredPiece const& piece : files.header(file).pieces) add(file, piece);
   }
 
-  /// With no manifest, a tensor reaches as far as its pieces do.
-  void infer_shapes(FileSet const& files, Path const& folder) {
-    for (auto& [name, entry] : entries_) {
-      Shape whole = entry.tensor.shape;
-      for (auto const& [file, piece] : entry.pieces) {
-        for (int dim = 0; dim < std::min(whole.ndim(), piece->box.sizes.ndim()); ++dim) {
-          whole[dim] =
-              std::max(whole[dim], piece->box.offsets[dim] +
-                                       std::min(piece->box.sizes[dim], Shape::max_elements));
-        }
-      }
-      static_cast<void>(whole.numel());
-      widen(entry.tensor, whole);
-      require_tiling(files, folder, entry.tensor, Box::whole(whole), entry.pieces);
-    }
+  /// In the order of the files.
+  [[nodiscard]] std::vector<PieceInFile> const& pieces_of(std::string_view name) const {
+    return pieces_.at(name);
   }
 
-  [[nodiscard]] std::map<std::string, Entry> const& entries() const { return entries_; }
+  /// Sorted by name. With no manifest, a tensor reaches as far as its pieces do.
+  [[nodiscard]] std::vector<StoredTensor> infer_tensors(FileSet const& files,
+                                                        Path const& folder) const {
+    std::vector<StoredTensor> tensors;
+    tensors.reserve(pieces_.size());
+    for (auto const& [name, pieces] : pieces_) {
+      StoredTensor& tensor = tensors.emplace_back(stored_as(pieces.front().piece->stored));
+      for (PieceInFile const& held : pieces) reach(tensor, held.piece->box, files.path(held.file));
+      require_tiling(files, folder, tensor, Box::whole(tensor.shape), pieces);
+    }
+    return tensors;
+  }
 
  private:
-  std::map<std::string, Entry> entries_;
+  static void reach(StoredTensor& tensor, Box const& box, Path const& file) {
+    Shape whole = tensor.shape;
+    for (int dim = 0; dim < std::min(whole.ndim(), box.sizes.ndim()); ++dim) {
+      whole[dim] = std::max(whole[dim], extent_of(box, dim).end);
+    }
+    if (is_within_limits(whole)) {
+      widen(tensor, whole);
+      if (is_within_limits(tensor.format_shape)) return;
+    }
+    throw FileError(quote_path(file), " holds ", box, " of ", quote(tensor.name),
+                    ", which takes that past the limit of 2^59 elements. Save it again.");
+  }
+
+  std::map<std::string_view, std::vector<PieceInFile>> pieces_;
 };
 
 }  // namespace shardlib::detail

@@ -32,8 +32,7 @@ class Store {
     } else {
       open_folder(every_file);
     }
-    catalogue_.infer_shapes(files_, path_);
-    for (auto const& [name, entry] : catalogue_.entries()) tensors_.push_back(entry.tensor);
+    tensors_ = catalogue_.infer_tensors(files_, path_);
     for (std::size_t file = 0; file < files_.size(); ++file) {
       manifest_.values.insert(files_.header(file).notes.begin(), files_.header(file).notes.end());
     }
@@ -104,7 +103,7 @@ class Store {
   /// Under a manifest, this opens only the files of the ranks that the layout rule names.
   [[nodiscard]] std::vector<PieceInFile> candidates(StoredTensor const& tensor,
                                                     std::span<Box const> boxes) const {
-    if (!has_manifest()) return catalogue_.entries().at(tensor.name).pieces;
+    if (!has_manifest()) return catalogue_.pieces_of(tensor.name);
     std::set<std::pair<Index, Index>> spans;
     for (Box const& box : boxes) {
       if (box.numel() == 0) continue;
@@ -129,6 +128,7 @@ class Store {
     for (auto const& [name, file] : manifest_.files) {
       if (file.rank) by_rank_.emplace(*file.rank, files_.add(path_ / name, file));
     }
+    tensors_.reserve(manifest_.tensors.size());
     for (auto const& [name, entry] : manifest_.tensors) tensors_.push_back(entry.tensor);
   }
 
@@ -164,6 +164,8 @@ class Store {
   }
 
   void open_indexed(Path const& index) {
+    // One file has any number of paths, and its header must not be kept for each.
+    std::map<std::pair<dev_t, ino_t>, std::size_t> numbers;
     for (auto const& [file, names] : read_index(index)) {
       Path const path = index.parent_path() / file;
       auto const refuse = [&](std::string const& name, std::string_view fault) {
@@ -171,7 +173,9 @@ class Store {
                         quote_path(path), fault, ". Download or copy the whole model again.");
       };
       if (!is_present(path)) refuse(names.front(), ", which is missing");
-      std::size_t const number = files_.add(path);
+      auto const [known, is_new] = numbers.try_emplace(File::open(path).identity());
+      if (is_new) known->second = files_.add(path);
+      std::size_t const number = known->second;
       for (std::string const& name : names) {
         StoredPiece const* const piece = files_.find(number, name);
         piece != nullptr ? catalogue_.add(number, *piece)

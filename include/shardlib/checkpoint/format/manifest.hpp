@@ -6,6 +6,8 @@
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -86,76 +88,135 @@ inline std::string manifest_json(Manifest const& manifest) {
   return concat(text, R"( "checksum": ")", checksum_of(text), "\"\n}\n");
 }
 
+/// The version that a manifest claims, even if the rest is damaged. Empty if it is not ours.
+inline std::optional<std::uint64_t> claimed_version(std::string_view text) {
+  constexpr std::size_t most_bytes = std::size_t{64} << 10;
+  bool is_ours = false;
+  std::uint64_t version = 0;
+  ignoring_errors([&] {
+    std::string const top = top_level_of(text, most_bytes);
+    walk_json(top.substr(0, top.find('\0')), "", [&](JsonValue const& value) {
+      if (value.path.size() != 1) return;
+      if (value.path[0] == "format") is_ours = value.text == format_name;
+      if (value.path[0] == "version") version = value.count;
+    });
+  });
+  return is_ours ? std::optional{version} : std::nullopt;
+}
+
 class ManifestParser {
  public:
+  struct Members {
+    Manifest manifest;
+    std::string checksum;
+  };
+
   /// @throws FileError that starts with `subject`.
   static Manifest parse(std::string_view text, std::string const& subject) {
+    Members members = parse_members(text, subject);
+    if (checksum_of(canonical_text(members.manifest)) != members.checksum) {
+      ManifestParser{subject}.refuse("its checksum does not match");
+    }
+    return std::move(members.manifest);
+  }
+
+  /// The same, but it does not compare the checksum.
+  static Members parse_members(std::string_view text, std::string const& subject) {
     ManifestParser parser{subject};
     parser.require_known_format(text);
     walk_json(text, subject, [&](JsonValue const& value) { parser.take(value); });
-    parser.finish();
-    return std::move(parser.manifest_);
+    parser.finish_tensor();
+    if (parser.manifest_.ranks == 0) parser.refuse("it names no ranks");
+    return {std::move(parser.manifest_), std::move(parser.checksum_)};
   }
 
  private:
   using Kind = JsonValue::Kind;
 
-  struct Lists {
-    std::vector<Index> shape, ranks, bands;
-  };
-
   explicit ManifestParser(std::string subject) : subject_{std::move(subject)} {}
 
   /// Comes first, because a later version may mean something else by all the rest.
   void require_known_format(std::string_view text) const {
-    bool is_ours = false;
-    std::uint64_t version = 0;
-    walk_json(text, subject_, [&](JsonValue const& value) {
-      if (value.path.size() != 1) return;
-      if (value.path[0] == "format") is_ours = value.text == format_name;
-      if (value.path[0] == "version") version = value.count;
-    });
-    if (!is_ours || version == 0) refuse("it lacks shardlib's \"format\" and \"version\"");
+    std::uint64_t const version = claimed_version(text).value_or(0);
+    if (version == 0) {
+      walk_json(text, subject_, [](JsonValue const&) {});  // bad syntax is the better explanation
+      refuse("it lacks shardlib's \"format\" and \"version\"");
+    }
     if (version <= format_version) return;
     throw FileError(subject_, " has the format version ", version,
-                    ", but this shardlib reads up to ", "version ", format_version,
+                    ", but this shardlib reads up to version ", format_version,
                     ". Use a newer shardlib.");
   }
 
   void take(JsonValue const& value) {
-    auto const& path = value.path;
-    if (path.empty()) return;
-    if (path.size() == 2) require_entry_within_limits(subject_, path[1], entries_[path[0]]++);
-    if (path.size() == 1 && path[0] == "ranks") {
-      manifest_.ranks = count(value);
-    } else if (path.size() == 1 && path[0] == "checksum") {
-      checksum_ = value.text;
-    } else if (path.size() == 2 && path[0] == "values" && value.kind == Kind::string) {
-      manifest_.values[path[1]] = value.text;
-    } else if (path.size() == 3 && path[0] == "files") {
-      take_field(manifest_.files[path[1]], value);
-    } else if (path.size() >= 3 && path[0] == "tensors") {
-      take_field(manifest_.tensors[path[1]], lists_[path[1]], value);
-    } else if (path.size() > 2 ||
-               !is_one_of(path[0], {"format", "version", "values", "files", "tensors"})) {
+    if (value.path.empty()) return;
+    if (value.path.size() <= 2) finish_tensor();
+    if (value.path.size() == 1) return take_member(value);
+    if (value.path.size() == 2) return take_entry(value);
+    tensor_ != nullptr ? take_field(*tensor_, value) : take_field(*file_, value);
+  }
+
+  void take_member(JsonValue const& value) {
+    std::string_view const key = value.path[0];
+    bool const is_known = value.kind == Kind::object
+                              ? is_one_of(key, {"values", "files", "tensors"})
+                          : value.kind == Kind::string
+                              ? is_one_of(key, {"format", "checksum"})
+                              : value.kind == Kind::count && is_one_of(key, {"version", "ranks"});
+    if (!is_known) refuse_member(value);
+    if (!members_.emplace(key).second) refuse_repeat(value);
+    if (key == "ranks") manifest_.ranks = count(value);
+    if (key == "checksum") checksum_ = value.text;
+  }
+
+  void take_entry(JsonValue const& value) {
+    std::string_view const section = value.path[0];
+    std::string const& name = value.path[1];
+    require_short_name(subject_, name);
+    if (value.kind != (section == "values" ? Kind::string : Kind::object)) refuse_member(value);
+    if (section == "values") {
+      new_entry(manifest_.values, value) = value.text;
+    } else if (section == "tensors") {
+      tensor_ = &new_entry(manifest_.tensors, value);
+      tensor_->tensor.name = name;
+    } else if (is_plain_name(name)) {
+      file_ = &new_entry(manifest_.files, value);
+    } else {
+      refuse(concat("it names the file ", quote(name), ", which is not in its folder"));
+    }
+  }
+
+  template <class Map>
+  typename Map::mapped_type& new_entry(Map& entries, JsonValue const& value) const {
+    std::size_t const before = entries.size();
+    auto& entry = entries.try_emplace(entries.end(), value.path[1])->second;  // they come sorted
+    if (entries.size() == before) refuse_repeat(value);
+    return entry;
+  }
+
+  void take_field(Manifest::FileEntry& file, JsonValue const& value) const {
+    std::string_view const field = value.path[2];
+    if (field == "rank") {
+      file.rank = count(value);
+    } else if (field == "bytes") {
+      file.bytes = count(value);
+    } else if (field == "checksum" && value.kind == Kind::string) {
+      file.checksum = value.text;
+    } else {
       refuse_member(value);
     }
   }
 
-  void take_field(Manifest::FileEntry& file, JsonValue const& value) const {
-    std::string const& field = value.path[2];
-    if (!is_one_of(field, {"rank", "bytes", "checksum"})) refuse_member(value);
-    if (field == "rank") file.rank = count(value);
-    if (field == "bytes") file.bytes = count(value);
-    if (field == "checksum") file.checksum = value.text;
-  }
-
-  void take_field(Manifest::TensorEntry& entry, Lists& lists, JsonValue const& value) const {
-    std::string const& field = value.path[2];
+  void take_field(Manifest::TensorEntry& entry, JsonValue const& value) {
+    std::string_view const field = value.path[2];
     if (is_one_of(field, {"shape", "ranks", "bands"})) {
-      if (value.path.size() == 3 && value.kind == Kind::array) return;
-      auto& list = field == "shape" ? lists.shape : field == "ranks" ? lists.ranks : lists.bands;
-      if (list.size() == Shape::max_dimensions) refuse_member(value);
+      if ((value.path.size() == 3) != (value.kind == Kind::array)) refuse_member(value);
+      if (value.kind == Kind::array) return;
+      auto& list = field == "shape" ? shape_ : field == "ranks" ? ranks_ : bands_;
+      if (list.size() == Shape::max_dimensions) {
+        refuse(concat(quote(entry.tensor.name), " has more than the limit of ",
+                      Shape::max_dimensions, " numbers in its ", field));
+      }
       list.push_back(count(value));
     } else if (field == "dim") {
       entry.layout.dim = count(value);
@@ -170,31 +231,21 @@ class ManifestParser {
     }
   }
 
-  void finish() {
-    for (auto& [name, entry] : manifest_.tensors) finish(name, entry, lists_[name]);
-    for (auto const& [name, file] : manifest_.files) {
-      if (!is_plain_name(name))
-        refuse(concat("it names the file ", quote(name), ", which is not in its folder"));
+  void finish_tensor() {
+    if (tensor_ == nullptr) return;
+    auto& [tensor, rule] = *std::exchange(tensor_, nullptr);
+    tensor.shape = tensor.format_shape = Shape{shape_};
+    if (!is_within_limits(tensor.shape)) {
+      refuse(concat(quote(tensor.name), " has the shape ", tensor.shape,
+                    ", which overflows the limit of 2^59 elements"));
     }
-    if (checksum_of(canonical_text(manifest_)) != checksum_) refuse("its checksum does not match");
-    if (manifest_.ranks == 0) refuse("it names no ranks");
-  }
-
-  void finish(std::string const& name, Manifest::TensorEntry& entry, Lists& lists) const {
-    auto& [tensor, rule] = entry;
-    tensor.name = name;
-    tensor.shape = tensor.format_shape = Shape{lists.shape};
-    if (lists.bands.empty()) lists.bands = {0, 0};
-    bool is_sound = lists.ranks.size() == 2 && lists.bands.size() == 2 &&
-                    lists.ranks[0] <= lists.ranks[1] && rule.dim < tensor.shape.ndim() &&
-                    !tensor.format_dtype.empty() && (!tensor.per_rank || tensor.shape.ndim() > 0);
-    try {
-      static_cast<void>(tensor.shape.numel());
-    } catch (ShapeError const&) {
-      is_sound = false;
-    }
-    if (!is_sound) refuse(concat("its entry for ", quote(name), " is not sound"));
-    rule = {{lists.ranks[0], lists.ranks[1]}, rule.dim, lists.bands[0], lists.bands[1]};
+    if (bands_.empty()) bands_ = {0, 0};
+    bool const is_sound = ranks_.size() == 2 && bands_.size() == 2 && ranks_[0] <= ranks_[1] &&
+                          rule.dim < tensor.shape.ndim() && !tensor.format_dtype.empty() &&
+                          (!tensor.per_rank || tensor.shape.ndim() > 0);
+    if (!is_sound) refuse(concat("its entry for ", quote(tensor.name), " is not sound"));
+    rule = {{ranks_[0], ranks_[1]}, rule.dim, bands_[0], bands_[1]};
+    for (auto* const list : {&shape_, &ranks_, &bands_}) list->clear();
   }
 
   static bool is_one_of(std::string_view key, std::initializer_list<std::string_view> keys) {
@@ -202,13 +253,22 @@ class ManifestParser {
   }
 
   [[nodiscard]] Index count(JsonValue const& value) const {
-    if (value.kind != Kind::count || value.count > Shape::max_elements) refuse_member(value);
+    if (value.kind != Kind::count || value.count > Shape::max_elements) {
+      refuse(concat(describe(value), " is not a whole number within the limit of 2^59"));
+    }
     return static_cast<Index>(value.count);
   }
 
+  static std::string describe(JsonValue const& value) {
+    return "its member " + quote(join(value.path, "/").substr(0, 200));
+  }
+
   [[noreturn]] void refuse_member(JsonValue const& value) const {
-    refuse(concat("its member ", quote(join(value.path, "/").substr(0, 200)),
-                  " is not one of the format's"));
+    refuse(describe(value) + " is not one of the format's");
+  }
+
+  [[noreturn]] void refuse_repeat(JsonValue const& value) const {
+    refuse(describe(value) + " is there twice");
   }
 
   [[noreturn]] void refuse(std::string_view fault) const {
@@ -218,9 +278,12 @@ class ManifestParser {
 
   std::string subject_;
   Manifest manifest_;
-  std::map<std::string, Lists> lists_;
-  std::map<std::string, std::size_t> entries_;
   std::string checksum_;
+  std::set<std::string> members_;
+  /// The entry that is being read, and a tensor's lists so far.
+  Manifest::FileEntry* file_ = nullptr;
+  Manifest::TensorEntry* tensor_ = nullptr;
+  std::vector<Index> shape_, ranks_, bands_;
 };
 
 inline Manifest read_manifest(Path const& folder) {
@@ -229,16 +292,15 @@ inline Manifest read_manifest(Path const& folder) {
   return ManifestParser::parse(read_json_text(File::open(path), subject), subject);
 }
 
-/// Whether the folder has a manifest that calls itself ours, even if it is damaged or too new.
+/// Whether the folder has a manifest that calls itself ours, even if it is damaged, too large or
+/// too new.
 inline bool is_checkpoint(Path const& folder) {
   bool is_ours = false;
   if (!is_present(folder / manifest_name)) return false;
   ignoring_errors([&] {
-    walk_json(
-        read_json_text(File::open(folder / manifest_name), ""), "", [&](JsonValue const& value) {
-          is_ours |=
-              value.path.size() == 1 && value.path[0] == "format" && value.text == format_name;
-        });
+    File const file = File::open(folder / manifest_name);
+    std::size_t const bytes = std::min<std::uint64_t>(file.size(), max_json_bytes);
+    is_ours = claimed_version(file.read_text(0, bytes)).has_value();
   });
   return is_ours;
 }

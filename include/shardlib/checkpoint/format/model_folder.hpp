@@ -22,10 +22,10 @@ inline constexpr std::string_view safetensors_suffix = ".safetensors";
 using WeightIndex = std::map<std::string, std::vector<std::string>>;
 
 /// Judged by the text alone, because a link may well lead to a cache outside the folder.
-inline bool stays_inside(Path const& relative) {
-  return !relative.empty() && relative.is_relative() &&
-         relative.native().find('\0') == std::string::npos &&
-         std::find(relative.begin(), relative.end(), Path{".."}) == relative.end();
+inline bool stays_inside(std::string_view relative) {
+  return !relative.empty() && !relative.starts_with('/') &&
+         relative.find('\0') == std::string_view::npos &&
+         concat('/', relative, '/').find("/../") == std::string::npos;
 }
 
 /// Whether it can only name an entry of a folder.
@@ -53,10 +53,14 @@ inline WeightIndex read_index(Path const& path) {
   WeightIndex index;
   std::set<std::string> seen;
   walk_json(read_json_text(File::open(path), subject), subject, [&](JsonValue const& value) {
-    if (value.path.size() != 2 || value.path[0] != "weight_map") return;
+    if (value.path.empty() || value.path[0] != "weight_map") return;
+    if (value.path.size() == 1 && (value.kind != JsonValue::Kind::object || !index.empty())) {
+      throw FileError(subject, " needs one \"weight_map\" of tensors to files. Download it again.");
+    }
+    if (value.path.size() != 2) return;
     std::string const& name = value.path[1];
-    require_entry_within_limits(subject, name, seen.size());
-    require_entry_within_limits(subject, value.text, seen.size());
+    require_short_name(subject, name);
+    require_short_name(subject, value.text);
     if (!stays_inside(value.text)) {
       throw FileError(subject, " puts ", quote(name), " in ",
                       value.text.empty() ? "no file" : quote(value.text),

@@ -17,9 +17,6 @@
 namespace shardlib::detail {
 
 inline constexpr std::size_t length_bytes = sizeof(std::uint64_t);
-inline constexpr std::size_t max_name_bytes = 4096;
-/// Of tensors or metadata in a header, and of tensors in an index.
-inline constexpr std::size_t max_entries = 500'000;
 inline constexpr std::string_view metadata_key = "__metadata__";
 
 struct SafetensorsHeader {
@@ -92,17 +89,15 @@ Item const* find_by_name(std::vector<Item> const& items, std::string_view name) 
   return found != items.end() && found->name == name ? &*found : nullptr;
 }
 
-/// Refuses a name from a file, which `subject` describes, that is too long or one too many.
-inline void require_entry_within_limits(std::string_view subject, std::string_view name,
-                                        std::size_t entries_before) {
-  if (name.size() > max_name_bytes) {
-    throw FileError(subject, " has a name of ", name.size(), " bytes, past the limit of ",
-                    max_name_bytes, ". It starts with ", quote(name.substr(0, 40)),
-                    ". Use shorter names.");
-  }
-  if (entries_before >= max_entries) {
-    throw FileError(subject, " has more than the limit of ", max_entries,
-                    " entries. Use fewer, larger tensors.");
+/// Whether it has at most `Shape::max_elements`. An empty one's other extents must keep to that
+/// too.
+inline bool is_within_limits(Shape const& shape) {
+  auto const is_long = [](Index extent) { return extent > Shape::max_elements; };
+  try {
+    static_cast<void>(shape.numel());
+    return std::ranges::none_of(shape, is_long);
+  } catch (ShapeError const&) {
+    return false;
   }
 }
 

@@ -95,17 +95,20 @@ class HeaderParser {
   }
 
   void take_metadata(JsonValue const& value) {
-    if (value.path.size() == 1 && (value.kind == Kind::object || value.kind == Kind::null)) return;
+    if (value.path.size() == 1 && (value.kind == Kind::object || value.kind == Kind::null)) {
+      if (std::exchange(has_metadata_, true)) refuse_header(*file_, "it has __metadata__ twice");
+      return;
+    }
     if (value.path.size() != 2 || value.kind != Kind::string) {
       refuse_header(*file_, "its __metadata__ does not map names to strings");
     }
-    require_entry_within_limits(subject_, value.path[1], metadata_count_++);
+    require_short_name(subject_, value.path[1]);
     header_.metadata[value.path[1]] = value.text;
   }
 
   void begin_entry(JsonValue const& value) {
     finish_entry();
-    require_entry_within_limits(subject_, value.path[0], header_.tensors.size());
+    require_short_name(subject_, value.path[0]);
     entry_ = {value.path[0]};
     in_entry_ = true;
     if (value.kind != Kind::object) refuse("is not a JSON object");
@@ -138,8 +141,11 @@ class HeaderParser {
       refuse("needs a dtype, a shape and two data_offsets");
     }
     Shape const shape{entry_.extents};
+    if (!is_within_limits(shape)) {
+      refuse(concat("has the shape ", shape, ", which overflows the limit of 2^59 elements"));
+    }
     Range const span{entry_.offsets[0], entry_.offsets[1]};
-    auto const needed = packed_bytes(checked_numel(shape), entry_.dtype->bits);
+    auto const needed = packed_bytes(shape.numel(), entry_.dtype->bits);
     if (needed != span.size()) {
       refuse(concat("is ", entry_.dtype->name, ' ', shape, ", which takes ",
                     needed ? concat(*needed) : "no whole number of", " bytes, but its offsets ",
@@ -147,14 +153,6 @@ class HeaderParser {
     }
     header_.tensors.push_back({std::move(entry_.name), shape, entry_.dtype->dtype,
                                entry_.dtype->name, Range{start_ + span.begin, start_ + span.end}});
-  }
-
-  [[nodiscard]] Index checked_numel(Shape const& shape) const {
-    try {
-      return shape.numel();
-    } catch (ShapeError const&) {
-      refuse(concat("has the shape ", shape, ", which overflows the limit of 2^59 elements"));
-    }
   }
 
   [[noreturn]] void refuse(std::string_view fault) const {
@@ -167,7 +165,7 @@ class HeaderParser {
   SafetensorsHeader header_;
   Entry entry_;
   bool in_entry_ = false;
-  std::size_t metadata_count_ = 0;
+  bool has_metadata_ = false;
 };
 
 /// Checks that the tensors fill the file from `start` on, each byte once.

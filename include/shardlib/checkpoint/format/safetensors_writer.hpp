@@ -26,8 +26,10 @@ struct SafetensorsLayout {
   std::uint64_t file_bytes = 0;
 };
 
-/// Sorts by name, and refuses what the reader would.
-inline void require_storable(std::vector<TensorInFile>& tensors) {
+/// Sorts by name, and refuses the names that the reader would.
+inline void require_storable(SafetensorsHeader& header) {
+  constexpr std::string_view subject = "the file to be written";
+  std::vector<TensorInFile>& tensors = header.tensors;
   if (auto const* const repeat = sort_and_find_repeat(tensors)) {
     throw UsageError("two tensors would be written as ", quote(repeat->name), ". Rename one.");
   }
@@ -35,8 +37,9 @@ inline void require_storable(std::vector<TensorInFile>& tensors) {
     if (tensor.name == metadata_key) {
       throw UsageError("safetensors reserves the name ", quote(metadata_key), ". Rename it.");
     }
-    require_entry_within_limits("the file to be written", tensor.name, tensors.size() - 1);
+    require_short_name(subject, tensor.name);
   }
+  for (auto const& entry : header.metadata) require_short_name(subject, entry.first);
 }
 
 inline std::string header_json(SafetensorsHeader const& header) {
@@ -57,11 +60,11 @@ inline std::string header_json(SafetensorsHeader const& header) {
 /// The length, then the JSON, padded so that the data start on a multiple of 8.
 inline std::string framed(std::string json) {
   std::uint64_t const length = round_up(json.size(), std::size_t{length_bytes});
-  if (length > max_json_bytes) {
-    throw FileError("the header would take ", length, " bytes, past the limit of ",
-                    describe_bytes(max_json_bytes), ". Use fewer or shorter names.");
-  }
   json.resize(length, ' ');
+  if (auto const fault = find_passed_limit(json)) {
+    throw FileError("the header to be written ", *fault,
+                    ". Use fewer tensors, or shorter names and values.");
+  }
   json.insert(0, length_bytes, '\0');
   std::memcpy(json.data(), &length, length_bytes);
   return json;
@@ -71,7 +74,7 @@ inline std::string framed(std::string json) {
 /// name. Of each tensor's `bytes`, only the size is read.
 inline SafetensorsLayout lay_out(SafetensorsHeader header) {
   std::vector<TensorInFile>& tensors = header.tensors;
-  require_storable(tensors);
+  require_storable(header);
   std::ranges::sort(tensors, {}, [](TensorInFile const& tensor) {
     return std::pair{-find_format_dtype(tensor.format_dtype)->bits, std::string_view{tensor.name}};
   });

@@ -46,7 +46,6 @@ inline SafetensorsHeader shard_header(std::span<NamedBox const> boxes) {
   std::vector<std::string> offsets;
   for (auto const& [name, dtype, box] : boxes) {
     header.tensors.push_back(to_store(name, box.sizes, dtype));
-    require_entry_within_limits("the file to be written", checksum_prefix + name, boxes.size() + 2);
     header.metadata[checksum_prefix + name].assign(
         checksums_length(header.tensors.back().bytes.size()), '0');
     offsets.push_back(
@@ -97,10 +96,12 @@ inline std::map<std::string, std::vector<Index>> parse_offsets(File const& file,
   std::map<std::string, std::vector<Index>> offsets;
   walk_json(json, subject, [&](JsonValue const& value) {
     if (value.path.size() != 3 || value.path[1] != "saved_offsets") return;
+    require_short_name(subject, value.path[0]);
     auto& list = offsets[value.path[0]];
     if (value.kind != JsonValue::Kind::count || value.count > Shape::max_elements ||
         list.size() == Shape::max_dimensions) {
-      throw FileError(subject, " has a bad offset for ", quote(value.path[0]), ". Save it again.");
+      throw FileError(subject, " has a bad offset for ", quote(value.path[0]), ": the limit is ",
+                      Shape::max_dimensions, " whole numbers of up to 2^59. Save it again.");
     }
     list.push_back(static_cast<Index>(value.count));
   });
@@ -113,6 +114,7 @@ inline std::vector<StoredPiece> pieces_in(File const& file, SafetensorsHeader he
   if (header.metadata.contains(offsets_key))
     offsets = parse_offsets(file, header.metadata[offsets_key]);
   std::vector<StoredPiece> pieces;
+  pieces.reserve(header.tensors.size());
   for (TensorInFile& tensor : header.tensors) {
     Box box = Box::whole(stored_as(tensor).shape);
     if (auto const found = offsets.find(tensor.name); found != offsets.end()) {

@@ -3,6 +3,7 @@
 #include <shardlib/comm/host_id.hpp>
 #include <shardlib/comm/launcher.hpp>
 #include <shardlib/comm/shm/process_job.hpp>
+#include <shardlib/comm/start_up/messages.hpp>
 #include <shardlib/comm/start_up/store_client.hpp>
 #include <shardlib/comm/start_up/store_server.hpp>
 
@@ -18,15 +19,6 @@
 // own. Rank 0 reads only what is under its name, and replies under theirs. A rank takes three keys.
 
 namespace shardlib::detail {
-
-/// What a rank learns when all have arrived.
-struct Welcome {
-  bool is_one_host = true;
-  /// Among the ranks of its host.
-  int local_rank = 0;
-  /// From rank 0.
-  std::string secret;
-};
 
 /// Makes the secret on rank 0, given whether all ranks are on one host.
 using SecretMaker = Callback<std::string(bool)>;
@@ -49,13 +41,6 @@ class Meeting {
   }
 
  private:
-  struct Guest {
-    std::string name;
-    std::string rank;
-    std::string size;
-    std::string host;
-  };
-
   [[nodiscard]] bool is_known_local() const { return launcher_.local_size == launcher_.size; }
 
   /// On the named address alone, unless other hosts could not reach that. `host` becomes where rank
@@ -109,17 +94,6 @@ class Meeting {
             : "Check that every rank started, with the same MASTER_ADDR and MASTER_PORT.");
   }
 
-  /// Takes the next word. Whatever is malformed then fails a comparison.
-  static std::string take_word(std::string& text) {
-    std::string word = text.substr(0, text.find(' '));
-    text.erase(0, word.size() + 1);
-    return word;
-  }
-
-  static Guest parse_guest(std::string text) {
-    return {take_word(text), take_word(text), take_word(text), take_word(text)};
-  }
-
   Welcome lead(StoreClient& store, SecretMaker make_secret) {
     store.set(prefix_ + "leader", name_);
     std::vector<std::optional<Guest>> guests(static_cast<std::size_t>(launcher_.size));
@@ -166,7 +140,7 @@ class Meeting {
     for (std::optional<Guest> const& guest : guests) {
       if (!guest) continue;
       store.set(prefix_ + guest->name,
-                concat(is_one_host ? "near " : "far ", ranks_on[guest->host]++, ' ', secret));
+                to_string(Welcome{is_one_host, ranks_on[guest->host]++, secret}));
     }
     store.has(prefix_);  // its answer shows that the store has taken the replies
     return {is_one_host, 0, secret};
@@ -176,8 +150,7 @@ class Meeting {
     for (int rank = 0; rank < launcher_.size; ++rank) {
       auto const text = store.find(rank == 0 ? prefix_ + name_ + "/double" : seat(name_, rank));
       if (!text) continue;
-      store.set(prefix_ + parse_guest(*text).name,
-                concat("failed ", static_cast<int>(failure.kind), ' ', failure.message));
+      store.set(prefix_ + parse_guest(*text).name, refusal_of(failure));
     }
     store.has(prefix_);
   }
@@ -185,26 +158,17 @@ class Meeting {
   Welcome follow(StoreClient& store) const {
     std::string leader;
     for (int round = 0;; pause(round)) {
-      if (auto const reply = store.find(prefix_ + name_)) return parse_reply(*reply);
+      if (auto const reply = store.find(prefix_ + name_))
+        return parse_welcome(*reply, launcher_.size);
       if (auto const latest = store.find(prefix_ + "leader"); latest && *latest != leader) {
         leader = *latest;
         bool const is_first = store.add(seat(leader, launcher_.rank) + "/claims", 1) == 1;
         store.set(is_first ? seat(leader, launcher_.rank) : prefix_ + leader + "/double",
-                  concat(name_, ' ', launcher_.rank, ' ', launcher_.size, ' ', host_id()));
+                  to_string(Guest{name_, concat(launcher_.rank), concat(launcher_.size),
+                                  concat(host_id())}));
       }
       if (is_past(deadline_)) throw absence(store, leader);
     }
-  }
-
-  static Welcome parse_reply(std::string text) {
-    std::string const verdict = take_word(text);
-    std::string const digits = take_word(text);
-    int number = 0;
-    std::from_chars(digits.data(), digits.data() + digits.size(), number);
-    if (verdict == "near" || verdict == "far") return {verdict == "near", number, text};
-    bool const is_kind = number >= 0 && number <= static_cast<int>(ErrorKind::numeric);
-    Failure{is_kind ? static_cast<ErrorKind>(number) : ErrorKind::rank_failed, printable(text)}
-        .raise();
   }
 
   Launcher launcher_;

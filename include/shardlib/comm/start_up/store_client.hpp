@@ -13,6 +13,9 @@ namespace shardlib::detail {
 /// A connection to torchrun's store, or to rank 0's.
 class StoreClient {
  public:
+  /// A store echoes it.
+  static constexpr std::uint32_t nonce = 0x5ba4d11b;
+
   /// Tries until the deadline, since the store may start last. `owner` is who serves it.
   StoreClient(std::string const& host, int port, std::string owner, Deadline deadline)
       : owner_{std::move(owner)}, place_{concat(quote(host), " port ", port)}, deadline_{deadline} {
@@ -24,10 +27,16 @@ class StoreClient {
       }
       std::this_thread::sleep_for(std::chrono::milliseconds{20});
     }
-    constexpr std::uint32_t nonce = 0x5ba4d11b;
-    send(store_message(StoreOpcode::validate, store_magic, StoreOpcode::ping, nonce));
-    if (receive<std::uint32_t>() != nonce) refuse_stranger();
-    has_greeted_ = true;
+    greet();
+  }
+
+  /// Over a socket that is already connected.
+  StoreClient(Descriptor socket, std::string owner, Deadline deadline)
+      : owner_{std::move(owner)},
+        place_{"its socket"},
+        deadline_{deadline},
+        socket_{std::move(socket)} {
+    greet();
   }
 
   void set(std::string const& key, std::string const& value) {
@@ -48,13 +57,23 @@ class StoreClient {
     if (!has(key)) return std::nullopt;
     send(store_message(StoreOpcode::get, key));
     auto const length = receive<std::uint64_t>();
-    if (length > max_store_string) refuse_stranger();
+    if (length > max_store_string) {
+      throw SystemError(owner_, " at ", place_, " sent a value of ", length,
+                        " bytes, past the limit of ", max_store_string,
+                        ". Give the job a MASTER_PORT of its own.");
+    }
     std::string value(length, '\0');
     receive(value.data(), length);
     return value;
   }
 
  private:
+  void greet() {
+    send(store_message(StoreOpcode::validate, store_magic, StoreOpcode::ping, nonce));
+    if (receive<std::uint32_t>() != nonce) refuse_stranger();
+    has_greeted_ = true;
+  }
+
   bool try_to_connect(std::string const& host, int port, std::string& why) {
     for (Endpoint const& endpoint : resolve(host, port, why)) {
       int error = 0;
