@@ -80,6 +80,12 @@ std::string join(Items const& items, std::string_view separator = ", ") {
   return text;
 }
 
+/// Whether it starts a new line, or changes the direction of the text around it.
+constexpr bool is_layout_control(unsigned code) {
+  return code == 0x61c || code == 0x200e || code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+         (code >= 0x2066 && code <= 0x2069);
+}
+
 /// The bytes of the UTF-8 character that `text` starts with, or 0 for a control or a stray byte.
 inline std::size_t printable_length(std::string_view text) {
   auto const first = static_cast<unsigned char>(text.front());
@@ -94,7 +100,8 @@ inline std::size_t printable_length(std::string_view text) {
   // Smaller codes have a shorter form or, below 0xa0, are controls.
   constexpr std::array<unsigned, 3> smallest{0xa0, 0x800, 0x10000};
   bool const is_surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code >= smallest.at(length - 2) && code <= 0x10ffff && !is_surrogate ? length : 0;
+  bool const is_valid = code >= smallest.at(length - 2) && code <= 0x10ffff && !is_surrogate;
+  return is_valid && !is_layout_control(code) ? length : 0;
 }
 
 }  // namespace detail
