@@ -84,6 +84,7 @@ endif()
 add_suite(fast_math_test BACKEND test_main SOURCES kernels/simd_test.cpp)
 target_compile_options(fast_math_test PRIVATE -ffast-math "SHELL:-O3")
 
+add_subdirectory(compatibility)
 add_subdirectory(fuzz)
 
 if(TARGET shardlib::mpi AND NOT SHARDLIB_SANITIZE)

@@ -1,0 +1,103 @@
+// The names that need CUDA, NCCL or MPI. The host compiler reads this, and nothing calls it.
+
+#define SHARDLIB_NO_SHORT_NAME
+#include <shardlib/comm/group.hpp>
+
+#if WITH_CUDA
+#include <shardlib/device/cuda.hpp>
+#include <shardlib/device/cuda_stopwatch.hpp>
+#endif
+#if WITH_NCCL
+#include <shardlib/comm/connect_cuda.hpp>
+#include <shardlib/comm/nccl.hpp>
+#endif
+#if WITH_MPI
+#include <shardlib/comm/mpi.hpp>
+#ifndef SHARDLIB_WITH_MPI
+#error "shardlib::mpi must define SHARDLIB_WITH_MPI"
+#endif
+#endif
+
+// These need nvcc, or compile the whole C interface. Other suites build them.
+#if !__has_include(<shardlib/device/cuda_loops.cuh>) ||           \
+    !__has_include(<shardlib/interop/c_implementation.hpp>) ||    \
+    !__has_include(<shardlib/interop/c_implementation_cuda.cuh>)
+#error "a stable header has moved"
+#endif
+
+/// Another library's, which would clash with the short name.
+namespace sl {}
+
+namespace pin {
+
+using namespace shardlib;
+using namespace std::chrono_literals;
+
+#if WITH_CUDA
+static_assert(Placement<Cuda> && Placement<Pinned>);
+static_assert(Cuda::memory == Memory::device && Pinned::memory == Memory::pinned);
+static_assert(std::is_same_v<Cuda::Host, Pinned> && std::is_same_v<Pinned::Device, Cuda>);
+static_assert(std::is_same_v<Cuda::StreamRef::Place, Cuda>);
+static_assert(std::is_same_v<DefaultAlgorithm<Cuda>, Native>);
+static_assert(dtype_of<__nv_bfloat16> == DType::bfloat16 && dtype_of<__half> == DType::float16);
+
+template <class Place>
+std::uint64_t use_memory(StreamRef<Place> stream) {
+  Buffer<float, Place> const buffer{1, stream, Place::default_allocator()};
+  Place::require_accessible(buffer.data(), "a buffer");
+  Place::zero(buffer.data(), buffer.bytes(), Place::urgent_stream());
+  Place::copy(buffer.data(), buffer.data(), buffer.bytes(), stream);
+  Place::copy_rows(RowCopy{}, stream);
+  return Place::free_memory();
+}
+
+inline bool use_cuda(cudaStream_t own) {
+  Cuda::set_device(Cuda::device());
+  Cuda::Stream const urgent{-1};
+  Cuda::StreamRef const stream = own;
+  Cuda::Event event;
+  event.record(urgent);
+  stream.wait(event);
+  stream.synchronize();
+  use_memory<Cuda>(Cuda::Stream{});
+  use_memory<Pinned>({});
+  cudaEvent_t const handle = event.get();  // NOLINT(misc-misplaced-const)
+  return handle != nullptr && event.has_passed() && stream.get() == stream.native();
+}
+#endif
+
+#if WITH_NCCL
+inline std::vector<Group<Cuda>> use_nccl(Group<> const& host, ncclUniqueId const& id,
+                                         ncclComm_t& comm, cudaStream_t stream) {
+  NcclOptions const options{.device = 0,
+                            .stream = stream,
+                            .timeout = 1min,
+                            .check_calls = true,
+                            .allocator = Cuda::default_allocator(),
+                            .register_buffers = false,
+                            .chunk_bytes = 0,
+                            .share_device = false};
+  auto const body = [](Group<Cuda>& world) { world.barrier(world.stream()); };
+  launch_cuda(2, body);
+  launch_cuda(2, options, body);
+  connect_cuda(options, body);
+  return {connect_cuda(),       connect_cuda(options),
+          nccl_group(host),     nccl_group(host, options),
+          nccl_group(id, 0, 2), nccl_group(id, 0, 2, options),
+          borrow_nccl(comm),    borrow_nccl(comm, options)};
+}
+#endif
+
+#if WITH_MPI
+inline std::vector<Group<>> use_mpi(MPI_Comm comm) {
+  MpiOptions const options{.timeout = 1min,
+                           .check_calls = true,
+                           .shared_memory_subgroups = false,
+                           .chunk_bytes = 0,
+                           .max_message_bytes = 1 << 20};
+  return {mpi_group(),     mpi_group(options),      borrow_mpi(comm), borrow_mpi(comm, options),
+          adopt_mpi(comm), adopt_mpi(comm, options)};
+}
+#endif
+
+}  // namespace pin
