@@ -1,4 +1,4 @@
-# What version 0.1 promised: see docs/compatibility.md. Add files here, and edit none.
+# What version 0.1 promised: see docs/compatibility.md. Add to it, and never edit what is here.
 
 add_executable(compatibility_test
   core_test.cpp
@@ -9,6 +9,7 @@ add_executable(compatibility_test
   checkpoint_test.cpp
   embedding_test.cpp
   train_test.cpp
+  c_implementation_test.cpp
   version_1_test.cpp)
 set_target_properties(compatibility_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # It takes only `main` from the other tests, whose helpers may change.
@@ -25,8 +26,10 @@ target_link_libraries(compatibility_components PRIVATE shardlib::shardlib shardl
 target_compile_options(compatibility_components PRIVATE -O0)
 foreach(component cuda nccl mpi)
   string(TOUPPER WITH_${component} macro)
-  target_compile_definitions(compatibility_components PRIVATE ${macro}=$<TARGET_EXISTS:shardlib::${component}>)
-  target_link_libraries(compatibility_components PRIVATE $<TARGET_NAME_IF_EXISTS:shardlib::${component}>)
+  target_compile_definitions(compatibility_components PRIVATE
+    ${macro}=$<TARGET_EXISTS:shardlib::${component}>)
+  target_link_libraries(compatibility_components PRIVATE
+    $<TARGET_NAME_IF_EXISTS:shardlib::${component}>)
 endforeach()
 
 if(NOT SHARDLIB_BUILD_EXAMPLES)

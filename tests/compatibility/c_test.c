@@ -60,14 +60,43 @@ static int exchange(void* context, shardlib_message const* sends, size_t send_co
   return 0;
 }
 
+/* Hands out its bytes in turn, and counts the loans. */
+typedef struct pool {
+  unsigned char* bytes;
+  size_t used;
+  int taken;
+  int returned;
+} pool;
+
+enum { pool_bytes = 1 << 26 };
+
+static void* take(void* context, size_t bytes, void* stream) {
+  pool* const from = context;
+  size_t const start = from->used + -(uintptr_t)(from->bytes + from->used) % 64;
+  CHECK(stream == NULL && start + bytes <= pool_bytes);
+  from->used = start + bytes;
+  ++from->taken;
+  return from->bytes + start;
+}
+
+static void give_back(void* context, void* data, size_t bytes, void* stream) {
+  CHECK(data != NULL && bytes > 0 && stream == NULL);
+  ++((pool*)context)->returned;
+}
+
 static void use_groups(shardlib_group world, int rank) {
+  pool own = {.bytes = malloc(pool_bytes)};
+  shardlib_allocator const allocator = {.context = &own, .allocate = take, .deallocate = give_back};
   shardlib_transport const transport = {
       .rank = rank, .size = 2, .context = &world, .exchange = exchange};
-  shardlib_group_options const options = {.timeout_ms = 60000, .check_calls = 1};
+  shardlib_group_options const options = {
+      .timeout_ms = 60000, .check_calls = 1, .allocator = allocator};
   shardlib_group custom;
   OK(shardlib_group_from_transport(&transport, &options, &custom));
   use_collectives(custom, rank);
   OK(shardlib_group_destroy(custom));
+  CHECK(own.taken > 0 && own.returned == own.taken);
+  free(own.bytes);
 
   shardlib_group reversed;
   OK(shardlib_group_split(world, 0, -rank, &reversed));

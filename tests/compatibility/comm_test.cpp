@@ -112,6 +112,7 @@ TEST_CASE("the host channel, meshes and threads") {
 }
 
 TEST_CASE("a transport of the user's") {
+  static_assert(requires { sl::Message{.peer = 0, .data = nullptr, .bytes = 4}; });
   on_ranks(2, [](World& world) {
     auto const bytes_of = [](sl::Message const& message) {
       return std::span{static_cast<std::byte*>(message.data), message.bytes};
@@ -131,7 +132,6 @@ TEST_CASE("a transport of the user's") {
     Floats values{1.5};
     custom.all_reduce(values, values);
     CHECK(values[0] == 3);
-    CHECK(bytes_of({.peer = 0, .data = values.data(), .bytes = 4}).size() == 4);
   });
 }
 

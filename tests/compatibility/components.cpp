@@ -18,15 +18,16 @@
 #endif
 #endif
 
-// These need nvcc, or compile the whole C interface. Other suites build them.
-#if !__has_include(<shardlib/device/cuda_loops.cuh>) ||           \
-    !__has_include(<shardlib/interop/c_implementation.hpp>) ||    \
-    !__has_include(<shardlib/interop/c_implementation_cuda.cuh>)
+// These need nvcc, and declare no public name of their own. The GPU suites build them.
+#if !__has_include(<shardlib/device/cuda_loops.cuh>) ||
+
+!__has_include(<shardlib/interop/c_implementation_cuda.cuh>)
 #error "a stable header has moved"
 #endif
 
-/// Another library's, which would clash with the short name.
-namespace sl {}
+               /// Another library's, which would clash with the short name.
+namespace sl {
+}
 
 namespace pin {
 
@@ -61,8 +62,7 @@ inline bool use_cuda(cudaStream_t own) {
   stream.synchronize();
   use_memory<Cuda>(Cuda::Stream{});
   use_memory<Pinned>({});
-  cudaEvent_t const handle = event.get();  // NOLINT(misc-misplaced-const)
-  return handle != nullptr && event.has_passed() && stream.get() == stream.native();
+  return event.get() != cudaEvent_t{} && event.has_passed() && stream.get() == stream.native();
 }
 #endif
 

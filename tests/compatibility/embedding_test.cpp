@@ -69,7 +69,7 @@ TEST_CASE("tables and plans") {
           .device_memory = 900, .host_memory = 50, .within_host = 600, .between_hosts = 10}};
   sl::EmbeddingPlan const planned = sl::plan_tables(tables, options);
   CHECK(planned.loads.size() == 2);
-  CHECK(planned.tables.at(0) != plan_by_hand().tables.at(1));
+  CHECK(plan_by_hand().tables.at(0) == sl::TablePlan{"users", TableSharding::row_wise});
   CHECK(!sl::to_string(planned).empty());
   CHECK(sl::estimate_loads(tables, plan_by_hand(), options).at(1).table_bytes >=
         (3 * 4 + 3 * 2) * sizeof(float));

@@ -51,7 +51,8 @@ TEST_CASE("clip policies, schedules and selectors") {
   CHECK(sl::ConstantRate{}(3, 4) == 3);
 
   sl::TensorInfo const tensor{.name = "bias", .shape = {5}, .aliases = {"offset"}};
-  CHECK(sl::fewer_dimensions_than(2)(tensor));
+  sl::Selector const is_vector = sl::fewer_dimensions_than(2);
+  CHECK(is_vector(tensor));
   CHECK(sl::name_contains("off")(tensor));
 }
 

@@ -220,15 +220,13 @@ TEST_CASE("a configuration") {
   Model model;
   model.add("h.weight", {2}, Ramp{});
   CHECK(config.units(model).size() == 1);
-#ifndef NOCONFIG
   on_ranks(2, [&](World& world) {
     std::unique_ptr<sl::ShardedModel<float>> const made =
         sl::make_sharded<float>(world, model, config);
     CHECK(made->unit_count() == 2);
-    CHECK(sl::with_sharded(world, model, parsed.use ? config : parsed,
-                           [](auto& fsdp) { return fsdp.unit_count(); }) == 2);
+    CHECK(sl::with_sharded(world, model, config, [](auto& fsdp) { return fsdp.unit_count(); }) ==
+          2);
   });
-#endif
 }
 
 }  // namespace

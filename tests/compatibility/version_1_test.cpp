@@ -53,6 +53,9 @@ class Expected {
     tensors["head.weight"] = tensors["embed.weight"];
     tensors["block.fixed"] = {10, 11, 12, 13, 14};
     tensors["seen"] = {static_cast<double>(steps), 7};
+    // The mean of 1, 2, ... `steps`, in which each counts twice as much as the one before.
+    double const power = std::pow(2, steps);
+    tensors["seen.ema"] = {(static_cast<double>(steps - 1) * power + 1) / (power - 1), 7};
     for (sl::Index row = 0; row < samples; ++row) add_user(row);
     for (sl::Index row = 0; row < 5; ++row) add_item(row);
   }
