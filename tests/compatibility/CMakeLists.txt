@@ -13,8 +13,8 @@ add_executable(compatibility_test
   version_1_test.cpp)
 set_target_properties(compatibility_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # It takes only `main` from the other tests, whose helpers may change.
-target_link_libraries(compatibility_test PRIVATE
-  $<LINK_ONLY:test_main> shardlib::shardlib shardlib::doctest shardlib_checks)
+target_sources(compatibility_test PRIVATE $<TARGET_OBJECTS:test_main>)
+target_link_libraries(compatibility_test PRIVATE shardlib::shardlib shardlib::doctest shardlib_checks)
 target_compile_definitions(compatibility_test PRIVATE
   DOCTEST_CONFIG_SUPER_FAST_ASSERTS CHECKPOINT_V1="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint_v1")
 target_compile_options(compatibility_test PRIVATE -O0)

@@ -19,15 +19,13 @@
 #endif
 
 // These need nvcc, and declare no public name of their own. The GPU suites build them.
-#if !__has_include(<shardlib/device/cuda_loops.cuh>) ||
-
-!__has_include(<shardlib/interop/c_implementation_cuda.cuh>)
+#if !__has_include(<shardlib/device/cuda_loops.cuh>) || \
+    !__has_include(<shardlib/interop/c_implementation_cuda.cuh>)
 #error "a stable header has moved"
 #endif
 
-               /// Another library's, which would clash with the short name.
-namespace sl {
-}
+/// Another library's, which would clash with the short name.
+namespace sl {}
 
 namespace pin {
 
