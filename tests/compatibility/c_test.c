@@ -61,17 +61,17 @@ static int exchange(void* context, shardlib_message const* sends, size_t send_co
 }
 
 /* Hands out its bytes in turn, and counts the loans. */
-typedef struct pool {
+typedef struct Pool {
   unsigned char* bytes;
   size_t used;
   int taken;
   int returned;
-} pool;
+} Pool;
 
 enum { pool_bytes = 1 << 26 };
 
 static void* take(void* context, size_t bytes, void* stream) {
-  pool* const from = context;
+  Pool* const from = context;
   size_t const start = from->used + -(uintptr_t)(from->bytes + from->used) % 64;
   CHECK(stream == NULL && start + bytes <= pool_bytes);
   from->used = start + bytes;
@@ -81,11 +81,11 @@ static void* take(void* context, size_t bytes, void* stream) {
 
 static void give_back(void* context, void* data, size_t bytes, void* stream) {
   CHECK(data != NULL && bytes > 0 && stream == NULL);
-  ++((pool*)context)->returned;
+  ++((Pool*)context)->returned;
 }
 
 static void use_groups(shardlib_group world, int rank) {
-  pool own = {.bytes = malloc(pool_bytes)};
+  Pool own = {.bytes = malloc(pool_bytes)};
   shardlib_allocator const allocator = {.context = &own, .allocate = take, .deallocate = give_back};
   shardlib_transport const transport = {
       .rank = rank, .size = 2, .context = &world, .exchange = exchange};
