@@ -138,7 +138,7 @@ TEST_CASE("the writer refuses metadata that the reader would") {
 }
 
 TEST_CASE_FIXTURE(Files, "a shape whose tiling mark is zero still needs its pieces") {
-  sl::Shape shape = sl::Shape::zeros(8);
+  sl::Shape shape = sl::Shape::origin(8);
   for (int dim = 0; dim < shape.ndim(); ++dim) {
     sl::RandomKey const edges{static_cast<std::uint64_t>(dim), "tiling"};
     auto const worth = [&](sl::Index extent) {
