@@ -25,7 +25,7 @@ CONFINED = {
     r"mpi\.h": r"mpi",
     r"shardlib/comm/mpi": r"mpi|^comm/connect\.hpp$",
     r"nlohmann/": r"^core/json\.hpp$",
-    r"shardlib/core/json|xxhash": r"^checkpoint/|^embedding/plan_file",
+    r"shardlib/core/json\.hpp|xxhash": r"^checkpoint/|^embedding/plan_file",
 }
 
 

@@ -99,6 +99,10 @@ class BadModel(TrainerCase):
             self.assert_refused(self.init, phrase)
         path.write_text("{")
         self.assert_refused(self.init, "not a JSON object")
+        path.write_text('{"n_embd":' + "[" * 300_000 + "]" * 300_000 + "}")
+        self.assert_refused(self.init, "config.json", "32 levels")
+        path.write_text(json.dumps(good) + " " * 2**20)
+        self.assert_refused(self.init, "config.json", "1 MiB")
         path.unlink()
         self.assert_refused(self.init, "config.json")
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/embedding/plan_file.hpp>
+#include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/tensor/shard_placement.hpp>
 
 #include <array>

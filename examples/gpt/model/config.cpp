@@ -14,16 +14,21 @@ using Json = nlohmann::json;
 /// A config.json. An absent or null setting has transformers' default.
 class Settings {
  public:
-  explicit Settings(std::filesystem::path const& file) : name_{file.string()} {
+  explicit Settings(std::filesystem::path const& file) : name_{sl::printable(file.native())} {
     std::ifstream stream{file};
     if (std::error_code ignored; !stream || !is_regular_file(file, ignored)) {
       throw sl::FileError("cannot read '", name_,
                           "'. Give --init a transformers folder, with config.json and weights.");
     }
+    if (file_size(file) > max_mib << 20) refuse_past_limit(max_mib, " MiB");
     try {
-      json_ = Json::parse(stream);
+      json_ = Json::parse(stream, [&](int depth, Json::parse_event_t, Json const&) {
+        if (depth > max_depth) refuse_past_limit(max_depth, " levels of nesting");
+        return true;
+      });
     } catch (Json::exception const& error) {
-      throw sl::FileError("'", name_, "' is not a JSON object: ", error.what(), ". Mend it.");
+      throw sl::FileError("'", name_, "' is not a JSON object: ", excerpt(error.what()),
+                          ". Mend it.");
     }
     if (!json_.is_object()) {
       throw sl::FileError("'", name_, "' is not a JSON object. Download or export it again.");
@@ -65,13 +70,24 @@ class Settings {
   }
 
  private:
+  static constexpr int max_mib = 1;
+  /// Copying and printing a value recurse.
+  static constexpr int max_depth = 32;
+
+  static std::string excerpt(std::string_view text) { return sl::printable(text.substr(0, 300)); }
+
+  [[noreturn]] void refuse_past_limit(int limit, char const* unit) const {
+    throw sl::FileError("'", name_, "' is past the limit of ", limit, unit,
+                        ". Check that it is the right file.");
+  }
+
   [[nodiscard]] Json get(char const* key, Json const& fallback) const {
     auto const found = json_.find(key);
     return found == json_.end() || found->is_null() ? fallback : *found;
   }
 
   [[noreturn]] void refuse(char const* key, std::string const& expected) const {
-    std::string const found = std::string{key} + " is " + get(key, nullptr).dump();
+    std::string const found = std::string{key} + " is " + excerpt(get(key, nullptr).dump());
     throw sl::FileError("in '", name_, "', ", found, ". Use a GPT-2 in which it is ", expected,
                         '.');
   }
@@ -111,8 +127,8 @@ Config read_config(std::filesystem::path const& file) {
   config.scales_by_layer = settings.flag("scale_attn_by_inverse_layer_idx", false);
   config.tied = settings.flag("tie_word_embeddings", true);
   if (config.width % config.heads == 0) return config;
-  throw sl::FileError("in '", file.string(), "', n_head ", config.heads, " does not divide n_embd ",
-                      config.width, ". Correct one of them.");
+  throw sl::FileError("in '", sl::printable(file.native()), "', n_head ", config.heads,
+                      " does not divide n_embd ", config.width, ". Correct one of them.");
 }
 
 std::string config_json(Config const& config, double dropout,

@@ -37,7 +37,7 @@ class Sharding {
   /// Of the weights and gradients that the engine sees.
   [[nodiscard]] DType param_dtype() const { return set_up_.policies.param; }
   /// Whether the engine gives sums, and not means.
-  [[nodiscard]] bool takes_sums() const { return options().gives_sums; }
+  [[nodiscard]] bool gives_sums() const { return options().gives_sums; }
   /// How many ranks share one replica.
   [[nodiscard]] int shard_ranks() const { return plan().shards; }
 

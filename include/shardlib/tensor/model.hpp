@@ -132,7 +132,8 @@ class ModelInfo {
   /// Not public: use `Model::add`.
   TensorId declare(std::string name, Shape const& shape, TensorRole role) {
     if (shape.numel() > Shape::max_elements - numel_) {
-      throw ShapeError("with ", detail::quote(name), " the model has more than 2^59 elements.");
+      throw ShapeError("with ", detail::quote(name),
+                       " the model has more than 2^59 elements. Check its shape.");
     }
     TensorId const id{tensors_.size()};
     claim(name, id);

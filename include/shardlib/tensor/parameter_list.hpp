@@ -49,7 +49,7 @@ class ParameterList {
     Range const part = holding.part.value_or(Range{0, box.numel()});
     if (!box.fits_in(shape) || part.begin < 0 || part.size() < 0 || part.end > box.numel()) {
       throw ShapeError("elements ", part, " of the box ", box, " are outside ", detail::quote(name),
-                       " of shape ", shape, '.');
+                       " of shape ", shape, ". Correct the holding, or give the global shape.");
     }
     if (!part.empty()) {
       Place::require_accessible(master, "the master of " + detail::quote(name));

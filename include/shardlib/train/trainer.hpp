@@ -91,7 +91,7 @@ class Trainer final : public Training {
     return value;
   }
 
-  [[nodiscard]] bool takes_sums() const override { return model_.takes_sums(); }
+  [[nodiscard]] bool gives_sums() const override { return model_.gives_sums(); }
 
   [[nodiscard]] bool has_own_schedule() const override {
     return std::ranges::any_of(optimizers_, &Optimizer<Place>::has_schedule);

@@ -170,7 +170,7 @@ class Training {
   virtual float const* loss_scale() = 0;
   /// Zero for null.
   virtual float read(float const* loss) = 0;
-  [[nodiscard]] virtual bool takes_sums() const = 0;
+  [[nodiscard]] virtual bool gives_sums() const = 0;
   [[nodiscard]] virtual bool has_own_schedule() const = 0;
   virtual void set_rates(detail::Callback<double(double)> rate) = 0;
   /// Returns the optimizer's last report.
@@ -333,7 +333,7 @@ class Training {
     if (own.samples.empty()) stand_in(Pass::forward);
     MicroBatch const result = own.samples.empty() ? MicroBatch{0} : forward(own);
     if (result.weight == 0) return {0, 0};
-    return {result.weight, (takes_sums() ? 1.0 : result.weight) * read(result.loss)};
+    return {result.weight, (gives_sums() ? 1.0 : result.weight) * read(result.loss)};
   }
 
   /// Collective.
