@@ -100,7 +100,7 @@ TEST_CASE("a fully sharded model's options and storage") {
     CHECK(fsdp.unit_count() == 2);
     CHECK(fsdp.shard_ranks() == 2);
     CHECK(fsdp.param_dtype() == sl::DType::float32);
-    CHECK(fsdp.takes_sums());
+    CHECK(fsdp.gives_sums());
     CHECK(fsdp.group() == world);
     CHECK(fsdp.buffer<float>(net.count)[1] == 10);
     CHECK(lists(fsdp.shards(), "h.fixed"));
