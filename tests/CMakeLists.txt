@@ -47,9 +47,10 @@ set(table_suites embedding/reference_test.cpp embedding/tables_test.cpp)
 
 # Builds `sources` as one file, so that they share the library's instantiations.
 function(add_suite name)
-  cmake_parse_arguments(PARSE_ARGV 1 suite "" "LABEL" "BACKEND;SOURCES")
+  cmake_parse_arguments(PARSE_ARGV 1 suite "" "LABEL;OPTIMISATION" "BACKEND;SOURCES")
   add_executable(${name} ${suite_SOURCES})
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+                        OPTIMISATION "${suite_OPTIMISATION}")
   target_link_libraries(${name} PRIVATE ${suite_BACKEND})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES LABELS "${suite_LABEL}" TIMEOUT 900)
@@ -59,8 +60,9 @@ add_library(test_main STATIC support/main.cpp)
 target_include_directories(test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_link_libraries(test_main PUBLIC shardlib::shardlib shardlib::doctest shardlib_checks)
-# Tests spend far longer in the compiler than running.
-target_compile_options(test_main PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+# Tests spend far longer in the compiler than running. A suite can name another OPTIMISATION.
+set(own $<TARGET_PROPERTY:OPTIMISATION>)
+target_compile_options(test_main PUBLIC $<$<COMPILE_LANGUAGE:CXX>:$<IF:$<BOOL:${own}>,${own},-O1>>)
 
 add_library(cpu_backend STATIC support/cpu/backend.cpp)
 target_include_directories(cpu_backend PUBLIC support/cpu)
@@ -74,17 +76,20 @@ target_link_libraries(cpu_collectives PUBLIC test_main)
 add_suite(transport_test BACKEND cpu_collectives cpu_backend LABEL transport SOURCES comm/shm_test.cpp)
 add_suite(transport_custom_test BACKEND cpu_collectives LABEL transport
           SOURCES comm/custom_test.cpp fsdp/on_cpu_test.cpp support/custom/backend.cpp)
-add_suite(model_test BACKEND cpu_backend SOURCES ${model_suites} ${table_suites})
+add_subdirectory(compatibility)
+# The pinned program comes first, so it sees only what it includes.
+add_suite(model_test BACKEND cpu_backend OPTIMISATION -Og
+          SOURCES ${pinned_suites} ${model_suites} ${table_suites})
+target_compile_definitions(model_test PRIVATE ${pinned_definition})
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
   target_sources(host_test PRIVATE checkpoint/budget_test.cpp checkpoint/faults_test.cpp support/file_faults.cpp)
   target_link_libraries(host_test PRIVATE ${CMAKE_DL_LIBS})
   set_source_files_properties(support/file_faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
-add_suite(fast_math_test BACKEND test_main SOURCES kernels/simd_test.cpp)
-target_compile_options(fast_math_test PRIVATE -ffast-math "SHELL:-O3")
+add_suite(fast_math_test BACKEND test_main OPTIMISATION -O3 SOURCES kernels/simd_test.cpp)
+target_compile_options(fast_math_test PRIVATE -ffast-math)
 
-add_subdirectory(compatibility)
 add_subdirectory(fuzz)
 
 if(TARGET shardlib::mpi AND NOT SHARDLIB_SANITIZE)
@@ -116,20 +121,15 @@ if(TARGET shardlib::nccl)
 
   add_suite(transport_double_test BACKEND double_backend LABEL cuda-double
             SOURCES ${transport_suites} comm/nccl_test.cpp comm/nccl_faults_test.cpp)
-  add_suite(model_double_test BACKEND double_backend LABEL cuda-double
+  add_suite(model_double_test BACKEND double_backend LABEL cuda-double OPTIMISATION -Og
             SOURCES ${model_suites} ${table_suites} fsdp/allocation_test.cpp fsdp/streams_test.cpp)
+  set_tests_properties(model_double_test PROPERTIES COST 100)  # the longest starts first
 
   # checks/waits.py writes the marked headers, and builds this.
   add_executable(waits_test EXCLUDE_FROM_ALL fsdp/streams_test.cpp support/double/backend.cpp)
   set_target_properties(waits_test PROPERTIES UNITY_BUILD ON)
   target_include_directories(waits_test BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/marked support/cuda)
   target_link_libraries(waits_test PRIVATE cuda_double_backend test_main)
-
-  add_executable(mixed_test device/mixed_test.cpp device/mixed_nvcc.cu)
-  target_link_libraries(mixed_test PRIVATE test_main shardlib::nccl)
-  # Unoptimised, each file leaves the most definitions for the linker to choose from.
-  target_compile_options(mixed_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O0>)
-  add_test(NAME mixed_test COMMAND mixed_test)
 
   if(SHARDLIB_BUILD_GPU_TESTS)
     add_subdirectory(gpu)

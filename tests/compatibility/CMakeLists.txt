@@ -1,6 +1,7 @@
 # What version 0.1 promised: see docs/compatibility.md. Add to it, and never edit what is here.
 
-add_executable(compatibility_test
+# These are built into model_test, to share its instantiations.
+set(pinned
   core_test.cpp
   comm_test.cpp
   tensor_test.cpp
@@ -11,15 +12,14 @@ add_executable(compatibility_test
   train_test.cpp
   c_implementation_test.cpp
   version_1_test.cpp)
-set_target_properties(compatibility_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-# It takes only `main` from the other tests, whose helpers may change.
-target_sources(compatibility_test PRIVATE $<TARGET_OBJECTS:test_main>)
-target_link_libraries(compatibility_test PRIVATE shardlib::shardlib shardlib::doctest shardlib_checks)
-target_compile_definitions(compatibility_test PRIVATE
-  DOCTEST_CONFIG_SUPER_FAST_ASSERTS CHECKPOINT_V1="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint_v1")
-target_compile_options(compatibility_test PRIVATE -O0)
-add_test(NAME compatibility_test COMMAND compatibility_test)
-set_tests_properties(compatibility_test PROPERTIES TIMEOUT 300)
+set(pinned_definition CHECKPOINT_V1="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint_v1")
+add_library(pinned OBJECT EXCLUDE_FROM_ALL ${pinned})  # it gives clang-tidy its command
+set_target_properties(pinned PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_definitions(pinned PRIVATE ${pinned_definition})
+target_link_libraries(pinned PRIVATE test_main)
+set(pinned_definition ${pinned_definition} PARENT_SCOPE)
+list(TRANSFORM pinned PREPEND compatibility/)
+set(pinned_suites ${pinned} PARENT_SCOPE)
 
 add_library(compatibility_components OBJECT components.cpp)
 target_link_libraries(compatibility_components PRIVATE shardlib::shardlib shardlib_checks)

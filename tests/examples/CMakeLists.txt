@@ -3,7 +3,7 @@ function(add_on_double name source)
   add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${source})
   set_source_files_properties(${PROJECT_SOURCE_DIR}/examples/${source} PROPERTIES LANGUAGE CXX)
   target_link_libraries(${name} PRIVATE cuda_double_backend shardlib_checks ${ARGN})
-  target_compile_options(${name} PRIVATE -O1)
+  target_compile_options(${name} PRIVATE -Og)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()
 

@@ -16,6 +16,14 @@ endfunction()
 add_gpu_suite(transport_gpu_test support/gpu/backend.cu ${transport_suites} comm/nccl_test.cpp)
 add_gpu_suite(model_gpu_test support/gpu/backend.cu ${model_suites} ${table_suites})
 
+# It needs nvcc but no GPU, so CI runs it too.
+add_executable(mixed_test ../device/mixed_test.cpp ../device/mixed_nvcc.cu)
+target_link_libraries(mixed_test PRIVATE test_main shardlib::nccl)
+# Unoptimised, each file leaves the most definitions for the linker to choose from.
+target_compile_options(mixed_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O0>)
+set_target_properties(mixed_test PROPERTIES OPTIMISATION -O0)
+add_dependencies(gpu_tests mixed_test)
+
 add_executable(bandwidth ${PROJECT_SOURCE_DIR}/bench/bandwidth.cu)
 target_link_libraries(bandwidth PRIVATE shardlib::nccl shardlib_checks)
 # Keeps what ptxas says of each kernel, for checks/machine_code.py.

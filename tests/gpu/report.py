@@ -79,7 +79,7 @@ def build() -> list[Step]:
     return [
         gpus,
         run("configure", configure),
-        run("build", [*make, TRAINER.name, "mixed_test", "--", *keep_going], limit=400),
+        run("build", [*make, TRAINER.name, "--", *keep_going], limit=400),
     ]
 
 
@@ -109,7 +109,7 @@ def checks(gpus: Step) -> list[Step]:
     work: list[tuple[str, Command]] = [
         *((name, command) for name, command, is_possible in optional if is_possible),
         ("the trainer on two ranks", [*briefly, "--ranks", 2, *sharing]),
-        ("g++ and nvcc in one program", [BUILD / "tests" / "mixed_test"]),
+        ("g++ and nvcc in one program", [BUILD / "tests" / "gpu" / "mixed_test"]),
         *test_cases(PROGRAMS / "transport_gpu_test"),
         *test_cases(PROGRAMS / "model_gpu_test"),
     ]

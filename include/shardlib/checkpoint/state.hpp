@@ -219,7 +219,8 @@ inline State prefixed(std::string const& prefix, State state) {
   return renamed(std::move(state), [prefix](std::string const& name) { return prefix + name; });
 }
 
-/// The same state, with its floating tensors saved in `dtype`.
+/// The same state, with its floating tensors saved in `dtype`. That includes scores, counts and
+/// scales, so keep those outside a narrow cast if you will resume from it.
 inline State cast_to(DType dtype, State state) {
   detail::require_cast_target(dtype);
   return detail::edited(std::move(state), [dtype](detail::Listing& listing) {

@@ -155,7 +155,7 @@ struct EncodeBlocks {
 /// Makes a formula for `for_each_pack` of one that has `apply_to<Pack, Count>(first)`. Its arrays
 /// are whole blocks, so a CPU takes a block at a time.
 template <class Formula>
-struct BlockWise {
+struct BlockWise {  // NOLINT(bugprone-crtp-constructor-accessibility): formulas are aggregates
   template <class Pack>
   SHARDLIB_INLINE void apply(Index i) const {
     static_cast<Formula const&>(*this).template apply_to<Pack, Pack::width>(i);

@@ -47,7 +47,7 @@ T* required(T* pointer, char const* name) {
 
 /// So that a program for a later version does not run here with a new option ignored.
 template <class Struct>
-Struct const& understood(Struct const& given, char const* name) {
+Struct understood(Struct const& given, char const* name) {
   for (std::size_t word = 0; word < std::size(given.reserved); ++word) {
     if (given.reserved[word] == 0) continue;
     throw UsageError(name, ".reserved[", word, "] is ", given.reserved[word],
