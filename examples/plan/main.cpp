@@ -26,7 +26,9 @@ sl::Tables tables_from(std::string const& list) {
     sl::Table table{"table " + std::to_string(tables.all().size() + 1), 0, 0};
     char const* const end = item.data() + item.size();
     char const* const cross = std::from_chars(item.data(), end, table.rows).ptr;
-    if (cross == end || *cross != 'x' || std::from_chars(cross + 1, end, table.width).ptr != end) {
+    // A number that is missing or too large leaves its zero.
+    if (cross == end || *cross != 'x' || std::from_chars(cross + 1, end, table.width).ptr != end ||
+        table.rows == 0 || table.width == 0) {
       throw sl::UsageError("--tables has '", item,
                            "'. Give ROWSxWIDTH, such as 1000000x64, with commas between tables.");
     }
@@ -111,36 +113,55 @@ void print_table(std::vector<Estimate> const& all) {
   }
 }
 
-/// More hosts take less of a rank's memory, so it doubles them until the model fits, and then
-/// bisects.
-void print_smallest_cluster(Request const& request) {
+/// The fewest hosts on which the model fits, and how. More hosts take less of a rank's memory, so
+/// it doubles them until it does, and then bisects.
+std::optional<std::pair<int, Choice>> smallest_cluster(Request const& request, bool may_be_lossy) {
   Cluster cluster = request.cluster;
+  auto const best_with = [&](sl::Tables const& tables) {
+    std::vector<Estimate> all = estimates_for(request.shapes, tables, cluster);
+    std::erase_if(all, [&](Estimate const& e) { return e.choice.is_lossy() && !may_be_lossy; });
+    return best_of(all);
+  };
   // Planning tables on very many ranks is slow, so that waits until the rest fits.
   auto const best_on = [&](int hosts) {
     cluster.hosts = hosts;
-    Estimate const dense = best_of(estimates_for(request.shapes, {}, cluster));
-    return dense.shortfall > 0 ? dense
-                               : best_of(estimates_for(request.shapes, request.tables, cluster));
+    Estimate const dense = best_with({});
+    return dense.shortfall > 0 ? dense : best_with(request.tables);
   };
   int const most = max_ranks / cluster.devices;
   int too_few = cluster.hosts;
   int enough = std::min(2 * too_few, most);
   for (; best_on(enough).shortfall > 0; enough = std::min(2 * enough, most)) {
-    if (enough == most) {
-      std::puts(
-          "No number of hosts would do, since each rank holds whole units. Use smaller units or "
-          "larger devices.");
-      return;
-    }
+    if (enough == most) return std::nullopt;
     too_few = enough;
   }
   while (enough - too_few > 1) {
     int const middle = (too_few + enough) / 2;
     (best_on(middle).shortfall > 0 ? too_few : enough) = middle;
   }
-  Choice const choice = best_on(enough).choice;
-  std::printf("The smallest cluster that would do has %d hosts of %d devices, with %s in %s.\n",
-              enough, cluster.devices, choice.strategy.c_str(), choice.precision.c_str());
+  return std::pair{enough, best_on(enough).choice};
+}
+
+void print_smallest_cluster(Request const& request) {
+  auto const print = [&](char const* opening, std::pair<int, Choice> const& found) {
+    std::printf("%s has %d hosts of %d devices, with %s in %s.\n", opening, found.first,
+                request.cluster.devices, found.second.strategy.c_str(),
+                found.second.precision.c_str());
+  };
+  auto const smallest = smallest_cluster(request, true);
+  if (!smallest) {
+    std::puts(
+        "No number of hosts would do, since each rank holds whole units. Use smaller units or "
+        "larger devices.");
+    return;
+  }
+  print("The smallest cluster that would do", *smallest);
+  if (!smallest->second.is_lossy()) return;
+  if (auto const exact = smallest_cluster(request, false)) {
+    print("That rounds more. The smallest for exact training", *exact);
+  } else {
+    std::puts("That rounds more, and no number of hosts would do for exact training.");
+  }
 }
 
 bool report(Request const& request) {
@@ -149,6 +170,12 @@ bool report(Request const& request) {
       "%lld parameters in %zu tensors, on %d x %d ranks with %.2f GiB each beside activations\n\n",
       static_cast<long long>(request.shapes.model.numel()), request.shapes.model.tensors().size(),
       cluster.hosts, cluster.devices, cluster.memory - cluster.activations);
+  if (request.shapes.left_out > 0) {
+    std::printf(
+        "%.0f elements of integer tensors are left out. If those are quantised weights, give the "
+        "unquantised model.\n\n",
+        request.shapes.left_out);
+  }
   std::vector<Estimate> const all = estimates_for(request.shapes, request.tables, cluster);
   print_table(all);
   Estimate const best = best_of(all);
@@ -171,6 +198,9 @@ bool report(Request const& request) {
 int main(int argc, char** argv) try {
   auto const request = plan::read_request(argc, argv);
   return !request || plan::report(*request) ? 0 : 2;
+} catch (sl::Error const& error) {
+  std::fprintf(stderr, "error: %s\n", sl::printable(error.message()).c_str());
+  return 1;
 } catch (std::exception const& error) {
   std::fprintf(stderr, "error: %s\n", sl::printable(error.what()).c_str());
   return 1;

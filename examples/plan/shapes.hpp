@@ -16,6 +16,11 @@ namespace plan {
 
 using sl::Index;
 
+/// With these, no model passes the library's limit of elements.
+inline constexpr Index max_size = 1 << 20;
+inline constexpr Index max_layers = 10'000;
+inline constexpr Index max_vocabulary = 1 << 28;
+
 /// The top-level members of a config.json.
 class Config {
  public:
@@ -29,7 +34,7 @@ class Config {
   }
 
   [[nodiscard]] Index size(char const* key, std::optional<Index> fallback = {},
-                           Index most = 1 << 24) const {
+                           Index most = max_size) const {
     auto const found = members_.find(key);
     if (found == members_.end() && fallback) return *fallback;
     if (found == members_.end() || found->second.kind != Kind::count || found->second.count == 0 ||
@@ -38,6 +43,16 @@ class Config {
     }
     return static_cast<Index>(found->second.count);
   }
+
+  /// A size that divides `whole`, which is `whole_key`.
+  [[nodiscard]] Index divisor(char const* key, std::optional<Index> fallback, Index whole,
+                              char const* whole_key) const {
+    Index const part = size(key, fallback);
+    if (whole % part == 0) return part;
+    refuse(key, "a number that divides " + std::string{whole_key} + ", " + std::to_string(whole));
+  }
+
+  [[nodiscard]] bool has(char const* key) const { return members_.contains(key); }
 
   [[nodiscard]] bool flag(char const* key, bool fallback) const {
     auto const found = members_.find(key);
@@ -72,6 +87,8 @@ struct Shapes {
   /// Each block is a unit.
   sl::Model<> model;
   sl::wrap::ByName blocks;
+  /// The elements of tensors that are not floating.
+  double left_out = 0;
 
   void add(std::string const& prefix, std::initializer_list<sl::Shape> shapes) {
     for (sl::Shape const& shape : shapes)
@@ -84,15 +101,17 @@ struct Shapes {
   }
 };
 
-inline constexpr Index max_layers = 10'000;
-
 inline Shapes gpt2(Config const& config) {
   Index const width = config.size("hidden_size", config.size("n_embd", 768));
   Index const inner = config.size("n_inner", 4 * width);
-  Index const vocabulary = config.size("vocab_size", 50257);
+  for (char const* const heads : {"n_head", "num_attention_heads"})
+    static_cast<void>(config.divisor(heads, 1, width, "the width"));
+  Index const vocabulary = config.size("vocab_size", 50257, max_vocabulary);
   Shapes shapes;
-  shapes.add("top",
-             {{vocabulary, width}, {config.size("n_positions", 1024), width}, {width}, {width}});
+  shapes.add("top", {{vocabulary, width},
+                     {config.size("n_positions", 1024, max_vocabulary), width},
+                     {width},
+                     {width}});
   if (!config.flag("tie_word_embeddings", true)) shapes.add("top", {{vocabulary, width}});
   shapes.add_blocks(
       config.size("num_hidden_layers", config.size("n_layer", 12, max_layers), max_layers),
@@ -114,10 +133,13 @@ inline Shapes gpt2(Config const& config) {
 inline Shapes llama(Config const& config) {
   Index const width = config.size("hidden_size");
   Index const inner = config.size("intermediate_size");
-  Index const vocabulary = config.size("vocab_size");
-  Index const heads = config.size("num_attention_heads", {}, width);
-  Index const head = config.size("head_dim", width / heads, 1 << 16);
-  Index const keys = head * config.size("num_key_value_heads", heads, heads);
+  Index const vocabulary = config.size("vocab_size", {}, max_vocabulary);
+  Index const heads = config.has("head_dim")
+                          ? config.size("num_attention_heads", {}, 1 << 12)
+                          : config.divisor("num_attention_heads", {}, width, "hidden_size");
+  Index const head = config.size("head_dim", width / heads, 1 << 10);
+  Index const keys =
+      head * config.divisor("num_key_value_heads", heads, heads, "num_attention_heads");
   Index const attention_bias =
       config.flag("attention_bias", false) ? heads * head + 2 * keys + width : 0;
   Index const perceptron_bias = config.flag("mlp_bias", false) ? 2 * inner + width : 0;
@@ -145,8 +167,11 @@ inline Shapes from_headers(std::filesystem::path const& path) {
   Shapes shapes;
   sl::TensorFiles const files{path};
   for (sl::StoredTensor const& tensor : files.tensors()) {
-    if (!sl::is_training_dtype(tensor.dtype)) continue;
-    shapes.model.add(tensor.name, tensor.shape, sl::init::Empty{});
+    if (!tensor.format_dtype.starts_with('F') && tensor.format_dtype != "BF16") {
+      shapes.left_out += static_cast<double>(tensor.format_shape.numel());
+      continue;
+    }
+    shapes.model.add(tensor.name, tensor.format_shape, sl::init::Empty{});
     for (std::size_t start = 0, dot = 0; (dot = tensor.name.find('.', start)) != std::string::npos;
          start = dot + 1) {
       if (dot == start || tensor.name.find_first_not_of("0123456789", start) != dot) continue;
@@ -156,24 +181,32 @@ inline Shapes from_headers(std::filesystem::path const& path) {
   }
   if (shapes.model.numel() > 0) return shapes;
   throw sl::FileError('\'' + sl::printable(path.native()),
-                      "' has no float32, bfloat16 or float16 weights. Give its config.json.");
+                      "' has no floating weights. Give its config.json.");
 }
 
-/// A folder's config.json is used only if it has no weights.
-inline Shapes read_shapes(std::filesystem::path path) {
-  std::error_code ignored;
-  if (is_directory(path, ignored) && exists(path / "config.json", ignored)) {
-    auto const is_weights = [](auto const& entry) {
-      return entry.path().extension() == ".safetensors";
-    };
-    if (std::none_of(std::filesystem::directory_iterator{path}, {}, is_weights))
-      path /= "config.json";
-  }
-  bool const is_json = ::strcasecmp(path.extension().c_str(), ".json") == 0;
-  if (!is_json || path.native().ends_with(".index.json")) return from_headers(path);
-  Config const config{path};
+inline std::optional<Shapes> from_config(Config const& config) {
   if (config.text("model_type") == "gpt2") return gpt2(config);
   if (config.text("model_type") == "llama") return llama(config);
+  return std::nullopt;
+}
+
+inline bool has_weights(std::filesystem::path const& folder) {
+  return std::any_of(std::filesystem::directory_iterator{folder}, {},
+                     [](auto const& entry) { return entry.path().extension() == ".safetensors"; });
+}
+
+/// A folder's config.json comes first, since headers also show masks, copies and optimizer state.
+inline Shapes read_shapes(std::filesystem::path const& path) {
+  std::error_code ignored;
+  bool const is_folder = is_directory(path, ignored);
+  std::filesystem::path const file = is_folder ? path / "config.json" : path;
+  bool const is_config = is_folder ? exists(file, ignored)
+                                   : ::strcasecmp(file.extension().c_str(), ".json") == 0 &&
+                                         !file.native().ends_with(".index.json");
+  if (!is_config) return from_headers(path);
+  Config const config{file};
+  if (auto shapes = from_config(config)) return std::move(*shapes);
+  if (is_folder && has_weights(path)) return from_headers(path);
   config.refuse("model_type", "\"gpt2\" or \"llama\", or give the model's safetensors folder");
 }
 

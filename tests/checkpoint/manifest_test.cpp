@@ -61,6 +61,12 @@ TEST_CASE("a manifest's limits are named, and nothing can be slipped into it") {
   refuses("[2, 3]", "[1099511627776, 1099511627776]", "limit of 2^59");
   refuses("[2, 3]", "[0, 576460752303423489]", "limit of 2^59");
   refuses("step", std::string(4097, 'n'), "limit of 4096");
+  refuses(R"("ranks": 2)", R"("ranks": 1048577)", "limit of 2^20 ranks");
+  refuses("12", std::string((1 << 20) + 1, '1'), "1.0 MiB");
+  std::string values;  // few enough for one object, but not beside the files and the tensors
+  for (std::size_t i = 2; i < sl::detail::max_entries; ++i)
+    values += sl::detail::concat('"', i, R"(":"",)");
+  refuses(R"("step")", values + R"("step")", "500000 values, files and tensors");
   refuses(R"("step")", R"("x": 1, "step")", "'values/x'");
   refuses(R"("shard":)", R"("x": null, "shard":)", "'files/x'");
   refuses(R"("b":)", R"("x": {}, "b":)", "'x' is not sound");

@@ -101,6 +101,8 @@ class BadModel(TrainerCase):
         self.assert_refused(self.init, "not a JSON object")
         path.write_text('{"n_embd":' + "[" * 300_000 + "]" * 300_000 + "}")
         self.assert_refused(self.init, "config.json", "32 levels")
+        path.write_text(json.dumps(good | {"many": [{}] * 200_000, "n_head": 4}))
+        self.assert_refused(self.init, "does not divide")
         path.write_text(json.dumps(good) + " " * 2**20)
         self.assert_refused(self.init, "config.json", "1 MiB")
         path.unlink()

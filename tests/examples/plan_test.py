@@ -21,10 +21,12 @@ LLAMA_405B = {
 }
 
 
-def plan(config, *flags, name="config.json"):
+def plan(config, *flags, name="config.json", beside=None):
     with tempfile.TemporaryDirectory() as folder:
         content = config if isinstance(config, bytes) else json.dumps(config).encode()
         Path(folder, name).write_bytes(content)
+        if beside:
+            Path(folder, "config.json").write_text(json.dumps(beside))
         command = [os.environ["PLAN"], "--model", folder, *map(str, flags)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     return done.returncode, done.stdout + done.stderr
@@ -56,19 +58,28 @@ class Plan(unittest.TestCase):
         hosts = int(re.search(r"would do has (\d+) hosts", output)[1])
         statuses = [plan(LLAMA_405B, *flags, "--hosts", n)[0] for n in (hosts - 1, hosts)]
         self.assertEqual(statuses, [2, 0])
+        hosts = int(re.search(r"exact training has (\d+) hosts", output)[1])
+        outputs = [plan(LLAMA_405B, *flags, "--hosts", n)[1] for n in (hosts - 1, hosts)]
+        self.assertEqual(["rounds more" in each for each in outputs], [True, False])
         self.assertIn("would do has", plan(LLAMA_405B, "--ranks-per-host", 1, "--memory", 72)[1])
         self.assertIn("No number of hosts", plan(LLAMA_405B, "--memory", 16)[1])
 
     def test_headers_give_the_shapes_and_the_blocks(self):
-        names = ["embedding", *(f"layers.{n}.weight" for n in range(3))]
-        header = json.dumps(
-            {
-                name: {"dtype": "BF16", "shape": [5, 2], "data_offsets": [20 * i, 20 * i + 20]}
-                for i, name in enumerate(names)
-            }
-        ).encode()
-        content = struct.pack("<Q", len(header)) + header + bytes(80)
-        self.assertIn("40 parameters in 4 tensors", plan(content, name="model.safetensors")[1])
+        tensors = {"embedding": "F8_E4M3", "packed": "U8", "0.weight": "BF16", "1.weight": "BF16"}
+        header, end = {}, 0
+        for name, dtype in tensors.items():
+            begin, end = end, end + (20 if dtype == "BF16" else 10)
+            header[name] = {"dtype": dtype, "shape": [5, 2], "data_offsets": [begin, end]}
+        text = json.dumps(header).encode()
+        content = struct.pack("<Q", len(text)) + text + bytes(end)
+
+        def beside(config):
+            return plan(content, name="model.safetensors", beside=config)[1]
+
+        for config in None, {"model_type": "bert"}:
+            self.assertIn("30 parameters in 3 tensors", beside(config))
+            self.assertIn("10 elements of integer tensors are left out", beside(config))
+        self.assertIn("124439808 parameters", beside({"model_type": "gpt2"}))
 
     def test_a_file_as_an_editor_saves_it_reads_the_same(self):
         text = json.dumps(LLAMA_405B, indent=1).replace("\n", "\r\n") + "\r\n\r\n"
@@ -79,7 +90,9 @@ class Plan(unittest.TestCase):
             ("hidden_size", None),
             ("vocab_size", "many"),
             ("num_hidden_layers", -1),
-            ("num_key_value_heads", 129),
+            ("num_key_value_heads", 7),
+            ("num_attention_heads", 129),
+            ("intermediate_size", 2**24),
             ("tie_word_embeddings", 3),
             ("model_type", "bert"),
         ]:
@@ -87,4 +100,6 @@ class Plan(unittest.TestCase):
             self.assertEqual(status, 1)
             self.assertIn(f", {field} is", output)
         self.assertIn("not valid JSON", plan(b"{")[1])
-        self.assertIn("--tables has '5'", plan(LLAMA_405B, "--tables", 5)[1])
+        self.assertIn(", n_head is", plan({"model_type": "gpt2", "n_embd": 770, "n_head": 12})[1])
+        for tables in "5", "5x", "9" * 20 + "x3":
+            self.assertIn(f"--tables has '{tables}'", plan(LLAMA_405B, "--tables", tables)[1])

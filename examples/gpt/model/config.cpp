@@ -22,14 +22,12 @@ class Settings {
     }
     if (file_size(file) > max_mib << 20) refuse_past_limit(max_mib, " MiB");
     try {
-      json_ = Json::parse(stream, [&](int depth, Json::parse_event_t, Json const&) {
-        if (depth > max_depth) refuse_past_limit(max_depth, " levels of nesting");
-        return true;
-      });
+      json_ = Json::parse(stream);
     } catch (Json::exception const& error) {
       throw sl::FileError("'", name_, "' is not a JSON object: ", excerpt(error.what()),
                           ". Mend it.");
     }
+    require_shallow(json_, 0);
     if (!json_.is_object()) {
       throw sl::FileError("'", name_, "' is not a JSON object. Download or export it again.");
     }
@@ -79,6 +77,12 @@ class Settings {
   [[noreturn]] void refuse_past_limit(int limit, char const* unit) const {
     throw sl::FileError("'", name_, "' is past the limit of ", limit, unit,
                         ". Check that it is the right file.");
+  }
+
+  void require_shallow(Json const& value, int depth) const {  // NOLINT(misc-no-recursion)
+    if (!value.is_structured()) return;
+    if (depth == max_depth) refuse_past_limit(max_depth, " levels of nesting");
+    for (Json const& member : value) require_shallow(member, depth + 1);
   }
 
   [[nodiscard]] Json get(char const* key, Json const& fallback) const {

@@ -92,7 +92,7 @@ Unseen unseen_in(Graph const& graph, std::vector<Edge> const& edges) {
   return {std::ssize(entities), std::ssize(relations), touched};
 }
 
-Graph read_graph(std::filesystem::path const& folder) {
+Graph read_graph(std::filesystem::path const& folder) try {
   std::array<Triples, 3> files;
   for (std::size_t i = 0; i < files.size(); ++i) files[i] = read_triples(folder / file_names[i]);
   require_one_order(files, folder);
@@ -116,6 +116,9 @@ Graph read_graph(std::filesystem::path const& folder) {
   graph.valid = numbered(files[1].all);
   graph.test = numbered(files[2].all);
   return graph;
+} catch (std::bad_alloc const&) {
+  throw sl::FileError("the graph in '", sl::printable(folder.native()),
+                      "' does not fit in memory. Free some, or use fewer triples.");
 }
 
 }  // namespace kg

@@ -28,6 +28,7 @@ inline SideFiles side_files_of(Store const& store) {
   Path const folder =
       is_directory(store.path(), ignored) ? store.path() : store.path().parent_path() / ".";
   SideFiles files;
+  std::uint64_t bytes = 0;
   for (std::string const& name : list_folder(folder)) {
     constexpr std::array kinds{".json", ".txt", ".model", ".jinja", ".tiktoken"};
     bool const is_listed =
@@ -37,8 +38,7 @@ inline SideFiles side_files_of(Store const& store) {
                              name.find(".index.") == std::string::npos;
     if (!(is_listed || looks_right) || !is_regular_file(folder / name, ignored)) continue;
     File const file = File::open(folder / name);
-    if (file.size() > max_side_file_bytes)
-      refuse_large_side_file(file.path().native(), file.size());
+    require_side_files_fit(file.path().native(), bytes += file.size());
     files[name] = file.read_text(0, file.size());
   }
   return files;

@@ -36,8 +36,7 @@ inline void require_checksum(Path const& path, std::string_view content,
 /// Checks a file of a checkpoint, but for its tensors' values.
 inline void require_listed(Path const& path, Manifest::FileEntry const& listed) {
   File const file = open_listed(path, listed);
-  if (!listed.rank && file.size() > max_side_file_bytes)
-    refuse_large_side_file(path.native(), file.size());
+  if (!listed.rank) require_side_files_fit(path.native(), file.size());
   require_checksum(path, listed.rank ? read_header_text(file) : file.read_text(0, file.size()),
                    listed);
 }

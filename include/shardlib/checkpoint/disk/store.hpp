@@ -22,7 +22,7 @@ class Store {
     std::vector<std::size_t> targets;
   };
 
-  Store(Path const& path, bool every_file) : path_{readable_path(path)} {
+  Store(Path const& path, bool every_file) try : path_{readable_path(path)} {
     std::error_code ignored;  // opening it says what is wrong
     if (!std::filesystem::is_directory(path_, ignored)) {
       path_.native().ends_with(".index.json") ? open_indexed(path_) : open_alone(path_);
@@ -36,6 +36,9 @@ class Store {
     for (std::size_t file = 0; file < files_.size(); ++file) {
       manifest_.values.insert(files_.header(file).notes.begin(), files_.header(file).notes.end());
     }
+  } catch (std::bad_alloc const&) {
+    throw FileError("the headers of ", quote_path(path),
+                    " do not fit in memory. Free some, or check that these are the right files.");
   }
 
   [[nodiscard]] Path const& path() const { return path_; }

@@ -19,12 +19,17 @@ inline constexpr std::string_view manifest_name = "manifest.json";
 inline constexpr std::string_view format_name = "shardlib checkpoint";
 inline constexpr std::uint64_t format_version = 1;
 
+inline constexpr Index max_checkpoint_ranks = Index{1} << 20;
+inline constexpr std::size_t max_value_bytes = std::size_t{1} << 20;
 /// Side files are held in memory.
 inline constexpr std::uint64_t max_side_file_bytes = std::uint64_t{256} << 20;
 
-[[noreturn]] inline void refuse_large_side_file(std::string_view name, std::uint64_t bytes) {
-  throw FileError("the side file ", quote(name), " has ", bytes, " bytes, past the limit of ",
-                  describe_bytes(max_side_file_bytes), ". Store it as a tensor, or elsewhere.");
+/// `bytes` are those of `name` and of any that are held with it.
+inline void require_side_files_fit(std::string_view name, std::uint64_t bytes) {
+  if (bytes <= max_side_file_bytes) return;
+  throw FileError("with ", quote(name), " the side files have ", bytes,
+                  " bytes, past the limit of ", describe_bytes(max_side_file_bytes),
+                  ". Store it as a tensor, or elsewhere.");
 }
 
 struct Manifest {
@@ -169,6 +174,7 @@ class ManifestParser {
     if (!members_.emplace(key).second) refuse_repeat(value);
     if (key == "version") manifest_.version = value.count;
     if (key == "ranks") manifest_.ranks = count(value);
+    if (manifest_.ranks > max_checkpoint_ranks) refuse("it has more than the limit of 2^20 ranks");
     if (key == "checksum") checksum_ = value.text;
   }
 
@@ -177,6 +183,10 @@ class ManifestParser {
     std::string const& name = value.path[1];
     require_short_name(subject_, name);
     if (value.kind != (section == "values" ? Kind::string : Kind::object)) refuse_member(value);
+    if (++entries_ > max_entries)
+      refuse(concat("it has more than the limit of ", max_entries, " values, files and tensors"));
+    if (value.text.size() > max_value_bytes)
+      refuse(concat(describe(value), " is past the limit of ", describe_bytes(max_value_bytes)));
     if (section == "values") {
       new_entry(manifest_.values, value) = value.text;
     } else if (section == "tensors") {
@@ -283,6 +293,7 @@ class ManifestParser {
   Manifest manifest_;
   std::string checksum_;
   std::set<std::string> members_;
+  std::size_t entries_ = 0;
   /// The entry that is being read, and a tensor's lists so far.
   Manifest::FileEntry* file_ = nullptr;
   Manifest::TensorEntry* tensor_ = nullptr;

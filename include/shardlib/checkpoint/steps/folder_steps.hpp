@@ -19,13 +19,14 @@ namespace detail {
 inline void agree_on_side_files(HostChannel const& host, SideFiles const& files) {
   std::string description;
   host.together("the side files", [&] {
+    std::uint64_t bytes = 0;
     for (auto const& [name, content] : files) {
       if (!is_plain_name(name) || name.starts_with('.') || name == manifest_name ||
           name == index_name || name.ends_with(safetensors_suffix)) {
         throw UsageError("a side file cannot be called ", quote(name), ". Use a name with no '/' ",
                          "that is not hidden, a safetensors file's, an index's or a manifest's.");
       }
-      if (content.size() > max_side_file_bytes) refuse_large_side_file(name, content.size());
+      require_side_files_fit(name, bytes += content.size());
       description += concat(json_string(name), " with the checksum ", checksum_of(content), '\n');
     }
   });

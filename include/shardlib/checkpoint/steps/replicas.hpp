@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/checkpoint/steps/listing.hpp>
 #include <shardlib/core/json.hpp>
@@ -96,7 +97,6 @@ inline void require_equal_replicas(AnyGroup const& group, Listing const& listing
 /// Collective.
 inline Values agreed_values(HostChannel const& host, Listing const& listing) {
   constexpr std::string_view what = "the values to save";
-  constexpr std::size_t max_value_bytes = std::size_t{1} << 20;
   Values values;
   std::string description;
   host.together(what, [&] {
