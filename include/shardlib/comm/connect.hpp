@@ -149,7 +149,7 @@ void connect(ConnectOptions const& options, Body const& body) {
   try {
     body(world);
   } catch (...) {
-    state_of(world).transport->announce(detail::Failure::current().on_rank(world.rank()));
+    detail::announce_current_failure(world);
     throw;
   }
 }

@@ -27,10 +27,17 @@ inline Group<Cuda> connect_gpus(NcclOptions const& options, std::optional<Group<
   if (cudaGetDeviceCount(&visible) != cudaSuccess) static_cast<void>(cudaGetLastError());
   int const local_rank = launcher.local_rank.value_or(arrival.welcome.local_rank);
   NcclOptions const own = on_own_gpu(options, launcher.rank, local_rank, visible == 1);
-  if (host) return nccl_group(*host, own);
-  ncclUniqueId id{};
-  arrival.welcome.secret.copy(id.internal, sizeof(id.internal));
-  return nccl_group(id, launcher.rank, launcher.size, own);
+  if (!host) {
+    ncclUniqueId id{};
+    arrival.welcome.secret.copy(id.internal, sizeof(id.internal));
+    return nccl_group(id, launcher.rank, launcher.size, own);
+  }
+  try {
+    return nccl_group(*host, own);
+  } catch (...) {
+    announce_current_failure(*host);
+    throw;
+  }
 }
 
 }  // namespace SHARDLIB_MPI_NAMESPACE

@@ -42,6 +42,12 @@ Span traced(Group<Place> const& group, Activity activity, std::string_view name,
   return {state_of(group).resources->recorder, activity, name, subject, stream.native()};
 }
 
+/// In a handler. Gives the other ranks the cause, where they would learn only that this one failed.
+template <class Place>
+void announce_current_failure(Group<Place> const& group) {
+  state_of(group).transport->announce(Failure::current().on_rank(group.rank()));
+}
+
 /// `Group::all_gather`, with a label for traces and for the comparison of calls.
 template <class Place, class In, class Out>
 void all_gather(Group<Place> const& group, In const& input, Out&& output, std::string_view label,

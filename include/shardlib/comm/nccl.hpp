@@ -134,7 +134,7 @@ void run_on_gpus(Group<Cuda>& world, std::optional<Group<>> const& host, Body co
   try {
     body(world);
   } catch (...) {
-    if (host) state_of(*host).transport->announce(Failure::current().on_rank(host->rank()));
+    if (host) announce_current_failure(*host);
     throw;
   }
   world.synchronize(world.stream());  // a destructor could not report a failure here
