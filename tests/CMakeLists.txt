@@ -83,9 +83,12 @@ add_suite(model_test BACKEND cpu_backend OPTIMISATION -Og
 target_compile_definitions(model_test PRIVATE ${pinned_definition})
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
-  target_sources(host_test PRIVATE checkpoint/budget_test.cpp checkpoint/faults_test.cpp support/file_faults.cpp)
+  target_sources(host_test PRIVATE checkpoint/faults_test.cpp support/file_faults.cpp)
   target_link_libraries(host_test PRIVATE ${CMAKE_DL_LIBS})
   set_source_files_properties(support/file_faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
+if(NOT SHARDLIB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)  # it would count a sanitizer's or an emulator's memory
+  target_sources(host_test PRIVATE checkpoint/budget_test.cpp)
 endif()
 add_suite(fast_math_test BACKEND test_main OPTIMISATION -O3 SOURCES kernels/simd_test.cpp)
 target_compile_options(fast_math_test PRIVATE -ffast-math)

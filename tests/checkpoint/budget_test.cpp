@@ -4,6 +4,8 @@
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/tensor/create.hpp>
 
+#include <sys/prctl.h>
+
 #include <fstream>
 
 #include "support/checks.hpp"
@@ -43,7 +45,8 @@ TEST_CASE("a save, a load and an export of 64 MiB keep to a budget of 1 MiB a ra
   };
   sl::launch(4, {.ranks_as = sl::RanksAs::processes}, [&](sl::Group<>& world) {
     test::reporting_failed_checks([&] {
-      body(world, 8);  // the code becomes resident
+      prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);  // one huge page would be two budgets
+      body(world, 8);                         // the code becomes resident
       // The allocator and the kernel's counting add some pages. A rank's share is 16 budgets.
       for (std::uint64_t const peak : body(world, 4096)) CHECK(peak < 2 * budget);
       CHECK(peak_growth([&] { sl::full<int>(world, sl::ChunkSpec{}, {4096, 4096}, 1); }) >
