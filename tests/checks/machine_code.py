@@ -8,12 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-# Parts of the mangled names, and the instructions that each kernel must have.
+# Patterns in the mangled names, and the instructions that each kernel must have.
 HOT_KERNELS = {
     "reduce": ("FoldSum", ("LDG.E.128", "STG.E.128")),
     "cast": ("Convert", ("LDG.E.128", "STG.E.128")),
     "measure": ("NormBlocks", ("LD.?.E.128",)),
-    "update": ("AdamWFormula", ("LD.?.E.128", "ST.?.E.128")),
+    "update": ("TaskThread.*AdamWFormula", ("LD.?.E.128", "ST.?.E.128")),
+    "encode": ("FollowThread.*AdamWFormula", ("LD.?.E.128", "ST.?.E.128")),
+    "decode": ("DecodeSlices", ("LDG.E.64", "STG.E.128")),
+    "reduce codes": ("FoldDecoded", ("LDG.E.64", "STG.E.128")),
 }
 SPILLS = re.compile(r"properties for (\S+)\n.* (\d+) bytes spill stores, (\d+) bytes spill loads")
 
@@ -26,7 +29,7 @@ def main() -> None:
     spills = {name: int(stores) + int(loads) for name, stores, loads in SPILLS.findall(report)}
     faults = []
     for role, (formula, instructions) in HOT_KERNELS.items():
-        kernels = [name for name in code if formula in name and "Thread" in name]
+        kernels = [name for name in code if re.search(formula, name) and "Thread" in name]
         print(f"{role}: {len(kernels)} kernel(s)")
         if not kernels:
             faults.append(f"there is no {role} kernel")

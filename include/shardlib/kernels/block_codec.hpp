@@ -53,6 +53,30 @@ inline constexpr int codes_at_once = block_size;
 template <>
 inline constexpr int codes_at_once<GpuPack> = access_bytes;
 
+/// Stores `code(0)`, `code(1)` and so on. A GPU's few go in one access, to which `to` is aligned.
+template <int Bytes, class Code>
+SHARDLIB_INLINE void store_codes(std::uint8_t* to, Code const& code) {
+  if constexpr (Bytes > access_bytes) {
+    for (int i = 0; i < Bytes; ++i) to[i] = static_cast<std::uint8_t>(code(i));
+  } else {
+    RawBytes<Bytes> raw{};
+    for (int i = 0; i < Bytes; ++i) raw.words[i / 4] |= (code(i) & 255U) << i % 4 * 8;
+    *reinterpret_cast<RawBytes<Bytes>*>(to) = raw;
+  }
+}
+
+/// Calls `use(i, code)` for each byte, and loads them as `store_codes` stores them.
+template <int Bytes, class Use>
+SHARDLIB_INLINE void load_codes(std::uint8_t const* from, Use const& use) {
+  if constexpr (Bytes > access_bytes || Bytes < 4) {
+    for (int i = 0; i < Bytes; ++i) use(i, from[i]);
+  } else {
+    auto const raw = *reinterpret_cast<RawBytes<Bytes> const*>(from);
+    for (int i = 0; i < Bytes; ++i)
+      use(i, static_cast<std::uint8_t>(raw.words[i / 4] >> i % 4 * 8));
+  }
+}
+
 /// Encodes the block of `from` that starts at `first` into the start of `to`.
 template <class Pack>
 SHARDLIB_INLINE void encode_block(FloatArray from, Index first, BlockCodes const& to) {
@@ -63,6 +87,7 @@ SHARDLIB_INLINE void encode_block(FloatArray from, Index first, BlockCodes const
                          .sum();
   if (!is_finite(peak)) {
     *to.scales = bit_cast<float>(0x7fc00000U);
+    SHARDLIB_NO_UNROLL
     for (Index i = 0; i < code_bytes(to.codec, block_size); ++i) to.codes[i] = 0;
     return;
   }
@@ -83,15 +108,14 @@ SHARDLIB_INLINE void encode_block(FloatArray from, Index first, BlockCodes const
           .store(biased, i);
     }
     auto const nearest = [&](int i) { return bit_cast<std::uint32_t>(biased[i]); };
-    auto const byte = [](std::uint32_t bits) { return static_cast<std::uint8_t>(bits); };
     std::uint8_t* const codes = to.codes + code_bytes(to.codec, done);
     if (is_fp8) {
-      for (int i = 0; i < count; ++i) codes[i] = byte(fp8_code(scaled[i], biased[i]));
+      store_codes<count>(codes, [&](int i) { return fp8_code(scaled[i], biased[i]); });
     } else if (to.codec == BlockCodec::int8) {
-      for (int i = 0; i < count; ++i) codes[i] = byte(nearest(i));
+      store_codes<count>(codes, nearest);
     } else {
-      for (int i = 0; i < count / 2; ++i)
-        codes[i] = byte((nearest(2 * i) & 15) | nearest(2 * i + 1) << 4);
+      store_codes<count / 2>(
+          codes, [&](int i) { return (nearest(2 * i) & 15) | nearest(2 * i + 1) << 4; });
     }
   }
 }
@@ -102,16 +126,18 @@ SHARDLIB_INLINE void widen_codes(BlockCodes const& from, Index first, float* val
   std::uint8_t const* const codes = from.codes + code_bytes(from.codec, first);
   auto const of_half = [](int bits) { return static_cast<float>(((bits & 15) ^ 8) - 8); };
   if (from.codec == BlockCodec::int8) {
-    for (int i = 0; i < Count; ++i) values[i] = static_cast<std::int8_t>(codes[i]);
+    load_codes<Count>(
+        codes, [&](int i, std::uint8_t code) { values[i] = static_cast<std::int8_t>(code); });
   } else if (from.codec == BlockCodec::fp8) {
-    for (int i = 0; i < Count; ++i) values[i] = from_finite_fp8(codes[i]) * fp8_to_e4m3;
+    load_codes<Count>(
+        codes, [&](int i, std::uint8_t code) { values[i] = from_finite_fp8(code) * fp8_to_e4m3; });
   } else if constexpr (Count == 1) {
     values[0] = of_half(codes[0] >> 4 * (first & 1));
   } else {
-    for (int i = 0; i < Count / 2; ++i) {
-      values[2 * i] = of_half(codes[i]);
-      values[2 * i + 1] = of_half(codes[i] >> 4);
-    }
+    load_codes<Count / 2>(codes, [&](int i, std::uint8_t code) {
+      values[2 * i] = of_half(code);
+      values[2 * i + 1] = of_half(code >> 4);
+    });
   }
 }
 
@@ -208,6 +234,7 @@ struct FoldDecoded : BlockWise<FoldDecoded> {
     Pack sums[packs];
     for (int i = 0; i < packs; ++i)
       sums[i] = accumulate ? Pack::load(out, first + i * Pack::width) : Pack{0};
+    SHARDLIB_NO_UNROLL
     for (int rank = 0; rank < count; ++rank) {
       float const weight = weights == nullptr ? 1 : weights[rank];
       if (weight == 0) continue;
