@@ -155,7 +155,7 @@ TEST_CASE("an update writes the codes of its result, alike on every instruction 
   for (auto const& [codec, steps] : {std::pair{sl::BlockCodec::int8, 127.F},
                                      {sl::BlockCodec::fp8, 15.F},
                                      {sl::BlockCodec::int4, 7.F}}) {
-    check_paths_agree([codec = codec, steps = steps](CpuStream stream) {
+    check_paths_agree([codec, steps](CpuStream stream) {
       std::vector<float> master(padded);
       std::vector<float> gradient(padded);
       std::vector<float> const values = noise(1);
