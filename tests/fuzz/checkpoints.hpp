@@ -55,12 +55,12 @@ inline void read_everything(sl::TensorFiles const& files, std::uint64_t bytes_on
   static Scratch const folder{"merged"};
   auto const layout = sl::detail::lay_out(std::move(merged));
   fs::resize_file(put(folder / "merged", layout.prefix), layout.file_bytes);
-  std::optional<sl::TensorFiles> again;
-  require(accepts<sl::FileError>("", [&] { again.emplace(folder / "merged"); }),
-          "what is merged can be opened");
-  for (sl::StoredTensor const& tensor : again->tensors()) {
-    require(tensor.format_shape == files.at(tensor.name).format_shape, "shapes read back");
-  }
+  auto const read_back = [&] {
+    sl::TensorFiles const again{folder / "merged"};
+    for (sl::StoredTensor const& tensor : again.tensors())
+      require(tensor.format_shape == files.at(tensor.name).format_shape, "shapes read back");
+  };
+  require(accepts<sl::FileError>("", read_back), "what is merged can be opened");
 }
 
 /// Puts the length before a header, and after it the zeros that its offsets ask for.
