@@ -178,7 +178,7 @@ struct UpdateRows {
 
  private:
   /// Rows that are in flight from memory (`bench/run embedding`).
-  static constexpr Index lookahead = 6;
+  static constexpr Index lookahead = 12;
   static constexpr int state_count = TouchedRows<Rule>::state_count;
 
   SHARDLIB_INLINE void prefetch_row(Index row) const {

@@ -19,13 +19,14 @@ SHARDLIB_INLINE bool are_rows_aligned(FloatArray array, Index pitch) {
   return are_aligned(array.data) && bytes_of(pitch, array.dtype) % access_bytes == 0;
 }
 
-/// Asks for memory that is needed soon. A GPU has other threads to run instead.
+/// Asks for memory that is needed soon, into the second-level cache, which keeps more misses in
+/// flight than the first. A GPU has other threads to run instead.
 SHARDLIB_INLINE void prefetch([[maybe_unused]] FloatArray array, [[maybe_unused]] Index first,
                               [[maybe_unused]] Index count) {
 #ifndef __CUDA_ARCH__
   auto const* const start = static_cast<char const*>(advance(array.data, first, array.dtype));
   std::size_t const bytes = bytes_of(count, array.dtype);
-  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at);
+  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
 #endif
 }
 
@@ -62,7 +63,7 @@ struct RowSums {
 
  private:
   /// Rows that are in flight from memory (`bench/run embedding`).
-  static constexpr Index lookahead = 12;
+  static constexpr Index lookahead = 24;
 
   template <class Pack, int Count>
   SHARDLIB_INLINE void sum_packs(Index segment, Index first, float* out) const {
