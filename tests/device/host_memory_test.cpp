@@ -1,6 +1,9 @@
 #include <shardlib/device/buffer.hpp>
+#include <shardlib/device/host_copy.hpp>
 
+#include <cstring>
 #include <fstream>
+#include <vector>
 
 #include "support/checks.hpp"
 
@@ -27,4 +30,21 @@ TEST_CASE("a container's room is the least under any limit above it, with cached
   };
   CHECK(room("/pod/job") == 400);
   CHECK(room("/") == sl::detail::unlimited);
+}
+
+TEST_CASE("a copy around the cache writes its own bytes and no others, at any alignment") {
+  constexpr std::size_t large = sl::detail::uncached_copy_bytes;
+  std::vector<unsigned char> source(large + 64);
+  for (std::size_t i = 0; i < source.size(); ++i) source[i] = 1 + i % 251;
+  auto const check = [&](std::size_t to, std::size_t from, std::size_t bytes) {
+    std::vector<unsigned char> copied(source.size());
+    std::vector<unsigned char> expected(source.size());
+    sl::detail::copy_host_bytes(&copied[to], &source[from], bytes);
+    std::memcpy(&expected[to], &source[from], bytes);
+    CHECK(std::memcmp(copied.data(), expected.data(), copied.size()) == 0);
+  };
+  check(0, 0, large);
+  check(1, 7, large + 29);
+  check(15, 0, large + 1);
+  check(3, 5, large - 1);
 }

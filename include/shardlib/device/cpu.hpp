@@ -3,6 +3,7 @@
 #include <shardlib/core/access.hpp>
 #include <shardlib/core/vector_lanes.hpp>
 #include <shardlib/device/cpu_loops.hpp>
+#include <shardlib/device/host_copy.hpp>
 #include <shardlib/device/host_memory.hpp>
 #include <shardlib/device/placement.hpp>
 
@@ -80,7 +81,7 @@ struct Cpu {
   /// Copies between this placement and itself or the host. The ranges are equal or disjoint.
   /// Ordinary host memory has been read or written by the time this returns.
   static void copy(void* to, void const* from, std::size_t bytes, StreamRef /*stream*/) {
-    if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
+    if (bytes > 0 && to != from) detail::copy_host_bytes(to, from, bytes);
   }
 
   /// The same, for disjoint rows.

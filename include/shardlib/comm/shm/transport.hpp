@@ -6,9 +6,9 @@
 #include <shardlib/comm/shm/regions.hpp>
 #include <shardlib/comm/shm/rounds.hpp>
 #include <shardlib/comm/transport.hpp>
+#include <shardlib/device/host_copy.hpp>
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <numeric>
 #include <utility>
@@ -165,7 +165,7 @@ class ShmTransport final : public Transport, private PeerMemory {
         std::size_t const peer = (static_cast<std::size_t>(rank()) + i) % data.size();
         if (bytes[peer] == 0) continue;
         void* const to = static_cast<std::byte*>(place_of(peer).data) + first;
-        if (to != data[peer]) std::memcpy(to, data[peer], bytes[peer]);
+        if (to != data[peer]) copy_host_bytes(to, data[peer], bytes[peer]);
       }
     };
     rounds_.exchange(call, pieces, job_->settings().zero_copy, check, copy);
