@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # Other programs compile the same sources.
 REPEATS = ["fast_math_test", "model_test", "model_gpu_test", "waits_test"]
 REPEATS += ["train_gpt_cuda", "own_engine"]
+MERGED = re.compile(r"(/build)?/(examples|bench|tests/fuzz)/|/build/tests/compatibility/")
 INCLUDE_LINE = re.compile(r"^#include .*", re.MULTILINE)
 INCLUDED_FILE = re.compile(r"^\.+ (.*)\n", re.MULTILINE)
 
@@ -75,7 +76,7 @@ def merge_programs(flags: dict[Path, list[str]], folder: Path) -> dict[Path, lis
         name = str(source).removeprefix(str(ROOT))
         if "-xcuda" in own:
             kinds["nvcc"].append(source)
-        elif re.match(r"(/build)?/(examples|bench|tests/fuzz)/", name) and "-std=c99" not in own:
+        elif MERGED.match(name) and "-std=c99" not in own:
             kinds["double" if source.suffix == ".cu" else "cpu"].append(source)
     merged = {}
     for kind, sources in kinds.items():

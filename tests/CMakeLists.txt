@@ -45,15 +45,24 @@ set(model_suites
 
 set(table_suites embedding/reference_test.cpp embedding/tables_test.cpp)
 
-# Builds `sources` as one file, so that they share the library's instantiations.
+# Builds `sources` as one file, so that they share the library's instantiations. The cases in the
+# folder APART run as a test of their own, so that a long suite can use two cores.
 function(add_suite name)
-  cmake_parse_arguments(PARSE_ARGV 1 suite "" "LABEL;OPTIMISATION" "BACKEND;SOURCES")
+  cmake_parse_arguments(PARSE_ARGV 1 suite "" "LABEL;OPTIMISATION;APART" "BACKEND;SOURCES")
   add_executable(${name} ${suite_SOURCES})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                         OPTIMISATION "${suite_OPTIMISATION}")
   target_link_libraries(${name} PRIVATE ${suite_BACKEND})
-  add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES LABELS "${suite_LABEL}" TIMEOUT 900)
+  if(suite_APART)
+    set(files */tests/${suite_APART}/*)
+    add_test(NAME ${name} COMMAND ${name} --source-file-exclude=${files})
+    add_test(NAME ${name}.${suite_APART} COMMAND ${name} --source-file=${files})
+    set_tests_properties(${name} ${name}.${suite_APART} PROPERTIES
+                         LABELS "${suite_LABEL}" TIMEOUT 900 COST 100)  # the longest start first
+  else()
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES LABELS "${suite_LABEL}" TIMEOUT 900)
+  endif()
 endfunction()
 
 add_library(test_main STATIC support/main.cpp)
@@ -124,9 +133,8 @@ if(TARGET shardlib::nccl)
 
   add_suite(transport_double_test BACKEND double_backend LABEL cuda-double
             SOURCES ${transport_suites} comm/nccl_test.cpp comm/nccl_faults_test.cpp)
-  add_suite(model_double_test BACKEND double_backend LABEL cuda-double OPTIMISATION -Og
+  add_suite(model_double_test BACKEND double_backend LABEL cuda-double OPTIMISATION -Og APART fsdp
             SOURCES ${model_suites} ${table_suites} fsdp/allocation_test.cpp fsdp/streams_test.cpp)
-  set_tests_properties(model_double_test PROPERTIES COST 100)  # the longest starts first
 
   # checks/waits.py writes the marked headers, and builds this.
   add_executable(waits_test EXCLUDE_FROM_ALL fsdp/streams_test.cpp support/double/backend.cpp)

@@ -17,4 +17,4 @@ add_executable(train_kg app/main.cpp app/options.cpp)
 target_link_libraries(train_kg PRIVATE kg_model shardlib::cli11 $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
 set_target_properties(train_kg PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
 set_source_files_properties(app/options.cpp PROPERTIES COMPILE_OPTIONS -O0)  # it runs once
-set_source_files_properties(app/main.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+set_source_files_properties(app/main.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)

@@ -37,25 +37,18 @@ endif()
 # These stand in for a GPU's arithmetic, so they must be quick in a debug build too.
 set_source_files_properties(cublas/gemm.cpp nccl/reduce.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
-# Each interface is built as one file, since most of a file's time goes on the headers.
-get_target_property(sources cuda_double SOURCES)
-list(FILTER sources INCLUDE REGEX /)
-foreach(source IN LISTS sources)
-  cmake_path(GET source PARENT_PATH folder)
-  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
-endforeach()
-set_target_properties(cuda_double PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-
 add_executable(cuda_double_test
+  self_test/harness.cpp  # first, since it asks for doctest's implementation
   self_test/collectives_test.cpp
   self_test/communicators_test.cpp
   self_test/gemm_test.cpp
-  self_test/harness.cpp
   self_test/memory_test.cpp
   self_test/streams_test.cpp)
 target_link_libraries(cuda_double_test PRIVATE cuda_double shardlib::doctest)
 
 foreach(target cuda_double cuda_double_test)
+  # As one file, since most of a file's time goes on the headers.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${target} PRIVATE -O1 -Wall -Wextra -Wpedantic -Wshadow
                          $<$<BOOL:${SHARDLIB_WARNINGS_AS_ERRORS}>:-Werror>)
 endforeach()

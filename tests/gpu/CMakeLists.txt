@@ -1,5 +1,6 @@
 # The programs that tests/run-gpu runs. They need a GPU, so CTest does not know them.
 add_custom_target(gpu_tests)
+set(SHARDLIB_GPU_SUITE_FLAGS "" CACHE STRING "More flags for nvcc, for the test suites alone")
 
 # Builds `sources` as one CUDA file.
 function(add_gpu_suite name)
@@ -9,7 +10,7 @@ function(add_gpu_suite name)
   add_executable(${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
   target_include_directories(${name} PRIVATE ../support/cuda ../support/gpu)
   target_link_libraries(${name} PRIVATE test_main shardlib::nccl)
-  target_compile_options(${name} PRIVATE -Xcompiler=-O0)
+  target_compile_options(${name} PRIVATE -Xcompiler=-O0 ${SHARDLIB_GPU_SUITE_FLAGS})
   add_dependencies(gpu_tests ${name})
 endfunction()
 

@@ -72,21 +72,21 @@ cublasStatus_t enqueue(Process& process, cudaStream_t handle, Gemm const& gemm) 
   return CUBLAS_STATUS_SUCCESS;
 }
 
-struct Description {
+struct StatusText {
   cublasStatus_t status;
   char const* name;
   char const* text;
 };
 
-Description describe(cublasStatus_t status) {
-  constexpr Description descriptions[] = {
+StatusText describe(cublasStatus_t status) {
+  constexpr StatusText status_texts[] = {
       {CUBLAS_STATUS_SUCCESS, "CUBLAS_STATUS_SUCCESS", "success"},
       {CUBLAS_STATUS_NOT_INITIALIZED, "CUBLAS_STATUS_NOT_INITIALIZED", "not initialized"},
       {CUBLAS_STATUS_INVALID_VALUE, "CUBLAS_STATUS_INVALID_VALUE", "invalid value"},
       {CUBLAS_STATUS_EXECUTION_FAILED, "CUBLAS_STATUS_EXECUTION_FAILED", "execution failed"},
       {CUBLAS_STATUS_NOT_SUPPORTED, "CUBLAS_STATUS_NOT_SUPPORTED", "not supported"},
   };
-  for (Description const& description : descriptions) {
+  for (StatusText const& description : status_texts) {
     if (description.status == status) return description;
   }
   return {status, "unknown status", "unknown status"};

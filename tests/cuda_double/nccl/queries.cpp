@@ -9,7 +9,7 @@ using namespace cuda_double;
 namespace {
 
 template <class T>
-ncclResult_t answer(T* destination, T value) {
+ncclResult_t reply(T* destination, T value) {
   if (destination == nullptr) return refuse(ncclInvalidArgument, "a result pointer is null");
   *destination = value;
   return ncclSuccess;
@@ -18,14 +18,14 @@ ncclResult_t answer(T* destination, T value) {
 ncclResult_t property(char const* caller, ncclComm_t handle, int Communicator::* member,
                       int* result) {
   return nccl_call(caller, handle, [&](Process&, auto const& communicator) {
-    return answer(result, (*communicator).*member);
+    return reply(result, (*communicator).*member);
   });
 }
 
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
-  return nccl_call("ncclGetVersion", [&](Process&) { return answer(version, nccl().version); });
+  return nccl_call("ncclGetVersion", [&](Process&) { return reply(version, nccl().version); });
 }
 
 ncclResult_t ncclCommCount(ncclComm_t handle, int* count) {
@@ -44,7 +44,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   Call const call;
   auto const communicator = nccl().communicators.find(handle);
   if (!communicator) return refuse_handle("ncclCommGetAsyncError");
-  return answer(state, communicator->poll(*call));
+  return reply(state, communicator->poll(*call));
 }
 
 char const* ncclGetLastError(ncclComm_t) {

@@ -36,11 +36,11 @@ TEST_CASE("a host read of device memory faults") {
 
 TEST_CASE("fresh memory is poisoned, also when it is recycled") {
   isolated([] {
-    constexpr std::size_t count = 5 << 20;
+    constexpr std::size_t floats = 5 << 20;
     for (int round = 0; round < 5; ++round) {
-      auto* const data = allocate<float>(count);
-      CHECK(std::isnan(download(data + count - 1, 1, nullptr)[0]));
-      ok(cudaMemsetAsync(data, 0, count * sizeof(float)));
+      auto* const data = allocate<float>(floats);
+      CHECK(std::isnan(download(data + floats - 1, 1, nullptr)[0]));
+      ok(cudaMemsetAsync(data, 0, floats * sizeof(float)));
       ok(cudaFree(data));
     }
   });

@@ -150,9 +150,9 @@ TEST_CASE("the environment sets up the machine") {
     CHECK(cudaGetLastError() == cudaErrorInvalidDevice);
     ok(cudaGetLastError());
     set_device_count(0);
-    int count = -1;
-    CHECK(cudaGetDeviceCount(&count) == cudaErrorNoDevice);
-    CHECK(count == 0);
+    int devices = -1;
+    CHECK(cudaGetDeviceCount(&devices) == cudaErrorNoDevice);
+    CHECK(devices == 0);
   });
 }
 
