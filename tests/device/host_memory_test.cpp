@@ -35,7 +35,8 @@ TEST_CASE("a container's room is the least under any limit above it, with cached
 TEST_CASE("a copy around the cache writes its own bytes and no others, at any alignment") {
   constexpr std::size_t large = sl::detail::uncached_copy_bytes;
   std::vector<unsigned char> source(large + 64);
-  for (std::size_t i = 0; i < source.size(); ++i) source[i] = 1 + i % 251;
+  for (std::size_t i = 0; i < source.size(); ++i)
+    source[i] = static_cast<unsigned char>(1 + i % 251);
   auto const check = [&](std::size_t to, std::size_t from, std::size_t bytes) {
     std::vector<unsigned char> copied(source.size());
     std::vector<unsigned char> expected(source.size());
