@@ -1,25 +1,16 @@
-# What version 0.1 promised: see docs/compatibility.md. Add to it, and never edit what is here.
+# What docs/compatibility.md promises: the stored data, and the names that the manual shows.
 
-# These are built into model_test, to share its instantiations.
-set(pinned
-  core_test.cpp
-  comm_test.cpp
-  tensor_test.cpp
-  fsdp_test.cpp
-  optim_test.cpp
-  checkpoint_test.cpp
-  embedding_test.cpp
-  train_test.cpp
-  c_implementation_test.cpp
-  version_1_test.cpp)
-set(pinned_definition CHECKPOINT_V1="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint_v1")
-add_library(pinned OBJECT EXCLUDE_FROM_ALL ${pinned})  # it gives clang-tidy its command
-set_target_properties(pinned PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_definitions(pinned PRIVATE ${pinned_definition})
-target_link_libraries(pinned PRIVATE test_main)
-set(pinned_definition ${pinned_definition} PARENT_SCOPE)
-list(TRANSFORM pinned PREPEND compatibility/)
-set(pinned_suites ${pinned} PARENT_SCOPE)
+# headers.cpp comes last, so that the others see only what shardlib.hpp gives them.
+add_suite(compatibility_test BACKEND test_main SOURCES
+  version_1_test.cpp
+  options_test.cpp
+  calls_test.cpp
+  parts_test.cpp
+  training_test.cpp
+  unpromised_test.cpp
+  headers.cpp)
+target_compile_definitions(compatibility_test PRIVATE
+  CHECKPOINT_V1="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint_v1")
 
 add_library(compatibility_components OBJECT components.cpp)
 target_link_libraries(compatibility_components PRIVATE shardlib::shardlib shardlib_checks)

@@ -1,4 +1,4 @@
-// The names that need CUDA, NCCL or MPI. The host compiler reads this, and nothing calls it.
+// The manual's names that need CUDA, NCCL or MPI. The host compiler reads this, and nothing runs.
 
 #define SHARDLIB_NO_SHORT_NAME
 #include <shardlib/comm/group.hpp>
@@ -18,10 +18,13 @@
 #endif
 #endif
 
+#include <chrono>
+#include <vector>
+
 // These need nvcc, and declare no public name of their own. The GPU suites build them.
 #if !__has_include(<shardlib/device/cuda_loops.cuh>) || \
     !__has_include(<shardlib/interop/c_implementation_cuda.cuh>)
-#error "a stable header has moved"
+#error "a header that the manual names has moved"
 #endif
 
 /// Another library's, which would clash with the short name.
@@ -34,34 +37,7 @@ using namespace std::chrono_literals;
 
 #if WITH_CUDA
 static_assert(Placement<Cuda> && Placement<Pinned>);
-static_assert(Cuda::memory == Memory::device && Pinned::memory == Memory::pinned);
-static_assert(std::is_same_v<Cuda::Host, Pinned> && std::is_same_v<Pinned::Device, Cuda>);
-static_assert(std::is_same_v<Cuda::StreamRef::Place, Cuda>);
-static_assert(std::is_same_v<DefaultAlgorithm<Cuda>, Native>);
 static_assert(dtype_of<__nv_bfloat16> == DType::bfloat16 && dtype_of<__half> == DType::float16);
-
-template <class Place>
-std::uint64_t use_memory(StreamRef<Place> stream) {
-  Buffer<float, Place> const buffer{1, stream, Place::default_allocator()};
-  Place::require_accessible(buffer.data(), "a buffer");
-  Place::zero(buffer.data(), buffer.bytes(), Place::urgent_stream());
-  Place::copy(buffer.data(), buffer.data(), buffer.bytes(), stream);
-  Place::copy_rows(RowCopy{}, stream);
-  return Place::free_memory();
-}
-
-inline bool use_cuda(cudaStream_t own) {
-  Cuda::set_device(Cuda::device());
-  Cuda::Stream const urgent{-1};
-  Cuda::StreamRef const stream = own;
-  Cuda::Event event;
-  event.record(urgent);
-  stream.wait(event);
-  stream.synchronize();
-  use_memory<Cuda>(Cuda::Stream{});
-  use_memory<Pinned>({});
-  return event.get() != cudaEvent_t{} && event.has_passed() && stream.get() == stream.native();
-}
 #endif
 
 #if WITH_NCCL

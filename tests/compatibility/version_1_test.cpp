@@ -1,4 +1,18 @@
-// checkpoint_v1/ was saved on three ranks by version 0.1, in the last case of this file.
+// Stored data always opens. Version 0.1 wrote checkpoint_v1/ and plan_v1.json, as the last case of
+// this file does. Never write them again.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "common.hpp"
 
@@ -251,14 +265,14 @@ TEST_CASE("a run of version 1 loads whole, and goes on") {
   files.verify();
   CHECK(files.saving_ranks() == 3);
   for (int const ranks : {1, 2}) {
-    Scratch const scratch;
-    fs::copy(version_1("run"), scratch / "run", fs::copy_options::recursive);
+    test::ScratchFolder const scratch;
+    fs::copy(version_1("run"), scratch.path() / "run", fs::copy_options::recursive);
     on_ranks(ranks, [&](World& world) {
-      Run strict{world, scratch / "run", 50};
+      Run strict{world, scratch.path() / "run", 50};
       CHECK(sl::load(world, files, strict.trainer.state(), {.strict = true}).unexpected.empty());
       strict.check(saved_steps);
 
-      Run run{world, scratch / "run", 50};
+      Run run{world, scratch.path() / "run", 50};
       CHECK(run.checkpoints.resume(run.trainer) == saved_steps);
       CHECK(run.checkpoints.folder().best() == saved_steps);
       run.train_until(5);
@@ -267,7 +281,7 @@ TEST_CASE("a run of version 1 loads whole, and goes on") {
   }
 }
 
-TEST_CASE("the other states of version 1 load, and a plan") {
+TEST_CASE("the other states of version 1 load") {
   on_ranks(3, [](World& world) {
     Extras extras{world, 50};
     sl::load(world, version_1("extras"), extras.state());
@@ -281,8 +295,47 @@ TEST_CASE("the other states of version 1 load, and a plan") {
     CHECK(sl::step(extras.sgd, sl::NoClip{}).read().updates == 2);
     CHECK(whole(world, extras.fsdp, "block.weight")[128] == 5 - 0.5 * (0.5 * 2 + 2));
   });
-  CHECK(sl::load_plan(version_1("plan.json")) == plan_for(3));
 }
+
+/// With every key, and every sharding, that a saved plan can have.
+sl::EmbeddingPlan full_plan() {
+  using enum sl::TableSharding;
+  return {.ranks = 4,
+          .tables = {{"small", data_parallel},
+                     {"a \"quoted\" name", table_wise, {3}},
+                     {"users", row_wise},
+                     {"items", column_wise, {2, 0}},
+                     {"near", table_row_wise, {2, 3}}},
+          .forward = {sl::Wire::fp16, 0.5},
+          .backward = {sl::Wire::bf16, 1024}};
+}
+
+TEST_CASE("plans of version 1 load") {
+  CHECK(sl::load_plan(version_1("plan.json")) == plan_for(3));
+  CHECK(sl::load_plan(version_1("../plan_v1.json")) == full_plan());
+
+  test::ScratchFolder const scratch;
+  for (auto const& [name, wire] : {std::pair{"fp8", sl::Wire::fp8},
+                                   {"fp8_rowwise", sl::Wire::fp8_rowwise},
+                                   {"int8", sl::Wire::int8}}) {
+    std::ofstream{scratch.path() / name} << R"({"version": 1, "ranks": 1, "forward": ")" << name
+                                         << "\"}";
+    CHECK(sl::load_plan(scratch.path() / name).forward.wire == wire);
+  }
+}
+
+TEST_CASE("saved runs go on with the same random numbers") {
+  sl::RandomKey const key{7, "weight"};
+  CHECK(key.bits(3) == 0xc10317601e1e298d);
+  CHECK(key.fork(2).bits(3) == 0x8900bb1ed7087544);
+  CHECK(key.uniform(3) == about(0.7539534));
+  CHECK(key.normal(3) == about(1.2375802));
+}
+
+// Checkpoints have these names in their keys. The fixture has those of the other two rules.
+static_assert(std::string_view{sl::rows::Sgd::name} == "sparse_sgd");
+static_assert(std::string_view{sl::rows::Adagrad::name} == "adagrad");
+static_assert(std::string_view{sl::rows::Adagrad::element_state[0]} == "sum");
 
 // It writes below the current folder, and so never over the files that version 0.1 wrote.
 TEST_CASE("how checkpoint_v1 was written" * doctest::skip()) {
@@ -300,6 +353,7 @@ TEST_CASE("how checkpoint_v1 was written" * doctest::skip()) {
     sl::save(world, folder / "extras", extras.state());
   });
   sl::save_plan(folder / "plan.json", plan_for(3));
+  sl::save_plan("plan_v1.json", full_plan());
 }
 
 }  // namespace
