@@ -53,6 +53,8 @@ endif()
 
 if(SHARDLIB_BUILD_TESTS OR SHARDLIB_BUILD_EXAMPLES OR SHARDLIB_BUILD_BENCHMARKS)
   include(cmake/ShardlibPrograms.cmake)
+else()
+  shardlib_define_compiled(${PROJECT_SOURCE_DIR}/include)
 endif()
 if(SHARDLIB_BUILD_TESTS)
   enable_testing()

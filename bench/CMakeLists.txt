@@ -5,12 +5,12 @@ endif()
 
 function(add_benchmark name)
   add_executable(${name}_bench ${name}.cpp)
-  target_link_libraries(${name}_bench PRIVATE shardlib::shardlib benchmark::benchmark shardlib_checks ${ARGN})
+  target_link_libraries(${name}_bench PRIVATE programs_cpu benchmark::benchmark ${ARGN})
 endfunction()
 
-add_benchmark(step $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+add_benchmark(step programs_with_mpi)
 add_benchmark(optimizer)
-add_benchmark(collectives $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+add_benchmark(collectives programs_with_mpi)
 add_benchmark(checkpoint)
 add_benchmark(embedding)
 add_benchmark(llama_405b)
@@ -25,8 +25,8 @@ endif()
 
 if(TARGET shardlib::nccl)
   add_executable(collectives_cuda_bench collectives_cuda.cu)
-  target_link_libraries(collectives_cuda_bench PRIVATE shardlib::nccl shardlib_checks
-                        $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+  target_link_libraries(collectives_cuda_bench PRIVATE programs_gpu
+                        programs_with_mpi)
 endif()
 
 if(SHARDLIB_BUILD_TESTS)

@@ -5,6 +5,7 @@
 
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/save.hpp>
+#include <shardlib/checkpoint/steps/loader.hpp>
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/fsdp/set_up.hpp>
 

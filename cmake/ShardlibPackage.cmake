@@ -1,4 +1,4 @@
-# Installs the headers, a CMake package and a pkg-config file. Nothing is built, and the result can be
+# Installs the headers, a CMake package and pkg-config files. Nothing is built, and the result can be
 # moved anywhere.
 
 include(CMakePackageConfigHelpers)
@@ -13,13 +13,15 @@ write_basic_package_version_file(package/shardlibConfigVersion.cmake
 file(RELATIVE_PATH shardlib_pc_to_include
      ${CMAKE_INSTALL_FULL_DATADIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(cmake/shardlib.pc.in package/shardlib.pc @ONLY)
+configure_file(cmake/shardlib-compiled.pc.in package/shardlib-compiled.pc @ONLY)
 
 install(DIRECTORY include/shardlib TYPE INCLUDE)
-install(FILES cmake/ShardlibDependencies.cmake cmake/ShardlibTargets.cmake
+install(FILES cmake/ShardlibCompiled.cmake cmake/ShardlibDependencies.cmake cmake/ShardlibTargets.cmake
               ${PROJECT_BINARY_DIR}/package/shardlibConfig.cmake
               ${PROJECT_BINARY_DIR}/package/shardlibConfigVersion.cmake
         DESTINATION ${shardlib_package_dir})
 install(FILES ${PROJECT_BINARY_DIR}/package/shardlib.pc
+              ${PROJECT_BINARY_DIR}/package/shardlib-compiled.pc
         DESTINATION ${CMAKE_INSTALL_DATADIR}/pkgconfig)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -1,4 +1,10 @@
-# `shardlib_checks` carries the warnings and sanitizers of this project's own programs.
+# What this project's own programs link. Each takes only the parts of shardlib::compiled that it
+# needs, so that a program for CPUs never waits for nvcc.
+#
+#   shardlib_checks     the warnings and sanitizers, and nothing else
+#   programs_cpu        those, and the compiled library
+#   programs_with_mpi   the same, with MPI if it was found
+#   programs_gpu        the same, on NCCL
 
 if(TARGET shardlib::cuda)
   enable_language(CUDA)
@@ -21,4 +27,25 @@ if(SHARDLIB_SANITIZE)
   target_compile_options(shardlib_checks INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${SHARDLIB_SANITIZE};-fno-sanitize-recover=all>")
   target_link_options(shardlib_checks INTERFACE -fsanitize=${SHARDLIB_SANITIZE})
+endif()
+
+shardlib_define_compiled(${PROJECT_SOURCE_DIR}/include)
+foreach(part cpu mpi cuda kernels)
+  if(TARGET shardlib_${part})
+    target_link_libraries(shardlib_${part} PRIVATE shardlib_checks)
+  endif()
+endforeach()
+
+add_library(programs_cpu INTERFACE)
+target_link_libraries(programs_cpu INTERFACE shardlib_cpu shardlib_checks)
+
+add_library(programs_with_mpi INTERFACE)
+target_link_libraries(programs_with_mpi INTERFACE programs_cpu)
+if(TARGET shardlib_mpi)
+  target_link_libraries(programs_with_mpi INTERFACE shardlib_mpi shardlib::mpi)
+endif()
+
+if(TARGET shardlib_gpu)
+  add_library(programs_gpu INTERFACE)
+  target_link_libraries(programs_gpu INTERFACE shardlib_gpu programs_cpu shardlib::nccl)
 endif()

@@ -1,6 +1,7 @@
 # Defines the targets, for a source tree and for an installed package alike. Dependencies are found on
 # the user's machine, so one archive serves all. Each function sets PROBLEM to a remedy, or to nothing.
 
+include(${CMAKE_CURRENT_LIST_DIR}/ShardlibCompiled.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/ShardlibDependencies.cmake)
 
 function(shardlib_define_library include_dir may_fetch problem)

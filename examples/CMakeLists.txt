@@ -18,18 +18,18 @@ endif()
 add_subdirectory(gpt)
 
 add_executable(shardlib-ckpt ckpt/main.cpp)
-target_link_libraries(shardlib-ckpt PRIVATE shardlib::shardlib shardlib_checks shardlib::cli11)
+target_link_libraries(shardlib-ckpt PRIVATE programs_cpu shardlib::cli11)
 target_compile_options(shardlib-ckpt PRIVATE $<$<CONFIG:Release>:-O1>)  # it waits for the disk
 
 add_executable(shardlib-plan plan/main.cpp)
 target_include_directories(shardlib-plan PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(shardlib-plan PRIVATE shardlib::shardlib shardlib_checks shardlib::cli11)
+target_link_libraries(shardlib-plan PRIVATE programs_cpu shardlib::cli11)
 target_compile_options(shardlib-plan PRIVATE $<$<CONFIG:Release>:-O1>)
 
 # add_short_example(NAME OUTPUT): a program of one file, and a test that it prints this pattern.
 function(add_short_example name output)
   add_executable(${name} ${name}.cpp)
-  target_link_libraries(${name} PRIVATE shardlib::shardlib shardlib_checks)
+  target_link_libraries(${name} PRIVATE programs_cpu)
   target_compile_options(${name} PRIVATE -O0)  # they compile for far longer than they run
   if(SHARDLIB_BUILD_TESTS)
     add_test(NAME ${name} COMMAND ${name})
@@ -45,14 +45,14 @@ add_short_example(manual "all three examples learnt")
 
 if(TARGET shardlib::nccl)
   add_executable(own_engine own_engine.cu)
-  target_link_libraries(own_engine PRIVATE shardlib::nccl shardlib_checks)
+  target_link_libraries(own_engine PRIVATE programs_gpu)
   target_compile_options(own_engine PRIVATE -Xcompiler=-O0)
 endif()
 
 # The C interface, for the C program and for examples/pytorch.
 add_library(shardlib_c SHARED c/shardlib.cpp)
-target_link_libraries(shardlib_c PUBLIC shardlib::shardlib
-                      PRIVATE shardlib_checks $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+target_include_directories(shardlib_c PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(shardlib_c PRIVATE programs_with_mpi)
 target_compile_options(shardlib_c PRIVATE $<$<CONFIG:Release>:-O2>)
 set_target_properties(shardlib_c PROPERTIES CXX_VISIBILITY_PRESET hidden)
 

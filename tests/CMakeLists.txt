@@ -1,146 +1,162 @@
 shardlib_require_headers(doctest)
 
-# Suites that need no ranks, or only the shared-memory transport.
-set(host_suites
-  core/box_geometry_test.cpp
-  core/callback_test.cpp
-  core/float16_test.cpp
-  core/locale_test.cpp
-  core/numbers_test.cpp
-  core/shape_test.cpp
-  core/text_test.cpp
-  device/host_memory_test.cpp
-  kernels/simd_test.cpp
-  tensor/spec_test.cpp
-  fsdp/plan_test.cpp
-  comm/messages_test.cpp
-  comm/start_up_test.cpp
-  embedding/plan_file_test.cpp
-  embedding/planner_test.cpp
-  train/config_test.cpp
-  train/sampler_test.cpp
-  checkpoint/files_test.cpp
-  checkpoint/manifest_test.cpp)
-# Suites that run unchanged on every back end.
-set(transport_suites comm/collectives_test.cpp)
-set(model_suites
-  tensor/sharded_tensor_test.cpp
-  tensor/reshard_test.cpp
-  fsdp/contract_test.cpp
-  fsdp/training_test.cpp
-  fsdp/combinations_test.cpp
-  fsdp/features_test.cpp
-  fsdp/savings_test.cpp
-  comm/trace_test.cpp
-  optim/muon_test.cpp
-  optim/optimizer_test.cpp
-  optim/averages_test.cpp
-  train/trainer_test.cpp
-  checkpoint/weights_test.cpp
-  checkpoint/save_test.cpp
-  checkpoint/views_test.cpp
-  checkpoint/run_test.cpp
-  interop/dlpack_test.cpp
-  interop/c_test.cpp)
+# Each folder has one program. Its `portable` suites use only support/harness.hpp, so they run
+# unchanged on the CPU, on the CUDA double and on a GPU.
+set(folders core device kernels comm tensor fsdp embedding optim checkpoint train interop)
+set(comm_portable collectives trace)
+set(tensor_portable sharded_tensor reshard)
+set(fsdp_portable contract training combinations features savings)
+set(embedding_portable reference tables)
+set(optim_portable muon optimizer averages)
+set(checkpoint_portable weights save views run)
+set(train_portable trainer)
+set(interop_portable dlpack c)
 
-set(table_suites embedding/reference_test.cpp embedding/tables_test.cpp)
+set(core_cpu box_geometry callback float16 locale numbers shape text)
+set(device_cpu host_memory)
+set(kernels_cpu simd)
+set(comm_cpu messages start_up shm)
+set(tensor_cpu spec)
+set(fsdp_cpu plan)
+set(embedding_cpu plan_file planner)
+set(checkpoint_cpu files manifest)
+set(train_cpu config sampler)
+if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
+  list(APPEND fsdp_cpu allocation)
+  list(APPEND checkpoint_cpu faults)
+endif()
 
-# Builds `sources` as one file, so that they share the library's instantiations. The cases in the
-# folder APART run as a test of their own, so that a long suite can use two cores.
+set(comm_gpu nccl)
+set(comm_double nccl nccl_faults)
+set(fsdp_double allocation streams)
+
+# Sets SOURCES to the files of a folder's portable suites, and of those for one back end.
+function(suites_of folder backend sources)
+  set(names ${${folder}_portable} ${${folder}_${backend}})
+  list(TRANSFORM names REPLACE ".+" "${folder}/\\0_test.cpp")
+  set(${sources} ${names} PARENT_SCOPE)
+endfunction()
+
+# Builds SOURCES as one file, so that they share the headers and the instantiations. Tests spend far
+# longer in the compiler than running, so they are not optimised unless OPTIMISATION names a level.
+function(add_test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 program "" "OPTIMISATION" "BACKEND;SOURCES")
+  add_executable(${name} ${program_SOURCES})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(${name} PRIVATE -O0 ${program_OPTIMISATION})
+  target_link_libraries(${name} PRIVATE ${program_BACKEND})
+endfunction()
+
+# A test program and its test. `tests/run FOLDER` builds and runs those of a FOLDER.
 function(add_suite name)
-  cmake_parse_arguments(PARSE_ARGV 1 suite "" "LABEL;OPTIMISATION;APART" "BACKEND;SOURCES")
-  add_executable(${name} ${suite_SOURCES})
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
-                        OPTIMISATION "${suite_OPTIMISATION}")
-  target_link_libraries(${name} PRIVATE ${suite_BACKEND})
-  if(suite_APART)
-    set(files */tests/${suite_APART}/*)
-    add_test(NAME ${name} COMMAND ${name} --source-file-exclude=${files})
-    add_test(NAME ${name}.${suite_APART} COMMAND ${name} --source-file=${files})
-    set_tests_properties(${name} ${name}.${suite_APART} PROPERTIES
-                         LABELS "${suite_LABEL}" TIMEOUT 900 COST 100)  # the longest start first
-  else()
-    add_test(NAME ${name} COMMAND ${name})
-    set_tests_properties(${name} PROPERTIES LABELS "${suite_LABEL}" TIMEOUT 900)
+  cmake_parse_arguments(PARSE_ARGV 1 suite "" "FOLDER;LABEL" "")
+  add_test_program(${name} ${suite_UNPARSED_ARGUMENTS})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES LABELS "${suite_FOLDER};${suite_LABEL}" TIMEOUT 900)
+  if(suite_FOLDER)
+    add_dependencies(${suite_FOLDER}_tests ${name})
   endif()
 endfunction()
 
-add_library(test_main STATIC support/main.cpp)
-target_include_directories(test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_link_libraries(test_main PUBLIC shardlib::shardlib shardlib::doctest shardlib_checks)
-# Tests spend far longer in the compiler than running. A suite can name another OPTIMISATION.
-set(own $<TARGET_PROPERTY:OPTIMISATION>)
-target_compile_options(test_main PUBLIC $<$<COMPILE_LANGUAGE:CXX>:$<IF:$<BOOL:${own}>,${own},-O1>>)
+foreach(folder IN LISTS folders)
+  add_custom_target(${folder}_tests)
+endforeach()
+
+# It includes nothing of the library, so it serves both modes.
+add_library(doctest_main STATIC support/main.cpp)
+target_include_directories(doctest_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(doctest_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_compile_features(doctest_main PUBLIC cxx_std_20)
+target_compile_options(doctest_main PRIVATE -O0)
+target_link_libraries(doctest_main PUBLIC shardlib::doctest shardlib_checks)
+
+add_library(test_main INTERFACE)
+target_link_libraries(test_main INTERFACE doctest_main programs_cpu)
 
 add_library(cpu_backend STATIC support/cpu/backend.cpp)
 target_include_directories(cpu_backend PUBLIC support/cpu)
+target_compile_options(cpu_backend PRIVATE -O0)
 target_link_libraries(cpu_backend PUBLIC test_main)
 
-add_suite(host_test BACKEND test_main SOURCES ${host_suites})
-# Compiled once, for shared memory and for MPI.
-add_library(cpu_collectives OBJECT ${transport_suites})
-target_include_directories(cpu_collectives PUBLIC support/cpu)
-target_link_libraries(cpu_collectives PUBLIC test_main)
-add_suite(transport_test BACKEND cpu_collectives cpu_backend LABEL transport SOURCES comm/shm_test.cpp)
-add_suite(transport_custom_test BACKEND cpu_collectives LABEL transport
-          SOURCES comm/custom_test.cpp fsdp/on_cpu_test.cpp support/custom/backend.cpp)
-add_subdirectory(compatibility)
-# The pinned program comes first, so it sees only what it includes.
-add_suite(model_test BACKEND cpu_backend OPTIMISATION -Og
-          SOURCES ${pinned_suites} ${model_suites} ${table_suites})
-target_compile_definitions(model_test PRIVATE ${pinned_definition})
-if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
-  target_sources(model_test PRIVATE fsdp/allocation_test.cpp)
-  target_sources(host_test PRIVATE checkpoint/faults_test.cpp support/file_faults.cpp)
-  target_link_libraries(host_test PRIVATE ${CMAKE_DL_LIBS})
+foreach(folder IN LISTS folders)
+  suites_of(${folder} cpu sources)
+  list(REMOVE_ITEM sources comm/collectives_test.cpp)
+  add_suite(${folder}_test FOLDER ${folder} BACKEND cpu_backend SOURCES ${sources})
+endforeach()
+target_compile_options(kernels_test PRIVATE -O1)
+add_suite(kernels_fast_math_test FOLDER kernels BACKEND test_main OPTIMISATION -O3
+          SOURCES kernels/simd_test.cpp)
+target_compile_options(kernels_fast_math_test PRIVATE -ffast-math)
+
+if(NOT SHARDLIB_SANITIZE)
+  target_sources(checkpoint_test PRIVATE support/file_faults.cpp)
+  target_link_libraries(checkpoint_test PRIVATE ${CMAKE_DL_LIBS})
   set_source_files_properties(support/file_faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
-if(NOT SHARDLIB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)  # it would count a sanitizer's or an emulator's memory
-  target_sources(host_test PRIVATE checkpoint/budget_test.cpp)
+if(NOT SHARDLIB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)  # it would count their memory
+  target_sources(checkpoint_test PRIVATE checkpoint/budget_test.cpp)
 endif()
-add_suite(fast_math_test BACKEND test_main OPTIMISATION -O3 SOURCES kernels/simd_test.cpp)
-target_compile_options(fast_math_test PRIVATE -ffast-math)
 
-add_subdirectory(fuzz)
+# Compiled once, for shared memory, a caller's transport and MPI.
+add_library(cpu_collectives OBJECT comm/collectives_test.cpp)
+target_include_directories(cpu_collectives PUBLIC support/cpu)
+target_compile_options(cpu_collectives PRIVATE -Og)
+target_link_libraries(cpu_collectives PUBLIC test_main)
+target_link_libraries(comm_test PRIVATE cpu_collectives)
+add_suite(comm_custom_test FOLDER comm BACKEND cpu_collectives
+          SOURCES comm/custom_test.cpp fsdp/on_cpu_test.cpp support/custom/backend.cpp)
 
 if(TARGET shardlib::mpi AND NOT SHARDLIB_SANITIZE)
-  add_executable(transport_mpi_test comm/mpi_test.cpp support/mpi/backend.cpp)
-  set_target_properties(transport_mpi_test PROPERTIES UNITY_BUILD ON)
-  target_link_libraries(transport_mpi_test PRIVATE cpu_collectives shardlib::mpi)
+  add_test_program(comm_mpi_test BACKEND cpu_collectives programs_with_mpi
+                   SOURCES comm/mpi_test.cpp support/mpi/backend.cpp)
+  add_dependencies(comm_tests comm_mpi_test)
   set(mpirun ${CMAKE_CURRENT_SOURCE_DIR}/support/mpi/mpirun)
-  add_test(NAME transport_mpi_test COMMAND ${mpirun} -np 5 $<TARGET_FILE:transport_mpi_test>)
+  add_test(NAME comm_mpi_test COMMAND ${mpirun} -np 5 $<TARGET_FILE:comm_mpi_test>)
   # A timeout leaves the process unfit for more, so it has a run of its own.
-  add_test(NAME transport_mpi_test.timeout
-           COMMAND ${mpirun} -np 2 $<TARGET_FILE:transport_mpi_test> --no-skip --no-colors
-                   "-tc=a stalled*")
-  set_tests_properties(transport_mpi_test transport_mpi_test.timeout PROPERTIES LABELS transport TIMEOUT 300)
-  set_tests_properties(transport_mpi_test.timeout PROPERTIES PASS_REGULAR_EXPRESSION "Status: SUCCESS")
+  add_test(NAME comm_mpi_test.timeout
+           COMMAND ${mpirun} -np 2 $<TARGET_FILE:comm_mpi_test> --no-skip --no-colors "-tc=a stalled*")
+  set_tests_properties(comm_mpi_test comm_mpi_test.timeout PROPERTIES LABELS comm TIMEOUT 300)
+  set_tests_properties(comm_mpi_test.timeout PROPERTIES PASS_REGULAR_EXPRESSION "Status: SUCCESS")
 endif()
 
-if(TARGET shardlib::nccl)
+add_subdirectory(compatibility)
+add_subdirectory(fuzz)
+
+if(TARGET shardlib_gpu)
   add_subdirectory(cuda_double)
 
   # Compiles CUDA sources with the host compiler, and runs them on the double.
-  add_library(cuda_double_backend INTERFACE)
-  target_include_directories(cuda_double_backend INTERFACE support/double)
-  target_link_libraries(cuda_double_backend INTERFACE cuda_double shardlib::shardlib)
+  add_library(on_double INTERFACE)
+  target_include_directories(on_double BEFORE INTERFACE support/double)
+  target_link_libraries(on_double INTERFACE cuda_double)
+
+  # The host's part of the library is the very code that GPUs run. Only its kernels are replaced.
+  add_library(double_kernels STATIC support/double/kernels.cpp)
+  target_compile_options(double_kernels PRIVATE -Og)
+  target_link_libraries(double_kernels PRIVATE on_double programs_cpu)
+  add_library(programs_double INTERFACE)
+  target_link_libraries(programs_double INTERFACE
+                        on_double shardlib_cuda double_kernels shardlib_cuda programs_cpu cuda_double)
 
   add_library(double_backend STATIC support/double/backend.cpp)
   target_include_directories(double_backend PUBLIC support/cuda)
   target_compile_definitions(double_backend PUBLIC THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
-  target_link_libraries(double_backend PUBLIC cuda_double_backend test_main)
+  target_compile_options(double_backend PRIVATE -O0)
+  target_link_libraries(double_backend PUBLIC programs_double test_main)
 
-  add_suite(transport_double_test BACKEND double_backend LABEL cuda-double
-            SOURCES ${transport_suites} comm/nccl_test.cpp comm/nccl_faults_test.cpp)
-  add_suite(model_double_test BACKEND double_backend LABEL cuda-double OPTIMISATION -Og APART fsdp
-            SOURCES ${model_suites} ${table_suites} fsdp/allocation_test.cpp fsdp/streams_test.cpp)
+  foreach(folder IN LISTS folders)
+    suites_of(${folder} double sources)
+    if(sources)
+      add_suite(${folder}_double_test FOLDER ${folder} LABEL cuda-double BACKEND double_backend
+                SOURCES ${sources})
+    endif()
+  endforeach()
 
-  # checks/waits.py writes the marked headers, and builds this.
-  add_executable(waits_test EXCLUDE_FROM_ALL fsdp/streams_test.cpp support/double/backend.cpp)
-  set_target_properties(waits_test PROPERTIES UNITY_BUILD ON)
+  # checks/waits.py writes the marked headers, and builds this header-only.
+  add_test_program(waits_test BACKEND on_double doctest_main shardlib::shardlib
+                   SOURCES fsdp/streams_test.cpp support/double/backend.cpp)
+  set_target_properties(waits_test PROPERTIES EXCLUDE_FROM_ALL ON)
   target_include_directories(waits_test BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/marked support/cuda)
-  target_link_libraries(waits_test PRIVATE cuda_double_backend test_main)
 
   if(SHARDLIB_BUILD_GPU_TESTS)
     add_subdirectory(gpu)
@@ -159,7 +175,7 @@ add_test(NAME snippets COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DI
 
 # With no case chosen it compiles, which gives the script its command.
 add_library(wrong_policies OBJECT EXCLUDE_FROM_ALL checks/wrong_policies.cpp)
-target_link_libraries(wrong_policies PRIVATE shardlib::shardlib)
+target_link_libraries(wrong_policies PRIVATE shardlib_cpu)
 add_test(NAME must_not_compile COMMAND Python3::Interpreter -B
          ${CMAKE_CURRENT_SOURCE_DIR}/checks/must_not_compile.py ${PROJECT_BINARY_DIR})
 

@@ -15,7 +15,7 @@ add_library(gpt_common STATIC
   train/sampling.cpp)
 set_target_properties(gpt_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(gpt_common PUBLIC ${examples_dir})
-target_link_libraries(gpt_common PUBLIC shardlib::shardlib shardlib_checks PRIVATE shardlib::cli11)
+target_link_libraries(gpt_common PUBLIC programs_cpu PRIVATE shardlib::cli11)
 target_compile_options(gpt_common PRIVATE $<$<CONFIG:Release>:-O1>)  # it has no maths
 # These run once, and optimising them would triple their build time.
 set_source_files_properties(app/options.cpp model/config.cpp PROPERTIES COMPILE_OPTIONS -O0)
@@ -25,7 +25,7 @@ if(TARGET examples_onednn)
   target_link_libraries(gpt_cpu PUBLIC gpt_common PRIVATE examples_onednn)
 
   add_executable(train_gpt cpu/main.cpp)
-  target_link_libraries(train_gpt PRIVATE gpt_cpu $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+  target_link_libraries(train_gpt PRIVATE gpt_cpu programs_with_mpi)
   set_target_properties(train_gpt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
 endif()
 
@@ -42,8 +42,8 @@ if(CUBLAS_INCLUDE_DIR AND CUBLAS_LIBRARY)
   # After the toolkit's headers, of which a wheel has copies.
   target_compile_options(train_gpt_cuda PRIVATE -Xcompiler=-idirafter,${CUBLAS_INCLUDE_DIR})
   target_compile_options(train_gpt_cuda PRIVATE $<$<CONFIG:Release>:-Xcompiler=-O1>)  # it only queues work
-  target_link_libraries(train_gpt_cuda PRIVATE gpt_common shardlib::nccl ${CUBLAS_LIBRARY}
-                        $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+  target_link_libraries(train_gpt_cuda PRIVATE gpt_common programs_gpu ${CUBLAS_LIBRARY}
+                        programs_with_mpi)
   set_target_properties(train_gpt_cuda PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
 else()
   message(WARNING "shardlib: train_gpt_cuda is left out. It needs cuBLAS: set CUBLAS_ROOT.")

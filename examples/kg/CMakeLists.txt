@@ -11,10 +11,10 @@ add_library(kg_model STATIC
   model/scorer.cpp)
 set_target_properties(kg_model PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(kg_model PUBLIC ${examples_dir})
-target_link_libraries(kg_model PUBLIC shardlib::shardlib shardlib_checks PRIVATE examples_onednn)
+target_link_libraries(kg_model PUBLIC programs_cpu PRIVATE examples_onednn)
 
 add_executable(train_kg app/main.cpp app/options.cpp)
-target_link_libraries(train_kg PRIVATE kg_model shardlib::cli11 $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+target_link_libraries(train_kg PRIVATE kg_model shardlib::cli11 programs_with_mpi)
 set_target_properties(train_kg PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${programs_dir})
 set_source_files_properties(app/options.cpp PROPERTIES COMPILE_OPTIONS -O0)  # it runs once
 set_source_files_properties(app/main.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)

@@ -13,7 +13,7 @@ target_compile_definitions(compatibility_test PRIVATE
   CHECKPOINT_V1="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint_v1")
 
 add_library(compatibility_components OBJECT components.cpp)
-target_link_libraries(compatibility_components PRIVATE shardlib::shardlib shardlib_checks)
+target_link_libraries(compatibility_components PRIVATE programs_cpu)
 target_compile_options(compatibility_components PRIVATE -O0)
 foreach(component cuda nccl mpi)
   string(TOUPPER WITH_${component} macro)

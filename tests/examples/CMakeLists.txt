@@ -2,13 +2,13 @@
 function(add_on_double name source)
   add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${source})
   set_source_files_properties(${PROJECT_SOURCE_DIR}/examples/${source} PROPERTIES LANGUAGE CXX)
-  target_link_libraries(${name} PRIVATE cuda_double_backend shardlib_checks ${ARGN})
+  target_link_libraries(${name} PRIVATE ${ARGN} programs_double)
   target_compile_options(${name} PRIVATE -Og)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()
 
-if(TARGET cuda_double_backend)
-  add_on_double(train_gpt_double gpt/cuda/main.cu gpt_common $<TARGET_NAME_IF_EXISTS:shardlib::mpi>)
+if(TARGET programs_double)
+  add_on_double(train_gpt_double gpt/cuda/main.cu gpt_common programs_with_mpi)
   add_on_double(own_engine_double own_engine.cu)
   add_test(NAME own_engine_double COMMAND own_engine_double 3)
   set_tests_properties(own_engine_double PROPERTIES LABELS cuda-double

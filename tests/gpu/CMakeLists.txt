@@ -2,31 +2,33 @@
 add_custom_target(gpu_tests)
 set(SHARDLIB_GPU_SUITE_FLAGS "" CACHE STRING "More flags for nvcc, for the test suites alone")
 
-# Builds `sources` as one CUDA file.
-function(add_gpu_suite name)
-  list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n")
-  string(JOIN "" text ${ARGN})
-  file(CONFIGURE OUTPUT ${name}.cu CONTENT "${text}")
-  add_executable(${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
-  target_include_directories(${name} PRIVATE ../support/cuda ../support/gpu)
-  target_link_libraries(${name} PRIVATE test_main shardlib::nccl)
-  target_compile_options(${name} PRIVATE -Xcompiler=-O0 ${SHARDLIB_GPU_SUITE_FLAGS})
-  add_dependencies(gpu_tests ${name})
-endfunction()
+add_library(gpu_backend STATIC ../support/gpu/backend.cu)
+target_include_directories(gpu_backend PUBLIC ../support/cuda ../support/gpu)
+target_compile_options(gpu_backend PUBLIC -Xcompiler=-O0 ${SHARDLIB_GPU_SUITE_FLAGS})
+target_link_libraries(gpu_backend PUBLIC programs_gpu test_main)
 
-add_gpu_suite(transport_gpu_test support/gpu/backend.cu ${transport_suites} comm/nccl_test.cpp)
-add_gpu_suite(model_gpu_test support/gpu/backend.cu ${model_suites} ${table_suites})
+# A folder's suites are one CUDA file, so the folders build at once on as many cores.
+foreach(folder IN LISTS folders)
+  suites_of(${folder} gpu sources)
+  if(sources)
+    list(TRANSFORM sources REPLACE ".+" "#include \"\\0\"\n")
+    string(JOIN "" text ${sources})
+    file(CONFIGURE OUTPUT ${folder}_gpu_test.cu CONTENT "${text}")
+    add_executable(${folder}_gpu_test ${CMAKE_CURRENT_BINARY_DIR}/${folder}_gpu_test.cu)
+    target_link_libraries(${folder}_gpu_test PRIVATE gpu_backend)
+    add_dependencies(gpu_tests ${folder}_gpu_test)
+  endif()
+endforeach()
 
-# It needs nvcc but no GPU, so CI runs it too.
+# It needs nvcc but no GPU, so CI runs it too. It is header-only, under both compilers.
 add_executable(mixed_test ../device/mixed_test.cpp ../device/mixed_nvcc.cu)
-target_link_libraries(mixed_test PRIVATE test_main shardlib::nccl)
+target_link_libraries(mixed_test PRIVATE doctest_main shardlib::nccl)
 # Unoptimised, each file leaves the most definitions for the linker to choose from.
-target_compile_options(mixed_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O0>)
-set_target_properties(mixed_test PROPERTIES OPTIMISATION -O0)
+target_compile_options(mixed_test PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>)
 add_dependencies(gpu_tests mixed_test)
 
 add_executable(bandwidth ${PROJECT_SOURCE_DIR}/bench/bandwidth.cu)
-target_link_libraries(bandwidth PRIVATE shardlib::nccl shardlib_checks)
+target_link_libraries(bandwidth PRIVATE programs_gpu)
 # Keeps what ptxas says of each kernel, for checks/machine_code.py.
 target_compile_options(bandwidth PRIVATE -Xptxas=-v)
 set_target_properties(bandwidth PROPERTIES CUDA_COMPILER_LAUNCHER

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <shardlib/core/config.hpp>
-
 #include <doctest/doctest.h>
 
 #include <cstring>

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <shardlib/checkpoint/entries.hpp>
-#include <shardlib/checkpoint/steps/save_job.hpp>
+#include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/checkpoint/views.hpp>
+#include <shardlib/core/random.hpp>
 
 #include <filesystem>
 
@@ -16,16 +17,11 @@ namespace shardlib {
 /// @throws FileError if the folder cannot be written, or is not the same one on every rank.
 /// @throws MismatchError if ranks differ in their entries, or in a value that should be the same.
 /// @throws UsageError between a backward pass and its step.
-inline void save(AnyGroup const& group, std::filesystem::path const& folder, State const& state,
-                 SaveOptions const& options = {}) {
-  detail::run_to_the_end(group.host(), [&] {
-    detail::SaveJob job{group, folder, state, options};
-    job.write(group);
-    group.host().together("the commit of a checkpoint", [&] {
-      if (group.rank() == 0) job.commit();
-    });
-    group.host().together("the deletion of an old checkpoint", [&] { job.delete_replaced(); });
-  });
-}
+void save(AnyGroup const& group, std::filesystem::path const& folder, State const& state,
+          SaveOptions const& options = {});
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/save.ipp>
+#endif

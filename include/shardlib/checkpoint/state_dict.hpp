@@ -1,18 +1,15 @@
 #pragma once
 
 #include <shardlib/checkpoint/entries.hpp>
-#include <shardlib/checkpoint/format/manifest.hpp>
-#include <shardlib/checkpoint/steps/load_plan.hpp>
-#include <shardlib/checkpoint/steps/replicas.hpp>
+#include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/checkpoint/views.hpp>
-#include <shardlib/tensor/redistribute.hpp>
+#include <shardlib/tensor/piece.hpp>
 #include <shardlib/tensor/spec.hpp>
 
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 namespace shardlib {
@@ -48,157 +45,20 @@ struct StateDict {
 
 namespace detail {
 
-/// Collective. `Redistributor::run` between dtypes, through a host copy of `to`.
-inline void move_and_cast(AnyGroup const& group, Redistributor& mover, std::string_view name,
-                          std::span<Piece const> from, DType from_dtype, std::span<Piece const> to,
-                          DType to_dtype) {
-  if (from_dtype == to_dtype) return mover.run(name, to_dtype, from, to);
-  std::vector<std::vector<std::byte>> buffers;
-  std::vector<Piece> staged;
-  for (Piece const& piece : to) {
-    staged.push_back(
-        {piece.box, buffers.emplace_back(bytes_of(piece.box.numel(), from_dtype)).data()});
-  }
-  mover.run(name, from_dtype, from, staged);
-  for (std::size_t i = 0; i < to.size(); ++i) {
-    std::vector<std::byte> converted(bytes_of(to[i].box.numel(), to_dtype));
-    cast(staged[i].data, from_dtype, converted.data(), to_dtype, to[i].box.numel());
-    state_of(group).copy(to[i].data, converted.data(), converted.size());
-  }
-  group.synchronize();
-}
-
-/// Of a flat buffer. A replica has none, and nor has a rank whose slice is empty.
-inline std::optional<Box> primary_slice(HeldTensor const& held) {
-  std::optional<Box> slice;
-  for (Piece const& piece : pieces_of(held.shards)) {
-    if (!piece.primary || !std::exchange(slice, piece.box)) continue;
-    throw UsageError("a rank holds several slices of ", quote(held.name()),
-                     ", and a state dict has room for one. Use a ShardedView.");
-  }
-  return slice;
-}
-
-/// This rank's entry for a tensor, with memory but no values yet.
-inline StateDict::Tensor make_entry(AnyGroup const& group, HeldTensor const& held) {
-  bool const on_host = held.view.offload_to_host || group.memory() != Memory::device;
-  StateDict::Tensor entry{
-      held.shape, held.stored_dtype, on_host ? Memory::host : Memory::device, {}, {}};
-  if (held.view.kind == ViewKind::full) {
-    if (!held.view.rank0_only || group.rank() == 0) entry.box = Box::whole(held.shape);
-  } else if (held.is_flat) {
-    entry.box = primary_slice(held);
-  } else {
-    for (Box const& box : ChunkSpec{}.boxes(held.shape, group.rank(), group.size())) {
-      if (box.numel() > 0) entry.box = box;
-    }
-  }
-  std::size_t const bytes = entry.box ? bytes_of(entry.box->numel(), entry.dtype) : 0;
-  entry.data = on_host ? allocate(Cpu::default_allocator(), bytes, nullptr)
-                       : state_of(group).allocate(bytes);
-  return entry;
-}
-
-inline std::vector<Piece> pieces_of(StateDict::Tensor const& tensor) {
-  if (!tensor.box) return {};
-  return {{*tensor.box, tensor.data.get(), tensor.memory}};
-}
-
-/// Where several of a tied tensor's names are there, this rank's parts of them must be equal.
-inline void require_tied_alike(AnyGroup const& group, StateDict const& dict,
-                               LoadPlan::Match const& match) {
-  auto const content = [&](StateDict::Tensor const& tensor) {
-    std::string bytes(tensor.box ? bytes_of(tensor.box->numel(), tensor.dtype) : 0, '\0');
-    group.synchronize();
-    state_of(group).copy(bytes.data(), tensor.data.get(), bytes.size());
-    return bytes;
-  };
-  auto const first = dict.tensors.find(match.stored.front()->name);
-  for (StoredTensor const* const stored : match.stored) {
-    auto const other = dict.tensors.find(stored->name);
-    if (first == dict.tensors.end() || other == dict.tensors.end() ||
-        other->second.data == first->second.data ||
-        content(other->second) == content(first->second))
-      continue;
-    throw FileError(quote(first->first), " and ", quote(other->first),
-                    " in the state dict differ, but both load into the one tensor ",
-                    quote(match.held->name()), ". Untie them, or erase one.");
-  }
-}
+std::vector<Piece> pieces_of(StateDict::Tensor const& tensor);
 
 }  // namespace detail
 
 /// Collective. Copies a state, in its views, and returns when the copy is ready. Under
 /// `rank0_only`, other ranks get no entry for those tensors.
-[[nodiscard]] inline StateDict state_dict(AnyGroup const& group, State const& state) {
-  detail::Listing const listing = detail::agreed_listing("a state dict", group, state);
-  StateDict dict{{}, detail::agreed_values(group.host(), listing)};
-  detail::begin_access(group, state);
-  detail::require_equal_replicas(group, listing);
-  detail::Redistributor mover{group, detail::default_staging_bytes};
-  for (detail::HeldTensor const& held : listing.tensors) {
-    StateDict::Tensor entry{};
-    group.host().together("a state dict", [&] { entry = detail::make_entry(group, held); });
-    detail::move_and_cast(group, mover, held.name(), detail::pieces_of(held.shards), held.dtype,
-                          detail::pieces_of(entry), entry.dtype);
-    if (held.view.rank0_only && group.rank() != 0) continue;
-    for (std::string const& name : held.names) dict.tensors[name] = entry;
-  }
-  return dict;
-}
+[[nodiscard]] StateDict state_dict(AnyGroup const& group, State const& state);
 
 /// Collective. `load` from memory. The names and values are rank 0's, so others may hold nothing.
-inline LoadReport load_state_dict(AnyGroup const& group, StateDict const& dict, State const& state,
-                                  LoadOptions const& options = {}) {
-  constexpr std::string_view what = "the state dict to load";
-  HostChannel const host = group.host();
-  detail::Listing const listing = detail::agreed_listing(what, group, state);
-  detail::require_between_steps(group, state, "load");
-  std::string contents;
-  host.together(what, [&] {
-    detail::Manifest own{.ranks = group.size(), .values = dict.values};
-    for (auto const& [name, tensor] : dict.tensors) {
-      own.tensors[name].tensor = detail::stored_as(name, tensor.shape, tensor.dtype);
-    }
-    contents = detail::manifest_json(own);
-  });
-  auto const first =
-      detail::ManifestParser::parse(host.broadcast(what, contents, 0), "the state dict");
-  std::vector<StoredTensor> tensors;
-  for (auto const& [name, entry] : first.tensors) tensors.push_back(entry.tensor);
-  detail::LoadPlan plan;
-  host.together(what, [&] {
-    plan = {listing, tensors, first.values, options, "the state dict"};
-    for (auto const& match : plan.matches()) detail::require_tied_alike(group, dict, match);
-    for (StoredTensor const& stored : tensors) {
-      auto const own = dict.tensors.find(stored.name);
-      if (own == dict.tensors.end() ||
-          (own->second.shape == stored.shape && own->second.dtype == stored.dtype))
-        continue;
-      throw ShapeError(detail::quote(stored.name),
-                       " differs from rank 0's in shape or dtype. Give ",
-                       "every rank its part of one state dict.");
-    }
-  });
-  host.agree(what, plan.description());
-  detail::Redistributor mover{group, options.staging_bytes};
-  detail::writing(group, state, [&] {
-    for (auto const& [held, names] : plan.matches()) {
-      StoredTensor const& stored = *names.front();
-      std::vector<detail::Piece> from;
-      if (dict.tensors.contains(stored.name))
-        from = detail::pieces_of(dict.tensors.at(stored.name));
-      // Of whole copies on several ranks, the first counts.
-      auto const has_all =
-          host.all_gather(what, int{!from.empty() && from[0].box.sizes == stored.shape});
-      auto const owner = std::ranges::find(has_all, 1) - has_all.begin();
-      if (!from.empty()) from[0].primary = owner == host.size() || owner == host.rank();
-      detail::move_and_cast(group, mover, stored.name, from, stored.dtype,
-                            detail::pieces_of(held->shards), held->dtype);
-    }
-    plan.assign_values();
-  });
-  return plan.report();
-}
+LoadReport load_state_dict(AnyGroup const& group, StateDict const& dict, State const& state,
+                           LoadOptions const& options = {});
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/state_dict.ipp>
+#endif

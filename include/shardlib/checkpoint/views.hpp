@@ -12,10 +12,7 @@
 namespace shardlib {
 namespace detail {
 
-inline State viewed(State state, ViewChoice const& view) {
-  for (StatePart& part : parts_of(state)) part.view = part.view.value_or(view);
-  return state;
-}
+State viewed(State state, ViewChoice const& view);
 
 }  // namespace detail
 
@@ -69,12 +66,14 @@ class FullScope {
   FullScope(FullScope const&) = delete;
   FullScope& operator=(FullScope const&) = delete;
 
-  ~FullScope() {
-    for (auto const& [view, before] : earlier_) *view = before;
-  }
+  ~FullScope();
 
  private:
   std::vector<std::pair<ViewChoice*, ViewChoice>> earlier_;
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/views.ipp>
+#endif

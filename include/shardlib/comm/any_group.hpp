@@ -58,15 +58,6 @@ class ErasedGroup {
   }
 
  private:
-  template <class Place>
-  static std::shared_ptr<Allocator> host_allocator_of() {
-    if constexpr (requires { typename Place::Host; }) {
-      return Place::Host::default_allocator();
-    } else {
-      return Cpu::default_allocator();
-    }
-  }
-
   std::shared_ptr<void const> owner_;
   Transport* transport_;
   NativeStream stream_;

@@ -59,10 +59,7 @@ inline void require_count(std::string_view what, Index count, Index expected,
   throw ShapeError(what, " has ", count, " elements, but needs ", expected, ": ", why, '.');
 }
 
-inline void require_rank(std::string_view what, int rank, int ranks) {
-  if (rank >= 0 && rank < ranks) return;
-  throw UsageError(what, " is ", rank, ". Use a rank from 0 to ", ranks - 1, '.');
-}
+void require_rank(std::string_view what, int rank, int ranks);
 
 inline bool overlap(Argument const& a, Argument const& b) {
   auto const address = [](Argument const& x) { return reinterpret_cast<std::uintptr_t>(x.data); };
@@ -71,15 +68,8 @@ inline bool overlap(Argument const& a, Argument const& b) {
 }
 
 /// `part` lies outside `whole`, or is exactly the run of it that starts at `first`.
-inline void require_apart_or_in_place(std::string_view call, Argument const& whole,
-                                      Argument const& part, Index first) {
-  if (!overlap(whole, part)) return;
-  if (whole.dtype == part.dtype && part.data == whole.part(first, 0).data) return;
-  throw UsageError(call,
-                   ": the input and the output overlap. Keep them apart, or work in place: "
-                   "one dtype, with the shorter starting at element ",
-                   first, " of the other.");
-}
+void require_apart_or_in_place(std::string_view call, Argument const& whole, Argument const& part,
+                               Index first);
 
 /// Cuts `array` into one run for each rank.
 template <class Piece>
@@ -101,3 +91,7 @@ void split_by_counts(std::string_view what, Argument const& array, std::span<Ind
 }
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/arguments.ipp>
+#endif

@@ -3,8 +3,6 @@
 #include <shardlib/comm/call.hpp>
 
 #include <array>
-#include <cstdio>
-#include <utility>
 
 namespace shardlib::detail {
 
@@ -19,15 +17,7 @@ class CallHistory {
   }
 
   /// To the standard error, once, and only for a timeout.
-  SHARDLIB_NOINLINE void print_after(Failure const& failure, int rank) {
-    if (failure.kind != ErrorKind::timeout || count_ == 0 || std::exchange(has_printed_, true))
-      return;
-    std::string text = concat("shardlib: the last calls of rank ", rank, ", the newest last:\n");
-    for (std::size_t i = count_ - std::min(count_, calls_.size()); i < count_; ++i) {
-      text += concat("  rank ", rank, ": ", calls_[i % calls_.size()], '\n');
-    }
-    std::fputs(text.c_str(), stderr);
-  }
+  void print_after(Failure const& failure, int rank);
 
  private:
   std::array<Call, 8> calls_{};
@@ -36,3 +26,7 @@ class CallHistory {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/call_history.ipp>
+#endif

@@ -1,14 +1,16 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
-#include <shardlib/comm/shm/joined_job.hpp>
-#include <shardlib/comm/shm/thread_job.hpp>
-#include <shardlib/comm/start_up/meeting.hpp>
+#include <shardlib/comm/host_id.hpp>
+#include <shardlib/comm/launcher.hpp>
+#include <shardlib/comm/shm/job.hpp>
+#include <shardlib/comm/start_up/messages.hpp>
 
 #include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 // The target shardlib::mpi defines SHARDLIB_WITH_MPI. What depends on that is in a namespace named
 // for it, so a program whose files differ never links the wrong one.
@@ -52,28 +54,8 @@ inline JobSettings settings_for(Launcher const& launcher, ConnectOptions const& 
 }
 
 /// Collective. `make_secret()` runs on rank 0, and only if the ranks span hosts.
-inline Arrival arrive_at_store(Launcher const& launcher, ConnectOptions const& options,
-                               Callback<std::string()> make_secret) {
-  if (launcher.size == 1) {
-    auto const alone = std::make_shared<ThreadJob>(std::make_shared<Mapping>(sizeof(Board)), 0,
-                                                   settings_for(launcher, options), nullptr);
-    return {group_on_host(ShmTransport::world(alone), options), {}};
-  }
-  if (launcher.address.empty() || launcher.port == 0) {
-    throw UsageError(
-        "mpirun started this program, but it was built without MPI. Link shardlib::mpi, "
-        "or set MASTER_ADDR and MASTER_PORT.");
-  }
-  auto const secret = [&](bool is_one_host) {
-    return is_one_host ? random_job_name() : make_secret();
-  };
-  Welcome const welcome = Meeting{launcher, options.timeout}.attend(secret);
-  if (!welcome.is_one_host) return {std::nullopt, welcome};
-  return {
-      group_on_host(join_on_host(welcome.secret, launcher.rank, settings_for(launcher, options)),
-                    options),
-      welcome};
-}
+Arrival arrive_at_store(Launcher const& launcher, ConnectOptions const& options,
+                        Callback<std::string()> make_secret);
 
 inline namespace SHARDLIB_MPI_NAMESPACE {
 
@@ -156,3 +138,7 @@ void connect(ConnectOptions const& options, Body const& body) {
 
 }  // namespace SHARDLIB_MPI_NAMESPACE
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/connect.ipp>
+#endif

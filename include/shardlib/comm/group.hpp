@@ -9,7 +9,6 @@
 #include <shardlib/device/buffer.hpp>
 #include <shardlib/device/cpu.hpp>
 
-#include <algorithm>
 #include <memory>
 #include <optional>
 #include <span>
@@ -64,6 +63,9 @@ void all_gather(Group<Place> const& group, In const& input, Out&& output, std::s
                   .label = Call::make_label(label)};
   state_of(group).transport->all_gather(call, in, out.data, stream.native());
 }
+
+/// Collective. The ranks of this one's new group, in their new order.
+std::vector<int> members_of_split(HostChannel const& host, int color, int key);
 
 }  // namespace detail
 
@@ -219,16 +221,7 @@ class Group {
   /// Collective. Ranks of one colour form a group, ordered by key and then by rank. A rank whose
   /// colour is negative joins none.
   [[nodiscard]] std::optional<Group> split(int color, int key = 0) const {
-    struct Choice {
-      int color, key, rank;
-    };
-    auto choices = host().all_gather("split", Choice{color, key, rank()});
-    std::ranges::sort(choices, {}, [](Choice const& c) { return std::pair{c.key, c.rank}; });
-    std::vector<int> members;
-    for (Choice const& choice : choices) {
-      if (color >= 0 && choice.color == color) members.push_back(choice.rank);
-    }
-    auto part = transport().split(members);
+    auto part = transport().split(detail::members_of_split(host(), color, key));
     if (!part) return std::nullopt;
     return Group{state_->resources, std::move(part)};
   }
@@ -311,11 +304,8 @@ Group<Place> group_over(std::shared_ptr<GroupResources<Place>> resources,
 }
 
 /// CPU ranks whose own memory comes from `allocator`, if that is set.
-inline Group<> group_on_host(std::shared_ptr<Transport> transport,
-                             std::shared_ptr<Allocator> const& allocator) {
-  return group_over(std::make_shared<GroupResources<Cpu>>(std::nullopt, allocator),
-                    std::move(transport));
-}
+Group<> group_on_host(std::shared_ptr<Transport> transport,
+                      std::shared_ptr<Allocator> const& allocator);
 
 /// Collective. The ranks of this one's `color`, of which every colour has `size`.
 template <class Place>
@@ -348,3 +338,7 @@ void read_back(Group<Place> const& group, void* host, void const* data, std::siz
 
 }  // namespace detail
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/group.ipp>
+#endif

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <shardlib/comm/arguments.hpp>
+#include <shardlib/comm/transport.hpp>
 #include <shardlib/core/access.hpp>
-#include <shardlib/core/hash.hpp>
 
 #include <algorithm>
 #include <optional>
@@ -54,65 +53,23 @@ class HostChannel {
   }
 
   /// The root's text.
-  [[nodiscard]] std::string broadcast(std::string_view what, std::string text, int root) const {
-    detail::require_rank(detail::concat("the root of ", what), root, size());
-    std::uint64_t length = text.size();
-    transport_->host_broadcast(detail::host_call(what, sizeof(length), root),
-                               {&length, sizeof(length)}, root);
-    text.resize(length);
-    transport_->host_broadcast(detail::host_call(what, length, root), {text.data(), length}, root);
-    return text;
-  }
+  [[nodiscard]] std::string broadcast(std::string_view what, std::string text, int root) const;
 
   /// Checks that every rank has the same description. Only a hash travels when they do.
   /// @throws MismatchError on every rank, with the first line that differs.
-  SHARDLIB_NOINLINE void agree(std::string_view what, std::string const& description) const {
-    auto const hashes = all_gather(what, detail::hash_text(description));
-    auto const odd = std::ranges::find_if(hashes, [&](auto hash) { return hash != hashes[0]; });
-    if (odd == hashes.end()) return;
-    auto const odd_rank = static_cast<int>(odd - hashes.begin());
-    std::string const first = broadcast(what, description, 0);
-    std::string const other = broadcast(what, description, odd_rank);
-    auto const at =
-        static_cast<std::size_t>(std::ranges::mismatch(first, other).in1 - first.begin());
-    throw MismatchError("ranks disagree in ", what, ": rank 0 has ", line_at(first, at),
-                        ", but rank ", odd_rank, " has ", line_at(other, at),
-                        ". Give every rank the same.");
-  }
+  void agree(std::string_view what, std::string const& description) const;
 
   /// Runs `work`, which must not be collective. If it throws on any rank, every rank throws the
   /// error of the lowest of those, so none is left waiting.
-  SHARDLIB_NOINLINE void together(std::string_view what, detail::Callback<void()> work) const {
-    std::optional<detail::Failure> failure;
-    try {
-      work();
-    } catch (...) {
-      failure = detail::Failure::current().on_rank(rank());
-    }
-    share(what, failure);
-  }
+  void together(std::string_view what, detail::Callback<void()> work) const;
 
  private:
   friend struct detail::Access;
 
   explicit HostChannel(detail::Transport& transport) : transport_{&transport} {}
 
-  static std::string line_at(std::string_view text, std::size_t at) {
-    std::size_t const begin = text.substr(0, at).rfind('\n') + 1;
-    std::string_view const line = text.substr(begin, text.find('\n', begin) - begin);
-    return line.empty() ? "nothing there" : detail::concat('"', line, '"');
-  }
-
-  void share(std::string_view what, std::optional<detail::Failure> const& failure) const {
-    constexpr int none = -1;
-    auto const kinds = all_gather(what, failure ? static_cast<int>(failure->kind) : none);
-    auto const first = std::ranges::find_if(kinds, [](int kind) { return kind != none; });
-    if (first == kinds.end()) return;
-    auto const root = static_cast<int>(first - kinds.begin());
-    detail::Failure{static_cast<ErrorKind>(*first),
-                    broadcast(what, failure ? failure->message : "", root)}
-        .raise();
-  }
+  static std::string line_at(std::string_view text, std::size_t at);
+  void share(std::string_view what, std::optional<detail::Failure> const& failure) const;
 
   detail::Transport* transport_;
 };
@@ -123,3 +80,7 @@ inline HostChannel host_of(Transport& transport) { return Access::make<HostChann
 
 }  // namespace detail
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/host_channel.ipp>
+#endif

@@ -1,24 +1,14 @@
 #pragma once
 
 #include <shardlib/comm/host_channel.hpp>
-#include <shardlib/comm/host_id.hpp>
-
-#include <algorithm>
 
 namespace shardlib::detail {
 
 /// Collective. Throws on every rank unless each host has room for the `bytes` of all its ranks.
-inline void require_memory_of_hosts(HostChannel const& host, std::string_view what,
-                                    std::uint64_t bytes) {
-  struct Need {
-    std::uint64_t host, bytes;
-  };
-  Need const own{host_id(), bytes};
-  std::uint64_t total = 0;
-  for (Need const& need : host.all_gather(what, own)) {
-    if (need.host == own.host) total += std::min(need.bytes, unlimited - total);
-  }
-  host.together(what, [&] { require_host_memory(concat(what, " on this host's ranks"), total); });
-}
+void require_memory_of_hosts(HostChannel const& host, std::string_view what, std::uint64_t bytes);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/host_memory_check.ipp>
+#endif

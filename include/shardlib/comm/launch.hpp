@@ -1,8 +1,6 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
-#include <shardlib/comm/shm/spawn.hpp>
-#include <shardlib/comm/shm/transport.hpp>
 
 #include <chrono>
 #include <memory>
@@ -31,24 +29,19 @@ struct LaunchOptions {
   std::shared_ptr<Allocator> allocator{};
 };
 
+namespace detail {
+
+void launch_on_host(int ranks, LaunchOptions const& options, Callback<void(Group<>&)> body);
+
+}  // namespace detail
+
 /// Runs `body(Group<>&)` on `ranks` new ranks over shared memory, and returns when all have ended.
 ///
 /// If a rank throws or dies, the others throw at their next wait, and this throws the first cause
 /// with the rank's number. A shardlib error keeps its type; any other becomes a `RankError`.
 template <class Body>
 void launch(int ranks, LaunchOptions const& options, Body const& body) {
-  if (ranks < 1 || ranks > detail::Board::max_ranks) {
-    throw UsageError("cannot launch ", ranks, " ranks. Use 1 to ", detail::Board::max_ranks, '.');
-  }
-  detail::require_timeout(options.timeout);
-  detail::JobSettings const settings{ranks, options.timeout, options.zero_copy,
-                                     options.chunk_bytes};
-  auto const run_rank = [&](std::shared_ptr<detail::Job> const& job) {
-    Group<> world = detail::group_on_host(detail::ShmTransport::world(job), options.allocator);
-    body(world);
-  };
-  options.ranks_as == RanksAs::threads ? detail::spawn_threads(settings, run_rank)
-                                       : detail::spawn_processes(settings, run_rank);
+  detail::launch_on_host(ranks, options, body);
 }
 
 /// The same, with ranks as threads and the other default options.
@@ -58,3 +51,7 @@ void launch(int ranks, Body const& body) {
 }
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/launch.ipp>
+#endif

@@ -2,7 +2,6 @@
 
 #include <shardlib/comm/group.hpp>
 
-#include <algorithm>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,40 +23,16 @@ class Mesh {
  public:
   /// Collective.
   /// @throws ShapeError unless the sizes multiply to the size of `world`.
-  Mesh(Group<Place> const& world, std::vector<MeshAxis> axes)
-      : world_{world}, axes_{std::move(axes)} {
-    std::string description;
-    Index places = 1;
-    for (MeshAxis const& axis : axes_) {
-      description += detail::concat(description.empty() ? "" : ", ", detail::quote(axis.name),
-                                    " of ", axis.size);
-      places = std::clamp<Index>(places * axis.size, 0, Index{world.size()} + 1);
-      if (std::ranges::count(axes_, axis.name, &MeshAxis::name) > 1) places = 0;
-    }
-    world.host().agree("the axes of a mesh", description);
-    if (places != world.size()) {
-      throw ShapeError("the axes ", description, " do not make a mesh of ", world.size(),
-                       " ranks. Give each a name of its own, and sizes whose product is that.");
-    }
-    for (MeshAxis const& axis : axes_) {
-      int const first = world.rank() - coordinate(axis.name) * stride(index_of(axis.name));
-      lines_.push_back(detail::subgroup(world, axis.size, first));
-    }
-  }
+  Mesh(Group<Place> const& world, std::vector<MeshAxis> axes);
 
   /// The group that it was made from.
   [[nodiscard]] Group<Place> const& world() const { return world_; }
 
   /// Whether the calls that take an axis accept this name.
-  [[nodiscard]] bool has(std::string_view axis) const {
-    return std::ranges::count(axes_, axis, &MeshAxis::name) > 0;
-  }
+  [[nodiscard]] bool has(std::string_view axis) const;
 
   /// This rank's place along an axis.
-  [[nodiscard]] int coordinate(std::string_view axis) const {
-    std::size_t const index = index_of(axis);
-    return world_.rank() / stride(index) % axes_[index].size;
-  }
+  [[nodiscard]] int coordinate(std::string_view axis) const;
 
   /// The ranks that differ from this one on that axis alone.
   [[nodiscard]] Group<Place> const& along(std::string_view axis) const {
@@ -70,20 +45,8 @@ class Mesh {
   }
 
  private:
-  [[nodiscard]] std::size_t index_of(std::string_view axis) const {
-    auto const found = std::ranges::find(axes_, axis, &MeshAxis::name);
-    if (found != axes_.end()) return static_cast<std::size_t>(found - axes_.begin());
-    std::vector<std::string> names;
-    for (MeshAxis const& each : axes_) names.push_back(detail::quote(each.name));
-    throw UsageError("the mesh has no axis ", detail::quote(axis), ". Use one of ",
-                     detail::join(names), '.');
-  }
-
-  [[nodiscard]] int stride(std::size_t index) const {
-    int product = 1;
-    while (++index < axes_.size()) product *= axes_[index].size;
-    return product;
-  }
+  [[nodiscard]] std::size_t index_of(std::string_view axis) const;
+  [[nodiscard]] int stride(std::size_t index) const;
 
   Group<Place> world_;
   std::vector<MeshAxis> axes_;
@@ -91,3 +54,7 @@ class Mesh {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/mesh.ipp>
+#endif

@@ -4,7 +4,6 @@
 #include <shardlib/comm/mpi/transport.hpp>
 
 #include <memory>
-#include <optional>
 
 /// @file
 /// The ways to get a group of CPU ranks over MPI. Each is collective. Ranks that share a process
@@ -21,22 +20,7 @@ inline Group<> group_over(std::shared_ptr<MpiTransport> const& transport) {
   return group_on_host(transport, transport->allocator());
 }
 
-inline std::shared_ptr<MpiJob> job_on(MPI_Comm comm, MpiOptions const& options) {
-  if (!MpiJob::is_running())
-    throw UsageError("MPI is not running. Call MPI_Init first, or use mpi_group.");
-  int is_between_groups = 0;
-  if (comm != MPI_COMM_NULL) MPI_Comm_test_inter(comm, &is_between_groups);
-  if (comm == MPI_COMM_NULL || is_between_groups != 0) {
-    throw UsageError("a group needs an intracommunicator that this rank is in. Give it one.");
-  }
-  return std::make_shared<MpiJob>(options);
-}
-
-inline std::shared_ptr<MpiTransport> mpi_world(MpiOptions const& options) {
-  auto const job = std::make_shared<MpiJob>(options);
-  job->start_library();
-  return MpiTransport::borrowing(job, MPI_COMM_WORLD);
-}
+std::shared_ptr<MpiTransport> mpi_world(MpiOptions const& options);
 
 }  // namespace detail
 
@@ -48,18 +32,14 @@ inline Group<> mpi_group(MpiOptions const& options = {}) {
 
 /// Collective. The ranks of the caller's communicator, which stays the caller's to use and to free:
 /// the group works on a duplicate.
-inline Group<> borrow_mpi(MPI_Comm comm, MpiOptions const& options = {}) {
-  return detail::group_over(detail::MpiTransport::borrowing(detail::job_on(comm, options), comm));
-}
+Group<> borrow_mpi(MPI_Comm comm, MpiOptions const& options = {});
 
 /// Collective. The same on the communicator itself, which is freed with the group's last handle.
 /// @throws UsageError for MPI_COMM_WORLD and MPI_COMM_SELF.
-inline Group<> adopt_mpi(MPI_Comm comm, MpiOptions const& options = {}) {
-  auto const job = detail::job_on(comm, options);
-  if (comm == MPI_COMM_WORLD || comm == MPI_COMM_SELF) {
-    throw UsageError("MPI's own communicators cannot be freed. Use borrow_mpi.");
-  }
-  return detail::group_over(detail::MpiTransport::owning(job, comm));
-}
+Group<> adopt_mpi(MPI_Comm comm, MpiOptions const& options = {});
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/mpi.ipp>
+#endif

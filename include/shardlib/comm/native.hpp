@@ -4,8 +4,6 @@
 #include <shardlib/comm/ordered.hpp>
 #include <shardlib/comm/reduction.hpp>
 
-#include <type_traits>
-
 namespace shardlib {
 namespace detail {
 
@@ -34,46 +32,9 @@ inline std::size_t native_scratch_bytes(Index count, DType reduce) {
 }
 
 /// Casts into scratch, lets the transport reduce there in place, and folds the result out.
-template <class Place, class In, class Out, class Reduce>
-void reduce_natively(GroupState<Place>& group, Operation operation,
-                     Reduction<In, Out, Reduce> const& reduction, StreamRef<Place> stream) {
-  Transport& transport = *group.transport;
-  ReduceOptions options = reduction.options;
-  bool const scatters = operation == Operation::reduce_scatter;
-  auto const reduce = [&](void const* in, void* out) {
-    NativeReductions& native = *transport.native_reductions();
-    Call const call = call_of<Reduce>(operation, reduction);
-    scatters ? native.reduce_scatter(call, in, out, stream.native())
-             : native.all_reduce(call, in, out, stream.native());
-  };
-  bool const is_plain = std::is_same_v<In, Reduce> && options.weights == nullptr;
-  if (is_plain && std::is_same_v<Reduce, Out> && !options.accumulate) {
-    return reduce(reduction.input, reduction.output);
-  }
-
-  Index const total = reduction.count * (scatters ? transport.size() : 1);
-  std::size_t const bytes = native_scratch_bytes(total, dtype_of<Reduce>);
-  std::byte* const scratch = group.borrow_scratch(bytes, stream);
-  auto* const staged = reinterpret_cast<Reduce*>(scratch);
-  Reduce* const result = staged + (scatters ? reduction.count * transport.rank() : 0);
-  if (is_plain) {
-    reduce(reduction.input, result);
-  } else if constexpr (TrainingFloat<In>) {
-    float const* share = nullptr;
-    if (options.weights != nullptr) {
-      auto* const factors = reinterpret_cast<MeanFactors*>(scratch + bytes) - 1;
-      shardlib::for_each(
-          stream, 1, FindMeanFactors{options.weights, transport.rank(), transport.size(), factors});
-      share = &factors->own_share;
-      options.weights = &factors->total;
-    }
-    convert<Place>(reduction.input, staged, total, stream, share);
-    reduce(staged, result);
-  }
-  fold<Place, Reduce>({.count = 1, .own_rank = 0, .own = result}, reduction.output, reduction.count,
-                      options, stream);
-  group.scratch_use.record(stream);
-}
+template <class Place>
+void reduce_natively(GroupState<Place>& group, ErasedReduction<Place> const& reduction,
+                     StreamRef<Place> stream);
 
 }  // namespace detail
 
@@ -86,7 +47,7 @@ struct Native {
   static void reduce_scatter(Group const& group, Reduction<In, Out, Reduce> const& reduction,
                              Stream stream) {
     if (!offered<Reduce>(group)) return Ordered::reduce_scatter(group, reduction, stream);
-    detail::reduce_natively(state_of(group), detail::Operation::reduce_scatter, reduction, stream);
+    run(state_of(group), detail::Operation::reduce_scatter, reduction, stream);
   }
 
   /// The same, for `Group::all_reduce`.
@@ -94,10 +55,17 @@ struct Native {
   static void all_reduce(Group const& group, Reduction<In, Out, Reduce> const& reduction,
                          Stream stream) {
     if (!offered<Reduce>(group)) return Ordered::all_reduce(group, reduction, stream);
-    detail::reduce_natively(state_of(group), detail::Operation::all_reduce, reduction, stream);
+    run(state_of(group), detail::Operation::all_reduce, reduction, stream);
   }
 
  private:
+  template <class Place, class In, class Out, class Reduce>
+  static void run(detail::GroupState<Place>& group, detail::Operation operation,
+                  Reduction<In, Out, Reduce> const& reduction, StreamRef<Place> stream) {
+    detail::reduce_natively(
+        group, detail::ErasedReduction<Place>::template of<Reduce>(operation, reduction), stream);
+  }
+
   template <class Reduce, class Group>
   static bool offered(Group const& group) {
     auto const* const native = state_of(group).transport->native_reductions();
@@ -106,3 +74,7 @@ struct Native {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/native.ipp>
+#endif

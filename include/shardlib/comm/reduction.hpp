@@ -7,7 +7,6 @@
 #include <shardlib/kernels/scale.hpp>
 
 #include <string_view>
-#include <type_traits>
 
 namespace shardlib {
 
@@ -35,40 +34,50 @@ struct Reduction {
 
 namespace detail {
 
-template <class Wire, class In, class Out, class Reduce>
-Call call_of(Operation operation, Reduction<In, Out, Reduce> const& reduction) {
-  return {.operation = operation,
-          .dtype = dtype_of<In>,
-          .op = reduction.options.op,
-          .wire = dtype_of<Wire>,
-          .count = reduction.count,
-          .label = Call::make_label(reduction.options.label)};
-}
+/// Combines contributions of the dtype `In` into `out`, in rank order. The compiled mode has it for
+/// every pair that a reduction allows.
+template <class Place, DType In, DType Out>
+void fold(Contributions const& in, void* out, Index count, ReduceOptions const& options,
+          StreamRef<Place> stream);
 
-template <class T>
-FloatArray float_array(T* data) {
-  return {const_cast<std::remove_const_t<T>*>(data), dtype_of<T>};
-}
-
-template <class Place, class From, class To>
-void convert(From const* from, To* to, Index count, StreamRef<Place> stream,
-             float const* factor = nullptr) {
-  Loops<Place>::for_each_pack(stream, count, Convert{float_array(from), float_array(to), factor});
-}
-
-/// Combines contributions of type `In` into `out`, in rank order.
-template <class Place, class In, class Out>
-void fold(Contributions const& in, Out* out, Index count, ReduceOptions const& options,
-          StreamRef<Place> stream) {
-  if constexpr (TrainingFloat<In>) {
-    if (options.op == ReduceOp::sum) {
-      using Formula = FoldSum<dtype_of<In>, dtype_of<Out>>;
-      return Loops<Place>::for_each_pack(stream, count,
-                                         Formula{in, out, options.weights, options.accumulate});
-    }
+/// A `Reduction` whose dtypes are values, so that an algorithm compiles once for each placement.
+template <class Place>
+struct ErasedReduction {
+  /// The contributions travel in `Wire`.
+  template <class Wire, class In, class Out, class Reduce>
+  static ErasedReduction of(Operation operation, Reduction<In, Out, Reduce> const& reduction) {
+    return {{.operation = operation,
+             .dtype = dtype_of<In>,
+             .op = reduction.options.op,
+             .wire = dtype_of<Wire>,
+             .count = reduction.count,
+             .label = Call::make_label(reduction.options.label)},
+            reduction.input,
+            reduction.output,
+            dtype_of<Out>,
+            reduction.options,
+            detail::fold<Place, dtype_of<Wire>, dtype_of<Out>>};
   }
-  shardlib::for_each(stream, count, FoldElements<In, Out>{in, out, options.op, options.accumulate});
-}
+
+  /// Rounds `count` elements of the input to the wire dtype, after multiplying by any `factor`.
+  void convert(void* to, Index count, StreamRef<Place> stream,
+               float const* factor = nullptr) const {
+    Loops<Place>::for_each_pack(
+        stream, count, Convert{{const_cast<void*>(input), call.dtype}, {to, call.wire}, factor});
+  }
+
+  /// It has the count, the input's dtype and the wire dtype.
+  Call call;
+  void const* input;
+  void* output;
+  DType output_dtype;
+  ReduceOptions options;
+  void (*fold)(Contributions const&, void*, Index, ReduceOptions const&, StreamRef<Place>);
+};
 
 }  // namespace detail
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/reduction.ipp>
+#endif

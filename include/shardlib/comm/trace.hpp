@@ -6,6 +6,7 @@
 #include <shardlib/device/stopwatch.hpp>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <memory>
 #include <string>
@@ -84,27 +85,7 @@ class Trace final : detail::Recorder {
 
   /// Collective, and once. It stops recording, waits for the streams that it has seen, which must
   /// still exist, and writes the file.
-  TraceSummary finish() {
-    constexpr std::string_view what = "the end of a trace";
-    HostChannel const host = world_.host();
-    host.together(what, [&] {
-      if (*slot_ != this || !open_.empty())
-        throw UsageError("finish a trace once, after its spans have ended.");
-    });
-    stop();
-    for (NativeStream stream : streams_) state_of(world_).transport().synchronize(stream);
-    Figures figures{.dropped = dropped_};
-    std::string const own = events(figures);
-    for (int rank = 0; rank < host.size(); ++rank) {
-      write((rank == 0 ? "{\"traceEvents\": [\n" : ",\n") +
-            host.broadcast(what, rank == host.rank() ? own : "", rank));
-    }
-    write("\n]}\n");
-    host.together(what, [&] {
-      if (file_ && (std::ferror(file_.get()) | std::fclose(file_.release())) != 0) refuse_file();
-    });
-    return summarise(host.all_gather(what, figures));
-  }
+  TraceSummary finish();
 
  private:
   static constexpr std::size_t none = ~std::size_t{0};
@@ -125,91 +106,27 @@ class Trace final : detail::Recorder {
   };
 
   std::size_t begin(detail::Activity activity, std::string_view name, std::string_view subject,
-                    NativeStream stream) override {
-    if (spans_.size() >= max_spans_) {
-      ++dropped_;
-      return none;
-    }
-    auto const lane =
-        static_cast<std::size_t>(std::ranges::find(streams_, stream) - streams_.begin());
-    if (lane == streams_.size()) streams_.push_back(stream);
-    bool const is_exposed =
-        activity == detail::Activity::communication && stream != side_ &&
-        std::ranges::none_of(open_, [&](std::size_t outer) { return spans_[outer].is_exposed; });
-    std::size_t const mark = stopwatch_->mark(stream);
-    spans_.push_back({detail::concat(name, subject.empty() ? "" : " ", subject), activity, lane,
-                      is_exposed, mark, mark});
-    stopwatch_->open_range(spans_.back().name);
-    return open_.emplace_back(spans_.size() - 1);
-  }
-
-  void end(std::size_t span) noexcept override {
-    if (span == none) return;
-    std::erase(open_, span);
-    stopwatch_->close_range();
-    detail::ignoring_errors(
-        [&] { spans_[span].last_mark = stopwatch_->mark(streams_[spans_[span].stream]); });
-  }
+                    NativeStream stream) override;
+  void end(std::size_t span) noexcept override;
 
   void stop() {
     if (*slot_ == this) *slot_ = nullptr;
   }
 
-  static std::string escaped(std::string_view name) {
-    std::string text;
-    for (char const letter : printable(name)) {
-      if (letter == '"' || letter == '\\') text += '\\';
-      text += letter;
-    }
-    return text;
-  }
+  static std::string escaped(std::string_view name);
 
   /// In whole nanoseconds, since the locale would decide how a fraction is printed.
-  static std::string microseconds(double time) {
-    return detail::concat(static_cast<Index>(1e3 * time), "e-3");
-  }
+  static std::string microseconds(double time);
 
   /// This rank's, in the Trace Event Format.
-  std::string events(Figures& figures) const {
-    constexpr std::array categories{"communication", "update", "engine"};
-    std::string const rank = detail::concat("{\"pid\": ", world_.rank());
-    std::string text =
-        detail::concat(rank, R"(, "ph": "M", "name": "process_name", "args": {"name": "rank )",
-                       world_.rank(), "\"}}");
-    for (Entry const& span : spans_) {
-      double const start = stopwatch_->microseconds_at(span.first_mark);
-      double const stop = stopwatch_->microseconds_at(span.last_mark);
-      figures.seconds = std::max(figures.seconds, (stop - stopwatch_->microseconds_at(1)) / 1e6);
-      figures.exposed += span.is_exposed ? (stop - start) / 1e6 : 0;
-      text += detail::concat(",\n", rank, ", \"tid\": ", span.stream, R"(, "ph": "X", "cat": ")",
-                             categories.at(static_cast<std::size_t>(span.activity)),
-                             R"(", "name": ")", escaped(span.name), R"(", "ts": )",
-                             microseconds(start), ", \"dur\": ", microseconds(stop - start), '}');
-    }
-    return text;
-  }
-
-  static TraceSummary summarise(std::vector<Figures> const& ranks) {
-    TraceSummary summary;
-    for (Figures const& rank : ranks) {
-      summary.seconds = std::max(summary.seconds, rank.seconds);
-      summary.exposed_seconds.push_back(rank.exposed);
-      summary.dropped_spans += rank.dropped;
-    }
-    summary.slowest_rank =
-        static_cast<int>(std::ranges::min_element(ranks, {}, &Figures::exposed) - ranks.begin());
-    return summary;
-  }
+  std::string events(Figures& figures) const;
+  static TraceSummary summarise(std::vector<Figures> const& ranks);
 
   void write(std::string const& text) const {
     if (file_) std::fwrite(text.data(), 1, text.size(), file_.get());
   }
 
-  [[noreturn]] void refuse_file() const {
-    std::string const cause = detail::errno_text();
-    throw FileError("cannot write the trace ", detail::quote(path_), ": ", cause,
-                    ". Choose another path.");
-  }
+  [[noreturn]] void refuse_file() const;
 
   AnyGroup world_;
   std::string path_;
@@ -227,3 +144,7 @@ class Trace final : detail::Recorder {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/trace.ipp>
+#endif

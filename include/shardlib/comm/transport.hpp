@@ -4,7 +4,6 @@
 #include <shardlib/core/callback.hpp>
 #include <shardlib/device/allocator.hpp>
 
-#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -110,16 +109,10 @@ class Transport {
 
  protected:
   /// This rank's number in the new group of a `split`.
-  [[nodiscard]] int rank_among(std::span<int const> members) const {
-    return static_cast<int>(std::ranges::find(members, rank_) - members.begin());
-  }
+  [[nodiscard]] int rank_among(std::span<int const> members) const;
 
   /// The members of a `split` in a wider numbering, in which this group's ranks are `numbers`.
-  static std::vector<int> renumbered(std::span<int const> members, std::span<int const> numbers) {
-    std::vector<int> wider;
-    for (int const member : members) wider.push_back(numbers[static_cast<std::size_t>(member)]);
-    return wider;
-  }
+  static std::vector<int> renumbered(std::span<int const> members, std::span<int const> numbers);
 
  private:
   int rank_;
@@ -127,3 +120,7 @@ class Transport {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/transport.ipp>
+#endif

@@ -5,8 +5,6 @@
 
 #include <chrono>
 #include <condition_variable>
-#include <cstdio>
-#include <cstdlib>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -26,14 +24,7 @@ class Watchdog {
   /// no guarded call is. It returns a description, or nothing.
   explicit Watchdog(std::function<std::string()> find_stall = {})
       : find_stall_{std::move(find_stall)}, thread_{[this] { watch(); }} {}
-  ~Watchdog() {
-    {
-      std::lock_guard const lock{mutex_};
-      is_stopping_ = true;
-    }
-    stop_.notify_one();
-    thread_.join();
-  }
+  ~Watchdog();
 
   /// Runs `work`, which calls `function` for the sake of `call`, and returns its result.
   template <class Work>
@@ -45,16 +36,10 @@ class Watchdog {
   }
 
   /// The rank's number in its first group, for messages.
-  void set_rank(int rank) {
-    std::lock_guard const lock{mutex_};
-    rank_ = rank;
-  }
+  void set_rank(int rank);
 
   /// See `CallHistory::print_after`.
-  void print_history_after(Failure const& failure) {
-    std::lock_guard const lock{mutex_};
-    history_.print_after(failure, rank_);
-  }
+  void print_history_after(Failure const& failure);
 
  private:
   struct Watched {
@@ -63,29 +48,8 @@ class Watchdog {
     Clock::time_point deadline;
   };
 
-  void set(std::optional<Watched> const& watched) {
-    std::lock_guard const lock{mutex_};
-    watched_ = watched;
-    if (watched) history_.note(watched->call);
-  }
-
-  void watch() {
-    std::unique_lock lock{mutex_};
-    while (!stop_.wait_for(lock, std::chrono::milliseconds{100}, [this] { return is_stopping_; })) {
-      std::string stuck = !watched_ && find_stall_ ? find_stall_() : "";
-      if (watched_ && Clock::now() >= watched_->deadline) {
-        stuck = concat(watched_->function, ", in ", watched_->call, ',');
-      }
-      if (stuck.empty()) continue;
-      history_.print_after({ErrorKind::timeout, stuck}, rank_);
-      std::fprintf(stderr,
-                   "shardlib: %s is stuck past its deadline. Ending the process; look for a rank "
-                   "that stopped.\n",
-                   stuck.c_str());
-      std::_Exit(EXIT_FAILURE);
-    }
-  }
-
+  void set(std::optional<Watched> const& watched);
+  void watch();
   std::function<std::string()> find_stall_;
   std::mutex mutex_;
   std::condition_variable stop_;
@@ -97,3 +61,7 @@ class Watchdog {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/watchdog.ipp>
+#endif

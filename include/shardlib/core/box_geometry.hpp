@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/core/box.hpp>
-#include <shardlib/core/random.hpp>
 
 #include <algorithm>
 #include <vector>
@@ -33,24 +32,7 @@ inline Box relative_to(Box box, Box const& frame) {
 
 /// Cuts the row-major elements `part` of a box into at most 2 * ndim - 1 boxes, none empty. Their
 /// elements, box after box, are those of `part` in order.
-inline std::vector<Box> boxes_of_part(Box const& box, Range part) {
-  std::vector<Box> boxes;
-  for (Index first = part.begin; first < part.end; first += boxes.back().numel()) {
-    Box piece = box;
-    bool has_grown = false;  // once a dimension has, the ones inside it stay whole
-    Index stride = box.numel();
-    for (int dim = 0; dim < box.sizes.ndim() && !has_grown; ++dim) {
-      stride /= box.sizes[dim];
-      Index const position = first / stride % box.sizes[dim];
-      has_grown = first % stride == 0 && stride <= part.end - first;
-      piece.offsets[dim] += position;
-      piece.sizes[dim] =
-          has_grown ? std::min((part.end - first) / stride, box.sizes[dim] - position) : 1;
-    }
-    boxes.push_back(piece);
-  }
-  return boxes;
-}
+std::vector<Box> boxes_of_part(Box const& box, Range part);
 
 /// Calls `visit(position in a, position in b, count)` for each run of the intersection that is
 /// contiguous in both boxes, in row-major order.
@@ -68,13 +50,10 @@ void for_each_common_run(Box const& a, Box const& b, Visit visit) {
 
 /// A number that adds up over boxes. Those of some boxes sum to the whole tensor's just if they
 /// hold each element once, barring a collision, so ranks can check a tiling without sharing boxes.
-inline std::uint64_t tiling_mark(Box const& box) {
-  std::uint64_t mark = 1;
-  for (int dim = 0; dim < box.sizes.ndim(); ++dim) {
-    RandomKey const edges{static_cast<std::uint64_t>(dim), "tiling"};
-    mark *= edges.bits(extent_of(box, dim).end) - edges.bits(box.offsets[dim]);
-  }
-  return mark;
-}
+std::uint64_t tiling_mark(Box const& box);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/core/box_geometry.ipp>
+#endif

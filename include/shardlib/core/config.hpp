@@ -21,6 +21,14 @@
 
 // The macros below are not public.
 
+// Marks a function that a .ipp file defines. Without SHARDLIB_COMPILED each header includes its
+// .ipp, and with it only the files of implementation/ do.
+#ifdef SHARDLIB_COMPILED
+#define SHARDLIB_BODY
+#else
+#define SHARDLIB_BODY inline
+#endif
+
 // Marks what runs at set-up or on an error. One copy of it shortens builds. It is not `cold`,
 // which would make g++ optimise for size all that follows the call, the engine's loop included.
 #define SHARDLIB_NOINLINE __attribute__((noinline))
@@ -48,6 +56,15 @@ namespace shardlib {
 using Index = std::int64_t;
 
 namespace detail {
+
+// Every file defines this symbol, and linkers refuse one that is thread-local in only some files.
+// Their error shows its name.
+[[gnu::used, gnu::weak]]
+#ifdef SHARDLIB_COMPILED
+thread_local
+#endif
+    char build_mode asm("shardlib_needs_SHARDLIB_COMPILED_defined_in_every_file_or_in_none") =
+        0;  // NOLINT(misc-definitions-in-headers)
 
 template <class T>
 SHARDLIB_INLINE constexpr T ceil_div(T value, T divisor) {

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <tuple>
 #include <type_traits>
 
 namespace shardlib {
@@ -119,25 +120,23 @@ constexpr std::string_view to_string(DType dtype) {
 
 /// The inverse of `to_string`.
 /// @throws UsageError for an unknown name.
-inline DType parse_dtype(std::string_view name) {
-  for (std::size_t i = 0; i < detail::dtype_names.size(); ++i) {
-    if (detail::dtype_names[i] == name) return static_cast<DType>(i);
-  }
-  throw UsageError("unknown dtype ", detail::quote(name), ". Use one of ",
-                   detail::join(detail::dtype_names), '.');
-}
+DType parse_dtype(std::string_view name);
 
 namespace detail {
+
+/// The library's own type for a dtype.
+template <DType Value>
+using TypeOf = std::tuple_element_t<
+    static_cast<std::size_t>(Value),
+    std::tuple<float, bf16, fp16, double, std::int8_t, std::uint8_t, std::int16_t, std::uint16_t,
+               std::int32_t, std::uint32_t, std::int64_t, std::uint64_t, bool>>;
 
 SHARDLIB_INLINE constexpr std::size_t bytes_of(Index count, DType dtype) {
   return static_cast<std::size_t>(count) * size_of(dtype);
 }
 
 /// For what adds up many small changes, which only these two have the range and the rounding for.
-inline void require_state_dtype(std::string_view option, DType dtype) {
-  if (dtype == DType::float32 || dtype == DType::bfloat16) return;
-  throw UsageError(option, " is ", dtype, ". Use float32 or bfloat16.");
-}
+void require_state_dtype(std::string_view option, DType dtype);
 
 /// Calls `use` with a value of the type that `dtype` names.
 template <class Use>
@@ -159,3 +158,7 @@ SHARDLIB_INLINE void const* advance(void const* data, Index count, DType dtype) 
 
 }  // namespace detail
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/core/dtype.ipp>
+#endif

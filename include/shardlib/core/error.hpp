@@ -3,8 +3,6 @@
 #include <shardlib/core/text.hpp>
 
 #include <cerrno>
-#include <exception>
-#include <new>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -41,8 +39,7 @@ class Error : public std::runtime_error {
 
  protected:
   /// Not public: make an `ErrorOf`.
-  SHARDLIB_NOINLINE Error(ErrorKind kind, std::initializer_list<detail::TextPart> message)
-      : std::runtime_error{std::string{prefix} + detail::TextPart::joined(message)}, kind_{kind} {}
+  Error(ErrorKind kind, std::initializer_list<detail::TextPart> message);
 
  private:
   static constexpr std::string_view prefix = "shardlib: ";
@@ -90,44 +87,11 @@ struct Failure {
   std::string message;
 
   /// Describes the exception that is being handled.
-  SHARDLIB_NOINLINE static Failure current() {
-    try {
-      throw;
-    } catch (Error const& error) {
-      return {error.kind(), std::string{error.message()}};
-    } catch (std::bad_alloc const&) {
-      return {ErrorKind::out_of_memory, "out of host memory. Use a smaller model or batch."};
-    } catch (std::exception const& error) {
-      return {ErrorKind::rank_failed, error.what()};
-    } catch (...) {
-      return {ErrorKind::rank_failed, "it threw something that is not a std::exception"};
-    }
-  }
+  static Failure current();
 
   /// The same failure as other ranks should see it, unless it already says whose it is.
-  [[nodiscard]] Failure on_rank(int rank) const {
-    if (message.starts_with("rank")) return *this;
-    return {kind, concat("rank ", rank, " failed: ", message)};
-  }
-
-  [[noreturn]] SHARDLIB_NOINLINE void raise() const {
-    // clang-format off
-    switch (kind) {
-      case ErrorKind::usage:         throw UsageError(message);
-      case ErrorKind::shape:         throw ShapeError(message);
-      case ErrorKind::out_of_memory: throw OutOfMemoryError(message);
-      case ErrorKind::file:          throw FileError(message);
-      case ErrorKind::system:        throw SystemError(message);
-      case ErrorKind::device:        throw DeviceError(message);
-      case ErrorKind::mismatch:      throw MismatchError(message);
-      case ErrorKind::timeout:       throw TimeoutError(message);
-      case ErrorKind::transport:     throw TransportError(message);
-      case ErrorKind::numeric:       throw NumericError(message);
-      case ErrorKind::rank_failed:   break;
-    }
-    // clang-format on
-    throw RankError(message);
-  }
+  [[nodiscard]] Failure on_rank(int rank) const;
+  [[noreturn]] void raise() const;
 };
 
 /// For destructors. What makes them fail has broken the device or the group for good, and the call
@@ -143,13 +107,12 @@ void ignoring_errors(Work work) noexcept {
 inline std::string errno_text(int code = errno) { return std::generic_category().message(code); }
 
 /// The error for a request that does not fit in the memory `where`.
-inline OutOfMemoryError out_of_memory(std::string_view what, std::string_view where,
-                                      std::uint64_t needed, std::uint64_t free) {
-  return OutOfMemoryError(what, " needs ", describe_bytes(needed), " of ", where, " memory, but ",
-                          describe_bytes(free),
-                          " are free. Use a smaller model, full sharding over more devices or "
-                          "hosts, or a 16-bit parameter dtype.");
-}
+OutOfMemoryError out_of_memory(std::string_view what, std::string_view where, std::uint64_t needed,
+                               std::uint64_t free);
 
 }  // namespace detail
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/core/error.ipp>
+#endif

@@ -29,11 +29,7 @@ struct Cpu {
 
     /// A stream whose kernels keep to one instruction set.
     /// @throws UsageError if the processor lacks it.
-    explicit StreamRef(Simd simd) : simd_{simd} {
-      if (simd > best_simd()) {
-        throw UsageError("this processor lacks that instruction set. Ask for best_simd() or less.");
-      }
-    }
+    explicit StreamRef(Simd simd);
 
     /// `best_simd()`, unless another was asked for.
     [[nodiscard]] Simd simd() const { return simd_; }
@@ -71,9 +67,7 @@ struct Cpu {
 
   /// Aligns to 64 bytes and frees at once. It checks a large request against `free_memory`, and
   /// faults its pages in.
-  static std::shared_ptr<Allocator> default_allocator() {
-    return std::make_shared<detail::HostAllocator>();
-  }
+  static std::shared_ptr<Allocator> default_allocator();
 
   /// Bytes that this host, or this container, can still give without swapping.
   static std::uint64_t free_memory() { return detail::free_host_memory(); }
@@ -85,18 +79,7 @@ struct Cpu {
   }
 
   /// The same, for disjoint rows.
-  static void copy_rows(RowCopy const& copy, StreamRef /*stream*/) {
-    auto const each_row = [copy](auto bytes) {
-      for (std::size_t row = 0; row < copy.rows; ++row) {
-        std::memcpy(static_cast<std::byte*>(copy.to) + row * copy.to_pitch,
-                    static_cast<std::byte const*>(copy.from) + row * copy.from_pitch, bytes);
-      }
-    };
-    // A column's rows are too short to bear a call each.
-    if (copy.row_bytes == 2) return each_row(std::integral_constant<std::size_t, 2>{});
-    if (copy.row_bytes == 4) return each_row(std::integral_constant<std::size_t, 4>{});
-    if (copy.row_bytes > 0) each_row(copy.row_bytes);
-  }
+  static void copy_rows(RowCopy const& copy, StreamRef /*stream*/);
 
   /// Done by the time this returns.
   static void zero(void* data, std::size_t bytes, StreamRef /*stream*/) {
@@ -104,12 +87,14 @@ struct Cpu {
   }
 
   /// Throws unless kernels can reach `data`, which the error calls `what`.
-  static void require_accessible(void const* data, std::string_view what) {
-    if (data == nullptr) throw UsageError(what, " is null. Pass host memory.");
-  }
+  static void require_accessible(void const* data, std::string_view what);
 };
 
 template <>
 struct detail::Loops<Cpu> : detail::CpuLoops {};
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/device/cpu.ipp>
+#endif

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/device/cuda.hpp>
-#include <shardlib/device/gpu_loops.hpp>
 
 #include <cub/device/device_for.cuh>
 #include <cub/device/device_reduce.cuh>
@@ -50,6 +49,6 @@ struct CubGrid {
 }  // namespace on_cub
 
 template <>
-struct Loops<Cuda> : GpuLoops<CubGrid> {};
+struct KernelLauncher<Cuda> : CubGrid {};
 
 }  // namespace shardlib::detail

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <cstring>
 
 namespace shardlib::detail {
 
@@ -12,24 +10,10 @@ inline constexpr std::size_t uncached_copy_bytes = std::size_t{16} << 20;
 /// As `memcpy`. A large copy uses non-temporal stores, which do not read the lines that they
 /// overwrite. glibc does so only past a share of the whole socket's cache, which in a virtual
 /// machine can be hundreds of megabytes.
-inline void copy_host_bytes(void* to, void const* from, std::size_t bytes) {
-  auto* const out = static_cast<std::byte*>(to);
-  auto const* const in = static_cast<std::byte const*>(from);
-  std::size_t done = 0;
-#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-  if (bytes >= uncached_copy_bytes) {
-    using Lanes [[gnu::vector_size(16), gnu::may_alias]] = long long;
-    done = -reinterpret_cast<std::uintptr_t>(out) % sizeof(Lanes);
-    std::memcpy(out, in, done);
-    for (; done + sizeof(Lanes) <= bytes; done += sizeof(Lanes)) {
-      Lanes lanes;
-      std::memcpy(&lanes, in + done, sizeof(lanes));
-      asm("movntdq %1, %0" : "=m"(*reinterpret_cast<Lanes*>(out + done)) : "x"(lanes));
-    }
-    asm volatile("sfence" ::: "memory");  // a later release would not order these stores
-  }
-#endif
-  std::memcpy(out + done, in + done, bytes - done);
-}
+void copy_host_bytes(void* to, void const* from, std::size_t bytes);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/device/host_copy.ipp>
+#endif

@@ -3,14 +3,8 @@
 #include <shardlib/core/error.hpp>
 #include <shardlib/device/allocator.hpp>
 
-#include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
 #include <limits>
 #include <optional>
 #include <string>
@@ -21,113 +15,33 @@ inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_
 inline constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
 
 /// The rest of the first line that holds `key`, in one of the kernel's small text files.
-inline std::optional<std::string> read_after(std::string const& path, std::string_view key) {
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> const file{std::fopen(path.c_str(), "re"),
-                                                             &std::fclose};
-  std::array<char, 1024> buffer{};
-  while (file && std::fgets(buffer.data(), buffer.size(), file.get()) != nullptr) {
-    std::string_view line{buffer.data()};
-    line = line.substr(0, line.find('\n'));
-    if (auto const at = line.find(key); at != std::string_view::npos) {
-      return std::string{line.substr(at + key.size())};
-    }
-  }
-  return std::nullopt;
-}
-
-inline std::optional<std::uint64_t> read_number(std::string const& path,
-                                                std::string_view key = "") {
-  auto const text = read_after(path, key);
-  if (!text) return std::nullopt;
-  char* end = nullptr;
-  std::uint64_t const number = std::strtoull(text->c_str(), &end, 10);
-  return end == text->c_str() ? std::nullopt : std::optional{number};
-}
+std::optional<std::string> read_after(std::string const& path, std::string_view key);
+std::optional<std::uint64_t> read_number(std::string const& path, std::string_view key = "");
 
 inline constexpr std::uint64_t unlimited = std::numeric_limits<std::uint64_t>::max();
 
 /// The least room under the limit of a control group or any of its parents. Cached files count as
 /// room, because the kernel drops them before it kills.
-SHARDLIB_NOINLINE inline std::uint64_t cgroup_room(std::string const& root, std::string group,
-                                                   char const* limit_file, char const* usage_file,
-                                                   std::string const& stat_prefix) {
-  std::uint64_t room = unlimited;
-  while (true) {
-    std::string const folder = root + group + '/';
-    if (auto const limit = read_number(folder + limit_file)) {
-      auto const stat = [&](char const* key) {
-        return read_number(folder + "memory.stat", stat_prefix + key).value_or(0);
-      };
-      std::uint64_t const cached = stat(stat_prefix.empty() ? "file " : "cache ");
-      std::uint64_t const droppable = cached - std::min(cached, stat("shmem "));
-      std::uint64_t const usage = read_number(folder + usage_file).value_or(0);
-      room = std::min(room, *limit - std::min(*limit, usage - std::min(usage, droppable)));
-    }
-    if (group.empty()) return room;
-    group.erase(std::min(group.rfind('/'), group.size() - 1));
-  }
-}
+std::uint64_t cgroup_room(std::string const& root, std::string group, char const* limit_file,
+                          char const* usage_file, std::string const& stat_prefix);
 
 /// Bytes that this host, or this container, can still give without swapping or killing.
-SHARDLIB_NOINLINE inline std::uint64_t free_host_memory() {
-  auto const kibibytes = read_number("/proc/meminfo", "MemAvailable:");
-  std::uint64_t room = kibibytes ? *kibibytes * 1024 : unlimited;
-  if (auto const group = read_after("/proc/self/cgroup", ":memory:")) {
-    return std::min(room, cgroup_room("/sys/fs/cgroup/memory", *group, "memory.limit_in_bytes",
-                                      "memory.usage_in_bytes", "total_"));
-  }
-  if (auto const group = read_after("/proc/self/cgroup", "0::")) {
-    room =
-        std::min(room, cgroup_room("/sys/fs/cgroup", *group, "memory.max", "memory.current", ""));
-  }
-  return room;
-}
+std::uint64_t free_host_memory();
 
 /// Linux grants any request and kills the process later, so ask before touching the pages.
-inline void require_host_memory(std::string_view what, std::uint64_t bytes) {
-  if (std::uint64_t const free = free_host_memory(); bytes > free) {
-    throw out_of_memory(what, "host", bytes, free);
-  }
-}
+void require_host_memory(std::string_view what, std::uint64_t bytes);
 
 /// The error for a refused `mmap`, which usually means a limit on the address space.
-inline OutOfMemoryError mapping_refused(std::uint64_t bytes) {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
-    return out_of_memory("a buffer", "host", bytes, free_host_memory());
-  }
-  std::uint64_t const used = read_number("/proc/self/statm").value_or(0) * page_bytes();
-  return OutOfMemoryError("a buffer needs ", describe_bytes(bytes), " of memory, but ",
-                          describe_bytes(limit.rlim_cur - std::min(used, limit.rlim_cur)),
-                          " are free under this process's limit on address space. Raise "
-                          "`ulimit -v`, or use a smaller model.");
-}
+OutOfMemoryError mapping_refused(std::uint64_t bytes);
 
 /// Makes untouched pages resident, from the calling thread's NUMA node, so that no step faults.
-inline void prefault(void* data, std::size_t bytes) {
-  auto* const first = static_cast<std::byte volatile*>(data);
-  std::size_t const page = page_bytes();
-  for (std::size_t at = 0; at < bytes; at += page) first[at] = std::byte{0};
-}
+void prefault(void* data, std::size_t bytes);
 
 /// Small buffers come from the heap; large ones are resident, on huge pages where there are any.
 class HostAllocator final : public Allocator {
  public:
-  void* allocate(std::size_t bytes, NativeStream /*stream*/) override {
-    if (bytes < huge_page_bytes) return ::operator new(bytes, alignment);
-    require_host_memory("a buffer", bytes);
-    void* const data =
-        ::mmap(nullptr, length(bytes), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) throw mapping_refused(bytes);
-    ::madvise(data, bytes, MADV_HUGEPAGE);
-    prefault(data, bytes);
-    return data;
-  }
-
-  void deallocate(void* data, std::size_t bytes, NativeStream /*stream*/) noexcept override {
-    if (bytes < huge_page_bytes) return ::operator delete(data, alignment);
-    ::munmap(data, length(bytes));
-  }
+  void* allocate(std::size_t bytes, NativeStream /*stream*/) override;
+  void deallocate(void* data, std::size_t bytes, NativeStream /*stream*/) noexcept override;
 
  private:
   static constexpr std::align_val_t alignment{64};
@@ -137,3 +51,7 @@ class HostAllocator final : public Allocator {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/device/host_memory.ipp>
+#endif

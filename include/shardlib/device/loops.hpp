@@ -25,8 +25,7 @@ namespace detail {
 template <class Place>
 struct Loops {
   static_assert(!std::is_same_v<Place, Place>,
-                "shardlib: this file has no loops for that placement. For Cuda, compile it with "
-                "nvcc and include <shardlib/device/cuda_loops.cuh>");
+                "shardlib: kernels run only on the placements Cpu, Pinned and Cuda");
 };
 
 /// A formula on one array.

@@ -18,31 +18,7 @@ class DenseTables {
   using Place = Placed;  ///< That of the tables.
 
   /// Collective. The tables must outlive it.
-  explicit DenseTables(ShardedTables<Place>& tables)
-      : tables_{tables}, last_use_{tables.group().stream()} {
-    std::vector<TensorInfo const*> left;
-    for (std::size_t i = 0; i < tables.shards().size(); ++i) {
-      if (tables.is_claimed(i)) continue;
-      Shard const& shard = tables.shards()[i];
-      if (shard.dtype != DType::float32) {
-        throw UsageError("the table ", detail::quote(shard.tensor->name), " holds ", shard.dtype,
-                         ", in which a dense optimizer would lose small updates. Make it float32, "
-                         "or give it a sparse optimizer.");
-      }
-      indices_.push_back(i);
-      shards_.push_back(shard);
-      left.push_back(shard.tensor);
-      size_ += detail::round_up(shard.part.size(), detail::block_size);
-    }
-    gradients_ = detail::FlatStorage<Place>::uneven(group(), size_, DType::float32, Place::memory,
-                                                    "the tables' dense gradients");
-    for (auto* next = static_cast<float*>(gradients_.data()); Shard const& shard : shards_) {
-      parameters_.push_back(
-          {shard,
-           std::exchange(next, next + detail::round_up(shard.part.size(), detail::block_size))});
-    }
-    if (!left.empty()) static_cast<void>(claim_.emplace(tables.claim(left, nullptr)));
-  }
+  explicit DenseTables(ShardedTables<Place>& tables);
 
   /// @{
   /// For `ParameterSource`: the tables that it took, for as long as it lives. Save the tables
@@ -60,18 +36,7 @@ class DenseTables {
 
   /// Collective. Builds the dense gradients afresh from the touched rows, for work on `stream`.
   /// The host may wait, as in `ShardedTables::begin_access`.
-  void begin_access(StreamRef<Place> stream) {
-    tables_.begin_access(stream);
-    Place::zero(gradients_.data(), detail::bytes_of(size_, DType::float32), stream);
-    for (std::size_t i = 0; i < indices_.size(); ++i) {
-      auto const [sums, rows, count] = tables_.row_gradient(indices_[i]);
-      detail::Loops<Place>::for_each_row(
-          stream, count,
-          detail::WriteRowSums{sums, static_cast<float*>(parameters_[i].gradient), sums.width,
-                               rows});
-    }
-    last_use_.record(stream);
-  }
+  void begin_access(StreamRef<Place> stream);
 
   /// @{
   /// Collective. Later lookups wait for what is queued on `stream`, and see its writes.
@@ -81,10 +46,7 @@ class DenseTables {
 
   /// Collective. Drops the gradients of all the tables, those of sparse optimizers too, once
   /// `stream` has read them.
-  void clear_gradients(StreamRef<Place> stream) {
-    tables_.clear_gradients(stream);
-    last_use_.record(stream);
-  }
+  void clear_gradients(StreamRef<Place> stream);
 
  private:
   ShardedTables<Place>& tables_;
@@ -99,3 +61,7 @@ class DenseTables {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/embedding/dense_tables.ipp>
+#endif

@@ -4,7 +4,7 @@
 #include <shardlib/embedding/owner.hpp>
 
 #include <exception>
-#include <span>
+#include <memory>
 #include <vector>
 
 namespace shardlib {
@@ -18,109 +18,36 @@ template <class Place = Cpu>
 class Lookup {
  public:
   /// Not collective. Its buffers grow with the first batches.
-  explicit Lookup(ShardedTables<Place>& tables)
-      : tables_{tables},
-        group_{tables.group()},
-        side_{tables.side_},
-        features_(tables.tables().features().size()),
-        owner_{tables},
-        last_use_{group_.stream()} {}
-
-  ~Lookup() { last_use_.try_record(side_); }
+  explicit Lookup(ShardedTables<Place>& tables);
+  ~Lookup();
 
   /// Collective. `send_ids`, `look_up` and `return_rows` at once.
-  Embeddings<float const> forward(KeyedJagged const& input, StreamRef<Place> stream = {}) {
-    send_ids(input);
-    look_up();
-    return return_rows(stream);
-  }
+  Embeddings<float const> forward(KeyedJagged const& input, StreamRef<Place> stream = {});
 
   /// Collective. Checks the ids, and sends each to its owner. The input may then be freed. On a GPU
   /// the host waits for the side stream.
   /// @throws UsageError or ShapeError on every rank, if any has a bad input. The tables do not
   /// change, but this lookup's earlier micro-batch can go no further.
-  void send_ids(KeyedJagged const& input) {
-    phase_ = Phase::empty;
-    std::exception_ptr fault;
-    try {
-      bags_.read(tables(), input, tables_.options_.capacity);
-      write_requests(input);
-    } catch (...) {
-      fault = std::current_exception();
-    }
-    exchange_counts(fault);
-    owner_.receive(outgoing_, send_counts_.host, receive_counts_.host);
-    has_data_ = bags_.samples() > 0;
-    phase_ = Phase::sent;
-  }
+  void send_ids(KeyedJagged const& input);
 
   /// Queues this rank's answers to the requests that it has had. It does not communicate.
-  void look_up() {
-    require(Phase::sent, "look_up", "send_ids");
-    detail::Span const span =
-        detail::traced(group_, detail::Activity::engine, "look_up", {}, side_);
-    owner_.answer();
-    answered_version_ = tables_.weight_version_;
-    phase_ = Phase::answered;
-  }
+  void look_up();
 
   /// Collective. The output, for work on `stream` until this lookup next returns rows. If the
   /// tables have changed since `look_up`, that is done again. On a GPU the host waits for the side
   /// stream, and so for `stream`.
-  Embeddings<float const> return_rows(StreamRef<Place> stream = {}) {
-    require(Phase::answered, "return_rows", "look_up");
-    if (answered_version_ != tables_.weight_version_) look_up();
-    asked_.lay_out(group_, tables_.plan_.forward, true, side_);
-    owner_.wire().send_to(asked_, group_, side_);
-    answers_.reserve(group_, answer_floats_, side_);
-    for (std::size_t i = 0; i < asked_.parcels.size(); ++i) {
-      detail::Parcel const& parcel = asked_.parcels[i];
-      if (!parcel.is_answered) continue;
-      detail::decode_rows(tables_.plan_.forward, asked_.data_of(parcel),
-                          answers_.data() + parcel_places_[i], parcel.rows, parcel.width, side_);
-    }
-    tables_.take_from(stream);
-    layout_.arrange(tables(), bags_.samples(),
-                    [&](std::size_t f) { return features_[f].routed.outputs.count(); });
-    output_.reserve(group_, layout_.size, side_);
-    for (std::size_t f = 0; f < features_.size(); ++f) sum_answers(f);
-    tables_.hand_to(stream);
-    phase_ = Phase::returned;
-    return {tables(), layout_, output_.data()};
-  }
+  Embeddings<float const> return_rows(StreamRef<Place> stream = {});
 
   /// Where the gradient of the micro-batch's mean loss goes, laid out like the output. It is zeroed
   /// on `stream`. Write it there, before `backward`. This does not communicate.
-  Embeddings<float> gradients(StreamRef<Place> stream = {}) {
-    require(Phase::returned, "gradients", "return_rows");
-    gradient_.reserve(group_, layout_.size, side_);
-    tables_.hand_to(stream);
-    Place::zero(gradient_.data(), detail::bytes_of(layout_.size, DType::float32), stream);
-    phase_ = Phase::lent;
-    return {tables(), layout_, gradient_.data()};
-  }
+  Embeddings<float> gradients(StreamRef<Place> stream = {});
 
   /// Collective. Sends the gradients to the owners of their rows, where they wait for the step.
   /// It reads them after the work queued on `stream`, for which on a GPU the host waits.
-  void backward(StreamRef<Place> stream = {}) {
-    if (phase_ == Phase::returned && (!has_data_ || tables_.weighs_nothing())) gradients(stream);
-    require(Phase::lent, "backward", "gradients");
-    if (tables_.announced_lookups_ == 0) tables_.begin_round({has_data_ ? 1.0F : 0.0F}, stream);
-    tables_.take_from(stream);
-    for (std::size_t f = 0; f < features_.size(); ++f) spread_gradients(f);
-    send_gradients();
-    owner_.log_gradients();
-    phase_ = Phase::empty;
-    tables_.end_backward();
-  }
+  void backward(StreamRef<Place> stream = {});
 
   /// What it holds in the placement's memory.
-  [[nodiscard]] std::size_t bytes() const {
-    std::size_t sum = outgoing_.bytes() + asked_.bytes() + owner_.bytes() + answers_.bytes() +
-                      output_.bytes() + gradient_.bytes();
-    for (Feature const& feature : features_) sum += feature.bytes();
-    return sum;
-  }
+  [[nodiscard]] std::size_t bytes() const;
 
  private:
   using Loops = detail::Loops<Place>;
@@ -148,48 +75,11 @@ class Lookup {
     return tables_.layout_for(feature);
   }
 
-  void require(Phase least, char const* call, char const* earlier) const {
-    if (phase_ < least)
-      throw UsageError("`", call, "` has nothing to work on. Call `", earlier, "` first.");
-  }
+  void require(Phase least, char const* call, char const* earlier) const;
 
   /// Where a block of columns starts among a feature's answers.
-  [[nodiscard]] Index answers_at(std::size_t f, std::size_t column_block) const {
-    Index const stride = detail::round_up(features_[f].routed.answers() * layout_of(f).block_width,
-                                          detail::block_size);
-    return features_[f].at + static_cast<Index>(column_block) * stride;
-  }
-
-  void write_requests(KeyedJagged const& input) {
-    answer_floats_ = 0;
-    for (std::size_t f = 0; f < features_.size(); ++f) {
-      Pooling const pooling = tables().all()[tables().features()[f].table].pooling;
-      router_.route(layout_of(f), pooling, bags_.offsets_of(f), input, features_[f].routed);
-      features_[f].at = answer_floats_;
-      answer_floats_ = answers_at(f, layout_of(f).column_blocks());
-    }
-    Index words = 0;
-    for_each_request([&](int /*peer*/, auto const& /*route*/, detail::Segments const& request) {
-      words = detail::RequestInMessage::of(request, words).end();
-    });
-    detail::fit(outgoing_.host, words);
-    send_counts_.host.assign(static_cast<std::size_t>(group_.size()), 0);
-    asked_.parcels.clear();
-    parcel_places_.clear();
-    words = 0;
-    for_each_request([&](int peer, detail::Route const& route, detail::Segments const& request) {
-      auto const placed = detail::RequestInMessage::of(request, words);
-      placed.write(request, outgoing_.host.data());
-      send_counts_.host[static_cast<std::size_t>(peer)] += placed.end() - words;
-      words = placed.end();
-      detail::TableLayout const& layout = layout_of(route.feature);
-      asked_.parcels.push_back(owner_.parcel_of(peer, route, placed.segments));
-      parcel_places_.push_back(
-          answers_at(route.feature, layout.column_block_of(route.block)) +
-          features_[route.feature].routed.first_answer[layout.row_block_of(route.block)] *
-              asked_.parcels.back().width);
-    });
-  }
+  [[nodiscard]] Index answers_at(std::size_t f, std::size_t column_block) const;
+  void write_requests(KeyedJagged const& input);
 
   template <class Visit>
   void for_each_request(Visit visit) const {
@@ -203,59 +93,12 @@ class Lookup {
   }
 
   /// A rank with a fault sends -1, so that sound batches pay nothing for the check.
-  void exchange_counts(std::exception_ptr const& fault) {
-    auto const ranks = static_cast<std::size_t>(group_.size());
-    if (fault) send_counts_.host.assign(ranks, -1);
-    receive_counts_.host.resize(ranks);
-    std::span const out{send_counts_.upload(group_, side_), ranks};
-    group_.all_to_all(out, std::span{receive_counts_.reserve(group_, side_), ranks}, side_);
-    receive_counts_.download(group_, side_);
-    if (std::ranges::min(receive_counts_.host) >= 0) return;
-    group_.host().together("the ids of a lookup", [&] {
-      if (fault) std::rethrow_exception(fault);
-    });
-  }
-
-  void sum_answers(std::size_t f) {
-    auto const [at, rows, width, pitch] = layout_.features[f];
-    detail::RowSums sums = features_[f].placed.upload(features_[f].routed.outputs, group_, side_);
-    for (std::size_t block = 0; rows > 0 && block < layout_of(f).column_blocks(); ++block) {
-      Range const columns = layout_of(f).columns(block);
-      sums.source = {answers_.data() + answers_at(f, block)};
-      sums.width = sums.pitch = columns.size();
-      Loops::for_each_row(side_, rows,
-                          detail::WriteRowSums{sums, output_.data() + at + columns.begin, pitch});
-    }
-  }
+  void exchange_counts(std::exception_ptr const& fault);
+  void sum_answers(std::size_t f);
 
   /// The transpose of that.
-  void spread_gradients(std::size_t f) {
-    Feature& feature = features_[f];
-    detail::transpose(feature.routed, feature.transposed);
-    detail::RowSums sums = feature.placed.upload(feature.transposed, group_, side_);
-    Index const rows = feature.routed.answers();
-    for (std::size_t block = 0; rows > 0 && block < layout_of(f).column_blocks(); ++block) {
-      Range const columns = layout_of(f).columns(block);
-      sums.source = {gradient_.data() + layout_.features[f].at + columns.begin};
-      sums.width = columns.size();
-      sums.pitch = layout_.features[f].pitch;
-      Loops::for_each_row(
-          side_, rows,
-          detail::WriteRowSums{sums, answers_.data() + answers_at(f, block), sums.width});
-    }
-  }
-
-  void send_gradients() {
-    RowCodec const codec = tables_.plan_.backward;
-    asked_.lay_out(group_, codec, false, side_);
-    owner_.wire().lay_out(group_, codec, false, side_);
-    for (std::size_t i = 0; i < asked_.parcels.size(); ++i) {
-      detail::Parcel const& parcel = asked_.parcels[i];
-      detail::encode_rows(codec, answers_.data() + parcel_places_[i], asked_.data_of(parcel),
-                          parcel.rows, parcel.width, side_);
-    }
-    asked_.send_to(owner_.wire(), group_, side_);
-  }
+  void spread_gradients(std::size_t f);
+  void send_gradients();
 
   ShardedTables<Place>& tables_;
   Group<Place> group_;
@@ -288,3 +131,7 @@ class Lookup {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/embedding/lookup.ipp>
+#endif

@@ -7,7 +7,6 @@
 #include <cmath>
 #include <list>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -79,23 +78,10 @@ class ShardedTables {
   /// Collective. Each rank allocates and initialises only its own blocks.
   /// @throws MismatchError if ranks differ in the tables, the plan or the options.
   ShardedTables(Group<Place> const& world, Tables tables, EmbeddingPlan plan,
-                TableOptions const& options = {})
-      : world_{world},
-        side_{state_of(world).resources->side_stream()},
-        tables_{std::move(tables)},
-        plan_{std::move(plan)},
-        options_{options},
-        totals_{detail::local_buffer<Totals>(world, 1)},
-        last_use_{world.stream()} {
-    agree();
-    allocate();
-    list_routes();
-    world.synchronize(world.stream());
-  }
-
+                TableOptions const& options = {});
   ShardedTables(ShardedTables const&) = delete;
   ShardedTables& operator=(ShardedTables const&) = delete;
-  ~ShardedTables() { last_use_.try_record(side_); }
+  ~ShardedTables();
 
   /// @{
   /// Its own copies of what it was given, which last as long as it does.
@@ -106,11 +92,7 @@ class ShardedTables {
   /// @{
   /// Of this rank's blocks, and of the gradients that it has room for, in the placement's memory.
   [[nodiscard]] std::size_t weight_bytes() const { return weight_bytes_; }
-  [[nodiscard]] std::size_t gradient_bytes() const {
-    std::size_t bytes = 0;
-    for (Held const& held : held_) bytes += held.log.bytes();
-    return bytes;
-  }
+  [[nodiscard]] std::size_t gradient_bytes() const;
   /// @}
 
   /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
@@ -122,11 +104,7 @@ class ShardedTables {
   }
 
   /// Collective. The same, for a micro-batch that has the backward of so many `lookups`.
-  void begin_backward_pass(MicroBatch const& batch, int lookups, StreamRef<Place> stream) {
-    if (lookups < 1) throw UsageError("a backward pass has ", lookups, " lookups. Use 1 or more.");
-    begin_round(batch, stream);
-    announced_lookups_ = lookups;
-  }
+  void begin_backward_pass(MicroBatch const& batch, int lookups, StreamRef<Place> stream);
 
   /// This rank's blocks, table by table. They last as long as the tables. Call `begin_access`
   /// before touching their memory.
@@ -144,30 +122,17 @@ class ShardedTables {
 
   /// Collective. Completes the gradients and the totals, and holds `stream` until they and the
   /// weights are ready. On a GPU the host waits for the side stream if there are new gradients.
-  void begin_access(StreamRef<Place> stream) {
-    for (Held& held : held_) held.log.index(world_, spare_, side_);
-    shardlib::for_each(side_, 1, detail::WriteTotals{sums_, totals_.data()});
-    hand_to(stream);
-  }
+  void begin_access(StreamRef<Place> stream);
 
   /// @{
   /// Collective. Later lookups wait for what is queued on `stream`, and see its writes.
-  void end_write(StreamRef<Place> stream) {
-    take_from(stream);
-    ++weight_version_;
-  }
+  void end_write(StreamRef<Place> stream);
 
   void end_update(StreamRef<Place> stream) { end_write(stream); }
   /// @}
 
   /// Collective. Drops the gradients and the totals, once `stream` has read them.
-  void clear_gradients(StreamRef<Place> stream) {
-    take_from(stream);
-    for (Held& held : held_) held.log.clear();
-    sums_ = {};
-    has_pending_gradients_ = false;
-    announced_lookups_ = 0;
-  }
+  void clear_gradients(StreamRef<Place> stream);
 
  private:
   friend class Lookup<Place>;
@@ -197,27 +162,7 @@ class ShardedTables {
   /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
   /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.
   /// @throws UsageError if one of them is claimed already.
-  Scope claim(std::span<TensorInfo const* const> tables, detail::BackwardHook<Place> hook) {
-    auto const is_wanted = [&](std::size_t i) {
-      return std::ranges::count(tables, shards_[i].tensor) > 0;
-    };
-    for (std::size_t i = 0; i < held_.size(); ++i) {
-      if (!is_wanted(i) || !is_claimed(i)) continue;
-      throw UsageError("the table ", detail::quote(shards_[i].tensor->name),
-                       " already has an optimizer. Give each its own tables with `only`.");
-    }
-    auto const made = claims_.insert(claims_.end(), std::move(hook));
-    for (std::size_t i = 0; i < held_.size(); ++i) {
-      if (is_wanted(i)) held_[i].claim = &*made;
-    }
-    return Scope{[this, made] {
-      for_each_of(*made, [](Held& held) {
-        held.log.clear();
-        held.claim = nullptr;
-      });
-      claims_.erase(made);
-    }};
-  }
+  Scope claim(std::span<TensorInfo const* const> tables, detail::BackwardHook<Place> hook);
 
   [[nodiscard]] detail::TableLayout const& layout_for(std::size_t feature) const {
     return layouts_[tables_.features()[feature].table];
@@ -227,36 +172,7 @@ class ShardedTables {
     return announced_lookups_ > 0 && weights_[static_cast<std::size_t>(world_.rank())] == 0;
   }
 
-  void agree() {
-    constexpr std::string_view what = "the set-up of embedding tables";
-    std::string description;
-    world_.host().together(what, [&] {
-      if (plan_.ranks != world_.size()) {
-        throw UsageError("the plan is for ", plan_.ranks, " ranks, but the group has ",
-                         world_.size(), ". Plan again.");
-      }
-      if (options_.capacity < 0)
-        throw UsageError("the capacity is ", options_.capacity, ". Use 0 or more.");
-      auto const matched = detail::match(tables_, plan_);
-      description =
-          to_string(EmbeddingPlan{plan_.ranks, plan_.tables, plan_.forward, plan_.backward}) +
-          detail::concat("capacity ", options_.capacity, "\nseed ", options_.seed, '\n');
-      for (std::size_t t = 0; t < matched.size(); ++t) {
-        Table const& table = tables_.all()[t];
-        layouts_.push_back(detail::layout_of(table, *matched[t], plan_.ranks));
-        description +=
-            detail::concat(detail::quote(table.name), " of ", table.rows, " by ", table.width, ' ',
-                           table.dtype, " with pooling ", static_cast<int>(table.pooling), " for ",
-                           printable(detail::join(table.features)), '\n');
-        for (Box const& box : layouts_.back().boxes({}, world_.rank(), plan_.ranks)) {
-          weight_bytes_ +=
-              std::min<std::size_t>(detail::bytes_of(box.numel(), table.dtype), ~weight_bytes_);
-        }
-      }
-    });
-    world_.host().agree(what, description);
-    state_of(world_).transport->require_memory("the plan's tables", weight_bytes_);
-  }
+  void agree();
 
   template <class T>
   std::span<Shard const> allocate_as(Table const& table, detail::TableLayout const& layout) {
@@ -267,71 +183,16 @@ class ShardedTables {
     return tensor->shards();
   }
 
-  void allocate() {
-    for (std::size_t t = 0; t < layouts_.size(); ++t) {
-      Table const& table = tables_.all()[t];
-      detail::TableLayout const& layout = layouts_[t];
-      first_shard_.push_back(shards_.size());
-      auto const as_its_type = [&](auto zero) {
-        return allocate_as<decltype(zero)>(table, layout);
-      };
-      for (Shard const& shard : detail::with_training_type(table.dtype, as_its_type)) {
-        shards_.push_back(shard);
-        row_shards_.push_back(
-            {shard, layout.column_blocks() > 1 ? layout.ranks : std::vector<int>{},
-             static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)});
-        held_.push_back({{shard.box.sizes[0], shard.box.sizes[1]}});
-      }
-    }
-  }
+  void allocate();
 
   /// A message to a rank has a request for each of its routes, in this order.
-  void list_routes() {
-    routes_.resize(static_cast<std::size_t>(world_.size()));
-    for (std::size_t feature = 0; feature < tables_.features().size(); ++feature) {
-      std::size_t const table = tables_.features()[feature].table;
-      std::size_t shard = first_shard_[table];
-      for (std::size_t block = 0; int const rank : layouts_[table].ranks) {
-        routes_[static_cast<std::size_t>(rank)].push_back({feature, block++, shard});
-        shard += rank == world_.rank() ? 1 : 0;
-      }
-    }
-  }
+  void list_routes();
 
   /// Collective. The losses are added in rank order, which is that of the micro-batches.
-  void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
-    struct Entry {
-      float weight, loss;
-    } own{batch.weight, 0};
-    if (batch.weight != 0 && batch.loss != nullptr)
-      detail::read_back(world_, &own.loss, batch.loss, sizeof(float), stream);
-    std::vector<Entry> const all = world_.host().all_gather("the weights of micro-batches", own);
-    for (Entry const& entry : all) {
-      if (is_finite(entry.weight) && entry.weight >= 0) continue;
-      throw UsageError("rank ", &entry - all.data(), "'s micro-batch has the weight ", entry.weight,
-                       ". Use a finite number, or 0 for no data.");
-    }
-    weights_.clear();
-    for (Entry const& entry : all) {
-      weights_.push_back(entry.weight);
-      sums_ = {sums_.weight + entry.weight, sums_.loss + double{entry.weight} * entry.loss};
-    }
-    ++gradient_version_;
-  }
+  void begin_round(MicroBatch const& batch, StreamRef<Place> stream);
 
   /// Collective. After a lookup has logged its gradients.
-  void end_backward() {
-    announced_lookups_ = std::max(announced_lookups_ - 1, 0);
-    ++gradient_version_;
-    for (detail::BackwardHook<Place> const& hook : claims_) {
-      has_pending_gradients_ |= !hook;
-      if (!hook) continue;
-      for_each_of(hook, [&](Held& held) { held.log.index(world_, spare_, side_); });
-      hook(side_, std::accumulate(weights_.begin(), weights_.end(), 0.0));
-      for_each_of(hook, [](Held& held) { held.log.clear(); });
-      ++weight_version_;
-    }
-  }
+  void end_backward();
 
   template <class Visit>
   void for_each_of(detail::BackwardHook<Place> const& claim, Visit visit) {
@@ -381,3 +242,7 @@ class ShardedTables {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/embedding/sharded_tables.ipp>
+#endif

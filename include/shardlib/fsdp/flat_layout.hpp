@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/core/pack.hpp>
 #include <shardlib/fsdp/wrap.hpp>
 #include <shardlib/tensor/model.hpp>
 
@@ -30,22 +29,7 @@ class FlatLayout {
 
   /// Tensors keep the model's order. It never communicates, and keeps no reference to `model`.
   /// @throws UsageError if `slices` is below 1, or a tensor is listed twice.
-  FlatLayout(ModelInfo const& model, UnitSpec unit, int slices)
-      : name_{std::move(unit.name)}, slices_{slices} {
-    if (slices < 1) throw UsageError("cannot cut a unit into ", slices, " slices. Use 1 or more.");
-    std::ranges::sort(unit.tensors);
-    Index end = 0;
-    for (TensorId const id : unit.tensors) {
-      if (!entries_.empty() && entries_.back().id == id) {
-        throw UsageError("unit ", detail::quote(name_), " lists ", detail::quote(model[id].name),
-                         " twice. List a tensor once, even if it is tied.");
-      }
-      Index const begin = detail::round_up(end, detail::block_size);
-      end = begin + model[id].shape.numel();
-      entries_.push_back({id, model[id], {begin, end}});
-    }
-    slice_size_ = detail::round_up(detail::ceil_div<Index>(end, slices), detail::block_size);
-  }
+  FlatLayout(ModelInfo const& model, UnitSpec unit, int slices);
 
   /// The unit's.
   [[nodiscard]] std::string const& name() const { return name_; }
@@ -61,10 +45,7 @@ class FlatLayout {
   [[nodiscard]] Range slice(int rank) const { return detail::chunk(size(), slice_size_, rank); }
 
   /// The row-major elements of a tensor that lie in a rank's slice.
-  [[nodiscard]] Range part(Entry const& entry, int rank) const {
-    Range const held = detail::clamp(slice(rank), entry.range);
-    return {held.begin - entry.range.begin, held.end - entry.range.begin};
-  }
+  [[nodiscard]] Range part(Entry const& entry, int rank) const;
 
   /// Null if the tensor is elsewhere.
   [[nodiscard]] Entry const* find(TensorId id) const {
@@ -88,6 +69,16 @@ class FlatLayout {
   Index slice_size_ = 0;
   std::vector<Entry> entries_;
 };
+
+namespace detail {
+
+/// Where a unit's two flat buffers are.
+struct Gathered {
+  void const* trained;
+  void const* frozen;
+};
+
+}  // namespace detail
 
 template <class ParamType, class Place>
 class ShardedModel;
@@ -139,3 +130,7 @@ class UnitView {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/fsdp/flat_layout.ipp>
+#endif

@@ -74,17 +74,7 @@ class ShardedModel : public detail::Sharding<Place> {
   /// `gather_codec`. Element i of `handle(unit).layout()` is `codes[i]` times `scales[i / 64]`.
   void gather_codes_into(Unit unit, std::span<std::uint8_t> codes, std::span<float> scales,
                          StreamRef<Place> stream) {
-    if (BlockCodec const codec = this->options().gather_codec;
-        codec != BlockCodec::int8 && codec != BlockCodec::fp8) {
-      throw UsageError("gather_codec is ", codec,
-                       ", so there are no codes of a byte each. Use int8 or fp8.");
-    }
-    Index const count = this->handle(unit).layout().size();
-    detail::require_count("the codes", detail::argument<Place>(codes, "the codes").count, count,
-                          "the layout's size");
-    detail::require_count("the scales", detail::argument<Place>(scales, "the scales").count,
-                          count / detail::block_size, "one for each 64 codes");
-    this->gatherer().gather_codes_into(unit.index, codes.data(), scales.data(), stream);
+    this->gather_codes(unit, codes, scales, stream);
   }
 
   /// Where this micro-batch's gradients go, for work queued on `stream` until the matching
@@ -92,7 +82,7 @@ class ShardedModel : public detail::Sharding<Place> {
   /// @throws UsageError if a live unit has this one's buffer.
   [[nodiscard]] Gradients acquire_gradients(Unit unit, StreamRef<Place> stream) {
     auto* const flat = static_cast<Param*>(this->lend_gradients(unit, stream));
-    return {this->plan().layouts[unit.index], flat};
+    return {this->layout_of(unit), flat};
   }
 
  protected:
@@ -100,8 +90,8 @@ class ShardedModel : public detail::Sharding<Place> {
 
  private:
   [[nodiscard]] Weights view_of(Unit unit, detail::Gathered gathered) const {
-    return {this->plan().layouts[unit.index], static_cast<Param const*>(gathered.trained),
-            &this->plan().frozen[unit.index], static_cast<Param const*>(gathered.frozen)};
+    return {this->layout_of(unit), static_cast<Param const*>(gathered.trained),
+            &this->frozen_layout_of(unit), static_cast<Param const*>(gathered.frozen)};
   }
 
   template <class Compute>
@@ -182,23 +172,19 @@ class FullySharded : public ShardedModel<typename detail::Checked<Precision, Pla
   FullySharded(Group<Place> const& world, Model<Inits...> const& model, Wrap const& wrap,
                ShardingOptions const& options = {})
       : FullySharded::ShardedModel{
-            world,
-            SetUp::agreed(world, model, detail::UnitsOf<Wrap>{wrap, model}, policies(), options),
-            detail::InitsOf<Place, Inits...>{model, world.stream()}} {}
+            world,      model,   detail::UnitsOf<Wrap>{wrap, model},
+            policies(), options, detail::InitsOf<Place, Inits...>{model, world.stream()}} {}
 
   /// What each rank would allocate, found without allocating. It communicates only to find the
   /// ranks of a host, for `hybrid_shard` without `shard_ranks`.
   template <class Wrap>
   static MemoryUse memory_needed(Group<Place> const& world, ModelInfo const& model,
                                  Wrap const& wrap, ShardingOptions const& options = {}) {
-    SetUp const draft =
-        SetUp::draft(world, model, detail::UnitsOf<Wrap>{wrap, model}, policies(), options);
-    return draft.memory(draft.gathers_in_place(world));
+    return FullySharded::memory_for(world, model, detail::UnitsOf<Wrap>{wrap, model}, policies(),
+                                    options);
   }
 
  private:
-  using SetUp = detail::SetUp<Place>;
-
   static detail::Policies<Place> policies() {
     return detail::Policies<Place>::template of<Precision, StatePlace>();
   }

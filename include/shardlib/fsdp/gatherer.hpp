@@ -18,12 +18,6 @@ struct UnitHandles {
   std::optional<FlatParamHandle<Place>> frozen{};
 };
 
-/// Where a unit's two flat buffers are.
-struct Gathered {
-  void const* trained;
-  void const* frozen;
-};
-
 /// Turns slices into whole units, and keeps writers and readers of the slices apart.
 ///
 /// A copying gather runs on the side stream, into the unit's buffer, unless that still holds it. In

@@ -3,6 +3,7 @@
 #include <shardlib/core/callback.hpp>
 #include <shardlib/fsdp/flat_layout.hpp>
 #include <shardlib/fsdp/options.hpp>
+#include <shardlib/kernels/scale.hpp>
 #include <shardlib/tensor/shard_io.hpp>
 
 #include <algorithm>

@@ -36,8 +36,7 @@ class ModelBuffers {
   ModelBuffers(Group<Place> const& world, FlatLayout const& layout, DType dtype, bool averages)
       : world_{world}, layout_{layout} {
     if (layout.entries().empty()) return;
-    storage_ = FlatStorage<Place>::equal(world, layout.size(), dtype, Place::memory,
-                                         {.name = layout.name()});
+    storage_ = FlatStorage<Place>::equal(world, layout.size(), dtype, Place::memory, layout.name());
     sums_ = world.template allocate<float>(sum_count(layout, averages));
     flat_ = {nullptr, {}, {}, storage_.data(), dtype, Place::memory, world.rank() == 0};
     for (FlatLayout::Entry const& entry : layout.entries()) {

@@ -12,9 +12,6 @@
 
 namespace shardlib::detail {
 
-/// Runs a wrap policy.
-using UnitLister = Callback<std::vector<UnitSpec>()>;
-
 /// What a sharded model will be. It allocates nothing.
 template <class Place>
 struct SetUp {

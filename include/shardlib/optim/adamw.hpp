@@ -72,7 +72,7 @@ struct AdamWRule {
 
 /// `torch.optim.AdamW`, with its moments sharded like the source's masters. See `step`.
 template <class Place = Cpu, class Schedule = ConstantRate>
-class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place, Schedule> {
+class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place> {
  public:
   /// Collective. `source` is any `ParameterSource`, and must outlive the optimizer. The host waits
   /// for the group's stream.
@@ -80,8 +80,10 @@ class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place, Schedule> 
   /// @throws MismatchError if ranks differ in the options.
   explicit AdamW(detail::ParameterRef<Place> const& source, AdamWOptions const& options = {},
                  Schedule const& schedule = {})
-      : AdamW::DenseOptimizer{
-            source, options, {options.beta1, options.beta2, options.eps}, schedule} {}
+      : AdamW::DenseOptimizer{source,
+                              options,
+                              {options.beta1, options.beta2, options.eps},
+                              detail::AnySchedule<Place>{schedule}} {}
 };
 
 /// The placement is the source's.

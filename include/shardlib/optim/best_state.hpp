@@ -25,44 +25,19 @@ class BestState : public detail::WeightCopy<Place> {
  public:
   /// Collective. Until an offer is taken, it holds the source's present values. The source must
   /// outlive it.
-  explicit BestState(detail::ShardsRef<Place> const& source, BestStateOptions const& options = {})
-      : detail::WeightCopy<Place>{source, "best", options.dtype, true},
-        sign_{options.higher_is_better ? -1.0 : 1.0} {
-    score_ = this->keep_copy(std::span{&worst, 1});
-    this->list_scalar("best.score", score_);
-    source.group.synchronize(source.group.stream());
-  }
+  explicit BestState(detail::ShardsRef<Place> const& source, BestStateOptions const& options = {});
 
   /// Collective. Takes a snapshot if rank 0's metric is finite and as good as all earlier ones, or
   /// if there is no metric, and says whether it did. All ranks give a metric, or none does. With
   /// one, the host waits for `stream`, on which the copy is then queued.
-  bool offer(std::optional<double> metric, StreamRef<Place> stream = {}) {
-    if (!metric) {
-      this->take(stream);
-      return true;
-    }
-    double const score = sign_ * this->group().host().all_gather("a metric", *metric).front();
-    if (!is_finite(score) || score > read_score(stream)) return false;
-    Place::copy(score_, &score, sizeof(score), stream);
-    this->take(stream);
-    return true;
-  }
+  bool offer(std::optional<double> metric, StreamRef<Place> stream = {});
 
   /// The best so far, if any was offered. It waits for `stream`, and is not collective.
-  [[nodiscard]] std::optional<double> metric(StreamRef<Place> stream = {}) const {
-    double const score = read_score(stream);
-    return score == worst ? std::nullopt : std::optional{sign_ * score};
-  }
+  [[nodiscard]] std::optional<double> metric(StreamRef<Place> stream = {}) const;
 
  private:
   static constexpr double worst = std::numeric_limits<double>::max();
-
-  [[nodiscard]] double read_score(StreamRef<Place> stream) const {
-    double score = 0;
-    this->begin_access(stream);
-    detail::read_back(this->group(), &score, score_, sizeof(score), stream);
-    return score;
-  }
+  [[nodiscard]] double read_score(StreamRef<Place> stream) const;
 
   double sign_;
   /// Lower is better.
@@ -74,3 +49,7 @@ template <ShardSource Source>
 BestState(Source&, BestStateOptions const& = {}) -> BestState<typename Source::Place>;
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/optim/best_state.ipp>
+#endif

@@ -1,12 +1,11 @@
 #pragma once
 
 #include <shardlib/comm/mesh.hpp>
-#include <shardlib/optim/gradient_meter.hpp>
+#include <shardlib/kernels/norm.hpp>
 #include <shardlib/optim/loss_scaler.hpp>
+#include <shardlib/tensor/shard.hpp>
 
-#include <cmath>
 #include <optional>
-#include <span>
 
 namespace shardlib::detail {
 
@@ -93,59 +92,30 @@ class Judge : public OwnState<Place> {
   void drop_scaler() { scaler_ = nullptr; }
 
   /// If the mesh has an axis called "pipeline", the norm and the decision to skip span its stages.
-  void use(Mesh<Place> const& mesh) {
-    stages_.reset();
-    if (mesh.has("pipeline")) stages_ = mesh.along("pipeline");
-  }
+  void use(Mesh<Place> const& mesh);
 
   /// The pipeline axis of the mesh that `use` was given, if it had one.
   [[nodiscard]] std::optional<Group<Place>> const& stages() const { return stages_; }
 
   /// Reading a report throws after this many overflows in a row. The default is 50, and 0 is never.
-  void limit_overflows(Index steps) {
-    if (steps < 0) throw UsageError("the limit on overflows is ", steps, ". Use 0 for none.");
-    max_overflows_ = steps;
-  }
+  void limit_overflows(Index steps);
 
   /// The last step's, or zeros. It orders `stream` after that step, and is not collective.
-  [[nodiscard]] PendingReport<Place> last_report(StreamRef<Place> stream = {}) const {
-    this->begin_access(stream);
-    return pending(stream);
-  }
+  [[nodiscard]] PendingReport<Place> last_report(StreamRef<Place> stream = {}) const;
 
  protected:
   /// It is ready once the group's stream has been waited for.
-  explicit Judge(Group<Place> const& group)
-      : OwnState<Place>{group},
-        tally_{this->keep(local_buffer<Tally>(group, 1))},
-        report_{this->keep(local_buffer<StepReport>(group, 1))} {
-    Place::zero(report_, sizeof(StepReport), group.stream());
-  }
+  explicit Judge(Group<Place> const& group);
   ~Judge() = default;
 
-  void add(Reading reading, Norm norm, bool is_first, StreamRef<Place> stream) {
-    shardlib::for_each(stream, 1, AddReading{reading, norm, scale(stream), is_first, tally_});
-  }
+  void add(Reading reading, Norm norm, bool is_first, StreamRef<Place> stream);
 
   /// Collective over the stages.
-  void hear_other_stages(Norm norm, StreamRef<Place> stream) {
-    if (!stages_) return;
-    std::span const fields{&tally_->power, sizeof(Tally) / sizeof(double)};
-    stages_->all_reduce(fields, fields,
-                        {.op = norm == Norm::max ? ReduceOp::max : ReduceOp::sum,
-                         .label = "the norm across pipeline stages"},
-                        stream);
-  }
-
-  void conclude(Norm norm, Totals const* totals, StepReport* report, StreamRef<Place> stream) {
-    shardlib::for_each(stream, 1, Conclude{tally_, norm, scale(stream), totals, report});
-  }
+  void hear_other_stages(Norm norm, StreamRef<Place> stream);
+  void conclude(Norm norm, Totals const* totals, StepReport* report, StreamRef<Place> stream);
 
   /// Once for each step that was measured.
-  void close(StreamRef<Place> stream) {
-    shardlib::for_each(stream, 1, CountOverflow{report_});
-    if (scaler_ != nullptr) scaler_->adapt(report_, stream);
-  }
+  void close(StreamRef<Place> stream);
 
   [[nodiscard]] StepReport* report() const { return report_; }
 
@@ -166,3 +136,7 @@ class Judge : public OwnState<Place> {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/optim/judge.ipp>
+#endif

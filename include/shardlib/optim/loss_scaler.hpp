@@ -55,51 +55,26 @@ class LossScaler : public detail::OwnState<Place> {
  public:
   /// Collective. The host waits for the group's stream.
   /// @throws UsageError if an option is out of range.
-  explicit LossScaler(Group<Place> const& group, LossScalerOptions const& options = {})
-      : detail::OwnState<Place>{group}, options_{options} {
-    std::string const description =
-        detail::concat("initial_scale ", options.initial_scale, ", growth_factor ",
-                       options.growth_factor, ", backoff_factor ", options.backoff_factor,
-                       " and growth_interval ", options.growth_interval);
-    group.host().agree("the set-up of a loss scaler", description);
-    bool const are_finite =
-        is_finite(options.initial_scale + options.growth_factor + options.backoff_factor);
-    if (!are_finite || options.initial_scale <= 0 || options.growth_factor < 1 ||
-        options.backoff_factor <= 0 || options.backoff_factor > 1 || options.growth_interval < 1) {
-      throw UsageError("the loss scaler has ", description,
-                       ". Use numbers above 0, a growth of 1 or more and a backoff of 1 or less.");
-    }
-    detail::ScalerState const start{0, options.initial_scale};
-    state_ = this->keep_copy(std::span{&start, 1});
-    this->list_scalar("loss_scaler.scale", &state_->scale);
-    this->list_scalar("loss_scaler.clean_steps", &state_->clean_steps);
-    group.synchronize(group.stream());
-  }
+  explicit LossScaler(Group<Place> const& group, LossScalerOptions const& options = {});
 
   /// The scale, in the placement's memory, for work that is queued on `stream` before the next
   /// step.
-  [[nodiscard]] float const* scale(StreamRef<Place> stream = {}) const {
-    this->begin_access(stream);
-    return &state_->scale;
-  }
+  [[nodiscard]] float const* scale(StreamRef<Place> stream = {}) const;
 
   /// Waits for the scale. It is not collective.
-  [[nodiscard]] float read(StreamRef<Place> stream = {}) const {
-    float value = 0;
-    detail::read_back(this->group(), &value, scale(stream), sizeof(value), stream);
-    return value;
-  }
+  [[nodiscard]] float read(StreamRef<Place> stream = {}) const;
 
  private:
   friend class detail::Judge<Place>;
 
-  void adapt(StepReport const* report, StreamRef<Place> stream) {
-    shardlib::for_each(stream, 1, detail::AdaptScale{options_, report, state_});
-    this->end_write(stream);
-  }
+  void adapt(StepReport const* report, StreamRef<Place> stream);
 
   LossScalerOptions options_;
   detail::ScalerState* state_;
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/optim/loss_scaler.ipp>
+#endif

@@ -6,7 +6,6 @@
 
 #include <array>
 #include <cmath>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -70,60 +69,12 @@ struct MuonRule {
   }
 };
 
-inline void require_runs_of_matrices(std::span<Shard const> shards) {
-  for (TensorInfo const* last = nullptr; Shard const& shard : shards) {
-    TensorInfo const& tensor = *shard.tensor;
-    if (tensor.shape.ndim() != 2) {
-      throw UsageError("Muon updates matrices, but ", quote(tensor.name), " has the shape ",
-                       tensor.shape, ". Leave it to another optimizer, with `only`.");
-    }
-    bool const is_run =
-        shard.part.empty() || run_length(shard.box, tensor.shape) == shard.box.numel();
-    if (!is_run || std::exchange(last, &tensor) == &tensor) {
-      throw UsageError("Muon needs a rank's part of ", quote(tensor.name),
-                       " in one run. Cut it by rows.");
-    }
-  }
-}
-
-}  // namespace detail
-
-/// `torch.optim.Muon`, with its iterations in fp32. The momentum is sharded like the masters. Each
-/// matrix is made whole on one rank for the iterations, and ranks share the matrices by cost. See
-/// `step`.
-template <class Place = Cpu, class Schedule = ConstantRate>
-class Muon : public detail::DenseOptimizer<detail::MuonRule, Place, Schedule> {
- public:
-  /// Collective. The source, and all that `multiply` refers to, must outlive the optimizer.
-  /// @throws UsageError if it is given a tensor that is not a matrix.
-  Muon(detail::ParameterRef<Place> const& source, Multiplier<Place> multiply,
-       MuonOptions const& options = {}, Schedule const& schedule = {})
-      : Muon::DenseOptimizer{
-            source,
-            options,
-            {options.momentum, options.nesterov, options.iterations, options.matches_adamw},
-            schedule} {
-    Group<Place> const& group = this->group();
-    group.host().together("the set-up of an optimizer", [&] {
-      if (!multiply) throw UsageError("Muon has no matrix product. Give it the engine's.");
-      detail::require_runs_of_matrices(this->directions());
-    });
-    work_ = &this->keep_object(
-        std::make_shared<Work>(group, this->directions(), std::move(multiply), options.iterations));
-    for (std::size_t i = 0; i < this->directions().size(); ++i) {
-      Parameter const& parameter = this->parameters()[i];
-      work_->descents.add({{parameter.master.data, parameter.master.dtype},
-                           {parameter.compute, parameter.compute_dtype},
-                           static_cast<float const*>(this->directions()[i].data),
-                           this->rule().rate_factor(parameter.master.tensor->shape),
-                           this->plans() + i,
-                           detail::noise_position(parameter.master),
-                           parameter.codes},
-                          parameter.master.part.size());
-    }
-    work_->descents.upload(group.stream(), group.allocator());
-    group.synchronize(group.stream());
-  }
+/// All of `Muon` that does not depend on the schedule.
+template <class Place>
+class MuonOptimizer : public DenseOptimizer<MuonRule, Place> {
+ protected:
+  MuonOptimizer(ParameterRef<Place> const& source, Multiplier<Place> multiply,
+                MuonOptions const& options, AnySchedule<Place> const& schedule);
 
  private:
   struct Work {
@@ -133,21 +84,31 @@ class Muon : public detail::DenseOptimizer<detail::MuonRule, Place, Schedule> {
           orthogonalise{group, matrices.most_elements, matrices.longest_side, std::move(multiply),
                         iterations} {}
 
-    detail::WholeMatrices<Place> matrices;
-    detail::NewtonSchulz<Place> orthogonalise;
-    detail::TaskTable<detail::Descend, Place> descents;
+    WholeMatrices<Place> matrices;
+    NewtonSchulz<Place> orthogonalise;
+    TaskTable<Descend, Place> descents;
   };
 
   /// Only the device knows of a skip, so the products run even then, on the last step's directions.
-  void update(StreamRef<Place> stream) override {
-    Muon::DenseOptimizer::update(stream);
-    work_->matrices.for_each(stream, [&](float* whole, Index rows, Index columns) {
-      work_->orthogonalise(whole, rows, columns, stream);
-    });
-    this->write_masters(work_->descents.list(), stream);
-  }
+  void update(StreamRef<Place> stream) override;
 
   Work* work_ = nullptr;
+};
+
+}  // namespace detail
+
+/// `torch.optim.Muon`, with its iterations in fp32. The momentum is sharded like the masters. Each
+/// matrix is made whole on one rank for the iterations, and ranks share the matrices by cost. See
+/// `step`.
+template <class Place = Cpu, class Schedule = ConstantRate>
+class Muon : public detail::MuonOptimizer<Place> {
+ public:
+  /// Collective. The source, and all that `multiply` refers to, must outlive the optimizer.
+  /// @throws UsageError if it is given a tensor that is not a matrix.
+  Muon(detail::ParameterRef<Place> const& source, Multiplier<Place> multiply,
+       MuonOptions const& options = {}, Schedule const& schedule = {})
+      : Muon::MuonOptimizer{source, std::move(multiply), options,
+                            detail::AnySchedule<Place>{schedule}} {}
 };
 
 /// Takes the placement from the source.
@@ -156,3 +117,7 @@ Muon(Source&, Multiply, MuonOptions const& = {}, Schedule const& = {})
     -> Muon<typename Source::Place, Schedule>;
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/optim/muon.ipp>
+#endif

@@ -5,11 +5,9 @@
 #include <shardlib/optim/schedule.hpp>
 #include <shardlib/tensor/source_ref.hpp>
 
-#include <algorithm>
+#include <functional>
 #include <optional>
-#include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 namespace shardlib {
@@ -27,22 +25,51 @@ inline void require_in_range(std::string_view what, double value, bool is_fracti
                    is_fraction ? " and below 1." : ".");
 }
 
+/// Where an optimizer keeps its count and its groups' rates, in the placement's memory.
+struct RatesOfGroups {
+  StepReport* report;
+  GroupRates const* bases;
+  GroupRates* now;
+  Index count;
+};
+
 /// Counts an update, and finds each group's rates for it.
 template <class Schedule>
 struct AdvanceSchedule {
   Schedule schedule;
-  StepReport* report;
-  GroupRates const* bases;
-  GroupRates* now;
-  Index group_count;
+  RatesOfGroups groups;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    if (report->skipped) return;
-    Index const step = report->updates++;
-    for (Index g = 0; g < group_count; ++g)
-      now[g] = {schedule(bases[g].lr, step), bases[g].weight_decay};
-    report->lr = now[group_count - 1].lr;  // the optimizer's own group comes last
+    if (groups.report->skipped) return;
+    Index const step = groups.report->updates++;
+    for (Index g = 0; g < groups.count; ++g)
+      groups.now[g] = {schedule(groups.bases[g].lr, step), groups.bases[g].weight_decay};
+    groups.report->lr = groups.now[groups.count - 1].lr;  // the optimizer's own group comes last
   }
+};
+
+/// A copy of a schedule without its type, so that an optimizer compiles once for all of them.
+template <class Place>
+struct AnySchedule {
+  template <class Schedule>
+  explicit AnySchedule(Schedule const& schedule)
+      : is_constant{std::is_same_v<Schedule, ConstantRate>} {
+    static_assert(RateSchedule<Schedule>,
+                  "shardlib: a schedule must be trivially copyable and have `double operator()("
+                  "double base, Index step) const`; see WarmupCosine for a model");
+    probe = [schedule](Index step) -> double {
+      if constexpr (requires { schedule.validate(); }) schedule.validate();
+      return schedule(1.0, step);
+    };
+    advance = [schedule](RatesOfGroups const& groups, StreamRef<Place> stream) {
+      shardlib::for_each(stream, 1, AdvanceSchedule<Schedule>{schedule, groups});
+    };
+  }
+
+  bool is_constant;
+  /// Validates the schedule on the host, and gives what it makes of a base rate of 1.
+  std::function<double(Index step)> probe;
+  std::function<void(RatesOfGroups const&, StreamRef<Place>)> advance;
 };
 
 struct WriteRate {
@@ -68,20 +95,12 @@ struct Stepper;
 template <class Place = Cpu>
 class Optimizer : public detail::Judge<Place> {
  public:
-  virtual ~Optimizer() = default;
+  virtual ~Optimizer();
 
   /// Schedules from the host: each group's base rate becomes `rate(the one that it was made with)`.
   /// It is queued on `stream` and is not collective, but every rank sets the same.
   /// @throws UsageError if a rate is negative or not finite.
-  void set_rates(detail::Callback<double(double)> rate, StreamRef<Place> stream = {}) {
-    this->begin_access(stream);
-    for (std::size_t g = 0; g < first_rates_.size(); ++g) {
-      double const lr = rate(first_rates_[g].lr);
-      detail::require_in_range("the scheduled rate", lr);
-      shardlib::for_each(stream, 1, detail::WriteRate{lr, bases_ + g});
-    }
-    this->end_write(stream);
-  }
+  void set_rates(detail::Callback<double(double)> rate, StreamRef<Place> stream = {});
 
   /// Whether it has a schedule other than `ConstantRate`.
   [[nodiscard]] bool has_schedule() const { return has_schedule_; }
@@ -90,8 +109,7 @@ class Optimizer : public detail::Judge<Place> {
   [[nodiscard]] bool has_pending_gradients() const { return source_.has_pending_gradients(); }
 
  protected:
-  explicit Optimizer(detail::ParameterRef<Place> const& source)
-      : detail::Judge<Place>{source.group}, source_{source} {}
+  explicit Optimizer(detail::ParameterRef<Place> const& source);
 
   /// Collective, after the source's `begin_access`. Returns the blocks of a `Reading`.
   virtual detail::ExactSum const* measure(Norm norm, std::string_view label,
@@ -100,38 +118,14 @@ class Optimizer : public detail::Judge<Place> {
   virtual void update(StreamRef<Place> stream) = 0;
 
   /// Once, from the constructor. Returns lines for ranks to compare.
-  template <class Schedule>
   std::string start(std::string const& name, std::vector<TensorInfo const*> tensors,
-                    std::vector<detail::GroupRates> rates, Schedule const& schedule) {
-    static_assert(RateSchedule<Schedule>,
-                  "shardlib: a schedule must be trivially copyable and have `double operator()("
-                  "double base, Index step) const`; see WarmupCosine for a model");
-    if constexpr (requires { schedule.validate(); }) schedule.validate();
-    for (detail::GroupRates const& rate : rates) {
-      detail::require_in_range("lr", rate.lr);
-      detail::require_in_range("weight_decay", rate.weight_decay);
-    }
-    has_schedule_ = !std::is_same_v<Schedule, ConstantRate>;
-    tensors_ = std::move(tensors);
-    std::ranges::sort(tensors_);
-    first_rates_ = std::move(rates);
-    bases_ = this->keep_copy(std::span{std::as_const(first_rates_)});
-    now_ = this->keep_copy(std::span{std::as_const(first_rates_)});
-    this->list_scalar(name + ".updates", &this->report()->updates);
-    advance_ = [this, schedule](StreamRef<Place> stream) {
-      shardlib::for_each(stream, 1,
-                         detail::AdvanceSchedule<Schedule>{schedule, this->report(), bases_, now_,
-                                                           std::ssize(first_rates_)});
-    };
-    std::string text;
-    for (Index const step : {0, 1, 10, 1000, 100000}) {
-      text += detail::concat("\na schedule that gives ", schedule(1.0, step), " at step ", step);
-    }
-    return text;
-  }
+                    std::vector<detail::GroupRates> rates,
+                    detail::AnySchedule<Place> const& schedule);
 
   /// Counts an update that no step makes. The report must be final.
-  void advance(StreamRef<Place> stream) { advance_(stream); }
+  void advance(StreamRef<Place> stream) {
+    advance_({this->report(), bases_, now_, std::ssize(first_rates_)}, stream);
+  }
 
   /// For each group, during `update`.
   [[nodiscard]] detail::GroupRates const* rates() const { return now_; }
@@ -151,8 +145,12 @@ class Optimizer : public detail::Judge<Place> {
   detail::GroupRates* bases_ = nullptr;
   detail::GroupRates* now_ = nullptr;
   bool has_schedule_ = false;
-  std::function<void(StreamRef<Place>)> advance_;
+  std::function<void(detail::RatesOfGroups const&, StreamRef<Place>)> advance_;
   std::optional<Measured> measured_;
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/optim/optimizer.ipp>
+#endif

@@ -1,8 +1,10 @@
 #pragma once
 
-#include <shardlib/tensor/flat_storage.hpp>
+#include <shardlib/comm/group.hpp>
+#include <shardlib/tensor/shard.hpp>
 
 #include <deque>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -36,7 +38,7 @@ class OwnState {
   [[nodiscard]] ViewChoice& view() { return view_; }
 
  protected:
-  explicit OwnState(Group<Place> const& group) : group_{group}, last_use_{group.stream()} {}
+  explicit OwnState(Group<Place> const& group);
   ~OwnState() = default;
 
   /// Memory of this rank alone, which lasts until all work on the state has ended.
@@ -63,35 +65,10 @@ class OwnState {
 
   /// Collective. Zeros in the shape of `like`, which are not listed yet.
   std::vector<Shard> mirror(std::span<Shard const> like, DType dtype, Memory memory,
-                            std::string const& role) {
-    Index count = 0;
-    for (Shard const& shard : like) count += round_up(shard.part.size(), block_size);
-    auto const& storage = keep_object(std::make_shared<FlatStorage<Place>>(
-        FlatStorage<Place>::uneven(group_, count, dtype, memory, "the state '" + role + '\'')));
-    bytes_ += bytes_of(count, dtype);
-    std::vector<Shard> mirrored;
-    void* next = storage.data();
-    for (Shard shard : like) {
-      shard.data =
-          std::exchange(next, advance(next, round_up(shard.part.size(), block_size), dtype));
-      shard.dtype = dtype;
-      shard.memory = memory;
-      mirrored.push_back(shard);
-    }
-    return mirrored;
-  }
+                            std::string const& role);
 
   /// Lists each under its tensor's name, a dot and `role`.
-  void list(std::span<Shard const> mirrored, std::string const& role) {
-    TensorInfo const* last = nullptr;
-    for (Shard shard : mirrored) {
-      if (std::exchange(last, shard.tensor) != shard.tensor) {
-        infos_.push_back({shard.tensor->name + '.' + role, shard.tensor->shape});
-      }
-      shard.tensor = &infos_.back();
-      shards_.push_back(shard);
-    }
-  }
+  void list(std::span<Shard const> mirrored, std::string const& role);
 
   /// A number in the placement's memory that is the same on every rank.
   template <class T>
@@ -112,3 +89,7 @@ class OwnState {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/optim/own_state.ipp>
+#endif

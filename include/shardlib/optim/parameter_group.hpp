@@ -2,11 +2,8 @@
 
 #include <shardlib/tensor/shard.hpp>
 
-#include <algorithm>
-#include <functional>
 #include <optional>
 #include <string>
-#include <utility>
 
 namespace shardlib {
 
@@ -27,11 +24,10 @@ inline Selector fewer_dimensions_than(int ndim) {
 }
 
 /// Looks in aliases too.
-inline Selector name_contains(std::string text) {
-  return [text = std::move(text)](TensorInfo const& tensor) {
-    auto const has = [&](std::string const& name) { return name.find(text) != std::string::npos; };
-    return has(tensor.name) || std::ranges::any_of(tensor.aliases, has);
-  };
-}
+Selector name_contains(std::string text);
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/optim/parameter_group.ipp>
+#endif

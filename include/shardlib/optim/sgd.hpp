@@ -57,7 +57,7 @@ struct SgdRule {
 
 /// `torch.optim.SGD`, with its momentum sharded like the source's masters. See `step`.
 template <class Place = Cpu, class Schedule = ConstantRate>
-class Sgd : public detail::DenseOptimizer<detail::SgdRule, Place, Schedule> {
+class Sgd : public detail::DenseOptimizer<detail::SgdRule, Place> {
  public:
   /// Collective. `source` is any `ParameterSource`, and must outlive the optimizer. The host waits
   /// for the group's stream.
@@ -65,7 +65,10 @@ class Sgd : public detail::DenseOptimizer<detail::SgdRule, Place, Schedule> {
   /// @throws MismatchError if ranks differ in the options.
   explicit Sgd(detail::ParameterRef<Place> const& source, SgdOptions const& options = {},
                Schedule const& schedule = {})
-      : Sgd::DenseOptimizer{source, options, {options.momentum, options.nesterov}, schedule} {}
+      : Sgd::DenseOptimizer{source,
+                            options,
+                            {options.momentum, options.nesterov},
+                            detail::AnySchedule<Place>{schedule}} {}
 };
 
 /// The placement is the source's.

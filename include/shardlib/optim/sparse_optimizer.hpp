@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/kernels/row_update.hpp>
 #include <shardlib/optim/row_optimizer.hpp>
 #include <shardlib/optim/row_rules.hpp>
 
@@ -42,7 +43,8 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   template <detail::RowSource Source, class Schedule = ConstantRate>
   explicit SparseOptimizer(Source& tables, Rule const& rule = {}, SparseOptions const& options = {},
                            Schedule const& schedule = {})
-      : detail::RowOptimizer<Place>{tables, Rule::name, options, schedule,
+      : detail::RowOptimizer<Place>{tables, Rule::name, options,
+                                    detail::AnySchedule<Place>{schedule},
                                     [&] { return describe(rule, options); }},
         rule_{rule},
         plan_{this->keep(detail::local_buffer<Plan>(tables.group(), 1))} {
@@ -80,26 +82,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
     return made;
   }
 
-  void update(StreamRef<Place> stream) override {
-    using Loops = detail::Loops<Place>;
-    shardlib::for_each(stream, 1,
-                       detail::PlanRows<Rule>{rule_, this->report(), this->rates(), plan_});
-    if constexpr (detail::HasRowState<Rule>) {
-      auto const write_own = [&](Held const& each, float* out) {
-        Loops::for_each_row(stream, each.gradient.count,
-                            detail::SumRowTerms<Rule>{touched(each), out});
-      };
-      this->sum_across_columns(write_own, stream);
-    }
-    for (Held const& each : this->held()) {
-      Shape const& offsets = each.shard.weights.box.offsets;
-      Loops::for_each_row(
-          stream, each.gradient.count,
-          detail::UpdateRows<Rule>{touched(each), each.term_sums, each.table().shape[1], offsets[0],
-                                   offsets[1],
-                                   RandomKey{this->seed(), each.table().name + ".rounding"}});
-    }
-  }
+  void update(StreamRef<Place> stream) override;
 
   Rule rule_;
   Plan* plan_;
@@ -112,5 +95,33 @@ template <detail::RowSource Source, class Rule = rows::RowwiseAdagrad,
           class Schedule = ConstantRate>
 SparseOptimizer(Source&, Rule const& = {}, SparseOptions const& = {}, Schedule const& = {})
     -> SparseOptimizer<Rule, typename Source::Place>;
+
+template <class Rule, class Place>
+void SparseOptimizer<Rule, Place>::update(StreamRef<Place> stream) {
+  using Loops = detail::Loops<Place>;
+  shardlib::for_each(stream, 1,
+                     detail::PlanRows<Rule>{rule_, this->report(), this->rates(), plan_});
+  if constexpr (detail::HasRowState<Rule>) {
+    auto const write_own = [&](Held const& each, float* out) {
+      Loops::for_each_row(stream, each.gradient.count,
+                          detail::SumRowTerms<Rule>{touched(each), out});
+    };
+    this->sum_across_columns(write_own, stream);
+  }
+  for (Held const& each : this->held()) {
+    Shape const& offsets = each.shard.weights.box.offsets;
+    Loops::for_each_row(stream, each.gradient.count,
+                        detail::UpdateRows<Rule>{
+                            touched(each), each.term_sums, each.table().shape[1], offsets[0],
+                            offsets[1], RandomKey{this->seed(), each.table().name + ".rounding"}});
+  }
+}
+
+#ifdef SHARDLIB_COMPILED
+extern template class SparseOptimizer<rows::RowwiseAdagrad, Cpu>;
+extern template class SparseOptimizer<rows::Adagrad, Cpu>;
+extern template class SparseOptimizer<rows::Sgd, Cpu>;
+extern template class SparseOptimizer<rows::Adam, Cpu>;
+#endif
 
 }  // namespace shardlib

@@ -38,90 +38,26 @@ struct Stepper {
   using All = std::span<Optimizer<Place>* const>;
   using Stream = StreamRef<Place>;
 
-  static PendingReport<Place> measure(All all, Norm norm, std::string_view label, Stream stream) {
-    require_no_common_tensor(all);
-    Optimizer<Place>& first = *all.front();
-    Span const span = traced(first.group(), Activity::update, "measure", {}, stream);
-
-    for (Optimizer<Place>* const each : all) {
-      each->begin_access(stream);
-      if (is_first_of_its_source(each, all)) each->source_.begin_access(stream);
-      Reading const reading{each->measure(norm, label, stream), each->source_.totals()};
-      first.add(reading, norm, each == &first, stream);
-    }
-    first.hear_other_stages(norm, stream);
-    for (Optimizer<Place>* const each : all) {
-      first.conclude(norm, each->source_.totals(), each->report(), stream);
-      each->measured_ = {each->source_.gradient_version(), norm};
-      each->end_write(stream);
-    }
-    return first.pending(stream);
-  }
+  static PendingReport<Place> measure(All all, Norm norm, std::string_view label, Stream stream);
 
   template <class Policy>
   static PendingReport<Place> apply(All all, Policy const& clip, Stream stream) {
-    for (Optimizer<Place> const* const each : all) require_measured(*each, clip.norm());
-    Span const span = traced(all.front()->group(), Activity::update, "update", {}, stream);
-
-    for (Optimizer<Place>* const each : all) {
-      shardlib::for_each(stream, 1, DecideClip<Policy>{clip, each->report(), nullptr});
-      each->advance_(stream);
-      each->update(stream);
-    }
-    all.front()->close(stream);
-    for (Optimizer<Place>* const each : all) {
-      if (is_first_of_its_source(each, all)) each->source_.end_update(stream);
-    }
-    return checked_for(clip, end(all, stream));
+    auto const decide = [&](StepReport* report) {
+      shardlib::for_each(stream, 1, DecideClip<Policy>{clip, report, nullptr});
+    };
+    return checked_for(clip, update(all, clip.norm(), decide, stream));
   }
 
-  static PendingReport<Place> discard(All all, Stream stream) {
-    for (Optimizer<Place>* const each : all) {
-      each->begin_access(stream);
-      shardlib::for_each(stream, 1, MarkSkipped{each->report()});
-    }
-    if (all.front()->measured_) all.front()->close(stream);
-    return end(all, stream);
-  }
+  /// `decide` queues the writing of a report's clip factor.
+  static PendingReport<Place> update(All all, Norm norm, Callback<void(StepReport*)> decide,
+                                     Stream stream);
+  static PendingReport<Place> discard(All all, Stream stream);
 
  private:
-  static bool is_first_of_its_source(Optimizer<Place> const* optimizer, All all) {
-    auto const shares_source = [&](auto const* other) {
-      return other->source_.address == optimizer->source_.address;
-    };
-    return *std::ranges::find_if(all, shares_source) == optimizer;
-  }
-
-  static PendingReport<Place> end(All all, Stream stream) {
-    for (Optimizer<Place>* const each : all) {
-      each->source_.clear_gradients(stream);
-      each->measured_.reset();
-      each->end_write(stream);
-    }
-    return all.front()->pending(stream);
-  }
-
-  static void require_no_common_tensor(All all) {
-    for (; all.size() > 1; all = all.subspan(1)) {
-      for (Optimizer<Place> const* const other : all.subspan(1)) {
-        for (TensorInfo const* const tensor : all.front()->tensors_) {
-          if (!std::ranges::binary_search(other->tensors_, tensor)) continue;
-          throw UsageError("two optimizers of one step hold ", quote(tensor->name),
-                           ". Give each its own tensors with `only`.");
-        }
-      }
-    }
-  }
-
-  static void require_measured(Optimizer<Place> const& optimizer, Norm norm) {
-    auto const& measured = optimizer.measured_;
-    if (measured && measured->gradient_version == optimizer.source_.gradient_version() &&
-        measured->norm == norm) {
-      return;
-    }
-    throw UsageError("`apply` needs the ", norm,
-                     " norm. Call `measure` first, after the last backward pass, or call `step`.");
-  }
+  static bool is_first_of_its_source(Optimizer<Place> const* optimizer, All all);
+  static PendingReport<Place> end(All all, Stream stream);
+  static void require_no_common_tensor(All all);
+  static void require_measured(Optimizer<Place> const& optimizer, Norm norm);
 };
 
 }  // namespace detail
@@ -177,3 +113,7 @@ PendingReport<Place> step(Optimizers&& optimizers, Policy const& clip,
 }
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/optim/step.ipp>
+#endif

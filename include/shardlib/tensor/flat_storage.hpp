@@ -1,10 +1,8 @@
 #pragma once
 
-#include <shardlib/tensor/sharded_tensor.hpp>
+#include <shardlib/comm/group.hpp>
 
-#include <memory>
-#include <string>
-#include <utility>
+#include <string_view>
 
 namespace shardlib::detail {
 
@@ -12,66 +10,48 @@ namespace shardlib::detail {
 template <class Place>
 constexpr Memory host_memory_of = Place::memory == Memory::device ? Memory::pinned : Place::memory;
 
-/// This rank's zeroed run of a 1-D sharded tensor whose dtype and memory are run-time values. Its
-/// users then compile once for each placement, and not for each precision.
+/// This rank's zeroed run of a flat array whose dtype and memory are run-time values. Its users
+/// then compile once for each placement, and not for each precision. Copies share the memory.
 template <class Place>
 class FlatStorage {
  public:
   FlatStorage() = default;
 
   /// Collective. Every rank holds `count` elements. `memory` is the placement's, or its host's.
+  /// Collectives move a run that `is_shared` without staging it. Errors call the array `name`.
   static FlatStorage equal(Group<Place> const& group, Index count, DType dtype, Memory memory,
-                           TensorOptions const& options) {
-    return {group, ChunkSpec{}, {bytes(count, dtype) * group.size()}, memory, options};
-  }
+                           std::string_view name, bool is_shared = false);
 
-  /// Collective. Ranks may differ in `count`.
+  /// Collective. The same where ranks may differ in `count`, after a check that all have room.
   static FlatStorage uneven(Group<Place> const& group, Index count, DType dtype, Memory memory,
-                            std::string const& name) {
-    LengthsSpec const spec{group.host().all_gather(name, bytes(count, dtype))};
-    if (memory == Place::memory) {
-      state_of(group).transport->require_memory(name, bytes_of(count, dtype));
-    }
-    return {group, spec, spec.shape(), memory, {.name = name}};
-  }
+                            std::string_view name);
 
-  [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] void* data() const { return memory_.get(); }
 
  private:
-  template <class Spec>
-  FlatStorage(Group<Place> const& group, Spec const& spec, Shape const& shape,
-              [[maybe_unused]] Memory memory, TensorOptions const& options) {
-    if constexpr (Place::memory == Memory::device) {
-      if (memory == Memory::pinned) {
-        own<typename Place::Host>(group, spec, shape, options);
-        return;
-      }
+  /// Keeps the group alive for as long as its memory.
+  struct Owner {
+    Owner(Group<Place> const& of, bool pinned) : group{of}, is_pinned{pinned} {}
+    ~Owner() {
+      // Pinned memory is freed at once, and not in the order of a stream.
+      if (is_pinned) ignoring_errors([&] { group.synchronize(group.stream()); });
     }
-    own<Place>(group, spec, shape, options);
-  }
 
-  template <class Storage, class Spec>
-  void own(Group<Place> const& group, Spec const& spec, Shape const& shape,
-           TensorOptions const& options) {
-    using Tensor = ShardedTensor<std::byte, Spec, Storage, Place>;
-    auto const free = [](Tensor const* tensor) {
-      if constexpr (!std::is_same_v<Storage, Place>) {  // pinned memory is freed at once
-        ignoring_errors([&] { tensor->group().synchronize(tensor->group().stream()); });
-      }
-      delete tensor;
-    };
-    std::shared_ptr<Tensor const> const tensor{
-        new Tensor{group, spec, shape, init::Zeros{}, options}, free};
-    data_ = tensor->local_shards().front().view.data();
-    tensor_ = tensor;
-  }
+    void allocate(std::size_t bytes) {
+      memory = is_pinned ? detail::allocate(host_allocator_of<Place>(), bytes, nullptr)
+                         : detail::allocate(group.allocator(), bytes, group.stream().native());
+    }
 
-  static Index bytes(Index count, DType dtype) {
-    return static_cast<Index>(bytes_of(count, dtype));
-  }
+    Group<Place> group;
+    bool is_pinned;
+    Allocation memory;
+  };
 
-  std::shared_ptr<void const> tensor_;
-  void* data_ = nullptr;
+  Allocation memory_;
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/tensor/flat_storage.ipp>
+#endif

@@ -2,6 +2,7 @@
 
 #include <shardlib/tensor/spec.hpp>
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,16 +11,10 @@
 
 namespace shardlib::detail {
 
-inline std::string describe_rule(ChunkSpec const& spec) {
-  return concat("chunks of dimension ", spec.dim, " on [", join(spec.placements), ']');
-}
+std::string describe_rule(ChunkSpec const& spec);
 inline std::string describe_rule(ReplicatedSpec const& /*spec*/) { return "replicas"; }
-inline std::string describe_rule(LengthsSpec const& spec) { return join(spec.lengths); }
-inline std::string describe_rule(MeshSpec const& spec) {
-  std::string text = concat("the mesh ", spec.mesh, " with dims");
-  for (auto const& dim : spec.dims) text += dim ? concat(' ', *dim) : " replicate";
-  return text;
-}
+
+std::string describe_rule(MeshSpec const& spec);
 
 template <class Spec>
 bool is_primary(Spec const& spec, [[maybe_unused]] int rank) {
@@ -43,32 +38,8 @@ std::vector<ShardMetadata> all_shards(Spec const& spec, Shape const& shape, int 
 }
 
 /// Checks that the primary shards hold each element once, and returns a line for each shard.
-inline std::string describe_tiling(std::string_view name, Shape const& shape,
-                                   std::span<ShardMetadata const> shards) {
-  std::string text;
-  std::vector<Box> boxes;
-  std::vector<ShardPlacement> owners;
-  for (ShardMetadata const& shard : shards) {
-    if (!shard.box.fits_in(shape)) {
-      throw ShapeError("the shard ", shard.box, " on ", shard.placement, " does not lie in ",
-                       quote(name), " of shape ", shape, ". Make the spec fit the shape.");
-    }
-    text += concat(shard.box, " on ", shard.placement, shard.primary ? "\n" : ", a replica\n");
-    if (!shard.primary) continue;
-    boxes.push_back(shard.box);
-    owners.push_back(shard.placement);
-  }
-  if (auto const both = BoxIndex{boxes}.find_overlap()) {
-    throw ShapeError("the shards ", boxes[both->first], " on ", owners[both->first], " and ",
-                     boxes[both->second], " on ", owners[both->second], " of ", quote(name),
-                     " overlap. Give each element to one shard.");
-  }
-  Index covered = 0;
-  for (Box const& box : boxes) covered += box.numel();
-  if (covered == shape.numel()) return text;
-  throw ShapeError("the shards of ", quote(name), " hold ", covered, " elements, but ", shape,
-                   " has ", shape.numel(), ". Give each element to one shard.");
-}
+std::string describe_tiling(std::string_view name, Shape const& shape,
+                            std::span<ShardMetadata const> shards);
 
 /// Checks a spec, and returns what ranks must agree on.
 template <class Spec>
@@ -76,7 +47,7 @@ std::string describe_layout(Spec const& spec, std::string_view name, Shape const
                             int ranks) {
   static_cast<void>(shape.numel());  // refuses an overflow before the spec meets it
   if constexpr (std::same_as<Spec, ChunkSpec> || std::same_as<Spec, ReplicatedSpec> ||
-                std::same_as<Spec, MeshSpec> || std::same_as<Spec, LengthsSpec>) {
+                std::same_as<Spec, MeshSpec>) {
     return describe_rule(spec);
   } else {
     return describe_tiling(name, shape, all_shards(spec, shape, ranks));
@@ -84,17 +55,10 @@ std::string describe_layout(Spec const& spec, std::string_view name, Shape const
 }
 
 /// `here` is this rank and its device.
-inline void require_devices(std::span<ShardPlacement const> named, ShardPlacement const& here,
-                            int ranks) {
-  for (ShardPlacement const& placement : named) {
-    if (owner_of(placement, ranks) != here.rank || placement.device == DeviceKind::any) continue;
-    if (placement.device == here.device && (!placement.index || placement.index == here.index)) {
-      continue;
-    }
-    throw UsageError("the spec puts a shard on ", quote(to_string(placement)),
-                     ", but this tensor's memory there is ", quote(to_string(here)),
-                     ". Change the spec, the tensor's placement policy or the current GPU.");
-  }
-}
+void require_devices(std::span<ShardPlacement const> named, ShardPlacement const& here, int ranks);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/tensor/layout_check.ipp>
+#endif

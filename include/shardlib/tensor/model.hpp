@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/callback.hpp>
 #include <shardlib/tensor/init.hpp>
 #include <shardlib/tensor/shard.hpp>
 
@@ -50,6 +51,9 @@ constexpr bool is_buffer(TensorRole role) {
   return role == TensorRole::buffer || role == TensorRole::averaged_buffer;
 }
 
+/// Runs a tensor's init op with a seed.
+using InitRunner = Callback<void(TensorId, Shard const&, std::uint64_t)>;
+
 template <class Place, class... Inits>
 struct InitsOf;
 
@@ -75,12 +79,7 @@ class ModelInfo {
   /// Gives a tensor another name. It stays one tensor, with one gradient and one update.
   /// @returns `tensor`.
   /// @throws UsageError if the name is empty or taken.
-  TensorId tie(std::string alias, TensorId tensor) {
-    static_cast<void>((*this)[tensor]);
-    claim(alias, tensor);
-    tensors_[tensor.index].aliases.push_back(std::move(alias));
-    return tensor;
-  }
+  TensorId tie(std::string alias, TensorId tensor);
 
   /// Says what kind of module lies under `prefix`, for wrap policies. Mark modules in the order in
   /// which their forward passes start.
@@ -90,19 +89,10 @@ class ModelInfo {
 
   /// Freezes a tensor for good, so that only its compute copy is kept. To freeze one for a while,
   /// and keep its optimizer state, use `FullySharded::set_frozen`.
-  void freeze(TensorId tensor) {
-    if (is_buffer(tensor)) {
-      throw UsageError(detail::quote((*this)[tensor].name),
-                       " is a buffer, which is never trained.");
-    }
-    roles_[tensor.index] = TensorRole::frozen;
-  }
+  void freeze(TensorId tensor);
 
   /// As it was added, unless it has been frozen since.
-  [[nodiscard]] TensorRole role_of(TensorId tensor) const {
-    static_cast<void>((*this)[tensor]);
-    return roles_[tensor.index];
-  }
+  [[nodiscard]] TensorRole role_of(TensorId tensor) const;
   /// Averaged or not.
   [[nodiscard]] bool is_buffer(TensorId tensor) const { return detail::is_buffer(role_of(tensor)); }
 
@@ -112,45 +102,20 @@ class ModelInfo {
   [[nodiscard]] std::span<Mark const> marks() const { return marks_; }
 
   /// Its name, shape and aliases.
-  TensorInfo const& operator[](TensorId tensor) const {
-    if (tensor.index >= tensors_.size()) {
-      throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
-    }
-    return tensors_[tensor.index];
-  }
+  TensorInfo const& operator[](TensorId tensor) const;
 
   /// By name or alias.
-  [[nodiscard]] std::optional<TensorId> find(std::string_view name) const {
-    auto const found = ids_.find(name);
-    return found == ids_.end() ? std::nullopt : std::optional{found->second};
-  }
+  [[nodiscard]] std::optional<TensorId> find(std::string_view name) const;
 
   /// Elements in all, counting a tied tensor once.
   [[nodiscard]] Index numel() const { return numel_; }
 
  protected:
   /// Not public: use `Model::add`.
-  TensorId declare(std::string name, Shape const& shape, TensorRole role) {
-    if (shape.numel() > Shape::max_elements - numel_) {
-      throw ShapeError("with ", detail::quote(name),
-                       " the model has more than 2^59 elements. Check its shape.");
-    }
-    TensorId const id{tensors_.size()};
-    claim(name, id);
-    tensors_.push_back({std::move(name), shape});
-    roles_.push_back(role);
-    numel_ += shape.numel();
-    return id;
-  }
+  TensorId declare(std::string name, Shape const& shape, TensorRole role);
 
  private:
-  void claim(std::string const& name, TensorId tensor) {
-    if (name.empty()) throw UsageError("a tensor's name is empty. Give it one.");
-    if (!ids_.emplace(name, tensor).second) {
-      throw UsageError("the model already has a tensor called ", detail::quote(name),
-                       ". Give each its own name, and use `tie` for a shared one.");
-    }
-  }
+  void claim(std::string const& name, TensorId tensor);
 
   std::vector<TensorInfo> tensors_;
   std::vector<TensorRole> roles_;
@@ -202,3 +167,7 @@ class Model : public ModelInfo {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/tensor/model.ipp>
+#endif

@@ -19,32 +19,11 @@ struct Piece {
 
 /// The row-major elements `part` of a box, as pieces that are not empty. `first.data` is the
 /// address of the first of those elements.
-inline std::vector<Piece> pieces_of_part(Piece first, Range part, DType dtype) {
-  std::vector<Piece> pieces;
-  void* next = first.data;
-  for (Box const& box : boxes_of_part(first.box, part)) {
-    pieces.push_back({box, next, first.memory, first.primary});
-    next = advance(next, box.numel(), dtype);
-  }
-  return pieces;
-}
+std::vector<Piece> pieces_of_part(Piece first, Range part, DType dtype);
 
 /// @pre The shards are of one tensor.
-inline std::vector<Piece> pieces_of(std::span<Shard const> shards) {
-  std::vector<Piece> pieces;
-  for (Shard const& shard : shards) {
-    Piece const start{shard.box, shard.data, shard.memory, shard.primary};
-    for (Piece const& piece : pieces_of_part(start, shard.part, shard.dtype))
-      pieces.push_back(piece);
-  }
-  return pieces;
-}
-
-inline std::vector<Box> boxes_in(std::span<Piece const> pieces) {
-  std::vector<Box> boxes;
-  for (Piece const& piece : pieces) boxes.push_back(piece.box);
-  return boxes;
-}
+std::vector<Piece> pieces_of(std::span<Shard const> shards);
+std::vector<Box> boxes_in(std::span<Piece const> pieces);
 
 /// Copies the elements that two pieces have in common, by calls of `copy_rows(RowCopy)`.
 template <class CopyRows>
@@ -74,3 +53,7 @@ void copy_common(Piece const& to, Piece const& from, DType dtype, CopyRows copy_
 }
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/tensor/piece.ipp>
+#endif

@@ -3,8 +3,10 @@
 #include <shardlib/tensor/redistribute.hpp>
 #include <shardlib/tensor/sharded_tensor.hpp>
 
+#include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 /// @file
 /// Moves a sharded tensor's values, between any layouts and with their dtype kept. Each call runs
@@ -29,14 +31,7 @@ std::string describe(Tensor const& tensor) {
   return concat(quote(tensor.name()), ' ', dtype_of<typename Tensor::Value>, ' ', tensor.shape());
 }
 
-inline void require_box(Box const& box, TensorInfo const& tensor, Index room) {
-  if (!box.fits_in(tensor.shape)) {
-    throw ShapeError("the box ", box, " does not lie in ", quote(tensor.name), " of shape ",
-                     tensor.shape, ". Ask for one that does.");
-  }
-  require_count(concat("the array for ", quote(tensor.name)), room, box.numel(),
-                concat("its box is ", box));
-}
+void require_box(Box const& box, TensorInfo const& tensor, Index room);
 
 /// Collective. The root's array as a piece.
 template <class Tensor>
@@ -169,3 +164,7 @@ void reshard_in_place(ShardedTensor<T, Spec, Storage, Place>& tensor, Spec spec,
 }
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/tensor/reshard.ipp>
+#endif

@@ -2,8 +2,6 @@
 
 #include <shardlib/core/error.hpp>
 
-#include <algorithm>
-#include <charconv>
 #include <optional>
 #include <span>
 #include <string>
@@ -40,69 +38,27 @@ struct ShardPlacement {
   /// Reads `OWNER/DEVICE`, `DEVICE`, or `OWNER` for its CPU. An owner is `rank:N` or one of
   /// `workers`, which names the ranks in order. A device is `cpu`, `cuda` or `cuda:N`.
   /// @throws UsageError
-  static ShardPlacement parse(std::string_view text, std::span<std::string const> workers = {}) {
-    auto const refuse = [&](auto const&... fault) {
-      throw UsageError("the placement ", detail::quote(text), ' ', fault...,
-                       ". Write it like 'rank:0/cuda:0' or 'rank:1/cpu'.");
-    };
-    ShardPlacement placement;
-    if (placement.take_device(text)) return placement;
-
-    std::size_t const slash = text.find('/');
-    std::string_view const owner = text.substr(0, slash);
-    std::string_view const device = owner == text ? "cpu" : text.substr(slash + 1);
-    if (device.find('/') != std::string_view::npos) refuse("has more than one '/'");
-    if (owner.empty()) refuse("has no owner");
-    if (!placement.take_device(device)) refuse("has the unknown device ", detail::quote(device));
-    if (owner.find(':') != std::string_view::npos) {
-      placement.rank = number_after("rank:", owner);
-      if (!placement.rank) refuse("has a ':' in an owner that is not 'rank:' and digits");
-    } else {
-      auto const worker = std::ranges::find(workers, owner);
-      if (worker == workers.end()) refuse("has the unknown worker ", detail::quote(owner));
-      placement.rank = static_cast<int>(worker - workers.begin());
-    }
-    return placement;
-  }
+  static ShardPlacement parse(std::string_view text, std::span<std::string const> workers = {});
 
   /// Field by field, so `any` differs from `cpu` even for a tensor on CPUs.
   friend bool operator==(ShardPlacement const&, ShardPlacement const&) = default;
 
  private:
-  static std::optional<int> number_after(std::string_view prefix, std::string_view text) {
-    if (!text.starts_with(prefix) || text.find('-') != std::string_view::npos) return std::nullopt;
-    int number = 0;
-    char const* const last = text.data() + text.size();
-    auto const [end, error] = std::from_chars(text.data() + prefix.size(), last, number);
-    return error == std::errc{} && end == last ? std::optional{number} : std::nullopt;
-  }
-
-  bool take_device(std::string_view text) {
-    index = number_after("cuda:", text);
-    if (text == "cpu" || number_after("cpu:", text) == 0) device = DeviceKind::cpu;
-    if (text == "cuda" || index) device = DeviceKind::cuda;
-    return device != DeviceKind::any;
-  }
+  static std::optional<int> number_after(std::string_view prefix, std::string_view text);
+  bool take_device(std::string_view text);
 };
 
 /// Such as "rank:1/cuda:0". What is not set is left out.
-inline std::string to_string(ShardPlacement const& placement) {
-  std::string text = placement.rank ? detail::concat("rank:", *placement.rank) : "";
-  if (placement.device == DeviceKind::any) return text;
-  return detail::concat(text, text.empty() ? "" : "/",
-                        placement.device == DeviceKind::cpu ? "cpu" : "cuda",
-                        placement.index ? detail::concat(':', *placement.index) : "");
-}
+std::string to_string(ShardPlacement const& placement);
 
 namespace detail {
 
 /// @throws UsageError unless the placement names a rank of the group.
-inline int owner_of(ShardPlacement const& placement, int ranks) {
-  int const rank = placement.rank.value_or(ranks == 1 ? 0 : -1);
-  if (rank >= 0 && rank < ranks) return rank;
-  throw UsageError("the placement ", quote(to_string(placement)), " names no rank of this group. ",
-                   "Use rank:0 to rank:", ranks - 1, ", counted within the tensor's group.");
-}
+int owner_of(ShardPlacement const& placement, int ranks);
 
 }  // namespace detail
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/tensor/shard_placement.ipp>
+#endif

@@ -3,7 +3,6 @@
 #include <shardlib/comm/group.hpp>
 #include <shardlib/tensor/shard.hpp>
 
-#include <functional>
 #include <span>
 
 // Borrowed sources without their types, so that what works on them compiles once for each
@@ -11,30 +10,48 @@
 
 namespace shardlib::detail {
 
+/// A call on a borrowed source. Unlike a `std::function`, it costs a build almost nothing.
+template <class Result, class... Arguments>
+struct SourceCall {
+  Result operator()(Arguments... arguments) const { return call(source, arguments...); }
+
+  void const* source;
+  Result (*call)(void const*, Arguments...);
+};
+
+template <class Source>
+Source& source_at(void const* address) {
+  return *static_cast<Source*>(const_cast<void*>(address));
+}
+
 /// A `ShardSource` that has a `group()`.
 template <class Place>
 struct ShardsRef {
-  using Call = std::function<void(StreamRef<Place>)>;
+  using Stream = StreamRef<Place>;
 
   template <ShardSource Source>
   ShardsRef(Source& source)
       : address{&source},
         group{source.group()},
         shards{source.shards()},
-        begin_access{[&source](StreamRef<Place> stream) { source.begin_access(stream); }},
-        end_write{[&source](StreamRef<Place> stream) { source.end_write(stream); }} {}
+        begin_access{address,
+                     [](void const* at, Stream on) { source_at<Source>(at).begin_access(on); }},
+        end_write{address, [](void const* at, Stream on) { source_at<Source>(at).end_write(on); }} {
+  }
 
   /// Tells whether two are of one source.
   void const* address;
   Group<Place> group;
 
   std::span<Shard const> shards;
-  Call begin_access;
-  Call end_write;
+  SourceCall<void, Stream> begin_access;
+  SourceCall<void, Stream> end_write;
 };
 
 template <class Place>
 struct ParameterRef : ShardsRef<Place> {
+  using Stream = StreamRef<Place>;
+
   template <ParameterSource Source>
   ParameterRef(Source& source) : ParameterRef{source, source.parameters()} {}
 
@@ -43,23 +60,30 @@ struct ParameterRef : ShardsRef<Place> {
   ParameterRef(Source& source, std::span<Parameter const> dense)
       : ShardsRef<Place>{source},
         parameters{dense},
-        totals{[&source] { return source.totals(); }},
-        end_update{[&source](StreamRef<Place> stream) { source.end_update(stream); }},
-        clear_gradients{[&source](StreamRef<Place> stream) { source.clear_gradients(stream); }} {
+        totals{&source,
+               [](void const* at) -> Totals const* { return source_at<Source>(at).totals(); }},
+        end_update{&source,
+                   [](void const* at, Stream on) { source_at<Source>(at).end_update(on); }},
+        clear_gradients{
+            &source, [](void const* at, Stream on) { source_at<Source>(at).clear_gradients(on); }} {
     if constexpr (requires { source.gradient_version(); }) {
-      gradient_version = [&source] { return source.gradient_version(); };
+      gradient_version = {&source, [](void const* at) -> Index {
+                            return source_at<Source>(at).gradient_version();
+                          }};
     }
     if constexpr (requires { source.has_pending_gradients(); }) {
-      has_pending_gradients = [&source] { return source.has_pending_gradients(); };
+      has_pending_gradients = {&source, [](void const* at) -> bool {
+                                 return source_at<Source>(at).has_pending_gradients();
+                               }};
     }
   }
 
   std::span<Parameter const> parameters;
-  std::function<Totals const*()> totals;
-  typename ShardsRef<Place>::Call end_update;
-  typename ShardsRef<Place>::Call clear_gradients;
-  std::function<Index()> gradient_version = [] { return Index{0}; };
-  std::function<bool()> has_pending_gradients = [] { return false; };
+  SourceCall<Totals const*> totals;
+  SourceCall<void, Stream> end_update;
+  SourceCall<void, Stream> clear_gradients;
+  SourceCall<Index> gradient_version{nullptr, [](void const* /*at*/) { return Index{0}; }};
+  SourceCall<bool> has_pending_gradients{nullptr, [](void const* /*at*/) { return false; }};
 };
 
 }  // namespace shardlib::detail

@@ -32,23 +32,14 @@ class Checkpoints final : public TrainerCallback {
  public:
   /// Collective. Makes the folder if need be, and clears what killed saves left in it.
   Checkpoints(AnyGroup const& group, std::filesystem::path const& folder,
-              CheckpointOptions const& options = {})
-      : options_{agreed(group, options)},
-        folder_{group,
-                folder,
-                {.last = options.keep_last,
-                 .best_by = options.keep_best ? detail::validation_loss_name : ""}} {}
+              CheckpointOptions const& options = {});
 
   /// For finding the newest or the best checkpoint. It lasts as long as this callback.
   [[nodiscard]] RunFolder& folder() { return folder_; }
 
   /// Collective. Loads the newest checkpoint, if there is one, and returns its step. Call it after
   /// adding all callbacks, and before `train`.
-  std::optional<Index> resume(Training& training) {
-    std::optional<Index> const newest = folder_.newest();
-    if (newest) training.load(folder_.path_of(*newest), options_.view);
-    return newest;
-  }
+  std::optional<Index> resume(Training& training);
 
   [[nodiscard]] int order() const override { return 100; }
 
@@ -56,47 +47,17 @@ class Checkpoints final : public TrainerCallback {
 
   /// Collective.
   /// @throws UsageError if the folder has a later step, behind which this run's would hide.
-  void train_begin(Training& training) override {
-    saved_ = training.step();
-    std::optional<Index> const newest = folder_.newest();
-    if (newest.value_or(0) <= saved_) return;
-    throw UsageError(detail::quote_path(folder_.path_of(newest.value_or(0))),
-                     " is from an earlier run, and is past step ", saved_,
-                     ". Call `resume` to go on from it, move it away, or use another folder.");
-  }
+  void train_begin(Training& training) override;
 
   /// Collective. Saves if it is due or the best so far, and throws what a background save threw.
-  void step_end(Training& training) override {
-    double const loss = training.validation_loss().value_or(lowest_loss_);
-    bool const is_best = options_.keep_best && is_finite(loss) && loss < lowest_loss_;
-    if (is_best) lowest_loss_ = loss;
-    if (is_best || (options_.every > 0 && training.step() % options_.every == 0))
-      return save(training);
-    static_cast<void>(folder_.is_done());  // a failed background save ends the run now
-  }
+  void step_end(Training& training) override;
 
   /// Collective. Makes any last save, and waits until all are written.
-  void train_end(Training& training) override {
-    if ((options_.at_end || training.was_stopped()) && training.step() != saved_) save(training);
-    folder_.wait();
-  }
+  void train_end(Training& training) override;
 
  private:
-  static CheckpointOptions agreed(AnyGroup const& group, CheckpointOptions options) {
-    group.host().agree(
-        "the options of checkpoints",
-        detail::concat("every ", options.every, "\nat_end ", options.at_end, "\nkeep_best ",
-                       options.keep_best, "\nin_background ", options.in_background));
-    if (options.every >= 0) return options;
-    throw UsageError("cannot save every ", options.every, " steps. Use 0 for never.");
-  }
-
-  void save(Training& training) {
-    saved_ = training.step();
-    State const state = training.state(options_.view);
-    options_.in_background ? folder_.save_in_background(saved_, state, options_.saving)
-                           : folder_.save(saved_, state, options_.saving);
-  }
+  static CheckpointOptions agreed(AnyGroup const& group, CheckpointOptions options);
+  void save(Training& training);
 
   CheckpointOptions options_;
   RunFolder folder_;
@@ -105,3 +66,7 @@ class Checkpoints final : public TrainerCallback {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/train/checkpoints.ipp>
+#endif

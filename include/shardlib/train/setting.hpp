@@ -3,8 +3,6 @@
 #include <shardlib/core/config.hpp>
 #include <shardlib/core/error.hpp>
 
-#include <algorithm>
-#include <charconv>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -13,11 +11,7 @@
 
 namespace shardlib::detail {
 
-inline std::string lower_case(std::string_view text) {
-  std::string lower{text};
-  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  return lower;
-}
+std::string lower_case(std::string_view text);
 
 /// One value of a configuration, as YAML, JSON, TOML, INI or Python would spell it.
 class Setting {
@@ -25,18 +19,11 @@ class Setting {
   Setting(std::string_view key, std::string_view text) : key_{key}, text_{trimmed(text)} {}
 
   /// In lower case, with underscores for hyphens and without what surrounds it.
-  static std::string plain(std::string_view text) {
-    std::string word = lower_case(trimmed(text));
-    std::ranges::replace(word, '-', '_');
-    return word;
-  }
+  static std::string plain(std::string_view text);
 
   [[nodiscard]] std::string_view text() const { return text_; }
 
-  [[nodiscard]] bool is_null() const {
-    std::string const word = plain(text_);
-    return word.empty() || word == "none" || word == "null" || word == "~";
-  }
+  [[nodiscard]] bool is_null() const;
 
   [[nodiscard]] bool is_number() const { return text_.find_first_of("-0123456789") == 0; }
 
@@ -61,41 +48,13 @@ class Setting {
   }
 
   /// Such as 1000, 1_000 or 1e3.
-  [[nodiscard]] Index count(Index low, Index high) const {
-    std::string digits{text_};
-    std::erase(digits, '_');
-    double value = -1;
-    auto const [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    if (is_number() && digits.find_first_of("nN") == std::string::npos && error == std::errc{} &&
-        end == digits.data() + digits.size() && value >= static_cast<double>(low) &&
-        value <= static_cast<double>(high) &&
-        static_cast<double>(static_cast<Index>(value)) == value) {
-      return static_cast<Index>(value);
-    }
-    throw UsageError(key_, " cannot be ", shown(), ". Use a whole number from ", low, " to ", high,
-                     '.');
-  }
+  [[nodiscard]] Index count(Index low, Index high) const;
 
   /// Names with commas or spaces between them, and perhaps brackets and quotes.
-  [[nodiscard]] std::vector<std::string> list() const {
-    constexpr std::string_view separators = " \t\r\n,[](){}\"'";
-    std::vector<std::string> items;
-    for (auto at = text_.find_first_not_of(separators); at != std::string_view::npos;) {
-      auto const end = text_.find_first_of(separators, at);
-      items.emplace_back(text_.substr(at, end - at));
-      at = text_.find_first_not_of(separators, end);
-    }
-    return items;
-  }
+  [[nodiscard]] std::vector<std::string> list() const;
 
  private:
-  static std::string_view trimmed(std::string_view text) {
-    constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
-    constexpr std::string_view around = " \t\r\n\"'";
-    if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
-    text.remove_prefix(std::min(text.find_first_not_of(around), text.size()));
-    return text.substr(0, text.find_last_not_of(around) + 1);
-  }
+  static std::string_view trimmed(std::string_view text);
 
   [[nodiscard]] std::string shown() const { return quote(text_.substr(0, 80)); }
 
@@ -104,3 +63,7 @@ class Setting {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/train/setting.ipp>
+#endif

@@ -3,12 +3,8 @@
 #include <shardlib/fsdp/options.hpp>
 #include <shardlib/fsdp/wrap.hpp>
 #include <shardlib/kernels/norm.hpp>
-#include <shardlib/train/setting.hpp>
 
-#include <algorithm>
-#include <iterator>
 #include <map>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,21 +16,11 @@ enum class WrapKind : std::uint8_t { none, by_size, by_kind };
 
 /// From an enumerator's name, in any letter case.
 /// @throws UsageError that lists the valid names.
-inline Strategy parse_strategy(std::string_view name) {
-  return detail::Setting{"sharding_strategy", name}.choice<Strategy>(
-      {{"full_shard", Strategy::full_shard},
-       {"shard_grad_op", Strategy::shard_grad_op},
-       {"no_shard", Strategy::no_shard},
-       {"hybrid_shard", Strategy::hybrid_shard}});
-}
+Strategy parse_strategy(std::string_view name);
 
 /// From "l1", "l2" or "max", or from "1", "2" or "inf", in any letter case.
 /// @throws UsageError that lists the valid names.
-inline Norm parse_norm(std::string_view name) {
-  return detail::Setting{"the norm", name}.choice<Norm>({{"l1 p1 p1_norm 1", Norm::l1},
-                                                         {"l2 p2 p2_norm 2", Norm::l2},
-                                                         {"max max_norm inf", Norm::max}});
-}
+Norm parse_norm(std::string_view name);
 
 /// The policies of a `FullySharded`, chosen at run time. It is also the wrap policy that it names.
 struct ShardingConfig {
@@ -64,34 +50,15 @@ struct ShardingConfig {
 
   /// Those of the policy that `wrap` names.
   /// @throws UsageError if no module is of one of the `block_classes`.
-  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
-    if (wrap == WrapKind::none) return {};
-    std::vector<std::string> const kinds = marked_kinds(model);
-    if (wrap == WrapKind::by_kind) return wrap::ByKind{kinds}.units(model);
-    return wrap::BySize{.min_elements = min_num_params, .only = kinds}.units(model);
-  }
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;
 
  private:
   /// The model's own spellings of `block_classes`.
-  [[nodiscard]] std::vector<std::string> marked_kinds(ModelInfo const& model) const {
-    std::set<std::string> known;
-    for (ModelInfo::Mark const& mark : model.marks()) known.insert(mark.kind);
-    auto const plain = [](std::string_view name) {
-      return detail::lower_case(name.substr(name.rfind('.') + 1));
-    };
-    std::vector<std::string> kinds;
-    for (std::string const& wanted : block_classes) {
-      std::size_t const before = kinds.size();
-      std::ranges::copy_if(known, std::back_inserter(kinds),
-                           [&](auto const& kind) { return plain(kind) == plain(wanted); });
-      if (kinds.size() > before) continue;
-      throw UsageError("block_classes has ", detail::quote(wanted),
-                       ", but no module is of that kind. ",
-                       known.empty() ? "Call Model::mark for each."
-                                     : "Use some of " + printable(detail::join(known)) + '.');
-    }
-    return kinds;
-  }
+  [[nodiscard]] std::vector<std::string> marked_kinds(ModelInfo const& model) const;
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/train/sharding_config.ipp>
+#endif

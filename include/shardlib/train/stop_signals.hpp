@@ -1,7 +1,9 @@
 #pragma once
 
 #include <shardlib/comm/shm/mapping.hpp>
+#include <shardlib/core/error.hpp>
 #include <shardlib/core/scope.hpp>
+#include <shardlib/device/allocator.hpp>
 
 #include <array>
 #include <atomic>
@@ -28,26 +30,8 @@ class StopSignals {
 
   /// Installs the process's handlers. The destructor puts the earlier ones back.
   /// @throws UsageError if the process has one already.
-  explicit StopSignals(When when = When::always)
-      : memory_{sizeof(Flag), detail::create_memory_file(sizeof(Flag))} {
-    flag().listeners = when == When::always ? 1 : 0;
-    Flag* none = nullptr;
-    if (!current().compare_exchange_strong(none, &flag())) {
-      throw UsageError(
-          "a process has one set of signal handlers. Share its StopSignals among ranks.");
-    }
-    for (std::size_t i = 0; i < signals.size(); ++i) {
-      struct sigaction action{};
-      action.sa_handler = note;
-      action.sa_flags = static_cast<int>(SA_RESTART | (signals[i] == SIGINT ? SA_RESETHAND : 0));
-      ::sigaction(signals[i], &action, &earlier_[i]);
-    }
-  }
-
-  ~StopSignals() {
-    for (std::size_t i = 0; i < signals.size(); ++i) ::sigaction(signals[i], &earlier_[i], nullptr);
-    current() = nullptr;
-  }
+  explicit StopSignals(When when = When::always);
+  ~StopSignals();
 
   /// The latest signal's number, or 0.
   [[nodiscard]] int received() const { return flag().signal; }
@@ -63,26 +47,11 @@ class StopSignals {
   static constexpr std::array signals{SIGTERM, SIGUSR1, SIGINT};
 
   /// Signals are caught during the scope, which must not outlive this object.
-  Scope listen() const {
-    ++flag().listeners;
-    return Scope{[this] { --flag().listeners; }};
-  }
+  Scope listen() const;
 
   /// A handler takes no argument of ours, so this is global.
-  static std::atomic<Flag*>& current() {
-    static constinit std::atomic<Flag*> pointer = nullptr;
-    return pointer;
-  }
-
-  static void note(int signal) {
-    Flag* const target = current();
-    if (target != nullptr && target->listeners > 0) {
-      target->signal = signal;
-    } else {
-      std::signal(signal, SIG_DFL);
-      std::raise(signal);
-    }
-  }
+  static std::atomic<Flag*>& current();
+  static void note(int signal);
 
   [[nodiscard]] Flag& flag() const { return *reinterpret_cast<Flag*>(memory_.data()); }
 
@@ -91,3 +60,7 @@ class StopSignals {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/train/stop_signals.ipp>
+#endif

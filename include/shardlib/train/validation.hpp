@@ -3,7 +3,6 @@
 #include <shardlib/train/training.hpp>
 
 #include <limits>
-#include <utility>
 
 namespace shardlib {
 
@@ -14,20 +13,12 @@ class Validation final : public TrainerCallback {
   /// `forward` runs on samples 0 to `samples` - 1, after every `every` steps. It is not collective,
   /// but every rank adds the same.
   /// @throws UsageError if a count is below 1, or `forward` is empty.
-  Validation(Index samples, Forward forward, Index every = 500)
-      : samples_{samples}, forward_{std::move(forward)}, every_{every} {
-    if (samples > 0 && every > 0 && forward_) return;
-    throw UsageError("cannot validate on ", samples, " samples every ", every,
-                     " steps. Use 1 or more of each, and give a forward pass.");
-  }
+  Validation(Index samples, Forward forward, Index every = 500);
 
   [[nodiscard]] int order() const override { return -100; }
 
   /// Collective on the steps at which it evaluates.
-  void step_end(Training& training) override {
-    if (training.step() % every_ == 0)
-      training.set_validation_loss(training.evaluate(samples_, forward_));
-  }
+  void step_end(Training& training) override;
 
  private:
   Index samples_;
@@ -48,30 +39,14 @@ class EarlyStopping final : public TrainerCallback {
  public:
   /// It is not collective. Something else, such as a `Validation`, must set the validation loss.
   /// @throws UsageError if `patience` is below 1, or `min_delta` is negative or not finite.
-  explicit EarlyStopping(EarlyStoppingOptions const& options = {}) : options_{options} {
-    if (options.patience > 0 && is_finite(options.min_delta) && options.min_delta >= 0) return;
-    throw UsageError("early stopping has patience ", options.patience, " and min_delta ",
-                     options.min_delta, ". Use 1 or more, and 0 or more.");
-  }
+  explicit EarlyStopping(EarlyStoppingOptions const& options = {});
 
   /// A run that has stopped stays so when it is resumed.
-  void train_begin(Training& training) override {
-    if (has_given_up()) training.request_stop();
-  }
+  void train_begin(Training& training) override;
 
   /// Judges this step's validation loss, if it has one. One that is not finite never improves.
-  void step_end(Training& training) override {
-    std::optional<double> const loss = training.validation_loss();
-    if (!loss) return;
-    bool const improves = is_finite(*loss) && *loss < best_ - options_.min_delta;
-    if (improves) best_ = *loss;
-    misses_ = improves ? 0 : misses_ + 1;
-    if (has_given_up()) training.request_stop();
-  }
-
-  State state() override {
-    return prefixed("early_stopping.", {value("best", best_), value("misses", misses_)});
-  }
+  void step_end(Training& training) override;
+  State state() override;
 
   /// Whether `patience` validations in a row have failed to improve, counting across resumes.
   [[nodiscard]] bool has_given_up() const { return misses_ >= options_.patience; }
@@ -83,3 +58,7 @@ class EarlyStopping final : public TrainerCallback {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/train/validation.ipp>
+#endif

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
 
 #include <span>
@@ -15,48 +16,18 @@ class ShardWriter {
       : header_{shard_header(boxes)}, layout_{lay_out(header_)}, file_{File::create(path)} {}
 
   /// How many elements to pass to `write` at a time, for a buffer of about `bytes`.
-  static Index window(DType from, DType stored, std::size_t bytes) {
-    auto const chunk = static_cast<Index>(checksum_chunk_bytes / size_of(stored));
-    return chunk * static_cast<Index>(std::max<std::size_t>(bytes / bytes_of(chunk, from), 1));
-  }
+  static Index window(DType from, DType stored, std::size_t bytes);
 
   /// Writes the elements `range` of a box from host memory, converting them from `dtype`.
   /// @pre The range is a `window`, or the end of one.
-  void write(std::string const& name, Range range, DType dtype, void const* values) {
-    TensorInFile const& tensor = *find_by_name(layout_.tensors, name);
-    DType const stored = tensor.dtype.value_or(dtype);
-    std::string& checksums = header_.metadata.at(checksum_prefix + name);
-    for_each_range(range, stored, checksum_chunk_bytes, [&](Range chunk) {
-      void const* data = advance(values, chunk.begin - range.begin, dtype);
-      std::size_t const bytes = bytes_of(chunk.size(), stored);
-      if (stored != dtype) {
-        converted_.resize(bytes);
-        cast(data, dtype, converted_.data(), stored, chunk.size());
-        data = converted_.data();
-      }
-      std::size_t const number = bytes_of(chunk.begin, stored) / checksum_chunk_bytes;
-      checksums.replace(number * checksum_digits, checksum_digits, checksum_of(data, bytes));
-      file_.write(offset_of(tensor, chunk.begin, stored), data, bytes);
-      pace(bytes);
-    });
-  }
+  void write(std::string const& name, Range range, DType dtype, void const* values);
 
   /// Afterwards the file is whole and durable.
-  void finish() {
-    std::string const prefix = lay_out(header_).prefix;
-    file_.write(0, prefix.data(), prefix.size());
-    file_.sync();
-  }
+  void finish();
 
  private:
   /// Keeps the disk busy while the rest is copied.
-  void pace(std::size_t bytes) {
-    constexpr std::size_t batch_bytes = std::size_t{8} << 20;
-    unsynced_ += bytes;
-    if (unsynced_ < batch_bytes) return;
-    file_.start_sync();
-    unsynced_ = 0;
-  }
+  void pace(std::size_t bytes);
 
   SafetensorsHeader header_;
   SafetensorsLayout layout_;
@@ -66,3 +37,7 @@ class ShardWriter {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/disk/shard_writer.ipp>
+#endif

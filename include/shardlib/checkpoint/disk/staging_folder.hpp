@@ -1,14 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/checkpoint/disk/file.hpp>
 #include <shardlib/core/callback.hpp>
-
-#include <sys/file.h>
-
-#include <cstdio>
-#include <random>
-#include <string>
-#include <vector>
 
 // Note [Publishing]
 // A checkpoint NAME is written in a sibling, .NAME.saving-RANDOM, which its writer keeps locked,
@@ -22,166 +15,40 @@ inline constexpr std::string_view saving_mark = ".saving-";
 inline constexpr std::string_view replaced_suffix = ".replaced";
 
 /// Absolute, with links followed and no slash at the end, so that it has a parent and a name.
-inline Path resolved(Path const& path) {
-  if (path.empty()) throw UsageError("the checkpoint's path is empty. Give it a folder's name.");
-  std::error_code error;
-  Path const whole = std::filesystem::absolute(path, error);
-  Path const real = error ? whole : std::filesystem::weakly_canonical(whole, error);
-  if (error) fail_to("find", path, error.value());
-  return real.has_filename() ? real : real.parent_path();
-}
-
-inline Path hidden_beside(Path const& path, std::string_view suffix) {
-  return path.parent_path() / concat('.', path.filename().native(), suffix);
-}
-
-inline Path fresh_staging_path(Path const& path) {
-  std::random_device random;
-  return hidden_beside(path, concat(saving_mark, random(), random()));
-}
+Path resolved(Path const& path);
+Path hidden_beside(Path const& path, std::string_view suffix);
 
 /// `path`, or where its checkpoint waits if a save was killed between two renames.
-inline Path readable_path(Path const& path) {
-  std::error_code ignored;
-  if (path.empty() || std::filesystem::exists(path, ignored)) return path;
-  Path const aside = hidden_beside(resolved(path), replaced_suffix);
-  return is_present(aside) ? aside : path;
-}
+Path readable_path(Path const& path);
 
-inline void rename_entry(Path const& from, Path const& to) {
-  if (std::rename(from.c_str(), to.c_str()) != 0)
-    fail_to(concat("move ", quote_path(from), " to"), to);
-}
-
-/// What stays is a leftover, which a later save clears.
-inline void remove_quietly(Path const& path) {
-  std::error_code ignored;
-  std::filesystem::remove_all(path, ignored);
-}
-
-inline void remove_checkpoint(Path const& path) {
-  Path const doomed = fresh_staging_path(path);
-  rename_entry(path, doomed);
-  sync_folder(path.parent_path());
-  remove_quietly(doomed);
-}
+void remove_checkpoint(Path const& path);
 
 /// Throws unless the folder holds nothing that deleting it would lose but a checkpoint.
-inline void require_only_checkpoint(Path const& path) {
-  std::error_code ignored;
-  bool const is_folder = std::filesystem::is_directory(path, ignored);
-  std::vector<std::string> names = is_folder ? list_folder(path) : std::vector<std::string>{};
-  std::erase_if(names,
-                [](auto const& name) { return name == ".DS_Store" || name.starts_with("._"); });
-  if (is_folder && names.empty()) return;
-  if (!is_checkpoint(path)) {
-    throw FileError(quote_path(path),
-                    " exists and is not a checkpoint, so a save will not replace ",
-                    "it. Use another path, or move it away.");
-  }
-  Manifest manifest;
-  try {
-    manifest = read_manifest(path);
-  } catch (FileError const& error) {
-    throw FileError("a save will not replace ", quote_path(path), ", because ", error.message(),
-                    " Or move the folder away.");
-  }
-  for (std::string const& name : names) {
-    if (name == manifest_name || manifest.files.contains(name)) continue;
-    throw FileError(quote_path(path / name),
-                    " is not part of the checkpoint there, and a save would ",
-                    "delete it. Use another path, or move it away.");
-  }
-}
+void require_only_checkpoint(Path const& path);
 
 /// Undoes what killed saves left in a folder, for the checkpoints whose names `concerns` accepts.
-inline void clear_leftovers(Path const& folder, Callback<bool(std::string_view)> concerns) {
-  for (std::string_view const name : list_folder(folder)) {
-    std::size_t const mark = name.ends_with(replaced_suffix) ? name.size() - replaced_suffix.size()
-                                                             : name.rfind(saving_mark);
-    if (!name.starts_with('.') || mark == 0 || mark == std::string::npos) continue;
-    std::string_view const owner = name.substr(1, mark - 1);
-    if (!concerns(owner)) continue;
-    Descriptor const lock{
-        ::open((folder / name).c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)};
-    if (!lock || (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)) continue;
-    if (!name.ends_with(replaced_suffix)) {
-      remove_quietly(folder / name);
-    } else if (is_present(folder / owner)) {
-      Path const doomed = fresh_staging_path(folder / owner);
-      rename_entry(folder / name, doomed);
-      remove_quietly(doomed);
-    } else {
-      rename_entry(folder / name, folder / owner);
-    }
-    ::flock(lock.get(), LOCK_UN);
-  }
-}
+void clear_leftovers(Path const& folder, Callback<bool(std::string_view)> concerns);
 
 /// Where a checkpoint is written before it is published. See Note [Publishing].
 class StagingFolder {
  public:
-  explicit StagingFolder(Path const& target)
-      : target_{resolved(target)}, path_{fresh_staging_path(target_)} {
-    std::error_code ignored;
-    if (std::filesystem::equivalent(target_, ".", ignored)) {
-      throw FileError(quote_path(target),
-                      " is the working folder, which a save would replace. Use a ",
-                      "folder inside it.");
-    }
-    for (Path const& made : make_folders(target_.parent_path())) sync_folder(made.parent_path());
-    clear_leftovers(target_.parent_path(),
-                    [&](std::string_view name) { return name == target_.filename().native(); });
-    if (is_present(target_)) require_only_checkpoint(target_);
-    if (::mkdir(path_.c_str(), 0777) != 0) fail_to("create a folder beside", target_);
-    lock_ = Descriptor{::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-    ::flock(lock_.get(), LOCK_EX | LOCK_NB);  // some file systems have no locks
-  }
-
+  explicit StagingFolder(Path const& target);
   StagingFolder(StagingFolder const&) = delete;
   StagingFolder& operator=(StagingFolder const&) = delete;
 
   /// Removes an unpublished checkpoint, or the one that was replaced.
-  ~StagingFolder() {
-    if (!keeps_old_) remove_quietly(path_);
-    ::flock(lock_.get(), LOCK_UN);  // closing is not enough if a child shares it
-  }
+  ~StagingFolder();
 
   [[nodiscard]] Path const& path() const { return path_; }
 
   /// @pre Every file in the folder is durable.
-  void publish() {
-    sync_folder(path_);
-    bool const replaces = is_present(target_);
-    if (replaces) require_only_checkpoint(target_);
-    bool const was_set_aside = replaces && !exchange();
-    if (was_set_aside) replace_in_two_steps();
-    if (!replaces) rename_entry(path_, target_);
-    keeps_old_ = true;  // until the new one is sure to be found after a power cut
-    sync_folder(target_.parent_path());
-    keeps_old_ = false;
-    if (was_set_aside) std::rename(aside().c_str(), path_.c_str());
-  }
+  void publish();
 
  private:
   [[nodiscard]] Path aside() const { return hidden_beside(target_, replaced_suffix); }
 
-  [[nodiscard]] bool exchange() const {
-    if (::renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, target_.c_str(), RENAME_EXCHANGE) == 0)
-      return true;
-    if (errno != EINVAL && errno != ENOSYS && errno != EOPNOTSUPP) fail_to("replace", target_);
-    return false;
-  }
-
-  void replace_in_two_steps() const {
-    rename_entry(target_, aside());
-    try {
-      rename_entry(path_, target_);
-    } catch (FileError const&) {
-      std::rename(aside().c_str(), target_.c_str());
-      throw;
-    }
-  }
+  [[nodiscard]] bool exchange() const;
+  void replace_in_two_steps() const;
 
   Path target_;
   Path path_;
@@ -190,3 +57,7 @@ class StagingFolder {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/disk/staging_folder.ipp>
+#endif

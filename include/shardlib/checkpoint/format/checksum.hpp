@@ -19,23 +19,17 @@ inline constexpr std::size_t checksum_chunk_bytes = std::size_t{256} << 10;
 inline constexpr std::size_t checksum_digits = 16;
 
 /// XXH3, in lower-case hexadecimal.
-inline std::string checksum_of(void const* data, std::size_t bytes) {
-  std::uint64_t hash = XXH3_64bits(data, bytes);
-  std::string digits(checksum_digits, '0');
-  for (auto digit = digits.rbegin(); digit != digits.rend(); ++digit, hash >>= 4) {
-    *digit = "0123456789abcdef"[hash & 15];
-  }
-  return digits;
-}
+std::string checksum_of(void const* data, std::size_t bytes);
 
 inline std::string checksum_of(std::string_view text) {
   return checksum_of(text.data(), text.size());
 }
 
 /// The length of the checksums of a tensor of `bytes`.
-inline std::size_t checksums_length(Index bytes) {
-  return ceil_div(static_cast<std::size_t>(bytes), std::size_t{checksum_chunk_bytes}) *
-         checksum_digits;
-}
+std::size_t checksums_length(Index bytes);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/format/checksum.ipp>
+#endif

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/tensor_in_file.hpp>
-#include <shardlib/core/json.hpp>
 
 #include <algorithm>
 #include <array>
@@ -57,20 +56,11 @@ inline constexpr std::array<FormatDType, 22> format_dtypes{{
 }};
 
 /// Null if the format has no such dtype.
-inline FormatDType const* find_format_dtype(std::string_view name) {
-  auto const* const found = std::ranges::find(format_dtypes, name, &FormatDType::name);
-  return found == format_dtypes.end() ? nullptr : found;
-}
-
-inline FormatDType const& format_dtype_of(DType dtype) {
-  return *std::ranges::find_if(format_dtypes, [&](auto const& row) { return row.dtype == dtype; });
-}
+FormatDType const* find_format_dtype(std::string_view name);
+FormatDType const& format_dtype_of(DType dtype);
 
 /// Empty if the elements do not fill whole bytes.
-inline std::optional<Index> packed_bytes(Index count, int bits) {
-  if (count % 8 * bits % 8 != 0) return std::nullopt;
-  return count / 8 * bits + count % 8 * bits / 8;
-}
+std::optional<Index> packed_bytes(Index count, int bits);
 
 /// Sorts by name, and returns an item whose name occurs twice, or null.
 template <class Item>
@@ -91,14 +81,10 @@ Item const* find_by_name(std::vector<Item> const& items, std::string_view name) 
 
 /// Whether it has at most `Shape::max_elements`. An empty one's other extents must keep to that
 /// too.
-inline bool is_within_limits(Shape const& shape) {
-  auto const is_long = [](Index extent) { return extent > Shape::max_elements; };
-  try {
-    static_cast<void>(shape.numel());
-    return std::ranges::none_of(shape, is_long);
-  } catch (ShapeError const&) {
-    return false;
-  }
-}
+bool is_within_limits(Shape const& shape);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/format/safetensors_format.ipp>
+#endif

@@ -1,13 +1,9 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/checksum.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
-#include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/core/box.hpp>
 
-#include <charconv>
-#include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,23 +12,13 @@
 
 namespace shardlib::detail {
 
-inline constexpr char const* offsets_key = "DCP_SHARDING_INFO";
 inline constexpr char const* checksum_prefix = "xxh3:";
 
 /// Both numbers count from 0 here, and from 1 in the name.
-inline std::string shard_file_name(Index rank, Index file, Index files) {
-  return concat("shard-", five_digits(rank + 1), "-model-", five_digits(file + 1), "-of-",
-                five_digits(files), safetensors_suffix);
-}
+std::string shard_file_name(Index rank, Index file, Index files);
 
 /// Negative for any other name.
-inline Index rank_of_shard_file(std::string_view name) {
-  constexpr std::string_view prefix = "shard-";
-  Index number = 0;
-  if (name.starts_with(prefix))
-    std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number);
-  return number > 0 ? number - 1 : -1;
-}
+Index rank_of_shard_file(std::string_view name);
 
 struct NamedBox {
   std::string name;
@@ -41,44 +27,12 @@ struct NamedBox {
 };
 
 /// The checksums are zeros of the right length, so filling them in moves nothing.
-inline SafetensorsHeader shard_header(std::span<NamedBox const> boxes) {
-  SafetensorsHeader header{{}, {{"format", "pt"}, {"DCP_VERSION", "1.0"}}};
-  std::vector<std::string> offsets;
-  for (auto const& [name, dtype, box] : boxes) {
-    header.tensors.push_back(to_store(name, box.sizes, dtype));
-    header.metadata[checksum_prefix + name].assign(
-        checksums_length(header.tensors.back().bytes.size()), '0');
-    offsets.push_back(
-        concat(json_string(name), ":{\"saved_offsets\":[", join(box.offsets, ","), "]}"));
-  }
-  header.metadata[offsets_key] = concat('{', join(offsets, ","), '}');
-  return header;
-}
+SafetensorsHeader shard_header(std::span<NamedBox const> boxes);
 
-inline bool is_reserved_key(std::string_view key) {
-  return key == "format" || key.starts_with("DCP_") || key.starts_with(checksum_prefix);
-}
-
-inline Values notes_in(SafetensorsHeader const& header) {
-  Values notes;
-  for (auto const& entry : header.metadata) {
-    if (!is_reserved_key(entry.first)) notes.insert(entry);
-  }
-  return notes;
-}
+Values notes_in(SafetensorsHeader const& header);
 
 /// The header, with no tensors yet, of a file of whole tensors that keeps values as its metadata.
-inline SafetensorsHeader plain_header(Values const& values) {
-  SafetensorsHeader header{{}, {{"format", "pt"}}};
-  for (auto const& [name, text] : values) {
-    if (is_reserved_key(name)) {
-      throw UsageError("safetensors metadata cannot hold a value called ", quote(name),
-                       ". Rename it.");
-    }
-    header.metadata[name] = text;
-  }
-  return header;
-}
+SafetensorsHeader plain_header(Values const& values);
 
 /// One box of a tensor, in one file.
 struct StoredPiece {
@@ -89,46 +43,11 @@ struct StoredPiece {
   std::string checksums;
 };
 
-/// By name. A tensor that has no offsets is whole.
-inline std::map<std::string, std::vector<Index>> parse_offsets(File const& file,
-                                                               std::string_view json) {
-  std::string const subject = concat("the ", offsets_key, " of ", quote_path(file.path()));
-  std::map<std::string, std::vector<Index>> offsets;
-  walk_json(json, subject, [&](JsonValue const& value) {
-    if (value.path.size() != 3 || value.path[1] != "saved_offsets") return;
-    require_short_name(subject, value.path[0]);
-    auto& list = offsets[value.path[0]];
-    if (value.kind != JsonValue::Kind::count || value.count > Shape::max_elements ||
-        list.size() == Shape::max_dimensions) {
-      throw FileError(subject, " has a bad offset for ", quote(value.path[0]), ": the limit is ",
-                      Shape::max_dimensions, " whole numbers of up to 2^59. Save it again.");
-    }
-    list.push_back(static_cast<Index>(value.count));
-  });
-  return offsets;
-}
-
 /// Sorted by name.
-inline std::vector<StoredPiece> pieces_in(File const& file, SafetensorsHeader header) {
-  std::map<std::string, std::vector<Index>> offsets;
-  if (header.metadata.contains(offsets_key))
-    offsets = parse_offsets(file, header.metadata[offsets_key]);
-  std::vector<StoredPiece> pieces;
-  pieces.reserve(header.tensors.size());
-  for (TensorInFile& tensor : header.tensors) {
-    Box box = Box::whole(stored_as(tensor).shape);
-    if (auto const found = offsets.find(tensor.name); found != offsets.end()) {
-      box.offsets = Shape{found->second};
-    }
-    auto sums = header.metadata.extract(checksum_prefix + tensor.name);
-    if (box.offsets.ndim() != box.sizes.ndim() ||
-        (sums && sums.mapped().size() != checksums_length(tensor.bytes.size()))) {
-      refuse_header(file, concat("the offsets or checksums of ", quote(tensor.name),
-                                 " do not fit its shape"));
-    }
-    pieces.push_back({std::move(tensor), box, sums ? std::move(sums.mapped()) : ""});
-  }
-  return pieces;
-}
+std::vector<StoredPiece> pieces_in(File const& file, SafetensorsHeader header);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/format/shard_file.ipp>
+#endif

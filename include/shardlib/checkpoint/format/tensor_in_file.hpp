@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/file.hpp>
-#include <shardlib/checkpoint/format/cast.hpp>
+#include <shardlib/core/dtype.hpp>
 #include <shardlib/core/shape.hpp>
 
 #include <algorithm>
@@ -10,7 +10,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace shardlib::detail {
 
@@ -28,16 +27,8 @@ struct TensorInFile {
 
 static_assert(std::endian::native == std::endian::little,
               "shardlib: safetensors files are little-endian, and so must the host be");
-
-inline std::string describe(TensorInFile const& tensor, File const& file) {
-  return concat(quote(tensor.name), " in ", quote_path(file.path()));
-}
-
-[[noreturn]] inline void refuse_cut_file(File const& file, TensorInFile const& tensor) {
-  throw FileError(quote_path(file.path()), " is cut short: it has ", file.size(), " bytes, but ",
-                  quote(tensor.name), " ends at byte ", tensor.bytes.end,
-                  ". Download or copy it again.");
-}
+std::string describe(TensorInFile const& tensor, File const& file);
+[[noreturn]] void refuse_cut_file(File const& file, TensorInFile const& tensor);
 
 /// Calls `visit(Range)` for consecutive parts of `range`, each within `bytes` but never empty.
 template <class Visit>
@@ -55,20 +46,11 @@ inline std::uint64_t offset_of(TensorInFile const& tensor, Index element, DType 
 
 /// Writes row-major elements from host memory.
 /// @pre `dtype` converts to the tensor's.
-inline void write_elements(File const& file, TensorInFile const& tensor, Range range, DType dtype,
-                           void const* values, std::size_t staging_bytes) {
-  DType const stored = tensor.dtype.value_or(dtype);
-  std::vector<std::byte> staging;
-  for_each_range(range, stored, staging_bytes, [&](Range piece) {
-    void const* const in = advance(values, piece.begin - range.begin, dtype);
-    std::size_t const bytes = bytes_of(piece.size(), stored);
-    if (stored != dtype) {
-      staging.resize(bytes);
-      cast(in, dtype, staging.data(), stored, piece.size());
-    }
-    file.write(offset_of(tensor, piece.begin, stored), stored == dtype ? in : staging.data(),
-               bytes);
-  });
-}
+void write_elements(File const& file, TensorInFile const& tensor, Range range, DType dtype,
+                    void const* values, std::size_t staging_bytes);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/format/tensor_in_file.ipp>
+#endif

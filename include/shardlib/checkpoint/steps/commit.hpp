@@ -1,12 +1,9 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/catalogue.hpp>
-#include <shardlib/checkpoint/disk/staging_folder.hpp>
-#include <shardlib/checkpoint/steps/folder_steps.hpp>
+#include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/checkpoint/options.hpp>
 #include <shardlib/checkpoint/steps/listing.hpp>
 
-#include <map>
-#include <string>
 #include <vector>
 
 // Rank 0 makes the manifest from the files as it finds them, so it never publishes a checkpoint
@@ -24,60 +21,12 @@ struct Draft {
   SideFiles side_files;
 };
 
-inline Manifest manifest_of(Listing const& listing, Values values, int ranks) {
-  Manifest manifest{.ranks = ranks, .values = std::move(values)};
-  for (HeldTensor const& held : listing.tensors) {
-    for (std::string const& name : held.names) {
-      StoredTensor& tensor = manifest.tensors[name].tensor;
-      tensor = stored_as(name, held.shape, held.stored_dtype);
-      tensor.per_rank = held.per_rank;
-    }
-  }
-  return manifest;
-}
+Manifest manifest_of(Listing const& listing, Values values, int ranks);
 
-[[noreturn]] inline void refuse_written(Path const& folder, std::string const& tensor) {
-  throw FileError("the files in ", quote_path(folder), " do not hold ", quote(tensor),
-                  " as it was written. Check that nothing else writes there, and save again.");
-}
-
-inline void write_manifest(Path const& folder, Draft const& draft) {
-  Manifest manifest = draft.manifest;
-  struct Found {
-    RuleFinder layout;
-    std::uint64_t marks = 0;
-  };
-  std::map<std::string_view, Found> found;
-  // One header at a time, so that the memory grows with the tensors plus the files.
-  auto const enter = [&](std::string const& name, int rank) {
-    FileSet file;
-    FileSet::Header const& header = file.header(file.add(folder / name));
-    manifest.files[name] = {rank, header.file_bytes, header.checksum};
-    for (StoredPiece const& piece : header.pieces) {
-      auto const entry = manifest.tensors.find(piece.stored.name);
-      if (entry == manifest.tensors.end()) refuse_written(folder, piece.stored.name);
-      require_part_of(file, entry->second.tensor, {0, &piece});
-      Found& own = found[entry->first];
-      own.marks += tiling_mark(piece.box);
-      own.layout.add(entry->second.tensor.shape, {rank, piece.box});
-    }
-  };
-  if (draft.has_whole_file) enter(std::string{weights_name}, 0);
-  for (int rank = 0; rank < manifest.ranks; ++rank) {
-    Index const count = draft.file_counts[static_cast<std::size_t>(rank)];
-    for (Index k = 0; k < count; ++k) enter(shard_file_name(rank, k, count), rank);
-  }
-  for (auto& [name, entry] : manifest.tensors) {
-    Shape const& shape = entry.tensor.shape;
-    if (found[name].marks != tiling_mark(Box::whole(shape))) refuse_written(folder, name);
-    entry.layout = found[name].layout.rule(shape);
-  }
-  for (auto const& [name, content] : draft.side_files) {
-    write_small_file(folder / name, content);
-    manifest.files[name] = {{}, std::ssize(content), checksum_of(content)};
-  }
-  write_small_file(folder / manifest_name, manifest_json(manifest));
-  read_manifest(folder);  // one past the reader's limits fails now, and not on resuming
-}
+void write_manifest(Path const& folder, Draft const& draft);
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/steps/commit.ipp>
+#endif

@@ -1,185 +1,50 @@
 #pragma once
 
-#include <shardlib/comm/host_channel.hpp>
-#include <shardlib/comm/host_id.hpp>
-#include <shardlib/comm/host_memory_check.hpp>
 #include <shardlib/comm/mpi/job.hpp>
-#include <shardlib/comm/shm/joined_job.hpp>
+#include <shardlib/comm/shm/job.hpp>
+#include <shardlib/comm/transport.hpp>
 #include <shardlib/device/cpu.hpp>
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <span>
-#include <vector>
 
 namespace shardlib::detail {
-
-/// The dtypes that are worth leaving to MPI, which has no 16-bit floats. `Ordered` serves the rest.
-inline MPI_Datatype mpi_type(DType dtype) {
-  // clang-format off
-  switch (dtype) {
-    case DType::float32: return MPI_FLOAT;
-    case DType::float64: return MPI_DOUBLE;
-    case DType::int32:   return MPI_INT32_T;
-    case DType::uint32:  return MPI_UINT32_T;
-    case DType::int64:   return MPI_INT64_T;
-    default:             return MPI_DATATYPE_NULL;
-  }
-  // clang-format on
-}
 
 /// The transport for CPU ranks on several hosts.
 class MpiTransport final : public Transport, private NativeReductions {
  public:
   /// Takes over `comm`.
-  static std::shared_ptr<MpiTransport> owning(std::shared_ptr<MpiJob> const& job, MPI_Comm comm) {
-    int rank = 0;
-    int size = 0;
-    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
-    MPI_Comm_rank(comm, &rank);
-    MPI_Comm_size(comm, &size);
-    return std::make_shared<MpiTransport>(job, comm, rank, size);
-  }
+  static std::shared_ptr<MpiTransport> owning(std::shared_ptr<MpiJob> const& job, MPI_Comm comm);
 
   /// Collective. It works on a duplicate, so the caller's messages and shardlib's never mix.
-  static std::shared_ptr<MpiTransport> borrowing(std::shared_ptr<MpiJob> const& job,
-                                                 MPI_Comm comm) {
-    Call const call = host_call("the start of a group");
-    auto const copy =
-        detail::allocate(std::make_shared<MpiAllocator>(job), sizeof(MPI_Comm), nullptr);
-    auto* const made = static_cast<MPI_Comm*>(copy.get());
-    job->post("MPI_Comm_idup", call,
-              [&](MPI_Request* request) { return MPI_Comm_idup(comm, made, request); });
-    job->wait(call);
-    return owning(job, *made);
-  }
-
-  MpiTransport(std::shared_ptr<MpiJob> job, MPI_Comm comm, int rank, int size)
-      : Transport{rank, size},
-        job_{std::move(job)},
-        allocator_{std::make_shared<MpiAllocator>(job_)},
-        comm_{comm},
-        calls_{
-            detail::allocate(allocator_, sizeof(Call) * static_cast<std::size_t>(size), nullptr)} {}
-
-  ~MpiTransport() override {
-    if (!job_->has_stray_requests() && MpiJob::is_running() && job_->allows_this_thread()) {
-      MPI_Comm_free(&comm_);
-    }
-  }
+  static std::shared_ptr<MpiTransport> borrowing(std::shared_ptr<MpiJob> const& job, MPI_Comm comm);
+  MpiTransport(std::shared_ptr<MpiJob> job, MPI_Comm comm, int rank, int size);
+  ~MpiTransport() override;
 
   [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const { return allocator_; }
 
   /// Collective. The same ranks over shared memory, if they are all on one host.
-  std::shared_ptr<Transport> on_shared_memory(JobSettings settings) {
-    HostChannel const host = host_of(*this);
-    std::vector<std::uint64_t> const hosts = host.all_gather("the hosts of a group", host_id());
-    if (std::ranges::count(hosts, hosts.front()) < size()) return nullptr;
-    settings.ranks = size();
-    // A message may leave only when MPI is next called, and another host may be waiting for it.
-    auto const outside = [job = job_] {
-      int ignored = 0;
-      if (!job->failure() && MpiJob::is_running() && job->allows_this_thread()) {
-        MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &ignored, MPI_STATUS_IGNORE);
-      }
-      return job->failure();
-    };
-    return join_on_host(host.broadcast("the name of a job", random_job_name(), 0), rank(), settings,
-                        outside);
-  }
-
-  void barrier(Call const& call, NativeStream /*stream*/) override {
-    check(call);
-    job_->post("MPI_Ibarrier", call,
-               [&](MPI_Request* request) { return MPI_Ibarrier(comm_, request); });
-    job_->wait(call);
-  }
-
-  void all_gather(Call const& call, Outgoing in, void* out, NativeStream /*stream*/) override {
-    check(call);
-    gather(call, in, out);
-  }
-
-  void broadcast(Call const& call, Incoming data, int root, NativeStream /*stream*/) override {
-    check(call);
-    spread(call, data, root);
-  }
-
+  std::shared_ptr<Transport> on_shared_memory(JobSettings settings);
+  void barrier(Call const& call, NativeStream /*stream*/) override;
+  void all_gather(Call const& call, Outgoing in, void* out, NativeStream /*stream*/) override;
+  void broadcast(Call const& call, Incoming data, int root, NativeStream /*stream*/) override;
   void all_to_all(Call const& call, std::span<Outgoing const> sends,
-                  std::span<Incoming const> receives, NativeStream /*stream*/) override {
-    check(call);
-    exchange(
-        call, [&](std::size_t peer) { return sends[peer]; },
-        [&](std::size_t peer) { return receives[peer]; });
-  }
-
-  void send(Call const& call, Outgoing data, NativeStream /*stream*/) override {
-    post_send(call, data, call.peer, pair_tag);
-    job_->wait(call);
-  }
-
-  void receive(Call const& call, Incoming data, NativeStream /*stream*/) override {
-    post_receive(call, data, call.peer, pair_tag);
-    job_->wait(call);
-  }
+                  std::span<Incoming const> receives, NativeStream /*stream*/) override;
+  void send(Call const& call, Outgoing data, NativeStream /*stream*/) override;
+  void receive(Call const& call, Incoming data, NativeStream /*stream*/) override;
 
   // Both work in memory of their own, which can be left to MPI if they time out.
 
-  void host_all_gather(Call const& call, Outgoing in, void* out) override {
-    compare(call);
-    std::size_t const bytes = in.bytes * static_cast<std::size_t>(size());
-    Allocation const staged = detail::allocate(allocator_, bytes, nullptr);
-    void* const own =
-        static_cast<std::byte*>(staged.get()) + in.bytes * static_cast<std::size_t>(rank());
-    Cpu::copy(own, in.data, in.bytes, {});
-    gather(call, {own, in.bytes}, staged.get());
-    Cpu::copy(out, staged.get(), bytes, {});
-  }
-
-  void host_broadcast(Call const& call, Incoming data, int root) override {
-    compare(call);
-    Allocation const staged = detail::allocate(allocator_, data.bytes, nullptr);
-    Cpu::copy(staged.get(), data.data, data.bytes, {});
-    spread(call, {staged.get(), data.bytes}, root);
-    Cpu::copy(data.data, staged.get(), data.bytes, {});
-  }
+  void host_all_gather(Call const& call, Outgoing in, void* out) override;
+  void host_broadcast(Call const& call, Incoming data, int root) override;
 
   void synchronize(NativeStream /*stream*/) override { job_->raise_if_failed(); }
 
-  Allocation allocate(Call const& call) override {
-    compare(call);
-    Allocation memory;
-    host_of(*this).together("an allocation", [&] {
-      memory = detail::allocate(allocator_, static_cast<std::size_t>(call.count), nullptr);
-    });
-    return memory;
-  }
-
-  void require_memory(std::string_view what, std::uint64_t bytes) override {
-    require_memory_of_hosts(host_of(*this), what, bytes);
-  }
-
-  std::shared_ptr<Transport> split(std::span<int const> members) override {
-    Call const call{.operation = Operation::split};
-    compare(call);
-    auto const key = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
-    MPI_Comm comm = MPI_COMM_NULL;
-    job_->run("MPI_Comm_split", call, [&] {
-      return MPI_Comm_split(comm_, members.empty() ? MPI_UNDEFINED : members.front(), key, &comm);
-    });
-    if (members.empty()) return nullptr;
-    auto const part = owning(job_, comm);
-    if (!job_->options().shared_memory_subgroups || members.size() == 1) return part;
-    auto const local = part->on_shared_memory({0, job_->options().timeout, true, 0});
-    return local ? local : part;
-  }
-
-  [[nodiscard]] std::size_t chunk_bytes() const override {
-    std::size_t const chosen = job_->options().chunk_bytes;
-    if (chosen != 0) return round_up<std::size_t>(chosen, 8);
-    return round_up<std::size_t>(default_staged_bytes / static_cast<std::size_t>(size()), 64 << 10);
-  }
+  Allocation allocate(Call const& call) override;
+  void require_memory(std::string_view what, std::uint64_t bytes) override;
+  std::shared_ptr<Transport> split(std::span<int const> members) override;
+  [[nodiscard]] std::size_t chunk_bytes() const override;
 
   NativeReductions* native_reductions() override { return this; }
 
@@ -199,23 +64,8 @@ class MpiTransport final : public Transport, private NativeReductions {
     }
   }
 
-  void post_send(Call const& call, Outgoing out, int peer, int tag) {
-    for_each_message(out.bytes, 1, [&](std::size_t first, int count) {
-      job_->post("MPI_Isend", call, [&](MPI_Request* request) {
-        return MPI_Isend(static_cast<std::byte const*>(out.data) + first, count, MPI_BYTE, peer,
-                         tag, comm_, request);
-      });
-    });
-  }
-
-  void post_receive(Call const& call, Incoming in, int peer, int tag) {
-    for_each_message(in.bytes, 1, [&](std::size_t first, int count) {
-      job_->post("MPI_Irecv", call, [&](MPI_Request* request) {
-        return MPI_Irecv(static_cast<std::byte*>(in.data) + first, count, MPI_BYTE, peer, tag,
-                         comm_, request);
-      });
-    });
-  }
+  void post_send(Call const& call, Outgoing out, int peer, int tag);
+  void post_receive(Call const& call, Incoming in, int peer, int tag);
 
   /// Each rank starts with its neighbour, so that no rank is sent to by all at once.
   template <class SendTo, class ReceiveFrom>
@@ -233,72 +83,14 @@ class MpiTransport final : public Transport, private NativeReductions {
     job_->wait(call);
   }
 
-  void gather(Call const& call, Outgoing in, void* out) {
-    auto const place_of = [&](std::size_t peer) {
-      return Incoming{static_cast<std::byte*>(out) + peer * in.bytes, in.bytes};
-    };
-    // The limit is on the whole, since Open MPI's offsets within it have been `int`s too.
-    std::size_t const bytes = in.bytes * static_cast<std::size_t>(size());
-    if (bytes == 0 || bytes > job_->options().max_message_bytes) {
-      return exchange(call, [&](std::size_t /*peer*/) { return in; }, place_of);
-    }
-    bool const in_place = in.data == place_of(static_cast<std::size_t>(rank())).data;
-    auto const count = static_cast<int>(in.bytes);
-    job_->post("MPI_Iallgather", call, [&](MPI_Request* request) {
-      return MPI_Iallgather(in_place ? MPI_IN_PLACE : in.data, count, MPI_BYTE, out, count,
-                            MPI_BYTE, comm_, request);
-    });
-    job_->wait(call);
-  }
-
-  void spread(Call const& call, Incoming data, int root) {
-    for_each_message(data.bytes, 1, [&](std::size_t first, int count) {
-      job_->post("MPI_Ibcast", call, [&](MPI_Request* request) {
-        return MPI_Ibcast(static_cast<std::byte*>(data.data) + first, count, MPI_BYTE, root, comm_,
-                          request);
-      });
-      job_->wait(call);
-    });
-  }
-
-  [[nodiscard]] bool can_reduce(DType dtype) const override {
-    return mpi_type(dtype) != MPI_DATATYPE_NULL;
-  }
+  void gather(Call const& call, Outgoing in, void* out);
+  void spread(Call const& call, Incoming data, int root);
+  [[nodiscard]] bool can_reduce(DType dtype) const override;
 
   /// A reduction to each owner, since MPI's own reduce-scatter works in place at another offset.
   void reduce_scatter(Call const& call, void const* in, void* out,
-                      NativeStream /*stream*/) override {
-    check(call);
-    for_each_message(
-        bytes_of(call.count, call.wire), size_of(call.wire), [&](std::size_t first, int count) {
-          void* const to = static_cast<std::byte*>(out) + first;
-          for (int owner = 0; owner < size(); ++owner) {
-            void const* const from =
-                static_cast<std::byte const*>(advance(in, owner * call.count, call.wire)) + first;
-            job_->post("MPI_Ireduce", call, [&](MPI_Request* request) {
-              bool const is_own = owner == rank();
-              return MPI_Ireduce(is_own && from == to ? MPI_IN_PLACE : from, is_own ? to : nullptr,
-                                 count, mpi_type(call.wire), mpi_op(call.op), owner, comm_,
-                                 request);
-            });
-          }
-          job_->wait(call);
-        });
-  }
-
-  void all_reduce(Call const& call, void const* in, void* out, NativeStream /*stream*/) override {
-    check(call);
-    for_each_message(bytes_of(call.count, call.wire), size_of(call.wire),
-                     [&](std::size_t first, int count) {
-                       job_->post("MPI_Iallreduce", call, [&](MPI_Request* request) {
-                         return MPI_Iallreduce(
-                             in == out ? MPI_IN_PLACE : static_cast<std::byte const*>(in) + first,
-                             static_cast<std::byte*>(out) + first, count, mpi_type(call.wire),
-                             mpi_op(call.op), comm_, request);
-                       });
-                       job_->wait(call);
-                     });
-  }
+                      NativeStream /*stream*/) override;
+  void all_reduce(Call const& call, void const* in, void* out, NativeStream /*stream*/) override;
 
   static MPI_Op mpi_op(ReduceOp op) {
     return op == ReduceOp::sum ? MPI_SUM : op == ReduceOp::max ? MPI_MAX : MPI_MIN;
@@ -309,15 +101,7 @@ class MpiTransport final : public Transport, private NativeReductions {
   }
 
   /// Every comparison is the same size, so it completes even when the calls differ.
-  void compare(Call const& call) {
-    job_->raise_if_failed();
-    std::span const calls{static_cast<Call*>(calls_.get()), static_cast<std::size_t>(size())};
-    Call& own = calls[static_cast<std::size_t>(rank())];
-    own = call;
-    ++compared_;
-    gather(call, {&own, sizeof(own)}, calls.data());
-    if (auto const failure = first_difference(compared_, calls)) job_->fail(*failure);
-  }
+  void compare(Call const& call);
 
   std::shared_ptr<MpiJob> job_;
   std::shared_ptr<Allocator> allocator_;
@@ -328,3 +112,7 @@ class MpiTransport final : public Transport, private NativeReductions {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/mpi/transport.ipp>
+#endif

@@ -15,7 +15,6 @@
 #include <optional>
 #include <string>
 #include <thread>
-#include <utility>
 #include <vector>
 
 namespace shardlib::detail {
@@ -38,13 +37,7 @@ class NcclJob {
   };
 
   /// `watch_peers` throws once it learns, by some other route, that a rank has failed.
-  NcclJob(NcclOptions options, int rank, std::function<void()> watch_peers)
-      : options_{std::move(options)},
-        resources_{std::make_shared<GroupResources<Cuda>>(options_.stream, options_.allocator)},
-        watch_peers_{std::move(watch_peers)} {
-    require_timeout(options_.timeout);
-    watchdog_.set_rank(rank);
-  }
+  NcclJob(NcclOptions options, int rank, std::function<void()> watch_peers);
   NcclJob(NcclJob const&) = delete;
   NcclJob& operator=(NcclJob const&) = delete;
 
@@ -63,19 +56,12 @@ class NcclJob {
   }
 
   /// `ncclMemAlloc`, events and the count of free memory all go by the thread's current GPU.
-  void require_own_device() const {
-    if (int const current = current_device(); current != device_) {
-      throw UsageError("the group is on GPU ", device_, ", but this thread's current one is ",
-                       current, ". Call Cuda::set_device(", device_, ") on it first.");
-    }
-  }
+  void require_own_device() const;
 
   /// An empty place for a communicator. Its address is stable, because NCCL fills it in late.
   Communicator& open() { return communicators_.emplace_back(); }
 
-  void forget(Communicator& communicator) {
-    communicators_.remove_if([&](Communicator const& other) { return &other == &communicator; });
-  }
+  void forget(Communicator& communicator);
 
   /// Makes one call of NCCL's `function`, and waits until `handle` is ready for the next. Only then
   /// is an operation on its stream.
@@ -100,33 +86,9 @@ class NcclJob {
   }
 
   /// Notes that `call` is now on `stream`, so that a timeout can say which call never ended.
-  void track(Call const& call, Cuda::StreamRef stream) {
-    std::scoped_lock const lock{attention_};
-    Tracked& tracked = recent_[issued_++ % recent_.size()];
-    tracked.call = call;
-    tracked.issued = Clock::now();
-    tracked.done.record(stream);
-  }
-
-  void synchronize(Cuda::StreamRef stream) {
-    std::scoped_lock const lock{attention_};
-    raise_if_failed();
-    poll(
-        [&] {
-          cudaError_t const status = cudaStreamQuery(stream.get());
-          if (status != cudaErrorNotReady) check_cuda(status, "cudaStreamQuery");
-          return status == cudaSuccess;
-        },
-        [&] { return oldest_unfinished(); });
-  }
-
-  [[noreturn]] void fail(Failure const& failure) {
-    std::scoped_lock const lock{attention_};
-    if (!failure_) failure_ = failure;
-    watchdog_.print_history_after(*failure_);
-    abort_all();
-    failure_->raise();
-  }
+  void track(Call const& call, Cuda::StreamRef stream);
+  void synchronize(Cuda::StreamRef stream);
+  [[noreturn]] void fail(Failure const& failure);
 
  private:
   using Clock = Watchdog::Clock;
@@ -175,91 +137,23 @@ class NcclJob {
     }
   }
 
-  void watch_peers() {
-    try {
-      if (watch_peers_) watch_peers_();
-    } catch (Error const&) {
-      fail(Failure::current());
-    }
-  }
-
-  static ncclResult_t raw_status_of(ncclComm_t handle) {
-    ncclResult_t status = ncclSuccess;
-    ncclResult_t const asked = ncclCommGetAsyncError(handle, &status);
-    return asked == ncclSuccess ? status : asked;
-  }
-
-  ncclResult_t status_of(ncclComm_t handle, Call const& call) {
-    ncclResult_t const status = raw_status_of(handle);
-    if (is_nccl_error(status)) fail_with(status, to_string(call));
-    return status;
-  }
-
-  void check(ncclResult_t status, char const* function, Call const& call) {
-    if (is_nccl_error(status)) fail_with(status, concat(function, " for ", call));
-  }
-
-  [[noreturn]] void fail_with(ncclResult_t status, std::string const& where) {
-    watch_peers();  // a peer's own account beats the broken connection that it left
-    std::string const detail = ncclGetLastError(nullptr);
-    // The second wording is that of NCCL 2.30.
-    if (detail.find("Duplicate GPU") != std::string::npos ||
-        detail.find("using the same GPU") != std::string::npos) {
-      fail({ErrorKind::usage, concat("two ranks are on one GPU, which NCCL refuses (", detail,
-                                     "). Give each rank its own `device`, or set share_device.")});
-    }
-    fail({ErrorKind::transport,
-          concat("NCCL failed in ", where, ": ", ncclGetErrorString(status),
-                 detail.empty() ? "" : " (" + detail + ")",
-                 ". Look for a rank that failed first, or run with NCCL_DEBUG=WARN.")});
-  }
-
-  [[nodiscard]] std::string oldest_unfinished() const {
-    std::size_t const first = oldest_tracked();
-    for (std::size_t number = first; number < issued_; ++number) {
-      Tracked const& tracked = recent_[number % recent_.size()];
-      if (tracked.done.has_passed()) continue;
-      return concat(tracked.call, number == first && first > 0 ? " or a call before it" : "");
-    }
-    return "work on a stream that has no collective pending";
-  }
+  void watch_peers();
+  static ncclResult_t raw_status_of(ncclComm_t handle);
+  ncclResult_t status_of(ncclComm_t handle, Call const& call);
+  void check(ncclResult_t status, char const* function, Call const& call);
+  [[noreturn]] void fail_with(ncclResult_t status, std::string const& where);
+  [[nodiscard]] std::string oldest_unfinished() const;
 
   /// On the watchdog's thread. A host that runs ahead of a stuck collective fills the GPU's queue,
   /// and then blocks in some launch, where it polls for nothing.
-  std::string find_stall() {
-    std::unique_lock const lock{attention_, std::try_to_lock};
-    if (!lock || failure_) return {};
-    auto const limit =
-        options_.timeout + std::min<std::chrono::milliseconds>(options_.timeout, grace);
-    for (seen_done_ = std::max(seen_done_, oldest_tracked()); seen_done_ < issued_; ++seen_done_) {
-      Tracked const& tracked = recent_[seen_done_ % recent_.size()];
-      if (Clock::now() - tracked.issued < limit) break;
-      static_cast<void>(cudaSetDevice(device_));
-      // Otherwise the query would break a graph that the engine's thread is capturing.
-      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-      static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
-      if (cudaEventQuery(tracked.done.get()) == cudaErrorNotReady) return to_string(tracked.call);
-    }
-    return {};
-  }
+  std::string find_stall();
 
   [[nodiscard]] std::size_t oldest_tracked() const {
     return issued_ - std::min(issued_, recent_.size());
   }
 
   /// In one NCCL group, so that every kernel is told to stop before any abort waits for the GPU.
-  void abort_all() noexcept {
-    if (communicators_.empty()) return;
-    watchdog_.guard("ncclCommAbort", host_call("the end of a failed job"), grace, [&] {
-      ncclGroupStart();
-      for (Communicator& communicator : communicators_) {
-        if (communicator.handle == nullptr) continue;
-        ncclCommAbort(std::exchange(communicator.handle, nullptr));
-        if (communicator.borrowed_from != nullptr) *communicator.borrowed_from = nullptr;
-      }
-      return ncclGroupEnd();
-    });
-  }
+  void abort_all() noexcept;
 
   NcclOptions options_;
   std::shared_ptr<GroupResources<Cuda>> resources_;
@@ -277,3 +171,7 @@ class NcclJob {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/nccl/job.ipp>
+#endif

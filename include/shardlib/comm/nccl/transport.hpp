@@ -1,172 +1,38 @@
 #pragma once
 
-#include <shardlib/comm/host_channel.hpp>
 #include <shardlib/comm/nccl/communicator.hpp>
 #include <shardlib/device/buffer.hpp>
 
 #include <nccl.h>
 
-#include <algorithm>
 #include <memory>
 #include <optional>
-#include <utility>
+#include <span>
 #include <vector>
 
 namespace shardlib::detail {
 
 /// NCCL has no 16-bit integers, and its sum of two `true`s would be 2.
-inline std::optional<ncclDataType_t> nccl_type(DType dtype) {
-  // clang-format off
-  switch (dtype) {
-    case DType::float32:  return ncclFloat32;
-    case DType::bfloat16: return ncclBfloat16;
-    case DType::float16:  return ncclFloat16;
-    case DType::float64:  return ncclFloat64;
-    case DType::int8:     return ncclInt8;
-    case DType::uint8:    return ncclUint8;
-    case DType::int32:    return ncclInt32;
-    case DType::uint32:   return ncclUint32;
-    case DType::int64:    return ncclInt64;
-    case DType::uint64:   return ncclUint64;
-    default:              return std::nullopt;
-  }
-  // clang-format on
-}
+std::optional<ncclDataType_t> nccl_type(DType dtype);
 
 /// The transport for GPUs.
 class NcclTransport final : public Transport, private NativeReductions {
  public:
-  NcclTransport(std::shared_ptr<NcclCommunicator> communicator, int rank, int ranks)
-      : Transport{rank, ranks},
-        communicator_{std::move(communicator)},
-        job_{*communicator_->job()},
-        side_{job_.resources()->side_stream()},
-        barrier_word_{1, side_, job_.resources()->allocator()} {
-    Cuda::zero(barrier_word_.data(), barrier_word_.bytes(), side_);
-    job_.synchronize(side_);
-  }
-
-  void barrier(Call const& call, NativeStream stream) override {
-    collective("ncclAllReduce", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
-      void* const word = barrier_word_.data();
-      return ncclAllReduce(word, word, 1, ncclInt32, ncclMax, comm, on);
-    });
-  }
-
-  void all_gather(Call const& call, Outgoing in, void* out, NativeStream stream) override {
-    collective("ncclAllGather", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclAllGather(in.data, out, in.bytes, ncclUint8, comm, on);
-    });
-  }
-
-  void broadcast(Call const& call, Incoming data, int root, NativeStream stream) override {
-    collective("ncclBroadcast", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclBroadcast(data.data, data.data, data.bytes, ncclUint8, root, comm, on);
-    });
-  }
-
+  NcclTransport(std::shared_ptr<NcclCommunicator> communicator, int rank, int ranks);
+  void barrier(Call const& call, NativeStream stream) override;
+  void all_gather(Call const& call, Outgoing in, void* out, NativeStream stream) override;
+  void broadcast(Call const& call, Incoming data, int root, NativeStream stream) override;
   void all_to_all(Call const& call, std::span<Outgoing const> sends,
-                  std::span<Incoming const> receives, NativeStream stream) override {
-    auto const self = static_cast<std::size_t>(rank());
-    Cuda::copy(receives[self].data, sends[self].data, sends[self].bytes, cuda_stream(stream));
-    collective("ncclSend and ncclRecv", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
-      ncclResult_t status = ncclGroupStart();
-      if (is_nccl_error(status)) return status;
-      // Both ends skip an empty message.
-      for (int peer = 0; peer < size() && !is_nccl_error(status); ++peer) {
-        Outgoing const out = sends[static_cast<std::size_t>(peer)];
-        Incoming const in = receives[static_cast<std::size_t>(peer)];
-        if (peer == rank()) continue;
-        if (out.bytes > 0) status = ncclSend(out.data, out.bytes, ncclUint8, peer, comm, on);
-        if (in.bytes > 0 && !is_nccl_error(status)) {
-          status = ncclRecv(in.data, in.bytes, ncclUint8, peer, comm, on);
-        }
-      }
-      ncclResult_t const ended = ncclGroupEnd();
-      return is_nccl_error(status) ? status : ended;
-    });
-  }
-
-  void send(Call const& call, Outgoing data, NativeStream stream) override {
-    if (data.bytes == 0) return;
-    enqueue("ncclSend", call, cuda_stream(stream), [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclSend(data.data, data.bytes, ncclUint8, call.peer, comm, on);
-    });
-  }
-
-  void receive(Call const& call, Incoming data, NativeStream stream) override {
-    if (data.bytes == 0) return;
-    enqueue("ncclRecv", call, cuda_stream(stream), [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclRecv(data.data, data.bytes, ncclUint8, call.peer, comm, on);
-    });
-  }
-
-  void host_all_gather(Call const& call, Outgoing in, void* out) override {
-    compare(call);
-    gather_through_device(call, in, out);
-  }
-
-  void host_broadcast(Call const& call, Incoming data, int root) override {
-    compare(call);
-    if (data.bytes == 0) return;
-    std::byte* const staged = staging(data.bytes);
-    if (rank() == root) Cuda::copy(staged, data.data, data.bytes, side_);
-    enqueue("ncclBroadcast", call, side_, [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclBroadcast(staged, staged, data.bytes, ncclUint8, root, comm, on);
-    });
-    unstage(data.data, data.bytes);
-  }
-
-  void synchronize(NativeStream stream) override {
-    job_.synchronize(cuda_stream(stream));
-    communicator_->free_retired();
-  }
-
-  Allocation allocate(Call const& call) override {
-    job_.require_own_device();
-    compare(call);
-    auto const bytes = static_cast<std::size_t>(call.count);
-    HostChannel const host = host_of(*this);
-    Allocation memory;
-    if (job_.options().register_buffers && !job_.options().allocator && bytes >= registered_bytes) {
-      memory = communicator_->allocate_registered(bytes, call);
-      // NCCL needs a buffer to be registered on all ranks or on none.
-      auto const succeeded = host.all_gather("an allocation", memory ? 1 : 0);
-      if (std::ranges::min(succeeded) == 1) return memory;
-    }
-    Cuda::StreamRef const home = job_.resources()->stream();
-    host.together("an allocation", [&] {
-      memory = detail::allocate(job_.resources()->allocator(), bytes, home.native());
-    });
-    job_.synchronize(home);
-    return memory;
-  }
-
-  void require_memory(std::string_view what, std::uint64_t bytes) override {
-    job_.require_own_device();
-    synchronize(job_.resources()->stream().native());  // so that what was let go counts as free
-    host_of(*this).together(what, [&] {
-      // The caller's pool may hold memory that the device does not count as free.
-      if (job_.options().allocator || bytes <= free_device_memory()) return;
-      throw out_of_device_memory(what, bytes);
-    });
-  }
-
-  std::shared_ptr<Transport> split(std::span<int const> members) override {
-    compare({.operation = Operation::split});
-    auto const new_rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
-    auto part = std::make_shared<NcclCommunicator>(communicator_->job());
-    part->split_from(*communicator_, members.empty() ? NCCL_SPLIT_NOCOLOR : members.front(),
-                     new_rank);
-    if (members.empty()) return nullptr;
-    return std::make_shared<NcclTransport>(part, new_rank, static_cast<int>(members.size()));
-  }
-
-  [[nodiscard]] std::size_t chunk_bytes() const override {
-    std::size_t const chosen = job_.options().chunk_bytes;
-    if (chosen != 0) return round_up<std::size_t>(chosen, 8);
-    return round_up<std::size_t>((std::size_t{64} << 20) / static_cast<std::size_t>(size()), 4096);
-  }
+                  std::span<Incoming const> receives, NativeStream stream) override;
+  void send(Call const& call, Outgoing data, NativeStream stream) override;
+  void receive(Call const& call, Incoming data, NativeStream stream) override;
+  void host_all_gather(Call const& call, Outgoing in, void* out) override;
+  void host_broadcast(Call const& call, Incoming data, int root) override;
+  void synchronize(NativeStream stream) override;
+  Allocation allocate(Call const& call) override;
+  void require_memory(std::string_view what, std::uint64_t bytes) override;
+  std::shared_ptr<Transport> split(std::span<int const> members) override;
+  [[nodiscard]] std::size_t chunk_bytes() const override;
 
   NativeReductions* native_reductions() override { return this; }
 
@@ -174,14 +40,7 @@ class NcclTransport final : public Transport, private NativeReductions {
   /// `ncclMemAlloc` rounds up to pages of this size.
   static constexpr std::size_t registered_bytes = std::size_t{2} << 20;
 
-  static Cuda::StreamRef cuda_stream(NativeStream stream) {
-    if (stream == cudaStreamPerThread) {
-      throw UsageError(
-          "NCCL launches from a thread of its own, where cudaStreamPerThread is another stream. "
-          "Use a stream that you have created.");
-    }
-    return static_cast<cudaStream_t>(stream);
-  }
+  static Cuda::StreamRef cuda_stream(NativeStream stream);
 
   /// Never `ncclAvg`, which rounds 1/N to the dtype and turns off NCCL's fastest kernels.
   static ncclRedOp_t nccl_op(ReduceOp op) {
@@ -190,21 +49,10 @@ class NcclTransport final : public Transport, private NativeReductions {
 
   [[nodiscard]] bool can_reduce(DType dtype) const override { return nccl_type(dtype).has_value(); }
 
-  void reduce_scatter(Call const& call, void const* in, void* out, NativeStream stream) override {
-    reduce("ncclReduceScatter", ncclReduceScatter, call, in, out, stream);
-  }
-
-  void all_reduce(Call const& call, void const* in, void* out, NativeStream stream) override {
-    reduce("ncclAllReduce", ncclAllReduce, call, in, out, stream);
-  }
-
+  void reduce_scatter(Call const& call, void const* in, void* out, NativeStream stream) override;
+  void all_reduce(Call const& call, void const* in, void* out, NativeStream stream) override;
   void reduce(char const* name, decltype(&ncclAllReduce) function, Call const& call, void const* in,
-              void* out, NativeStream stream) {
-    collective(name, call, stream, [&](ncclComm_t comm, cudaStream_t on) {
-      return function(in, out, static_cast<std::size_t>(call.count),
-                      nccl_type(call.wire).value_or(ncclNumTypes), nccl_op(call.op), comm, on);
-    });
-  }
+              void* out, NativeStream stream);
 
   template <class Invoke>
   void enqueue(char const* function, Call const& call, Cuda::StreamRef stream, Invoke invoke) {
@@ -223,42 +71,14 @@ class NcclTransport final : public Transport, private NativeReductions {
   }
 
   /// Every comparison is the same size, so it completes even when the calls differ.
-  void compare(Call const& call) {
-    ++compared_;
-    calls_.resize(static_cast<std::size_t>(size()));
-    gather_through_device(call, {&call, sizeof(call)}, calls_.data());
-    if (auto const failure = first_difference(compared_, calls_)) job_.fail(*failure);
-  }
-
-  void gather_through_device(Call const& call, Outgoing in, void* out) {
-    if (in.bytes == 0) return;
-    std::size_t const total = in.bytes * static_cast<std::size_t>(size());
-    std::byte* const all = staging(total);
-    std::byte* const own = all + in.bytes * static_cast<std::size_t>(rank());
-    Cuda::copy(own, in.data, in.bytes, side_);
-    enqueue("ncclAllGather", call, side_, [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclAllGather(own, all, in.bytes, ncclUint8, comm, on);
-    });
-    unstage(out, total);
-  }
+  void compare(Call const& call);
+  void gather_through_device(Call const& call, Outgoing in, void* out);
 
   // A copy to or from pageable memory may wait for its stream with no deadline, so both of these
   // wait for the stream first.
 
-  std::byte* staging(std::size_t bytes) {
-    job_.synchronize(side_);
-    if (bytes > staging_.bytes()) {
-      staging_ = {static_cast<Index>(round_up<std::size_t>(bytes, 4096)), side_,
-                  job_.resources()->allocator()};
-    }
-    return staging_.data();
-  }
-
-  void unstage(void* host, std::size_t bytes) {
-    job_.synchronize(side_);
-    Cuda::copy(host, staging_.data(), bytes, side_);
-    job_.synchronize(side_);  // the caller's memory may be pinned
-  }
+  std::byte* staging(std::size_t bytes);
+  void unstage(void* host, std::size_t bytes);
 
   std::shared_ptr<NcclCommunicator> communicator_;
   NcclJob& job_;
@@ -270,3 +90,7 @@ class NcclTransport final : public Transport, private NativeReductions {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/nccl/transport.ipp>
+#endif

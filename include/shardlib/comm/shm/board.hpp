@@ -22,18 +22,8 @@ class Board {
   Counter& life(int rank) { return lives_.at(static_cast<std::size_t>(rank)); }
 
   /// Keeps only the first failure: the later ones are its consequences.
-  void report(Failure const& failure) {
-    State expected = State::healthy;
-    if (!state_.compare_exchange_strong(expected, State::reporting)) return;
-    kind_ = failure.kind;
-    length_ = failure.message.copy(message_.data(), message_.size());
-    state_.store(State::failed, std::memory_order_release);
-  }
-
-  [[nodiscard]] std::optional<Failure> failure() const {
-    if (state_.load(std::memory_order_acquire) != State::failed) return std::nullopt;
-    return Failure{kind_, {message_.data(), length_}};
-  }
+  void report(Failure const& failure);
+  [[nodiscard]] std::optional<Failure> failure() const;
 
  private:
   enum class State : std::uint32_t { healthy, reporting, failed };
@@ -46,3 +36,7 @@ class Board {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/shm/board.ipp>
+#endif

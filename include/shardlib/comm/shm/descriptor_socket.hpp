@@ -3,14 +3,11 @@
 #include <shardlib/core/descriptor.hpp>
 #include <shardlib/core/error.hpp>
 
-#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <array>
 #include <chrono>
-#include <cstddef>
-#include <cstring>
 #include <string>
 #include <vector>
 
@@ -20,47 +17,13 @@ namespace shardlib::detail {
 /// namespace, so it leaves no file, and both ends check the other's user id.
 class DescriptorSocket {
  public:
-  explicit DescriptorSocket(std::string const& name) : listener_{open_socket()} {
-    Address const address{name};
-    if (::bind(listener_.get(), address.get(), address.length) != 0 ||
-        ::listen(listener_.get(), SOMAXCONN) != 0) {
-      throw SystemError("cannot listen on the local socket ", name, ": ", errno_text(), '.');
-    }
-  }
+  explicit DescriptorSocket(std::string const& name);
 
   /// Never blocks. False if this user has no socket of that name that takes the descriptor.
-  static bool send(std::string const& name, Descriptor const& file) {
-    Descriptor const connection = open_socket();
-    Address const address{name};
-    if (::connect(connection.get(), address.get(), address.length) != 0) return false;
-    Message message;
-    cmsghdr* const control = CMSG_FIRSTHDR(&message.header);
-    control->cmsg_level = SOL_SOCKET;
-    control->cmsg_type = SCM_RIGHTS;
-    control->cmsg_len = CMSG_LEN(sizeof(int));
-    int const number = file.get();
-    std::memcpy(CMSG_DATA(control), &number, sizeof(number));
-    return is_own_user(connection) &&
-           ::sendmsg(connection.get(), &message.header, MSG_NOSIGNAL) == 1;
-  }
+  static bool send(std::string const& name, Descriptor const& file);
 
   /// The next descriptor, or none if it has not come within `patience`.
-  Descriptor receive(std::chrono::milliseconds patience) {
-    std::vector<pollfd> watched{{listener_.get(), POLLIN, 0}};
-    for (Descriptor const& connection : connections_)
-      watched.push_back({connection.get(), POLLIN, 0});
-    if (::poll(watched.data(), watched.size(), static_cast<int>(patience.count())) <= 0) return {};
-    for (std::size_t i = 0; i < connections_.size(); ++i) {
-      if (watched[i + 1].revents == 0) continue;
-      Descriptor file = read_descriptor(connections_[i]);
-      connections_.erase(connections_.begin() + static_cast<std::ptrdiff_t>(i));
-      return file;
-    }
-    Descriptor connection{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)};
-    if (!connection && (errno == EMFILE || errno == ENFILE)) throw too_many_files();
-    if (connection && is_own_user(connection)) connections_.push_back(std::move(connection));
-    return {};
-  }
+  Descriptor receive(std::chrono::milliseconds patience);
 
  private:
   struct Address {
@@ -75,12 +38,7 @@ class DescriptorSocket {
 
   /// One byte, with room for one descriptor beside it.
   struct Message {
-    Message() {
-      header.msg_iov = &payload;
-      header.msg_iovlen = 1;
-      header.msg_control = control.data();
-      header.msg_controllen = control.size();
-    }
+    Message();
     Message(Message const&) = delete;
 
     char byte = 0;
@@ -93,30 +51,9 @@ class DescriptorSocket {
     return SystemError("cannot receive shared memory: too many open files. Raise `ulimit -n`.");
   }
 
-  static Descriptor open_socket() {
-    Descriptor socket{::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
-    if (!socket) throw SystemError("cannot open a local socket: ", errno_text(), '.');
-    return socket;
-  }
-
-  static bool is_own_user(Descriptor const& connection) {
-    ucred peer{};
-    socklen_t length = sizeof(peer);
-    return ::getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
-           peer.uid == ::geteuid();
-  }
-
-  static Descriptor read_descriptor(Descriptor const& connection) {
-    Message message;
-    if (::recvmsg(connection.get(), &message.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) != 1)
-      return {};
-    if ((message.header.msg_flags & MSG_CTRUNC) != 0) throw too_many_files();
-    cmsghdr* const control = CMSG_FIRSTHDR(&message.header);
-    if (control == nullptr || control->cmsg_type != SCM_RIGHTS) return {};
-    int number = -1;
-    std::memcpy(&number, CMSG_DATA(control), sizeof(number));
-    return Descriptor{number};
-  }
+  static Descriptor open_socket();
+  static bool is_own_user(Descriptor const& connection);
+  static Descriptor read_descriptor(Descriptor const& connection);
 
   Descriptor listener_;
   /// Accepted, and yet to speak. A stray one that never does holds nobody up.
@@ -124,3 +61,7 @@ class DescriptorSocket {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/shm/descriptor_socket.ipp>
+#endif

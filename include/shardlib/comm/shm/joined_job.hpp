@@ -1,8 +1,9 @@
 #pragma once
 
 #include <shardlib/comm/shm/process_job.hpp>
-#include <shardlib/comm/shm/transport.hpp>
+#include <shardlib/comm/transport.hpp>
 
+#include <chrono>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -23,74 +24,29 @@ class JoinedJob final : public ProcessJob {
       : ProcessJob{shared_board(name, rank, settings), name, rank, settings},
         outside_{std::move(outside)} {}
 
-  ~JoinedJob() override {
-    ignoring_errors([&] { look_outside(); });
-    if (std::uncaught_exceptions() > exceptions_at_start_) {
-      board().report({ErrorKind::rank_failed, concat("rank ", rank(), " failed. See its output.")});
-    }
-    board().life(rank()).raise_to(Board::finished);
-  }
+  ~JoinedJob() override;
 
  private:
-  void look_outside() const override {
-    if (auto const failure = outside_ ? outside_() : std::nullopt) board().report(*failure);
-  }
+  void look_outside() const override;
 
   /// Rank 0 makes the file, and hands it to the others, which have just met it.
-  static Descriptor shared_board(std::string const& name, int rank, JobSettings const& settings) {
-    if (settings.ranks > Board::max_ranks) {
-      throw UsageError("one host cannot take ", settings.ranks, " ranks. Use up to ",
-                       Board::max_ranks, '.');
-    }
-    // Each was there a moment ago, so one that takes this long has died, and has no lock yet to
-    // show it.
-    auto const patience =
-        std::min(settings.timeout, std::chrono::milliseconds{3000 + 50 * settings.ranks});
-    return rank == 0 ? hand_out(name, settings.ranks, patience)
-                     : take(name, rank, patience + patience / 4);
-  }
-
-  static Failure vanished(int rank) {
-    return {ErrorKind::rank_failed,
-            concat("rank ", rank,
-                   " arrived, but was gone before it had shared memory. See its "
-                   "output, and run all ranks as one user.")};
-  }
-
+  static Descriptor shared_board(std::string const& name, int rank, JobSettings const& settings);
+  static Failure vanished(int rank);
   static Descriptor hand_out(std::string const& name, int ranks,
-                             std::chrono::milliseconds patience) {
-    Descriptor file = create_memory_file(sizeof(Board));
-    std::vector<int> waiting(static_cast<std::size_t>(ranks - 1));
-    std::iota(waiting.begin(), waiting.end(), 1);
-    for (auto const deadline = Clock::now() + patience;; ::poll(nullptr, 0, 2)) {
-      std::erase_if(waiting, [&](int peer) {
-        return DescriptorSocket::send(concat(name, "-board-", peer), file);
-      });
-      if (waiting.empty()) return file;
-      if (Clock::now() < deadline) continue;
-      reinterpret_cast<Board*>(Mapping{sizeof(Board), file}.data())
-          ->report(vanished(waiting.front()));
-      vanished(waiting.front()).raise();
-    }
-  }
-
-  static Descriptor take(std::string const& name, int rank, std::chrono::milliseconds patience) {
-    DescriptorSocket socket{concat(name, "-board-", rank)};
-    for (auto const deadline = Clock::now() + patience; Clock::now() < deadline;) {
-      if (Descriptor file = socket.receive(watch_interval)) return file;
-    }
-    vanished(0).raise();
-  }
+                             std::chrono::milliseconds patience);
+  static Descriptor take(std::string const& name, int rank, std::chrono::milliseconds patience);
 
   Outside outside_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
 /// Collective. The transport of processes on one host that have agreed on a `random_job_name`.
-inline std::shared_ptr<Transport> join_on_host(std::string const& name, int rank,
-                                               JobSettings const& settings,
-                                               JoinedJob::Outside outside = {}) {
-  return ShmTransport::world(std::make_shared<JoinedJob>(name, rank, settings, std::move(outside)));
-}
+std::shared_ptr<Transport> join_on_host(std::string const& name, int rank,
+                                        JobSettings const& settings,
+                                        JoinedJob::Outside outside = {});
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/shm/joined_job.ipp>
+#endif

@@ -1,11 +1,8 @@
 #pragma once
 
 #include <shardlib/core/descriptor.hpp>
-#include <shardlib/device/host_memory.hpp>
 
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include <cstddef>
 
@@ -13,18 +10,7 @@ namespace shardlib::detail {
 
 /// A file that lives in memory and has no name. The size of /dev/shm does not limit it, and it is
 /// gone when its last user is, however that user ends.
-inline Descriptor create_memory_file(std::size_t bytes) {
-  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
-    throw OutOfMemoryError("ranks need ", describe_bytes(bytes),
-                           " of shared memory, but the limit on file size allows ",
-                           describe_bytes(limit.rlim_cur), ". Raise `ulimit -f`, or use threads.");
-  }
-  Descriptor file{::memfd_create("shardlib", MFD_CLOEXEC)};
-  if (!file || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
-    throw SystemError("cannot create shared memory: ", errno_text(), ". Use threads instead.");
-  }
-  return file;
-}
+Descriptor create_memory_file(std::size_t bytes);
 
 /// Zeroed pages that several ranks see.
 class Mapping {
@@ -45,13 +31,7 @@ class Mapping {
   void discard() const noexcept { ::madvise(data_, bytes_, shared_ ? MADV_REMOVE : MADV_DONTNEED); }
 
  private:
-  Mapping(std::size_t bytes, int flags, int file)
-      : data_{::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0)},
-        bytes_{bytes},
-        shared_{file >= 0} {
-    if (data_ == MAP_FAILED) throw mapping_refused(bytes);
-    ::madvise(data_, bytes_, MADV_HUGEPAGE);
-  }
+  Mapping(std::size_t bytes, int flags, int file);
 
   void* data_;
   std::size_t bytes_;
@@ -59,3 +39,7 @@ class Mapping {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/shm/mapping.ipp>
+#endif

@@ -4,23 +4,15 @@
 #include <shardlib/comm/shm/job.hpp>
 
 #include <fcntl.h>
-#include <sys/random.h>
 
-#include <array>
 #include <memory>
+#include <span>
 #include <string>
-#include <utility>
 
 namespace shardlib::detail {
 
 /// A name that no other job has or can guess.
-inline std::string random_job_name() {
-  std::array<std::uint64_t, 2> words{};
-  if (::getentropy(words.data(), sizeof(words)) != 0) {
-    throw SystemError("cannot name the job: getentropy failed: ", errno_text(), '.');
-  }
-  return concat("shardlib-", words[0], '-', words[1]);
-}
+std::string random_job_name();
 
 /// A job whose ranks are processes on one host.
 ///
@@ -29,51 +21,14 @@ inline std::string random_job_name() {
 /// unlike an open socket it is not kept up by a child that the rank has forked.
 class ProcessJob : public Job {
  public:
-  ProcessJob(Descriptor board_file, std::string name, int rank, JobSettings const& settings)
-      : Job{std::make_shared<Mapping>(sizeof(Board), board_file), rank, settings},
-        board_file_{std::move(board_file)},
-        name_{std::move(name)},
-        socket_{socket_name(rank)} {
-    if (auto lock = lock_of(rank); ::fcntl(board_file_.get(), F_SETLK, &lock) != 0) {
-      throw SystemError("cannot take the place of rank ", rank, ": ", errno_text(), '.');
-    }
-  }
-
+  ProcessJob(Descriptor board_file, std::string name, int rank, JobSettings const& settings);
   std::shared_ptr<Mapping> share(std::size_t bytes, std::span<int const> members,
-                                 Call const& call) override {
-    if (rank() != members.front()) {
-      Descriptor file;
-      retry(members.front(), call, [&] { return bool{file = socket_.receive(watch_interval)}; });
-      return std::make_shared<Mapping>(bytes, file);
-    }
-    Descriptor const file = create_memory_file(bytes);
-    for (int const member : members.subspan(1)) {
-      retry(member, call, [&] {
-        if (DescriptorSocket::send(socket_name(member), file)) return true;
-        ::poll(nullptr, 0, static_cast<int>(watch_interval.count()));
-        return false;
-      });
-    }
-    return std::make_shared<Mapping>(bytes, file);
-  }
+                                 Call const& call) override;
 
  private:
-  [[nodiscard]] std::string socket_name(int of) const { return concat(name_, '-', of); }
-
-  static struct flock lock_of(int rank) {
-    struct flock lock{};
-    lock.l_type = F_WRLCK;
-    lock.l_whence = SEEK_SET;
-    lock.l_start = rank;
-    lock.l_len = 1;
-    return lock;
-  }
-
-  [[nodiscard]] bool is_alive(int peer) const override {
-    auto lock = lock_of(peer);
-    return peer == rank() || ::fcntl(board_file_.get(), F_GETLK, &lock) != 0 ||
-           lock.l_type != F_UNLCK;
-  }
+  [[nodiscard]] std::string socket_name(int of) const;
+  static struct flock lock_of(int rank);
+  [[nodiscard]] bool is_alive(int peer) const override;
 
   template <class Attempt>
   void retry(int peer, Call const& call, Attempt attempt) {
@@ -93,3 +48,7 @@ class ProcessJob : public Job {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/shm/process_job.ipp>
+#endif

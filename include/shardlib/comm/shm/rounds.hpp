@@ -4,7 +4,6 @@
 #include <shardlib/comm/shm/regions.hpp>
 
 #include <algorithm>
-#include <cstring>
 #include <span>
 #include <vector>
 
@@ -27,23 +26,10 @@ class Rounds {
 
   /// `members` are ranks of the job. `memory` holds `rank_bytes` zeroed bytes for each.
   Rounds(Job& job, std::span<int const> members, int rank, std::byte* memory,
-         std::size_t chunk_bytes, Regions const& regions)
-      : job_{job},
-        members_{members},
-        rank_{static_cast<std::size_t>(rank)},
-        memory_{memory},
-        chunk_bytes_{chunk_bytes},
-        slot_bytes_{slot_bytes(members.size(), chunk_bytes)},
-        regions_{regions},
-        arriving_(members.size()),
-        window_data_(members.size()),
-        window_bytes_(members.size()) {}
+         std::size_t chunk_bytes, Regions const& regions);
 
   /// A round that only compares calls.
-  void meet(Call const& call) {
-    begin(call);
-    finish_first_round(call);
-  }
+  void meet(Call const& call);
 
   /// Offers `pieces[r]` to rank r, or a single piece to all. Calls `check(rank, bytes)` for each
   /// piece offered to this rank, then `read(first byte, addresses, lengths)` for each window.
@@ -130,73 +116,14 @@ class Rounds {
     return pieces[i].bytes > 0 && ranks() > 1 && (pieces.size() == 1 || i != rank_);
   }
 
-  void begin(Call const& call) {
-    job_.begin(call);
-    ++calls_;
-    ++round_;
-    header(rank_).call = call;
-  }
+  void begin(Call const& call);
 
   /// Says where the pieces are, and returns whether peers will read them in place.
-  bool announce(std::span<Outgoing const> pieces, bool may_expose) {
-    std::size_t longest = 0;
-    for (std::size_t i = 0; i < pieces.size(); ++i) {
-      if (travels(pieces, i)) longest = std::max(longest, pieces[i].bytes);
-    }
-    bool exposes = may_expose && longest > always_staged_bytes;
-    for (std::size_t i = 0; exposes && i < pieces.size(); ++i) {
-      auto const location = travels(pieces, i) ? regions_.locate(pieces[i]) : Regions::Location{};
-      exposes = location.has_value();
-      entries(rank_)[i] = {location.value_or(Regions::Location{}), pieces[i].bytes};
-    }
-    for (std::size_t i = 0; !exposes && i < pieces.size(); ++i) {
-      entries(rank_)[i] = {{0, i * chunk_bytes_}, pieces[i].bytes};
-    }
-    header(rank_).longest_staged = exposes ? 0 : longest;
-    header(rank_).exposes = exposes;
-    return exposes;
-  }
-
-  void stage(std::span<Outgoing const> pieces, std::size_t first, std::size_t window) {
-    for (std::size_t i = 0; i < pieces.size(); ++i) {
-      if (!travels(pieces, i) || first >= pieces[i].bytes) continue;
-      std::memcpy(staging(rank_) + i * chunk_bytes_,
-                  static_cast<std::byte const*>(pieces[i].data) + first,
-                  std::min(window, pieces[i].bytes - first));
-    }
-  }
-
-  void find_window(Outgoing own, std::size_t first, std::size_t window) {
-    for (std::size_t peer = 0; peer < ranks(); ++peer) {
-      auto const [location, bytes] = arriving_[peer];
-      std::size_t const offset = std::min(first, bytes);
-      window_bytes_[peer] = std::min(window, bytes - offset);
-      window_data_[peer] = peer == rank_          ? static_cast<std::byte const*>(own.data) + offset
-                           : location.region == 0 ? staging(peer) + location.offset
-                                                  : regions_.address(location) + offset;
-    }
-  }
-
-  void finish_round(Call const& call) {
-    counter(rank_).raise_to(round_);
-    auto const is_absent = [&](int job_rank) {
-      auto const peer =
-          static_cast<std::size_t>(std::ranges::find(members_, job_rank) - members_.begin());
-      return peer < ranks() && !counter(peer).has_reached(round_);
-    };
-    for (std::size_t peer = 0; peer < ranks(); ++peer) {
-      if (peer != rank_) job_.wait(counter(peer), round_, {call, is_absent});
-    }
-  }
-
-  void finish_first_round(Call const& call) {
-    finish_round(call);
-    for (std::size_t peer = 1; peer < ranks(); ++peer) {
-      if (header(peer).call == header(0).call) continue;
-      job_.fail(
-          calls_differ(calls_, members_[0], header(0).call, members_[peer], header(peer).call));
-    }
-  }
+  bool announce(std::span<Outgoing const> pieces, bool may_expose);
+  void stage(std::span<Outgoing const> pieces, std::size_t first, std::size_t window);
+  void find_window(Outgoing own, std::size_t first, std::size_t window);
+  void finish_round(Call const& call);
+  void finish_first_round(Call const& call);
 
   Job& job_;
   std::span<int const> members_;
@@ -213,3 +140,7 @@ class Rounds {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/shm/rounds.ipp>
+#endif

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/comm/host_memory_check.hpp>
 #include <shardlib/comm/shm/job.hpp>
 #include <shardlib/comm/shm/mailboxes.hpp>
 #include <shardlib/comm/shm/regions.hpp>
@@ -8,10 +7,8 @@
 #include <shardlib/comm/transport.hpp>
 #include <shardlib/device/host_copy.hpp>
 
-#include <algorithm>
 #include <memory>
-#include <numeric>
-#include <utility>
+#include <span>
 #include <vector>
 
 namespace shardlib::detail {
@@ -20,91 +17,28 @@ namespace shardlib::detail {
 class ShmTransport final : public Transport, private PeerMemory {
  public:
   /// Collective. The group of all ranks of a job.
-  static std::shared_ptr<ShmTransport> world(std::shared_ptr<Job> const& job) {
-    job->start();
-    std::vector<int> everyone(static_cast<std::size_t>(job->settings().ranks));
-    std::iota(everyone.begin(), everyone.end(), 0);
-    return std::make_shared<ShmTransport>(job, std::move(everyone), job->rank());
-  }
+  static std::shared_ptr<ShmTransport> world(std::shared_ptr<Job> const& job);
 
   /// Collective over `members`, which are ranks of the job and have just met.
-  ShmTransport(std::shared_ptr<Job> job, std::vector<int> members, int rank)
-      : Transport{rank, static_cast<int>(members.size())},
-        job_{std::move(job)},
-        members_{std::move(members)},
-        control_{share(rounds_bytes() + Mailboxes::rank_bytes() * members_.size(),
-                       {.operation = Operation::split})},
-        regions_{rank, size()},
-        rounds_{*job_, members_, rank, control_->data(), chunk_bytes(), regions_},
-        mailboxes_{*job_, members_, rank, control_->data() + rounds_bytes(), chunk_bytes()} {
-    auto const self = static_cast<std::size_t>(rank);
-    std::size_t const own_bytes = rounds_bytes() / members_.size();
-    // Past the counter, which peers may be watching already.
-    prefault(control_->data() + self * own_bytes + line_bytes, own_bytes - line_bytes);
-  }
+  ShmTransport(std::shared_ptr<Job> job, std::vector<int> members, int rank);
 
   void barrier(Call const& call, NativeStream /*stream*/) override { rounds_.meet(call); }
 
-  void all_gather(Call const& call, Outgoing in, void* out, NativeStream /*stream*/) override {
-    copy_pieces(call, {&in, 1}, [&](std::size_t peer) {
-      return Incoming{static_cast<std::byte*>(out) + peer * in.bytes, in.bytes};
-    });
-  }
-
-  void broadcast(Call const& call, Incoming data, int root, NativeStream /*stream*/) override {
-    Outgoing const piece{data.data, rank() == root ? data.bytes : 0};
-    copy_pieces(call, {&piece, 1},
-                [&](std::size_t peer) { return std::cmp_equal(peer, root) ? data : Incoming{}; });
-  }
-
+  void all_gather(Call const& call, Outgoing in, void* out, NativeStream /*stream*/) override;
+  void broadcast(Call const& call, Incoming data, int root, NativeStream /*stream*/) override;
   void all_to_all(Call const& call, std::span<Outgoing const> sends,
-                  std::span<Incoming const> receives, NativeStream /*stream*/) override {
-    copy_pieces(call, sends, [&](std::size_t peer) { return receives[peer]; });
-  }
-
-  void send(Call const& call, Outgoing data, NativeStream /*stream*/) override {
-    job_->begin(call);
-    mailboxes_.send(call, data);
-  }
-
-  void receive(Call const& call, Incoming data, NativeStream /*stream*/) override {
-    job_->begin(call);
-    mailboxes_.receive(call, data);
-  }
-
-  void host_all_gather(Call const& call, Outgoing in, void* out) override {
-    all_gather(call, in, out, nullptr);
-  }
-
-  void host_broadcast(Call const& call, Incoming data, int root) override {
-    broadcast(call, data, root, nullptr);
-  }
+                  std::span<Incoming const> receives, NativeStream /*stream*/) override;
+  void send(Call const& call, Outgoing data, NativeStream /*stream*/) override;
+  void receive(Call const& call, Incoming data, NativeStream /*stream*/) override;
+  void host_all_gather(Call const& call, Outgoing in, void* out) override;
+  void host_broadcast(Call const& call, Incoming data, int root) override;
 
   void synchronize(NativeStream /*stream*/) override { job_->raise_if_failed(); }
 
-  Allocation allocate(Call const& call) override {
-    rounds_.meet(call);
-    if (call.count == 0) return nullptr;
-    auto const bytes = static_cast<std::size_t>(call.count);
-    if (bytes > unlimited / 2 / members_.size()) throw mapping_refused(bytes);
-    return regions_.add(share(regions_.mapping_bytes(bytes), call), bytes);
-  }
-
-  void require_memory(std::string_view what, std::uint64_t bytes) override {
-    require_memory_of_hosts(host_of(*this), what, bytes);
-  }
-
-  std::shared_ptr<Transport> split(std::span<int const> members) override {
-    rounds_.meet({.operation = Operation::split});
-    if (members.empty()) return nullptr;
-    return std::make_shared<ShmTransport>(job_, renumbered(members, members_), rank_among(members));
-  }
-
-  [[nodiscard]] std::size_t chunk_bytes() const override {
-    std::size_t const chosen = job_->settings().chunk_bytes;
-    if (chosen != 0) return round_up<std::size_t>(chosen, 8);
-    return round_up(default_slot_bytes / members_.size(), page_bytes());
-  }
+  Allocation allocate(Call const& call) override;
+  void require_memory(std::string_view what, std::uint64_t bytes) override;
+  std::shared_ptr<Transport> split(std::span<int const> members) override;
+  [[nodiscard]] std::size_t chunk_bytes() const override;
 
   void announce(Failure const& failure) override { job_->board().report(failure); }
   void look_for_failures() override { job_->look_for_failures(); }
@@ -115,38 +49,17 @@ class ShmTransport final : public Transport, private PeerMemory {
   /// Both slots and what is read from them stay in a core's L2 cache.
   static constexpr std::size_t default_slot_bytes = 256 << 10;
 
-  void read_pieces(Call const& call, std::span<Outgoing const> pieces, Reader reader) override {
-    read(call, pieces, true, reader);
-  }
-
-  void read_snapshots(Call const& call, Outgoing piece, Reader reader) override {
-    read(call, {&piece, 1}, false, reader);
-  }
-
-  [[nodiscard]] void const* all_buffers(void const* own) const override {
-    auto const location = regions_.locate({own, 0});
-    return location ? regions_.address({location->region, 0}) : nullptr;
-  }
+  void read_pieces(Call const& call, std::span<Outgoing const> pieces, Reader reader) override;
+  void read_snapshots(Call const& call, Outgoing piece, Reader reader) override;
+  [[nodiscard]] void const* all_buffers(void const* own) const override;
 
   [[nodiscard]] std::size_t rounds_bytes() const {
     return Rounds::rank_bytes(members_.size(), chunk_bytes()) * members_.size();
   }
 
   /// A failure here ends the job, because the other ranks are already waiting for the memory.
-  std::shared_ptr<Mapping> share(std::size_t bytes, Call const& call) {
-    try {
-      if (rank() == 0 && bytes >= huge_page_bytes) require_host_memory("shared memory", bytes);
-      return job_->share(bytes, members_, call);
-    } catch (Error const&) {
-      job_->fail(Failure::current().on_rank(job_->rank()));
-    }
-  }
-
-  void read(Call const& call, std::span<Outgoing const> pieces, bool may_expose, Reader reader) {
-    rounds_.exchange(
-        call, pieces, may_expose, [](std::size_t /*peer*/, std::size_t /*bytes*/) {},
-        [&](std::size_t first, auto data, auto bytes) { reader(first, bytes[0], data.data()); });
-  }
+  std::shared_ptr<Mapping> share(std::size_t bytes, Call const& call);
+  void read(Call const& call, std::span<Outgoing const> pieces, bool may_expose, Reader reader);
 
   /// Copies each rank's piece to `place_of(rank)`.
   template <class PlaceOf>
@@ -180,3 +93,7 @@ class ShmTransport final : public Transport, private PeerMemory {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/shm/transport.ipp>
+#endif

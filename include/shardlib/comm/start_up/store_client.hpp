@@ -3,11 +3,8 @@
 #include <shardlib/comm/start_up/store_protocol.hpp>
 #include <shardlib/comm/start_up/tcp.hpp>
 
-#include <algorithm>
 #include <optional>
 #include <string>
-#include <thread>
-#include <utility>
 
 namespace shardlib::detail {
 
@@ -18,107 +15,31 @@ class StoreClient {
   static constexpr std::uint32_t nonce = 0x5ba4d11b;
 
   /// Tries until the deadline, since the store may start last. `owner` is who serves it.
-  StoreClient(std::string const& host, int port, std::string owner, Deadline deadline)
-      : owner_{std::move(owner)}, place_{concat(quote(host), " port ", port)}, deadline_{deadline} {
-    std::string why;
-    while (!try_to_connect(host, port, why) || !try_to_greet(why)) {
-      if (is_past(deadline)) {
-        throw TimeoutError(owner_, " never arrived: nothing answered at ", place_, " (", why,
-                           "). Check that it started, and MASTER_ADDR and MASTER_PORT.");
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds{20});
-    }
-  }
+  StoreClient(std::string const& host, int port, std::string owner, Deadline deadline);
 
   /// Over a socket that is already connected.
-  StoreClient(Descriptor socket, std::string owner, Deadline deadline)
-      : owner_{std::move(owner)},
-        place_{"its socket"},
-        deadline_{deadline},
-        socket_{std::move(socket)} {
-    greet();
-  }
+  StoreClient(Descriptor socket, std::string owner, Deadline deadline);
 
   void set(std::string const& key, std::string const& value) {
     send(store_message(StoreOpcode::set, key, value.substr(0, max_store_string)));
   }
 
-  std::int64_t add(std::string const& key, std::int64_t amount) {
-    send(store_message(StoreOpcode::add, key, amount));
-    return receive<std::int64_t>();
-  }
-
-  bool has(std::string const& key) {
-    send(store_message(StoreOpcode::check, std::uint64_t{1}, key));
-    return receive<std::uint8_t>() == 0;
-  }
-
-  std::optional<std::string> find(std::string const& key) {
-    if (!has(key)) return std::nullopt;
-    send(store_message(StoreOpcode::get, key));
-    auto const length = receive<std::uint64_t>();
-    if (length > max_store_string) {
-      throw SystemError(owner_, " at ", place_, " sent a value of ", length,
-                        " bytes, past the limit of ", max_store_string,
-                        ". Give the job a MASTER_PORT of its own.");
-    }
-    std::string value(length, '\0');
-    receive(value.data(), length);
-    return value;
-  }
+  std::int64_t add(std::string const& key, std::int64_t amount);
+  bool has(std::string const& key);
+  std::optional<std::string> find(std::string const& key);
 
  private:
-  void greet() {
-    send(store_message(StoreOpcode::validate, store_magic, StoreOpcode::ping, nonce));
-    if (receive<std::uint32_t>() != nonce) refuse_stranger();
-    has_greeted_ = true;
-  }
-
-  bool try_to_connect(std::string const& host, int port, std::string& why) {
-    for (Endpoint const& endpoint : resolve(host, port, why)) {
-      int error = 0;
-      auto const soon = std::chrono::steady_clock::now() + std::chrono::seconds{5};
-      socket_ = connect_to(endpoint, std::min(deadline_, soon), error);
-      if (socket_) return true;
-      why = errno_text(error);
-    }
-    return false;
-  }
+  void greet();
+  bool try_to_connect(std::string const& host, int port, std::string& why);
 
   /// A store that many ranks reach at once resets some connections after they seem to be open.
   /// Only one that keeps doing so is another program.
-  bool try_to_greet(std::string& why) {
-    try {
-      greet();
-    } catch (RankError const&) {
-      auto const soon = std::chrono::steady_clock::now() + std::chrono::seconds{30};
-      resets_end_ = std::min({resets_end_, deadline_, soon});
-      if (is_past(resets_end_)) refuse_stranger();
-      why = "it closed the connection";
-    }
-    return has_greeted_;
-  }
+  bool try_to_greet(std::string& why);
 
   /// A last few requests may follow the deadline, to find out who is missing.
-  [[nodiscard]] Deadline patience() const {
-    return has_greeted_
-               ? std::max(deadline_, std::chrono::steady_clock::now() + std::chrono::seconds{1})
-               : deadline_;
-  }
-
-  void send(std::string_view bytes) {
-    while (!bytes.empty()) {
-      if (!await(socket_, POLLOUT, patience())) give_up();
-      bytes.remove_prefix(moved(::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL)));
-    }
-  }
-
-  void receive(char* data, std::size_t bytes) {
-    for (std::size_t done = 0; done < bytes;) {
-      if (!await(socket_, POLLIN, patience())) give_up();
-      done += moved(::recv(socket_.get(), data + done, bytes - done, 0));
-    }
-  }
+  [[nodiscard]] Deadline patience() const;
+  void send(std::string_view bytes);
+  void receive(char* data, std::size_t bytes);
 
   template <class T>
   T receive() {
@@ -127,24 +48,9 @@ class StoreClient {
     return value;
   }
 
-  [[nodiscard]] std::size_t moved(ssize_t count) const {
-    if (count > 0) return static_cast<std::size_t>(count);
-    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
-    throw RankError(
-        owner_, " closed ", place_,
-        " during the start of the job. See its output, and check that it has the same WORLD_SIZE.");
-  }
-
-  [[noreturn]] void give_up() const {
-    if (!has_greeted_) refuse_stranger();
-    throw TimeoutError(owner_, " stopped answering at ", place_,
-                       " during the start of the job. Check the network between the hosts.");
-  }
-
-  [[noreturn]] void refuse_stranger() const {
-    throw SystemError("what listens at ", place_, " is not ", owner_,
-                      ", so the port is in use by another program. Set MASTER_PORT to a free one.");
-  }
+  [[nodiscard]] std::size_t moved(ssize_t count) const;
+  [[noreturn]] void give_up() const;
+  [[noreturn]] void refuse_stranger() const;
 
   std::string owner_;
   std::string place_;
@@ -155,3 +61,7 @@ class StoreClient {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/start_up/store_client.ipp>
+#endif

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <map>
 #include <optional>
 #include <string>
@@ -52,19 +51,7 @@ class StoreTable {
   explicit StoreTable(std::size_t max_keys) : max_keys_{max_keys} {}
 
   /// If `input` starts with a whole request, takes it and appends any reply to `output`.
-  Outcome serve(std::string_view& input, bool& is_validated, std::string& output) {
-    Cursor cursor{input};
-    auto const opcode = cursor.take<StoreOpcode>();
-    if (cursor.outcome != Outcome::answered) return cursor.outcome;
-    if (is_validated == (opcode == StoreOpcode::validate)) return Outcome::refused;
-    std::optional<std::string> const reply = answer(opcode, cursor);
-    if (cursor.outcome != Outcome::answered) return cursor.outcome;
-    if (!reply) return Outcome::refused;
-    is_validated = true;
-    input = cursor.rest;
-    output += *reply;
-    return Outcome::answered;
-  }
+  Outcome serve(std::string_view& input, bool& is_validated, std::string& output);
 
  private:
   /// After its first fault it gives zeros.
@@ -72,13 +59,7 @@ class StoreTable {
     std::string_view rest;
     Outcome outcome = Outcome::answered;
 
-    std::string_view take_bytes(std::size_t count) {
-      if (outcome == Outcome::answered && count > rest.size()) outcome = Outcome::incomplete;
-      if (outcome != Outcome::answered) return {};
-      std::string_view const taken = rest.substr(0, count);
-      rest.remove_prefix(count);
-      return taken;
-    }
+    std::string_view take_bytes(std::size_t count);
 
     template <class T>
     T take() {
@@ -87,40 +68,11 @@ class StoreTable {
       return value;
     }
 
-    std::string take_string() {
-      auto const length = take<std::uint64_t>();
-      if (length > max_store_string) outcome = Outcome::refused;
-      return std::string{take_bytes(length)};
-    }
+    std::string take_string();
   };
 
   /// It changes nothing unless the whole request is there.
-  std::optional<std::string> answer(StoreOpcode opcode, Cursor& cursor) {
-    if (opcode == StoreOpcode::validate || opcode == StoreOpcode::ping) {
-      auto const word = cursor.take<std::uint32_t>();
-      if (opcode == StoreOpcode::ping) return store_message(word);
-      return word == store_magic ? std::optional<std::string>{""} : std::nullopt;
-    }
-    if (opcode == StoreOpcode::check) {
-      if (cursor.take<std::uint64_t>() != 1) return std::nullopt;
-      return store_message(
-          static_cast<std::uint8_t>(values_.contains(cursor.take_string()) ? 0 : 1));
-    }
-    if (opcode == StoreOpcode::get) {
-      auto const found = values_.find(cursor.take_string());
-      return found == values_.end() ? std::nullopt : std::optional{store_message(found->second)};
-    }
-    if (opcode != StoreOpcode::set && opcode != StoreOpcode::add) return std::nullopt;
-    std::string const key = cursor.take_string();
-    std::string const value = opcode == StoreOpcode::set ? cursor.take_string() : "";
-    auto const amount = opcode == StoreOpcode::add ? cursor.take<std::uint64_t>() : 0;
-    if (cursor.outcome != Outcome::answered || values_.size() + counters_.size() >= max_keys_) {
-      return std::nullopt;
-    }
-    if (opcode == StoreOpcode::add) return store_message(counters_[key] += amount);
-    values_[key] = value;
-    return "";
-  }
+  std::optional<std::string> answer(StoreOpcode opcode, Cursor& cursor);
 
   std::size_t max_keys_;
   std::map<std::string, std::string> values_;
@@ -128,3 +80,7 @@ class StoreTable {
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/start_up/store_protocol.ipp>
+#endif

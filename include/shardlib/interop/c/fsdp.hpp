@@ -47,11 +47,8 @@ struct Object<shardlib_fsdp> : Sharding<Place> {
 
   Object(Group<Place> const& world, Object<shardlib_model> const& model,
          Policies<Place> const& policies, ShardingOptions const& options)
-      : Sharding<Place>{world,
-                        SetUp<Place>::agreed(world, model,
-                                             UnitsOf<wrap::ByName>{model.units, model}, policies,
-                                             options),
-                        InitsOf<Place>{model, world.stream()}},
+      : Sharding<Place>{world,    model,   UnitsOf<wrap::ByName>{model.units, model},
+                        policies, options, InitsOf<Place>{model, world.stream()}},
         loans_(unit_count()) {}
 
   [[nodiscard]] StreamRef<Place> on(void* stream) const { return stream_or_own(group(), stream); }
@@ -80,8 +77,8 @@ struct Object<shardlib_fsdp> : Sharding<Place> {
 
   [[nodiscard]] AnyView weights(TensorId id) const {
     std::size_t const unit = unit_of(id).index;
-    auto const* const trained = plan().layouts[unit].find(id);
-    auto const* const entry = trained != nullptr ? trained : plan().frozen[unit].find(id);
+    auto const* const trained = layout_of({unit}).find(id);
+    auto const* const entry = trained != nullptr ? trained : frozen_layout_of({unit}).find(id);
     if (entry == nullptr) {
       TensorView<float> const whole = buffer<float>(id);
       return {whole.data(), whole.shape(), DType::float32};
@@ -93,7 +90,7 @@ struct Object<shardlib_fsdp> : Sharding<Place> {
 
   [[nodiscard]] AnyView gradient(TensorId id) const {
     std::size_t const unit = unit_of(id).index;
-    return view_in(loans_[unit].gradients, plan().layouts[unit][id], loans_[unit].gradient_holds,
+    return view_in(loans_[unit].gradients, layout_of({unit})[id], loans_[unit].gradient_holds,
                    "shardlib_fsdp_acquire_gradients");
   }
 

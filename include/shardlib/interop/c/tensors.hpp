@@ -4,6 +4,7 @@
 #include <shardlib/interop/dlpack.hpp>
 #include <shardlib/tensor/flat_storage.hpp>
 #include <shardlib/tensor/reshard.hpp>
+#include <shardlib/tensor/spec.hpp>
 
 #include <memory>
 #include <string>

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/device/cuda.hpp>
-#include <shardlib/device/gpu_loops.hpp>
 
 #include "cuda_double/launch.hpp"
 
@@ -46,6 +45,6 @@ struct DoubleGrid {
 }  // namespace on_double
 
 template <>
-struct Loops<Cuda> : GpuLoops<DoubleGrid> {};
+struct KernelLauncher<Cuda> : DoubleGrid {};
 
 }  // namespace shardlib::detail

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <shardlib/checkpoint/disk/file_set.hpp>
+#include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/checkpoint/format/safetensors_reader.hpp>
+
+#include <algorithm>
+
+namespace shardlib::detail {
+
+inline File open_listed(Path const& path, Manifest::FileEntry const& listed) {
+  if (!is_present(path)) {
+    throw FileError(quote_path(path), " is missing, though the manifest lists it. Restore it, or ",
+                    "use an earlier checkpoint.");
+  }
+  File file = File::open(path);
+  if (std::cmp_equal(file.size(), listed.bytes)) return file;
+  // The header can say which tensor is cut.
+  if (listed.rank && std::cmp_less(file.size(), listed.bytes))
+    parse_header(file, read_header_text(file));
+  throw FileError(quote_path(path), " has ", file.size(), " bytes, but the manifest says ",
+                  listed.bytes, ". Restore it, or use an earlier checkpoint.");
+}
+
+inline void require_checksum(Path const& path, std::string_view content,
+                             Manifest::FileEntry const& listed) {
+  if (checksum_of(content) == listed.checksum) return;
+  throw FileError(quote_path(path),
+                  " is damaged, or from another checkpoint: its checksum does not ",
+                  "match the manifest's. Restore it, or use an earlier checkpoint.");
+}
+
+SHARDLIB_BODY void require_listed(Path const& path, Manifest::FileEntry const& listed) {
+  File const file = open_listed(path, listed);
+  if (!listed.rank) require_side_files_fit(path.native(), file.size());
+  require_checksum(path, listed.rank ? read_header_text(file) : file.read_text(0, file.size()),
+                   listed);
+}
+
+SHARDLIB_BODY std::size_t FileSet::add(Path path, std::optional<Manifest::FileEntry> listed) {
+  entries_.push_back({std::move(path), std::move(listed)});
+  return entries_.size() - 1;
+}
+
+SHARDLIB_BODY FileSet::Header const& FileSet::header(std::size_t number) const {
+  std::scoped_lock const lock{mutex_};
+  Entry& entry = entries_[number];
+  if (entry.header) return *entry.header;
+  auto const file = open_locked(number);
+  std::string const text = read_header_text(*file);
+  if (entry.listed) require_checksum(entry.path, text, *entry.listed);
+  SafetensorsHeader parsed = parse_header(*file, text);
+  Values notes = notes_in(parsed);
+  return entry.header.emplace(Header{checksum_of(text), static_cast<Index>(file->size()),
+                                     pieces_in(*file, std::move(parsed)), std::move(notes)});
+}
+
+SHARDLIB_BODY StoredPiece const* FileSet::find(std::size_t number, std::string_view name) const {
+  auto const& pieces = header(number).pieces;
+  auto const found = std::ranges::lower_bound(pieces, name, {}, [](StoredPiece const& piece) {
+    return std::string_view{piece.stored.name};
+  });
+  return found != pieces.end() && found->stored.name == name ? &*found : nullptr;
+}
+
+SHARDLIB_BODY std::shared_ptr<File const> FileSet::open(std::size_t number) const {
+  std::scoped_lock const lock{mutex_};
+  return open_locked(number);
+}
+
+SHARDLIB_BODY std::shared_ptr<File const> FileSet::open_locked(std::size_t number) const {
+  Entry& entry = entries_[number];
+  if (entry.file) return entry.file;
+  if (open_.size() == max_open) {
+    entries_[open_.front()].file.reset();
+    open_.pop_front();
+  }
+  File file = entry.listed ? open_listed(entry.path, *entry.listed) : File::open(entry.path);
+  if (entry.identity.value_or(file.identity()) != file.identity()) {
+    throw FileError(quote_path(entry.path), " was replaced while it was being read. Try again.");
+  }
+  entry.identity = file.identity();
+  open_.push_back(number);
+  return entry.file = std::make_shared<File const>(std::move(file));
+}
+
+}  // namespace shardlib::detail

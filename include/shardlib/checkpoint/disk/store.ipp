@@ -1,0 +1,142 @@
+#pragma once
+
+#include <shardlib/checkpoint/disk/piece_reader.hpp>
+#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/format/cast.hpp>
+#include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/core/box_index.hpp>
+
+#include <algorithm>
+#include <set>
+
+namespace shardlib::detail {
+
+SHARDLIB_BODY std::string Store::identity() const {
+  std::string text = canonical_text(manifest_);
+  for (std::size_t i = 0; !has_manifest() && i < files_.size(); ++i)
+    text += files_.header(i).checksum;
+  return checksum_of(text);
+}
+
+SHARDLIB_BODY std::vector<Store::Source> Store::locate(StoredTensor const& tensor,
+                                                       std::span<Piece const> wanted) const {
+  std::vector<Box> const boxes = boxes_in(wanted);
+  BoxIndex const index{boxes};
+  std::vector<Source> sources;
+  std::vector<std::vector<PieceInFile>> covering(boxes.size());
+  for (PieceInFile const& stored : candidates(tensor, boxes)) {
+    require_part_of(files_, tensor, stored);
+    std::vector<std::size_t> targets = index.meeting(stored.piece->box);
+    for (std::size_t const i : targets) covering[i].push_back(stored);
+    if (!targets.empty()) sources.push_back({stored, std::move(targets)});
+  }
+  for (std::size_t i = 0; i < boxes.size(); ++i)
+    require_tiling(files_, path_, tensor, boxes[i], covering[i]);
+  return sources;
+}
+
+SHARDLIB_BODY void Store::read(StoredTensor const& tensor, std::span<Piece const> wanted,
+                               DType dtype) const {
+  require_readable_as(tensor, dtype);
+  for (Source const& source : locate(tensor, wanted)) {
+    PieceReader reader{files_.open(source.stored.file), *source.stored.piece, tensor.dtype};
+    for (std::size_t const i : source.targets) {
+      for_each_common_run(
+          source.stored.piece->box, wanted[i].box, [&](Index from, Index to, Index count) {
+            reader.read({from, from + count}, dtype, advance(wanted[i].data, to, dtype));
+          });
+    }
+  }
+}
+
+SHARDLIB_BODY void Store::require_readable_as(StoredTensor const& tensor, DType wanted) const {
+  if (can_cast(tensor.dtype, wanted)) return;
+  throw FileError(quote(tensor.name), " in ", quote_path(path_), " is stored as ",
+                  tensor.format_dtype, ", which cannot be read as ", wanted, ". ", casting_rule,
+                  ": read it as ", tensor.dtype, '.');
+}
+
+SHARDLIB_BODY std::vector<PieceInFile> Store::candidates(StoredTensor const& tensor,
+                                                         std::span<Box const> boxes) const {
+  if (!has_manifest()) return catalogue_.pieces_of(tensor.name);
+  std::set<std::pair<Index, Index>> spans;
+  for (Box const& box : boxes) {
+    if (box.numel() == 0) continue;
+    Range const ranks = manifest_.tensors.at(tensor.name).layout.ranks_of(box, tensor.shape);
+    spans.emplace(ranks.begin, ranks.end);
+  }
+  std::vector<PieceInFile> pieces;
+  Index done = 0;
+  for (auto const& [begin, end] : spans) {
+    auto file = by_rank_.lower_bound(std::max(begin, done));
+    for (; file != by_rank_.end() && file->first < end; ++file) {
+      if (auto const* const piece = files_.find(file->second, tensor.name))
+        pieces.push_back({file->second, piece});
+    }
+    done = std::max(done, end);
+  }
+  return pieces;
+}
+
+SHARDLIB_BODY void Store::open_checkpoint() {
+  manifest_ = read_manifest(path_);
+  for (auto const& [name, file] : manifest_.files) {
+    if (file.rank) by_rank_.emplace(*file.rank, files_.add(path_ / name, file));
+  }
+  tensors_.reserve(manifest_.tensors.size());
+  for (auto const& [name, entry] : manifest_.tensors) tensors_.push_back(entry.tensor);
+}
+
+SHARDLIB_BODY void Store::open_folder(bool every_file) {
+  if (auto const index = find_index(path_)) return open_indexed(*index);
+  std::vector<std::string> names{std::string{weights_name}};
+  if (every_file || !is_present(path_ / weights_name)) names = list_weight_files(path_);
+  for (std::string const& name : names) {
+    auto const& pieces = files_.header(open_whole(path_ / name)).pieces;
+    // Without its manifest, a checkpoint could lack a last shard and still look whole.
+    if (has_checksums(pieces) && (name != weights_name || is_present(path_ / manifest_name)))
+      read_manifest(path_);
+  }
+  // PyTorch numbers its files across ranks, and leaves out those that would be empty.
+  if (!names.front().starts_with("shard-")) require_whole_series(path_, names);
+}
+
+SHARDLIB_BODY bool Store::has_checksums(std::span<StoredPiece const> pieces) {
+  return std::ranges::any_of(pieces, [](auto const& piece) { return !piece.checksums.empty(); });
+}
+
+SHARDLIB_BODY void Store::open_alone(Path const& path) {
+  if (!has_checksums(files_.header(open_whole(path)).pieces) ||
+      rank_of_shard_file(path.filename().native()) < 0)
+    return;
+  throw FileError(quote_path(path), " is only one shard of a checkpoint. Give its folder.");
+}
+
+SHARDLIB_BODY std::size_t Store::open_whole(Path const& path) {
+  std::size_t const file = files_.add(path);
+  catalogue_.add_all(files_, file);
+  return file;
+}
+
+SHARDLIB_BODY void Store::open_indexed(Path const& index) {
+  // One file has any number of paths, and its header must not be kept for each.
+  std::map<std::pair<dev_t, ino_t>, std::size_t> numbers;
+  for (auto const& [file, names] : read_index(index)) {
+    Path const path = index.parent_path() / file;
+    auto const refuse = [&](std::string const& name, std::string_view fault) {
+      throw FileError("the index ", quote_path(index), " puts ", quote(name), " in ",
+                      quote_path(path), fault, ". Download or copy the whole model again.");
+    };
+    if (!is_present(path)) refuse(names.front(), ", which is missing");
+    auto const [known, is_new] = numbers.try_emplace(File::open(path).identity());
+    if (is_new) known->second = files_.add(path);
+    std::size_t const number = known->second;
+    for (std::string const& name : names) {
+      StoredPiece const* const piece = files_.find(number, name);
+      piece != nullptr ? catalogue_.add(number, *piece) : refuse(name, ", which does not hold it");
+    }
+  }
+}
+
+}  // namespace shardlib::detail

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/format/safetensors_reader.hpp>
+
+#include <algorithm>
+#include <set>
+
+namespace shardlib::detail {
+
+/// Judged by the text alone, because a link may well lead to a cache outside the folder.
+inline bool stays_inside(std::string_view relative) {
+  return !relative.empty() && !relative.starts_with('/') &&
+         relative.find('\0') == std::string_view::npos &&
+         concat('/', relative, '/').find("/../") == std::string::npos;
+}
+
+SHARDLIB_BODY bool is_plain_name(std::string const& name) {
+  return stays_inside(name) && name != "." && name.find('/') == std::string::npos;
+}
+
+SHARDLIB_BODY std::string read_json_text(File const& file, std::string_view subject) {
+  std::uint64_t const size = file.size();
+  if (size > max_json_bytes) {
+    throw FileError(subject, " has ", size, " bytes, past the limit of ",
+                    describe_bytes(max_json_bytes), ". Check that it is the right file.");
+  }
+  std::string text = file.read_text(0, size);
+  refuse_lookalike(file, text);
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    throw FileError(subject, " is in UTF-16. Save it as UTF-8.");
+  }
+  return text;
+}
+
+SHARDLIB_BODY WeightIndex read_index(Path const& path) {
+  std::string const subject = "the index " + quote_path(path);
+  WeightIndex index;
+  std::set<std::string> seen;
+  walk_json(read_json_text(File::open(path), subject), subject, [&](JsonValue const& value) {
+    if (value.path.empty() || value.path[0] != "weight_map") return;
+    if (value.path.size() == 1 && (value.kind != JsonValue::Kind::object || !index.empty())) {
+      throw FileError(subject, " needs one \"weight_map\" of tensors to files. Download it again.");
+    }
+    if (value.path.size() != 2) return;
+    std::string const& name = value.path[1];
+    require_short_name(subject, name);
+    require_short_name(subject, value.text);
+    if (!stays_inside(value.text)) {
+      throw FileError(subject, " puts ", quote(name), " in ",
+                      value.text.empty() ? "no file" : quote(value.text),
+                      ". Use a relative path that stays inside the folder, with no '..'.");
+    }
+    if (!seen.insert(name).second) {
+      throw FileError(subject, " lists ", quote(name), " twice. Remove one of the entries.");
+    }
+    index[std::string{value.text}].push_back(name);
+  });
+  if (index.empty()) {
+    throw FileError(subject, " has no \"weight_map\" of tensors to files. Download it again.");
+  }
+  return index;
+}
+
+[[noreturn]] inline void refuse_folder_without_weights(Path const& folder,
+                                                       std::vector<std::string> const& names) {
+  auto const pickle = std::ranges::find_if(names, [](std::string const& name) {
+    return name.starts_with("pytorch_model") && name.ends_with(".bin");
+  });
+  if (pickle != names.end()) {
+    throw FileError(quote_path(folder), " holds ", quote(*pickle),
+                    ", a Python pickle, and no safetensors file. Download the model's "
+                    "safetensors files, or open it in transformers and call "
+                    "save_pretrained.");
+  }
+  bool const is_run =
+      std::ranges::any_of(names, [](auto& name) { return name.starts_with("step-"); });
+  throw FileError(quote_path(folder), " holds no safetensors file, such as ", weights_name, ". ",
+                  is_run ? "It looks like a run folder: give one of its step-N folders."
+                         : "Give a checkpoint, a model's folder or a safetensors file.");
+}
+
+SHARDLIB_BODY std::optional<Path> find_index(Path const& folder) {
+  if (is_present(folder / index_name)) return folder / index_name;
+  std::vector<std::string> names = list_folder(folder);
+  std::erase_if(names, [](std::string const& name) {
+    return name.starts_with('.') || !name.ends_with(".safetensors.index.json");
+  });
+  if (names.size() != 1 || is_present(folder / weights_name)) return std::nullopt;
+  return folder / names[0];
+}
+
+SHARDLIB_BODY std::vector<std::string> list_weight_files(Path const& folder) {
+  std::vector<std::string> const names = list_folder(folder);
+  std::vector<std::string> found;
+  for (std::string const& name : names) {
+    std::string const plain = concat(name.substr(0, name.find('.')), safetensors_suffix);
+    bool const is_variant = plain != name && std::ranges::binary_search(names, plain);
+    if (name.ends_with(safetensors_suffix) && !name.starts_with('.') && !is_variant)
+      found.push_back(name);
+  }
+  if (found.empty()) refuse_folder_without_weights(folder, names);
+  return found;
+}
+
+SHARDLIB_BODY std::string five_digits(Index number) {
+  std::string const digits = concat(number);
+  return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
+}
+
+SHARDLIB_BODY void require_whole_series(Path const& folder, std::vector<std::string> const& names) {
+  for (std::string const& name : names) {
+    std::size_t const of = name.rfind("-of-");
+    if (of == std::string::npos || of < 5 || name.size() != of + 9 + safetensors_suffix.size()) {
+      continue;
+    }
+    if ((name.substr(of - 5, 5) + name.substr(of + 4, 5)).find_first_not_of("0123456789") !=
+        std::string::npos) {
+      continue;
+    }
+    // Each checks its neighbours. Some series count from 0.
+    int const number = std::stoi(name.substr(of - 5, 5));
+    for (int const other : {number - 1, number + 1}) {
+      auto const sibling = [&](int i) {
+        return std::string{name}.replace(of - 5, 5, five_digits(i));
+      };
+      int const first = std::ranges::binary_search(names, sibling(0)) ? 0 : 1;
+      if (other < first || other >= first + std::stoi(name.substr(of + 4, 5)) ||
+          std::ranges::binary_search(names, sibling(other))) {
+        continue;
+      }
+      throw FileError(quote_path(folder / sibling(other)), " is missing, though ", quote(name),
+                      " is there. Download or copy the whole model again.");
+    }
+  }
+}
+
+}  // namespace shardlib::detail

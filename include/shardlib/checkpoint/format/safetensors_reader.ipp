@@ -1,0 +1,170 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/safetensors_reader.hpp>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace shardlib::detail {
+
+inline constexpr std::size_t sniffed_bytes = 64;
+
+SHARDLIB_BODY void refuse_lookalike(File const& file, std::string_view start) {
+  std::string const name = quote_path(file.path());
+  if (start.starts_with("version https://git-lfs")) {
+    throw FileError(name, " is a Git LFS pointer, not the file itself. Run `git lfs pull` there.");
+  }
+  // A real file's length may begin with any bytes, but its upper half is zero.
+  if (start.size() < length_bytes || start.substr(4, 4) == std::string(4, '\0')) return;
+  if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) {
+    throw FileError(name, " looks like a file from torch.save. Convert it to safetensors.");
+  }
+}
+
+SHARDLIB_BODY void refuse_header(File const& file, std::string_view fault) {
+  throw FileError(quote_path(file.path()), " is not a valid safetensors file: ", fault,
+                  ". Download or save it again.");
+}
+
+SHARDLIB_BODY std::string read_header_text(File const& file) {
+  std::uint64_t const size = file.size();
+  std::string const start = file.read_text(0, std::min<std::uint64_t>(size, sniffed_bytes));
+  refuse_lookalike(file, start);
+  if (size < length_bytes) refuse_header(file, concat("it has only ", size, " bytes"));
+  std::uint64_t length = 0;
+  std::memcpy(&length, start.data(), length_bytes);
+  if (length > max_json_bytes) {
+    refuse_header(file, concat("its header claims ", length, " bytes, past the limit of ",
+                               describe_bytes(max_json_bytes)));
+  }
+  if (length > size - length_bytes) {
+    throw FileError(quote_path(file.path()), " is cut short: it has ", size,
+                    " bytes, but its header ends at byte ", length_bytes + length,
+                    ". Download or copy it again.");
+  }
+  return file.read_text(length_bytes, length);
+}
+
+SHARDLIB_BODY SafetensorsHeader HeaderParser::parse(File const& file, std::string_view text) {
+  HeaderParser parser{file, static_cast<Index>(length_bytes + text.size())};
+  walk_json(text, parser.subject_, [&](JsonValue const& value) { parser.take(value); });
+  parser.finish_entry();
+  return std::move(parser.header_);
+}
+
+SHARDLIB_BODY void HeaderParser::take(JsonValue const& value) {
+  if (value.path.empty()) {
+    if (value.kind != Kind::object) refuse_header(*file_, "its header is not a JSON object");
+  } else if (value.path[0] == metadata_key) {
+    take_metadata(value);
+  } else if (value.path.size() == 1) {
+    begin_entry(value);
+  } else if (value.path[1] == "dtype") {
+    take_dtype(value);
+  } else if (value.path[1] == "shape") {
+    take_list(value, entry_.extents, entry_.has_shape, Shape::max_dimensions);
+  } else if (value.path[1] == "data_offsets") {
+    take_list(value, entry_.offsets, entry_.has_offsets, 2);
+  }
+}
+
+SHARDLIB_BODY void HeaderParser::take_metadata(JsonValue const& value) {
+  if (value.path.size() == 1 && (value.kind == Kind::object || value.kind == Kind::null)) {
+    if (std::exchange(has_metadata_, true)) refuse_header(*file_, "it has __metadata__ twice");
+    return;
+  }
+  if (value.path.size() != 2 || value.kind != Kind::string) {
+    refuse_header(*file_, "its __metadata__ does not map names to strings");
+  }
+  require_short_name(subject_, value.path[1]);
+  header_.metadata[value.path[1]] = value.text;
+}
+
+SHARDLIB_BODY void HeaderParser::begin_entry(JsonValue const& value) {
+  finish_entry();
+  require_short_name(subject_, value.path[0]);
+  entry_ = {value.path[0]};
+  in_entry_ = true;
+  if (value.kind != Kind::object) refuse("is not a JSON object");
+}
+
+SHARDLIB_BODY void HeaderParser::take_dtype(JsonValue const& value) {
+  if (entry_.dtype != nullptr) refuse("has its dtype twice");
+  entry_.dtype = find_format_dtype(value.text);
+  if (entry_.dtype == nullptr) refuse("has the unknown dtype " + quote(value.text.substr(0, 40)));
+}
+
+SHARDLIB_BODY void HeaderParser::take_list(JsonValue const& value, std::vector<Index>& list,
+                                           bool& seen, std::size_t limit) {
+  std::string const& field = value.path[1];
+  if (value.path.size() == 2 && value.kind == Kind::array) {
+    if (std::exchange(seen, true)) refuse(concat("has its ", field, " twice"));
+    return;
+  }
+  if (value.path.size() != 3 || value.kind != Kind::count || value.count > max_count) {
+    refuse(concat("needs a list of whole numbers, from 0 to under 2^63, as its ", field));
+  }
+  if (list.size() == limit) {
+    refuse(concat("has more than the limit of ", limit, " numbers in its ", field));
+  }
+  list.push_back(static_cast<Index>(value.count));
+}
+
+SHARDLIB_BODY void HeaderParser::finish_entry() {
+  if (!in_entry_) return;
+  if (entry_.dtype == nullptr || !entry_.has_shape || entry_.offsets.size() != 2) {
+    refuse("needs a dtype, a shape and two data_offsets");
+  }
+  Shape const shape{entry_.extents};
+  if (!is_within_limits(shape)) {
+    refuse(concat("has the shape ", shape, ", which overflows the limit of 2^59 elements"));
+  }
+  Range const span{entry_.offsets[0], entry_.offsets[1]};
+  auto const needed = packed_bytes(shape.numel(), entry_.dtype->bits);
+  if (needed != span.size()) {
+    refuse(concat("is ", entry_.dtype->name, ' ', shape, ", which takes ",
+                  needed ? concat(*needed) : "no whole number of", " bytes, but its offsets ", span,
+                  " span ", span.size()));
+  }
+  header_.tensors.push_back({std::move(entry_.name), shape, entry_.dtype->dtype, entry_.dtype->name,
+                             Range{start_ + span.begin, start_ + span.end}});
+}
+
+SHARDLIB_BODY void HeaderParser::refuse(std::string_view fault) const {
+  refuse_header(*file_, concat(quote(entry_.name), ' ', fault));
+}
+
+SHARDLIB_BODY void require_tiling(File const& file, std::vector<TensorInFile>& tensors,
+                                  Index start) {
+  std::ranges::sort(tensors, {},
+                    [](auto const& t) { return std::pair{t.bytes.begin, t.bytes.end}; });
+  auto const size = static_cast<Index>(file.size());
+  Index end = start;
+  std::string_view previous;
+  for (TensorInFile const& tensor : tensors) {
+    if (tensor.bytes.begin < end) {
+      refuse_header(file, concat(quote(tensor.name), " overlaps ", quote(previous), " at byte ",
+                                 tensor.bytes.begin));
+    }
+    if (tensor.bytes.begin > end) {
+      refuse_header(file, concat("there is a gap of ", tensor.bytes.begin - end, " bytes before ",
+                                 quote(tensor.name)));
+    }
+    if (tensor.bytes.end > size) refuse_cut_file(file, tensor);
+    end = tensor.bytes.end;
+    previous = tensor.name;
+  }
+  if (end != size) refuse_header(file, concat(size - end, " bytes follow its last tensor"));
+}
+
+SHARDLIB_BODY SafetensorsHeader parse_header(File const& file, std::string_view text) {
+  SafetensorsHeader header = HeaderParser::parse(file, text);
+  require_tiling(file, header.tensors, static_cast<Index>(length_bytes + text.size()));
+  if (auto const* const repeat = sort_and_find_repeat(header.tensors)) {
+    refuse_header(file, concat("it lists ", quote(repeat->name), " twice"));
+  }
+  return header;
+}
+
+}  // namespace shardlib::detail

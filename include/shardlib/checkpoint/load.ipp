@@ -1,0 +1,72 @@
+#pragma once
+
+#include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/steps/loader.hpp>
+
+#include <algorithm>
+
+namespace shardlib {
+
+namespace detail {
+
+/// The metadata of a plain file is there for whoever wants it, and is never unexpected.
+inline Values values_for(Listing const& listing, TensorFiles const& files) {
+  Values values = files.values();
+  if (files.saving_ranks() > 0) return values;
+  std::erase_if(values, [&](auto const& value) {
+    return std::ranges::count(listing.values, value.first, &HeldValue::name) == 0;
+  });
+  return values;
+}
+
+SHARDLIB_BODY std::unique_ptr<TensorFiles> open_together(AnyGroup const& group,
+                                                         std::filesystem::path const& path) {
+  std::unique_ptr<TensorFiles> files;
+  group.host().together("the opening of a checkpoint",
+                        [&] { files = std::make_unique<TensorFiles>(path); });
+  return files;
+}
+
+}  // namespace detail
+
+SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, State const& state,
+                              LoadOptions const& options) {
+  constexpr std::string_view what = "what is loaded";
+  HostChannel const host = group.host();
+  detail::Store const& store = store_of(files);
+  detail::Listing const listing = detail::agreed_listing("the state to load", group, state);
+  detail::require_between_steps(group, state, "load");
+  detail::LoadPlan plan;
+  detail::Loader loader{store, options};
+  host.together(what, [&] {
+    plan = {listing, files.tensors(), detail::values_for(listing, files), options,
+            detail::quote_path(files.path())};
+    for (auto const& match : plan.matches()) loader.check(match);
+    // A checkpoint that lacks a file is damaged, even if this load has no need of that one.
+    for (auto const& [name, file] : store.manifest().files) {
+      if (std::cmp_equal(detail::hash_text(name) % host.size(), host.rank()))
+        detail::require_listed(files.path() / name, file);
+    }
+  });
+  host.agree(
+      what, detail::concat("files with the checksum ", store.identity(), '\n', plan.description()));
+  detail::writing(group, state, [&] {
+    host.together(what, [&] {
+      try {
+        for (auto const& match : plan.matches()) loader.fill(group, match);
+      } catch (FileError const& error) {
+        throw FileError(error.message(),
+                        " The state is partly loaded, so do not train on from it.");
+      }
+    });
+    plan.assign_values();
+  });
+  return plan.report();
+}
+
+SHARDLIB_BODY LoadReport load(AnyGroup const& group, std::filesystem::path const& path,
+                              State const& state, LoadOptions const& options) {
+  return shardlib::load(group, *detail::open_together(group, path), state, options);
+}
+
+}  // namespace shardlib

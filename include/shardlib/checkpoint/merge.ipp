@@ -1,0 +1,95 @@
+#pragma once
+
+#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/format/cast.hpp>
+#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/merge.hpp>
+#include <shardlib/checkpoint/steps/export_steps.hpp>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+namespace shardlib {
+
+namespace detail {
+
+/// A checkpoint's own, and any others beside the tensors that look like a config or a tokenizer.
+inline SideFiles side_files_of(Store const& store) {
+  std::error_code ignored;
+  Path const folder =
+      is_directory(store.path(), ignored) ? store.path() : store.path().parent_path() / ".";
+  SideFiles files;
+  std::uint64_t bytes = 0;
+  for (std::string const& name : list_folder(folder)) {
+    constexpr std::array kinds{".json", ".txt", ".model", ".jinja", ".tiktoken"};
+    bool const is_listed =
+        store.manifest().files.contains(name) && !name.ends_with(safetensors_suffix);
+    bool const looks_right = std::ranges::count(kinds, Path{name}.extension().native()) > 0 &&
+                             !name.starts_with('.') && name != manifest_name &&
+                             name.find(".index.") == std::string::npos;
+    if (!(is_listed || looks_right) || !is_regular_file(folder / name, ignored)) continue;
+    File const file = File::open(folder / name);
+    require_side_files_fit(file.path().native(), bytes += file.size());
+    files[name] = file.read_text(0, file.size());
+  }
+  return files;
+}
+
+inline void require_other_folder(Store const& store, Path const& folder) {
+  std::error_code ignored;
+  bool is_inside = equivalent(folder, store.path(), ignored) ||
+                   equivalent(folder / index_name, store.path(), ignored);
+  for (std::size_t file = 0; file < store.files().size(); ++file) {
+    is_inside |= equivalent(folder, store.files().path(file).parent_path() / ".", ignored);
+  }
+  if (!is_inside) return;
+  throw UsageError("merging into ", quote_path(folder),
+                   " could overwrite what is merged. Give another folder.");
+}
+
+}  // namespace detail
+
+SHARDLIB_BODY void merge(TensorFiles const& files, std::filesystem::path const& folder,
+                         MergeOptions const& options) {
+  detail::Store const& store = store_of(files);
+  if (options.dtype) detail::require_cast_target(*options.dtype);
+  detail::require_other_folder(store, folder);
+  files.verify_headers();
+  detail::SafetensorsHeader header = detail::plain_header(files.values());
+  std::vector<std::pair<StoredTensor const*, std::string>> work;
+  for (StoredTensor const& tensor : files.tensors()) {
+    auto const name = options.rename ? options.rename(tensor.name) : tensor.name;
+    if (!name) continue;
+    bool const casts = options.dtype && detail::is_floating(tensor.dtype);
+    header.tensors.push_back(casts ? detail::to_store(*name, tensor.shape, *options.dtype)
+                                   : detail::to_store(tensor));
+    header.tensors.back().name = *name;
+    work.emplace_back(&tensor, *name);
+  }
+  detail::SafetensorsLayout const layout = detail::lay_out(std::move(header));
+
+  detail::ExportFolder staging{folder};
+  staging.begin();
+  detail::File const file = detail::prepare_export(staging, layout, detail::side_files_of(store));
+  std::uint64_t done = 0;
+  std::vector<std::byte> buffer;
+  for (auto const& entry : work) {
+    StoredTensor const& tensor = *entry.first;
+    detail::TensorInFile const& out = *detail::find_by_name(layout.tensors, entry.second);
+    DType const dtype = out.dtype.value_or(tensor.dtype);
+    detail::for_each_range(
+        {0, tensor.shape.numel()}, dtype, options.staging_bytes, [&](Range part) {
+          buffer.resize(detail::bytes_of(part.size(), dtype));
+          store.read(tensor, part, dtype, buffer.data());
+          file.write(detail::offset_of(out, part.begin, dtype), buffer.data(), buffer.size());
+          file.start_sync();
+          done += buffer.size();
+          if (options.progress) options.progress(done, layout.file_bytes - layout.prefix.size());
+        });
+  }
+  file.sync();
+  staging.commit();
+}
+
+}  // namespace shardlib

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <shardlib/checkpoint/run_folder.hpp>
+#include <shardlib/checkpoint/steps/run_index.hpp>
+
+namespace shardlib {
+
+SHARDLIB_BODY RunFolder::RunFolder(AnyGroup const& group, std::filesystem::path const& folder,
+                                   KeepOptions const& keep)
+    : group_{group}, index_{std::make_shared<detail::RunIndex const>(folder, keep)}, saver_{group} {
+  on_first([&] { index_->prepare(); });
+}
+
+SHARDLIB_BODY std::filesystem::path RunFolder::path_of(Index step) const {
+  return index_->path_of(step);
+}
+
+SHARDLIB_BODY std::optional<Index> RunFolder::newest() {
+  return ask([&] { return index_->newest(); });
+}
+
+SHARDLIB_BODY std::optional<Index> RunFolder::best() {
+  return ask([&] { return index_->best(); });
+}
+
+SHARDLIB_BODY void RunFolder::save(Index step, State const& state, SaveOptions const& options) {
+  on_first([&] { index_->require_score(group_, state); });
+  shardlib::save(group_, path_of(step), state, options);
+  on_first([&] { index_->prune(step); });
+}
+
+SHARDLIB_BODY void RunFolder::save_in_background(Index step, State const& state,
+                                                 SaveOptions const& options) {
+  on_first([&] { index_->require_score(group_, state); });
+  saver_.save(path_of(step), state, options, [this, step] { index_->prune(step); });
+}
+
+SHARDLIB_BODY bool RunFolder::is_done() { return saver_.is_done(); }
+
+SHARDLIB_BODY void RunFolder::wait() { saver_.wait(); }
+
+SHARDLIB_BODY void RunFolder::on_first(detail::Callback<void()> work) {
+  wait();
+  group_.host().together(what, [&] {
+    if (group_.rank() == 0) work();
+  });
+}
+
+SHARDLIB_BODY std::optional<Index> RunFolder::ask(
+    detail::Callback<std::optional<Index>()> question) {
+  Index answer = -1;
+  on_first([&] { answer = question().value_or(-1); });
+  answer = group_.host().all_gather(what, answer).front();
+  return answer < 0 ? std::nullopt : std::optional{answer};
+}
+
+}  // namespace shardlib

@@ -1,0 +1,132 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/cast.hpp>
+#include <shardlib/checkpoint/state.hpp>
+
+#include <algorithm>
+#include <set>
+
+namespace shardlib {
+
+namespace detail {
+
+SHARDLIB_BODY std::vector<HeldTensor> flat_tensors(std::span<Shard const> flat,
+                                                   std::span<Shard const> shards) {
+  std::set<std::string_view> ordinary;
+  for (Shard const& shard : shards) ordinary.insert(shard.tensor->name);
+  std::vector<HeldTensor> tensors = held_tensors(flat);
+  for (HeldTensor& tensor : tensors)
+    tensor.is_flat = tensor.shape.ndim() == 1 && !ordinary.contains(tensor.name());
+  return tensors;
+}
+
+}  // namespace detail
+
+SHARDLIB_BODY State::State(std::initializer_list<State> states) {
+  for (State const& state : states) add(state);
+}
+
+namespace detail {
+
+inline State edited(State state, std::function<void(Listing&)> const& edit) {
+  for (StatePart& part : parts_of(state)) {
+    part.list = [list = std::move(part.list), edit](AnyGroup const& group, ViewKind kind) {
+      Listing listing = list(group, kind);
+      edit(listing);
+      return listing;
+    };
+  }
+  return state;
+}
+
+SHARDLIB_BODY Listing list_state(AnyGroup const& group, State const& state) {
+  Listing all;
+  for (StatePart const& part : parts_of(state)) {
+    if (part.place == Memory::device && group.memory() != Memory::device) {
+      throw UsageError("state that is on a GPU needs a group of GPUs. Pass the model's group.");
+    }
+    ViewChoice const view = part.view.value_or(part.own_view());
+    Listing listing = part.list(group, view.kind);
+    for (HeldTensor& tensor : listing.tensors) {
+      tensor.view = view;
+      all.tensors.push_back(std::move(tensor));
+    }
+    all.values.insert(all.values.end(), listing.values.begin(), listing.values.end());
+  }
+  return all;
+}
+
+SHARDLIB_BODY Listing agreed_listing(std::string_view what, AnyGroup const& group,
+                                     State const& state) {
+  Listing listing;
+  std::string description;
+  group.host().together(what, [&] {
+    listing = list_state(group, state);
+    description = listing.description();
+  });
+  group.host().agree(what, description);
+  return listing;
+}
+
+SHARDLIB_BODY void require_between_steps(AnyGroup const& group, State const& state,
+                                         std::string_view verb) {
+  group.host().together("the check for pending gradients", [&] {
+    if (std::ranges::none_of(parts_of(state),
+                             [](auto& part) { return part.has_pending_gradients(); }))
+      return;
+    throw UsageError("cannot ", verb,
+                     " between a backward pass and its step: the gradients so far ",
+                     "are not in a checkpoint. Call `step` or `discard` first.");
+  });
+}
+
+SHARDLIB_BODY void begin_access(AnyGroup const& group, State const& state) {
+  for (StatePart const& part : parts_of(state)) part.begin_access(group.stream());
+  group.synchronize();
+}
+
+SHARDLIB_BODY void writing(AnyGroup const& group, State const& state, Callback<void()> write) {
+  auto const end_write = [&] {
+    for (StatePart const& part : parts_of(state)) part.end_write(group.stream());
+  };
+  begin_access(group, state);
+  try {
+    write();
+  } catch (...) {
+    ignoring_errors(end_write);
+    throw;
+  }
+  end_write();
+}
+
+}  // namespace detail
+
+SHARDLIB_BODY State renamed(State state, Rename const& rename) {
+  return detail::edited(std::move(state), [rename](detail::Listing& listing) {
+    for (detail::HeldTensor& tensor : listing.tensors) {
+      for (std::string const& name : std::exchange(tensor.names, {})) {
+        if (auto other = rename(name)) tensor.names.push_back(std::move(*other));
+      }
+    }
+    std::erase_if(listing.tensors, [](auto const& tensor) { return tensor.names.empty(); });
+    for (detail::HeldValue& value : std::exchange(listing.values, {})) {
+      if (auto other = rename(value.name))
+        listing.values.push_back({*other, value.text, value.parse});
+    }
+  });
+}
+
+SHARDLIB_BODY State prefixed(std::string const& prefix, State state) {
+  return renamed(std::move(state), [prefix](std::string const& name) { return prefix + name; });
+}
+
+SHARDLIB_BODY State cast_to(DType dtype, State state) {
+  detail::require_cast_target(dtype);
+  return detail::edited(std::move(state), [dtype](detail::Listing& listing) {
+    for (detail::HeldTensor& tensor : listing.tensors) {
+      if (detail::is_floating(tensor.dtype)) tensor.stored_dtype = dtype;
+    }
+  });
+}
+
+}  // namespace shardlib

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/steps/load_plan.hpp>
+#include <shardlib/tensor/piece.hpp>
+
+#include <span>
+#include <vector>
+
+namespace shardlib::detail {
+
+/// One rank's reading. Nothing here is collective.
+class Loader {
+ public:
+  Loader(Store const& store, LoadOptions const& options) : store_{&store}, options_{&options} {}
+
+  /// All that can be known to be wrong before a write.
+  void check(LoadPlan::Match const& match);
+  void fill(AnyGroup const& group, LoadPlan::Match const& match);
+
+ private:
+  /// Cuts and groups pieces so that each batch, as `dtype`, fits in a buffer. Only if that is the
+  /// pieces' own dtype do the batches' addresses mean anything.
+  void for_each_batch(std::span<Piece const> pieces, DType dtype,
+                      Callback<void(std::span<Piece const>)> visit) const;
+
+  /// Reads the boxes of a batch into `buffer`, end to end, and returns where they are.
+  std::vector<Piece> stage(StoredTensor const& tensor, std::span<Piece const> batch, DType dtype,
+                           std::vector<std::byte>& buffer) const;
+  void compare(LoadPlan::Match const& match, StoredTensor const& other,
+               std::span<Piece const> pieces);
+
+  Store const* store_;
+  LoadOptions const* options_;
+  std::vector<std::byte> staged_;
+  std::vector<std::byte> compared_;
+};
+
+}  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/steps/loader.ipp>
+#endif

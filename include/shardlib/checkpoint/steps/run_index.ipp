@@ -1,0 +1,135 @@
+#pragma once
+
+#include <shardlib/checkpoint/disk/file_set.hpp>
+#include <shardlib/checkpoint/disk/staging_folder.hpp>
+#include <shardlib/checkpoint/entries.hpp>
+#include <shardlib/checkpoint/steps/run_index.hpp>
+
+#include <algorithm>
+#include <vector>
+
+namespace shardlib::detail {
+
+SHARDLIB_BODY RunIndex::RunIndex(Path folder, KeepOptions keep)
+    : folder_{std::move(folder)}, keep_{std::move(keep)} {
+  if (folder_.empty()) throw UsageError("the run folder's path is empty. Use \".\" for this one.");
+  if (keep_.last < 0) throw UsageError("cannot keep ", keep_.last, " checkpoints. Use 0 for all.");
+}
+
+SHARDLIB_BODY Path RunIndex::path_of(Index step) const {
+  if (step < 0) throw UsageError("there is no step ", step, ". Use 0 or more.");
+  return folder_ / concat(prefix, step);
+}
+
+SHARDLIB_BODY void RunIndex::prepare() const {
+  if (is_checkpoint(folder_)) {
+    throw FileError(quote_path(folder_),
+                    " is a checkpoint, not a run folder. Give the folder that ", "holds the ",
+                    prefix, "N folders.");
+  }
+  for (Path const& made : make_folders(folder_)) sync_folder(made / "..");
+  clear_leftovers(folder_, [](std::string_view name) { return step_of(name).has_value(); });
+}
+
+SHARDLIB_BODY std::optional<Index> RunIndex::newest() const {
+  std::set<Index> const all = steps();
+  if (all.empty()) return std::nullopt;
+  Path const path = path_of(*all.rbegin());
+  try {
+    require_all_files(path);
+  } catch (FileError const& error) {
+    throw FileError("the newest checkpoint, ", quote_path(path),
+                    ", cannot be used: ", error.message(),
+                    " To go on from an earlier one, move it out of the folder.");
+  }
+  return *all.rbegin();
+}
+
+SHARDLIB_BODY std::optional<Index> RunIndex::best(bool sound_only) const {
+  std::optional<Index> best;
+  double best_score = 0;
+  for (Index const step : steps()) {
+    auto const score = score_of(step);
+    if (!score || (best && *score < best_score)) continue;
+    if (sound_only && !passes(require_all_files, path_of(step))) continue;
+    best = step;
+    best_score = *score;
+  }
+  return best;
+}
+
+SHARDLIB_BODY void RunIndex::require_score(AnyGroup const& group, State const& state) const {
+  if (keep_.best_by.empty()) return;
+  std::vector<HeldValue> const values = list_state(group, state).values;
+  auto const found = std::ranges::find(values, keep_.best_by, &HeldValue::name);
+  if (found == values.end()) {
+    throw UsageError("the state has no value ", quote(keep_.best_by),
+                     " to find the best checkpoint by. Add it, or correct `best_by`.");
+  }
+  if (std::string const text = found->text(); !number_in(text)) {
+    throw UsageError("the value ", quote(keep_.best_by), " is ", quote(text.substr(0, 80)),
+                     ", which is not a number. Name one as `best_by`.");
+  }
+}
+
+SHARDLIB_BODY void RunIndex::prune(Index just_saved) const {
+  if (keep_.last == 0) return;
+  std::optional<Index> const best_step = best(true);
+  std::set<Index> const all = steps();
+  int kept = 0;
+  for (auto step = all.rbegin(); step != all.rend(); ++step) {
+    Path const path = path_of(*step);
+    if (*step > just_saved || !passes(require_all_files, path)) continue;
+    if (++kept <= keep_.last || *step == best_step) continue;
+    if (!is_symlink(path) && passes(require_only_checkpoint, path)) remove_checkpoint(path);
+  }
+}
+
+SHARDLIB_BODY std::optional<Index> RunIndex::step_of(std::string_view name) {
+  Index step = -1;
+  if (name.starts_with(prefix))
+    std::from_chars(name.data() + prefix.size(), name.data() + name.size(), step);
+  return step >= 0 && name == concat(prefix, step) ? std::optional{step} : std::nullopt;
+}
+
+SHARDLIB_BODY std::optional<double> RunIndex::number_in(std::string const& text) {
+  try {
+    return parse_value<double>(text);
+  } catch (FileError const&) {
+    return std::nullopt;
+  }
+}
+
+SHARDLIB_BODY void RunIndex::require_all_files(Path const& path) {
+  for (auto const& [name, file] : read_manifest(path).files) require_listed(path / name, file);
+}
+
+SHARDLIB_BODY bool RunIndex::passes(void (*check)(Path const&), Path const& path) {
+  try {
+    check(path);
+    return true;
+  } catch (FileError const&) {
+    return false;
+  }
+}
+
+SHARDLIB_BODY std::set<Index> RunIndex::steps() const {
+  std::set<Index> steps;
+  for (std::string const& name : list_folder(folder_)) {
+    if (auto const step = step_of(name)) steps.insert(*step);
+  }
+  return steps;
+}
+
+SHARDLIB_BODY std::optional<double> RunIndex::score_of(Index step) const {
+  if (keep_.best_by.empty() ||
+      !passes([](Path const& path) { read_manifest(path); }, path_of(step)))
+    return std::nullopt;
+  Values const values = read_manifest(path_of(step)).values;
+  auto const found = values.find(keep_.best_by);
+  if (found == values.end() || found->second.ends_with("nan")) return std::nullopt;
+  std::optional<double> const number = number_in(found->second);
+  return number && !keep_.higher_is_better ? std::optional{-*number} : number;
+}
+
+}  // namespace shardlib::detail

@@ -1,0 +1,161 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/steps/folder_steps.hpp>
+#include <shardlib/checkpoint/steps/replicas.hpp>
+#include <shardlib/checkpoint/steps/save_job.hpp>
+#include <shardlib/tensor/redistribute.hpp>
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+namespace shardlib::detail {
+
+SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State const& state,
+                               SaveOptions const& options)
+    : rank_{group.rank()}, staging_bytes_{options.staging_bytes} {
+  HostChannel const host = group.host();
+  listing_ = agreed_listing("the state to save", group, state);
+  require_between_steps(group, state, "save");
+  require_covered(host, listing_);
+  agree_on_side_files(host, options.files);
+  draft_.side_files = options.files;
+  draft_.manifest = manifest_of(listing_, agreed_values(host, listing_), group.size());
+  host.together("the plan of a save", [&] { plan_ = {listing_, rank_}; });
+  draft_.has_whole_file = std::ranges::any_of(listing_.tensors, is_saved_whole);
+  draft_.file_counts = host.all_gather("the plan of a save", std::ssize(plan_.shard_files));
+  begin_access(group, state);
+  require_equal_replicas(group, listing_);
+  meet_in_folder(host, path);
+}
+
+SHARDLIB_BODY void SaveJob::write(AnyGroup const& group) const {
+  group.host().together("the writing of a checkpoint", [&] { write_shard_files(&group); });
+  if (draft_.has_whole_file) write_whole_file(group);
+}
+
+SHARDLIB_BODY std::size_t SaveJob::snapshot_bytes() const {
+  std::size_t bytes = 0;
+  for (std::size_t i = 0; i < plan_.pieces.size(); ++i) {
+    for (Piece const& piece : plan_.pieces[i]) bytes += padded_bytes(piece, listing_.tensors[i]);
+  }
+  return bytes;
+}
+
+SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
+  std::optional<Redistributor> mover;
+  if (draft_.has_whole_file) mover.emplace(group, staging_bytes_);
+  for (std::size_t i = 0; i < plan_.pieces.size(); ++i) {
+    HeldTensor const& tensor = listing_.tensors[i];
+    for (Piece& piece : plan_.pieces[i]) {
+      if (!is_saved_whole(tensor))
+        state_of(group).copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
+      piece = {piece.box, std::exchange(memory, memory + padded_bytes(piece, tensor))};
+    }
+    if (mover && is_saved_whole(tensor))
+      mover->run(tensor.name(), tensor.dtype, pieces_of(tensor.shards), plan_.pieces[i]);
+  }
+  group.synchronize();
+}
+
+SHARDLIB_BODY void SaveJob::write_snapshot() const {
+  write_shard_files(nullptr);
+  if (draft_.has_whole_file && rank_ == 0)
+    write_file(std::string{weights_name}, plan_.whole_file, nullptr);
+}
+
+SHARDLIB_BODY void SaveJob::commit() {
+  write_manifest(folder_, draft_);
+  staging_->publish();
+}
+
+SHARDLIB_BODY void SaveJob::delete_replaced() const {
+  ignoring_errors([&] {
+    for (std::string const& name : list_folder(folder_)) {
+      Index const writer = rank_of_shard_file(name);
+      if (writer >= 0 && writer % draft_.manifest.ranks == rank_)
+        ::unlink((folder_ / name).c_str());
+    }
+  });
+}
+
+SHARDLIB_BODY void SaveJob::meet_in_folder(HostChannel const& host, Path const& path) {
+  constexpr std::string_view what = "the folder of a checkpoint";
+  host.together(what, [&] {
+    if (rank_ == 0) staging_ = std::make_unique<StagingFolder>(path);
+  });
+  Path const first = host.broadcast(what, staging_ ? staging_->path() : "", 0);
+  host.together(what, [&] {
+    folder_ = rank_ == 0 ? first : resolved(path).parent_path() / first.filename();
+    std::string const expected = hidden_beside(resolved(path), saving_mark).filename();
+    if (is_present(folder_) && first.filename().native().starts_with(expected)) return;
+    throw FileError("the folder ", quote_path(path), " is not the one where rank 0 made ",
+                    quote_path(first), ". Give every rank the same folder, on a file system that ",
+                    "they share.");
+  });
+}
+
+SHARDLIB_BODY void SaveJob::write_shard_files(AnyGroup const* group) const {
+  for (std::size_t k = 0; k < plan_.shard_files.size(); ++k) {
+    write_file(shard_file_name(rank_, static_cast<Index>(k), std::ssize(plan_.shard_files)),
+               plan_.shard_files[k], group);
+  }
+}
+
+SHARDLIB_BODY void SaveJob::write_file(std::string const& name, std::span<Item const> items,
+                                       AnyGroup const* group) const {
+  ShardWriter writer = open(name, items);
+  std::vector<std::byte> staging;
+  for (Item const& item : items) {
+    HeldTensor const& tensor = listing_.tensors[item.tensor];
+    Piece const& piece = plan_.pieces[item.tensor][item.piece];
+    for_each_window(tensor, piece.box, [&](Range range) {
+      void const* values = advance(piece.data, range.begin, tensor.dtype);
+      if (piece.memory == Memory::device) {
+        staging.resize(bytes_of(range.size(), tensor.dtype));
+        state_of(*group).copy(staging.data(), values, staging.size());
+        values = staging.data();
+      }
+      writer.write(item.name, range, tensor.dtype, values);
+    });
+  }
+  writer.finish();
+}
+
+SHARDLIB_BODY void SaveJob::write_whole_file(AnyGroup const& group) const {
+  auto const on_first = [&](auto work) {
+    group.host().together("the writing of whole tensors", [&] {
+      if (rank_ == 0) work();
+    });
+  };
+  std::unique_ptr<ShardWriter> writer;
+  on_first([&] {
+    writer = std::make_unique<ShardWriter>(open(std::string{weights_name}, plan_.whole_file));
+  });
+  Redistributor mover{group, staging_bytes_ / 2};
+  std::vector<std::byte> staging;
+  for (HeldTensor const& tensor : listing_.tensors) {
+    if (!is_saved_whole(tensor)) continue;
+    Box const whole = Box::whole(tensor.shape);
+    for_each_window(tensor, whole, [&](Range range) {
+      staging.resize(rank_ == 0 ? bytes_of(range.size(), tensor.dtype) : 0);
+      mover.run(
+          tensor.name(), tensor.dtype, pieces_of(tensor.shards),
+          pieces_of_part({whole, staging.data()}, rank_ == 0 ? range : Range{}, tensor.dtype));
+      on_first([&] {
+        for (auto const& name : tensor.names)
+          writer->write(name, range, tensor.dtype, staging.data());
+      });
+    });
+  }
+  on_first([&] { writer->finish(); });
+}
+
+SHARDLIB_BODY void SaveJob::for_each_window(HeldTensor const& tensor, Box const& box,
+                                            Callback<void(Range)> visit) const {
+  Index const window = ShardWriter::window(tensor.dtype, tensor.stored_dtype, staging_bytes_ / 2);
+  for (Index i = 0; i * window < box.numel(); ++i) visit(chunk(box.numel(), window, i));
+}
+
+}  // namespace shardlib::detail

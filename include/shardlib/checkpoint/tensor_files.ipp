@@ -1,0 +1,99 @@
+#pragma once
+
+#include <shardlib/checkpoint/disk/piece_reader.hpp>
+#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/tensor_files.hpp>
+
+#include <string>
+#include <vector>
+
+namespace shardlib {
+
+SHARDLIB_BODY TensorFiles::TensorFiles(std::filesystem::path const& path,
+                                       OpenOptions const& options)
+    : store_{std::make_shared<detail::Store const>(path, options.every_file)} {}
+
+SHARDLIB_BODY std::filesystem::path const& TensorFiles::path() const { return store_->path(); }
+
+SHARDLIB_BODY std::span<StoredTensor const> TensorFiles::tensors() const {
+  return store_->tensors();
+}
+
+SHARDLIB_BODY Values const& TensorFiles::values() const { return store_->manifest().values; }
+
+SHARDLIB_BODY Index TensorFiles::saving_ranks() const { return store_->manifest().ranks; }
+
+SHARDLIB_BODY std::size_t TensorFiles::file_count() const { return store_->files().size(); }
+
+SHARDLIB_BODY StoredTensor const* TensorFiles::find(std::string_view name) const {
+  return detail::find_by_name(store_->tensors(), name);
+}
+
+SHARDLIB_BODY StoredTensor const& TensorFiles::at(std::string_view name) const {
+  if (StoredTensor const* const tensor = find(name)) return *tensor;
+  throw FileError(detail::quote_path(path()), " has no tensor ", detail::quote(name),
+                  ". Check that these are the right model's weights.");
+}
+
+SHARDLIB_BODY void TensorFiles::read_as(std::string_view name, Range range, DType dtype,
+                                        void* values, Index count) const {
+  StoredTensor const& tensor = at(name);
+  bool const inside =
+      0 <= range.begin && range.begin <= range.end && range.end <= tensor.shape.numel();
+  if (!inside || range.size() != count) {
+    throw ShapeError("cannot read elements ", range, " of ", detail::quote(name), " in ",
+                     detail::quote_path(path()), ", of shape ", tensor.shape, ", into ", count,
+                     " values. Give a range inside it, and an array of that size.");
+  }
+  store_->read(tensor, range, dtype, values);
+}
+
+SHARDLIB_BODY void TensorFiles::verify_headers() const {
+  for (std::size_t file = 0; file < file_count(); ++file)
+    static_cast<void>(store_->files().header(file));
+  for (auto const& [name, file] : store_->manifest().files) {
+    if (!file.rank) detail::require_listed(path() / name, file);
+  }
+  for (StoredTensor const& tensor : tensors()) {
+    detail::Piece const whole{Box::whole(tensor.shape)};
+    static_cast<void>(store_->locate(tensor, {&whole, 1}));
+  }
+}
+
+SHARDLIB_BODY void TensorFiles::verify(ProgressCallback const& progress) const {
+  verify_headers();
+  if (saving_ranks() > 0) require_no_strays();
+  detail::FileSet const& files = store_->files();
+  std::uint64_t total = 0;
+  for (std::size_t file = 0; file < files.size(); ++file) {
+    for (auto const& piece : files.header(file).pieces) total += piece.stored.bytes.size();
+  }
+  std::uint64_t done = 0;
+  std::vector<std::byte> chunk(detail::checksum_chunk_bytes);
+  for (std::size_t file = 0; file < files.size(); ++file) {
+    for (detail::StoredPiece const& piece : files.header(file).pieces) {
+      DType const dtype = detail::stored_as(piece.stored).dtype;
+      detail::PieceReader reader{files.open(file), piece, dtype};
+      detail::for_each_range({0, piece.box.numel()}, dtype, chunk.size(), [&](Range range) {
+        reader.read(range, dtype, chunk.data());
+        done += detail::bytes_of(range.size(), dtype);
+        if (progress) progress(done, total);
+      });
+    }
+  }
+}
+
+SHARDLIB_BODY void TensorFiles::require_no_strays() const {
+  for (std::string const& name : detail::list_folder(path())) {
+    if (!name.ends_with(detail::safetensors_suffix) || name.starts_with('.') ||
+        store_->manifest().files.contains(name))
+      continue;
+    throw FileError(
+        detail::quote_path(path() / name),
+        " is not part of the checkpoint, but PyTorch would read it as one. Move it away.");
+  }
+}
+
+}  // namespace shardlib

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <shardlib/comm/trace.hpp>
+
+namespace shardlib {
+
+SHARDLIB_BODY TraceSummary Trace::finish() {
+  constexpr std::string_view what = "the end of a trace";
+  HostChannel const host = world_.host();
+  host.together(what, [&] {
+    if (*slot_ != this || !open_.empty())
+      throw UsageError("finish a trace once, after its spans have ended.");
+  });
+  stop();
+  for (NativeStream stream : streams_) state_of(world_).transport().synchronize(stream);
+  Figures figures{.dropped = dropped_};
+  std::string const own = events(figures);
+  for (int rank = 0; rank < host.size(); ++rank) {
+    write((rank == 0 ? "{\"traceEvents\": [\n" : ",\n") +
+          host.broadcast(what, rank == host.rank() ? own : "", rank));
+  }
+  write("\n]}\n");
+  host.together(what, [&] {
+    if (file_ && (std::ferror(file_.get()) | std::fclose(file_.release())) != 0) refuse_file();
+  });
+  return summarise(host.all_gather(what, figures));
+}
+
+SHARDLIB_BODY std::size_t Trace::begin(detail::Activity activity, std::string_view name,
+                                       std::string_view subject, NativeStream stream) {
+  if (spans_.size() >= max_spans_) {
+    ++dropped_;
+    return none;
+  }
+  auto const lane =
+      static_cast<std::size_t>(std::ranges::find(streams_, stream) - streams_.begin());
+  if (lane == streams_.size()) streams_.push_back(stream);
+  bool const is_exposed =
+      activity == detail::Activity::communication && stream != side_ &&
+      std::ranges::none_of(open_, [&](std::size_t outer) { return spans_[outer].is_exposed; });
+  std::size_t const mark = stopwatch_->mark(stream);
+  spans_.push_back({detail::concat(name, subject.empty() ? "" : " ", subject), activity, lane,
+                    is_exposed, mark, mark});
+  stopwatch_->open_range(spans_.back().name);
+  return open_.emplace_back(spans_.size() - 1);
+}
+
+SHARDLIB_BODY void Trace::end(std::size_t span) noexcept {
+  if (span == none) return;
+  std::erase(open_, span);
+  stopwatch_->close_range();
+  detail::ignoring_errors(
+      [&] { spans_[span].last_mark = stopwatch_->mark(streams_[spans_[span].stream]); });
+}
+
+SHARDLIB_BODY std::string Trace::escaped(std::string_view name) {
+  std::string text;
+  for (char const letter : printable(name)) {
+    if (letter == '"' || letter == '\\') text += '\\';
+    text += letter;
+  }
+  return text;
+}
+
+SHARDLIB_BODY std::string Trace::microseconds(double time) {
+  return detail::concat(static_cast<Index>(1e3 * time), "e-3");
+}
+
+SHARDLIB_BODY std::string Trace::events(Figures& figures) const {
+  constexpr std::array categories{"communication", "update", "engine"};
+  std::string const rank = detail::concat("{\"pid\": ", world_.rank());
+  std::string text =
+      detail::concat(rank, R"(, "ph": "M", "name": "process_name", "args": {"name": "rank )",
+                     world_.rank(), "\"}}");
+  for (Entry const& span : spans_) {
+    double const start = stopwatch_->microseconds_at(span.first_mark);
+    double const stop = stopwatch_->microseconds_at(span.last_mark);
+    figures.seconds = std::max(figures.seconds, (stop - stopwatch_->microseconds_at(1)) / 1e6);
+    figures.exposed += span.is_exposed ? (stop - start) / 1e6 : 0;
+    text += detail::concat(",\n", rank, ", \"tid\": ", span.stream, R"(, "ph": "X", "cat": ")",
+                           categories.at(static_cast<std::size_t>(span.activity)),
+                           R"(", "name": ")", escaped(span.name), R"(", "ts": )",
+                           microseconds(start), ", \"dur\": ", microseconds(stop - start), '}');
+  }
+  return text;
+}
+
+SHARDLIB_BODY TraceSummary Trace::summarise(std::vector<Figures> const& ranks) {
+  TraceSummary summary;
+  for (Figures const& rank : ranks) {
+    summary.seconds = std::max(summary.seconds, rank.seconds);
+    summary.exposed_seconds.push_back(rank.exposed);
+    summary.dropped_spans += rank.dropped;
+  }
+  summary.slowest_rank =
+      static_cast<int>(std::ranges::min_element(ranks, {}, &Figures::exposed) - ranks.begin());
+  return summary;
+}
+
+SHARDLIB_BODY void Trace::refuse_file() const {
+  std::string const cause = detail::errno_text();
+  throw FileError("cannot write the trace ", detail::quote(path_), ": ", cause,
+                  ". Choose another path.");
+}
+
+}  // namespace shardlib

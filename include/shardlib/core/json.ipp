@@ -1,0 +1,100 @@
+#pragma once
+
+#include <shardlib/core/error.hpp>
+#include <shardlib/core/json.hpp>
+#include <shardlib/core/json_limits.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <vector>
+
+namespace shardlib::detail {
+
+[[noreturn]] inline void refuse_json(std::string_view subject, std::string_view document,
+                                     std::size_t at) {
+  std::string_view const before = document.substr(0, at);
+  std::size_t const column = before.size() - (before.rfind('\n') + 1) + 1;
+  std::string const where =
+      at >= document.size()
+          ? "it ends too soon"
+          : concat("see line ", std::ranges::count(before, '\n') + 1, ", column ", column);
+  throw FileError(subject, " is not valid JSON in UTF-8: ", where, ". Mend or replace the file.");
+}
+
+/// Turns the parser's events into `JsonValue`s.
+class JsonWalker {
+ public:
+  JsonWalker(std::string_view document, std::string_view subject, JsonVisitor const& visit)
+      : document_{document}, subject_{subject}, visit_{&visit} {}
+
+  bool null() { return emit(Kind::null); }
+  bool boolean(bool value) { return emit(Kind::other, value ? "true" : "false"); }
+  bool number_integer(std::int64_t value) { return emit(Kind::other, {}, 0, value); }
+  bool number_unsigned(std::uint64_t value) { return emit(Kind::count, {}, value, value); }
+  bool number_float(double value, std::string const& /*text*/) {
+    return emit(Kind::other, {}, 0, value);
+  }
+  bool string(std::string const& text) { return emit(Kind::string, text); }
+  bool binary(std::vector<std::uint8_t> const& /*bytes*/) { return emit(Kind::other); }
+  bool start_object(std::size_t /*size*/) { return enter(Kind::object); }
+  bool start_array(std::size_t /*size*/) { return enter(Kind::array); }
+  bool end_object() { return leave(); }
+  bool end_array() { return leave(); }
+
+  bool key(std::string const& text) {
+    path_.back() = text;
+    return true;
+  }
+
+  bool parse_error(std::size_t bytes_read, std::string const& /*token*/,
+                   std::exception const& /*error*/) {
+    refuse_json(subject_, document_, std::max<std::size_t>(bytes_read, 1) - 1);
+  }
+
+ private:
+  using Kind = JsonValue::Kind;
+
+  bool emit(Kind kind, std::string_view text = {}, std::uint64_t count = 0,
+            std::optional<double> number = {}) {
+    (*visit_)({kind, path_, text, count, number});
+    return true;
+  }
+
+  bool enter(Kind kind) {
+    emit(kind);
+    path_.emplace_back();
+    return true;
+  }
+
+  bool leave() {
+    path_.pop_back();
+    return true;
+  }
+
+  std::string_view document_;
+  std::string_view subject_;
+  JsonVisitor const* visit_;
+  std::vector<std::string> path_;
+};
+
+SHARDLIB_BODY void walk_json(std::string_view document, std::string_view subject,
+                             JsonVisitor const& visit) {
+  std::size_t const zero = document.find('\0');  // which the parser would take for the end
+  if (zero != std::string_view::npos) refuse_json(subject, document, zero);
+  if (auto const fault = find_passed_limit(document)) {
+    throw FileError(subject, ' ', *fault, ". Mend or replace the file.");
+  }
+  JsonWalker walker{document, subject, visit};
+  nlohmann::json::sax_parse(document.begin(), document.end(), &walker);
+}
+
+SHARDLIB_BODY std::string json_string(std::string_view text) {
+  try {
+    return nlohmann::json(text).dump();
+  } catch (nlohmann::json::type_error const&) {
+    throw UsageError(quote(text), " is not UTF-8, so it cannot be written as JSON. Rename it.");
+  }
+}
+
+}  // namespace shardlib::detail

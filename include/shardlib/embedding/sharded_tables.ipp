@@ -1,0 +1,187 @@
+#pragma once
+
+#include <shardlib/embedding/sharded_tables.hpp>
+
+#include <algorithm>
+
+namespace shardlib {
+
+template <class Place>
+ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, EmbeddingPlan plan,
+                                    TableOptions const& options)
+    : world_{world},
+      side_{state_of(world).resources->side_stream()},
+      tables_{std::move(tables)},
+      plan_{std::move(plan)},
+      options_{options},
+      totals_{detail::local_buffer<Totals>(world, 1)},
+      last_use_{world.stream()} {
+  agree();
+  allocate();
+  list_routes();
+  world.synchronize(world.stream());
+}
+
+template <class Place>
+ShardedTables<Place>::~ShardedTables() {
+  last_use_.try_record(side_);
+}
+
+template <class Place>
+std::size_t ShardedTables<Place>::gradient_bytes() const {
+  std::size_t bytes = 0;
+  for (Held const& held : held_) bytes += held.log.bytes();
+  return bytes;
+}
+
+template <class Place>
+void ShardedTables<Place>::begin_backward_pass(MicroBatch const& batch, int lookups,
+                                               StreamRef<Place> stream) {
+  if (lookups < 1) throw UsageError("a backward pass has ", lookups, " lookups. Use 1 or more.");
+  begin_round(batch, stream);
+  announced_lookups_ = lookups;
+}
+
+template <class Place>
+void ShardedTables<Place>::begin_access(StreamRef<Place> stream) {
+  for (Held& held : held_) held.log.index(world_, spare_, side_);
+  shardlib::for_each(side_, 1, detail::WriteTotals{sums_, totals_.data()});
+  hand_to(stream);
+}
+
+template <class Place>
+void ShardedTables<Place>::end_write(StreamRef<Place> stream) {
+  take_from(stream);
+  ++weight_version_;
+}
+
+template <class Place>
+void ShardedTables<Place>::clear_gradients(StreamRef<Place> stream) {
+  take_from(stream);
+  for (Held& held : held_) held.log.clear();
+  sums_ = {};
+  has_pending_gradients_ = false;
+  announced_lookups_ = 0;
+}
+
+template <class Place>
+Scope ShardedTables<Place>::claim(std::span<TensorInfo const* const> tables,
+                                  detail::BackwardHook<Place> hook) {
+  auto const is_wanted = [&](std::size_t i) {
+    return std::ranges::count(tables, shards_[i].tensor) > 0;
+  };
+  for (std::size_t i = 0; i < held_.size(); ++i) {
+    if (!is_wanted(i) || !is_claimed(i)) continue;
+    throw UsageError("the table ", detail::quote(shards_[i].tensor->name),
+                     " already has an optimizer. Give each its own tables with `only`.");
+  }
+  auto const made = claims_.insert(claims_.end(), std::move(hook));
+  for (std::size_t i = 0; i < held_.size(); ++i) {
+    if (is_wanted(i)) held_[i].claim = &*made;
+  }
+  return Scope{[this, made] {
+    for_each_of(*made, [](Held& held) {
+      held.log.clear();
+      held.claim = nullptr;
+    });
+    claims_.erase(made);
+  }};
+}
+
+template <class Place>
+void ShardedTables<Place>::agree() {
+  constexpr std::string_view what = "the set-up of embedding tables";
+  std::string description;
+  world_.host().together(what, [&] {
+    if (plan_.ranks != world_.size()) {
+      throw UsageError("the plan is for ", plan_.ranks, " ranks, but the group has ", world_.size(),
+                       ". Plan again.");
+    }
+    if (options_.capacity < 0)
+      throw UsageError("the capacity is ", options_.capacity, ". Use 0 or more.");
+    auto const matched = detail::match(tables_, plan_);
+    description =
+        to_string(EmbeddingPlan{plan_.ranks, plan_.tables, plan_.forward, plan_.backward}) +
+        detail::concat("capacity ", options_.capacity, "\nseed ", options_.seed, '\n');
+    for (std::size_t t = 0; t < matched.size(); ++t) {
+      Table const& table = tables_.all()[t];
+      layouts_.push_back(detail::layout_of(table, *matched[t], plan_.ranks));
+      description +=
+          detail::concat(detail::quote(table.name), " of ", table.rows, " by ", table.width, ' ',
+                         table.dtype, " with pooling ", static_cast<int>(table.pooling), " for ",
+                         printable(detail::join(table.features)), '\n');
+      for (Box const& box : layouts_.back().boxes({}, world_.rank(), plan_.ranks)) {
+        weight_bytes_ +=
+            std::min<std::size_t>(detail::bytes_of(box.numel(), table.dtype), ~weight_bytes_);
+      }
+    }
+  });
+  world_.host().agree(what, description);
+  state_of(world_).transport->require_memory("the plan's tables", weight_bytes_);
+}
+
+template <class Place>
+void ShardedTables<Place>::allocate() {
+  for (std::size_t t = 0; t < layouts_.size(); ++t) {
+    Table const& table = tables_.all()[t];
+    detail::TableLayout const& layout = layouts_[t];
+    first_shard_.push_back(shards_.size());
+    auto const as_its_type = [&](auto zero) { return allocate_as<decltype(zero)>(table, layout); };
+    for (Shard const& shard : detail::with_training_type(table.dtype, as_its_type)) {
+      shards_.push_back(shard);
+      row_shards_.push_back({shard, layout.column_blocks() > 1 ? layout.ranks : std::vector<int>{},
+                             static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)});
+      held_.push_back({{shard.box.sizes[0], shard.box.sizes[1]}});
+    }
+  }
+}
+
+template <class Place>
+void ShardedTables<Place>::list_routes() {
+  routes_.resize(static_cast<std::size_t>(world_.size()));
+  for (std::size_t feature = 0; feature < tables_.features().size(); ++feature) {
+    std::size_t const table = tables_.features()[feature].table;
+    std::size_t shard = first_shard_[table];
+    for (std::size_t block = 0; int const rank : layouts_[table].ranks) {
+      routes_[static_cast<std::size_t>(rank)].push_back({feature, block++, shard});
+      shard += rank == world_.rank() ? 1 : 0;
+    }
+  }
+}
+
+template <class Place>
+void ShardedTables<Place>::begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
+  struct Entry {
+    float weight, loss;
+  } own{batch.weight, 0};
+  if (batch.weight != 0 && batch.loss != nullptr)
+    detail::read_back(world_, &own.loss, batch.loss, sizeof(float), stream);
+  std::vector<Entry> const all = world_.host().all_gather("the weights of micro-batches", own);
+  for (Entry const& entry : all) {
+    if (is_finite(entry.weight) && entry.weight >= 0) continue;
+    throw UsageError("rank ", &entry - all.data(), "'s micro-batch has the weight ", entry.weight,
+                     ". Use a finite number, or 0 for no data.");
+  }
+  weights_.clear();
+  for (Entry const& entry : all) {
+    weights_.push_back(entry.weight);
+    sums_ = {sums_.weight + entry.weight, sums_.loss + double{entry.weight} * entry.loss};
+  }
+  ++gradient_version_;
+}
+
+template <class Place>
+void ShardedTables<Place>::end_backward() {
+  announced_lookups_ = std::max(announced_lookups_ - 1, 0);
+  ++gradient_version_;
+  for (detail::BackwardHook<Place> const& hook : claims_) {
+    has_pending_gradients_ |= !hook;
+    if (!hook) continue;
+    for_each_of(hook, [&](Held& held) { held.log.index(world_, spare_, side_); });
+    hook(side_, std::accumulate(weights_.begin(), weights_.end(), 0.0));
+    for_each_of(hook, [](Held& held) { held.log.clear(); });
+    ++weight_version_;
+  }
+}
+
+}  // namespace shardlib

@@ -1,0 +1,307 @@
+#pragma once
+
+#include <shardlib/fsdp/sharding.hpp>
+#include <shardlib/fsdp/sharding_parts.hpp>
+
+#include <vector>
+
+namespace shardlib::detail {
+
+template <class Place>
+Sharding<Place>::~Sharding() {}
+
+template <class Place>
+MemoryUse Sharding<Place>::memory() const {
+  MemoryUse use = parts_->set_up.memory(parts_->gatherer.is_in_place());
+  use.gradient_buffers += parts_->reducer.sum_bytes();
+  return use;
+}
+
+template <class Place>
+DType Sharding<Place>::param_dtype() const {
+  return parts_->set_up.policies.param;
+}
+
+template <class Place>
+bool Sharding<Place>::gives_sums() const {
+  return parts_->options().gives_sums;
+}
+
+template <class Place>
+int Sharding<Place>::shard_ranks() const {
+  return parts_->plan().shards;
+}
+
+template <class Place>
+std::size_t Sharding<Place>::unit_count() const {
+  return parts_->units.size();
+}
+
+template <class Place>
+FlatParamHandle<Place> const& Sharding<Place>::handle(Unit unit) const {
+  return parts_->units[parts_->checked(unit)].trained;
+}
+
+template <class Place>
+Index Sharding<Place>::gathered_size(Unit unit) const {
+  return parts_->plan().gathered_size(parts_->checked(unit));
+}
+
+template <class Place>
+Unit Sharding<Place>::unit(std::string_view name) const {
+  for (std::size_t index = 0; index < parts_->units.size(); ++index) {
+    if (parts_->plan().layouts[index].name() == name) return {index};
+  }
+  throw UsageError("there is no unit ", quote(name), ". Use a prefix that was wrapped.");
+}
+
+template <class Place>
+Unit Sharding<Place>::unit_of(TensorId tensor) const {
+  if (tensor.index < parts_->plan().unit_of.size()) return {parts_->plan().unit_of[tensor.index]};
+  throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
+}
+
+template <class Place>
+void Sharding<Place>::begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream) {
+  parts_->reducer.begin_round(batch, stream);
+}
+
+template <class Place>
+void Sharding<Place>::idle(Pass pass, StreamRef<Place> stream) {
+  if (pass == Pass::backward) begin_backward_pass({.weight = 0}, stream);
+  visit_idly(root(), pass, stream);
+}
+
+template <class Place>
+void Sharding<Place>::mark_unused(TensorId tensor, StreamRef<Place> stream) {
+  parts_->reducer.mark_unused(unit_of(tensor).index, tensor, stream);
+}
+
+template <class Place>
+void Sharding<Place>::set_frozen(Selector const& select) {
+  constexpr std::string_view what = "what is frozen";
+  std::vector<bool> chosen;
+  std::string names;
+  group().host().together(what, [&] {
+    for (Parameter const& parameter : parts_->parameters) {
+      chosen.push_back(select && select(*parameter.master.tensor));
+      if (chosen.back()) names += quote(parameter.master.tensor->name) + '\n';
+    }
+  });
+  group().host().agree(what, names);
+  for (std::size_t i = 0; i < chosen.size(); ++i) parts_->reducer.set_frozen(i, chosen[i]);
+}
+
+template <class Place>
+Scope Sharding<Place>::no_sync() {
+  return Scope{
+      [this, before = parts_->reducer.set_syncs(false)] { parts_->reducer.set_syncs(before); }};
+}
+
+template <class Place>
+Scope Sharding<Place>::keep_gathered() {
+  parts_->gatherer.keep_all(group().host());
+  return Scope{[this] { parts_->gatherer.stop_keeping(); }};
+}
+
+template <class Place>
+void Sharding<Place>::purge() {
+  parts_->gatherer.purge();
+}
+
+template <class Place>
+void Sharding<Place>::prefetch(Unit unit) {
+  parts_->gatherer.prefetch(parts_->checked(unit));
+}
+
+template <class Place>
+void Sharding<Place>::release(Unit unit, StreamRef<Place> stream) {
+  parts_->gatherer.release(parts_->checked(unit), stream);
+  if (parts_->gatherer.is_held(unit.index) || !parts_->prefetches_on_release[unit.index]) return;
+  parts_->prefetches_on_release[unit.index] = false;
+  // A unit that was only recomputed is about to be acquired again.
+  if (parts_->reducer.has_lent(unit.index)) parts_->prefetch_after(unit, Pass::backward);
+}
+
+template <class Place>
+void Sharding<Place>::finish_backward(Unit unit, StreamRef<Place> stream) {
+  parts_->reducer.finish(parts_->checked(unit), stream);
+}
+
+template <class Place>
+std::span<Shard const> Sharding<Place>::shards() const {
+  return parts_->shards;
+}
+
+template <class Place>
+std::span<Parameter const> Sharding<Place>::parameters() const {
+  return parts_->parameters;
+}
+
+template <class Place>
+Group<Place> const& Sharding<Place>::group() const {
+  return parts_->grid.world;
+}
+
+template <class Place>
+Totals const* Sharding<Place>::totals() const {
+  return parts_->reducer.ledger().totals();
+}
+
+template <class Place>
+Index Sharding<Place>::gradient_version() const {
+  return parts_->reducer.version();
+}
+
+template <class Place>
+void Sharding<Place>::begin_access(StreamRef<Place> stream) {
+  parts_->gatherer.begin_write(stream);
+  bool const has_trained = parts_->reducer.complete(stream);
+  {
+    Span const span = traced_wait(group(), "for the last reductions", stream);
+    // Reductions write the gradient shards, and gathers read the compute copies.
+    order_after(stream, parts_->side_stream(), parts_->side_done);
+  }
+  parts_->reducer.settle(stream);
+  if (has_trained) parts_->averaged_buffers.average(parts_->reducer.ledger().had_data(), stream);
+}
+
+template <class Place>
+void Sharding<Place>::end_write(StreamRef<Place> stream) {
+  for (UnitHandles<Place>& unit : parts_->units) unit.trained.refresh(stream);
+  end_update(stream);
+}
+
+template <class Place>
+void Sharding<Place>::end_update(StreamRef<Place> stream) {
+  parts_->gatherer.end_write(stream);
+}
+
+template <class Place>
+void Sharding<Place>::clear_gradients(StreamRef<Place> stream) {
+  parts_->reducer.clear(stream);
+}
+
+template <class Place>
+ViewChoice& Sharding<Place>::view() {
+  return parts_->view;
+}
+
+template <class Place>
+std::span<Shard const> Sharding<Place>::flat_shards() const {
+  return parts_->flat_shards;
+}
+
+template <class Place>
+std::string Sharding<Place>::flat_layout() const {
+  return parts_->plan().describe_units();
+}
+
+template <class Place>
+bool Sharding<Place>::has_pending_gradients() const {
+  return parts_->reducer.has_begun();
+}
+
+template <class Place>
+Sharding<Place>::Sharding(Group<Place> const& world, ModelInfo const& model, UnitLister units,
+                          Policies<Place> const& policies, ShardingOptions const& options,
+                          InitRunner run_init)
+    : parts_{std::make_unique<ShardingParts<Place>>(
+          world, SetUp<Place>::agreed(world, model, units, policies, options), run_init)} {
+  end_write(world.stream());
+  world.synchronize(world.stream());
+}
+
+template <class Place>
+MemoryUse Sharding<Place>::memory_for(Group<Place> const& world, ModelInfo const& model,
+                                      UnitLister units, Policies<Place> const& policies,
+                                      ShardingOptions const& options) {
+  auto const draft = SetUp<Place>::draft(world, model, units, policies, options);
+  return draft.memory(draft.gathers_in_place(world));
+}
+
+template <class Place>
+FlatLayout const& Sharding<Place>::layout_of(Unit unit) const {
+  return parts_->plan().layouts[unit.index];
+}
+
+template <class Place>
+FlatLayout const& Sharding<Place>::frozen_layout_of(Unit unit) const {
+  return parts_->plan().frozen[unit.index];
+}
+
+template <class Place>
+Gathered Sharding<Place>::acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream) {
+  // The root is visited again at the far end of a pass, where it says nothing of what is next.
+  bool const moves_on = !parts_->gatherer.is_keeping() &&
+                        !parts_->gatherer.is_held(parts_->checked(unit)) &&
+                        (unit != root() || !parts_->gatherer.is_gathered(0));
+  Gathered const gathered = parts_->gatherer.acquire(parts_->checked(unit), stream);
+  // While gradients are out, a forward is one that is being recomputed.
+  if (moves_on) parts_->look_ahead(unit, parts_->reducer.is_lending() ? Pass::backward : pass);
+  return gathered;
+}
+
+template <class Place>
+Gathered Sharding<Place>::gather_weights(Unit unit, Argument const& flat, StreamRef<Place> stream) {
+  require_count("gather_into's memory", flat.count, gathered_size(unit), "`gathered_size`");
+  return parts_->gatherer.gather_into(unit.index, flat.data, stream);
+}
+
+template <class Place>
+void Sharding<Place>::gather_codes(Unit unit, std::span<std::uint8_t> codes,
+                                   std::span<float> scales, StreamRef<Place> stream) {
+  if (BlockCodec const codec = parts_->options().gather_codec;
+      codec != BlockCodec::int8 && codec != BlockCodec::fp8) {
+    throw UsageError("gather_codec is ", codec,
+                     ", so there are no codes of a byte each. Use int8 or fp8.");
+  }
+  Index const count = handle(unit).layout().size();
+  require_count("the codes", argument<Place>(codes, "the codes").count, count, "the layout's size");
+  require_count("the scales", argument<Place>(scales, "the scales").count, count / block_size,
+                "one for each 64 codes");
+  parts_->gatherer.gather_codes_into(unit.index, codes.data(), scales.data(), stream);
+}
+
+template <class Place>
+void* Sharding<Place>::lend_gradients(Unit unit, StreamRef<Place> stream) {
+  return parts_->reducer.acquire(parts_->checked(unit), stream);
+}
+
+template <class Place>
+void Sharding<Place>::cancel_prefetch(Unit unit) {
+  parts_->prefetches_on_release[unit.index] = false;
+}
+
+template <class Place>
+void Sharding<Place>::abandon_gradients(Unit unit, StreamRef<Place> stream) {
+  parts_->reducer.abandon(unit.index, stream);
+}
+
+template <class Place>
+Shard const& Sharding<Place>::buffer_shard(TensorId tensor, DType dtype) const {
+  Shard const* shard = parts_->buffers.find(tensor);
+  if (shard == nullptr) shard = parts_->averaged_buffers.find(tensor);
+  if (shard == nullptr) {
+    throw UsageError("tensor number ", tensor.index,
+                     " of the model is not a buffer. Use an id that `add_buffer` returned.");
+  }
+  if (shard->dtype == dtype) return *shard;
+  throw UsageError("the buffer ", quote(shard->tensor->name), " holds ", shard->dtype, ", not ",
+                   dtype, ". Ask for it as that, or change buffer_dtype.");
+}
+
+template <class Place>
+void Sharding<Place>::visit_idly(Unit unit, Pass pass, StreamRef<Place> stream) {
+  bool const is_backward = pass == Pass::backward;
+  if (is_backward) lend_gradients(unit, stream);
+  acquire_weights(unit, pass, stream);
+  std::vector<std::size_t> const& inner = parts_->plan().children[unit.index];
+  for (std::size_t i = 0; i < inner.size(); ++i) {
+    visit_idly({inner[is_backward ? inner.size() - 1 - i : i]}, pass, stream);
+  }
+  release(unit, stream);
+  if (is_backward) finish_backward(unit, stream);
+}
+
+}  // namespace shardlib::detail

@@ -1,0 +1,14 @@
+// Tables and lookups, on CPUs.
+
+#include <shardlib/embedding/dense_tables.ipp>
+#include <shardlib/embedding/gradient_log.ipp>
+#include <shardlib/embedding/keyed_jagged.ipp>
+#include <shardlib/embedding/lookup.ipp>
+#include <shardlib/embedding/maybe_shard.ipp>
+#include <shardlib/embedding/routing.ipp>
+#include <shardlib/embedding/sharded_tables.ipp>
+#include <shardlib/embedding/table_layout.ipp>
+#include <shardlib/embedding/tables.ipp>
+#include <shardlib/implementation/placed.hpp>
+
+SHARDLIB_INSTANTIATE_EMBEDDING(Cpu)

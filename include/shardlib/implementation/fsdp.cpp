@@ -1,0 +1,11 @@
+// fsdp/, on CPUs.
+
+#include <shardlib/fsdp/flat_layout.ipp>
+#include <shardlib/fsdp/flat_param_handle.ipp>
+#include <shardlib/fsdp/module_tree.ipp>
+#include <shardlib/fsdp/plan.ipp>
+#include <shardlib/fsdp/sharding.ipp>
+#include <shardlib/fsdp/wrap.ipp>
+#include <shardlib/implementation/placed.hpp>
+
+SHARDLIB_INSTANTIATE_FSDP(Cpu)

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <shardlib/comm/native.hpp>
+#include <shardlib/comm/row_codec.hpp>
+#include <shardlib/device/cuda.hpp>
+#include <shardlib/embedding/sharded_tables.hpp>
+#include <shardlib/fsdp/ledger.hpp>
+#include <shardlib/fsdp/model_buffers.hpp>
+#include <shardlib/fsdp/staged_scatter.hpp>
+#include <shardlib/fsdp/usage.hpp>
+#include <shardlib/implementation/placed.hpp>
+#include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/ema.hpp>
+#include <shardlib/optim/muon.hpp>
+#include <shardlib/optim/row_optimizer.hpp>
+#include <shardlib/optim/sgd.hpp>
+
+// Every kernel that the compiled library launches on a GPU. nvcc is several times slower than the
+// host compiler, so it builds only these, in kernels.cu. If one is missing, cuda.cpp does not
+// compile.
+
+// `linkage` is `extern`, or nothing to compile the kernel here.
+#define SHARDLIB_KERNEL(linkage, ...) \
+  linkage template void CudaGrid::for_each(cudaStream_t, Index, __VA_ARGS__ const&);
+
+#define SHARDLIB_FOLD_KERNEL(linkage, in, out) \
+  SHARDLIB_KERNEL(linkage, FoldElements<TypeOf<DType::in>, TypeOf<DType::out>>)
+
+#define SHARDLIB_SUM_KERNEL(linkage, in, out) \
+  SHARDLIB_KERNEL(linkage, PackThread<FoldSum<DType::in, DType::out>>)
+
+#define SHARDLIB_RULE_KERNELS(linkage, Rule)                  \
+  SHARDLIB_KERNEL(linkage, PlanUpdates<Rule>)                 \
+  SHARDLIB_KERNEL(linkage, TaskThread<Update<Rule::Formula>>) \
+  SHARDLIB_KERNEL(linkage, FollowThread<Update<Rule::Formula>>)
+
+// clang-format off
+#define SHARDLIB_KERNELS(linkage) \
+  namespace shardlib::detail { \
+  SHARDLIB_FOR_FLOAT_PAIRS(SHARDLIB_SUM_KERNEL, linkage) \
+  SHARDLIB_FOR_REDUCED_PAIRS(SHARDLIB_FOLD_KERNEL, linkage) \
+  SHARDLIB_RULE_KERNELS(linkage, AdamWRule) \
+  SHARDLIB_RULE_KERNELS(linkage, MuonRule) \
+  SHARDLIB_RULE_KERNELS(linkage, SgdRule) \
+  SHARDLIB_KERNEL(linkage, AdaptScale) \
+  SHARDLIB_KERNEL(linkage, AddReading) \
+  SHARDLIB_KERNEL(linkage, CodeRows) \
+  SHARDLIB_KERNEL(linkage, Conclude) \
+  SHARDLIB_KERNEL(linkage, CountOverflow) \
+  SHARDLIB_KERNEL(linkage, FindFactors) \
+  SHARDLIB_KERNEL(linkage, FindMeanFactors) \
+  SHARDLIB_KERNEL(linkage, FoldLedger) \
+  SHARDLIB_KERNEL(linkage, FollowThread<Descend>) \
+  SHARDLIB_KERNEL(linkage, InitElement<bf16, TableInit>) \
+  SHARDLIB_KERNEL(linkage, InitElement<float, TableInit>) \
+  SHARDLIB_KERNEL(linkage, InitElement<fp16, TableInit>) \
+  SHARDLIB_KERNEL(linkage, MarkSkipped) \
+  SHARDLIB_KERNEL(linkage, PackThread<AddWeighted>) \
+  SHARDLIB_KERNEL(linkage, PackThread<Combine>) \
+  SHARDLIB_KERNEL(linkage, PackThread<Convert>) \
+  SHARDLIB_KERNEL(linkage, PackThread<DecodeSlices>) \
+  SHARDLIB_KERNEL(linkage, PackThread<FoldDecoded>) \
+  SHARDLIB_KERNEL(linkage, PackThread<Narrow>) \
+  SHARDLIB_KERNEL(linkage, PlanBlend) \
+  SHARDLIB_KERNEL(linkage, RowThread<EncodeBlocks>) \
+  SHARDLIB_KERNEL(linkage, RowThread<MeasureRows>) \
+  SHARDLIB_KERNEL(linkage, RowThread<WriteRowSums>) \
+  SHARDLIB_KERNEL(linkage, TaskThread<Blend>) \
+  SHARDLIB_KERNEL(linkage, TaskThread<Convert>) \
+  SHARDLIB_KERNEL(linkage, TaskThread<Descend>) \
+  SHARDLIB_KERNEL(linkage, TaskThread<Scale>) \
+  SHARDLIB_KERNEL(linkage, WriteFlags) \
+  SHARDLIB_KERNEL(linkage, WriteLedgerEntry) \
+  SHARDLIB_KERNEL(linkage, WriteMean) \
+  SHARDLIB_KERNEL(linkage, WriteOne) \
+  SHARDLIB_KERNEL(linkage, WriteRate) \
+  SHARDLIB_KERNEL(linkage, WriteTotals) \
+  SHARDLIB_KERNEL(linkage, WriteUnmeasured) \
+  SHARDLIB_KERNEL(linkage, ZeroPadding) \
+  linkage template std::size_t CudaGrid::sum_scratch_bytes(Index, BlockThread<NormBlocks> const&); \
+  linkage template void CudaGrid::sum(cudaStream_t, Index, BlockThread<NormBlocks> const&, \
+                                      ExactSum*, std::span<std::byte>); \
+  }
+// clang-format on

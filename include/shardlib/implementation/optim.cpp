@@ -1,0 +1,20 @@
+// optim/, on CPUs.
+
+#include <shardlib/implementation/placed.hpp>
+#include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/best_state.ipp>
+#include <shardlib/optim/clip.ipp>
+#include <shardlib/optim/dense_optimizer.ipp>
+#include <shardlib/optim/ema.ipp>
+#include <shardlib/optim/judge.ipp>
+#include <shardlib/optim/loss_scaler.ipp>
+#include <shardlib/optim/muon.ipp>
+#include <shardlib/optim/optimizer.ipp>
+#include <shardlib/optim/own_state.ipp>
+#include <shardlib/optim/parameter_group.ipp>
+#include <shardlib/optim/row_optimizer.ipp>
+#include <shardlib/optim/sgd.hpp>
+#include <shardlib/optim/step.ipp>
+#include <shardlib/optim/weight_copy.ipp>
+
+SHARDLIB_INSTANTIATE_OPTIM(Cpu)

@@ -1,0 +1,14 @@
+// tensor/, on CPUs.
+
+#include <shardlib/implementation/placed.hpp>
+#include <shardlib/tensor/flat_storage.ipp>
+#include <shardlib/tensor/layout_check.ipp>
+#include <shardlib/tensor/metadata.ipp>
+#include <shardlib/tensor/model.ipp>
+#include <shardlib/tensor/piece.ipp>
+#include <shardlib/tensor/redistribute.ipp>
+#include <shardlib/tensor/reshard.ipp>
+#include <shardlib/tensor/shard_placement.ipp>
+#include <shardlib/tensor/spec.ipp>
+
+SHARDLIB_INSTANTIATE_TENSOR(Cpu)

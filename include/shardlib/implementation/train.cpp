@@ -1,0 +1,18 @@
+// train/, on CPUs.
+
+#include <shardlib/implementation/placed.hpp>
+#include <shardlib/train/checkpoints.ipp>
+#include <shardlib/train/config_parser.ipp>
+#include <shardlib/train/json_lines.ipp>
+#include <shardlib/train/optional_state.ipp>
+#include <shardlib/train/options.ipp>
+#include <shardlib/train/progress.ipp>
+#include <shardlib/train/sampler.ipp>
+#include <shardlib/train/setting.ipp>
+#include <shardlib/train/sharding_config.ipp>
+#include <shardlib/train/stop_signals.ipp>
+#include <shardlib/train/trainer.ipp>
+#include <shardlib/train/training.ipp>
+#include <shardlib/train/validation.ipp>
+
+SHARDLIB_INSTANTIATE_TRAIN(Cpu)

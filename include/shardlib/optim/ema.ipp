@@ -1,0 +1,61 @@
+#pragma once
+
+#include <shardlib/optim/ema.hpp>
+
+#include <memory>
+#include <span>
+
+namespace shardlib {
+
+template <class Place>
+Ema<Place>::Ema(detail::ShardsRef<Place> const& source, EmaOptions const& options)
+    : detail::WeightCopy<Place>{checked(source, options), "ema", DType::float32,
+                                options.offload_to_host},
+      options_{options},
+      tasks_{this->keep_object(std::make_shared<detail::TaskTable<detail::Blend, Place>>())} {
+  detail::EmaState const start{};
+  state_ = this->keep_copy(std::span{&start, 1});
+  this->list_scalar("ema.updates", &state_->updates);
+  this->list_scalar("ema.count", &state_->count);
+  for (std::size_t i = 0; i < this->copies().size(); ++i) {
+    Shard const& original = this->originals()[i];
+    tasks_.add({static_cast<float*>(this->copies()[i].data),
+                {original.data, original.dtype},
+                &state_->rate},
+               original.part.size());
+  }
+  tasks_.upload(source.group.stream(), source.group.allocator());
+  source.group.synchronize(source.group.stream());
+}
+
+template <class Place>
+void Ema<Place>::reset(StreamRef<Place> stream) {
+  this->take(stream);
+  Place::zero(state_, sizeof(*state_), stream);
+  this->end_write(stream);
+}
+
+template <class Place>
+detail::ShardsRef<Place> Ema<Place>::checked(detail::ShardsRef<Place> source,
+                                             EmaOptions const& options) {
+  std::string const description =
+      detail::concat("decay ", options.decay, " and every ", options.every);
+  source.group.host().agree("the set-up of an EMA",
+                            detail::concat(description, options.unbiased ? ", unbiased" : ""));
+  if (is_finite(options.decay) && options.decay >= 0 && options.decay < 1 && options.every > 0) {
+    return source;
+  }
+  throw UsageError("the EMA has ", description,
+                   ". Use a decay of 0 or more and below 1, and 1 or more for `every`.");
+}
+
+template <class Place>
+void Ema<Place>::blend(StepReport const* report, StreamRef<Place> stream) {
+  this->read_source(stream);
+  this->begin_access(stream);
+  shardlib::for_each(stream, 1, detail::PlanBlend{options_, report, state_});
+  detail::Loops<Place>::for_each_pack(stream, tasks_.list());
+  this->end_write(stream);
+}
+
+}  // namespace shardlib

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <shardlib/optim/loss_scaler.hpp>
+
+#include <span>
+
+namespace shardlib {
+
+template <class Place>
+LossScaler<Place>::LossScaler(Group<Place> const& group, LossScalerOptions const& options)
+    : detail::OwnState<Place>{group}, options_{options} {
+  std::string const description =
+      detail::concat("initial_scale ", options.initial_scale, ", growth_factor ",
+                     options.growth_factor, ", backoff_factor ", options.backoff_factor,
+                     " and growth_interval ", options.growth_interval);
+  group.host().agree("the set-up of a loss scaler", description);
+  bool const are_finite =
+      is_finite(options.initial_scale + options.growth_factor + options.backoff_factor);
+  if (!are_finite || options.initial_scale <= 0 || options.growth_factor < 1 ||
+      options.backoff_factor <= 0 || options.backoff_factor > 1 || options.growth_interval < 1) {
+    throw UsageError("the loss scaler has ", description,
+                     ". Use numbers above 0, a growth of 1 or more and a backoff of 1 or less.");
+  }
+  detail::ScalerState const start{0, options.initial_scale};
+  state_ = this->keep_copy(std::span{&start, 1});
+  this->list_scalar("loss_scaler.scale", &state_->scale);
+  this->list_scalar("loss_scaler.clean_steps", &state_->clean_steps);
+  group.synchronize(group.stream());
+}
+
+template <class Place>
+float const* LossScaler<Place>::scale(StreamRef<Place> stream) const {
+  this->begin_access(stream);
+  return &state_->scale;
+}
+
+template <class Place>
+float LossScaler<Place>::read(StreamRef<Place> stream) const {
+  float value = 0;
+  detail::read_back(this->group(), &value, scale(stream), sizeof(value), stream);
+  return value;
+}
+
+template <class Place>
+void LossScaler<Place>::adapt(StepReport const* report, StreamRef<Place> stream) {
+  shardlib::for_each(stream, 1, detail::AdaptScale{options_, report, state_});
+  this->end_write(stream);
+}
+
+}  // namespace shardlib

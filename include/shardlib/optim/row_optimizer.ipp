@@ -1,0 +1,190 @@
+#pragma once
+
+#include <shardlib/kernels/row_update.hpp>
+#include <shardlib/optim/gradient_meter.hpp>
+#include <shardlib/optim/row_optimizer.hpp>
+
+#include <algorithm>
+#include <memory>
+
+namespace shardlib::detail {
+
+template <class Place>
+std::vector<float*> RowOptimizer<Place>::add_state(std::string const& role, bool is_by_row) {
+  std::vector<Shard> like;
+  for (std::size_t i = 0; i < held_.size(); ++i) {
+    Shard& shard = like.emplace_back(held_[i].shard.weights);
+    if (!is_by_row) continue;
+    if (i == 0 || shard.tensor != &held_[i - 1].table())
+      columns_.push_back({shard.tensor->name, {shard.tensor->shape[0]}});
+    shard.tensor = &columns_.back();
+    shard.box = {{shard.box.offsets[0]}, {shard.box.sizes[0]}};
+    shard.part = {0, shard.part.empty() ? 0 : shard.box.numel()};
+    shard.primary = shard.primary && held_[i].shard.column == 0;
+  }
+  std::vector<Shard> const state = this->mirror(like, DType::float32, Place::memory, role);
+  this->list(state, role);
+  std::vector<float*> addresses;
+  for (Shard const& shard : state) addresses.push_back(static_cast<float*>(shard.data));
+  return addresses;
+}
+
+template <class Place>
+void RowOptimizer<Place>::sum_across_columns(Callback<void(Held const&, float*)> write_own,
+                                             StreamRef<Place> stream) {
+  if (std::ranges::none_of(held_, &Held::is_split)) return;
+  Group<Place> const& group = this->group();
+  Index own_count = 0;
+  for (Held const& each : held_) own_count += each.is_split() ? padded_rows(each) : 0;
+  float* next = work_.terms.reserve(group, own_count, stream);
+  for (Held& each : held_) {
+    if (!each.is_split()) continue;
+    each.term_sums = std::exchange(next, next + padded_rows(each));
+    write_own(each, each.term_sums);
+  }
+  exchange_terms(stream);
+}
+
+template <class Place>
+RowOptimizer<Place>::RowOptimizer(ParameterRef<Place> const& source, std::uint64_t seed,
+                                  bool in_backward)
+    : Optimizer<Place>{source},
+      seed_{seed},
+      in_backward_{in_backward},
+      work_{this->keep_object(std::make_shared<Work>())},
+      blocks_{this->keep(local_buffer<ExactSum>(source.group, 1))} {}
+
+template <class Place>
+void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, std::string const& name,
+                                 SparseOptions const& options, AnySchedule<Place> const& schedule,
+                                 Callback<std::string()> describe_rule, Claim claim) {
+  constexpr std::string_view what = "the set-up of a sparse optimizer";
+  std::string description;
+  this->group().host().together(what, [&] {
+    std::vector<TensorInfo const*> const tables = select(shards, options.only);
+    description = concat(name, ' ', describe_rule(), " with lr ", options.lr, " and weight_decay ",
+                         options.weight_decay, in_backward_ ? ", in backward" : "");
+    for (TensorInfo const* const table : tables) description += '\n' + quote(table->name);
+    description += this->start(name, tables, {{options.lr, options.weight_decay}}, schedule);
+    BackwardHook<Place> hook = [this](StreamRef<Place> stream, double weight) {
+      update_now(stream, weight);
+    };
+    static_cast<void>(claim_.emplace(claim(tables, in_backward_ ? hook : nullptr)));
+  });
+  this->group().host().agree(what, description);
+}
+
+template <class Place>
+std::vector<TensorInfo const*> RowOptimizer<Place>::select(std::span<RowShard const> shards,
+                                                           Selector const& only) {
+  std::vector<TensorInfo const*> tables;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    TensorInfo const* const table = shards[i].weights.tensor;
+    if (only && !only(*table)) continue;
+    held_.push_back({i, shards[i]});
+    if (tables.empty() || tables.back() != table) tables.push_back(table);
+  }
+  if (tables.empty()) throw UsageError("a sparse optimizer's `only` selects no table. Correct it.");
+  return tables;
+}
+
+template <class Place>
+void RowOptimizer<Place>::fetch_gradients() {
+  for (Held& each : held_) each.gradient = gradient_of_(each.index);
+}
+
+template <class Place>
+ExactSum const* RowOptimizer<Place>::measure(Norm norm, std::string_view label,
+                                             StreamRef<Place> stream) {
+  if (in_backward_)
+    throw UsageError("this sparse optimizer updates in backward. Leave it out of the step.");
+  Group<Place> const& group = this->group();
+  fetch_gradients();
+  Index count = 0;
+  for (Held const& each : held_) count += each.shard.weights.primary ? each.gradient.count : 0;
+  float* const terms = work_.terms.reserve(group, count, stream);
+  for (float* next = terms; Held const& each : held_) {
+    if (!each.shard.weights.primary) continue;
+    Loops<Place>::for_each_row(stream, each.gradient.count,
+                               MeasureRows{each.gradient.sums, norm, next});
+    next += each.gradient.count;
+  }
+  sum_rows({{terms}, norm, nullptr, true}, count, stream);
+  share_blocks(group, blocks_, norm, label, stream);
+  return blocks_;
+}
+
+template <class Place>
+void RowOptimizer<Place>::sum_rows(NormBlocks const& rows, Index count, StreamRef<Place> stream) {
+  Group<Place> const& group = this->group();
+  group.synchronize(stream);
+  work_.tasks = {};
+  work_.tasks.add(rows, count * block_size);
+  work_.tasks.upload(group.stream(), group.allocator());
+  group.synchronize(group.stream());
+  std::size_t const bytes = Loops<Place>::sum_scratch_bytes(work_.tasks.list());
+  std::byte* const scratch = work_.sum_scratch.reserve(group, static_cast<Index>(bytes), stream);
+  Loops<Place>::sum_blocks(stream, work_.tasks.list(), blocks_, std::span{scratch, bytes});
+}
+
+template <class Place>
+void RowOptimizer<Place>::update_now(StreamRef<Place> stream, double weight) {
+  this->begin_access(stream);
+  fetch_gradients();
+  shardlib::for_each(stream, 1, WriteUnmeasured{weight, this->report()});
+  this->advance(stream);
+  this->update(stream);
+  this->end_write(stream);
+}
+
+template <class Place>
+void RowOptimizer<Place>::exchange_terms(StreamRef<Place> stream) {
+  Group<Place> const& group = this->group();
+  auto const ranks = static_cast<std::size_t>(group.size());
+  std::vector<Index> sends(ranks);
+  std::vector<Index> receives(ranks);
+  auto const for_each_copy = [&](auto visit) {
+    for (Held const& each : held_) {
+      std::vector<int> peers = each.shard.column_ranks;
+      std::ranges::sort(peers);
+      peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
+      for (int const peer : peers) visit(each, static_cast<std::size_t>(peer));
+    }
+  };
+  for_each_copy([&](Held const& each, std::size_t peer) { sends[peer] += padded_rows(each); });
+  for_each_block([&](std::size_t i, std::size_t column) {
+    receives[static_cast<std::size_t>(held_[i].shard.column_ranks[column])] +=
+        padded_rows(held_[i]);
+  });
+  std::vector<Index> send_at = starts_of(sends);
+  std::vector<Index> receive_at = starts_of(receives);
+  std::span const out{work_.sent.reserve(group, send_at.back(), stream),
+                      static_cast<std::size_t>(send_at.back())};
+  std::span const in{work_.received.reserve(group, receive_at.back(), stream),
+                     static_cast<std::size_t>(receive_at.back())};
+  for_each_copy([&](Held const& each, std::size_t peer) {
+    Place::copy(out.data() + send_at[peer], each.term_sums,
+                bytes_of(each.gradient.count, DType::float32), stream);
+    send_at[peer] += padded_rows(each);
+  });
+  group.all_to_all(out, sends, in, receives, stream);
+  for_each_block([&](std::size_t first, std::size_t column) {
+    Index& at = receive_at[static_cast<std::size_t>(held_[first].shard.column_ranks[column])];
+    for (std::size_t i = first; i < held_.size() && &held_[i].table() == &held_[first].table();
+         ++i) {
+      Loops<Place>::for_each_pack(
+          stream, held_[i].gradient.count,
+          AddWeighted{held_[i].term_sums, column > 0, {in.data() + at}, 1, 1});
+    }
+    at += padded_rows(held_[first]);
+  });
+}
+
+template <class Place>
+std::vector<Index> RowOptimizer<Place>::starts_of(std::vector<Index> const& counts) {
+  std::vector<Index> starts{0};
+  for (Index const count : counts) starts.push_back(starts.back() + count);
+  return starts;
+}
+
+}  // namespace shardlib::detail

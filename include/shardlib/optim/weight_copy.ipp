@@ -1,0 +1,110 @@
+#pragma once
+
+#include <shardlib/optim/weight_copy.hpp>
+#include <shardlib/tensor/flat_storage.hpp>
+
+#include <memory>
+
+namespace shardlib::detail {
+
+template <class Place>
+void WeightCopy<Place>::restore(StreamRef<Place> stream) {
+  require_not_swapped_in();
+  source_.begin_access(stream);
+  copy(values_.to_source, stream);
+  source_.end_write(stream);
+}
+
+template <class Place>
+WeightCopy<Place>::WeightCopy(ShardsRef<Place> source, std::string role, DType dtype, bool on_host)
+    : OwnState<Place>{source.group},
+      source_{std::move(source)},
+      role_{std::move(role)},
+      originals_{changing(source_.shards)},
+      values_{make_values(dtype, on_host)} {
+  this->list(values_.shards, role_);
+  take(this->group().stream());
+  this->group().synchronize(this->group().stream());
+}
+
+template <class Place>
+void WeightCopy<Place>::take(StreamRef<Place> stream) {
+  read_source(stream);
+  copy(values_.from_source, stream);
+}
+
+template <class Place>
+void WeightCopy<Place>::read_source(StreamRef<Place> stream) {
+  require_not_swapped_in();
+  source_.begin_access(stream);
+}
+
+template <class Place>
+std::vector<Shard> WeightCopy<Place>::changing(std::span<Shard const> shards) {
+  std::vector<Shard> chosen;
+  for (Shard const& shard : shards) {
+    if (is_training_dtype(shard.dtype) && !shard.is_constant) chosen.push_back(shard);
+  }
+  return chosen;
+}
+
+template <class Place>
+auto WeightCopy<Place>::make_values(DType dtype, bool on_host) -> Values& {
+  if (!is_training_dtype(dtype)) {
+    throw UsageError("weights cannot be kept in ", dtype, ". Use float32, bfloat16 or float16.");
+  }
+  Memory const memory =
+      on_host || originals_.empty() ? host_memory_of<Place> : originals_[0].memory;
+  Values& values = this->keep_object(std::make_shared<Values>());
+  values.shards = this->mirror(originals_, dtype, memory, role_);
+  for (std::size_t i = 0; i < originals_.size(); ++i) {
+    FloatArray const original{originals_[i].data, originals_[i].dtype};
+    FloatArray const own{values.shards[i].data, dtype};
+    values.from_source.add({original, own}, originals_[i].part.size());
+    values.to_source.add({own, original}, originals_[i].part.size());
+  }
+  Group<Place> const& group = this->group();
+  values.from_source.upload(group.stream(), group.allocator());
+  values.to_source.upload(group.stream(), group.allocator());
+  group.synchronize(group.stream());
+  return values;
+}
+
+template <class Place>
+void WeightCopy<Place>::copy(Tasks const& tasks, StreamRef<Place> stream) {
+  this->begin_access(stream);
+  Loops<Place>::for_each_pack(stream, tasks.list());
+  this->end_write(stream);
+}
+
+template <class Place>
+void WeightCopy<Place>::require_not_swapped_in() const {
+  if (!is_swapped_in_) return;
+  throw UsageError("the ", role_, " weights are swapped in. Let that call end first.");
+}
+
+template <class Place>
+void WeightCopy<Place>::swap_in(StreamRef<Place> stream) {
+  read_source(stream);
+  if (set_aside_ == nullptr) set_aside_ = &make_values(DType::float32, true);
+  copy(set_aside_->from_source, stream);
+  copy(values_.to_source, stream);
+  is_swapped_in_ = true;
+  source_.end_write(stream);
+}
+
+template <class Place>
+void WeightCopy<Place>::swap_out(StreamRef<Place> stream) {
+  is_swapped_in_ = false;
+  try {
+    source_.begin_access(stream);
+  } catch (...) {  // the group has failed, or a unit is still held: save the masters at least
+    ignoring_errors([&] { copy(set_aside_->to_source, stream); });
+    ignoring_errors([&] { source_.end_write(stream); });
+    throw;
+  }
+  copy(set_aside_->to_source, stream);
+  source_.end_write(stream);
+}
+
+}  // namespace shardlib::detail

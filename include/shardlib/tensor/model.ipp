@@ -1,0 +1,59 @@
+#pragma once
+
+#include <shardlib/tensor/model.hpp>
+
+namespace shardlib {
+
+SHARDLIB_BODY TensorId ModelInfo::tie(std::string alias, TensorId tensor) {
+  static_cast<void>((*this)[tensor]);
+  claim(alias, tensor);
+  tensors_[tensor.index].aliases.push_back(std::move(alias));
+  return tensor;
+}
+
+SHARDLIB_BODY void ModelInfo::freeze(TensorId tensor) {
+  if (is_buffer(tensor)) {
+    throw UsageError(detail::quote((*this)[tensor].name), " is a buffer, which is never trained.");
+  }
+  roles_[tensor.index] = TensorRole::frozen;
+}
+
+SHARDLIB_BODY TensorRole ModelInfo::role_of(TensorId tensor) const {
+  static_cast<void>((*this)[tensor]);
+  return roles_[tensor.index];
+}
+
+SHARDLIB_BODY TensorInfo const& ModelInfo::operator[](TensorId tensor) const {
+  if (tensor.index >= tensors_.size()) {
+    throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
+  }
+  return tensors_[tensor.index];
+}
+
+SHARDLIB_BODY std::optional<TensorId> ModelInfo::find(std::string_view name) const {
+  auto const found = ids_.find(name);
+  return found == ids_.end() ? std::nullopt : std::optional{found->second};
+}
+
+SHARDLIB_BODY TensorId ModelInfo::declare(std::string name, Shape const& shape, TensorRole role) {
+  if (shape.numel() > Shape::max_elements - numel_) {
+    throw ShapeError("with ", detail::quote(name),
+                     " the model has more than 2^59 elements. Check its shape.");
+  }
+  TensorId const id{tensors_.size()};
+  claim(name, id);
+  tensors_.push_back({std::move(name), shape});
+  roles_.push_back(role);
+  numel_ += shape.numel();
+  return id;
+}
+
+SHARDLIB_BODY void ModelInfo::claim(std::string const& name, TensorId tensor) {
+  if (name.empty()) throw UsageError("a tensor's name is empty. Give it one.");
+  if (!ids_.emplace(name, tensor).second) {
+    throw UsageError("the model already has a tensor called ", detail::quote(name),
+                     ". Give each its own name, and use `tie` for a shared one.");
+  }
+}
+
+}  // namespace shardlib

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <shardlib/tensor/reshard.hpp>
+
+namespace shardlib::detail {
+
+SHARDLIB_BODY void require_box(Box const& box, TensorInfo const& tensor, Index room) {
+  if (!box.fits_in(tensor.shape)) {
+    throw ShapeError("the box ", box, " does not lie in ", quote(tensor.name), " of shape ",
+                     tensor.shape, ". Ask for one that does.");
+  }
+  require_count(concat("the array for ", quote(tensor.name)), room, box.numel(),
+                concat("its box is ", box));
+}
+
+}  // namespace shardlib::detail

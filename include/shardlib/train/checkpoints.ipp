@@ -1,0 +1,61 @@
+#pragma once
+
+#include <shardlib/train/checkpoints.hpp>
+
+namespace shardlib {
+
+SHARDLIB_BODY Checkpoints::Checkpoints(AnyGroup const& group, std::filesystem::path const& folder,
+                                       CheckpointOptions const& options)
+    : options_{agreed(group, options)},
+      folder_{group,
+              folder,
+              {.last = options.keep_last,
+               .best_by = options.keep_best ? detail::validation_loss_name : ""}} {}
+
+SHARDLIB_BODY std::optional<Index> Checkpoints::resume(Training& training) {
+  std::optional<Index> const newest = folder_.newest();
+  if (newest) training.load(folder_.path_of(*newest), options_.view);
+  return newest;
+}
+
+SHARDLIB_BODY void Checkpoints::train_begin(Training& training) {
+  saved_ = training.step();
+  std::optional<Index> const newest = folder_.newest();
+  if (newest.value_or(0) <= saved_) return;
+  throw UsageError(detail::quote_path(folder_.path_of(newest.value_or(0))),
+                   " is from an earlier run, and is past step ", saved_,
+                   ". Call `resume` to go on from it, move it away, or use another folder.");
+}
+
+SHARDLIB_BODY void Checkpoints::step_end(Training& training) {
+  double const loss = training.validation_loss().value_or(lowest_loss_);
+  bool const is_best = options_.keep_best && is_finite(loss) && loss < lowest_loss_;
+  if (is_best) lowest_loss_ = loss;
+  if (is_best || (options_.every > 0 && training.step() % options_.every == 0))
+    return save(training);
+  static_cast<void>(folder_.is_done());  // a failed background save ends the run now
+}
+
+SHARDLIB_BODY void Checkpoints::train_end(Training& training) {
+  if ((options_.at_end || training.was_stopped()) && training.step() != saved_) save(training);
+  folder_.wait();
+}
+
+SHARDLIB_BODY CheckpointOptions Checkpoints::agreed(AnyGroup const& group,
+                                                    CheckpointOptions options) {
+  group.host().agree(
+      "the options of checkpoints",
+      detail::concat("every ", options.every, "\nat_end ", options.at_end, "\nkeep_best ",
+                     options.keep_best, "\nin_background ", options.in_background));
+  if (options.every >= 0) return options;
+  throw UsageError("cannot save every ", options.every, " steps. Use 0 for never.");
+}
+
+SHARDLIB_BODY void Checkpoints::save(Training& training) {
+  saved_ = training.step();
+  State const state = training.state(options_.view);
+  options_.in_background ? folder_.save_in_background(saved_, state, options_.saving)
+                         : folder_.save(saved_, state, options_.saving);
+}
+
+}  // namespace shardlib

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <shardlib/train/stop_signals.hpp>
+
+namespace shardlib {
+
+SHARDLIB_BODY StopSignals::StopSignals(When when)
+    : memory_{sizeof(Flag), detail::create_memory_file(sizeof(Flag))} {
+  flag().listeners = when == When::always ? 1 : 0;
+  Flag* none = nullptr;
+  if (!current().compare_exchange_strong(none, &flag())) {
+    throw UsageError(
+        "a process has one set of signal handlers. Share its StopSignals among ranks.");
+  }
+  for (std::size_t i = 0; i < signals.size(); ++i) {
+    struct sigaction action{};
+    action.sa_handler = note;
+    action.sa_flags = static_cast<int>(SA_RESTART | (signals[i] == SIGINT ? SA_RESETHAND : 0));
+    ::sigaction(signals[i], &action, &earlier_[i]);
+  }
+}
+
+SHARDLIB_BODY StopSignals::~StopSignals() {
+  for (std::size_t i = 0; i < signals.size(); ++i) ::sigaction(signals[i], &earlier_[i], nullptr);
+  current() = nullptr;
+}
+
+SHARDLIB_BODY Scope StopSignals::listen() const {
+  ++flag().listeners;
+  return Scope{[this] { --flag().listeners; }};
+}
+
+SHARDLIB_BODY std::atomic<StopSignals::Flag*>& StopSignals::current() {
+  static constinit std::atomic<Flag*> pointer = nullptr;
+  return pointer;
+}
+
+SHARDLIB_BODY void StopSignals::note(int signal) {
+  Flag* const target = current();
+  if (target != nullptr && target->listeners > 0) {
+    target->signal = signal;
+  } else {
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+  }
+}
+
+}  // namespace shardlib

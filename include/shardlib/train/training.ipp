@@ -1,0 +1,204 @@
+#pragma once
+
+#include <shardlib/train/training.hpp>
+
+namespace shardlib {
+
+SHARDLIB_BODY void Training::add(TrainerCallback& callback) {
+  auto const place =
+      std::ranges::upper_bound(callbacks_, callback.order(), {}, &TrainerCallback::order);
+  callbacks_.insert(place, &callback);
+}
+
+SHARDLIB_BODY std::vector<double> const& Training::train(Index epochs, Index log_interval,
+                                                         std::optional<Index> max_steps,
+                                                         std::optional<Index> steps_per_epoch) {
+  limits_ = {epochs, log_interval, max_steps, steps_per_epoch};
+  prepare();
+  Scope const listening =
+      options_.stop_signals != nullptr ? options_.stop_signals->listen() : Scope{nullptr};
+  notify(&TrainerCallback::train_begin);
+  while (sampler_->epoch() < epochs && has_steps_left() && !agree_on_stopping()) run_epoch();
+  notify(&TrainerCallback::train_end);
+  return losses_;
+}
+
+SHARDLIB_BODY double Training::evaluate(Index samples, Forward const& forward) {
+  Sampler order{samples, {.micro_batch = sampler_->options().micro_batch, .shuffle = false}};
+  Totals sum{0, 0};
+  with_averaged_weights([&] {
+    Index const rounds = order.begin_step(samples, group_.size());
+    for (Index round = 0; round < rounds; ++round) {
+      Totals const own = evaluate(own_batch(order, round), forward);
+      for (Totals const& part : group_.host().all_gather("the losses of an evaluation", own)) {
+        sum = {sum.weight + part.weight, sum.loss + part.loss};
+      }
+    }
+  });
+  return sum.weight == 0 ? not_a_number : sum.loss / sum.weight;
+}
+
+SHARDLIB_BODY State Training::state(ViewKind view) {
+  State all{tensors(),
+            sampler_->state(),
+            value("trainer.step", step_),
+            value("trainer.step_in_epoch", step_in_epoch_),
+            value(detail::validation_loss_name, saved_validation_),
+            kept_};
+  for (TrainerCallback* const callback : callbacks_)
+    all.add(prefixed("callback.", callback->state()));
+  return detail::viewed(std::move(all), {view});
+}
+
+SHARDLIB_BODY std::optional<Index> Training::last_step() const {
+  std::optional<Index> const& by_epochs = end_of_epochs_;
+  if (!by_epochs || !limits_.max_steps) return by_epochs ? by_epochs : limits_.max_steps;
+  return std::min(*by_epochs, *limits_.max_steps);
+}
+
+SHARDLIB_BODY Index Training::global_batch() const {
+  if (options_.global_batch > 0) return options_.global_batch;
+  return options_.accumulation * sampler_->options().micro_batch * group_.size();
+}
+
+SHARDLIB_BODY std::optional<Index> Training::find_end_of_epochs() const {
+  if (limits_.epochs == endless) return std::nullopt;
+  auto const until = [&](Index epoch) { return sampler_->steps_until(epoch, global_batch()); };
+  std::optional<Index> const uncut = until(limits_.epochs);
+  if (!limits_.steps_per_epoch) return uncut ? std::optional{step_ + *uncut} : std::nullopt;
+  Index const epoch = sampler_->epoch();
+  if (epoch >= limits_.epochs) return step_;
+  Index const most = *limits_.steps_per_epoch;
+  Index const now = until(epoch + 1).value_or(endless);
+  Index const later = std::clamp<Index>(uncut ? until(epoch + 2).value_or(0) - now : most, 1, most);
+  return step_ + std::min(now, std::max<Index>(most - step_in_epoch_, 1)) +
+         times(limits_.epochs - epoch - 1, later);
+}
+
+SHARDLIB_BODY void Training::prepare() {
+  constexpr std::string_view what = "the options of a trainer";
+  std::string description;
+  group_.host().together(what, [&] {
+    check_options();
+    end_of_epochs_ = find_end_of_epochs();
+    schedule_ = detail::schedule_for(
+        options_, has_own_schedule(),
+        limits_.max_steps.value_or(end_of_epochs_.value_or(times(limits_.epochs, 10000))));
+    description = describe();
+  });
+  group_.host().agree(what, description);
+  report_ = begin_run();
+  epoch_ = sampler_->epoch();
+  wish_ = stop_ = Stop::none;
+}
+
+SHARDLIB_BODY void Training::check_options() const {
+  auto const require = [](char const* name, Index value, Index least) {
+    if (value < least) throw UsageError(name, " is ", value, ". Use ", least, " or more.");
+  };
+  require("epochs", limits_.epochs, 0);
+  require("log_interval", limits_.log_interval, 1);
+  require("max_steps", limits_.max_steps.value_or(0), 0);
+  require("steps_per_epoch", limits_.steps_per_epoch.value_or(1), 1);
+  require("accumulation", options_.accumulation, 1);
+  require("global_batch", options_.global_batch, 0);
+  if (options_.global_batch > 0 && options_.accumulation > 1) {
+    throw UsageError("global_batch and accumulation both set the size of a step. Give one.");
+  }
+  if (!passes_.forward || !passes_.backward) throw UsageError("a pass is missing. Give both.");
+  options_.clip.validate();
+}
+
+SHARDLIB_BODY std::string Training::describe() const {
+  SamplerOptions const& data = sampler_->options();
+  std::string text = detail::concat(
+      "epochs ", limits_.epochs, "\nmax_steps ", limits_.max_steps.value_or(-1),
+      "\nsteps_per_epoch ", limits_.steps_per_epoch.value_or(-1), "\nsamples ",
+      sampler_->samples().value_or(-1), "\nsamples in a step ", global_batch(), "\nmicro_batch ",
+      data.micro_batch, "\nshuffle ", data.shuffle, "\nthe sampler's seed ", data.seed,
+      "\nremainder ", static_cast<int>(data.remainder), "\nstep ", step_, " at sample ",
+      sampler_->position(), " of epoch ", sampler_->epoch(), "\nno_sync ", options_.no_sync,
+      "\nthe ", options_.clip.kind, " norm with max_norm ", options_.clip.max_norm,
+      "\nerror_if_nonfinite ", options_.clip.error_if_nonfinite);
+  for (Index const updates : {0, 1, 10, 1000, 100000}) {
+    if (!schedule_ || updates >= last_step().value_or(1)) break;
+    text += detail::concat("\na schedule that gives ", schedule_(1, updates), " at step ", updates);
+  }
+  return text;
+}
+
+SHARDLIB_BODY void Training::run_epoch() {
+  epoch_ = sampler_->epoch();
+  notify(&TrainerCallback::epoch_begin);
+  while (take_step() && !agree_on_stopping() && sampler_->epoch() == epoch_ && has_steps_left()) {
+  }
+  notify(&TrainerCallback::epoch_end);
+}
+
+SHARDLIB_BODY bool Training::take_step() {
+  Index const rounds = sampler_->begin_step(global_batch(), group_.size());
+  for (Index round = 0; round < rounds; ++round) {
+    Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
+    accumulate(own_batch(*sampler_, round));
+  }
+  notify(&TrainerCallback::step_begin);
+  if (schedule_) set_rates([&](double base) { return schedule_(base, report_.updates); });
+  StepReport const report = update();
+  bool const has_data = report.total_weight != 0 || sampler_->samples();
+  if (!has_data && step_in_epoch_ == 0) {
+    throw UsageError("epoch ", epoch_, " has no data: every forward pass gave a weight of 0.");
+  }
+  // The state is made ready for the next step before any callback can save it.
+  bool const is_cut = !has_data || ++step_in_epoch_ >= limits_.steps_per_epoch.value_or(endless);
+  if (is_cut && sampler_->epoch() == epoch_) sampler_->next_epoch();
+  if (sampler_->epoch() != epoch_) step_in_epoch_ = 0;
+  if (!has_data) return false;
+  ++step_;
+  report_ = report;
+  losses_.push_back(report.loss);
+  validation_.reset();
+  saved_validation_ = not_a_number;
+  notify(&TrainerCallback::step_end);
+  return true;
+}
+
+SHARDLIB_BODY void Training::accumulate(Batch const& own) {
+  if (own.samples.empty()) {
+    stand_in(Pass::forward);
+    return stand_in(Pass::backward);
+  }
+  batch_ = own;
+  batch_.loss_scale = loss_scale();
+  notify(&TrainerCallback::batch_begin);
+  micro_batch_ = passes_.forward(batch_);
+  if (micro_batch_.weight == 0) {
+    stand_in(Pass::backward);
+  } else {
+    begin_backward(micro_batch_);
+    passes_.backward(batch_);
+  }
+  notify(&TrainerCallback::batch_end);
+}
+
+SHARDLIB_BODY Totals Training::evaluate(Batch const& own, Forward const& forward) {
+  if (own.samples.empty()) stand_in(Pass::forward);
+  MicroBatch const result = own.samples.empty() ? MicroBatch{0} : forward(own);
+  if (result.weight == 0) return {0, 0};
+  return {result.weight, (gives_sums() ? 1.0 : result.weight) * read(result.loss)};
+}
+
+SHARDLIB_BODY bool Training::agree_on_stopping() {
+  if (was_stopped()) return true;
+  if (options_.stop_signals != nullptr && options_.stop_signals->received() != 0)
+    wish_ = Stop::signalled;
+  stop_ = std::ranges::max(group_.host().all_gather("whether to stop", wish_));
+  if (auto const others = other_stages())
+    stop_ = std::ranges::max(others->all_gather("whether to stop", stop_));
+  return was_stopped();
+}
+
+SHARDLIB_BODY void Training::notify(void (TrainerCallback::*hook)(Training&)) {
+  for (TrainerCallback* const callback : callbacks_) (callback->*hook)(*this);
+}
+
+}  // namespace shardlib
