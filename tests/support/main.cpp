@@ -6,17 +6,37 @@
 #include <cstdlib>
 #include <iostream>
 #include <stdexcept>
+#include <string>
 
 #include "support/checks.hpp"
+#include "support/cuda/rank_limit.hpp"
 
 namespace test {
+namespace {
+
+int failed_checks() { return doctest::detail::g_cs->numAssertsFailedCurrentTest_atomic; }
+
+}  // namespace
 
 void reporting_failed_checks(std::function<void()> const& body) {
-  auto const failed = [] { return int{doctest::detail::g_cs->numAssertsFailedCurrentTest_atomic}; };
-  int const before = failed();
+  int const before = failed_checks();
   body();
   std::cout.flush();
-  if (failed() != before) throw std::runtime_error{"a check failed"};
+  if (failed_checks() != before) throw std::runtime_error{"a check failed"};
+}
+
+void stop_if_over_rank_limit(int ranks) {
+  static int launches = 0;
+  char const* const limit = std::getenv("SHARDLIB_TEST_MAX_RANKS");
+  if (limit == nullptr || ranks <= std::stoi(limit)) {
+    ++launches;
+    return;
+  }
+  std::cout << "stopped before a launch of " << ranks << " ranks; launches made: " << launches
+            << '\n'
+            << std::flush;
+  bool const has_failed = failed_checks() > 0 || doctest::detail::g_cs->numTestCasesFailed > 0;
+  std::_Exit(has_failed ? 1 : 77);  // doctest would count an exception as a failure
 }
 
 void check_message(std::string_view message, std::initializer_list<std::string_view> parts) {

@@ -1,6 +1,7 @@
 #include <shardlib/comm/nccl.hpp>
 
 #include "cuda_double/control.hpp"
+#include "support/cuda/rank_limit.hpp"
 #include "support/harness.hpp"
 
 namespace test {
@@ -10,6 +11,7 @@ using cuda_double::Schedule;
 
 void run(int ranks, char const* schedule, sl::NcclOptions options,
          std::function<void(Group&)> const& prepare, std::function<void(Group&)> const& body) {
+  stop_if_over_rank_limit(ranks);
   CAPTURE(ranks);
   INFO("schedule: " << std::string{schedule});
   options.timeout = std::chrono::seconds{30};

@@ -1,5 +1,6 @@
 #include <shardlib/comm/nccl.hpp>
 
+#include "support/cuda/rank_limit.hpp"
 #include "support/harness.hpp"
 
 namespace test {
@@ -26,6 +27,7 @@ bool is_inside_backend() { return false; }
 std::vector<int> rank_counts() { return {1, device_count() == 2 ? 2 : 3}; }
 
 void once_on_ranks(int ranks, std::function<void(Group&)> const& body) {
+  stop_if_over_rank_limit(ranks);
   CAPTURE(ranks);
   sl::launch_cuda(ranks,
                   {.timeout = std::chrono::seconds{60}, .share_device = ranks > device_count()},
