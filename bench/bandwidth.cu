@@ -1,6 +1,7 @@
 // The bandwidth of a step's three passes on one GPU, beside a device-to-device copy's.
 
 #include <shardlib/comm/nccl.hpp>
+#include <shardlib/core/random.hpp>
 #include <shardlib/device/cuda_loops.cuh>
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/adamw.hpp>
@@ -9,12 +10,25 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <span>
 #include <stdexcept>
+#include <string>
 
 namespace {
 
 using sl::detail::check_cuda;
 using Stream = sl::Cuda::StreamRef;
+
+/// Zeros would flatter a pass: they draw less power, and take other paths in a root or a division.
+template <class T>
+struct Randomise {
+  T* values;
+  sl::RandomKey key;
+
+  SHARDLIB_HOST_DEVICE void operator()(sl::Index i) const {
+    values[i] = static_cast<T>(key.normal(i));
+  }
+};
 
 /// The median time of `work` on the stream. `prepare` is not timed, and keeps the GPU busy while
 /// the work is queued.
@@ -48,10 +62,15 @@ void measure_passes(sl::Group<sl::Cuda> const& world, sl::Index count) {
   Stream const stream = world.stream();
   auto const wide = world.allocate<float>(count);
   auto const narrow = world.allocate<sl::bf16>(2 * count);
-  sl::Cuda::zero(wide.data(), wide.bytes(), stream);
+  auto randomise = [stream, draws = sl::Index{0}]<class T>(std::span<T> values) mutable {
+    sl::for_each(stream, std::ssize(values),
+                 Randomise<T>{values.data(), sl::RandomKey{0, "gradients"}.fork(draws++)});
+  };
+  randomise(std::span{wide.data(), static_cast<std::size_t>(count)});
 
   auto const copy = [&] { sl::Cuda::copy(narrow.data(), wide.data(), wide.bytes(), stream); };
   std::span const gradients{narrow.data(), static_cast<std::size_t>(count)};
+  auto const refill = [&] { randomise(gradients); };
   auto const ordered = [&] {
     world.reduce_scatter<sl::Ordered>(gradients, wide, {.accumulate = true}, stream);
   };
@@ -59,27 +78,36 @@ void measure_passes(sl::Group<sl::Cuda> const& world, sl::Index count) {
     world.reduce_scatter<sl::Native, float>(gradients, wide, {.accumulate = true}, stream);
   };
   auto const backward = [&] {
-    fsdp.backward(fsdp.root(), stream, [](auto /*parameters*/, auto /*gradients*/) {});
+    fsdp.backward(fsdp.root(), stream,
+                  [&](auto /*parameters*/, auto unit) { randomise(unit.flat()); });
     fsdp.begin_access(stream);
   };
   auto const measure = [&] { sl::measure(adamw, stream); };
   auto const update = [&] { sl::apply(adamw, sl::Clip<sl::L2>{1}, stream); };
 
   // Bytes count what is read and what is written.
-  double const limit = 8.0 * static_cast<double>(count) / median_seconds(stream, copy, copy);
+  double const copy_seconds = median_seconds(stream, copy, copy);
   bool all_reach = true;
   auto const print = [&](char const* name, double bytes_per_element, double seconds) {
+    if (copy_seconds == 0) {  // as on the test double
+      std::printf("%-8s ran, on a clock that stands still\n", name);
+      return;
+    }
     double const rate = bytes_per_element * static_cast<double>(count) / seconds;
-    std::printf("%-8s %7.0f GB/s %4.0f%% of a copy\n", name, rate / 1e9, 100 * rate / limit);
-    all_reach = all_reach && rate >= 0.85 * limit;
+    double const share = (bytes_per_element / seconds) / (8 / copy_seconds);
+    std::printf("%-8s %7.0f GB/s %4.0f%% of a copy\n", name, rate / 1e9, 100 * share);
+    all_reach = all_reach && share >= 0.85;
   };
-  std::printf("%-8s %7.0f GB/s\n", "copy", limit / 1e9);
-  print("ordered", 2 + 4 + 4, median_seconds(stream, ordered, copy));
-  print("native", (2 + 4) + (4 + 4 + 4), median_seconds(stream, native, copy));  // a cast, a fold
+  print("copy", 4 + 4, copy_seconds);
+  print("ordered", 2 + 4 + 4, median_seconds(stream, ordered, refill));
+  constexpr double cast_and_fold = (2 + 4) + (4 + 4 + 4);
+  print("native", cast_and_fold, median_seconds(stream, native, refill));
   print("measure", 4, median_seconds(stream, measure, backward));
   print("update", 16 + 12 + 2, median_seconds(stream, update, [&] { backward(), measure(); }));
-  if (sl::measure(adamw, stream).read().updates == 0) throw std::logic_error{"nothing was updated"};
   std::fflush(stdout);
+  if (auto const last = adamw.last_report(stream).read(); last.skipped || last.clip_factor >= 1) {
+    throw std::logic_error{"the last update did not clip and apply its gradients"};
+  }
   if (!all_reach) throw std::runtime_error{"a pass is below its target of 85% of a copy"};
 }
 
