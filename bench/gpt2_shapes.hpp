@@ -7,7 +7,9 @@
 
 namespace bench {
 
-using ShardedGpt2 = sl::FullySharded<sl::MixedPrecision<sl::bf16, float>>;
+template <class Place>
+using ShardedGpt2On = sl::FullySharded<sl::MixedPrecision<sl::bf16, float>, Place>;
+using ShardedGpt2 = ShardedGpt2On<sl::Cpu>;
 
 /// The tensors of GPT-2 124M, with each block marked.
 inline sl::Model<> gpt2_shapes(sl::Index c = 768, sl::Index vocabulary = 50257) {
@@ -40,17 +42,34 @@ inline sl::Model<> gpt2_shapes(sl::Index c = 768, sl::Index vocabulary = 50257) 
 
 // The passes with no model maths: forward reads nothing, and backward writes each gradient once.
 
-inline void forward_without_maths(ShardedGpt2& fsdp, sl::Cpu::StreamRef stream) {
+inline constexpr float every_gradient = 1e-3F;
+
+struct WriteGradient {
+  sl::bf16* gradient;
+
+  SHARDLIB_HOST_DEVICE void operator()(sl::Index i) const {
+    gradient[i] = sl::bf16{every_gradient};
+  }
+};
+
+template <class Place>
+void forward_without_maths(ShardedGpt2On<Place>& fsdp, sl::StreamRef<Place> stream) {
   fsdp.forward(fsdp.root(), stream, [&](auto /*parameters*/) {
     for (std::size_t unit = 1; unit < fsdp.unit_count(); ++unit)
       fsdp.forward({unit}, stream, [](auto) {});
   });
 }
 
-inline void backward_without_maths(ShardedGpt2& fsdp, sl::Cpu::StreamRef stream) {
-  auto const write = [](auto /*parameters*/, auto gradients) {
+template <class Place>
+void backward_without_maths(ShardedGpt2On<Place>& fsdp, sl::StreamRef<Place> stream) {
+  auto const write = [&](auto /*parameters*/, auto gradients) {
     for (auto const& entry : gradients.layout().entries()) {
-      std::ranges::fill(gradients[entry.id], sl::bf16{1e-3F});
+      auto const gradient = gradients[entry.id];
+      if constexpr (Place::memory == sl::Memory::device) {
+        sl::for_each(stream, gradient.size(), WriteGradient{gradient.data()});
+      } else {
+        std::ranges::fill(gradient, sl::bf16{every_gradient});
+      }
     }
   };
   fsdp.backward(fsdp.root(), stream, [&](auto parameters, auto gradients) {
@@ -60,7 +79,8 @@ inline void backward_without_maths(ShardedGpt2& fsdp, sl::Cpu::StreamRef stream)
   });
 }
 
-inline void pass_without_maths(ShardedGpt2& fsdp, sl::Cpu::StreamRef stream) {
+template <class Place>
+void pass_without_maths(ShardedGpt2On<Place>& fsdp, sl::StreamRef<Place> stream) {
   forward_without_maths(fsdp, stream);
   backward_without_maths(fsdp, stream);
 }

@@ -2,38 +2,17 @@
 
 #include <benchmark/benchmark.h>
 
-#include <algorithm>
-#include <chrono>
 #include <cstdio>
-#include <functional>
 #include <numeric>
 #include <string>
 #include <vector>
+
+#include "ranks.hpp"
 
 // Runs Google Benchmark on every rank of a job at once. Iterations are fixed, so that the ranks
 // make the same calls, and only rank 0 reports.
 
 namespace bench {
-
-/// What timing needs of a job, whether it is shardlib's or MPI's.
-struct Ranks {
-  bool is_first;
-  std::function<void()> barrier;
-  std::function<double(double)> largest;
-};
-
-template <class Work>
-double seconds_from_barrier(Ranks const& ranks, Work const& work) {
-  ranks.barrier();
-  auto const start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
-}
-
-inline double slowest_median_ms(Ranks const& ranks, std::vector<double> seconds) {
-  std::ranges::sort(seconds);
-  return ranks.largest(1e3 * seconds[seconds.size() / 2]);
-}
 
 /// Times `work` once an iteration, from a barrier and after `prepare`, which is not timed. The
 /// counter `median_ms` is the slowest rank's median, leaving out the first `warmups`. It
