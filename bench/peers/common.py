@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 Shape = tuple[int, ...]
 
-WIDTH = 768
-VOCABULARY = 50257
+DEVICE = torch.device(os.environ["PEER_DEVICE"])
+RANKS = int(os.environ["WORLD_SIZE"])
+WIDTH, VOCABULARY = (4, 64) if os.environ["PEER_SIZE"] == "small" else (768, 50257)
 LAYERS = 12
 ROOT: list[Shape] = [(VOCABULARY, WIDTH), (1024, WIDTH), (WIDTH,), (WIDTH,)]
 NORM: list[Shape] = [(WIDTH,), (WIDTH,)]
@@ -29,18 +30,33 @@ BLOCK = NORM + ATTENTION + NORM + PERCEPTRON
 
 
 def largest(value: float) -> float:
-    values = torch.tensor([value], dtype=torch.float64)
+    values = torch.tensor([value], dtype=torch.float64, device=DEVICE)
     dist.all_reduce(values, op=dist.ReduceOp.MAX)
     return float(values.item())
 
 
+def wait_for_device() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def barrier() -> None:
+    """A rank that is alone would pay for NCCL's barrier, and gain nothing."""
+    if RANKS > 1:
+        dist.barrier()
+
+
 def median_ms(work: Callable[[], object], runs: int, warmups: int = 1) -> float:
     """The slowest rank's median, each run timed from a barrier."""
+    if DEVICE.type == "cuda":  # Its clock takes a while to rise. step_cuda.cu has the same counts.
+        runs, warmups = 50, 20
     seconds = []
     for _ in range(warmups + runs):
-        dist.barrier()
+        wait_for_device()
+        barrier()
         start = time.perf_counter()
         work()
+        wait_for_device()
         seconds.append(time.perf_counter() - start)
     return largest(1e3 * statistics.median(seconds[warmups:]))
 
@@ -54,8 +70,12 @@ def peak_mib() -> float:
 def run(measure: Callable[[], Mapping[str, object]]) -> None:
     torch.set_num_threads(1)
     store = f"file://{os.environ['STORE_FILE']}"
-    dist.init_process_group("gloo", store, rank=int(os.environ["RANK"]), world_size=2)
+    rank = int(os.environ["RANK"])
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if DEVICE.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store, rank=rank, world_size=RANKS)
     figures = measure()
-    if dist.get_rank() == 0:
+    if rank == 0:
         print(json.dumps(figures))
     dist.destroy_process_group()

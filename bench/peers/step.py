@@ -19,7 +19,10 @@ class WriteGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return incoming[0], *(torch.full(s, 1e-3, dtype=dtype) for s, dtype in context.kinds)
+        return incoming[0], *(
+            torch.full(shape, 1e-3, dtype=dtype, device=common.DEVICE)
+            for shape, dtype in context.kinds
+        )
 
 
 class Unit(nn.Module):
@@ -38,7 +41,7 @@ class Unit(nn.Module):
 def distribute(model: Unit, kind: str) -> nn.Module:
     if kind == "ddp":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = dist.init_device_mesh(common.DEVICE.type, (common.RANKS,))
     for unit in [*model.blocks, model]:
         fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     return model
@@ -46,15 +49,15 @@ def distribute(model: Unit, kind: str) -> nn.Module:
 
 def measure() -> dict[str, float]:
     blocks = [Unit(common.BLOCK) for _ in range(common.LAYERS)]
-    model = distribute(Unit(common.ROOT, blocks), sys.argv[1])
+    model = distribute(Unit(common.ROOT, blocks).to(common.DEVICE), sys.argv[1])
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def step() -> None:
-        model(torch.ones(1, requires_grad=True)).sum().backward()
+        model(torch.ones(1, device=common.DEVICE, requires_grad=True)).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        dist.barrier()
+        common.barrier()
 
     return {"step_ms": common.median_ms(step, 7, warmups=2), "peak_mib": common.peak_mib()}
 
