@@ -2,11 +2,13 @@
 
 #include <shardlib/device/cuda.hpp>
 
-#include <cub/device/device_for.cuh>
 #include <cub/device/device_reduce.cuh>
 #include <cuda/std/functional>
+#include <cuda_runtime.h>
 #include <thrust/iterator/counting_iterator.h>
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <span>
 
@@ -15,10 +17,26 @@
 namespace shardlib::detail {
 inline namespace on_cub {
 
+inline constexpr int threads_per_block = 256;
+
+// cub::DeviceFor would inline four copies of the function, which triples the time to compile it.
+template <class Function>
+__global__ void __launch_bounds__(threads_per_block) each_thread(Index threads, Function function) {
+  Index const thread = Index{blockIdx.x} * threads_per_block + threadIdx.x;
+  if (thread < threads) function(thread);
+}
+
 struct CubGrid {
   template <class Function>
-  static void for_each(cudaStream_t stream, Index threads, Function const& function) {
-    check_cuda(cub::DeviceFor::Bulk(threads, function, stream), "cub::DeviceFor::Bulk");
+  static void for_each(cudaStream_t stream, Index threads, Function function) {
+    if (threads <= 0) return;
+    // The cap is past the largest grid, so that the runtime refuses it and nothing wraps around.
+    auto const blocks = static_cast<unsigned>(
+        std::min(ceil_div<Index>(threads, threads_per_block), Index{1} << 31));
+    std::array<void*, 2> arguments{&threads, &function};
+    check_cuda(cudaLaunchKernel(each_thread<Function>, blocks, threads_per_block, arguments.data(),
+                                0, stream),
+               "cudaLaunchKernel");
   }
 
   template <class Function>
