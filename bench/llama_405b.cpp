@@ -3,9 +3,14 @@
 // saved. FOLDER gets that checkpoint's manifest and, with holes for values, the files that this
 // rank needs.
 
+#include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/checkpoint/format/safetensors_writer.hpp>
+#include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/save.hpp>
+#include <shardlib/checkpoint/steps/commit.hpp>
 #include <shardlib/checkpoint/steps/loader.hpp>
+#include <shardlib/checkpoint/steps/save_plan.hpp>
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/fsdp/set_up.hpp>
 

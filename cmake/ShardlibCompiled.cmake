@@ -5,7 +5,7 @@
 function(shardlib_add_part name include_dir)
   list(TRANSFORM ARGN PREPEND ${include_dir}/shardlib/implementation/)
   add_library(${name} STATIC EXCLUDE_FROM_ALL ${ARGN})
-  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON
                         CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
   target_compile_definitions(${name} PUBLIC SHARDLIB_COMPILED)
   target_link_libraries(${name} PUBLIC shardlib::shardlib)
@@ -29,16 +29,26 @@ function(shardlib_define_compiled include_dir)
     set_property(TARGET shardlib::compiled APPEND PROPERTY INTERFACE_LINK_LIBRARIES shardlib_mpi)
   endif()
 
-  if(TARGET shardlib::nccl AND CMAKE_CUDA_COMPILER_LOADED AND NOT TARGET shardlib_cuda)
-    shardlib_add_part(shardlib_cuda ${include_dir} cuda.cpp nccl.cpp)
-    shardlib_borrow_headers(shardlib_cuda shardlib::nccl)
-    target_link_libraries(shardlib_cuda PUBLIC shardlib_cpu)
+  if(TARGET shardlib::cuda AND CMAKE_CUDA_COMPILER_LOADED AND NOT TARGET shardlib_cuda)
+    shardlib_add_part(shardlib_device ${include_dir} cuda_device.cpp)
+    shardlib_borrow_headers(shardlib_device shardlib::cuda)
+    target_link_libraries(shardlib_device PUBLIC shardlib_cpu)
+    shardlib_add_part(shardlib_cuda ${include_dir} cuda.cpp)
+    shardlib_borrow_headers(shardlib_cuda shardlib::cuda)
+    target_link_libraries(shardlib_cuda PUBLIC shardlib_device)
     shardlib_add_part(shardlib_kernels ${include_dir} kernels.cu)
-    target_link_libraries(shardlib_kernels PRIVATE shardlib::cuda)
-    # Each calls the other, so the linker must see the host's part on both sides.
-    set_property(TARGET shardlib::compiled APPEND PROPERTY INTERFACE_LINK_LIBRARIES shardlib_gpu)
+    target_link_libraries(shardlib_kernels PUBLIC shardlib_device PRIVATE shardlib::cuda)
+    # The first calls the second. It does not link it, so that the tests can give it other kernels.
     add_library(shardlib_gpu INTERFACE)
-    target_link_libraries(shardlib_gpu INTERFACE shardlib_cuda shardlib_kernels shardlib_cuda)
+    target_link_libraries(shardlib_gpu INTERFACE shardlib_cuda shardlib_kernels)
+    set_property(TARGET shardlib::compiled APPEND PROPERTY INTERFACE_LINK_LIBRARIES shardlib_gpu)
+  endif()
+
+  if(TARGET shardlib::nccl AND TARGET shardlib_cuda AND NOT TARGET shardlib_nccl)
+    shardlib_add_part(shardlib_nccl ${include_dir} nccl.cpp)
+    shardlib_borrow_headers(shardlib_nccl shardlib::nccl)
+    target_link_libraries(shardlib_nccl PUBLIC shardlib_device)
+    set_property(TARGET shardlib::compiled APPEND PROPERTY INTERFACE_LINK_LIBRARIES shardlib_nccl)
   endif()
 endfunction()
 

@@ -9,6 +9,8 @@
 if(TARGET shardlib::cuda)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
+  # nvcc's own -O is for the host's code alone, and would override the level that a target asks for.
+  string(REGEX REPLACE "(^| )-O" "\\1-Xcompiler=-O" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
 endif()
 
 set(shardlib_warnings -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion)
@@ -30,7 +32,7 @@ if(SHARDLIB_SANITIZE)
 endif()
 
 shardlib_define_compiled(${PROJECT_SOURCE_DIR}/include)
-foreach(part cpu mpi cuda kernels)
+foreach(part cpu mpi device cuda kernels nccl)
   if(TARGET shardlib_${part})
     target_link_libraries(shardlib_${part} PRIVATE shardlib_checks)
   endif()
@@ -45,7 +47,7 @@ if(TARGET shardlib_mpi)
   target_link_libraries(programs_with_mpi INTERFACE shardlib_mpi shardlib::mpi)
 endif()
 
-if(TARGET shardlib_gpu)
+if(TARGET shardlib_nccl)
   add_library(programs_gpu INTERFACE)
-  target_link_libraries(programs_gpu INTERFACE shardlib_gpu programs_cpu shardlib::nccl)
+  target_link_libraries(programs_gpu INTERFACE shardlib_nccl shardlib_gpu programs_cpu shardlib::nccl)
 endif()

@@ -19,7 +19,7 @@ add_subdirectory(gpt)
 
 add_executable(shardlib-ckpt ckpt/main.cpp)
 target_link_libraries(shardlib-ckpt PRIVATE programs_cpu shardlib::cli11)
-target_compile_options(shardlib-ckpt PRIVATE $<$<CONFIG:Release>:-O1>)  # it waits for the disk
+target_compile_options(shardlib-ckpt PRIVATE -O0)  # the library does its work
 
 add_executable(shardlib-plan plan/main.cpp)
 target_include_directories(shardlib-plan PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

@@ -30,6 +30,13 @@ set(comm_gpu nccl)
 set(comm_double nccl nccl_faults)
 set(fsdp_double allocation streams)
 
+option(SHARDLIB_SHORT_SUITES "Leave out the suites that train, which an emulator takes long over" OFF)
+if(SHARDLIB_SHORT_SUITES)
+  foreach(folder tensor fsdp embedding optim checkpoint train interop)
+    unset(${folder}_portable)
+  endforeach()
+endif()
+
 # Sets SOURCES to the files of a folder's portable suites, and of those for one back end.
 function(suites_of folder backend sources)
   set(names ${${folder}_portable} ${${folder}_${backend}})
@@ -81,7 +88,9 @@ target_link_libraries(cpu_backend PUBLIC test_main)
 foreach(folder IN LISTS folders)
   suites_of(${folder} cpu sources)
   list(REMOVE_ITEM sources comm/collectives_test.cpp)
-  add_suite(${folder}_test FOLDER ${folder} BACKEND cpu_backend SOURCES ${sources})
+  if(sources)
+    add_suite(${folder}_test FOLDER ${folder} BACKEND cpu_backend SOURCES ${sources})
+  endif()
 endforeach()
 target_compile_options(kernels_test PRIVATE -O1)
 add_suite(kernels_fast_math_test FOLDER kernels BACKEND test_main OPTIMISATION -O3
@@ -122,7 +131,7 @@ endif()
 add_subdirectory(compatibility)
 add_subdirectory(fuzz)
 
-if(TARGET shardlib_gpu)
+if(TARGET programs_gpu)
   add_subdirectory(cuda_double)
 
   # Compiles CUDA sources with the host compiler, and runs them on the double.
@@ -133,10 +142,11 @@ if(TARGET shardlib_gpu)
   # The host's part of the library is the very code that GPUs run. Only its kernels are replaced.
   add_library(double_kernels STATIC support/double/kernels.cpp)
   target_compile_options(double_kernels PRIVATE -Og)
-  target_link_libraries(double_kernels PRIVATE on_double programs_cpu)
+  target_link_libraries(double_kernels PRIVATE on_double shardlib_device programs_cpu)
   add_library(programs_double INTERFACE)
   target_link_libraries(programs_double INTERFACE
-                        on_double shardlib_cuda double_kernels shardlib_cuda programs_cpu cuda_double)
+                        on_double shardlib_nccl shardlib_cuda double_kernels shardlib_device
+                        programs_cpu cuda_double)
 
   add_library(double_backend STATIC support/double/backend.cpp)
   target_include_directories(double_backend PUBLIC support/cuda)
@@ -152,6 +162,8 @@ if(TARGET shardlib_gpu)
     endif()
   endforeach()
 
+  set_tests_properties(fsdp_double_test PROPERTIES COST 100)  # the longest starts first
+
   # checks/waits.py writes the marked headers, and builds this header-only.
   add_test_program(waits_test BACKEND on_double doctest_main shardlib::shardlib
                    SOURCES fsdp/streams_test.cpp support/double/backend.cpp)
@@ -159,7 +171,7 @@ if(TARGET shardlib_gpu)
   target_include_directories(waits_test BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/marked support/cuda)
 
   if(SHARDLIB_BUILD_GPU_TESTS)
-    add_subdirectory(gpu)
+    add_subdirectory(gpu EXCLUDE_FROM_ALL)
   endif()
 elseif(SHARDLIB_BUILD_GPU_TESTS)
   message(FATAL_ERROR "shardlib: the GPU tests need nvcc and NCCL.")
@@ -172,6 +184,8 @@ if(NOT Python3_FOUND)
 endif()
 add_test(NAME layers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/checks/layers.py)
 add_test(NAME snippets COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/checks/snippets.py)
+
+add_test(NAME run-gpu COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/gpu/script_test.py)
 
 # With no case chosen it compiles, which gives the script its command.
 add_library(wrong_policies OBJECT EXCLUDE_FROM_ALL checks/wrong_policies.cpp)

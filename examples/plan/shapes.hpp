@@ -1,6 +1,9 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/file.hpp>
+#include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
+#include <shardlib/core/json.hpp>
 #include <shardlib/fsdp/wrap.hpp>
 
 #include <strings.h>

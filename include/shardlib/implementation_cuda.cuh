@@ -10,5 +10,6 @@
 #endif
 
 #include <shardlib/implementation/cuda.cpp>
+#include <shardlib/implementation/cuda_device.cpp>
 #include <shardlib/implementation/kernels.cu>
 #include <shardlib/implementation/nccl.cpp>

@@ -1,4 +1,5 @@
 #include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/core/box_geometry.hpp>
 #include <shardlib/tensor/layout_check.hpp>
 
 #include "support/checks.hpp"

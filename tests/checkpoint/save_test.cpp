@@ -161,7 +161,7 @@ struct Saved : ScratchFolder {
       auto tensor = sl::ones<float>(world, sl::ChunkSpec{}, {7, 3}, {.name = "w"});
       check_throws<sl::FileError>([&] { sl::load(world, folder, tensor, {.verify_first = true}); },
                                   parts);
-      for_each_element(tensor, [](Index, float value) { CHECK(value == 1); });
+      for_each_value(tensor, [](Index, float value) { CHECK(value == 1); });
       check_throws<sl::FileError>([&] { sl::load(world, folder, tensor); }, parts);
     });
     for (auto const& [name, content] : before) {

@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/disk/export_folder.hpp>
 #include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/fsdp/fully_sharded.hpp>

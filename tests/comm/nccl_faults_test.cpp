@@ -1,4 +1,5 @@
 #include <shardlib/comm/nccl.hpp>
+#include <shardlib/comm/watchdog.hpp>
 #include <shardlib/device/cuda_stopwatch.hpp>
 
 #include <algorithm>

@@ -1,4 +1,5 @@
 #include <shardlib/comm/launch.hpp>
+#include <shardlib/comm/shm/transport.hpp>
 
 #include <sys/wait.h>
 

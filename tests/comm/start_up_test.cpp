@@ -1,5 +1,8 @@
 #include <shardlib/comm/start_up/meeting.hpp>
 
+#include <netinet/in.h>
+#include <poll.h>
+
 #include <future>
 #include <map>
 #include <random>

@@ -34,6 +34,10 @@ if(NCCL_INCLUDE_DIR)
   target_include_directories(cuda_double SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
 endif()
 
+if(CUBLAS_INCLUDE_DIR)  # after the toolkit's headers, of which a wheel has copies
+  target_compile_options(cuda_double PUBLIC -idirafter${CUBLAS_INCLUDE_DIR})
+endif()
+
 # These stand in for a GPU's arithmetic, so they must be quick in a debug build too.
 set_source_files_properties(cublas/gemm.cpp nccl/reduce.cpp PROPERTIES COMPILE_OPTIONS -O3)
 

@@ -1,14 +1,17 @@
 #include <shardlib/embedding/plan_file.hpp>
 
+#include <fstream>
 #include <limits>
 #include <string>
 
 #include "support/checks.hpp"
 
 TEST_CASE("a plan's file is refused at its first fault, which is named") {
-  auto const refuses = [](std::string const& members, std::string_view phrase) {
-    test::check_throws<sl::FileError>(
-        [&] { sl::detail::PlanReader::read('{' + members, "the file"); }, {"the file", phrase});
+  test::ScratchFolder const folder;
+  auto const refuses = [path = folder.path() / "my-plan"](std::string const& members,
+                                                          std::string_view phrase) {
+    std::ofstream{path} << '{' << members;
+    test::check_throws<sl::FileError>([&] { sl::load_plan(path); }, {"my-plan", phrase});
   };
   std::string const table = R"("ranks": 2, "tables": [{"name": "a", "sharding": "row_wise")";
   refuses(R"("ranks": 1048577)", "limit of 1048576 at 'ranks'");

@@ -1,18 +1,24 @@
-# Builds a CUDA example, unchanged, with the host compiler and for the test double.
+# Builds a CUDA program, unchanged, with the host compiler and for the test double.
 function(add_on_double name source)
-  add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${source})
-  set_source_files_properties(${PROJECT_SOURCE_DIR}/examples/${source} PROPERTIES LANGUAGE CXX)
-  target_link_libraries(${name} PRIVATE ${ARGN} programs_double)
+  add_executable(${name} ${PROJECT_SOURCE_DIR}/${source})
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/${source} PROPERTIES LANGUAGE CXX)
+  target_link_libraries(${name} PRIVATE on_double ${ARGN} programs_double)  # its headers first
   target_compile_options(${name} PRIVATE -Og)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()
 
 if(TARGET programs_double)
-  add_on_double(train_gpt_double gpt/cuda/main.cu gpt_common programs_with_mpi)
-  add_on_double(own_engine_double own_engine.cu)
+  add_on_double(train_gpt_double examples/gpt/cuda/main.cu gpt_common programs_with_mpi)
+  add_on_double(own_engine_double examples/own_engine.cu)
   add_test(NAME own_engine_double COMMAND own_engine_double 3)
   set_tests_properties(own_engine_double PROPERTIES LABELS cuda-double
                        PASS_REGULAR_EXPRESSION "the last weight is 1\\.0")
+
+  # `tests/run-gpu --double` builds these.
+  foreach(name bandwidth step_cuda)
+    add_on_double(${name}_double bench/${name}.cu)
+    set_target_properties(${name}_double PROPERTIES EXCLUDE_FROM_ALL ON)
+  endforeach()
 endif()
 
 add_test(NAME train_c COMMAND Python3::Interpreter -B -m unittest train_c_test

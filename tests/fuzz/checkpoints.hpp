@@ -1,6 +1,12 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/shard_writer.hpp>
+#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/format/cast.hpp>
+#include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/format/safetensors_reader.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 
 #include <algorithm>

@@ -27,10 +27,13 @@ target_link_libraries(mixed_test PRIVATE doctest_main shardlib::nccl)
 target_compile_options(mixed_test PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>)
 add_dependencies(gpu_tests mixed_test)
 
-add_executable(bandwidth ${PROJECT_SOURCE_DIR}/bench/bandwidth.cu)
-target_link_libraries(bandwidth PRIVATE programs_gpu)
+foreach(name bandwidth step_cuda)
+  add_executable(${name} ${PROJECT_SOURCE_DIR}/bench/${name}.cu)
+  target_link_libraries(${name} PRIVATE programs_gpu)
+  add_dependencies(gpu_tests ${name})
+endforeach()
+
 # Keeps what ptxas says of each kernel, for checks/machine_code.py.
-target_compile_options(bandwidth PRIVATE -Xptxas=-v)
-set_target_properties(bandwidth PROPERTIES CUDA_COMPILER_LAUNCHER
+target_compile_options(shardlib_kernels PRIVATE -Xptxas=-v)
+set_target_properties(shardlib_kernels PROPERTIES CUDA_COMPILER_LAUNCHER
   "${CMAKE_CURRENT_SOURCE_DIR}/keep-messages;${CMAKE_CURRENT_BINARY_DIR}/bandwidth.ptxas")
-add_dependencies(gpu_tests bandwidth)

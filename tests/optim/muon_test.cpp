@@ -1,6 +1,7 @@
 #include <shardlib/optim/muon.hpp>
 
 #include <cmath>
+#include <numeric>
 
 #include "support/toy_engine.hpp"
 

@@ -90,7 +90,7 @@ inline AnySpec random_spec(RandomShapes& random, sl::Shape const& shape, int ran
 
 /// Calls `visit(position in the tensor, value)` for each element that this rank holds.
 template <class Tensor, class Visit>
-void for_each_element(Tensor const& tensor, Visit visit) {
+void for_each_value(Tensor const& tensor, Visit visit) {
   for (sl::Shard const& shard : tensor.shards()) {
     sl::detail::read_shard(tensor.group(), shard, [&](sl::Range run, void const* data) {
       auto const* const values = static_cast<typename Tensor::Value const*>(data);
@@ -103,7 +103,7 @@ template <class Tensor>
 void check_holds_positions(Tensor const& tensor) {
   Index held = 0;
   Index wrong = 0;
-  for_each_element(tensor, [&](Index position, auto value) {
+  for_each_value(tensor, [&](Index position, auto value) {
     wrong += static_cast<Index>(value) != position;
     held += tensor.shards()[0].primary;
   });

@@ -8,7 +8,7 @@
 namespace {
 
 using test::check_holds_positions;
-using test::for_each_element;
+using test::for_each_value;
 using test::Group;
 using test::Index;
 using test::Position;
@@ -26,7 +26,7 @@ TEST_CASE("a sharded tensor holds each element once, whatever its shape and spec
     check_holds_positions(sl::create<Index>(world, sl::ReplicatedSpec{}, {3, 2}, Position{}));
 
     auto const check_filled = [](auto const& tensor, auto expected) {
-      for_each_element(tensor, [&](Index, auto value) { CHECK(value == expected); });
+      for_each_value(tensor, [&](Index, auto value) { CHECK(value == expected); });
     };
     check_filled(sl::ones<sl::bf16>(world, sl::ChunkSpec{}, {10, 20}), 1.0F);
     check_filled(sl::zeros<float>(world, sl::ChunkSpec{}, {10, 20}), 0.0F);
@@ -41,9 +41,9 @@ TEST_CASE("a sharded tensor holds each element once, whatever its shape and spec
 TEST_CASE("random values depend on the seed and the name, and never on the sharding") {
   test::SharedArray<float> const alone{30};
   auto const visit = [](Group& world, int dim, sl::TensorOptions const& options, auto check) {
-    for_each_element(sl::randn<float>(world, sl::ChunkSpec{dim}, {5, 3}, options), check);
-    for_each_element(sl::rand<float>(world, sl::ChunkSpec{dim}, {5, 3}, options),
-                     [&](Index i, float value) { check(15 + i, value); });
+    for_each_value(sl::randn<float>(world, sl::ChunkSpec{dim}, {5, 3}, options), check);
+    for_each_value(sl::rand<float>(world, sl::ChunkSpec{dim}, {5, 3}, options),
+                   [&](Index i, float value) { check(15 + i, value); });
   };
   test::once_on_ranks(1, [&](Group& world) {
     visit(world, 0, {.name = "a", .seed = 7}, [&](Index i, float value) { alone[i] = value; });

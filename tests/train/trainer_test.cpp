@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/disk/file.hpp>
 #include <shardlib/checkpoint/export.hpp>
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/config.hpp>

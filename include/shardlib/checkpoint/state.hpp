@@ -90,9 +90,7 @@ class State {
   State(std::initializer_list<State> states);
 
   /// Appends its entries. `other` may then go, but its sources must stay.
-  void add(State const& other) {
-    parts_.insert(parts_.end(), other.parts_.begin(), other.parts_.end());
-  }
+  void add(State const& other);
 
   /// @{
   /// The library's way in.

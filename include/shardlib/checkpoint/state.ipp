@@ -129,4 +129,8 @@ SHARDLIB_BODY State cast_to(DType dtype, State state) {
   });
 }
 
+SHARDLIB_BODY void State::add(State const& other) {
+  parts_.insert(parts_.end(), other.parts_.begin(), other.parts_.end());
+}
+
 }  // namespace shardlib

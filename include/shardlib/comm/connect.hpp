@@ -3,7 +3,7 @@
 #include <shardlib/comm/group.hpp>
 #include <shardlib/comm/host_id.hpp>
 #include <shardlib/comm/launcher.hpp>
-#include <shardlib/comm/shm/job.hpp>
+#include <shardlib/comm/shm/job_settings.hpp>
 #include <shardlib/comm/start_up/messages.hpp>
 
 #include <chrono>

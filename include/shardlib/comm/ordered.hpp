@@ -39,9 +39,9 @@ struct Ordered {
   template <class Place, class In, class Out, class Reduce>
   static void run(detail::GroupState<Place>& group, detail::Operation operation,
                   Reduction<In, Out, Reduce> const& reduction, StreamRef<Place> stream) {
-    using Wire = std::conditional_t<(sizeof(Reduce) < sizeof(In)), Reduce, In>;
+    using Carried = std::conditional_t<(sizeof(Reduce) < sizeof(In)), Reduce, In>;
     detail::reduce_in_order(
-        group, detail::ErasedReduction<Place>::template of<Wire>(operation, reduction), stream);
+        group, detail::ErasedReduction<Place>::template of<Carried>(operation, reduction), stream);
   }
 };
 

@@ -43,20 +43,20 @@ void fold(Contributions const& in, void* out, Index count, ReduceOptions const& 
 /// A `Reduction` whose dtypes are values, so that an algorithm compiles once for each placement.
 template <class Place>
 struct ErasedReduction {
-  /// The contributions travel in `Wire`.
-  template <class Wire, class In, class Out, class Reduce>
+  /// The contributions travel in `Carried`.
+  template <class Carried, class In, class Out, class Reduce>
   static ErasedReduction of(Operation operation, Reduction<In, Out, Reduce> const& reduction) {
     return {{.operation = operation,
              .dtype = dtype_of<In>,
              .op = reduction.options.op,
-             .wire = dtype_of<Wire>,
+             .wire = dtype_of<Carried>,
              .count = reduction.count,
              .label = Call::make_label(reduction.options.label)},
             reduction.input,
             reduction.output,
             dtype_of<Out>,
             reduction.options,
-            detail::fold<Place, dtype_of<Wire>, dtype_of<Out>>};
+            detail::fold<Place, dtype_of<Carried>, dtype_of<Out>>};
   }
 
   /// Rounds `count` elements of the input to the wire dtype, after multiplying by any `factor`.

@@ -5,8 +5,6 @@
 #include <shardlib/core/scope.hpp>
 #include <shardlib/device/stopwatch.hpp>
 
-#include <algorithm>
-#include <array>
 #include <cstdio>
 #include <memory>
 #include <string>
@@ -27,17 +25,7 @@ struct TraceSummary {
   Index dropped_spans = 0;
 
   /// One line.
-  friend std::string to_string(TraceSummary const& summary) {
-    auto const [least, most] = std::ranges::minmax(summary.exposed_seconds);
-    std::array<char, 160> line{};
-    std::snprintf(line.data(), line.size(),
-                  "%.3f s traced; exposed communication %.3f to %.3f s; the slowest rank is %d",
-                  summary.seconds, least, most, summary.slowest_rank);
-    return line.data() +
-           (summary.dropped_spans == 0
-                ? ""
-                : detail::concat("; ", summary.dropped_spans, " later spans were left out"));
-  }
+  friend std::string to_string(TraceSummary const& summary);
 };
 
 /// Records the collectives, waits and updates of a group and its subgroups, and the engine's
@@ -122,9 +110,7 @@ class Trace final : detail::Recorder {
   std::string events(Figures& figures) const;
   static TraceSummary summarise(std::vector<Figures> const& ranks);
 
-  void write(std::string const& text) const {
-    if (file_) std::fwrite(text.data(), 1, text.size(), file_.get());
-  }
+  void write(std::string const& text) const;
 
   [[noreturn]] void refuse_file() const;
 

@@ -2,6 +2,9 @@
 
 #include <shardlib/comm/trace.hpp>
 
+#include <algorithm>
+#include <array>
+
 namespace shardlib {
 
 SHARDLIB_BODY TraceSummary Trace::finish() {
@@ -101,6 +104,21 @@ SHARDLIB_BODY void Trace::refuse_file() const {
   std::string const cause = detail::errno_text();
   throw FileError("cannot write the trace ", detail::quote(path_), ": ", cause,
                   ". Choose another path.");
+}
+
+SHARDLIB_BODY std::string to_string(TraceSummary const& summary) {
+  auto const [least, most] = std::ranges::minmax(summary.exposed_seconds);
+  std::array<char, 160> line{};
+  std::snprintf(line.data(), line.size(),
+                "%.3f s traced; exposed communication %.3f to %.3f s; the slowest rank is %d",
+                summary.seconds, least, most, summary.slowest_rank);
+  return line.data() + (summary.dropped_spans == 0 ? ""
+                                                   : detail::concat("; ", summary.dropped_spans,
+                                                                    " later spans were left out"));
+}
+
+SHARDLIB_BODY void Trace::write(std::string const& text) const {
+  if (file_) std::fwrite(text.data(), 1, text.size(), file_.get());
 }
 
 }  // namespace shardlib

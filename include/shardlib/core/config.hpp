@@ -59,12 +59,21 @@ namespace detail {
 
 // Every file defines this symbol, and linkers refuse one that is thread-local in only some files.
 // Their error shows its name.
+// NOLINTBEGIN(misc-definitions-in-headers)
+// clang-format off
 [[gnu::used, gnu::weak]]
 #ifdef SHARDLIB_COMPILED
 thread_local
 #endif
-    char build_mode asm("shardlib_needs_SHARDLIB_COMPILED_defined_in_every_file_or_in_none") =
-        0;  // NOLINT(misc-definitions-in-headers)
+char build_mode asm("shardlib_needs_SHARDLIB_COMPILED_defined_in_every_file_or_in_none") = 0;
+// clang-format on
+// NOLINTEND(misc-definitions-in-headers)
+
+#ifdef SHARDLIB_COMPILED
+// If the bodies are missing, this name stands among the linker's errors.
+extern char const bodies asm("shardlib_needs_implementation_hpp_in_one_file_or_shardlib_compiled");
+[[gnu::used]] inline constexpr char const* needs_bodies = &bodies;
+#endif
 
 template <class T>
 SHARDLIB_INLINE constexpr T ceil_div(T value, T divisor) {

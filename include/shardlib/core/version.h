@@ -4,8 +4,7 @@
 #define SHARDLIB_CORE_VERSION_H
 
 /** @{
- * A program that is written against one version works with all later ones. See
- * docs/compatibility.md. */
+ * docs/compatibility.md says what later versions keep, and CHANGELOG.md what each changes. */
 #define SHARDLIB_VERSION_MAJOR 0
 #define SHARDLIB_VERSION_MINOR 1
 #define SHARDLIB_VERSION_PATCH 0

@@ -27,12 +27,12 @@ namespace detail {
 /// Owns memory of any origin: the deleter knows how to give it back.
 using Allocation = std::shared_ptr<void>;
 
-inline Allocation allocate(std::shared_ptr<Allocator> const& allocator, std::size_t bytes,
-                           NativeStream stream) {
-  if (bytes == 0) return nullptr;
-  return {allocator->allocate(bytes, stream),
-          [allocator, bytes, stream](void* data) { allocator->deallocate(data, bytes, stream); }};
-}
+Allocation allocate(std::shared_ptr<Allocator> const& allocator, std::size_t bytes,
+                    NativeStream stream);
 
 }  // namespace detail
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/device/allocator.ipp>
+#endif

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/config.hpp>
 #include <shardlib/device/host_copy.hpp>
 
 #include <cstdint>

@@ -30,16 +30,15 @@ struct StopwatchOf {
 
 template <>
 struct StopwatchOf<Cpu> final : Stopwatch {
-  std::size_t mark(NativeStream /*stream*/) override {
-    marks.push_back(std::chrono::steady_clock::now());
-    return marks.size() - 1;
-  }
+  std::size_t mark(NativeStream stream) override;
 
-  [[nodiscard]] double microseconds_at(std::size_t mark) const override {
-    return std::chrono::duration<double, std::micro>{marks[mark] - marks.front()}.count();
-  }
+  [[nodiscard]] double microseconds_at(std::size_t mark) const override;
 
   std::vector<std::chrono::steady_clock::time_point> marks;
 };
 
 }  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/device/stopwatch.ipp>
+#endif

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/callback.hpp>
 #include <shardlib/core/view.hpp>
 #include <shardlib/embedding/tables.hpp>
 
@@ -37,33 +38,13 @@ struct OutputLayout {
   Index size = 0;
 
   /// `rows_of(feature)` is its number of ids.
-  template <class RowsOf>
-  void arrange(Tables const& tables, Index sample_count, RowsOf rows_of) {
-    samples = sample_count;
-    pooled_width = 0;
-    for (Table const& table : tables.all()) {
-      pooled_width += table.pooling == Pooling::none ? 0 : table.width * std::ssize(table.features);
-    }
-    size = samples * pooled_width;
-    features.clear();
-    for (Index column = 0; Tables::Feature const& feature : tables.features()) {
-      Table const& table = tables.all()[feature.table];
-      if (table.pooling != Pooling::none) {
-        features.push_back(
-            {std::exchange(column, column + table.width), samples, table.width, pooled_width});
-        continue;
-      }
-      features.push_back(
-          {round_up(size, block_size), rows_of(features.size()), table.width, table.width});
-      size = features.back().at + features.back().rows * table.width;
-    }
-  }
+  void arrange(Tables const& tables, Index sample_count, Callback<Index(std::size_t)> rows_of);
 };
 
-}  // namespace detail
-
 template <class Place>
-class Lookup;
+class LookupSteps;
+
+}  // namespace detail
 
 /// A lookup's output, or its gradient. It borrows the lookup's memory, and is cheap to copy.
 /// It is valid until that lookup next returns rows.
@@ -88,7 +69,7 @@ class Embeddings {
 
  private:
   template <class>
-  friend class Lookup;
+  friend class detail::LookupSteps;
 
   Embeddings(Tables const& tables, detail::OutputLayout const& layout, T* data)
       : tables_{&tables}, layout_{&layout}, data_{data} {}
@@ -99,3 +80,7 @@ class Embeddings {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/embedding/lookup_output.ipp>
+#endif

@@ -3,26 +3,9 @@
 #include <shardlib/embedding/lookup.hpp>
 #include <shardlib/embedding/planner.hpp>
 
-#include <algorithm>
 #include <optional>
-#include <vector>
 
 namespace shardlib {
-namespace detail {
-
-inline void require_fit(Tables const& tables, EmbeddingPlan const& plan, PlannerOptions options) {
-  options.ranks = plan.ranks;
-  std::vector<RankLoad> const loads = estimate_loads(tables, plan, options);
-  auto const fullest = std::ranges::max_element(loads, {}, &RankLoad::bytes);
-  auto const needed = static_cast<double>(fullest->bytes());
-  double const shortfall = needed - CostModel{options}.capacity();
-  if (shortfall <= 0) return;
-  throw OutOfMemoryError("the plan does not fit: rank ", fullest - loads.begin(), " needs ",
-                         megabytes(needed), ", and is short by ", megabytes(shortfall),
-                         ". Plan again.");
-}
-
-}  // namespace detail
 
 /// Collective. Plans for a group: its ranks, hosts and placement, and unless the options say, the
 /// least memory that any rank has free now. A dense model that is already allocated is then

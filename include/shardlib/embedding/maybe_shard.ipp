@@ -3,6 +3,25 @@
 #include <shardlib/comm/host_id.hpp>
 #include <shardlib/embedding/maybe_shard.hpp>
 
+#include <algorithm>
+#include <vector>
+
+namespace shardlib::detail {
+
+inline void require_fit(Tables const& tables, EmbeddingPlan const& plan, PlannerOptions options) {
+  options.ranks = plan.ranks;
+  std::vector<RankLoad> const loads = estimate_loads(tables, plan, options);
+  auto const fullest = std::ranges::max_element(loads, {}, &RankLoad::bytes);
+  auto const needed = static_cast<double>(fullest->bytes());
+  double const shortfall = needed - CostModel{options}.capacity();
+  if (shortfall <= 0) return;
+  throw OutOfMemoryError("the plan does not fit: rank ", fullest - loads.begin(), " needs ",
+                         megabytes(needed), ", and is short by ", megabytes(shortfall),
+                         ". Plan again.");
+}
+
+}  // namespace shardlib::detail
+
 namespace shardlib {
 
 template <class Place>

@@ -18,7 +18,7 @@ struct TablePlan {
   std::vector<int> ranks{};
 
   /// As written, so an empty list of ranks differs from one that lists all.
-  friend bool operator==(TablePlan const&, TablePlan const&) = default;
+  friend bool operator==(TablePlan const& a, TablePlan const& b);
 };
 
 /// What the planner expects of one rank.
@@ -47,10 +47,7 @@ struct EmbeddingPlan {
   std::vector<RankLoad> loads{};
 
   /// The loads do not count.
-  friend bool operator==(EmbeddingPlan const& a, EmbeddingPlan const& b) {
-    return a.ranks == b.ranks && a.tables == b.tables && a.forward == b.forward &&
-           a.backward == b.backward;
-  }
+  friend bool operator==(EmbeddingPlan const& a, EmbeddingPlan const& b);
 };
 
 namespace detail {

@@ -1,17 +1,61 @@
 #pragma once
 
+#include <shardlib/core/json.hpp>
 #include <shardlib/core/json_limits.hpp>
 #include <shardlib/embedding/plan_file.hpp>
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
 #include <fstream>
+#include <functional>
 #include <limits>
+#include <set>
 
 namespace shardlib {
-
 namespace detail {
+
+class PlanReader {
+ public:
+  /// @throws FileError that starts with `subject`.
+  static EmbeddingPlan read(std::string_view document, std::string const& subject);
+
+ private:
+  using Kind = JsonValue::Kind;
+  using Keys = std::set<std::string, std::less<>>;
+  static constexpr std::uint64_t max_ranks = 1 << 20;
+
+  explicit PlanReader(std::string subject) : subject_{std::move(subject)} {}
+
+  /// Nothing nests but the tables, and a table's ranks.
+  void take(JsonValue const& value);
+  void take_setting(JsonValue const& value);
+  void begin_table(JsonValue const& value);
+  void take_field(TablePlan& table, JsonValue const& value);
+  void finish_table() const;
+  void require_first(Keys& keys, JsonValue const& value) const;
+  [[nodiscard]] int number_from(std::uint64_t low, std::uint64_t high,
+                                JsonValue const& value) const;
+
+  template <class T, std::size_t Count>
+  T named(JsonValue const& value, std::array<std::string_view, Count> const& names) const {
+    auto const found = std::ranges::find(names, value.text);
+    if (found != names.end()) return static_cast<T>(found - names.begin());
+    refuse(concat("has ", quote(value.text.substr(0, 80)), " at ", place_of(value),
+                  ", where it needs one of ", join(names)));
+  }
+
+  [[nodiscard]] std::string place_of(JsonValue const& value) const;
+  [[noreturn]] void refuse(std::string const& fault) const;
+
+  std::string subject_;
+  EmbeddingPlan plan_;
+  /// Those seen so far, in the plan and in its last table.
+  Keys keys_;
+  Keys table_keys_;
+};
 
 SHARDLIB_BODY EmbeddingPlan PlanReader::read(std::string_view document,
                                              std::string const& subject) {

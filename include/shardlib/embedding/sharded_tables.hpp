@@ -1,10 +1,9 @@
 #pragma once
 
-#include <shardlib/embedding/gradient_log.hpp>
 #include <shardlib/embedding/table_layout.hpp>
+#include <shardlib/tensor/row_source.hpp>
 #include <shardlib/tensor/sharded_tensor.hpp>
 
-#include <cmath>
 #include <list>
 #include <memory>
 #include <span>
@@ -20,8 +19,6 @@ struct TableOptions {
   std::uint64_t seed = 0;
 };
 
-template <class Place>
-class Lookup;
 template <class Placed>
 class DenseTables;
 
@@ -29,25 +26,9 @@ namespace detail {
 
 template <class Place>
 class Owner;
-
-/// Both of a table's init ops as one, which halves the kernels.
-struct TableInit {
-  bool is_normal;
-  init::Uniform uniform;
-  init::Normal normal;
-
-  static TableInit of(Table const& table) {
-    double const bound = std::sqrt(1 / static_cast<double>(table.rows));
-    auto const chosen = table.init.value_or(init::Uniform{-bound, bound});
-    auto const* const normal = std::get_if<init::Normal>(&chosen);
-    return normal != nullptr ? TableInit{true, {}, *normal}
-                             : TableInit{false, std::get<init::Uniform>(chosen), {}};
-  }
-
-  SHARDLIB_HOST_DEVICE double operator()(RandomKey key, Index i) const {
-    return is_normal ? normal(key, i) : uniform(key, i);
-  }
-};
+template <class Place>
+class LookupSteps;
+struct RowUse;
 
 struct WriteTotals {
   Totals value;
@@ -135,16 +116,13 @@ class ShardedTables {
   void clear_gradients(StreamRef<Place> stream);
 
  private:
-  friend class Lookup<Place>;
+  friend class detail::LookupSteps<Place>;
   friend class DenseTables<Place>;
   friend class detail::Owner<Place>;
   friend class detail::RowOptimizer<Place>;
 
   /// For each row shard.
-  struct Held {
-    detail::GradientLog<Place> log;
-    detail::BackwardHook<Place> const* claim = nullptr;
-  };
+  struct Held;
 
   /// `TableOptions::seed`, with which optimizers key their rounding.
   [[nodiscard]] std::uint64_t seed() const { return options_.seed; }
@@ -152,12 +130,10 @@ class ShardedTables {
   [[nodiscard]] std::span<detail::RowShard const> row_shards() const { return row_shards_; }
   /// Of `row_shards()[shard]`. It is complete after `begin_access`, and lasts until the next
   /// backward or `clear_gradients`.
-  [[nodiscard]] detail::RowGradient row_gradient(std::size_t shard) const {
-    return held_[shard].log.gradient();
-  }
+  [[nodiscard]] detail::RowGradient row_gradient(std::size_t shard) const;
 
   /// Whether some `claim` has the table of `row_shards()[shard]`.
-  [[nodiscard]] bool is_claimed(std::size_t shard) const { return held_[shard].claim != nullptr; }
+  [[nodiscard]] bool is_claimed(std::size_t shard) const;
 
   /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
   /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.

@@ -1,10 +1,17 @@
 #pragma once
 
+#include <shardlib/embedding/gradient_log.hpp>
 #include <shardlib/embedding/sharded_tables.hpp>
 
 #include <algorithm>
 
 namespace shardlib {
+
+template <class Place>
+struct ShardedTables<Place>::Held {
+  detail::GradientLog<Place> log;
+  detail::BackwardHook<Place> const* claim = nullptr;
+};
 
 template <class Place>
 ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, EmbeddingPlan plan,
@@ -182,6 +189,16 @@ void ShardedTables<Place>::end_backward() {
     for_each_of(hook, [](Held& held) { held.log.clear(); });
     ++weight_version_;
   }
+}
+
+template <class Place>
+detail::RowGradient ShardedTables<Place>::row_gradient(std::size_t shard) const {
+  return held_[shard].log.gradient();
+}
+
+template <class Place>
+bool ShardedTables<Place>::is_claimed(std::size_t shard) const {
+  return held_[shard].claim != nullptr;
 }
 
 }  // namespace shardlib

@@ -45,6 +45,19 @@ struct TableLayout {
 
 TableLayout layout_of(Table const& table, TablePlan const& plan, int rank_count);
 
+/// Both of a table's init ops as one, which halves the kernels.
+struct TableInit {
+  bool is_normal;
+  init::Uniform uniform;
+  init::Normal normal;
+
+  static TableInit of(Table const& table);
+
+  SHARDLIB_HOST_DEVICE double operator()(RandomKey key, Index i) const {
+    return is_normal ? normal(key, i) : uniform(key, i);
+  }
+};
+
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED

@@ -3,6 +3,7 @@
 #include <shardlib/embedding/table_layout.hpp>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <string>
 
@@ -46,6 +47,14 @@ SHARDLIB_BODY TableLayout layout_of(Table const& table, TablePlan const& plan, i
   cut = ceil_div(cut, Index{std::ssize(layout.ranks)});
   layout.ranks.resize(layout.row_blocks() * layout.column_blocks());
   return layout;
+}
+
+SHARDLIB_BODY TableInit TableInit::of(Table const& table) {
+  double const bound = std::sqrt(1 / static_cast<double>(table.rows));
+  auto const chosen = table.init.value_or(init::Uniform{-bound, bound});
+  auto const* const normal = std::get_if<init::Normal>(&chosen);
+  return normal != nullptr ? TableInit{true, {}, *normal}
+                           : TableInit{false, std::get<init::Uniform>(chosen), {}};
 }
 
 }  // namespace shardlib::detail

@@ -3,7 +3,6 @@
 #include <shardlib/fsdp/wrap.hpp>
 #include <shardlib/tensor/model.hpp>
 
-#include <algorithm>
 #include <span>
 #include <string>
 #include <vector>
@@ -48,10 +47,7 @@ class FlatLayout {
   [[nodiscard]] Range part(Entry const& entry, int rank) const;
 
   /// Null if the tensor is elsewhere.
-  [[nodiscard]] Entry const* find(TensorId id) const {
-    auto const found = std::ranges::lower_bound(entries_, id, {}, &Entry::id);
-    return found == entries_.end() || found->id != id ? nullptr : &*found;
-  }
+  [[nodiscard]] Entry const* find(TensorId id) const;
 
   /// A reference that lasts as long as the layout.
   /// @throws UsageError if the tensor is in another unit.

@@ -26,4 +26,9 @@ SHARDLIB_BODY Range FlatLayout::part(Entry const& entry, int rank) const {
   return {held.begin - entry.range.begin, held.end - entry.range.begin};
 }
 
+SHARDLIB_BODY FlatLayout::Entry const* FlatLayout::find(TensorId id) const {
+  auto const found = std::ranges::lower_bound(entries_, id, {}, &Entry::id);
+  return found == entries_.end() || found->id != id ? nullptr : &*found;
+}
+
 }  // namespace shardlib

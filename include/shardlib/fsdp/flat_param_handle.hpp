@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/fsdp/initial_values.hpp>
+#include <shardlib/fsdp/flat_layout.hpp>
 #include <shardlib/fsdp/options.hpp>
 #include <shardlib/tensor/flat_storage.hpp>
 
@@ -111,9 +111,7 @@ class FlatParamHandle {
 
   /// Calls `fill(TensorId, Shard const&)` for this rank's piece of each tensor, in fp32 and in the
   /// placement's memory, on the group's stream. `refresh` comes next.
-  void initialise(detail::ShardFiller fill) {
-    detail::fill_slice(group_, *layout_, group_.rank(), flat_shard_, fill);
-  }
+  void initialise(detail::Callback<void(TensorId, Shard const&)> fill);
 
   /// Rounds or encodes the master into the compute copy, on `stream`. It is not collective.
   void refresh(StreamRef<Place> stream);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/fsdp/flat_param_handle.hpp>
+#include <shardlib/fsdp/initial_values.hpp>
 
 #include <utility>
 
@@ -129,6 +130,11 @@ void FlatParamHandle<Place>::list_shards() {
                            options_.gradient_dtype, copy, options_.param_dtype});
     if (is_encoded()) parameters_.back().codes = detail::advance(codes(), at);
   }
+}
+
+template <class Place>
+void FlatParamHandle<Place>::initialise(detail::ShardFiller fill) {
+  detail::fill_slice(group_, *layout_, group_.rank(), flat_shard_, fill);
 }
 
 }  // namespace shardlib

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/core/callback.hpp>
-#include <shardlib/fsdp/module_tree.hpp>
+#include <shardlib/tensor/model.hpp>
 
 #include <concepts>
 #include <string>
@@ -29,6 +29,8 @@ concept WrapPolicy = requires(W const& policy, ModelInfo const& model) {
 };
 
 namespace detail {
+
+class ModuleTree;
 
 /// Runs a wrap policy.
 using UnitLister = Callback<std::vector<UnitSpec>()>;
@@ -97,9 +99,7 @@ struct ByName {
 
   /// A tensor goes to the innermost unit that holds all of its names.
   /// @throws UsageError if a prefix matches no tensor.
-  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const {
-    return detail::units_of_modules(model, {prefixes.begin(), prefixes.end()});
-  }
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;
 };
 
 /// The units as given.
@@ -107,7 +107,7 @@ struct Explicit {
   /// In the order in which their forward passes start, and without the root.
   std::vector<UnitSpec> list;
   /// A copy of `list`, which `FullySharded` checks.
-  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& /*model*/) const { return list; }
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;
 };
 
 }  // namespace wrap

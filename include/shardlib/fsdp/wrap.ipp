@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/fsdp/module_tree.hpp>
 #include <shardlib/fsdp/wrap.hpp>
 
 #include <algorithm>
@@ -85,6 +86,14 @@ SHARDLIB_BODY Index BySize::choose(detail::ModuleTree const& tree, std::size_t i
   if (!may_wrap || left < min_elements) return left;
   prefixes.insert(prefixes.begin() + place, module.prefix);
   return 0;
+}
+
+SHARDLIB_BODY std::vector<UnitSpec> ByName::units(ModelInfo const& model) const {
+  return detail::units_of_modules(model, {prefixes.begin(), prefixes.end()});
+}
+
+SHARDLIB_BODY std::vector<UnitSpec> Explicit::units(ModelInfo const& /*model*/) const {
+  return list;
 }
 
 }  // namespace wrap

@@ -7,6 +7,10 @@
 #include <shardlib/core/json.ipp>
 #include <shardlib/core/json_limits.ipp>
 #include <shardlib/core/text.ipp>
+#include <shardlib/device/allocator.ipp>
 #include <shardlib/device/cpu.ipp>
 #include <shardlib/device/host_copy.ipp>
 #include <shardlib/device/host_memory.ipp>
+#include <shardlib/device/stopwatch.ipp>
+
+char const shardlib::detail::bodies = 0;

@@ -4,9 +4,9 @@
 #include <shardlib/comm/native.ipp>
 #include <shardlib/comm/ordered.ipp>
 #include <shardlib/comm/reduction.ipp>
-#include <shardlib/device/cuda.ipp>
 #include <shardlib/embedding/dense_tables.ipp>
 #include <shardlib/embedding/lookup.ipp>
+#include <shardlib/embedding/lookup_steps.ipp>
 #include <shardlib/embedding/maybe_shard.ipp>
 #include <shardlib/embedding/sharded_tables.ipp>
 #include <shardlib/fsdp/flat_param_handle.ipp>

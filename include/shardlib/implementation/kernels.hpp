@@ -44,9 +44,11 @@
   SHARDLIB_RULE_KERNELS(linkage, SgdRule) \
   SHARDLIB_KERNEL(linkage, AdaptScale) \
   SHARDLIB_KERNEL(linkage, AddReading) \
+  SHARDLIB_KERNEL(linkage, AdvanceSchedule<ConstantRate>) \
   SHARDLIB_KERNEL(linkage, CodeRows) \
   SHARDLIB_KERNEL(linkage, Conclude) \
   SHARDLIB_KERNEL(linkage, CountOverflow) \
+  SHARDLIB_KERNEL(linkage, DecideClip<ClipOptions>) \
   SHARDLIB_KERNEL(linkage, FindFactors) \
   SHARDLIB_KERNEL(linkage, FindMeanFactors) \
   SHARDLIB_KERNEL(linkage, FoldLedger) \

@@ -2,7 +2,6 @@
 
 #include <shardlib/optim/dense_optimizer.hpp>
 #include <shardlib/optim/newton_schulz.hpp>
-#include <shardlib/optim/whole_matrices.hpp>
 
 #include <array>
 #include <cmath>
@@ -77,17 +76,7 @@ class MuonOptimizer : public DenseOptimizer<MuonRule, Place> {
                 MuonOptions const& options, AnySchedule<Place> const& schedule);
 
  private:
-  struct Work {
-    Work(Group<Place> const& group, std::vector<Shard> const& directions,
-         Multiplier<Place> multiply, int iterations)
-        : matrices{group, directions},
-          orthogonalise{group, matrices.most_elements, matrices.longest_side, std::move(multiply),
-                        iterations} {}
-
-    WholeMatrices<Place> matrices;
-    NewtonSchulz<Place> orthogonalise;
-    TaskTable<Descend, Place> descents;
-  };
+  struct Work;
 
   /// Only the device knows of a skip, so the products run even then, on the last step's directions.
   void update(StreamRef<Place> stream) override;

@@ -1,11 +1,25 @@
 #pragma once
 
 #include <shardlib/optim/muon.hpp>
+#include <shardlib/optim/whole_matrices.hpp>
 
 #include <memory>
 #include <span>
 
 namespace shardlib::detail {
+
+template <class Place>
+struct MuonOptimizer<Place>::Work {
+  Work(Group<Place> const& group, std::vector<Shard> const& directions, Multiplier<Place> multiply,
+       int iterations)
+      : matrices{group, directions},
+        orthogonalise{group, matrices.most_elements, matrices.longest_side, std::move(multiply),
+                      iterations} {}
+
+  WholeMatrices<Place> matrices;
+  NewtonSchulz<Place> orthogonalise;
+  TaskTable<Descend, Place> descents;
+};
 
 inline void require_runs_of_matrices(std::span<Shard const> shards) {
   for (TensorInfo const* last = nullptr; Shard const& shard : shards) {

@@ -43,10 +43,9 @@ class OwnState {
 
   /// Memory of this rank alone, which lasts until all work on the state has ended.
   template <class T>
-  T* keep(Buffer<T, Place> buffer) {
-    auto const owner = std::make_shared<Buffer<T, Place>>(std::move(buffer));
-    kept_.push_back(owner);
-    return owner->data();
+  T* keep(Buffer<T, Place> const& buffer) {
+    kept_.push_back(buffer.share());
+    return buffer.data();
   }
 
   template <class T>

@@ -19,9 +19,7 @@ struct ParameterGroup {
 };
 
 /// Selects biases and norm weights, given 2.
-inline Selector fewer_dimensions_than(int ndim) {
-  return [ndim](TensorInfo const& tensor) { return tensor.shape.ndim() < ndim; };
-}
+Selector fewer_dimensions_than(int ndim);
 
 /// Looks in aliases too.
 Selector name_contains(std::string text);

@@ -14,4 +14,8 @@ SHARDLIB_BODY Selector name_contains(std::string text) {
   };
 }
 
+SHARDLIB_BODY Selector fewer_dimensions_than(int ndim) {
+  return [ndim](TensorInfo const& tensor) { return tensor.shape.ndim() < ndim; };
+}
+
 }  // namespace shardlib

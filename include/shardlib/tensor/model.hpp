@@ -83,9 +83,7 @@ class ModelInfo {
 
   /// Says what kind of module lies under `prefix`, for wrap policies. Mark modules in the order in
   /// which their forward passes start.
-  void mark(std::string prefix, std::string kind) {
-    marks_.push_back({std::move(prefix), std::move(kind)});
-  }
+  void mark(std::string prefix, std::string kind);
 
   /// Freezes a tensor for good, so that only its compute copy is kept. To freeze one for a while,
   /// and keep its optimizer state, use `FullySharded::set_frozen`.

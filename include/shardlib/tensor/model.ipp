@@ -56,4 +56,8 @@ SHARDLIB_BODY void ModelInfo::claim(std::string const& name, TensorId tensor) {
   }
 }
 
+SHARDLIB_BODY void ModelInfo::mark(std::string prefix, std::string kind) {
+  marks_.push_back({std::move(prefix), std::move(kind)});
+}
+
 }  // namespace shardlib

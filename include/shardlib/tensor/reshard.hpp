@@ -1,6 +1,7 @@
 #pragma once
 
-#include <shardlib/tensor/redistribute.hpp>
+#include <shardlib/comm/any_group.hpp>
+#include <shardlib/tensor/piece.hpp>
 #include <shardlib/tensor/sharded_tensor.hpp>
 
 #include <optional>
@@ -49,11 +50,14 @@ std::vector<Piece> whole_on_root(std::string_view what, Tensor const& tensor, vo
   return {{Box::whole(tensor.shape()), data}};
 }
 
+void move_pieces(AnyGroup const& group, std::string_view name, DType dtype,
+                 std::span<Piece const> from, std::span<Piece const> to,
+                 MoveOptions const& options);
+
 template <class Tensor>
 void move_pieces(Tensor const& tensor, std::span<Piece const> from, std::span<Piece const> to,
                  MoveOptions const& options) {
-  Redistributor{tensor.group(), options.staging_bytes}.run(
-      tensor.name(), dtype_of<typename Tensor::Value>, from, to);
+  move_pieces(tensor.group(), tensor.name(), dtype_of<typename Tensor::Value>, from, to, options);
 }
 
 }  // namespace detail

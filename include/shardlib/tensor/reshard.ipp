@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/tensor/redistribute.hpp>
 #include <shardlib/tensor/reshard.hpp>
 
 namespace shardlib::detail {
@@ -11,6 +12,12 @@ SHARDLIB_BODY void require_box(Box const& box, TensorInfo const& tensor, Index r
   }
   require_count(concat("the array for ", quote(tensor.name)), room, box.numel(),
                 concat("its box is ", box));
+}
+
+SHARDLIB_BODY void move_pieces(AnyGroup const& group, std::string_view name, DType dtype,
+                               std::span<Piece const> from, std::span<Piece const> to,
+                               MoveOptions const& options) {
+  Redistributor{group, options.staging_bytes}.run(name, dtype, from, to);
 }
 
 }  // namespace shardlib::detail

@@ -43,7 +43,7 @@ class Checkpoints final : public TrainerCallback {
 
   [[nodiscard]] int order() const override { return 100; }
 
-  State state() override { return value("checkpoints.lowest_loss", lowest_loss_); }
+  State state() override;
 
   /// Collective.
   /// @throws UsageError if the folder has a later step, behind which this run's would hide.

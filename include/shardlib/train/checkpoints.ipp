@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/file.hpp>
 #include <shardlib/train/checkpoints.hpp>
 
 namespace shardlib {
@@ -57,5 +58,7 @@ SHARDLIB_BODY void Checkpoints::save(Training& training) {
   options_.in_background ? folder_.save_in_background(saved_, state, options_.saving)
                          : folder_.save(saved_, state, options_.saving);
 }
+
+SHARDLIB_BODY State Checkpoints::state() { return value("checkpoints.lowest_loss", lowest_loss_); }
 
 }  // namespace shardlib

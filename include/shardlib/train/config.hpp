@@ -1,10 +1,9 @@
 #pragma once
 
 #include <shardlib/fsdp/fully_sharded.hpp>
-#include <shardlib/train/config_parser.hpp>
+#include <shardlib/train/sharding_config.hpp>
 
 #include <memory>
-#include <tuple>
 #include <utility>
 
 namespace shardlib {
@@ -21,8 +20,10 @@ std::unique_ptr<ShardedModel<Param, Place>> make_sharded(Group<Place> const& wor
                      dtype_of<Param>, ". Make them match.");
   }
   ShardingOptions options = config.options;
-  if (!config.use)
-    std::tie(options.strategy, options.shard_ranks) = std::pair{Strategy::no_shard, 0};
+  if (!config.use) {
+    options.strategy = Strategy::no_shard;
+    options.shard_ranks = 0;
+  }
   return detail::with_training_type(config.reduce_dtype, [&](auto reduce) -> Made {
     using Precision = MixedPrecision<Param, decltype(reduce)>;
     if constexpr (Place::memory == Memory::device) {
@@ -44,3 +45,7 @@ auto with_sharded(Group<Place> const& world, Model<Inits...> const& model,
 }
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/train/config.ipp>
+#endif

@@ -9,8 +9,7 @@
 #include <string>
 #include <string_view>
 
-namespace shardlib {
-namespace detail {
+namespace shardlib::detail {
 
 class ConfigParser {
  public:
@@ -40,13 +39,7 @@ class ConfigParser {
   std::map<std::string, std::string> given_;
 };
 
-}  // namespace detail
-
-inline ShardingConfig ShardingConfig::parse(std::map<std::string, std::string> const& entries) {
-  return detail::ConfigParser{entries}.parse();
-}
-
-}  // namespace shardlib
+}  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/train/config_parser.ipp>

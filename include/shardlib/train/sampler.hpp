@@ -74,7 +74,7 @@ class Sampler {
   [[nodiscard]] Index sample_at(Index epoch, Index place) const;
 
   /// For checkpoints. It is the same on every rank, so any number can resume from it.
-  State state() { return {value("sampler.epoch", epoch_), value("sampler.position", position_)}; }
+  State state();
 
  private:
   struct Step {

@@ -110,4 +110,8 @@ SHARDLIB_BODY void Sampler::end_epoch_if_spent(Index global_batch) {
   }
 }
 
+SHARDLIB_BODY State Sampler::state() {
+  return {value("sampler.epoch", epoch_), value("sampler.position", position_)};
+}
+
 }  // namespace shardlib

@@ -43,9 +43,7 @@ class Setting {
     throw UsageError(key_, " cannot be ", shown(), ". Use one of ", join(valid), '.');
   }
 
-  [[nodiscard]] bool flag() const {
-    return choice<bool>({{"true yes on 1", true}, {"false no off 0", false}});
-  }
+  [[nodiscard]] bool flag() const;
 
   /// Such as 1000, 1_000 or 1e3.
   [[nodiscard]] Index count(Index low, Index high) const;

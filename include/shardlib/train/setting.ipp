@@ -58,4 +58,8 @@ SHARDLIB_BODY std::string_view Setting::trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(around) + 1);
 }
 
+SHARDLIB_BODY bool Setting::flag() const {
+  return choice<bool>({{"true yes on 1", true}, {"false no off 0", false}});
+}
+
 }  // namespace shardlib::detail

@@ -4,7 +4,6 @@
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/core/scope.hpp>
 #include <shardlib/train/callback.hpp>
-#include <shardlib/train/optional_state.hpp>
 #include <shardlib/train/options.hpp>
 #include <shardlib/train/sampler.hpp>
 
@@ -64,15 +63,11 @@ class Training {
 
   /// Collective. Writes `state(view)` as `shardlib::save` does, and returns when that is done.
   void save(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded,
-            SaveOptions const& options = {}) {
-    shardlib::save(group_, folder, state(view), options);
-  }
+            SaveOptions const& options = {});
 
   /// Collective. Only a local view must be named. Callbacks and the loss scaler may come and go
   /// between runs; anything else that is missing or unexpected is an error.
-  void load(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded) {
-    detail::load_with_optional(group_, folder, state(view), {"callback.", "loss_scaler."});
-  }
+  void load(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded);
 
   // What callbacks may ask. Unless it is about a batch, it is the same on every rank.
 

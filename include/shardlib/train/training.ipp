@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/train/optional_state.hpp>
 #include <shardlib/train/training.hpp>
 
 namespace shardlib {
@@ -199,6 +200,15 @@ SHARDLIB_BODY bool Training::agree_on_stopping() {
 
 SHARDLIB_BODY void Training::notify(void (TrainerCallback::*hook)(Training&)) {
   for (TrainerCallback* const callback : callbacks_) (callback->*hook)(*this);
+}
+
+SHARDLIB_BODY void Training::save(std::filesystem::path const& folder, ViewKind view,
+                                  SaveOptions const& options) {
+  shardlib::save(group_, folder, state(view), options);
+}
+
+SHARDLIB_BODY void Training::load(std::filesystem::path const& folder, ViewKind view) {
+  detail::load_with_optional(group_, folder, state(view), {"callback.", "loss_scaler."});
 }
 
 }  // namespace shardlib

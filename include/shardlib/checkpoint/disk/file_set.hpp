@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/file.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/layout_rule.hpp>
+#include <shardlib/checkpoint/format/safetensors_format.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/core/json.hpp>
 

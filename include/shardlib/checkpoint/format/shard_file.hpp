@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/format/safetensors_format.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/core/box.hpp>
 

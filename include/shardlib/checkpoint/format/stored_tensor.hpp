@@ -1,6 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/safetensors_format.hpp>
+#include <shardlib/core/dtype.hpp>
+#include <shardlib/core/shape.hpp>
 
 #include <functional>
 #include <map>
@@ -27,9 +28,9 @@ using Values = std::map<std::string, std::string, std::less<>>;
 
 namespace detail {
 
-inline StoredTensor stored_as(std::string name, Shape const& shape, DType dtype) {
-  return {std::move(name), shape, dtype, format_dtype_of(dtype).name, shape};
-}
+struct TensorInFile;
+
+StoredTensor stored_as(std::string name, Shape const& shape, DType dtype);
 
 StoredTensor stored_as(TensorInFile const& tensor);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/format/safetensors_format.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 
 namespace shardlib::detail {
@@ -29,6 +30,10 @@ SHARDLIB_BODY void widen(StoredTensor& tensor, Shape const& whole) {
 SHARDLIB_BODY TensorInFile to_store(StoredTensor const& tensor) {
   Range const bytes{0, static_cast<Index>(bytes_of(tensor.shape.numel(), tensor.dtype))};
   return {tensor.name, tensor.format_shape, tensor.dtype, tensor.format_dtype, bytes};
+}
+
+SHARDLIB_BODY StoredTensor stored_as(std::string name, Shape const& shape, DType dtype) {
+  return {std::move(name), shape, dtype, format_dtype_of(dtype).name, shape};
 }
 
 }  // namespace shardlib::detail

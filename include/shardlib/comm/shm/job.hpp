@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/call_history.hpp>
 #include <shardlib/comm/shm/board.hpp>
+#include <shardlib/comm/shm/job_settings.hpp>
 #include <shardlib/comm/shm/mapping.hpp>
 #include <shardlib/core/callback.hpp>
 
@@ -11,13 +12,6 @@
 #include <span>
 
 namespace shardlib::detail {
-
-struct JobSettings {
-  int ranks;
-  std::chrono::milliseconds timeout;
-  bool zero_copy;
-  std::size_t chunk_bytes;
-};
 
 /// What a wait is for. It is consulted only when the wait is slow or fails.
 struct Awaited {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/start_up/store_protocol.hpp>
+#include <shardlib/core/config.hpp>
 
 namespace shardlib::detail {
 

@@ -3,6 +3,7 @@
 #include <shardlib/interop/c/groups.hpp>
 #include <shardlib/interop/dlpack.hpp>
 #include <shardlib/tensor/flat_storage.hpp>
+#include <shardlib/tensor/redistribute.hpp>
 #include <shardlib/tensor/reshard.hpp>
 #include <shardlib/tensor/spec.hpp>
 
