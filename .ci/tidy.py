@@ -1,4 +1,4 @@
-"""Runs clang-tidy on the programs of some build folders, and checks that it saw every file."""
+"""Runs clang-tidy on the programs of a build folder, and checks that it saw every file."""
 
 import argparse
 import json
@@ -13,10 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# Other programs compile the same sources.
-REPEATS = ["fast_math_test", "model_test", "model_gpu_test", "waits_test"]
-REPEATS += ["train_gpt_cuda", "own_engine"]
-MERGED = re.compile(r"(/build)?/(examples|bench|tests/fuzz)/|/build/tests/compatibility/")
+LIBRARY = ROOT / "include/shardlib/implementation"
+# The library is checked as its two whole files, with the flags of these parts.
+WHOLES = {"mpi.cpp": "all.cpp", "kernels.cu": "all.cu"}
+ON_DOUBLE = "/tests/support/double"
+# The targets whose sources other targets compile too.
+REPEATS = ["(?!comm).*_gpu_test", "kernels_fast_math_test", "waits_test"]
+REPEATS += ["train_gpt_cuda", "own_engine", "bandwidth", "step_cuda"]
+# These cannot share a file: they have a back end or macros of their own.
+LONERS = {"custom_test.cpp", "mixed_test.cpp", "mpi_test.cpp", "components.cpp"}
+PROGRAMS = re.compile(r"/(examples|bench|tests/fuzz|tests/compatibility)/")
+SUITES = re.compile(r"/tests/(?!cuda_double|examples)\w+/\w+_test\.cpp")
 INCLUDE_LINE = re.compile(r"^#include .*", re.MULTILINE)
 INCLUDED_FILE = re.compile(r"^\.+ (.*)\n", re.MULTILINE)
 
@@ -39,16 +46,24 @@ def clang_flags(command: str, stubs: Path) -> list[str]:
     return flags
 
 
-def commands_in(folders: list[Path]) -> dict[Path, str]:
-    """By source. A source that several folders build is taken from the first."""
-    commands: dict[str, tuple[Path, str]] = {}
-    for folder in folders:
-        for entry in json.loads((folder / "compile_commands.json").read_text()):
-            if "/_deps/" in entry["file"] or any(f"/{n}.dir/" in entry["command"] for n in REPEATS):
-                continue
-            key = entry["file"].removeprefix(str(folder.resolve()))
-            commands.setdefault(key, (Path(entry["file"]), entry["command"]))
-    return dict(commands.values())
+def commands_in(database: Path) -> dict[Path, str]:
+    """By source. One that is built for the double and for the CPU is taken as the double's."""
+    commands: dict[Path, str] = {}
+    entries = json.loads(database.read_text())
+    for entry in sorted(entries, key=lambda each: ON_DOUBLE not in each["command"]):
+        file = Path(entry["file"])
+        (target,) = re.findall(r"-o \S*CMakeFiles/(\S+)\.dir/", entry["command"])
+        if "_deps" in file.parts or re.fullmatch("|".join(REPEATS), target):
+            continue
+        sources = [file]
+        if file.parent.name == "Unity":
+            sources = [*map(Path, re.findall(r'#include "(.*)"', file.read_text()))]
+        for source in sources:
+            if source.parent != LIBRARY:
+                commands.setdefault(source, entry["command"])
+            elif source.name in WHOLES:
+                commands[LIBRARY / WHOLES[source.name]] = entry["command"]
+    return commands
 
 
 def as_one_file(sources: list[Path]) -> str:
@@ -66,25 +81,39 @@ def as_one_file(sources: list[Path]) -> str:
     return "\n".join(lines)
 
 
-def merge_programs(flags: dict[Path, list[str]], folder: Path) -> dict[Path, list[str]]:
-    """Most of the time goes on the library's instantiations, so the programs share them.
+def kind_of(source: Path, flags: list[str]) -> str:
+    """Sources of a kind are checked as one file, since most of the time goes on headers."""
+    name = str(source).removeprefix(str(ROOT))
+    device = "double" if any(flag.endswith(ON_DOUBLE) for flag in flags) else "cpu"
+    if "-xcuda" in flags:
+        return "nvcc"
+    if "-std=c99" in flags or source.name in LONERS:
+        return source.name
+    if PROGRAMS.match(name):
+        return f"{device}_programs"
+    if SUITES.match(name):
+        return f"{device}_suites"
+    if name.startswith("/tests/cuda_double/"):
+        return "self_test" if "self_test" in name else "cuda_double"
+    return "_".join(source.parts[-2:])
 
-    They form one file for each kind of device. Those come first, since they take longest.
-    """
-    kinds: dict[str, list[Path]] = {"cpu": [], "double": [], "nvcc": []}
+
+def merged(flags: dict[Path, list[str]], folder: Path) -> dict[Path, list[str]]:
+    """One file for each kind. Those of the most sources come first, since they take longest."""
+    kinds: dict[str, list[Path]] = {}
     for source, own in flags.items():
-        name = str(source).removeprefix(str(ROOT))
-        if "-xcuda" in own:
-            kinds["nvcc"].append(source)
-        elif MERGED.match(name) and "-std=c99" not in own:
-            kinds["double" if source.suffix == ".cu" else "cpu"].append(source)
-    merged = {}
-    for kind, sources in kinds.items():
-        path = folder / f"{kind}_programs.cpp"
-        path.write_text(as_one_file(sources))
-        merged[path] = [flag for source in sources for flag in flags.pop(source)]
-        merged[path] += [f"-I{source.parent}" for source in sources]
-    return merged | flags
+        kinds.setdefault(kind_of(source, own), []).append(source)
+    files = {}
+    for kind, sources in sorted(kinds.items(), key=lambda item: -len(item[1])):
+        path = sources[0]
+        if len(sources) > 1:
+            path = folder / f"{kind}.cpp"
+            path.write_text(as_one_file(sources))
+        files[path] = [flag for source in sources for flag in flags[source]]
+        files[path] += [
+            f"-I{source.parent}" for source in sources if "int main(" in source.read_text()
+        ]
+    return files
 
 
 def tidy(source: Path, flags: list[str]) -> tuple[bool, set[Path]]:
@@ -100,20 +129,20 @@ def tidy(source: Path, flags: list[str]) -> tuple[bool, set[Path]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("commands", type=Path, help="a compile_commands.json")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--only", default="", help="a pattern that the sources must match")
     arguments = parser.parse_args()
-    commands = commands_in(arguments.folders)
+    commands = commands_in(arguments.commands)
     with tempfile.TemporaryDirectory() as stubs, ThreadPoolExecutor(arguments.jobs) as pool:
         Path(stubs, "texture_fetch_functions.h").touch()  # clang wants it, and CUDA 13 dropped it
         flags = {source: clang_flags(command, Path(stubs)) for source, command in commands.items()}
-        flags = merge_programs(flags, Path(stubs))
+        flags = merged(flags, Path(stubs))
         sources = [source for source in flags if re.search(arguments.only, str(source))]
         results = list(pool.map(tidy, sources, map(flags.get, sources)))
 
     listing = ["git", "-C", str(ROOT), "ls-files", "*.hpp", "*.cpp", "*.cuh", "*.cu"]
-    listing += ["*.h", "*.c"]
+    listing += ["*.ipp", "*.h", "*.c"]
     unread = {ROOT / name for name in subprocess.check_output(listing, text=True).splitlines()}
     unread = unread.difference(*(read for _, read in results))
     if unread and not arguments.only:

@@ -154,19 +154,27 @@ def torch(runner: Runner) -> tuple[list[Row], Figures]:
 
 
 def build(_runner: Runner) -> tuple[list[Row], Figures]:
-    def seconds(source: Path) -> float:
-        compiler = os.environ.get("CXX", "g++")
+    def seconds(source: Path, *flags: str) -> float:
+        command = [os.environ.get("CXX", "g++"), "-std=c++20", "-O2", f"-I{ROOT}/include", *flags]
         began = time.perf_counter()
-        output_of([compiler, "-std=c++20", "-O2", f"-I{ROOT}/include", "-c", source, "-o/dev/null"])
+        output_of([*command, "-c", source, "-o/dev/null"])
         return time.perf_counter() - began
 
+    rows: list[Row] = [("seconds at -O2", "header-only", "compiled mode")]
+    figures: Figures = {}
     with tempfile.TemporaryDirectory() as folder:
         umbrella = Path(folder, "umbrella.cpp")
         umbrella.write_text("#include <shardlib/shardlib.hpp>\n")
-        sources = [ROOT / "examples" / "minimal.cpp", umbrella]
-        times = {each.stem: statistics.median(seconds(each) for _ in range(3)) for each in sources}
-    rows = [(name, digits(value)) for name, value in times.items()]
-    return [("", "seconds at -O2"), *rows], {f"{name}_s": value for name, value in times.items()}
+        for source in ROOT / "examples" / "minimal.cpp", umbrella:
+            plain, compiled = (
+                statistics.median(seconds(source, *flags) for _ in range(3))
+                for flags in ([], ["-DSHARDLIB_COMPILED"])
+            )
+            rows.append((source.stem, digits(plain), digits(compiled)))
+            figures |= {f"{source.stem}_s": plain, f"{source.stem}_compiled_s": compiled}
+    library = seconds(ROOT / "include/shardlib/implementation/all.cpp", "-DSHARDLIB_COMPILED")
+    rows.append(("implementation, once", "", digits(library)))
+    return rows, figures | {"implementation_s": library}
 
 
 def optimizer(runner: Runner) -> tuple[list[Row], Figures]:

@@ -63,11 +63,28 @@ pip_environment() {
   echo "$*" >"$environment/requirements"
 }
 
+find_conda() { command -v micromamba mamba conda | head -n 1 || true; }
+
+# Sets `gcc13` to g++ 13: the system's, or else conda-forge's, since Debian 12 has none.
+need_gcc13() {
+  local conda
+  conda=$(find_conda)
+  if [[ -z $conda ]] || command -v g++-13 >/dev/null; then
+    gcc13=g++-13
+    need_packages g++-13
+    return
+  fi
+  gcc13=$cache/gcc13/bin/g++
+  [[ -x $gcc13 ]] && return
+  say "Installing g++ 13 into $cache/gcc13"
+  "$conda" create --quiet --yes --prefix "$cache/gcc13" --override-channels -c conda-forge gxx=13 >&2
+}
+
 # Sets `torch_python` to an interpreter with PyTorch and transformers: $SHARDLIB_PYTHON, or else a
 # cached one. conda-forge's CPU build is far smaller than PyPI's, so it is preferred.
 need_torch() {
   local conda
-  conda=$(command -v micromamba mamba conda | head -n 1) || true
+  conda=$(find_conda)
   if [[ -n ${SHARDLIB_PYTHON:-} ]]; then
     torch_python=$SHARDLIB_PYTHON
   elif [[ -n $conda ]]; then

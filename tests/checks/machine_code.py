@@ -11,7 +11,8 @@ from pathlib import Path
 # Patterns in the mangled names, and the instructions that each kernel must have.
 HOT_KERNELS = {
     "reduce": ("FoldSum", ("LDG.E.128", "STG.E.128")),
-    "cast": ("Convert", ("LDG.E.128", "STG.E.128")),
+    "cast": ("PackThread.*Convert", ("LDG.E.128", "STG.E.128")),
+    "cast of a list": ("TaskThread.*Convert", ("LD.?.E.128", "ST.?.E.128")),
     "measure": ("NormBlocks", ("LD.?.E.128",)),
     "update": ("TaskThread.*AdamWFormula", ("LD.?.E.128", "ST.?.E.128")),
     "encode": ("FollowThread.*AdamWFormula", ("LD.?.E.128", "ST.?.E.128")),

@@ -13,7 +13,7 @@ from pathlib import Path
 
 INCLUDE = Path(__file__).resolve().parents[2] / "include"
 WAIT = re.compile(r"^(\s*)([^/]*(?:\.wait\(|\.order\(|\border_after\().*;)(\s*//.*)?$")
-NOT_STREAMS = {"shm", "mpi", "train", "threads.hpp"}
+NOT_STREAMS = {"shm", "mpi", "train", "threads.ipp"}
 SWITCH = """#pragma once
 #include <cstdlib>
 #include <cstring>
@@ -38,7 +38,7 @@ def write_if_changed(path: Path, text: str) -> None:
 def mark_waits(copy: Path) -> list[str]:
     sites = []
     write_if_changed(copy / "wait_site.hpp", SWITCH)
-    for header in sorted(path for path in INCLUDE.rglob("*.hpp")):
+    for header in sorted(INCLUDE.rglob("*.[hi]pp")):
         name = header.relative_to(INCLUDE)
         lines = header.read_text().splitlines()
         for i, line in enumerate(lines):

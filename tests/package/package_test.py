@@ -7,6 +7,7 @@ import subprocess
 import tarfile
 import tempfile
 import unittest
+from itertools import permutations
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,6 +34,21 @@ int main() {
   return ncclGetVersion(&value) + cudaRuntimeGetVersion(&value) + MPI_Initialized(&value);
 }
 """
+COMPILED = """
+add_executable(program minimal.cpp umbrella.cpp)
+target_link_libraries(program PRIVATE shardlib::compiled)
+"""
+COMPILED_COMPONENTS = """
+add_executable(on_gpus own_engine.cu)
+target_link_libraries(on_gpus PRIVATE shardlib::compiled shardlib::nccl)
+add_executable(on_hosts connect.cpp)
+target_link_libraries(on_hosts PRIVATE shardlib::compiled shardlib::mpi)
+"""
+CONNECT_SOURCE = """#include <shardlib/comm/connect.hpp>
+int main() { return sl::connect({.force_mpi = true}).size() != 1; }
+"""
+MIXED_MODES = "shardlib_needs_SHARDLIB_COMPILED_defined_in_every_file_or_in_none"
+NO_BODIES = "shardlib_needs_implementation_hpp_in_one_file_or_shardlib_compiled"
 HIDE_PACKAGES = "-DCMAKE_IGNORE_PATH=/usr/include;/include;/usr/local/include"
 
 
@@ -68,13 +84,20 @@ class Package(unittest.TestCase):
 
     def configure(self, script, *flags, **options):
         self.project = Path(tempfile.mkdtemp(dir=self.top))
-        shutil.copy(ROOT / "examples" / "minimal.cpp", self.project)
+        for example in "minimal.cpp", "own_engine.cu":
+            shutil.copy(ROOT / "examples" / example, self.project)
+        (self.project / "connect.cpp").write_text(CONNECT_SOURCE)
         (self.project / "umbrella.cpp").write_text("#include <shardlib/shardlib.hpp>\n")
         (self.project / "components.cpp").write_text(COMPONENTS_SOURCE)
         start = "cmake_minimum_required(VERSION 3.22)\nproject(user CXX)\n"
         (self.project / "CMakeLists.txt").write_text(start + script)
         flags = ["-GNinja", f"-DCMAKE_PREFIX_PATH={self.prefix}", *flags]
         return run("cmake", "-S.", "-Bbuild", *flags, cwd=self.project, **options)
+
+    def fetch(self):
+        return f"""include(FetchContent)
+            FetchContent_Declare(shardlib GIT_REPOSITORY {self.source.as_uri()} GIT_TAG tested)
+            FetchContent_MakeAvailable(shardlib)"""
 
     def build_and_run(self, program):
         run("cmake", "--build", "build", cwd=self.project)
@@ -90,14 +113,27 @@ class Package(unittest.TestCase):
         self.build_and_run("components")
 
     def test_a_git_url_with_fast_math(self):
-        fetch = f"""include(FetchContent)
-            FetchContent_Declare(shardlib GIT_REPOSITORY {self.source.as_uri()} GIT_TAG tested)
-            FetchContent_MakeAvailable(shardlib)"""
         flags = [f"-DCMAKE_CXX_FLAGS={STRICT} -O2 -ffast-math"]
-        self.configure(fetch + MINIMAL, *flags, "-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON")
+        self.configure(self.fetch() + MINIMAL, *flags, "-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON")
         self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
         objects = {path.name for path in (self.project / "build").rglob("*.o")}
         self.assertEqual(objects, {"minimal.cpp.o", "umbrella.cpp.o"})
+
+    def test_the_compiled_mode_of_the_archive(self):
+        find = "enable_language(CUDA)\nfind_package(shardlib REQUIRED COMPONENTS nccl mpi)\n"
+        quickly = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
+        quickly += ["-DCMAKE_CUDA_ARCHITECTURES=90-virtual", "-DCMAKE_CUDA_FLAGS=-Ofc=max"]
+        self.configure(find + COMPILED + COMPILED_COMPONENTS, *quickly)
+        self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
+        self.assertNotRegex(run("ldd", self.project / "build" / "program"), "mpi|nccl|cuda")
+        run(ROOT / "tests/support/mpi/mpirun", "-np", "1", self.project / "build" / "on_hosts")
+
+    def test_a_subproject_builds_only_the_parts_that_it_links(self):
+        self.configure(self.fetch() + COMPILED)
+        commands = run("ninja", "-C", self.project / "build", "-t", "commands", "all")
+        self.assertRegex(commands, r"-DSHARDLIB_COMPILED [^&]* -c \S*minimal.cpp")
+        self.assertRegex(commands, r"-o program .*libshardlib_cpu.a")
+        self.assertNotIn("kernels.cu", commands)
 
     def test_a_subdirectory_with_components(self):
         self.configure(f"add_subdirectory({self.source} shardlib)" + COMPONENTS)
@@ -114,6 +150,29 @@ class Package(unittest.TestCase):
         for flags in listed, [f"-I{self.source}/include"]:
             run("g++", "-std=c++20", "check.cpp", *flags, cwd=self.top)
             run(self.top / "a.out")
+
+    def test_the_compiled_mode_by_pkg_config_and_its_link_errors(self):
+        prefix = self.top / "compiled"
+        run("cmake", "--install", "build/install", "--prefix", prefix, cwd=self.source)
+
+        def ask(*question):
+            where = str(prefix / "share" / "pkgconfig")
+            return run("pkg-config", *question, "shardlib-compiled", PKG_CONFIG_PATH=where).split()
+
+        def compile_to(output, *arguments):
+            run("g++", "-std=c++20", *STRICT.split(), "-c", *arguments, "-o", output, cwd=prefix)
+
+        self.assertTrue(Path(*ask("--variable=cuda_source")).is_file())
+        compile_to("library.o", *ask("--cflags"), *ask("--variable=source"))
+        compile_to("program.o", *ask("--cflags"), ROOT / "examples" / "sharded_tensors.cpp")
+        run("g++", "program.o", "library.o", *ask("--libs"), cwd=prefix)
+        self.assertIn("row 4 holds 3", run(prefix / "a.out"))
+
+        self.assertIn(NO_BODIES, run("g++", "program.o", cwd=prefix, fails=True))
+        (prefix / "other.cpp").write_text("#include <shardlib/core/shape.hpp>\n")
+        compile_to("other.o", f"-I{prefix}/include", "other.cpp")
+        for objects in permutations(["other.o", "program.o", "library.o"]):
+            self.assertIn(MIXED_MODES, run("g++", *objects, cwd=prefix, fails=True))
 
     def test_what_is_missing_is_named(self):
         find = "find_package(shardlib REQUIRED {})".format
