@@ -47,6 +47,20 @@ target_link_libraries(on_hosts PRIVATE shardlib::compiled shardlib::mpi)
 CONNECT_SOURCE = """#include <shardlib/comm/connect.hpp>
 int main() { return sl::connect({.force_mpi = true}).size() != 1; }
 """
+# Each has a copy of the library, but a process has only one set of signal handlers.
+SHARED = """
+add_library(engine SHARED engine.cpp)
+target_link_libraries(engine PUBLIC shardlib::compiled)
+add_executable(host host.cpp)
+target_link_libraries(host PRIVATE engine)
+"""
+ENGINE_SOURCE = """#include <shardlib/train/stop_signals.hpp>
+bool is_refused() try { return sl::StopSignals{}, false; } catch (sl::UsageError&) { return true; }
+"""
+HOST_SOURCE = """#include <shardlib/train/stop_signals.hpp>
+bool is_refused();
+int main() { return is_refused() || (sl::StopSignals{}, !is_refused()); }
+"""
 MIXED_MODES = "shardlib_needs_SHARDLIB_COMPILED_defined_in_every_file_or_in_none"
 NO_BODIES = "shardlib_needs_implementation_hpp_in_one_file_or_shardlib_compiled"
 HIDE_PACKAGES = "-DCMAKE_IGNORE_PATH=/usr/include;/include;/usr/local/include"
@@ -87,6 +101,8 @@ class Package(unittest.TestCase):
         for example in "minimal.cpp", "own_engine.cu":
             shutil.copy(ROOT / "examples" / example, self.project)
         (self.project / "connect.cpp").write_text(CONNECT_SOURCE)
+        (self.project / "engine.cpp").write_text(ENGINE_SOURCE)
+        (self.project / "host.cpp").write_text(HOST_SOURCE)
         (self.project / "umbrella.cpp").write_text("#include <shardlib/shardlib.hpp>\n")
         (self.project / "components.cpp").write_text(COMPONENTS_SOURCE)
         start = "cmake_minimum_required(VERSION 3.22)\nproject(user CXX)\n"
@@ -123,10 +139,11 @@ class Package(unittest.TestCase):
         find = "enable_language(CUDA)\nfind_package(shardlib REQUIRED COMPONENTS nccl mpi)\n"
         quickly = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
         quickly += ["-DCMAKE_CUDA_ARCHITECTURES=90-virtual", "-DCMAKE_CUDA_FLAGS=-Ofc=max"]
-        self.configure(find + COMPILED + COMPILED_COMPONENTS, *quickly)
+        self.configure(find + COMPILED + COMPILED_COMPONENTS + SHARED, *quickly)
         self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
         self.assertNotRegex(run("ldd", self.project / "build" / "program"), "mpi|nccl|cuda")
         run(ROOT / "tests/support/mpi/mpirun", "-np", "1", self.project / "build" / "on_hosts")
+        run(self.project / "build" / "host")
 
     def test_a_subproject_builds_only_the_parts_that_it_links(self):
         self.configure(self.fetch() + COMPILED)
@@ -168,7 +185,8 @@ class Package(unittest.TestCase):
         run("g++", "program.o", "library.o", *ask("--libs"), cwd=prefix)
         self.assertIn("row 4 holds 3", run(prefix / "a.out"))
 
-        self.assertIn(NO_BODIES, run("g++", "program.o", cwd=prefix, fails=True))
+        for flags in [], ["-Wl,--gc-sections"]:
+            self.assertIn(NO_BODIES, run("g++", "program.o", *flags, cwd=prefix, fails=True))
         (prefix / "other.cpp").write_text("#include <shardlib/core/shape.hpp>\n")
         compile_to("other.o", f"-I{prefix}/include", "other.cpp")
         for objects in permutations(["other.o", "program.o", "library.o"]):

@@ -33,6 +33,10 @@
 // which would make g++ optimise for size all that follows the call, the engine's loop included.
 #define SHARDLIB_NOINLINE __attribute__((noinline))
 
+// Marks a function whose static variable belongs to the process. The dynamic linker then keeps one,
+// however many shared libraries hold a copy of shardlib.
+#define SHARDLIB_PROCESS_WIDE __attribute__((visibility("default")))
+
 // Keeps a rare loop small, so that it does not cost a GPU kernel its registers.
 #ifdef __CUDA_ARCH__
 #define SHARDLIB_NO_UNROLL _Pragma("unroll 1")
@@ -72,7 +76,7 @@ char build_mode asm("shardlib_needs_SHARDLIB_COMPILED_defined_in_every_file_or_i
 #ifdef SHARDLIB_COMPILED
 // If the bodies are missing, this name stands among the linker's errors.
 extern char const bodies asm("shardlib_needs_implementation_hpp_in_one_file_or_shardlib_compiled");
-[[gnu::used]] inline constexpr char const* needs_bodies = &bodies;
+[[gnu::used, gnu::retain]] inline constexpr char const* needs_bodies = &bodies;
 #endif
 
 template <class T>

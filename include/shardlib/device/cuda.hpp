@@ -32,7 +32,7 @@ namespace detail {
 #ifdef SHARDLIB_COMPILED
 // If the bodies for GPUs are missing, this name stands among the linker's errors.
 extern char const cuda_bodies asm("shardlib_needs_implementation_cuda_cuh_or_the_component_cuda");
-[[gnu::used]] inline constexpr char const* needs_cuda_bodies = &cuda_bodies;
+[[gnu::used, gnu::retain]] inline constexpr char const* needs_cuda_bodies = &cuda_bodies;
 #endif
 
 void check_cuda(cudaError_t status, std::string_view call);

@@ -50,7 +50,10 @@ class StopSignals {
   Scope listen() const;
 
   /// A handler takes no argument of ours, so this is global.
-  static std::atomic<Flag*>& current();
+  SHARDLIB_PROCESS_WIDE static std::atomic<Flag*>& current() {
+    static constinit std::atomic<Flag*> pointer = nullptr;
+    return pointer;
+  }
   static void note(int signal);
 
   [[nodiscard]] Flag& flag() const { return *reinterpret_cast<Flag*>(memory_.data()); }

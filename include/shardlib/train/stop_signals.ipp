@@ -30,11 +30,6 @@ SHARDLIB_BODY Scope StopSignals::listen() const {
   return Scope{[this] { --flag().listeners; }};
 }
 
-SHARDLIB_BODY std::atomic<StopSignals::Flag*>& StopSignals::current() {
-  static constinit std::atomic<Flag*> pointer = nullptr;
-  return pointer;
-}
-
 SHARDLIB_BODY void StopSignals::note(int signal) {
   Flag* const target = current();
   if (target != nullptr && target->listeners > 0) {

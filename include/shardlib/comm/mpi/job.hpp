@@ -67,7 +67,10 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
   static constexpr std::chrono::seconds grace{30};
 
   /// MPI belongs to the process, so this one flag must too.
-  static std::atomic<bool>& is_abandoned();
+  SHARDLIB_PROCESS_WIDE static std::atomic<bool>& is_abandoned() {
+    static std::atomic<bool> flag = false;
+    return flag;
+  }
   static int world_rank();
   void learn_of_library();
   void require_allowed_thread() const;

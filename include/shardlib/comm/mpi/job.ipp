@@ -80,11 +80,6 @@ SHARDLIB_BODY void MpiJob::fail(Failure const& failure) {
   failure.raise();
 }
 
-SHARDLIB_BODY std::atomic<bool>& MpiJob::is_abandoned() {
-  static std::atomic<bool> flag = false;
-  return flag;
-}
-
 SHARDLIB_BODY int MpiJob::world_rank() {
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
