@@ -26,6 +26,12 @@ COMPONENTS = """
 add_executable(components components.cpp)
 target_link_libraries(components PRIVATE shardlib::nccl shardlib::mpi)
 """
+# Headers that a file includes and does not use must cost it no code.
+UNUSED = """
+add_library(unused OBJECT umbrella.cpp)
+target_link_libraries(unused PRIVATE shardlib::nccl shardlib::mpi)
+target_compile_options(unused PRIVATE "SHELL:-include shardlib/comm/connect_cuda.hpp")
+"""
 COMPONENTS_SOURCE = """#include <shardlib/device/cuda.hpp>
 #include <mpi.h>
 #include <nccl.h>
@@ -153,8 +159,10 @@ class Package(unittest.TestCase):
         self.assertNotIn("kernels.cu", commands)
 
     def test_a_subdirectory_with_components(self):
-        self.configure(f"add_subdirectory({self.source} shardlib)" + COMPONENTS)
+        self.configure(f"add_subdirectory({self.source} shardlib)" + COMPONENTS + UNUSED)
         self.build_and_run("components")
+        (unused,) = (self.project / "build").rglob("umbrella.cpp.o")
+        self.assertNotRegex(run("nm", "--demangle", unused), r"shardlib::")
 
     def test_pkg_config_and_a_plain_command_after_an_install(self):
         prefix = self.top / "installed"

@@ -93,9 +93,9 @@ class Trace final : detail::Recorder {
     Index dropped = 0;
   };
 
-  std::size_t begin(detail::Activity activity, std::string_view name, std::string_view subject,
-                    NativeStream stream) override;
-  void end(std::size_t span) noexcept override;
+  SHARDLIB_BODY std::size_t begin(detail::Activity activity, std::string_view name,
+                                  std::string_view subject, NativeStream stream) override;
+  SHARDLIB_BODY void end(std::size_t span) noexcept override;
 
   void stop() {
     if (*slot_ == this) *slot_ = nullptr;

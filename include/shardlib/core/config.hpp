@@ -22,7 +22,8 @@
 // The macros below are not public.
 
 // Marks a function that a .ipp file defines. Without SHARDLIB_COMPILED each header includes its
-// .ipp, and with it only the files of implementation/ do.
+// .ipp, and with it only the files of implementation/ do. A virtual function has it in its class
+// too, or every file would compile the class's table and all that it calls.
 #ifdef SHARDLIB_COMPILED
 #define SHARDLIB_BODY
 #else

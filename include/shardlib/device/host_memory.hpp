@@ -40,8 +40,9 @@ void prefault(void* data, std::size_t bytes);
 /// Small buffers come from the heap; large ones are resident, on huge pages where there are any.
 class HostAllocator final : public Allocator {
  public:
-  void* allocate(std::size_t bytes, NativeStream /*stream*/) override;
-  void deallocate(void* data, std::size_t bytes, NativeStream /*stream*/) noexcept override;
+  SHARDLIB_BODY void* allocate(std::size_t bytes, NativeStream /*stream*/) override;
+  SHARDLIB_BODY void deallocate(void* data, std::size_t bytes,
+                                NativeStream /*stream*/) noexcept override;
 
  private:
   static constexpr std::align_val_t alignment{64};

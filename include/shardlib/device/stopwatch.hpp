@@ -30,9 +30,9 @@ struct StopwatchOf {
 
 template <>
 struct StopwatchOf<Cpu> final : Stopwatch {
-  std::size_t mark(NativeStream stream) override;
+  SHARDLIB_BODY std::size_t mark(NativeStream stream) override;
 
-  [[nodiscard]] double microseconds_at(std::size_t mark) const override;
+  [[nodiscard]] SHARDLIB_BODY double microseconds_at(std::size_t mark) const override;
 
   std::vector<std::chrono::steady_clock::time_point> marks;
 };

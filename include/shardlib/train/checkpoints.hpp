@@ -43,17 +43,17 @@ class Checkpoints final : public TrainerCallback {
 
   [[nodiscard]] int order() const override { return 100; }
 
-  State state() override;
+  SHARDLIB_BODY State state() override;
 
   /// Collective.
   /// @throws UsageError if the folder has a later step, behind which this run's would hide.
-  void train_begin(Training& training) override;
+  SHARDLIB_BODY void train_begin(Training& training) override;
 
   /// Collective. Saves if it is due or the best so far, and throws what a background save threw.
-  void step_end(Training& training) override;
+  SHARDLIB_BODY void step_end(Training& training) override;
 
   /// Collective. Makes any last save, and waits until all are written.
-  void train_end(Training& training) override;
+  SHARDLIB_BODY void train_end(Training& training) override;
 
  private:
   static CheckpointOptions agreed(AnyGroup const& group, CheckpointOptions options);

@@ -20,10 +20,10 @@ class JsonLines final : public TrainerCallback {
   JsonLines(JsonLines const&) = delete;
   JsonLines& operator=(JsonLines const&) = delete;
 
-  ~JsonLines() override;
+  SHARDLIB_BODY ~JsonLines() override;
 
   /// Writes and flushes the line, if one is due. A failure is kept for `close`.
-  void step_end(Training& training) override;
+  SHARDLIB_BODY void step_end(Training& training) override;
 
   /// Collective. Without it, a lost line is reported on stderr.
   /// @throws FileError if any line was lost.

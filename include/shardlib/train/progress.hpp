@@ -55,7 +55,7 @@ class Throughput final : public TrainerCallback {
   void train_begin(Training& /*training*/) override { pace_ = {}; }
 
   /// Counts the step's weight. A log step ends the interval. It is not collective.
-  void step_end(Training& training) override;
+  SHARDLIB_BODY void step_end(Training& training) override;
 
  private:
   std::string unit_;
@@ -75,13 +75,13 @@ class Progress final : public TrainerCallback {
   static void erase() { Bar::erase(); }
 
   /// Starts the clock. The time left is judged from the steps of this call of `train`.
-  void train_begin(Training& training) override;
+  SHARDLIB_BODY void train_begin(Training& training) override;
 
   /// Writes to stdout, on a terminal about ten times a second at most. It is not collective.
-  void step_end(Training& training) override;
+  SHARDLIB_BODY void step_end(Training& training) override;
 
   /// Ends the bar's line, which stays on the screen.
-  void train_end(Training& /*training*/) override;
+  SHARDLIB_BODY void train_end(Training& /*training*/) override;
 
  private:
   using Bar = detail::ProgressBar;

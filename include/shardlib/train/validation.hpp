@@ -18,7 +18,7 @@ class Validation final : public TrainerCallback {
   [[nodiscard]] int order() const override { return -100; }
 
   /// Collective on the steps at which it evaluates.
-  void step_end(Training& training) override;
+  SHARDLIB_BODY void step_end(Training& training) override;
 
  private:
   Index samples_;
@@ -42,11 +42,11 @@ class EarlyStopping final : public TrainerCallback {
   explicit EarlyStopping(EarlyStoppingOptions const& options = {});
 
   /// A run that has stopped stays so when it is resumed.
-  void train_begin(Training& training) override;
+  SHARDLIB_BODY void train_begin(Training& training) override;
 
   /// Judges this step's validation loss, if it has one. One that is not finite never improves.
-  void step_end(Training& training) override;
-  State state() override;
+  SHARDLIB_BODY void step_end(Training& training) override;
+  SHARDLIB_BODY State state() override;
 
   /// Whether `patience` validations in a row have failed to improve, counting across resumes.
   [[nodiscard]] bool has_given_up() const { return misses_ >= options_.patience; }

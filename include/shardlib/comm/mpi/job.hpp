@@ -100,8 +100,9 @@ class MpiAllocator final : public Allocator {
  public:
   explicit MpiAllocator(std::shared_ptr<MpiJob> job) : job_{std::move(job)} {}
 
-  void* allocate(std::size_t bytes, NativeStream stream) override;
-  void deallocate(void* data, std::size_t bytes, NativeStream stream) noexcept override;
+  SHARDLIB_BODY void* allocate(std::size_t bytes, NativeStream stream) override;
+  SHARDLIB_BODY void deallocate(void* data, std::size_t bytes,
+                                NativeStream stream) noexcept override;
 
  private:
   std::shared_ptr<MpiJob> job_;

@@ -20,31 +20,34 @@ class MpiTransport final : public Transport, private NativeReductions {
   /// Collective. It works on a duplicate, so the caller's messages and shardlib's never mix.
   static std::shared_ptr<MpiTransport> borrowing(std::shared_ptr<MpiJob> const& job, MPI_Comm comm);
   MpiTransport(std::shared_ptr<MpiJob> job, MPI_Comm comm, int rank, int size);
-  ~MpiTransport() override;
+  SHARDLIB_BODY ~MpiTransport() override;
 
   [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const { return allocator_; }
 
   /// Collective. The same ranks over shared memory, if they are all on one host.
   std::shared_ptr<Transport> on_shared_memory(JobSettings settings);
-  void barrier(Call const& call, NativeStream /*stream*/) override;
-  void all_gather(Call const& call, Outgoing in, void* out, NativeStream /*stream*/) override;
-  void broadcast(Call const& call, Incoming data, int root, NativeStream /*stream*/) override;
-  void all_to_all(Call const& call, std::span<Outgoing const> sends,
-                  std::span<Incoming const> receives, NativeStream /*stream*/) override;
-  void send(Call const& call, Outgoing data, NativeStream /*stream*/) override;
-  void receive(Call const& call, Incoming data, NativeStream /*stream*/) override;
+  SHARDLIB_BODY void barrier(Call const& call, NativeStream /*stream*/) override;
+  SHARDLIB_BODY void all_gather(Call const& call, Outgoing in, void* out,
+                                NativeStream /*stream*/) override;
+  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, int root,
+                               NativeStream /*stream*/) override;
+  SHARDLIB_BODY void all_to_all(Call const& call, std::span<Outgoing const> sends,
+                                std::span<Incoming const> receives,
+                                NativeStream /*stream*/) override;
+  SHARDLIB_BODY void send(Call const& call, Outgoing data, NativeStream /*stream*/) override;
+  SHARDLIB_BODY void receive(Call const& call, Incoming data, NativeStream /*stream*/) override;
 
   // Both work in memory of their own, which can be left to MPI if they time out.
 
-  void host_all_gather(Call const& call, Outgoing in, void* out) override;
-  void host_broadcast(Call const& call, Incoming data, int root) override;
+  SHARDLIB_BODY void host_all_gather(Call const& call, Outgoing in, void* out) override;
+  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data, int root) override;
 
   void synchronize(NativeStream /*stream*/) override { job_->raise_if_failed(); }
 
-  Allocation allocate(Call const& call) override;
-  void require_memory(std::string_view what, std::uint64_t bytes) override;
-  std::shared_ptr<Transport> split(std::span<int const> members) override;
-  [[nodiscard]] std::size_t chunk_bytes() const override;
+  SHARDLIB_BODY Allocation allocate(Call const& call) override;
+  SHARDLIB_BODY void require_memory(std::string_view what, std::uint64_t bytes) override;
+  SHARDLIB_BODY std::shared_ptr<Transport> split(std::span<int const> members) override;
+  [[nodiscard]] SHARDLIB_BODY std::size_t chunk_bytes() const override;
 
   NativeReductions* native_reductions() override { return this; }
 
@@ -85,12 +88,13 @@ class MpiTransport final : public Transport, private NativeReductions {
 
   void gather(Call const& call, Outgoing in, void* out);
   void spread(Call const& call, Incoming data, int root);
-  [[nodiscard]] bool can_reduce(DType dtype) const override;
+  [[nodiscard]] SHARDLIB_BODY bool can_reduce(DType dtype) const override;
 
   /// A reduction to each owner, since MPI's own reduce-scatter works in place at another offset.
-  void reduce_scatter(Call const& call, void const* in, void* out,
-                      NativeStream /*stream*/) override;
-  void all_reduce(Call const& call, void const* in, void* out, NativeStream /*stream*/) override;
+  SHARDLIB_BODY void reduce_scatter(Call const& call, void const* in, void* out,
+                                    NativeStream /*stream*/) override;
+  SHARDLIB_BODY void all_reduce(Call const& call, void const* in, void* out,
+                                NativeStream /*stream*/) override;
 
   static MPI_Op mpi_op(ReduceOp op) {
     return op == ReduceOp::sum ? MPI_SUM : op == ReduceOp::max ? MPI_MAX : MPI_MIN;

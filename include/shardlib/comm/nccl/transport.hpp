@@ -19,20 +19,22 @@ std::optional<ncclDataType_t> nccl_type(DType dtype);
 class NcclTransport final : public Transport, private NativeReductions {
  public:
   NcclTransport(std::shared_ptr<NcclCommunicator> communicator, int rank, int ranks);
-  void barrier(Call const& call, NativeStream stream) override;
-  void all_gather(Call const& call, Outgoing in, void* out, NativeStream stream) override;
-  void broadcast(Call const& call, Incoming data, int root, NativeStream stream) override;
-  void all_to_all(Call const& call, std::span<Outgoing const> sends,
-                  std::span<Incoming const> receives, NativeStream stream) override;
-  void send(Call const& call, Outgoing data, NativeStream stream) override;
-  void receive(Call const& call, Incoming data, NativeStream stream) override;
-  void host_all_gather(Call const& call, Outgoing in, void* out) override;
-  void host_broadcast(Call const& call, Incoming data, int root) override;
-  void synchronize(NativeStream stream) override;
-  Allocation allocate(Call const& call) override;
-  void require_memory(std::string_view what, std::uint64_t bytes) override;
-  std::shared_ptr<Transport> split(std::span<int const> members) override;
-  [[nodiscard]] std::size_t chunk_bytes() const override;
+  SHARDLIB_BODY void barrier(Call const& call, NativeStream stream) override;
+  SHARDLIB_BODY void all_gather(Call const& call, Outgoing in, void* out,
+                                NativeStream stream) override;
+  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, int root,
+                               NativeStream stream) override;
+  SHARDLIB_BODY void all_to_all(Call const& call, std::span<Outgoing const> sends,
+                                std::span<Incoming const> receives, NativeStream stream) override;
+  SHARDLIB_BODY void send(Call const& call, Outgoing data, NativeStream stream) override;
+  SHARDLIB_BODY void receive(Call const& call, Incoming data, NativeStream stream) override;
+  SHARDLIB_BODY void host_all_gather(Call const& call, Outgoing in, void* out) override;
+  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data, int root) override;
+  SHARDLIB_BODY void synchronize(NativeStream stream) override;
+  SHARDLIB_BODY Allocation allocate(Call const& call) override;
+  SHARDLIB_BODY void require_memory(std::string_view what, std::uint64_t bytes) override;
+  SHARDLIB_BODY std::shared_ptr<Transport> split(std::span<int const> members) override;
+  [[nodiscard]] SHARDLIB_BODY std::size_t chunk_bytes() const override;
 
   NativeReductions* native_reductions() override { return this; }
 
@@ -49,8 +51,10 @@ class NcclTransport final : public Transport, private NativeReductions {
 
   [[nodiscard]] bool can_reduce(DType dtype) const override { return nccl_type(dtype).has_value(); }
 
-  void reduce_scatter(Call const& call, void const* in, void* out, NativeStream stream) override;
-  void all_reduce(Call const& call, void const* in, void* out, NativeStream stream) override;
+  SHARDLIB_BODY void reduce_scatter(Call const& call, void const* in, void* out,
+                                    NativeStream stream) override;
+  SHARDLIB_BODY void all_reduce(Call const& call, void const* in, void* out,
+                                NativeStream stream) override;
   void reduce(char const* name, decltype(&ncclAllReduce) function, Call const& call, void const* in,
               void* out, NativeStream stream);
 

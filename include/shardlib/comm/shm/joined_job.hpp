@@ -24,10 +24,10 @@ class JoinedJob final : public ProcessJob {
       : ProcessJob{shared_board(name, rank, settings), name, rank, settings},
         outside_{std::move(outside)} {}
 
-  ~JoinedJob() override;
+  SHARDLIB_BODY ~JoinedJob() override;
 
  private:
-  void look_outside() const override;
+  SHARDLIB_BODY void look_outside() const override;
 
   /// Rank 0 makes the file, and hands it to the others, which have just met it.
   static Descriptor shared_board(std::string const& name, int rank, JobSettings const& settings);

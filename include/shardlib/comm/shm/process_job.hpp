@@ -22,13 +22,13 @@ std::string random_job_name();
 class ProcessJob : public Job {
  public:
   ProcessJob(Descriptor board_file, std::string name, int rank, JobSettings const& settings);
-  std::shared_ptr<Mapping> share(std::size_t bytes, std::span<int const> members,
-                                 Call const& call) override;
+  SHARDLIB_BODY std::shared_ptr<Mapping> share(std::size_t bytes, std::span<int const> members,
+                                               Call const& call) override;
 
  private:
   [[nodiscard]] std::string socket_name(int of) const;
   static struct flock lock_of(int rank);
-  [[nodiscard]] bool is_alive(int peer) const override;
+  [[nodiscard]] SHARDLIB_BODY bool is_alive(int peer) const override;
 
   template <class Attempt>
   void retry(int peer, Call const& call, Attempt attempt) {

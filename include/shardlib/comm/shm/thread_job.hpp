@@ -21,8 +21,8 @@ class ThreadJob final : public Job {
             std::shared_ptr<std::vector<Inbox>> inboxes)
       : Job{std::move(board), rank, settings}, inboxes_{std::move(inboxes)} {}
 
-  std::shared_ptr<Mapping> share(std::size_t bytes, std::span<int const> members,
-                                 Call const& call) override;
+  SHARDLIB_BODY std::shared_ptr<Mapping> share(std::size_t bytes, std::span<int const> members,
+                                               Call const& call) override;
 
  private:
   [[nodiscard]] bool is_alive(int /*rank*/) const override { return true; }

@@ -24,21 +24,24 @@ class ShmTransport final : public Transport, private PeerMemory {
 
   void barrier(Call const& call, NativeStream /*stream*/) override { rounds_.meet(call); }
 
-  void all_gather(Call const& call, Outgoing in, void* out, NativeStream /*stream*/) override;
-  void broadcast(Call const& call, Incoming data, int root, NativeStream /*stream*/) override;
-  void all_to_all(Call const& call, std::span<Outgoing const> sends,
-                  std::span<Incoming const> receives, NativeStream /*stream*/) override;
-  void send(Call const& call, Outgoing data, NativeStream /*stream*/) override;
-  void receive(Call const& call, Incoming data, NativeStream /*stream*/) override;
-  void host_all_gather(Call const& call, Outgoing in, void* out) override;
-  void host_broadcast(Call const& call, Incoming data, int root) override;
+  SHARDLIB_BODY void all_gather(Call const& call, Outgoing in, void* out,
+                                NativeStream /*stream*/) override;
+  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, int root,
+                               NativeStream /*stream*/) override;
+  SHARDLIB_BODY void all_to_all(Call const& call, std::span<Outgoing const> sends,
+                                std::span<Incoming const> receives,
+                                NativeStream /*stream*/) override;
+  SHARDLIB_BODY void send(Call const& call, Outgoing data, NativeStream /*stream*/) override;
+  SHARDLIB_BODY void receive(Call const& call, Incoming data, NativeStream /*stream*/) override;
+  SHARDLIB_BODY void host_all_gather(Call const& call, Outgoing in, void* out) override;
+  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data, int root) override;
 
   void synchronize(NativeStream /*stream*/) override { job_->raise_if_failed(); }
 
-  Allocation allocate(Call const& call) override;
-  void require_memory(std::string_view what, std::uint64_t bytes) override;
-  std::shared_ptr<Transport> split(std::span<int const> members) override;
-  [[nodiscard]] std::size_t chunk_bytes() const override;
+  SHARDLIB_BODY Allocation allocate(Call const& call) override;
+  SHARDLIB_BODY void require_memory(std::string_view what, std::uint64_t bytes) override;
+  SHARDLIB_BODY std::shared_ptr<Transport> split(std::span<int const> members) override;
+  [[nodiscard]] SHARDLIB_BODY std::size_t chunk_bytes() const override;
 
   void announce(Failure const& failure) override { job_->board().report(failure); }
   void look_for_failures() override { job_->look_for_failures(); }
@@ -49,9 +52,10 @@ class ShmTransport final : public Transport, private PeerMemory {
   /// Both slots and what is read from them stay in a core's L2 cache.
   static constexpr std::size_t default_slot_bytes = 256 << 10;
 
-  void read_pieces(Call const& call, std::span<Outgoing const> pieces, Reader reader) override;
-  void read_snapshots(Call const& call, Outgoing piece, Reader reader) override;
-  [[nodiscard]] void const* all_buffers(void const* own) const override;
+  SHARDLIB_BODY void read_pieces(Call const& call, std::span<Outgoing const> pieces,
+                                 Reader reader) override;
+  SHARDLIB_BODY void read_snapshots(Call const& call, Outgoing piece, Reader reader) override;
+  [[nodiscard]] SHARDLIB_BODY void const* all_buffers(void const* own) const override;
 
   [[nodiscard]] std::size_t rounds_bytes() const {
     return Rounds::rank_bytes(members_.size(), chunk_bytes()) * members_.size();
