@@ -19,7 +19,7 @@ inline namespace on_cub {
 
 inline constexpr int threads_per_block = 256;
 
-// cub::DeviceFor would inline four copies of the function, which triples the time to compile it.
+// cub::DeviceFor would inline four copies of the function, which doubles the time to compile it.
 template <class Function>
 __global__ void __launch_bounds__(threads_per_block) each_thread(Index threads, Function function) {
   Index const thread = Index{blockIdx.x} * threads_per_block + threadIdx.x;
