@@ -17,6 +17,8 @@
 #include <chrono>
 #include <cstdio>
 
+#include "../examples/common/exit_status.hpp"
+
 namespace {
 
 using sl::Index;
@@ -166,6 +168,7 @@ int main(int argc, char** argv) try {
   auto const manifest = static_cast<double>(manifest_json(Layout{ranks_now}.manifest()).size());
   std::printf("{\"set_up_ms\": %.0f, \"set_up_mib\": %.1f, \"manifest_mib\": %.2f}\n", took.count(),
               peak / 1024, manifest / (1 << 20));
+  examples::require_output_written();
 
 } catch (sl::Error const& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "../examples/common/exit_status.hpp"
 #include "sweep_flags.hpp"
 
 // Times and checks the collectives of any library, and prints bandwidths as nccl-tests does.

@@ -8,6 +8,7 @@
 #include <iostream>
 #include <string>
 
+#include "../examples/common/exit_status.hpp"
 #include "timing.hpp"
 
 namespace bench {
@@ -56,7 +57,7 @@ void run_on(sl::Group<>& world, AddBenchmarks add_benchmarks) {
     auto const kept = add_benchmarks(world, ranks);
     run_all(ranks);
   }
-  std::cout.flush();
+  examples::require_output_written();
 }
 
 /// A `main` that calls `start_ranks`, and reports any failure.

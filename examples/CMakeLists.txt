@@ -18,6 +18,7 @@ endif()
 add_subdirectory(gpt)
 
 add_executable(shardlib-ckpt ckpt/main.cpp)
+target_include_directories(shardlib-ckpt PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(shardlib-ckpt PRIVATE programs_cpu shardlib::cli11)
 target_compile_options(shardlib-ckpt PRIVATE -O0)  # the library does its work
 

@@ -40,6 +40,12 @@ static int backward(shardlib_fsdp fsdp, size_t const ids[2], float x) {
   return shardlib_fsdp_finish_backward(fsdp, 0, NULL);
 }
 
+/* A rank with no sample stands in for both passes. */
+static int idle(shardlib_fsdp fsdp) {
+  TRY(shardlib_fsdp_idle(fsdp, SHARDLIB_FORWARD, NULL));
+  return shardlib_fsdp_idle(fsdp, SHARDLIB_BACKWARD, NULL);
+}
+
 static int has_checkpoint(char const* folder) {
   char path[4096];
   snprintf(path, sizeof path, "%s/manifest.json", folder);
@@ -78,8 +84,7 @@ static int train(shardlib_group world, void* folder) {
   for (int64_t const last = step + 100; step < last;) {
     /* A step has six samples, whatever the number of ranks. */
     for (int sample = rank; sample - rank < 6; sample += ranks) {
-      TRY(sample < 6 ? backward(fsdp, ids, (float)sample / 2 - 1)
-                     : shardlib_fsdp_idle(fsdp, SHARDLIB_BACKWARD, NULL));
+      TRY(sample < 6 ? backward(fsdp, ids, (float)sample / 2 - 1) : idle(fsdp));
     }
     shardlib_step_report report;
     TRY(shardlib_step(adamw, 1.0, NULL, &report));
@@ -98,7 +103,11 @@ int main(int argc, char** argv) {
     fprintf(stderr, "usage: %s FOLDER [RANKS]\n", argv[0]);
     return 2;
   }
-  if (shardlib_launch(argc > 2 ? atoi(argv[2]) : 2, NULL, train, argv[1]) == SHARDLIB_OK) return 0;
-  fprintf(stderr, "error: %s\n", shardlib_last_error());
+  if (shardlib_launch(argc > 2 ? atoi(argv[2]) : 2, NULL, train, argv[1]) != SHARDLIB_OK) {
+    fprintf(stderr, "error: %s\n", shardlib_last_error());
+    return 1;
+  }
+  if (fflush(stdout) == 0 && !ferror(stdout)) return 0;
+  fprintf(stderr, "error: some of the standard output could not be written.\n");
   return 1;
 }

@@ -16,6 +16,8 @@
 #include <string>
 #include <vector>
 
+#include "common/exit_status.hpp"
+
 namespace {
 
 double mebibytes(std::uint64_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
@@ -63,7 +65,6 @@ void summarise(sl::TensorFiles const& files) {
 }
 
 void inspect(sl::TensorFiles const& files) {
-  files.verify_headers();
   summarise(files);
   std::size_t width = 0;
   for (sl::StoredTensor const& tensor : files.tensors())
@@ -75,6 +76,7 @@ void inspect(sl::TensorFiles const& files) {
   }
   for (auto const& [name, text] : files.values())
     std::cout << sl::printable(name) << " = " << sl::printable(text) << '\n';
+  files.verify_headers();
 }
 
 void verify(sl::TensorFiles const& files) {
@@ -93,6 +95,7 @@ struct MergeFlags {
   std::string dtype;
   std::string strip_prefix;
   std::vector<std::string> drop;
+  bool overwrites = false;
 };
 
 void merge(sl::TensorFiles const& files, MergeFlags const& flags) {
@@ -103,12 +106,15 @@ void merge(sl::TensorFiles const& files, MergeFlags const& flags) {
     if (std::ranges::any_of(flags.drop, matches)) return std::nullopt;
     return name.starts_with(flags.strip_prefix) ? name.substr(flags.strip_prefix.size()) : name;
   };
+  std::vector<std::string> left_out;
   {
     ProgressLine progress{"wrote"};
-    sl::MergeOptions options{.rename = rename, .progress = std::ref(progress)};
+    sl::MergeOptions options{
+        .rename = rename, .progress = std::ref(progress), .replaces_other_model = flags.overwrites};
     if (!flags.dtype.empty()) options.dtype = sl::parse_dtype(flags.dtype);
-    sl::merge(files, flags.out, options);
+    left_out = sl::merge(files, flags.out, options);
   }
+  for (std::string const& name : left_out) std::cout << "left out " << sl::printable(name) << '\n';
   std::cout << "merged into " << sl::printable(flags.out) << ": ";
   summarise(sl::TensorFiles{flags.out});
 }
@@ -129,6 +135,7 @@ int run(int argc, char** argv) {
   merging->add_option("--drop", flags.drop, "Leave out names that match, as in '*.exp_avg*'")
       ->allow_extra_args(false);
   merging->add_option("--strip-prefix", flags.strip_prefix, "Remove this from the start of names");
+  merging->add_flag("--overwrite", flags.overwrites, "Replace another model in OUT");
   try {
     app.parse(argc, argv);
   } catch (CLI::Success const& help) {
@@ -142,15 +149,8 @@ int run(int argc, char** argv) {
   return 0;
 }
 
-int fail(std::string_view message) {
-  std::fprintf(stderr, "error: %s\n", sl::printable(message).c_str());
-  return 1;
-}
-
 }  // namespace
 
-int main(int argc, char** argv) try { return run(argc, argv); } catch (sl::Error const& error) {
-  return fail(error.message());
-} catch (std::exception const& error) {
-  return fail(error.what());
+int main(int argc, char** argv) {
+  return examples::exit_status_of([&] { return run(argc, argv); });
 }

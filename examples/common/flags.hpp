@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -46,7 +47,17 @@ class Flags {
 
   [[nodiscard]] bool given(char const* name) const { return app_.count(name) > 0; }
 
-  void flag(char const* name, std::string const& help) { app_.add_flag(name, help)->group(group_); }
+  void flag(char const* name, std::string const& help) {
+    app_.add_flag(name, help)->group(group_);
+    values_[name] = [this, name] { return given(name) ? "on" : "off"; };
+  }
+
+  /// A line for each of these flags, with the value that it has ended up with.
+  [[nodiscard]] std::string settings(std::initializer_list<char const*> names) const {
+    std::string text;
+    for (char const* const name : names) text += name + (' ' + values_.at(name)()) + '\n';
+    return text;
+  }
 
   CLI::Option* path(char const* name, std::filesystem::path& target, char const* type,
                     std::string const& help) {
@@ -58,6 +69,7 @@ class Flags {
 
   void choice(char const* name, std::string& target, std::vector<std::string> const& choices,
               std::string const& help) {
+    values_[name] = [&target] { return target; };
     std::string listed;
     for (std::string const& one : choices) listed += (listed.empty() ? "" : ", ") + one;
     option(name, "NAME", help + ": " + listed, [=, &target](std::string const& text) {
@@ -71,6 +83,7 @@ class Flags {
   /// CLI11's own conversion lets NaN through a range, wraps negatives and reads 010 as octal.
   template <class T>
   CLI::Option* number(char const* name, T& target, T low, T high, std::string const& help) {
+    values_[name] = [&target] { return sl::detail::concat(target); };
     auto const take = [=, &target](std::string const& text) {
       char const* const end = text.data() + text.size();
       auto const [stop, error] = std::from_chars(text.data(), end, target);
@@ -99,6 +112,7 @@ class Flags {
 
   CLI::App app_;
   std::string group_;
+  std::map<std::string, std::function<std::string()>> values_;
 };
 
 }  // namespace examples

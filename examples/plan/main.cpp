@@ -4,6 +4,7 @@
 #include <optional>
 #include <tuple>
 
+#include "common/exit_status.hpp"
 #include "common/flags.hpp"
 #include "plan/estimate.hpp"
 
@@ -195,13 +196,9 @@ bool report(Request const& request) {
 }  // namespace
 }  // namespace plan
 
-int main(int argc, char** argv) try {
-  auto const request = plan::read_request(argc, argv);
-  return !request || plan::report(*request) ? 0 : 2;
-} catch (sl::Error const& error) {
-  std::fprintf(stderr, "error: %s\n", sl::printable(error.message()).c_str());
-  return 1;
-} catch (std::exception const& error) {
-  std::fprintf(stderr, "error: %s\n", sl::printable(error.what()).c_str());
-  return 1;
+int main(int argc, char** argv) {
+  return examples::exit_status_of([&] {
+    auto const request = plan::read_request(argc, argv);
+    return !request || plan::report(*request) ? 0 : 2;
+  });
 }

@@ -8,6 +8,8 @@
 
 #include <strings.h>
 
+#include <algorithm>
+#include <array>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -68,6 +70,29 @@ class Config {
     return members_.contains(key) ? members_.at(key).text : "";
   }
 
+  /// A key that adds tensors to the plain model, or changes their shapes.
+  [[nodiscard]] std::optional<std::string> find_extension() const {
+    constexpr std::array marks{"expert",        "moe",           "lora_rank",   "cross_attention",
+                               "vision_config", "audio_config",  "text_config", "nextn",
+                               "_head_dim",     "block_configs", "multi_query"};
+    for (auto const& entry : members_) {
+      Member const& member = entry.second;
+      bool const is_off =
+          member.text == "false" || (member.kind == Kind::count && member.count == 0);
+      auto const is_in_key = [&](char const* mark) {
+        return entry.first.find(mark) != std::string::npos;
+      };
+      if (!is_off && std::ranges::any_of(marks, is_in_key)) return entry.first;
+    }
+    return std::nullopt;
+  }
+
+  [[noreturn]] void refuse_extension(std::string const& key) const {
+    throw sl::FileError(subject_, " has ", key,
+                        ", so its tensors are not those of a plain GPT-2 or Llama. Give the "
+                        "model's safetensors folder, whose headers show them all.");
+  }
+
   [[noreturn]] void refuse(char const* key, std::string const& expected) const {
     throw sl::FileError("in ", subject_, ", ", key,
                         members_.contains(key) ? " is not valid" : " is missing", ". Set it to ",
@@ -112,7 +137,9 @@ inline Shapes gpt2(Config const& config) {
   Index const vocabulary = config.size("vocab_size", 50257, max_vocabulary);
   Shapes shapes;
   shapes.add("top", {{vocabulary, width},
-                     {config.size("n_positions", 1024, max_vocabulary), width},
+                     {config.size("max_position_embeddings",
+                                  config.size("n_positions", 1024, max_vocabulary), max_vocabulary),
+                      width},
                      {width},
                      {width}});
   if (!config.flag("tie_word_embeddings", true)) shapes.add("top", {{vocabulary, width}});
@@ -208,8 +235,10 @@ inline Shapes read_shapes(std::filesystem::path const& path) {
                                          !file.native().ends_with(".index.json");
   if (!is_config) return from_headers(path);
   Config const config{file};
-  if (auto shapes = from_config(config)) return std::move(*shapes);
+  std::optional<std::string> const extension = config.find_extension();
+  if (auto shapes = extension ? std::nullopt : from_config(config)) return std::move(*shapes);
   if (is_folder && has_weights(path)) return from_headers(path);
+  if (extension) config.refuse_extension(*extension);
   config.refuse("model_type", "\"gpt2\" or \"llama\", or give the model's safetensors folder");
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/flags.hpp"
+#include "common/paths.hpp"
 #include "gpt/app/options.hpp"
 
 namespace gpt {
@@ -45,6 +46,16 @@ class CommandLine : examples::Flags {
     settle_ranks();
     settle_sharding();
     settle_checkpoints();
+    settle_output();
+    options_.settings = settings({"--lr",           "--schedule",       "--warmup",
+                                  "--weight-decay", "--clip",           "--clip-norm",
+                                  "--ema",          "--dropout",        "--seed",
+                                  "--seq",          "--held-out",       "--micro-batch",
+                                  "--global-batch", "--param-dtype",    "--reduce-dtype",
+                                  "--master-dtype", "--gradient-dtype", "--state-dtype",
+                                  "--gather-codec", "--gradient-codec", "--no-sync",
+                                  "--eval-every",   "--eval-samples",   "--patience"});
+    if (options_.trainer.use_warmup_cosine) options_.settings += settings({"--steps"});
     return options_;
   }
 
@@ -164,6 +175,7 @@ class CommandLine : examples::Flags {
                   "Steps between saves, beside the one after the last step")
         ->default_str("");
     flag("--resume", "Go on from the newest checkpoint, if there is one");
+    flag("--allow-new-data", "Resume although the data, or its order, has changed");
     number("--keep-last", options_.checkpoints.keep_last, 0, 1'000'000,
            "Checkpoints to keep, beside the best; 0 for all");
     flag("--background-save", "Train on while saving, at the cost of a copy of the state");
@@ -173,6 +185,7 @@ class CommandLine : examples::Flags {
   void declare_output() {
     begin_group("Output");
     path("--export", options_.export_folder, "DIR", "Write weights that transformers opens");
+    flag("--overwrite", "Let the export replace another model");
     path("--log", options_.log, "FILE", "Write a line of JSON for each step");
     path("--trace", options_.trace, "FILE", "Write a trace of the training that Perfetto opens");
     number<Index>("--eval-every", options_.evaluate_every, 1, max_steps,
@@ -287,6 +300,8 @@ class CommandLine : examples::Flags {
 
   void settle_checkpoints() {
     options_.resumes = given("--resume");
+    options_.allows_new_data = given("--allow-new-data");
+    require_beside("--allow-new-data", "--resume");
     options_.checkpoints.in_background = given("--background-save");
     if (view_ != "sharded")
       options_.checkpoints.view = view_ == "full" ? sl::ViewKind::full : sl::ViewKind::local;
@@ -294,6 +309,19 @@ class CommandLine : examples::Flags {
          {"--save-every", "--resume", "--keep-last", "--background-save", "--view"}) {
       require_beside(name, "--checkpoint");
     }
+  }
+
+  void settle_output() {
+    options_.overwrites = given("--overwrite");
+    require_beside("--overwrite", "--export");
+    examples::Paths paths;
+    paths.reads(given("--text") ? "--text" : "--tokens", options_.data.path);
+    paths.reads_model("--init", options_.learner.init);
+    paths.writes("--log", options_.log);
+    paths.writes("--trace", options_.trace);
+    paths.exports_to("--export", options_.export_folder);
+    paths.saves_to("--checkpoint", options_.checkpoint_folder, options_.checkpoints.keep_last > 0);
+    paths.require_apart();
   }
 
   /// A choice that is passed on as text, to `ShardingConfig`.

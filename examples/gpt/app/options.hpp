@@ -35,6 +35,9 @@ struct Options {
   std::filesystem::path checkpoint_folder{};
   sl::CheckpointOptions checkpoints{.every = 0, .keep_last = 0};
   bool resumes = false;
+  bool allows_new_data = false;
+  /// The flags that decide the result, a line for each.
+  std::string settings{};
   Index steps = 100;
 
   /// Zero is never.
@@ -45,6 +48,7 @@ struct Options {
   /// The length of the sample that ends a run.
   Index sample_tokens = 0;
   std::filesystem::path export_folder{};
+  bool overwrites = false;
   std::filesystem::path log{};
   std::filesystem::path trace{};
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <shardlib/checkpoint/model_files.hpp>
+
 #include <functional>
 
 #include "gpt/app/options.hpp"
@@ -11,7 +13,10 @@ struct Job {
   Options options;
   Dataset dataset;
   /// What the export holds beside the weights.
-  SideFiles side_files;
+  sl::ModelFiles model_files;
+  /// Checksums that tell this job's data, and its first weights, from others.
+  std::string data_checksum;
+  std::string weights_checksum;
 };
 
 /// A trainer's `main`: it prepares the job, calls `start_ranks`, and reports any failure.

@@ -31,12 +31,16 @@ std::string describe_data_order(Job const& job) {
                                     : "unshuffled");
 }
 
+std::string describe_data(Job const& job) {
+  return describe_data_order(job) + ", from a file with the checksum " + job.data_checksum;
+}
+
 std::string describe_flags(Job const& job) {
   Options const& options = job.options;
   std::ostringstream text;
-  text << std::boolalpha << describe_data_order(job) << "\n--heads " << options.learner.config.heads
-       << "\n--dropout " << options.dropout << "\n--eval-every " << options.evaluate_every
-       << "\n--eval-samples " << options.evaluation_samples << "\nno --init "
+  text << std::boolalpha << describe_data(job) << "\nfirst weights with the checksum "
+       << job.weights_checksum << '\n'
+       << options.settings << "--heads " << options.learner.config.heads << "\nno --init "
        << options.learner.init.empty() << "\nno --export " << options.export_folder.empty()
        << "\nno --checkpoint " << options.checkpoint_folder.empty() << "\n--resume "
        << options.resumes << "\nno --trace " << options.trace.empty();
@@ -62,6 +66,10 @@ void print_job(Job const& job, int ranks) {
     std::cout << "note: a step has work for only " << counted(micro_batches, "rank")
               << ". Lower --micro-batch or raise --global-batch to use them all.\n";
   }
+  if (!job.model_files.left_out.empty() && !options.export_folder.empty()) {
+    std::cout << "note: the export leaves out "
+              << sl::printable(sl::detail::join(job.model_files.left_out)) << '\n';
+  }
   if (options.data.format == TokenFormat::text && !learner.init.empty() &&
       config.vocabulary > 256) {
     std::cout << "note: --text takes bytes as ids, which may not be this model's tokens. "
@@ -78,15 +86,6 @@ void print_memory(std::span<Footprint const> ranks) {
               << ", activations " << mebibytes(own.activations) << "); unsharded "
               << mebibytes(own.unsharded) << " MiB\n";
   }
-}
-
-void print_resumption(Job const& job, std::string const& path, Index step,
-                      std::string const& earlier_order) {
-  std::cout << "resumed from " << sl::printable(path) << '\n';
-  if (step > job.options.steps) std::cout << "note: that is already past --steps.\n";
-  if (earlier_order == describe_data_order(job)) return;
-  std::cout << "note: the data comes in another order now. It was " << sl::printable(earlier_order)
-            << ", and is " << describe_data_order(job) << ".\n";
 }
 
 void print_ending(sl::Training const& training, Index skipped, Index steps) {

@@ -9,13 +9,13 @@
 namespace gpt {
 
 std::string describe_data_order(Job const& job);
+std::string describe_data(Job const& job);
 /// What ranks must agree on, and the library cannot check.
 std::string describe_flags(Job const& job);
 
 void print_job(Job const& job, int ranks);
 void print_memory(std::span<Footprint const> ranks);
-void print_resumption(Job const& job, std::string const& path, Index step,
-                      std::string const& earlier_order);
+
 void print_ending(sl::Training const& training, Index skipped, Index steps);
 void print_held_out_loss(Job const& job, Index samples, double loss);
 void print_sample(Job const& job, std::span<Token const> tokens);

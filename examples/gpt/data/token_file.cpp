@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <system_error>
 
@@ -35,7 +37,8 @@ TokenFile::TokenFile(std::filesystem::path const& path, TokenFormat format)
     : name_{sl::printable(path.native())}, is_text_{format == TokenFormat::text} {
   map(path);
   if (is_text_) return;
-  skip_header();
+  bool const has_header = skip_header();
+  if (!has_header) require_16_bit_ids();
   if (bytes_.size() % 2 == 0) return;
   throw sl::FileError("'", name_, "' has an odd number of bytes, so it is not whole uint16 ids. ",
                       "Tokenise it again, or use --text for plain text.");
@@ -57,13 +60,34 @@ void TokenFile::map(std::filesystem::path const& path) {
   bytes_ = {static_cast<std::uint8_t const*>(data), size};
 }
 
-void TokenFile::skip_header() {
+void TokenFile::require_16_bit_ids() const {
+  std::span<std::uint8_t const> const start =
+      bytes_.first(std::min<std::size_t>(bytes_.size(), 1 << 20));
+  // Every tokenizer's commonest ids are small, so real ids have bytes that text has not.
+  if (start.size() >= 256 && std::ranges::min(start) >= '\t') {
+    throw sl::FileError("'", name_,
+                        "' looks like plain text, not uint16 ids. Use --text, or tokenise it.");
+  }
+  std::array<Token, 4> largest{};
+  for (Index i = 0; i < std::ssize(start) / 2; ++i)
+    largest[i % 4] = std::max(largest[i % 4], (*this)[i]);
+  // The upper half of a wider id is zero, or nearly so for the largest vocabularies.
+  Token const upper = std::max(largest[1], largest[3]);
+  if (bytes_.size() % 4 != 0 || start.size() < 32 || upper > (largest[0] > 255 ? 7 : 0) ||
+      largest[0] == 0)
+    return;
+  throw sl::FileError("'", name_, "' looks like ", largest[2] == 0 ? 64 : 32,
+                      "-bit ids, since every other uint16 in it is empty. ",
+                      "Write it with astype('<u2').tofile, or with llm.c's header if it is right.");
+}
+
+bool TokenFile::skip_header() {
   if (header_word(bytes_, 0) == numpy_magic) {
     throw sl::FileError("'", name_,
                         "' is a .npy file. Write it with astype('<u2').tofile instead.");
   }
   Index const magic = header_word(bytes_, 0);
-  if (magic != gpt2_magic && magic != llama_magic) return;
+  if (magic != gpt2_magic && magic != llama_magic) return false;
   if (magic != gpt2_magic || header_word(bytes_, 1) != 1) {
     throw sl::FileError("'", name_, "' has an llm.c header, but not version 1 of the one for ",
                         "uint16 ids. Tokenise the text again for GPT-2.");
@@ -74,6 +98,7 @@ void TokenFile::skip_header() {
                         expected, ". Copy or tokenise it again.");
   }
   bytes_ = bytes_.subspan(header_bytes);
+  return true;
 }
 
 void TokenFile::require_in_vocabulary(int vocabulary) const {

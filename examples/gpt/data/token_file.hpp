@@ -25,6 +25,7 @@ class TokenFile {
 
   /// The path, as plain text.
   [[nodiscard]] std::string const& name() const { return name_; }
+  [[nodiscard]] std::span<std::uint8_t const> bytes() const { return bytes_; }
   [[nodiscard]] Index size() const { return std::ssize(bytes_) / (is_text_ ? 1 : 2); }
 
   Token operator[](Index i) const {
@@ -36,7 +37,10 @@ class TokenFile {
 
  private:
   void map(std::filesystem::path const& path);
-  void skip_header();
+  /// Returns whether there was one.
+  bool skip_header();
+  /// Bare ids have no mark, so only their values can show that they are something else.
+  void require_16_bit_ids() const;
 
   std::string name_;
   bool is_text_;

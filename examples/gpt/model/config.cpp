@@ -135,13 +135,13 @@ Config read_config(std::filesystem::path const& file) {
                       " does not divide n_embd ", config.width, ". Correct one of them.");
 }
 
-std::string config_json(Config const& config, double dropout,
+std::string config_json(Config const& config, double dropout, sl::DType dtype,
                         std::filesystem::path const& original) {
   Json json = original.empty() ? fresh_settings(config, dropout) : Settings{original}.json();
   json.update({{"model_type", "gpt2"},
                {"architectures", Json::array({"GPT2LMHeadModel"})},
-               {"dtype", "float32"},
-               {"torch_dtype", "float32"},
+               {"dtype", to_string(dtype)},
+               {"torch_dtype", to_string(dtype)},
                {"vocab_size", config.vocabulary},
                {"n_positions", config.positions},
                {"n_layer", config.layers},

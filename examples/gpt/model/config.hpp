@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/core/config.hpp>
+#include <shardlib/core/dtype.hpp>
 
 #include <filesystem>
 #include <string>
@@ -37,8 +38,9 @@ struct Config {
 /// @throws sl::FileError if it is unreadable, or asks for what the engine does not compute.
 Config read_config(std::filesystem::path const& file);
 
-/// The config.json for fp32 weights. Settings that `Config` lacks come from `original`, if any.
-std::string config_json(Config const& config, double dropout,
+/// The config.json for weights of that dtype. Settings that `Config` lacks come from `original`, if
+/// any.
+std::string config_json(Config const& config, double dropout, sl::DType dtype,
                         std::filesystem::path const& original);
 
 }  // namespace gpt

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 
@@ -14,11 +13,8 @@ inline constexpr char const* config_file = "config.json";
 /// What the names of a run's own values start with, in a checkpoint.
 inline constexpr char const* run_prefix = "run.";
 
-/// Small files by name, with their contents.
-using SideFiles = std::map<std::string, std::string>;
-
-/// The tokenizer's files and the generation settings, where the folder has them.
-SideFiles read_side_files(std::filesystem::path const& folder);
+/// Of every value in the folder's weights.
+std::string checksum_of_weights(std::filesystem::path const& folder);
 
 /// The model's name for a stored tensor, or nothing for the masks that old versions saved and
 /// for a run's state.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/program.hpp"
+#include "common/run_record.hpp"
 #include "gpt/app/summary.hpp"
 #include "gpt/train/loop.hpp"
 #include "gpt/train/sampling.hpp"
@@ -27,7 +28,7 @@ class Run final : sl::TrainerCallback {
         held_out_{std::min(job.dataset.held_out_samples(), options_.evaluation_samples)},
         sampler_{job.dataset.training_samples(),
                  {options_.learner.samples, options_.data.shuffles, options_.learner.seed,
-                  sl::Remainder::run_on}},
+                  sl::Remainder::run_on, /*accepts_other_order=*/true}},
         trainer_{
             learner.trainer(sampler_,
                             {[this](auto const& batch) { return forward(batch); },
@@ -36,29 +37,41 @@ class Run final : sl::TrainerCallback {
 
   void from_start_to_end() {
     // The outputs are tried first, so that a run is not lost at its end.
-    if (!options_.export_folder.empty()) sl::check_export_folder(world_, options_.export_folder);
+    if (!options_.export_folder.empty())
+      sl::check_export_folder(world_, options_.export_folder, learner_.weights(), export_options());
     add_callbacks();
-    if (!resume() && !options_.learner.init.empty()) {
+    bool const has_resumed = resume();
+    if (!has_resumed && !options_.learner.init.empty()) {
       sl::load(world_, options_.learner.init, learner_.weights(), {.rename = name_in_model});
     }
-    open_log();
+    open_log(has_resumed);
     introduce();
     auto const trace = options_.trace.empty() ? nullptr : learner_.trace(options_.trace);
     auto const steps = std::ssize(trainer_->train(sl::Training::endless, 1, options_.steps));
     if (reports()) print_ending(*trainer_, skipped_, steps);
-    if (trace) examples::finish_trace(*trace, reports());
-    if (trainer_->was_interrupted()) return;
-
-    export_weights();
-    double const loss = held_out_ > 0 ? trainer_->evaluate(held_out_, held_out_forward()) : 0;
-    if (reports()) print_held_out_loss(job_, held_out_, loss);
-    if (log_) log_->close();
-    std::vector<Token> const tokens = sample(job_, learner_, reports());
-    if (reports()) print_sample(job_, tokens);
+    examples::LateFailure failure;
+    if (trace) failure.finish_trace(*trace, reports());
+    if (log_) failure.attempt([&] { log_->close(); });
+    if (!trainer_->was_interrupted()) finish();
+    failure.raise(world_.host());
   }
 
  private:
   [[nodiscard]] bool reports() const { return world_.rank() == 0; }
+
+  void finish() {
+    export_weights();
+    double const loss = held_out_ > 0 ? trainer_->evaluate(held_out_, held_out_forward()) : 0;
+    if (reports()) print_held_out_loss(job_, held_out_, loss);
+    std::vector<Token> const tokens = sample(job_, learner_, reports());
+    if (reports()) print_sample(job_, tokens);
+  }
+
+  [[nodiscard]] sl::ExportOptions export_options() const {
+    return {.files = job_.model_files.files,
+            .nested_files = job_.model_files.nested_files,
+            .replaces_other_model = options_.overwrites};
+  }
 
   /// Its dropout depends on nothing but the seed, the step and the micro-batch.
   sl::MicroBatch forward(sl::Batch const& drawn) {
@@ -88,10 +101,11 @@ class Run final : sl::TrainerCallback {
       trainer_->add(early_stopping_.emplace(sl::EarlyStoppingOptions{options_.patience}));
     if (options_.checkpoint_folder.empty()) return;
     sl::CheckpointOptions saving = options_.checkpoints;
-    saving.saving.files = job_.side_files;
+    saving.saving.files = job_.model_files.files;
     trainer_->add(checkpoints_.emplace(world_, options_.checkpoint_folder, saving));
     trainer_->keep(sl::prefixed(
         run_prefix, {sl::value("heads", heads_), sl::value("data_order", data_order_)}));
+    trainer_->keep(record_.state());
   }
 
   bool resume() {
@@ -104,10 +118,13 @@ class Run final : sl::TrainerCallback {
                            "--checkpoint another folder.");
     }
     // A folder that some rank cannot write in should not be found out at the first save.
-    if (newest.value_or(0) < options_.steps)
+    if (newest.value_or(0) < options_.steps) {
+      checkpoints_->folder().hold();
       sl::check_export_folder(world_, options_.checkpoint_folder);
+    }
+    if (!newest) return false;
     try {
-      if (!checkpoints_->resume(*trainer_)) return false;
+      record_.resume(*trainer_, path, options_.checkpoints.view, options_.allows_new_data);
     } catch (sl::FileError const& error) {
       throw sl::FileError("cannot resume: ", error.message(),
                           " Here, use the run's own flags for the model, --optimizer, --ema and "
@@ -119,18 +136,21 @@ class Run final : sl::TrainerCallback {
                            options_.learner.config.heads, ". Resume with the model's own flags.");
     }
     std::string const earlier_order = std::exchange(data_order_, describe_data_order(job_));
-    if (reports()) print_resumption(job_, path, trainer_->step(), earlier_order);
+    if (earlier_order != data_order_ && !options_.allows_new_data)
+      examples::RunRecord::refuse_new_data(path, earlier_order, data_order_);
+    if (reports() && trainer_->step() > options_.steps)
+      std::cout << "note: that is already past --steps.\n";
     return true;
   }
 
-  void open_log() {
+  void open_log(bool has_resumed) {
     if (options_.log.empty()) return;
     if (reports() && !options_.export_folder.empty() &&
         options_.log.parent_path() == options_.export_folder) {
       create_directories(options_.export_folder);
     }
     try {
-      trainer_->add(log_.emplace(world_, options_.log, options_.resumes));
+      trainer_->add(log_.emplace(world_, options_.log, has_resumed));
     } catch (sl::FileError const& error) {
       throw sl::FileError(error.message(), " See --log.");
     }
@@ -154,7 +174,7 @@ class Run final : sl::TrainerCallback {
                            "' is kept. Lower --lr, or export to a new folder.");
     });
     trainer_->with_averaged_weights([&] {
-      sl::export_weights(world_, options_.export_folder, learner_.weights(), {job_.side_files});
+      sl::export_weights(world_, options_.export_folder, learner_.weights(), export_options());
     });
     if (reports())
       std::cout << "exported to " << sl::printable(options_.export_folder.c_str()) << '\n';
@@ -178,6 +198,7 @@ class Run final : sl::TrainerCallback {
   // Checkpoints keep these. The heads are the one size that no tensor's shape shows.
   int heads_ = options_.learner.config.heads;
   std::string data_order_ = describe_data_order(job_);
+  examples::RunRecord record_{describe_data(job_), options_.settings};
 };
 
 }  // namespace

@@ -41,9 +41,7 @@ class Learner {
     sl::Passes const passes{[this](sl::Batch const& batch) { return forward(batch); },
                             [this](sl::Batch const& /*batch*/) { backward(); },
                             [this](sl::Pass pass) { idle(pass); }};
-    auto made = std::make_unique<sl::Trainer<>>(relations_, optimizers, sampler, passes, options);
-    made->keep(entities_);
-    return made;
+    return std::make_unique<sl::Trainer<>>(relations_, optimizers, sampler, passes, options);
   }
 
   /// Collective.

@@ -4,11 +4,13 @@
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/progress.hpp>
 
+#include <fstream>
 #include <iostream>
 #include <limits>
 #include <optional>
 
 #include "common/program.hpp"
+#include "common/run_record.hpp"
 #include "kg/app/learner.hpp"
 #include "kg/app/summary.hpp"
 
@@ -29,7 +31,10 @@ class Run final : sl::TrainerCallback {
         options_{options},
         graph_{graph},
         learner_{world, options, graph},
-        sampler_{learner_.samples(), {.micro_batch = options.micro_batch, .seed = options.seed}},
+        sampler_{learner_.samples(),
+                 {.micro_batch = options.micro_batch,
+                  .seed = options.seed,
+                  .accepts_other_order = true}},
         trainer_{learner_.trainer(
             sampler_, {.global_batch = options.global_batch,
                        .clip = options.clip > 0 ? sl::ClipOptions{options.clip} : sl::ClipOptions{},
@@ -48,20 +53,25 @@ class Run final : sl::TrainerCallback {
     trainer_->add(*this);
     trainer_->add(progress_);
     if (!options_.checkpoint_folder.empty()) open_checkpoints();
+    if (checkpoints_ && sampler_.epoch() < options_.epochs) {
+      checkpoints_->folder().hold();
+      sl::check_export_folder(world_, options_.checkpoint_folder);
+    }
     auto const trace =
         options_.trace.empty() ? nullptr : std::make_unique<sl::Trace>(world_, options_.trace);
     trainer_->train(options_.epochs);
-    if (trace) examples::finish_trace(*trace, reports());
-
+    examples::LateFailure failure;
+    if (trace) failure.finish_trace(*trace, reports());
     if (reports() && skipped_ > 0)
       std::cout << "note: " << skipped_ << " steps overflowed and were skipped. Lower the rates.\n";
     if (trainer_->was_interrupted()) {
       if (reports())
         std::cout << "stopped at step " << trainer_->step() << "; go on with --resume\n";
-      return;
+    } else {
+      if (!options_.export_folder.empty()) export_weights();
+      evaluate();
     }
-    if (!options_.export_folder.empty()) export_weights();
-    evaluate();
+    failure.raise(world_.host());
   }
 
  private:
@@ -74,10 +84,11 @@ class Run final : sl::TrainerCallback {
   }
 
   void open_checkpoints() {
-    trainer_->add(checkpoints_.emplace(world_, options_.checkpoint_folder,
-                                       sl::CheckpointOptions{.every = options_.save_every}));
+    trainer_->add(checkpoints_.emplace(
+        world_, options_.checkpoint_folder,
+        sl::CheckpointOptions{.every = options_.save_every, .keep_last = options_.keep_last}));
     trainer_->keep(sl::value("kg.run", saved_run_));
-    sl::check_export_folder(world_, options_.checkpoint_folder);
+    trainer_->keep(record_.state());
     std::optional<Index> const newest = checkpoints_->folder().newest();
     if (!newest) return;
     std::string const path = checkpoints_->folder().path_of(*newest);
@@ -91,28 +102,45 @@ class Run final : sl::TrainerCallback {
       throw sl::UsageError('\'' + path, "' is of the model ", saved_run_, ", but this is ",
                            describe_run(), ". Resume with that run's flags and data.");
     }
-    trainer_->load(path);
-    if (reports()) std::cout << "resumed from " << sl::printable(path) << '\n';
+    record_.resume(*trainer_, path, sl::ViewKind::sharded, options_.allows_new_data);
   }
 
-  /// Data sets have files with the names of ours.
+  [[nodiscard]] sl::ExportOptions export_options() const {
+    return {.files = {{"config.json", options_.model_json + '\n'},
+                      {"entities.txt", lines_of(graph_.entities)},
+                      {"relations.txt", lines_of(graph_.relations)}},
+            .replaces_other_model = options_.overwrites};
+  }
+
+  /// Here every side file gives the weights their meaning, so an earlier export of this model has
+  /// the same.
   void check_export_folder() {
     std::filesystem::path const& folder = options_.export_folder;
-    sl::check_export_folder(world_, folder);
+    sl::ExportOptions const options = export_options();
+    sl::check_export_folder(world_, folder, learner_.weights(), options);
     world_.host().together("the export", [&] {
-      for (char const* const name : {"config.json", "entities.txt", "relations.txt"}) {
-        if (!exists(folder / name) || exists(folder / "model.safetensors")) continue;
-        throw sl::UsageError("--export would overwrite '", (folder / name).string(),
-                             "', which is of no earlier export. Give it a folder of its own.");
+      for (auto const& [name, content] : options.files) {
+        std::ifstream file{folder / name, std::ios::binary};
+        if (options_.overwrites || !file ||
+            std::string{std::istreambuf_iterator<char>{file}, {}} == content)
+          continue;
+        throw sl::UsageError(
+            '\'' + (folder / name).string(),
+            "' is another model's. Give --export a folder of its own, or add --overwrite.");
       }
     });
   }
 
   void export_weights() {
-    sl::export_weights(world_, options_.export_folder, learner_.weights(),
-                       {.files = {{"config.json", options_.model_json + '\n'},
-                                  {"entities.txt", lines_of(graph_.entities)},
-                                  {"relations.txt", lines_of(graph_.relations)}}});
+    world_.host().together("the export", [&] {
+      if (sl::is_finite(trainer_->report().loss) ||
+          !exists(options_.export_folder / "model.safetensors"))
+        return;
+      throw sl::UsageError("the last loss is not finite, so the model in '",
+                           options_.export_folder.string(),
+                           "' is kept. Lower the rates, or export to a new folder.");
+    });
+    sl::export_weights(world_, options_.export_folder, learner_.weights(), export_options());
     if (reports())
       std::cout << "exported to " << sl::printable(options_.export_folder.c_str()) << '\n';
   }
@@ -137,6 +165,8 @@ class Run final : sl::TrainerCallback {
   sl::Progress progress_{"edges"};
   std::optional<sl::Checkpoints> checkpoints_;
   std::string saved_run_ = describe_run();
+  examples::RunRecord record_{"edges shuffled by --seed " + std::to_string(options_.seed),
+                              options_.settings};
   Index skipped_ = 0;
 };
 
@@ -158,7 +188,7 @@ void train(Options const& options) {
 }  // namespace kg
 
 int main(int argc, char** argv) {
-  return examples::exit_status_of([&] {
+  return examples::run_trainer([&] {
     if (auto const options = kg::parse_options(argc, argv)) kg::train(*options);
   });
 }

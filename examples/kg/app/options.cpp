@@ -1,6 +1,7 @@
 #include <limits>
 
 #include "common/flags.hpp"
+#include "common/paths.hpp"
 #include "kg/app/options.hpp"
 
 namespace kg {
@@ -98,7 +99,10 @@ class Parser : examples::Flags {
     number<Index>("--save-every", options_.save_every, 0, 1'000'000'000,
                   "Steps between saves; the last step is always saved");
     flag("--resume", "Go on from the newest checkpoint, if there is one");
+    flag("--allow-new-data", "Resume although --seed has changed the order of the edges");
+    number("--keep-last", options_.keep_last, 0, 1'000'000, "Checkpoints to keep; 0 for all");
     path("--export", options_.export_folder, "DIR", "Write the weights and their names here");
+    flag("--overwrite", "Let the export replace another model");
     path("--trace", options_.trace, "FILE", "Write a trace of the training that Perfetto opens");
     flag("--json", "End with the test set's metrics as a line of JSON");
   }
@@ -114,12 +118,18 @@ class Parser : examples::Flags {
     options_.timeout = std::chrono::seconds{timeout_seconds_};
     options_.wire = wire_.value();
     options_.resumes = given("--resume");
+    options_.allows_new_data = given("--allow-new-data");
+    options_.overwrites = given("--overwrite");
     options_.prints_json = given("--json");
   }
 
   void check() const {
     require_beside("--resume", "--checkpoint");
     require_beside("--save-every", "--checkpoint");
+    require_beside("--keep-last", "--checkpoint");
+    require_beside("--allow-new-data", "--resume");
+    require_beside("--overwrite", "--export");
+    check_paths();
     Config const& config = options_.config;
     Objective const& objective = options_.objective;
     if (config.width % 2 != 0 && std::ranges::count(config.operators, Operator::complex) > 0) {
@@ -132,6 +142,18 @@ class Parser : examples::Flags {
       throw sl::UsageError("--plan already sets --sharding and --wire. Leave those out.");
   }
 
+  void check_paths() const {
+    examples::Paths paths;
+    for (char const* const name : {"train.txt", "valid.txt", "test.txt"})
+      paths.reads("--data", options_.data / name);
+    paths.reads("--plan", options_.plan);
+    paths.writes("--save-plan", options_.saved_plan);
+    paths.writes("--trace", options_.trace);
+    paths.exports_to("--export", options_.export_folder, {"entities.txt", "relations.txt"});
+    paths.saves_to("--checkpoint", options_.checkpoint_folder, options_.keep_last > 0);
+    paths.require_apart();
+  }
+
   void describe() {
     std::ostringstream text;
     text << std::boolalpha << R"({"width": )" << options_.config.width << R"(, "operator": ")"
@@ -139,12 +161,12 @@ class Parser : examples::Flags {
          << R"(", "similarity": ")" << similarity_.text << R"(", "inverses": )"
          << options_.config.has_inverses << '}';
     options_.model_json = text.str();
-    Objective const& objective = options_.objective;
-    text << "\n--loss " << loss_.text << "\n--corrupt " << corruption_.text << "\n--negatives "
-         << objective.random_negatives << "\n--in-batch-negatives " << objective.in_batch_negatives
-         << "\n--temperature " << objective.temperature << "\n--n3 " << objective.n3;
+    options_.settings = settings({"--loss", "--corrupt", "--negatives", "--in-batch-negatives",
+                                  "--temperature", "--n3", "--lr", "--relation-lr", "--clip",
+                                  "--global-batch", "--micro-batch", "--wire"});
+    text << '\n' << options_.settings;
     for (char const* const name : {"--checkpoint", "--resume", "--export", "--trace"})
-      text << '\n' << name << ' ' << given(name);
+      text << name << ' ' << given(name) << '\n';
     options_.description = text.str();
   }
 

@@ -39,8 +39,11 @@ struct Options {
 
   std::filesystem::path checkpoint_folder;
   Index save_every = 1000;
+  int keep_last = 0;
   bool resumes = false;
+  bool allows_new_data = false;
   std::filesystem::path export_folder;
+  bool overwrites = false;
   std::filesystem::path trace;
   bool prints_json = false;
 
@@ -48,6 +51,8 @@ struct Options {
   std::string model_json;
   /// Those that ranks must share, and that no library call compares.
   std::string description;
+  /// Those that decide the result, a line for each.
+  std::string settings;
 };
 
 /// None if it has printed the help.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/save.hpp>
+#include <shardlib/core/awake_clock.hpp>
 
 #include <atomic>
 #include <chrono>
@@ -47,9 +48,11 @@ class BackgroundSaver {
   void wait();
 
  private:
-  using Clock = std::chrono::steady_clock;
+  using Clock = detail::AwakeClock;
 
   enum class Progress : std::uint8_t { running, done, failed };
+
+  static constexpr std::string_view receipt_prefix = ".written-";
 
   void reserve(std::size_t bytes);
   void start();

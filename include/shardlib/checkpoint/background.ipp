@@ -100,20 +100,22 @@ SHARDLIB_BODY void BackgroundSaver::work() {
 }
 
 SHARDLIB_BODY std::filesystem::path BackgroundSaver::receipt(detail::SaveJob const& job, int rank) {
-  return job.folder() / detail::concat(".written-", rank);
+  return job.folder() / detail::concat(receipt_prefix, rank);
 }
 
 SHARDLIB_BODY bool BackgroundSaver::await_receipts() const {
-  for (int rank = 1; rank < group_.size(); ++rank) {
-    while (!detail::is_present(receipt(*job_, rank))) {
-      if (Clock::now() >= give_up_at_.load()) return false;
-      std::this_thread::sleep_for(std::chrono::milliseconds{5});
-    }
+  // NFS would remember for a minute that a name was absent, but it lists a folder afresh.
+  auto const is_receipt = [](std::string const& name) { return name.starts_with(receipt_prefix); };
+  while (std::ranges::count_if(detail::list_folder(job_->folder()), is_receipt) <
+         group_.size() - 1) {
+    if (Clock::now() >= give_up_at_.load()) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds{5 + group_.size() / 16});
   }
   return true;
 }
 
 SHARDLIB_BODY void BackgroundSaver::publish(detail::SaveJob& job) {
+  detail::revalidate(job.folder());
   for (int rank = 1; rank < group_.size(); ++rank) {
     if (::unlink(receipt(job, rank).c_str()) != 0) detail::fail_to("remove", receipt(job, rank));
   }

@@ -44,6 +44,7 @@ T parse_value(std::string const& text) {
   }
 }
 
+State own_value(HeldValue const& held);
 State own_tensor(std::string name, Shard const& whole, bool per_rank);
 
 template <class Array>
@@ -58,6 +59,8 @@ Shard whole_shard(Array& array, Memory memory) {
 
 /// A number, a bool or a UTF-8 string that is the same on every rank: a step count, say. It is kept
 /// in the manifest. A save reads `variable` and a load assigns to it, so it must outlive the state.
+/// With ".optional." in its name, checkpoints may have it or lack it, and an empty string is left
+/// out.
 template <class T>
 State value(std::string name, T& variable) {
   static_assert(
@@ -69,10 +72,7 @@ State value(std::string name, T& variable) {
       [&variable](std::string const& text) -> std::function<void()> {
         return [&variable, parsed = detail::parse_value<T>(text)] { variable = parsed; };
       }};
-  return detail::Access::make<State>(
-      detail::StatePart{[held](AnyGroup const& /*group*/, ViewKind /*kind*/) {
-        return detail::Listing{{}, {held}};
-      }});
+  return detail::own_value(held);
 }
 
 /// An array that is the same on every rank, such as a model's buffer. A `TensorView` keeps its

@@ -34,4 +34,9 @@ SHARDLIB_BODY State own_tensor(std::string name, Shard const& whole, bool per_ra
       }});
 }
 
+SHARDLIB_BODY State own_value(HeldValue const& held) {
+  return Access::make<State>(StatePart{
+      [held](AnyGroup const& /*group*/, ViewKind /*kind*/) { return Listing{{}, {{held}}}; }});
+}
+
 }  // namespace shardlib::detail

@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/entries.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
+#include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/views.hpp>
 #include <shardlib/core/random.hpp>
 
@@ -17,6 +18,11 @@ struct ExportOptions {
   bool aliases = false;
   /// The most that one copy or one write moves.
   std::size_t staging_bytes = detail::default_staging_bytes;
+  /// More files, by paths within the folder, as `read_model_files` gives them.
+  SideFiles nested_files{};
+  /// Replace another model too, with its config and its tokenizer. An earlier export of this one is
+  /// always replaced.
+  bool replaces_other_model = false;
 };
 
 /// Collective. Writes a Hugging Face folder: `folder`/model.safetensors, with the same bytes for
@@ -24,7 +30,8 @@ struct ExportOptions {
 /// returns when all is durable. The folder is made if need be, and every rank must see it.
 ///
 /// An error on any rank is thrown on all, and leaves the folder as it was.
-/// @throws FileError if the folder cannot be written, or is not the same one on every rank.
+/// @throws FileError if the folder cannot be written, holds another model, or is not the same one
+/// on every rank.
 /// @throws MismatchError if ranks differ in the tensors or the options.
 void export_weights(AnyGroup const& group, std::filesystem::path const& folder, State const& state,
                     ExportOptions const& options = {});
@@ -32,6 +39,11 @@ void export_weights(AnyGroup const& group, std::filesystem::path const& folder, 
 /// Collective. Throws what `export_weights` would if some rank cannot write in `folder`, so that a
 /// trainer can fail before it trains. It leaves nothing behind, and does not check for free space.
 void check_export_folder(AnyGroup const& group, std::filesystem::path const& folder);
+
+/// Collective. The same, and also throws if the folder holds a model that this export may not
+/// replace.
+void check_export_folder(AnyGroup const& group, std::filesystem::path const& folder,
+                         State const& state, ExportOptions const& options = {});
 
 }  // namespace shardlib
 

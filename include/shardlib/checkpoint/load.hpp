@@ -19,8 +19,8 @@ std::unique_ptr<TensorFiles> open_together(AnyGroup const& group,
 /// Collective. Fills a state from files saved under any layout, each rank reading only what it
 /// holds. The values are ready for work on the stream.
 ///
-/// An error on any rank is thrown on all. The state is then unchanged, unless a value was found
-/// damaged midway, which the message says and `verify_first` prevents.
+/// An error on any rank is thrown on all. The state is then unchanged, or, if a value was found
+/// damaged midway, refuses all use until a load succeeds.
 /// @throws FileError for a missing or unexpected name, a dtype that does not convert, different
 /// values under tied names, or a file that is missing, cut or damaged.
 /// @throws ShapeError for a wrong shape.

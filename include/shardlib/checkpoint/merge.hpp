@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/state.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 
@@ -11,18 +12,22 @@ namespace shardlib {
 /// By default, `merge` keeps every name and dtype.
 struct MergeOptions {
   Rename rename{};  ///< From the stored name to the written one. It applies to tensors alone.
-  /// What F32, BF16, F16 and F64 tensors are written in. By default each keeps its own.
+  /// What F32, BF16, F16 and F64 tensors are written in, but for the library's scores, counts and
+  /// scales. By default each keeps its own.
   std::optional<DType> dtype{};
   ProgressCallback progress{};  ///< Called on the caller's thread, after each write.
   /// About the most memory that it takes beside the headers and the side files.
   std::size_t staging_bytes = std::size_t{16} << 20;
+  /// As in `ExportOptions`.
+  bool replaces_other_model = false;
 };
 
-/// Writes whole tensors as a plain Hugging Face folder, with the config and the tokenizer's files
-/// if there are any. Values go in the file's metadata. It needs no ranks.
+/// Writes whole tensors as a plain Hugging Face folder, with what `read_model_files` finds beside
+/// them. Values go in the file's metadata. It needs no ranks.
+/// @returns The names in their folder that were left out.
 /// @throws FileError, which leaves `folder` as it was.
-void merge(TensorFiles const& files, std::filesystem::path const& folder,
-           MergeOptions const& options = {});
+std::vector<std::string> merge(TensorFiles const& files, std::filesystem::path const& folder,
+                               MergeOptions const& options = {});
 
 }  // namespace shardlib
 

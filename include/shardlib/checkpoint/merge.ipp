@@ -14,26 +14,16 @@ namespace shardlib {
 
 namespace detail {
 
-/// A checkpoint's own, and any others beside the tensors that look like a config or a tokenizer.
-inline SideFiles side_files_of(Store const& store) {
+inline ModelFiles model_files_of(Store const& store) {
   std::error_code ignored;
-  Path const folder =
-      is_directory(store.path(), ignored) ? store.path() : store.path().parent_path() / ".";
-  SideFiles files;
-  std::uint64_t bytes = 0;
-  for (std::string const& name : list_folder(folder)) {
-    constexpr std::array kinds{".json", ".txt", ".model", ".jinja", ".tiktoken"};
-    bool const is_listed =
-        store.manifest().files.contains(name) && !name.ends_with(safetensors_suffix);
-    bool const looks_right = std::ranges::count(kinds, Path{name}.extension().native()) > 0 &&
-                             !name.starts_with('.') && name != manifest_name &&
-                             name.find(".index.") == std::string::npos;
-    if (!(is_listed || looks_right) || !is_regular_file(folder / name, ignored)) continue;
-    File const file = File::open(folder / name);
-    require_side_files_fit(file.path().native(), bytes += file.size());
-    files[name] = file.read_text(0, file.size());
-  }
-  return files;
+  return read_model_files(is_directory(store.path(), ignored) ? store.path()
+                                                              : store.path().parent_path() / ".");
+}
+
+/// A file does not say which of its tensors are weights, but these never are.
+inline bool is_exact_number(StoredTensor const& tensor) {
+  return tensor.name.ends_with("best.score") || tensor.name.ends_with("ema.count") ||
+         tensor.name.ends_with("loss_scaler.scale");
 }
 
 inline void require_other_folder(Store const& store, Path const& folder) {
@@ -50,18 +40,21 @@ inline void require_other_folder(Store const& store, Path const& folder) {
 
 }  // namespace detail
 
-SHARDLIB_BODY void merge(TensorFiles const& files, std::filesystem::path const& folder,
-                         MergeOptions const& options) {
+SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
+                                             std::filesystem::path const& folder,
+                                             MergeOptions const& options) {
   detail::Store const& store = store_of(files);
   if (options.dtype) detail::require_cast_target(*options.dtype);
   detail::require_other_folder(store, folder);
-  files.verify_headers();
+  store.check_files();
   detail::SafetensorsHeader header = detail::plain_header(files.values());
   std::vector<std::pair<StoredTensor const*, std::string>> work;
   for (StoredTensor const& tensor : files.tensors()) {
     auto const name = options.rename ? options.rename(tensor.name) : tensor.name;
     if (!name) continue;
-    bool const casts = options.dtype && detail::is_floating(tensor.dtype);
+    store.check_pieces(tensor);
+    bool const casts =
+        options.dtype && detail::is_floating(tensor.dtype) && !detail::is_exact_number(tensor);
     header.tensors.push_back(casts ? detail::to_store(*name, tensor.shape, *options.dtype)
                                    : detail::to_store(tensor));
     header.tensors.back().name = *name;
@@ -69,9 +62,13 @@ SHARDLIB_BODY void merge(TensorFiles const& files, std::filesystem::path const& 
   }
   detail::SafetensorsLayout const layout = detail::lay_out(std::move(header));
 
+  ModelFiles beside = detail::model_files_of(store);
+  if (options.dtype) detail::state_dtype_in_config(beside.files, *options.dtype);
+  beside.files.merge(beside.nested_files);
   detail::ExportFolder staging{folder};
   staging.begin();
-  detail::File const file = detail::prepare_export(staging, layout, detail::side_files_of(store));
+  detail::File const file =
+      detail::prepare_export(staging, layout, beside.files, options.replaces_other_model);
   std::uint64_t done = 0;
   std::vector<std::byte> buffer;
   for (auto const& entry : work) {
@@ -90,6 +87,7 @@ SHARDLIB_BODY void merge(TensorFiles const& files, std::filesystem::path const& 
   }
   file.sync();
   staging.commit();
+  return beside.left_out;
 }
 
 }  // namespace shardlib

@@ -33,7 +33,7 @@ struct LoadOptions {
   Rename rename{};
   /// Names to pass over, both in the state and, after `rename`, in what is stored.
   std::function<bool(std::string const&)> drop{};
-  /// Read everything twice, so that a damaged value is found before any is written.
+  /// Read everything twice, so that a damaged value leaves the state unchanged, and not unusable.
   bool verify_first = false;
   /// About the most memory that a rank takes beside its state.
   std::size_t staging_bytes = detail::default_staging_bytes;

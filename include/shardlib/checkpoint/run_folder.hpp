@@ -8,6 +8,8 @@
 
 namespace shardlib {
 
+class Checkpoints;
+
 namespace detail {
 class RunIndex;
 }  // namespace detail
@@ -16,7 +18,7 @@ class RunIndex;
 /// and all but that and `is_done` first wait for a background save.
 class RunFolder {
  public:
-  /// Makes the folder if need be, and clears what killed saves left in it.
+  /// Makes the folder if need be, and changes nothing in it, so any number of jobs can read it.
   RunFolder(AnyGroup const& group, std::filesystem::path const& folder,
             KeepOptions const& keep = {});
 
@@ -30,6 +32,12 @@ class RunFolder {
 
   /// The step with the best `KeepOptions::best_by`, the later of equals, if any has that number.
   [[nodiscard]] std::optional<Index> best();
+
+  /// Keeps other jobs from saving here for as long as this lives, and clears what killed saves
+  /// left. The
+  /// first save does so anyway.
+  /// @throws FileError if another job holds the folder, or it cannot be written.
+  void hold();
 
   /// Saves, and only then deletes what need not be kept.
   /// @throws UsageError, before anything is written, if the state has no number called `best_by`.
@@ -45,14 +53,21 @@ class RunFolder {
   void wait();
 
  private:
+  friend class Checkpoints;
+
   static constexpr std::string_view what = "a run folder";
+
+  /// Until `confirm`, a checkpoint that is not proven does not count as healthy.
+  void save(Index step, State const& state, SaveOptions const& options, bool in_background,
+            bool is_proven);
+  void confirm(Index step);
 
   /// Only rank 0 looks at the folder, so all ranks get one answer or one error.
   void on_first(detail::Callback<void()> work);
   std::optional<Index> ask(detail::Callback<std::optional<Index>()> question);
 
   AnyGroup group_;
-  std::shared_ptr<detail::RunIndex const> index_;
+  std::shared_ptr<detail::RunIndex> index_;
   BackgroundSaver saver_;
 };
 

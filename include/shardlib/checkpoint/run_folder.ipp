@@ -7,7 +7,7 @@ namespace shardlib {
 
 SHARDLIB_BODY RunFolder::RunFolder(AnyGroup const& group, std::filesystem::path const& folder,
                                    KeepOptions const& keep)
-    : group_{group}, index_{std::make_shared<detail::RunIndex const>(folder, keep)}, saver_{group} {
+    : group_{group}, index_{std::make_shared<detail::RunIndex>(folder, keep)}, saver_{group} {
   on_first([&] { index_->prepare(); });
 }
 
@@ -23,16 +23,34 @@ SHARDLIB_BODY std::optional<Index> RunFolder::best() {
   return ask([&] { return index_->best(); });
 }
 
+SHARDLIB_BODY void RunFolder::hold() {
+  on_first([&] { index_->hold(state_of(group_).transport().lineage().family()); });
+}
+
 SHARDLIB_BODY void RunFolder::save(Index step, State const& state, SaveOptions const& options) {
-  on_first([&] { index_->require_score(group_, state); });
-  shardlib::save(group_, path_of(step), state, options);
-  on_first([&] { index_->prune(step); });
+  save(step, state, options, false, true);
 }
 
 SHARDLIB_BODY void RunFolder::save_in_background(Index step, State const& state,
                                                  SaveOptions const& options) {
-  on_first([&] { index_->require_score(group_, state); });
-  saver_.save(path_of(step), state, options, [this, step] { index_->prune(step); });
+  save(step, state, options, true, true);
+}
+
+SHARDLIB_BODY void RunFolder::save(Index step, State const& state, SaveOptions const& options,
+                                   bool in_background, bool is_proven) {
+  on_first([&] {
+    index_->require_score(group_, state);
+    index_->hold(state_of(group_).transport().lineage().family());
+    index_->require_own(step);
+  });
+  auto const prune = [this, step, is_proven] { index_->prune(step, is_proven); };
+  if (in_background) return saver_.save(path_of(step), state, options, prune);
+  shardlib::save(group_, path_of(step), state, options);
+  on_first(prune);
+}
+
+SHARDLIB_BODY void RunFolder::confirm(Index step) {
+  on_first([&] { index_->prune(step, true); });
 }
 
 SHARDLIB_BODY bool RunFolder::is_done() { return saver_.is_done(); }

@@ -20,6 +20,13 @@ namespace shardlib {
 void save(AnyGroup const& group, std::filesystem::path const& folder, State const& state,
           SaveOptions const& options = {});
 
+namespace detail {
+
+/// Collective. Throws what `save` would for a state that is past a limit of the format.
+void require_savable(AnyGroup const& group, State const& state);
+
+}  // namespace detail
+
 }  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED

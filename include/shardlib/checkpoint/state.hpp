@@ -28,6 +28,8 @@ struct StatePart {
   std::function<void(NativeStream)> end_write = begin_access;
   std::function<bool()> has_pending_gradients = [] { return false; };
   Memory place = Memory::host;
+  /// Null for an entry that has no source.
+  std::function<std::shared_ptr<SourceStatus>()> status = [] { return nullptr; };
 };
 
 /// What is among the ordinary `shards` too, such as a model's buffer, is not flat.
@@ -45,22 +47,20 @@ Listing list_source(Source& source, [[maybe_unused]] ViewKind kind) {
             "with that one, and save a ShardedView, which loads with any.");
       };
       return {flat_tensors(source.flat_shards(), source.shards()),
-              {{"flat_layout", [layout] { return concat(layout); }, check}}};
+              {{{"flat_layout", [layout] { return concat(layout); }, check}}}};
     }
   }
-  Listing listing{held_tensors(source.shards())};
-  // The library keeps the replicas of a model and of its optimizer equal. Others are the user's.
-  for (HeldTensor& tensor : listing.tensors) {
-    tensor.compares_replicas = !requires { source.has_pending_gradients(); };
-  }
-  return listing;
+  return {held_tensors(source.shards())};
 }
 
 template <class Source>
 StatePart part_of(Source& source) {
   using Place = typename Source::Place;
-  StatePart part{
-      [&source](AnyGroup const& /*group*/, ViewKind kind) { return list_source(source, kind); }};
+  StatePart part{[&source](AnyGroup const& /*group*/, ViewKind kind) {
+    Listing listing = list_source(source, kind);
+    annotate(listing, status_for(source));
+    return listing;
+  }};
   if constexpr (requires { ViewChoice{source.view()}; })
     part.own_view = [&source] { return source.view(); };
   part.begin_access = [&source](NativeStream on) { source.begin_access(stream_from<Place>(on)); };
@@ -69,6 +69,7 @@ StatePart part_of(Source& source) {
     part.has_pending_gradients = [&source] { return source.has_pending_gradients(); };
   }
   part.place = Place::memory;
+  part.status = [&source] { return status_for(source); };
   return part;
 }
 
@@ -119,8 +120,10 @@ void require_between_steps(AnyGroup const& group, State const& state, std::strin
 /// Collective. Afterwards the host may read and write the shards.
 void begin_access(AnyGroup const& group, State const& state);
 
-/// Collective. What is derived from the shards follows even a write that fails midway.
-void writing(AnyGroup const& group, State const& state, Callback<void()> write);
+/// Collective. Runs a load's `write` of some tensors of the state. If that fails, their sources
+/// refuse all use until a later load has filled them.
+void writing(AnyGroup const& group, State const& state, std::span<HeldTensor const* const> written,
+             Callback<void()> write);
 
 }  // namespace detail
 
@@ -130,8 +133,8 @@ State renamed(State state, Rename const& rename);
 /// The same state with `prefix` before every name. No dot is added.
 State prefixed(std::string const& prefix, State state);
 
-/// The same state, with its floating tensors saved in `dtype`. That includes scores, counts and
-/// scales, so keep those outside a narrow cast if you will resume from it.
+/// The same state, with its weights, their averages and your own floating arrays saved in `dtype`.
+/// Moments, scores, counts and scales keep their own.
 State cast_to(DType dtype, State state);
 
 }  // namespace shardlib

@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/state.hpp>
+#include <shardlib/core/scope.hpp>
 
 #include <algorithm>
 #include <set>
@@ -81,22 +82,65 @@ SHARDLIB_BODY void require_between_steps(AnyGroup const& group, State const& sta
 }
 
 SHARDLIB_BODY void begin_access(AnyGroup const& group, State const& state) {
-  for (StatePart const& part : parts_of(state)) part.begin_access(group.stream());
+  for (StatePart const& part : parts_of(state)) {
+    auto const status = part.status();
+    auto const access = status ? status->access : SourceStatus::Access::none;
+    part.begin_access(group.stream());
+    if (status) status->access = access;  // the library never forgets to end a write
+  }
   group.synchronize();
 }
 
-SHARDLIB_BODY void writing(AnyGroup const& group, State const& state, Callback<void()> write) {
+/// A source that is written whole is sound again, even if it was spoiled under another view.
+inline void mark_as_loaded(std::span<HeldTensor const* const> written) {
+  std::map<SourceStatus*, std::size_t> counts;
+  for (HeldTensor const* const tensor : written) {
+    SourceStatus* const status = tensor->origin.status.get();
+    if (status == nullptr) continue;
+    status->was_loaded = true;
+    status->spoiled.erase(tensor->info);
+    if (++counts[status] == tensor->tensors_in_source) status->spoiled.clear();
+  }
+}
+
+SHARDLIB_BODY void writing(AnyGroup const& group, State const& state,
+                           std::span<HeldTensor const* const> written, Callback<void()> write) {
+  std::vector<std::shared_ptr<SourceStatus>> statuses;
+  for (HeldTensor const* const tensor : written) {
+    auto const& status = tensor->origin.status;
+    if (!status || std::find(statuses.rbegin(), statuses.rend(), status) != statuses.rend())
+      continue;
+    status->require_own_weights("load");
+    statuses.push_back(status);
+  }
   auto const end_write = [&] {
     for (StatePart const& part : parts_of(state)) part.end_write(group.stream());
   };
-  begin_access(group, state);
-  try {
-    write();
-  } catch (...) {
-    ignoring_errors(end_write);
-    throw;
+  {
+    auto const mark = [&](bool is_being_loaded) {
+      for (StatePart const& part : parts_of(state)) {
+        if (auto const status = part.status()) status->is_being_loaded = is_being_loaded;
+      }
+    };
+    mark(true);
+    Scope const loading{[&] { mark(false); }};
+    begin_access(group, state);
+    try {
+      write();
+    } catch (...) {
+      for (HeldTensor const* const tensor : written) {
+        if (is_guarded(*tensor)) tensor->origin.status->spoiled.insert(tensor->info);
+      }
+      ignoring_errors(end_write);
+      throw;
+    }
+    end_write();
   }
-  end_write();
+  mark_as_loaded(written);
+  for (auto const& status : statuses) {
+    for (std::size_t i = 0; status->spoiled.empty() && i < status->followers.size(); ++i)
+      status->followers[i].after_load(group.stream());
+  }
 }
 
 }  // namespace detail
@@ -105,13 +149,16 @@ SHARDLIB_BODY State renamed(State state, Rename const& rename) {
   return detail::edited(std::move(state), [rename](detail::Listing& listing) {
     for (detail::HeldTensor& tensor : listing.tensors) {
       for (std::string const& name : std::exchange(tensor.names, {})) {
-        if (auto other = rename(name)) tensor.names.push_back(std::move(*other));
+        if (auto other = tensor.origin.follow(name, rename))
+          tensor.names.push_back(std::move(*other));
       }
     }
     std::erase_if(listing.tensors, [](auto const& tensor) { return tensor.names.empty(); });
-    for (detail::HeldValue& value : std::exchange(listing.values, {})) {
-      if (auto other = rename(value.name))
-        listing.values.push_back({*other, value.text, value.parse});
+    for (detail::ListedValue& value : std::exchange(listing.values, {})) {
+      auto other = value.origin.follow(value.name, rename);
+      if (!other) continue;
+      value.name = std::move(*other);
+      listing.values.push_back(std::move(value));
     }
   });
 }
@@ -124,7 +171,7 @@ SHARDLIB_BODY State cast_to(DType dtype, State state) {
   detail::require_cast_target(dtype);
   return detail::edited(std::move(state), [dtype](detail::Listing& listing) {
     for (detail::HeldTensor& tensor : listing.tensors) {
-      if (detail::is_floating(tensor.dtype)) tensor.stored_dtype = dtype;
+      if (detail::is_floating(tensor.dtype) && !tensor.is_exact) tensor.stored_dtype = dtype;
     }
   });
 }

@@ -5,6 +5,7 @@
 #include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
+#include <shardlib/core/box_geometry.hpp>
 #include <shardlib/tensor/redistribute.hpp>
 
 #include <algorithm>
@@ -69,6 +70,36 @@ inline StateDict::Tensor make_entry(AnyGroup const& group, HeldTensor const& hel
 SHARDLIB_BODY std::vector<Piece> pieces_of(StateDict::Tensor const& tensor) {
   if (!tensor.box) return {};
   return {{*tensor.box, tensor.data.get(), tensor.memory}};
+}
+
+/// Collective. This rank's pieces of each tensor that the plan loads. They are checked before
+/// anything is written.
+inline std::vector<std::vector<Piece>> whole_sources(HostChannel const& host, StateDict const& dict,
+                                                     LoadPlan const& plan) {
+  struct Offer {
+    std::uint64_t mark;
+    Index elements;
+  };
+  std::vector<std::vector<Piece>> sources;
+  for (auto const& match : plan.matches()) {
+    StoredTensor const& stored = *match.stored.front();
+    auto const own = dict.tensors.find(stored.name);
+    auto& from = sources.emplace_back(own == dict.tensors.end() ? std::vector<Piece>{}
+                                                                : pieces_of(own->second));
+    auto const offers = host.all_gather(
+        "the state dict to load",
+        from.empty() ? Offer{0, 0} : Offer{tiling_mark(from[0].box), from[0].box.numel()});
+    // Of whole copies on several ranks, the first counts.
+    auto const owner =
+        std::ranges::find(offers, stored.shape.numel(), &Offer::elements) - offers.begin();
+    if (!from.empty()) from[0].primary = owner == host.size() || owner == host.rank();
+    std::uint64_t marks = 0;
+    for (Offer const& offer : offers) marks += offer.mark;
+    if (owner < host.size() || marks == tiling_mark(Box::whole(stored.shape))) continue;
+    throw ShapeError("the ranks' state dicts do not hold each element of ", quote(stored.name),
+                     " once. Give every rank its part of one state dict.");
+  }
+  return sources;
 }
 
 /// Where several of a tied tensor's names are there, this rank's parts of them must be equal.
@@ -146,18 +177,10 @@ SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const&
   });
   host.agree(what, plan.description());
   detail::Redistributor mover{group, options.staging_bytes};
-  detail::writing(group, state, [&] {
-    for (auto const& [held, names] : plan.matches()) {
-      StoredTensor const& stored = *names.front();
-      std::vector<detail::Piece> from;
-      if (dict.tensors.contains(stored.name))
-        from = detail::pieces_of(dict.tensors.at(stored.name));
-      // Of whole copies on several ranks, the first counts.
-      auto const has_all =
-          host.all_gather(what, int{!from.empty() && from[0].box.sizes == stored.shape});
-      auto const owner = std::ranges::find(has_all, 1) - has_all.begin();
-      if (!from.empty()) from[0].primary = owner == host.size() || owner == host.rank();
-      detail::move_and_cast(group, mover, stored.name, from, stored.dtype,
+  std::vector<std::vector<detail::Piece>> const sources = detail::whole_sources(host, dict, plan);
+  detail::writing(group, state, plan.written(), [&] {
+    for (std::size_t i = 0; auto const& [held, names] : plan.matches()) {
+      detail::move_and_cast(group, mover, names.front()->name, sources[i++], names.front()->dtype,
                             detail::pieces_of(held->shards), held->dtype);
     }
     plan.assign_values();

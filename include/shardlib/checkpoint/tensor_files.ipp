@@ -51,15 +51,8 @@ SHARDLIB_BODY void TensorFiles::read_as(std::string_view name, Range range, DTyp
 }
 
 SHARDLIB_BODY void TensorFiles::verify_headers() const {
-  for (std::size_t file = 0; file < file_count(); ++file)
-    static_cast<void>(store_->files().header(file));
-  for (auto const& [name, file] : store_->manifest().files) {
-    if (!file.rank) detail::require_listed(path() / name, file);
-  }
-  for (StoredTensor const& tensor : tensors()) {
-    detail::Piece const whole{Box::whole(tensor.shape)};
-    static_cast<void>(store_->locate(tensor, {&whole, 1}));
-  }
+  store_->check_files();
+  for (StoredTensor const& tensor : tensors()) store_->check_pieces(tensor);
 }
 
 SHARDLIB_BODY void TensorFiles::verify(ProgressCallback const& progress) const {

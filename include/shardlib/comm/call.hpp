@@ -61,8 +61,8 @@ std::string to_string(Call const& call);
 Failure calls_differ(std::uint64_t number, int rank, Call const& call, int other_rank,
                      Call const& other_call);
 
-/// The same, given every rank's call, if any differs from rank 0's.
-std::optional<Failure> first_difference(std::uint64_t number, std::span<Call const> calls);
+/// Differs between any two calls.
+std::uint64_t hash_of(Call const& call);
 void require_timeout(std::chrono::milliseconds timeout);
 
 }  // namespace shardlib::detail

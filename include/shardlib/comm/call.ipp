@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/call.hpp>
+#include <shardlib/core/hash.hpp>
 
 namespace shardlib::detail {
 
@@ -45,13 +46,14 @@ SHARDLIB_BODY Failure calls_differ(std::uint64_t number, int rank, Call const& c
                  ". Every rank must make the same calls in the same order.")};
 }
 
-SHARDLIB_BODY std::optional<Failure> first_difference(std::uint64_t number,
-                                                      std::span<Call const> calls) {
-  for (std::size_t rank = 1; rank < calls.size(); ++rank) {
-    if (calls[rank] != calls[0])
-      return calls_differ(number, 0, calls[0], static_cast<int>(rank), calls[rank]);
+SHARDLIB_BODY std::uint64_t hash_of(Call const& call) {
+  std::uint64_t hash = hash_text(call.label.data());
+  for (Index const field :
+       {static_cast<Index>(call.operation), static_cast<Index>(call.dtype),
+        static_cast<Index>(call.op), static_cast<Index>(call.wire), Index{call.peer}, call.count}) {
+    hash = mix(hash, static_cast<std::uint64_t>(field));
   }
-  return std::nullopt;
+  return hash;
 }
 
 SHARDLIB_BODY void require_timeout(std::chrono::milliseconds timeout) {

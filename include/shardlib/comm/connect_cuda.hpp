@@ -21,7 +21,7 @@ inline Group<Cuda> connect_gpus(NcclOptions const& options, std::optional<Group<
     return std::string{id.internal, sizeof(id.internal)};
   });
   host = arrival.group;
-  if (arrival.welcome.is_one_host) ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  Scope const local = on_loopback(arrival.welcome.is_one_host);
 
   int visible = 0;
   if (cudaGetDeviceCount(&visible) != cudaSuccess) static_cast<void>(cudaGetLastError());

@@ -49,6 +49,7 @@ class CustomTransport final : public Transport {
   void all_to_all(Call const& call, std::span<Outgoing const> sends,
                   std::span<Incoming const> receives, NativeStream /*stream*/) override {
     check(call);
+    note_counts(sends, receives);
     for (std::size_t peer = 0; peer < members_.size(); ++peer)
       pair(peer, sends[peer], receives[peer]);
     exchange(call);
@@ -148,19 +149,20 @@ class CustomTransport final : public Transport {
 
   void check(Call const& call) {
     if (link_->options.check_calls) compare(call);
+    lineage().note(call);
   }
 
   /// Every comparison is the same size, so it completes even when the calls differ.
   void compare(Call const& call) {
-    gather(call, {&call, sizeof(call)}, calls_.data());
-    link_->failure = first_difference(++compared_, calls_);
+    SignedCall const own = lineage().sign(call);
+    gather(call, {&own, sizeof(own)}, calls_.data());
+    link_->failure = lineage().compare(calls_);
     synchronize(nullptr);
   }
 
   std::shared_ptr<Link> link_;
   std::vector<int> members_;
-  std::vector<Call> calls_;
-  std::uint64_t compared_ = 0;
+  std::vector<SignedCall> calls_;
   std::vector<Message> sends_;
   std::vector<Message> receives_;
 };

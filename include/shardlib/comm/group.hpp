@@ -221,13 +221,18 @@ class Group {
   /// Collective. Ranks of one colour form a group, ordered by key and then by rank. A rank whose
   /// colour is negative joins none.
   [[nodiscard]] std::optional<Group> split(int color, int key = 0) const {
-    auto part = transport().split(detail::members_of_split(host(), color, key));
+    std::vector<int> const members = detail::members_of_split(host(), color, key);
+    auto part = transport().split(members);
     if (!part) return std::nullopt;
+    part->lineage() = {transport().lineage(), members};
     return Group{state_->resources, std::move(part)};
   }
 
-  /// True for copies of one handle. Groups that were made apart differ, even with the same ranks.
-  friend bool operator==(Group const&, Group const&) = default;
+  /// True for copies of one handle, whatever their threads. Groups that were made apart differ,
+  /// even with the same ranks.
+  friend bool operator==(Group const& a, Group const& b) {
+    return &a.transport() == &b.transport();
+  }
 
   /// The library's way in.
   friend detail::GroupState<Place>& state_of(Group const& group) { return *group.state_; }
@@ -319,6 +324,20 @@ Span traced_wait(Group<Place> const& group, std::string_view subject, StreamRef<
   Recorder* const recorder =
       Place::memory == Memory::device ? state_of(group).resources->recorder : nullptr;
   return {recorder, Activity::communication, "wait", subject, stream.native()};
+}
+
+template <class Place>
+Lineage& lineage_of(Group<Place> const& group) {
+  return state_of(group).transport->lineage();
+}
+
+/// Collective. `Group::allocate`, for memory that all ranks pass at equal offsets in every call.
+template <class T, class Place>
+Buffer<T, Place> symmetric_buffer(Group<Place> const& group, Index count) {
+  auto const bytes = static_cast<Index>(buffer_bytes<T>(count));
+  return {state_of(group).transport->allocate_symmetric(
+              {.operation = Operation::allocate, .count = bytes}),
+          count};
 }
 
 /// Memory of this rank alone, from the group's allocator and in the order of its stream.

@@ -41,6 +41,38 @@ class GroupResources {
   std::shared_ptr<Allocator> allocator_;
 };
 
+/// Where a group's reductions stage their data. Growing it is collective, so it belongs to the
+/// transport, whichever handles a rank has made on that.
+template <class Place>
+class ReductionScratch {
+ public:
+  explicit ReductionScratch(StreamRef<Place> home) : home_{home}, use_{home} {}
+
+  /// Collective. At least `bytes` for `stream`'s use until `give_back`. It grows to the largest
+  /// request and then never allocates again.
+  std::byte* borrow(Transport& transport, std::size_t bytes, StreamRef<Place> stream) {
+    if (bytes > bytes_) {
+      use_.order(home_);
+      memory_.reset();
+      bytes_ = 0;
+      memory_ = transport.allocate_symmetric({.operation = Operation::allocate,
+                                              .count = static_cast<Index>(bytes),
+                                              .label = Call::make_label("a reduction's scratch")});
+      bytes_ = bytes;
+    }
+    use_.order(stream);
+    return static_cast<std::byte*>(memory_.get());
+  }
+
+  void give_back(StreamRef<Place> stream) { use_.record(stream); }
+
+ private:
+  StreamRef<Place> home_;
+  Allocation memory_;
+  std::size_t bytes_ = 0;
+  LastUse<Place> use_;
+};
+
 /// What the handles of one group share, and what algorithms work with.
 template <class Place>
 struct GroupState {
@@ -49,22 +81,11 @@ struct GroupState {
         transport{std::move(mover)},
         sends(static_cast<std::size_t>(transport->size())),
         receives(sends.size()),
-        scratch_use{resources->stream()} {}
+        scratch{std::make_shared<ReductionScratch<Place>>(resources->stream())} {}
 
-  /// Collective. At least `bytes` for `stream`'s use until `scratch_use.record(stream)`. It grows
-  /// to the largest request and then never allocates again.
+  /// Collective. See `ReductionScratch::borrow`.
   std::byte* borrow_scratch(std::size_t bytes, StreamRef<Place> stream) {
-    if (bytes > scratch_bytes) {
-      scratch_use.order(resources->stream());
-      scratch.reset();
-      scratch_bytes = 0;
-      scratch = transport->allocate({.operation = Operation::allocate,
-                                     .count = static_cast<Index>(bytes),
-                                     .label = Call::make_label("a reduction's scratch")});
-      scratch_bytes = bytes;
-    }
-    scratch_use.order(stream);
-    return static_cast<std::byte*>(scratch.get());
+    return scratch->borrow(*transport, bytes, stream);
   }
 
   std::shared_ptr<GroupResources<Place>> resources;
@@ -72,9 +93,7 @@ struct GroupState {
   /// An entry for each rank, kept so that an all-to-all allocates nothing.
   std::vector<Outgoing> sends;
   std::vector<Incoming> receives;
-  Allocation scratch;
-  std::size_t scratch_bytes = 0;
-  LastUse<Place> scratch_use;
+  std::shared_ptr<ReductionScratch<Place>> scratch;
 };
 
 }  // namespace shardlib::detail

@@ -15,7 +15,7 @@ enum class LauncherKind : std::uint8_t {
   none,
   /// torchrun, or its variables set by hand.
   torchrun,
-  /// Open MPI's, or Hydra, which is MPICH's and Intel's.
+  /// Open MPI's, or any that sets `PMI_RANK`, such as MPICH's, Intel's, HPE's or Flux.
   mpirun,
   srun,
 };
@@ -86,6 +86,12 @@ class LauncherReader {
   /// A batch script and an interactive shell have SLURM_PROCID too, but are no step of tasks.
   [[nodiscard]] bool in_slurm_step() const;
   [[nodiscard]] Launcher srun() const;
+  /// `srun --pty` gives one task a terminal, and a shell there runs each command in a process group
+  /// of its own.
+  [[nodiscard]] bool in_slurm_shell() const;
+  /// The launcher that is neither torchrun nor its variables set by hand.
+  [[nodiscard]] Launcher outer() const;
+  void require_no_other_launcher() const;
 
   Variables variables_;
 };

@@ -3,6 +3,8 @@
 #include <shardlib/comm/launcher.hpp>
 #include <shardlib/core/hash.hpp>
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
@@ -56,14 +58,44 @@ SHARDLIB_BODY std::optional<int> slurm_tasks_on(std::string_view list, int node)
 
 SHARDLIB_BODY Launcher LauncherReader::read() const {
   if (has("RANK")) return torchrun();
-  Launcher const outer = under_mpirun() ? mpirun() : in_slurm_step() ? srun() : Launcher{};
+  Launcher const found = outer();
   // Batch scripts often export WORLD_SIZE, and leave the rank to their launcher.
-  if (!has("WORLD_SIZE") || number("WORLD_SIZE", 1, max_ranks) == outer.size) return outer;
+  if (!has("WORLD_SIZE") || number("WORLD_SIZE", 1, max_ranks) == found.size) return found;
   throw UsageError("WORLD_SIZE is ", number("WORLD_SIZE", 1, max_ranks), ", but RANK is not set",
-                   outer.kind == LauncherKind::none
+                   found.kind == LauncherKind::none
                        ? ""
-                       : concat(" and the launcher started ", outer.size, " ranks"),
+                       : concat(" and the launcher started ", found.size, " ranks"),
                    ". Set both, or neither.");
+}
+
+SHARDLIB_BODY Launcher LauncherReader::outer() const {
+  if (under_mpirun()) return mpirun();
+  if (in_slurm_shell()) return {};
+  if (in_slurm_step()) return srun();
+  // The shell of salloc is a step too, with a PMI rank that nobody else shares.
+  if (has("SLURM_PROCID") && has("SLURM_STEP_ID")) return {};
+  if (has("PMI_RANK")) return mpirun();
+  require_no_other_launcher();
+  return {};
+}
+
+SHARDLIB_BODY void LauncherReader::require_no_other_launcher() const {
+  if (text("FLUX_JOB_SIZE") == "1") return;
+  for (char const* const name : {"PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK", "ALPS_APP_PE",
+                                 "JSM_NAMESPACE_RANK", "MV2_COMM_WORLD_RANK", "PMI_ID"}) {
+    if (!has(name)) continue;
+    throw UsageError(
+        name,
+        " is set, so a launcher that shardlib cannot read started this process. Set RANK, "
+        "WORLD_SIZE, "
+        "MASTER_ADDR and MASTER_PORT from its variables, or RANK=0 and WORLD_SIZE=1 to run alone.");
+  }
+}
+
+SHARDLIB_BODY bool LauncherReader::in_slurm_shell() const {
+  return has("SLURM_PTY_PORT") && text("SLURM_PROCID") == "0" &&
+         text("SLURM_TASK_PID") != concat(::getpgrp()) &&
+         text("SLURM_TASK_PID") != concat(::getpid());
 }
 
 SHARDLIB_BODY std::string LauncherReader::text(char const* name) const {

@@ -28,6 +28,9 @@ class Mesh {
   /// The group that it was made from.
   [[nodiscard]] Group<Place> const& world() const { return world_; }
 
+  /// As it was made with.
+  [[nodiscard]] std::span<MeshAxis const> axes() const { return axes_; }
+
   /// Whether the calls that take an axis accept this name.
   [[nodiscard]] bool has(std::string_view axis) const;
 

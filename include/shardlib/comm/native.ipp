@@ -42,7 +42,7 @@ void reduce_natively(GroupState<Place>& group, ErasedReduction<Place> const& red
   }
   reduction.fold({.count = 1, .own_rank = 0, .own = result}, reduction.output, call.count, options,
                  stream);
-  group.scratch_use.record(stream);
+  group.scratch->give_back(stream);
 }
 
 }  // namespace shardlib::detail

@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/comm/nccl/options.hpp>
+#include <shardlib/core/scope.hpp>
 
 #include <nccl.h>
 
@@ -15,10 +16,14 @@
 namespace shardlib {
 namespace detail {
 
-static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 25, 0),
-              "shardlib: this nccl.h is too old. Use NCCL 2.25 or later");
+static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 6),
+              "shardlib: this nccl.h is too old. Use NCCL 2.27.6 or later");
 
 ncclUniqueId new_nccl_id();
+
+/// Keeps NCCL's sockets on loopback if it starts within the scope, unless the user has chosen an
+/// interface. The variable then goes again, so that the process's children do not inherit it.
+Scope on_loopback(bool is_one_host);
 
 /// NCCL refuses two ranks with one host id and one GPU. It reads these once, at its first call.
 void pose_as_separate_host(int rank);

@@ -16,9 +16,9 @@ namespace detail {
 /// The library that is loaded is often not the header's, as when PyTorch brings its own.
 inline void require_recent_nccl() {
   int version = 0;
-  if (ncclGetVersion(&version) == ncclSuccess && version >= NCCL_VERSION(2, 25, 0)) return;
+  if (ncclGetVersion(&version) == ncclSuccess && version >= NCCL_VERSION(2, 27, 6)) return;
   throw UsageError("the libnccl.so that was loaded has the version code ", version,
-                   ". Put NCCL 2.25 or later first in LD_LIBRARY_PATH.");
+                   ". Put NCCL 2.27.6 or later first in LD_LIBRARY_PATH.");
 }
 
 inline std::shared_ptr<NcclCommunicator> open_nccl(NcclOptions const& options, int rank,
@@ -42,6 +42,13 @@ SHARDLIB_BODY ncclUniqueId new_nccl_id() {
                          ". Run with NCCL_DEBUG=WARN, and check NCCL_SOCKET_IFNAME.");
   }
   return id;
+}
+
+SHARDLIB_BODY Scope on_loopback(bool is_one_host) {
+  constexpr char const* name = "NCCL_SOCKET_IFNAME";
+  if (!is_one_host || std::getenv(name) != nullptr) return Scope{nullptr};
+  ::setenv(name, "lo", 1);
+  return Scope{[] { ::unsetenv(name); }};
 }
 
 SHARDLIB_BODY void pose_as_separate_host(int rank) {
@@ -123,8 +130,10 @@ SHARDLIB_BODY void launch_on_gpus(int ranks, NcclOptions const& options,
                                   Callback<void(Group<Cuda>&)> body) {
   if (options.stream) throw UsageError("a stream cannot pass to a new process. Leave it unset.");
   launch(ranks, {.ranks_as = RanksAs::processes, .timeout = options.timeout}, [&](Group<>& host) {
-    ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // all ranks are on this host
-    Group<Cuda> world = nccl_group(host, on_own_gpu(options, host.rank(), host.rank(), false));
+    Group<Cuda> world = [&] {
+      Scope const local = on_loopback(true);
+      return nccl_group(host, on_own_gpu(options, host.rank(), host.rank(), false));
+    }();
     run_on_gpus(world, host, body);
   });
 }

@@ -67,7 +67,7 @@ class OrderedRun {
     if (narrows) reduction_.convert(scratch, total, stream_);
     input_ = narrows ? scratch : reduction_.input;
     work();
-    if (borrows) group_.scratch_use.record(stream_);
+    if (borrows) group_.scratch->give_back(stream_);
   }
 
   /// For peer memory: folds each window into the output, counting from its element `start`.

@@ -86,7 +86,10 @@ SHARDLIB_BODY Group<> with_threads(Group<> const& group, int threads) {
     detail::GroupResources<Cpu> shared;
   };
   auto const resources = std::make_shared<Resources>(threads, group.allocator());
-  return detail::group_over<Cpu>({resources, &resources->shared}, state_of(group).transport);
+  Group<> threaded =
+      detail::group_over<Cpu>({resources, &resources->shared}, state_of(group).transport);
+  state_of(threaded).scratch = state_of(group).scratch;
+  return threaded;
 }
 
 }  // namespace shardlib

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/call.hpp>
+#include <shardlib/comm/lineage.hpp>
 #include <shardlib/core/callback.hpp>
 #include <shardlib/device/allocator.hpp>
 
@@ -60,13 +61,14 @@ class NativeReductions {
 /// Arguments have been checked. `call` is the user's call, of which this may be one step.
 class Transport {
  public:
-  Transport(int rank, int size) : rank_{rank}, size_{size} {}
+  Transport(int rank, int size) : rank_{rank}, size_{size}, lineage_{rank, size} {}
   Transport(Transport const&) = delete;
   Transport& operator=(Transport const&) = delete;
   virtual ~Transport() = default;
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] Lineage& lineage() { return lineage_; }
 
   // In the order of a stream, on the placement's memory.
   virtual void barrier(Call const& call, NativeStream stream) = 0;
@@ -78,6 +80,11 @@ class Transport {
   virtual void send(Call const& call, Outgoing data, NativeStream stream) = 0;
   virtual void receive(Call const& call, Incoming data, NativeStream stream) = 0;
 
+  /// Collective, but it moves nothing and waits for nobody. It stands for a call that ranks must
+  /// all make although this transport has no work in it, and a later call finds out if they did
+  /// not.
+  virtual void imply(Call const& call) { lineage_.note(call); }
+
   // Blocking, on host memory. These always compare their calls.
   virtual void host_all_gather(Call const& call, Outgoing in, void* out) = 0;
   virtual void host_broadcast(Call const& call, Incoming data, int root) = 0;
@@ -87,6 +94,9 @@ class Transport {
 
   /// Collective. Memory that this transport moves fastest; `call.count` bytes on every rank.
   virtual Allocation allocate(Call const& call) = 0;
+  /// The same, for memory that all ranks pass at equal offsets in every call. Only that is safe to
+  /// register with a network.
+  virtual Allocation allocate_symmetric(Call const& call) { return allocate(call); }
 
   /// Collective. Throws on every rank unless each can still allocate its `bytes`.
   virtual void require_memory(std::string_view what, std::uint64_t bytes) = 0;
@@ -108,6 +118,9 @@ class Transport {
   virtual NativeReductions* native_reductions() { return nullptr; }
 
  protected:
+  /// Enters an all-to-all's counts, which only its two ends know.
+  void note_counts(std::span<Outgoing const> sends, std::span<Incoming const> receives);
+
   /// This rank's number in the new group of a `split`.
   [[nodiscard]] int rank_among(std::span<int const> members) const;
 
@@ -117,6 +130,7 @@ class Transport {
  private:
   int rank_;
   int size_;
+  Lineage lineage_;
 };
 
 }  // namespace shardlib::detail

@@ -17,4 +17,10 @@ SHARDLIB_BODY std::vector<int> Transport::renumbered(std::span<int const> member
   return wider;
 }
 
+SHARDLIB_BODY void Transport::note_counts(std::span<Outgoing const> sends,
+                                          std::span<Incoming const> receives) {
+  for (std::size_t peer = 0; peer < sends.size(); ++peer)
+    lineage_.note_bytes(static_cast<int>(peer), sends[peer].bytes, receives[peer].bytes);
+}
+
 }  // namespace shardlib::detail

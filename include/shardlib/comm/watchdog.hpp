@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/call.hpp>
 #include <shardlib/comm/call_history.hpp>
+#include <shardlib/core/awake_clock.hpp>
 
 #include <chrono>
 #include <condition_variable>
@@ -18,7 +19,7 @@ namespace shardlib::detail {
 /// calls, since it must print them while the thread that made them is stuck.
 class Watchdog {
  public:
-  using Clock = std::chrono::steady_clock;
+  using Clock = AwakeClock;
 
   /// `find_stall` is asked now and then, on the watchdog's thread, for work that is stuck although
   /// no guarded call is. It returns a description, or nothing.

@@ -73,10 +73,6 @@ struct ExactSum {
     return sum * 0x1p-149;
   }
 
-  [[nodiscard]] SHARDLIB_INLINE float largest_term() const {
-    return bit_cast<float>(static_cast<std::uint32_t>(largest));
-  }
-
  private:
   SHARDLIB_INLINE static std::int64_t larger(std::int64_t a, std::int64_t b) {
     return a > b ? a : b;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <shardlib/core/json_limits.hpp>
+
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -30,7 +32,8 @@ using JsonVisitor = std::function<void(JsonValue const&)>;
 
 /// Visits each value in the document's order. A byte order mark is skipped.
 /// @throws FileError that starts with `subject`, for bad syntax or a limit that is passed.
-void walk_json(std::string_view document, std::string_view subject, JsonVisitor const& visit);
+void walk_json(std::string_view document, std::string_view subject, JsonVisitor const& visit,
+               std::size_t most_bytes = max_json_bytes);
 
 /// `text` as a JSON string, with its quotes.
 /// @throws UsageError unless it is UTF-8.

@@ -79,10 +79,10 @@ class JsonWalker {
 };
 
 SHARDLIB_BODY void walk_json(std::string_view document, std::string_view subject,
-                             JsonVisitor const& visit) {
+                             JsonVisitor const& visit, std::size_t most_bytes) {
   std::size_t const zero = document.find('\0');  // which the parser would take for the end
   if (zero != std::string_view::npos) refuse_json(subject, document, zero);
-  if (auto const fault = find_passed_limit(document)) {
+  if (auto const fault = find_passed_limit(document, most_bytes)) {
     throw FileError(subject, ' ', *fault, ". Mend or replace the file.");
   }
   JsonWalker walker{document, subject, visit};

@@ -20,7 +20,8 @@ inline constexpr std::size_t max_json_values = 8'000'000;
 inline constexpr std::size_t max_entries = 500'000;
 
 /// The first limit that the document passes, as words to follow its name. The syntax may be bad.
-std::optional<std::string> find_passed_limit(std::string_view document);
+std::optional<std::string> find_passed_limit(std::string_view document,
+                                             std::size_t most_bytes = max_json_bytes);
 
 /// The document with its inner objects and arrays emptied, cut off at `most_bytes`. It shows what
 /// kind of document that is, at little cost.

@@ -32,10 +32,11 @@ void for_each_json_mark(std::string_view document, Visit visit) {
   }
 }
 
-SHARDLIB_BODY std::optional<std::string> find_passed_limit(std::string_view document) {
-  if (document.size() > max_json_bytes) {
+SHARDLIB_BODY std::optional<std::string> find_passed_limit(std::string_view document,
+                                                           std::size_t most_bytes) {
+  if (document.size() > most_bytes) {
     return concat("has ", document.size(), " bytes, past the limit of ",
-                  describe_bytes(max_json_bytes));
+                  describe_bytes(most_bytes));
   }
   std::array<std::size_t, max_json_depth + 2> entries{};  // of the open object at each depth
   std::size_t values = 0;

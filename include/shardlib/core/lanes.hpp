@@ -92,6 +92,13 @@ struct ScalarLanes {
     }
   }
 
+  SHARDLIB_INLINE static void take_where_same(Vector& a, Vector const& b, Vector const& c) {
+    for (int i = 0; i < Width; ++i) {
+      if (bit_cast<std::uint32_t>(b.lane[i]) == bit_cast<std::uint32_t>(c.lane[i]))
+        a.lane[i] = b.lane[i];
+    }
+  }
+
   SHARDLIB_INLINE static void dither(Vector& a, std::uint32_t position, std::uint32_t key) {
     for (int i = 0; i < Width; ++i) {
       auto bits = bit_cast<std::uint32_t>(a.lane[i]);

@@ -92,6 +92,13 @@ class Pack {
     Lanes::keep_larger_magnitude(result.vector_, other.vector_);
     return result;
   }
+  /// This, but with `a` in the lanes where `a` and `b` have the same bits.
+  [[nodiscard]] SHARDLIB_INLINE Pack unless_same(Pack const& a, Pack const& b) const {
+    Pack result = *this;
+    Lanes::take_where_same(result.vector_, a.vector_, b.vector_);
+    return result;
+  }
+
   [[nodiscard]] SHARDLIB_INLINE Pack sqrt() const {
     Pack result = *this;
     Lanes::sqrt(result.vector_);

@@ -55,6 +55,11 @@ __attribute__((always_inline)) inline void copy_vector(To* to, From const* from)
     Words const y = reinterpret_cast<Words>(b) & 0x7fffffffU;                                     \
     a = reinterpret_cast<Vector>(x > y ? x : y);                                                  \
   }                                                                                               \
+  Target static void take_where_same(Vector& a, Vector const& b, Vector const& c) {               \
+    auto const x = reinterpret_cast<Words>(b);                                                    \
+    auto const y = reinterpret_cast<Words>(c);                                                    \
+    a = reinterpret_cast<Vector>(x == y ? x : reinterpret_cast<Words>(a));                        \
+  }                                                                                               \
   Target static void dither(Vector& a, std::uint32_t position, std::uint32_t key) {               \
     Words lanes{};                                                                                \
     for (int i = 0; i < Width; ++i) lanes[i] = static_cast<std::uint32_t>(i);                     \

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/callback.hpp>
 #include <shardlib/core/dtype.hpp>
 #include <shardlib/device/cpu.hpp>
 #include <shardlib/device/gpu_loops.hpp>
@@ -130,6 +131,10 @@ struct Cuda {
   /// Makes a GPU the calling thread's current one.
   /// @throws DeviceError if the process sees no such GPU.
   static void set_device(int device);
+
+  /// Runs `work` with that GPU current, and drops what it throws. It is for destructors, which any
+  /// thread may run: the calling thread keeps its GPU, and opens no context on it.
+  static void on_device(int device, detail::Callback<void()> work) noexcept;
 
   /// A new stream of the highest priority, for communication.
   static Stream urgent_stream();

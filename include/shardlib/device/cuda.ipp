@@ -3,6 +3,8 @@
 #include <shardlib/device/cuda.hpp>
 
 #include <algorithm>
+#include <atomic>
+#include <thread>
 
 namespace shardlib {
 
@@ -83,12 +85,18 @@ class CudaAllocator final : public Allocator {
       throw out_of_device_memory("a buffer", bytes);
     }
     check_cuda(status, "cudaMallocAsync");
+    device_ = current_device();
     return data;
   }
 
   void deallocate(void* data, std::size_t /*bytes*/, NativeStream stream) noexcept override {
-    static_cast<void>(cudaFreeAsync(data, static_cast<cudaStream_t>(stream)));
+    Cuda::on_device(device_, [&] {
+      static_cast<void>(cudaFreeAsync(data, static_cast<cudaStream_t>(stream)));
+    });
   }
+
+ private:
+  std::atomic<int> device_ = 0;
 };
 
 class PinnedAllocator final : public Allocator {
@@ -102,12 +110,16 @@ class PinnedAllocator final : public Allocator {
       throw out_of_memory("a buffer", "pinned host", bytes, free_host_memory());
     }
     check_cuda(status, "cudaHostAlloc");
+    device_ = current_device();
     return data;
   }
 
   void deallocate(void* data, std::size_t /*bytes*/, NativeStream /*stream*/) noexcept override {
-    static_cast<void>(cudaFreeHost(data));
+    Cuda::on_device(device_, [&] { static_cast<void>(cudaFreeHost(data)); });
   }
+
+ private:
+  std::atomic<int> device_ = 0;
 };
 
 }  // namespace detail
@@ -148,6 +160,18 @@ SHARDLIB_BODY void Cuda::set_device(int device) {
                       ", start no more ranks than GPUs, or check CUDA_VISIBLE_DEVICES.");
   }
   detail::check_cuda(cudaSetDevice(device), "cudaSetDevice");
+}
+
+SHARDLIB_BODY void Cuda::on_device(int device, detail::Callback<void()> work) noexcept {
+  int current = device;
+  static_cast<void>(cudaGetDevice(&current));
+  if (current == device) return detail::ignoring_errors(work);
+  // Going back to this thread's GPU would open a context there, so another thread does the work.
+  auto const there = [&] {
+    static_cast<void>(cudaSetDevice(device));
+    detail::ignoring_errors(work);
+  };
+  detail::ignoring_errors([&] { std::thread{there}.join(); });
 }
 
 SHARDLIB_BODY Cuda::Stream Cuda::urgent_stream() {

@@ -34,22 +34,31 @@ class DenseTables {
   [[nodiscard]] bool has_pending_gradients() const { return tables_.has_pending_gradients(); }
   /// @}
 
-  /// Collective. Builds the dense gradients afresh from the touched rows, for work on `stream`.
-  /// The host may wait, as in `ShardedTables::begin_access`.
+  /// Collective. Builds the dense gradients from the touched rows, if those have changed, for work
+  /// on `stream`. The host may wait, as in `ShardedTables::begin_access`.
   void begin_access(StreamRef<Place> stream);
 
   /// @{
   /// Collective. Later lookups wait for what is queued on `stream`, and see its writes.
   void end_write(StreamRef<Place> stream) { tables_.end_write(stream); }
-  void end_update(StreamRef<Place> stream) { tables_.end_update(stream); }
+  void end_update(StreamRef<Place> stream) {
+    tables_.end_update(stream);
+    last_use_.record(stream);
+  }
   /// @}
 
   /// Collective. Drops the gradients of all the tables, those of sparse optimizers too, once
   /// `stream` has read them.
   void clear_gradients(StreamRef<Place> stream);
 
+  /// The library's way in.
+  friend std::shared_ptr<detail::SourceStatus> const& status_of(DenseTables const& source) {
+    return status_of(source.tables_);
+  }
+
  private:
   ShardedTables<Place>& tables_;
+  std::optional<Index> built_version_;
   /// Among the tables' shards.
   std::vector<std::size_t> indices_;
   std::vector<Shard> shards_;

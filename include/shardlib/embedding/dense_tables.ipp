@@ -34,6 +34,8 @@ DenseTables<Place>::DenseTables(ShardedTables<Place>& tables)
 template <class Place>
 void DenseTables<Place>::begin_access(StreamRef<Place> stream) {
   tables_.begin_access(stream);
+  // Building them again would undo a clip.
+  if (std::exchange(built_version_, gradient_version()) == gradient_version()) return;
   Place::zero(gradients_.data(), detail::bytes_of(size_, DType::float32), stream);
   for (std::size_t i = 0; i < indices_.size(); ++i) {
     auto const [sums, rows, count] = tables_.row_gradient(indices_[i]);

@@ -23,6 +23,7 @@ LookupSteps<Place>::~LookupSteps() {
 
 template <class Place>
 void LookupSteps<Place>::send_ids(KeyedJagged const& input) {
+  tables_.status_->require_sound();
   phase_ = Phase::empty;
   std::exception_ptr fault;
   try {
@@ -49,6 +50,7 @@ void LookupSteps<Place>::look_up() {
 template <class Place>
 Embeddings<float const> LookupSteps<Place>::return_rows(StreamRef<Place> stream) {
   require(Phase::answered, "return_rows", "look_up");
+  tables_.status_->require_sound();
   if (answered_version_ != tables_.weight_version_) look_up();
   asked_.lay_out(group_, tables_.plan_.forward, true, side_);
   owner_.wire().send_to(asked_, group_, side_);
@@ -83,7 +85,10 @@ template <class Place>
 void LookupSteps<Place>::backward(StreamRef<Place> stream) {
   if (phase_ == Phase::returned && (!has_data_ || tables_.weighs_nothing())) gradients(stream);
   require(Phase::lent, "backward", "gradients");
-  if (tables_.announced_lookups_ == 0) tables_.begin_round({has_data_ ? 1.0F : 0.0F}, stream);
+  if (tables_.announced_lookups_ == 0) {
+    tables_.begin_round({has_data_ ? 1.0F : 0.0F}, stream);
+    tables_.status_->assumes_weights = true;
+  }
   tables_.take_from(stream);
   for (std::size_t f = 0; f < features_.size(); ++f) spread_gradients(f);
   send_gradients();

@@ -105,10 +105,10 @@ class Owner {
             placed.ids};
   }
 
-  /// The weight of its sender's micro-batch, or 0 if no optimizer wants its gradient.
+  /// The factor of its sender's micro-batch, or 0 if no optimizer wants its gradient.
   [[nodiscard]] float factor_of(std::size_t request) const {
     auto const sender = static_cast<std::size_t>(wire_.parcels[request].peer);
-    return tables_.is_claimed(requests_[request].shard) ? tables_.weights_[sender] : 0;
+    return tables_.is_claimed(requests_[request].shard) ? tables_.factors_[sender] : 0;
   }
 
   void make_room() {

@@ -3,6 +3,7 @@
 #include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/tensor/row_source.hpp>
 #include <shardlib/tensor/sharded_tensor.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <list>
 #include <memory>
@@ -17,6 +18,9 @@ struct TableOptions {
   Index capacity = Index{1} << 24;
   /// With each table's name, it keys the first values and the rounding.
   std::uint64_t seed = 0;
+  /// Whether the engine gives a micro-batch's gradients and loss as sums, and not as means. Unset,
+  /// they are means, which is refused beside a model that has `gives_sums`.
+  std::optional<bool> gives_sums{};
 };
 
 template <class Placed>
@@ -115,6 +119,11 @@ class ShardedTables {
   /// Collective. Drops the gradients and the totals, once `stream` has read them.
   void clear_gradients(StreamRef<Place> stream);
 
+  /// The library's way in.
+  friend std::shared_ptr<detail::SourceStatus> const& status_of(ShardedTables const& source) {
+    return source.status_;
+  }
+
  private:
   friend class detail::LookupSteps<Place>;
   friend class DenseTables<Place>;
@@ -145,7 +154,7 @@ class ShardedTables {
   }
 
   [[nodiscard]] bool weighs_nothing() const {
-    return announced_lookups_ > 0 && weights_[static_cast<std::size_t>(world_.rank())] == 0;
+    return announced_lookups_ > 0 && factors_[static_cast<std::size_t>(world_.rank())] == 0;
   }
 
   void agree();
@@ -208,11 +217,13 @@ class ShardedTables {
   bool has_pending_gradients_ = false;
   /// Those that `begin_backward_pass` still covers.
   int announced_lookups_ = 0;
-  /// Of each rank's micro-batch in this round.
-  std::vector<float> weights_;
+  /// What each rank's gradients are multiplied by in this round, and the sum of their weights.
+  std::vector<float> factors_;
+  double round_weight_ = 0;
   Totals sums_{};
   Buffer<Totals, Place> totals_;
   ViewChoice view_;
+  std::shared_ptr<detail::SourceStatus> status_ = detail::guarded_status();
   typename Place::Event handed_over_;
   detail::LastUse<Place> last_use_;
 };

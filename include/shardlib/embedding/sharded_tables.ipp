@@ -23,6 +23,8 @@ ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, Em
       options_{options},
       totals_{detail::local_buffer<Totals>(world, 1)},
       last_use_{world.stream()} {
+  status_->reports_passes = status_->keeps_replicas_equal = true;
+  status_->gives_sums = options.gives_sums.value_or(false);
   agree();
   allocate();
   list_routes();
@@ -51,6 +53,7 @@ void ShardedTables<Place>::begin_backward_pass(MicroBatch const& batch, int look
 
 template <class Place>
 void ShardedTables<Place>::begin_access(StreamRef<Place> stream) {
+  status_->require_sound();
   for (Held& held : held_) held.log.index(world_, spare_, side_);
   shardlib::for_each(side_, 1, detail::WriteTotals{sums_, totals_.data()});
   hand_to(stream);
@@ -60,6 +63,7 @@ template <class Place>
 void ShardedTables<Place>::end_write(StreamRef<Place> stream) {
   take_from(stream);
   ++weight_version_;
+  if (has_pending_gradients_) status_->spender = detail::SourceStatus::Spender::outside_writer;
 }
 
 template <class Place>
@@ -69,6 +73,8 @@ void ShardedTables<Place>::clear_gradients(StreamRef<Place> stream) {
   sums_ = {};
   has_pending_gradients_ = false;
   announced_lookups_ = 0;
+  status_->forget_gradients();
+  ++gradient_version_;
 }
 
 template <class Place>
@@ -109,7 +115,8 @@ void ShardedTables<Place>::agree() {
     auto const matched = detail::match(tables_, plan_);
     description =
         to_string(EmbeddingPlan{plan_.ranks, plan_.tables, plan_.forward, plan_.backward}) +
-        detail::concat("capacity ", options_.capacity, "\nseed ", options_.seed, '\n');
+        detail::concat("capacity ", options_.capacity, "\nseed ", options_.seed, "\ngives_sums ",
+                       status_->gives_sums, '\n');
     for (std::size_t t = 0; t < matched.size(); ++t) {
       Table const& table = tables_.all()[t];
       layouts_.push_back(detail::layout_of(table, *matched[t], plan_.ranks));
@@ -158,6 +165,13 @@ void ShardedTables<Place>::list_routes() {
 
 template <class Place>
 void ShardedTables<Place>::begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
+  status_->require_sound();
+  status_->require_unspent();
+  if (!options_.gives_sums && detail::lineage_of(world_).family().summing_models > 0) {
+    throw UsageError(
+        "a model has gives_sums, so the tables' gradients may be sums too. Set "
+        "TableOptions::gives_sums to true if they are, and else to false.");
+  }
   struct Entry {
     float weight, loss;
   } own{batch.weight, 0};
@@ -169,11 +183,17 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, StreamRef<Place>
     throw UsageError("rank ", &entry - all.data(), "'s micro-batch has the weight ", entry.weight,
                      ". Use a finite number, or 0 for no data.");
   }
-  weights_.clear();
+  factors_.clear();
+  round_weight_ = 0;
   for (Entry const& entry : all) {
-    weights_.push_back(entry.weight);
-    sums_ = {sums_.weight + entry.weight, sums_.loss + double{entry.weight} * entry.loss};
+    double const weight = entry.weight;
+    double const factor =
+        factors_.emplace_back(status_->gives_sums && weight != 0 ? 1 : entry.weight);
+    round_weight_ += weight;
+    sums_ = {sums_.weight + weight, sums_.loss + factor * entry.loss,
+             sums_.batches + (weight != 0 ? 1 : 0), sums_.squares + weight * weight};
   }
+  status_->begin_pass();
   ++gradient_version_;
 }
 
@@ -185,10 +205,11 @@ void ShardedTables<Place>::end_backward() {
     has_pending_gradients_ |= !hook;
     if (!hook) continue;
     for_each_of(hook, [&](Held& held) { held.log.index(world_, spare_, side_); });
-    hook(side_, std::accumulate(weights_.begin(), weights_.end(), 0.0));
+    hook(side_, round_weight_);
     for_each_of(hook, [](Held& held) { held.log.clear(); });
     ++weight_version_;
   }
+  status_->has_gradients = has_pending_gradients_;
 }
 
 template <class Place>

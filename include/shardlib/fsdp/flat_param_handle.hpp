@@ -115,6 +115,10 @@ class FlatParamHandle {
 
   /// Rounds or encodes the master into the compute copy, on `stream`. It is not collective.
   void refresh(StreamRef<Place> stream);
+  /// Changes with the compute copy, if there is one apart from the master. The host waits for
+  /// `stream`.
+  [[nodiscard]] std::uint64_t fingerprint(StreamRef<Place> stream) const;
+
   /// Collective. Copies every rank's compute slice into `flat`, which has `layout().size()`
   /// elements of the parameter dtype, in the order of `stream`.
   /// @pre It has no codec.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/hash.hpp>
 #include <shardlib/fsdp/flat_param_handle.hpp>
 #include <shardlib/fsdp/initial_values.hpp>
 
@@ -53,6 +54,24 @@ void FlatParamHandle<Place>::refresh(StreamRef<Place> stream) {
         stream, layout_->slice_size(),
         detail::Convert{master, {compute_.data(), options_.param_dtype}});
   }
+}
+
+template <class Place>
+std::uint64_t FlatParamHandle<Place>::fingerprint(StreamRef<Place> stream) const {
+  std::span<std::byte const> rest =
+      has_copy(options_) ? travelling_slice() : std::span<std::byte const>{};
+  std::vector<std::uint32_t> words(
+      std::min<std::size_t>(detail::ceil_div<std::size_t>(rest.size(), 4), 1 << 16));
+  std::uint64_t hash = 0;
+  while (!rest.empty()) {
+    std::size_t const bytes = std::min(rest.size(), 4 * words.size());
+    detail::read_back(group_, words.data(), rest.data(), bytes, stream);
+    std::uint64_t sum = 0;
+    for (std::size_t i = 0; i < words.size(); ++i) sum += words[i] * (2 * i + 1);
+    hash = detail::mix(hash, sum);
+    rest = rest.subspan(bytes);
+  }
+  return hash;
 }
 
 template <class Place>

@@ -41,6 +41,7 @@ class Gatherer {
 
   [[nodiscard]] bool is_in_place() const { return in_place_; }
   [[nodiscard]] bool is_keeping() const { return is_keeping_; }
+  [[nodiscard]] bool is_lending() const { return is_keeping_ || pool_.is_any_held(); }
   [[nodiscard]] bool is_gathered(std::size_t unit) { return pool_.slot(unit).unit == unit; }
   [[nodiscard]] bool is_held(std::size_t unit) { return pool_.is_held(unit); }
 
@@ -51,6 +52,10 @@ class Gatherer {
     if (!in_place_ && plan_.gathered_size(unit) > 0) {
       gather(unit, slot.memory.data());
       slot.communicated.record(side_);
+    } else if (plan_.gathered_size(unit) > 0 && group_.size() > 1) {
+      // A network would gather here, so ranks that differ must not pass on shared memory.
+      state_of(group_).transport->imply({.operation = Operation::all_gather,
+                                         .label = Call::make_label(plan_.layouts[unit].name())});
     }
     slot.unit = unit;
   }
@@ -114,6 +119,13 @@ class Gatherer {
     is_keeping_ = false;
   }
 
+  /// Runs work on the side stream, between the earlier and the later work of the caller's.
+  void for_caller(StreamRef<Place> stream, Callback<void()> work) {
+    order_after(side_, stream, handed_over_);  // the caller's earlier work may use the memory
+    work();
+    order_after(stream, side_, handed_over_);  // its later work reads the weights
+  }
+
   void purge() {
     require_at_rest("purge");
     forget();
@@ -142,13 +154,6 @@ class Gatherer {
   void forget() {
     pool_.forget_contents();
     if (staged_) staged_->forget_copies();
-  }
-
-  /// Runs a gather into the caller's memory.
-  void for_caller(StreamRef<Place> stream, Callback<void()> gather_there) {
-    order_after(side_, stream, handed_over_);  // the caller's earlier work may use the memory
-    gather_there();
-    order_after(stream, side_, handed_over_);  // its later work reads the weights
   }
 
   void meet_peers(StreamRef<Place> stream) const {

@@ -19,9 +19,9 @@ class GradientPath {
   GradientPath(Grid<Place> const& grid, ShardingPlan const& plan, Policies<Place> const& policies,
                ShardingOptions const& options)
       : grid_{grid}, policies_{policies}, side_{state_of(grid.world).resources->side_stream()} {
-    if (grid.is_hybrid()) row_mean_ = grid.replicate.template allocate<float>(plan.largest_slice());
+    if (grid.is_hybrid()) row_mean_ = symmetric_buffer<float>(grid.replicate, plan.largest_slice());
     if (is_indirect(policies, options))
-      sum_ = grid.world.template allocate<float>(plan.largest_slice());
+      sum_ = symmetric_buffer<float>(grid.world, plan.largest_slice());
     if (StagedScatter<Place>::is_wanted(options)) {
       staged_ = std::make_unique<StagedScatter<Place>>(grid.levels, plan, policies,
                                                        options.gradient_codec);

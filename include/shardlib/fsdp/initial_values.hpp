@@ -45,35 +45,77 @@ void fill_slice(Group<Place> const& group, FlatLayout const& layout, int rank, S
                               Convert{{staged.data()}, {slice.data, slice.dtype}});
 }
 
-inline void read_own_values(AnyGroup const& group, RangeReader const& reader, Shard const& shard) {
-  write_shard(group, shard, [&](Range range, void* values) {
-    reader(*shard.tensor, range,
-           {static_cast<float*>(values), static_cast<std::size_t>(range.size())});
-  });
-}
+/// Gives a tensor what a `RangeReader` writes, and elsewhere what its init op makes.
+class InitialReader {
+ public:
+  /// `run_init` fills a shard on the group's stream.
+  InitialReader(AnyGroup const& group, RangeReader const& reader, Shard const& shard,
+                Callback<void(Shard const&)> run_init)
+      : group_{group}, reader_{reader}, shard_{shard}, run_init_{run_init} {}
 
-/// Collective. Rank 0 reads the whole tensor, and each rank keeps its part.
-inline void read_rank_0_values(AnyGroup const& group, RangeReader const& reader,
-                               Shard const& shard) {
-  constexpr std::string_view what = "rank 0's initial values";
-  constexpr auto longest = static_cast<Index>(default_staging_bytes / sizeof(float));
-  Index const count = shard.tensor->shape.numel();
-  std::vector<float> values;
-  for (Index first = 0; first < count; first += longest) {
-    Range const run{first, std::min(count, first + longest)};
-    values.resize(static_cast<std::size_t>(run.size()));
-    group.host().together(what, [&] {
-      if (group.rank() == 0) reader(*shard.tensor, run, values);
-    });
-    std::size_t const bytes = bytes_of(run.size(), DType::float32);
-    state_of(group).transport().host_broadcast(host_call(what, bytes), {values.data(), bytes}, 0);
-    Range const own = clamp(shard.part, run);
-    if (own.empty()) continue;
-    group.synchronize();
-    state_of(group).copy(static_cast<float*>(shard.data) + (own.begin - shard.part.begin),
-                         values.data() + (own.begin - run.begin),
-                         bytes_of(own.size(), DType::float32));
+  void read_own() {
+    for (Index first = shard_.part.begin; first < shard_.part.end; first += longest) {
+      Range const run = begin_run(first, shard_.part.end);
+      reader_(*shard_.tensor, run, values_);
+      keep(run, values_);
+    }
   }
-}
+
+  /// Collective. Rank 0 reads the whole tensor, and each rank keeps its part.
+  void read_rank_0s() {
+    constexpr std::string_view what = "rank 0's initial values";
+    Index const count = shard_.tensor->shape.numel();
+    for (Index first = 0; first < count; first += longest) {
+      Range const run = begin_run(first, count);
+      group_.host().together(what, [&] {
+        if (group_.rank() == 0) reader_(*shard_.tensor, run, values_);
+      });
+      std::size_t const bytes = bytes_of(run.size(), DType::float32);
+      state_of(group_).transport().host_broadcast(host_call(what, bytes), {values_.data(), bytes},
+                                                  0);
+      Range const own = clamp(shard_.part, run);
+      if (!own.empty())
+        keep(own, std::span{values_}.subspan(static_cast<std::size_t>(own.begin - run.begin),
+                                             static_cast<std::size_t>(own.size())));
+    }
+  }
+
+ private:
+  static constexpr auto longest = static_cast<Index>(default_staging_bytes / sizeof(float));
+  /// A NaN that no computation gives.
+  static constexpr std::uint32_t unwritten = 0x7fd1b0a7;
+
+  static bool is_unwritten(float const& value) {
+    return bit_cast<std::uint32_t>(value) == unwritten;
+  }
+
+  Range begin_run(Index first, Index end) {
+    Range const run{first, std::min(end, first + longest)};
+    values_.assign(static_cast<std::size_t>(run.size()), bit_cast<float>(unwritten));
+    return run;
+  }
+
+  void keep(Range run, std::span<float> values) const {
+    Shard part = shard_;
+    part.part = run;
+    part.data = static_cast<float*>(shard_.data) + (run.begin - shard_.part.begin);
+    if (std::ranges::any_of(values, is_unwritten)) {
+      run_init_(part);
+      std::vector<float> made(values.size());
+      group_.synchronize();
+      state_of(group_).copy(made.data(), part.data, values.size_bytes());
+      for (std::size_t i = 0; i < values.size(); ++i)
+        values[i] = is_unwritten(values[i]) ? made[i] : values[i];
+    }
+    group_.synchronize();
+    state_of(group_).copy(part.data, values.data(), values.size_bytes());
+  }
+
+  AnyGroup const& group_;
+  RangeReader const& reader_;
+  Shard const& shard_;
+  Callback<void(Shard const&)> run_init_;
+  std::vector<float> values_;
+};
 
 }  // namespace shardlib::detail

@@ -13,6 +13,8 @@ struct LedgerEntry {
   /// The sum of what their gradients and losses are multiplied by.
   double factor;
   double loss;
+  double batches;
+  double squares;
 };
 
 struct WriteLedgerEntry {
@@ -23,8 +25,10 @@ struct WriteLedgerEntry {
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
     double const loss = factor == 0 || batch.loss == nullptr ? 0 : double{factor} * *batch.loss;
-    LedgerEntry const before = adds ? *entry : LedgerEntry{0, 0, 0};
-    *entry = {before.weight + batch.weight, before.factor + factor, before.loss + loss};
+    LedgerEntry const before = adds ? *entry : LedgerEntry{};
+    *entry = {before.weight + batch.weight, before.factor + factor, before.loss + loss,
+              before.batches + (batch.weight != 0 ? 1 : 0),
+              before.squares + double{batch.weight} * batch.weight};
   }
 };
 
@@ -49,6 +53,8 @@ struct FoldLedger {
     for (int rank = 0; rank < shards * replicas; ++rank) {
       running.weight = running.weight + entries[rank].weight;
       running.loss = running.loss + entries[rank].loss;
+      totals->batches += entries[rank].batches;
+      totals->squares += entries[rank].squares;
       had_data[rank] = entries[rank].weight != 0 ? 1 : is_first ? 0 : had_data[rank];
     }
     for (int replica = 0; replica < replicas; ++replica) {

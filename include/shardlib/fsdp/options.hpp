@@ -74,7 +74,8 @@ struct ShardingOptions {
   int shard_ranks = 0;
   /// With each tensor's name, it keys the init ops.
   std::uint64_t seed = 0;
-  /// If set, it replaces the init ops. Each rank is asked only for what it holds.
+  /// If set, it comes before the init ops, which fill only what it does not write. Each rank is
+  /// asked only for what it holds.
   RangeReader initial_values{};
   /// Take rank 0's `seed` and `initial_values`, whatever other ranks give. Rank 0 is then asked for
   /// every value, a few megabytes at a time.
@@ -110,6 +111,10 @@ struct ShardingOptions {
   int ranks_per_host = 0;
   /// Each host keeps what has crossed to it until the weights change, shared among its ranks.
   bool host_copy = false;
+  /// For testing an engine. Each unit is lent as a private copy, which turns to NaN at its release,
+  /// and a write to weights throws. It costs two whole models on each rank, and the host waits for
+  /// each unit. AddressSanitizer turns it on for CPUs, and then stops at the faulty access itself.
+  bool check_access = false;
 };
 
 /// A unit's number. The root is 0, and the others follow in the wrap policy's order.

@@ -2,6 +2,7 @@
 
 #include <shardlib/fsdp/gatherer.hpp>
 #include <shardlib/fsdp/gradient_path.hpp>
+#include <shardlib/fsdp/pass_check.hpp>
 #include <shardlib/fsdp/usage.hpp>
 
 #include <algorithm>
@@ -21,8 +22,10 @@ class Reducer {
   /// Collective.
   Reducer(Grid<Place> const& grid, Seating const& seating, ShardingPlan const& plan,
           std::span<UnitHandles<Place> const> units, Policies<Place> const& policies,
-          ShardingOptions const& options)
-      : reducing_{grid.reducing()},
+          ShardingOptions const& options, SourceStatus& status)
+      : status_{status},
+        check_{plan.layouts},
+        reducing_{grid.reducing()},
         side_{state_of(grid.world).resources->side_stream()},
         dtype_{policies.param},
         zeroes_buffers_{!options.overwrites_gradients},
@@ -30,15 +33,22 @@ class Reducer {
         ledger_{grid.world, seating, options.gives_sums},
         usage_{grid.world, plan},
         path_{grid, plan, policies, options} {
-    for (UnitHandles<Place> const& unit : units) units_.push_back({&unit.trained});
+    std::size_t tensor = 0;
+    for (UnitHandles<Place> const& unit : units) {
+      units_.push_back({&unit.trained});
+      for (FlatLayout::Entry const& entry : unit.trained.layout().entries())
+        usage_.share(tensor++, status.tensors[&entry.info]);
+    }
   }
+
+  void note_forward() { check_.note_forward(); }
 
   /// For the rounds that begin from now on. Returns what it was.
   bool set_syncs(bool syncs) { return std::exchange(syncs_, syncs); }
 
   /// Collective.
   void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
-    open_round(batch, syncs_, stream);
+    begin_pass(batch, false, stream);
     was_announced_ = true;
   }
 
@@ -59,23 +69,22 @@ class Reducer {
     return slot.memory.data();
   }
 
-  void mark_unused(std::size_t unit, TensorId tensor, StreamRef<Place> stream) {
+  void mark_unused(std::size_t unit, TensorId tensor) {
     pool_.require_held(unit, "mark_unused");
     FlatLayout::Entry const& entry = layout(unit)[tensor];
     usage_.pass_over(unit, static_cast<std::size_t>(&entry - layout(unit).entries().data()));
-    if (zeroes_buffers_) return;
-    Place::zero(advance(pool_.slot(unit).memory.data(), entry.range.begin, dtype_),
-                bytes_of(entry.range.size(), dtype_), stream);
   }
 
   /// Collective when it ends the last hold.
   void finish(std::size_t unit, StreamRef<Place> stream) {
+    if (is_last_hold(unit) && factor_ != 0) zero_what_sits_out(unit, stream);
     end_hold(unit, stream);
     if (pool_.is_held(unit)) return;
     FloatArray const gradient{pool_.slot(unit).memory.data(), dtype_};
     uses_sums_ ? add_to_sum(units_[unit], gradient, factor_) : reduce(units_[unit], gradient);
     pool_.slot(unit).communicated.record(side_);
     usage_.end_backward(unit, factor_ != 0);
+    check_.finish(unit);
     units_[unit].last_round = round_;
     ++version_;
   }
@@ -83,13 +92,16 @@ class Reducer {
   /// Ends a hold without reducing.
   void abandon(std::size_t unit, StreamRef<Place> stream) {
     end_hold(unit, stream);
-    if (!pool_.is_held(unit)) usage_.end_backward(unit, false);
+    if (pool_.is_held(unit)) return;
+    usage_.end_backward(unit, false);
+    check_.abandon(unit);
   }
 
   /// Collective. Queues all that the gradient shards still lack on the side stream, and returns
   /// whether anything has happened since it last did.
   bool complete(StreamRef<Place> stream) {
     pool_.require_none_held("the shards cannot be accessed yet");
+    check_.require_sound();
     if (!has_begun() || completed_version_ == version_) return false;
     if (ledger_.holds_back()) open_round({.weight = 0}, true, stream);
     is_closed_ = uses_sums_;
@@ -117,6 +129,9 @@ class Reducer {
     order_after(side_, stream, handed_over_);  // `stream` may still be reading the old ones
     ledger_.clear();
     usage_.clear();
+    check_.clear();
+    status_.forget_gradients();
+    ++version_;
     round_ = no_round;
     was_announced_ = uses_sums_ = is_closed_ = false;
     for (UnitState& unit : units_) {
@@ -130,6 +145,9 @@ class Reducer {
     ++version_;
   }
 
+  [[nodiscard]] bool is_last_hold(std::size_t unit) {
+    return pool_.is_held(unit) && pool_.slot(unit).holds == 1;
+  }
   [[nodiscard]] bool is_lending() const { return pool_.is_any_held(); }
   /// In this round.
   [[nodiscard]] bool has_lent(std::size_t unit) {
@@ -163,8 +181,16 @@ class Reducer {
     stream.wait(reduced);  // the buffer's last reduction reads what the engine will overwrite
   }
 
-  void open_round(MicroBatch const& batch, bool syncs, StreamRef<Place> stream) {
+  void begin_pass(MicroBatch const& batch, bool is_guessed, StreamRef<Place> stream) {
     pool_.require_none_held("a new backward pass cannot begin");
+    status_.require_sound();
+    status_.require_unspent();
+    open_round(batch, syncs_, stream);
+    status_.begin_pass();
+    check_.begin_round(is_guessed);
+  }
+
+  void open_round(MicroBatch const& batch, bool syncs, StreamRef<Place> stream) {
     if (!syncs && sums_.size() == 0) allocate_sums();
     if (!ledger_.holds_back()) reduce_sums_left();
     bool const uses_sums = !syncs || ledger_.holds_back();
@@ -182,8 +208,17 @@ class Reducer {
                        " has already been reduced in this backward pass. Call begin_backward_pass "
                        "for each micro-batch, and sum all uses of a unit under one acquire.");
     }
-    open_round({}, syncs_, stream);
+    begin_pass({}, has_begun() && !was_announced_ && !is_closed_, stream);
     was_announced_ = false;
+  }
+
+  /// Whatever the engine has left there must not join other micro-batches' gradients.
+  void zero_what_sits_out(std::size_t unit, StreamRef<Place> stream) {
+    for (std::size_t i = 0; FlatLayout::Entry const& entry : layout(unit).entries()) {
+      if (!usage_.sits_out(unit, i++)) continue;
+      Place::zero(advance(pool_.slot(unit).memory.data(), entry.range.begin, dtype_),
+                  bytes_of(entry.range.size(), dtype_), stream);
+    }
   }
 
   void end_hold(std::size_t unit, StreamRef<Place> stream) {
@@ -196,7 +231,7 @@ class Reducer {
     Index count = 0;
     for (UnitState const& unit : units_) count += unit.handle->layout().size();
     state_of(reducing_).transport->require_memory("no_sync", bytes_of(count, DType::float32));
-    sums_ = reducing_.template allocate<float>(count);
+    sums_ = symmetric_buffer<float>(reducing_, count);
     float* next = sums_.data();
     for (UnitState& unit : units_)
       unit.sum = std::exchange(next, next + unit.handle->layout().size());
@@ -227,6 +262,8 @@ class Reducer {
     unit.has_gradient = true;
   }
 
+  SourceStatus& status_;
+  PassCheck check_;
   Group<Place> reducing_;
   StreamRef<Place> side_;
   DType dtype_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/fsdp/buffer_averager.hpp>
 #include <shardlib/fsdp/gradient_path.hpp>
 #include <shardlib/fsdp/model_buffers.hpp>
 #include <shardlib/fsdp/staged_gather.hpp>
@@ -86,8 +87,8 @@ struct SetUp {
                             GradientPath<Place>::bytes_needed(
                                 static_cast<int>(seating.ranks.size()), plan, policies, options),
         .model_buffers =
-            ModelBuffers<Place>::bytes_needed(plan.buffers, options.buffer_dtype, false) +
-            ModelBuffers<Place>::bytes_needed(plan.averaged_buffers, options.buffer_dtype, true)};
+            bytes_of(plan.buffers.size() + plan.averaged_buffers.size(), options.buffer_dtype) +
+            BufferAverager<Place>::bytes_needed(plan.averaged_buffers.size())};
     for (bool const is_frozen : {false, true}) {
       for (FlatLayout const& layout : is_frozen ? plan.frozen : plan.layouts) {
         MemoryUse const own =

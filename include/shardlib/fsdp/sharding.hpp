@@ -3,6 +3,7 @@
 #include <shardlib/core/scope.hpp>
 #include <shardlib/fsdp/flat_param_handle.hpp>
 #include <shardlib/fsdp/policies.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <memory>
 #include <span>
@@ -65,7 +66,7 @@ class Sharding {
 
   /// Collective. Gives the weight and loss of the micro-batch whose backward pass comes next. The
   /// loss is read on `stream`. Without this call each pass weighs 1, and a new one begins when a
-  /// unit comes round again.
+  /// unit comes round again; where that is in doubt, the step throws.
   void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream);
 
   /// Collective. Stands in for a pass on a rank that has no data. It matches ranks that visit each
@@ -143,6 +144,11 @@ class Sharding {
   /// True from the start of a backward pass until the gradients are cleared.
   [[nodiscard]] bool has_pending_gradients() const;
 
+  /// The library's way in.
+  friend std::shared_ptr<SourceStatus> const& status_of(Sharding const& source) {
+    return source.status();
+  }
+
  protected:
   /// Collective.
   Sharding(Group<Place> const& world, ModelInfo const& model, UnitLister units,
@@ -164,6 +170,7 @@ class Sharding {
   void abandon_gradients(Unit unit, StreamRef<Place> stream);
 
  private:
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const;
   [[nodiscard]] Shard const& buffer_shard(TensorId tensor, DType dtype) const;
   void visit_idly(Unit unit, Pass pass, StreamRef<Place> stream);
 

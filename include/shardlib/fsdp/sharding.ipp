@@ -73,8 +73,8 @@ void Sharding<Place>::idle(Pass pass, StreamRef<Place> stream) {
 }
 
 template <class Place>
-void Sharding<Place>::mark_unused(TensorId tensor, StreamRef<Place> stream) {
-  parts_->reducer.mark_unused(unit_of(tensor).index, tensor, stream);
+void Sharding<Place>::mark_unused(TensorId tensor, StreamRef<Place> /*stream*/) {
+  parts_->reducer.mark_unused(unit_of(tensor).index, tensor);
 }
 
 template <class Place>
@@ -100,6 +100,7 @@ Scope Sharding<Place>::no_sync() {
 
 template <class Place>
 Scope Sharding<Place>::keep_gathered() {
+  parts_->require_fresh(group().stream());
   parts_->gatherer.keep_all(group().host());
   return Scope{[this] { parts_->gatherer.stop_keeping(); }};
 }
@@ -111,12 +112,19 @@ void Sharding<Place>::purge() {
 
 template <class Place>
 void Sharding<Place>::prefetch(Unit unit) {
-  parts_->gatherer.prefetch(parts_->checked(unit));
+  // An open write ends on the stream of the next acquire, and only then is there anything to
+  // gather.
+  if (std::size_t const index = parts_->checked(unit);
+      status()->access == SourceStatus::Access::none)
+    parts_->gatherer.prefetch(index);
 }
 
 template <class Place>
 void Sharding<Place>::release(Unit unit, StreamRef<Place> stream) {
+  auto const& check = parts_->access_check;
+  bool const is_intact = !check || check->take_weights(parts_->checked(unit), stream);
   parts_->gatherer.release(parts_->checked(unit), stream);
+  if (!is_intact) check->refuse_write(unit.index);
   if (parts_->gatherer.is_held(unit.index) || !parts_->prefetches_on_release[unit.index]) return;
   parts_->prefetches_on_release[unit.index] = false;
   // A unit that was only recomputed is about to be acquired again.
@@ -125,6 +133,7 @@ void Sharding<Place>::release(Unit unit, StreamRef<Place> stream) {
 
 template <class Place>
 void Sharding<Place>::finish_backward(Unit unit, StreamRef<Place> stream) {
+  if (parts_->access_check) parts_->access_check->take_gradients(parts_->checked(unit), stream);
   parts_->reducer.finish(parts_->checked(unit), stream);
 }
 
@@ -155,6 +164,7 @@ Index Sharding<Place>::gradient_version() const {
 
 template <class Place>
 void Sharding<Place>::begin_access(StreamRef<Place> stream) {
+  status()->require_sound();
   parts_->gatherer.begin_write(stream);
   bool const has_trained = parts_->reducer.complete(stream);
   {
@@ -163,22 +173,27 @@ void Sharding<Place>::begin_access(StreamRef<Place> stream) {
     order_after(stream, parts_->side_stream(), parts_->side_done);
   }
   parts_->reducer.settle(stream);
-  if (has_trained) parts_->averaged_buffers.average(parts_->reducer.ledger().had_data(), stream);
+  if (has_trained) parts_->averager.average(parts_->reducer.ledger().had_data(), stream);
+  status()->access = SourceStatus::Access::open;
 }
 
 template <class Place>
 void Sharding<Place>::end_write(StreamRef<Place> stream) {
   for (UnitHandles<Place>& unit : parts_->units) unit.trained.refresh(stream);
+  if (!has_pending_gradients()) parts_->averager.settle(stream);
   end_update(stream);
+  status()->access = SourceStatus::Access::none;
 }
 
 template <class Place>
 void Sharding<Place>::end_update(StreamRef<Place> stream) {
   parts_->gatherer.end_write(stream);
+  if (has_pending_gradients()) status()->spender = SourceStatus::Spender::outside_writer;
 }
 
 template <class Place>
 void Sharding<Place>::clear_gradients(StreamRef<Place> stream) {
+  if (has_pending_gradients() && !parts_->reducer.is_lending()) parts_->averager.settle(stream);
   parts_->reducer.clear(stream);
 }
 
@@ -232,6 +247,11 @@ FlatLayout const& Sharding<Place>::frozen_layout_of(Unit unit) const {
 
 template <class Place>
 Gathered Sharding<Place>::acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream) {
+  parts_->require_fresh(stream);
+  if (pass == Pass::forward && !parts_->reducer.is_lending()) parts_->reducer.note_forward();
+  if (parts_->averager.lacks_start() && !has_pending_gradients())
+    parts_->gatherer.for_caller(stream,
+                                [&] { parts_->averager.take_start(parts_->side_stream()); });
   // The root is visited again at the far end of a pass, where it says nothing of what is next.
   bool const moves_on = !parts_->gatherer.is_keeping() &&
                         !parts_->gatherer.is_held(parts_->checked(unit)) &&
@@ -239,12 +259,14 @@ Gathered Sharding<Place>::acquire_weights(Unit unit, Pass pass, StreamRef<Place>
   Gathered const gathered = parts_->gatherer.acquire(parts_->checked(unit), stream);
   // While gradients are out, a forward is one that is being recomputed.
   if (moves_on) parts_->look_ahead(unit, parts_->reducer.is_lending() ? Pass::backward : pass);
-  return gathered;
+  return parts_->access_check ? parts_->access_check->lend_weights(unit.index, gathered, stream)
+                              : gathered;
 }
 
 template <class Place>
 Gathered Sharding<Place>::gather_weights(Unit unit, Argument const& flat, StreamRef<Place> stream) {
   require_count("gather_into's memory", flat.count, gathered_size(unit), "`gathered_size`");
+  parts_->require_fresh(stream);
   return parts_->gatherer.gather_into(unit.index, flat.data, stream);
 }
 
@@ -260,12 +282,15 @@ void Sharding<Place>::gather_codes(Unit unit, std::span<std::uint8_t> codes,
   require_count("the codes", argument<Place>(codes, "the codes").count, count, "the layout's size");
   require_count("the scales", argument<Place>(scales, "the scales").count, count / block_size,
                 "one for each 64 codes");
+  parts_->require_fresh(stream);
   parts_->gatherer.gather_codes_into(unit.index, codes.data(), scales.data(), stream);
 }
 
 template <class Place>
 void* Sharding<Place>::lend_gradients(Unit unit, StreamRef<Place> stream) {
-  return parts_->reducer.acquire(parts_->checked(unit), stream);
+  void* const flat = parts_->reducer.acquire(parts_->checked(unit), stream);
+  return parts_->access_check ? parts_->access_check->lend_gradients(unit.index, flat, stream)
+                              : flat;
 }
 
 template <class Place>
@@ -275,7 +300,13 @@ void Sharding<Place>::cancel_prefetch(Unit unit) {
 
 template <class Place>
 void Sharding<Place>::abandon_gradients(Unit unit, StreamRef<Place> stream) {
+  if (parts_->access_check) parts_->access_check->take_gradients(unit.index, stream);
   parts_->reducer.abandon(unit.index, stream);
+}
+
+template <class Place>
+std::shared_ptr<SourceStatus> const& Sharding<Place>::status() const {
+  return parts_->status;
 }
 
 template <class Place>

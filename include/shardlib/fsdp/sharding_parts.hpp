@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/fsdp/access_check.hpp>
 #include <shardlib/fsdp/reducer.hpp>
 #include <shardlib/fsdp/set_up.hpp>
 #include <shardlib/fsdp/visit_order.hpp>
@@ -19,22 +20,61 @@ struct ShardingParts {
       : set_up{std::move(agreed)},
         grid{world, set_up.seating, options()},
         units{make_handles()},
-        buffers{world, plan().buffers, options().buffer_dtype, false},
-        averaged_buffers{world, plan().averaged_buffers, options().buffer_dtype, true},
+        buffers{world, plan().buffers, options().buffer_dtype},
+        averaged_buffers{world, plan().averaged_buffers, options().buffer_dtype},
+        averager{world, averaged_buffers.values(), plan().averaged_buffers.size()},
         gatherer{grid, plan(), units, options(), set_up.gathers_in_place(grid.shard)},
-        reducer{grid, set_up.seating, plan(), units, set_up.policies, options()},
+        reducer{grid, set_up.seating, plan(), units, set_up.policies, options(), *status},
         orders{VisitOrder{plan().order_of(Pass::forward)},
                VisitOrder{plan().order_of(Pass::backward)}},
         prefetches_on_release(units.size()),
         last_use{world.stream()} {
     list_shards();
     initialise(run_init);
+    if (AccessCheck<Place>::is_wanted(options()))
+      access_check = std::make_unique<AccessCheck<Place>>(world, plan(), set_up.policies.param);
+    status->reports_passes = status->keeps_replicas_equal = true;
+    status->hear_verdict = [this](bool const* is_skipped, NativeStream stream) {
+      if (reducer.has_begun()) averager.undo(is_skipped, stream_from<Place>(stream));
+    };
+    family().summing_models += options().gives_sums ? 1 : 0;
   }
 
-  ~ShardingParts() { last_use.try_record(side_stream()); }
+  ~ShardingParts() {
+    family().summing_models -= options().gives_sums ? 1 : 0;
+    last_use.try_record(side_stream());
+  }
 
   [[nodiscard]] ShardingPlan const& plan() const { return set_up.plan; }
   [[nodiscard]] ShardingOptions const& options() const { return set_up.options; }
+
+  [[nodiscard]] Family& family() const { return lineage_of(grid.world).family(); }
+
+  /// Collective. Before the weights are gathered: ends a write that the caller has left open.
+  /// @throws UsageError if it finds that the compute copies were stale.
+  void require_fresh(StreamRef<Place> stream) {
+    status->require_sound();
+    if (status->access == SourceStatus::Access::none || gatherer.is_lending()) return;
+    // A caller that only reads leaves it open at every step, and a GPU's host must not wait each
+    // time.
+    bool const looks =
+        Place::memory == Memory::host || !std::exchange(has_looked_for_stale_copies, true);
+
+    int is_stale = 0;
+    for (UnitHandles<Place>& unit : units) {
+      std::uint64_t const before = looks ? unit.trained.fingerprint(stream) : 0;
+      unit.trained.refresh(stream);
+      if (looks && unit.trained.fingerprint(stream) != before) is_stale = 1;
+    }
+    gatherer.end_write(stream);
+    status->access = SourceStatus::Access::none;
+    if (!looks || std::ranges::max(grid.shard.host().all_gather("whether the weights were written",
+                                                                is_stale)) == 0)
+      return;
+    throw UsageError(
+        "the masters have been written since the engine's copy of them was made. Call `end_write` "
+        "after each such write.");
+  }
 
   void look_ahead(Unit unit, Pass pass) {
     orders[static_cast<std::size_t>(pass)].visit(unit.index);
@@ -61,11 +101,13 @@ struct ShardingParts {
     return state_of(grid.world).resources->side_stream();
   }
 
+  std::shared_ptr<SourceStatus> status = guarded_status();
   SetUp<Place> set_up;
   Grid<Place> grid;
   std::vector<UnitHandles<Place>> units;
   ModelBuffers<Place> buffers;
   ModelBuffers<Place> averaged_buffers;
+  BufferAverager<Place> averager;
   Gatherer<Place> gatherer;
   Reducer<Place> reducer;
   /// By pass.
@@ -75,6 +117,9 @@ struct ShardingParts {
   std::vector<Shard> shards;
   std::vector<Shard> flat_shards;
   ViewChoice view;
+  /// Null unless it is wanted.
+  std::unique_ptr<AccessCheck<Place>> access_check;
+  bool has_looked_for_stale_copies = false;
   typename Place::Event side_done;
   LastUse<Place> last_use;
 
@@ -123,7 +168,10 @@ struct ShardingParts {
     bool const follows_rank_0 = reader && options().sync_module_states;
     auto const fill = [&](TensorId id, Shard const& shard) {
       if (!reader) return run_init(id, shard, options().seed);
-      (follows_rank_0 ? read_rank_0_values : read_own_values)(grid.world, reader, shard);
+      AnyGroup const world{grid.world};
+      auto const init = [&](Shard const& part) { run_init(id, part, options().seed); };
+      InitialReader values{world, reader, shard, init};
+      follows_rank_0 ? values.read_rank_0s() : values.read_own();
     };
     auto const fill_all = [&] {
       for_each_handle([&](FlatParamHandle<Place>& handle) { handle.initialise(fill); });

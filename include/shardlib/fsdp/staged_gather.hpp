@@ -36,8 +36,8 @@ class StagedGather {
                ShardingOptions const& options, DType dtype)
       : levels_{levels},
         side_{state_of(levels.across).resources->side_stream()},
-        memory_{levels.within.template allocate<std::byte>(
-            static_cast<Index>(bytes_needed(plan, options, dtype)))} {
+        memory_{symmetric_buffer<std::byte>(
+            levels.within, static_cast<Index>(bytes_needed(plan, options, dtype)))} {
     auto const bytes = [&](Index slice) {
       return travelling_bytes(slice, dtype, options.gather_codec);
     };

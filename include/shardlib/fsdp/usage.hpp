@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/group.hpp>
 #include <shardlib/fsdp/plan.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <algorithm>
 #include <cstdint>
@@ -38,7 +39,20 @@ class Usage {
     return flags_.data() + tensor;
   }
 
-  void set_frozen(std::size_t tensor, bool is_frozen) { tensors_[tensor].is_frozen = is_frozen; }
+  /// Once for each tensor. `status` must outlive this.
+  void share(std::size_t tensor, TensorStatus& status) { tensors_[tensor].status = &status; }
+
+  void set_frozen(std::size_t tensor, bool is_frozen) {
+    TensorStatus& status = *tensors_[tensor].status;
+    status.is_frozen = is_frozen;
+    status.was_ever_frozen |= is_frozen;
+    status.is_newly_set = true;
+  }
+
+  /// Whether the unit's current backward gives this entry no gradient.
+  [[nodiscard]] bool sits_out(std::size_t unit, std::size_t entry) const {
+    return tensors_[first_of_[unit] + entry].sits_out();
+  }
 
   /// For the unit's current backward.
   void pass_over(std::size_t unit, std::size_t entry) {
@@ -47,7 +61,10 @@ class Usage {
 
   void end_backward(std::size_t unit, bool counts) {
     for (std::size_t i = first_of_[unit]; i < first_of_[unit + 1]; ++i) {
-      tensors_[i].is_used |= !std::exchange(tensors_[i].is_passed_over, false) && counts;
+      Tensor& tensor = tensors_[i];
+      tensor.is_used |= counts && !tensor.sits_out();
+      tensor.status->is_reached |= !tensor.status->is_frozen;
+      tensor.is_passed_over = false;
     }
   }
 
@@ -58,7 +75,8 @@ class Usage {
       WriteFlags write{{}, flags_.data() + first};
       for (Index i = 0; i < count; ++i) {
         Tensor const& tensor = tensors_[static_cast<std::size_t>(first + i)];
-        write.bits[i / 64] |= std::uint64_t{tensor.is_used && !tensor.is_frozen} << (i % 64);
+        write.bits[i / 64] |= std::uint64_t{tensor.is_used && !tensor.status->is_frozen}
+                              << (i % 64);
       }
       shardlib::for_each(stream, count, write);
     }
@@ -66,12 +84,15 @@ class Usage {
   }
 
   void clear() {
-    for (Tensor& tensor : tensors_) tensor.is_used = false;
+    for (Tensor& tensor : tensors_)
+      tensor.is_used = tensor.status->is_reached = tensor.status->is_newly_set = false;
   }
 
  private:
   struct Tensor {
-    bool is_frozen = false;
+    [[nodiscard]] bool sits_out() const { return is_passed_over || status->is_frozen; }
+
+    TensorStatus* status = nullptr;
     bool is_used = false;
     bool is_passed_over = false;
   };

@@ -15,6 +15,7 @@
 #include <shardlib/checkpoint/steps/listing.ipp>
 #include <shardlib/checkpoint/steps/load_plan.ipp>
 #include <shardlib/checkpoint/steps/loader.ipp>
+#include <shardlib/checkpoint/steps/name_finder.ipp>
 #include <shardlib/checkpoint/steps/replicas.ipp>
 #include <shardlib/checkpoint/steps/run_index.ipp>
 #include <shardlib/checkpoint/steps/save_job.ipp>

@@ -3,8 +3,10 @@
 #include <shardlib/checkpoint/disk/catalogue.ipp>
 #include <shardlib/checkpoint/disk/export_folder.ipp>
 #include <shardlib/checkpoint/disk/file.ipp>
+#include <shardlib/checkpoint/disk/file_lock.ipp>
 #include <shardlib/checkpoint/disk/file_set.ipp>
 #include <shardlib/checkpoint/disk/piece_reader.ipp>
+#include <shardlib/checkpoint/disk/same_model.ipp>
 #include <shardlib/checkpoint/disk/shard_writer.ipp>
 #include <shardlib/checkpoint/disk/staging_folder.ipp>
 #include <shardlib/checkpoint/disk/store.ipp>
@@ -19,3 +21,4 @@
 #include <shardlib/checkpoint/format/shard_file.ipp>
 #include <shardlib/checkpoint/format/stored_tensor.ipp>
 #include <shardlib/checkpoint/format/tensor_in_file.ipp>
+#include <shardlib/checkpoint/model_files.ipp>

@@ -11,6 +11,7 @@
 #include <shardlib/comm/host_memory_check.ipp>
 #include <shardlib/comm/launch.ipp>
 #include <shardlib/comm/launcher.ipp>
+#include <shardlib/comm/lineage.ipp>
 #include <shardlib/comm/mesh.ipp>
 #include <shardlib/comm/shm/board.ipp>
 #include <shardlib/comm/shm/descriptor_socket.ipp>

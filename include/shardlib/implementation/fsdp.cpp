@@ -3,6 +3,7 @@
 #include <shardlib/fsdp/flat_layout.ipp>
 #include <shardlib/fsdp/flat_param_handle.ipp>
 #include <shardlib/fsdp/module_tree.ipp>
+#include <shardlib/fsdp/pass_check.ipp>
 #include <shardlib/fsdp/plan.ipp>
 #include <shardlib/fsdp/sharding.ipp>
 #include <shardlib/fsdp/wrap.ipp>

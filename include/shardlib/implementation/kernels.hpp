@@ -4,8 +4,8 @@
 #include <shardlib/comm/row_codec.hpp>
 #include <shardlib/device/cuda.hpp>
 #include <shardlib/embedding/sharded_tables.hpp>
+#include <shardlib/fsdp/buffer_averager.hpp>
 #include <shardlib/fsdp/ledger.hpp>
-#include <shardlib/fsdp/model_buffers.hpp>
 #include <shardlib/fsdp/staged_scatter.hpp>
 #include <shardlib/fsdp/usage.hpp>
 #include <shardlib/implementation/placed.hpp>
@@ -51,12 +51,14 @@
   SHARDLIB_KERNEL(linkage, DecideClip<ClipOptions>) \
   SHARDLIB_KERNEL(linkage, FindFactors) \
   SHARDLIB_KERNEL(linkage, FindMeanFactors) \
+  SHARDLIB_KERNEL(linkage, FinishNorm) \
   SHARDLIB_KERNEL(linkage, FoldLedger) \
   SHARDLIB_KERNEL(linkage, FollowThread<Descend>) \
   SHARDLIB_KERNEL(linkage, InitElement<bf16, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<float, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<fp16, TableInit>) \
   SHARDLIB_KERNEL(linkage, MarkSkipped) \
+  SHARDLIB_KERNEL(linkage, OfferBuffers) \
   SHARDLIB_KERNEL(linkage, PackThread<AddWeighted>) \
   SHARDLIB_KERNEL(linkage, PackThread<Combine>) \
   SHARDLIB_KERNEL(linkage, PackThread<Convert>) \
@@ -64,6 +66,7 @@
   SHARDLIB_KERNEL(linkage, PackThread<FoldDecoded>) \
   SHARDLIB_KERNEL(linkage, PackThread<Narrow>) \
   SHARDLIB_KERNEL(linkage, PlanBlend) \
+  SHARDLIB_KERNEL(linkage, PutCheck) \
   SHARDLIB_KERNEL(linkage, RowThread<EncodeBlocks>) \
   SHARDLIB_KERNEL(linkage, RowThread<MeasureRows>) \
   SHARDLIB_KERNEL(linkage, RowThread<WriteRowSums>) \
@@ -71,10 +74,10 @@
   SHARDLIB_KERNEL(linkage, TaskThread<Convert>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Descend>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Scale>) \
+  SHARDLIB_KERNEL(linkage, UndoBuffers) \
   SHARDLIB_KERNEL(linkage, WriteFlags) \
   SHARDLIB_KERNEL(linkage, WriteLedgerEntry) \
   SHARDLIB_KERNEL(linkage, WriteMean) \
-  SHARDLIB_KERNEL(linkage, WriteOne) \
   SHARDLIB_KERNEL(linkage, WriteRate) \
   SHARDLIB_KERNEL(linkage, WriteTotals) \
   SHARDLIB_KERNEL(linkage, WriteUnmeasured) \

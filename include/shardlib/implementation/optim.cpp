@@ -6,6 +6,7 @@
 #include <shardlib/optim/clip.ipp>
 #include <shardlib/optim/dense_optimizer.ipp>
 #include <shardlib/optim/ema.ipp>
+#include <shardlib/optim/host_rates.ipp>
 #include <shardlib/optim/judge.ipp>
 #include <shardlib/optim/loss_scaler.ipp>
 #include <shardlib/optim/muon.ipp>

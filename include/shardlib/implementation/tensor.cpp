@@ -9,6 +9,7 @@
 #include <shardlib/tensor/redistribute.ipp>
 #include <shardlib/tensor/reshard.ipp>
 #include <shardlib/tensor/shard_placement.ipp>
+#include <shardlib/tensor/source_status.ipp>
 #include <shardlib/tensor/spec.ipp>
 
 SHARDLIB_INSTANTIATE_TENSOR(Cpu)

@@ -6,7 +6,7 @@
  * - A handle is a number that is never reused. Zero, or one that was destroyed, is an error.
  * - An object keeps what it was made from alive, so handles can be destroyed in any order.
  * - Options that are zero, or a null pointer to them, mean the defaults unless stated.
- * - A `stream` is a cudaStream_t, or null for the group's own. CPUs ignore it.
+ * - A `stream` is a cudaStream_t, so null is CUDA's default stream. CPUs ignore it.
  * - All ranks make the calls that are marked collective, in one order, from one thread at a time.
  * - Each function has the contract of the C++ call that it is named for.
  */
@@ -252,11 +252,13 @@ typedef struct shardlib_fsdp_options {
   int overwrites_gradients; /**< The engine writes every gradient, so none is zeroed. */
   int gives_sums;           /**< The engine gives sums, not means. */
   uint64_t seed;            /**< Keys the init ops. */
-  /** If set, it replaces the init ops: it writes `count` row-major elements from `first` into host
-   * memory, and returns 0. It is called only during shardlib_fsdp_create. */
+  /** If set, it writes `count` row-major elements from `first` into host memory, and returns 0. The
+   * init op fills what it leaves unwritten. It is called only during shardlib_fsdp_create. */
   int (*initial_values)(void* context, size_t id, int64_t first, int64_t count, float* values);
   void* context;         /**< Passed to `initial_values`. */
-  uint64_t reserved[16]; /**< Zero. Later versions put new fields here. */
+  uint64_t check_access; /**< For testing an engine: catch writes to weights, and reads after a
+                            release. */
+  uint64_t reserved[15]; /**< Zero. Later versions put new fields here. */
 } shardlib_fsdp_options;
 
 /** Collective. Each rank allocates and initialises its own slices. The model is not kept. */

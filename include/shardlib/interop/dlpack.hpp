@@ -20,6 +20,10 @@ struct DLManagedTensorVersioned;  // headers before 1.0 lack it
 namespace shardlib {
 namespace detail {
 
+// Headers before 1.0 lack these.
+inline constexpr std::uint64_t read_only_flag = 1;
+inline constexpr std::uint64_t is_copied_flag = 2;
+
 struct CallDeleter {
   template <class Managed>
   void operator()(Managed* tensor) const noexcept {
@@ -50,6 +54,7 @@ struct AnyView {
   void* data;
   Shape shape;
   DType dtype;
+  bool is_const = false;
 };
 
 /// Checks that a placement's kernels can work on the tensor where it lies.
@@ -74,6 +79,17 @@ void require_dtype(std::string_view what, DType dtype, DType expected);
 /// The result keeps `owner` until its deleter is called.
 DLManagedTensor* lend(AnyView const& view, DLDevice device, std::shared_ptr<void const> owner);
 
+/// Waits for a stream, in a destructor that any thread may run.
+template <class Place>
+void drain(Group<Place> const& group, [[maybe_unused]] DLDevice device,
+           StreamRef<Place> stream) noexcept {
+  if constexpr (Place::memory == Memory::device)
+    Place::on_device(device.device_id, [&] { group.synchronize(stream); });
+}
+
+/// Whether `lend` made it, of a view that is const.
+bool is_read_only(DLManagedTensor const& tensor);
+
 /// Takes over tensors. It gives them back once the group's stream, which may use them, has drained.
 template <class Place>
 std::shared_ptr<void const> take_over(Group<Place> const& group,
@@ -82,11 +98,12 @@ std::shared_ptr<void const> take_over(Group<Place> const& group,
     Owner(Group<Place> const& on, std::span<DLManagedTensor* const> all)
         : group{on}, tensors{all.begin(), all.end()} {}
     ~Owner() {
-      ignoring_errors([&] { group.synchronize(group.stream()); });
+      drain(group, device, group.stream());
       std::ranges::for_each(tensors, CallDeleter{});
     }
     Group<Place> group;
     std::vector<DLManagedTensor*> tensors;
+    DLDevice device = dlpack_device<Place>();
   };
   return std::make_shared<Owner const>(group, tensors);
 }
@@ -97,13 +114,14 @@ std::shared_ptr<void const> take_over(Group<Place> const& group,
 using DLPackTensor = std::unique_ptr<DLManagedTensor, detail::CallDeleter>;
 
 /// Lends a view in the memory of `Place`, for a GPU the current one. The result keeps `owner` until
-/// its deleter is called, from any thread. `DLManagedTensor` cannot mark a const view as such.
+/// its deleter is called, from any thread. Only `to_versioned_dlpack` can mark a const view as
+/// such.
 /// @throws UsageError if the view is not in that memory.
 template <class Place = Cpu, class T>
 [[nodiscard]] DLPackTensor to_dlpack(TensorView<T> const& view, std::shared_ptr<void const> owner) {
   if (view.size() > 0) Place::require_accessible(view.data(), "a view that is lent");
   detail::AnyView const erased{const_cast<std::remove_const_t<T>*>(view.data()), view.shape(),
-                               dtype_of<T>};
+                               dtype_of<T>, std::is_const_v<T>};
   return DLPackTensor{detail::lend(erased, detail::dlpack_device<Place>(), std::move(owner))};
 }
 
@@ -127,6 +145,7 @@ template <class Versioned = DLManagedTensorVersioned>
   if (!tensor) throw UsageError("to_versioned_dlpack got a null tensor. Give it one.");
   auto* const wrapper = new Versioned{};
   wrapper->version = {1, 0};
+  wrapper->flags = detail::is_read_only(*tensor) ? detail::read_only_flag : 0;
   wrapper->dl_tensor = tensor->dl_tensor;
   wrapper->manager_ctx = tensor.release();
   wrapper->deleter = [](Versioned* self) {
@@ -138,16 +157,22 @@ template <class Versioned = DLManagedTensorVersioned>
 
 /// Takes over a `DLManagedTensorVersioned`, in the form that `from_dlpack` and the C interface
 /// take.
-/// @throws UsageError for another major version, or a read-only tensor. It then stays the caller's.
+/// @throws UsageError for a read-only tensor or a copy, which stays the caller's, and for another
+/// major version, whose deleter is called as DLPack demands.
 template <class Versioned>
 [[nodiscard]] DLPackTensor from_versioned_dlpack(Versioned* tensor) {
-  constexpr std::uint64_t read_only = 1;  // DLPACK_FLAG_BITMASK_READ_ONLY
   if (tensor == nullptr) throw UsageError("from_versioned_dlpack got a null tensor. Give it one.");
-  if (tensor->version.major != 1) {
-    throw UsageError("a tensor is of DLPack ", tensor->version.major, '.', tensor->version.minor,
+  if (auto const version = tensor->version; version.major != 1) {
+    detail::CallDeleter{}(tensor);
+    throw UsageError("a tensor is of DLPack ", version.major, '.', version.minor,
                      ". Ask its producer for version 1.");
   }
-  if ((tensor->flags & read_only) != 0) {
+  if ((tensor->flags & detail::is_copied_flag) != 0) {
+    throw UsageError(
+        "a DLPack tensor is a copy that its producer made, so updates would never reach the "
+        "original. Export it with copy=False.");
+  }
+  if ((tensor->flags & detail::read_only_flag) != 0) {
     throw UsageError("a DLPack tensor is read-only, but shardlib may write to it. Give it a copy.");
   }
   auto const give_back = [](DLManagedTensor* self) {

@@ -63,15 +63,25 @@ SHARDLIB_BODY void require_dtype(std::string_view what, DType dtype, DType expec
     throw UsageError(what, " holds ", dtype, ". Convert it to ", expected, '.');
 }
 
+/// The deleter of a loan tells it from others' tensors.
+struct DLPackLoan {
+  static void end(DLManagedTensor* self) { delete static_cast<DLPackLoan*>(self->manager_ctx); }
+
+  DLManagedTensor managed{};
+  Index shape[Shape::max_dimensions]{};
+  Index strides[Shape::max_dimensions]{};
+  std::shared_ptr<void const> owner;
+  bool is_const;
+};
+
+SHARDLIB_BODY bool is_read_only(DLManagedTensor const& tensor) {
+  return tensor.deleter == DLPackLoan::end &&
+         static_cast<DLPackLoan const*>(tensor.manager_ctx)->is_const;
+}
+
 SHARDLIB_BODY DLManagedTensor* lend(AnyView const& view, DLDevice device,
                                     std::shared_ptr<void const> owner) {
-  struct Loan {
-    DLManagedTensor managed{};
-    Index shape[Shape::max_dimensions]{};
-    Index strides[Shape::max_dimensions]{};
-    std::shared_ptr<void const> owner;
-  };
-  auto* const loan = new Loan{.owner = std::move(owner)};
+  auto* const loan = new DLPackLoan{.owner = std::move(owner), .is_const = view.is_const};
   Index stride = 1;
   for (int dim = view.shape.ndim() - 1; dim >= 0; --dim) {
     loan->shape[dim] = view.shape[dim];
@@ -82,7 +92,7 @@ SHARDLIB_BODY DLManagedTensor* lend(AnyView const& view, DLDevice device,
   loan->managed = {
       {data, device, view.shape.ndim(), dlpack_type(view.dtype), loan->shape, loan->strides, 0},
       loan,
-      [](DLManagedTensor* self) { delete static_cast<Loan*>(self->manager_ctx); }};
+      DLPackLoan::end};
   return &loan->managed;
 }
 

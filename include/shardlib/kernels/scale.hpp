@@ -67,7 +67,8 @@ struct AddWeighted {
   }
 };
 
-/// mean = mean * (1 - rate) + value * rate. A rate of zero writes nothing.
+/// mean = mean * (1 - rate) + value * rate. A rate of zero writes nothing, a rate of one
+/// forgets the mean, and a value that equals its mean keeps its bits, even if it is infinite.
 struct Blend {
   float* mean;
   FloatArray value;
@@ -78,7 +79,9 @@ struct Blend {
   template <class Pack>
   SHARDLIB_INLINE void apply(Index i) const {
     if (*rate == 0) return;
-    (Pack::load(mean, i) * (1 - *rate) + Pack::load(value, i) * *rate).store(mean, i);
+    Pack const fresh = Pack::load(value, i);
+    Pack const old = *rate == 1 ? fresh : Pack::load(mean, i);
+    (old * (1 - *rate) + fresh * *rate).unless_same(old, fresh).store(mean, i);
   }
 };
 

@@ -24,7 +24,7 @@ struct AdamWOptions {
   double weight_decay = 1e-2;
   /// Tensors with a rate or a decay of their own.
   std::vector<ParameterGroup> groups{};
-  /// If set, the optimizer leaves other tensors to another one. Step them together.
+  /// If set, the optimizer leaves other tensors to another one.
   Selector only{};
   /// Of the moments: float32, or bfloat16 with stochastic rounding.
   DType state_dtype = DType::float32;

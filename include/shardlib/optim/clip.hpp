@@ -16,7 +16,7 @@ namespace detail {
 template <class Place>
 class GradientScaler : public Judge<Place> {
  protected:
-  explicit GradientScaler(std::vector<ParameterRef<Place>> const& parts);
+  GradientScaler(std::vector<ParameterRef<Place>> const& parts, bool may_clip);
 
   /// Collective. `decide` queues the writing of the clip factor, to the report and as a float.
   PendingReport<Place> run(Norm norm, std::string_view label,
@@ -32,6 +32,8 @@ class GradientScaler : public Judge<Place> {
   std::vector<ParameterRef<Place>> parts_;
   Work& work_;
   float* factor_;
+  bool may_clip_;
+  bool is_checked_ = false;
 };
 
 }  // namespace detail
@@ -57,7 +59,7 @@ class Clipper : public detail::GradientScaler<Place> {
 
   /// Collective, and queued on `stream`. The report has the norm before clipping. If that is not
   /// finite, the gradients keep their values and the report says `skipped`. The host waits only
-  /// under `error_if_nonfinite`, and once if the norm is not L2.
+  /// under `error_if_nonfinite`, and in the first call.
   PendingReport<Place> operator()(StreamRef<Place> stream = {}) {
     auto const decide = [&](StepReport* report, float* factor) {
       shardlib::for_each(stream, 1, detail::DecideClip<Policy>{clip_, report, factor});
@@ -69,7 +71,8 @@ class Clipper : public detail::GradientScaler<Place> {
  private:
   using Parts = std::vector<detail::ParameterRef<Place>>;
 
-  Clipper(Parts const& parts, Policy const& clip) : Clipper::GradientScaler{parts}, clip_{clip} {
+  Clipper(Parts const& parts, Policy const& clip)
+      : Clipper::GradientScaler{parts, detail::may_clip(clip)}, clip_{clip} {
     detail::validate_clip(clip);
   }
 

@@ -8,13 +8,15 @@
 namespace shardlib::detail {
 
 template <class Place>
-GradientScaler<Place>::GradientScaler(std::vector<ParameterRef<Place>> const& parts)
+GradientScaler<Place>::GradientScaler(std::vector<ParameterRef<Place>> const& parts, bool may_clip)
     : Judge<Place>{parts.front().group},
       parts_{parts},
       work_{this->keep_object(std::make_shared<Work>())},
-      factor_{this->keep(local_buffer<float>(this->group(), 1))} {
+      factor_{this->keep(local_buffer<float>(this->group(), 1))},
+      may_clip_{may_clip} {
   std::set<void const*> seen;
   for (ParameterRef<Place> const& part : parts) {
+    this->join(part);
     std::vector<Parameter> own;
     for (Parameter const& parameter : part.parameters) {
       if (parameter.master.part.empty() || !seen.insert(parameter.gradient).second) continue;
@@ -33,17 +35,31 @@ template <class Place>
 PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view label,
                                                 Callback<void(StepReport*, float*)> decide,
                                                 StreamRef<Place> stream) {
+  for (std::size_t i = 0; !is_checked_ && i < parts_.size(); ++i)
+    this->require_counted_once(parts_[i]);
+  is_checked_ = true;
+  typename Judge<Place>::Terms terms;
+  this->add_terms(terms);
+  this->begin_judging(terms);
   this->begin_access(stream);
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     parts_[i].begin_access(stream);
-    auto const* const blocks = work_.meters[i].measure(norm, label, stream);
-    this->add({blocks, parts_[i].totals()}, norm, i == 0, stream);
+    SharedNorm const* const shared =
+        this->share(work_.meters[i].measure(norm, stream), norm, label, 0, stream);
+    this->add(reading_of(shared, parts_[i], parts_, std::identity{}), norm, i == 0, stream);
   }
   this->hear_other_stages(norm, stream);
   this->conclude(norm, parts_.front().totals(), this->report(), stream);
   decide(this->report(), factor_);
   Loops<Place>::for_each_pack(stream, work_.tasks.list());
-  this->close(stream);
+  this->count_overflow(stream);
+  this->announce(stream);
+  for (ParameterRef<Place> const& part : parts_) {
+    SourceStatus& status = *part.status;
+    status.access = std::max(status.access, SourceStatus::Access::after_a_clip);
+    if (may_clip_ && status.has_gradients) status.spender = SourceStatus::Spender::clipper;
+  }
+  if (terms.scaler != nullptr) this->adapt_scale(*terms.scaler, this->report(), stream);
   this->end_write(stream);
   return this->pending(stream);
 }

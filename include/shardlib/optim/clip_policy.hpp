@@ -108,6 +108,16 @@ void validate_clip(C const& clip) {
   if constexpr (requires { clip.validate(); }) clip.validate();
 }
 
+template <class C>
+bool may_clip([[maybe_unused]] C const& clip) {
+  if constexpr (std::is_same_v<C, ClipOptions>) {
+    return clip.max_norm > 0;
+  } else {
+    return !std::is_same_v<C, LogNorm<L1>> && !std::is_same_v<C, LogNorm<L2>> &&
+           !std::is_same_v<C, LogNorm<Max>>;
+  }
+}
+
 /// Text that differs between clips, made without allocating.
 template <class C>
 Call::Label label_of(C const& clip) {

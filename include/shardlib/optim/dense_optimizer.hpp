@@ -99,7 +99,7 @@ class DenseOptimizer : public Optimizer<Place> {
 
   /// Allocates the state where the masters are, and builds the update's tasks.
   void list_work(DType state_dtype);
-  ExactSum const* measure(Norm norm, std::string_view label, StreamRef<Place> stream) override;
+  ExactSum* measure(Norm norm, StreamRef<Place> stream) override;
 
   Rule rule_;
   GradientMeter<Place>& meter_;

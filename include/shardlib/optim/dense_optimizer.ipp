@@ -23,6 +23,7 @@ DenseOptimizer<Rule, Place>::DenseOptimizer(ParameterRef<Place> const& source,
     description += assign(options.groups, options.rates, schedule);
   });
   source.group.host().agree(what, description);
+  this->require_counted_once(source);
   list_work(options.state_dtype);
   source.group.synchronize(source.group.stream());
 }
@@ -57,26 +58,28 @@ SHARDLIB_NOINLINE std::string DenseOptimizer<Rule, Place>::assign(
   rates.push_back(own);
 
   std::string text;
-  std::vector<TensorInfo const*> tensors;
+  std::vector<TensorInfo const*> updated;
   std::vector<TensorToPlan> to_plan;
   for (Parameter const& parameter : meter_.parameters()) {
     TensorInfo const& tensor = *parameter.master.tensor;
-    if (!tensors.empty() && tensors.back() == &tensor) continue;
+    if (!updated.empty() && updated.back() == &tensor) continue;
     std::size_t g = 0;
     while (g < groups.size() && !groups[g].select(tensor)) ++g;
-    tensors.push_back(&tensor);
+    updated.push_back(&tensor);
     to_plan.push_back({static_cast<Index>(g), parameter.is_used});
     text += concat('\n', quote(tensor.name), " with lr ", rates[g].lr, " and weight_decay ",
                    rates[g].weight_decay);
   }
-  tensor_count_ = std::ssize(tensors);
+  tensor_count_ = std::ssize(updated);
   to_plan_ = this->keep_copy(std::span{std::as_const(to_plan)});
-  counts_ = this->keep_copy(std::span<Index const>{std::vector<Index>(tensors.size())});
+  counts_ = this->keep_copy(std::span<Index const>{std::vector<Index>(updated.size())});
   plans_ = this->keep(local_buffer<Plan>(this->group(), tensor_count_));
-  for (std::size_t i = 0; Rule::uses_counts && i < tensors.size(); ++i) {
-    this->list_scalar(concat(Rule::name, ".updates.", tensors[i]->name), counts_ + i);
+  for (std::size_t i = 0; Rule::uses_counts && i < updated.size(); ++i) {
+    std::string const before = concat(Rule::name, ".updates.");
+    this->list_scalar(before + updated[i]->name, counts_ + i);
+    this->status().ownerships[before + updated[i]->name] = {updated[i], before.size()};
   }
-  return text + this->start(Rule::name, std::move(tensors), std::move(rates), schedule);
+  return text + this->start(Rule::name, std::move(updated), rates, schedule);
 }
 
 template <class Rule, class Place>
@@ -115,9 +118,8 @@ void DenseOptimizer<Rule, Place>::list_work(DType state_dtype) {
 }
 
 template <class Rule, class Place>
-ExactSum const* DenseOptimizer<Rule, Place>::measure(Norm norm, std::string_view label,
-                                                     StreamRef<Place> stream) {
-  return meter_.measure(norm, label, stream);
+ExactSum* DenseOptimizer<Rule, Place>::measure(Norm norm, StreamRef<Place> stream) {
+  return meter_.measure(norm, stream);
 }
 
 }  // namespace shardlib::detail

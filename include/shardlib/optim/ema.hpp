@@ -48,7 +48,8 @@ struct PlanBlend {
 template <class Place = Cpu>
 class Ema : public detail::WeightCopy<Place> {
  public:
-  /// Collective. It starts as a copy. The source must outlive it.
+  /// Collective. It is a copy, which follows loads of the source until its first update. The source
+  /// must outlive it.
   explicit Ema(detail::ShardsRef<Place> const& source, EmaOptions const& options = {});
 
   /// Collective. Follows a step on its stream, unless it was skipped. The host does not wait.
@@ -57,8 +58,11 @@ class Ema : public detail::WeightCopy<Place> {
   /// Collective. Follows an outside optimizer's update.
   void update(StreamRef<Place> stream = {}) { blend(nullptr, stream); }
 
-  /// Collective. Starts again from the source's weights: after loading pretrained ones, say.
+  /// Collective. Starts again from the source's weights.
   void reset(StreamRef<Place> stream = {});
+
+  /// The library's way in.
+  friend bool is_untouched(Ema const& ema) { return ema.is_fresh(); }
 
  private:
   static detail::ShardsRef<Place> checked(detail::ShardsRef<Place> source,

@@ -30,6 +30,7 @@ Ema<Place>::Ema(detail::ShardsRef<Place> const& source, EmaOptions const& option
 
 template <class Place>
 void Ema<Place>::reset(StreamRef<Place> stream) {
+  this->status().spoiled.clear();
   this->take(stream);
   Place::zero(state_, sizeof(*state_), stream);
   this->end_write(stream);
@@ -52,6 +53,7 @@ detail::ShardsRef<Place> Ema<Place>::checked(detail::ShardsRef<Place> source,
 template <class Place>
 void Ema<Place>::blend(StepReport const* report, StreamRef<Place> stream) {
   this->read_source(stream);
+  this->mark_as_used();
   this->begin_access(stream);
   shardlib::for_each(stream, 1, detail::PlanBlend{options_, report, state_});
   detail::Loops<Place>::for_each_pack(stream, tasks_.list());

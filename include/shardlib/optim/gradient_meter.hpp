@@ -12,17 +12,6 @@
 
 namespace shardlib::detail {
 
-/// Collective. Turns this rank's sum into that of all ranks.
-template <class Place>
-void share_blocks(Group<Place> const& group, ExactSum* blocks, Norm norm, std::string_view label,
-                  StreamRef<Place> stream) {
-  bool const is_max = norm == Norm::max;
-  std::span<std::int64_t> const words{is_max ? &blocks->largest : blocks->bins,
-                                      is_max ? 1 : std::size_t{ExactSum::bin_count}};
-  group.all_reduce(words, words, {.op = is_max ? ReduceOp::max : ReduceOp::sum, .label = label},
-                   stream);
-}
-
 /// Measures some of a source's gradients in one read-only pass. The sum is exact across 64-element
 /// blocks, so it does not depend on which rank holds which.
 template <class Place>
@@ -36,9 +25,9 @@ class GradientMeter {
     list_tasks(Norm::l2);
   }
 
-  /// Collective, after the source's `begin_access`. Returns the sum over all ranks. They compare
-  /// the `label`, wherever they compare calls. The host waits only when the kind of norm changes.
-  ExactSum const* measure(Norm norm, std::string_view label, StreamRef<Place> stream) {
+  /// After the source's `begin_access`. Returns this rank's sum. The host waits only when the kind
+  /// of norm changes.
+  ExactSum* measure(Norm norm, StreamRef<Place> stream) {
     if (norm != norm_) {
       group_.synchronize(stream);
       list_tasks(norm);
@@ -46,7 +35,7 @@ class GradientMeter {
     }
     Loops<Place>::sum_blocks(stream, tasks_.list(), blocks_.data(),
                              std::span{scratch_.data(), scratch_.bytes()});
-    share_blocks(group_, blocks_.data(), norm, label, stream);
+
     return blocks_.data();
   }
 

@@ -1,98 +1,58 @@
 #pragma once
 
 #include <shardlib/comm/mesh.hpp>
-#include <shardlib/kernels/norm.hpp>
 #include <shardlib/optim/loss_scaler.hpp>
-#include <shardlib/tensor/shard.hpp>
+#include <shardlib/optim/verdict.hpp>
+#include <shardlib/tensor/source_ref.hpp>
 
 #include <optional>
 
 namespace shardlib::detail {
 
-/// What was measured of one source, in the placement's memory.
-struct Reading {
-  /// Over all ranks. For the max norm only its largest term counts.
-  ExactSum const* blocks;
-  Totals const* totals;
-};
+template <class Place>
+struct Stepper;
 
-/// Readings so far. Every field combines as the norm does, by sum or by max, and none is NaN.
-struct Tally {
-  /// The norm's p-th power, or for the max norm itself.
-  double power;
-  double nans;
-  double infinities;
-  double lacks_data;
-};
+template <class Place>
+void require_same_ranks(Group<Place> const& one, Group<Place> const& other) {
+  if (lineage_of(one).has_ranks_of(lineage_of(other))) return;
+  throw UsageError("one norm would span sources on different ranks, ", one.size(), " and ",
+                   other.size(),
+                   " of them, so ranks would not clip and skip alike. Put all on one group, with "
+                   "each rank's tensors in a ParameterList, or step them apart.");
+}
 
-struct AddReading {
-  Reading reading;
-  Norm norm;
-  /// Null for 1.
-  float const* scale;
-  bool is_first;
-  Tally* tally;
-
-  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    if (is_first) *tally = {0, 0, 0, 0};
-    double const divisor = reading.totals->weight * (scale == nullptr ? 1 : *scale);
-    double const raw = norm == Norm::max ? reading.blocks->largest_term() : reading.blocks->value();
-    if (reading.totals->weight == 0) {
-      tally->lacks_data = 1;
-    } else if (!is_finite(raw)) {
-      (bit_cast<std::uint64_t>(raw) << 12 != 0 ? tally->nans : tally->infinities) = 1;
-    } else if (norm == Norm::max) {
-      tally->power = raw / divisor > tally->power ? raw / divisor : tally->power;
-    } else {
-      tally->power += raw / (norm == Norm::l2 ? divisor * divisor : divisor);
-    }
+/// For one of `all` that share a norm, whose sources `source_of` gives.
+template <class Place, class All, class SourceOf>
+Reading reading_of(SharedNorm const* norm, ParameterRef<Place> const& source, All const& all,
+                   SourceOf source_of) {
+  Reading reading{norm, source.totals(), nullptr, source.status->gives_sums};
+  for (auto const& each : all) {
+    ParameterRef<Place> const& other = source_of(each);
+    if (source.status->assumes_weights && other.status != source.status)
+      reading.beside = other.totals();
   }
-};
-
-struct Conclude {
-  Tally const* tally;
-  Norm norm;
-  float const* scale;
-  Totals const* totals;
-  StepReport* report;
-
-  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    bool const overflowed = tally->nans != 0 || tally->infinities != 0;
-    report->total_weight = totals->weight;
-    report->loss = totals->weight == 0 ? 0 : totals->loss / totals->weight;
-    report->loss_scale = scale == nullptr ? 1 : *scale;
-    report->grad_norm = norm == Norm::l2 ? ::sqrt(tally->power) : tally->power;
-    if (overflowed) {
-      report->grad_norm =
-          bit_cast<double>(std::uint64_t{tally->nans != 0 ? 0x7ff8U : 0x7ff0U} << 48);
-    }
-    report->clip_factor = 1;
-    report->skipped = overflowed || tally->lacks_data != 0;
-  }
-};
-
-struct CountOverflow {
-  StepReport* report;
-
-  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    if (!is_finite(report->grad_norm)) ++report->overflows_in_a_row;
-    if (!report->skipped) report->overflows_in_a_row = 0;
-  }
-};
+  return reading;
+}
 
 /// Combines readings, and those of other pipeline stages, into one norm and one decision. Clippers
 /// and optimizers are judges; where several step together, the first one judges for all.
 template <class Place>
-class Judge : public OwnState<Place> {
+class Judge : public OwnState<Place>, protected Consumer {
  public:
-  /// Gradients come multiplied by this scaler's scale, which each step adapts. It must outlive its
-  /// use.
-  void use(LossScaler<Place>& scaler) { scaler_ = &scaler; }
-  /// Later steps take the gradients as unscaled, and the scaler may be destroyed.
-  void drop_scaler() { scaler_ = nullptr; }
+  /// Gradients come multiplied by this scaler's scale, which each step adapts. That holds for every
+  /// optimizer of the same source or the same step.
+  void use(LossScaler<Place>& scaler);
 
-  /// If the mesh has an axis called "pipeline", the norm and the decision to skip span its stages.
-  void use(Mesh<Place> const& mesh);
+  /// Later steps take the gradients as unscaled.
+  void drop_scaler();
+
+  /// The norm and the decision to skip span the stages that lie along the `pipeline` axis.
+  /// @throws UsageError if there is no such axis, or if the source's group leaves out another.
+  void use(Mesh<Place> const& mesh, std::string_view pipeline);
+  /// The same, for the axis "pipeline" if the mesh has one.
+  void use(Mesh<Place> const& mesh) {
+    use_stages(mesh, mesh.has("pipeline") ? &mesh.along("pipeline") : nullptr);
+  }
 
   /// The pipeline axis of the mesh that `use` was given, if it had one.
   [[nodiscard]] std::optional<Group<Place>> const& stages() const { return stages_; }
@@ -104,34 +64,82 @@ class Judge : public OwnState<Place> {
   [[nodiscard]] PendingReport<Place> last_report(StreamRef<Place> stream = {}) const;
 
  protected:
+  /// What a step takes from whichever of its judges was given it.
+  struct Terms {
+    LossScaler<Place>* scaler = nullptr;
+    Group<Place> const* stages = nullptr;
+  };
+
   /// It is ready once the group's stream has been waited for.
   explicit Judge(Group<Place> const& group);
-  ~Judge() = default;
+  ~Judge();
 
+  /// Makes this known to the others that work on a source.
+  /// @throws UsageError unless the source is on this judge's ranks.
+  void join(ParameterRef<Place> const& source);
+  /// For an optimizer that updates in backward.
+  void keep_out_of_steps();
+  /// Collective. Throws if ranks claim an element of the caller's own memory twice.
+  void require_counted_once(ParameterRef<Place> const& source) const;
+
+  /// Adds its own, and those of the optimizers of its sources.
+  /// @throws UsageError for a second scaler.
+  void add_terms(Terms& terms) const;
+  /// Before the first reading.
+  /// @throws UsageError if the gradients may be scaled although the terms have no scaler.
+  void begin_judging(Terms const& terms);
+
+  /// Collective.
+  SharedNorm const* share(ExactSum* blocks, Norm norm, std::string_view label,
+                          std::uint64_t settings, StreamRef<Place> stream) const {
+    return exchange_.share(blocks, norm, label, settings, stream);
+  }
   void add(Reading reading, Norm norm, bool is_first, StreamRef<Place> stream);
-
   /// Collective over the stages.
   void hear_other_stages(Norm norm, StreamRef<Place> stream);
   void conclude(Norm norm, Totals const* totals, StepReport* report, StreamRef<Place> stream);
-
-  /// Once for each step that was measured.
-  void close(StreamRef<Place> stream);
+  /// Once for each step that was measured, when its report is final.
+  void count_overflow(StreamRef<Place> stream);
+  /// Tells the sources whether the step is skipped.
+  void announce(StreamRef<Place> stream) const;
 
   [[nodiscard]] StepReport* report() const { return report_; }
-
   [[nodiscard]] PendingReport<Place> pending(StreamRef<Place> stream) const {
-    return {this->group(), report_, stream, max_overflows_};
+    return {this->group(), report_, stream, max_overflows_, reports_};
   }
+
+  /// Its last `report` has a say in the scale, which adapts once no other judge's gradients wait.
+  void adapt_scale(LossScaler<Place>& scaler, StepReport const* report, StreamRef<Place> stream);
 
  private:
+  friend struct Stepper<Place>;
+
+  /// Returns whether it had done so already.
+  bool vote(LossScaler<Place> const& scaler) {
+    return std::exchange(voted_at_, scaler.adaptations_) == scaler.adaptations_;
+  }
+  void use_stages(Mesh<Place> const& mesh, Group<Place> const* stages);
+  void leave_sources();
+  /// Calls `visit` for this, and for the optimizers of its sources.
+  void for_each_peer(Callback<void(Judge&)> visit) const;
+  [[nodiscard]] bool may_hold_gradients() const;
+
   [[nodiscard]] float const* scale(StreamRef<Place> stream) const {
-    return scaler_ == nullptr ? nullptr : scaler_->scale(stream);
+    return terms_.scaler == nullptr ? nullptr : terms_.scaler->current(stream);
   }
 
+  NormExchange<Place>& exchange_;
   Tally* tally_;
   StepReport* report_;
+  Index reports_ = 0;
+  std::vector<std::shared_ptr<SourceStatus>> sources_;
+  bool takes_steps_ = true;
   LossScaler<Place>* scaler_ = nullptr;
+  /// The scaler's count of adaptations when this last had a say in one.
+  std::optional<Index> voted_at_;
   std::optional<Group<Place>> stages_;
+  /// Of the step that is being measured.
+  Terms terms_;
   Index max_overflows_ = 50;
 };
 

@@ -1,16 +1,54 @@
 #pragma once
 
-#include <shardlib/optim/gradient_meter.hpp>
 #include <shardlib/optim/judge.hpp>
 
+#include <algorithm>
 #include <span>
 
 namespace shardlib::detail {
 
 template <class Place>
-void Judge<Place>::use(Mesh<Place> const& mesh) {
-  stages_.reset();
-  if (mesh.has("pipeline")) stages_ = mesh.along("pipeline");
+void Judge<Place>::use(LossScaler<Place>& scaler) {
+  if (!takes_steps_)
+    throw UsageError(
+        "an optimizer that updates in backward cannot unscale or skip. Turn in_backward off, or "
+        "use no loss scaler.");
+  drop_scaler();
+  scaler_ = &scaler;
+  scaler.attach(*this, [](Judge& user) { user.scaler_ = nullptr; });
+}
+
+template <class Place>
+void Judge<Place>::drop_scaler() {
+  if (scaler_ != nullptr) std::erase(std::exchange(scaler_, nullptr)->users_, this);
+  voted_at_.reset();
+}
+
+template <class Place>
+void Judge<Place>::use(Mesh<Place> const& mesh, std::string_view pipeline) {
+  use_stages(mesh, &mesh.along(pipeline));
+}
+
+template <class Place>
+void Judge<Place>::use_stages(Mesh<Place> const& mesh, Group<Place> const* stages) {
+  Lineage const& own = lineage_of(this->group());
+  int const ranks = this->group().size();
+  if (ranks == mesh.world().size()) return stages_.reset();  // the source's own norm spans them all
+  if (stages != nullptr && ranks * stages->size() == mesh.world().size() &&
+      own.ranks_shared_with(lineage_of(*stages)).value_or(1) == 1) {
+    stages_ = *stages;
+    return;
+  }
+  std::vector<std::string> names;
+  for (MeshAxis const& axis : mesh.axes()) {
+    Group<Place> const& line = mesh.along(axis.name);
+    if (&line != stages && own.ranks_shared_with(lineage_of(line)).value_or(1) < axis.size)
+      names.push_back(quote(axis.name));
+  }
+  throw UsageError("the source is on ", ranks, " of the mesh's ", mesh.world().size(),
+                   " ranks, so each place along ", shardlib::detail::join(names),
+                   " would clip and skip by its own norm. If that is a pipeline, call use(mesh, "
+                   "its name). Otherwise put the source on all ranks of a stage.");
 }
 
 template <class Place>
@@ -28,9 +66,100 @@ PendingReport<Place> Judge<Place>::last_report(StreamRef<Place> stream) const {
 template <class Place>
 Judge<Place>::Judge(Group<Place> const& group)
     : OwnState<Place>{group},
+      exchange_{this->keep_object(std::make_shared<NormExchange<Place>>(group))},
       tally_{this->keep(local_buffer<Tally>(group, 1))},
       report_{this->keep(local_buffer<StepReport>(group, 1))} {
   Place::zero(report_, sizeof(StepReport), group.stream());
+}
+
+template <class Place>
+Judge<Place>::~Judge() {
+  drop_scaler();
+  leave_sources();
+}
+
+template <class Place>
+void Judge<Place>::join(ParameterRef<Place> const& source) {
+  require_same_ranks(this->group(), source.group);
+  if (std::ranges::count(sources_, source.status) > 0) return;
+  sources_.push_back(source.status);
+  source.status->consumers.push_back(this);
+}
+
+template <class Place>
+void Judge<Place>::keep_out_of_steps() {
+  takes_steps_ = false;
+  leave_sources();
+}
+
+template <class Place>
+void Judge<Place>::leave_sources() {
+  for (auto const& source : sources_) {
+    std::erase(source->consumers, static_cast<Consumer*>(this));
+    if (source->awaited != nullptr) source->end_step(false);
+  }
+}
+
+template <class Place>
+void Judge<Place>::require_counted_once(ParameterRef<Place> const& source) const {
+  if (!source.status->is_callers_memory) return;
+  std::map<std::string_view, Index> counted;
+  std::vector<Index> own;
+  for (Parameter const& parameter : source.parameters)
+    own.push_back(parameter.master.primary ? parameter.master.part.size() : 0);
+  auto const all = source.group.host().all_gather_lists("the primary elements", own);
+  if (std::ranges::any_of(all, [&](auto const& theirs) { return theirs.size() != own.size(); }))
+    return;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    TensorInfo const& tensor = *source.parameters[i].master.tensor;
+    Index& count = counted[tensor.name];
+    for (std::vector<Index> const& theirs : all) count += theirs[i];
+    if (count <= tensor.shape.numel()) continue;
+    throw UsageError("ranks hold ", count, " primary elements of ", quote(tensor.name),
+                     ", which has ", tensor.shape.numel(),
+                     ", so a norm would count some twice. Give each rank's `box` or `part`, and "
+                     "set `primary` on only one of a set of replicas.");
+  }
+}
+
+template <class Place>
+void Judge<Place>::for_each_peer(Callback<void(Judge&)> visit) const {
+  visit(const_cast<Judge&>(*this));
+  for (auto const& source : sources_) {
+    for (Consumer* const other : source->consumers) {
+      if (other != this && !other->tensors.empty()) visit(*static_cast<Judge*>(other));
+    }
+  }
+}
+
+template <class Place>
+void Judge<Place>::add_terms(Terms& terms) const {
+  for_each_peer([&](Judge const& peer) {
+    if (peer.stages_ && terms.stages == nullptr) terms.stages = &*peer.stages_;
+    if (peer.scaler_ == nullptr) return;
+    if (terms.scaler != nullptr && terms.scaler != peer.scaler_) {
+      throw UsageError(
+          "the optimizers of one step, or of one model, have two loss scalers. Give them the same "
+          "one.");
+    }
+    terms.scaler = peer.scaler_;
+  });
+}
+
+template <class Place>
+void Judge<Place>::begin_judging(Terms const& terms) {
+  bool is_scaled = lineage_of(this->group()).family().unused_scales > 0;
+  for (auto const& source : sources_) {
+    for (Consumer* const other : source->consumers)
+      is_scaled |= static_cast<Judge*>(other)->scaler_ != nullptr;
+  }
+  if (is_scaled && terms.scaler == nullptr) {
+    throw UsageError(
+        "a loss scaler has given out its scale, but this step would not divide it out. Call "
+        "use(scaler) on the optimizer, or destroy the scaler.");
+  }
+  terms_ = terms;
+  ++reports_;
 }
 
 template <class Place>
@@ -40,12 +169,12 @@ void Judge<Place>::add(Reading reading, Norm norm, bool is_first, StreamRef<Plac
 
 template <class Place>
 void Judge<Place>::hear_other_stages(Norm norm, StreamRef<Place> stream) {
-  if (!stages_) return;
+  if (terms_.stages == nullptr) return;
   std::span const fields{&tally_->power, sizeof(Tally) / sizeof(double)};
-  stages_->all_reduce(fields, fields,
-                      {.op = norm == Norm::max ? ReduceOp::max : ReduceOp::sum,
-                       .label = "the norm across pipeline stages"},
-                      stream);
+  terms_.stages->all_reduce(fields, fields,
+                            {.op = norm == Norm::max ? ReduceOp::max : ReduceOp::sum,
+                             .label = "the norm across pipeline stages"},
+                            stream);
 }
 
 template <class Place>
@@ -55,9 +184,36 @@ void Judge<Place>::conclude(Norm norm, Totals const* totals, StepReport* report,
 }
 
 template <class Place>
-void Judge<Place>::close(StreamRef<Place> stream) {
+void Judge<Place>::count_overflow(StreamRef<Place> stream) {
   shardlib::for_each(stream, 1, CountOverflow{report_});
-  if (scaler_ != nullptr) scaler_->adapt(report_, stream);
+}
+
+template <class Place>
+void Judge<Place>::announce(StreamRef<Place> stream) const {
+  for (auto const& source : sources_) {
+    if (source->hear_verdict) source->hear_verdict(&report_->skipped, stream.native());
+  }
+}
+
+template <class Place>
+bool Judge<Place>::may_hold_gradients() const {
+  return std::ranges::any_of(sources_, [](auto const& source) {
+    return source->has_gradients || !source->reports_passes;
+  });
+}
+
+template <class Place>
+void Judge<Place>::adapt_scale(LossScaler<Place>& scaler, StepReport const* report,
+                               StreamRef<Place> stream) {
+  // A judge that comes round again shows that the others are not going to.
+  bool const is_repeat = vote(scaler);
+  bool is_awaited = false;
+  for (Judge const* const user : scaler.users_) {
+    user->for_each_peer([&](Judge const& peer) {
+      is_awaited |= peer.voted_at_ != scaler.adaptations_ && peer.may_hold_gradients();
+    });
+  }
+  scaler.hear(report, is_repeat || !is_awaited, stream);
 }
 
 }  // namespace shardlib::detail

@@ -3,6 +3,8 @@
 #include <shardlib/optim/own_state.hpp>
 #include <shardlib/optim/report.hpp>
 
+#include <vector>
+
 namespace shardlib {
 
 /// The defaults are PyTorch's.
@@ -22,21 +24,33 @@ namespace detail {
 struct ScalerState {
   Index clean_steps;
   float scale;
+  /// What the steps that have had this scale found, until it adapts.
+  bool has_overflowed;
+  bool has_updated;
 };
 
 struct AdaptScale {
   LossScalerOptions options;
+  /// Optional.
   StepReport const* report;
+  bool adapts;
   ScalerState* state;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    if (!is_finite(report->grad_norm)) {
-      float const lower = state->scale * options.backoff_factor;
-      *state = {0, lower >= 0x1p-126F ? lower : state->scale};
-    } else if (!report->skipped && ++state->clean_steps >= options.growth_interval) {
-      float const higher = state->scale * options.growth_factor;
-      *state = {0, is_finite(higher) ? higher : state->scale};
+    if (report != nullptr) {
+      state->has_overflowed |= !is_finite(report->grad_norm);
+      state->has_updated |= !report->skipped;
     }
+    if (!adapts) return;
+    ScalerState next{state->clean_steps, state->scale, false, false};
+    if (state->has_overflowed) {
+      float const lower = state->scale * options.backoff_factor;
+      next = {0, lower >= 0x1p-126F ? lower : state->scale, false, false};
+    } else if (state->has_updated && ++next.clean_steps >= options.growth_interval) {
+      float const higher = state->scale * options.growth_factor;
+      next = {0, is_finite(higher) ? higher : state->scale, false, false};
+    }
+    *state = next;
   }
 };
 
@@ -56,6 +70,8 @@ class LossScaler : public detail::OwnState<Place> {
   /// Collective. The host waits for the group's stream.
   /// @throws UsageError if an option is out of range.
   explicit LossScaler(Group<Place> const& group, LossScalerOptions const& options = {});
+  /// Its optimizers and clippers stop using it.
+  ~LossScaler();
 
   /// The scale, in the placement's memory, for work that is queued on `stream` before the next
   /// step.
@@ -67,10 +83,19 @@ class LossScaler : public detail::OwnState<Place> {
  private:
   friend class detail::Judge<Place>;
 
-  void adapt(StepReport const* report, StreamRef<Place> stream);
+  [[nodiscard]] float const* current(StreamRef<Place> stream) const;
+  void attach(detail::Judge<Place>& user, void (*forget)(detail::Judge<Place>&));
+  void mark_as_used();
+  void hear(StepReport const* report, bool adapts, StreamRef<Place> stream);
 
   LossScalerOptions options_;
   detail::ScalerState* state_;
+  std::vector<detail::Judge<Place>*> users_;
+  /// It is a pointer so that this class compiles without that one.
+  void (*forget_)(detail::Judge<Place>&) = nullptr;
+  Index adaptations_ = 0;
+  enum class Use : std::uint8_t { none, lent_to_the_engine_alone, divided_out };
+  mutable Use use_ = Use::none;
 };
 
 }  // namespace shardlib

@@ -21,7 +21,7 @@ LossScaler<Place>::LossScaler(Group<Place> const& group, LossScalerOptions const
     throw UsageError("the loss scaler has ", description,
                      ". Use numbers above 0, a growth of 1 or more and a backoff of 1 or less.");
   }
-  detail::ScalerState const start{0, options.initial_scale};
+  detail::ScalerState const start{0, options.initial_scale, false, false};
   state_ = this->keep_copy(std::span{&start, 1});
   this->list_scalar("loss_scaler.scale", &state_->scale);
   this->list_scalar("loss_scaler.clean_steps", &state_->clean_steps);
@@ -29,7 +29,35 @@ LossScaler<Place>::LossScaler(Group<Place> const& group, LossScalerOptions const
 }
 
 template <class Place>
+LossScaler<Place>::~LossScaler() {
+  for (detail::Judge<Place>* const user : users_) forget_(*user);
+  mark_as_used();
+}
+
+template <class Place>
 float const* LossScaler<Place>::scale(StreamRef<Place> stream) const {
+  if (use_ == Use::none) {
+    use_ = Use::lent_to_the_engine_alone;
+    ++detail::lineage_of(this->group()).family().unused_scales;
+  }
+  return current(stream);
+}
+
+template <class Place>
+void LossScaler<Place>::attach(detail::Judge<Place>& user, void (*forget)(detail::Judge<Place>&)) {
+  users_.push_back(&user);
+  forget_ = forget;
+  mark_as_used();
+}
+
+template <class Place>
+void LossScaler<Place>::mark_as_used() {
+  if (std::exchange(use_, Use::divided_out) == Use::lent_to_the_engine_alone)
+    --detail::lineage_of(this->group()).family().unused_scales;
+}
+
+template <class Place>
+float const* LossScaler<Place>::current(StreamRef<Place> stream) const {
   this->begin_access(stream);
   return &state_->scale;
 }
@@ -42,8 +70,10 @@ float LossScaler<Place>::read(StreamRef<Place> stream) const {
 }
 
 template <class Place>
-void LossScaler<Place>::adapt(StepReport const* report, StreamRef<Place> stream) {
-  shardlib::for_each(stream, 1, detail::AdaptScale{options_, report, state_});
+void LossScaler<Place>::hear(StepReport const* report, bool adapts, StreamRef<Place> stream) {
+  this->begin_access(stream);
+  adaptations_ += adapts ? 1 : 0;
+  shardlib::for_each(stream, 1, detail::AdaptScale{options_, report, adapts, state_});
   this->end_write(stream);
 }
 

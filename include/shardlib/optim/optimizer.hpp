@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/core/callback.hpp>
+#include <shardlib/optim/host_rates.hpp>
 #include <shardlib/optim/judge.hpp>
 #include <shardlib/optim/schedule.hpp>
 #include <shardlib/tensor/source_ref.hpp>
@@ -12,18 +13,6 @@
 
 namespace shardlib {
 namespace detail {
-
-/// The numbers in which parameter groups differ.
-struct GroupRates {
-  double lr;
-  double weight_decay;
-};
-
-inline void require_in_range(std::string_view what, double value, bool is_fraction = false) {
-  if (is_finite(value) && value >= 0 && (!is_fraction || value < 1)) return;
-  throw UsageError(what, " is ", value, ". Use a finite number of 0 or more",
-                   is_fraction ? " and below 1." : ".");
-}
 
 /// Where an optimizer keeps its count and its groups' rates, in the placement's memory.
 struct RatesOfGroups {
@@ -83,9 +72,6 @@ struct MarkSkipped {
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const { report->skipped = true; }
 };
 
-template <class Place>
-struct Stepper;
-
 }  // namespace detail
 
 /// Any of shardlib's optimizers. See `step`, and `use` for a loss scaler or a pipeline.
@@ -97,8 +83,10 @@ class Optimizer : public detail::Judge<Place> {
  public:
   virtual ~Optimizer();
 
-  /// Schedules from the host: each group's base rate becomes `rate(the one that it was made with)`.
-  /// It is queued on `stream` and is not collective, but every rank sets the same.
+  /// Schedules from the host: each group's base rate becomes `rate(the one that it was made with)`,
+  /// from
+  /// the next update on. It is not collective, but every rank sets the same. Checkpoints keep the
+  /// change.
   /// @throws UsageError if a rate is negative or not finite.
   void set_rates(detail::Callback<double(double)> rate, StreamRef<Place> stream = {});
 
@@ -111,21 +99,18 @@ class Optimizer : public detail::Judge<Place> {
  protected:
   explicit Optimizer(detail::ParameterRef<Place> const& source);
 
-  /// Collective, after the source's `begin_access`. Returns the blocks of a `Reading`.
-  virtual detail::ExactSum const* measure(Norm norm, std::string_view label,
-                                          StreamRef<Place> stream) = 0;
+  /// After the source's `begin_access`. Returns this rank's part of the norm.
+  virtual detail::ExactSum* measure(Norm norm, StreamRef<Place> stream) = 0;
   /// Follows the report, which is final.
   virtual void update(StreamRef<Place> stream) = 0;
 
   /// Once, from the constructor. Returns lines for ranks to compare.
-  std::string start(std::string const& name, std::vector<TensorInfo const*> tensors,
-                    std::vector<detail::GroupRates> rates,
+  std::string start(std::string const& name, std::vector<TensorInfo const*> updated,
+                    std::vector<detail::GroupRates> const& rates,
                     detail::AnySchedule<Place> const& schedule);
 
   /// Counts an update that no step makes. The report must be final.
-  void advance(StreamRef<Place> stream) {
-    advance_({this->report(), bases_, now_, std::ssize(first_rates_)}, stream);
-  }
+  void advance(StreamRef<Place> stream);
 
   /// For each group, during `update`.
   [[nodiscard]] detail::GroupRates const* rates() const { return now_; }
@@ -138,10 +123,10 @@ class Optimizer : public detail::Judge<Place> {
     Norm norm;
   };
 
+  [[nodiscard]] std::vector<detail::HeldValue> optional_values(std::string const& name);
+
   detail::ParameterRef<Place> source_;
-  /// In order of address.
-  std::vector<TensorInfo const*> tensors_;
-  std::vector<detail::GroupRates> first_rates_;
+  detail::HostRates rates_;
   detail::GroupRates* bases_ = nullptr;
   detail::GroupRates* now_ = nullptr;
   bool has_schedule_ = false;

@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/group.hpp>
 #include <shardlib/tensor/shard.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <deque>
 #include <memory>
@@ -30,6 +31,7 @@ class OwnState {
   /// Orders `stream` after the last write of the state. It neither communicates nor waits on the
   /// host.
   void begin_access(StreamRef<Place> stream) const {
+    status_->require_sound();
     last_use_.order(stream);  // the last step writes the state
   }
   /// Orders later uses of the state, and its freeing, after the work queued on `stream`.
@@ -37,9 +39,16 @@ class OwnState {
   /// What a checkpoint shows when its caller names no view. Every rank sets the same.
   [[nodiscard]] ViewChoice& view() { return view_; }
 
+  /// The library's way in.
+  friend std::shared_ptr<SourceStatus> const& status_of(OwnState const& source) {
+    return source.status_;
+  }
+
  protected:
   explicit OwnState(Group<Place> const& group);
   ~OwnState() = default;
+
+  [[nodiscard]] SourceStatus& status() const { return *status_; }
 
   /// Memory of this rank alone, which lasts until all work on the state has ended.
   template <class T>
@@ -79,6 +88,7 @@ class OwnState {
 
  private:
   Group<Place> group_;
+  std::shared_ptr<SourceStatus> status_ = guarded_status();
   std::vector<std::shared_ptr<void const>> kept_;
   std::size_t bytes_ = 0;
   std::deque<TensorInfo> infos_;

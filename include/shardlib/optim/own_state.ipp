@@ -6,7 +6,9 @@
 namespace shardlib::detail {
 
 template <class Place>
-OwnState<Place>::OwnState(Group<Place> const& group) : group_{group}, last_use_{group.stream()} {}
+OwnState<Place>::OwnState(Group<Place> const& group) : group_{group}, last_use_{group.stream()} {
+  status_->content = SourceStatus::Content::optimizer_state;
+}
 
 template <class Place>
 std::vector<Shard> OwnState<Place>::mirror(std::span<Shard const> like, DType dtype, Memory memory,
@@ -33,6 +35,7 @@ void OwnState<Place>::list(std::span<Shard const> mirrored, std::string const& r
   for (Shard shard : mirrored) {
     if (std::exchange(last, shard.tensor) != shard.tensor) {
       infos_.push_back({shard.tensor->name + '.' + role, shard.tensor->shape});
+      status_->ownerships[infos_.back().name] = {shard.tensor};
     }
     shard.tensor = &infos_.back();
     shards_.push_back(shard);

@@ -4,6 +4,15 @@
 
 namespace shardlib {
 
+/// Why a step applied nothing although its gradients may be finite. Reading its report throws.
+enum class StepFault : std::uint8_t {
+  none,
+  /// Ranks have made different calls, or have different rates or clips.
+  ranks_differ,
+  /// Tables have weighed the micro-batches otherwise than the model that steps with them.
+  weights_differ,
+};
+
 /// What a step found and did. It is the same on every rank, and lives in the placement's memory.
 struct StepReport {
   /// Updates so far. A skipped step is not one.
@@ -24,6 +33,8 @@ struct StepReport {
   Index overflows_in_a_row;
   /// Nothing was updated: the norm was not finite, no rank had data, or the caller discarded.
   bool skipped;
+  /// For kernels that read the report in place.
+  StepFault fault;
 };
 
 namespace detail {
@@ -38,7 +49,8 @@ class Judge;
 
 }  // namespace detail
 
-/// A report that the host has not waited for. Read it before its optimizer or clipper runs again.
+/// A report that the host has not waited for. It lasts until its optimizer or clipper next
+/// measures.
 template <class Place>
 class PendingReport {
  public:
@@ -49,9 +61,29 @@ class PendingReport {
 
   /// Waits for the stream, within the group's deadline. It is not collective.
   /// @throws NumericError once the run of overflows has reached the optimizer's limit.
+  /// @throws MismatchError if ranks have made different calls, so that nothing was applied.
+  /// @throws UsageError if a later step has replaced the report.
   [[nodiscard]] StepReport read() const {
+    if (*latest_ != number_)
+      throw UsageError(
+          "a later step has replaced this report. Read each one before the next step.");
     StepReport report{};
     detail::read_back(*group_, &report, report_, sizeof(report), stream_);
+    if (report.fault == StepFault::ranks_differ) {
+      detail::lineage_of(*group_).excuse();
+      throw MismatchError(
+          "ranks have made different calls, or have different rates or clips, so this step applied "
+          "nothing. "
+          "Every rank must run the same units in the same order, or `idle`: set check_calls to "
+          "find the first call that differs.");
+    }
+    if (report.fault == StepFault::weights_differ) {
+      throw UsageError(
+          "the tables took each lookup's backward for a micro-batch of weight 1, but the model's "
+          "micro-batches are others, "
+          "so this step applied nothing. Call the tables' begin_backward_pass as you do the "
+          "model's.");
+    }
     if (max_overflows_ == 0 || report.overflows_in_a_row < max_overflows_) return report;
     throw NumericError(
         "the gradient was not finite in ", report.overflows_in_a_row,
@@ -62,15 +94,22 @@ class PendingReport {
  private:
   friend class detail::Judge<Place>;
 
-  /// It borrows `group` and `report`; a limit of 0 is none.
+  /// It borrows `group`, `report` and the count of reports so far; a limit of 0 is none.
   PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream,
-                Index max_overflows)
-      : group_{&group}, report_{report}, stream_{stream}, max_overflows_{max_overflows} {}
+                Index max_overflows, Index const& latest)
+      : group_{&group},
+        report_{report},
+        stream_{stream},
+        max_overflows_{max_overflows},
+        latest_{&latest},
+        number_{latest} {}
 
   Group<Place> const* group_;
   StepReport const* report_;
   StreamRef<Place> stream_;
   Index max_overflows_;
+  Index const* latest_;
+  Index number_;
 };
 
 }  // namespace shardlib

@@ -34,7 +34,7 @@ struct WriteUnmeasured {
   StepReport* report;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    *report = {report->updates, report->lr, 0, weight, 1, 0, 1, 0, weight == 0};
+    *report = {report->updates, report->lr, 0, weight, 1, 0, 1, 0, weight == 0, StepFault::none};
   }
 };
 
@@ -99,7 +99,7 @@ class RowOptimizer : public Optimizer<Place> {
 
   std::vector<TensorInfo const*> select(std::span<RowShard const> shards, Selector const& only);
   void fetch_gradients();
-  ExactSum const* measure(Norm norm, std::string_view label, StreamRef<Place> stream) override;
+  ExactSum* measure(Norm norm, StreamRef<Place> stream) override;
 
   /// Each row counts as one block, so the sum is exact across rows.
   void sum_rows(NormBlocks const& rows, Index count, StreamRef<Place> stream);

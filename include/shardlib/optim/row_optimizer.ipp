@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/kernels/row_update.hpp>
-#include <shardlib/optim/gradient_meter.hpp>
 #include <shardlib/optim/row_optimizer.hpp>
 
 #include <algorithm>
@@ -66,6 +65,7 @@ void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, std::string c
                          options.weight_decay, in_backward_ ? ", in backward" : "");
     for (TensorInfo const* const table : tables) description += '\n' + quote(table->name);
     description += this->start(name, tables, {{options.lr, options.weight_decay}}, schedule);
+    if (in_backward_) this->keep_out_of_steps();
     BackwardHook<Place> hook = [this](StreamRef<Place> stream, double weight) {
       update_now(stream, weight);
     };
@@ -94,8 +94,7 @@ void RowOptimizer<Place>::fetch_gradients() {
 }
 
 template <class Place>
-ExactSum const* RowOptimizer<Place>::measure(Norm norm, std::string_view label,
-                                             StreamRef<Place> stream) {
+ExactSum* RowOptimizer<Place>::measure(Norm norm, StreamRef<Place> stream) {
   if (in_backward_)
     throw UsageError("this sparse optimizer updates in backward. Leave it out of the step.");
   Group<Place> const& group = this->group();
@@ -110,7 +109,7 @@ ExactSum const* RowOptimizer<Place>::measure(Norm norm, std::string_view label,
     next += each.gradient.count;
   }
   sum_rows({{terms}, norm, nullptr, true}, count, stream);
-  share_blocks(group, blocks_, norm, label, stream);
+
   return blocks_;
 }
 

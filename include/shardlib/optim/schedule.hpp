@@ -29,7 +29,7 @@ struct WarmupCosine {
   Index warmup_steps = 0;
   /// Updates in all, the warm-up included. It must be set. Skipped steps do not count.
   Index total_steps = 0;
-  /// A rate, not a fraction of the base. It is the same for every parameter group.
+  /// A rate, not a fraction of the base. A group whose base rate is lower keeps that.
   double min_lr = 0;
 
   /// The rate of update number `step`, counted from 0.
@@ -38,9 +38,10 @@ struct WarmupCosine {
       return static_cast<double>(a) / static_cast<double>(b);
     };
     if (step < warmup_steps) return base * ratio(step + 1, warmup_steps);
-    if (step >= total_steps) return min_lr;
+    double const least = min_lr < base ? min_lr : base;
+    if (step >= total_steps) return least;
     double const progress = ratio(step - warmup_steps, total_steps - warmup_steps);
-    return min_lr + (base - min_lr) * (1 + ::cos(3.141592653589793 * progress)) / 2;
+    return least + (base - least) * (1 + ::cos(3.141592653589793 * progress)) / 2;
   }
 
   /// Optimizers call this on any schedule that has it. Throws `UsageError` if a field is negative,

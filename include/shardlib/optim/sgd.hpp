@@ -20,7 +20,7 @@ struct SgdOptions {
   bool nesterov = false;
   /// Tensors with a rate or a decay of their own.
   std::vector<ParameterGroup> groups{};
-  /// If set, the optimizer leaves other tensors to another one. Step them together.
+  /// If set, the optimizer leaves other tensors to another one.
   Selector only{};
   /// Of the momentum: float32, or bfloat16 with stochastic rounding.
   DType state_dtype = DType::float32;

@@ -28,9 +28,8 @@ struct PlanRows {
 }  // namespace detail
 
 /// Updates the rows of some tables that a step has touched, each once, from the sum of all its
-/// gradients. A step uses up the gradients of all the tables, so give it every optimizer that they
-/// have, and any dense ones to share its clip and skip. fp16 and bf16 rows are rounded
-/// stochastically, by a key that does not depend on the plan.
+/// gradients. Step it together with dense optimizers to share their clip and skip. fp16 and bf16
+/// rows are rounded stochastically, by a key that does not depend on the plan.
 template <class Rule = rows::RowwiseAdagrad, class Place = Cpu>
 class SparseOptimizer final : public detail::RowOptimizer<Place> {
   static_assert(

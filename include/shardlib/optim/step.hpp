@@ -45,17 +45,31 @@ struct Stepper {
     auto const decide = [&](StepReport* report) {
       shardlib::for_each(stream, 1, DecideClip<Policy>{clip, report, nullptr});
     };
-    return checked_for(clip, update(all, clip.norm(), decide, stream));
+    return checked_for(clip, update(all, clip.norm(), label_of(clip).data(), decide, stream));
   }
 
   /// `decide` queues the writing of a report's clip factor.
-  static PendingReport<Place> update(All all, Norm norm, Callback<void(StepReport*)> decide,
-                                     Stream stream);
+  static PendingReport<Place> update(All all, Norm norm, std::string_view label,
+                                     Callback<void(StepReport*)> decide, Stream stream);
   static PendingReport<Place> discard(All all, Stream stream);
 
+  // For the trainer.
+  static LossScaler<Place>* scaler_of(All all) { return terms_of(all).scaler; }
+  static Group<Place> const* stages_of(All all) { return terms_of(all).stages; }
+  static ParameterRef<Place> const& source_of(Optimizer<Place> const* optimizer) {
+    return optimizer->source_;
+  }
+  static void schedule(Optimizer<Place>& optimizer, HostRates::Rate rate) {
+    optimizer.rates_.schedule(rate);
+  }
+
  private:
+  static typename Judge<Place>::Terms terms_of(All all);
+  /// So that a rank which ends a step otherwise than its peers is found out.
+  static void imply(All all, std::string_view label);
+  static void require_unspent(All all);
   static bool is_first_of_its_source(Optimizer<Place> const* optimizer, All all);
-  static PendingReport<Place> end(All all, Stream stream);
+  static PendingReport<Place> end(All all, bool discards, Stream stream);
   static void require_no_common_tensor(All all);
   static void require_measured(Optimizer<Place> const& optimizer, Norm norm);
 };
@@ -97,8 +111,9 @@ PendingReport<Place> discard(Optimizers&& optimizers, StreamRef<Place> stream = 
 /// `Clip<L2>{1.0}` or `NoClip{}`.
 ///
 /// Each of these calls takes one optimizer, or several, which then share one norm, one clip and one
-/// skip: `std::tie` of them, or a vector of pointers. Several must not hold the same tensor. The
-/// report is the first one's, and so are the loss scaler and the pipeline.
+/// skip: `std::tie` of them, or a vector of pointers. The report is the first one's.
+/// Optimizers of one model may also step one after the other: its gradients stay until the last has
+/// had them.
 ///
 /// The host waits for a GPU only under `error_if_nonfinite`, for a sparse optimizer, and when the
 /// kind of norm changes. The kind starts as L2.

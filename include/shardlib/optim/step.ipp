@@ -8,14 +8,17 @@ template <class Place>
 PendingReport<Place> Stepper<Place>::measure(All all, Norm norm, std::string_view label,
                                              Stream stream) {
   require_no_common_tensor(all);
+  require_unspent(all);
   Optimizer<Place>& first = *all.front();
+  first.begin_judging(terms_of(all));
   Span const span = traced(first.group(), Activity::update, "measure", {}, stream);
 
   for (Optimizer<Place>* const each : all) {
     each->begin_access(stream);
     if (is_first_of_its_source(each, all)) each->source_.begin_access(stream);
-    Reading const reading{each->measure(norm, label, stream), each->source_.totals()};
-    first.add(reading, norm, each == &first, stream);
+    SharedNorm const* const shared =
+        each->share(each->measure(norm, stream), norm, label, each->rates_.hash(), stream);
+    first.add(reading_of(shared, each->source_, all, source_of), norm, each == &first, stream);
   }
   first.hear_other_stages(norm, stream);
   for (Optimizer<Place>* const each : all) {
@@ -27,30 +30,72 @@ PendingReport<Place> Stepper<Place>::measure(All all, Norm norm, std::string_vie
 }
 
 template <class Place>
-PendingReport<Place> Stepper<Place>::update(All all, Norm norm, Callback<void(StepReport*)> decide,
-                                            Stream stream) {
+PendingReport<Place> Stepper<Place>::update(All all, Norm norm, std::string_view label,
+                                            Callback<void(StepReport*)> decide, Stream stream) {
   for (Optimizer<Place> const* const each : all) require_measured(*each, norm);
+  imply(all, label);
   Span const span = traced(all.front()->group(), Activity::update, "update", {}, stream);
   for (Optimizer<Place>* const each : all) {
     decide(each->report());
     each->advance(stream);
     each->update(stream);
+    each->count_overflow(stream);
+    each->announce(stream);
   }
-  all.front()->close(stream);
   for (Optimizer<Place>* const each : all) {
-    if (is_first_of_its_source(each, all)) each->source_.end_update(stream);
+    if (!is_first_of_its_source(each, all)) continue;
+    SourceStatus& status = *each->source_.status;
+    // The update has not refreshed what it left alone, where a caller may have written.
+    bool const is_open = status.access == SourceStatus::Access::open;
+    each->source_.end_update(stream);
+    if (!is_open) status.access = SourceStatus::Access::none;
   }
-  return end(all, stream);
+  return end(all, false, stream);
 }
 
 template <class Place>
 PendingReport<Place> Stepper<Place>::discard(All all, Stream stream) {
+  imply(all, "a discard");
   for (Optimizer<Place>* const each : all) {
     each->begin_access(stream);
     shardlib::for_each(stream, 1, MarkSkipped{each->report()});
+    if (each->measured_) each->count_overflow(stream);
+    // What another optimizer has applied stands.
+    if (each->source_.status->awaited == nullptr) each->announce(stream);
   }
-  if (all.front()->measured_) all.front()->close(stream);
-  return end(all, stream);
+  return end(all, true, stream);
+}
+
+template <class Place>
+auto Stepper<Place>::terms_of(All all) -> typename Judge<Place>::Terms {
+  typename Judge<Place>::Terms terms;
+  for (Optimizer<Place> const* const each : all) each->add_terms(terms);
+  return terms;
+}
+
+template <class Place>
+void Stepper<Place>::imply(All all, std::string_view label) {
+  state_of(all.front()->group()).transport->imply(host_call(label));
+}
+
+template <class Place>
+void Stepper<Place>::require_unspent(All all) {
+  bool are_robbed = true;
+  for (Optimizer<Place> const* const each : all) {
+    SourceStatus const& status = *each->source_.status;
+    require_same_ranks(all.front()->group(), each->group());
+    status.require_own_weights("step");
+    if (each->has_stepped && status.awaited != nullptr) {
+      throw UsageError("this optimizer has had these gradients already, and that of ",
+                       quote(status.awaited->name),
+                       " has not. Call `step` or `discard` for that one.");
+    }
+    are_robbed &= each->is_robbed && !status.has_gradients;
+  }
+  if (!are_robbed) return;
+  throw UsageError(
+      "another optimizer's `step` or `discard` has cleared this one's gradients. Give each its own "
+      "tensors with `only`, and discard last.");
 }
 
 template <class Place>
@@ -62,21 +107,32 @@ bool Stepper<Place>::is_first_of_its_source(Optimizer<Place> const* optimizer, A
 }
 
 template <class Place>
-PendingReport<Place> Stepper<Place>::end(All all, Stream stream) {
+PendingReport<Place> Stepper<Place>::end(All all, bool discards, Stream stream) {
+  Optimizer<Place>& first = *all.front();
+  StepReport const* const verdict = first.measured_ ? first.report() : nullptr;
+  for (Optimizer<Place>* const each : all) each->has_stepped = true;
+  for (Optimizer<Place>* const each : all) each->source_.status->end_step(discards);
   for (Optimizer<Place>* const each : all) {
-    each->source_.clear_gradients(stream);
+    if (each->source_.status->awaited == nullptr) {
+      each->source_.clear_gradients(stream);
+      each->source_.status->forget_gradients();
+    }
     each->measured_.reset();
-    each->end_write(stream);
   }
-  return all.front()->pending(stream);
+  if (LossScaler<Place>* const scaler = scaler_of(all)) {
+    for (Optimizer<Place>* const each : all.subspan(1)) each->vote(*scaler);
+    first.adapt_scale(*scaler, verdict, stream);
+  }
+  for (Optimizer<Place>* const each : all) each->end_write(stream);
+  return first.pending(stream);
 }
 
 template <class Place>
 void Stepper<Place>::require_no_common_tensor(All all) {
   for (; all.size() > 1; all = all.subspan(1)) {
     for (Optimizer<Place> const* const other : all.subspan(1)) {
-      for (TensorInfo const* const tensor : all.front()->tensors_) {
-        if (!std::ranges::binary_search(other->tensors_, tensor)) continue;
+      for (TensorInfo const* const tensor : all.front()->tensors) {
+        if (!std::ranges::binary_search(other->tensors, tensor)) continue;
         throw UsageError("two optimizers of one step hold ", quote(tensor->name),
                          ". Give each its own tensors with `only`.");
       }

@@ -37,7 +37,11 @@ class WeightCopy : public OwnState<Place> {
  protected:
   /// Collective. The copy starts equal to the source, and is listed as "NAME.`role`".
   WeightCopy(ShardsRef<Place> source, std::string role, DType dtype, bool on_host);
-  ~WeightCopy() = default;
+  ~WeightCopy();
+
+  /// It then has values of its own, and no longer follows loads of its source.
+  void mark_as_used() { is_used_ = true; }
+  [[nodiscard]] bool is_fresh() const { return !is_used_ && !this->status().was_loaded; }
 
   /// Collective.
   void take(StreamRef<Place> stream);
@@ -80,6 +84,7 @@ class WeightCopy : public OwnState<Place> {
   Values& values_;
   Values* set_aside_ = nullptr;
   bool is_swapped_in_ = false;
+  bool is_used_ = false;
 };
 
 }  // namespace shardlib::detail

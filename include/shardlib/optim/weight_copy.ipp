@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/any_group.hpp>
 #include <shardlib/optim/weight_copy.hpp>
 #include <shardlib/tensor/flat_storage.hpp>
 
@@ -10,6 +11,7 @@ namespace shardlib::detail {
 template <class Place>
 void WeightCopy<Place>::restore(StreamRef<Place> stream) {
   require_not_swapped_in();
+  source_.status->require_own_weights("restore");
   source_.begin_access(stream);
   copy(values_.to_source, stream);
   source_.end_write(stream);
@@ -23,8 +25,20 @@ WeightCopy<Place>::WeightCopy(ShardsRef<Place> source, std::string role, DType d
       originals_{changing(source_.shards)},
       values_{make_values(dtype, on_host)} {
   this->list(values_.shards, role_);
+  this->status().content = SourceStatus::Content::copies_of_weights;
+  this->status().keeps_replicas_equal = source_.status->keeps_replicas_equal;
   take(this->group().stream());
   this->group().synchronize(this->group().stream());
+  source_.status->followers.push_back({this, [this](NativeStream stream) {
+                                         if (is_fresh() && this->status().spoiled.empty())
+                                           take(stream_from<Place>(stream));
+                                       }});
+}
+
+template <class Place>
+WeightCopy<Place>::~WeightCopy() {
+  std::erase_if(source_.status->followers,
+                [&](auto const& follower) { return follower.owner == this; });
 }
 
 template <class Place>
@@ -86,16 +100,19 @@ void WeightCopy<Place>::require_not_swapped_in() const {
 template <class Place>
 void WeightCopy<Place>::swap_in(StreamRef<Place> stream) {
   read_source(stream);
+  this->status().require_sound();
   if (set_aside_ == nullptr) set_aside_ = &make_values(DType::float32, true);
   copy(set_aside_->from_source, stream);
   copy(values_.to_source, stream);
   is_swapped_in_ = true;
+  ++source_.status->stand_ins;
   source_.end_write(stream);
 }
 
 template <class Place>
 void WeightCopy<Place>::swap_out(StreamRef<Place> stream) {
   is_swapped_in_ = false;
+  --source_.status->stand_ins;
   try {
     source_.begin_access(stream);
   } catch (...) {  // the group has failed, or a unit is still held: save the masters at least

@@ -13,7 +13,7 @@ auto FlatStorage<Place>::equal(Group<Place> const& group, Index count, DType dty
   auto const padded = round_up(static_cast<Index>(bytes), block_size);
   auto const owner = std::make_shared<Owner>(group, memory != Place::memory);
   if (is_shared) {
-    owner->memory = group.template allocate<std::byte>(padded).share();
+    owner->memory = symmetric_buffer<std::byte>(group, padded).share();
   } else {
     group.host().together(name, [&] { owner->allocate(static_cast<std::size_t>(padded)); });
   }

@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/group.hpp>
 #include <shardlib/tensor/shard.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <deque>
 #include <optional>
@@ -15,8 +16,8 @@ namespace shardlib {
 /// Parameters in the caller's own memory, for an engine that shards them itself and wants only a
 /// clipper, an optimizer or a checkpoint.
 ///
-/// Every rank adds the same tensors in the same order, before anything else uses the list. The
-/// caller reduces and averages the gradients, and they are never cleared.
+/// Every rank adds the same tensors in the same order. The caller reduces and averages the
+/// gradients, and they are never cleared.
 template <class Placed = Cpu>
 class ParameterList {
  public:
@@ -35,6 +36,7 @@ class ParameterList {
   /// Not collective. It keeps the group alive, and the host waits for the group's stream.
   explicit ParameterList(Group<Place> const& group)
       : group_{group}, totals_{detail::local_buffer<Totals>(group, 1)} {
+    status_->is_callers_memory = true;
     Totals const one{1, 0};
     Place::copy(totals_.data(), &one, sizeof(one), group.stream());
     group.synchronize(group.stream());
@@ -45,6 +47,11 @@ class ParameterList {
   template <TrainingFloat Master, TrainingFloat Gradient>
   void add(std::string name, Shape const& shape, Master* master, Gradient* gradient,
            Holding const& holding = {}) {
+    if (status_.use_count() > 1) {
+      throw UsageError(
+          "an optimizer, a clipper or an average already uses this list, and would leave ",
+          detail::quote(name), " out. Add every tensor first.");
+    }
     Box const box = holding.box.value_or(Box::whole(shape));
     Range const part = holding.part.value_or(Range{0, box.numel()});
     if (!box.fits_in(shape) || part.begin < 0 || part.size() < 0 || part.end > box.numel()) {
@@ -78,7 +85,14 @@ class ParameterList {
   void clear_gradients(StreamRef<Place> /*stream*/) const {}
   /// @}
 
+  /// The library's way in.
+  friend std::shared_ptr<detail::SourceStatus> const& status_of(ParameterList const& source) {
+    return source.status_;
+  }
+
  private:
+  /// A failed load leaves the list untouched, since the engine reads its memory unasked.
+  std::shared_ptr<detail::SourceStatus> status_ = std::make_shared<detail::SourceStatus>();
   Group<Place> group_;
   Buffer<Totals, Place> totals_;
   std::deque<TensorInfo> tensors_;

@@ -112,6 +112,12 @@ struct Totals {
   double weight;  ///< What the step divides the gradients and the loss by.
   /// Of weight times mean loss.
   double loss;
+  /// How many micro-batches had data, and the sum of their squared weights. They show whether two
+  /// sources have weighed them alike, and are zero if that is unknown.
+  /// @{
+  double batches = 0;
+  double squares = 0;
+  /// @}
 };
 
 /// A shard source with gradients, which is all that clippers and optimizers need.

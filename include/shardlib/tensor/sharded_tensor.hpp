@@ -5,6 +5,7 @@
 #include <shardlib/tensor/layout_check.hpp>
 #include <shardlib/tensor/metadata.hpp>
 #include <shardlib/tensor/shard.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <algorithm>
 #include <iosfwd>
@@ -99,6 +100,7 @@ class ShardedTensor {
                              TensorOptions const& options = {}) {
     ShardedTensor tensor{group, std::move(spec), shape, options};
     group.host().together("the adoption of a tensor", [&] { tensor.check_arrays(arrays); });
+    tensor.status_->is_guarded = false;  // the caller reads its own memory unasked
     tensor.bind([&](std::size_t i) { return arrays[i].data(); });
     return tensor;
   }
@@ -113,7 +115,10 @@ class ShardedTensor {
   /// @}
 
   /// What this rank holds. The views last as long as the tensor, even if it is moved.
-  [[nodiscard]] std::span<LocalShard<T> const> local_shards() const { return local_; }
+  [[nodiscard]] std::span<LocalShard<T> const> local_shards() const {
+    status_->require_sound();
+    return local_;
+  }
 
   /// Makes an adopted tensor hold `owner`, in place of any earlier one, for as long as it lasts.
   void keep_alive(std::shared_ptr<void const> owner) { adopted_ = std::move(owner); }
@@ -158,12 +163,18 @@ class ShardedTensor {
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   /// @{
   /// Nothing is derived from the shards, so there is nothing to wait for or refresh.
-  void begin_access(StreamRef<Place> /*stream*/) const {}
+  void begin_access(StreamRef<Place> /*stream*/) const { status_->require_sound(); }
   void end_write(StreamRef<Place> /*stream*/) const {}
   /// @}
 
+  /// The library's way in.
+  friend std::shared_ptr<detail::SourceStatus> const& status_of(ShardedTensor const& source) {
+    return source.status_;
+  }
+
   /// The library's way in: a rank's shards, if this rank can read them in place.
   friend std::vector<LocalShard<T const>> shards_in_reach(ShardedTensor const& tensor, int rank) {
+    tensor.status_->require_sound();
     auto const* const peers = state_of(tensor.group_).transport->peer_memory();
     auto const* next = static_cast<T const*>(peers->all_buffers(tensor.storage_.data()));
     next += tensor.storage_.size() * rank;
@@ -275,6 +286,7 @@ class ShardedTensor {
 
   std::vector<LocalShard<T>> local_;
   std::vector<Shard> shards_;
+  std::shared_ptr<detail::SourceStatus> status_ = detail::guarded_status();
 };
 
 namespace detail {

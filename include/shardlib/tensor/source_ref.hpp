@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/group.hpp>
 #include <shardlib/tensor/shard.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <span>
 
@@ -34,9 +35,22 @@ struct ShardsRef {
       : address{&source},
         group{source.group()},
         shards{source.shards()},
-        begin_access{address,
-                     [](void const* at, Stream on) { source_at<Source>(at).begin_access(on); }},
-        end_write{address, [](void const* at, Stream on) { source_at<Source>(at).end_write(on); }} {
+        status{status_for(source)},
+        begin_access_{address,
+                      [](void const* at, Stream on) { source_at<Source>(at).begin_access(on); }},
+        end_write_{address,
+                   [](void const* at, Stream on) { source_at<Source>(at).end_write(on); }} {}
+
+  void begin_access(Stream stream) const {
+    SourceStatus::Access const access = status->access;
+    begin_access_(stream);
+    status->access = access;  // the library never forgets to end a write
+  }
+  /// The library's writes use no gradient up.
+  void end_write(Stream stream) const {
+    SourceStatus::Spender const spender = status->spender;
+    end_write_(stream);
+    status->spender = spender;
   }
 
   /// Tells whether two are of one source.
@@ -44,8 +58,11 @@ struct ShardsRef {
   Group<Place> group;
 
   std::span<Shard const> shards;
-  SourceCall<void, Stream> begin_access;
-  SourceCall<void, Stream> end_write;
+  std::shared_ptr<SourceStatus> status;
+
+ private:
+  SourceCall<void, Stream> begin_access_;
+  SourceCall<void, Stream> end_write_;
 };
 
 template <class Place>

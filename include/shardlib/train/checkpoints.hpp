@@ -30,22 +30,22 @@ struct CheckpointOptions {
 /// Saves a training's whole state as `folder`/step-N, after the other callbacks have run.
 class Checkpoints final : public TrainerCallback {
  public:
-  /// Collective. Makes the folder if need be, and clears what killed saves left in it.
+  /// Collective. Makes the folder if need be.
   Checkpoints(AnyGroup const& group, std::filesystem::path const& folder,
               CheckpointOptions const& options = {});
 
   /// For finding the newest or the best checkpoint. It lasts as long as this callback.
   [[nodiscard]] RunFolder& folder() { return folder_; }
 
-  /// Collective. Loads the newest checkpoint, if there is one, and returns its step. Call it after
-  /// adding all callbacks, and before `train`.
+  /// Collective. Loads the newest checkpoint, if there is one, and returns its step.
   std::optional<Index> resume(Training& training);
 
   [[nodiscard]] int order() const override { return 100; }
 
   SHARDLIB_BODY State state() override;
 
-  /// Collective.
+  /// Collective. Holds the folder, if there are steps left to take.
+  /// @throws FileError if another job holds it, or the state is past a limit of the format.
   /// @throws UsageError if the folder has a later step, behind which this run's would hide.
   SHARDLIB_BODY void train_begin(Training& training) override;
 
@@ -58,10 +58,14 @@ class Checkpoints final : public TrainerCallback {
  private:
   static CheckpointOptions agreed(AnyGroup const& group, CheckpointOptions options);
   void save(Training& training);
+  void confirm(Training const& training);
 
   CheckpointOptions options_;
   RunFolder folder_;
   Index saved_ = 0;
+  /// The last checkpoint, while the one before it stays until a step shows that its weights are
+  /// healthy.
+  std::optional<Index> unproven_;
   double lowest_loss_ = std::numeric_limits<double>::max();
 };
 

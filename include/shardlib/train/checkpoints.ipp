@@ -21,6 +21,10 @@ SHARDLIB_BODY std::optional<Index> Checkpoints::resume(Training& training) {
 
 SHARDLIB_BODY void Checkpoints::train_begin(Training& training) {
   saved_ = training.step();
+  if (training.last_step().value_or(Training::endless) > saved_) {
+    folder_.hold();
+    detail::require_savable(training.group(), training.state(options_.view));
+  }
   std::optional<Index> const newest = folder_.newest();
   if (newest.value_or(0) <= saved_) return;
   throw UsageError(detail::quote_path(folder_.path_of(newest.value_or(0))),
@@ -34,20 +38,28 @@ SHARDLIB_BODY void Checkpoints::step_end(Training& training) {
   if (is_best) lowest_loss_ = loss;
   if (is_best || (options_.every > 0 && training.step() % options_.every == 0))
     return save(training);
-  static_cast<void>(folder_.is_done());  // a failed background save ends the run now
+  // A failed background save ends the run now.
+  if (folder_.is_done()) confirm(training);
 }
 
 SHARDLIB_BODY void Checkpoints::train_end(Training& training) {
   if ((options_.at_end || training.was_stopped()) && training.step() != saved_) save(training);
   folder_.wait();
+  confirm(training);
+}
+
+SHARDLIB_BODY void Checkpoints::confirm(Training const& training) {
+  if (!unproven_ || training.report().overflows_in_a_row > 0) return;
+  folder_.confirm(*unproven_);
+  unproven_.reset();
 }
 
 SHARDLIB_BODY CheckpointOptions Checkpoints::agreed(AnyGroup const& group,
                                                     CheckpointOptions options) {
-  group.host().agree(
-      "the options of checkpoints",
-      detail::concat("every ", options.every, "\nat_end ", options.at_end, "\nkeep_best ",
-                     options.keep_best, "\nin_background ", options.in_background));
+  group.host().agree("the options of checkpoints",
+                     detail::concat("every ", options.every, "\nat_end ", options.at_end,
+                                    "\nkeep_best ", options.keep_best, "\nkeep_last ",
+                                    options.keep_last, "\nin_background ", options.in_background));
   if (options.every >= 0) return options;
   throw UsageError("cannot save every ", options.every, " steps. Use 0 for never.");
 }
@@ -55,8 +67,8 @@ SHARDLIB_BODY CheckpointOptions Checkpoints::agreed(AnyGroup const& group,
 SHARDLIB_BODY void Checkpoints::save(Training& training) {
   saved_ = training.step();
   State const state = training.state(options_.view);
-  options_.in_background ? folder_.save_in_background(saved_, state, options_.saving)
-                         : folder_.save(saved_, state, options_.saving);
+  if (options_.keep_last == 1) unproven_ = saved_;
+  folder_.save(saved_, state, options_.saving, options_.in_background, !unproven_);
 }
 
 SHARDLIB_BODY State Checkpoints::state() { return value("checkpoints.lowest_loss", lowest_loss_); }

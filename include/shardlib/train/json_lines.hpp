@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/descriptor.hpp>
 #include <shardlib/train/training.hpp>
 
 #include <cstdio>
@@ -11,7 +12,8 @@ namespace shardlib {
 
 /// Rank 0 writes a line of JSON at each log step and each validation: `step`, `loss`, `grad_norm`
 /// and `lr`, and where they apply `loss_scale`, `validation_loss` and `skipped`. It holds no times,
-/// so equal runs give equal files. A full disk does not end the training; see `close`.
+/// so equal runs give equal files, even if one was killed and resumed. A full disk does not end the
+/// training; see `close`.
 class JsonLines final : public TrainerCallback {
  public:
   /// Collective.
@@ -22,6 +24,11 @@ class JsonLines final : public TrainerCallback {
 
   SHARDLIB_BODY ~JsonLines() override;
 
+  /// After a resume, removes the lines of later steps, and adds those that a full disk had refused.
+  SHARDLIB_BODY void train_begin(Training& training) override;
+  /// The lines that are not written yet.
+  SHARDLIB_BODY State state() override;
+
   /// Writes and flushes the line, if one is due. A failure is kept for `close`.
   SHARDLIB_BODY void step_end(Training& training) override;
 
@@ -30,18 +37,21 @@ class JsonLines final : public TrainerCallback {
   void close();
 
  private:
-  struct Close {
-    void operator()(std::FILE* file) const { std::fclose(file); }
-  };
-
   /// JSON has no infinity or NaN, and always has a decimal point whatever the locale.
   static std::string field(char const* key, double value);
+  void write_lines();
+  /// Returns the step of the last line that stays.
+  Index cut_after(Index step);
   [[nodiscard]] FileError failure(int error) const;
 
   AnyGroup group_;
   std::string name_;
-  std::unique_ptr<std::FILE, Close> file_;
-  int first_error_ = 0;
+  detail::Descriptor file_;
+  /// Whole lines, of the first of which the file may have the start.
+  std::string unwritten_;
+  std::size_t written_ = 0;
+  bool has_lost_lines_ = false;
+  int error_ = 0;
 };
 
 }  // namespace shardlib

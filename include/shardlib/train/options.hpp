@@ -69,7 +69,7 @@ struct TrainerOptions {
   std::optional<Index> warmup_steps{};
   /// By default `max_steps`, or else the steps of all epochs, or else 10,000 for each epoch.
   std::optional<Index> total_steps{};
-  /// The rate at which the cosine ends, in every parameter group.
+  /// The rate at which the cosine ends, in every parameter group that starts above it.
   double min_lr = 0;
   /// The rate, given a group's base rate and the updates so far. It runs on the host.
   std::function<double(double base, Index updates)> schedule{};

@@ -9,6 +9,8 @@
 
 namespace shardlib {
 
+class Training;
+
 /// What becomes of the samples at the end of an epoch that do not fill a step.
 enum class Remainder : std::uint8_t {
   /// They make a shorter step.
@@ -29,6 +31,9 @@ struct SamplerOptions {
   std::uint64_t seed = 0;
   /// Under `drop`, a step may not be larger than the data set.
   Remainder remainder = Remainder::keep;
+  /// Load the position of a sampler that had another length or order. Some samples then come twice
+  /// in that epoch, and others not at all.
+  bool accepts_other_order = false;
 };
 
 /// Deals a data set out to ranks. The order depends only on the seed and the epoch, and a step's
@@ -77,6 +82,8 @@ class Sampler {
   State state();
 
  private:
+  friend class Training;
+
   struct Step {
     Index epoch = 0;
     /// Counted from that epoch's start.
@@ -84,6 +91,7 @@ class Sampler {
     int ranks = 1;
   };
 
+  [[nodiscard]] std::string describe_order() const;
   void require_step(Index global_batch) const;
   void end_epoch_if_spent(Index global_batch);
 

@@ -110,8 +110,24 @@ SHARDLIB_BODY void Sampler::end_epoch_if_spent(Index global_batch) {
   }
 }
 
+SHARDLIB_BODY std::string Sampler::describe_order() const {
+  if (!is_counted_) return "samples of unknown number";
+  return detail::concat(
+      length_, " samples, ",
+      options_.shuffle ? detail::concat("shuffled by seed ", options_.seed) : "unshuffled");
+}
+
 SHARDLIB_BODY State Sampler::state() {
-  return {value("sampler.epoch", epoch_), value("sampler.position", position_)};
+  auto const check = [this](std::string const& saved) -> std::function<void()> {
+    if (saved == describe_order() || options_.accepts_other_order) return [] {};
+    throw FileError("is ", detail::quote(saved.substr(0, 80)), ", but this sampler has ",
+                    describe_order(),
+                    ", so samples would repeat within the epoch. Give it the run's own, or set "
+                    "accepts_other_order.");
+  };
+  return {
+      value("sampler.epoch", epoch_), value("sampler.position", position_),
+      detail::own_value({"sampler.optional.order", [this] { return describe_order(); }, check})};
 }
 
 }  // namespace shardlib

@@ -14,7 +14,8 @@ namespace shardlib {
 class Training;
 
 /// While it lives, SIGTERM, SIGUSR1 and a first Ctrl-C only set a flag. A second Ctrl-C ends the
-/// process as usual. Give it to the trainer, which then stops every rank after the same step.
+/// process as usual. SIGPIPE is ignored, since Ctrl-C also ends whatever reads the output. Give it
+/// to the trainer, which then stops every rank after the same step.
 ///
 /// Make one, in `main`. Ranks that `launch` starts afterwards share its flag, even as processes, so
 /// a signal to any of them or to their parent is enough.
@@ -44,7 +45,7 @@ class StopSignals {
     std::atomic<int> listeners;
   };
 
-  static constexpr std::array signals{SIGTERM, SIGUSR1, SIGINT};
+  static constexpr std::array signals{SIGTERM, SIGUSR1, SIGINT, SIGPIPE};
 
   /// Signals are caught during the scope, which must not outlive this object.
   Scope listen() const;

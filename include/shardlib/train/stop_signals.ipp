@@ -14,7 +14,7 @@ SHARDLIB_BODY StopSignals::StopSignals(When when)
   }
   for (std::size_t i = 0; i < signals.size(); ++i) {
     struct sigaction action{};
-    action.sa_handler = note;
+    action.sa_handler = signals[i] == SIGPIPE ? SIG_IGN : note;
     action.sa_flags = static_cast<int>(SA_RESTART | (signals[i] == SIGINT ? SA_RESETHAND : 0));
     ::sigaction(signals[i], &action, &earlier_[i]);
   }

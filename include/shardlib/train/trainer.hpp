@@ -36,19 +36,23 @@ class Trainer final : public Training {
   void with_averaged_weights(detail::Callback<void()> work) override;
 
  private:
-  State tensors() override;
+  using Stepper = detail::Stepper<Place>;
+
+  State tensors(State const& kept) override;
 
   void idle(Pass pass) override { model_.idle(pass, stream_); }
   void begin_backward(MicroBatch const& batch) override;
+  [[nodiscard]] Index backward_passes() const override { return status_of(model_)->passes; }
+  void discard() override { shardlib::discard(optimizers_, stream_); }
   Scope no_sync() override { return model_.no_sync(); }
-  float const* loss_scale() override { return scaler_ ? scaler_->scale(stream_) : nullptr; }
+  float const* loss_scale() override;
 
   float read(float const* loss) override;
 
   [[nodiscard]] bool gives_sums() const override { return model_.gives_sums(); }
 
   [[nodiscard]] bool has_own_schedule() const override;
-  void set_rates(detail::Callback<double(double)> rate) override;
+  void schedule(detail::Callback<double(double)> rate) override;
   StepReport begin_run() override;
   [[nodiscard]] std::optional<HostChannel> other_stages() const override;
   StepReport update() override;

@@ -3,9 +3,30 @@
 #include <shardlib/train/trainer.hpp>
 
 #include <algorithm>
+#include <iterator>
+#include <set>
 #include <utility>
 
 namespace shardlib {
+namespace detail {
+
+/// Some of a source's shards.
+template <class Place>
+State state_of_shards(ShardsRef<Place> const& source, std::vector<Shard> shards) {
+  StatePart part{[status = source.status, shards = std::move(shards)](AnyGroup const& /*group*/,
+                                                                      ViewKind /*kind*/) {
+    Listing listing{held_tensors(shards)};
+    annotate(listing, status);
+    return listing;
+  }};
+  part.begin_access = [source](NativeStream on) { source.begin_access(stream_from<Place>(on)); };
+  part.end_write = [source](NativeStream on) { source.end_write(stream_from<Place>(on)); };
+  part.place = Place::memory;
+  part.status = [status = source.status] { return status; };
+  return Access::make<State>(std::move(part));
+}
+
+}  // namespace detail
 
 template <class Place>
 Trainer<Place>::Trainer(detail::Sharding<Place>& model, Sampler& sampler, Passes passes,
@@ -39,30 +60,50 @@ Trainer<Place>::Trainer(detail::Sharding<Place>& model, std::vector<Optimizer<Pl
     optimizers_.push_back(adamw_.get());
   }
   if (options.ema) ema_ = std::make_unique<Ema<Place>>(model, *options.ema);
-  if (model.param_dtype() != DType::float16) return;
+  if (model.param_dtype() != DType::float16 || Stepper::scaler_of(optimizers_) != nullptr) return;
   scaler_ = std::make_unique<LossScaler<Place>>(model.group(), options.loss_scaler);
   optimizer().use(*scaler_);
 }
 
 template <class Place>
-Trainer<Place>::~Trainer() {
-  if (scaler_) optimizer().drop_scaler();
-}
+Trainer<Place>::~Trainer() {}
 
 template <class Place>
 void Trainer<Place>::with_averaged_weights(detail::Callback<void()> work) {
-  ema_ ? ema_->swapped_in(stream_, work) : work();
+  // An average of no updates is the weights, however they have been written since it was made.
+  ema_ && !is_untouched(*ema_) ? ema_->swapped_in(stream_, work) : work();
 }
 
 template <class Place>
-State Trainer<Place>::tensors() {
+float const* Trainer<Place>::loss_scale() {
+  LossScaler<Place> const* const scaler = Stepper::scaler_of(optimizers_);
+  return scaler == nullptr ? nullptr : scaler->scale(stream_);
+}
+
+template <class Place>
+State Trainer<Place>::tensors(State const& kept) {
   State all{model_};
   for (std::size_t i = 0; i < optimizers_.size(); ++i) {
     State const own{*optimizers_[i]};
     all.add(i == 0 ? own : prefixed(detail::concat("optimizer_", i, '.'), own));
   }
-  if (scaler_) all.add(*scaler_);
   if (ema_) all.add(*ema_);
+
+  std::set<TensorInfo const*> listed;
+  for (Shard const& shard : model_.shards()) listed.insert(shard.tensor);
+  for (detail::StatePart const& part : parts_of(kept)) {
+    for (detail::HeldTensor const& tensor : part.list(group(), ViewKind::sharded).tensors)
+      listed.insert(tensor.info);
+  }
+  auto const add_unlisted = [&](detail::ShardsRef<Place> const& source) {
+    std::vector<Shard> shards;
+    std::ranges::copy_if(source.shards, std::back_inserter(shards),
+                         [&](Shard const& shard) { return !listed.contains(shard.tensor); });
+    for (Shard const& shard : shards) listed.insert(shard.tensor);
+    if (!shards.empty()) all.add(detail::state_of_shards(source, std::move(shards)));
+  };
+  if (LossScaler<Place>* const scaler = Stepper::scaler_of(optimizers_)) add_unlisted(*scaler);
+  for (Optimizer<Place> const* const each : optimizers_) add_unlisted(Stepper::source_of(each));
   return all;
 }
 
@@ -84,21 +125,22 @@ bool Trainer<Place>::has_own_schedule() const {
 }
 
 template <class Place>
-void Trainer<Place>::set_rates(detail::Callback<double(double)> rate) {
-  for (Optimizer<Place>* const each : optimizers_) each->set_rates(rate, stream_);
+void Trainer<Place>::schedule(detail::Callback<double(double)> rate) {
+  for (Optimizer<Place>* const each : optimizers_) Stepper::schedule(*each, rate);
 }
 
 template <class Place>
 StepReport Trainer<Place>::begin_run() {
   StepReport const report = optimizer().last_report(stream_).read();
-  if (ema_ && report.updates == 0) ema_->reset(stream_);  // weights may have been loaded since
+  if (ema_ && (report.updates == 0 || is_untouched(*ema_)))
+    ema_->reset(stream_);  // weights may have been written since
   return report;
 }
 
 template <class Place>
 std::optional<HostChannel> Trainer<Place>::other_stages() const {
-  auto const& stages = optimizer().stages();
-  return stages ? std::optional{stages->host()} : std::nullopt;
+  Group<Place> const* const stages = Stepper::stages_of(optimizers_);
+  return stages != nullptr ? std::optional{stages->host()} : std::nullopt;
 }
 
 template <class Place>

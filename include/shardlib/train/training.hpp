@@ -57,8 +57,8 @@ class Training {
   /// none.
   virtual void with_averaged_weights(detail::Callback<void()> work) = 0;
 
-  /// All that a run needs to go on: the model, the optimizers, the scaler, the average, the
-  /// sampler, the step, the callbacks' state and what was given to `keep`.
+  /// All that a run needs to go on: the model, the optimizers and what they train, the scaler, the
+  /// average, the sampler, the step, the callbacks' state and what was given to `keep`.
   [[nodiscard]] State state(ViewKind view = ViewKind::sharded);
 
   /// Collective. Writes `state(view)` as `shardlib::save` does, and returns when that is done.
@@ -79,6 +79,8 @@ class Training {
   [[nodiscard]] Index epoch() const { return epoch_; }
   /// The step at which this call of `train` is to end, if that is known.
   [[nodiscard]] std::optional<Index> last_step() const;
+  /// Whether this trainer has loaded a checkpoint, and taken no step since.
+  [[nodiscard]] bool has_just_resumed() const { return !loaded_.empty(); }
   /// Whether `step()` is a multiple of the `log_interval` that `train` was given.
   [[nodiscard]] bool is_log_step() const { return step_ % limits_.log_interval == 0; }
 
@@ -119,16 +121,20 @@ class Training {
   [[nodiscard]] TrainerOptions const& options() const { return options_; }
 
   // What needs the placement.
-  virtual State tensors() = 0;
+  /// Of what `kept` lacks.
+  virtual State tensors(State const& kept) = 0;
   virtual void idle(Pass pass) = 0;
   virtual void begin_backward(MicroBatch const& batch) = 0;
+  [[nodiscard]] virtual Index backward_passes() const = 0;
+  virtual void discard() = 0;
   virtual Scope no_sync() = 0;
   virtual float const* loss_scale() = 0;
   /// Zero for null.
   virtual float read(float const* loss) = 0;
   [[nodiscard]] virtual bool gives_sums() const = 0;
   [[nodiscard]] virtual bool has_own_schedule() const = 0;
-  virtual void set_rates(detail::Callback<double(double)> rate) = 0;
+  /// Scales the rates that the optimizers have, and is not their state.
+  virtual void schedule(detail::Callback<double(double)> rate) = 0;
   /// Returns the optimizer's last report.
   virtual StepReport begin_run() = 0;
   virtual StepReport update() = 0;
@@ -155,6 +161,8 @@ class Training {
   /// Counted on from here, since earlier steps may have been of another size.
   [[nodiscard]] std::optional<Index> find_end_of_epochs() const;
   void prepare();
+  /// Collective. Gives callbacks that came after a load their state.
+  void load_late_callbacks();
   void check_options() const;
   [[nodiscard]] std::string describe() const;
   void run_epoch();
@@ -166,6 +174,9 @@ class Training {
     return {sampler.batch(round, group_.rank()), step_, round * group_.size() + group_.rank()};
   }
 
+  /// If it throws, the step's gradients and samples are given back, so that `train` can be called
+  /// again.
+  void run_passes();
   void accumulate(Batch const& own);
 
   void stand_in(Pass pass) { passes_.idle ? passes_.idle(pass) : idle(pass); }
@@ -182,6 +193,10 @@ class Training {
   TrainerOptions options_;
   std::vector<TrainerCallback*> callbacks_;
   State kept_;
+  /// The checkpoint that was loaded, until the next step, and the callbacks that have been added
+  /// since.
+  std::filesystem::path loaded_;
+  std::vector<TrainerCallback*> late_callbacks_;
   Limits limits_;
   std::optional<Index> end_of_epochs_;
   std::function<double(double, Index)> schedule_;

@@ -9,6 +9,7 @@ SHARDLIB_BODY void Training::add(TrainerCallback& callback) {
   auto const place =
       std::ranges::upper_bound(callbacks_, callback.order(), {}, &TrainerCallback::order);
   callbacks_.insert(place, &callback);
+  if (has_just_resumed()) late_callbacks_.push_back(&callback);
 }
 
 SHARDLIB_BODY std::vector<double> const& Training::train(Index epochs, Index log_interval,
@@ -40,11 +41,13 @@ SHARDLIB_BODY double Training::evaluate(Index samples, Forward const& forward) {
 }
 
 SHARDLIB_BODY State Training::state(ViewKind view) {
-  State all{tensors(),
+  State all{tensors(kept_),
             sampler_->state(),
             value("trainer.step", step_),
             value("trainer.step_in_epoch", step_in_epoch_),
             value(detail::validation_loss_name, saved_validation_),
+            value("trainer.optional.loss", report_.loss),
+            value("trainer.optional.lr", report_.lr),
             kept_};
   for (TrainerCallback* const callback : callbacks_)
     all.add(prefixed("callback.", callback->state()));
@@ -88,9 +91,22 @@ SHARDLIB_BODY void Training::prepare() {
     description = describe();
   });
   group_.host().agree(what, description);
-  report_ = begin_run();
+  load_late_callbacks();
+  StepReport const last = std::exchange(report_, begin_run());
+  // After a load the optimizer knows neither.
+  if (step_ > 0) std::tie(report_.loss, report_.lr) = std::pair{last.loss, last.lr};
   epoch_ = sampler_->epoch();
   wish_ = stop_ = Stop::none;
+}
+
+SHARDLIB_BODY void Training::load_late_callbacks() {
+  if (!has_just_resumed()) return;
+  State late;
+  for (TrainerCallback* const callback : std::exchange(late_callbacks_, {}))
+    late.add(prefixed("callback.", callback->state()));
+  if (std::ranges::max(group_.host().all_gather("the callbacks to load", parts_of(late).size())) >
+      0)
+    shardlib::load(group_, loaded_, late, {.strict = false});
 }
 
 SHARDLIB_BODY void Training::check_options() const {
@@ -136,15 +152,28 @@ SHARDLIB_BODY void Training::run_epoch() {
   notify(&TrainerCallback::epoch_end);
 }
 
-SHARDLIB_BODY bool Training::take_step() {
-  Index const rounds = sampler_->begin_step(global_batch(), group_.size());
-  for (Index round = 0; round < rounds; ++round) {
-    Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
-    accumulate(own_batch(*sampler_, round));
+SHARDLIB_BODY void Training::run_passes() {
+  std::pair const start{sampler_->epoch_, sampler_->position_};
+  try {
+    Index const rounds = sampler_->begin_step(global_batch(), group_.size());
+    for (Index round = 0; round < rounds; ++round) {
+      Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
+      accumulate(own_batch(*sampler_, round));
+    }
+    notify(&TrainerCallback::step_begin);
+    if (schedule_) schedule([&](double base) { return schedule_(base, report_.updates); });
+  } catch (...) {
+    std::tie(sampler_->epoch_, sampler_->position_) = start;
+    detail::ignoring_errors([&] { discard(); });
+    throw;
   }
-  notify(&TrainerCallback::step_begin);
-  if (schedule_) set_rates([&](double base) { return schedule_(base, report_.updates); });
-  StepReport const report = update();
+}
+
+SHARDLIB_BODY bool Training::take_step() {
+  run_passes();
+  StepReport report = update();
+  if (report.skipped) report.lr = report_.lr;
+  loaded_.clear();
   bool const has_data = report.total_weight != 0 || sampler_->samples();
   if (!has_data && step_in_epoch_ == 0) {
     throw UsageError("epoch ", epoch_, " has no data: every forward pass gave a weight of 0.");
@@ -176,7 +205,12 @@ SHARDLIB_BODY void Training::accumulate(Batch const& own) {
     stand_in(Pass::backward);
   } else {
     begin_backward(micro_batch_);
+    Index const passes = backward_passes();
     passes_.backward(batch_);
+    if (backward_passes() != passes)
+      throw UsageError(
+          "`backward` has begun a backward pass of the model, so its weight would count twice. "
+          "Leave begin_backward_pass to the trainer.");
   }
   notify(&TrainerCallback::batch_end);
 }
@@ -209,6 +243,8 @@ SHARDLIB_BODY void Training::save(std::filesystem::path const& folder, ViewKind 
 
 SHARDLIB_BODY void Training::load(std::filesystem::path const& folder, ViewKind view) {
   detail::load_with_optional(group_, folder, state(view), {"callback.", "loss_scaler."});
+  loaded_ = folder;
+  late_callbacks_.clear();
 }
 
 }  // namespace shardlib

@@ -52,6 +52,7 @@ SHARDLIB_BODY std::vector<StoredTensor> Catalogue::infer_tensors(FileSet const& 
   tensors.reserve(pieces_.size());
   for (auto const& [name, pieces] : pieces_) {
     StoredTensor& tensor = tensors.emplace_back(stored_as(pieces.front().piece->stored));
+    if (tensor.is_too_deep) continue;
     for (PieceInFile const& held : pieces) reach(tensor, held.piece->box, files.path(held.file));
     require_tiling(files, folder, tensor, Box::whole(tensor.shape), pieces);
   }

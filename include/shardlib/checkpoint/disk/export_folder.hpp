@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/file.hpp>
+#include <shardlib/checkpoint/disk/file_lock.hpp>
 
 #include <string>
 #include <string_view>
@@ -29,11 +30,16 @@ class ExportFolder {
 
   ~ExportFolder();
 
+  [[nodiscard]] Path const& path() const { return folder_; }
+
   /// Makes the folder and the staging folder, and returns the latter's name.
   std::string begin();
 
   /// An empty file that `commit` will put in place. The caller flushes it.
   [[nodiscard]] File create(std::string_view name);
+  /// Has `commit` remove a file of the model that is being replaced, unless there is a new one.
+  void retire(std::string name) { retired_.push_back(std::move(name)); }
+
   void commit();
 
  private:
@@ -46,7 +52,7 @@ class ExportFolder {
     return folder_ / staging_name_ / "old" / name;
   }
 
-  /// Keeps a live export's files from being taken for leftovers. Some file systems have no locks.
+  /// Keeps a live export's files from being taken for leftovers.
   void lock();
   void require_replaceable(std::string_view name) const;
   void clear_leftovers() const;
@@ -54,6 +60,8 @@ class ExportFolder {
   /// Keeps the old file under a second name, so the first never goes missing. A link is replaced,
   /// and what it leads to is left alone.
   void replace(std::string_view name);
+
+  void set_aside(std::string_view name);
 
   /// An index outranks the new file, so its going is the commit. The new file is durable first.
   void retire_index();
@@ -67,9 +75,10 @@ class ExportFolder {
 
   Path folder_;
   std::vector<Path> made_;
-  Descriptor lock_;
+  std::unique_ptr<FileLock> lock_;
   std::string staging_name_;
   std::vector<std::string> side_files_;
+  std::vector<std::string> retired_;
   std::vector<Change> changes_;
 };
 

@@ -4,8 +4,6 @@
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/format/model_folder.hpp>
 
-#include <sys/file.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -16,12 +14,13 @@ namespace shardlib::detail {
 SHARDLIB_BODY ExportFolder::~ExportFolder() {
   std::error_code ignored;
   if (!staging_name_.empty()) std::filesystem::remove_all(folder_ / staging_name_, ignored);
-  if (lock_) ::flock(lock_.get(), LOCK_UN);  // closing is not enough if a child shares it
+  lock_.reset();
   for (auto made = made_.rbegin(); made != made_.rend(); ++made) ::rmdir(made->c_str());
 }
 
 SHARDLIB_BODY std::string ExportFolder::begin() {
   if (folder_.empty()) throw UsageError("the folder's path is empty. Use \".\" for this one.");
+  revalidate(folder_);
   if (is_checkpoint(folder_)) {
     throw FileError(quote_path(folder_), " is a checkpoint. Export to a folder of its own.");
   }
@@ -42,13 +41,18 @@ SHARDLIB_BODY std::string ExportFolder::begin() {
 SHARDLIB_BODY File ExportFolder::create(std::string_view name) {
   require_replaceable(name);
   if (name != weights_name) side_files_.emplace_back(name);
-  return File::create(staged(folder_, staging_name_, name));
+  Path const path = staged(folder_, staging_name_, name);
+  make_folders(path.parent_path());
+  return File::create(path);
 }
 
 SHARDLIB_BODY void ExportFolder::commit() {
   for (Path const& made : made_) sync_folder(made / "..");
   try {
     // The weights come last, so whoever finds the new ones finds their side files.
+    for (std::string const& name : retired_) {
+      if (std::ranges::count(side_files_, name) == 0) set_aside(name);
+    }
     for (std::string const& name : side_files_) replace(name);
     replace(weights_name);
     retire_index();
@@ -61,8 +65,8 @@ SHARDLIB_BODY void ExportFolder::commit() {
 }
 
 SHARDLIB_BODY void ExportFolder::lock() {
-  lock_ = open_folder(folder_);
-  if (::flock(lock_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
+  lock_ = FileLock::try_to_take(folder_ / ".shardlib-export.lock");
+  if (lock_) return;
   made_.clear();
   throw FileError("another export is writing to ", quote_path(folder_),
                   ". Wait for it, or use another folder.");
@@ -92,6 +96,8 @@ SHARDLIB_BODY void ExportFolder::replace(std::string_view name) {
   namespace fs = std::filesystem;
   Path const target = folder_ / name;
   Path const fresh = staged(folder_, staging_name_, name);
+  make_folders(kept(name).parent_path());
+  std::ranges::copy(make_folders(target.parent_path()), std::back_inserter(made_));
   std::error_code error;
   fs::file_status const old = fs::symlink_status(target, error);
   if (fs::is_regular_file(old)) fs::permissions(fresh, old.permissions(), error);
@@ -102,14 +108,20 @@ SHARDLIB_BODY void ExportFolder::replace(std::string_view name) {
   }
   if (std::rename(fresh.c_str(), target.c_str()) != 0) fail_to("replace", target);
   changes_.push_back({std::string{name}, fs::exists(old)});
+  if (Path{name}.has_parent_path()) sync_folder(target.parent_path());
+}
+
+SHARDLIB_BODY void ExportFolder::set_aside(std::string_view name) {
+  make_folders(kept(name).parent_path());
+  if (std::rename((folder_ / name).c_str(), kept(name).c_str()) != 0)
+    fail_to("remove", folder_ / name);
+  changes_.push_back({std::string{name}, true});
 }
 
 SHARDLIB_BODY void ExportFolder::retire_index() {
   sync_folder(folder_);
-  Path const index = folder_ / index_name;
-  if (!is_present(index)) return;
-  if (std::rename(index.c_str(), kept(index_name).c_str()) != 0) fail_to("remove", index);
-  changes_.push_back({std::string{index_name}, true});
+  if (!is_present(folder_ / index_name)) return;
+  set_aside(index_name);
   sync_folder(folder_);
 }
 

@@ -101,6 +101,10 @@ void sync_folder(Path const& path);
 /// The names in a folder, sorted.
 std::vector<std::string> list_folder(Path const& path);
 
+/// Has this host forget what it has cached of the names that lead to `path`. An NFS client trusts a
+/// name, or its absence, for up to a minute, unless the folder that holds it is opened.
+void revalidate(Path const& path);
+
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED

@@ -139,4 +139,13 @@ SHARDLIB_BODY std::vector<std::string> list_folder(Path const& path) {
   return names;
 }
 
+SHARDLIB_BODY void revalidate(Path const& path) {
+  std::error_code ignored;
+  Path folder;
+  for (Path const& part : std::filesystem::absolute(path, ignored)) {
+    folder /= part;
+    std::filesystem::directory_iterator const opened{folder, ignored};
+  }
+}
+
 }  // namespace shardlib::detail

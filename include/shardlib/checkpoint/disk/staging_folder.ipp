@@ -3,12 +3,11 @@
 #include <shardlib/checkpoint/disk/staging_folder.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
 
-#include <sys/file.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <filesystem>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,6 +33,7 @@ inline Path fresh_staging_path(Path const& path) {
 
 SHARDLIB_BODY Path readable_path(Path const& path) {
   std::error_code ignored;
+  revalidate(path);
   if (path.empty() || std::filesystem::exists(path, ignored)) return path;
   Path const aside = hidden_beside(resolved(path), replaced_suffix);
   return is_present(aside) ? aside : path;
@@ -84,26 +84,44 @@ SHARDLIB_BODY void require_only_checkpoint(Path const& path) {
   }
 }
 
-SHARDLIB_BODY void clear_leftovers(Path const& folder, Callback<bool(std::string_view)> concerns) {
-  for (std::string_view const name : list_folder(folder)) {
-    std::size_t const mark = name.ends_with(replaced_suffix) ? name.size() - replaced_suffix.size()
-                                                             : name.rfind(saving_mark);
-    if (!name.starts_with('.') || mark == 0 || mark == std::string::npos) continue;
-    std::string_view const owner = name.substr(1, mark - 1);
-    if (!concerns(owner)) continue;
-    Descriptor const lock{
-        ::open((folder / name).c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)};
-    if (!lock || (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)) continue;
+SHARDLIB_BODY std::optional<std::string> owner_of_leftover(std::string_view name) {
+  std::size_t mark = name.rfind(saving_mark);
+  for (std::string_view const suffix : {replaced_suffix, lock_suffix}) {
+    if (name.ends_with(suffix)) mark = name.size() - suffix.size();
+  }
+  if (!name.starts_with('.') || mark == 0 || mark == std::string::npos) return std::nullopt;
+  return std::string{name.substr(1, mark - 1)};
+}
+
+/// @pre The caller holds the checkpoint's lock.
+inline void clear_leftovers_of(Path const& checkpoint) {
+  for (std::string const& name : list_folder(checkpoint.parent_path())) {
+    Path const leftover = checkpoint.parent_path() / name;
+    std::error_code ignored;
+    if (!name.starts_with('.') || owner_of_leftover(name) != checkpoint.filename() ||
+        !is_directory(symlink_status(leftover, ignored)))
+      continue;
     if (!name.ends_with(replaced_suffix)) {
-      remove_quietly(folder / name);
-    } else if (is_present(folder / owner)) {
-      Path const doomed = fresh_staging_path(folder / owner);
-      rename_entry(folder / name, doomed);
+      remove_quietly(leftover);
+    } else if (is_present(checkpoint)) {
+      Path const doomed = fresh_staging_path(checkpoint);
+      rename_entry(leftover, doomed);
       remove_quietly(doomed);
     } else {
-      rename_entry(folder / name, folder / owner);
+      rename_entry(leftover, checkpoint);
     }
-    ::flock(lock.get(), LOCK_UN);
+  }
+}
+
+SHARDLIB_BODY void clear_leftovers(Path const& folder, Callback<bool(std::string_view)> concerns) {
+  std::set<std::string> owners;
+  for (std::string const& name : list_folder(folder)) {
+    if (auto owner = owner_of_leftover(name); owner && concerns(*owner))
+      owners.insert(std::move(*owner));
+  }
+  for (std::string const& owner : owners) {
+    if (auto const lock = FileLock::try_to_take(hidden_beside(folder / owner, lock_suffix)))
+      clear_leftovers_of(folder / owner);
   }
 }
 
@@ -116,17 +134,18 @@ SHARDLIB_BODY StagingFolder::StagingFolder(Path const& target)
                     "folder inside it.");
   }
   for (Path const& made : make_folders(target_.parent_path())) sync_folder(made.parent_path());
-  clear_leftovers(target_.parent_path(),
-                  [&](std::string_view name) { return name == target_.filename().native(); });
+  lock_ = FileLock::try_to_take(hidden_beside(target_, lock_suffix));
+  if (!lock_)
+    throw FileError("another save is writing ", quote_path(target),
+                    ". Wait for it, or give each job and each group a path of its own.");
+  clear_leftovers_of(target_);
   if (is_present(target_)) require_only_checkpoint(target_);
   if (::mkdir(path_.c_str(), 0777) != 0) fail_to("create a folder beside", target_);
-  lock_ = Descriptor{::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-  ::flock(lock_.get(), LOCK_EX | LOCK_NB);  // some file systems have no locks
 }
 
 SHARDLIB_BODY StagingFolder::~StagingFolder() {
-  if (!keeps_old_) remove_quietly(path_);
-  ::flock(lock_.get(), LOCK_UN);  // closing is not enough if a child shares it
+  if (!is_published_) remove_quietly(path_);
+  if (!replaced_.empty()) remove_quietly(replaced_);
 }
 
 SHARDLIB_BODY void StagingFolder::publish() {
@@ -136,10 +155,13 @@ SHARDLIB_BODY void StagingFolder::publish() {
   bool const was_set_aside = replaces && !exchange();
   if (was_set_aside) replace_in_two_steps();
   if (!replaces) rename_entry(path_, target_);
-  keeps_old_ = true;  // until the new one is sure to be found after a power cut
-  sync_folder(target_.parent_path());
-  keeps_old_ = false;
-  if (was_set_aside) std::rename(aside().c_str(), path_.c_str());
+  is_published_ = true;
+  sync_folder(target_.parent_path());  // the old one stays until the new one is sure to be found
+                                       // after a power cut
+  if (!replaces) return;
+  Path const doomed = fresh_staging_path(target_);
+  if (std::rename((was_set_aside ? aside() : path_).c_str(), doomed.c_str()) == 0)
+    replaced_ = doomed;
 }
 
 SHARDLIB_BODY bool StagingFolder::exchange() const {

@@ -47,7 +47,8 @@ class Store {
   /// Where there is none, its `ranks` is zero and its values are the files' metadata.
   [[nodiscard]] Manifest const& manifest() const { return manifest_; }
 
-  /// The same just for the same checkpoint, or for files with the same headers.
+  /// The same just for the same checkpoint, or for files with the same headers and the same sample
+  /// of values.
   [[nodiscard]] std::string identity() const;
 
   /// The stored pieces that meet some boxes, which they are sure to cover. No value is read.
@@ -61,6 +62,11 @@ class Store {
   void read(StoredTensor const& tensor, Range range, DType dtype, void* values) const {
     read(tensor, pieces_of_part({Box::whole(tensor.shape), values}, range, dtype), dtype);
   }
+
+  /// Checks that every file is there, with its size and header.
+  void check_files() const;
+  /// Checks that the pieces make up the tensor.
+  void check_pieces(StoredTensor const& tensor) const;
 
   void require_readable_as(StoredTensor const& tensor, DType wanted) const;
 

@@ -16,11 +16,25 @@ SHARDLIB_BODY std::string Store::identity() const {
   std::string text = canonical_text(manifest_);
   for (std::size_t i = 0; !has_manifest() && i < files_.size(); ++i)
     text += files_.header(i).checksum;
+  if (has_manifest()) return checksum_of(text);
+  // Plain files have no checksums, and two versions of one model have the same headers.
+  constexpr std::size_t most_samples = 1024;
+  constexpr Index sample_bytes = 64;
+  for (std::size_t i = 0; i < tensors_.size(); i += ceil_div(tensors_.size(), most_samples)) {
+    PieceInFile const& held = catalogue_.pieces_of(tensors_[i].name).front();
+    Range const bytes = held.piece->stored.bytes;
+    Index const count = std::min(bytes.size(), sample_bytes);
+    auto const file = files_.open(held.file);
+    if (std::cmp_less(file->size(), bytes.end)) refuse_cut_file(*file, held.piece->stored);
+    text += file->read_text(static_cast<std::uint64_t>(bytes.begin + (bytes.size() - count) / 2),
+                            static_cast<std::size_t>(count));
+  }
   return checksum_of(text);
 }
 
 SHARDLIB_BODY std::vector<Store::Source> Store::locate(StoredTensor const& tensor,
                                                        std::span<Piece const> wanted) const {
+  require_within_limits(tensor, quote_path(path_));
   std::vector<Box> const boxes = boxes_in(wanted);
   BoxIndex const index{boxes};
   std::vector<Source> sources;
@@ -48,6 +62,18 @@ SHARDLIB_BODY void Store::read(StoredTensor const& tensor, std::span<Piece const
           });
     }
   }
+}
+
+SHARDLIB_BODY void Store::check_files() const {
+  for (std::size_t file = 0; file < files_.size(); ++file) static_cast<void>(files_.header(file));
+  for (auto const& [name, file] : manifest_.files) {
+    if (!file.rank) require_listed(path_ / name, file);
+  }
+}
+
+SHARDLIB_BODY void Store::check_pieces(StoredTensor const& tensor) const {
+  Piece const whole{Box::whole(tensor.shape)};
+  static_cast<void>(locate(tensor, {&whole, 1}));
 }
 
 SHARDLIB_BODY void Store::require_readable_as(StoredTensor const& tensor, DType wanted) const {

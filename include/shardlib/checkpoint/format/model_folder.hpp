@@ -19,6 +19,9 @@ inline constexpr std::string_view safetensors_suffix = ".safetensors";
 /// The names that each file supplies. Files are relative to the index's folder.
 using WeightIndex = std::map<std::string, std::vector<std::string>>;
 
+/// Judged by the text alone, because a link may well lead to a cache outside the folder.
+bool stays_inside(std::string_view relative);
+
 /// Whether it can only name an entry of a folder.
 bool is_plain_name(std::string const& name);
 

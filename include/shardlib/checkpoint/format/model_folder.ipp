@@ -8,8 +8,7 @@
 
 namespace shardlib::detail {
 
-/// Judged by the text alone, because a link may well lead to a cache outside the folder.
-inline bool stays_inside(std::string_view relative) {
+SHARDLIB_BODY bool stays_inside(std::string_view relative) {
   return !relative.empty() && !relative.starts_with('/') &&
          relative.find('\0') == std::string_view::npos &&
          concat('/', relative, '/').find("/../") == std::string::npos;

@@ -16,6 +16,8 @@
 namespace shardlib::detail {
 
 inline constexpr std::size_t length_bytes = sizeof(std::uint64_t);
+/// The format's own limit.
+inline constexpr std::size_t max_header_bytes = 100'000'000;
 inline constexpr std::string_view metadata_key = "__metadata__";
 
 struct SafetensorsHeader {

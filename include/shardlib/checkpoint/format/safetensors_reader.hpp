@@ -24,7 +24,8 @@ class HeaderParser {
  private:
   using Kind = JsonValue::Kind;
   /// Leaves room to add the header's length.
-  static constexpr std::uint64_t max_count = std::numeric_limits<Index>::max() - 2 * max_json_bytes;
+  static constexpr std::uint64_t max_count =
+      std::numeric_limits<Index>::max() - 2 * max_header_bytes;
 
   struct Entry {
     std::string name;

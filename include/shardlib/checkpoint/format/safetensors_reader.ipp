@@ -9,6 +9,8 @@
 namespace shardlib::detail {
 
 inline constexpr std::size_t sniffed_bytes = 64;
+/// NumPy's and PyTorch's limit. A tensor past ours spoils only itself.
+inline constexpr std::size_t max_format_dimensions = 64;
 
 SHARDLIB_BODY void refuse_lookalike(File const& file, std::string_view start) {
   std::string const name = quote_path(file.path());
@@ -34,9 +36,9 @@ SHARDLIB_BODY std::string read_header_text(File const& file) {
   if (size < length_bytes) refuse_header(file, concat("it has only ", size, " bytes"));
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), length_bytes);
-  if (length > max_json_bytes) {
+  if (length > max_header_bytes) {
     refuse_header(file, concat("its header claims ", length, " bytes, past the limit of ",
-                               describe_bytes(max_json_bytes)));
+                               describe_bytes(max_header_bytes)));
   }
   if (length > size - length_bytes) {
     throw FileError(quote_path(file.path()), " is cut short: it has ", size,
@@ -48,7 +50,9 @@ SHARDLIB_BODY std::string read_header_text(File const& file) {
 
 SHARDLIB_BODY SafetensorsHeader HeaderParser::parse(File const& file, std::string_view text) {
   HeaderParser parser{file, static_cast<Index>(length_bytes + text.size())};
-  walk_json(text, parser.subject_, [&](JsonValue const& value) { parser.take(value); });
+  text = text.substr(0, text.find_last_not_of(' ') + 1);  // the format allows any padding
+  walk_json(
+      text, parser.subject_, [&](JsonValue const& value) { parser.take(value); }, max_header_bytes);
   parser.finish_entry();
   return std::move(parser.header_);
 }
@@ -63,7 +67,7 @@ SHARDLIB_BODY void HeaderParser::take(JsonValue const& value) {
   } else if (value.path[1] == "dtype") {
     take_dtype(value);
   } else if (value.path[1] == "shape") {
-    take_list(value, entry_.extents, entry_.has_shape, Shape::max_dimensions);
+    take_list(value, entry_.extents, entry_.has_shape, max_format_dimensions);
   } else if (value.path[1] == "data_offsets") {
     take_list(value, entry_.offsets, entry_.has_offsets, 2);
   }
@@ -111,12 +115,22 @@ SHARDLIB_BODY void HeaderParser::take_list(JsonValue const& value, std::vector<I
   list.push_back(static_cast<Index>(value.count));
 }
 
+/// One dimension, which is past the limit of elements if the product is.
+inline Shape flattened(std::span<Index const> extents) {
+  Index count = 1;
+  for (Index const extent : extents)
+    count = extent > 0 && count > Shape::max_elements / extent ? Shape::max_elements + 1
+                                                               : count * extent;
+  return {count};
+}
+
 SHARDLIB_BODY void HeaderParser::finish_entry() {
   if (!in_entry_) return;
   if (entry_.dtype == nullptr || !entry_.has_shape || entry_.offsets.size() != 2) {
     refuse("needs a dtype, a shape and two data_offsets");
   }
-  Shape const shape{entry_.extents};
+  bool const is_too_deep = entry_.extents.size() > Shape::max_dimensions;
+  Shape const shape = is_too_deep ? flattened(entry_.extents) : Shape{entry_.extents};
   if (!is_within_limits(shape)) {
     refuse(concat("has the shape ", shape, ", which overflows the limit of 2^59 elements"));
   }
@@ -128,7 +142,7 @@ SHARDLIB_BODY void HeaderParser::finish_entry() {
                   " span ", span.size()));
   }
   header_.tensors.push_back({std::move(entry_.name), shape, entry_.dtype->dtype, entry_.dtype->name,
-                             Range{start_ + span.begin, start_ + span.end}});
+                             Range{start_ + span.begin, start_ + span.end}, is_too_deep});
 }
 
 SHARDLIB_BODY void HeaderParser::refuse(std::string_view fault) const {

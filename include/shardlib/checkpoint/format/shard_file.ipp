@@ -73,10 +73,9 @@ inline std::map<std::string, std::vector<Index>> parse_offsets(File const& file,
     if (value.path.size() != 3 || value.path[1] != "saved_offsets") return;
     require_short_name(subject, value.path[0]);
     auto& list = offsets[value.path[0]];
-    if (value.kind != JsonValue::Kind::count || value.count > Shape::max_elements ||
-        list.size() == Shape::max_dimensions) {
-      throw FileError(subject, " has a bad offset for ", quote(value.path[0]), ": the limit is ",
-                      Shape::max_dimensions, " whole numbers of up to 2^59. Save it again.");
+    if (value.kind != JsonValue::Kind::count || value.count > Shape::max_elements) {
+      throw FileError(subject, " has a bad offset for ", quote(value.path[0]),
+                      ": it is not a whole number within the limit of 2^59. Save it again.");
     }
     list.push_back(static_cast<Index>(value.count));
   });
@@ -91,7 +90,11 @@ SHARDLIB_BODY std::vector<StoredPiece> pieces_in(File const& file, SafetensorsHe
   pieces.reserve(header.tensors.size());
   for (TensorInFile& tensor : header.tensors) {
     Box box = Box::whole(stored_as(tensor).shape);
-    if (auto const found = offsets.find(tensor.name); found != offsets.end()) {
+    if (auto const found = offsets.find(tensor.name);
+        found != offsets.end() && !tensor.is_too_deep) {
+      if (found->second.size() > Shape::max_dimensions)
+        refuse_header(file, concat("the offsets of ", quote(tensor.name), " are past the limit of ",
+                                   Shape::max_dimensions, " numbers"));
       box.offsets = Shape{found->second};
     }
     auto sums = header.metadata.extract(checksum_prefix + tensor.name);

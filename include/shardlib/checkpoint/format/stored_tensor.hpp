@@ -21,6 +21,8 @@ struct StoredTensor {
   Shape format_shape{};  ///< Differs from `shape` only for floats of under 8 bits.
   /// Whether row r is the private state of rank r.
   bool per_rank = false;
+  /// It has more dimensions than a `Shape` can, so its shapes are flat, and reading it is refused.
+  bool is_too_deep = false;
 };
 
 /// Small values by name, as text.
@@ -29,6 +31,9 @@ using Values = std::map<std::string, std::string, std::less<>>;
 namespace detail {
 
 struct TensorInFile;
+
+/// `subject` names what holds it.
+void require_within_limits(StoredTensor const& tensor, std::string_view subject);
 
 StoredTensor stored_as(std::string name, Shape const& shape, DType dtype);
 

@@ -7,9 +7,13 @@ namespace shardlib::detail {
 
 SHARDLIB_BODY StoredTensor stored_as(TensorInFile const& tensor) {
   int const bits = find_format_dtype(tensor.format_dtype)->bits;
-  StoredTensor stored{tensor.name, tensor.shape,
+  StoredTensor stored{tensor.name,
+                      tensor.shape,
                       tensor.dtype.value_or(bits == 64 ? DType::uint64 : DType::uint8),
-                      tensor.format_dtype, tensor.shape};
+                      tensor.format_dtype,
+                      tensor.shape,
+                      false,
+                      tensor.is_too_deep};
   if (bits >= 8) return stored;
   int const last = tensor.shape.ndim() - 1;
   if (auto const row_bytes = packed_bytes(tensor.shape[last], bits)) {
@@ -34,6 +38,12 @@ SHARDLIB_BODY TensorInFile to_store(StoredTensor const& tensor) {
 
 SHARDLIB_BODY StoredTensor stored_as(std::string name, Shape const& shape, DType dtype) {
   return {std::move(name), shape, dtype, format_dtype_of(dtype).name, shape};
+}
+
+SHARDLIB_BODY void require_within_limits(StoredTensor const& tensor, std::string_view subject) {
+  if (!tensor.is_too_deep) return;
+  throw FileError(quote(tensor.name), " in ", subject, " has more than the limit of ",
+                  Shape::max_dimensions, " dimensions. Leave it out, or reshape it.");
 }
 
 }  // namespace shardlib::detail

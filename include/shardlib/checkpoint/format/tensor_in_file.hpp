@@ -23,6 +23,8 @@ struct TensorInFile {
   std::string_view format_dtype{};
   /// Where its bytes lie, counted from the start of the file.
   Range bytes{};
+  /// See `StoredTensor`.
+  bool is_too_deep = false;
 };
 
 static_assert(std::endian::native == std::endian::little,

@@ -14,8 +14,8 @@ namespace shardlib::detail {
 struct ExportSteps {
   /// On rank 0. Creates the weights' file and any others.
   std::function<void(ExportFolder&)> prepare;
-  /// On every rank, with the weights' file.
-  std::function<void(File const&)> write;
+  /// On every rank, with the weights' file. Returns some bytes of it that this rank has written.
+  std::function<Range(File const&)> write;
   /// On rank 0, once every rank's bytes are durable.
   std::function<void(ExportFolder&)> finish;
 };
@@ -23,8 +23,13 @@ struct ExportSteps {
 /// Collective.
 void run_export(HostChannel const& host, Path const& path, ExportSteps const& steps);
 
+/// Throws unless the folder holds no model, or an earlier export of this one.
+void require_same_model(Path const& folder, SafetensorsLayout const& layout,
+                        SideFiles const& files);
+
 /// Writes all but the tensors' values, and returns the weights' file.
-File prepare_export(ExportFolder& folder, SafetensorsLayout const& layout, SideFiles const& files);
+File prepare_export(ExportFolder& folder, SafetensorsLayout const& layout, SideFiles const& files,
+                    bool replaces_other_model);
 
 }  // namespace shardlib::detail
 

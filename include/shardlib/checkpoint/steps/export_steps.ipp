@@ -1,9 +1,12 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/same_model.hpp>
 #include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
+#include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
+#include <shardlib/core/hash.hpp>
 
 #include <string>
 
@@ -14,10 +17,32 @@ namespace shardlib::detail {
 inline File open_staged_weights(Path const& folder, std::string_view staging_name,
                                 Path const& first_ranks_folder) {
   Path const path = ExportFolder::staged(folder, staging_name, weights_name);
+  revalidate(path.parent_path());
   if (is_present(path)) return File::open_to_write(path);
   throw FileError(quote_path(folder), " does not show the files that rank 0 made in ",
                   quote_path(first_ranks_folder),
                   ". Give every rank the same folder, on a file system that they share.");
+}
+
+struct Sample {
+  Range bytes;
+  std::uint64_t hash;
+};
+
+inline Sample sample_of(File const& file, Range bytes) {
+  return {bytes, hash_text(file.read_text(static_cast<std::uint64_t>(bytes.begin),
+                                          static_cast<std::size_t>(bytes.size())))};
+}
+
+/// A mount of an object store uploads whole files, so one host's copy wins, and exports have no
+/// checksums.
+inline void require_written(File const& file, std::span<Sample const> samples) {
+  for (Sample const& sample : samples) {
+    if (sample_of(file, sample.bytes).hash == sample.hash) continue;
+    throw FileError(quote_path(file.path()), " lacks what rank ", &sample - samples.data(),
+                    " wrote. Export to a file system on which several hosts can write one file, or "
+                    "save a checkpoint and merge it.");
+  }
 }
 
 SHARDLIB_BODY void run_export(HostChannel const& host, Path const& path, ExportSteps const& steps) {
@@ -31,19 +56,38 @@ SHARDLIB_BODY void run_export(HostChannel const& host, Path const& path, ExportS
     });
     staging_name = host.broadcast("the staging folder", staging_name, 0);
     Path const first_ranks_path = host.broadcast("the export's folder", path, 0);
+    Sample own{};
     host.together("the writing of an export", [&] {
       File const file = open_staged_weights(path, staging_name, first_ranks_path);
-      steps.write(file);
+      Range const bytes = steps.write(file);
       file.sync();
+      own = sample_of(File::open(file.path()), bytes);
     });
+    std::vector<Sample> const samples = host.all_gather("the writing of an export", own);
     host.together("the end of an export", [&] {
-      if (host.rank() == 0) steps.finish(folder);
+      if (host.rank() != 0) return;
+      require_written(File::open(ExportFolder::staged(path, staging_name, weights_name)), samples);
+      steps.finish(folder);
     });
   });
 }
 
+SHARDLIB_BODY void require_same_model(Path const& folder, SafetensorsLayout const& layout,
+                                      SideFiles const& files) {
+  if (auto const sign = find_other_model(folder, layout.tensors, files)) {
+    throw FileError(quote_path(folder), ' ', *sign,
+                    ". Use another folder, or ask to replace what is there: --overwrite, or "
+                    "`replaces_other_model`.");
+  }
+}
+
 SHARDLIB_BODY File prepare_export(ExportFolder& folder, SafetensorsLayout const& layout,
-                                  SideFiles const& files) {
+                                  SideFiles const& files, bool replaces_other_model) {
+  if (!replaces_other_model) {
+    require_same_model(folder.path(), layout, files);
+  } else if (find_other_model(folder.path(), layout.tensors, files)) {
+    for (std::string& name : list_model_files(folder.path())) folder.retire(std::move(name));
+  }
   auto const put = [&](std::string_view name, std::string const& start, std::uint64_t size) {
     File file = folder.create(name);
     file.resize(size);

@@ -8,7 +8,8 @@
 namespace shardlib::detail {
 
 /// Collective.
-void agree_on_side_files(HostChannel const& host, SideFiles const& files);
+void agree_on_side_files(HostChannel const& host, SideFiles const& files,
+                         SideFiles const& nested_files = {});
 
 /// Collective. No rank returns or throws before every rank has ended `work` and so tidied up: the
 /// first to go might end the job.

@@ -29,6 +29,7 @@ class LoadPlan {
            LoadOptions const& options, std::string subject);
 
   [[nodiscard]] std::span<Match const> matches() const { return matches_; }
+  [[nodiscard]] std::vector<HeldTensor const*> written() const;
   [[nodiscard]] LoadReport const& report() const { return report_; }
 
   void assign_values() const;
@@ -37,24 +38,10 @@ class LoadPlan {
   [[nodiscard]] std::string description() const;
 
  private:
-  static bool is_dropped(std::string const& name, LoadOptions const& options) {
-    return options.drop && options.drop(name);
-  }
-
-  /// What a stored name leads to. Null if it is passed over, or is unexpected.
-  template <class Target>
-  Target* find_target(std::map<std::string, Target*> const& targets, std::string const& stored,
-                      LoadOptions const& options) {
-    auto const name = options.rename ? options.rename(stored) : stored;
-    if (!name || is_dropped(*name, options)) return nullptr;
-    auto const found = targets.find(*name);
-    if (found != targets.end()) return found->second;
-    report_.unexpected.push_back(stored);
-    return nullptr;
-  }
-
   void match_tensors(Listing const& listing, std::span<StoredTensor const> tensors,
                      LoadOptions const& options);
+  /// A tensor's moments mean something only together, and with its count of updates.
+  void keep_state_together(Listing const& listing);
   void match_values(Listing const& listing, Values const& values, LoadOptions const& options);
   static std::string list_some(std::string_view label, std::span<std::string const> names);
   void require_same_names() const;

@@ -3,6 +3,7 @@
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/state.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
+#include <shardlib/checkpoint/steps/name_finder.hpp>
 
 #include <algorithm>
 
@@ -15,6 +16,7 @@ SHARDLIB_BODY LoadPlan::LoadPlan(Listing const& listing, std::span<StoredTensor 
   match_tensors(listing, tensors, options);
   match_values(listing, values, options);
   if (options.strict) require_same_names();
+  keep_state_together(listing);
   for (Match const& match : matches_) {
     for (StoredTensor const* const stored : match.stored) require_fit(*match.held, *stored);
   }
@@ -32,19 +34,35 @@ SHARDLIB_BODY std::string LoadPlan::description() const {
   return text;
 }
 
+SHARDLIB_BODY std::vector<HeldTensor const*> LoadPlan::written() const {
+  std::vector<HeldTensor const*> all;
+  all.reserve(matches_.size());
+  for (Match const& match : matches_) all.push_back(match.held);
+  return all;
+}
+
 SHARDLIB_BODY void LoadPlan::match_tensors(Listing const& listing,
                                            std::span<StoredTensor const> tensors,
                                            LoadOptions const& options) {
+  NameFinder names{options};
   for (HeldTensor const& held : listing.tensors) {
-    if (!is_dropped(held.name(), options)) matches_.push_back({&held});
+    if (names.is_dropped(held.name())) continue;
+    names.add(matches_.size(), held.names, held.origin);
+    matches_.push_back({&held});
   }
-  std::map<std::string, Match*> by_name;
-  for (Match& match : matches_) {
-    for (std::string const& name : match.held->names) by_name.emplace(name, &match);
-  }
+  std::vector<std::pair<std::size_t, StoredTensor const*>> by_tie;
   for (StoredTensor const& stored : tensors) {
-    if (Match* const match = find_target(by_name, stored.name, options))
-      match->stored.push_back(&stored);
+    auto const [entry, is_passed_over, is_by_tie] = names.find(stored.name);
+    if (entry) {
+      is_by_tie ? void(by_tie.emplace_back(*entry, &stored))
+                : matches_[*entry].stored.push_back(&stored);
+    } else if (!is_passed_over) {
+      report_.unexpected.push_back(stored.name);
+    }
+  }
+  for (auto const& [entry, stored] : by_tie) {
+    matches_[entry].stored.empty() ? matches_[entry].stored.push_back(stored)
+                                   : report_.unexpected.push_back(stored->name);
   }
   for (Match const& match : matches_) {
     if (match.stored.empty()) report_.missing.push_back(match.held->name());
@@ -52,23 +70,58 @@ SHARDLIB_BODY void LoadPlan::match_tensors(Listing const& listing,
   std::erase_if(matches_, [](Match const& match) { return match.stored.empty(); });
 }
 
+SHARDLIB_BODY void LoadPlan::keep_state_together(Listing const& listing) {
+  auto const key_of = [](HeldTensor const& held) {
+    return std::pair{held.origin.status.get(), held.origin.owner};
+  };
+  auto const is_count = [](HeldTensor const& held) {
+    return held.origin.owner != nullptr && !is_floating(held.dtype);
+  };
+  std::map<std::pair<SourceStatus*, TensorInfo const*>, HeldTensor const*> moments;
+  for (Match const& match : matches_) {
+    if (match.held->origin.owner != nullptr && !is_count(*match.held))
+      moments.emplace(key_of(*match.held), match.held);
+  }
+  std::set<std::string> const missing{report_.missing.begin(), report_.missing.end()};
+  for (HeldTensor const& held : listing.tensors) {
+    auto const loaded = moments.find(key_of(held));
+    if (loaded == moments.end() || !missing.contains(held.name())) continue;
+    throw FileError(subject_, " gives ", quote(loaded->second->name()), " but not ",
+                    quote(held.name()),
+                    ", without which the next updates would be wrong. Map that name with `rename`, "
+                    "or `drop` both.");
+  }
+  std::erase_if(matches_, [&](Match const& match) {
+    return is_count(*match.held) && !moments.contains(key_of(*match.held));
+  });
+}
+
 SHARDLIB_BODY void LoadPlan::match_values(Listing const& listing, Values const& values,
                                           LoadOptions const& options) {
-  std::map<std::string, HeldValue const*> waiting;
-  for (HeldValue const& held : listing.values) {
-    if (!is_dropped(held.name, options)) waiting.emplace(held.name, &held);
+  NameFinder names{options};
+  std::map<std::size_t, ListedValue const*> waiting;
+  for (ListedValue const& held : listing.values) {
+    if (names.is_dropped(held.name)) continue;
+    names.add(waiting.size(), {&held.name, 1}, held.origin);
+    waiting.emplace(waiting.size(), &held);
   }
   for (auto const& [name, text] : values) {
-    HeldValue const* const held = find_target(waiting, name, options);
-    if (held == nullptr) continue;
+    NameFinder::Finding const found = names.find(name);
+    auto const held = found.entry ? waiting.extract(*found.entry) : decltype(waiting)::node_type{};
+    if (!held && !found.is_passed_over && !is_optional(name)) report_.unexpected.push_back(name);
     try {
-      assignments_.push_back(held->parse(text));
+      if (held) assignments_.push_back(held.mapped()->parse(text));
     } catch (FileError const& error) {
       throw FileError("the value ", quote(name), " in ", subject_, ' ', error.message());
     }
-    waiting.erase(held->name);
   }
-  for (auto const& [name, held] : waiting) report_.missing.push_back(name);
+  std::set<SourceStatus const*> loaded;
+  for (Match const& match : matches_) loaded.insert(match.held->origin.status.get());
+  for (auto const& [entry, held] : waiting) {
+    if (!held->origin.status && !is_optional(held->name)) report_.missing.push_back(held->name);
+    if (held->origin.status && loaded.contains(held->origin.status.get()))
+      assignments_.push_back(held->parse(""));
+  }
 }
 
 SHARDLIB_BODY std::string LoadPlan::list_some(std::string_view label,
@@ -91,6 +144,7 @@ SHARDLIB_BODY void LoadPlan::require_same_names() const {
 
 SHARDLIB_BODY void LoadPlan::require_fit(HeldTensor const& held, StoredTensor const& stored) const {
   std::string const entry = concat(quote(stored.name), " in ", subject_);
+  require_within_limits(stored, subject_);
   if (stored.per_rank && held.per_rank && stored.shape[0] != held.shape[0]) {
     throw ShapeError(entry, " is per rank, and was saved on ", stored.shape[0],
                      " ranks, but there ", "are ", held.shape[0],

@@ -15,7 +15,7 @@ class Loader {
   Loader(Store const& store, LoadOptions const& options) : store_{&store}, options_{&options} {}
 
   /// All that can be known to be wrong before a write.
-  void check(LoadPlan::Match const& match);
+  void check(LoadPlan::Match const& match, bool verifies);
   void fill(AnyGroup const& group, LoadPlan::Match const& match);
 
  private:

@@ -8,7 +8,7 @@
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match) {
+SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
   StoredTensor const& first = *match.stored.front();
   std::vector<Piece> pieces = pieces_of(match.held->shards);
   for (Store::Source const& source : store_->locate(first, pieces)) {
@@ -16,7 +16,7 @@ SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match) {
     TensorInFile const& stored = source.stored.piece->stored;
     if (std::cmp_less(file->size(), stored.bytes.end)) refuse_cut_file(*file, stored);
   }
-  if (options_->verify_first) {
+  if (verifies && store_->manifest().ranks > 0) {
     for_each_batch(pieces, first.dtype,
                    [&](auto batch) { stage(first, batch, first.dtype, staged_); });
   }

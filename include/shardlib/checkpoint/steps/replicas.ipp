@@ -13,6 +13,7 @@
 #include <numeric>
 #include <set>
 #include <span>
+#include <sstream>
 #include <vector>
 
 namespace shardlib::detail {
@@ -99,6 +100,7 @@ SHARDLIB_BODY Values agreed_values(HostChannel const& host, Listing const& listi
   std::string description;
   host.together(what, [&] {
     for (HeldValue const& value : listing.values) {
+      if (value.is_first_ranks) continue;
       std::string const& text = values[value.name] = value.text();
       if (text.size() > max_value_bytes) {
         throw UsageError("the value ", quote(value.name), " is past the limit of ",
@@ -113,6 +115,15 @@ SHARDLIB_BODY Values agreed_values(HostChannel const& host, Listing const& listi
     }
   });
   host.agree(what, description);
+  std::string own;
+  for (HeldValue const& value : listing.values) {
+    if (value.is_first_ranks) own += value.name + '\0' + value.text() + '\0';
+  }
+  std::istringstream first_ranks{host.broadcast(what, own, 0)};
+  for (std::string name; std::getline(first_ranks, name, '\0');)
+    std::getline(first_ranks, values[name], '\0');
+  std::erase_if(values,
+                [](auto const& value) { return is_optional(value.first) && value.second.empty(); });
   return values;
 }
 

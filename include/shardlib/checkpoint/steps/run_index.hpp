@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/file.hpp>
+#include <shardlib/checkpoint/disk/file_lock.hpp>
 #include <shardlib/checkpoint/state.hpp>
 
 #include <optional>
@@ -14,8 +15,15 @@ class RunIndex {
  public:
   RunIndex(Path folder, KeepOptions keep);
   [[nodiscard]] Path path_of(Index step) const;
-  void prepare() const;
-  [[nodiscard]] std::optional<Index> newest() const;
+  void prepare();
+
+  /// Takes the folder for this job, unless it has it, and clears what killed saves left.
+  /// @throws FileError if another job has it.
+  void hold(Family& job);
+
+  /// Comes before a save. Throws if it would replace what another job has saved meanwhile.
+  void require_own(Index step) const;
+  [[nodiscard]] std::optional<Index> newest();
 
   /// A damaged one is not passed over unless `sound_only`: its load says what is wrong.
   [[nodiscard]] std::optional<Index> best(bool sound_only = false) const;
@@ -25,7 +33,8 @@ class RunIndex {
 
   /// Counts only whole checkpoints, and deletes no folder that holds anything else. Later steps are
   /// from before a rollback, and are left alone.
-  void prune(Index just_saved) const;
+  /// Unless the last one `is_proven`, or while its run overflows, the last healthy one stays too.
+  void prune(Index just_saved, bool is_proven) const;
 
  private:
   static constexpr std::string_view prefix = "step-";
@@ -39,8 +48,16 @@ class RunIndex {
   /// Higher is better.
   [[nodiscard]] std::optional<double> score_of(Index step) const;
 
+  /// Whether its optimizers' last step had a finite gradient.
+  [[nodiscard]] bool seems_healthy(Index step) const;
+
   Path folder_;
   KeepOptions keep_;
+  std::shared_ptr<FileLock> lock_;
+  /// The steps that were there at the last look, and those that had joined them when the hold
+  /// began.
+  std::set<Index> seen_;
+  std::set<Index> foreign_;
 };
 
 }  // namespace shardlib::detail

@@ -21,18 +21,46 @@ SHARDLIB_BODY Path RunIndex::path_of(Index step) const {
   return folder_ / concat(prefix, step);
 }
 
-SHARDLIB_BODY void RunIndex::prepare() const {
+SHARDLIB_BODY void RunIndex::prepare() {
+  revalidate(folder_);
   if (is_checkpoint(folder_)) {
     throw FileError(quote_path(folder_),
                     " is a checkpoint, not a run folder. Give the folder that ", "holds the ",
                     prefix, "N folders.");
   }
   for (Path const& made : make_folders(folder_)) sync_folder(made / "..");
-  clear_leftovers(folder_, [](std::string_view name) { return step_of(name).has_value(); });
+  seen_ = steps();
 }
 
-SHARDLIB_BODY std::optional<Index> RunIndex::newest() const {
+SHARDLIB_BODY void RunIndex::hold(Family& job) {
+  if (lock_ && lock_->is_held()) return;
+  lock_.reset();
+  make_folders(folder_);
+  auto const take = [&]() -> std::shared_ptr<void> {
+    std::shared_ptr<FileLock> lock = FileLock::try_to_take(folder_ / ".shardlib.lock");
+    if (!lock)
+      throw FileError("another job is saving to ", quote_path(folder_),
+                      ". End that job, or give this one a folder of its own.");
+    for (Index const step : steps()) {
+      if (!seen_.contains(step)) foreign_.insert(step);
+    }
+    clear_leftovers(folder_, [](std::string_view name) { return step_of(name).has_value(); });
+    return lock;
+  };
+  lock_ = std::static_pointer_cast<FileLock>(
+      job.share("the hold on " + resolved(folder_).native(), take));
+}
+
+SHARDLIB_BODY void RunIndex::require_own(Index step) const {
+  if (!foreign_.contains(step) || !is_present(path_of(step))) return;
+  throw FileError(quote_path(path_of(step)),
+                  " has been saved by another job since this one started. Resume from it, or use "
+                  "another folder.");
+}
+
+SHARDLIB_BODY std::optional<Index> RunIndex::newest() {
   std::set<Index> const all = steps();
+  if (!lock_) seen_ = all;
   if (all.empty()) return std::nullopt;
   Path const path = path_of(*all.rbegin());
   try {
@@ -60,7 +88,7 @@ SHARDLIB_BODY std::optional<Index> RunIndex::best(bool sound_only) const {
 
 SHARDLIB_BODY void RunIndex::require_score(AnyGroup const& group, State const& state) const {
   if (keep_.best_by.empty()) return;
-  std::vector<HeldValue> const values = list_state(group, state).values;
+  std::vector<ListedValue> const values = list_state(group, state).values;
   auto const found = std::ranges::find(values, keep_.best_by, &HeldValue::name);
   if (found == values.end()) {
     throw UsageError("the state has no value ", quote(keep_.best_by),
@@ -72,17 +100,30 @@ SHARDLIB_BODY void RunIndex::require_score(AnyGroup const& group, State const& s
   }
 }
 
-SHARDLIB_BODY void RunIndex::prune(Index just_saved) const {
+SHARDLIB_BODY void RunIndex::prune(Index just_saved, bool is_proven) const {
   if (keep_.last == 0) return;
+  std::set<Index> all = steps();
+  all.erase(all.upper_bound(just_saved), all.end());
+  if (std::ssize(all) <= keep_.last) return;
   std::optional<Index> const best_step = best(true);
-  std::set<Index> const all = steps();
   int kept = 0;
+  // The update just before the first overflow is the one that spoiled the weights, so one more
+  // stays.
+  int healthy_to_keep = is_proven && seems_healthy(just_saved) ? 0 : 2;
   for (auto step = all.rbegin(); step != all.rend(); ++step) {
     Path const path = path_of(*step);
-    if (*step > just_saved || !passes(require_all_files, path)) continue;
-    if (++kept <= keep_.last || *step == best_step) continue;
+    if (foreign_.contains(*step) || !passes(require_all_files, path)) continue;
+    bool const is_last_healthy = healthy_to_keep > 0 && seems_healthy(*step);
+    healthy_to_keep -= is_last_healthy ? 1 : 0;
+    if (++kept <= keep_.last || *step == best_step || is_last_healthy) continue;
     if (!is_symlink(path) && passes(require_only_checkpoint, path)) remove_checkpoint(path);
   }
+}
+
+SHARDLIB_BODY bool RunIndex::seems_healthy(Index step) const {
+  return std::ranges::none_of(read_manifest(path_of(step)).values, [](auto const& value) {
+    return value.first.ends_with(".optional.overflows");
+  });
 }
 
 SHARDLIB_BODY std::optional<Index> RunIndex::step_of(std::string_view name) {
@@ -101,7 +142,8 @@ SHARDLIB_BODY std::optional<double> RunIndex::number_in(std::string const& text)
 }
 
 SHARDLIB_BODY void RunIndex::require_all_files(Path const& path) {
-  for (auto const& [name, file] : read_manifest(path).files) require_listed(path / name, file);
+  Path const folder = is_present(path) ? path : readable_path(path);
+  for (auto const& [name, file] : read_manifest(folder).files) require_listed(folder / name, file);
 }
 
 SHARDLIB_BODY bool RunIndex::passes(void (*check)(Path const&), Path const& path) {
@@ -116,7 +158,10 @@ SHARDLIB_BODY bool RunIndex::passes(void (*check)(Path const&), Path const& path
 SHARDLIB_BODY std::set<Index> RunIndex::steps() const {
   std::set<Index> steps;
   for (std::string const& name : list_folder(folder_)) {
-    if (auto const step = step_of(name)) steps.insert(*step);
+    // A save that was killed between its two renames has left the old one aside.
+    bool const is_aside = name.ends_with(replaced_suffix);
+    if (auto const step = step_of(is_aside ? owner_of_leftover(name).value_or("") : name))
+      steps.insert(*step);
   }
   return steps;
 }

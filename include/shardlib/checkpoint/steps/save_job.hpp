@@ -35,9 +35,9 @@ class SaveJob {
   /// On rank 0, once every rank's files are durable.
   void commit();
 
-  /// After the commit, deletes this rank's share of the checkpoint that was replaced. That can take
-  /// a third as long as writing it did.
-  void delete_replaced() const;
+  /// Collective, after the commit. Each rank deletes its share of the checkpoint that was replaced.
+  /// That can take a third as long as writing it did.
+  void delete_replaced(HostChannel const& host) const;
 
   /// Removes the staging folder, and so the checkpoint that was replaced or the one that failed.
   void tidy() { staging_.reset(); }

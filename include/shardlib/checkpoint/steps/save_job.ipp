@@ -12,6 +12,21 @@
 
 namespace shardlib::detail {
 
+/// Says which part of a job saved a checkpoint, unless that was all of it.
+inline constexpr char const* part_name = "shardlib.optional.first_rank";
+
+/// Two stages of a pipeline hold different tensors, so neither's checkpoint can stand for the
+/// other's.
+inline void require_same_part(Path const& path, Values const& values) {
+  auto const own = values.find(part_name);
+  if (own == values.end() || !is_checkpoint(path)) return;
+  std::string const other = read_manifest(path).values[part_name];
+  if (other == own->second || !other.ends_with(own->second.substr(own->second.find(" of "))))
+    return;
+  throw FileError(quote_path(path), " was saved by the group of ", other, ", and that of ",
+                  own->second, " would replace it. Give each group a folder of its own.");
+}
+
 SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State const& state,
                                SaveOptions const& options)
     : rank_{group.rank()}, staging_bytes_{options.staging_bytes} {
@@ -22,6 +37,11 @@ SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State co
   agree_on_side_files(host, options.files);
   draft_.side_files = options.files;
   draft_.manifest = manifest_of(listing_, agreed_values(host, listing_), group.size());
+  if (Lineage const& lineage = state_of(group).transport().lineage();
+      group.size() < lineage.job_size()) {
+    draft_.manifest.values[part_name] =
+        concat("rank ", lineage.job_rank(0), " of ", lineage.job_size());
+  }
   host.together("the plan of a save", [&] { plan_ = {listing_, rank_}; });
   draft_.has_whole_file = std::ranges::any_of(listing_.tensors, is_saved_whole);
   draft_.file_counts = host.all_gather("the plan of a save", std::ssize(plan_.shard_files));
@@ -70,23 +90,31 @@ SHARDLIB_BODY void SaveJob::commit() {
   staging_->publish();
 }
 
-SHARDLIB_BODY void SaveJob::delete_replaced() const {
-  ignoring_errors([&] {
-    for (std::string const& name : list_folder(folder_)) {
-      Index const writer = rank_of_shard_file(name);
+SHARDLIB_BODY void SaveJob::delete_replaced(HostChannel const& host) const {
+  constexpr std::string_view what = "the deletion of an old checkpoint";
+  std::string const name = host.broadcast(what, staging_ ? staging_->replaced().filename() : "", 0);
+  if (name.empty()) return;
+  Path const replaced = folder_.parent_path() / name;
+  auto const delete_own = [&] {
+    for (std::string const& file : list_folder(replaced)) {
+      Index const writer = rank_of_shard_file(file);
       if (writer >= 0 && writer % draft_.manifest.ranks == rank_)
-        ::unlink((folder_ / name).c_str());
+        ::unlink((replaced / file).c_str());
     }
-  });
+  };
+  host.together(what, [&] { ignoring_errors(delete_own); });
 }
 
 SHARDLIB_BODY void SaveJob::meet_in_folder(HostChannel const& host, Path const& path) {
   constexpr std::string_view what = "the folder of a checkpoint";
   host.together(what, [&] {
-    if (rank_ == 0) staging_ = std::make_unique<StagingFolder>(path);
+    if (rank_ != 0) return;
+    staging_ = std::make_unique<StagingFolder>(path);
+    require_same_part(path, draft_.manifest.values);
   });
   Path const first = host.broadcast(what, staging_ ? staging_->path() : "", 0);
   host.together(what, [&] {
+    if (rank_ != 0) revalidate(path);
     folder_ = rank_ == 0 ? first : resolved(path).parent_path() / first.filename();
     std::string const expected = hidden_beside(resolved(path), saving_mark).filename();
     if (is_present(folder_) && first.filename().native().starts_with(expected)) return;

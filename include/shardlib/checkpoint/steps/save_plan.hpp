@@ -34,6 +34,7 @@ struct SavePlan {
   std::vector<Item> whole_file;
 
  private:
+  void split_long_files();
   static std::vector<Piece> pieces_to_write(HeldTensor const& tensor, int rank);
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/steps/save_plan.hpp>
+#include <shardlib/core/json_limits.hpp>
 
 #include <algorithm>
 
@@ -15,6 +16,24 @@ SHARDLIB_BODY SavePlan::SavePlan(Listing const& listing, int rank) {
       if (!is_whole && k == shard_files.size()) shard_files.emplace_back();
       for (std::string const& name : tensor.names)
         (is_whole ? whole_file : shard_files[k]).push_back({i, k, name});
+    }
+  }
+  split_long_files();
+}
+
+SHARDLIB_BODY void SavePlan::split_long_files() {
+  // All of a file's offsets are one string of its header, which is the first limit that it would
+  // meet.
+  constexpr std::size_t bytes_beside_a_name = 64;
+  for (std::vector<Item>& file : std::exchange(shard_files, {})) {
+    std::size_t bytes = max_json_stretch;
+    for (Item& item : file) {
+      if (bytes > max_json_stretch / 2) {
+        shard_files.emplace_back();
+        bytes = 0;
+      }
+      bytes += item.name.size() + bytes_beside_a_name;
+      shard_files.back().push_back(std::move(item));
     }
   }
 }

@@ -44,12 +44,13 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
     check(watchdog_.guard(function, call, options_.timeout, invoke), function, call);
   }
 
-  /// Calls `invoke(MPI_Request*)`, which starts a request for the next `wait`.
+  /// Calls `invoke(MPI_Request*)`, which starts a request for the next `wait`. A receive gives its
+  /// `bytes`, because MPI lets a shorter message pass.
   template <class Invoke>
-  void post(char const* function, Call const& call, Invoke invoke) {
+  void post(char const* function, Call const& call, Invoke invoke, int bytes = 0) {
     raise_if_failed();
     require_allowed_thread();
-    check(invoke(&requests_.emplace_back(MPI_REQUEST_NULL)), function, call);
+    check(invoke(&requests_.emplace_back(Request{MPI_REQUEST_NULL, bytes}).handle), function, call);
   }
 
   void wait(Call const& call);
@@ -84,7 +85,13 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
   }
 
   MpiOptions options_;
-  std::vector<MPI_Request> requests_;
+  struct Request {
+    MPI_Request handle;
+    int expected_bytes;
+  };
+  std::vector<Request> requests_;
+  /// Of a receive that has ended: the bytes that came, and the greater number that was expected.
+  std::optional<std::pair<int, int>> shortfall_;
   int status_ = MPI_SUCCESS;
   int thread_level_ = MPI_THREAD_SERIALIZED;
   std::optional<Failure> failure_;

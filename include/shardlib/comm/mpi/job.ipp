@@ -67,6 +67,11 @@ SHARDLIB_BODY void MpiJob::wait(Call const& call) {
         : std::this_thread::sleep_for(std::chrono::microseconds{50});
   }
   check(std::exchange(status_, MPI_SUCCESS), "a transfer", call);
+  if (!shortfall_) return;
+  fail({ErrorKind::mismatch,
+        concat("ranks disagree in ", call, ": a message of ", shortfall_->first,
+               " bytes came where ", shortfall_->second,
+               " were expected. Every rank must make the same calls, with matching counts.")});
 }
 
 SHARDLIB_BODY void MpiJob::fail(Failure const& failure) {
@@ -101,9 +106,15 @@ SHARDLIB_BODY void MpiJob::require_allowed_thread() const {
 SHARDLIB_BODY bool MpiJob::poll() {
   while (!requests_.empty()) {
     int is_done = 0;
-    status_ = MPI_Test(&requests_.back(), &is_done, MPI_STATUS_IGNORE);
+    MPI_Status result;
+    status_ = MPI_Test(&requests_.back().handle, &is_done, &result);
     if (status_ != MPI_SUCCESS) return true;
     if (is_done == 0) return false;
+    if (int const expected = requests_.back().expected_bytes; expected > 0) {
+      int arrived = 0;
+      MPI_Get_count(&result, MPI_BYTE, &arrived);
+      if (arrived != expected) shortfall_ = {arrived, expected};
+    }
     requests_.pop_back();
   }
   return true;

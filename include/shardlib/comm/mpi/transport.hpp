@@ -102,6 +102,7 @@ class MpiTransport final : public Transport, private NativeReductions {
 
   void check(Call const& call) {
     if (job_->options().check_calls) compare(call);
+    lineage().note(call);
   }
 
   /// Every comparison is the same size, so it completes even when the calls differ.
@@ -112,7 +113,6 @@ class MpiTransport final : public Transport, private NativeReductions {
   MPI_Comm comm_;
   /// One for each rank.
   Allocation calls_;
-  std::uint64_t compared_ = 0;
 };
 
 }  // namespace shardlib::detail

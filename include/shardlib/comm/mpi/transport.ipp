@@ -52,8 +52,8 @@ SHARDLIB_BODY MpiTransport::MpiTransport(std::shared_ptr<MpiJob> job, MPI_Comm c
       job_{std::move(job)},
       allocator_{std::make_shared<MpiAllocator>(job_)},
       comm_{comm},
-      calls_{detail::allocate(allocator_, sizeof(Call) * static_cast<std::size_t>(size), nullptr)} {
-}
+      calls_{detail::allocate(allocator_, sizeof(SignedCall) * static_cast<std::size_t>(size),
+                              nullptr)} {}
 
 SHARDLIB_BODY MpiTransport::~MpiTransport() {
   if (!job_->has_stray_requests() && MpiJob::is_running() && job_->allows_this_thread()) {
@@ -101,6 +101,7 @@ SHARDLIB_BODY void MpiTransport::all_to_all(Call const& call, std::span<Outgoing
                                             std::span<Incoming const> receives,
                                             NativeStream /*stream*/) {
   check(call);
+  note_counts(sends, receives);
   exchange(
       call, [&](std::size_t peer) { return sends[peer]; },
       [&](std::size_t peer) { return receives[peer]; });
@@ -180,10 +181,13 @@ SHARDLIB_BODY void MpiTransport::post_send(Call const& call, Outgoing out, int p
 
 SHARDLIB_BODY void MpiTransport::post_receive(Call const& call, Incoming in, int peer, int tag) {
   for_each_message(in.bytes, 1, [&](std::size_t first, int count) {
-    job_->post("MPI_Irecv", call, [&](MPI_Request* request) {
-      return MPI_Irecv(static_cast<std::byte*>(in.data) + first, count, MPI_BYTE, peer, tag, comm_,
-                       request);
-    });
+    job_->post(
+        "MPI_Irecv", call,
+        [&](MPI_Request* request) {
+          return MPI_Irecv(static_cast<std::byte*>(in.data) + first, count, MPI_BYTE, peer, tag,
+                           comm_, request);
+        },
+        count);
   });
 }
 
@@ -255,12 +259,11 @@ SHARDLIB_BODY void MpiTransport::all_reduce(Call const& call, void const* in, vo
 
 SHARDLIB_BODY void MpiTransport::compare(Call const& call) {
   job_->raise_if_failed();
-  std::span const calls{static_cast<Call*>(calls_.get()), static_cast<std::size_t>(size())};
-  Call& own = calls[static_cast<std::size_t>(rank())];
-  own = call;
-  ++compared_;
+  std::span const calls{static_cast<SignedCall*>(calls_.get()), static_cast<std::size_t>(size())};
+  SignedCall& own = calls[static_cast<std::size_t>(rank())];
+  own = lineage().sign(call);
   gather(call, {&own, sizeof(own)}, calls.data());
-  if (auto const failure = first_difference(compared_, calls)) job_->fail(*failure);
+  if (auto const failure = lineage().compare(calls)) job_->fail(*failure);
 }
 
 }  // namespace shardlib::detail

@@ -24,7 +24,8 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
   /// unwinds nothing is waited for, and the job aborts the communicator when it ends.
   ~NcclCommunicator();
 
-  /// Non-blocking, because only such a communicator can be aborted safely.
+  /// Non-blocking unless the options say otherwise, because only such a communicator can be aborted
+  /// safely.
   void init(ncclUniqueId const& id, int rank, int ranks);
 
   /// The parent is the one that is busy until the split ends.

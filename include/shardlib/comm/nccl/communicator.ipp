@@ -6,7 +6,7 @@ namespace shardlib::detail {
 
 SHARDLIB_BODY NcclCommunicator::~NcclCommunicator() {
   if (!job_->has_failed() && std::uncaught_exceptions() == exceptions_at_start_) {
-    ignoring_errors([this] { close(); });
+    Cuda::on_device(job_->device(), [this] { close(); });
   } else if (entry_.borrowed_from != nullptr) {
     job_->forget(entry_);
   }
@@ -14,7 +14,7 @@ SHARDLIB_BODY NcclCommunicator::~NcclCommunicator() {
 
 SHARDLIB_BODY void NcclCommunicator::init(ncclUniqueId const& id, int rank, int ranks) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
+  config.blocking = job_->options().blocking ? 1 : 0;
   run("ncclCommInitRankConfig", host_call("the start of NCCL"), [&](ncclComm_t /*none*/) {
     return ncclCommInitRankConfig(&entry_.handle, ranks, id, rank, &config);
   });
@@ -39,6 +39,7 @@ SHARDLIB_BODY Allocation NcclCommunicator::allocate_registered(std::size_t bytes
   auto buffer = std::make_shared<Registered>();
   if (ncclMemAlloc(&buffer->data, bytes) != ncclSuccess) {
     static_cast<void>(cudaGetLastError());
+    job_->forget_last_error();
     return nullptr;
   }
   run("ncclCommRegister", call, [&](ncclComm_t handle) {
@@ -66,7 +67,7 @@ SHARDLIB_BODY void NcclCommunicator::free_retired() {
 
 SHARDLIB_BODY void NcclCommunicator::retire(std::shared_ptr<Registered> const& buffer) {
   auto const lock = job_->attend();
-  buffer->unused.record(job_->resources()->stream());
+  Cuda::on_device(job_->device(), [&] { buffer->unused.record(job_->resources()->stream()); });
   retired_.push_back(buffer);
 }
 

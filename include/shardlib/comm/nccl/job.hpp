@@ -50,6 +50,11 @@ class NcclJob {
   }
   [[nodiscard]] bool has_failed() const { return failure_.has_value(); }
 
+  [[nodiscard]] int device() const { return device_; }
+
+  /// NCCL never clears its last message, so a later error must not quote the present one.
+  void forget_last_error() { stale_error_ = ncclGetLastError(nullptr); }
+
   /// NCCL serves one thread at a time, but any thread may let go of a buffer.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> attend() {
     return std::unique_lock{attention_};
@@ -88,6 +93,9 @@ class NcclJob {
   /// Notes that `call` is now on `stream`, so that a timeout can say which call never ended.
   void track(Call const& call, Cuda::StreamRef stream);
   void synchronize(Cuda::StreamRef stream);
+  void raise_if_failed() const {
+    if (failure_) failure_->raise();
+  }
   [[noreturn]] void fail(Failure const& failure);
 
  private:
@@ -101,10 +109,6 @@ class NcclJob {
     Clock::time_point issued;
     Cuda::Event done;
   };
-
-  void raise_if_failed() const {
-    if (failure_) failure_->raise();
-  }
 
   template <class Done, class Describe>
   void poll(Done done, Describe describe) {
@@ -161,6 +165,7 @@ class NcclJob {
   std::list<Communicator> communicators_;
   Cuda::Event last_exchange_;
   std::optional<Failure> failure_;
+  std::string stale_error_;
   std::vector<Tracked> recent_ = std::vector<Tracked>(256);
   std::size_t issued_ = 0;
   std::size_t seen_done_ = 0;

@@ -12,6 +12,7 @@ SHARDLIB_BODY NcclJob::NcclJob(NcclOptions options, int rank, std::function<void
       watch_peers_{std::move(watch_peers)} {
   require_timeout(options_.timeout);
   watchdog_.set_rank(rank);
+  forget_last_error();
 }
 
 SHARDLIB_BODY void NcclJob::require_own_device() const {
@@ -79,17 +80,22 @@ SHARDLIB_BODY void NcclJob::check(ncclResult_t status, char const* function, Cal
 
 SHARDLIB_BODY void NcclJob::fail_with(ncclResult_t status, std::string const& where) {
   watch_peers();  // a peer's own account beats the broken connection that it left
-  std::string const detail = ncclGetLastError(nullptr);
+  std::string const last = ncclGetLastError(nullptr);
   // The second wording is that of NCCL 2.30.
-  if (detail.find("Duplicate GPU") != std::string::npos ||
-      detail.find("using the same GPU") != std::string::npos) {
-    fail({ErrorKind::usage, concat("two ranks are on one GPU, which NCCL refuses (", detail,
+  if (status == ncclInvalidUsage && (last.find("Duplicate GPU") != std::string::npos ||
+                                     last.find("using the same GPU") != std::string::npos)) {
+    fail({ErrorKind::usage, concat("two ranks are on one GPU, which NCCL refuses (", last,
                                    "). Give each rank its own `device`, or set share_device.")});
   }
-  fail({ErrorKind::transport,
-        concat("NCCL failed in ", where, ": ", ncclGetErrorString(status),
-               detail.empty() ? "" : " (" + detail + ")",
-               ". Look for a rank that failed first, or run with NCCL_DEBUG=WARN.")});
+  std::string const detail = last == stale_error_ ? "" : last;
+  bool const is_fenced_in = detail.find("invalid device ordinal") != std::string::npos;
+  fail(
+      {ErrorKind::transport,
+       concat("NCCL failed in ", where, ": ", ncclGetErrorString(status),
+              detail.empty() ? "" : " (" + detail + ")",
+              is_fenced_in ? ". Let each rank see all of its host's GPUs: under Slurm, use "
+                             "--gpus-per-node or --gpu-bind=none."
+                           : ". Look for a rank that failed first, or run with NCCL_DEBUG=WARN.")});
 }
 
 SHARDLIB_BODY std::string NcclJob::oldest_unfinished() const {

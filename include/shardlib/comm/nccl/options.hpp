@@ -22,13 +22,17 @@ struct NcclOptions {
   bool check_calls = false;
   /// Supplies all device memory, if set.
   std::shared_ptr<Allocator> allocator{};
-  /// Take large buffers from `ncclMemAlloc` and register them, unless there is an `allocator`.
+  /// Take shardlib's own large buffers from `ncclMemAlloc` and register them, unless there is an
+  /// `allocator`.
   bool register_buffers = true;
   /// A hint: the bytes that `Ordered` stages for one peer at a time. Zero is 64 MiB over all peers.
   std::size_t chunk_bytes = 0;
   /// For tests under `launch_cuda` or `connect_cuda`: put all ranks on one GPU. They pose as
   /// separate hosts and talk through loopback sockets, so timings mean nothing.
   bool share_device = false;
+  /// Make blocking communicators, whose calls NCCL launches without starting a thread. A rank that
+  /// is stuck in such a call cannot throw, so the watchdog ends its process.
+  bool blocking = false;
 };
 
 }  // namespace shardlib

@@ -32,6 +32,7 @@ class NcclTransport final : public Transport, private NativeReductions {
   SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data, int root) override;
   SHARDLIB_BODY void synchronize(NativeStream stream) override;
   SHARDLIB_BODY Allocation allocate(Call const& call) override;
+  SHARDLIB_BODY Allocation allocate_symmetric(Call const& call) override;
   SHARDLIB_BODY void require_memory(std::string_view what, std::uint64_t bytes) override;
   SHARDLIB_BODY std::shared_ptr<Transport> split(std::span<int const> members) override;
   [[nodiscard]] SHARDLIB_BODY std::size_t chunk_bytes() const override;
@@ -64,15 +65,19 @@ class NcclTransport final : public Transport, private NativeReductions {
       communicator_->run(function, call,
                          [&](ncclComm_t comm) { return invoke(comm, stream.get()); });
     };
-    size() == 1 ? launch() : job_.take_turn(stream, launch);  // one rank waits for nobody
+    job_.take_turn(stream, launch);
     job_.track(call, stream);
   }
 
   template <class Invoke>
   void collective(char const* function, Call const& call, NativeStream stream, Invoke invoke) {
     if (job_.options().check_calls) compare(call);
+    lineage().note(call);
     enqueue(function, call, cuda_stream(stream), invoke);
   }
+
+  /// Stands for any call of a group of one. NCCL would only copy, and leaks a little in each.
+  void copy_alone(void* to, void const* from, std::size_t bytes, NativeStream stream);
 
   /// Every comparison is the same size, so it completes even when the calls differ.
   void compare(Call const& call);
@@ -89,8 +94,8 @@ class NcclTransport final : public Transport, private NativeReductions {
   Cuda::StreamRef side_;
   Buffer<std::int32_t, Cuda> barrier_word_;
   Buffer<std::byte, Cuda> staging_;
-  std::vector<Call> calls_;
-  std::uint64_t compared_ = 0;
+  std::vector<SignedCall> calls_;
+  LastUse<Cuda> last_barrier_{side_};
 };
 
 }  // namespace shardlib::detail

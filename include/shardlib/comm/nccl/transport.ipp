@@ -38,14 +38,17 @@ SHARDLIB_BODY NcclTransport::NcclTransport(std::shared_ptr<NcclCommunicator> com
 }
 
 SHARDLIB_BODY void NcclTransport::barrier(Call const& call, NativeStream stream) {
+  if (size() == 1) return copy_alone(nullptr, nullptr, 0, stream);
   collective("ncclAllReduce", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
     void* const word = barrier_word_.data();
     return ncclAllReduce(word, word, 1, ncclInt32, ncclMax, comm, on);
   });
+  last_barrier_.record(cuda_stream(stream));
 }
 
 SHARDLIB_BODY void NcclTransport::all_gather(Call const& call, Outgoing in, void* out,
                                              NativeStream stream) {
+  if (size() == 1) return copy_alone(out, in.data, in.bytes, stream);
   collective("ncclAllGather", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
     return ncclAllGather(in.data, out, in.bytes, ncclUint8, comm, on);
   });
@@ -53,6 +56,7 @@ SHARDLIB_BODY void NcclTransport::all_gather(Call const& call, Outgoing in, void
 
 SHARDLIB_BODY void NcclTransport::broadcast(Call const& call, Incoming data, int root,
                                             NativeStream stream) {
+  if (size() == 1) return copy_alone(nullptr, nullptr, 0, stream);
   collective("ncclBroadcast", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
     return ncclBroadcast(data.data, data.data, data.bytes, ncclUint8, root, comm, on);
   });
@@ -62,7 +66,8 @@ SHARDLIB_BODY void NcclTransport::all_to_all(Call const& call, std::span<Outgoin
                                              std::span<Incoming const> receives,
                                              NativeStream stream) {
   auto const self = static_cast<std::size_t>(rank());
-  Cuda::copy(receives[self].data, sends[self].data, sends[self].bytes, cuda_stream(stream));
+  copy_alone(receives[self].data, sends[self].data, sends[self].bytes, stream);
+  if (size() == 1) return;
   collective("ncclSend and ncclRecv", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
     ncclResult_t status = ncclGroupStart();
     if (is_nccl_error(status)) return status;
@@ -79,6 +84,7 @@ SHARDLIB_BODY void NcclTransport::all_to_all(Call const& call, std::span<Outgoin
     ncclResult_t const ended = ncclGroupEnd();
     return is_nccl_error(status) ? status : ended;
   });
+  note_counts(sends, receives);
 }
 
 SHARDLIB_BODY void NcclTransport::send(Call const& call, Outgoing data, NativeStream stream) {
@@ -102,7 +108,7 @@ SHARDLIB_BODY void NcclTransport::host_all_gather(Call const& call, Outgoing in,
 
 SHARDLIB_BODY void NcclTransport::host_broadcast(Call const& call, Incoming data, int root) {
   compare(call);
-  if (data.bytes == 0) return;
+  if (data.bytes == 0 || size() == 1) return;
   std::byte* const staged = staging(data.bytes);
   if (rank() == root) Cuda::copy(staged, data.data, data.bytes, side_);
   enqueue("ncclBroadcast", call, side_, [&](ncclComm_t comm, cudaStream_t on) {
@@ -119,21 +125,27 @@ SHARDLIB_BODY void NcclTransport::synchronize(NativeStream stream) {
 SHARDLIB_BODY Allocation NcclTransport::allocate(Call const& call) {
   job_.require_own_device();
   compare(call);
-  auto const bytes = static_cast<std::size_t>(call.count);
-  HostChannel const host = host_of(*this);
-  Allocation memory;
-  if (job_.options().register_buffers && !job_.options().allocator && bytes >= registered_bytes) {
-    memory = communicator_->allocate_registered(bytes, call);
-    // NCCL needs a buffer to be registered on all ranks or on none.
-    auto const succeeded = host.all_gather("an allocation", memory ? 1 : 0);
-    if (std::ranges::min(succeeded) == 1) return memory;
-  }
   Cuda::StreamRef const home = job_.resources()->stream();
-  host.together("an allocation", [&] {
-    memory = detail::allocate(job_.resources()->allocator(), bytes, home.native());
+  Allocation memory;
+  host_of(*this).together("an allocation", [&] {
+    memory = detail::allocate(job_.resources()->allocator(), static_cast<std::size_t>(call.count),
+                              home.native());
   });
   job_.synchronize(home);
   return memory;
+}
+
+SHARDLIB_BODY Allocation NcclTransport::allocate_symmetric(Call const& call) {
+  auto const bytes = static_cast<std::size_t>(call.count);
+  if (job_.options().register_buffers && !job_.options().allocator && bytes >= registered_bytes) {
+    job_.require_own_device();
+    compare(call);
+    Allocation memory = communicator_->allocate_registered(bytes, call);
+    // NCCL needs a buffer to be registered on all ranks or on none.
+    auto const succeeded = host_of(*this).all_gather("an allocation", memory ? 1 : 0);
+    if (std::ranges::min(succeeded) == 1) return memory;
+  }
+  return allocate(call);
 }
 
 SHARDLIB_BODY void NcclTransport::require_memory(std::string_view what, std::uint64_t bytes) {
@@ -184,21 +196,32 @@ SHARDLIB_BODY void NcclTransport::all_reduce(Call const& call, void const* in, v
 SHARDLIB_BODY void NcclTransport::reduce(char const* name, decltype(&ncclAllReduce) function,
                                          Call const& call, void const* in, void* out,
                                          NativeStream stream) {
+  if (size() == 1) return copy_alone(out, in, bytes_of(call.count, call.wire), stream);
   collective(name, call, stream, [&](ncclComm_t comm, cudaStream_t on) {
     return function(in, out, static_cast<std::size_t>(call.count),
                     nccl_type(call.wire).value_or(ncclNumTypes), nccl_op(call.op), comm, on);
   });
 }
 
+SHARDLIB_BODY void NcclTransport::copy_alone(void* to, void const* from, std::size_t bytes,
+                                             NativeStream stream) {
+  job_.raise_if_failed();
+  Cuda::copy(to, from, bytes, cuda_stream(stream));
+}
+
 SHARDLIB_BODY void NcclTransport::compare(Call const& call) {
-  ++compared_;
   calls_.resize(static_cast<std::size_t>(size()));
-  gather_through_device(call, {&call, sizeof(call)}, calls_.data());
-  if (auto const failure = first_difference(compared_, calls_)) job_.fail(*failure);
+  SignedCall const own = lineage().sign(call);
+  gather_through_device(call, {&own, sizeof(own)}, calls_.data());
+  if (auto const failure = lineage().compare(calls_)) job_.fail(*failure);
 }
 
 SHARDLIB_BODY void NcclTransport::gather_through_device(Call const& call, Outgoing in, void* out) {
   if (in.bytes == 0) return;
+  if (size() == 1) {
+    job_.synchronize(side_);
+    return Cpu::copy(out, in.data, in.bytes, {});
+  }
   std::size_t const total = in.bytes * static_cast<std::size_t>(size());
   std::byte* const all = staging(total);
   std::byte* const own = all + in.bytes * static_cast<std::size_t>(rank());

@@ -25,10 +25,15 @@ class Board {
   void report(Failure const& failure);
   [[nodiscard]] std::optional<Failure> failure() const;
 
+  /// For a failure that is found where nothing can throw. If it is the first, the launch throws it.
+  void report_unseen(Failure const& failure);
+  [[nodiscard]] bool has_unseen_failure() const { return has_unseen_failure_; }
+
  private:
   enum class State : std::uint32_t { healthy, reporting, failed };
 
   std::atomic<State> state_;
+  std::atomic<bool> has_unseen_failure_;
   ErrorKind kind_;
   std::size_t length_;
   std::array<char, 4000> message_;

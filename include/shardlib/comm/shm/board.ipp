@@ -17,4 +17,9 @@ SHARDLIB_BODY std::optional<Failure> Board::failure() const {
   return Failure{kind_, {message_.data(), length_}};
 }
 
+SHARDLIB_BODY void Board::report_unseen(Failure const& failure) {
+  if (state_ == State::healthy) has_unseen_failure_ = true;
+  report(failure);
+}
+
 }  // namespace shardlib::detail

@@ -4,6 +4,7 @@
 #include <shardlib/comm/shm/board.hpp>
 #include <shardlib/comm/shm/job_settings.hpp>
 #include <shardlib/comm/shm/mapping.hpp>
+#include <shardlib/core/awake_clock.hpp>
 #include <shardlib/core/callback.hpp>
 
 #include <atomic>
@@ -23,7 +24,7 @@ struct Awaited {
 /// One rank's place among the ranks of a host. It is the only thing that waits for them.
 class Job {
  public:
-  using Clock = std::chrono::steady_clock;
+  using Clock = AwakeClock;
 
   /// How often a sleeping rank looks at the board, the other ranks and the deadline.
   static constexpr std::chrono::milliseconds watch_interval{100};

@@ -31,6 +31,11 @@ class Rounds {
   /// A round that only compares calls.
   void meet(Call const& call);
 
+  /// A call with no round. The next one that has a round compares it, or else `close` does.
+  void imply(Call const& call);
+  /// Waits for nobody: the last rank to close sees all the others' implied calls.
+  void close();
+
   /// Offers `pieces[r]` to rank r, or a single piece to all. Calls `check(rank, bytes)` for each
   /// piece offered to this rank, then `read(first byte, addresses, lengths)` for each window.
   template <class Check, class Read>
@@ -74,6 +79,7 @@ class Rounds {
 
   struct Header {
     Call call;
+    std::uint64_t implied;
     std::size_t longest_staged;
     bool exposes;
   };
@@ -97,6 +103,10 @@ class Rounds {
   }
   [[nodiscard]] Counter& counter(std::size_t rank) const {
     return *reinterpret_cast<Counter*>(area(rank));
+  }
+  /// Zero until the rank has closed, and then the hash of its implied calls, made odd.
+  [[nodiscard]] std::atomic<std::uint64_t>& last_word(std::size_t rank) const {
+    return *reinterpret_cast<std::atomic<std::uint64_t>*>(area(rank) + sizeof(Counter));
   }
   [[nodiscard]] std::byte* slot(std::size_t rank) const {
     return area(rank) + line_bytes + (round_ % 2) * slot_bytes_;
@@ -124,6 +134,7 @@ class Rounds {
   void find_window(Outgoing own, std::size_t first, std::size_t window);
   void finish_round(Call const& call);
   void finish_first_round(Call const& call);
+  [[nodiscard]] Failure implied_calls_differ(std::size_t one, std::size_t other) const;
 
   Job& job_;
   std::span<int const> members_;
@@ -134,6 +145,8 @@ class Rounds {
   Regions const& regions_;
   std::uint32_t round_ = 0;
   std::uint64_t calls_ = 0;
+  std::uint64_t implied_ = 0;
+  Call last_implied_ = host_call("none");
   std::vector<Entry> arriving_;
   std::vector<void const*> window_data_;
   std::vector<std::size_t> window_bytes_;

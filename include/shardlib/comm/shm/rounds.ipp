@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/shm/rounds.hpp>
+#include <shardlib/core/hash.hpp>
 
 #include <cstring>
 
@@ -24,11 +25,27 @@ SHARDLIB_BODY void Rounds::meet(Call const& call) {
   finish_first_round(call);
 }
 
+SHARDLIB_BODY void Rounds::imply(Call const& call) {
+  job_.begin(call);
+  implied_ = mix(implied_, hash_of(call));
+  last_implied_ = call;
+}
+
+SHARDLIB_BODY void Rounds::close() {
+  last_word(rank_) = implied_ | 1U;
+  for (std::size_t peer = 0; peer < ranks(); ++peer) {
+    std::uint64_t const theirs = last_word(peer);
+    if (theirs != 0 && theirs != last_word(rank_))
+      job_.board().report_unseen(implied_calls_differ(peer, rank_));
+  }
+}
+
 SHARDLIB_BODY void Rounds::begin(Call const& call) {
   job_.begin(call);
   ++calls_;
   ++round_;
   header(rank_).call = call;
+  header(rank_).implied = implied_;
 }
 
 SHARDLIB_BODY bool Rounds::announce(std::span<Outgoing const> pieces, bool may_expose) {
@@ -86,9 +103,23 @@ SHARDLIB_BODY void Rounds::finish_round(Call const& call) {
 SHARDLIB_BODY void Rounds::finish_first_round(Call const& call) {
   finish_round(call);
   for (std::size_t peer = 1; peer < ranks(); ++peer) {
-    if (header(peer).call == header(0).call) continue;
+    if (header(peer).call == header(0).call) {
+      if (header(peer).implied != header(0).implied) job_.fail(implied_calls_differ(0, peer));
+      continue;
+    }
     job_.fail(calls_differ(calls_, members_[0], header(0).call, members_[peer], header(peer).call));
   }
+}
+
+SHARDLIB_BODY Failure Rounds::implied_calls_differ(std::size_t one, std::size_t other) const {
+  return {
+      ErrorKind::mismatch,
+      concat("ranks disagree after call ", calls_, " of their group: ranks ", members_[one],
+             " and ", members_[other],
+             " have gathered different units, or ended a step differently. The last such call of "
+             "rank ",
+             members_[rank_], " was ", last_implied_,
+             ". Every rank must run each pass or `idle` for it, except inside `keep_gathered`.")};
 }
 
 }  // namespace shardlib::detail

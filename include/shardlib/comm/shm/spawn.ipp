@@ -43,7 +43,7 @@ SHARDLIB_BODY void spawn_threads(JobSettings const& settings, RankBody body) {
                                             error.what(), ". Use fewer ranks.")});
   }
   for (std::thread& thread : threads) thread.join();
-  if (failed) raise_first_failure(board);
+  if (failed || board.has_unseen_failure()) raise_first_failure(board);
 }
 
 /// How a rank ended without reporting, from its wait status.
@@ -80,7 +80,7 @@ inline bool supervise(Board& board, std::vector<pid_t> children, bool failed) {
     }
     if (running > 0) std::this_thread::sleep_for(std::chrono::milliseconds{5});
   }
-  return !failed;
+  return !failed && !board.has_unseen_failure();
 }
 
 SHARDLIB_BODY void spawn_processes(JobSettings const& settings, RankBody body) {

@@ -7,6 +7,7 @@
 #include <shardlib/comm/transport.hpp>
 #include <shardlib/device/host_copy.hpp>
 
+#include <exception>
 #include <memory>
 #include <span>
 #include <vector>
@@ -21,8 +22,10 @@ class ShmTransport final : public Transport, private PeerMemory {
 
   /// Collective over `members`, which are ranks of the job and have just met.
   ShmTransport(std::shared_ptr<Job> job, std::vector<int> members, int rank);
+  SHARDLIB_BODY ~ShmTransport() override;
 
   void barrier(Call const& call, NativeStream /*stream*/) override { rounds_.meet(call); }
+  void imply(Call const& call) override { rounds_.imply(call); }
 
   SHARDLIB_BODY void all_gather(Call const& call, Outgoing in, void* out,
                                 NativeStream /*stream*/) override;
@@ -94,6 +97,7 @@ class ShmTransport final : public Transport, private PeerMemory {
   Regions regions_;
   Rounds rounds_;
   Mailboxes mailboxes_;
+  int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
 }  // namespace shardlib::detail

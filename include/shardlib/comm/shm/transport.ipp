@@ -32,6 +32,11 @@ SHARDLIB_BODY ShmTransport::ShmTransport(std::shared_ptr<Job> job, std::vector<i
   prefault(control_->data() + self * own_bytes + line_bytes, own_bytes - line_bytes);
 }
 
+SHARDLIB_BODY ShmTransport::~ShmTransport() {
+  if (std::uncaught_exceptions() == exceptions_at_start_)
+    ignoring_errors([this] { rounds_.close(); });
+}
+
 SHARDLIB_BODY void ShmTransport::all_gather(Call const& call, Outgoing in, void* out,
                                             NativeStream /*stream*/) {
   copy_pieces(call, {&in, 1}, [&](std::size_t peer) {

@@ -13,7 +13,7 @@ namespace shardlib::detail {
 SHARDLIB_BODY Meeting::Meeting(Launcher launcher, std::chrono::milliseconds timeout)
     : launcher_{std::move(launcher)},
       timeout_{timeout},
-      deadline_{std::chrono::steady_clock::now() + timeout},
+      deadline_{AwakeClock::now() + timeout},
       prefix_{concat("shardlib/", hash_text(launcher_.job), '/')} {}
 
 SHARDLIB_BODY Welcome Meeting::attend(SecretMaker make_secret) {

@@ -65,7 +65,7 @@ SHARDLIB_BODY bool StoreClient::try_to_connect(std::string const& host, int port
                                                std::string& why) {
   for (Endpoint const& endpoint : resolve(host, port, why)) {
     int error = 0;
-    auto const soon = std::chrono::steady_clock::now() + std::chrono::seconds{5};
+    auto const soon = AwakeClock::now() + std::chrono::seconds{5};
     socket_ = connect_to(endpoint, std::min(deadline_, soon), error);
     if (socket_) return true;
     why = errno_text(error);
@@ -77,7 +77,7 @@ SHARDLIB_BODY bool StoreClient::try_to_greet(std::string& why) {
   try {
     greet();
   } catch (RankError const&) {
-    auto const soon = std::chrono::steady_clock::now() + std::chrono::seconds{30};
+    auto const soon = AwakeClock::now() + std::chrono::seconds{30};
     resets_end_ = std::min({resets_end_, deadline_, soon});
     if (is_past(resets_end_)) refuse_stranger();
     why = "it closed the connection";
@@ -86,9 +86,8 @@ SHARDLIB_BODY bool StoreClient::try_to_greet(std::string& why) {
 }
 
 SHARDLIB_BODY Deadline StoreClient::patience() const {
-  return has_greeted_
-             ? std::max(deadline_, std::chrono::steady_clock::now() + std::chrono::seconds{1})
-             : deadline_;
+  return has_greeted_ ? std::max(deadline_, AwakeClock::now() + std::chrono::seconds{1})
+                      : deadline_;
 }
 
 SHARDLIB_BODY void StoreClient::send(std::string_view bytes) {

@@ -9,7 +9,7 @@
 namespace shardlib::detail {
 
 SHARDLIB_BODY StoreServer::~StoreServer() {
-  close_at_ = std::chrono::steady_clock::now() + std::chrono::seconds{5};
+  close_at_ = AwakeClock::now() + std::chrono::seconds{5};
   thread_.join();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/awake_clock.hpp>
 #include <shardlib/core/descriptor.hpp>
 
 #include <sys/socket.h>
@@ -13,9 +14,9 @@
 
 namespace shardlib::detail {
 
-using Deadline = std::chrono::steady_clock::time_point;
+using Deadline = AwakeClock::time_point;
 
-inline bool is_past(Deadline deadline) { return std::chrono::steady_clock::now() >= deadline; }
+inline bool is_past(Deadline deadline) { return AwakeClock::now() >= deadline; }
 
 /// False if the deadline comes first.
 bool await(Descriptor const& socket, short events, Deadline deadline);

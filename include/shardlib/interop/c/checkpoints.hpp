@@ -23,7 +23,7 @@ struct Object<shardlib_state> {
     entries.add(entry);
   }
 
-  [[nodiscard]] AnyGroup on(void* stream) const { return {group, stream_or_own(group, stream)}; }
+  [[nodiscard]] AnyGroup on(void* stream) const { return {group, stream_of(stream)}; }
 
   /// Collective, so that no rank waits for one that was given none.
   [[nodiscard]] std::filesystem::path checked(char const* path) const {

@@ -33,9 +33,8 @@ inline int reduce(Operation operation, shardlib_group group, DLTensor const* inp
     auto const run = [&](auto zero) {
       auto const in = elements_of<decltype(zero)>(arrays.first);
       auto const out = elements_of<decltype(zero)>(arrays.second);
-      operation == Operation::all_reduce
-          ? on.all_reduce(in, out, options, stream_or_own(on, stream))
-          : on.reduce_scatter(in, out, options, stream_or_own(on, stream));
+      operation == Operation::all_reduce ? on.all_reduce(in, out, options, stream_of(stream))
+                                         : on.reduce_scatter(in, out, options, stream_of(stream));
     };
     DType const dtype = arrays.first.dtype;
     if (dtype == DType::float32) return run(float{});
@@ -53,12 +52,12 @@ inline int reduce(Operation operation, shardlib_group group, DLTensor const* inp
 extern "C" {
 
 int shardlib_barrier(shardlib_group group, void* stream) {
-  return with(group, [&](Group<Place> const& on) { on.barrier(stream_or_own(on, stream)); });
+  return with(group, [&](Group<Place> const& on) { on.barrier(stream_of(stream)); });
 }
 
 int shardlib_broadcast(shardlib_group group, DLTensor const* data, int root, void* stream) {
   return with(group, [&](Group<Place> const& on) {
-    on.broadcast(elements_of<std::byte>(array_of(data, "data")), root, stream_or_own(on, stream));
+    on.broadcast(elements_of<std::byte>(array_of(data, "data")), root, stream_of(stream));
   });
 }
 
@@ -69,7 +68,7 @@ int shardlib_all_gather(shardlib_group group, DLTensor const* input, DLTensor co
     require_count("all_gather's output", out.shape.numel(), in.shape.numel() * on.size(),
                   "the input's for each rank");
     all_gather(on, elements_of<std::byte>(in), elements_of<std::byte>(out), to_string(in.dtype),
-               stream_or_own(on, stream));
+               stream_of(stream));
   });
 }
 

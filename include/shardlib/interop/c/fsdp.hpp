@@ -25,7 +25,8 @@ inline ShardingOptions sharding_options(shardlib_fsdp_options const& given,
       .shard_ranks = given.shard_ranks,
       .seed = given.seed,
       .overwrites_gradients = given.overwrites_gradients != 0,
-      .gives_sums = given.gives_sums != 0};
+      .gives_sums = given.gives_sums != 0,
+      .check_access = given.check_access != 0};
   if (given.limit_all_gathers != 0) options.limit_all_gathers = given.limit_all_gathers;
   if (given.initial_values == nullptr) return options;
   options.initial_values = [given, &model](TensorInfo const& tensor, Range range,
@@ -51,27 +52,25 @@ struct Object<shardlib_fsdp> : Sharding<Place> {
                         policies, options, InitsOf<Place>{model, world.stream()}},
         loans_(unit_count()) {}
 
-  [[nodiscard]] StreamRef<Place> on(void* stream) const { return stream_or_own(group(), stream); }
-
   void acquire(Unit unit, Pass pass, void* stream) {
-    Gathered const gathered = acquire_weights(unit, pass, on(stream));
+    Gathered const gathered = acquire_weights(unit, pass, stream_of(stream));
     loans_[unit.index].weights = gathered;
     ++loans_[unit.index].weight_holds;
   }
 
   void end_acquire(Unit unit, void* stream) {
-    release(unit, on(stream));
+    release(unit, stream_of(stream));
     --loans_[unit.index].weight_holds;
   }
 
   void acquire_gradients(Unit unit, void* stream) {
-    void* const gradients = lend_gradients(unit, on(stream));
+    void* const gradients = lend_gradients(unit, stream_of(stream));
     loans_[unit.index].gradients = gradients;
     ++loans_[unit.index].gradient_holds;
   }
 
   void end_gradients(Unit unit, void* stream) {
-    finish_backward(unit, on(stream));
+    finish_backward(unit, stream_of(stream));
     --loans_[unit.index].gradient_holds;
   }
 
@@ -163,7 +162,7 @@ int shardlib_fsdp_release(shardlib_fsdp fsdp, size_t unit, void* stream) {
 int shardlib_fsdp_begin_backward_pass(shardlib_fsdp fsdp, float weight, float const* loss,
                                       void* stream) {
   return with(fsdp,
-              [&](Fsdp& model) { model.begin_backward_pass({weight, loss}, model.on(stream)); });
+              [&](Fsdp& model) { model.begin_backward_pass({weight, loss}, stream_of(stream)); });
 }
 
 int shardlib_fsdp_acquire_gradients(shardlib_fsdp fsdp, size_t unit, void* stream) {
@@ -171,7 +170,7 @@ int shardlib_fsdp_acquire_gradients(shardlib_fsdp fsdp, size_t unit, void* strea
 }
 
 int shardlib_fsdp_mark_unused(shardlib_fsdp fsdp, size_t id, void* stream) {
-  return with(fsdp, [&](Fsdp& model) { model.mark_unused({id}, model.on(stream)); });
+  return with(fsdp, [&](Fsdp& model) { model.mark_unused({id}, stream_of(stream)); });
 }
 
 int shardlib_fsdp_finish_backward(shardlib_fsdp fsdp, size_t unit, void* stream) {
@@ -179,7 +178,7 @@ int shardlib_fsdp_finish_backward(shardlib_fsdp fsdp, size_t unit, void* stream)
 }
 
 int shardlib_fsdp_idle(shardlib_fsdp fsdp, int pass, void* stream) {
-  return with(fsdp, [&](Fsdp& model) { model.idle(pass_from(pass), model.on(stream)); });
+  return with(fsdp, [&](Fsdp& model) { model.idle(pass_from(pass), stream_of(stream)); });
 }
 
 int shardlib_fsdp_weights(shardlib_fsdp fsdp, size_t id, void** data) {

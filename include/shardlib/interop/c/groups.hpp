@@ -24,10 +24,6 @@ inline shardlib_group handle_on(Group<Place> const& group) {
   return handle;
 }
 
-inline StreamRef<Place> stream_or_own(Group<Place> const& group, void* stream) {
-  return stream == nullptr ? group.stream() : stream_from<Place>(stream);
-}
-
 /// The result is checked first, so that no group is made only to be lost.
 inline int make_group(shardlib_group* result, Callback<Group<Place>()> make) {
   return guarded([&] {
@@ -90,7 +86,7 @@ int shardlib_group_size(shardlib_group group, int* size) {
 }
 
 int shardlib_group_synchronize(shardlib_group group, void* stream) {
-  return with(group, [&](Group<Place> const& on) { on.synchronize(stream_or_own(on, stream)); });
+  return with(group, [&](Group<Place> const& on) { on.synchronize(stream_of(stream)); });
 }
 
 int shardlib_group_destroy(shardlib_group group) { return destroy(group); }

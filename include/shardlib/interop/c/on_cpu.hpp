@@ -13,6 +13,8 @@ namespace shardlib::detail::c {
 
 using Place = Cpu;
 
+inline Cpu::StreamRef stream_of(void* /*stream*/) { return {}; }
+
 inline void launch_ranks(int ranks, shardlib_group_options const* options,
                          Callback<void(Group<>&)> body) {
   launch(ranks, group_options<LaunchOptions>(options), body);

@@ -10,6 +10,11 @@ namespace shardlib::detail::c {
 
 using Place = Cuda;
 
+/// Null is the default stream, as it is to CUDA and to every framework that hands its stream over.
+inline Cuda::StreamRef stream_of(void* stream) {
+  return stream == nullptr ? cudaStreamLegacy : static_cast<cudaStream_t>(stream);
+}
+
 inline void launch_ranks(int ranks, shardlib_group_options const* options,
                          Callback<void(Group<Cuda>&)> body) {
   launch_cuda(ranks, group_options<NcclOptions>(options), body);

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/tensor_in_file.hpp>
+#include <shardlib/checkpoint/options.hpp>
+
+namespace shardlib::detail {
+
+/// What shows that a folder holds something other than an earlier export of the model that has
+/// these tensors and files, as words to follow the folder's name.
+std::optional<std::string> find_other_model(Path const& folder,
+                                            std::span<TensorInFile const> tensors,
+                                            SideFiles const& files);
+
+}  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/disk/same_model.ipp>
+#endif

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/model_files.hpp>
+#include <shardlib/core/json.hpp>
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+namespace shardlib {
+
+SHARDLIB_BODY bool is_model_file(std::string_view name) {
+  constexpr std::array patterns{"config.json",
+                                "*_config.json",
+                                "config_*.json",
+                                "tokenizer.json",
+                                "tokenizer.model*",
+                                "vocab.json",
+                                "vocab.txt",
+                                "merges.txt",
+                                "added_tokens.json",
+                                "special_tokens_map.json",
+                                "normalizer.json",
+                                "tekken.json",
+                                "bpe.codes",
+                                "*.model",
+                                "*.spm",
+                                "*.tiktoken",
+                                "chat_template.json",
+                                "*.jinja",
+                                "modules.json",
+                                "configuration_*.py",
+                                "modeling_*.py",
+                                "tokenization_*.py",
+                                "*processing_*.py"};
+  std::string const text{name};
+  return std::ranges::any_of(patterns, [&](char const* pattern) {
+    return ::fnmatch(pattern, text.c_str(), FNM_PERIOD) == 0;
+  });
+}
+
+namespace detail {
+
+inline constexpr char const* modules_name = "modules.json";
+
+inline std::set<std::string> model_subfolders(Path const& folder) {
+  std::set<std::string> subfolders{"additional_chat_templates"};
+  if (!is_present(folder / modules_name)) return subfolders;
+  std::string const subject = quote_path(folder / modules_name);
+  walk_json(read_json_text(File::open(folder / modules_name), subject), subject,
+            [&](JsonValue const& value) {
+              if (value.path.size() != 2 || value.path[1] != "path" || value.text.empty()) return;
+              if (!stays_inside(value.text))
+                throw FileError(
+                    subject, " names ", quote(value.text),
+                    ". Use a relative path that stays inside the folder, with no '..'.");
+              Path const path = (Path{value.text} / "").lexically_normal().parent_path();
+              if (!path.empty() && path != ".") subfolders.insert(path);
+            });
+  return subfolders;
+}
+
+SHARDLIB_BODY std::vector<std::string> list_model_files(Path const& folder) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  Manifest const manifest = is_checkpoint(folder) ? read_manifest(folder) : Manifest{};
+  std::vector<std::string> paths = list_folder(folder);
+  std::erase_if(paths, [&](std::string const& name) {
+    bool const is_listed = manifest.files.contains(name) && !name.ends_with(safetensors_suffix);
+    return !(is_listed || is_model_file(name)) || !is_regular_file(folder / name, ignored);
+  });
+  for (std::string const& subfolder : model_subfolders(folder)) {
+    for (fs::directory_entry const& entry :
+         fs::recursive_directory_iterator{folder / subfolder, ignored}) {
+      std::string path = entry.path().lexically_relative(folder);
+      if (entry.is_regular_file(ignored) && path.find("/.") == std::string::npos)
+        paths.push_back(std::move(path));
+    }
+  }
+  std::ranges::sort(paths);
+  paths.erase(std::ranges::unique(paths).begin(), paths.end());
+  return paths;
+}
+
+SHARDLIB_BODY void state_dtype_in_config(SideFiles& files, DType dtype) {
+  auto const config = files.find(config_name);
+  if (config == files.end()) return;
+  // The text is edited in place, so that all else in it keeps its bytes.
+  std::string& text = config->second;
+  for (std::string_view const key : {R"("dtype")", R"("torch_dtype")"}) {
+    for (std::size_t at = text.find(key); at != std::string::npos; at = text.find(key, at + 1)) {
+      std::size_t const value =
+          std::min(text.find_first_not_of(": \t\r\n", at + key.size()), text.size());
+      for (DType const old : {DType::float32, DType::bfloat16, DType::float16, DType::float64}) {
+        std::string const quoted = concat('"', old, '"');
+        if (text.compare(value, quoted.size(), quoted) == 0)
+          text.replace(value, quoted.size(), concat('"', dtype, '"'));
+      }
+    }
+  }
+}
+
+}  // namespace detail
+
+SHARDLIB_BODY ModelFiles read_model_files(std::filesystem::path const& folder) {
+  ModelFiles model;
+  std::set<std::string> taken{std::string{detail::manifest_name}};
+  std::uint64_t bytes = 0;
+  for (std::string const& path : detail::list_model_files(folder)) {
+    detail::File const file = detail::File::open(folder / path);
+    detail::require_side_files_fit(file.path().native(), bytes += file.size());
+    bool const is_nested = path == detail::modules_name || !detail::is_plain_name(path);
+    (is_nested ? model.nested_files : model.files)[path] = file.read_text(0, file.size());
+    taken.insert(path.substr(0, path.find('/')));
+  }
+  model.left_out = detail::list_folder(folder);
+  std::erase_if(model.left_out, [&](std::string const& name) {
+    return taken.contains(name) || name.starts_with('.') ||
+           name.find(detail::safetensors_suffix) != std::string::npos;
+  });
+  return model;
+}
+
+}  // namespace shardlib

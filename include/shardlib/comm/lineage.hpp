@@ -1,0 +1,107 @@
+#pragma once
+
+#include <shardlib/comm/call.hpp>
+#include <shardlib/core/callback.hpp>
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+// Note [Balance]
+// Shared memory compares every call. Over a network that would cost an exchange each, so there a
+// rank adds a hash of each call to a balance, with factors that sum to zero over the group. A
+// subgroup's calls also enter the balances of the groups above it. So if all ranks have made the
+// same calls, a group's balances sum to zero. The norm's exchange carries that sum in each step,
+// and so does each call of the host channel.
+
+namespace shardlib::detail {
+
+/// What one rank's groups have in common, if they were all split from one.
+struct Family {
+  /// Sharded models whose engine gives sums.
+  std::atomic<int> summing_models = 0;
+  /// Loss scalers that have given out their scale, while nothing would divide it out again.
+  std::atomic<int> unused_scales = 0;
+
+  /// The object that this key names, which `make` gives unless somebody still holds one.
+  std::shared_ptr<void> share(std::string const& key, Callback<std::shared_ptr<void>()> make);
+
+ private:
+  std::map<std::string, std::weak_ptr<void>> shared_;
+  std::mutex mutex_;
+};
+
+/// What ranks exchange to compare a call, and with it all those before. See Note [Balance].
+struct SignedCall {
+  Call call;
+  std::uint64_t balance;
+  std::uint64_t is_excused;
+};
+
+/// A group's place among those that were split from one, and the balance of its calls.
+class Lineage {
+ public:
+  /// Of a group that was split from none.
+  Lineage(int rank, int size) : rank_{rank}, size_{size}, job_size_{size} {}
+  /// Of the group that these `members` of `parent` form.
+  Lineage(Lineage const& parent, std::span<int const> members);
+
+  [[nodiscard]] Family& family() const { return *family_; }
+  /// The size of the first group, and the number that one of this group's ranks has there.
+  /// @{
+  [[nodiscard]] int job_size() const { return job_size_; }
+  [[nodiscard]] int job_rank(int rank) const {
+    return job_ranks_.empty() ? rank : job_ranks_[static_cast<std::size_t>(rank)];
+  }
+  /// @}
+  /// How many ranks are in both groups. It is unknown if they were made apart.
+  [[nodiscard]] std::optional<int> ranks_shared_with(Lineage const& other) const;
+  /// In any order. Groups that were made apart can only be told by their sizes.
+  [[nodiscard]] bool has_ranks_of(Lineage const& other) const;
+
+  /// Enters a collective call.
+  void note(Call const& call);
+  /// Enters what this rank sends to a peer in that call, and what it expects from it.
+  void note_bytes(int peer, std::size_t sent, std::size_t received);
+
+  /// This rank's share of a sum over the group, which is zero if all give the same `hash`.
+  [[nodiscard]] std::uint64_t share_of(std::uint64_t hash) const {
+    return rank_ == 0 ? hash * static_cast<std::uint64_t>(1 - size_) : hash;
+  }
+  [[nodiscard]] std::uint64_t balance() const { return *balances_.front(); }
+  /// A step has reported that the balance is off, and applied nothing. The group may still save.
+  void excuse() { is_excused_ = true; }
+
+  [[nodiscard]] SignedCall sign(Call const& call) const {
+    return {call, balance(), is_excused_ ? 1U : 0U};
+  }
+  /// Given every rank's, the failure of ranks that differ in this call or in an earlier one.
+  [[nodiscard]] std::optional<Failure> compare(std::span<SignedCall const> calls);
+
+ private:
+  void add(std::uint64_t amount);
+
+  int rank_;
+  int size_;
+  int job_size_;
+  /// Empty in the first group.
+  std::vector<int> job_ranks_;
+  std::shared_ptr<Family> family_ = std::make_shared<Family>();
+  /// This group's, and then those of the groups that it was split from.
+  std::vector<std::shared_ptr<std::uint64_t>> balances_{std::make_shared<std::uint64_t>()};
+  std::uint64_t last_noted_ = 0;
+  std::uint64_t compared_ = 0;
+  bool is_excused_ = false;
+};
+
+}  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/comm/lineage.ipp>
+#endif

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <shardlib/comm/group.hpp>
+#include <shardlib/core/pack.hpp>
+#include <shardlib/kernels/scale.hpp>
+
+namespace shardlib::detail {
+
+/// What each rank adds up, element by element: its values, and the values that it started the step
+/// with and their squares. The last number counts the ranks that had data.
+struct BufferSums {
+  static Index size(Index count) { return 3 * count + 1; }
+
+  double* data;
+  Index count;
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE double& value(Index i) const { return data[i]; }
+  [[nodiscard]] SHARDLIB_HOST_DEVICE double& start(Index i) const { return data[count + i]; }
+  [[nodiscard]] SHARDLIB_HOST_DEVICE double& square(Index i) const { return data[2 * count + i]; }
+  [[nodiscard]] SHARDLIB_HOST_DEVICE double& ranks() const { return data[3 * count]; }
+};
+
+struct OfferBuffers {
+  FloatArray values;
+  float const* start;
+  float const* had_data;
+  BufferSums sums;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
+    bool const counts = *had_data != 0;
+    sums.value(i) = counts ? ScalarPack::load(values, i).sum() : 0;
+    sums.start(i) = counts ? start[i] : 0;
+    sums.square(i) = sums.start(i) * sums.start(i);
+    if (i == 0) sums.ranks() = counts ? 1 : 0;
+  }
+};
+
+/// Sums in float64 leave a value that all ranks share as it is. A start that they share was written
+/// between steps, and so is what a skipped step goes back to.
+struct WriteMean {
+  BufferSums sums;
+  FloatArray values;
+  float* before;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
+    double const ranks = sums.ranks();
+    if (ranks == 0) {
+      before[i] = ScalarPack::load(values, i).sum();
+      return;
+    }
+    ScalarPack{static_cast<float>(sums.value(i) / ranks)}.store(values, i);
+    double const square = sums.start(i) * sums.start(i);
+    if (is_finite(square) && sums.square(i) * ranks - square <= 1e-15 * ranks * square)
+      before[i] = static_cast<float>(sums.start(i) / ranks);
+  }
+};
+
+struct UndoBuffers {
+  bool const* is_skipped;
+  float const* before;
+  FloatArray values;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
+    if (*is_skipped) ScalarPack{before[i]}.store(values, i);
+  }
+};
+
+/// Averages buffers over the ranks that had data, and puts them back if the step is skipped.
+template <class Place>
+class BufferAverager {
+ public:
+  static std::size_t bytes_needed(Index count) {
+    return count == 0 ? 0
+                      : bytes_of(BufferSums::size(count), DType::float64) +
+                            bytes_of(2 * count, DType::float32);
+  }
+
+  /// Collective.
+  BufferAverager(Group<Place> const& world, FloatArray values, Index count)
+      : world_{world}, values_{values}, count_{count} {
+    if (count == 0) return;
+    sums_ = world.template allocate<double>(BufferSums::size(count));
+    before_ = local_buffer<float>(world, count);
+    start_ = local_buffer<float>(world, count);
+  }
+
+  /// Between steps: the values are now the same on every rank.
+  void settle(StreamRef<Place> stream) {
+    copy_to(before_, stream);
+    has_start_ = false;
+  }
+
+  [[nodiscard]] bool lacks_start() const { return count_ > 0 && !has_start_; }
+  /// Before a step's first pass.
+  void take_start(StreamRef<Place> stream) {
+    copy_to(start_, stream);
+    has_start_ = true;
+  }
+
+  /// Collective. `had_data` has 1 or 0 for each rank.
+  void average(float const* had_data, StreamRef<Place> stream) {
+    if (count_ == 0) return;
+    BufferSums const sums{sums_.data(), count_};
+    shardlib::for_each(stream, count_,
+                       OfferBuffers{values_, (has_start_ ? start_ : before_).data(),
+                                    had_data + world_.rank(), sums});
+    world_.all_reduce(sums_, sums_, {.label = "the buffers"}, stream);
+    shardlib::for_each(stream, count_, WriteMean{sums, values_, before_.data()});
+  }
+
+  void undo(bool const* is_skipped, StreamRef<Place> stream) {
+    if (count_ > 0)
+      shardlib::for_each(stream, count_, UndoBuffers{is_skipped, before_.data(), values_});
+  }
+
+ private:
+  void copy_to(Buffer<float, Place> const& copy, StreamRef<Place> stream) const {
+    if (count_ > 0) Loops<Place>::for_each_pack(stream, count_, Convert{values_, {copy.data()}});
+  }
+
+  Group<Place> world_;
+  FloatArray values_;
+  Index count_;
+  Buffer<double, Place> sums_;
+  Buffer<float, Place> before_;
+  Buffer<float, Place> start_;
+  bool has_start_ = false;
+};
+
+}  // namespace shardlib::detail

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <shardlib/optim/norm_exchange.hpp>
+#include <shardlib/optim/report.hpp>
+#include <shardlib/tensor/shard.hpp>
+
+// The kernels that turn norms into a report.
+
+namespace shardlib::detail {
+
+/// What was measured of one source, in the placement's memory.
+struct Reading {
+  SharedNorm const* norm;
+  Totals const* totals;
+  /// Set if the source's weights were assumed, and must fit those of this other source of the step.
+  Totals const* beside = nullptr;
+  /// It then needs the other's very weights, and not just weights in proportion to them.
+  bool gives_sums = false;
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE bool is_misweighed() const {
+    if (beside == nullptr || beside->batches == 0 || totals->weight == 0) return false;
+    double const square = beside->weight * beside->weight;
+    bool const is_even = beside->squares * beside->batches - square <= 1e-12 * square;
+    return gives_sums ? beside->weight != totals->weight
+                      : beside->batches != totals->batches || !is_even;
+  }
+};
+
+/// Readings so far. Every field combines as the norm does, by sum or by max, and none is NaN.
+struct Tally {
+  /// The norm's p-th power, or for the max norm itself.
+  double power;
+  double nans;
+  double infinities;
+  double lacks_data;
+  double ranks_differ;
+  double weights_differ;
+};
+
+struct AddReading {
+  Reading reading;
+  Norm norm;
+  /// Null for 1.
+  float const* scale;
+  bool is_first;
+  Tally* tally;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
+    if (is_first) *tally = {};
+    if (reading.norm->ranks_differ) tally->ranks_differ = 1;
+    if (reading.is_misweighed()) tally->weights_differ = 1;
+    double const divisor = reading.totals->weight * (scale == nullptr ? 1 : *scale);
+    double const raw = reading.norm->value;
+    if (reading.totals->weight == 0) {
+      tally->lacks_data = 1;
+    } else if (!is_finite(raw)) {
+      (bit_cast<std::uint64_t>(raw) << 12 != 0 ? tally->nans : tally->infinities) = 1;
+    } else if (norm == Norm::max) {
+      tally->power = raw / divisor > tally->power ? raw / divisor : tally->power;
+    } else {
+      tally->power += raw / (norm == Norm::l2 ? divisor * divisor : divisor);
+    }
+  }
+};
+
+struct Conclude {
+  Tally const* tally;
+  Norm norm;
+  float const* scale;
+  Totals const* totals;
+  StepReport* report;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
+    bool const overflowed = tally->nans != 0 || tally->infinities != 0;
+    report->total_weight = totals->weight;
+    report->loss = totals->weight == 0 ? 0 : totals->loss / totals->weight;
+    report->loss_scale = scale == nullptr ? 1 : *scale;
+    report->grad_norm = norm == Norm::l2 ? ::sqrt(tally->power) : tally->power;
+    if (overflowed) {
+      report->grad_norm =
+          bit_cast<double>(std::uint64_t{tally->nans != 0 ? 0x7ff8U : 0x7ff0U} << 48);
+    }
+    report->clip_factor = 1;
+    report->fault = tally->ranks_differ != 0     ? StepFault::ranks_differ
+                    : tally->weights_differ != 0 ? StepFault::weights_differ
+                                                 : StepFault::none;
+    report->skipped = overflowed || tally->lacks_data != 0 || report->fault != StepFault::none;
+  }
+};
+
+struct CountOverflow {
+  StepReport* report;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
+    if (!is_finite(report->grad_norm)) ++report->overflows_in_a_row;
+    if (!report->skipped) report->overflows_in_a_row = 0;
+  }
+};
+
+}  // namespace shardlib::detail
