@@ -148,7 +148,7 @@ void set_up(std::filesystem::path const& folder) {
   sl::detail::LoadPlan const plan{listing, files.tensors(), {}, options, "the checkpoint"};
   sl::detail::Loader loader{store_of(files), options};
   for (auto const& match : plan.matches())
-    loader.check(match);  // it throws unless the pieces are all there
+    loader.check(match, false);  // it throws unless the pieces are all there
   if (store_of(files).identity().empty()) throw sl::UsageError("the checkpoint has no identity.");
 }
 

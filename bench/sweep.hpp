@@ -128,6 +128,7 @@ inline void sweep(Library& library, SweepFlags const& flags) {
       }
     }
   }
+  examples::require_output_written();
   if (!all_right) throw sl::NumericError("a collective gave a wrong result. See the last column.");
 }
 

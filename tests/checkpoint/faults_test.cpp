@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/run_folder.hpp>
 #include <shardlib/comm/launch.hpp>
@@ -8,6 +9,7 @@
 #include "checkpoint/fixtures.hpp"
 #include "support/checks.hpp"
 #include "support/file_faults.hpp"
+#include "support/nfs_model.hpp"
 
 namespace test {
 namespace {
@@ -150,6 +152,92 @@ TEST_CASE_FIXTURE(ScratchFolder, "a save on one rank alone names the others, and
   };
   check_throws<sl::RankError>([&] { sl::launch(2, body); }, {"rank 1", "save"});
   CHECK(fs::is_empty(path()));
+}
+
+/// Each rank is a host.
+void on_nfs(fs::path const& root, int ranks, std::function<void(sl::Group<>&)> const& body) {
+  sl::launch(ranks, {.ranks_as = sl::RanksAs::processes}, [&](sl::Group<>& world) {
+    nfs::mount(root.c_str());
+    reporting_failed_checks([&] { body(world); });
+  });
+}
+
+TEST_CASE_FIXTURE(ScratchFolder,
+                  "the model of NFS keeps names and absences until their folder is opened") {
+  put(path() / "old/file", "");
+  on_nfs(path(), 2, [&](sl::Group<>& world) {
+    CHECK((fs::exists(path() / "old/file") && !fs::exists(path() / "new")));
+    world.barrier();
+    if (world.rank() == 0) fs::rename(path() / "old", path() / "new");
+    world.barrier();
+    CHECK(fs::exists(path() / "old/file") == (world.rank() == 1));
+    CHECK(fs::exists(path() / "new") == (world.rank() == 0));
+    sl::detail::list_folder(path());
+    CHECK((!fs::exists(path() / "old") && fs::exists(path() / "new/file")));
+  });
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "on NFS, saves of every kind are whole, and load at once") {
+  SharedArray<FileFaults> const slow{1};
+  on_nfs(path(), 3, [&](sl::Group<>& world) {
+    CHECK(!fs::exists(path() / "run"));
+    world.barrier();
+    sl::BackgroundSaver saver{world};
+    if (world.rank() == 2) inject(slow.data());
+    for (int number = 1; number <= 4; ++number) {
+      Numbered own{world, number};
+      if (number % 2 == 1) {
+        sl::save(world, path() / "run/last", own.state());
+      } else {
+        slow[0].stalls = true;  // so that rank 0 looks for a receipt too soon
+        saver.save(path() / "run/last", own.state());
+        std::this_thread::sleep_for(std::chrono::milliseconds{50});
+        world.barrier();
+        slow[0].stalls = false;
+        saver.wait();
+      }
+      Numbered loaded{world, 0};
+      sl::load(world, path() / "run/last", loaded.state());
+      CHECK(loaded.number == number);
+      sl::export_weights(world, path() / "run/export", own.tensor);
+      sl::load(world, path() / "run/export", loaded.tensor);
+      CHECK(loaded.tensor.local_shards()[0].view.data()[0] == number);
+    }
+  });
+  CHECK(number_in(path() / "run/last") == 4);
+}
+
+TEST_CASE_FIXTURE(
+    ScratchFolder,
+    "where locks hold on one host, another host's reader and writer leave a live save alone") {
+  SharedArray<FileFaults> const slow{1};
+  on_nfs(path(), 3, [&](sl::Group<>& world) {
+    sl::Group<> const job = world.split(world.rank() / 2).value_or(world);
+    Numbered own{job, 1 + world.rank() / 2};
+    sl::RunFolder run{job, path()};
+    if (world.rank() == 1) inject(slow.data());
+    slow[0].stalls = true;
+    if (world.rank() < 2) run.save_in_background(1, own.state());
+    world.barrier();
+    if (world.rank() == 2) {
+      CHECK(!sl::RunFolder{job, path()}.newest());
+      check_throws<sl::FileError>([&] { run.save(1, own.state()); }, {"another job"});
+      check_throws<sl::FileError>([&] { sl::save(job, run.path_of(1), own.state()); },
+                                  {"another save"});
+    }
+    world.barrier();
+    slow[0].stalls = false;
+    run.wait();
+  });
+  CHECK(number_in(path() / "step-1") == 1);
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "the hold of a job that died on another host lapses") {
+  put(path() / ".shardlib.lock", "1234 1 5678 9\n");
+  on_nfs(path(), 1, [&](sl::Group<>& world) {
+    sl::RunFolder{world, path()}.save(1, Numbered{world, 1}.state());
+  });
+  CHECK(sl::detail::list_folder(path()) == std::vector<std::string>{"step-1"});
 }
 
 }  // namespace

@@ -95,8 +95,9 @@ TEST_CASE_FIXTURE(ScratchFolder,
     CHECK(sl::RunFolder{world, path(), {.best_by = "loss", .higher_is_better = true}}.best() ==
           120);
     run.save(5, state);  // a rollback
-    CHECK(sl::detail::list_folder(path()) == Names{".other.saving-1", "new", "step-007", "step-1",
-                                                   "step-100", "step-120", "step-5", "step-60"});
+    CHECK(sl::detail::list_folder(path()) == Names{".other.saving-1", ".shardlib.lock", "new",
+                                                   "step-007", "step-1", "step-100", "step-120",
+                                                   "step-5", "step-60"});
 
     world.host().together("a test", [] {});
     if (world.rank() == 0) fs::remove(run.path_of(120) / "manifest.json");
@@ -125,7 +126,7 @@ TEST_CASE_FIXTURE(ScratchFolder, "a run folder refuses a save with no score befo
     CHECK(!run.best());
     run.save(2, sl::value("loss", loss));
     CHECK(run.best() == 2);
-    CHECK(sl::detail::list_folder(path()) == Names{"step-2"});
+    CHECK(sl::detail::list_folder(path()) == Names{".shardlib.lock", "step-2"});
   });
 }
 

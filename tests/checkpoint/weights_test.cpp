@@ -79,7 +79,8 @@ struct OldExport : ScratchFolder {
   }
 
   Snapshot before;
-  sl::ExportOptions options{.files = {{"config.json", "new"}, {"vocab.txt", ""}}};
+  sl::ExportOptions options{.files = {{"config.json", "new"}, {"vocab.txt", ""}},
+                            .replaces_other_model = true};
 };
 
 TEST_CASE_FIXTURE(ScratchFolder, "a load reaches the engine, and every sharding exports the same") {
@@ -164,13 +165,14 @@ TEST_CASE_FIXTURE(ScratchFolder, "names are mapped and dropped, and any tied nam
   once_on_ranks(2, [&](Group& group) {
     Sharded model = make_model(group);
     sl::load(group, sl::TensorFiles{path()}, model, {.rename = strip});
-    sl::export_weights(group, path(), sl::cast_to(sl::DType::bfloat16, model), {.aliases = true});
+    sl::export_weights(group, path(), sl::cast_to(sl::DType::bfloat16, model),
+                       {.aliases = true, .replaces_other_model = true});
     sl::TensorFiles const both{path()};
     CHECK(both.at("head").dtype == sl::DType::bfloat16);
     Sharded fresh = make_model(group);
     sl::load(group, both, fresh);
     CHECK(computes_with(fresh, counting(250)));
-    sl::export_weights(group, path(), sl::renamed(model, prefix));
+    sl::export_weights(group, path(), sl::renamed(model, prefix), {.replaces_other_model = true});
   });
   sl::TensorFiles const renamed{path()};
   CHECK(renamed.tensors().size() == 3);
@@ -259,7 +261,7 @@ TEST_CASE_FIXTURE(ScratchFolder, "an index can have only weight files of its fol
       index_with(R"("a":"link/a.safetensors","b":"notes.txt","c":"./model.safetensors")"));
   once_on_ranks(1, [&](Group& group) {
     auto tensor = ones(group);
-    sl::export_weights(group, folder, tensor);
+    sl::export_weights(group, folder, tensor, {.replaces_other_model = true});
   });
   CHECK(sl::TensorFiles{folder}.tensors().size() == 1);
   CHECK(content_of(folder / "notes.txt") == "kept");

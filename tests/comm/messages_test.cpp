@@ -29,7 +29,7 @@ TEST_CASE("a store's value past the limit is refused by its length") {
   std::string const replies = store_message(StoreClient::nonce, std::uint8_t{0}, ~std::uint64_t{0});
   REQUIRE(::send(store.get(), replies.data(), replies.size(), 0) == std::ssize(replies));
   StoreClient client{Descriptor{ends[1]}, "rank 0",
-                     std::chrono::steady_clock::now() + std::chrono::seconds{60}};
+                     sl::detail::AwakeClock::now() + std::chrono::seconds{60}};
   test::check_throws<sl::SystemError>([&] { client.find("key"); }, {"rank 0", "limit of 4096"});
 }
 

@@ -217,8 +217,8 @@ TEST_CASE("memory that was let go counts as free, and the per-thread stream is r
 
 TEST_CASE("an old NCCL is refused, and a new one's word for a shared GPU is understood") {
   in_a_process([] {
-    cuda_double::set_nccl_version(22105);
-    check_throws<sl::UsageError>(lone_gpu, {"22105", "NCCL 2.25"});
+    cuda_double::set_nccl_version(22705);
+    check_throws<sl::UsageError>(lone_gpu, {"22705", "NCCL 2.27.6"});
   });
   auto const share_a_gpu = [](sl::Group<>& host) {
     cuda_double::set_nccl_version(23007);

@@ -161,7 +161,7 @@ TEST_CASE("a store that resets a connection is tried again, until the deadline")
   using namespace sl::detail;
   auto [listener, port] = loopback_listener();
   auto const in = [](int milliseconds) {
-    return std::chrono::steady_clock::now() + std::chrono::milliseconds{milliseconds};
+    return sl::detail::AwakeClock::now() + std::chrono::milliseconds{milliseconds};
   };
   auto const count = [&, served = port](int patience) {
     return StoreClient{"127.0.0.1", served, "torchrun", in(patience)}.add("key", 3);

@@ -137,7 +137,9 @@ TEST_CASE_TEMPLATE("every instruction set measures alike", T, float, sl::bf16, s
       table.upload(stream, sl::Cpu::default_allocator());
       ExactSum sum{};
       CpuLoops::sum_blocks(stream, table.list(), &sum, {});
-      found.push_back(norm == sl::Norm::max ? sum.largest_term() : sum.value());
+      found.push_back(norm == sl::Norm::max
+                          ? std::bit_cast<float>(static_cast<std::uint32_t>(sum.largest))
+                          : sum.value());
       CHECK(found.back() == doctest::Approx(expected[found.size() - 1]).epsilon(1e-6));
     }
     return found;

@@ -4,8 +4,10 @@
 
 #include <cerrno>
 #include <cstdarg>
+#include <initializer_list>
 
 #include "support/file_faults.hpp"
+#include "support/nfs_model.hpp"
 
 // The C library's own declarations are kept out, because these replace them.
 
@@ -34,6 +36,29 @@ Result intercept(char const* name, bool needs_space, Arguments... arguments) {
   return call_real<Result>(name, arguments...);
 }
 
+/// A call that only looks a path up.
+template <class Result = int, class... Arguments>
+Result look(char const* name, Result failure, char const* path, Arguments... arguments) {
+  char const* const real = test::nfs::look_up(path);
+  if (real != nullptr) return call_real<Result>(name, real, arguments...);
+  errno = ENOENT;
+  return failure;
+}
+
+/// A call that removes a name, which this host must first find.
+int take_away(char const* name, char const* path) {
+  char const* const real = test::nfs::look_up(path);
+  if (real == nullptr) {
+    errno = ENOENT;
+    return -1;
+  }
+  int const result = intercept(name, false, real);
+  int const error = errno;
+  test::nfs::note_changed(path);
+  errno = error;
+  return result;
+}
+
 }  // namespace
 
 void test::inject(FileFaults* faults) { active = faults; }
@@ -41,7 +66,12 @@ void test::inject(FileFaults* faults) { active = faults; }
 extern "C" {
 
 int open(char const* path, int flags, ...) {
-  if ((flags & O_CREAT) == 0) return call_real<int>("open", path, flags, 0);
+  if ((flags & O_CREAT) == 0) {
+    int const file = look("open", -1, path, flags, 0);
+    if (file >= 0) test::nfs::note_opened(path);
+    return file;
+  }
+  test::nfs::note_changed(path);
   std::va_list rest;
   va_start(rest, flags);
   mode_t const mode = va_arg(rest, mode_t);
@@ -54,16 +84,49 @@ ssize_t pwrite(int file, void const* data, size_t bytes, off_t offset) {
 }
 
 int fsync(int file) { return intercept("fsync", false, file); }
-int mkdir(char const* path, mode_t mode) { return intercept("mkdir", true, path, mode); }
-int rename(char const* from, char const* to) { return intercept("rename", false, from, to); }
-int unlink(char const* path) { return intercept("unlink", false, path); }
+int mkdir(char const* path, mode_t mode) {
+  test::nfs::note_changed(path);
+  return intercept("mkdir", true, path, mode);
+}
+int rename(char const* from, char const* to) {
+  for (char const* const path : {from, to}) test::nfs::note_changed(path);
+  return intercept("rename", false, from, to);
+}
+int unlink(char const* path) { return take_away("unlink", path); }
+
+// The library lists folders through the C++ library, which uses one of these two.
+int openat(int folder, char const* path, int flags, ...) {
+  if (path[0] == '/' && (flags & O_CREAT) == 0) return open(path, flags);
+  std::va_list rest;
+  va_start(rest, flags);
+  mode_t const mode = va_arg(rest, mode_t);
+  va_end(rest);
+  return call_real<int>("openat", folder, path, flags, mode);
+}
+
+void* opendir(char const* path) {
+  void* const folder = look<void*>("opendir", nullptr, path);
+  if (folder != nullptr) test::nfs::note_opened(path);
+  return folder;
+}
+
+int stat(char const* path, void* status) { return look("stat", -1, path, status); }
+int lstat(char const* path, void* status) { return look("lstat", -1, path, status); }
+
+// fcntl.h has a struct of this name.
+int lock_file(int file, int operation) asm("flock");
+int lock_file(int file, int operation) {
+  return test::nfs::is_mounted() ? 0 : call_real<int>("flock", file, operation);
+}
+
 int unlinkat(int folder, char const* path, int flags) {
   return intercept("unlinkat", false, folder, path, flags);
 }
 int remove(char const* path) { return intercept("remove", false, path); }
 
 int renameat2(int from_folder, char const* from, int to_folder, char const* to, unsigned flags) {
-  if (test::FileFaults const* const faults = active; faults != nullptr && faults->lacks_exchange) {
+  if (test::FileFaults const* const faults = active;
+      test::nfs::is_mounted() || (faults != nullptr && faults->lacks_exchange)) {
     errno = EINVAL;
     return -1;
   }

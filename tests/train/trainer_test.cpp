@@ -333,7 +333,8 @@ TEST_CASE("by default a run validates every 500 steps, saves every 1000 and has 
     CHECK(run.trainer.train().size() == 3000);
     CHECK(log_steps == 300);
     CHECK(sl::detail::list_folder(folder.path()) ==
-          std::vector<std::string>{"step-1000", "step-2000", "step-3000", "step-500"});
+          std::vector<std::string>{".shardlib.lock", "step-1000", "step-2000", "step-3000",
+                                   "step-500"});
     CHECK(sl::CheckpointOptions{}.keep_last == 5);
   });
 }

@@ -58,8 +58,8 @@ class RunFolder {
   static constexpr std::string_view what = "a run folder";
 
   /// Until `confirm`, a checkpoint that is not proven does not count as healthy.
-  void save(Index step, State const& state, SaveOptions const& options, bool in_background,
-            bool is_proven);
+  void add(Index step, State const& state, SaveOptions const& options, bool in_background,
+           bool is_proven);
   void confirm(Index step);
 
   /// Only rank 0 looks at the folder, so all ranks get one answer or one error.

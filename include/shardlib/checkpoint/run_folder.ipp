@@ -28,16 +28,16 @@ SHARDLIB_BODY void RunFolder::hold() {
 }
 
 SHARDLIB_BODY void RunFolder::save(Index step, State const& state, SaveOptions const& options) {
-  save(step, state, options, false, true);
+  add(step, state, options, false, true);
 }
 
 SHARDLIB_BODY void RunFolder::save_in_background(Index step, State const& state,
                                                  SaveOptions const& options) {
-  save(step, state, options, true, true);
+  add(step, state, options, true, true);
 }
 
-SHARDLIB_BODY void RunFolder::save(Index step, State const& state, SaveOptions const& options,
-                                   bool in_background, bool is_proven) {
+SHARDLIB_BODY void RunFolder::add(Index step, State const& state, SaveOptions const& options,
+                                  bool in_background, bool is_proven) {
   on_first([&] {
     index_->require_score(group_, state);
     index_->hold(state_of(group_).transport().lineage().family());

@@ -21,6 +21,9 @@ class PassCheck {
   void abandon(std::size_t unit) { units_[unit].is_abandoned = true; }
   void clear();
 
+  /// Whether the current round threw before it had finished any unit.
+  [[nodiscard]] bool is_void() const;
+
   /// @throws UsageError that names a unit.
   void require_sound() const;
 

@@ -23,6 +23,11 @@ SHARDLIB_BODY void PassCheck::clear() {
   is_in_doubt_ = false;
 }
 
+SHARDLIB_BODY bool PassCheck::is_void() const {
+  return std::ranges::any_of(units_, &UnitState::is_abandoned) &&
+         std::ranges::none_of(units_, &UnitState::is_visited);
+}
+
 SHARDLIB_BODY PassCheck::Finding PassCheck::find() const {
   for (std::size_t unit = 0; earlier_.fault == Fault::none && unit < units_.size(); ++unit) {
     if (units_[unit].is_abandoned) return {Fault::unfinished, unit};

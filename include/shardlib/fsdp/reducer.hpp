@@ -185,6 +185,8 @@ class Reducer {
     pool_.require_none_held("a new backward pass cannot begin");
     status_.require_sound();
     status_.require_unspent();
+    if (round_ == 1 && check_.is_void()) clear(stream);  // only its weight was entered
+
     open_round(batch, syncs_, stream);
     status_.begin_pass();
     check_.begin_round(is_guessed);

@@ -68,7 +68,7 @@ SHARDLIB_BODY void Checkpoints::save(Training& training) {
   saved_ = training.step();
   State const state = training.state(options_.view);
   if (options_.keep_last == 1) unproven_ = saved_;
-  folder_.save(saved_, state, options_.saving, options_.in_background, !unproven_);
+  folder_.add(saved_, state, options_.saving, options_.in_background, !unproven_);
 }
 
 SHARDLIB_BODY State Checkpoints::state() { return value("checkpoints.lowest_loss", lowest_loss_); }
