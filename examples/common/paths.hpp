@@ -15,6 +15,7 @@ class Paths {
   using Path = std::filesystem::path;
 
   /// All of these pass over an empty path.
+  void reads_data(char const* flag, Path const& file) { add(flag, file, Use::data_read); }
   void reads(char const* flag, Path const& file) { add(flag, file, Use::read); }
   void writes(char const* flag, Path const& file) { add(flag, file, Use::written); }
   void reads_model(char const* flag, Path const& folder) { add(flag, folder, Use::model_read); }
@@ -34,14 +35,24 @@ class Paths {
     for (Entry const& writer : entries_) {
       for (Entry const& other : entries_) {
         if (&writer == &other || !harms(writer, other)) continue;
-        throw sl::UsageError(writer.flag, " would overwrite '", other.path.string(), "', which is ",
-                             other.flag, "'s, or a part of it. Give each a path of its own.");
+        throw sl::UsageError(writer.flag, " would overwrite ", noun_of(other.use), " of ",
+                             other.flag, ", '", other.path.string(),
+                             "'. Give each a path of its own.");
       }
     }
   }
 
  private:
-  enum class Use : std::uint8_t { read, written, model_read, model_written, run, pruned_run };
+  /// Files come first, and then folders.
+  enum class Use : std::uint8_t {
+    data_read,
+    read,
+    written,
+    model_read,
+    model_written,
+    run,
+    pruned_run
+  };
   struct Entry {
     char const* flag;
     Path path;
@@ -52,6 +63,12 @@ class Paths {
     std::error_code ignored;
     bool const is_device = is_character_file(path, ignored);  // many outputs may go to /dev/null
     if (!path.empty() && !is_device) entries_.push_back({flag, path, use});
+  }
+
+  static char const* noun_of(Use use) {
+    return use == Use::data_read    ? "the training data"
+           : use == Use::model_read ? "the model"
+                                    : "the file";
   }
 
   /// It follows links, even one to a file that is yet to be made.
@@ -92,14 +109,14 @@ class Paths {
   }
 
   static bool harms(Entry const& writer, Entry const& other) {
-    bool const is_input = other.use == Use::read || other.use == Use::model_read;
+    bool const is_input =
+        other.use == Use::data_read || other.use == Use::read || other.use == Use::model_read;
     switch (writer.use) {
       case Use::written:
         return is_same(writer.path, other.path) ||
                (other.use == Use::model_read && is_of_model(writer.path, other.path));
       case Use::model_written:  // it may well replace the model that was read
-        return (other.use == Use::read || other.use == Use::written) &&
-               is_of_model(other.path, writer.path);
+        return other.use <= Use::written && is_of_model(other.path, writer.path);
       case Use::run:
       case Use::pruned_run:
         return is_in_a_step(other.path, writer.path) &&

@@ -104,10 +104,11 @@ TEST_CASE_FIXTURE(Files, "a header that does not describe its file is refused") 
 }
 
 TEST_CASE_FIXTURE(Files, "limits are named") {
-  refuses(raw<std::uint64_t>({~std::uint64_t{0}}) + "{}", {"limit", "64.0 MiB"});
+  refuses(raw<std::uint64_t>({~std::uint64_t{0}}) + "{}", {"limit", "100000000 bytes"});
   refuses_entry(R"("a":{"x":)" + std::string(100000, '['), {"limit of 32"});
   refuses_entry(std::string(sl::detail::max_json_stretch + 1, '\n'), {"limit", "8.0 MiB"});
-  refuses_entry(entry("a", "F64", "[1,1,1,1,1,1,1,1,1]", 0, 8), {"'a'", "limit of 8"});
+  refuses_entry(entry("a", "F64", '[' + sl::detail::join(std::vector(65, 1)) + ']', 0, 8),
+                {"'a'", "limit of 64"});
   refuses_entry(entry("a", "F32", "[1099511627776,1099511627776]", 0, 8), {"'a'", "overflows"});
   refuses_entry(entry("a", "F4", "[0,4611686018427387904]", 0, 0), {"'a'", "limit of 2^59"});
   refuses_entry(entry("a", "F32", "[2]", 0, ~std::uint64_t{0}), {"'a'", "2^63"});

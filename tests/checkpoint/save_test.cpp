@@ -244,10 +244,10 @@ TEST_CASE_FIXTURE(ScratchFolder,
     CHECK(sl::TensorFiles{path() / "out"}.values() == sl::Values{{"by", "me"}});
     CHECK(fs::remove(path() / "out/config.json"));
   }
-  put(in / "vocabulary.txt", "");
-  fs::resize_file(in / "vocabulary.txt", (256 << 20) - 1);  // too much beside config.json
+  put(in / "vocab.txt", "");
+  fs::resize_file(in / "vocab.txt", (256 << 20) - 1);  // too much beside config.json
   check_throws<sl::FileError>([&] { sl::merge(sl::TensorFiles{in}, path() / "out"); },
-                              {"vocabulary.txt", "256.0 MiB"});
+                              {"vocab.txt", "256.0 MiB"});
 }
 
 TEST_CASE_FIXTURE(Saved, "a rank opens only the files that it needs") {

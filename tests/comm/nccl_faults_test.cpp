@@ -105,14 +105,17 @@ TEST_CASE("a killed rank ends the others' waits") {
 }
 
 TEST_CASE("a failure aborts a borrowed communicator, keeps buffers in flight, and lasts") {
-  in_a_process([] {
+  auto const body = [](sl::Group<>& host) {
     ncclUniqueId id{};
     ncclComm_t comm = nullptr;
-    CHECK(ncclGetUniqueId(&id) == ncclSuccess);
-    CHECK(ncclCommInitRank(&comm, 1, id, 0) == ncclSuccess);
+    if (host.rank() == 0) CHECK(ncclGetUniqueId(&id) == ncclSuccess);
+    sl::Cuda::set_device(host.rank());
+    CHECK(ncclCommInitRank(&comm, 2, host.host().all_gather("the id", id).front(), host.rank()) ==
+          ncclSuccess);
     {
       Group const world = sl::borrow_nccl(comm);
-      auto const data = world.allocate<char>(4 << 20);
+      auto const data = sl::detail::symmetric_buffer<char>(world, 4 << 20);
+      host.barrier();
       cuda_double::fail_nccl_call(1, ncclInternalError);
       for (int again = 0; again < 2; ++again) {
         check_throws<sl::TransportError>([&] { world.broadcast(data, 0, world.stream()); },
@@ -121,7 +124,9 @@ TEST_CASE("a failure aborts a borrowed communicator, keeps buffers in flight, an
     }
     CHECK(comm == nullptr);
     CHECK(cuda_double::counters().live_bytes == 4 << 20);
-  });
+  };
+  sl::launch(2, {sl::RanksAs::processes},
+             [&](sl::Group<>& host) { test::reporting_failed_checks([&] { body(host); }); });
 }
 
 TEST_CASE("large buffers are registered, and a group that ends well frees everything") {
@@ -130,8 +135,9 @@ TEST_CASE("large buffers are registered, and a group that ends well frees everyt
     CHECK(ncclGetUniqueId(&id) == ncclSuccess);
     {
       Group const world = sl::nccl_group(id, 0, 1);
-      auto const small = world.allocate<char>(1000);
-      auto const large = world.allocate<char>(4 << 20);
+      auto const small = sl::detail::symmetric_buffer<char>(world, 1000);
+      auto const callers = world.allocate<char>(4 << 20);  // ranks may pass it at any offsets
+      auto const large = sl::detail::symmetric_buffer<char>(world, 4 << 20);
       CHECK(cuda_double::counters().registrations == 1);
       sl::Cuda::zero(large.data(), large.bytes(), world.stream());
     }
@@ -144,7 +150,7 @@ TEST_CASE("large buffers are registered, and a group that ends well frees everyt
 TEST_CASE("if one rank cannot have registered memory, none uses it") {
   test::once_on_ranks(2, [](Group& world) {
     if (world.rank() == 1) cuda_double::fail_nccl_call(2, ncclUnhandledCudaError);  // ncclMemAlloc
-    auto const data = world.allocate<char>(4 << 20);
+    auto const data = sl::detail::symmetric_buffer<char>(world, 4 << 20);
     world.synchronize(world.stream());
     CHECK(data.data() != nullptr);
     CHECK(cuda_double::counters().registrations == 0);
@@ -174,13 +180,16 @@ TEST_CASE("the watchdog ends a process that is stuck in a call, and no other") {
 
 TEST_CASE("the watchdog ends a process that blocks elsewhere behind a stuck collective") {
   auto const block_after_a_barrier = [](bool stalls, std::function<void()> const& redirect) {
-    sl::launch_cuda(1, {.timeout = 250ms}, [&](Group& world) {
-      redirect();
+    // The other rank waits longer, so that it is rank 0 that reports.
+    sl::launch(2, {sl::RanksAs::processes}, [&](sl::Group<>& host) {
+      Group const world =
+          sl::nccl_group(host, {.device = host.rank(), .timeout = host.rank() == 0 ? 500ms : 60s});
+      if (world.rank() == 0) redirect();
       reduce_and_wait(world, 7);
       if (stalls) cuda_double::stall_collectives();
       world.barrier(world.stream());
       if (!stalls) world.synchronize(world.stream());
-      ::usleep(stalls ? 20'000'000 : 800'000);
+      ::usleep(stalls ? 3'000'000 : 1'500'000);
     });
   };
   std::string const errors = errors_of([&](auto const& redirect) {
@@ -207,7 +216,7 @@ TEST_CASE("memory that was let go counts as free, and the per-thread stream is r
   test::once_on_ranks(1, [](Group& world) {
     std::size_t const free = sl::detail::free_device_memory();
     for (int size : {1 << 20, 1 << 17}) {  // registered, and from the pool
-      static_cast<void>(world.allocate<float>(size));
+      static_cast<void>(sl::detail::symmetric_buffer<float>(world, size));
       CHECK_NOTHROW(state_of(world).transport->require_memory("all of it", free - (1 << 16)));
     }
     check_throws<sl::UsageError>([&] { world.barrier(cudaStreamPerThread); },
@@ -247,6 +256,37 @@ TEST_CASE("calls on two communicators and two streams run in the order of their 
     twin.barrier(other);
     CHECK(cuda_double::finish_time(other.get()) >= 5);
     world.synchronize(other);
+  });
+}
+
+TEST_CASE("a group may end while its barrier is queued") {
+  test::once_on_ranks(2, [](Group& world) {
+    cuda_double::starve(world.stream().get());
+    world.split(0).value_or(world).barrier(world.stream());
+    world.synchronize(world.stream());
+    CHECK(cudaGetLastError() == cudaSuccess);
+  });
+}
+
+TEST_CASE("a group of one makes no call of NCCL's, and a launch leaves the environment alone") {
+  in_a_process([] {
+    ::unsetenv("NCCL_SOCKET_IFNAME");
+    sl::launch_cuda(1, [](Group& world) {
+      reduce_and_wait(world, 5);
+      if (cuda_double::counters().collectives != 0 || std::getenv("NCCL_SOCKET_IFNAME") != nullptr)
+        throw std::logic_error{"it did"};
+    });
+  });
+}
+
+TEST_CASE("a thread that frees another GPU's memory keeps its own GPU") {
+  test::once_on_ranks(1, [](Group& world) {
+    auto const before = cuda_double::counters().live_bytes;
+    std::optional memory = world.allocate<char>(1000);
+    sl::Cuda::set_device(1);
+    memory.reset();
+    CHECK((sl::Cuda::device() == 1 && cuda_double::counters().live_bytes == before));
+    sl::Cuda::set_device(0);
   });
 }
 

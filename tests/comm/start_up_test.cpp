@@ -83,6 +83,20 @@ TEST_CASE("the innermost launcher gives every value") {
   CHECK(!sl::detail::slurm_tasks_on("2(x3", 0));
 }
 
+TEST_CASE("another launcher's ranks are read or refused, and a shell under Slurm is alone") {
+  sl::Launcher const pmi = launcher_in({{"PMI_RANK", "1"}, {"PMI_SIZE", "4"}});
+  CHECK((pmi.rank == 1 && pmi.size == 4 && pmi.offers_mpi));
+  for (char const* const name : {"PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK"}) {
+    test::check_throws<sl::UsageError>([&] { launcher_in({{name, "1"}}); }, {name, "Set RANK"});
+  }
+  Environment terminal{{"SLURM_PROCID", "0"},   {"SLURM_STEP_NUM_TASKS", "8"},
+                       {"SLURM_STEP_ID", "0"},  {"SLURM_STEP_NODELIST", "a"},
+                       {"SLURM_PTY_PORT", "9"}, {"SLURM_TASK_PID", "4194305"}};
+  CHECK(launcher_in(terminal).size == 1);
+  terminal["SLURM_TASK_PID"] = std::to_string(::getpid());
+  CHECK(launcher_in(terminal).size == 8);
+}
+
 TEST_CASE("contradictory launcher variables are named") {
   auto const refused = [](Environment const& variables, std::string_view phrase) {
     test::check_throws<sl::UsageError>([&] { launcher_in(variables); }, {phrase});

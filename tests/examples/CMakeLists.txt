@@ -46,6 +46,13 @@ add_trainer_tests(train_gpt examples)
 add_trainer_tests(train_gpt_double cuda-double)
 
 if(TARGET train_gpt)
+  foreach(suite every_step outputs)
+    add_test(NAME train_gpt.${suite} COMMAND Python3::Interpreter -B -m unittest ${suite}_test
+             WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+    set_tests_properties(train_gpt.${suite} PROPERTIES
+      ENVIRONMENT "TRAINER=$<TARGET_FILE:train_gpt>;KG_TRAINER=$<TARGET_FILE:train_kg>;CKPT=$<TARGET_FILE:shardlib-ckpt>"
+      LABELS examples TIMEOUT 600)
+  endforeach()
   add_test(NAME soak COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/soak.py --rounds 12)
   set_tests_properties(soak PROPERTIES
     ENVIRONMENT "TRAINER=$<TARGET_FILE:train_gpt>;CKPT=$<TARGET_FILE:shardlib-ckpt>"

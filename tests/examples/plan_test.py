@@ -42,6 +42,12 @@ class Plan(unittest.TestCase):
         self.assertIn("124439808 parameters", plan({"model_type": "gpt2"})[1])
         self.assertIn("405853388800 parameters", plan(LLAMA_405B, "--hosts", 2048)[1])
 
+    def test_a_config_with_experts_is_not_taken_for_a_dense_one(self):
+        for key in "num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank":
+            status, output = plan({**LLAMA_405B, key: 8})
+            self.assertEqual(status, 1)
+            self.assertIn(key, output)
+
     def test_a_parameter_takes_16_18_or_8_bytes(self):
         status, output = plan(LLAMA_405B, "--hosts", 64, "--memory", 141)
         self.assertEqual(status, 0, output)

@@ -57,8 +57,7 @@ class Resume(ResumeCase):
         flags = (*EVENTFUL, *self.saving, "--ranks", RANKS[2], "--steps", 8)
         strategy = "shard_grad_op" if ON_GPU else "no_shard"
         self.assertTrue(self.outcome(*flags, "--strategy", strategy)[1:] == expected[1:])
-        lines = expected[0].splitlines()
-        self.assertEqual(self.log.read_text().splitlines(), lines[:5] + lines[4:])
+        self.assertEqual(self.log.read_text(), expected[0])
 
         shutil.rmtree(self.export)
         self.log.unlink()
@@ -103,7 +102,7 @@ class Resume(ResumeCase):
             shutil.rmtree(self.run_folder)
 
     def test_a_checkpoint_can_start_a_new_run(self) -> None:
-        expected = self.outcome(*self.saving)[2]
+        expected = self.outcome(*self.saving, "--optimizer", "muon")[2]
         self.assertTrue(
             self.outcome("--init", self.run_folder / "step-3", "--steps", 0)[2] == expected
         )
@@ -117,7 +116,11 @@ class Resume(ResumeCase):
         self.assert_refused((*self.saving, "--width", 18), "has the shape")
         self.assert_refused((*self.saving, "--layers", 2), "unexpected")
         self.assert_refused((*self.saving, "--heads", 5), "3 heads")
-        self.assertIn("another order", self.train(*self.saving, "--seed", 1))
+        self.assert_refused((*self.saving, "--seed", 1), "seed 0", "seed 1", "--allow-new-data")
+        other = self.write("other", self.text.read_bytes()[::-1])
+        self.assert_refused((*self.saving, "--text", other), "checksum", "--allow-new-data")
+        self.assertIn("the data was", self.train(*self.saving, "--text", other, "--allow-new-data"))
+        self.assertIn("--lr was 0.001, and is 1e-05", self.train(*self.saving, "--lr", 1e-5))
         shard = next((self.run_folder / "step-3").glob("shard-00002-model-00001-*"))
         sound = shard.read_bytes()
         shard.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
@@ -158,6 +161,7 @@ class Tool(ResumeCase):
         self.assertTrue(read_tensors(merged) == stripped)
         self.succeed("merge", self.export, merged, "--dtype", "bfloat16")
         self.assertIn("BF16", self.succeed("inspect", merged))
+        self.assertEqual(json.loads((merged / "config.json").read_text())["dtype"], "bfloat16")
 
     def test_errors_exit_with_1(self) -> None:
         self.train(*self.saving)

@@ -1,6 +1,7 @@
 """train_kg as a user runs it, on a ring in which each entity knows the next few."""
 
 import json
+import os
 import random
 import statistics
 import struct
@@ -154,3 +155,23 @@ class TrainKg(unittest.TestCase):
         self.refuses(("--export", "."), "entities.txt")
         self.write("test.txt", [])
         self.refuses((), "test.txt", "no triples")
+
+    def test_it_keeps_every_checkpoint_and_its_inputs(self):
+        before = (self.folder / "train.txt").read_bytes()
+        self.refuses(("--trace", "./train.txt"), "overwrite the training data")
+        self.refuses(("--save-plan", "plan", "--trace", "plan"), "would overwrite")
+        self.assertEqual((self.folder / "train.txt").read_bytes(), before)
+
+        flags = ("--checkpoint", "run", "--save-every", 1, "--resume", "--export", "out")
+        report = self.train(*flags)
+        self.assertEqual(len(list((self.folder / "run").iterdir())), report["steps"])
+        self.assertIn("--lr was 0.2, and is 0.1", self.start(*flags, "--lr", 0.1).stdout)
+        self.refuses((*flags, "--seed", 1), "--allow-new-data")
+        self.refuses(("--export", "out", "--similarity", "cosine"), "another model", "--overwrite")
+
+    def test_a_finished_run_resumes_without_writing_in_its_folder(self):
+        flags = ("--checkpoint", "run", "--resume")
+        report = self.train(*flags)
+        os.utime(self.folder / "run", ns=(0, 0))  # permissions would not stop root
+        self.assertEqual(self.train(*flags), report)
+        self.assertEqual((self.folder / "run").stat().st_mtime_ns, 0)

@@ -112,6 +112,7 @@ TEST_CASE("train, freeze, save, load and unfreeze leaves the moments whole") {
     sl::load(world, folder.path() / "frozen", {later.fsdp, resumed});
     CHECK(later.weight() == trained);
     CHECK(first_of<float>(resumed, "top.exp_avg") == doctest::Approx(0.2));
+    later.fsdp.set_frozen({});
     later.give(2);
     sl::step(resumed, sl::NoClip{}, later.stream);
     CHECK(later.weight() == doctest::Approx(trained - 0.5));

@@ -266,3 +266,20 @@ TEST_CASE("C trains over the caller's transport and allocator") {
   });
 }
 #endif
+
+TEST_CASE("a null stream is in order with the default stream") {
+  test::once_on_ranks(2, [](test::Group& world) {
+    shardlib_group const group = sl::to_c(world);
+    test::ForeignTensor const sums{world, {1}, {0}};
+    auto const ones = test::upload(world, std::vector{1.0F, 0.0F});
+    world.synchronize(world.stream());
+    DLTensor const* const tensor = &sums.managed.dl_tensor;
+    test::Stream const usual = test::default_stream();
+    test::Place::copy(tensor->data, ones.data(), sizeof(float), usual);
+    succeeds(shardlib_all_reduce(group, tensor, tensor, SHARDLIB_SUM, nullptr));
+    test::Place::copy(ones.data() + 1, tensor->data, sizeof(float), usual);
+    world.synchronize(usual);
+    CHECK(test::download(world, ones)[1] == 2);
+    succeeds(shardlib_group_destroy(group));
+  });
+}

@@ -56,7 +56,7 @@ TEST_CASE("DLPack tensors are given back once, after their last user") {
   });
 }
 
-TEST_CASE("DLPack 1's struct goes out and comes in, unless it is newer or read-only") {
+TEST_CASE("DLPack 1's struct goes out and comes in, unless it is newer, read-only or a copy") {
   auto const values = std::make_shared<std::vector<float>>(6);
   DLManagedTensorVersioned* const lent =
       sl::to_versioned_dlpack(sl::to_dlpack(sl::TensorView<float>{values->data(), {2, 3}}, values));
@@ -65,13 +65,21 @@ TEST_CASE("DLPack 1's struct goes out and comes in, unless it is newer or read-o
   auto const take = [&] { return sl::from_versioned_dlpack(lent); };
   lent->flags = 1;
   test::check_throws<sl::UsageError>(take, {"read-only"});
-  lent->version = {2, 0};
-  test::check_throws<sl::UsageError>(take, {"DLPack 2.0"});
-  lent->flags = 2;  // a copy
+  lent->flags = 2;
+  test::check_throws<sl::UsageError>(take, {"a copy", "copy=False"});
+  lent->flags = 0;
   lent->version = {1, 3};
   sl::DLPackTensor taken = take();
   CHECK((taken->dl_tensor.data == values->data() && values.use_count() == 2));
   taken.reset();
+  CHECK(values.use_count() == 1);
+
+  auto* const newer = sl::to_versioned_dlpack(
+      sl::to_dlpack(sl::TensorView<float const>{values->data(), {6}}, values));
+  CHECK(newer->flags == 1);
+  newer->version = {2, 0};
+  test::check_throws<sl::UsageError>([&] { return sl::from_versioned_dlpack(newer); },
+                                     {"DLPack 2.0"});
   CHECK(values.use_count() == 1);
 }
 

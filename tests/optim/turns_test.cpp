@@ -70,7 +70,7 @@ TEST_CASE("optimizers of one model may step one after the other") {
     model.give(1, {1});  // the second has nothing to wait for
     auto const early = sl::step(first, sl::NoClip{}, model.stream);
     model.give(1, {1});
-    CHECK(model.step(first).total_weight == 1);
+    CHECK(model.step(first).total_weight == 2);
     check_throws<sl::UsageError>([&] { static_cast<void>(early.read()); }, {"a later step"});
   });
 }
@@ -83,7 +83,7 @@ TEST_CASE("a loss scaler counts for the whole step, and adapts after its last us
     sl::Sgd second{one.fsdp, one.only("b")};
     sl::Sgd third{other.fsdp, {.lr = 0.25}};
     sl::LossScaler scaler{world, {.initial_scale = 64}};
-    one.give(scaler.read(world.stream()), {2, 1});
+    one.give(download(world, scaler.scale(world.stream()), 1)[0], {2, 1});
     check_throws<sl::UsageError>([&] { one.step(std::tie(first, second)); }, {"use(scaler)"});
     second.use(scaler);
     one.step(std::tie(first, second));
@@ -117,7 +117,7 @@ TEST_CASE("passes whose bounds are in doubt, or that threw midway, are refused")
         std::domain_error);
     check_throws<sl::UsageError>([&] { model.step(sgd); }, {"'a' threw", "`discard`"});
     model.give(2, {1});
-    CHECK(model.step(sgd).total_weight == 1);
+    CHECK(model.step(sgd).total_weight == 2);
     CHECK((model.weight(1) == 0.5 && model.weight(2) == 0.5));
   });
 }
@@ -176,7 +176,7 @@ TEST_CASE("an outside optimizer that omits a call is refused at the next pass") 
     check_throws<sl::UsageError>([&] { model.give(1, {1}); }, {"`clear_gradients`"});
     model.fsdp.clear_gradients(model.stream);
     model.give(1, {1});
-    CHECK(clip(model.stream).read().total_weight == 1);
+    CHECK(clip(model.stream).read().total_weight == 2);
   });
 }
 

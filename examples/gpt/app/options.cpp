@@ -315,7 +315,7 @@ class CommandLine : examples::Flags {
     options_.overwrites = given("--overwrite");
     require_beside("--overwrite", "--export");
     examples::Paths paths;
-    paths.reads(given("--text") ? "--text" : "--tokens", options_.data.path);
+    paths.reads_data(given("--text") ? "--text" : "--tokens", options_.data.path);
     paths.reads_model("--init", options_.learner.init);
     paths.writes("--log", options_.log);
     paths.writes("--trace", options_.trace);

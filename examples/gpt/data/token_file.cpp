@@ -73,8 +73,8 @@ void TokenFile::require_16_bit_ids() const {
     largest[i % 4] = std::max(largest[i % 4], (*this)[i]);
   // The upper half of a wider id is zero, or nearly so for the largest vocabularies.
   Token const upper = std::max(largest[1], largest[3]);
-  if (bytes_.size() % 4 != 0 || start.size() < 32 || upper > (largest[0] > 255 ? 7 : 0) ||
-      largest[0] == 0)
+  if (bytes_.size() % 4 != 0 || start.size() < 32 ||
+      upper > (std::min(largest[0], largest[2]) > 255 ? 7 : 0) || largest[0] == 0)
     return;
   throw sl::FileError("'", name_, "' looks like ", largest[2] == 0 ? 64 : 32,
                       "-bit ids, since every other uint16 in it is empty. ",

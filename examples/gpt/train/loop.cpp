@@ -36,11 +36,12 @@ class Run final : sl::TrainerCallback {
                             options_.trainer)} {}
 
   void from_start_to_end() {
+    add_callbacks();
+    bool const has_resumed = resume();
     // The outputs are tried first, so that a run is not lost at its end.
     if (!options_.export_folder.empty())
       sl::check_export_folder(world_, options_.export_folder, learner_.weights(), export_options());
-    add_callbacks();
-    bool const has_resumed = resume();
+
     if (!has_resumed && !options_.learner.init.empty()) {
       sl::load(world_, options_.learner.init, learner_.weights(), {.rename = name_in_model});
     }

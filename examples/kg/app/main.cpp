@@ -42,8 +42,6 @@ class Run final : sl::TrainerCallback {
                        .stop_signals = signals})} {}
 
   void from_start_to_end() {
-    // The outputs are tried first, so that a run is not lost at its end.
-    if (!options_.export_folder.empty()) check_export_folder();
     world_.host().together("the plan", [&] {
       if (reports() && !options_.saved_plan.empty())
         sl::save_plan(options_.saved_plan, learner_.plan());
@@ -53,6 +51,9 @@ class Run final : sl::TrainerCallback {
     trainer_->add(*this);
     trainer_->add(progress_);
     if (!options_.checkpoint_folder.empty()) open_checkpoints();
+
+    // The outputs are tried first, so that a run is not lost at its end.
+    if (!options_.export_folder.empty()) check_export_folder();
     if (checkpoints_ && sampler_.epoch() < options_.epochs) {
       checkpoints_->folder().hold();
       sl::check_export_folder(world_, options_.checkpoint_folder);

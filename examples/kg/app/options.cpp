@@ -145,7 +145,7 @@ class Parser : examples::Flags {
   void check_paths() const {
     examples::Paths paths;
     for (char const* const name : {"train.txt", "valid.txt", "test.txt"})
-      paths.reads("--data", options_.data / name);
+      paths.reads_data("--data", options_.data / name);
     paths.reads("--plan", options_.plan);
     paths.writes("--save-plan", options_.saved_plan);
     paths.writes("--trace", options_.trace);

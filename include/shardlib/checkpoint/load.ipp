@@ -20,7 +20,7 @@ inline Values values_for(Listing const& listing, TensorFiles const& files) {
   return values;
 }
 
-inline constexpr std::size_t cheap_to_verify_bytes = std::size_t{1} << 20;
+inline constexpr std::size_t cheap_to_verify_bytes = std::size_t{256} << 10;
 
 inline std::size_t bytes_to_load(LoadPlan const& plan) {
   std::size_t bytes = 0;

@@ -55,6 +55,7 @@ class ReductionScratch {
       use_.order(home_);
       memory_.reset();
       bytes_ = 0;
+      Scope const in_passing = transport.lineage().excuse_for_now();
       memory_ = transport.allocate_symmetric({.operation = Operation::allocate,
                                               .count = static_cast<Index>(bytes),
                                               .label = Call::make_label("a reduction's scratch")});

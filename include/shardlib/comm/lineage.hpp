@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/call.hpp>
 #include <shardlib/core/callback.hpp>
+#include <shardlib/core/scope.hpp>
 
 #include <atomic>
 #include <cstdint>
@@ -11,6 +12,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 // Note [Balance]
@@ -77,6 +79,12 @@ class Lineage {
   [[nodiscard]] std::uint64_t balance() const { return *balances_.front(); }
   /// A step has reported that the balance is off, and applied nothing. The group may still save.
   void excuse() { is_excused_ = true; }
+
+  /// For calls that a step makes in passing. It then reports a fault itself, and the group lives
+  /// on.
+  Scope excuse_for_now() {
+    return Scope{[this, before = std::exchange(is_excused_, true)] { is_excused_ = before; }};
+  }
 
   [[nodiscard]] SignedCall sign(Call const& call) const {
     return {call, balance(), is_excused_ ? 1U : 0U};

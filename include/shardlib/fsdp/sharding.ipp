@@ -63,6 +63,7 @@ Unit Sharding<Place>::unit_of(TensorId tensor) const {
 
 template <class Place>
 void Sharding<Place>::begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream) {
+  parts_->require_fresh(stream);
   parts_->reducer.begin_round(batch, stream);
 }
 
@@ -174,6 +175,8 @@ void Sharding<Place>::begin_access(StreamRef<Place> stream) {
   }
   parts_->reducer.settle(stream);
   if (has_trained) parts_->averager.average(parts_->reducer.ledger().had_data(), stream);
+  if (status()->access == SourceStatus::Access::none)
+    parts_->masters_at_access = parts_->sample_masters();
   status()->access = SourceStatus::Access::open;
 }
 
@@ -288,6 +291,7 @@ void Sharding<Place>::gather_codes(Unit unit, std::span<std::uint8_t> codes,
 
 template <class Place>
 void* Sharding<Place>::lend_gradients(Unit unit, StreamRef<Place> stream) {
+  parts_->require_fresh(stream);
   void* const flat = parts_->reducer.acquire(parts_->checked(unit), stream);
   return parts_->access_check ? parts_->access_check->lend_gradients(unit.index, flat, stream)
                               : flat;

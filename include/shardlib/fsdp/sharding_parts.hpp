@@ -50,27 +50,46 @@ struct ShardingParts {
 
   [[nodiscard]] Family& family() const { return lineage_of(grid.world).family(); }
 
-  /// Collective. Before the weights are gathered: ends a write that the caller has left open.
+  /// A hash of the start of each, which any optimizer changes. It is 0 for a GPU's.
+  [[nodiscard]] std::uint64_t sample_masters() const {
+    std::uint64_t hash = 0;
+    for (Parameter const& parameter : parameters) {
+      Shard const& master = parameter.master;
+      if (Place::memory == Memory::host)
+        hash =
+            mix(hash, hash_text({static_cast<char const*>(master.data),
+                                 bytes_of(std::min<Index>(master.part.size(), 8), master.dtype)}));
+    }
+    return hash;
+  }
+
+  /// Collective. Before a pass: ends a write that the caller has left open.
   /// @throws UsageError if it finds that the compute copies were stale.
   void require_fresh(StreamRef<Place> stream) {
     status->require_sound();
-    if (status->access == SourceStatus::Access::none || gatherer.is_lending()) return;
+    if (status->access == SourceStatus::Access::none || gatherer.is_lending() ||
+        reducer.is_lending())
+      return;
     // A caller that only reads leaves it open at every step, and a GPU's host must not wait each
     // time.
     bool const looks =
         Place::memory == Memory::host || !std::exchange(has_looked_for_stale_copies, true);
 
-    int is_stale = 0;
+    enum class Finding : std::uint8_t { untouched, written, stale };
+    Finding own = sample_masters() != masters_at_access ? Finding::written : Finding::untouched;
     for (UnitHandles<Place>& unit : units) {
       std::uint64_t const before = looks ? unit.trained.fingerprint(stream) : 0;
       unit.trained.refresh(stream);
-      if (looks && unit.trained.fingerprint(stream) != before) is_stale = 1;
+      if (looks && unit.trained.fingerprint(stream) != before) own = Finding::stale;
     }
     gatherer.end_write(stream);
     status->access = SourceStatus::Access::none;
-    if (!looks || std::ranges::max(grid.shard.host().all_gather("whether the weights were written",
-                                                                is_stale)) == 0)
-      return;
+    if (!looks) return;
+    Finding const found =
+        std::ranges::max(grid.shard.host().all_gather("whether the weights were written", own));
+    if (found != Finding::untouched && reducer.has_begun())
+      status->spender = SourceStatus::Spender::outside_writer;
+    if (found != Finding::stale) return;
     throw UsageError(
         "the masters have been written since the engine's copy of them was made. Call `end_write` "
         "after each such write.");
@@ -120,6 +139,7 @@ struct ShardingParts {
   /// Null unless it is wanted.
   std::unique_ptr<AccessCheck<Place>> access_check;
   bool has_looked_for_stale_copies = false;
+  std::uint64_t masters_at_access = 0;
   typename Place::Event side_done;
   LastUse<Place> last_use;
 

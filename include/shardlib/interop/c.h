@@ -6,7 +6,8 @@
  * - A handle is a number that is never reused. Zero, or one that was destroyed, is an error.
  * - An object keeps what it was made from alive, so handles can be destroyed in any order.
  * - Options that are zero, or a null pointer to them, mean the defaults unless stated.
- * - A `stream` is a cudaStream_t, so null is CUDA's default stream. CPUs ignore it.
+ * - A `stream` is a cudaStream_t. Null is the group's own, kept in order with CUDA's default
+ *   stream. CPUs ignore it.
  * - All ranks make the calls that are marked collective, in one order, from one thread at a time.
  * - Each function has the contract of the C++ call that it is named for.
  */

@@ -79,14 +79,6 @@ void require_dtype(std::string_view what, DType dtype, DType expected);
 /// The result keeps `owner` until its deleter is called.
 DLManagedTensor* lend(AnyView const& view, DLDevice device, std::shared_ptr<void const> owner);
 
-/// Waits for a stream, in a destructor that any thread may run.
-template <class Place>
-void drain(Group<Place> const& group, [[maybe_unused]] DLDevice device,
-           StreamRef<Place> stream) noexcept {
-  if constexpr (Place::memory == Memory::device)
-    Place::on_device(device.device_id, [&] { group.synchronize(stream); });
-}
-
 /// Whether `lend` made it, of a view that is const.
 bool is_read_only(DLManagedTensor const& tensor);
 
@@ -98,7 +90,8 @@ std::shared_ptr<void const> take_over(Group<Place> const& group,
     Owner(Group<Place> const& on, std::span<DLManagedTensor* const> all)
         : group{on}, tensors{all.begin(), all.end()} {}
     ~Owner() {
-      drain(group, device, group.stream());
+      if constexpr (Place::memory == Memory::device)
+        Place::on_device(device.device_id, [&] { group.synchronize(group.stream()); });
       std::ranges::for_each(tensors, CallDeleter{});
     }
     Group<Place> group;

@@ -65,7 +65,7 @@ float const* LossScaler<Place>::current(StreamRef<Place> stream) const {
 template <class Place>
 float LossScaler<Place>::read(StreamRef<Place> stream) const {
   float value = 0;
-  detail::read_back(this->group(), &value, scale(stream), sizeof(value), stream);
+  detail::read_back(this->group(), &value, current(stream), sizeof(value), stream);
   return value;
 }
 

@@ -43,7 +43,7 @@ class Trainer final : public Training {
   void idle(Pass pass) override { model_.idle(pass, stream_); }
   void begin_backward(MicroBatch const& batch) override;
   [[nodiscard]] Index backward_passes() const override { return status_of(model_)->passes; }
-  void discard() override { shardlib::discard(optimizers_, stream_); }
+  void discard() override;
   Scope no_sync() override { return model_.no_sync(); }
   float const* loss_scale() override;
 
@@ -56,6 +56,8 @@ class Trainer final : public Training {
   StepReport begin_run() override;
   [[nodiscard]] std::optional<HostChannel> other_stages() const override;
   StepReport update() override;
+  /// The optimizers may all be of other sources, such as tables.
+  void clear_untrained_model();
 
   detail::Sharding<Place>& model_;
   StreamRef<Place> stream_;

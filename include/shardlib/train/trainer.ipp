@@ -144,8 +144,21 @@ std::optional<HostChannel> Trainer<Place>::other_stages() const {
 }
 
 template <class Place>
+void Trainer<Place>::discard() {
+  shardlib::discard(optimizers_, stream_);
+  clear_untrained_model();
+}
+
+template <class Place>
+void Trainer<Place>::clear_untrained_model() {
+  if (model_.has_pending_gradients() && status_of(model_)->awaited == nullptr)
+    model_.clear_gradients(stream_);
+}
+
+template <class Place>
 StepReport Trainer<Place>::update() {
   PendingReport<Place> const pending = shardlib::step(optimizers_, options().clip, stream_);
+  clear_untrained_model();
   if (ema_) ema_->update(pending);
   return pending.read();
 }

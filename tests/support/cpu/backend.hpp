@@ -9,4 +9,6 @@ namespace test {
 using Place = sl::Cpu;
 /// Where offloaded state lives.
 using Host = sl::Cpu;
+inline Place::StreamRef default_stream() { return {}; }
+
 }  // namespace test

@@ -10,4 +10,6 @@ namespace test {
 using Place = sl::Cuda;
 /// Where offloaded state lives.
 using Host = sl::Pinned;
+inline Place::StreamRef default_stream() { return cudaStreamLegacy; }
+
 }  // namespace test

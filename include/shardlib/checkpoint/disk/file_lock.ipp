@@ -46,7 +46,7 @@ inline bool has_ended_here(std::string const& record) {
 inline bool has_live_holder(Path const& path) {
   std::string const record = lock_record(path);
   // An empty file is one that its holder is just about to write, or never did.
-  for (auto left = lock_beat * (record.empty() ? 1 : 10);
+  for (auto left = record.empty() ? lock_beat / 5 : lock_beat * 10;
        left.count() > 0 && !has_ended_here(record); left -= lock_beat / 10) {
     std::this_thread::sleep_for(lock_beat / 10);
     if (lock_record(path) != record) return is_present(path);

@@ -30,7 +30,9 @@ inline std::optional<std::string> find_other_weights(Store const& old,
   };
   // By their names backwards, so that those with a common end lie together.
   std::map<std::string, TensorInFile const*> fresh;
-  for (TensorInFile const& tensor : tensors) fresh.emplace(reversed(tensor.name), &tensor);
+  for (TensorInFile const& tensor : tensors) {
+    if (!is_dispensable(tensor.name)) fresh.emplace(reversed(tensor.name), &tensor);
+  }
   auto const counterpart = [&](std::string const& name) -> TensorInFile const* {
     std::string const key = reversed(name);
     if (auto const longer = fresh.lower_bound(key);
@@ -46,14 +48,14 @@ inline std::optional<std::string> find_other_weights(Store const& old,
   std::set<TensorInFile const*> matched;
 
   for (StoredTensor const& stored : old.tensors()) {
+    if (is_dispensable(stored.name)) continue;
     TensorInFile const* const tensor = counterpart(stored.name);
-    if (tensor != nullptr && tensor->shape != stored.format_shape) {
+    if (tensor == nullptr) return concat("holds ", quote(stored.name), ", which this model lacks");
+    if (tensor->shape != stored.format_shape) {
       return concat("holds ", quote(stored.name), " of shape ", stored.format_shape,
                     ", which here is ", tensor->shape);
     }
-    if (tensor != nullptr) matched.insert(tensor);
-    if (tensor == nullptr && !is_dispensable(stored.name))
-      return concat("holds ", quote(stored.name), ", which this model lacks");
+    matched.insert(tensor);
   }
   for (TensorInFile const& tensor : tensors) {
     if (!matched.contains(&tensor) && !is_dispensable(tensor.name))

@@ -94,7 +94,7 @@ SHARDLIB_BODY std::vector<StoredPiece> pieces_in(File const& file, SafetensorsHe
         found != offsets.end() && !tensor.is_too_deep) {
       if (found->second.size() > Shape::max_dimensions)
         refuse_header(file, concat("the offsets of ", quote(tensor.name), " are past the limit of ",
-                                   Shape::max_dimensions, " numbers"));
+                                   Shape::max_dimensions, " numbers of up to 2^59"));
       box.offsets = Shape{found->second};
     }
     auto sums = header.metadata.extract(checksum_prefix + tensor.name);

@@ -23,8 +23,6 @@ struct Object<shardlib_state> {
     entries.add(entry);
   }
 
-  [[nodiscard]] AnyGroup on(void* stream) const { return {group, stream_of(stream)}; }
-
   /// Collective, so that no rank waits for one that was given none.
   [[nodiscard]] std::filesystem::path checked(char const* path) const {
     group.host().together("the path of a checkpoint", [&] { required(path, "path"); });
@@ -73,18 +71,23 @@ int shardlib_state_add_integer(shardlib_state state, char const* name, int64_t* 
 }
 
 int shardlib_save(shardlib_state state, char const* folder, void* stream) {
-  return with(state,
-              [&](auto& own) { shardlib::save(own.on(stream), own.checked(folder), own.entries); });
+  return with(state, [&](auto& own) {
+    shardlib::save({own.group, CallStream{own.group, stream}.get()}, own.checked(folder),
+                   own.entries);
+  });
 }
 
 int shardlib_load(shardlib_state state, char const* path, void* stream) {
-  return with(state,
-              [&](auto& own) { shardlib::load(own.on(stream), own.checked(path), own.entries); });
+  return with(state, [&](auto& own) {
+    shardlib::load({own.group, CallStream{own.group, stream}.get()}, own.checked(path),
+                   own.entries);
+  });
 }
 
 int shardlib_export_weights(shardlib_state state, char const* folder, void* stream) {
   return with(state, [&](auto& own) {
-    shardlib::export_weights(own.on(stream), own.checked(folder), own.entries);
+    shardlib::export_weights({own.group, CallStream{own.group, stream}.get()}, own.checked(folder),
+                             own.entries);
   });
 }
 

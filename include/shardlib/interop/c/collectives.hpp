@@ -33,8 +33,9 @@ inline int reduce(Operation operation, shardlib_group group, DLTensor const* inp
     auto const run = [&](auto zero) {
       auto const in = elements_of<decltype(zero)>(arrays.first);
       auto const out = elements_of<decltype(zero)>(arrays.second);
-      operation == Operation::all_reduce ? on.all_reduce(in, out, options, stream_of(stream))
-                                         : on.reduce_scatter(in, out, options, stream_of(stream));
+      operation == Operation::all_reduce
+          ? on.all_reduce(in, out, options, CallStream{on, stream}.get())
+          : on.reduce_scatter(in, out, options, CallStream{on, stream}.get());
     };
     DType const dtype = arrays.first.dtype;
     if (dtype == DType::float32) return run(float{});
@@ -52,12 +53,13 @@ inline int reduce(Operation operation, shardlib_group group, DLTensor const* inp
 extern "C" {
 
 int shardlib_barrier(shardlib_group group, void* stream) {
-  return with(group, [&](Group<Place> const& on) { on.barrier(stream_of(stream)); });
+  return with(group, [&](Group<Place> const& on) { on.barrier(CallStream{on, stream}.get()); });
 }
 
 int shardlib_broadcast(shardlib_group group, DLTensor const* data, int root, void* stream) {
   return with(group, [&](Group<Place> const& on) {
-    on.broadcast(elements_of<std::byte>(array_of(data, "data")), root, stream_of(stream));
+    on.broadcast(elements_of<std::byte>(array_of(data, "data")), root,
+                 CallStream{on, stream}.get());
   });
 }
 
@@ -68,7 +70,7 @@ int shardlib_all_gather(shardlib_group group, DLTensor const* input, DLTensor co
     require_count("all_gather's output", out.shape.numel(), in.shape.numel() * on.size(),
                   "the input's for each rank");
     all_gather(on, elements_of<std::byte>(in), elements_of<std::byte>(out), to_string(in.dtype),
-               stream_of(stream));
+               CallStream{on, stream}.get());
   });
 }
 

@@ -53,24 +53,24 @@ struct Object<shardlib_fsdp> : Sharding<Place> {
         loans_(unit_count()) {}
 
   void acquire(Unit unit, Pass pass, void* stream) {
-    Gathered const gathered = acquire_weights(unit, pass, stream_of(stream));
+    Gathered const gathered = acquire_weights(unit, pass, CallStream{group(), stream}.get());
     loans_[unit.index].weights = gathered;
     ++loans_[unit.index].weight_holds;
   }
 
   void end_acquire(Unit unit, void* stream) {
-    release(unit, stream_of(stream));
+    release(unit, CallStream{group(), stream}.get());
     --loans_[unit.index].weight_holds;
   }
 
   void acquire_gradients(Unit unit, void* stream) {
-    void* const gradients = lend_gradients(unit, stream_of(stream));
+    void* const gradients = lend_gradients(unit, CallStream{group(), stream}.get());
     loans_[unit.index].gradients = gradients;
     ++loans_[unit.index].gradient_holds;
   }
 
   void end_gradients(Unit unit, void* stream) {
-    finish_backward(unit, stream_of(stream));
+    finish_backward(unit, CallStream{group(), stream}.get());
     --loans_[unit.index].gradient_holds;
   }
 
@@ -161,8 +161,9 @@ int shardlib_fsdp_release(shardlib_fsdp fsdp, size_t unit, void* stream) {
 
 int shardlib_fsdp_begin_backward_pass(shardlib_fsdp fsdp, float weight, float const* loss,
                                       void* stream) {
-  return with(fsdp,
-              [&](Fsdp& model) { model.begin_backward_pass({weight, loss}, stream_of(stream)); });
+  return with(fsdp, [&](Fsdp& model) {
+    model.begin_backward_pass({weight, loss}, CallStream{model.group(), stream}.get());
+  });
 }
 
 int shardlib_fsdp_acquire_gradients(shardlib_fsdp fsdp, size_t unit, void* stream) {
@@ -170,7 +171,8 @@ int shardlib_fsdp_acquire_gradients(shardlib_fsdp fsdp, size_t unit, void* strea
 }
 
 int shardlib_fsdp_mark_unused(shardlib_fsdp fsdp, size_t id, void* stream) {
-  return with(fsdp, [&](Fsdp& model) { model.mark_unused({id}, stream_of(stream)); });
+  return with(
+      fsdp, [&](Fsdp& model) { model.mark_unused({id}, CallStream{model.group(), stream}.get()); });
 }
 
 int shardlib_fsdp_finish_backward(shardlib_fsdp fsdp, size_t unit, void* stream) {
@@ -178,7 +180,9 @@ int shardlib_fsdp_finish_backward(shardlib_fsdp fsdp, size_t unit, void* stream)
 }
 
 int shardlib_fsdp_idle(shardlib_fsdp fsdp, int pass, void* stream) {
-  return with(fsdp, [&](Fsdp& model) { model.idle(pass_from(pass), stream_of(stream)); });
+  return with(fsdp, [&](Fsdp& model) {
+    model.idle(pass_from(pass), CallStream{model.group(), stream}.get());
+  });
 }
 
 int shardlib_fsdp_weights(shardlib_fsdp fsdp, size_t id, void** data) {

@@ -86,7 +86,7 @@ int shardlib_group_size(shardlib_group group, int* size) {
 }
 
 int shardlib_group_synchronize(shardlib_group group, void* stream) {
-  return with(group, [&](Group<Place> const& on) { on.synchronize(stream_of(stream)); });
+  return with(group, [&](Group<Place> const& on) { on.synchronize(CallStream{on, stream}.get()); });
 }
 
 int shardlib_group_destroy(shardlib_group group) { return destroy(group); }

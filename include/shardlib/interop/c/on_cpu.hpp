@@ -13,7 +13,10 @@ namespace shardlib::detail::c {
 
 using Place = Cpu;
 
-inline Cpu::StreamRef stream_of(void* /*stream*/) { return {}; }
+struct CallStream {
+  CallStream(Group<> const& /*group*/, void* /*stream*/) {}
+  [[nodiscard]] static Cpu::StreamRef get() { return {}; }
+};
 
 inline void launch_ranks(int ranks, shardlib_group_options const* options,
                          Callback<void(Group<>&)> body) {

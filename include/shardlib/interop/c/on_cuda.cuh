@@ -4,16 +4,37 @@
 #include <shardlib/device/cuda_loops.cuh>
 #include <shardlib/interop/c/group_options.hpp>
 
+#include <optional>
+
 // The counterpart of on_cpu.hpp.
 
 namespace shardlib::detail::c {
 
 using Place = Cuda;
 
-/// Null is the default stream, as it is to CUDA and to every framework that hands its stream over.
-inline Cuda::StreamRef stream_of(void* stream) {
-  return stream == nullptr ? cudaStreamLegacy : static_cast<cudaStream_t>(stream);
-}
+/// The stream of one call. Null is the group's own, but to CUDA and to the frameworks that hand
+/// their stream over it is the default stream, so the call takes its place in the order of both.
+class CallStream {
+ public:
+  CallStream(Group<Cuda> const& group, void* stream)
+      : stream_{stream == nullptr ? group.stream() : static_cast<cudaStream_t>(stream)} {
+    if (stream == nullptr)
+      order_after(stream_, Cuda::StreamRef{cudaStreamLegacy}, event_.emplace());
+  }
+  CallStream(CallStream const&) = delete;
+  CallStream& operator=(CallStream const&) = delete;
+  ~CallStream() {
+    ignoring_errors([&] {
+      if (event_) order_after(Cuda::StreamRef{cudaStreamLegacy}, stream_, *event_);
+    });
+  }
+
+  [[nodiscard]] Cuda::StreamRef get() const { return stream_; }
+
+ private:
+  Cuda::StreamRef stream_;
+  std::optional<Cuda::Event> event_;
+};
 
 inline void launch_ranks(int ranks, shardlib_group_options const* options,
                          Callback<void(Group<Cuda>&)> body) {

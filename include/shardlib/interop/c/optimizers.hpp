@@ -56,14 +56,16 @@ int shardlib_optimizer_create(shardlib_fsdp fsdp, shardlib_optimizer_options con
 
 int shardlib_optimizer_set_lr(shardlib_optimizer optimizer, double lr, void* stream) {
   return with(optimizer, [&](auto& own) {
-    own.rule->set_rates([&](double /*first*/) { return lr; }, stream_of(stream));
+    own.rule->set_rates([&](double /*first*/) { return lr; },
+                        CallStream{own.model->group(), stream}.get());
   });
 }
 
 int shardlib_step(shardlib_optimizer optimizer, double max_norm, void* stream,
                   shardlib_step_report* report) {
   return with(optimizer, [&](auto& own) {
-    auto const pending = shardlib::step(*own.rule, ClipOptions{max_norm}, stream_of(stream));
+    auto const pending = shardlib::step(*own.rule, ClipOptions{max_norm},
+                                        CallStream{own.model->group(), stream}.get());
     if (report == nullptr) return;
     StepReport const found = pending.read();
     *report = {found.updates, found.loss, found.grad_norm, found.skipped ? 1 : 0, {}};
@@ -71,7 +73,9 @@ int shardlib_step(shardlib_optimizer optimizer, double max_norm, void* stream,
 }
 
 int shardlib_discard(shardlib_optimizer optimizer, void* stream) {
-  return with(optimizer, [&](auto& own) { shardlib::discard(*own.rule, stream_of(stream)); });
+  return with(optimizer, [&](auto& own) {
+    shardlib::discard(*own.rule, CallStream{own.model->group(), stream}.get());
+  });
 }
 
 int shardlib_optimizer_destroy(shardlib_optimizer optimizer) { return destroy(optimizer); }

@@ -29,7 +29,6 @@ struct Object<shardlib_tensor> {
     shard.part = {0, shard.box.numel()};
     shard.memory = Place::memory;
   }
-  ~Object() { drain(group, device, stream_of(nullptr)); }
 
   [[nodiscard]] std::span<Shard const> shards() const { return {&shard, 1}; }
   void begin_access(StreamRef<Place> /*stream*/) const {}
@@ -118,7 +117,8 @@ int shardlib_tensor_reshard_into(shardlib_tensor from, shardlib_tensor to) {
       throw ShapeError("cannot reshard ", both, ". Give them one group, shape and dtype.");
     }
     if (from.id == to.id) return;
-    Redistributor{{source.group, stream_of(nullptr)}, MoveOptions{}.staging_bytes}.run(
+    CallStream const ordered{source.group, nullptr};
+    Redistributor{source.group, MoveOptions{}.staging_bytes}.run(
         source.info.name, source.shard.dtype, pieces_of(source.shards()),
         pieces_of(target->shards()));
   });
