@@ -2,6 +2,9 @@
 
 #include <shardlib/core/error.hpp>
 
+#include <poll.h>
+#include <unistd.h>
+
 #include <cstdio>
 #include <exception>
 
@@ -10,6 +13,9 @@ namespace examples {
 /// A process that is a rank calls this itself, since its parent never hears of its output.
 inline void require_output_written() {
   if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return;
+  // A reader that has left, as tee does at Ctrl-C, wants no more.
+  pollfd output{STDOUT_FILENO, 0, 0};
+  if (::poll(&output, 1, 0) > 0 && (output.revents & (POLLERR | POLLHUP)) != 0) return;
   throw sl::FileError(
       "some of the standard output could not be written. Free some space, or send it elsewhere.");
 }

@@ -19,19 +19,15 @@ class Paths {
   void reads(char const* flag, Path const& file) { add(flag, file, Use::read); }
   void writes(char const* flag, Path const& file) { add(flag, file, Use::written); }
   void reads_model(char const* flag, Path const& folder) { add(flag, folder, Use::model_read); }
-  /// `others` are the files that it writes beside those that any model has.
-  void exports_to(char const* flag, Path const& folder,
-                  std::vector<std::string> const& others = {}) {
-    add(flag, folder, Use::model_written);
-    for (std::string const& name : others) {
-      if (!folder.empty()) writes(flag, folder / name);
-    }
-  }
+
+  void exports_to(char const* flag, Path const& folder) { add(flag, folder, Use::model_written); }
   void saves_to(char const* flag, Path const& folder, bool prunes) {
     add(flag, folder, prunes ? Use::pruned_run : Use::run);
   }
 
-  void require_apart() const {
+  void require_apart() {
+    if (std::error_code ignored; std::filesystem::is_regular_file("/dev/stdout", ignored))
+      writes("the standard output", "/dev/stdout");
     for (Entry const& writer : entries_) {
       for (Entry const& other : entries_) {
         if (&writer == &other || !harms(writer, other)) continue;

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdio>
 #include <exception>
+#include <filesystem>
 
 #include "common/exit_status.hpp"
 
@@ -42,6 +43,20 @@ class LateFailure {
  private:
   std::exception_ptr first_;
 };
+
+inline bool has_export(std::filesystem::path const& folder) {
+  return !folder.empty() && exists(folder / "model.safetensors");
+}
+
+/// Collective. A run that has diverged must not replace an earlier export.
+inline void require_fit_to_export(sl::HostChannel const& host, double last_loss,
+                                  std::filesystem::path const& folder) {
+  host.together("the export", [&] {
+    if (sl::is_finite(last_loss) || !has_export(folder)) return;
+    throw sl::UsageError("the last loss is not finite, so the model in '", folder.string(),
+                         "' is kept. Lower --lr, or export to a new folder.");
+  });
+}
 
 template <class Main>
 int run_trainer(Main main) {

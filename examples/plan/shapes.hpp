@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/disk/file.hpp>
 #include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 #include <shardlib/core/json.hpp>
 #include <shardlib/fsdp/wrap.hpp>
@@ -9,7 +10,6 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -33,8 +33,10 @@ class Config {
       : subject_{'\'' + sl::printable(file.native()) + '\''} {
     std::string const text = sl::detail::read_json_text(sl::detail::File::open(file), subject_);
     sl::detail::walk_json(text, subject_, [&](sl::detail::JsonValue const& value) {
-      if (value.path.size() != 1 || value.kind == Kind::null) return;
-      members_[value.path[0]] = {value.kind, std::string{value.text}, value.count};
+      if (value.path.empty() || value.kind == Kind::null) return;
+      if (!extension_ && is_extension(value)) extension_ = value.path[0];
+      if (value.path.size() == 1)
+        members_[value.path[0]] = {value.kind, std::string{value.text}, value.count};
     });
   }
 
@@ -71,21 +73,7 @@ class Config {
   }
 
   /// A key that adds tensors to the plain model, or changes their shapes.
-  [[nodiscard]] std::optional<std::string> find_extension() const {
-    constexpr std::array marks{"expert",        "moe",           "lora_rank",   "cross_attention",
-                               "vision_config", "audio_config",  "text_config", "nextn",
-                               "_head_dim",     "block_configs", "multi_query"};
-    for (auto const& entry : members_) {
-      Member const& member = entry.second;
-      bool const is_off =
-          member.text == "false" || (member.kind == Kind::count && member.count == 0);
-      auto const is_in_key = [&](char const* mark) {
-        return entry.first.find(mark) != std::string::npos;
-      };
-      if (!is_off && std::ranges::any_of(marks, is_in_key)) return entry.first;
-    }
-    return std::nullopt;
-  }
+  [[nodiscard]] std::optional<std::string> const& find_extension() const { return extension_; }
 
   [[noreturn]] void refuse_extension(std::string const& key) const {
     throw sl::FileError(subject_, " has ", key,
@@ -107,6 +95,18 @@ class Config {
     std::uint64_t count;
   };
 
+  static bool is_extension(sl::detail::JsonValue const& value) {
+    using sl::detail::matches_any;
+    if (value.text == "false" || value.number == 0.0) return false;
+    if (value.path[0] == "architectures")
+      return !value.text.empty() && !matches_any(value.text, "*ForCausalLM *LMHeadModel GPT2Model");
+    return matches_any(
+        value.path.back(),
+        "*expert* *moe* *lora_rank* *cross_attention* vision_config audio_config text_config "
+        "*nextn* *_head_dim block_configs multi_query* *_per_layer auto_map");
+  }
+
+  std::optional<std::string> extension_;
   std::string subject_;
   std::map<std::string, Member, std::less<>> members_;
 };

@@ -113,6 +113,59 @@ TEST_CASE_FIXTURE(PublishedModel, "an export replaces only its own model, unless
   });
 }
 
+TEST_CASE_FIXTURE(PublishedModel, "weights never stay beside the files of other weights") {
+  fs::path const bare = path() / "bare";
+  put(bare / weights_file, file_with({scalar("net.w", 2)}));
+  auto const merge_bare = [&] { sl::merge(sl::TensorFiles{bare}, out); };
+  for (char const* const name : {"config.json", "adapter_model.safetensors", "tf_model.h5"}) {
+    put(out / name, "{}");
+    check_throws<sl::FileError>(merge_bare, {name});
+    fs::remove(out / name);
+  }
+  sl::merge(sl::TensorFiles{in}, out);
+  put(bare / "config.json", needed["config.json"]);
+  check_throws<sl::FileError>(merge_bare, {"which this one lacks"});
+
+  for (char const* const name : {"pytorch_model.bin", "wandb_config.json", "word2vec.model"})
+    put(out / name, "x");
+  sl::merge(sl::TensorFiles{bare}, out, {.replaces_other_model = true});
+  CHECK((fs::exists(out / "wandb_config.json") && fs::exists(out / "word2vec.model")));
+  CHECK_FALSE((fs::exists(out / "tokenizer.json") || fs::exists(out / "pytorch_model.bin")));
+
+  put(out / "tokenizer.json", "the user's");
+  for (int again = 0; again < 2; ++again) merge_bare();
+  CHECK(snapshot(out)["tokenizer.json"] == "the user's");
+  put(out / "config.json", R"({"model_type": "bert", "transformers_version": "5"})");
+  check_throws<sl::FileError>(merge_bare, {"'tokenizer.json', which this one lacks"});
+
+  put(out / "config.json", R"({"model_type": "bert", "hidden_act": "relu"})");
+  put(bare / "config.json", R"({"model_type": "bert", "hidden_act": "gelu"})");
+  check_throws<sl::FileError>(merge_bare, {"hidden_act"});
+}
+
+TEST_CASE_FIXTURE(PublishedModel, "an export of weights alone keeps the folder's config true") {
+  alone([&](Group& world) {
+    auto tensor = sl::ones<sl::bf16>(world, sl::ReplicatedSpec{}, {}, {.name = "w"});
+    sl::export_weights(world, in, tensor);
+  });
+  CHECK(sl::read_model_files(in).files["config.json"].find(R"("bfloat16")") != std::string::npos);
+}
+
+TEST_CASE_FIXTURE(PublishedModel,
+                  "a merge spares what its input links to, and renames counts with their tensors") {
+  fs::create_directories(out);
+  fs::create_symlink(in / weights_file, out / weights_file);
+  check_throws<sl::UsageError>([&] { sl::merge(sl::TensorFiles{out}, in); },
+                               {"overwrite what is merged"});
+
+  put(in / weights_file, file_with({scalar("net.w", 1), scalar("adamw.updates.net.w", 3)}));
+  auto const strip = [](std::string const& name) {
+    return name.substr(name.starts_with("net.") ? 4 : 0);
+  };
+  sl::merge(sl::TensorFiles{in}, path() / "new", {.rename = strip});
+  CHECK(sl::TensorFiles{path() / "new"}.find("adamw.updates.w") != nullptr);
+}
+
 TEST_CASE_FIXTURE(ScratchFolder,
                   "ranks that are given other weights under one header are refused") {
   for (int const rank : {0, 1})

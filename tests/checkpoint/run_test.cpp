@@ -127,6 +127,7 @@ TEST_CASE_FIXTURE(ScratchFolder, "a run folder refuses a save with no score befo
     run.save(2, sl::value("loss", loss));
     CHECK(run.best() == 2);
     CHECK(sl::detail::list_folder(path()) == Names{".shardlib.lock", "step-2"});
+    world.barrier(world.stream());  // the lock goes when rank 0 leaves
   });
 }
 

@@ -33,4 +33,8 @@ TEST_CASE("a plan is saved only if it reads back") {
   test::check_throws<sl::FileError>([&] { sl::save_plan(path, {1, {{std::string(4097, 'n')}}}); },
                                     {"to be written", "limit of 4096"});
   CHECK(sl::load_plan(path) == plan);
+
+  create_symlink(path, folder.path() / "link");
+  sl::save_plan(folder.path() / "link", {});
+  CHECK((is_symlink(folder.path() / "link") && sl::load_plan(path) != plan));
 }

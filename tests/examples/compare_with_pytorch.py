@@ -107,7 +107,8 @@ def run_trainer(command: list[str], folder: Path) -> Run:
         "--sample-tokens": 0,
     }
     arguments = [str(word) for pair in flags.items() for word in pair]
-    output = subprocess.check_output([*command, *arguments, "--no-shuffle"], text=True, timeout=300)
+    arguments += ["--no-shuffle", "--overwrite"]
+    output = subprocess.check_output([*command, *arguments], text=True, timeout=300)
     _, problems = GPT2LMHeadModel.from_pretrained(folder / "export", output_loading_info=True)
     if any(problems.values()):
         sys.exit(f"from_pretrained found fault with the export: {problems}")

@@ -40,8 +40,42 @@ class Outputs(TrainerCase):
         )
         job.stdout.close()
         job.send_signal(signal.SIGINT)
-        job.wait()
+        self.assertEqual(job.wait(), 0)
         self.assertTrue((self.run_folder / f"step-{len(self.steps())}").exists())
+
+    def test_a_hang_up_saves(self) -> None:
+        job = self.start(
+            *self.saving, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        )
+        job.send_signal(signal.SIGHUP)
+        self.assertEqual(job.wait(), 0)
+        self.assertTrue((self.run_folder / f"step-{len(self.steps())}").exists())
+
+    def test_a_resume_cuts_only_its_own_log(self) -> None:
+        self.train(*self.saving)
+        self.train("--seed", 1, "--steps", 6)
+        before = self.log.read_text()
+        self.train(*self.saving)
+        self.assertEqual(self.log.read_text(), before)
+        self.train(*self.saving, "--steps", 4)
+        self.assertEqual([step["step"] for step in self.steps()], [1, 2, 3, 4, 5, 6, 4])
+
+    def test_a_resume_keeps_the_model_that_it_began_with(self) -> None:
+        self.train()
+        (self.export / "tokenizer.json").write_text("{}")
+        new = ("--export", self.folder / "new")
+        self.train("--init", self.export, *new, *self.saving)
+        self.train(*new, *self.saving, "--export", self.folder / "later", "--steps", 4)
+        self.assertIn("tokenizer.json", contents(self.folder / "later"))
+        config = json.loads((self.export / "config.json").read_text())
+        (self.export / "config.json").write_text(json.dumps({**config, "layer_norm_epsilon": 0.1}))
+        self.assert_refused(("--init", self.export, *new, *self.saving), "own --init")
+
+    def test_a_last_step_that_diverges_replaces_no_export(self) -> None:
+        self.train()
+        before = contents(self.export)
+        self.assert_one_error(self.attempt("--steps", 1, "--lr", 1e30), "is kept")
+        self.assertTrue(contents(self.export) == before)
 
     def test_the_last_healthy_checkpoint_outlives_a_divergence(self) -> None:
         for keep in 1, 3:
@@ -129,6 +163,8 @@ class Outputs(TrainerCase):
         for data, phrase in (
             (struct.pack("<200I", *ids), "32-bit ids"),
             (struct.pack("<200I", *(i * 400 for i in ids)), "32-bit ids"),
+            (struct.pack("<201i", *ids, -100), "32-bit ids"),
+            (struct.pack("<200f", *ids), "floating-point"),
             (struct.pack("<200q", *ids), "64-bit ids"),
             (2 * self.text.read_bytes(), "plain text"),
         ):

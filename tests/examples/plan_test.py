@@ -47,6 +47,11 @@ class Plan(unittest.TestCase):
             status, output = plan({**LLAMA_405B, key: 8})
             self.assertEqual(status, 1)
             self.assertIn(key, output)
+        for key, value in (
+            ("ffn_config", {"moe_num_experts": 8}),
+            ("architectures", ["LlamaForSequenceClassification"]),
+        ):
+            self.assertIn(f"has {key}", plan({**LLAMA_405B, key: value})[1])
 
     def test_a_parameter_takes_16_18_or_8_bytes(self):
         status, output = plan(LLAMA_405B, "--hosts", 64, "--memory", 141)

@@ -167,7 +167,7 @@ class TrainKg(unittest.TestCase):
         self.assertEqual(len(list((self.folder / "run").iterdir())), report["steps"])
         self.assertIn("--lr was 0.2, and is 0.1", self.start(*flags, "--lr", 0.1).stdout)
         self.refuses((*flags, "--seed", 1), "--allow-new-data")
-        self.refuses(("--export", "out", "--similarity", "cosine"), "another model", "--overwrite")
+        self.refuses(("--export", "out", "--similarity", "cosine"), "similarity", "--overwrite")
 
     def test_a_finished_run_resumes_without_writing_in_its_folder(self):
         flags = ("--checkpoint", "run", "--resume")

@@ -12,7 +12,9 @@ namespace {
 sl::ModelFiles model_files_for(Options const& options) {
   LearnerOptions const& learner = options.learner;
   bool const is_fresh = learner.init.empty();
-  sl::ModelFiles model = is_fresh ? sl::ModelFiles{} : sl::read_model_files(learner.init);
+  bool const writes_them = !options.export_folder.empty() || !options.checkpoint_folder.empty();
+  sl::ModelFiles model =
+      is_fresh || !writes_them ? sl::ModelFiles{} : sl::read_model_files(learner.init);
   model.files[config_file] =
       config_json(learner.config, options.dropout, learner.sharding.options.master_dtype,
                   is_fresh ? "" : learner.init / config_file);

@@ -40,7 +40,8 @@ std::string describe_flags(Job const& job) {
   std::ostringstream text;
   text << std::boolalpha << describe_data(job) << "\nfirst weights with the checksum "
        << job.weights_checksum << '\n'
-       << options.settings << "--heads " << options.learner.config.heads << "\nno --init "
+       << options.settings << "--heads " << options.learner.config.heads << '\n'
+       << describe_arithmetic(options.learner.config) << "\nno --init "
        << options.learner.init.empty() << "\nno --export " << options.export_folder.empty()
        << "\nno --checkpoint " << options.checkpoint_folder.empty() << "\n--resume "
        << options.resumes << "\nno --trace " << options.trace.empty();

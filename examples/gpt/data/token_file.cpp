@@ -69,8 +69,17 @@ void TokenFile::require_16_bit_ids() const {
                         "' looks like plain text, not uint16 ids. Use --text, or tokenise it.");
   }
   std::array<Token, 4> largest{};
-  for (Index i = 0; i < std::ssize(start) / 2; ++i)
-    largest[i % 4] = std::max(largest[i % 4], (*this)[i]);
+  int low_bytes = 0;
+  for (Index i = 0; i < std::ssize(start) / 2; ++i) {
+    // A label of -100 has all the bits of its upper half set.
+    if ((*this)[i] != 0xffff) largest[i % 4] = std::max(largest[i % 4], (*this)[i]);
+    if (i % 2 == 0) low_bytes |= start[2 * i];
+  }
+  if (start.size() >= 256 && low_bytes == 0 && std::max(largest[1], largest[3]) >= 0x3f80) {
+    throw sl::FileError(
+        "'", name_,
+        "' looks like floating-point numbers, not uint16 ids. Write it with astype('<u2').tofile.");
+  }
   // The upper half of a wider id is zero, or nearly so for the largest vocabularies.
   Token const upper = std::max(largest[1], largest[3]);
   if (bytes_.size() % 4 != 0 || start.size() < 32 ||

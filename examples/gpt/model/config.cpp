@@ -113,6 +113,14 @@ Json fresh_settings(Config const& config, double dropout) {
 
 }  // namespace
 
+std::string describe_arithmetic(Config const& config) {
+  return Json{{"layer_norm_epsilon", config.norm_epsilon},
+              {"scale_attn_weights", config.scales_by_head_width},
+              {"scale_attn_by_inverse_layer_idx", config.scales_by_layer},
+              {"tie_word_embeddings", config.tied}}
+      .dump();
+}
+
 Config read_config(std::filesystem::path const& file) {
   Settings const settings{file};
   settings.require_one_of("model_type", Json::array({"gpt2"}));

@@ -34,6 +34,9 @@ struct Config {
   [[nodiscard]] int head_width() const { return width / heads; }
 };
 
+/// The settings that no tensor's shape shows, but for the heads.
+std::string describe_arithmetic(Config const& config);
+
 /// Reads a transformers config.json.
 /// @throws sl::FileError if it is unreadable, or asks for what the engine does not compute.
 Config read_config(std::filesystem::path const& file);

@@ -61,15 +61,25 @@ class Run final : sl::TrainerCallback {
   [[nodiscard]] bool reports() const { return world_.rank() == 0; }
 
   void finish() {
-    export_weights();
+    // The last update may have spoilt the weights, which matters if they are to replace others.
+    bool const replaces =
+        world_.host()
+            .all_gather("the export", examples::has_export(options_.export_folder) ? 1 : 0)
+            .front() != 0;
+    if (!replaces) export_weights();
     double const loss = held_out_ > 0 ? trainer_->evaluate(held_out_, held_out_forward()) : 0;
+    if (replaces) {
+      examples::require_fit_to_export(world_.host(), loss + trainer_->report().loss,
+                                      options_.export_folder);
+      export_weights();
+    }
     if (reports()) print_held_out_loss(job_, held_out_, loss);
     std::vector<Token> const tokens = sample(job_, learner_, reports());
     if (reports()) print_sample(job_, tokens);
   }
 
   [[nodiscard]] sl::ExportOptions export_options() const {
-    return {.files = job_.model_files.files,
+    return {.files = files_,
             .nested_files = job_.model_files.nested_files,
             .replaces_other_model = options_.overwrites};
   }
@@ -101,12 +111,24 @@ class Run final : sl::TrainerCallback {
     if (options_.patience > 0)
       trainer_->add(early_stopping_.emplace(sl::EarlyStoppingOptions{options_.patience}));
     if (options_.checkpoint_folder.empty()) return;
+    inherit_files();
     sl::CheckpointOptions saving = options_.checkpoints;
-    saving.saving.files = job_.model_files.files;
+    saving.saving.files = files_;
     trainer_->add(checkpoints_.emplace(world_, options_.checkpoint_folder, saving));
     trainer_->keep(sl::prefixed(
         run_prefix, {sl::value("heads", heads_), sl::value("data_order", data_order_)}));
     trainer_->keep(record_.state());
+  }
+
+  /// A run that is resumed without its --init still has that model's tokenizer.
+  void inherit_files() {
+    if (!options_.resumes || !options_.learner.init.empty()) return;
+    sl::RunFolder folder{world_, options_.checkpoint_folder};
+    std::optional<Index> const newest = folder.newest();
+    if (!newest) return;
+    world_.host().together("the model's files", [&] {
+      files_.merge(sl::read_model_files(folder.path_of(*newest)).files);
+    });
   }
 
   bool resume() {
@@ -118,12 +140,17 @@ class Run final : sl::TrainerCallback {
                            "' is from an earlier run. Add --resume to go on from it, or give "
                            "--checkpoint another folder.");
     }
+    if (newest) resume_from(path);
     // A folder that some rank cannot write in should not be found out at the first save.
-    if (newest.value_or(0) < options_.steps) {
+    if (trainer_->step() < options_.steps &&
+        !(early_stopping_ && early_stopping_->has_given_up())) {
       checkpoints_->folder().hold();
       sl::check_export_folder(world_, options_.checkpoint_folder);
     }
-    if (!newest) return false;
+    return newest.has_value();
+  }
+
+  void resume_from(std::string const& path) {
     try {
       record_.resume(*trainer_, path, options_.checkpoints.view, options_.allows_new_data);
     } catch (sl::FileError const& error) {
@@ -136,12 +163,18 @@ class Run final : sl::TrainerCallback {
       throw sl::UsageError('\'' + path, "' has ", heads_, " heads, but this model has ",
                            options_.learner.config.heads, ". Resume with the model's own flags.");
     }
+    world_.host().together("the model's config", [&] {
+      std::string const was =
+          describe_arithmetic(read_config(std::filesystem::path{path} / config_file));
+      if (std::string const is = describe_arithmetic(options_.learner.config); is != was)
+        throw sl::UsageError('\'' + path, "' has ", was, ", but this model has ", is,
+                             ". Resume with the run's own --init.");
+    });
     std::string const earlier_order = std::exchange(data_order_, describe_data_order(job_));
     if (earlier_order != data_order_ && !options_.allows_new_data)
       examples::RunRecord::refuse_new_data(path, earlier_order, data_order_);
     if (reports() && trainer_->step() > options_.steps)
       std::cout << "note: that is already past --steps.\n";
-    return true;
   }
 
   void open_log(bool has_resumed) {
@@ -166,14 +199,6 @@ class Run final : sl::TrainerCallback {
 
   void export_weights() {
     if (options_.export_folder.empty()) return;
-    world_.host().together("the export", [&] {
-      if (sl::is_finite(trainer_->report().loss) ||
-          !exists(options_.export_folder / "model.safetensors"))
-        return;
-      throw sl::UsageError("the last loss is not finite, so the model in '",
-                           options_.export_folder.string(),
-                           "' is kept. Lower --lr, or export to a new folder.");
-    });
     trainer_->with_averaged_weights([&] {
       sl::export_weights(world_, options_.export_folder, learner_.weights(), export_options());
     });
@@ -195,6 +220,7 @@ class Run final : sl::TrainerCallback {
   std::optional<sl::EarlyStopping> early_stopping_;
   std::optional<sl::Checkpoints> checkpoints_;
   std::optional<sl::JsonLines> log_;
+  sl::SideFiles files_ = job_.model_files.files;
   Index skipped_ = 0;
   // Checkpoints keep these. The heads are the one size that no tensor's shape shows.
   int heads_ = options_.learner.config.heads;

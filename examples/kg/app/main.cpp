@@ -4,7 +4,6 @@
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/progress.hpp>
 
-#include <fstream>
 #include <iostream>
 #include <limits>
 #include <optional>
@@ -42,10 +41,6 @@ class Run final : sl::TrainerCallback {
                        .stop_signals = signals})} {}
 
   void from_start_to_end() {
-    world_.host().together("the plan", [&] {
-      if (reports() && !options_.saved_plan.empty())
-        sl::save_plan(options_.saved_plan, learner_.plan());
-    });
     if (reports()) print_graph(graph_);
     if (reports()) std::cout << to_string(learner_.plan());
     trainer_->add(*this);
@@ -53,11 +48,16 @@ class Run final : sl::TrainerCallback {
     if (!options_.checkpoint_folder.empty()) open_checkpoints();
 
     // The outputs are tried first, so that a run is not lost at its end.
-    if (!options_.export_folder.empty()) check_export_folder();
+    if (!options_.export_folder.empty())
+      sl::check_export_folder(world_, options_.export_folder, learner_.weights(), export_options());
     if (checkpoints_ && sampler_.epoch() < options_.epochs) {
       checkpoints_->folder().hold();
       sl::check_export_folder(world_, options_.checkpoint_folder);
     }
+    world_.host().together("the plan", [&] {
+      if (reports() && !options_.saved_plan.empty())
+        sl::save_plan(options_.saved_plan, learner_.plan());
+    });
     auto const trace =
         options_.trace.empty() ? nullptr : std::make_unique<sl::Trace>(world_, options_.trace);
     trainer_->train(options_.epochs);
@@ -113,34 +113,8 @@ class Run final : sl::TrainerCallback {
             .replaces_other_model = options_.overwrites};
   }
 
-  /// Here every side file gives the weights their meaning, so an earlier export of this model has
-  /// the same.
-  void check_export_folder() {
-    std::filesystem::path const& folder = options_.export_folder;
-    sl::ExportOptions const options = export_options();
-    sl::check_export_folder(world_, folder, learner_.weights(), options);
-    world_.host().together("the export", [&] {
-      for (auto const& [name, content] : options.files) {
-        std::ifstream file{folder / name, std::ios::binary};
-        if (options_.overwrites || !file ||
-            std::string{std::istreambuf_iterator<char>{file}, {}} == content)
-          continue;
-        throw sl::UsageError(
-            '\'' + (folder / name).string(),
-            "' is another model's. Give --export a folder of its own, or add --overwrite.");
-      }
-    });
-  }
-
   void export_weights() {
-    world_.host().together("the export", [&] {
-      if (sl::is_finite(trainer_->report().loss) ||
-          !exists(options_.export_folder / "model.safetensors"))
-        return;
-      throw sl::UsageError("the last loss is not finite, so the model in '",
-                           options_.export_folder.string(),
-                           "' is kept. Lower the rates, or export to a new folder.");
-    });
+    examples::require_fit_to_export(world_.host(), trainer_->report().loss, options_.export_folder);
     sl::export_weights(world_, options_.export_folder, learner_.weights(), export_options());
     if (reports())
       std::cout << "exported to " << sl::printable(options_.export_folder.c_str()) << '\n';

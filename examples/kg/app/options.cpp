@@ -149,7 +149,7 @@ class Parser : examples::Flags {
     paths.reads("--plan", options_.plan);
     paths.writes("--save-plan", options_.saved_plan);
     paths.writes("--trace", options_.trace);
-    paths.exports_to("--export", options_.export_folder, {"entities.txt", "relations.txt"});
+    paths.exports_to("--export", options_.export_folder);
     paths.saves_to("--checkpoint", options_.checkpoint_folder, options_.keep_last > 0);
     paths.require_apart();
   }
@@ -164,7 +164,7 @@ class Parser : examples::Flags {
     options_.settings = settings({"--loss", "--corrupt", "--negatives", "--in-batch-negatives",
                                   "--temperature", "--n3", "--lr", "--relation-lr", "--clip",
                                   "--global-batch", "--micro-batch", "--wire"});
-    text << '\n' << options_.settings;
+    text << '\n' << options_.settings << settings({"--init-scale", "--seed", "--epochs"});
     for (char const* const name : {"--checkpoint", "--resume", "--export", "--trace"})
       text << name << ' ' << given(name) << '\n';
     options_.description = text.str();

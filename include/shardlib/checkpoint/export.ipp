@@ -15,7 +15,8 @@ namespace detail {
 struct ExportPlan {
   /// Collective.
   ExportPlan(AnyGroup const& group, State const& state, ExportOptions const& options)
-      : listing{agreed_listing(what, group, state)}, files{options.files} {
+      : listing{agreed_listing(what, group, state)},
+        beside{options.files, options.files.contains(config_name), options.replaces_other_model} {
     HostChannel const host = group.host();
     host.agree(what, options.aliases ? "aliases" : "no aliases");
     agree_on_side_files(host, options.files, options.nested_files);
@@ -35,14 +36,14 @@ struct ExportPlan {
     };
     if (auto const cast = std::ranges::find_if(listing.tensors, is_cast);
         cast != listing.tensors.end())
-      state_dtype_in_config(files, cast->stored_dtype);
-    files.insert(options.nested_files.begin(), options.nested_files.end());
+      state_dtype_in_config(beside.files, cast->stored_dtype);
+    beside.files.insert(options.nested_files.begin(), options.nested_files.end());
   }
 
   static constexpr std::string_view what = "the tensors to export";
   Listing listing;
   SafetensorsLayout layout;
-  SideFiles files;
+  ExportFiles beside;
 };
 
 }  // namespace detail
@@ -54,7 +55,7 @@ SHARDLIB_BODY void export_weights(AnyGroup const& group, std::filesystem::path c
   detail::require_equal_replicas(group, plan.listing);
 
   auto const prepare = [&](detail::ExportFolder& staging) {
-    detail::prepare_export(staging, plan.layout, plan.files, options.replaces_other_model);
+    detail::prepare_export(staging, plan.layout, plan.beside);
   };
   auto const write = [&](detail::File const& file) {
     Range sample;
@@ -95,7 +96,7 @@ SHARDLIB_BODY void check_export_folder(AnyGroup const& group, std::filesystem::p
   detail::ExportPlan const plan{group, state, options};
   group.host().together("the folder of an export", [&] {
     if (group.rank() == 0 && !options.replaces_other_model && detail::is_present(folder))
-      detail::require_same_model(folder, plan.layout, plan.files);
+      detail::require_same_model(folder, plan.layout, plan.beside);
   });
 }
 

@@ -26,12 +26,25 @@ inline bool is_exact_number(StoredTensor const& tensor) {
          tensor.name.ends_with("loss_scaler.scale");
 }
 
+/// An optimizer's count of a tensor's updates has that tensor's name at its end, and follows it.
+inline std::optional<std::string> merged_name(std::string const& stored, Rename const& rename) {
+  if (!rename) return stored;
+  constexpr std::string_view mark = ".updates.";
+  std::optional<std::string> name = rename(stored);
+  std::size_t const at = stored.find(mark);
+  if (name != stored || at == std::string::npos) return name;
+  std::string const owner = stored.substr(at + mark.size());
+  return stored.substr(0, at + mark.size()) + rename(owner).value_or(owner);
+}
+
 inline void require_other_folder(Store const& store, Path const& folder) {
   std::error_code ignored;
   bool is_inside = equivalent(folder, store.path(), ignored) ||
                    equivalent(folder / index_name, store.path(), ignored);
   for (std::size_t file = 0; file < store.files().size(); ++file) {
-    is_inside |= equivalent(folder, store.files().path(file).parent_path() / ".", ignored);
+    for (Path const& path :
+         {store.files().path(file), weakly_canonical(store.files().path(file), ignored)})
+      is_inside |= equivalent(folder, path.parent_path() / ".", ignored);
   }
   if (!is_inside) return;
   throw UsageError("merging into ", quote_path(folder),
@@ -50,7 +63,7 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   detail::SafetensorsHeader header = detail::plain_header(files.values());
   std::vector<std::pair<StoredTensor const*, std::string>> work;
   for (StoredTensor const& tensor : files.tensors()) {
-    auto const name = options.rename ? options.rename(tensor.name) : tensor.name;
+    auto const name = detail::merged_name(tensor.name, options.rename);
     if (!name) continue;
     store.check_pieces(tensor);
     bool const casts =
@@ -67,8 +80,8 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   beside.files.merge(beside.nested_files);
   detail::ExportFolder staging{folder};
   staging.begin();
-  detail::File const file =
-      detail::prepare_export(staging, layout, beside.files, options.replaces_other_model);
+  detail::File const file = detail::prepare_export(
+      staging, layout, {std::move(beside.files), true, options.replaces_other_model});
   std::uint64_t done = 0;
   std::vector<std::byte> buffer;
   for (auto const& entry : work) {
@@ -87,6 +100,8 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   }
   file.sync();
   staging.commit();
+  for (std::size_t i = 0; i < store.files().size(); ++i)
+    std::erase(beside.left_out, store.files().path(i).filename().string());
   return beside.left_out;
 }
 

@@ -13,11 +13,11 @@ struct ModelFiles {
   SideFiles files;
   /// `modules.json`, and files in subfolders, by their paths.
   SideFiles nested_files;
-  /// The folder's other entries, but for weights and hidden ones.
+  /// The folder's other entries, but for the weights and hidden ones.
   std::vector<std::string> left_out;
 };
 
-/// Whether a model's folder has a file of this name for transformers to read.
+/// Whether a file of this name belongs to the model in its folder.
 bool is_model_file(std::string_view name);
 
 /// Reads them from a Hugging Face folder, or from a checkpoint, which also gives all its side
@@ -28,6 +28,12 @@ ModelFiles read_model_files(std::filesystem::path const& folder);
 namespace detail {
 
 inline constexpr char const* config_name = "config.json";
+
+/// `patterns` are a shell's, parted by spaces.
+bool matches_any(std::string_view name, char const* patterns);
+
+/// Whether the file says what the rows of an embedding stand for.
+bool is_vocabulary(std::string_view name);
 
 /// The paths within `folder` of what `read_model_files` reads.
 std::vector<std::string> list_model_files(std::filesystem::path const& folder);

@@ -10,42 +10,48 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <sstream>
 
 namespace shardlib {
 
 SHARDLIB_BODY bool is_model_file(std::string_view name) {
-  constexpr std::array patterns{"config.json",
-                                "*_config.json",
-                                "config_*.json",
-                                "tokenizer.json",
-                                "tokenizer.model*",
-                                "vocab.json",
-                                "vocab.txt",
-                                "merges.txt",
-                                "added_tokens.json",
-                                "special_tokens_map.json",
-                                "normalizer.json",
-                                "tekken.json",
-                                "bpe.codes",
-                                "*.model",
-                                "*.spm",
-                                "*.tiktoken",
-                                "chat_template.json",
-                                "*.jinja",
-                                "modules.json",
-                                "configuration_*.py",
-                                "modeling_*.py",
-                                "tokenization_*.py",
-                                "*processing_*.py"};
-  std::string const text{name};
-  return std::ranges::any_of(patterns, [&](char const* pattern) {
-    return ::fnmatch(pattern, text.c_str(), FNM_PERIOD) == 0;
-  });
+  // Wider patterns would publish, and at an overwrite delete, files such as wandb_config.json.
+  return detail::is_vocabulary(name) ||
+         detail::matches_any(
+             name,
+             "config.json generation_config.json tokenizer_config.json *processor_config.json "
+             "quantize_config.json quantization_config.json hf_quant_config.json "
+             "sentence_*_config.json "
+             "config_sentence_transformers.json modules.json added_tokens.json "
+             "special_tokens_map.json "
+             "normalizer.json emoji.json chat_template*.json chat_template*.jinja "
+             "configuration_*.py "
+             "modeling_*.py tokenization_*.py processing_*.py image_processing_*.py "
+             "video_processing_*.py "
+             "feature_extraction_*.py");
 }
 
 namespace detail {
 
 inline constexpr char const* modules_name = "modules.json";
+
+SHARDLIB_BODY bool matches_any(std::string_view name, char const* patterns) {
+  std::string const text{name};
+  std::istringstream words{patterns};
+  for (std::string pattern; words >> pattern;) {
+    if (::fnmatch(pattern.c_str(), text.c_str(), FNM_PERIOD) == 0) return true;
+  }
+  return false;
+}
+
+SHARDLIB_BODY bool is_vocabulary(std::string_view name) {
+  return matches_any(
+      name,
+      "tokenizer.json tokenizer.model* tekken.json vocab*.json *_vocab.json vocab.txt merges.txt "
+      "dict.txt bpe.codes spiece.model sentencepiece*.model spm*.model tiktoken.model *.spm "
+      "*.tiktoken "
+      "entities.txt relations.txt");
+}
 
 inline std::set<std::string> model_subfolders(Path const& folder) {
   std::set<std::string> subfolders{"additional_chat_templates"};
@@ -120,7 +126,7 @@ SHARDLIB_BODY ModelFiles read_model_files(std::filesystem::path const& folder) {
   model.left_out = detail::list_folder(folder);
   std::erase_if(model.left_out, [&](std::string const& name) {
     return taken.contains(name) || name.starts_with('.') ||
-           name.find(detail::safetensors_suffix) != std::string::npos;
+           detail::matches_any(name, "model*.safetensors* shard-*.safetensors");
   });
   return model;
 }

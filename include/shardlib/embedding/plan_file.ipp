@@ -170,13 +170,18 @@ SHARDLIB_BODY std::string to_json(EmbeddingPlan const& plan) {
 SHARDLIB_BODY void save_plan(std::filesystem::path const& path, EmbeddingPlan const& plan) {
   std::string const text = to_json(plan);
   detail::PlanReader::read(text, "the plan to be written to " + detail::quote(path.string()));
-  std::string const draft = detail::concat(path.string(), ".draft-", ::getpid());
+  // A rename would replace a link, a pipe or a device, so those are written through.
+  std::error_code ignored;
+  auto const status = symlink_status(path, ignored);
+  bool const is_direct = exists(status) && !is_regular_file(status);
+  std::string const draft =
+      is_direct ? path.string() : detail::concat(path.string(), ".draft-", ::getpid());
   std::ofstream file{draft, std::ios::binary};
   file << text;
   file.close();
-  if (file && std::rename(draft.c_str(), path.c_str()) == 0) return;
+  if (file && (is_direct || std::rename(draft.c_str(), path.c_str()) == 0)) return;
   std::string const cause = detail::errno_text();
-  std::remove(draft.c_str());
+  if (!is_direct) std::remove(draft.c_str());
   throw FileError("cannot write the plan ", detail::quote(path.string()), ": ", cause,
                   ". Choose a writable folder.");
 }

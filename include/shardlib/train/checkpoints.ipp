@@ -21,7 +21,11 @@ SHARDLIB_BODY std::optional<Index> Checkpoints::resume(Training& training) {
 
 SHARDLIB_BODY void Checkpoints::train_begin(Training& training) {
   saved_ = training.step();
-  if (training.last_step().value_or(Training::endless) > saved_) {
+  bool const is_ending = training.group()
+                             .host()
+                             .all_gather("whether to stop", training.is_stop_requested() ? 1 : 0)
+                             .front() != 0;
+  if (!is_ending && training.last_step().value_or(Training::endless) > saved_) {
     folder_.hold();
     detail::require_savable(training.group(), training.state(options_.view));
   }

@@ -40,8 +40,10 @@ class JsonLines final : public TrainerCallback {
   /// JSON has no infinity or NaN, and always has a decimal point whatever the locale.
   static std::string field(char const* key, double value);
   void write_lines();
-  /// Returns the step of the last line that stays.
-  Index cut_after(Index step);
+  /// Returns the step of the last line that stays. If that step has another loss there, the lines
+  /// are
+  /// another run's, and all stay.
+  Index cut_after(Index step, double loss);
   [[nodiscard]] FileError failure(int error) const;
 
   AnyGroup group_;

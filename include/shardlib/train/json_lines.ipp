@@ -54,13 +54,17 @@ SHARDLIB_BODY State JsonLines::state() {
 
 SHARDLIB_BODY void JsonLines::train_begin(Training& training) {
   if (!file_ || written_ > 0) return;
-  Index const last = cut_after(training.has_just_resumed() ? training.step() : Training::endless);
+  // A job with no step to take may be reading the checkpoints of one that is writing this log.
+  bool const goes_on = training.has_just_resumed() &&
+                       training.last_step().value_or(Training::endless) > training.step();
+  Index const last =
+      cut_after(goes_on ? training.step() : Training::endless, training.report().loss);
   while (!unwritten_.empty() && detail::step_of_line(unwritten_) <= last)
     unwritten_.erase(0, std::min(unwritten_.find('\n'), unwritten_.size()) + 1);
   write_lines();
 }
 
-SHARDLIB_BODY Index JsonLines::cut_after(Index step) {
+SHARDLIB_BODY Index JsonLines::cut_after(Index step, double loss) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(name_, ignored)) return 0;
   detail::File const file = detail::File::open(name_);
@@ -77,6 +81,9 @@ SHARDLIB_BODY Index JsonLines::cut_after(Index step) {
     last = detail::step_of_line(line);
     if (!is_ours && !line.ends_with('\n') && ::write(file_.get(), "\n", 1) != 1)
       throw failure(errno);
+    if (last == step && line.ends_with('\n') && loss != 0 &&
+        line.find(field("loss", loss)) == std::string::npos)
+      return 0;
     if (!is_ours || (line.ends_with('\n') && last <= step)) break;
     end -= line.size();
   }

@@ -13,9 +13,10 @@ namespace shardlib {
 
 class Training;
 
-/// While it lives, SIGTERM, SIGUSR1 and a first Ctrl-C only set a flag. A second Ctrl-C ends the
-/// process as usual. SIGPIPE is ignored, since Ctrl-C also ends whatever reads the output. Give it
-/// to the trainer, which then stops every rank after the same step.
+/// While it lives, SIGTERM, SIGUSR1 and a first Ctrl-C only set a flag. So do SIGHUP, SIGUSR2 and
+/// SIGXCPU, if they would have ended the process. A second Ctrl-C ends the process as usual.
+/// SIGPIPE is ignored, since Ctrl-C also ends whatever reads the output. Give it to the trainer,
+/// which then stops every rank after the same step.
 ///
 /// Make one, in `main`. Ranks that `launch` starts afterwards share its flag, even as processes, so
 /// a signal to any of them or to their parent is enough.
@@ -45,7 +46,7 @@ class StopSignals {
     std::atomic<int> listeners;
   };
 
-  static constexpr std::array signals{SIGTERM, SIGUSR1, SIGINT, SIGPIPE};
+  static constexpr std::array signals{SIGTERM, SIGUSR1, SIGINT, SIGPIPE, SIGHUP, SIGUSR2, SIGXCPU};
 
   /// Signals are caught during the scope, which must not outlive this object.
   Scope listen() const;

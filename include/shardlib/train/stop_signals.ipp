@@ -13,10 +13,14 @@ SHARDLIB_BODY StopSignals::StopSignals(When when)
         "a process has one set of signal handlers. Share its StopSignals among ranks.");
   }
   for (std::size_t i = 0; i < signals.size(); ++i) {
+    ::sigaction(signals[i], nullptr, &earlier_[i]);
+    // Under nohup, say, a hang-up stays ignored.
+    bool const yields = signals[i] == SIGHUP || signals[i] == SIGUSR2 || signals[i] == SIGXCPU;
+    if (yields && earlier_[i].sa_handler != SIG_DFL) continue;
     struct sigaction action{};
     action.sa_handler = signals[i] == SIGPIPE ? SIG_IGN : note;
     action.sa_flags = static_cast<int>(SA_RESTART | (signals[i] == SIGINT ? SA_RESETHAND : 0));
-    ::sigaction(signals[i], &action, &earlier_[i]);
+    ::sigaction(signals[i], &action, nullptr);
   }
 }
 

@@ -103,6 +103,8 @@ class Training {
 
   /// On any rank. All stop after this step, and `epoch_end` and `train_end` still run.
   void request_stop() { wish_ = std::max(wish_, Stop::requested); }
+  /// Whether this rank has called `request_stop` in this call of `train`.
+  [[nodiscard]] bool is_stop_requested() const { return wish_ == Stop::requested; }
   /// Whether a request, or a signal, has ended this call of `train`.
   [[nodiscard]] bool was_stopped() const { return stop_ != Stop::none; }
   /// Whether it was a signal, on any rank.

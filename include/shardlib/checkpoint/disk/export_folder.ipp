@@ -48,6 +48,12 @@ SHARDLIB_BODY File ExportFolder::create(std::string_view name) {
 
 SHARDLIB_BODY void ExportFolder::commit() {
   for (Path const& made : made_) sync_folder(made / "..");
+  // One time of writing is how a later export tells these files from those that the user adds.
+  auto const now = std::filesystem::file_time_type::clock::now();
+  std::error_code ignored;
+  for (std::string const& name : side_files_)
+    last_write_time(staged(folder_, staging_name_, name), now, ignored);
+  last_write_time(staged(folder_, staging_name_, weights_name), now, ignored);
   try {
     // The weights come last, so whoever finds the new ones finds their side files.
     for (std::string const& name : retired_) {

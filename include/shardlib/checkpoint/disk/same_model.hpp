@@ -6,10 +6,14 @@
 namespace shardlib::detail {
 
 /// What shows that a folder holds something other than an earlier export of the model that has
-/// these tensors and files, as words to follow the folder's name.
+/// these tensors and files, as words to follow the folder's name. Without `has_all_files`, the
+/// caller exports weights alone, and the folder's other files are taken to be theirs.
 std::optional<std::string> find_other_model(Path const& folder,
                                             std::span<TensorInFile const> tensors,
-                                            SideFiles const& files);
+                                            SideFiles const& files, bool has_all_files);
+
+/// Whether the file holds weights under a name that no export uses.
+bool is_other_weights(std::string_view name);
 
 }  // namespace shardlib::detail
 

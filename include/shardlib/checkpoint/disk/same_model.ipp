@@ -6,9 +6,6 @@
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/core/json.hpp>
 
-#include <fnmatch.h>
-
-#include <array>
 #include <set>
 
 namespace shardlib::detail {
@@ -16,11 +13,10 @@ namespace shardlib::detail {
 /// What one export of a model may have and another lack: a tied output layer, the masks and tables
 /// that old versions of transformers saved, and a run's state.
 inline bool is_dispensable(std::string const& name) {
-  constexpr std::array patterns{"*lm_head.weight", "*.attn.bias", "*.masked_bias",     "*.inv_freq",
-                                "*position_ids",   "*.exp_avg*",  "*.momentum_buffer", "*.ema",
-                                "*.updates*",      "ema.*",       "loss_scaler.*"};
-  return std::ranges::any_of(
-      patterns, [&](char const* pattern) { return ::fnmatch(pattern, name.c_str(), 0) == 0; });
+  return matches_any(
+      name,
+      "*lm_head.weight *.attn.bias *.masked_bias *.inv_freq *position_ids *.exp_avg* "
+      "*.momentum_buffer *.ema *.updates* ema.* loss_scaler.*");
 }
 
 inline std::optional<std::string> find_other_weights(Store const& old,
@@ -64,18 +60,22 @@ inline std::optional<std::string> find_other_weights(Store const& old,
   return std::nullopt;
 }
 
-/// The model's type, and the numbers that give its tensors their meaning. It is empty for other
-/// files.
+/// The settings that give a model's tensors their meaning, as text. Others, such as the dropout,
+/// may change from one export to the next. It is empty for other files.
 inline std::map<std::string, std::string> identity_in(std::string_view config) {
   std::map<std::string, std::string> identity;
   ignoring_errors([&] {
     walk_json(config, "", [&](JsonValue const& value) {
-      if (value.path.size() != 1) return;
-      std::string const& key = value.path[0];
-      if (key == "model_type") identity[key] = value.text;
-      bool const is_size = key.starts_with("n_") || key.starts_with("num_") ||
-                           key.ends_with("_size") || key.ends_with("_dim");
-      if (is_size && value.kind == JsonValue::Kind::count) identity[key] = concat(value.count);
+      if (value.path.empty() || (!value.number && value.text.empty()) ||
+          !matches_any(value.path[0],
+                       "model_type n_* num_* *_size *_dim *activation* hidden_act *_eps *_epsilon "
+                       "scale_attn_* "
+                       "rope_* tie_word_embeddings *operator similarity inverses"))
+        return;
+      std::string& text = identity[join(value.path, ".")];
+      text += value.kind == JsonValue::Kind::count ? concat(value.count)
+              : value.number                       ? concat(*value.number)
+                                                   : concat(value.text);
     });
   });
   return identity;
@@ -94,14 +94,41 @@ inline std::optional<std::string> find_other_config(std::string_view old, std::s
   return std::nullopt;
 }
 
-inline bool is_vocabulary(std::string_view name) {
-  return name == "tokenizer.json" || name.starts_with("vocab.") || name == "merges.txt" ||
-         name.ends_with(".model") || name.ends_with(".tiktoken");
+inline std::string start_of(Path const& path, std::size_t bytes = max_json_stretch) {
+  File const file = File::open(path);
+  return file.read_text(0, std::min<std::uint64_t>(file.size(), bytes));
+}
+
+/// A file that came with the old weights, and that the new ones would be left beside. One that the
+/// user has added since is meant for whatever is exported here.
+inline std::optional<std::string> find_leftover(Path const& folder, SideFiles const& files) {
+  auto const is_published = [](std::string_view config) {
+    return config.find("\"transformers_version\"") != std::string::npos;
+  };
+  bool const all_came_with_them =
+      is_present(folder / config_name) && is_published(start_of(folder / config_name)) &&
+      !(files.contains(config_name) && is_published(files.at(config_name)));
+  std::error_code ignored;
+  auto const exported = last_write_time(folder / weights_name, ignored);
+  for (std::string const& name : list_model_files(folder)) {
+    if (!files.contains(name) &&
+        (all_came_with_them || last_write_time(folder / name, ignored) == exported))
+      return concat("holds a model with ", quote(name), ", which this one lacks");
+  }
+  return std::nullopt;
+}
+
+SHARDLIB_BODY bool is_other_weights(std::string_view name) {
+  return matches_any(name,
+                     "pytorch_model* model-*.safetensors adapter_model.* consolidated*.safetensors "
+                     "consolidated*.pth "
+                     "tf_model* flax_model* model.onnx *.gguf");
 }
 
 SHARDLIB_BODY std::optional<std::string> find_other_model(Path const& folder,
                                                           std::span<TensorInFile const> tensors,
-                                                          SideFiles const& files) {
+                                                          SideFiles const& files,
+                                                          bool has_all_files) {
   std::error_code ignored;
   auto const has_file = [&](std::string_view name) {
     return is_regular_file(folder / name, ignored);
@@ -114,22 +141,21 @@ SHARDLIB_BODY std::optional<std::string> find_other_model(Path const& folder,
     return "holds weights that cannot be read, and so may be another model's";
   }
   for (std::string const& name : list_folder(folder)) {
-    bool const is_other_weights =
-        name.starts_with("pytorch_model") ||
-        (name.starts_with("model-") && name.ends_with(safetensors_suffix));
-    if (!has_weights && is_other_weights) return concat("holds the weights ", quote(name));
+    if (!has_weights && is_other_weights(name)) return concat("holds the weights ", quote(name));
   }
   for (auto const& [name, content] : files) {
     if (!has_file(name)) continue;
-    File const file = File::open(folder / name);
-    std::string const old = file.read_text(
-        0, std::min<std::uint64_t>(file.size(), std::max(content.size() + 1, max_json_stretch)));
+    std::string const old = start_of(folder / name, std::max(content.size() + 1, max_json_stretch));
     if (old == content) continue;
     if (auto found = name == config_name ? find_other_config(old, content) : std::nullopt)
       return found;
     if (is_vocabulary(name)) return concat("has another ", quote(name));
     if (!has_weights) return concat("has a ", quote(name), " that is of no earlier export");
   }
+  if (!has_all_files) return std::nullopt;
+  if (has_weights) return find_leftover(folder, files);
+  if (has_file(config_name) && !files.contains(config_name))
+    return concat("has a ", quote(config_name), " that is of no earlier export");
   return std::nullopt;
 }
 

@@ -23,13 +23,21 @@ struct ExportSteps {
 /// Collective.
 void run_export(HostChannel const& host, Path const& path, ExportSteps const& steps);
 
+/// What goes beside the weights, and what may be replaced.
+struct ExportFiles {
+  SideFiles files;
+  /// They are all that the model has, and the folder's own are not meant to join them.
+  bool is_complete = false;
+  bool replaces_other_model = false;
+};
+
 /// Throws unless the folder holds no model, or an earlier export of this one.
 void require_same_model(Path const& folder, SafetensorsLayout const& layout,
-                        SideFiles const& files);
+                        ExportFiles const& beside);
 
 /// Writes all but the tensors' values, and returns the weights' file.
-File prepare_export(ExportFolder& folder, SafetensorsLayout const& layout, SideFiles const& files,
-                    bool replaces_other_model);
+File prepare_export(ExportFolder& folder, SafetensorsLayout const& layout,
+                    ExportFiles const& beside);
 
 }  // namespace shardlib::detail
 

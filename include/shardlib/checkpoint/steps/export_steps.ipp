@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/same_model.hpp>
+#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/model_files.hpp>
@@ -73,20 +74,43 @@ SHARDLIB_BODY void run_export(HostChannel const& host, Path const& path, ExportS
 }
 
 SHARDLIB_BODY void require_same_model(Path const& folder, SafetensorsLayout const& layout,
-                                      SideFiles const& files) {
-  if (auto const sign = find_other_model(folder, layout.tensors, files)) {
+                                      ExportFiles const& beside) {
+  if (auto const sign =
+          find_other_model(folder, layout.tensors, beside.files, beside.is_complete)) {
     throw FileError(quote_path(folder), ' ', *sign,
                     ". Use another folder, or ask to replace what is there: --overwrite, or "
                     "`replaces_other_model`.");
   }
 }
 
+/// The folder's own config.json, if it is to stay but states another dtype than the weights have.
+inline SideFiles corrected_config(Path const& folder, SafetensorsLayout const& layout) {
+  auto const largest = std::ranges::max_element(
+      layout.tensors, {}, [](TensorInFile const& tensor) { return tensor.bytes.size(); });
+  std::error_code ignored;
+  if (largest == layout.tensors.end() || !largest->dtype || !is_floating(*largest->dtype) ||
+      !is_regular_file(folder / config_name, ignored))
+    return {};
+  File const file = File::open(folder / config_name);
+  SideFiles const old{{config_name, file.read_text(0, file.size())}};
+  SideFiles config = old;
+  state_dtype_in_config(config, *largest->dtype);
+  return config == old ? SideFiles{} : config;
+}
+
 SHARDLIB_BODY File prepare_export(ExportFolder& folder, SafetensorsLayout const& layout,
-                                  SideFiles const& files, bool replaces_other_model) {
-  if (!replaces_other_model) {
-    require_same_model(folder.path(), layout, files);
-  } else if (find_other_model(folder.path(), layout.tensors, files)) {
+                                  ExportFiles const& beside) {
+  if (!beside.replaces_other_model) require_same_model(folder.path(), layout, beside);
+  SideFiles corrected;
+  if (beside.replaces_other_model &&
+      find_other_model(folder.path(), layout.tensors, beside.files, beside.is_complete)) {
     for (std::string& name : list_model_files(folder.path())) folder.retire(std::move(name));
+    for (std::string& name : list_folder(folder.path())) {
+      if (is_other_weights(name) && is_regular_file(folder.path() / name))
+        folder.retire(std::move(name));
+    }
+  } else if (!beside.files.contains(config_name)) {
+    corrected = corrected_config(folder.path(), layout);
   }
   auto const put = [&](std::string_view name, std::string const& start, std::uint64_t size) {
     File file = folder.create(name);
@@ -95,7 +119,8 @@ SHARDLIB_BODY File prepare_export(ExportFolder& folder, SafetensorsLayout const&
     file.sync();
     return file;
   };
-  for (auto const& [name, content] : files) put(name, content, content.size());
+  for (auto const& [name, content] : beside.files) put(name, content, content.size());
+  for (auto const& [name, content] : corrected) put(name, content, content.size());
   return put(weights_name, layout.prefix, layout.file_bytes);
 }
 

@@ -4,6 +4,7 @@
 #include <shardlib/checkpoint/disk/file_lock.hpp>
 #include <shardlib/checkpoint/state.hpp>
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -47,6 +48,7 @@ class RunIndex {
 
   /// Higher is better.
   [[nodiscard]] std::optional<double> score_of(Index step) const;
+  [[nodiscard]] std::optional<double> read_score(Index step) const;
 
   /// Whether its optimizers' last step had a finite gradient.
   [[nodiscard]] bool seems_healthy(Index step) const;
@@ -58,6 +60,9 @@ class RunIndex {
   /// began.
   std::set<Index> seen_;
   std::set<Index> foreign_;
+  /// What prunes have read, so that a save does not cost more for each checkpoint that is kept.
+  mutable std::set<Index> found_whole_;
+  mutable std::map<Index, std::optional<double>> scores_;
 };
 
 }  // namespace shardlib::detail

@@ -74,16 +74,15 @@ SHARDLIB_BODY std::optional<Index> RunIndex::newest() {
 }
 
 SHARDLIB_BODY std::optional<Index> RunIndex::best(bool sound_only) const {
-  std::optional<Index> best;
-  double best_score = 0;
+  std::vector<std::pair<double, Index>> scored;
   for (Index const step : steps()) {
-    auto const score = score_of(step);
-    if (!score || (best && *score < best_score)) continue;
-    if (sound_only && !passes(require_all_files, path_of(step))) continue;
-    best = step;
-    best_score = *score;
+    if (auto const score = score_of(step)) scored.emplace_back(*score, step);
   }
-  return best;
+  std::ranges::sort(scored, std::greater{});
+  for (auto const& [score, step] : scored) {
+    if (!sound_only || passes(require_all_files, path_of(step))) return step;
+  }
+  return std::nullopt;
 }
 
 SHARDLIB_BODY void RunIndex::require_score(AnyGroup const& group, State const& state) const {
@@ -101,6 +100,7 @@ SHARDLIB_BODY void RunIndex::require_score(AnyGroup const& group, State const& s
 }
 
 SHARDLIB_BODY void RunIndex::prune(Index just_saved, bool is_proven) const {
+  scores_.erase(just_saved);
   if (keep_.last == 0) return;
   std::set<Index> all = steps();
   all.erase(all.upper_bound(just_saved), all.end());
@@ -112,7 +112,10 @@ SHARDLIB_BODY void RunIndex::prune(Index just_saved, bool is_proven) const {
   int healthy_to_keep = is_proven && seems_healthy(just_saved) ? 0 : 2;
   for (auto step = all.rbegin(); step != all.rend(); ++step) {
     Path const path = path_of(*step);
-    if (foreign_.contains(*step) || !passes(require_all_files, path)) continue;
+    constexpr int always_checked = 8;
+    bool const is_trusted = kept >= always_checked && found_whole_.contains(*step);
+    if (foreign_.contains(*step) || (!is_trusted && !passes(require_all_files, path))) continue;
+    found_whole_.insert(*step);
     bool const is_last_healthy = healthy_to_keep > 0 && seems_healthy(*step);
     healthy_to_keep -= is_last_healthy ? 1 : 0;
     if (++kept <= keep_.last || *step == best_step || is_last_healthy) continue;
@@ -167,6 +170,12 @@ SHARDLIB_BODY std::set<Index> RunIndex::steps() const {
 }
 
 SHARDLIB_BODY std::optional<double> RunIndex::score_of(Index step) const {
+  if (!lock_) return read_score(step);
+  auto const known = scores_.find(step);
+  return known != scores_.end() ? known->second : scores_[step] = read_score(step);
+}
+
+SHARDLIB_BODY std::optional<double> RunIndex::read_score(Index step) const {
   if (keep_.best_by.empty() ||
       !passes([](Path const& path) { read_manifest(path); }, path_of(step)))
     return std::nullopt;
