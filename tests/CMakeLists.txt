@@ -20,7 +20,7 @@ set(tensor_cpu spec)
 set(fsdp_cpu access plan)
 set(embedding_cpu plan_file planner)
 set(checkpoint_cpu files manifest ownership)
-set(train_cpu config resume sampler)
+set(train_cpu config resume tables sampler)
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   list(APPEND fsdp_cpu allocation)
   list(APPEND checkpoint_cpu faults)

@@ -40,6 +40,25 @@ TEST_CASE("equal units in another order apply nothing, and reading the report sa
   }
 }
 
+TEST_CASE("two equal models, or their optimizers, in another order are found on every transport") {
+  for (int const swapped : {0, 1, 2}) {
+    auto const body = [&](Group& world) {
+      Ones one{world};
+      Ones other{world};
+      auto const both = [&](int stage, auto work) {
+        bool const swaps = stage == swapped && world.rank() == 1;
+        work(swaps ? other : one);
+        work(swaps ? one : other);
+      };
+      both(0, [](Ones<>& ones) { ones.fsdp.forward({1}, ones.stream, [](auto /*weights*/) {}); });
+      both(1, [](Ones<>& ones) { ones.give(1); });
+      both(2, [](Ones<>& ones) { ones.step(); });
+    };
+    CHECK_THROWS_AS(on_two_hosts(body), sl::MismatchError);
+    CHECK_THROWS_AS(sl::launch(2, body), sl::MismatchError);
+  }
+}
+
 TEST_CASE("so do rates that differ between ranks") {
   auto const body = [](Group& world) {
     Ones ones{world};

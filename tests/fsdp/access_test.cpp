@@ -1,8 +1,8 @@
 #include "support/ones.hpp"
 
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/asan_interface.h>
-#endif
+// It is null unless the program has AddressSanitizer.
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" __attribute__((weak)) int __asan_address_is_poisoned(void const volatile* address);
 
 namespace test {
 namespace {
@@ -48,11 +48,10 @@ TEST_CASE("check_access catches a write to weights, and a read after their relea
     check_throws<sl::UsageError>([&] { ones.fsdp.forward({1}, ones.stream, write); },
                                  {"written to the weights of unit 'a'"});
     CHECK(ones.weight({1}) == 1);
-#ifdef __SANITIZE_ADDRESS__
-    CHECK(__asan_address_is_poisoned(kept) == 1);
-#else
-    CHECK(std::isnan(float{download(world, kept, 1).front()}));
-#endif
+    if (__asan_address_is_poisoned != nullptr && Place::memory == sl::Memory::host)
+      CHECK(__asan_address_is_poisoned(kept) == 1);
+    else
+      CHECK(std::isnan(float{download(world, kept, 1).front()}));
   });
 }
 

@@ -102,11 +102,97 @@ TEST_CASE("a loss scaler counts for the whole step, and adapts after its last us
   });
 }
 
+TEST_CASE("the scale stays while any gradients that it has multiplied wait") {
+  once_on_ranks(2, [](Group& world) {
+    Bare slow{world};
+    Bare fast{world};
+    sl::Sgd of_slow{slow.fsdp, {.lr = 0.25}};
+    sl::Sgd of_fast{fast.fsdp, {.lr = 0.25}};
+    sl::Clipper logger{slow.fsdp, sl::NoClip{}};
+    sl::LossScaler scaler{world, {.initial_scale = 64, .growth_interval = 1}};
+    of_slow.use(scaler);
+    of_fast.use(scaler);
+    for (int batch = 0; batch < 3; ++batch) {
+      slow.give(scaler.read(world.stream()), {1});
+      logger(world.stream());
+      fast.give(batch == 0 ? not_a_number : 64, {1});
+      fast.step(of_fast);
+    }
+    slow.step(of_slow);
+    CHECK((slow.weight(1) == 0.75 && scaler.read(world.stream()) == 32));
+  });
+}
+
+TEST_CASE("a model that trains beside a scaled one says whether it is scaled too") {
+  once_on_ranks(2, [](Group& world) {
+    Bare one{world};
+    Bare other{world};
+    sl::Sgd scaled{one.fsdp, {.lr = 0.25}};
+    sl::Sgd plain{other.fsdp, {.lr = 0.25}};
+    sl::LossScaler scaler{world, {.initial_scale = 64}};
+    scaled.use(scaler);
+    auto const scale = [&] { return download(world, scaler.scale(world.stream()), 1)[0]; };
+    one.give(scale(), {1});
+    other.give(1, {1});
+    one.step(scaled);
+    check_throws<sl::UsageError>([&] { other.step(plain); }, {"use(scaler)", "drop_scaler()"});
+    plain.drop_scaler();
+    other.step(plain);
+    CHECK((one.weight(1) == 0.75 && other.weight(1) == 0.75));
+
+    scaled.drop_scaler();
+    one.give(scale(), {1});
+    check_throws<sl::UsageError>([&] { one.step(scaled); }, {"use(scaler)"});
+  });
+}
+
+TEST_CASE("two models of one step weigh their micro-batches alike, or nothing is applied") {
+  once_on_ranks(2, [](Group& world) {
+    Bare one{world};
+    Bare other{world};
+    sl::Sgd first{one.fsdp, {.lr = 0.25}};
+    sl::Sgd second{other.fsdp, {.lr = 0.25}};
+    auto const run = [&](float last_weight) {
+      for (float const weight : {3.0F, last_weight}) {
+        one.fsdp.begin_backward_pass({weight}, one.stream);
+        one.give(1, {1});
+        other.give(1, {1});
+      }
+      one.step(std::tie(first, second));
+    };
+    check_throws<sl::UsageError>([&] { run(1); }, {"begin_backward_pass on each model"});
+    run(3);
+    CHECK((one.weight(1) == 0.75 && other.weight(1) == 0.75));
+  });
+}
+
+TEST_CASE("a step with no backward pass puts the averaged buffers back too") {
+  sl::Model tensors = Ones<>::model();
+  sl::TensorId const mean =
+      tensors.add_buffer("mean", {1}, sl::init::Full{0.5}, {.averaged = true});
+  once_on_ranks(2, [&](Group& world) {
+    Ones ones{world, {}, tensors};
+    float* const buffer = ones.fsdp.buffer<float>(mean).data();
+    for (int way = 0; way < 3; ++way) {
+      ones.weight();
+      upload(world, buffer, std::vector{world.rank() == 1 ? not_a_number : 2.0F});
+      if (way == 2) ones.fsdp.idle(sl::Pass::backward, ones.stream);
+      way == 0 ? void(sl::discard(ones.sgd, ones.stream)) : void(ones.step());
+      CHECK(download(world, buffer, 1)[0] == 0.5);
+    }
+  });
+}
+
 TEST_CASE("passes whose bounds are in doubt, or that threw midway, are refused") {
   once_on_ranks(2, [](Group& world) {
     Bare model{world};
     sl::Sgd sgd{model.fsdp, {.lr = 0.25}};
     model.give(2, {0, 1, 0});
+    check_throws<sl::UsageError>([&] { model.step(sgd); }, {"'a'", "begin_backward_pass"});
+    sl::discard(sgd, model.stream);
+    model.give(2, {0, 1});
+    model.weight(0);
+    model.give(2, {0});
     check_throws<sl::UsageError>([&] { model.step(sgd); }, {"'a'", "begin_backward_pass"});
     sl::discard(sgd, model.stream);
 
@@ -177,6 +263,14 @@ TEST_CASE("an outside optimizer that omits a call is refused at the next pass") 
     model.fsdp.clear_gradients(model.stream);
     model.give(1, {1});
     CHECK(clip(model.stream).read().total_weight == 2);
+
+    if constexpr (Place::memory == sl::Memory::host) {
+      model.fsdp.clear_gradients(model.stream);
+      model.give(1, {1});
+      model.write_masters(4);
+      model.fsdp.clear_gradients(model.stream);
+      check_throws<sl::UsageError>([&] { model.weight(1); }, {"`end_write`"});
+    }
   });
 }
 

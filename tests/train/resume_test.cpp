@@ -1,72 +1,17 @@
 // Whatever decides the next step is state.
 
 #include <shardlib/checkpoint/state_dict.hpp>
-#include <shardlib/embedding/dense_tables.hpp>
-#include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/optim/best_state.hpp>
-#include <shardlib/optim/clip.hpp>
-#include <shardlib/optim/sparse_optimizer.hpp>
 #include <shardlib/tensor/create.hpp>
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/json_lines.hpp>
 #include <shardlib/train/trainer.hpp>
 
 #include "checkpoint/fixtures.hpp"
-#include "support/ones.hpp"
+#include "train/lone.hpp"
 
 namespace test {
 namespace {
-
-/// One tensor of ones, whose gradient is always 1.
-struct Lone {
-  static sl::Model<> model(std::string const& name, Index size, std::string const& alias) {
-    sl::Model made;
-    sl::TensorId const id = made.add(name, {size}, sl::init::Ones{});
-    if (!alias.empty()) made.tie(alias, id);
-    return made;
-  }
-
-  explicit Lone(Group const& world, std::string const& name = "w", double lr = 0.1, Index size = 5,
-                std::string const& alias = "")
-      : fsdp{world, model(name, size, alias), sl::wrap::None{}},
-        adamw{fsdp, {.lr = lr, .weight_decay = 0}} {}
-
-  void backward() {
-    fsdp.backward({}, {}, [](auto /*weights*/, auto gradients) {
-      std::ranges::fill(gradients.flat(), 1.0F);
-    });
-  }
-
-  float weight() {
-    float seen = 0;
-    fsdp.forward({}, {}, [&](auto weights) { seen = weights.flat()[0]; });
-    return seen;
-  }
-
-  /// Returns what it added to the weights.
-  double step() {
-    float const before = weight();
-    backward();
-    sl::step(adamw, sl::NoClip{});
-    return weight() - before;
-  }
-
-  sl::State state() { return {fsdp, adamw}; }
-
-  sl::Passes passes() {
-    auto const forward = [this](sl::Batch const& /*batch*/) -> sl::MicroBatch {
-      loss = weight();
-      return {1, &loss};
-    };
-    return {forward, [this](sl::Batch const& /*batch*/) { backward(); }};
-  }
-
-  sl::FullySharded<> fsdp;
-  sl::AdamW<> adamw;
-  float loss = 0;
-};
-
-auto about(double value) { return doctest::Approx(value).epsilon(1e-5); }
 
 void flip_last_byte(Group const& world, fs::path const& checkpoint) {
   world.host().together("a test", [&] {
@@ -107,6 +52,25 @@ TEST_CASE_FIXTURE(
       sl::load(world, path() / "sound", state);
       CHECK(saved.step() == about(-0.1));
     }
+  });
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "saved rates follow their groups into another order") {
+  once_on_ranks(2, [&](Group& world) {
+    sl::SgdOptions options{
+        .lr = 1, .groups = {{sl::name_contains("a"), 0.5}, {sl::name_contains("b"), 0.125}}};
+    Ones ones{world};
+    {
+      sl::Sgd first{ones.fsdp, options};
+      first.set_rates([](double base) { return std::min(base, 0.25); });
+      sl::save(world, path() / "run", first);
+    }
+    std::swap(options.groups[0], options.groups[1]);
+    sl::Sgd second{ones.fsdp, options};
+    sl::load(world, path() / "run", second);
+    for (std::size_t const unit : {2, 1}) ones.give(1, sl::Unit{unit});
+    sl::step(second, sl::NoClip{}, ones.stream);
+    CHECK((ones.weight({1}) == 0.75 && ones.weight({2}) == 0.875));
   });
 }
 
@@ -245,77 +209,24 @@ TEST_CASE_FIXTURE(ScratchFolder, "an average that has had no update follows a lo
   });
 }
 
-/// A table of ones, and a lookup of its row 1.
-struct OneTable {
-  explicit OneTable(Group const& world, sl::TableOptions const& options = {})
-      : tables{sl::maybe_shard(
-            world, {{.name = "t", .rows = 3, .width = 1, .init = sl::init::Normal{1, 0}}},
-            {.tables = options})},
-        lookup{tables} {}
-
-  float read() { return lookup.forward({keys, one, one}).pooled().data()[0]; }
-
-  void give(float gradient) {
-    read();
-    lookup.gradients().pooled().data()[0] = gradient;
-    lookup.backward();
-  }
-
-  std::vector<std::string> keys{"t"};
-  std::vector<Index> one{1};
-  sl::ShardedTables<> tables;
-  sl::Lookup<> lookup;
-};
-
-TEST_CASE_FIXTURE(ScratchFolder, "a trainer saves what its optimizers train, unasked") {
+TEST_CASE_FIXTURE(ScratchFolder, "a trainer keeps a loaded average only if that has had updates") {
+  put(path() / "five", file_with({{"w", "F32", "[5]", raw(std::vector(5, 5.0F))}}));
   once_on_ranks(2, [&](Group& world) {
-    for (bool const resumes : {false, true}) {
+    for (bool const is_updated : {false, true}) {
+      Lone earlier{world};
+      sl::Ema average{earlier.fsdp};
+      if (is_updated) average.update();
+      sl::save(world, path() / "average", average);
+
       Lone model{world};
-      OneTable table{world};
-      sl::SparseOptimizer sgd{table.tables, sl::rows::Sgd{}, {.lr = 0.25}};
-      sl::Sampler sampler{2};
-      auto const backward = [&](sl::Batch const& /*batch*/) {
-        model.backward();
-        table.give(1);
-      };
+      sl::Sampler sampler{4};
       sl::Trainer trainer{
-          model.fsdp, {&model.adamw, &sgd}, sampler, {model.passes().forward, backward}};
-      if (resumes) trainer.load(path() / "run");
-      trainer.train();
-      trainer.save(path() / "run");
-      CHECK(table.read() == 0.75);
+          model.fsdp, model.adamw, sampler, model.passes(), {.ema = sl::EmaOptions{}}};
+      sl::load(world, path() / "five", model.fsdp);
+      sl::load(world, path() / "average", *trainer.ema());
+      trainer.train(0);
+      CHECK(trainer.evaluate(2, model.passes().forward) == (is_updated ? 1 : 5));
     }
-  });
-}
-
-TEST_CASE("tables keep a clip, take sums, and are weighed like the model beside them") {
-  once_on_ranks(2, [](Group& world) {
-    OneTable clipped{world};
-    sl::DenseTables dense{clipped.tables};
-    sl::Sgd descent{dense, {.lr = 0.25}};
-    clipped.give(4);
-    sl::Clipper{dense, sl::Clip<>{1}}();
-    sl::step(descent, sl::NoClip{});
-    CHECK(clipped.read() == about(0.75));
-
-    Lone model{world};
-    OneTable unweighed{world};
-    sl::SparseOptimizer sparse{unweighed.tables, sl::rows::Sgd{}};
-    model.backward();
-    for (int lookup = 0; lookup < 2; ++lookup) unweighed.give(1);
-    check_throws<sl::UsageError>(
-        [&] { static_cast<void>(sl::step(std::tie(model.adamw, sparse), sl::NoClip{}).read()); },
-        {"begin_backward_pass"});
-    CHECK((model.weight() == 1 && unweighed.read() == 1));
-
-    Ones const summing{world, {.gives_sums = true}};
-    check_throws<sl::UsageError>([&] { unweighed.give(1); }, {"TableOptions::gives_sums"});
-    OneTable summed{world, {.gives_sums = true}};
-    sl::SparseOptimizer sgd{summed.tables, sl::rows::Sgd{}, {.lr = 0.25}};
-    summed.tables.begin_backward_pass({8}, {});
-    summed.give(8);
-    sl::step(sgd, sl::NoClip{});
-    CHECK(summed.read() == 0.75);
   });
 }
 

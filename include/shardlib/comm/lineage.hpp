@@ -28,8 +28,12 @@ namespace shardlib::detail {
 struct Family {
   /// Sharded models whose engine gives sums.
   std::atomic<int> summing_models = 0;
-  /// Loss scalers that have given out their scale, while nothing would divide it out again.
-  std::atomic<int> unused_scales = 0;
+  /// Of the micro-batch that a model has last been told of, until its gradients are cleared.
+  std::atomic<float> announced_weight = 0;
+  /// Loss scalers that have given out their scale since it last adapted, and the optimizers and
+  /// clippers that use any scaler.
+  std::atomic<int> lent_scales = 0;
+  std::atomic<int> scaler_users = 0;
 
   /// The object that this key names, which `make` gives unless somebody still holds one.
   std::shared_ptr<void> share(std::string const& key, Callback<std::shared_ptr<void>()> make);
@@ -66,6 +70,13 @@ class Lineage {
   [[nodiscard]] std::optional<int> ranks_shared_with(Lineage const& other) const;
   /// In any order. Groups that were made apart can only be told by their sizes.
   [[nodiscard]] bool has_ranks_of(Lineage const& other) const;
+
+  /// Models, tables and optimizers are made collectively, so their numbers agree on every rank.
+  /// @{
+  Index number_a_source() { return sources_++; }
+  Index number_an_optimizer() { return optimizers_++; }
+  [[nodiscard]] Index sources() const { return sources_; }
+  /// @}
 
   /// Enters a collective call.
   void note(Call const& call);
@@ -105,6 +116,8 @@ class Lineage {
   std::vector<std::shared_ptr<std::uint64_t>> balances_{std::make_shared<std::uint64_t>()};
   std::uint64_t last_noted_ = 0;
   std::uint64_t compared_ = 0;
+  Index sources_ = 0;
+  Index optimizers_ = 0;
   bool is_excused_ = false;
 };
 

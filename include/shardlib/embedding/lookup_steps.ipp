@@ -32,6 +32,7 @@ void LookupSteps<Place>::send_ids(KeyedJagged const& input) {
   } catch (...) {
     fault = std::current_exception();
   }
+  imply_source(group_, group_, tables_.status_->number);
   exchange_counts(fault);
   owner_.receive(outgoing_, send_counts_.host, receive_counts_.host);
   has_data_ = bags_.samples() > 0;
@@ -52,6 +53,7 @@ Embeddings<float const> LookupSteps<Place>::return_rows(StreamRef<Place> stream)
   require(Phase::answered, "return_rows", "look_up");
   tables_.status_->require_sound();
   if (answered_version_ != tables_.weight_version_) look_up();
+  imply_source(group_, group_, tables_.status_->number);
   asked_.lay_out(group_, tables_.plan_.forward, true, side_);
   owner_.wire().send_to(asked_, group_, side_);
   answers_.reserve(group_, answer_floats_, side_);
@@ -85,10 +87,11 @@ template <class Place>
 void LookupSteps<Place>::backward(StreamRef<Place> stream) {
   if (phase_ == Phase::returned && (!has_data_ || tables_.weighs_nothing())) gradients(stream);
   require(Phase::lent, "backward", "gradients");
-  if (tables_.announced_lookups_ == 0) {
-    tables_.begin_round({has_data_ ? 1.0F : 0.0F}, stream);
-    tables_.status_->assumes_weights = true;
-  }
+  bool const updates_now =
+      std::ranges::any_of(tables_.claims_, [](auto const& hook) { return hook != nullptr; });
+  if (updates_now) tables_.status_->require_unscaled(lineage_of(group_).family(), true);
+  if (tables_.announced_lookups_ == 0) tables_.begin_round({has_data_ ? 1.0F : 0.0F}, true, stream);
+  imply_source(group_, group_, tables_.status_->number);
   tables_.take_from(stream);
   for (std::size_t f = 0; f < features_.size(); ++f) spread_gradients(f);
   send_gradients();

@@ -174,7 +174,10 @@ class ShardedTables {
   void list_routes();
 
   /// Collective. The losses are added in rank order, which is that of the micro-batches.
-  void begin_round(MicroBatch const& batch, StreamRef<Place> stream);
+  void begin_round(MicroBatch const& batch, bool is_assumed, StreamRef<Place> stream);
+
+  /// A hash of some rows that have gradients, which any optimizer changes. It is 0 for a GPU's.
+  [[nodiscard]] std::uint64_t sample_rows() const;
 
   /// Collective. After a lookup has logged its gradients.
   void end_backward();
@@ -198,6 +201,9 @@ class ShardedTables {
   StreamRef<Place> side_;
   Tables tables_;
   EmbeddingPlan plan_;
+  std::uint64_t rows_at_access_ = 0;
+  /// A model's, at the first pass of this step that was not announced.
+  float weight_beside_ = 0;
   TableOptions options_;
   // By table.
   std::vector<detail::TableLayout> layouts_;

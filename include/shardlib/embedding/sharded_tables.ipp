@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/hash.hpp>
 #include <shardlib/embedding/gradient_log.hpp>
 #include <shardlib/embedding/sharded_tables.hpp>
 
@@ -24,6 +25,8 @@ ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, Em
       totals_{detail::local_buffer<Totals>(world, 1)},
       last_use_{world.stream()} {
   status_->reports_passes = status_->keeps_replicas_equal = true;
+  status_->follows_a_model = true;
+  status_->number = detail::lineage_of(world).number_a_source();
   status_->gives_sums = options.gives_sums.value_or(false);
   agree();
   allocate();
@@ -47,7 +50,7 @@ template <class Place>
 void ShardedTables<Place>::begin_backward_pass(MicroBatch const& batch, int lookups,
                                                StreamRef<Place> stream) {
   if (lookups < 1) throw UsageError("a backward pass has ", lookups, " lookups. Use 1 or more.");
-  begin_round(batch, stream);
+  begin_round(batch, false, stream);
   announced_lookups_ = lookups;
 }
 
@@ -57,12 +60,30 @@ void ShardedTables<Place>::begin_access(StreamRef<Place> stream) {
   for (Held& held : held_) held.log.index(world_, spare_, side_);
   shardlib::for_each(side_, 1, detail::WriteTotals{sums_, totals_.data()});
   hand_to(stream);
+  if (status_->access == detail::SourceStatus::Access::none) rows_at_access_ = sample_rows();
+  status_->access = detail::SourceStatus::Access::open;
+}
+
+template <class Place>
+std::uint64_t ShardedTables<Place>::sample_rows() const {
+  std::uint64_t hash = 0;
+  for (std::size_t i = 0;
+       Place::memory == Memory::host && has_pending_gradients_ && i < held_.size(); ++i) {
+    detail::RowGradient const gradient = row_gradient(i);
+    std::size_t const bytes = detail::bytes_of(shards_[i].box.sizes[1], shards_[i].dtype);
+    for (Index row = 0; row < std::min<Index>(gradient.count, 8); ++row)
+      hash = detail::mix(hash, detail::hash_text({static_cast<char const*>(shards_[i].data) +
+                                                      gradient.rows[row] * bytes,
+                                                  bytes}));
+  }
+  return hash;
 }
 
 template <class Place>
 void ShardedTables<Place>::end_write(StreamRef<Place> stream) {
   take_from(stream);
   ++weight_version_;
+  status_->access = detail::SourceStatus::Access::none;
   if (has_pending_gradients_) status_->spender = detail::SourceStatus::Spender::outside_writer;
 }
 
@@ -71,6 +92,7 @@ void ShardedTables<Place>::clear_gradients(StreamRef<Place> stream) {
   take_from(stream);
   for (Held& held : held_) held.log.clear();
   sums_ = {};
+  weight_beside_ = 0;
   has_pending_gradients_ = false;
   announced_lookups_ = 0;
   status_->forget_gradients();
@@ -164,7 +186,8 @@ void ShardedTables<Place>::list_routes() {
 }
 
 template <class Place>
-void ShardedTables<Place>::begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
+void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
+                                       StreamRef<Place> stream) {
   status_->require_sound();
   status_->require_unspent();
   if (!options_.gives_sums && detail::lineage_of(world_).family().summing_models > 0) {
@@ -172,9 +195,14 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, StreamRef<Place>
         "a model has gives_sums, so the tables' gradients may be sums too. Set "
         "TableOptions::gives_sums to true if they are, and else to false.");
   }
+  bool const has_written = std::exchange(status_->access, detail::SourceStatus::Access::none) !=
+                               detail::SourceStatus::Access::none &&
+                           has_pending_gradients_ && sample_rows() != rows_at_access_;
   struct Entry {
-    float weight, loss;
-  } own{batch.weight, 0};
+    float weight, loss, has_written, weight_beside;
+  } own{batch.weight, 0, has_written ? 1.0F : 0.0F,
+        detail::lineage_of(world_).family().announced_weight};
+  detail::imply_source(world_, world_, status_->number);
   if (batch.weight != 0 && batch.loss != nullptr)
     detail::read_back(world_, &own.loss, batch.loss, sizeof(float), stream);
   std::vector<Entry> const all = world_.host().all_gather("the weights of micro-batches", own);
@@ -183,6 +211,9 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, StreamRef<Place>
     throw UsageError("rank ", &entry - all.data(), "'s micro-batch has the weight ", entry.weight,
                      ". Use a finite number, or 0 for no data.");
   }
+  if (std::ranges::any_of(all, [](Entry const& entry) { return entry.has_written != 0; }))
+    status_->spender = detail::SourceStatus::Spender::outside_writer;
+  status_->require_unspent();
   factors_.clear();
   round_weight_ = 0;
   for (Entry const& entry : all) {
@@ -190,8 +221,13 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, StreamRef<Place>
     double const factor =
         factors_.emplace_back(status_->gives_sums && weight != 0 ? 1 : entry.weight);
     round_weight_ += weight;
+    if (is_assumed && weight != 0 && entry.weight_beside != 0) {
+      if (weight_beside_ == 0) weight_beside_ = entry.weight_beside;
+      status_->has_ignored_weights |= entry.weight_beside != weight_beside_;
+    }
     sums_ = {sums_.weight + weight, sums_.loss + factor * entry.loss,
-             sums_.batches + (weight != 0 ? 1 : 0), sums_.squares + weight * weight};
+             sums_.batches + (weight != 0 ? 1 : 0), sums_.squares + weight * weight,
+             sums_.assumed + (is_assumed ? 1 : 0)};
   }
   status_->begin_pass();
   ++gradient_version_;
@@ -210,6 +246,8 @@ void ShardedTables<Place>::end_backward() {
     ++weight_version_;
   }
   status_->has_gradients = has_pending_gradients_;
+  status_->may_be_scaled |=
+      has_pending_gradients_ && detail::lineage_of(world_).family().lent_scales > 0;
 }
 
 template <class Place>

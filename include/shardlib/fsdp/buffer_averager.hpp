@@ -35,19 +35,27 @@ struct OfferBuffers {
   }
 };
 
+/// With nothing to compare it with, a rank's own start counts, unless it has overflowed.
+struct KeepStart {
+  FloatArray start;
+  float* before;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
+    if (float const value = ScalarPack::load(start, i).sum(); is_finite(value)) before[i] = value;
+  }
+};
+
 /// Sums in float64 leave a value that all ranks share as it is. A start that they share was written
 /// between steps, and so is what a skipped step goes back to.
 struct WriteMean {
   BufferSums sums;
   FloatArray values;
+  FloatArray start;
   float* before;
 
   SHARDLIB_HOST_DEVICE void operator()(Index i) const {
     double const ranks = sums.ranks();
-    if (ranks == 0) {
-      before[i] = ScalarPack::load(values, i).sum();
-      return;
-    }
+    if (ranks == 0) return KeepStart{start, before}(i);
     ScalarPack{static_cast<float>(sums.value(i) / ranks)}.store(values, i);
     double const square = sums.start(i) * sums.start(i);
     if (is_finite(square) && sums.square(i) * ranks - square <= 1e-15 * ranks * square)
@@ -87,7 +95,7 @@ class BufferAverager {
   /// Between steps: the values are now the same on every rank.
   void settle(StreamRef<Place> stream) {
     copy_to(before_, stream);
-    has_start_ = false;
+    has_start_ = has_averaged_ = false;
   }
 
   [[nodiscard]] bool lacks_start() const { return count_ > 0 && !has_start_; }
@@ -105,12 +113,17 @@ class BufferAverager {
                        OfferBuffers{values_, (has_start_ ? start_ : before_).data(),
                                     had_data + world_.rank(), sums});
     world_.all_reduce(sums_, sums_, {.label = "the buffers"}, stream);
-    shardlib::for_each(stream, count_, WriteMean{sums, values_, before_.data()});
+    shardlib::for_each(
+        stream, count_,
+        WriteMean{sums, values_, has_start_ ? FloatArray{start_.data()} : values_, before_.data()});
+    has_averaged_ = true;
   }
 
   void undo(bool const* is_skipped, StreamRef<Place> stream) {
-    if (count_ > 0)
-      shardlib::for_each(stream, count_, UndoBuffers{is_skipped, before_.data(), values_});
+    if (count_ == 0) return;
+    if (has_start_ && !has_averaged_)
+      shardlib::for_each(stream, count_, KeepStart{{start_.data()}, before_.data()});
+    shardlib::for_each(stream, count_, UndoBuffers{is_skipped, before_.data(), values_});
   }
 
  private:
@@ -124,6 +137,7 @@ class BufferAverager {
   Buffer<double, Place> sums_;
   Buffer<float, Place> before_;
   Buffer<float, Place> start_;
+  bool has_averaged_ = false;
   bool has_start_ = false;
 };
 

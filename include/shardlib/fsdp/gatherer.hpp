@@ -4,6 +4,7 @@
 #include <shardlib/fsdp/flat_param_handle.hpp>
 #include <shardlib/fsdp/grid.hpp>
 #include <shardlib/fsdp/staged_gather.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <memory>
 #include <optional>
@@ -28,7 +29,8 @@ class Gatherer {
   /// Collective.
   Gatherer(Grid<Place> const& grid, ShardingPlan const& plan,
            std::span<UnitHandles<Place> const> units, ShardingOptions const& options, bool in_place)
-      : group_{grid.shard},
+      : grid_{grid},
+        group_{grid.shard},
         side_{state_of(group_).resources->side_stream()},
         plan_{plan},
         units_{units},
@@ -54,6 +56,7 @@ class Gatherer {
       slot.communicated.record(side_);
     } else if (plan_.gathered_size(unit) > 0 && group_.size() > 1) {
       // A network would gather here, so ranks that differ must not pass on shared memory.
+      imply_source(group_, grid_.world, grid_.number);
       state_of(group_).transport->imply({.operation = Operation::all_gather,
                                          .label = Call::make_label(plan_.layouts[unit].name())});
     }
@@ -165,6 +168,7 @@ class Gatherer {
   }
 
   void gather(std::size_t unit, void* flat) const {
+    imply_source(group_, grid_.world, grid_.number);
     auto const& [trained, frozen] = units_[unit];
     staged_ ? staged_->gather(unit, trained, flat) : trained.gather(flat, side_);
     if (frozen) frozen->gather(advance(flat, trained.layout().size(), dtype_), side_);
@@ -175,6 +179,7 @@ class Gatherer {
     return state_of(group_).transport->peer_memory()->all_buffers(handle.compute_slice());
   }
 
+  Grid<Place> const& grid_;
   Group<Place> group_;
   StreamRef<Place> side_;
   ShardingPlan const& plan_;

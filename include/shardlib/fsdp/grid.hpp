@@ -84,7 +84,8 @@ struct Grid {
       : world{all},
         shard{subgroup(all, seating.shards, seating.seat_of(all.rank()) / seating.shards)},
         replicate{column(all, seating)},
-        levels{shard, options} {}
+        levels{shard, options},
+        number{lineage_of(all).number_a_source()} {}
 
   [[nodiscard]] bool is_hybrid() const { return shard.size() > 1 && replicate.size() > 1; }
   /// The group in which a unit's gradients first meet.
@@ -97,6 +98,8 @@ struct Grid {
   Group<Place> replicate;
   /// Of a row.
   Levels<Place> levels;
+  /// Of the model, among the sources of `world`.
+  Index number;
 
  private:
   /// Keyed by row, because a later column need not rise.

@@ -15,20 +15,25 @@ struct LedgerEntry {
   double loss;
   double batches;
   double squares;
+  double assumed;
 };
 
 struct WriteLedgerEntry {
   MicroBatch batch;
   float factor;
   bool adds;
+  bool is_assumed;
   LedgerEntry* entry;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
     double const loss = factor == 0 || batch.loss == nullptr ? 0 : double{factor} * *batch.loss;
     LedgerEntry const before = adds ? *entry : LedgerEntry{};
-    *entry = {before.weight + batch.weight, before.factor + factor, before.loss + loss,
+    *entry = {before.weight + batch.weight,
+              before.factor + factor,
+              before.loss + loss,
               before.batches + (batch.weight != 0 ? 1 : 0),
-              before.squares + double{batch.weight} * batch.weight};
+              before.squares + double{batch.weight} * batch.weight,
+              before.assumed + (is_assumed ? 1 : 0)};
   }
 };
 
@@ -55,6 +60,7 @@ struct FoldLedger {
       running.loss = running.loss + entries[rank].loss;
       totals->batches += entries[rank].batches;
       totals->squares += entries[rank].squares;
+      totals->assumed += entries[rank].assumed;
       had_data[rank] = entries[rank].weight != 0 ? 1 : is_first ? 0 : had_data[rank];
     }
     for (int replica = 0; replica < replicas; ++replica) {
@@ -101,7 +107,7 @@ class Ledger {
 
   /// Enters this rank's micro-batch, and with `exchanges` is collective: it then tells the other
   /// ranks, on `side`, of this one and of those held back before it.
-  void add(MicroBatch const& batch, bool exchanges, StreamRef<Place> stream,
+  void add(MicroBatch const& batch, bool is_assumed, bool exchanges, StreamRef<Place> stream,
            StreamRef<Place> side) {
     if (!is_finite(batch.weight) || batch.weight < 0) {
       throw UsageError("a micro-batch has the weight ", batch.weight,
@@ -109,9 +115,9 @@ class Ledger {
     }
     if (batch.loss != nullptr) Place::require_accessible(batch.loss, "a micro-batch's loss");
     stream.wait(folded_);  // the last round may still be using this rank's entry
-    shardlib::for_each(
-        stream, 1,
-        WriteLedgerEntry{batch, factor_of(batch), holds_back_, entries_.data() + world_.rank()});
+    shardlib::for_each(stream, 1,
+                       WriteLedgerEntry{batch, factor_of(batch), holds_back_, is_assumed,
+                                        entries_.data() + world_.rank()});
     order_after(side, stream, written_);  // the exchange sends that entry
     own_factor_ = (holds_back_ ? own_factor_ : 0) + factor_of(batch);
     holds_back_ = !exchanges;

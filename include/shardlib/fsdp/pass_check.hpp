@@ -2,6 +2,7 @@
 
 #include <shardlib/fsdp/flat_layout.hpp>
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -14,9 +15,12 @@ class PassCheck {
   explicit PassCheck(std::span<FlatLayout const> units) : layouts_{units}, units_(units.size()) {}
 
   /// A forward pass is what shows that the next backward is of another micro-batch.
-  void note_forward() { has_seen_forward_ = true; }
-  /// It is `guessed` if the only sign of it is that a unit has come round again.
-  void begin_round(bool is_guessed);
+  void note_forward(std::size_t unit) {
+    forwarded_ = !forwarded_ || forwarded_ == unit ? unit : several;
+  }
+
+  /// `come_round` is set if the only sign of a new round is that this unit has come round again.
+  void begin_round(std::optional<std::size_t> come_round);
   void finish(std::size_t unit);
   void abandon(std::size_t unit) { units_[unit].is_abandoned = true; }
   void clear();
@@ -28,6 +32,8 @@ class PassCheck {
   void require_sound() const;
 
  private:
+  static constexpr std::size_t several = ~std::size_t{0};
+
   enum class Fault : std::uint8_t { none, unfinished, ambiguous };
   struct Finding {
     Fault fault = Fault::none;
@@ -45,7 +51,9 @@ class PassCheck {
   std::span<FlatLayout const> layouts_;
   std::vector<UnitState> units_;
   Finding earlier_;
-  bool has_seen_forward_ = false;
+  /// The unit whose forward has run since the last backward.
+  std::optional<std::size_t> forwarded_;
+  std::size_t last_finished_ = 0;
   /// The current round must visit the units that the last one did.
   bool is_in_doubt_ = false;
 };

@@ -6,15 +6,19 @@
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY void PassCheck::begin_round(bool is_guessed) {
+SHARDLIB_BODY void PassCheck::begin_round(std::optional<std::size_t> come_round) {
   earlier_ = find();
-  is_in_doubt_ = is_guessed && !has_seen_forward_;
+  // The forward of that unit alone may be a recomputation, unless its backward closed the pass.
+  is_in_doubt_ =
+      come_round && (!forwarded_ || (forwarded_ == come_round && last_finished_ != come_round));
   for (UnitState& unit : units_) unit = {.was_visited = unit.is_visited};
 }
 
 SHARDLIB_BODY void PassCheck::finish(std::size_t unit) {
   units_[unit].is_visited = true;
-  units_[unit].is_abandoned = has_seen_forward_ = false;
+  units_[unit].is_abandoned = false;
+  forwarded_.reset();
+  last_finished_ = unit;
 }
 
 SHARDLIB_BODY void PassCheck::clear() {

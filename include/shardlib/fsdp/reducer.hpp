@@ -25,6 +25,7 @@ class Reducer {
           ShardingOptions const& options, SourceStatus& status)
       : status_{status},
         check_{plan.layouts},
+        world_{grid.world},
         reducing_{grid.reducing()},
         side_{state_of(grid.world).resources->side_stream()},
         dtype_{policies.param},
@@ -41,15 +42,16 @@ class Reducer {
     }
   }
 
-  void note_forward() { check_.note_forward(); }
+  void note_forward(std::size_t unit) { check_.note_forward(unit); }
 
   /// For the rounds that begin from now on. Returns what it was.
   bool set_syncs(bool syncs) { return std::exchange(syncs_, syncs); }
 
   /// Collective.
   void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
-    begin_pass(batch, false, stream);
+    begin_pass(batch, std::nullopt, stream);
     was_announced_ = true;
+    lineage_of(world_).family().announced_weight = batch.weight;
   }
 
   /// Collective if it has to begin a round, of weight 1.
@@ -85,6 +87,7 @@ class Reducer {
     pool_.slot(unit).communicated.record(side_);
     usage_.end_backward(unit, factor_ != 0);
     check_.finish(unit);
+    status_.may_be_scaled |= lineage_of(world_).family().lent_scales > 0;
     units_[unit].last_round = round_;
     ++version_;
   }
@@ -103,7 +106,7 @@ class Reducer {
     pool_.require_none_held("the shards cannot be accessed yet");
     check_.require_sound();
     if (!has_begun() || completed_version_ == version_) return false;
-    if (ledger_.holds_back()) open_round({.weight = 0}, true, stream);
+    if (ledger_.holds_back()) open_round({.weight = 0}, false, true, stream);
     is_closed_ = uses_sums_;
     reduce_sums_left();
     for (UnitState& unit : units_) {
@@ -132,6 +135,7 @@ class Reducer {
     check_.clear();
     status_.forget_gradients();
     ++version_;
+    if (has_begun()) lineage_of(world_).family().announced_weight = 0;
     round_ = no_round;
     was_announced_ = uses_sums_ = is_closed_ = false;
     for (UnitState& unit : units_) {
@@ -181,22 +185,26 @@ class Reducer {
     stream.wait(reduced);  // the buffer's last reduction reads what the engine will overwrite
   }
 
-  void begin_pass(MicroBatch const& batch, bool is_guessed, StreamRef<Place> stream) {
+  /// `unannounced` is the unit whose backward begins it, if the engine has not.
+  void begin_pass(MicroBatch const& batch, std::optional<std::size_t> unannounced,
+                  StreamRef<Place> stream) {
+    bool const is_guessed = has_begun() && !was_announced_ && !is_closed_;
     pool_.require_none_held("a new backward pass cannot begin");
     status_.require_sound();
     status_.require_unspent();
     if (round_ == 1 && check_.is_void()) clear(stream);  // only its weight was entered
 
-    open_round(batch, syncs_, stream);
+    open_round(batch, unannounced.has_value(), syncs_, stream);
     status_.begin_pass();
-    check_.begin_round(is_guessed);
+    check_.begin_round(is_guessed ? unannounced : std::nullopt);
   }
 
-  void open_round(MicroBatch const& batch, bool syncs, StreamRef<Place> stream) {
+  void open_round(MicroBatch const& batch, bool is_assumed, bool syncs, StreamRef<Place> stream) {
     if (!syncs && sums_.size() == 0) allocate_sums();
     if (!ledger_.holds_back()) reduce_sums_left();
     bool const uses_sums = !syncs || ledger_.holds_back();
-    ledger_.add(batch, syncs, stream, side_);
+    if (syncs) imply_source(world_, world_, status_.number);
+    ledger_.add(batch, is_assumed, syncs, stream, side_);
     uses_sums_ = uses_sums;
     factor_ = ledger_.factor_of(batch);
     is_closed_ = false;
@@ -210,7 +218,7 @@ class Reducer {
                        " has already been reduced in this backward pass. Call begin_backward_pass "
                        "for each micro-batch, and sum all uses of a unit under one acquire.");
     }
-    begin_pass({}, has_begun() && !was_announced_ && !is_closed_, stream);
+    begin_pass({}, unit, stream);
     was_announced_ = false;
   }
 
@@ -258,6 +266,7 @@ class Reducer {
 
   void reduce(UnitState& unit, FloatArray whole) {
     if (unit.handle->layout().size() > 0) {
+      imply_source(world_, world_, status_.number);
       path_.reduce(static_cast<std::size_t>(&unit - units_.data()), whole, *unit.handle, ledger_,
                    unit.has_gradient);
     }
@@ -266,6 +275,7 @@ class Reducer {
 
   SourceStatus& status_;
   PassCheck check_;
+  Group<Place> world_;
   Group<Place> reducing_;
   StreamRef<Place> side_;
   DType dtype_;

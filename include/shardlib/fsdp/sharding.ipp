@@ -197,6 +197,10 @@ void Sharding<Place>::end_update(StreamRef<Place> stream) {
 template <class Place>
 void Sharding<Place>::clear_gradients(StreamRef<Place> stream) {
   if (has_pending_gradients() && !parts_->reducer.is_lending()) parts_->averager.settle(stream);
+  // On a CPU, an outside optimizer gets this far even with no `begin_access` and no `end_write`.
+  if (Place::memory == Memory::host && has_pending_gradients() &&
+      status()->spender != SourceStatus::Spender::outside_writer)
+    status()->access = SourceStatus::Access::open;
   parts_->reducer.clear(stream);
 }
 
@@ -251,7 +255,8 @@ FlatLayout const& Sharding<Place>::frozen_layout_of(Unit unit) const {
 template <class Place>
 Gathered Sharding<Place>::acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream) {
   parts_->require_fresh(stream);
-  if (pass == Pass::forward && !parts_->reducer.is_lending()) parts_->reducer.note_forward();
+  if (pass == Pass::forward && !parts_->reducer.is_lending())
+    parts_->reducer.note_forward(unit.index);
   if (parts_->averager.lacks_start() && !has_pending_gradients())
     parts_->gatherer.for_caller(stream,
                                 [&] { parts_->averager.take_start(parts_->side_stream()); });

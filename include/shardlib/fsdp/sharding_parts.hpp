@@ -34,8 +34,12 @@ struct ShardingParts {
     if (AccessCheck<Place>::is_wanted(options()))
       access_check = std::make_unique<AccessCheck<Place>>(world, plan(), set_up.policies.param);
     status->reports_passes = status->keeps_replicas_equal = true;
+    status->number = grid.number;
+    status->gives_sums = options().gives_sums;
     status->hear_verdict = [this](bool const* is_skipped, NativeStream stream) {
-      if (reducer.has_begun()) averager.undo(is_skipped, stream_from<Place>(stream));
+      if (!reducer.has_begun() && averager.lacks_start()) return;
+      averager.undo(is_skipped, stream_from<Place>(stream));
+      if (!reducer.has_begun()) averager.settle(stream_from<Place>(stream));
     };
     family().summing_models += options().gives_sums ? 1 : 0;
   }
@@ -50,15 +54,16 @@ struct ShardingParts {
 
   [[nodiscard]] Family& family() const { return lineage_of(grid.world).family(); }
 
-  /// A hash of the start of each, which any optimizer changes. It is 0 for a GPU's.
+  /// A hash of a few elements of each, which any optimizer changes. It is 0 for a GPU's.
   [[nodiscard]] std::uint64_t sample_masters() const {
     std::uint64_t hash = 0;
     for (Parameter const& parameter : parameters) {
       Shard const& master = parameter.master;
-      if (Place::memory == Memory::host)
-        hash =
-            mix(hash, hash_text({static_cast<char const*>(master.data),
-                                 bytes_of(std::min<Index>(master.part.size(), 8), master.dtype)}));
+      Index const count = Place::memory == Memory::host ? master.part.size() : 0;
+      // The step is odd, so that it does not stay in one column.
+      for (Index i = 0; i < count; i += count / 32 | 1)
+        hash = mix(hash, hash_text({static_cast<char const*>(advance(master.data, i, master.dtype)),
+                                    size_of(master.dtype)}));
     }
     return hash;
   }

@@ -45,7 +45,7 @@ class Usage {
   void set_frozen(std::size_t tensor, bool is_frozen) {
     TensorStatus& status = *tensors_[tensor].status;
     status.is_frozen = is_frozen;
-    status.was_ever_frozen |= is_frozen;
+    status.was_ever_chosen = true;
     status.is_newly_set = true;
   }
 

@@ -75,6 +75,7 @@
   SHARDLIB_KERNEL(linkage, TaskThread<Descend>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Scale>) \
   SHARDLIB_KERNEL(linkage, UndoBuffers) \
+  SHARDLIB_KERNEL(linkage, KeepStart) \
   SHARDLIB_KERNEL(linkage, WriteFlags) \
   SHARDLIB_KERNEL(linkage, WriteLedgerEntry) \
   SHARDLIB_KERNEL(linkage, WriteMean) \

@@ -37,11 +37,13 @@ class BestState : public detail::WeightCopy<Place> {
 
  private:
   static constexpr double worst = std::numeric_limits<double>::max();
+  [[nodiscard]] bool is_used() const override { return has_taken_; }
   [[nodiscard]] double read_score(StreamRef<Place> stream) const;
 
   double sign_;
   /// Lower is better.
   double* score_;
+  bool has_taken_ = false;
 };
 
 /// The placement is the source's.

@@ -19,14 +19,14 @@ template <class Place>
 bool BestState<Place>::offer(std::optional<double> metric, StreamRef<Place> stream) {
   if (!metric) {
     this->take(stream);
-    this->mark_as_used();
+    has_taken_ = true;
     return true;
   }
   double const score = sign_ * this->group().host().all_gather("a metric", *metric).front();
   if (!is_finite(score) || score > read_score(stream)) return false;
   Place::copy(score_, &score, sizeof(score), stream);
   this->take(stream);
-  this->mark_as_used();
+  has_taken_ = true;
   return true;
 }
 

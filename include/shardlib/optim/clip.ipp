@@ -40,12 +40,14 @@ PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view labe
   is_checked_ = true;
   typename Judge<Place>::Terms terms;
   this->add_terms(terms);
+  this->require_unscaled(terms);
   this->begin_judging(terms);
   this->begin_access(stream);
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     parts_[i].begin_access(stream);
-    SharedNorm const* const shared =
-        this->share(work_.meters[i].measure(norm, stream), norm, label, 0, stream);
+    SharedNorm const* const shared = this->share(
+        work_.meters[i].measure(norm, stream), norm, label,
+        static_cast<std::uint64_t>(parts_[i].status->number), terms.scaler != nullptr, stream);
     this->add(reading_of(shared, parts_[i], parts_, std::identity{}), norm, i == 0, stream);
   }
   this->hear_other_stages(norm, stream);
@@ -54,12 +56,15 @@ PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view labe
   Loops<Place>::for_each_pack(stream, work_.tasks.list());
   this->count_overflow(stream);
   this->announce(stream);
+  bool const has_adapted =
+      terms.scaler != nullptr && this->adapt_scale(*terms.scaler, this->report(), stream);
   for (ParameterRef<Place> const& part : parts_) {
     SourceStatus& status = *part.status;
     status.access = std::max(status.access, SourceStatus::Access::after_a_clip);
-    if (may_clip_ && status.has_gradients) status.spender = SourceStatus::Spender::clipper;
+    if ((may_clip_ || has_adapted) && status.has_gradients)
+      status.spender = SourceStatus::Spender::clipper;
   }
-  if (terms.scaler != nullptr) this->adapt_scale(*terms.scaler, this->report(), stream);
+
   this->end_write(stream);
   return this->pending(stream);
 }

@@ -62,11 +62,12 @@ class Ema : public detail::WeightCopy<Place> {
   void reset(StreamRef<Place> stream = {});
 
   /// The library's way in.
-  friend bool is_untouched(Ema const& ema) { return ema.is_fresh(); }
+  friend bool is_untouched(Ema const& ema) { return !ema.is_used(); }
 
  private:
   static detail::ShardsRef<Place> checked(detail::ShardsRef<Place> source,
                                           EmaOptions const& options);
+  [[nodiscard]] bool is_used() const override;
   void blend(StepReport const* report, StreamRef<Place> stream);
 
   EmaOptions options_;

@@ -53,11 +53,20 @@ detail::ShardsRef<Place> Ema<Place>::checked(detail::ShardsRef<Place> source,
 template <class Place>
 void Ema<Place>::blend(StepReport const* report, StreamRef<Place> stream) {
   this->read_source(stream);
-  this->mark_as_used();
+
   this->begin_access(stream);
   shardlib::for_each(stream, 1, detail::PlanBlend{options_, report, state_});
   detail::Loops<Place>::for_each_pack(stream, tasks_.list());
   this->end_write(stream);
+}
+
+template <class Place>
+bool Ema<Place>::is_used() const {
+  Index updates = 0;
+  this->begin_access(this->group().stream());
+  detail::read_back(this->group(), &updates, &state_->updates, sizeof(updates),
+                    this->group().stream());
+  return updates > 0;
 }
 
 }  // namespace shardlib

@@ -3,6 +3,7 @@
 #include <shardlib/core/hash.hpp>
 #include <shardlib/optim/host_rates.hpp>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 
@@ -85,10 +86,17 @@ SHARDLIB_BODY std::vector<double> HostRates::parse(std::string const& text) cons
                     " parameter groups, but the optimizer has ", first_.size() - 1,
                     ". Give it those groups, or leave the value out with `drop`.");
   }
+  std::vector<double> were;
+  for (std::size_t i = 0; i < saved.size(); i += 2) were.push_back(saved[i]);
+  // Groups that are listed in another order are known by their rates.
+  bool const is_reordered = were != first_ && std::ranges::is_permutation(were, first_);
   std::vector<double> rates;
   for (double const first : first_) {
-    double const was = saved[2 * rates.size()];
-    double const became = saved[2 * rates.size() + 1];
+    std::size_t const group =
+        is_reordered ? static_cast<std::size_t>(std::ranges::find(were, first) - were.begin())
+                     : rates.size();
+    double const was = saved[2 * group];
+    double const became = saved[2 * group + 1];
     rates.push_back(first == was || (was == 0 && became != 0) ? became
                     : was == 0                                ? first
                                                               : first * (became / was));

@@ -25,10 +25,11 @@ void require_same_ranks(Group<Place> const& one, Group<Place> const& other) {
 template <class Place, class All, class SourceOf>
 Reading reading_of(SharedNorm const* norm, ParameterRef<Place> const& source, All const& all,
                    SourceOf source_of) {
-  Reading reading{norm, source.totals(), nullptr, source.status->gives_sums};
+  Reading reading{norm, source.totals(), nullptr, source.status->gives_sums,
+                  source.status->follows_a_model};
   for (auto const& each : all) {
     ParameterRef<Place> const& other = source_of(each);
-    if (source.status->assumes_weights && other.status != source.status)
+    if (reading.beside == nullptr && other.status != source.status && other.status->reports_passes)
       reading.beside = other.totals();
   }
   return reading;
@@ -43,7 +44,7 @@ class Judge : public OwnState<Place>, protected Consumer {
   /// optimizer of the same source or the same step.
   void use(LossScaler<Place>& scaler);
 
-  /// Later steps take the gradients as unscaled.
+  /// Later steps take the gradients as unscaled, even if another model's are scaled meanwhile.
   void drop_scaler();
 
   /// The norm and the decision to skip span the stages that lie along the `pipeline` axis.
@@ -85,14 +86,16 @@ class Judge : public OwnState<Place>, protected Consumer {
   /// Adds its own, and those of the optimizers of its sources.
   /// @throws UsageError for a second scaler.
   void add_terms(Terms& terms) const;
-  /// Before the first reading.
   /// @throws UsageError if the gradients may be scaled although the terms have no scaler.
+  void require_unscaled(Terms const& terms) const;
+
+  /// Before the first reading.
   void begin_judging(Terms const& terms);
 
   /// Collective.
   SharedNorm const* share(ExactSum* blocks, Norm norm, std::string_view label,
-                          std::uint64_t settings, StreamRef<Place> stream) const {
-    return exchange_.share(blocks, norm, label, settings, stream);
+                          std::uint64_t settings, bool is_scaled, StreamRef<Place> stream) const {
+    return exchange_.share(blocks, norm, label, mix(settings, is_scaled ? 1 : 0), stream);
   }
   void add(Reading reading, Norm norm, bool is_first, StreamRef<Place> stream);
   /// Collective over the stages.
@@ -109,20 +112,28 @@ class Judge : public OwnState<Place>, protected Consumer {
   }
 
   /// Its last `report` has a say in the scale, which adapts once no other judge's gradients wait.
-  void adapt_scale(LossScaler<Place>& scaler, StepReport const* report, StreamRef<Place> stream);
+  /// Returns whether it has adapted.
+  bool adapt_scale(LossScaler<Place>& scaler, StepReport const* report, StreamRef<Place> stream);
 
  private:
   friend struct Stepper<Place>;
 
   /// Returns whether it had done so already.
   bool vote(LossScaler<Place> const& scaler) {
+    passes_at_vote_ = passes();
     return std::exchange(voted_at_, scaler.adaptations_) == scaler.adaptations_;
   }
+
+  void leave_scaler();
+  [[nodiscard]] Index passes() const;
   void use_stages(Mesh<Place> const& mesh, Group<Place> const* stages);
   void leave_sources();
   /// Calls `visit` for this, and for the optimizers of its sources.
   void for_each_peer(Callback<void(Judge&)> visit) const;
-  [[nodiscard]] bool may_hold_gradients() const;
+  /// Whether it may have gradients of the present scale, which it has not judged. Where a source
+  /// cannot
+  /// tell, they count only `if_unknown`.
+  [[nodiscard]] bool holds_back(LossScaler<Place> const& scaler, bool if_unknown) const;
 
   [[nodiscard]] float const* scale(StreamRef<Place> stream) const {
     return terms_.scaler == nullptr ? nullptr : terms_.scaler->current(stream);
@@ -137,6 +148,7 @@ class Judge : public OwnState<Place>, protected Consumer {
   LossScaler<Place>* scaler_ = nullptr;
   /// The scaler's count of adaptations when this last had a say in one.
   std::optional<Index> voted_at_;
+  Index passes_at_vote_ = 0;
   std::optional<Group<Place>> stages_;
   /// Of the step that is being measured.
   Terms terms_;

@@ -13,14 +13,24 @@ void Judge<Place>::use(LossScaler<Place>& scaler) {
     throw UsageError(
         "an optimizer that updates in backward cannot unscale or skip. Turn in_backward off, or "
         "use no loss scaler.");
-  drop_scaler();
+  leave_scaler();
   scaler_ = &scaler;
-  scaler.attach(*this, [](Judge& user) { user.scaler_ = nullptr; });
+  scaler.attach(*this, [](Judge& user) { user.leave_scaler(); });
+  ++lineage_of(this->group()).family().scaler_users;
+  for (auto const& source : sources_) source->is_declared_unscaled = false;
 }
 
 template <class Place>
 void Judge<Place>::drop_scaler() {
-  if (scaler_ != nullptr) std::erase(std::exchange(scaler_, nullptr)->users_, this);
+  leave_scaler();
+  for (auto const& source : sources_) source->is_declared_unscaled = true;
+}
+
+template <class Place>
+void Judge<Place>::leave_scaler() {
+  if (scaler_ == nullptr) return;
+  std::erase(std::exchange(scaler_, nullptr)->users_, this);
+  --lineage_of(this->group()).family().scaler_users;
   voted_at_.reset();
 }
 
@@ -74,7 +84,7 @@ Judge<Place>::Judge(Group<Place> const& group)
 
 template <class Place>
 Judge<Place>::~Judge() {
-  drop_scaler();
+  leave_scaler();
   leave_sources();
 }
 
@@ -147,17 +157,22 @@ void Judge<Place>::add_terms(Terms& terms) const {
 }
 
 template <class Place>
-void Judge<Place>::begin_judging(Terms const& terms) {
-  bool is_scaled = lineage_of(this->group()).family().unused_scales > 0;
+void Judge<Place>::require_unscaled(Terms const& terms) const {
   for (auto const& source : sources_) {
-    for (Consumer* const other : source->consumers)
-      is_scaled |= static_cast<Judge*>(other)->scaler_ != nullptr;
+    if (terms.scaler != nullptr) break;
+    auto const has_scaler = [](Consumer* other) {
+      return static_cast<Judge*>(other)->scaler_ != nullptr;
+    };
+    if (std::ranges::any_of(source->consumers, has_scaler))
+      throw UsageError(
+          "a clipper of these gradients has a loss scaler, but this step would not divide its "
+          "scale out. Call use(scaler) on the optimizer.");
+    source->require_unscaled(lineage_of(this->group()).family(), !source->reports_passes);
   }
-  if (is_scaled && terms.scaler == nullptr) {
-    throw UsageError(
-        "a loss scaler has given out its scale, but this step would not divide it out. Call "
-        "use(scaler) on the optimizer, or destroy the scaler.");
-  }
+}
+
+template <class Place>
+void Judge<Place>::begin_judging(Terms const& terms) {
   terms_ = terms;
   ++reports_;
 }
@@ -196,24 +211,32 @@ void Judge<Place>::announce(StreamRef<Place> stream) const {
 }
 
 template <class Place>
-bool Judge<Place>::may_hold_gradients() const {
-  return std::ranges::any_of(sources_, [](auto const& source) {
-    return source->has_gradients || !source->reports_passes;
+Index Judge<Place>::passes() const {
+  Index sum = 0;
+  for (auto const& source : sources_) sum += source->passes;
+  return sum;
+}
+
+template <class Place>
+bool Judge<Place>::holds_back(LossScaler<Place> const& scaler, bool if_unknown) const {
+  return std::ranges::any_of(sources_, [&](auto const& source) {
+    return source->reports_passes ? source->has_gradients && passes() != passes_at_vote_
+                                  : if_unknown && voted_at_ != scaler.adaptations_;
   });
 }
 
 template <class Place>
-void Judge<Place>::adapt_scale(LossScaler<Place>& scaler, StepReport const* report,
+bool Judge<Place>::adapt_scale(LossScaler<Place>& scaler, StepReport const* report,
                                StreamRef<Place> stream) {
   // A judge that comes round again shows that the others are not going to.
   bool const is_repeat = vote(scaler);
   bool is_awaited = false;
   for (Judge const* const user : scaler.users_) {
-    user->for_each_peer([&](Judge const& peer) {
-      is_awaited |= peer.voted_at_ != scaler.adaptations_ && peer.may_hold_gradients();
-    });
+    user->for_each_peer(
+        [&](Judge const& peer) { is_awaited |= peer.holds_back(scaler, !is_repeat); });
   }
-  scaler.hear(report, is_repeat || !is_awaited, stream);
+  scaler.hear(report, !is_awaited, stream);
+  return !is_awaited;
 }
 
 }  // namespace shardlib::detail

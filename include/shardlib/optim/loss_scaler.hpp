@@ -85,7 +85,7 @@ class LossScaler : public detail::OwnState<Place> {
 
   [[nodiscard]] float const* current(StreamRef<Place> stream) const;
   void attach(detail::Judge<Place>& user, void (*forget)(detail::Judge<Place>&));
-  void mark_as_used();
+  void set_lent(bool is_lent) const;
   void hear(StepReport const* report, bool adapts, StreamRef<Place> stream);
 
   LossScalerOptions options_;
@@ -94,8 +94,7 @@ class LossScaler : public detail::OwnState<Place> {
   /// It is a pointer so that this class compiles without that one.
   void (*forget_)(detail::Judge<Place>&) = nullptr;
   Index adaptations_ = 0;
-  enum class Use : std::uint8_t { none, lent_to_the_engine_alone, divided_out };
-  mutable Use use_ = Use::none;
+  mutable bool is_lent_ = false;
 };
 
 }  // namespace shardlib

@@ -30,16 +30,13 @@ LossScaler<Place>::LossScaler(Group<Place> const& group, LossScalerOptions const
 
 template <class Place>
 LossScaler<Place>::~LossScaler() {
-  for (detail::Judge<Place>* const user : users_) forget_(*user);
-  mark_as_used();
+  while (!users_.empty()) forget_(*users_.back());
+  set_lent(false);
 }
 
 template <class Place>
 float const* LossScaler<Place>::scale(StreamRef<Place> stream) const {
-  if (use_ == Use::none) {
-    use_ = Use::lent_to_the_engine_alone;
-    ++detail::lineage_of(this->group()).family().unused_scales;
-  }
+  set_lent(true);
   return current(stream);
 }
 
@@ -47,13 +44,12 @@ template <class Place>
 void LossScaler<Place>::attach(detail::Judge<Place>& user, void (*forget)(detail::Judge<Place>&)) {
   users_.push_back(&user);
   forget_ = forget;
-  mark_as_used();
 }
 
 template <class Place>
-void LossScaler<Place>::mark_as_used() {
-  if (std::exchange(use_, Use::divided_out) == Use::lent_to_the_engine_alone)
-    --detail::lineage_of(this->group()).family().unused_scales;
+void LossScaler<Place>::set_lent(bool is_lent) const {
+  if (std::exchange(is_lent_, is_lent) != is_lent)
+    detail::lineage_of(this->group()).family().lent_scales += is_lent ? 1 : -1;
 }
 
 template <class Place>
@@ -73,6 +69,7 @@ template <class Place>
 void LossScaler<Place>::hear(StepReport const* report, bool adapts, StreamRef<Place> stream) {
   this->begin_access(stream);
   adaptations_ += adapts ? 1 : 0;
+  if (adapts) set_lent(false);
   shardlib::for_each(stream, 1, detail::AdaptScale{options_, report, adapts, state_});
   this->end_write(stream);
 }

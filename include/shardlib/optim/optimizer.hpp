@@ -126,6 +126,7 @@ class Optimizer : public detail::Judge<Place> {
   [[nodiscard]] std::vector<detail::HeldValue> optional_values(std::string const& name);
 
   detail::ParameterRef<Place> source_;
+  Index number_ = detail::lineage_of(this->group()).number_an_optimizer();
   detail::HostRates rates_;
   detail::GroupRates* bases_ = nullptr;
   detail::GroupRates* now_ = nullptr;

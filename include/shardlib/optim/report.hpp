@@ -9,7 +9,7 @@ enum class StepFault : std::uint8_t {
   none,
   /// Ranks have made different calls, or have different rates or clips.
   ranks_differ,
-  /// Tables have weighed the micro-batches otherwise than the model that steps with them.
+  /// Sources that step together have weighed the micro-batches differently.
   weights_differ,
 };
 
@@ -79,10 +79,10 @@ class PendingReport {
     }
     if (report.fault == StepFault::weights_differ) {
       throw UsageError(
-          "the tables took each lookup's backward for a micro-batch of weight 1, but the model's "
-          "micro-batches are others, "
-          "so this step applied nothing. Call the tables' begin_backward_pass as you do the "
-          "model's.");
+          "some backward passes had no begin_backward_pass, and so weighed 1 each, but another "
+          "source of this step "
+          "has other micro-batches, so it applied nothing. Call begin_backward_pass on each model "
+          "and on the tables.");
     }
     if (max_overflows_ == 0 || report.overflows_in_a_row < max_overflows_) return report;
     throw NumericError(

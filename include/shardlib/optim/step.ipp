@@ -10,14 +10,18 @@ PendingReport<Place> Stepper<Place>::measure(All all, Norm norm, std::string_vie
   require_no_common_tensor(all);
   require_unspent(all);
   Optimizer<Place>& first = *all.front();
-  first.begin_judging(terms_of(all));
+  auto const terms = terms_of(all);
+  for (Optimizer<Place> const* const each : all) each->require_unscaled(terms);
+  first.begin_judging(terms);
   Span const span = traced(first.group(), Activity::update, "measure", {}, stream);
 
   for (Optimizer<Place>* const each : all) {
     each->begin_access(stream);
     if (is_first_of_its_source(each, all)) each->source_.begin_access(stream);
     SharedNorm const* const shared =
-        each->share(each->measure(norm, stream), norm, label, each->rates_.hash(), stream);
+        each->share(each->measure(norm, stream), norm, label,
+                    mix(each->rates_.hash(), static_cast<std::uint64_t>(each->number_)),
+                    terms.scaler != nullptr, stream);
     first.add(reading_of(shared, each->source_, all, source_of), norm, each == &first, stream);
   }
   first.hear_other_stages(norm, stream);
@@ -90,6 +94,13 @@ void Stepper<Place>::require_unspent(All all) {
                        quote(status.awaited->name),
                        " has not. Call `step` or `discard` for that one.");
     }
+    auto const is_of_it = [&](auto const* other) { return other->source_.status.get() == &status; };
+    if (status.has_ignored_weights && std::ranges::all_of(all, is_of_it)) {
+      throw UsageError(
+          "the tables took each lookup's backward to weigh 1, but the model's micro-batches have "
+          "unequal weights. "
+          "Call the tables' begin_backward_pass as you do the model's. Call `discard` to go on.");
+    }
     are_robbed &= each->is_robbed && !status.has_gradients;
   }
   if (!are_robbed) return;
@@ -114,7 +125,9 @@ PendingReport<Place> Stepper<Place>::end(All all, bool discards, Stream stream) 
   for (Optimizer<Place>* const each : all) each->source_.status->end_step(discards);
   for (Optimizer<Place>* const each : all) {
     if (each->source_.status->awaited == nullptr) {
+      SourceStatus::Access const access = each->source_.status->access;
       each->source_.clear_gradients(stream);
+      each->source_.status->access = access;
       each->source_.status->forget_gradients();
     }
     each->measured_.reset();

@@ -12,13 +12,16 @@ namespace shardlib::detail {
 struct Reading {
   SharedNorm const* norm;
   Totals const* totals;
-  /// Set if the source's weights were assumed, and must fit those of this other source of the step.
+  /// Of another source of the step. Any weights that were assumed must fit these.
   Totals const* beside = nullptr;
   /// It then needs the other's very weights, and not just weights in proportion to them.
   bool gives_sums = false;
+  /// They must, even if those were assumed too.
+  bool follows_a_model = false;
 
   [[nodiscard]] SHARDLIB_HOST_DEVICE bool is_misweighed() const {
     if (beside == nullptr || beside->batches == 0 || totals->weight == 0) return false;
+    if (totals->assumed == 0 || (beside->assumed != 0 && !follows_a_model)) return false;
     double const square = beside->weight * beside->weight;
     bool const is_even = beside->squares * beside->batches - square <= 1e-12 * square;
     return gives_sums ? beside->weight != totals->weight

@@ -37,11 +37,10 @@ class WeightCopy : public OwnState<Place> {
  protected:
   /// Collective. The copy starts equal to the source, and is listed as "NAME.`role`".
   WeightCopy(ShardsRef<Place> source, std::string role, DType dtype, bool on_host);
-  ~WeightCopy();
+  virtual ~WeightCopy();
 
-  /// It then has values of its own, and no longer follows loads of its source.
-  void mark_as_used() { is_used_ = true; }
-  [[nodiscard]] bool is_fresh() const { return !is_used_ && !this->status().was_loaded; }
+  /// Collective. Whether it has values of its own, and so no longer follows loads of its source.
+  [[nodiscard]] virtual bool is_used() const = 0;
 
   /// Collective.
   void take(StreamRef<Place> stream);
@@ -84,7 +83,6 @@ class WeightCopy : public OwnState<Place> {
   Values& values_;
   Values* set_aside_ = nullptr;
   bool is_swapped_in_ = false;
-  bool is_used_ = false;
 };
 
 }  // namespace shardlib::detail

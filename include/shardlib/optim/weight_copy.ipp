@@ -30,7 +30,8 @@ WeightCopy<Place>::WeightCopy(ShardsRef<Place> source, std::string role, DType d
   take(this->group().stream());
   this->group().synchronize(this->group().stream());
   source_.status->followers.push_back({this, [this](NativeStream stream) {
-                                         if (is_fresh() && this->status().spoiled.empty())
+                                         if (!this->status().was_loaded &&
+                                             this->status().spoiled.empty() && !is_used())
                                            take(stream_from<Place>(stream));
                                        }});
 }

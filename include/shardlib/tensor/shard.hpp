@@ -118,6 +118,8 @@ struct Totals {
   double batches = 0;
   double squares = 0;
   /// @}
+  /// How many of them had no `begin_backward_pass`, and so were taken to weigh 1.
+  double assumed = 0;
 };
 
 /// A shard source with gradients, which is all that clippers and optimizers need.

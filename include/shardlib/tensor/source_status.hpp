@@ -50,14 +50,14 @@ struct Consumer {
 /// Whether a model's tensor trains.
 struct TensorStatus {
   bool is_frozen = false;
-  bool was_ever_frozen = false;
+  bool was_ever_chosen = false;
   /// `set_frozen` has chosen since the last step.
   bool is_newly_set = false;
   /// A backward pass has visited its unit. Unlike its use, that is the same on every rank.
   bool is_reached = false;
 };
 
-/// Empty for a tensor that was never frozen. `status` must outlive it.
+/// Empty until `set_frozen` has been called. `status` must outlive it.
 HeldValue frozen_value(std::string name, TensorStatus& status);
 
 /// Says that an entry of a state belongs to a tensor, as a moment does.
@@ -90,6 +90,10 @@ struct SourceStatus {
 
   /// Throws if a pass would add to gradients that have been used.
   void require_unspent() const;
+
+  /// For gradients that will not be unscaled.
+  /// @param is_lent Whether a scale that is lent now may be in them.
+  void require_unscaled(Family const& family, bool is_lent) const;
   void begin_pass();
   /// After some consumers have been marked as having stepped. Sets `awaited`.
   void end_step(bool discards);
@@ -101,6 +105,10 @@ struct SourceStatus {
   bool is_guarded = false;
   /// It calls `begin_pass` and `forget_gradients`.
   bool reports_passes = false;
+  /// Among those of its group.
+  Index number = 0;
+  /// Each of its backward passes belongs to a micro-batch of the model that it steps with.
+  bool follows_a_model = false;
   /// Its gradients outlast a step, and nobody has checked its `primary` flags.
   bool is_callers_memory = false;
   bool keeps_replicas_equal = false;
@@ -119,8 +127,12 @@ struct SourceStatus {
   // Its gradients.
   Index passes = 0;
   bool has_gradients = false;
-  /// Some pass had no `begin_backward_pass`, where its weight matters beside another source's.
-  bool assumes_weights = false;
+  /// Passes that it took to weigh 1 came while a model's micro-batches had unequal weights.
+  bool has_ignored_weights = false;
+  /// A loss scaler had given out its scale during some pass.
+  bool may_be_scaled = false;
+  /// By `drop_scaler`, for a source that trains beside a scaled one.
+  bool is_declared_unscaled = false;
   Spender spender = Spender::none;
   /// If set, the gradients stay for the optimizer that holds this.
   TensorInfo const* awaited = nullptr;
@@ -133,6 +145,14 @@ struct SourceStatus {
   [[noreturn]] void refuse_spoiled() const;
   [[nodiscard]] TensorInfo const* first_with_gradient(Consumer const& consumer) const;
 };
+
+/// Comes before a source's collective call, which would match that of a source with equal shapes.
+template <class Place>
+void imply_source(Group<Place> const& group, Group<Place> const& home, Index number) {
+  if (group.size() > 1 && lineage_of(home).sources() > 1)
+    state_of(group).transport->imply(host_call("work on one of several models or sets of tables",
+                                               static_cast<std::size_t>(number)));
+}
 
 inline std::shared_ptr<SourceStatus> guarded_status() {
   auto status = std::make_shared<SourceStatus>();

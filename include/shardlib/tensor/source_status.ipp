@@ -8,13 +8,13 @@ namespace shardlib::detail {
 
 SHARDLIB_BODY HeldValue frozen_value(std::string name, TensorStatus& status) {
   auto const text = [&status]() -> std::string {
-    return !status.was_ever_frozen ? "" : status.is_frozen ? "true" : "false";
+    return !status.was_ever_chosen ? "" : status.is_frozen ? "true" : "false";
   };
   auto const parse = [&status](std::string const& saved) -> std::function<void()> {
     // A choice that was made just before the load is meant for the run that follows it.
     if (saved.empty() && status.is_newly_set) return [] {};
     return [&status, saved] {
-      status = {.is_frozen = saved == "true", .was_ever_frozen = !saved.empty()};
+      status = {.is_frozen = saved == "true", .was_ever_chosen = !saved.empty()};
     };
   };
   return {std::move(name), text, parse};
@@ -42,6 +42,15 @@ SHARDLIB_BODY void SourceStatus::require_unspent() const {
   }
 }
 
+SHARDLIB_BODY void SourceStatus::require_unscaled(Family const& family, bool is_lent) const {
+  if (!may_be_scaled && (!is_lent || family.lent_scales == 0)) return;
+  if (is_declared_unscaled && family.scaler_users > 0) return;
+  throw UsageError(
+      "a loss scaler has given out its scale, but this update would not divide it out. Call "
+      "use(scaler) on the optimizer, which cannot then be in_backward. If only another model's "
+      "gradients are scaled, call drop_scaler() on it.");
+}
+
 SHARDLIB_BODY void SourceStatus::begin_pass() {
   for (Consumer* const consumer : consumers) consumer->is_robbed = false;
   has_gradients = true;
@@ -66,7 +75,7 @@ SHARDLIB_BODY void SourceStatus::end_step(bool discards) {
 }
 
 SHARDLIB_BODY void SourceStatus::forget_gradients() {
-  has_gradients = assumes_weights = false;
+  has_gradients = has_ignored_weights = may_be_scaled = false;
   spender = Spender::none;
   awaited = nullptr;
   for (Consumer* const consumer : consumers) {

@@ -132,8 +132,7 @@ void Trainer<Place>::schedule(detail::Callback<double(double)> rate) {
 template <class Place>
 StepReport Trainer<Place>::begin_run() {
   StepReport const report = optimizer().last_report(stream_).read();
-  if (ema_ && (report.updates == 0 || is_untouched(*ema_)))
-    ema_->reset(stream_);  // weights may have been written since
+  if (ema_ && is_untouched(*ema_)) ema_->reset(stream_);  // weights may have been written since
   return report;
 }
 

@@ -72,22 +72,22 @@ int shardlib_state_add_integer(shardlib_state state, char const* name, int64_t* 
 
 int shardlib_save(shardlib_state state, char const* folder, void* stream) {
   return with(state, [&](auto& own) {
-    shardlib::save({own.group, CallStream{own.group, stream}.get()}, own.checked(folder),
+    shardlib::save(AnyGroup(own.group, CallStream{own.group, stream}.get()), own.checked(folder),
                    own.entries);
   });
 }
 
 int shardlib_load(shardlib_state state, char const* path, void* stream) {
   return with(state, [&](auto& own) {
-    shardlib::load({own.group, CallStream{own.group, stream}.get()}, own.checked(path),
+    shardlib::load(AnyGroup(own.group, CallStream{own.group, stream}.get()), own.checked(path),
                    own.entries);
   });
 }
 
 int shardlib_export_weights(shardlib_state state, char const* folder, void* stream) {
   return with(state, [&](auto& own) {
-    shardlib::export_weights({own.group, CallStream{own.group, stream}.get()}, own.checked(folder),
-                             own.entries);
+    shardlib::export_weights(AnyGroup(own.group, CallStream{own.group, stream}.get()),
+                             own.checked(folder), own.entries);
   });
 }
 
