@@ -30,7 +30,7 @@ def run(program: str, *words: object) -> None:
 
 def merged(folder: Path) -> dict[str, torch.Tensor]:
     run("shardlib-ckpt", "verify", folder)
-    run("shardlib-ckpt", "merge", folder, folder.with_name("merged"))
+    run("shardlib-ckpt", "merge", folder, folder.with_name("merged"), "--overwrite")
     return load_file(folder.with_name("merged") / "model.safetensors")
 
 
