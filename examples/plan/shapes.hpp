@@ -235,7 +235,7 @@ inline Shapes read_shapes(std::filesystem::path const& path) {
                                          !file.native().ends_with(".index.json");
   if (!is_config) return from_headers(path);
   Config const config{file};
-  std::optional<std::string> const extension = config.find_extension();
+  std::optional<std::string> const& extension = config.find_extension();
   if (auto shapes = extension ? std::nullopt : from_config(config)) return std::move(*shapes);
   if (is_folder && has_weights(path)) return from_headers(path);
   if (extension) config.refuse_extension(*extension);

@@ -20,7 +20,7 @@ int play(Script const& script, std::filesystem::path const& folder) {
   Action const* restart = nullptr;
   std::size_t next = 0;
   int refusals = 0;
-  for (bool has_ended = false; !has_ended;) {
+  while (next <= script.actions.size()) {
     Layout const& layout = restart == nullptr ? script.layout : restart->layout;
     Mailroom mailroom;
     auto const body = [&, start = reference, first = next,
@@ -44,7 +44,7 @@ int play(Script const& script, std::filesystem::path const& folder) {
       }
       player.check_shards();
       if (threads.rank() != 0) return;
-      has_ended = at == script.actions.size();
+
       restart = script.actions.data() + at;
       next = at + 1;
       reference = player.expected;

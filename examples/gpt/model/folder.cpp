@@ -16,8 +16,8 @@ std::string checksum_of_weights(std::filesystem::path const& folder) {
   for (std::size_t i = 0; i < all.size(); ++i) {
     auto const file = all.open(i);
     for (std::uint64_t at = 0, size = file->size(); at < size; at += chunk_bytes)
-      checksum =
-          sl::detail::checksum_of(file->read_text(at, std::min(chunk_bytes, size - at)) + checksum);
+      checksum = sl::detail::checksum_of(
+          file->read_text(at, std::min(chunk_bytes, size - at)).append(checksum));
   }
   return checksum;
 }

@@ -3,7 +3,9 @@
 #include <shardlib/comm/group.hpp>
 #include <shardlib/fsdp/plan.hpp>
 
+#include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 // These are null unless the program has AddressSanitizer, however this file was compiled.
@@ -60,7 +62,7 @@ class AccessCheck {
   [[nodiscard]] bool take_weights(std::size_t unit, StreamRef<Place> stream) {
     bool is_intact = true;
     for (Loan* const loan : {&units_[unit].trained, &units_[unit].frozen}) {
-      if (loan->holds == 0 || --loan->holds > 0) continue;
+      if (!loan->end_hold()) continue;
       is_intact &= on_host(*loan, loan->copy.data(), stream) == on_host(*loan, loan->real, stream);
       retire(*loan, stream);
     }
@@ -80,7 +82,7 @@ class AccessCheck {
 
   void take_gradients(std::size_t unit, StreamRef<Place> stream) {
     Loan& loan = units_[unit].gradients;
-    if (loan.holds == 0 || --loan.holds > 0) return;
+    if (!loan.end_hold()) return;
     Place::copy(const_cast<void*>(loan.real), loan.copy.data(), loan.copy.bytes(), stream);
     retire(loan, stream);
   }
@@ -90,6 +92,9 @@ class AccessCheck {
     Buffer<std::byte, Place> copy;
     void const* real = nullptr;
     int holds = 0;
+
+    /// Returns whether it was the last.
+    bool end_hold() { return std::exchange(holds, std::max(holds - 1, 0)) == 1; }
   };
   struct UnitLoans {
     Loan trained;
