@@ -4,6 +4,8 @@
 #include <shardlib/checkpoint/disk/file_lock.hpp>
 #include <shardlib/core/callback.hpp>
 
+#include <optional>
+
 // Note [Publishing]
 // A checkpoint NAME is written in a sibling, .NAME.saving-RANDOM, while its writer holds
 // .NAME.lock, and appears by one rename. An old one trades places with it in that same step. Where
