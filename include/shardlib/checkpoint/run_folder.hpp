@@ -34,8 +34,7 @@ class RunFolder {
   [[nodiscard]] std::optional<Index> best();
 
   /// Keeps other jobs from saving here for as long as this lives, and clears what killed saves
-  /// left. The
-  /// first save does so anyway.
+  /// left. The first save does so anyway.
   /// @throws FileError if another job holds the folder, or it cannot be written.
   void hold();
 

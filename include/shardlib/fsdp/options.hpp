@@ -12,8 +12,7 @@
 namespace shardlib {
 
 /// The engine computes and writes gradients in `ParamType`, and they are reduced in `ReduceType`.
-/// `AlgorithmType` is `Ordered`, `Native`, or void for the
-/// placement's default.
+/// `AlgorithmType` is `Ordered`, `Native`, or void for the placement's default.
 template <class ParamType, class ReduceType = float, class AlgorithmType = void>
 struct MixedPrecision {
   static_assert(TrainingFloat<ParamType> && TrainingFloat<ReduceType>,

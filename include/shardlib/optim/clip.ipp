@@ -44,7 +44,7 @@ PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view labe
   this->begin_judging(terms);
   this->begin_access(stream);
   for (std::size_t i = 0; i < parts_.size(); ++i) {
-    parts_[i].begin_access(stream);
+    parts_[i].begin_access(stream, true);
     SharedNorm const* const shared = this->share(
         work_.meters[i].measure(norm, stream), norm, label,
         static_cast<std::uint64_t>(parts_[i].status->number), terms.scaler != nullptr, stream);

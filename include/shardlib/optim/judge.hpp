@@ -131,8 +131,7 @@ class Judge : public OwnState<Place>, protected Consumer {
   /// Calls `visit` for this, and for the optimizers of its sources.
   void for_each_peer(Callback<void(Judge&)> visit) const;
   /// Whether it may have gradients of the present scale, which it has not judged. Where a source
-  /// cannot
-  /// tell, they count only `if_unknown`.
+  /// cannot tell, they count only `if_unknown`.
   [[nodiscard]] bool holds_back(LossScaler<Place> const& scaler, bool if_unknown) const;
 
   [[nodiscard]] float const* scale(StreamRef<Place> stream) const {

@@ -84,9 +84,8 @@ class Optimizer : public detail::Judge<Place> {
   virtual ~Optimizer();
 
   /// Schedules from the host: each group's base rate becomes `rate(the one that it was made with)`,
-  /// from
-  /// the next update on. It is not collective, but every rank sets the same. Checkpoints keep the
-  /// change.
+  /// from the next update on. It is not collective, but every rank sets the same. Checkpoints keep
+  /// the change.
   /// @throws UsageError if a rate is negative or not finite.
   void set_rates(detail::Callback<double(double)> rate, StreamRef<Place> stream = {});
 

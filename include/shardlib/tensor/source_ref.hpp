@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
+#include <shardlib/core/scope.hpp>
 #include <shardlib/tensor/shard.hpp>
 #include <shardlib/tensor/source_status.hpp>
 
@@ -41,10 +42,13 @@ struct ShardsRef {
         end_write_{address,
                    [](void const* at, Stream on) { source_at<Source>(at).end_write(on); }} {}
 
-  void begin_access(Stream stream) const {
+  /// A source samples its weights when an access opens, to find a write that is never ended. That
+  /// is worth its cost only if `caller_may_write` next.
+  void begin_access(Stream stream, bool caller_may_write = false) const {
     SourceStatus::Access const access = status->access;
+    Scope const restore{[&] { status->access = access; }};
+    if (!caller_may_write) status->access = SourceStatus::Access::open;
     begin_access_(stream);
-    status->access = access;  // the library never forgets to end a write
   }
   /// The library's writes use no gradient up.
   void end_write(Stream stream) const {

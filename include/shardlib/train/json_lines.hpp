@@ -41,8 +41,7 @@ class JsonLines final : public TrainerCallback {
   static std::string field(char const* key, double value);
   void write_lines();
   /// Returns the step of the last line that stays. If that step has another loss there, the lines
-  /// are
-  /// another run's, and all stay.
+  /// are another run's, and all stay.
   Index cut_after(Index step, double loss);
   [[nodiscard]] FileError failure(int error) const;
 
