@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/comm/threads.hpp>
+#include <shardlib/optim/ema.hpp>
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -59,7 +60,19 @@ TEST_CASE("two equal models, or their optimizers, in another order are found on 
   }
 }
 
-TEST_CASE("so do rates that differ between ranks") {
+TEST_CASE("an average that one rank alone updates is found on every transport") {
+  auto const body = [](Group& world) {
+    Ones ones{world};
+    sl::Ema ema{ones.fsdp};
+    if (world.rank() == 0) ema.update();
+    ones.give(1);
+    ones.step();
+  };
+  CHECK_THROWS_AS(on_two_hosts(body), sl::MismatchError);
+  CHECK_THROWS_AS(sl::launch(2, body), sl::MismatchError);
+}
+
+TEST_CASE("rates that differ between ranks apply nothing") {
   auto const body = [](Group& world) {
     Ones ones{world};
     if (world.rank() == 0) ones.sgd.set_rates([](double base) { return base / 2; });

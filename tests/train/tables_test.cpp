@@ -54,6 +54,27 @@ TEST_CASE_FIXTURE(ScratchFolder, "a trainer saves what its optimizers train, una
   });
 }
 
+TEST_CASE_FIXTURE(ScratchFolder, "so does an optimizer that is only kept") {
+  once_on_ranks(2, [&](Group& world) {
+    for (bool const resumes : {false, true}) {
+      Lone model{world};
+      OneTable table{world};
+      sl::SparseOptimizer sgd{table.tables, sl::rows::Sgd{}, {.lr = 0.25, .in_backward = true}};
+      sl::Sampler sampler{2};
+      auto const backward = [&](sl::Batch const& /*batch*/) {
+        model.backward();
+        table.give(1);
+      };
+      sl::Trainer trainer{model.fsdp, model.adamw, sampler, {model.passes().forward, backward}};
+      trainer.keep(sgd);
+      if (resumes) trainer.load(path() / "run");
+      trainer.train();
+      trainer.save(path() / "run");
+      CHECK(table.read() == 0.75);
+    }
+  });
+}
+
 TEST_CASE("tables keep a clip, take sums, and are weighed like the model beside them") {
   once_on_ranks(2, [](Group& world) {
     OneTable clipped{world};

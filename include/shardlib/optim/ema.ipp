@@ -52,8 +52,9 @@ detail::ShardsRef<Place> Ema<Place>::checked(detail::ShardsRef<Place> source,
 
 template <class Place>
 void Ema<Place>::blend(StepReport const* report, StreamRef<Place> stream) {
+  // A blend moves nothing between ranks, so nothing else would show that one rank left it out.
+  state_of(this->group()).transport->imply(detail::host_call("an EMA's update"));
   this->read_source(stream);
-
   this->begin_access(stream);
   shardlib::for_each(stream, 1, detail::PlanBlend{options_, report, state_});
   detail::Loops<Place>::for_each_pack(stream, tasks_.list());

@@ -65,6 +65,7 @@ Optimizer<Place>::Optimizer(detail::ParameterRef<Place> const& source)
     : detail::Judge<Place>{source.group}, source_{source} {
   this->join(source);
   this->status().keeps_replicas_equal = source.status->keeps_replicas_equal;
+  this->status().trained = static_cast<detail::ShardsRef<Place> const*>(&source_);
 }
 
 template <class Place>

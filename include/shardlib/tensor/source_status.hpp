@@ -3,6 +3,7 @@
 #include <shardlib/comm/group.hpp>
 #include <shardlib/tensor/shard.hpp>
 
+#include <any>
 #include <functional>
 #include <map>
 #include <memory>
@@ -115,6 +116,8 @@ struct SourceStatus {
   bool gives_sums = false;
   std::map<std::string, Ownership, std::less<>> ownerships;
   std::function<std::vector<HeldValue>()> optional_values;
+  /// For an optimizer, a `ShardsRef<Place> const*` to the source that it trains.
+  std::any trained;
 
   // Its values.
   Access access = Access::none;

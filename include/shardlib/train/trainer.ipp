@@ -3,6 +3,7 @@
 #include <shardlib/train/trainer.hpp>
 
 #include <algorithm>
+#include <any>
 #include <iterator>
 #include <set>
 #include <utility>
@@ -104,6 +105,14 @@ State Trainer<Place>::tensors(State const& kept) {
   };
   if (LossScaler<Place>* const scaler = Stepper::scaler_of(optimizers_)) add_unlisted(*scaler);
   for (Optimizer<Place> const* const each : optimizers_) add_unlisted(Stepper::source_of(each));
+  // An optimizer that only the user steps, or that updates in backward, is among what is kept.
+  for (detail::StatePart const& part : parts_of(kept)) {
+    auto const status = part.status();
+    if (!status) continue;
+    if (auto const* const trained =
+            std::any_cast<detail::ShardsRef<Place> const*>(&status->trained))
+      add_unlisted(**trained);
+  }
   return all;
 }
 

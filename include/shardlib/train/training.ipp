@@ -41,16 +41,17 @@ SHARDLIB_BODY double Training::evaluate(Index samples, Forward const& forward) {
 }
 
 SHARDLIB_BODY State Training::state(ViewKind view) {
-  State all{tensors(kept_),
+  State kept = kept_;
+  for (TrainerCallback* const callback : callbacks_)
+    kept.add(prefixed("callback.", callback->state()));
+  State all{tensors(kept),
             sampler_->state(),
             value("trainer.step", step_),
             value("trainer.step_in_epoch", step_in_epoch_),
             value(detail::validation_loss_name, saved_validation_),
             value("trainer.optional.loss", report_.loss),
             value("trainer.optional.lr", report_.lr),
-            kept_};
-  for (TrainerCallback* const callback : callbacks_)
-    all.add(prefixed("callback.", callback->state()));
+            kept};
   return detail::viewed(std::move(all), {view});
 }
 
