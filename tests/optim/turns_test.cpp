@@ -75,6 +75,26 @@ TEST_CASE("optimizers of one model may step one after the other") {
   });
 }
 
+TEST_CASE("an outside optimizer's clipper is told when a step has cleared its gradients") {
+  once_on_ranks(2, [](Group& world) {
+    Bare model{world};
+    sl::Sgd inside{model.fsdp, model.only("a")};
+    sl::Clipper clipper{model.fsdp, sl::NoClip{}};
+    model.give(1, {2, 1});
+    model.step(inside);
+    check_throws<sl::UsageError>([&] { clipper(model.stream); }, {"'b'", "before that step"});
+
+    model.give(1, {2, 1});
+    CHECK(!clipper(model.stream).read().skipped);
+    model.step(inside);
+    CHECK(clipper(model.stream).read().skipped);  // it has had those gradients
+
+    model.give(1, {1});
+    model.step(inside);
+    CHECK(clipper(model.stream).read().skipped);  // the step has used them all
+  });
+}
+
 TEST_CASE("a loss scaler counts for the whole step, and adapts after its last user") {
   once_on_ranks(2, [](Group& world) {
     Bare one{world};

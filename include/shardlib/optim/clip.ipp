@@ -38,6 +38,11 @@ PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view labe
   for (std::size_t i = 0; !is_checked_ && i < parts_.size(); ++i)
     this->require_counted_once(parts_[i]);
   is_checked_ = true;
+  for (ParameterRef<Place> const& part : parts_) {
+    if (part.status->dropped == nullptr || part.status->has_gradients) continue;
+    throw UsageError("a step has cleared the gradient of ", quote(part.status->dropped->name),
+                     ", which it did not use. Clip, and run your own optimizer, before that step.");
+  }
   typename Judge<Place>::Terms terms;
   this->add_terms(terms);
   this->require_unscaled(terms);
@@ -64,7 +69,7 @@ PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view labe
     if ((may_clip_ || has_adapted) && status.has_gradients)
       status.spender = SourceStatus::Spender::clipper;
   }
-
+  this->has_stepped = true;
   this->end_write(stream);
   return this->pending(stream);
 }

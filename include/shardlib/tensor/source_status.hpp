@@ -139,6 +139,8 @@ struct SourceStatus {
   Spender spender = Spender::none;
   /// If set, the gradients stay for the optimizer that holds this.
   TensorInfo const* awaited = nullptr;
+  /// The last step cleared this tensor's gradient, which neither it nor a clipper had used.
+  TensorInfo const* dropped = nullptr;
   std::vector<Consumer*> consumers;
   std::map<TensorInfo const*, TensorStatus> tensors;
   /// Told on the step's stream, in the placement's memory, whether the step is skipped.
@@ -147,6 +149,8 @@ struct SourceStatus {
  private:
   [[noreturn]] void refuse_spoiled() const;
   [[nodiscard]] TensorInfo const* first_with_gradient(Consumer const& consumer) const;
+  /// Null unless a clipper has yet to see a gradient that no optimizer has taken.
+  [[nodiscard]] TensorInfo const* first_left_for_a_clipper() const;
 };
 
 /// Comes before a source's collective call, which would match that of a source with equal shapes.

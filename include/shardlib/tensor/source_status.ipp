@@ -52,7 +52,8 @@ SHARDLIB_BODY void SourceStatus::require_unscaled(Family const& family, bool is_
 }
 
 SHARDLIB_BODY void SourceStatus::begin_pass() {
-  for (Consumer* const consumer : consumers) consumer->is_robbed = false;
+  for (Consumer* const consumer : consumers) consumer->is_robbed = consumer->has_stepped = false;
+  dropped = nullptr;
   has_gradients = true;
   ++passes;
 }
@@ -72,6 +73,7 @@ SHARDLIB_BODY void SourceStatus::end_step(bool discards) {
     };
     if (!discards && std::ranges::none_of(consumers, is_rival)) awaited = tensor;
   }
+  dropped = discards || awaited != nullptr ? nullptr : first_left_for_a_clipper();
 }
 
 SHARDLIB_BODY void SourceStatus::forget_gradients() {
@@ -95,6 +97,22 @@ SHARDLIB_BODY TensorInfo const* SourceStatus::first_with_gradient(Consumer const
     auto const known = tensors.find(tensor);
     if (known == tensors.end() || (known->second.is_reached && !known->second.is_frozen))
       return tensor;
+  }
+  return nullptr;
+}
+
+SHARDLIB_BODY TensorInfo const* SourceStatus::first_left_for_a_clipper() const {
+  auto const is_waiting_clipper = [](Consumer const* consumer) {
+    return consumer->tensors.empty() && !consumer->has_stepped;
+  };
+  if (!has_gradients || std::ranges::none_of(consumers, is_waiting_clipper)) return nullptr;
+  for (auto const& known : tensors) {
+    auto const has_taken_it = [&](Consumer const* consumer) {
+      return consumer->has_stepped && std::ranges::binary_search(consumer->tensors, known.first);
+    };
+    if (known.second.is_reached && !known.second.is_frozen &&
+        std::ranges::none_of(consumers, has_taken_it))
+      return known.first;
   }
   return nullptr;
 }
