@@ -11,6 +11,7 @@ LAYERS = {
     "device": 1,
     "kernels": 1,
     "comm": 2,
+    "storage": 2,
     "tensor": 3,
     "fsdp": 4,
     "embedding": 4,

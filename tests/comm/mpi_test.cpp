@@ -85,7 +85,7 @@ TEST_CASE("a subgroup on one host shares memory, unless that is turned off") {
   for (bool const allowed : {true, false}) {
     sl::Group<> const world = sl::mpi_group({.shared_memory_subgroups = allowed});
     sl::Group<> const half = world.split(world.rank() % 2).value_or(world);
-    CHECK((state_of(half).transport->peer_memory() != nullptr) == allowed);
+    CHECK((half.shares_memory()) == allowed);
   }
 }
 

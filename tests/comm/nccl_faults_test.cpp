@@ -114,7 +114,7 @@ TEST_CASE("a failure aborts a borrowed communicator, keeps buffers in flight, an
           ncclSuccess);
     {
       Group const world = sl::borrow_nccl(comm);
-      auto const data = sl::detail::symmetric_buffer<char>(world, 4 << 20);
+      auto const data = world.allocate_symmetric<char>(4 << 20);
       host.barrier();
       cuda_double::fail_nccl_call(1, ncclInternalError);
       for (int again = 0; again < 2; ++again) {
@@ -135,9 +135,9 @@ TEST_CASE("large buffers are registered, and a group that ends well frees everyt
     CHECK(ncclGetUniqueId(&id) == ncclSuccess);
     {
       Group const world = sl::nccl_group(id, 0, 1);
-      auto const small = sl::detail::symmetric_buffer<char>(world, 1000);
+      auto const small = world.allocate_symmetric<char>(1000);
       auto const callers = world.allocate<char>(4 << 20);  // ranks may pass it at any offsets
-      auto const large = sl::detail::symmetric_buffer<char>(world, 4 << 20);
+      auto const large = world.allocate_symmetric<char>(4 << 20);
       CHECK(cuda_double::counters().registrations == 1);
       sl::Cuda::zero(large.data(), large.bytes(), world.stream());
     }
@@ -150,7 +150,7 @@ TEST_CASE("large buffers are registered, and a group that ends well frees everyt
 TEST_CASE("if one rank cannot have registered memory, none uses it") {
   test::once_on_ranks(2, [](Group& world) {
     if (world.rank() == 1) cuda_double::fail_nccl_call(2, ncclUnhandledCudaError);  // ncclMemAlloc
-    auto const data = sl::detail::symmetric_buffer<char>(world, 4 << 20);
+    auto const data = world.allocate_symmetric<char>(4 << 20);
     world.synchronize(world.stream());
     CHECK(data.data() != nullptr);
     CHECK(cuda_double::counters().registrations == 0);
@@ -216,8 +216,8 @@ TEST_CASE("memory that was let go counts as free, and the per-thread stream is r
   test::once_on_ranks(1, [](Group& world) {
     std::size_t const free = sl::detail::free_device_memory();
     for (int size : {1 << 20, 1 << 17}) {  // registered, and from the pool
-      static_cast<void>(sl::detail::symmetric_buffer<float>(world, size));
-      CHECK_NOTHROW(state_of(world).transport->require_memory("all of it", free - (1 << 16)));
+      static_cast<void>(world.allocate_symmetric<float>(size));
+      CHECK_NOTHROW(world.require_memory("all of it", free - (1 << 16)));
     }
     check_throws<sl::UsageError>([&] { world.barrier(cudaStreamPerThread); },
                                  {"cudaStreamPerThread"});

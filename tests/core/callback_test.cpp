@@ -6,8 +6,8 @@ namespace {
 
 int doubled(int value) { return 2 * value; }
 
-int call_with_3_then_4(sl::detail::Callback<int(int)> function) {
-  sl::detail::Callback<int(int)> const copy = function;
+int call_with_3_then_4(sl::Callback<int(int)> function) {
+  sl::Callback<int(int)> const copy = function;
   function(3);
   return copy(4);
 }

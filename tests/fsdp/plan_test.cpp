@@ -136,7 +136,7 @@ TEST_CASE("hybrid sharding seats the ranks of a host in one row") {
   sl::ShardingOptions options{.strategy = sl::Strategy::hybrid_shard};
   std::vector<std::uint64_t> const dealt{9, 5, 5, 9, 7, 7};
   CHECK(seating_for(options, 6, dealt).ranks == std::vector{0, 3, 1, 2, 4, 5});
-  CHECK(seating_for(options, 6, dealt).shards == 2);
+  CHECK(seating_for(options, 6, dealt).axes[1].size == 2);
   test::check_throws<sl::UsageError>([&] { seating_for(options, 5, std::span{dealt}.first(5)); },
                                      {"rank 4's has 1", "shard_ranks"});
   options.shard_ranks = 4;

@@ -23,9 +23,8 @@ using Streams = std::array<sl::Cuda::Stream, 4>;
 void with_each_stream_starved(std::function<void(Group&, Streams&)> const& scenario) {
   test::once_on_ranks(2, [&](Group& world) {
     Streams own;
-    for (auto* const starved :
-         {own[0].get(), own[1].get(), own[2].get(), own[3].get(), world.stream().get(),
-          state_of(world).resources->side_stream().get()}) {
+    for (auto* const starved : {own[0].get(), own[1].get(), own[2].get(), own[3].get(),
+                                world.stream().get(), world.side_stream().get()}) {
       cuda_double::set_schedule(cuda_double::Schedule::eager);
       cuda_double::starve(starved);
       scenario(world, own);
@@ -179,7 +178,7 @@ TEST_CASE("offload, no_sync and kept units keep their order on any streams") {
                      test::ToyForward<sl::bf16>{parameters[scalar].data(), seen.data()});
       });
     }
-    world.synchronize(state_of(world).resources->side_stream());
+    world.synchronize(world.side_stream());
     CHECK(first_after(world, streams[0], seen.data()) == 0.25 - 2);
   });
 }

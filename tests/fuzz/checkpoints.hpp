@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/shard_writer.hpp>
-#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>

@@ -1,5 +1,5 @@
 
-#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/comm/row_codec.hpp>
 #include <shardlib/embedding/tables.hpp>
+#include <shardlib/kernels/row_codec.hpp>
 
 #include <chrono>
 #include <filesystem>

@@ -56,7 +56,7 @@ class BackgroundSaver {
 
   void reserve(std::size_t bytes);
   void start();
-  void recording_failure(detail::Callback<void()> step);
+  void recording_failure(Callback<void()> step);
   void work();
   static std::filesystem::path receipt(detail::SaveJob const& job, int rank);
 

@@ -68,7 +68,7 @@ SHARDLIB_BODY void BackgroundSaver::reserve(std::size_t bytes) {
   if (bytes <= snapshot_bytes_) return;
   snapshot_.reset();
   snapshot_bytes_ = 0;
-  snapshot_ = state_of(group_).allocate_on_host(bytes);
+  snapshot_ = group_.allocate_on_host(bytes);
   snapshot_bytes_ = bytes;
 }
 
@@ -80,7 +80,7 @@ SHARDLIB_BODY void BackgroundSaver::start() {
   recording_failure([&] { thread_ = std::thread{[this] { recording_failure([&] { work(); }); }}; });
 }
 
-SHARDLIB_BODY void BackgroundSaver::recording_failure(detail::Callback<void()> step) {
+SHARDLIB_BODY void BackgroundSaver::recording_failure(Callback<void()> step) {
   try {
     step();
   } catch (...) {

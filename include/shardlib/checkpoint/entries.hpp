@@ -67,24 +67,25 @@ State value(std::string name, T& variable) {
       std::is_arithmetic_v<T> || std::is_same_v<T, std::string>,
       "shardlib: a value is a number, a bool or a std::string; use `replicated` for an array");
   static_assert(!std::is_const_v<T>, "shardlib: a load assigns to a value, so it cannot be const");
-  detail::HeldValue const held{
-      std::move(name), [&variable] { return detail::value_text(variable); },
-      [&variable](std::string const& text) -> std::function<void()> {
-        return [&variable, parsed = detail::parse_value<T>(text)] { variable = parsed; };
-      }};
+  HeldValue const held{std::move(name), [&variable] { return detail::value_text(variable); },
+                       [&variable](std::string const& text) -> std::function<void()> {
+                         return [&variable, parsed = detail::parse_value<T>(text)] {
+                           variable = parsed;
+                         };
+                       }};
   return detail::own_value(held);
 }
 
 /// An array that is the same on every rank, such as a model's buffer. A `TensorView` keeps its
 /// shape. The array must not move or change its size while the state is in use.
-template <detail::WritableElements Array>
+template <WritableElements Array>
 State replicated(std::string name, Array&& array, Memory memory = Memory::host) {
   return detail::own_tensor(std::move(name), detail::whole_shard(array, memory), false);
 }
 
 /// An array that differs from rank to rank, but not in size: a random generator's state, say. It
 /// loads only on as many ranks as saved it.
-template <detail::WritableElements Array>
+template <WritableElements Array>
 State per_rank(std::string name, Array&& array, Memory memory = Memory::host) {
   return detail::own_tensor(std::move(name), detail::whole_shard(array, memory), true);
 }

@@ -44,7 +44,7 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
                               LoadOptions const& options) {
   constexpr std::string_view what = "what is loaded";
   HostChannel const host = group.host();
-  detail::Store const& store = store_of(files);
+  detail::TensorIndex const& store = store_of(files);
   detail::Listing const listing = detail::agreed_listing("the state to load", group, state);
   detail::require_between_steps(group, state, "load");
   detail::LoadPlan plan;

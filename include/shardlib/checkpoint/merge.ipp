@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/merge.hpp>
@@ -14,7 +14,7 @@ namespace shardlib {
 
 namespace detail {
 
-inline ModelFiles model_files_of(Store const& store) {
+inline ModelFiles model_files_of(TensorIndex const& store) {
   std::error_code ignored;
   return read_model_files(is_directory(store.path(), ignored) ? store.path()
                                                               : store.path().parent_path() / ".");
@@ -37,7 +37,7 @@ inline std::optional<std::string> merged_name(std::string const& stored, Rename 
   return stored.substr(0, at + mark.size()) + rename(owner).value_or(owner);
 }
 
-inline void require_other_folder(Store const& store, Path const& folder) {
+inline void require_other_folder(TensorIndex const& store, Path const& folder) {
   std::error_code ignored;
   bool is_inside = equivalent(folder, store.path(), ignored) ||
                    equivalent(folder / index_name, store.path(), ignored);
@@ -56,7 +56,7 @@ inline void require_other_folder(Store const& store, Path const& folder) {
 SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
                                              std::filesystem::path const& folder,
                                              MergeOptions const& options) {
-  detail::Store const& store = store_of(files);
+  detail::TensorIndex const& store = store_of(files);
   if (options.dtype) detail::require_cast_target(*options.dtype);
   detail::require_other_folder(store, folder);
   store.check_files();

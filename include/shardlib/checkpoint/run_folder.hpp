@@ -62,8 +62,8 @@ class RunFolder {
   void confirm(Index step);
 
   /// Only rank 0 looks at the folder, so all ranks get one answer or one error.
-  void on_first(detail::Callback<void()> work);
-  std::optional<Index> ask(detail::Callback<std::optional<Index>()> question);
+  void on_first(Callback<void()> work);
+  std::optional<Index> ask(Callback<std::optional<Index>()> question);
 
   AnyGroup group_;
   std::shared_ptr<detail::RunIndex> index_;

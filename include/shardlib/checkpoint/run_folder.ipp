@@ -24,7 +24,7 @@ SHARDLIB_BODY std::optional<Index> RunFolder::best() {
 }
 
 SHARDLIB_BODY void RunFolder::hold() {
-  on_first([&] { index_->hold(state_of(group_).transport().lineage().family()); });
+  on_first([&] { index_->hold(group_.lineage().family()); });
 }
 
 SHARDLIB_BODY void RunFolder::save(Index step, State const& state, SaveOptions const& options) {
@@ -40,7 +40,7 @@ SHARDLIB_BODY void RunFolder::add(Index step, State const& state, SaveOptions co
                                   bool in_background, bool is_proven) {
   on_first([&] {
     index_->require_score(group_, state);
-    index_->hold(state_of(group_).transport().lineage().family());
+    index_->hold(group_.lineage().family());
     index_->require_own(step);
   });
   auto const prune = [this, step, is_proven] { index_->prune(step, is_proven); };
@@ -57,15 +57,14 @@ SHARDLIB_BODY bool RunFolder::is_done() { return saver_.is_done(); }
 
 SHARDLIB_BODY void RunFolder::wait() { saver_.wait(); }
 
-SHARDLIB_BODY void RunFolder::on_first(detail::Callback<void()> work) {
+SHARDLIB_BODY void RunFolder::on_first(Callback<void()> work) {
   wait();
   group_.host().together(what, [&] {
     if (group_.rank() == 0) work();
   });
 }
 
-SHARDLIB_BODY std::optional<Index> RunFolder::ask(
-    detail::Callback<std::optional<Index>()> question) {
+SHARDLIB_BODY std::optional<Index> RunFolder::ask(Callback<std::optional<Index>()> question) {
   Index answer = -1;
   on_first([&] { answer = question().value_or(-1); });
   answer = group_.host().all_gather(what, answer).front();

@@ -31,7 +31,7 @@ inline void move_and_cast(AnyGroup const& group, Redistributor& mover, std::stri
   for (std::size_t i = 0; i < to.size(); ++i) {
     std::vector<std::byte> converted(bytes_of(to[i].box.numel(), to_dtype));
     cast(staged[i].data, from_dtype, converted.data(), to_dtype, to[i].box.numel());
-    state_of(group).copy(to[i].data, converted.data(), converted.size());
+    group.copy(to[i].data, converted.data(), converted.size());
   }
   group.synchronize();
 }
@@ -62,8 +62,8 @@ inline StateDict::Tensor make_entry(AnyGroup const& group, HeldTensor const& hel
     }
   }
   std::size_t const bytes = entry.box ? bytes_of(entry.box->numel(), entry.dtype) : 0;
-  entry.data = on_host ? allocate(Cpu::default_allocator(), bytes, nullptr)
-                       : state_of(group).allocate(bytes);
+  entry.data =
+      on_host ? allocate(Cpu::default_allocator(), bytes, nullptr) : group.allocate_local(bytes);
   return entry;
 }
 
@@ -108,7 +108,7 @@ inline void require_tied_alike(AnyGroup const& group, StateDict const& dict,
   auto const content = [&](StateDict::Tensor const& tensor) {
     std::string bytes(tensor.box ? bytes_of(tensor.box->numel(), tensor.dtype) : 0, '\0');
     group.synchronize();
-    state_of(group).copy(bytes.data(), tensor.data.get(), bytes.size());
+    group.copy(bytes.data(), tensor.data.get(), bytes.size());
     return bytes;
   };
   auto const first = dict.tensors.find(match.stored.front()->name);

@@ -11,7 +11,7 @@
 
 namespace shardlib {
 namespace detail {
-class Store;
+class TensorIndex;
 }  // namespace detail
 
 /// Told the bytes done and the bytes in all, as long work goes on.
@@ -69,13 +69,13 @@ class TensorFiles {
   void verify(ProgressCallback const& progress = {}) const;
 
   /// The library's way in.
-  friend detail::Store const& store_of(TensorFiles const& files) { return *files.store_; }
+  friend detail::TensorIndex const& store_of(TensorFiles const& files) { return *files.store_; }
 
  private:
   void read_as(std::string_view name, Range range, DType dtype, void* values, Index count) const;
   void require_no_strays() const;
 
-  std::shared_ptr<detail::Store const> store_;
+  std::shared_ptr<detail::TensorIndex const> store_;
 };
 
 }  // namespace shardlib

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/piece_reader.hpp>
-#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
@@ -13,7 +13,7 @@ namespace shardlib {
 
 SHARDLIB_BODY TensorFiles::TensorFiles(std::filesystem::path const& path,
                                        OpenOptions const& options)
-    : store_{std::make_shared<detail::Store const>(path, options.every_file)} {}
+    : store_{std::make_shared<detail::TensorIndex const>(path, options.every_file)} {}
 
 SHARDLIB_BODY std::filesystem::path const& TensorFiles::path() const { return store_->path(); }
 

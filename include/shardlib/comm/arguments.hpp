@@ -11,17 +11,22 @@
 
 // The checks that a collective makes before anything is queued.
 
-namespace shardlib::detail {
+namespace shardlib {
+namespace detail {
 
 template <class Array>
 using ElementOf = std::remove_pointer_t<decltype(std::declval<Array&>().data())>;
 
+}  // namespace detail
+
 /// A `Buffer`, `TensorView`, `std::span`, `std::vector` or the like.
 template <class Array>
-concept Elements = requires(Array& array) { array.size(); } && Element<ElementOf<Array>>;
+concept Elements = requires(Array& array) { array.size(); } && Element<detail::ElementOf<Array>>;
 
 template <class Array>
-concept WritableElements = Elements<Array> && !std::is_const_v<ElementOf<Array>>;
+concept WritableElements = Elements<Array> && !std::is_const_v<detail::ElementOf<Array>>;
+
+namespace detail {
 
 /// An argument without its type.
 struct Argument {
@@ -90,7 +95,8 @@ void split_by_counts(std::string_view what, Argument const& array, std::span<Ind
   }
 }
 
-}  // namespace shardlib::detail
+}  // namespace detail
+}  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/comm/arguments.ipp>

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
-#include <shardlib/comm/host_id.hpp>
 #include <shardlib/comm/launcher.hpp>
 #include <shardlib/comm/shm/job_settings.hpp>
 #include <shardlib/comm/start_up/messages.hpp>
+#include <shardlib/device/host_id.hpp>
 
 #include <chrono>
 #include <cstdint>

@@ -154,9 +154,8 @@ class CustomTransport final : public Transport {
 
   /// Every comparison is the same size, so it completes even when the calls differ.
   void compare(Call const& call) {
-    SignedCall const own = lineage().sign(call);
-    gather(call, {&own, sizeof(own)}, calls_.data());
-    link_->failure = lineage().compare(calls_);
+    link_->failure =
+        compare_calls(call, calls_, [&](Outgoing own, void* all) { gather(call, own, all); });
     synchronize(nullptr);
   }
 

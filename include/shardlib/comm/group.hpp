@@ -35,33 +35,10 @@ class Group;
 
 namespace detail {
 
-template <class Place>
-Span traced(Group<Place> const& group, Activity activity, std::string_view name,
-            std::string_view subject, StreamRef<Place> stream) {
-  return {state_of(group).resources->recorder, activity, name, subject, stream.native()};
-}
-
 /// In a handler. Gives the other ranks the cause, where they would learn only that this one failed.
 template <class Place>
 void announce_current_failure(Group<Place> const& group) {
   state_of(group).transport->announce(Failure::current().on_rank(group.rank()));
-}
-
-/// `Group::all_gather`, with a label for traces and for the comparison of calls.
-template <class Place, class In, class Out>
-void all_gather(Group<Place> const& group, In const& input, Out&& output, std::string_view label,
-                StreamRef<Place> stream) {
-  Argument const in = argument<Place>(input, "all_gather's input");
-  Argument const out = argument<Place>(output, "all_gather's output");
-  require_count("all_gather's output", out.count, in.count * group.size(),
-                "the input's for each rank");
-  require_apart_or_in_place("all_gather", out, in, in.count * group.rank());
-  Span const span = traced(group, Activity::communication, "all_gather", label, stream);
-  Call const call{.operation = Operation::all_gather,
-                  .dtype = in.dtype,
-                  .count = in.count,
-                  .label = Call::make_label(label)};
-  state_of(group).transport->all_gather(call, in, out.data, stream.native());
 }
 
 /// Collective. The ranks of this one's new group, in their new order.
@@ -94,6 +71,20 @@ class Group {
 
   /// The stream that set-up runs on and that memory is freed on. It suits compute too.
   [[nodiscard]] StreamRef<Place> stream() const { return state_->resources->stream(); }
+  /// The stream that the library overlaps its communication on. On a CPU it is `stream()`.
+  [[nodiscard]] StreamRef<Place> side_stream() const { return state_->resources->side_stream(); }
+  /// Its place among the groups that were split from one.
+  [[nodiscard]] Lineage& lineage() const { return transport().lineage(); }
+  /// Whether `Native` has reductions of the transport's own to call.
+  [[nodiscard]] bool reduces_natively() const { return transport().native_reductions() != nullptr; }
+  /// Whether ranks can read each other's memory, through `all_buffers`.
+  [[nodiscard]] bool shares_memory() const { return transport().peer_memory() != nullptr; }
+  /// Given this rank's buffer from one `allocate` of a multiple of 64 bytes, the start of all
+  /// ranks' buffers, which lie side by side.
+  /// @pre shares_memory()
+  [[nodiscard]] void const* all_buffers(void const* own) const {
+    return transport().peer_memory()->all_buffers(own);
+  }
   /// Where memory for this rank alone comes from. Subgroups share it.
   [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const {
     return state_->resources->allocator();
@@ -107,6 +98,51 @@ class Group {
     return {transport().allocate({.operation = Operation::allocate, .count = bytes}), count};
   }
 
+  /// The same, for memory that all ranks pass at equal offsets in every call. Only that is safe to
+  /// register with a network.
+  template <class T>
+  [[nodiscard]] Buffer<T, Place> allocate_symmetric(Index count) const {
+    auto const bytes = static_cast<Index>(detail::buffer_bytes<T>(count));
+    return {transport().allocate_symmetric({.operation = Operation::allocate, .count = bytes}),
+            count};
+  }
+
+  /// Collective. Throws on every rank, naming `what`, unless each can still allocate its `bytes`.
+  void require_memory(std::string_view what, std::uint64_t bytes) const {
+    transport().require_memory(what, bytes);
+  }
+
+  /// Collective. Grows the memory that reductions stage in now, so that none allocates later.
+  void reserve_scratch(std::size_t bytes, StreamRef<Place> stream) const {
+    state_->borrow_scratch(bytes, stream);
+  }
+
+  /// Collective, but it moves nothing and waits for nobody. It stands for work that all ranks must
+  /// do alike, and a later call throws if they gave another label or number.
+  /// @{
+  void imply(std::string_view label, Index number = 0) const {
+    transport().imply(detail::host_call(label, static_cast<std::size_t>(number)));
+  }
+  void imply_all_gather(std::string_view label) const {
+    transport().imply(
+        {.operation = Operation::all_gather, .label = detail::Call::make_label(label)});
+  }
+  /// @}
+
+  /// While the result lives, what is queued on `stream` is one span of the group's `Trace`, if it
+  /// has one.
+  TraceSpan trace(Activity activity, std::string_view name, std::string_view subject,
+                  StreamRef<Place> stream) const {
+    return detail::Access::make<TraceSpan>(state_->resources->recorder, activity, name, subject,
+                                           stream.native());
+  }
+  /// The same for a wait on another stream, which on a CPU takes no time and is left out.
+  TraceSpan trace_wait(std::string_view subject, StreamRef<Place> stream) const {
+    return detail::Access::make<TraceSpan>(
+        Place::memory == Memory::device ? state_->resources->recorder : nullptr,
+        Activity::communication, "wait", subject, stream.native());
+  }
+
   /// Waits for `stream`. Unlike the stream's own wait, this one ends at the deadline or when a rank
   /// fails. It is not collective.
   void synchronize(StreamRef<Place> stream = {}) const { transport().synchronize(stream.native()); }
@@ -118,16 +154,35 @@ class Group {
   }
 
   /// `output` gets every rank's `input`, in rank order. In place, `input` is this rank's run of it.
-  template <detail::Elements In, detail::WritableElements Out>
-  void all_gather(In const& input, Out&& output, StreamRef<Place> stream = {}) const {
+  /// Traces and errors show the label, and ranks must agree on it.
+  template <Elements In, WritableElements Out>
+  void all_gather(In const& input, Out&& output, StreamRef<Place> stream = {},
+                  std::string_view label = {}) const {
     static_assert(detail::check_same_dtype<In const, Out>());
-    detail::all_gather(*this, input, output, {}, stream);
+    auto const in = detail::argument<Place>(input, "all_gather's input");
+    auto const out = detail::argument<Place>(output, "all_gather's output");
+    detail::require_count("all_gather's output", out.count, in.count * size(),
+                          "the input's for each rank");
+    detail::require_apart_or_in_place("all_gather", out, in, in.count * rank());
+    all_gather(in.data, out.data, in.count, in.dtype, stream, label);
+  }
+
+  /// The same for `count` elements a rank of a dtype that is known only at run time. It checks no
+  /// argument.
+  void all_gather(void const* input, void* output, Index count, DType dtype,
+                  StreamRef<Place> stream, std::string_view label = {}) const {
+    auto const span = traced("all_gather", label, stream);
+    transport().all_gather({.operation = Operation::all_gather,
+                            .dtype = dtype,
+                            .count = count,
+                            .label = detail::Call::make_label(label)},
+                           {input, detail::bytes_of(count, dtype)}, output, stream.native());
   }
 
   /// Rank r's `output` gets the reduction of the r-th run of every `input`. In place, it is that
   /// run. Training dtypes may be mixed, and `Reduce` is the input's unless it is given.
-  template <class Algorithm = DefaultAlgorithm<Place>, class Reduce = void, detail::Elements In,
-            detail::WritableElements Out>
+  template <class Algorithm = DefaultAlgorithm<Place>, class Reduce = void, Elements In,
+            WritableElements Out>
   void reduce_scatter(In const& input, Out&& output, ReduceOptions const& options = {},
                       StreamRef<Place> stream = {}) const {
     static_assert(check_algorithm<Algorithm>());
@@ -142,8 +197,8 @@ class Group {
   }
 
   /// Every `output` gets the reduction of all inputs. The two may be the same memory.
-  template <class Algorithm = DefaultAlgorithm<Place>, class Reduce = void, detail::Elements In,
-            detail::WritableElements Out>
+  template <class Algorithm = DefaultAlgorithm<Place>, class Reduce = void, Elements In,
+            WritableElements Out>
   void all_reduce(In const& input, Out&& output, ReduceOptions const& options = {},
                   StreamRef<Place> stream = {}) const {
     static_assert(check_algorithm<Algorithm>());
@@ -157,7 +212,7 @@ class Group {
   }
 
   /// Every rank's `data` becomes the root's. All give the same count and root.
-  template <detail::WritableElements Data>
+  template <WritableElements Data>
   void broadcast(Data&& data, int root, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "broadcast's data");
     detail::require_rank("broadcast's root", root, size());
@@ -166,7 +221,7 @@ class Group {
   }
 
   /// The r-th of `input`'s equal runs goes to rank r. The two must not overlap.
-  template <detail::Elements In, detail::WritableElements Out>
+  template <Elements In, WritableElements Out>
   void all_to_all(In const& input, Out&& output, StreamRef<Place> stream = {}) const {
     static_assert(detail::check_same_dtype<In const, Out>());
     auto const in = detail::argument<Place>(input, "all_to_all's input");
@@ -183,7 +238,7 @@ class Group {
   }
 
   /// The uneven form. The counts, one for each rank, are in host memory.
-  template <detail::Elements In, detail::WritableElements Out>
+  template <Elements In, WritableElements Out>
   void all_to_all(In const& input, std::span<Index const> send_counts, Out&& output,
                   std::span<Index const> receive_counts, StreamRef<Place> stream = {}) const {
     static_assert(detail::check_same_dtype<In const, Out>());
@@ -200,7 +255,7 @@ class Group {
 
   /// Matches the peer's next `receive` from this rank, and may hold the stream until then. Ranks
   /// that both send and receive should use `all_to_all`.
-  template <detail::Elements Data>
+  template <Elements Data>
   void send(Data const& data, int peer, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "send's data");
     require_other_rank("send's peer", peer);
@@ -210,7 +265,7 @@ class Group {
 
   /// Matches the peer's next `send` to this rank, which has the same count and dtype. Other ranks
   /// take no part.
-  template <detail::WritableElements Data>
+  template <WritableElements Data>
   void receive(Data&& data, int peer, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "receive's data");
     require_other_rank("receive's peer", peer);
@@ -234,7 +289,7 @@ class Group {
     return &a.transport() == &b.transport();
   }
 
-  /// The library's way in.
+  /// For the transports and algorithms of `comm/` alone.
   friend detail::GroupState<Place>& state_of(Group const& group) { return *group.state_; }
 
  private:
@@ -249,10 +304,8 @@ class Group {
 
   [[nodiscard]] detail::Transport& transport() const { return *state_->transport; }
 
-  detail::Span traced(std::string_view name, std::string_view label,
-                      StreamRef<Place> stream) const {
-    return {state_->resources->recorder, detail::Activity::communication, name, label,
-            stream.native()};
+  TraceSpan traced(std::string_view name, std::string_view label, StreamRef<Place> stream) const {
+    return trace(Activity::communication, name, label, stream);
   }
 
   static detail::Call call(Operation operation, detail::Argument const& data, int peer = 0) {
@@ -311,34 +364,6 @@ Group<Place> group_over(std::shared_ptr<GroupResources<Place>> resources,
 /// CPU ranks whose own memory comes from `allocator`, if that is set.
 Group<> group_on_host(std::shared_ptr<Transport> transport,
                       std::shared_ptr<Allocator> const& allocator);
-
-/// Collective. The ranks of this one's `color`, of which every colour has `size`.
-template <class Place>
-Group<Place> subgroup(Group<Place> const& all, int size, int color) {
-  return size == all.size() ? all : all.split(color).value_or(all);
-}
-
-/// For a wait on another stream, which on a CPU never takes any time.
-template <class Place>
-Span traced_wait(Group<Place> const& group, std::string_view subject, StreamRef<Place> stream) {
-  Recorder* const recorder =
-      Place::memory == Memory::device ? state_of(group).resources->recorder : nullptr;
-  return {recorder, Activity::communication, "wait", subject, stream.native()};
-}
-
-template <class Place>
-Lineage& lineage_of(Group<Place> const& group) {
-  return state_of(group).transport->lineage();
-}
-
-/// Collective. `Group::allocate`, for memory that all ranks pass at equal offsets in every call.
-template <class T, class Place>
-Buffer<T, Place> symmetric_buffer(Group<Place> const& group, Index count) {
-  auto const bytes = static_cast<Index>(buffer_bytes<T>(count));
-  return {state_of(group).transport->allocate_symmetric(
-              {.operation = Operation::allocate, .count = bytes}),
-          count};
-}
 
 /// Memory of this rank alone, from the group's allocator and in the order of its stream.
 template <class T, class Place>

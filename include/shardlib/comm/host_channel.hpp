@@ -55,13 +55,18 @@ class HostChannel {
   /// The root's text.
   [[nodiscard]] std::string broadcast(std::string_view what, std::string text, int root) const;
 
+  /// Every rank's `bytes` become the root's. All give as many.
+  void broadcast(std::string_view what, Incoming bytes, int root) const {
+    transport_->host_broadcast(detail::host_call(what, bytes.bytes, root), bytes, root);
+  }
+
   /// Checks that every rank has the same description. Only a hash travels when they do.
   /// @throws MismatchError on every rank, with the first line that differs.
   void agree(std::string_view what, std::string const& description) const;
 
   /// Runs `work`, which must not be collective. If it throws on any rank, every rank throws the
   /// error of the lowest of those, so none is left waiting.
-  void together(std::string_view what, detail::Callback<void()> work) const;
+  void together(std::string_view what, Callback<void()> work) const;
 
  private:
   friend struct detail::Access;

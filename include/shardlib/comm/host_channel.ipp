@@ -32,7 +32,7 @@ SHARDLIB_BODY SHARDLIB_NOINLINE void HostChannel::agree(std::string_view what,
 }
 
 SHARDLIB_BODY SHARDLIB_NOINLINE void HostChannel::together(std::string_view what,
-                                                           detail::Callback<void()> work) const {
+                                                           Callback<void()> work) const {
   std::optional<detail::Failure> failure;
   try {
     work();

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/comm/host_id.hpp>
 #include <shardlib/comm/host_memory_check.hpp>
+#include <shardlib/device/host_id.hpp>
 #include <shardlib/device/host_memory.hpp>
 
 #include <algorithm>

@@ -22,7 +22,7 @@
 // same calls, a group's balances sum to zero. The norm's exchange carries that sum in each step,
 // and so does each call of the host channel.
 
-namespace shardlib::detail {
+namespace shardlib {
 
 /// What one rank's groups have in common, if they were all split from one.
 struct Family {
@@ -41,13 +41,6 @@ struct Family {
  private:
   std::map<std::string, std::weak_ptr<void>> shared_;
   std::mutex mutex_;
-};
-
-/// What ranks exchange to compare a call, and with it all those before. See Note [Balance].
-struct SignedCall {
-  Call call;
-  std::uint64_t balance;
-  std::uint64_t is_excused;
 };
 
 /// A group's place among those that were split from one, and the balance of its calls.
@@ -78,11 +71,6 @@ class Lineage {
   [[nodiscard]] Index sources() const { return sources_; }
   /// @}
 
-  /// Enters a collective call.
-  void note(Call const& call);
-  /// Enters what this rank sends to a peer in that call, and what it expects from it.
-  void note_bytes(int peer, std::size_t sent, std::size_t received);
-
   /// This rank's share of a sum over the group, which is zero if all give the same `hash`.
   [[nodiscard]] std::uint64_t share_of(std::uint64_t hash) const {
     return rank_ == 0 ? hash * static_cast<std::uint64_t>(1 - size_) : hash;
@@ -97,15 +85,7 @@ class Lineage {
     return Scope{[this, before = std::exchange(is_excused_, true)] { is_excused_ = before; }};
   }
 
-  [[nodiscard]] SignedCall sign(Call const& call) const {
-    return {call, balance(), is_excused_ ? 1U : 0U};
-  }
-  /// Given every rank's, the failure of ranks that differ in this call or in an earlier one.
-  [[nodiscard]] std::optional<Failure> compare(std::span<SignedCall const> calls);
-
- private:
-  void add(std::uint64_t amount);
-
+ protected:
   int rank_;
   int size_;
   int job_size_;
@@ -115,13 +95,44 @@ class Lineage {
   /// This group's, and then those of the groups that it was split from.
   std::vector<std::shared_ptr<std::uint64_t>> balances_{std::make_shared<std::uint64_t>()};
   std::uint64_t last_noted_ = 0;
-  std::uint64_t compared_ = 0;
   Index sources_ = 0;
   Index optimizers_ = 0;
   bool is_excused_ = false;
 };
 
-}  // namespace shardlib::detail
+namespace detail {
+
+/// What ranks exchange to compare a call, and with it all those before. See Note [Balance].
+struct SignedCall {
+  Call call;
+  std::uint64_t balance;
+  std::uint64_t is_excused;
+};
+
+/// The transport's side of a lineage, which enters its calls and compares them.
+class CallBalance : public Lineage {
+ public:
+  using Lineage::Lineage;
+
+  /// Enters a collective call.
+  void note(Call const& call);
+  /// Enters what this rank sends to a peer in that call, and what it expects from it.
+  void note_bytes(int peer, std::size_t sent, std::size_t received);
+
+  [[nodiscard]] SignedCall sign(Call const& call) const {
+    return {call, balance(), is_excused_ ? 1U : 0U};
+  }
+  /// Given every rank's, the failure of ranks that differ in this call or in an earlier one.
+  [[nodiscard]] std::optional<Failure> compare(std::span<SignedCall const> calls);
+
+ private:
+  void add(std::uint64_t amount);
+
+  std::uint64_t compared_ = 0;
+};
+
+}  // namespace detail
+}  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/comm/lineage.ipp>

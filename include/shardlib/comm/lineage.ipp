@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-namespace shardlib::detail {
+namespace shardlib {
 
 SHARDLIB_BODY std::shared_ptr<void> Family::share(std::string const& key,
                                                   Callback<std::shared_ptr<void>()> make) {
@@ -41,19 +41,21 @@ SHARDLIB_BODY bool Lineage::has_ranks_of(Lineage const& other) const {
   return size_ == other.size_ && ranks_shared_with(other).value_or(size_) == size_;
 }
 
-SHARDLIB_BODY void Lineage::note(Call const& call) {
+namespace detail {
+
+SHARDLIB_BODY void CallBalance::note(Call const& call) {
   last_noted_ = mix(last_noted_, hash_of(call));
   add(share_of(last_noted_));
 }
 
-SHARDLIB_BODY void Lineage::note_bytes(int peer, std::size_t sent, std::size_t received) {
+SHARDLIB_BODY void CallBalance::note_bytes(int peer, std::size_t sent, std::size_t received) {
   auto const hash = [&](int from, int to, std::size_t bytes) {
     return mix(mix(last_noted_, static_cast<std::uint64_t>(Index{from} * size_ + to)), bytes);
   };
   if (peer != rank_) add(hash(rank_, peer, sent) - hash(peer, rank_, received));
 }
 
-SHARDLIB_BODY std::optional<Failure> Lineage::compare(std::span<SignedCall const> calls) {
+SHARDLIB_BODY std::optional<Failure> CallBalance::compare(std::span<SignedCall const> calls) {
   ++compared_;
   std::uint64_t sum = 0;
   for (int rank = 0; SignedCall const& each : calls) {
@@ -69,8 +71,9 @@ SHARDLIB_BODY std::optional<Failure> Lineage::compare(std::span<SignedCall const
                         "same order: set check_calls to find the first that differs.")};
 }
 
-SHARDLIB_BODY void Lineage::add(std::uint64_t amount) {
+SHARDLIB_BODY void CallBalance::add(std::uint64_t amount) {
   for (auto const& balance : balances_) *balance += amount;
 }
 
-}  // namespace shardlib::detail
+}  // namespace detail
+}  // namespace shardlib

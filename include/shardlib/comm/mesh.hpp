@@ -1,6 +1,8 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
+#include <shardlib/comm/mesh_shape.hpp>
+#include <shardlib/device/host_id.hpp>
 
 #include <string>
 #include <string_view>
@@ -8,11 +10,20 @@
 
 namespace shardlib {
 
-/// One dimension of a `Mesh`. Along the last, ranks are consecutive.
-struct MeshAxis {
-  std::string name;  ///< Unique within the mesh.
-  int size;          ///< In ranks.
-};
+/// Collective. For `MeshShape::by_host`: a number for each rank, which is equal where ranks can
+/// share memory.
+inline std::vector<std::uint64_t> hosts_of(HostChannel const& group) {
+  return group.all_gather("the search for hosts", detail::host_id());
+}
+
+/// Collective. The ranks of `world` that differ from this one only on the axis with this index.
+/// @pre `shape` has a place for each rank of `world`.
+template <class Place>
+Group<Place> line_along(Group<Place> const& world, MeshShape const& shape, std::size_t axis) {
+  if (shape.axes[axis].size == world.size() && shape.ranks.empty()) return world;
+  return world.split(shape.line_of(world.rank(), axis), shape.place_of(world.rank()))
+      .value_or(world);
+}
 
 /// A group's ranks as a row-major grid with named axes, such as {{"pipeline", 2}, {"shard", 4}}.
 ///
@@ -29,30 +40,30 @@ class Mesh {
   [[nodiscard]] Group<Place> const& world() const { return world_; }
 
   /// As it was made with.
-  [[nodiscard]] std::span<MeshAxis const> axes() const { return axes_; }
+  [[nodiscard]] std::span<MeshAxis const> axes() const { return shape_.axes; }
+  [[nodiscard]] MeshShape const& shape() const { return shape_; }
 
   /// Whether the calls that take an axis accept this name.
   [[nodiscard]] bool has(std::string_view axis) const;
 
   /// This rank's place along an axis.
-  [[nodiscard]] int coordinate(std::string_view axis) const;
+  [[nodiscard]] int coordinate(std::string_view axis) const {
+    return shape_.coordinate(world_.rank(), shape_.index_of(axis));
+  }
 
   /// The ranks that differ from this one on that axis alone.
   [[nodiscard]] Group<Place> const& along(std::string_view axis) const {
-    return lines_[index_of(axis)];
+    return lines_[shape_.index_of(axis)];
   }
 
   /// Collective. The ranks that have this one's place on that axis: for "pipeline", its stage.
   [[nodiscard]] Group<Place> slice(std::string_view axis) const {
-    return detail::subgroup(world_, world_.size() / along(axis).size(), coordinate(axis));
+    return along(axis).size() == 1 ? world_ : world_.split(coordinate(axis)).value_or(world_);
   }
 
  private:
-  [[nodiscard]] std::size_t index_of(std::string_view axis) const;
-  [[nodiscard]] int stride(std::size_t index) const;
-
   Group<Place> world_;
-  std::vector<MeshAxis> axes_;
+  MeshShape shape_;
   std::vector<Group<Place>> lines_;
 };
 

@@ -1,14 +1,18 @@
 #pragma once
 
+#include <shardlib/core/access.hpp>
 #include <shardlib/device/allocator.hpp>
 
 #include <cstdint>
 #include <string_view>
 #include <utility>
 
-namespace shardlib::detail {
+namespace shardlib {
 
+/// What a span of a trace shows.
 enum class Activity : std::uint8_t { communication, update, engine };
+
+namespace detail {
 
 /// What the library tells a `Trace`.
 class Recorder {
@@ -22,22 +26,27 @@ class Recorder {
   ~Recorder() = default;
 };
 
+}  // namespace detail
+
 /// Covers the work that is queued on a stream while it lives. With no recorder it costs one test.
-class [[nodiscard]] Span {
+class [[nodiscard]] TraceSpan {
  public:
-  Span(Recorder* recorder, Activity activity, std::string_view name, std::string_view subject,
-       NativeStream stream)
-      : recorder_{recorder},
-        number_{recorder == nullptr ? 0 : recorder->begin(activity, name, subject, stream)} {}
-  Span(Span const&) = delete;
-  Span& operator=(Span const&) = delete;
-  ~Span() {
+  TraceSpan(TraceSpan const&) = delete;
+  TraceSpan& operator=(TraceSpan const&) = delete;
+  ~TraceSpan() {
     if (recorder_ != nullptr) recorder_->end(number_);
   }
 
  private:
-  Recorder* recorder_;
+  friend struct detail::Access;
+
+  TraceSpan(detail::Recorder* recorder, Activity activity, std::string_view name,
+            std::string_view subject, NativeStream stream)
+      : recorder_{recorder},
+        number_{recorder == nullptr ? 0 : recorder->begin(activity, name, subject, stream)} {}
+
+  detail::Recorder* recorder_;
   std::size_t number_;
 };
 
-}  // namespace shardlib::detail
+}  // namespace shardlib

@@ -66,9 +66,8 @@ class Trace final : detail::Recorder {
   template <class Stream = Cpu::StreamRef>
   Scope span(std::string_view name, Stream const& stream = {}) {
     if (*slot_ != this) return Scope{nullptr};
-    return Scope{[this, number = begin(detail::Activity::engine, name, {}, stream.native())] {
-      end(number);
-    }};
+    return Scope{
+        [this, number = begin(Activity::engine, name, {}, stream.native())] { end(number); }};
   }
 
   /// Collective, and once. It stops recording, waits for the streams that it has seen, which must
@@ -80,7 +79,7 @@ class Trace final : detail::Recorder {
 
   struct Entry {
     std::string name;
-    detail::Activity activity;
+    Activity activity;
     std::size_t stream;
     bool is_exposed;
     std::size_t first_mark;
@@ -93,7 +92,7 @@ class Trace final : detail::Recorder {
     Index dropped = 0;
   };
 
-  SHARDLIB_BODY std::size_t begin(detail::Activity activity, std::string_view name,
+  SHARDLIB_BODY std::size_t begin(Activity activity, std::string_view name,
                                   std::string_view subject, NativeStream stream) override;
   SHARDLIB_BODY void end(std::size_t span) noexcept override;
 

@@ -15,7 +15,7 @@ SHARDLIB_BODY TraceSummary Trace::finish() {
       throw UsageError("finish a trace once, after its spans have ended.");
   });
   stop();
-  for (NativeStream stream : streams_) state_of(world_).transport().synchronize(stream);
+  for (NativeStream stream : streams_) world_.synchronize(stream);
   Figures figures{.dropped = dropped_};
   std::string const own = events(figures);
   for (int rank = 0; rank < host.size(); ++rank) {
@@ -29,7 +29,7 @@ SHARDLIB_BODY TraceSummary Trace::finish() {
   return summarise(host.all_gather(what, figures));
 }
 
-SHARDLIB_BODY std::size_t Trace::begin(detail::Activity activity, std::string_view name,
+SHARDLIB_BODY std::size_t Trace::begin(Activity activity, std::string_view name,
                                        std::string_view subject, NativeStream stream) {
   if (spans_.size() >= max_spans_) {
     ++dropped_;
@@ -39,7 +39,7 @@ SHARDLIB_BODY std::size_t Trace::begin(detail::Activity activity, std::string_vi
       static_cast<std::size_t>(std::ranges::find(streams_, stream) - streams_.begin());
   if (lane == streams_.size()) streams_.push_back(stream);
   bool const is_exposed =
-      activity == detail::Activity::communication && stream != side_ &&
+      activity == Activity::communication && stream != side_ &&
       std::ranges::none_of(open_, [&](std::size_t outer) { return spans_[outer].is_exposed; });
   std::size_t const mark = stopwatch_->mark(stream);
   spans_.push_back({detail::concat(name, subject.empty() ? "" : " ", subject), activity, lane,

@@ -11,17 +11,21 @@
 #include <string_view>
 #include <vector>
 
-namespace shardlib::detail {
+namespace shardlib {
 
+/// Bytes that a call reads.
 struct Outgoing {
   void const* data = nullptr;
   std::size_t bytes = 0;
 };
 
+/// Bytes that a call writes.
 struct Incoming {
   void* data = nullptr;
   std::size_t bytes = 0;
 };
+
+namespace detail {
 
 /// The capability of a transport whose ranks can read each other's memory.
 class PeerMemory {
@@ -68,7 +72,7 @@ class Transport {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
-  [[nodiscard]] Lineage& lineage() { return lineage_; }
+  [[nodiscard]] CallBalance& lineage() { return lineage_; }
 
   // In the order of a stream, on the placement's memory.
   virtual void barrier(Call const& call, NativeStream stream) = 0;
@@ -121,6 +125,16 @@ class Transport {
   /// Enters an all-to-all's counts, which only its two ends know.
   void note_counts(std::span<Outgoing const> sends, std::span<Incoming const> receives);
 
+  /// Collective. Tells every rank this one's call through `gather`, which works in place in
+  /// `calls`. Returns the failure if ranks differ in that call or in an earlier one.
+  std::optional<Failure> compare_calls(Call const& call, std::span<SignedCall> calls,
+                                       Callback<void(Outgoing own, void* all)> gather) {
+    SignedCall& own = calls[static_cast<std::size_t>(rank_)];
+    own = lineage_.sign(call);
+    gather({&own, sizeof(own)}, calls.data());
+    return lineage_.compare(calls);
+  }
+
   /// This rank's number in the new group of a `split`.
   [[nodiscard]] int rank_among(std::span<int const> members) const;
 
@@ -130,10 +144,11 @@ class Transport {
  private:
   int rank_;
   int size_;
-  Lineage lineage_;
+  CallBalance lineage_;
 };
 
-}  // namespace shardlib::detail
+}  // namespace detail
+}  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/comm/transport.ipp>

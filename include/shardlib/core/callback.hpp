@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-namespace shardlib::detail {
+namespace shardlib {
 
 template <class Signature>
 class Callback;
@@ -29,4 +29,4 @@ class Callback<Result(Arguments...)> {
   Result (*call_)(void*, Arguments...);
 };
 
-}  // namespace shardlib::detail
+}  // namespace shardlib

@@ -134,7 +134,7 @@ struct Cuda {
 
   /// Runs `work` with that GPU current, and drops what it throws. It is for destructors, which any
   /// thread may run: the calling thread keeps its GPU, and opens no context on it.
-  static void on_device(int device, detail::Callback<void()> work) noexcept;
+  static void on_device(int device, Callback<void()> work) noexcept;
 
   /// A new stream of the highest priority, for communication.
   static Stream urgent_stream();

@@ -162,7 +162,7 @@ SHARDLIB_BODY void Cuda::set_device(int device) {
   detail::check_cuda(cudaSetDevice(device), "cudaSetDevice");
 }
 
-SHARDLIB_BODY void Cuda::on_device(int device, detail::Callback<void()> work) noexcept {
+SHARDLIB_BODY void Cuda::on_device(int device, Callback<void()> work) noexcept {
   int current = device;
   static_cast<void>(cudaGetDevice(&current));
   if (current == device) return detail::ignoring_errors(work);

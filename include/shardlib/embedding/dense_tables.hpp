@@ -51,10 +51,8 @@ class DenseTables {
   /// `stream` has read them.
   void clear_gradients(StreamRef<Place> stream);
 
-  /// The library's way in.
-  friend std::shared_ptr<detail::SourceStatus> const& status_of(DenseTables const& source) {
-    return status_of(source.tables_);
-  }
+  /// What has happened to it, for the optimizers, clippers and checkpoints that work on it.
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return tables_.status(); }
 
  private:
   ShardedTables<Place>& tables_;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/comm/scratch.hpp>
 #include <shardlib/tensor/row_source.hpp>
+#include <shardlib/tensor/scratch.hpp>
 
 #include <cstring>
 #include <limits>

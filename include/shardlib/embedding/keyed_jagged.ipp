@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/comm/scratch.hpp>
 #include <shardlib/embedding/keyed_jagged.hpp>
+#include <shardlib/tensor/scratch.hpp>
 
 #include <algorithm>
 

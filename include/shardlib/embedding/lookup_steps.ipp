@@ -42,7 +42,7 @@ void LookupSteps<Place>::send_ids(KeyedJagged const& input) {
 template <class Place>
 void LookupSteps<Place>::look_up() {
   require(Phase::sent, "look_up", "send_ids");
-  Span const span = traced(group_, Activity::engine, "look_up", {}, side_);
+  TraceSpan const span = group_.trace(Activity::engine, "look_up", {}, side_);
   owner_.answer();
   answered_version_ = tables_.weight_version_;
   phase_ = Phase::answered;
@@ -89,7 +89,7 @@ void LookupSteps<Place>::backward(StreamRef<Place> stream) {
   require(Phase::lent, "backward", "gradients");
   bool const updates_now =
       std::ranges::any_of(tables_.claims_, [](auto const& hook) { return hook != nullptr; });
-  if (updates_now) tables_.status_->require_unscaled(lineage_of(group_).family(), true);
+  if (updates_now) tables_.status_->require_unscaled(group_.lineage().family(), true);
   if (tables_.announced_lookups_ == 0) tables_.begin_round({has_data_ ? 1.0F : 0.0F}, true, stream);
   imply_source(group_, group_, tables_.status_->number);
   tables_.take_from(stream);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/host_id.hpp>
+#include <shardlib/device/host_id.hpp>
 #include <shardlib/embedding/maybe_shard.hpp>
 
 #include <algorithm>

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <shardlib/comm/scratch.hpp>
 #include <shardlib/embedding/keyed_jagged.hpp>
 #include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/kernels/rows.hpp>
+#include <shardlib/tensor/scratch.hpp>
 
 #include <span>
 #include <vector>

@@ -119,10 +119,8 @@ class ShardedTables {
   /// Collective. Drops the gradients and the totals, once `stream` has read them.
   void clear_gradients(StreamRef<Place> stream);
 
-  /// The library's way in.
-  friend std::shared_ptr<detail::SourceStatus> const& status_of(ShardedTables const& source) {
-    return source.status_;
-  }
+  /// What has happened to it, for the optimizers, clippers and checkpoints that work on it.
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
  private:
   friend class detail::LookupSteps<Place>;
@@ -229,7 +227,7 @@ class ShardedTables {
   Totals sums_{};
   Buffer<Totals, Place> totals_;
   ViewChoice view_;
-  std::shared_ptr<detail::SourceStatus> status_ = detail::guarded_status();
+  std::shared_ptr<SourceStatus> status_ = detail::guarded_status();
   typename Place::Event handed_over_;
   detail::LastUse<Place> last_use_;
 };

@@ -18,7 +18,7 @@ template <class Place>
 ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, EmbeddingPlan plan,
                                     TableOptions const& options)
     : world_{world},
-      side_{state_of(world).resources->side_stream()},
+      side_{world.side_stream()},
       tables_{std::move(tables)},
       plan_{std::move(plan)},
       options_{options},
@@ -26,7 +26,7 @@ ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, Em
       last_use_{world.stream()} {
   status_->reports_passes = status_->keeps_replicas_equal = true;
   status_->follows_a_model = true;
-  status_->number = detail::lineage_of(world).number_a_source();
+  status_->number = world.lineage().number_a_source();
   status_->gives_sums = options.gives_sums.value_or(false);
   agree();
   allocate();
@@ -60,8 +60,8 @@ void ShardedTables<Place>::begin_access(StreamRef<Place> stream) {
   for (Held& held : held_) held.log.index(world_, spare_, side_);
   shardlib::for_each(side_, 1, detail::WriteTotals{sums_, totals_.data()});
   hand_to(stream);
-  if (status_->access == detail::SourceStatus::Access::none) rows_at_access_ = sample_rows();
-  status_->access = detail::SourceStatus::Access::open;
+  if (status_->access == SourceStatus::Access::none) rows_at_access_ = sample_rows();
+  status_->access = SourceStatus::Access::open;
 }
 
 template <class Place>
@@ -83,8 +83,8 @@ template <class Place>
 void ShardedTables<Place>::end_write(StreamRef<Place> stream) {
   take_from(stream);
   ++weight_version_;
-  status_->access = detail::SourceStatus::Access::none;
-  if (has_pending_gradients_) status_->spender = detail::SourceStatus::Spender::outside_writer;
+  status_->access = SourceStatus::Access::none;
+  if (has_pending_gradients_) status_->spender = SourceStatus::Spender::outside_writer;
 }
 
 template <class Place>
@@ -153,7 +153,7 @@ void ShardedTables<Place>::agree() {
     }
   });
   world_.host().agree(what, description);
-  state_of(world_).transport->require_memory("the plan's tables", weight_bytes_);
+  world_.require_memory("the plan's tables", weight_bytes_);
 }
 
 template <class Place>
@@ -190,18 +190,17 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
                                        StreamRef<Place> stream) {
   status_->require_sound();
   status_->require_unspent();
-  if (!options_.gives_sums && detail::lineage_of(world_).family().summing_models > 0) {
+  if (!options_.gives_sums && world_.lineage().family().summing_models > 0) {
     throw UsageError(
         "a model has gives_sums, so the tables' gradients may be sums too. Set "
         "TableOptions::gives_sums to true if they are, and else to false.");
   }
-  bool const has_written = std::exchange(status_->access, detail::SourceStatus::Access::none) !=
-                               detail::SourceStatus::Access::none &&
-                           has_pending_gradients_ && sample_rows() != rows_at_access_;
+  bool const has_written =
+      std::exchange(status_->access, SourceStatus::Access::none) != SourceStatus::Access::none &&
+      has_pending_gradients_ && sample_rows() != rows_at_access_;
   struct Entry {
     float weight, loss, has_written, weight_beside;
-  } own{batch.weight, 0, has_written ? 1.0F : 0.0F,
-        detail::lineage_of(world_).family().announced_weight};
+  } own{batch.weight, 0, has_written ? 1.0F : 0.0F, world_.lineage().family().announced_weight};
   detail::imply_source(world_, world_, status_->number);
   if (batch.weight != 0 && batch.loss != nullptr)
     detail::read_back(world_, &own.loss, batch.loss, sizeof(float), stream);
@@ -212,7 +211,7 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
                      ". Use a finite number, or 0 for no data.");
   }
   if (std::ranges::any_of(all, [](Entry const& entry) { return entry.has_written != 0; }))
-    status_->spender = detail::SourceStatus::Spender::outside_writer;
+    status_->spender = SourceStatus::Spender::outside_writer;
   status_->require_unspent();
   factors_.clear();
   round_weight_ = 0;
@@ -246,8 +245,7 @@ void ShardedTables<Place>::end_backward() {
     ++weight_version_;
   }
   status_->has_gradients = has_pending_gradients_;
-  status_->may_be_scaled |=
-      has_pending_gradients_ && detail::lineage_of(world_).family().lent_scales > 0;
+  status_->may_be_scaled |= has_pending_gradients_ && world_.lineage().family().lent_scales > 0;
 }
 
 template <class Place>

@@ -1,13 +1,37 @@
 #pragma once
 
-#include <shardlib/comm/row_codec.hpp>
-#include <shardlib/comm/scratch.hpp>
+#include <shardlib/kernels/row_codec.hpp>
+#include <shardlib/tensor/scratch.hpp>
 
 #include <algorithm>
 #include <span>
 #include <vector>
 
 namespace shardlib::detail {
+
+/// Queues the encoding of `rows` rows of `width` floats, into `encoded_row_bytes` for each. The
+/// bytes are aligned to 4, and both are in the placement's memory.
+template <class Stream>
+void encode_rows(RowCodec codec, float const* values, std::byte* bytes, Index rows, Index width,
+                 Stream const& stream) {
+  if (codec.wire == Wire::fp32) {
+    return Stream::Place::copy(bytes, values, bytes_of(rows * width, DType::float32), stream);
+  }
+  shardlib::for_each(stream, rows,
+                     CodeRows{codec, true, const_cast<float*>(values),
+                              reinterpret_cast<std::uint8_t*>(bytes), width});
+}
+
+/// Queues the inverse of `encode_rows`, given the same codec, rows and width.
+template <class Stream>
+void decode_rows(RowCodec codec, std::byte const* bytes, float* values, Index rows, Index width,
+                 Stream const& stream) {
+  if (codec.wire == Wire::fp32) {
+    return Stream::Place::copy(values, bytes, bytes_of(rows * width, DType::float32), stream);
+  }
+  auto* const coded = reinterpret_cast<std::uint8_t*>(const_cast<std::byte*>(bytes));
+  shardlib::for_each(stream, rows, CodeRows{codec, false, values, coded, width});
+}
 
 /// The rows that answer one request, or their gradients.
 struct Parcel {

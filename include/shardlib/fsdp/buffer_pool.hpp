@@ -31,8 +31,8 @@ class BufferPool {
              std::string_view role, bool with_memory)
       : layouts_{plan.layouts}, buffer_of_{pool.buffer_of}, role_{role}, slots_(pool.sizes.size()) {
     for (std::size_t i = 0; with_memory && i < slots_.size(); ++i) {
-      slots_[i].memory =
-          symmetric_buffer<std::byte>(group, static_cast<Index>(bytes_of(pool.sizes[i], dtype)));
+      slots_[i].memory = group.template allocate_symmetric<std::byte>(
+          static_cast<Index>(bytes_of(pool.sizes[i], dtype)));
     }
   }
 

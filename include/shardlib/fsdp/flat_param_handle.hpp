@@ -46,7 +46,7 @@ inline Index travelling_bytes(Index slice, DType dtype, BlockCodec codec) {
 template <class Place>
 struct SetUp;
 template <class Placed>
-class Sharding;
+class ShardedModelBase;
 template <class Place>
 struct ShardingParts;
 template <class Place>
@@ -84,7 +84,7 @@ class FlatParamHandle {
 
  private:
   friend struct detail::SetUp<Place>;
-  friend class detail::Sharding<Place>;
+  friend class detail::ShardedModelBase<Place>;
   friend struct detail::ShardingParts<Place>;
   friend class detail::Gatherer<Place>;
   friend class detail::StagedGather<Place>;
@@ -111,7 +111,7 @@ class FlatParamHandle {
 
   /// Calls `fill(TensorId, Shard const&)` for this rank's piece of each tensor, in fp32 and in the
   /// placement's memory, on the group's stream. `refresh` comes next.
-  void initialise(detail::Callback<void(TensorId, Shard const&)> fill);
+  void initialise(Callback<void(TensorId, Shard const&)> fill);
 
   /// Rounds or encodes the master into the compute copy, on `stream`. It is not collective.
   void refresh(StreamRef<Place> stream);

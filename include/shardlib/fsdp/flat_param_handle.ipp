@@ -77,18 +77,13 @@ std::uint64_t FlatParamHandle<Place>::fingerprint(StreamRef<Place> stream) const
 template <class Place>
 void FlatParamHandle<Place>::gather(void* flat, StreamRef<Place> stream) const {
   if (layout_->size() == 0) return;
-  detail::Span const span = detail::traced(group_, detail::Activity::communication, "all_gather",
-                                           layout_->name(), stream);
-  detail::Argument own{compute_.data(), layout_->slice_size(), options_.param_dtype};
+  DType const dtype = options_.param_dtype;
+  void* own = compute_.data();
   if (options_.is_offloaded) {
-    own.data = detail::advance(flat, layout_->slice(group_.rank()).begin, own.dtype);
-    Place::copy(own.data, compute_.data(), own.bytes(), stream);
+    own = detail::advance(flat, layout_->slice(group_.rank()).begin, dtype);
+    Place::copy(own, compute_.data(), detail::bytes_of(layout_->slice_size(), dtype), stream);
   }
-  detail::Call const call{.operation = detail::Operation::all_gather,
-                          .dtype = own.dtype,
-                          .count = own.count,
-                          .label = detail::Call::make_label(layout_->name())};
-  state_of(group_).transport->all_gather(call, own, flat, stream.native());
+  group_.all_gather(own, flat, layout_->slice_size(), dtype, stream, layout_->name());
 }
 
 template <class Place>

@@ -14,7 +14,7 @@ namespace shardlib {
 ///
 /// The members that need no element type are in sharding.hpp.
 template <class ParamType, class Place = Cpu>
-class ShardedModel : public detail::Sharding<Place> {
+class ShardedModel : public detail::ShardedModelBase<Place> {
  public:
   /// Of weights and of gradients: float, bf16 or fp16.
   using Param = ParamType;
@@ -86,7 +86,7 @@ class ShardedModel : public detail::Sharding<Place> {
   }
 
  protected:
-  using detail::Sharding<Place>::Sharding;
+  using detail::ShardedModelBase<Place>::ShardedModelBase;
 
  private:
   [[nodiscard]] Weights view_of(Unit unit, detail::Gathered gathered) const {
@@ -98,9 +98,9 @@ class ShardedModel : public detail::Sharding<Place> {
   void with_weights(Unit unit, Pass pass, StreamRef<Place> stream, Compute&& compute) {
     Weights const weights = acquire(unit, pass, stream);
     try {
-      detail::Span const span = detail::traced(this->group(), detail::Activity::engine,
-                                               pass == Pass::forward ? "forward" : "backward",
-                                               weights.layout().name(), stream);
+      TraceSpan const span =
+          this->group().trace(Activity::engine, pass == Pass::forward ? "forward" : "backward",
+                              weights.layout().name(), stream);
       std::forward<Compute>(compute)(weights);
     } catch (...) {
       this->cancel_prefetch(unit);

@@ -31,7 +31,7 @@ class Gatherer {
            std::span<UnitHandles<Place> const> units, ShardingOptions const& options, bool in_place)
       : grid_{grid},
         group_{grid.shard},
-        side_{state_of(group_).resources->side_stream()},
+        side_{group_.side_stream()},
         plan_{plan},
         units_{units},
         dtype_{units.front().trained.options().param_dtype},
@@ -57,8 +57,7 @@ class Gatherer {
     } else if (plan_.gathered_size(unit) > 0 && group_.size() > 1) {
       // A network would gather here, so ranks that differ must not pass on shared memory.
       imply_source(group_, grid_.world, grid_.number);
-      state_of(group_).transport->imply({.operation = Operation::all_gather,
-                                         .label = Call::make_label(plan_.layouts[unit].name())});
+      group_.imply_all_gather(plan_.layouts[unit].name());
     }
     slot.unit = unit;
   }
@@ -71,7 +70,7 @@ class Gatherer {
       prefetch(unit);
       ++slot.holds;
     }
-    Span const span = traced_wait(group_, plan_.layouts[unit].name(), stream);
+    TraceSpan const span = group_.trace_wait(plan_.layouts[unit].name(), stream);
     stream.wait(in_place_ || is_keeping_ ? written_ : slot.communicated);  // the engine reads it
     if (!in_place_) return split(unit, kept_.empty() ? slot.memory.data() : kept_[unit].data());
     auto const& [trained, frozen] = units_[unit];
@@ -176,7 +175,7 @@ class Gatherer {
 
   [[nodiscard]] void const* all_slices(FlatParamHandle<Place> const& handle) const {
     if (group_.size() == 1) return handle.compute_slice();
-    return state_of(group_).transport->peer_memory()->all_buffers(handle.compute_slice());
+    return group_.all_buffers(handle.compute_slice());
   }
 
   Grid<Place> const& grid_;

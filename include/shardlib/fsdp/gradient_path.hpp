@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/fsdp/flat_param_handle.hpp>
-#include <shardlib/fsdp/ledger.hpp>
 #include <shardlib/fsdp/staged_scatter.hpp>
+#include <shardlib/tensor/ledger.hpp>
 
 #include <algorithm>
 #include <memory>
@@ -18,17 +18,18 @@ class GradientPath {
   /// Collective.
   GradientPath(Grid<Place> const& grid, ShardingPlan const& plan, Policies<Place> const& policies,
                ShardingOptions const& options)
-      : grid_{grid}, policies_{policies}, side_{state_of(grid.world).resources->side_stream()} {
-    if (grid.is_hybrid()) row_mean_ = symmetric_buffer<float>(grid.replicate, plan.largest_slice());
+      : grid_{grid}, policies_{policies}, side_{grid.world.side_stream()} {
+    if (grid.is_hybrid())
+      row_mean_ = grid.replicate.template allocate_symmetric<float>(plan.largest_slice());
     if (is_indirect(policies, options))
-      sum_ = symmetric_buffer<float>(grid.world, plan.largest_slice());
+      sum_ = grid.world.template allocate_symmetric<float>(plan.largest_slice());
     if (StagedScatter<Place>::is_wanted(options)) {
       staged_ = std::make_unique<StagedScatter<Place>>(grid.levels, plan, policies,
                                                        options.gradient_codec);
     }
     Group<Place> const& first =
         grid.levels.has_two && grid.shard.size() > 1 ? grid.levels.within : grid.reducing();
-    state_of(first).borrow_scratch(scratch_bytes(plan, policies, options), side_);
+    first.reserve_scratch(scratch_bytes(plan, policies, options), side_);
   }
 
   static std::size_t bytes_needed(int ranks, ShardingPlan const& plan,

@@ -70,9 +70,8 @@ class InitialReader {
       group_.host().together(what, [&] {
         if (group_.rank() == 0) reader_(*shard_.tensor, run, values_);
       });
-      std::size_t const bytes = bytes_of(run.size(), DType::float32);
-      state_of(group_).transport().host_broadcast(host_call(what, bytes), {values_.data(), bytes},
-                                                  0);
+      group_.host().broadcast(what, Incoming{values_.data(), bytes_of(run.size(), DType::float32)},
+                              0);
       Range const own = clamp(shard_.part, run);
       if (!own.empty())
         keep(own, std::span{values_}.subspan(static_cast<std::size_t>(own.begin - run.begin),
@@ -103,12 +102,12 @@ class InitialReader {
       run_init_(part);
       std::vector<float> made(values.size());
       group_.synchronize();
-      state_of(group_).copy(made.data(), part.data, values.size_bytes());
+      group_.copy(made.data(), part.data, values.size_bytes());
       for (std::size_t i = 0; i < values.size(); ++i)
         values[i] = is_unwritten(values[i]) ? made[i] : values[i];
     }
     group_.synchronize();
-    state_of(group_).copy(part.data, values.data(), values.size_bytes());
+    group_.copy(part.data, values.data(), values.size_bytes());
   }
 
   AnyGroup const& group_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/group.hpp>
+#include <shardlib/comm/mesh.hpp>
 #include <shardlib/fsdp/options.hpp>
 
 namespace shardlib::detail {
@@ -19,6 +19,8 @@ struct LevelShape {
     hosts = ranks / locals;
   }
 
+  [[nodiscard]] MeshShape mesh() const { return {{{"host", hosts}, {"local", locals}}}; }
+
   bool has_two;
   int locals;
   int hosts = 0;
@@ -29,8 +31,8 @@ struct Levels : LevelShape {
   /// Collective.
   Levels(Group<Place> const& shard, ShardingOptions const& options)
       : LevelShape{options, shard.size()},
-        within{has_two ? subgroup(shard, locals, shard.rank() / locals) : shard},
-        across{subgroup(shard, hosts, shard.rank() % locals)} {}
+        within{has_two ? line_along(shard, mesh(), 1) : shard},
+        across{line_along(shard, mesh(), 0)} {}
 
   /// Copies a run of `bytes` for each rank, between rank order and the order in which the runs of
   /// one local rank of all hosts lie together. A pitch is the distance between runs on that side.

@@ -20,14 +20,14 @@ template <class Place>
 class Reducer {
  public:
   /// Collective.
-  Reducer(Grid<Place> const& grid, Seating const& seating, ShardingPlan const& plan,
+  Reducer(Grid<Place> const& grid, MeshShape const& seating, ShardingPlan const& plan,
           std::span<UnitHandles<Place> const> units, Policies<Place> const& policies,
           ShardingOptions const& options, SourceStatus& status)
       : status_{status},
         check_{plan.layouts},
         world_{grid.world},
         reducing_{grid.reducing()},
-        side_{state_of(grid.world).resources->side_stream()},
+        side_{grid.world.side_stream()},
         dtype_{policies.param},
         zeroes_buffers_{!options.overwrites_gradients},
         pool_{reducing_, plan, plan.gradients, dtype_, "gradient", true},
@@ -51,7 +51,7 @@ class Reducer {
   void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
     begin_pass(batch, std::nullopt, stream);
     was_announced_ = true;
-    lineage_of(world_).family().announced_weight = batch.weight;
+    world_.lineage().family().announced_weight = batch.weight;
   }
 
   /// Collective if it has to begin a round, of weight 1.
@@ -87,7 +87,7 @@ class Reducer {
     pool_.slot(unit).communicated.record(side_);
     usage_.end_backward(unit, factor_ != 0);
     check_.finish(unit);
-    status_.may_be_scaled |= lineage_of(world_).family().lent_scales > 0;
+    status_.may_be_scaled |= world_.lineage().family().lent_scales > 0;
     units_[unit].last_round = round_;
     ++version_;
   }
@@ -135,7 +135,7 @@ class Reducer {
     check_.clear();
     status_.forget_gradients();
     ++version_;
-    if (has_begun()) lineage_of(world_).family().announced_weight = 0;
+    if (has_begun()) world_.lineage().family().announced_weight = 0;
     round_ = no_round;
     was_announced_ = uses_sums_ = is_closed_ = false;
     for (UnitState& unit : units_) {
@@ -181,7 +181,7 @@ class Reducer {
 
   void await(typename Place::Event const& reduced, std::string_view unit,
              StreamRef<Place> stream) const {
-    Span const span = traced_wait(reducing_, unit, stream);
+    TraceSpan const span = reducing_.trace_wait(unit, stream);
     stream.wait(reduced);  // the buffer's last reduction reads what the engine will overwrite
   }
 
@@ -240,8 +240,8 @@ class Reducer {
   void allocate_sums() {
     Index count = 0;
     for (UnitState const& unit : units_) count += unit.handle->layout().size();
-    state_of(reducing_).transport->require_memory("no_sync", bytes_of(count, DType::float32));
-    sums_ = symmetric_buffer<float>(reducing_, count);
+    reducing_.require_memory("no_sync", bytes_of(count, DType::float32));
+    sums_ = reducing_.template allocate_symmetric<float>(count);
     float* next = sums_.data();
     for (UnitState& unit : units_)
       unit.sum = std::exchange(next, next + unit.handle->layout().size());

@@ -18,7 +18,7 @@ template <class Place>
 struct SetUp {
   ShardingOptions options;
   Policies<Place> policies;
-  Seating seating;
+  MeshShape seating;
   ShardingPlan plan;
 
   /// It needs no ranks. `hosts` matters only if the options seat by host.
@@ -26,10 +26,10 @@ struct SetUp {
                                       ModelInfo const& model, UnitLister units,
                                       Policies<Place> const& policies,
                                       ShardingOptions const& options) {
-    Seating const seating = seating_for(options, ranks, hosts);
+    MeshShape const seating = seating_for(options, ranks, hosts);
     check_precision(policies, options, seating);
     return {options, policies, seating,
-            ShardingPlan{model, units(), options, seating.shards, policies.is_offloaded}};
+            ShardingPlan{model, units(), options, seating.axes[1].size, policies.is_offloaded}};
   }
 
   /// Collective only if it has to find out which ranks share a host.
@@ -58,13 +58,13 @@ struct SetUp {
     SetUp set_up = std::move(made).value();  // NOLINT(bugprone-unchecked-optional-access)
     host.agree(what, set_up.plan.describe(options));
     MemoryUse const use = set_up.memory(set_up.gathers_in_place(world));
-    state_of(world).transport->require_memory("the model", use.total() - use.offloaded);
+    world.require_memory("the model", use.total() - use.offloaded);
     return set_up;
   }
 
   /// Whether the slices of the ranks of `group` form one array, so that nothing needs gathering.
   [[nodiscard]] bool gathers_in_place(Group<Place> const& group) const {
-    return gathers_in_place(state_of(group).transport->peer_memory() != nullptr);
+    return gathers_in_place(group.shares_memory());
   }
 
   [[nodiscard]] bool gathers_in_place(bool is_shared) const {
@@ -83,9 +83,9 @@ struct SetUp {
     MemoryUse use{
         .gather_buffers = (in_place ? 0 : bytes_of(plan.gathers.total_size(), policies.param)) +
                           StagedGather<Place>::bytes_needed(plan, options, policies.param),
-        .gradient_buffers = bytes_of(plan.gradients.total_size(), policies.param) +
-                            GradientPath<Place>::bytes_needed(
-                                static_cast<int>(seating.ranks.size()), plan, policies, options),
+        .gradient_buffers =
+            bytes_of(plan.gradients.total_size(), policies.param) +
+            GradientPath<Place>::bytes_needed(seating.size(), plan, policies, options),
         .model_buffers =
             bytes_of(plan.buffers.size() + plan.averaged_buffers.size(), options.buffer_dtype) +
             BufferAverager<Place>::bytes_needed(plan.averaged_buffers.size())};
@@ -108,24 +108,24 @@ struct SetUp {
   static std::vector<std::uint64_t> hosts_for(Group<Place> const& world,
                                               ShardingOptions const& options) {
     if (!seats_by_host(options)) return {};
-    return world.host().all_gather(what, host_id());
+    return hosts_of(world.host());
   }
 
   static Policies<Place> as_offered(Policies<Place> policies, Group<Place> const& world) {
-    policies.is_native &= state_of(world).transport->native_reductions() != nullptr;
+    policies.is_native &= world.reduces_natively();
     return policies;
   }
 
   static void check_precision(Policies<Place> const& policies, ShardingOptions const& options,
-                              Seating const& seating) {
+                              MeshShape const& seating) {
     require_sound_dtypes(policies.param, options.master_dtype, options.gradient_dtype);
-    if (options.gradient_codec != BlockCodec::none && seating.shards == 1 &&
-        seating.replicas() > 1) {
+    if (options.gradient_codec != BlockCodec::none && seating.axes[1].size == 1 &&
+        seating.axes[0].size > 1) {
       throw UsageError(
           "gradient_codec encodes what goes to a slice's owner, and here no unit is cut. Use "
           "full_shard.");
     }
-    if (LevelShape{options, seating.shards}.has_two && policies.reduce == DType::float16) {
+    if (LevelShape{options, seating.axes[1].size}.has_two && policies.reduce == DType::float16) {
       throw UsageError(
           "a host's sum of gradients could overflow float16. Reduce in bfloat16 or float32.");
     }

@@ -17,16 +17,16 @@ struct ShardingParts;
 
 /// All of `FullySharded` that needs no element type. Its public members are that class's.
 template <class Placed>
-class Sharding {
+class ShardedModelBase {
  public:
   /// Where the engine computes.
   using Place = Placed;
 
-  Sharding(Sharding const&) = delete;
-  Sharding& operator=(Sharding const&) = delete;
+  ShardedModelBase(ShardedModelBase const&) = delete;
+  ShardedModelBase& operator=(ShardedModelBase const&) = delete;
 
   /// Starts no collective. Memory is freed after all queued work that uses it.
-  virtual ~Sharding();
+  virtual ~ShardedModelBase();
 
   /// What this rank has allocated. Like the other const members, it is not collective.
   [[nodiscard]] MemoryUse memory() const;
@@ -144,15 +144,14 @@ class Sharding {
   /// True from the start of a backward pass until the gradients are cleared.
   [[nodiscard]] bool has_pending_gradients() const;
 
-  /// The library's way in.
-  friend std::shared_ptr<SourceStatus> const& status_of(Sharding const& source) {
-    return source.status();
-  }
+  /// What has happened to it, for the optimizers, clippers and checkpoints that work on it.
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const;
 
  protected:
   /// Collective.
-  Sharding(Group<Place> const& world, ModelInfo const& model, UnitLister units,
-           Policies<Place> const& policies, ShardingOptions const& options, InitRunner run_init);
+  ShardedModelBase(Group<Place> const& world, ModelInfo const& model, UnitLister units,
+                   Policies<Place> const& policies, ShardingOptions const& options,
+                   InitRunner run_init);
   static MemoryUse memory_for(Group<Place> const& world, ModelInfo const& model, UnitLister units,
                               Policies<Place> const& policies, ShardingOptions const& options);
 
@@ -170,7 +169,6 @@ class Sharding {
   void abandon_gradients(Unit unit, StreamRef<Place> stream);
 
  private:
-  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const;
   [[nodiscard]] Shard const& buffer_shard(TensorId tensor, DType dtype) const;
   void visit_idly(Unit unit, Pass pass, StreamRef<Place> stream);
 

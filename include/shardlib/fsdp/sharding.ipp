@@ -8,47 +8,47 @@
 namespace shardlib::detail {
 
 template <class Place>
-Sharding<Place>::~Sharding() {}
+ShardedModelBase<Place>::~ShardedModelBase() {}
 
 template <class Place>
-MemoryUse Sharding<Place>::memory() const {
+MemoryUse ShardedModelBase<Place>::memory() const {
   MemoryUse use = parts_->set_up.memory(parts_->gatherer.is_in_place());
   use.gradient_buffers += parts_->reducer.sum_bytes();
   return use;
 }
 
 template <class Place>
-DType Sharding<Place>::param_dtype() const {
+DType ShardedModelBase<Place>::param_dtype() const {
   return parts_->set_up.policies.param;
 }
 
 template <class Place>
-bool Sharding<Place>::gives_sums() const {
+bool ShardedModelBase<Place>::gives_sums() const {
   return parts_->options().gives_sums;
 }
 
 template <class Place>
-int Sharding<Place>::shard_ranks() const {
+int ShardedModelBase<Place>::shard_ranks() const {
   return parts_->plan().shards;
 }
 
 template <class Place>
-std::size_t Sharding<Place>::unit_count() const {
+std::size_t ShardedModelBase<Place>::unit_count() const {
   return parts_->units.size();
 }
 
 template <class Place>
-FlatParamHandle<Place> const& Sharding<Place>::handle(Unit unit) const {
+FlatParamHandle<Place> const& ShardedModelBase<Place>::handle(Unit unit) const {
   return parts_->units[parts_->checked(unit)].trained;
 }
 
 template <class Place>
-Index Sharding<Place>::gathered_size(Unit unit) const {
+Index ShardedModelBase<Place>::gathered_size(Unit unit) const {
   return parts_->plan().gathered_size(parts_->checked(unit));
 }
 
 template <class Place>
-Unit Sharding<Place>::unit(std::string_view name) const {
+Unit ShardedModelBase<Place>::unit(std::string_view name) const {
   for (std::size_t index = 0; index < parts_->units.size(); ++index) {
     if (parts_->plan().layouts[index].name() == name) return {index};
   }
@@ -56,30 +56,31 @@ Unit Sharding<Place>::unit(std::string_view name) const {
 }
 
 template <class Place>
-Unit Sharding<Place>::unit_of(TensorId tensor) const {
+Unit ShardedModelBase<Place>::unit_of(TensorId tensor) const {
   if (tensor.index < parts_->plan().unit_of.size()) return {parts_->plan().unit_of[tensor.index]};
   throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
 }
 
 template <class Place>
-void Sharding<Place>::begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream) {
+void ShardedModelBase<Place>::begin_backward_pass(MicroBatch const& batch,
+                                                  StreamRef<Place> stream) {
   parts_->require_fresh(stream);
   parts_->reducer.begin_round(batch, stream);
 }
 
 template <class Place>
-void Sharding<Place>::idle(Pass pass, StreamRef<Place> stream) {
+void ShardedModelBase<Place>::idle(Pass pass, StreamRef<Place> stream) {
   if (pass == Pass::backward) begin_backward_pass({.weight = 0}, stream);
   visit_idly(root(), pass, stream);
 }
 
 template <class Place>
-void Sharding<Place>::mark_unused(TensorId tensor, StreamRef<Place> /*stream*/) {
+void ShardedModelBase<Place>::mark_unused(TensorId tensor, StreamRef<Place> /*stream*/) {
   parts_->reducer.mark_unused(unit_of(tensor).index, tensor);
 }
 
 template <class Place>
-void Sharding<Place>::set_frozen(Selector const& select) {
+void ShardedModelBase<Place>::set_frozen(Selector const& select) {
   constexpr std::string_view what = "what is frozen";
   std::vector<bool> chosen;
   std::string names;
@@ -94,25 +95,25 @@ void Sharding<Place>::set_frozen(Selector const& select) {
 }
 
 template <class Place>
-Scope Sharding<Place>::no_sync() {
+Scope ShardedModelBase<Place>::no_sync() {
   return Scope{
       [this, before = parts_->reducer.set_syncs(false)] { parts_->reducer.set_syncs(before); }};
 }
 
 template <class Place>
-Scope Sharding<Place>::keep_gathered() {
+Scope ShardedModelBase<Place>::keep_gathered() {
   parts_->require_fresh(group().stream());
   parts_->gatherer.keep_all(group().host());
   return Scope{[this] { parts_->gatherer.stop_keeping(); }};
 }
 
 template <class Place>
-void Sharding<Place>::purge() {
+void ShardedModelBase<Place>::purge() {
   parts_->gatherer.purge();
 }
 
 template <class Place>
-void Sharding<Place>::prefetch(Unit unit) {
+void ShardedModelBase<Place>::prefetch(Unit unit) {
   // An open write ends on the stream of the next acquire, and only then is there anything to
   // gather.
   if (std::size_t const index = parts_->checked(unit);
@@ -121,7 +122,7 @@ void Sharding<Place>::prefetch(Unit unit) {
 }
 
 template <class Place>
-void Sharding<Place>::release(Unit unit, StreamRef<Place> stream) {
+void ShardedModelBase<Place>::release(Unit unit, StreamRef<Place> stream) {
   auto const& check = parts_->access_check;
   bool const is_intact = !check || check->take_weights(parts_->checked(unit), stream);
   parts_->gatherer.release(parts_->checked(unit), stream);
@@ -133,43 +134,43 @@ void Sharding<Place>::release(Unit unit, StreamRef<Place> stream) {
 }
 
 template <class Place>
-void Sharding<Place>::finish_backward(Unit unit, StreamRef<Place> stream) {
+void ShardedModelBase<Place>::finish_backward(Unit unit, StreamRef<Place> stream) {
   if (parts_->access_check) parts_->access_check->take_gradients(parts_->checked(unit), stream);
   parts_->reducer.finish(parts_->checked(unit), stream);
 }
 
 template <class Place>
-std::span<Shard const> Sharding<Place>::shards() const {
+std::span<Shard const> ShardedModelBase<Place>::shards() const {
   return parts_->shards;
 }
 
 template <class Place>
-std::span<Parameter const> Sharding<Place>::parameters() const {
+std::span<Parameter const> ShardedModelBase<Place>::parameters() const {
   return parts_->parameters;
 }
 
 template <class Place>
-Group<Place> const& Sharding<Place>::group() const {
+Group<Place> const& ShardedModelBase<Place>::group() const {
   return parts_->grid.world;
 }
 
 template <class Place>
-Totals const* Sharding<Place>::totals() const {
+Totals const* ShardedModelBase<Place>::totals() const {
   return parts_->reducer.ledger().totals();
 }
 
 template <class Place>
-Index Sharding<Place>::gradient_version() const {
+Index ShardedModelBase<Place>::gradient_version() const {
   return parts_->reducer.version();
 }
 
 template <class Place>
-void Sharding<Place>::begin_access(StreamRef<Place> stream) {
+void ShardedModelBase<Place>::begin_access(StreamRef<Place> stream) {
   status()->require_sound();
   parts_->gatherer.begin_write(stream);
   bool const has_trained = parts_->reducer.complete(stream);
   {
-    Span const span = traced_wait(group(), "for the last reductions", stream);
+    TraceSpan const span = group().trace_wait("for the last reductions", stream);
     // Reductions write the gradient shards, and gathers read the compute copies.
     order_after(stream, parts_->side_stream(), parts_->side_done);
   }
@@ -181,7 +182,7 @@ void Sharding<Place>::begin_access(StreamRef<Place> stream) {
 }
 
 template <class Place>
-void Sharding<Place>::end_write(StreamRef<Place> stream) {
+void ShardedModelBase<Place>::end_write(StreamRef<Place> stream) {
   for (UnitHandles<Place>& unit : parts_->units) unit.trained.refresh(stream);
   if (!has_pending_gradients()) parts_->averager.settle(stream);
   end_update(stream);
@@ -189,13 +190,13 @@ void Sharding<Place>::end_write(StreamRef<Place> stream) {
 }
 
 template <class Place>
-void Sharding<Place>::end_update(StreamRef<Place> stream) {
+void ShardedModelBase<Place>::end_update(StreamRef<Place> stream) {
   parts_->gatherer.end_write(stream);
   if (has_pending_gradients()) status()->spender = SourceStatus::Spender::outside_writer;
 }
 
 template <class Place>
-void Sharding<Place>::clear_gradients(StreamRef<Place> stream) {
+void ShardedModelBase<Place>::clear_gradients(StreamRef<Place> stream) {
   if (has_pending_gradients() && !parts_->reducer.is_lending()) parts_->averager.settle(stream);
   // On a CPU, an outside optimizer gets this far even with no `begin_access` and no `end_write`.
   if (Place::memory == Memory::host && has_pending_gradients() &&
@@ -205,29 +206,29 @@ void Sharding<Place>::clear_gradients(StreamRef<Place> stream) {
 }
 
 template <class Place>
-ViewChoice& Sharding<Place>::view() {
+ViewChoice& ShardedModelBase<Place>::view() {
   return parts_->view;
 }
 
 template <class Place>
-std::span<Shard const> Sharding<Place>::flat_shards() const {
+std::span<Shard const> ShardedModelBase<Place>::flat_shards() const {
   return parts_->flat_shards;
 }
 
 template <class Place>
-std::string Sharding<Place>::flat_layout() const {
+std::string ShardedModelBase<Place>::flat_layout() const {
   return parts_->plan().describe_units();
 }
 
 template <class Place>
-bool Sharding<Place>::has_pending_gradients() const {
+bool ShardedModelBase<Place>::has_pending_gradients() const {
   return parts_->reducer.has_begun();
 }
 
 template <class Place>
-Sharding<Place>::Sharding(Group<Place> const& world, ModelInfo const& model, UnitLister units,
-                          Policies<Place> const& policies, ShardingOptions const& options,
-                          InitRunner run_init)
+ShardedModelBase<Place>::ShardedModelBase(Group<Place> const& world, ModelInfo const& model,
+                                          UnitLister units, Policies<Place> const& policies,
+                                          ShardingOptions const& options, InitRunner run_init)
     : parts_{std::make_unique<ShardingParts<Place>>(
           world, SetUp<Place>::agreed(world, model, units, policies, options), run_init)} {
   end_write(world.stream());
@@ -235,25 +236,25 @@ Sharding<Place>::Sharding(Group<Place> const& world, ModelInfo const& model, Uni
 }
 
 template <class Place>
-MemoryUse Sharding<Place>::memory_for(Group<Place> const& world, ModelInfo const& model,
-                                      UnitLister units, Policies<Place> const& policies,
-                                      ShardingOptions const& options) {
+MemoryUse ShardedModelBase<Place>::memory_for(Group<Place> const& world, ModelInfo const& model,
+                                              UnitLister units, Policies<Place> const& policies,
+                                              ShardingOptions const& options) {
   auto const draft = SetUp<Place>::draft(world, model, units, policies, options);
   return draft.memory(draft.gathers_in_place(world));
 }
 
 template <class Place>
-FlatLayout const& Sharding<Place>::layout_of(Unit unit) const {
+FlatLayout const& ShardedModelBase<Place>::layout_of(Unit unit) const {
   return parts_->plan().layouts[unit.index];
 }
 
 template <class Place>
-FlatLayout const& Sharding<Place>::frozen_layout_of(Unit unit) const {
+FlatLayout const& ShardedModelBase<Place>::frozen_layout_of(Unit unit) const {
   return parts_->plan().frozen[unit.index];
 }
 
 template <class Place>
-Gathered Sharding<Place>::acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream) {
+Gathered ShardedModelBase<Place>::acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream) {
   parts_->require_fresh(stream);
   if (pass == Pass::forward && !parts_->reducer.is_lending())
     parts_->reducer.note_forward(unit.index);
@@ -272,15 +273,16 @@ Gathered Sharding<Place>::acquire_weights(Unit unit, Pass pass, StreamRef<Place>
 }
 
 template <class Place>
-Gathered Sharding<Place>::gather_weights(Unit unit, Argument const& flat, StreamRef<Place> stream) {
+Gathered ShardedModelBase<Place>::gather_weights(Unit unit, Argument const& flat,
+                                                 StreamRef<Place> stream) {
   require_count("gather_into's memory", flat.count, gathered_size(unit), "`gathered_size`");
   parts_->require_fresh(stream);
   return parts_->gatherer.gather_into(unit.index, flat.data, stream);
 }
 
 template <class Place>
-void Sharding<Place>::gather_codes(Unit unit, std::span<std::uint8_t> codes,
-                                   std::span<float> scales, StreamRef<Place> stream) {
+void ShardedModelBase<Place>::gather_codes(Unit unit, std::span<std::uint8_t> codes,
+                                           std::span<float> scales, StreamRef<Place> stream) {
   if (BlockCodec const codec = parts_->options().gather_codec;
       codec != BlockCodec::int8 && codec != BlockCodec::fp8) {
     throw UsageError("gather_codec is ", codec,
@@ -295,7 +297,7 @@ void Sharding<Place>::gather_codes(Unit unit, std::span<std::uint8_t> codes,
 }
 
 template <class Place>
-void* Sharding<Place>::lend_gradients(Unit unit, StreamRef<Place> stream) {
+void* ShardedModelBase<Place>::lend_gradients(Unit unit, StreamRef<Place> stream) {
   parts_->require_fresh(stream);
   void* const flat = parts_->reducer.acquire(parts_->checked(unit), stream);
   return parts_->access_check ? parts_->access_check->lend_gradients(unit.index, flat, stream)
@@ -303,23 +305,23 @@ void* Sharding<Place>::lend_gradients(Unit unit, StreamRef<Place> stream) {
 }
 
 template <class Place>
-void Sharding<Place>::cancel_prefetch(Unit unit) {
+void ShardedModelBase<Place>::cancel_prefetch(Unit unit) {
   parts_->prefetches_on_release[unit.index] = false;
 }
 
 template <class Place>
-void Sharding<Place>::abandon_gradients(Unit unit, StreamRef<Place> stream) {
+void ShardedModelBase<Place>::abandon_gradients(Unit unit, StreamRef<Place> stream) {
   if (parts_->access_check) parts_->access_check->take_gradients(unit.index, stream);
   parts_->reducer.abandon(unit.index, stream);
 }
 
 template <class Place>
-std::shared_ptr<SourceStatus> const& Sharding<Place>::status() const {
+std::shared_ptr<SourceStatus> const& ShardedModelBase<Place>::status() const {
   return parts_->status;
 }
 
 template <class Place>
-Shard const& Sharding<Place>::buffer_shard(TensorId tensor, DType dtype) const {
+Shard const& ShardedModelBase<Place>::buffer_shard(TensorId tensor, DType dtype) const {
   Shard const* shard = parts_->buffers.find(tensor);
   if (shard == nullptr) shard = parts_->averaged_buffers.find(tensor);
   if (shard == nullptr) {
@@ -332,7 +334,7 @@ Shard const& Sharding<Place>::buffer_shard(TensorId tensor, DType dtype) const {
 }
 
 template <class Place>
-void Sharding<Place>::visit_idly(Unit unit, Pass pass, StreamRef<Place> stream) {
+void ShardedModelBase<Place>::visit_idly(Unit unit, Pass pass, StreamRef<Place> stream) {
   bool const is_backward = pass == Pass::backward;
   if (is_backward) lend_gradients(unit, stream);
   acquire_weights(unit, pass, stream);

@@ -12,7 +12,7 @@
 
 namespace shardlib::detail {
 
-/// The members of a `Sharding`, which users' files need not see.
+/// The members of a `ShardedModelBase`, which users' files need not see.
 template <class Place>
 struct ShardingParts {
   /// Collective. It fills the masters, but not yet their compute copies.
@@ -52,7 +52,7 @@ struct ShardingParts {
   [[nodiscard]] ShardingPlan const& plan() const { return set_up.plan; }
   [[nodiscard]] ShardingOptions const& options() const { return set_up.options; }
 
-  [[nodiscard]] Family& family() const { return lineage_of(grid.world).family(); }
+  [[nodiscard]] Family& family() const { return grid.world.lineage().family(); }
 
   /// A hash of a few elements of each, which any optimizer changes. It is 0 for a GPU's.
   [[nodiscard]] std::uint64_t sample_masters() const {
@@ -121,9 +121,7 @@ struct ShardingParts {
     throw UsageError("there is no unit ", unit.index, ". Use 0 to ", units.size() - 1, '.');
   }
 
-  [[nodiscard]] StreamRef<Place> side_stream() const {
-    return state_of(grid.world).resources->side_stream();
-  }
+  [[nodiscard]] StreamRef<Place> side_stream() const { return grid.world.side_stream(); }
 
   std::shared_ptr<SourceStatus> status = guarded_status();
   SetUp<Place> set_up;

@@ -35,9 +35,9 @@ class StagedGather {
   StagedGather(Levels<Place> const& levels, ShardingPlan const& plan,
                ShardingOptions const& options, DType dtype)
       : levels_{levels},
-        side_{state_of(levels.across).resources->side_stream()},
-        memory_{symmetric_buffer<std::byte>(
-            levels.within, static_cast<Index>(bytes_needed(plan, options, dtype)))} {
+        side_{levels.across.side_stream()},
+        memory_{levels.within.template allocate_symmetric<std::byte>(
+            static_cast<Index>(bytes_needed(plan, options, dtype)))} {
     auto const bytes = [&](Index slice) {
       return travelling_bytes(slice, dtype, options.gather_codec);
     };
@@ -100,9 +100,9 @@ class StagedGather {
       std::span const own = column.subspan(
           slice.size() * static_cast<std::size_t>(levels_.across.rank()), slice.size());
       Place::copy(own.data(), slice.data(), slice.size(), side_);
-      all_gather(levels_.across, own, column, handle.layout().name(), side_);
+      levels_.across.all_gather(own, column, side_, handle.layout().name());
     }
-    if (levels_.has_two) all_gather(levels_.within, column, all, handle.layout().name(), side_);
+    if (levels_.has_two) levels_.within.all_gather(column, all, side_, handle.layout().name());
     return slice.size();
   }
 

@@ -43,12 +43,12 @@ class StagedScatter {
       : levels_{levels},
         policies_{policies},
         codec_{codec},
-        side_{state_of(levels.across).resources->side_stream()},
+        side_{levels.across.side_stream()},
         sizes_{plan, levels, codec},
-        transposed_{symmetric_buffer<std::byte>(
-            levels.within, static_cast<Index>(bytes_of(sizes_.transposed, policies.param)))},
-        host_sums_{symmetric_buffer<float>(levels.across, sizes_.host_sums)},
-        coded_{symmetric_buffer<std::byte>(levels.across, 2 * sizes_.coded)} {
+        transposed_{levels.within.template allocate_symmetric<std::byte>(
+            static_cast<Index>(bytes_of(sizes_.transposed, policies.param)))},
+        host_sums_{levels.across.template allocate_symmetric<float>(sizes_.host_sums)},
+        coded_{levels.across.template allocate_symmetric<std::byte>(2 * sizes_.coded)} {
     std::vector<Index> ends;
     for (FlatLayout const& layout : plan.layouts) {
       first_ends_.push_back(ends.size());
@@ -106,7 +106,7 @@ class StagedScatter {
   float* sum_within_host(FloatArray whole, std::size_t slice, ReduceOptions const& options) {
     bool const is_widened = whole.dtype != policies_.param;  // as the sums of no_sync are
     if (is_widened && widened_.size() == 0)
-      widened_ = symmetric_buffer<float>(levels_.within, sizes_.transposed);
+      widened_ = levels_.within.template allocate_symmetric<float>(sizes_.transposed);
     void* const columns = is_widened ? static_cast<void*>(widened_.data()) : transposed_.data();
     std::size_t const bytes = slice * size_of(whole.dtype);
     levels_.transpose(false, {columns, bytes, whole.data, bytes, bytes, 0}, side_);

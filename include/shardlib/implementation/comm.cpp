@@ -7,12 +7,12 @@
 #include <shardlib/comm/custom.ipp>
 #include <shardlib/comm/group.ipp>
 #include <shardlib/comm/host_channel.ipp>
-#include <shardlib/comm/host_id.ipp>
 #include <shardlib/comm/host_memory_check.ipp>
 #include <shardlib/comm/launch.ipp>
 #include <shardlib/comm/launcher.ipp>
 #include <shardlib/comm/lineage.ipp>
 #include <shardlib/comm/mesh.ipp>
+#include <shardlib/comm/mesh_shape.ipp>
 #include <shardlib/comm/shm/board.ipp>
 #include <shardlib/comm/shm/descriptor_socket.ipp>
 #include <shardlib/comm/shm/job.ipp>

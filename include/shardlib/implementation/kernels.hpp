@@ -1,19 +1,19 @@
 #pragma once
 
 #include <shardlib/comm/native.hpp>
-#include <shardlib/comm/row_codec.hpp>
 #include <shardlib/device/cuda.hpp>
 #include <shardlib/embedding/sharded_tables.hpp>
 #include <shardlib/fsdp/buffer_averager.hpp>
-#include <shardlib/fsdp/ledger.hpp>
 #include <shardlib/fsdp/staged_scatter.hpp>
 #include <shardlib/fsdp/usage.hpp>
 #include <shardlib/implementation/placed.hpp>
+#include <shardlib/kernels/row_codec.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/ema.hpp>
 #include <shardlib/optim/muon.hpp>
 #include <shardlib/optim/row_optimizer.hpp>
 #include <shardlib/optim/sgd.hpp>
+#include <shardlib/tensor/ledger.hpp>
 
 // Every kernel that the compiled library launches on a GPU. nvcc is several times slower than the
 // host compiler, so it builds only these, in kernels.cu. If one is missing, cuda.cpp does not

@@ -7,9 +7,9 @@
 #include <shardlib/optim/dense_optimizer.ipp>
 #include <shardlib/optim/ema.ipp>
 #include <shardlib/optim/host_rates.ipp>
-#include <shardlib/optim/judge.ipp>
 #include <shardlib/optim/loss_scaler.ipp>
 #include <shardlib/optim/muon.ipp>
+#include <shardlib/optim/norm_reducer.ipp>
 #include <shardlib/optim/optimizer.ipp>
 #include <shardlib/optim/own_state.ipp>
 #include <shardlib/optim/parameter_group.ipp>

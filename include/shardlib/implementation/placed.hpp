@@ -45,14 +45,14 @@
 #define SHARDLIB_INSTANTIATE_FSDP(Place) \
   namespace shardlib { \
   template class FlatParamHandle<Place>; \
-  template class detail::Sharding<Place>; \
+  template class detail::ShardedModelBase<Place>; \
   }
 
 #define SHARDLIB_INSTANTIATE_OPTIM(Place) \
   namespace shardlib { \
   template class detail::OwnState<Place>; \
   template class LossScaler<Place>; \
-  template class detail::Judge<Place>; \
+  template class detail::NormReducer<Place>; \
   template class detail::GradientScaler<Place>; \
   template class Optimizer<Place>; \
   template struct detail::Stepper<Place>; \

@@ -78,7 +78,7 @@ class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place> {
   /// for the group's stream.
   /// @throws UsageError if an option is out of range.
   /// @throws MismatchError if ranks differ in the options.
-  explicit AdamW(detail::ParameterRef<Place> const& source, AdamWOptions const& options = {},
+  explicit AdamW(ParameterRef<Place> const& source, AdamWOptions const& options = {},
                  Schedule const& schedule = {})
       : AdamW::DenseOptimizer{source,
                               options,

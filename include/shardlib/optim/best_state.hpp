@@ -25,7 +25,7 @@ class BestState : public detail::WeightCopy<Place> {
  public:
   /// Collective. Until an offer is taken, it holds the source's present values. The source must
   /// outlive it.
-  explicit BestState(detail::ShardsRef<Place> const& source, BestStateOptions const& options = {});
+  explicit BestState(GroupSourceRef<Place> const& source, BestStateOptions const& options = {});
 
   /// Collective. Takes a snapshot if rank 0's metric is finite and as good as all earlier ones, or
   /// if there is no metric, and says whether it did. All ranks give a metric, or none does. With

@@ -7,12 +7,12 @@
 namespace shardlib {
 
 template <class Place>
-BestState<Place>::BestState(detail::ShardsRef<Place> const& source, BestStateOptions const& options)
+BestState<Place>::BestState(GroupSourceRef<Place> const& source, BestStateOptions const& options)
     : detail::WeightCopy<Place>{source, "best", options.dtype, true},
       sign_{options.higher_is_better ? -1.0 : 1.0} {
   score_ = this->keep_copy(std::span{&worst, 1});
   this->list_scalar("best.score", score_);
-  source.group.synchronize(source.group.stream());
+  source.group().synchronize(source.group().stream());
 }
 
 template <class Place>

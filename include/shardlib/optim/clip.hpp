@@ -3,7 +3,7 @@
 #include <shardlib/kernels/scale.hpp>
 #include <shardlib/optim/clip_policy.hpp>
 #include <shardlib/optim/gradient_meter.hpp>
-#include <shardlib/optim/judge.hpp>
+#include <shardlib/optim/norm_reducer.hpp>
 #include <shardlib/tensor/source_ref.hpp>
 
 #include <tuple>
@@ -14,7 +14,7 @@ namespace detail {
 
 /// All of `Clipper` that does not depend on the policy.
 template <class Place>
-class GradientScaler : public Judge<Place> {
+class GradientScaler : public NormReducer<Place> {
  protected:
   GradientScaler(std::vector<ParameterRef<Place>> const& parts, bool may_clip);
 
@@ -48,8 +48,7 @@ class Clipper : public detail::GradientScaler<Place> {
  public:
   /// `source` is any `ParameterSource`, and must outlive the clipper. It is not collective, but the
   /// host waits for the group's stream.
-  Clipper(detail::ParameterRef<Place> const& source, Policy const& clip)
-      : Clipper{Parts{source}, clip} {}
+  Clipper(ParameterRef<Place> const& source, Policy const& clip) : Clipper{Parts{source}, clip} {}
 
   /// Several parts under one norm: `std::tie(first, second)`. A gradient that they share counts
   /// once.
@@ -69,7 +68,7 @@ class Clipper : public detail::GradientScaler<Place> {
   }
 
  private:
-  using Parts = std::vector<detail::ParameterRef<Place>>;
+  using Parts = std::vector<ParameterRef<Place>>;
 
   Clipper(Parts const& parts, Policy const& clip)
       : Clipper::GradientScaler{parts, detail::may_clip(clip)}, clip_{clip} {

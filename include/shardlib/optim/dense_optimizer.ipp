@@ -13,19 +13,19 @@ DenseOptimizer<Rule, Place>::DenseOptimizer(ParameterRef<Place> const& source,
     : Optimizer<Place>{source},
       rule_{rule},
       meter_{this->keep_object(
-          std::make_shared<GradientMeter<Place>>(source.group, select(source, options.only)))},
+          std::make_shared<GradientMeter<Place>>(source.group(), select(source, options.only)))},
       tasks_{this->keep_object(std::make_shared<TaskTable<Update<Formula>, Place>>())} {
   constexpr std::string_view what = "the set-up of an optimizer";
   std::string description = concat(rule.describe(), ", with its state in ", options.state_dtype);
-  source.group.host().together(what, [&] {
+  source.group().host().together(what, [&] {
     rule.validate();
     require_state_dtype("state_dtype", options.state_dtype);
     description += assign(options.groups, options.rates, schedule);
   });
-  source.group.host().agree(what, description);
+  source.group().host().agree(what, description);
   this->require_counted_once(source);
   list_work(options.state_dtype);
-  source.group.synchronize(source.group.stream());
+  source.group().synchronize(source.group().stream());
 }
 
 template <class Rule, class Place>
@@ -41,7 +41,7 @@ template <class Rule, class Place>
 std::vector<Parameter> DenseOptimizer<Rule, Place>::select(ParameterRef<Place> const& source,
                                                            Selector const& only) {
   std::vector<Parameter> chosen;
-  for (Parameter const& parameter : source.parameters) {
+  for (Parameter const& parameter : source.parameters()) {
     if (!only || only(*parameter.master.tensor)) chosen.push_back(parameter);
   }
   return chosen;
@@ -77,7 +77,7 @@ SHARDLIB_NOINLINE std::string DenseOptimizer<Rule, Place>::assign(
   for (std::size_t i = 0; Rule::uses_counts && i < updated.size(); ++i) {
     std::string const before = concat(Rule::name, ".updates.");
     this->list_scalar(before + updated[i]->name, counts_ + i);
-    this->status().ownerships[before + updated[i]->name] = {updated[i], before.size()};
+    this->status()->ownerships[before + updated[i]->name] = {updated[i], before.size()};
   }
   return text + this->start(Rule::name, std::move(updated), rates, schedule);
 }

@@ -50,7 +50,7 @@ class Ema : public detail::WeightCopy<Place> {
  public:
   /// Collective. It is a copy, which follows loads of the source until its first update. The source
   /// must outlive it.
-  explicit Ema(detail::ShardsRef<Place> const& source, EmaOptions const& options = {});
+  explicit Ema(GroupSourceRef<Place> const& source, EmaOptions const& options = {});
 
   /// Collective. Follows a step on its stream, unless it was skipped. The host does not wait.
   void update(PendingReport<Place> const& step) { blend(step.data(), step.stream()); }
@@ -65,8 +65,7 @@ class Ema : public detail::WeightCopy<Place> {
   friend bool is_untouched(Ema const& ema) { return !ema.is_used(); }
 
  private:
-  static detail::ShardsRef<Place> checked(detail::ShardsRef<Place> source,
-                                          EmaOptions const& options);
+  static GroupSourceRef<Place> checked(GroupSourceRef<Place> source, EmaOptions const& options);
   [[nodiscard]] bool is_used() const override;
   void blend(StepReport const* report, StreamRef<Place> stream);
 

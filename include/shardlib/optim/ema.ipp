@@ -8,7 +8,7 @@
 namespace shardlib {
 
 template <class Place>
-Ema<Place>::Ema(detail::ShardsRef<Place> const& source, EmaOptions const& options)
+Ema<Place>::Ema(GroupSourceRef<Place> const& source, EmaOptions const& options)
     : detail::WeightCopy<Place>{checked(source, options), "ema", DType::float32,
                                 options.offload_to_host},
       options_{options},
@@ -24,25 +24,24 @@ Ema<Place>::Ema(detail::ShardsRef<Place> const& source, EmaOptions const& option
                 &state_->rate},
                original.part.size());
   }
-  tasks_.upload(source.group.stream(), source.group.allocator());
-  source.group.synchronize(source.group.stream());
+  tasks_.upload(source.group().stream(), source.group().allocator());
+  source.group().synchronize(source.group().stream());
 }
 
 template <class Place>
 void Ema<Place>::reset(StreamRef<Place> stream) {
-  this->status().spoiled.clear();
+  this->status()->spoiled.clear();
   this->take(stream);
   Place::zero(state_, sizeof(*state_), stream);
   this->end_write(stream);
 }
 
 template <class Place>
-detail::ShardsRef<Place> Ema<Place>::checked(detail::ShardsRef<Place> source,
-                                             EmaOptions const& options) {
+GroupSourceRef<Place> Ema<Place>::checked(GroupSourceRef<Place> source, EmaOptions const& options) {
   std::string const description =
       detail::concat("decay ", options.decay, " and every ", options.every);
-  source.group.host().agree("the set-up of an EMA",
-                            detail::concat(description, options.unbiased ? ", unbiased" : ""));
+  source.group().host().agree("the set-up of an EMA",
+                              detail::concat(description, options.unbiased ? ", unbiased" : ""));
   if (is_finite(options.decay) && options.decay >= 0 && options.decay < 1 && options.every > 0) {
     return source;
   }
@@ -53,7 +52,7 @@ detail::ShardsRef<Place> Ema<Place>::checked(detail::ShardsRef<Place> source,
 template <class Place>
 void Ema<Place>::blend(StepReport const* report, StreamRef<Place> stream) {
   // A blend moves nothing between ranks, so nothing else would show that one rank left it out.
-  state_of(this->group()).transport->imply(detail::host_call("an EMA's update"));
+  this->group().imply("an EMA's update");
   this->read_source(stream);
   this->begin_access(stream);
   shardlib::for_each(stream, 1, detail::PlanBlend{options_, report, state_});

@@ -55,7 +55,7 @@ struct AdaptScale {
 };
 
 template <class Place>
-class Judge;
+class NormReducer;
 
 }  // namespace detail
 
@@ -81,18 +81,18 @@ class LossScaler : public detail::OwnState<Place> {
   [[nodiscard]] float read(StreamRef<Place> stream = {}) const;
 
  private:
-  friend class detail::Judge<Place>;
+  friend class detail::NormReducer<Place>;
 
   [[nodiscard]] float const* current(StreamRef<Place> stream) const;
-  void attach(detail::Judge<Place>& user, void (*forget)(detail::Judge<Place>&));
+  void attach(detail::NormReducer<Place>& user, void (*forget)(detail::NormReducer<Place>&));
   void set_lent(bool is_lent) const;
   void hear(StepReport const* report, bool adapts, StreamRef<Place> stream);
 
   LossScalerOptions options_;
   detail::ScalerState* state_;
-  std::vector<detail::Judge<Place>*> users_;
+  std::vector<detail::NormReducer<Place>*> users_;
   /// It is a pointer so that this class compiles without that one.
-  void (*forget_)(detail::Judge<Place>&) = nullptr;
+  void (*forget_)(detail::NormReducer<Place>&) = nullptr;
   Index adaptations_ = 0;
   mutable bool is_lent_ = false;
 };

@@ -41,7 +41,8 @@ float const* LossScaler<Place>::scale(StreamRef<Place> stream) const {
 }
 
 template <class Place>
-void LossScaler<Place>::attach(detail::Judge<Place>& user, void (*forget)(detail::Judge<Place>&)) {
+void LossScaler<Place>::attach(detail::NormReducer<Place>& user,
+                               void (*forget)(detail::NormReducer<Place>&)) {
   users_.push_back(&user);
   forget_ = forget;
 }
@@ -49,7 +50,7 @@ void LossScaler<Place>::attach(detail::Judge<Place>& user, void (*forget)(detail
 template <class Place>
 void LossScaler<Place>::set_lent(bool is_lent) const {
   if (std::exchange(is_lent_, is_lent) != is_lent)
-    detail::lineage_of(this->group()).family().lent_scales += is_lent ? 1 : -1;
+    this->group().lineage().family().lent_scales += is_lent ? 1 : -1;
 }
 
 template <class Place>

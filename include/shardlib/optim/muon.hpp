@@ -94,7 +94,7 @@ class Muon : public detail::MuonOptimizer<Place> {
  public:
   /// Collective. The source, and all that `multiply` refers to, must outlive the optimizer.
   /// @throws UsageError if it is given a tensor that is not a matrix.
-  Muon(detail::ParameterRef<Place> const& source, Multiplier<Place> multiply,
+  Muon(ParameterRef<Place> const& source, Multiplier<Place> multiply,
        MuonOptions const& options = {}, Schedule const& schedule = {})
       : Muon::MuonOptimizer{source, std::move(multiply), options,
                             detail::AnySchedule<Place>{schedule}} {}

@@ -69,7 +69,7 @@ class NormExchange {
   /// Collective. It uses `blocks` up. Ranks must also have the same `label` and `settings`.
   SharedNorm const* share(ExactSum* blocks, Norm norm, std::string_view label,
                           std::uint64_t settings, StreamRef<Place> stream) const {
-    Lineage const& lineage = lineage_of(group_);
+    Lineage const& lineage = group_.lineage();
     std::uint64_t const check =
         lineage.balance() + lineage.share_of(mix(hash_text(label), settings));
     LargestTerm* const terms = norm == Norm::max ? terms_.data() : nullptr;
@@ -80,7 +80,7 @@ class NormExchange {
       auto const words = words_of(blocks, 1);
       group_.all_reduce(words, words, {.label = label}, stream);
     } else {
-      all_gather(group_, words_of(own, 1), words_of(terms, group_.size()), label, stream);
+      group_.all_gather(words_of(own, 1), words_of(terms, group_.size()), stream, label);
     }
     shardlib::for_each(stream, 1, FinishNorm{blocks, terms, group_.size(), result_.data()});
     return result_.data();

@@ -2,7 +2,7 @@
 
 #include <shardlib/core/callback.hpp>
 #include <shardlib/optim/host_rates.hpp>
-#include <shardlib/optim/judge.hpp>
+#include <shardlib/optim/norm_reducer.hpp>
 #include <shardlib/optim/schedule.hpp>
 #include <shardlib/tensor/source_ref.hpp>
 
@@ -79,7 +79,7 @@ struct MarkSkipped {
 /// It is a `ShardSource`. Its shards are its state, under names such as "wte.weight.exp_avg", and
 /// its counts of updates, such as "adamw.updates". It cannot move.
 template <class Place = Cpu>
-class Optimizer : public detail::Judge<Place> {
+class Optimizer : public detail::NormReducer<Place> {
  public:
   virtual ~Optimizer();
 
@@ -87,7 +87,7 @@ class Optimizer : public detail::Judge<Place> {
   /// from the next update on. It is not collective, but every rank sets the same. Checkpoints keep
   /// the change.
   /// @throws UsageError if a rate is negative or not finite.
-  void set_rates(detail::Callback<double(double)> rate, StreamRef<Place> stream = {});
+  void set_rates(Callback<double(double)> rate, StreamRef<Place> stream = {});
 
   /// Whether it has a schedule other than `ConstantRate`.
   [[nodiscard]] bool has_schedule() const { return has_schedule_; }
@@ -96,7 +96,7 @@ class Optimizer : public detail::Judge<Place> {
   [[nodiscard]] bool has_pending_gradients() const { return source_.has_pending_gradients(); }
 
  protected:
-  explicit Optimizer(detail::ParameterRef<Place> const& source);
+  explicit Optimizer(ParameterRef<Place> const& source);
 
   /// After the source's `begin_access`. Returns this rank's part of the norm.
   virtual detail::ExactSum* measure(Norm norm, StreamRef<Place> stream) = 0;
@@ -122,10 +122,10 @@ class Optimizer : public detail::Judge<Place> {
     Norm norm;
   };
 
-  [[nodiscard]] std::vector<detail::HeldValue> optional_values(std::string const& name);
+  [[nodiscard]] std::vector<HeldValue> optional_values(std::string const& name);
 
-  detail::ParameterRef<Place> source_;
-  Index number_ = detail::lineage_of(this->group()).number_an_optimizer();
+  ParameterRef<Place> source_;
+  Index number_ = this->group().lineage().number_an_optimizer();
   detail::HostRates rates_;
   detail::GroupRates* bases_ = nullptr;
   detail::GroupRates* now_ = nullptr;

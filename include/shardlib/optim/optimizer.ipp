@@ -13,8 +13,7 @@ template <class Place>
 Optimizer<Place>::~Optimizer() {}
 
 template <class Place>
-void Optimizer<Place>::set_rates(detail::Callback<double(double)> rate,
-                                 StreamRef<Place> /*stream*/) {
+void Optimizer<Place>::set_rates(Callback<double(double)> rate, StreamRef<Place> /*stream*/) {
   rates_.set(rate);
 }
 
@@ -26,7 +25,7 @@ void Optimizer<Place>::advance(StreamRef<Place> stream) {
 }
 
 template <class Place>
-std::vector<detail::HeldValue> Optimizer<Place>::optional_values(std::string const& name) {
+std::vector<HeldValue> Optimizer<Place>::optional_values(std::string const& name) {
   std::string const prefix = detail::concat(name, detail::optional_mark);
   Index* const overflows = &this->report()->overflows_in_a_row;
   auto const count = [this, overflows] {
@@ -43,29 +42,29 @@ std::vector<detail::HeldValue> Optimizer<Place>::optional_values(std::string con
       this->group().synchronize(this->group().stream());
     };
   };
-  std::vector<detail::HeldValue> values{rates_.state(prefix + "rates"),
-                                        {prefix + "overflows", count, set_count}};
+  std::vector<HeldValue> values{rates_.state(prefix + "rates"),
+                                {prefix + "overflows", count, set_count}};
 
   // What is frozen is the optimizer's state, so that weights alone never bring it into another run.
-  for (Parameter const& parameter : source_.parameters) {
+  for (Parameter const& parameter : source_.parameters()) {
     TensorInfo const* const tensor = parameter.master.tensor;
-    auto const known = source_.status->tensors.find(tensor);
-    if (known == source_.status->tensors.end() ||
+    auto const known = source_.status()->tensors.find(tensor);
+    if (known == source_.status()->tensors.end() ||
         !std::ranges::binary_search(this->tensors, tensor))
       continue;
     std::string const before = prefix + "frozen.";
-    values.push_back(frozen_value(before + tensor->name, known->second));
-    this->status().ownerships[values.back().name] = {tensor, before.size()};
+    values.push_back(detail::frozen_value(before + tensor->name, known->second));
+    this->status()->ownerships[values.back().name] = {tensor, before.size()};
   }
   return values;
 }
 
 template <class Place>
-Optimizer<Place>::Optimizer(detail::ParameterRef<Place> const& source)
-    : detail::Judge<Place>{source.group}, source_{source} {
+Optimizer<Place>::Optimizer(ParameterRef<Place> const& source)
+    : detail::NormReducer<Place>{source.group()}, source_{source} {
   this->join(source);
-  this->status().keeps_replicas_equal = source.status->keeps_replicas_equal;
-  this->status().trained = static_cast<detail::ShardsRef<Place> const*>(&source_);
+  this->status()->keeps_replicas_equal = source.status()->keeps_replicas_equal;
+  this->status()->trained = static_cast<GroupSourceRef<Place> const*>(&source_);
 }
 
 template <class Place>
@@ -78,7 +77,7 @@ std::string Optimizer<Place>::start(std::string const& name, std::vector<TensorI
   std::ranges::sort(this->tensors);
   bases_ = this->keep_copy(std::span{rates});
   now_ = this->keep_copy(std::span{rates});
-  this->status().optional_values = [this, name] { return optional_values(name); };
+  this->status()->optional_values = [this, name] { return optional_values(name); };
   this->list_scalar(name + ".updates", &this->report()->updates);
   advance_ = schedule.advance;
 

@@ -39,16 +39,12 @@ class OwnState {
   /// What a checkpoint shows when its caller names no view. Every rank sets the same.
   [[nodiscard]] ViewChoice& view() { return view_; }
 
-  /// The library's way in.
-  friend std::shared_ptr<SourceStatus> const& status_of(OwnState const& source) {
-    return source.status_;
-  }
+  /// What has happened to it, for the optimizers, clippers and checkpoints that work on it.
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
  protected:
   explicit OwnState(Group<Place> const& group);
   ~OwnState() = default;
-
-  [[nodiscard]] SourceStatus& status() const { return *status_; }
 
   /// Memory of this rank alone, which lasts until all work on the state has ended.
   template <class T>

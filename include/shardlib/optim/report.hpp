@@ -45,7 +45,7 @@ SHARDLIB_INLINE float gradient_factor(StepReport const& report) {
 }
 
 template <class Place>
-class Judge;
+class NormReducer;
 
 }  // namespace detail
 
@@ -70,7 +70,7 @@ class PendingReport {
     StepReport report{};
     detail::read_back(*group_, &report, report_, sizeof(report), stream_);
     if (report.fault == StepFault::ranks_differ) {
-      detail::lineage_of(*group_).excuse();
+      group_->lineage().excuse();
       throw MismatchError(
           "ranks have made different calls, or have different rates or clips, so this step applied "
           "nothing. "
@@ -92,7 +92,7 @@ class PendingReport {
   }
 
  private:
-  friend class detail::Judge<Place>;
+  friend class detail::NormReducer<Place>;
 
   /// It borrows `group`, `report` and the count of reports so far; a limit of 0 is none.
   PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream,

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <shardlib/comm/scratch.hpp>
 #include <shardlib/core/random.hpp>
 #include <shardlib/device/task_table.hpp>
 #include <shardlib/optim/step.hpp>
 #include <shardlib/tensor/row_source.hpp>
+#include <shardlib/tensor/scratch.hpp>
 
 #include <deque>
 #include <optional>
@@ -57,10 +57,8 @@ class RowOptimizer : public Optimizer<Place> {
   template <RowSource Source>
   RowOptimizer(Source& source, std::string const& name, SparseOptions const& options,
                AnySchedule<Place> const& schedule, Callback<std::string()> describe_rule)
-      : RowOptimizer{{source, {}}, source.seed(), options.in_backward} {
-    gradient_of_ = {&source, [](void const* at, std::size_t index) {
-                      return source_at<Source>(at).row_gradient(index);
-                    }};
+      : RowOptimizer{ParameterRef<Place>{source}, source.seed(), options.in_backward} {
+    gradient_of_ = [&source](std::size_t index) { return source.row_gradient(index); };
     auto const claim = [&](std::span<TensorInfo const* const> tables,
                            BackwardHook<Place> const& hook) { return source.claim(tables, hook); };
     set_up(source.row_shards(), name, options, schedule, describe_rule, claim);
@@ -121,7 +119,7 @@ class RowOptimizer : public Optimizer<Place> {
   void exchange_terms(StreamRef<Place> stream);
   static std::vector<Index> starts_of(std::vector<Index> const& counts);
 
-  SourceCall<RowGradient, std::size_t> gradient_of_{};
+  std::function<RowGradient(std::size_t)> gradient_of_;
   std::uint64_t seed_;
   bool in_backward_;
   Work& work_;

@@ -51,7 +51,7 @@ RowOptimizer<Place>::RowOptimizer(ParameterRef<Place> const& source, std::uint64
       seed_{seed},
       in_backward_{in_backward},
       work_{this->keep_object(std::make_shared<Work>())},
-      blocks_{this->keep(local_buffer<ExactSum>(source.group, 1))} {}
+      blocks_{this->keep(local_buffer<ExactSum>(source.group(), 1))} {}
 
 template <class Place>
 void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, std::string const& name,

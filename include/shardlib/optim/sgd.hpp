@@ -63,7 +63,7 @@ class Sgd : public detail::DenseOptimizer<detail::SgdRule, Place> {
   /// for the group's stream.
   /// @throws UsageError if an option is out of range.
   /// @throws MismatchError if ranks differ in the options.
-  explicit Sgd(detail::ParameterRef<Place> const& source, SgdOptions const& options = {},
+  explicit Sgd(ParameterRef<Place> const& source, SgdOptions const& options = {},
                Schedule const& schedule = {})
       : Sgd::DenseOptimizer{source,
                             options,

@@ -64,7 +64,7 @@ struct Stepper {
   }
 
  private:
-  static typename Judge<Place>::Terms terms_of(All all);
+  static typename NormReducer<Place>::Terms terms_of(All all);
   /// So that a rank which ends a step otherwise than its peers is found out.
   static void imply(All all, std::string_view label);
   static void require_unspent(All all);

@@ -13,11 +13,11 @@ PendingReport<Place> Stepper<Place>::measure(All all, Norm norm, std::string_vie
   auto const terms = terms_of(all);
   for (Optimizer<Place> const* const each : all) each->require_unscaled(terms);
   first.begin_judging(terms);
-  Span const span = traced(first.group(), Activity::update, "measure", {}, stream);
+  TraceSpan const span = first.group().trace(Activity::update, "measure", {}, stream);
 
   for (Optimizer<Place>* const each : all) {
     each->begin_access(stream);
-    if (is_first_of_its_source(each, all)) each->source_.begin_access(stream);
+    if (is_first_of_its_source(each, all)) each->source_.begin_trusted_access(stream);
     SharedNorm const* const shared =
         each->share(each->measure(norm, stream), norm, label,
                     mix(each->rates_.hash(), static_cast<std::uint64_t>(each->number_)),
@@ -38,7 +38,7 @@ PendingReport<Place> Stepper<Place>::update(All all, Norm norm, std::string_view
                                             Callback<void(StepReport*)> decide, Stream stream) {
   for (Optimizer<Place> const* const each : all) require_measured(*each, norm);
   imply(all, label);
-  Span const span = traced(all.front()->group(), Activity::update, "update", {}, stream);
+  TraceSpan const span = all.front()->group().trace(Activity::update, "update", {}, stream);
   for (Optimizer<Place>* const each : all) {
     decide(each->report());
     each->advance(stream);
@@ -48,7 +48,7 @@ PendingReport<Place> Stepper<Place>::update(All all, Norm norm, std::string_view
   }
   for (Optimizer<Place>* const each : all) {
     if (!is_first_of_its_source(each, all)) continue;
-    SourceStatus& status = *each->source_.status;
+    SourceStatus& status = *each->source_.status();
     // The update has not refreshed what it left alone, where a caller may have written.
     bool const is_open = status.access == SourceStatus::Access::open;
     each->source_.end_update(stream);
@@ -65,28 +65,28 @@ PendingReport<Place> Stepper<Place>::discard(All all, Stream stream) {
     shardlib::for_each(stream, 1, MarkSkipped{each->report()});
     if (each->measured_) each->count_overflow(stream);
     // What another optimizer has applied stands.
-    if (each->source_.status->awaited == nullptr) each->announce(stream);
+    if (each->source_.status()->awaited == nullptr) each->announce(stream);
   }
   return end(all, true, stream);
 }
 
 template <class Place>
-auto Stepper<Place>::terms_of(All all) -> typename Judge<Place>::Terms {
-  typename Judge<Place>::Terms terms;
+auto Stepper<Place>::terms_of(All all) -> typename NormReducer<Place>::Terms {
+  typename NormReducer<Place>::Terms terms;
   for (Optimizer<Place> const* const each : all) each->add_terms(terms);
   return terms;
 }
 
 template <class Place>
 void Stepper<Place>::imply(All all, std::string_view label) {
-  state_of(all.front()->group()).transport->imply(host_call(label));
+  all.front()->group().imply(label);
 }
 
 template <class Place>
 void Stepper<Place>::require_unspent(All all) {
   bool are_robbed = true;
   for (Optimizer<Place> const* const each : all) {
-    SourceStatus const& status = *each->source_.status;
+    SourceStatus const& status = *each->source_.status();
     require_same_ranks(all.front()->group(), each->group());
     status.require_own_weights("step");
     if (each->has_stepped && status.awaited != nullptr) {
@@ -94,7 +94,9 @@ void Stepper<Place>::require_unspent(All all) {
                        quote(status.awaited->name),
                        " has not. Call `step` or `discard` for that one.");
     }
-    auto const is_of_it = [&](auto const* other) { return other->source_.status.get() == &status; };
+    auto const is_of_it = [&](auto const* other) {
+      return other->source_.status().get() == &status;
+    };
     if (status.has_ignored_weights && std::ranges::all_of(all, is_of_it)) {
       throw UsageError(
           "the tables took each lookup's backward to weigh 1, but the model's micro-batches have "
@@ -112,7 +114,7 @@ void Stepper<Place>::require_unspent(All all) {
 template <class Place>
 bool Stepper<Place>::is_first_of_its_source(Optimizer<Place> const* optimizer, All all) {
   auto const shares_source = [&](auto const* other) {
-    return other->source_.address == optimizer->source_.address;
+    return other->source_.address() == optimizer->source_.address();
   };
   return *std::ranges::find_if(all, shares_source) == optimizer;
 }
@@ -122,13 +124,13 @@ PendingReport<Place> Stepper<Place>::end(All all, bool discards, Stream stream) 
   Optimizer<Place>& first = *all.front();
   StepReport const* const verdict = first.measured_ ? first.report() : nullptr;
   for (Optimizer<Place>* const each : all) each->has_stepped = true;
-  for (Optimizer<Place>* const each : all) each->source_.status->end_step(discards);
+  for (Optimizer<Place>* const each : all) each->source_.status()->end_step(discards);
   for (Optimizer<Place>* const each : all) {
-    if (each->source_.status->awaited == nullptr) {
-      SourceStatus::Access const access = each->source_.status->access;
+    if (each->source_.status()->awaited == nullptr) {
+      SourceStatus::Access const access = each->source_.status()->access;
       each->source_.clear_gradients(stream);
-      each->source_.status->access = access;
-      each->source_.status->forget_gradients();
+      each->source_.status()->access = access;
+      each->source_.status()->forget_gradients();
     }
     each->measured_.reset();
   }

@@ -36,7 +36,7 @@ class WeightCopy : public OwnState<Place> {
 
  protected:
   /// Collective. The copy starts equal to the source, and is listed as "NAME.`role`".
-  WeightCopy(ShardsRef<Place> source, std::string role, DType dtype, bool on_host);
+  WeightCopy(GroupSourceRef<Place> source, std::string role, DType dtype, bool on_host);
   virtual ~WeightCopy();
 
   /// Collective. Whether it has values of its own, and so no longer follows loads of its source.
@@ -77,7 +77,7 @@ class WeightCopy : public OwnState<Place> {
     }
   }
 
-  ShardsRef<Place> source_;
+  GroupSourceRef<Place> source_;
   std::string role_;
   std::vector<Shard> originals_;
   Values& values_;

@@ -11,34 +11,35 @@ namespace shardlib::detail {
 template <class Place>
 void WeightCopy<Place>::restore(StreamRef<Place> stream) {
   require_not_swapped_in();
-  source_.status->require_own_weights("restore");
-  source_.begin_access(stream);
+  source_.status()->require_own_weights("restore");
+  source_.begin_trusted_access(stream);
   copy(values_.to_source, stream);
-  source_.end_write(stream);
+  source_.end_trusted_write(stream);
 }
 
 template <class Place>
-WeightCopy<Place>::WeightCopy(ShardsRef<Place> source, std::string role, DType dtype, bool on_host)
-    : OwnState<Place>{source.group},
+WeightCopy<Place>::WeightCopy(GroupSourceRef<Place> source, std::string role, DType dtype,
+                              bool on_host)
+    : OwnState<Place>{source.group()},
       source_{std::move(source)},
       role_{std::move(role)},
-      originals_{changing(source_.shards)},
+      originals_{changing(source_.shards())},
       values_{make_values(dtype, on_host)} {
   this->list(values_.shards, role_);
-  this->status().content = SourceStatus::Content::copies_of_weights;
-  this->status().keeps_replicas_equal = source_.status->keeps_replicas_equal;
+  this->status()->content = SourceStatus::Content::copies_of_weights;
+  this->status()->keeps_replicas_equal = source_.status()->keeps_replicas_equal;
   take(this->group().stream());
   this->group().synchronize(this->group().stream());
-  source_.status->followers.push_back({this, [this](NativeStream stream) {
-                                         if (!this->status().was_loaded &&
-                                             this->status().spoiled.empty() && !is_used())
-                                           take(stream_from<Place>(stream));
-                                       }});
+  source_.status()->followers.push_back({this, [this](NativeStream stream) {
+                                           if (!this->status()->was_loaded &&
+                                               this->status()->spoiled.empty() && !is_used())
+                                             take(stream_from<Place>(stream));
+                                         }});
 }
 
 template <class Place>
 WeightCopy<Place>::~WeightCopy() {
-  std::erase_if(source_.status->followers,
+  std::erase_if(source_.status()->followers,
                 [&](auto const& follower) { return follower.owner == this; });
 }
 
@@ -51,7 +52,7 @@ void WeightCopy<Place>::take(StreamRef<Place> stream) {
 template <class Place>
 void WeightCopy<Place>::read_source(StreamRef<Place> stream) {
   require_not_swapped_in();
-  source_.begin_access(stream);
+  source_.begin_trusted_access(stream);
 }
 
 template <class Place>
@@ -101,28 +102,28 @@ void WeightCopy<Place>::require_not_swapped_in() const {
 template <class Place>
 void WeightCopy<Place>::swap_in(StreamRef<Place> stream) {
   read_source(stream);
-  this->status().require_sound();
+  this->status()->require_sound();
   if (set_aside_ == nullptr) set_aside_ = &make_values(DType::float32, true);
   copy(set_aside_->from_source, stream);
   copy(values_.to_source, stream);
   is_swapped_in_ = true;
-  ++source_.status->stand_ins;
-  source_.end_write(stream);
+  ++source_.status()->stand_ins;
+  source_.end_trusted_write(stream);
 }
 
 template <class Place>
 void WeightCopy<Place>::swap_out(StreamRef<Place> stream) {
   is_swapped_in_ = false;
-  --source_.status->stand_ins;
+  --source_.status()->stand_ins;
   try {
-    source_.begin_access(stream);
+    source_.begin_trusted_access(stream);
   } catch (...) {  // the group has failed, or a unit is still held: save the masters at least
     ignoring_errors([&] { copy(set_aside_->to_source, stream); });
-    ignoring_errors([&] { source_.end_write(stream); });
+    ignoring_errors([&] { source_.end_trusted_write(stream); });
     throw;
   }
   copy(set_aside_->to_source, stream);
-  source_.end_write(stream);
+  source_.end_trusted_write(stream);
 }
 
 }  // namespace shardlib::detail

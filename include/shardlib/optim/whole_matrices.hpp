@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/group.hpp>
+#include <shardlib/comm/any_group.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <algorithm>
@@ -100,15 +100,13 @@ class WholeMatrices {
       list(!is_inward, static_cast<std::size_t>(part.rank), whole_.data() + part.run.begin,
            part.run.size());
     }
-    Span const span =
-        traced(group_, Activity::communication, "all_to_all", "whole matrices", stream);
-    state_of(group_).transport->all_to_all({.operation = Operation::uneven_all_to_all,
-                                            .dtype = DType::float32,
-                                            .label = Call::make_label("whole matrices")},
-                                           sends_, receives_, stream.native());
+    TraceSpan const span =
+        group_.trace(Activity::communication, "all_to_all", "whole matrices", stream);
+    untyped_.all_to_all(sends_, receives_, DType::float32, "whole matrices", stream.native());
   }
 
   Group<Place> group_;
+  AnyGroup untyped_{group_};
   /// In the order of their turns.
   std::vector<Shard> shards_;
   /// By round: where the parts of this rank's matrix are.

@@ -13,7 +13,7 @@ auto FlatStorage<Place>::equal(Group<Place> const& group, Index count, DType dty
   auto const padded = round_up(static_cast<Index>(bytes), block_size);
   auto const owner = std::make_shared<Owner>(group, memory != Place::memory);
   if (is_shared) {
-    owner->memory = symmetric_buffer<std::byte>(group, padded).share();
+    owner->memory = group.template allocate_symmetric<std::byte>(padded).share();
   } else {
     group.host().together(name, [&] { owner->allocate(static_cast<std::size_t>(padded)); });
   }
@@ -32,7 +32,7 @@ template <class Place>
 auto FlatStorage<Place>::uneven(Group<Place> const& group, Index count, DType dtype, Memory memory,
                                 std::string_view name) -> FlatStorage {
   if (memory == Place::memory) {
-    state_of(group).transport->require_memory(name, bytes_of(count, dtype));
+    group.require_memory(name, bytes_of(count, dtype));
   }
   return equal(group, count, dtype, memory, name);
 }

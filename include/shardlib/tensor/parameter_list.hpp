@@ -85,14 +85,12 @@ class ParameterList {
   void clear_gradients(StreamRef<Place> /*stream*/) const {}
   /// @}
 
-  /// The library's way in.
-  friend std::shared_ptr<detail::SourceStatus> const& status_of(ParameterList const& source) {
-    return source.status_;
-  }
+  /// What has happened to it, for the optimizers, clippers and checkpoints that work on it.
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
  private:
   /// A failed load leaves the list untouched, since the engine reads its memory unasked.
-  std::shared_ptr<detail::SourceStatus> status_ = std::make_shared<detail::SourceStatus>();
+  std::shared_ptr<SourceStatus> status_ = std::make_shared<SourceStatus>();
   Group<Place> group_;
   Buffer<Totals, Place> totals_;
   std::deque<TensorInfo> tensors_;

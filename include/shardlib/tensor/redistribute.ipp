@@ -34,12 +34,12 @@ SHARDLIB_BODY void Redistributor::run(std::string_view name, DType dtype,
 SHARDLIB_BODY std::size_t Redistributor::window_for(AnyGroup const& group,
                                                     std::size_t staging_bytes) {
   std::size_t const share = staging_bytes / 2 / static_cast<std::size_t>(group.size());
-  return std::clamp<std::size_t>(share / 8 * 8, 8, state_of(group).transport().chunk_bytes());
+  return std::clamp<std::size_t>(share / 8 * 8, 8, group.chunk_bytes());
 }
 
 SHARDLIB_BODY void Redistributor::copy(Piece const& to, Piece const& from, DType dtype) const {
   if (to.data == from.data && to.box == from.box) return;
-  copy_common(to, from, dtype, [&](RowCopy const& rows) { state_of(group_).copy_rows(rows); });
+  copy_common(to, from, dtype, [&](RowCopy const& rows) { group_.copy_rows(rows); });
 }
 
 SHARDLIB_BODY bool Redistributor::copy_if_held(Piece const& piece, std::span<Piece const> from,
@@ -107,9 +107,8 @@ SHARDLIB_BODY void Redistributor::reserve(std::size_t peer_bytes) {
   outgoing_.reset();
   incoming_.reset();
   peer_bytes_ = 0;
-  outgoing_ = state_of(group_).transport().allocate(
-      {.operation = Operation::allocate, .count = static_cast<Index>(bytes)});
-  group_.host().together(what, [&] { incoming_ = state_of(group_).allocate(bytes); });
+  outgoing_ = group_.allocate(bytes);
+  group_.host().together(what, [&] { incoming_ = group_.allocate_local(bytes); });
   peer_bytes_ = peer_bytes;
 }
 
@@ -126,9 +125,7 @@ SHARDLIB_BODY void Redistributor::round(Routes& routes, DType dtype) const {
                           arrivals.emplace_back(own, staged);
                         })});
   }
-  state_of(group_).transport().all_to_all(
-      {.operation = Operation::uneven_all_to_all, .dtype = dtype}, sends, receives,
-      group_.stream());
+  group_.all_to_all(sends, receives, dtype);
   group_.synchronize();
   for (auto const& [own, staged] : arrivals) copy(own, staged, dtype);
 }

@@ -68,7 +68,7 @@ template <class Tensor>
 void gather(Tensor const& tensor, detail::ArrayOf<Tensor> whole, int root = 0,
             MoveOptions const& options = {}) {
   auto const to = detail::whole_on_root("gather", tensor, whole.data(), std::ssize(whole), root);
-  status_of(tensor)->require_sound();
+  tensor.status()->require_sound();
   detail::move_pieces(tensor, detail::pieces_of(tensor.shards()), to, options);
 }
 
@@ -79,7 +79,7 @@ void scatter(Tensor& tensor, std::span<typename Tensor::Value const> whole, int 
   auto* const data = const_cast<typename Tensor::Value*>(whole.data());
   auto const from = detail::whole_on_root("scatter", tensor, data, std::ssize(whole), root);
   detail::move_pieces(tensor, from, detail::pieces_of(tensor.shards()), options);
-  status_of(tensor)->spoiled.clear();
+  tensor.status()->spoiled.clear();
 }
 
 /// Collective. Each rank gets the box that it asks for: another rank's shard, say, or the whole
@@ -95,14 +95,14 @@ void fetch(Tensor const& tensor, std::optional<Box> const& box, detail::ArrayOf<
     detail::require_box(*box, *tensor.shards().front().tensor, std::ssize(values));
     to.push_back({*box, values.data()});
   });
-  status_of(tensor)->require_sound();
+  tensor.status()->require_sound();
   detail::move_pieces(tensor, detail::pieces_of(tensor.shards()), to, options);
 }
 
 /// Whether `read_remote` works: the tensor is `shared`, and its ranks share memory.
 template <class Tensor>
 bool can_read_remote(Tensor const& tensor) {
-  return tensor.options().shared && state_of(tensor.group()).transport->peer_memory() != nullptr;
+  return tensor.options().shared && tensor.group().shares_memory();
 }
 
 /// `fetch` by one rank alone, with no call by the owners. Order it against their writes yourself,
@@ -141,10 +141,10 @@ void reshard_into(From const& from, To& to, MoveOptions const& options = {}) {
     throw ShapeError("cannot reshard ", detail::describe(from), " into ", detail::describe(to),
                      ". Give them the same shape.");
   }
-  status_of(from)->require_sound();
+  from.status()->require_sound();
   detail::move_pieces(from, detail::pieces_of(from.shards()), detail::pieces_of(to.shards()),
                       options);
-  status_of(to)->spoiled.clear();
+  to.status()->spoiled.clear();
 }
 
 /// Collective. A new tensor with the same values and options, laid out by `spec`.

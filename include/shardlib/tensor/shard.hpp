@@ -122,19 +122,24 @@ struct Totals {
   double assumed = 0;
 };
 
-/// A shard source with gradients, which is all that clippers and optimizers need.
+/// A shard source with gradients, of any form.
 ///
 /// `begin_access` also completes the gradients and `*totals()`, which is in the placement's memory.
 /// `end_update` is `end_write` for a writer that has refreshed the compute copies and codes itself.
 /// An optional `gradient_version()` changes with the gradients, so that a stale norm is refused.
 template <class S>
-concept ParameterSource =
+concept GradientSource =
     ShardSource<S> && requires(S& source, StreamRef<typename S::Place> stream) {
-      { source.parameters() } -> std::convertible_to<std::span<Parameter const>>;
       { source.totals() } -> std::convertible_to<Totals const*>;
       source.group().synchronize(stream);
       source.end_update(stream);
       source.clear_gradients(stream);
     };
+
+/// A source with dense gradients, which is all that clippers and dense optimizers need.
+template <class S>
+concept ParameterSource = GradientSource<S> && requires(S& source) {
+  { source.parameters() } -> std::convertible_to<std::span<Parameter const>>;
+};
 
 }  // namespace shardlib

@@ -32,7 +32,7 @@ void write_shard(AnyGroup const& group, Shard const& shard, Produce produce,
     if (shard.memory != Memory::device) return produce(run, data);
     staging.resize(bytes);
     produce(run, static_cast<void*>(staging.data()));
-    state_of(group).copy(data, staging.data(), bytes);
+    group.copy(data, staging.data(), bytes);
   });
 }
 
@@ -45,7 +45,7 @@ void read_shard(AnyGroup const& group, Shard const& shard, Consume consume,
   for_each_run(shard, staging_bytes, [&](Range run, void const* data, std::size_t bytes) {
     if (shard.memory != Memory::device) return consume(run, data);
     staging.resize(bytes);
-    state_of(group).copy(staging.data(), data, bytes);
+    group.copy(staging.data(), data, bytes);
     consume(run, static_cast<void const*>(staging.data()));
   });
 }

@@ -167,16 +167,13 @@ class ShardedTensor {
   void end_write(StreamRef<Place> /*stream*/) const {}
   /// @}
 
-  /// The library's way in.
-  friend std::shared_ptr<detail::SourceStatus> const& status_of(ShardedTensor const& source) {
-    return source.status_;
-  }
+  /// What has happened to it, for the optimizers, clippers and checkpoints that work on it.
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
   /// The library's way in: a rank's shards, if this rank can read them in place.
   friend std::vector<LocalShard<T const>> shards_in_reach(ShardedTensor const& tensor, int rank) {
     tensor.status_->require_sound();
-    auto const* const peers = state_of(tensor.group_).transport->peer_memory();
-    auto const* next = static_cast<T const*>(peers->all_buffers(tensor.storage_.data()));
+    auto const* next = static_cast<T const*>(tensor.group_.all_buffers(tensor.storage_.data()));
     next += tensor.storage_.size() * rank;
     std::vector<LocalShard<T const>> shards;
     for (Box const& box : tensor.boxes_of(rank)) {
@@ -286,7 +283,7 @@ class ShardedTensor {
 
   std::vector<LocalShard<T>> local_;
   std::vector<Shard> shards_;
-  std::shared_ptr<detail::SourceStatus> status_ = detail::guarded_status();
+  std::shared_ptr<SourceStatus> status_ = detail::guarded_status();
 };
 
 namespace detail {

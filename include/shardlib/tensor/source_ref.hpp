@@ -1,110 +1,180 @@
 #pragma once
 
-#include <shardlib/comm/group.hpp>
+#include <shardlib/comm/any_group.hpp>
 #include <shardlib/core/scope.hpp>
 #include <shardlib/tensor/shard.hpp>
 #include <shardlib/tensor/source_status.hpp>
 
 #include <span>
+#include <string>
 
-// Borrowed sources without their types, so that what works on them compiles once for each
-// placement.
+/// @file
+/// Borrowed sources without their types. What works on them is compiled once, and sources of
+/// several types can share a list whose length is known only at run time.
 
-namespace shardlib::detail {
+namespace shardlib {
+namespace detail {
 
-/// A call on a borrowed source. Unlike a `std::function`, it costs a build almost nothing.
-template <class Result, class... Arguments>
-struct SourceCall {
-  Result operator()(Arguments... arguments) const { return call(source, arguments...); }
-
-  void const* source;
-  Result (*call)(void const*, Arguments...);
+/// The members of one type of source. The optional ones have their defaults here, and nowhere else.
+struct SourceCalls {
+  Memory memory;
+  std::span<Shard const> (*shards)(void*);
+  void (*begin_access)(void*, NativeStream);
+  void (*end_write)(void*, NativeStream);
+  std::shared_ptr<SourceStatus> (*status)(void*);
+  ViewChoice (*view)(void*) = [](void* /*source*/) { return ViewChoice{}; };
+  bool (*has_pending_gradients)(void*) = [](void* /*source*/) { return false; };
+  Index (*gradient_version)(void*) = [](void* /*source*/) { return Index{0}; };
+  std::span<Shard const> (*flat_shards)(void*) = nullptr;
+  std::string (*flat_layout)(void*) = nullptr;
+  Totals const* (*totals)(void*) = nullptr;
+  void (*end_update)(void*, NativeStream) = nullptr;
+  void (*clear_gradients)(void*, NativeStream) = nullptr;
 };
 
 template <class Source>
-Source& source_at(void const* address) {
-  return *static_cast<Source*>(const_cast<void*>(address));
+Source& source_at(void* address) {
+  return *static_cast<Source*>(address);
 }
 
-/// A `ShardSource` that has a `group()`.
-template <class Place>
-struct ShardsRef {
-  using Stream = StreamRef<Place>;
+template <class Source>
+constexpr SourceCalls calls_of() {
+  using Place = typename Source::Place;
+  SourceCalls calls{
+      Place::memory,
+      [](void* at) -> std::span<Shard const> { return source_at<Source>(at).shards(); },
+      [](void* at, NativeStream on) { source_at<Source>(at).begin_access(stream_from<Place>(on)); },
+      [](void* at, NativeStream on) { source_at<Source>(at).end_write(stream_from<Place>(on)); },
+      [](void* at) { return status_for(source_at<Source>(at)); }};
+  if constexpr (requires(Source& source) { ViewChoice{source.view()}; })
+    calls.view = [](void* at) -> ViewChoice { return source_at<Source>(at).view(); };
+  if constexpr (requires(Source& source) { source.has_pending_gradients(); })
+    calls.has_pending_gradients = [](void* at) -> bool {
+      return source_at<Source>(at).has_pending_gradients();
+    };
+  if constexpr (requires(Source& source) { source.gradient_version(); })
+    calls.gradient_version = [](void* at) -> Index {
+      return source_at<Source>(at).gradient_version();
+    };
+  if constexpr (requires(Source& source) { source.flat_shards(); }) {
+    calls.flat_shards = [](void* at) -> std::span<Shard const> {
+      return source_at<Source>(at).flat_shards();
+    };
+    calls.flat_layout = [](void* at) -> std::string { return source_at<Source>(at).flat_layout(); };
+  }
+  if constexpr (GradientSource<Source>) {
+    calls.totals = [](void* at) -> Totals const* { return source_at<Source>(at).totals(); };
+    calls.end_update = [](void* at, NativeStream on) {
+      source_at<Source>(at).end_update(stream_from<Place>(on));
+    };
+    calls.clear_gradients = [](void* at, NativeStream on) {
+      source_at<Source>(at).clear_gradients(stream_from<Place>(on));
+    };
+  }
+  return calls;
+}
 
+template <class Source>
+inline constexpr SourceCalls source_calls = calls_of<Source>();
+
+}  // namespace detail
+
+/// Any `ShardSource`, which must outlive it. Each member calls the source's own.
+class SourceRef {
+ public:
   template <ShardSource Source>
-  ShardsRef(Source& source)
-      : address{&source},
-        group{source.group()},
-        shards{source.shards()},
-        status{status_for(source)},
-        begin_access_{address,
-                      [](void const* at, Stream on) { source_at<Source>(at).begin_access(on); }},
-        end_write_{address,
-                   [](void const* at, Stream on) { source_at<Source>(at).end_write(on); }} {}
+  SourceRef(Source& source)
+      : address_{const_cast<std::remove_const_t<Source>*>(&source)},
+        calls_{&detail::source_calls<Source>} {}
 
-  /// A source samples its weights when an access opens, to find a write that is never ended. That
-  /// is worth its cost only if `caller_may_write` next.
-  void begin_access(Stream stream, bool caller_may_write = false) const {
-    SourceStatus::Access const access = status->access;
-    Scope const restore{[&] { status->access = access; }};
-    if (!caller_may_write) status->access = SourceStatus::Access::open;
-    begin_access_(stream);
+  /// Tells whether two refer to one source.
+  [[nodiscard]] void const* address() const { return address_; }
+  /// That of the source's placement.
+  [[nodiscard]] Memory memory() const { return calls_->memory; }
+
+  /// @{
+  /// As `ShardSource` says. The stream is the `native()` of one of the source's placement.
+  [[nodiscard]] std::span<Shard const> shards() const { return calls_->shards(address_); }
+  void begin_access(NativeStream stream) const { calls_->begin_access(address_, stream); }
+  void end_write(NativeStream stream) const { calls_->end_write(address_, stream); }
+  [[nodiscard]] ViewChoice view() const { return calls_->view(address_); }
+  [[nodiscard]] bool has_pending_gradients() const {
+    return calls_->has_pending_gradients(address_);
   }
-  /// The library's writes use no gradient up.
-  void end_write(Stream stream) const {
-    SourceStatus::Spender const spender = status->spender;
-    end_write_(stream);
-    status->spender = spender;
+  [[nodiscard]] bool has_flat_form() const { return calls_->flat_shards != nullptr; }
+  /// @pre has_flat_form()
+  [[nodiscard]] std::span<Shard const> flat_shards() const { return calls_->flat_shards(address_); }
+  /// @pre has_flat_form()
+  [[nodiscard]] std::string flat_layout() const { return calls_->flat_layout(address_); }
+  /// @}
+
+  /// The source's own, or else one that its group keeps for as long as anything holds it.
+  [[nodiscard]] std::shared_ptr<SourceStatus> status() const { return calls_->status(address_); }
+
+ protected:
+  void* address_;
+  detail::SourceCalls const* calls_;
+};
+
+/// A `ShardSource` that has a `group()`, as an average of its weights needs.
+template <class Place>
+class GroupSourceRef : public SourceRef {
+ public:
+  template <ShardSource Source>
+  GroupSourceRef(Source& source)
+      : SourceRef{source}, group_{source.group()}, status_{SourceRef::status()} {}
+
+  [[nodiscard]] Group<Place> const& group() const { return group_; }
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
+
+  /// `begin_access` for a caller that is sure to end each of its writes. The source then need not
+  /// sample its weights, which it does to find a write that is never ended.
+  void begin_trusted_access(StreamRef<Place> stream) const {
+    Scope const restore{
+        [this, access = std::exchange(status_->access, SourceStatus::Access::open)] {
+          status_->access = access;
+        }};
+    begin_access(stream.native());
   }
 
-  /// Tells whether two are of one source.
-  void const* address;
-  Group<Place> group;
-
-  std::span<Shard const> shards;
-  std::shared_ptr<SourceStatus> status;
+  /// `end_write` for a write that has used no gradient up.
+  void end_trusted_write(StreamRef<Place> stream) const {
+    SourceStatus::Spender const spender = status_->spender;
+    end_write(stream.native());
+    status_->spender = spender;
+  }
 
  private:
-  SourceCall<void, Stream> begin_access_;
-  SourceCall<void, Stream> end_write_;
+  Group<Place> group_;
+  std::shared_ptr<SourceStatus> status_;
 };
 
+/// Any `ParameterSource`, or a `RowSource`, which has no dense parameters.
 template <class Place>
-struct ParameterRef : ShardsRef<Place> {
-  using Stream = StreamRef<Place>;
-
-  template <ParameterSource Source>
-  ParameterRef(Source& source) : ParameterRef{source, source.parameters()} {}
-
-  /// For a source that has the rest of a `ParameterSource`.
-  template <class Source>
-  ParameterRef(Source& source, std::span<Parameter const> dense)
-      : ShardsRef<Place>{source},
-        parameters{dense},
-        totals{&source,
-               [](void const* at) -> Totals const* { return source_at<Source>(at).totals(); }},
-        end_update{&source,
-                   [](void const* at, Stream on) { source_at<Source>(at).end_update(on); }},
-        clear_gradients{
-            &source, [](void const* at, Stream on) { source_at<Source>(at).clear_gradients(on); }} {
-    if constexpr (requires { source.gradient_version(); }) {
-      gradient_version = {&source, [](void const* at) -> Index {
-                            return source_at<Source>(at).gradient_version();
-                          }};
-    }
-    if constexpr (requires { source.has_pending_gradients(); }) {
-      has_pending_gradients = {&source, [](void const* at) -> bool {
-                                 return source_at<Source>(at).has_pending_gradients();
-                               }};
-    }
+class ParameterRef : public GroupSourceRef<Place> {
+ public:
+  template <GradientSource Source>
+  ParameterRef(Source& source) : GroupSourceRef<Place>{source} {
+    if constexpr (ParameterSource<Source>) parameters_ = source.parameters();
   }
 
-  std::span<Parameter const> parameters;
-  SourceCall<Totals const*> totals;
-  SourceCall<void, Stream> end_update;
-  SourceCall<void, Stream> clear_gradients;
-  SourceCall<Index> gradient_version{nullptr, [](void const* /*at*/) { return Index{0}; }};
-  SourceCall<bool> has_pending_gradients{nullptr, [](void const* /*at*/) { return false; }};
+  /// @{
+  /// As `ParameterSource` says.
+  [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+  [[nodiscard]] Totals const* totals() const { return this->calls_->totals(this->address_); }
+  [[nodiscard]] Index gradient_version() const {
+    return this->calls_->gradient_version(this->address_);
+  }
+  void end_update(StreamRef<Place> stream) const {
+    this->calls_->end_update(this->address_, stream.native());
+  }
+  void clear_gradients(StreamRef<Place> stream) const {
+    this->calls_->clear_gradients(this->address_, stream.native());
+  }
+  /// @}
+
+ private:
+  std::span<Parameter const> parameters_;
 };
 
-}  // namespace shardlib::detail
+}  // namespace shardlib

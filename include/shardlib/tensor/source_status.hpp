@@ -17,7 +17,7 @@
 // or spoiled. It lives on the host, and only collective calls change it, so every rank refuses
 // alike.
 
-namespace shardlib::detail {
+namespace shardlib {
 
 /// A small value of a state.
 struct HeldValue {
@@ -29,14 +29,6 @@ struct HeldValue {
   /// Rank 0's text counts, and other ranks need not have the value. It holds no zero byte.
   bool is_first_ranks = false;
 };
-
-/// A value with this in its name is left out of a save while its text is empty, and is never
-/// missing or unexpected. A source's own is given an empty text when the source loads without it.
-inline constexpr std::string_view optional_mark = ".optional.";
-
-inline bool is_optional(std::string_view name) {
-  return name.find(optional_mark) != std::string_view::npos;
-}
 
 /// An optimizer or a clipper, as the others that work on its source see it.
 struct Consumer {
@@ -57,9 +49,6 @@ struct TensorStatus {
   /// A backward pass has visited its unit. Unlike its use, that is the same on every rank.
   bool is_reached = false;
 };
-
-/// Empty until `set_frozen` has been called. `status` must outlive it.
-HeldValue frozen_value(std::string name, TensorStatus& status);
 
 /// Says that an entry of a state belongs to a tensor, as a moment does.
 struct Ownership {
@@ -116,7 +105,7 @@ struct SourceStatus {
   bool gives_sums = false;
   std::map<std::string, Ownership, std::less<>> ownerships;
   std::function<std::vector<HeldValue>()> optional_values;
-  /// For an optimizer, a `ShardsRef<Place> const*` to the source that it trains.
+  /// For an optimizer, a `GroupSourceRef<Place> const*` to the source that it trains.
   std::any trained;
 
   // Its values.
@@ -153,12 +142,24 @@ struct SourceStatus {
   [[nodiscard]] TensorInfo const* first_left_for_a_clipper() const;
 };
 
+namespace detail {
+
+/// A value with this in its name is left out of a save while its text is empty, and is never
+/// missing or unexpected. A source's own is given an empty text when the source loads without it.
+inline constexpr std::string_view optional_mark = ".optional.";
+
+inline bool is_optional(std::string_view name) {
+  return name.find(optional_mark) != std::string_view::npos;
+}
+
+/// Empty until `set_frozen` has been called. `status` must outlive it.
+HeldValue frozen_value(std::string name, TensorStatus& status);
+
 /// Comes before a source's collective call, which would match that of a source with equal shapes.
 template <class Place>
 void imply_source(Group<Place> const& group, Group<Place> const& home, Index number) {
-  if (group.size() > 1 && lineage_of(home).sources() > 1)
-    state_of(group).transport->imply(host_call("work on one of several models or sets of tables",
-                                               static_cast<std::size_t>(number)));
+  if (group.size() > 1 && home.lineage().sources() > 1)
+    group.imply("work on one of several models or sets of tables", number);
 }
 
 inline std::shared_ptr<SourceStatus> guarded_status() {
@@ -172,16 +173,17 @@ std::shared_ptr<SourceStatus> status_at(Family& family, void const* source);
 /// A user's source has none of its own, so its group keeps one for as long as anything uses it.
 template <class Source>
 std::shared_ptr<SourceStatus> status_for(Source& source) {
-  if constexpr (requires { status_of(source); }) {
-    return status_of(source);
-  } else if constexpr (requires { detail::lineage_of(source.group()); }) {
-    return status_at(detail::lineage_of(source.group()).family(), &source);
+  if constexpr (requires { std::shared_ptr<SourceStatus>{source.status()}; }) {
+    return source.status();
+  } else if constexpr (requires { source.group().lineage(); }) {
+    return status_at(source.group().lineage().family(), &source);
   } else {
     return std::make_shared<SourceStatus>();
   }
 }
 
-}  // namespace shardlib::detail
+}  // namespace detail
+}  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/tensor/source_status.ipp>

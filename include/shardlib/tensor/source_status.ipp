@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-namespace shardlib::detail {
+namespace shardlib {
 
-SHARDLIB_BODY HeldValue frozen_value(std::string name, TensorStatus& status) {
+SHARDLIB_BODY HeldValue detail::frozen_value(std::string name, TensorStatus& status) {
   auto const text = [&status]() -> std::string {
     return !status.was_ever_chosen ? "" : status.is_frozen ? "true" : "false";
   };
@@ -30,7 +30,7 @@ SHARDLIB_BODY void SourceStatus::require_own_weights(std::string_view verb) cons
 SHARDLIB_BODY void SourceStatus::require_unspent() const {
   if (awaited != nullptr) {
     throw UsageError(
-        "a step has used these gradients, but the optimizer of ", quote(awaited->name),
+        "a step has used these gradients, but the optimizer of ", detail::quote(awaited->name),
         " has not. Call `step` or `discard` for it too, before the next backward pass.");
   }
   if (spender != Spender::none) {
@@ -87,7 +87,7 @@ SHARDLIB_BODY void SourceStatus::forget_gradients() {
 
 SHARDLIB_BODY void SourceStatus::refuse_spoiled() const {
   throw UsageError(
-      "a load failed midway, so ", quote((*spoiled.begin())->name),
+      "a load failed midway, so ", detail::quote((*spoiled.begin())->name),
       " may hold a mixture of old values and new. Load a sound checkpoint into it first.");
 }
 
@@ -117,10 +117,10 @@ SHARDLIB_BODY TensorInfo const* SourceStatus::first_left_for_a_clipper() const {
   return nullptr;
 }
 
-SHARDLIB_BODY std::shared_ptr<SourceStatus> status_at(Family& family, void const* source) {
+SHARDLIB_BODY std::shared_ptr<SourceStatus> detail::status_at(Family& family, void const* source) {
   auto const make = []() -> std::shared_ptr<void> { return std::make_shared<SourceStatus>(); };
   return std::static_pointer_cast<SourceStatus>(
       family.share(concat("the source at ", reinterpret_cast<std::uintptr_t>(source)), make));
 }
 
-}  // namespace shardlib::detail
+}  // namespace shardlib

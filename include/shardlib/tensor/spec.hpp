@@ -104,7 +104,7 @@ struct MeshSpec {
     return dims[static_cast<std::size_t>(axis)];
   }
 
-  [[nodiscard]] Index coordinate(Index rank, int axis) const;
+  [[nodiscard]] Index coordinate(int rank, int axis) const;
 };
 
 }  // namespace shardlib

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/mesh_shape.hpp>
 #include <shardlib/core/box_index.hpp>
 #include <shardlib/tensor/spec.hpp>
 
@@ -97,9 +98,11 @@ SHARDLIB_BODY bool MeshSpec::is_primary(int rank) const {
   return true;
 }
 
-SHARDLIB_BODY Index MeshSpec::coordinate(Index rank, int axis) const {
-  for (int inner = mesh.ndim() - 1; inner > axis; --inner) rank /= mesh[inner];
-  return rank % mesh[axis];
+SHARDLIB_BODY Index MeshSpec::coordinate(int rank, int axis) const {
+  MeshShape grid;
+  for (int each = 0; each < mesh.ndim(); ++each)
+    grid.axes.push_back({"", static_cast<int>(mesh[each])});
+  return grid.coordinate(rank, static_cast<std::size_t>(axis));
 }
 
 }  // namespace shardlib

@@ -16,15 +16,15 @@ template <class Place = Cpu>
 class Trainer final : public Training {
  public:
   /// Collective. It makes an AdamW from the options' `lr` and `weight_decay`.
-  Trainer(detail::Sharding<Place>& model, Sampler& sampler, Passes passes,
+  Trainer(detail::ShardedModelBase<Place>& model, Sampler& sampler, Passes passes,
           TrainerOptions const& options = {});
 
   /// Collective. With a ready optimizer.
-  Trainer(detail::Sharding<Place>& model, Optimizer<Place>& optimizer, Sampler& sampler,
+  Trainer(detail::ShardedModelBase<Place>& model, Optimizer<Place>& optimizer, Sampler& sampler,
           Passes passes, TrainerOptions const& options = {});
 
   /// Collective. With several, which step together.
-  Trainer(detail::Sharding<Place>& model, std::vector<Optimizer<Place>*> optimizers,
+  Trainer(detail::ShardedModelBase<Place>& model, std::vector<Optimizer<Place>*> optimizers,
           Sampler& sampler, Passes passes, TrainerOptions const& options = {});
   ~Trainer() override;
 
@@ -33,7 +33,7 @@ class Trainer final : public Training {
   /// Null unless the options ask for one. The trainer owns it.
   [[nodiscard]] Ema<Place>* ema() const { return ema_.get(); }
 
-  void with_averaged_weights(detail::Callback<void()> work) override;
+  void with_averaged_weights(Callback<void()> work) override;
 
  private:
   using Stepper = detail::Stepper<Place>;
@@ -42,7 +42,7 @@ class Trainer final : public Training {
 
   void idle(Pass pass) override { model_.idle(pass, stream_); }
   void begin_backward(MicroBatch const& batch) override;
-  [[nodiscard]] Index backward_passes() const override { return status_of(model_)->passes; }
+  [[nodiscard]] Index backward_passes() const override { return model_.status()->passes; }
   void discard() override;
   Scope no_sync() override { return model_.no_sync(); }
   float const* loss_scale() override;
@@ -52,14 +52,14 @@ class Trainer final : public Training {
   [[nodiscard]] bool gives_sums() const override { return model_.gives_sums(); }
 
   [[nodiscard]] bool has_own_schedule() const override;
-  void schedule(detail::Callback<double(double)> rate) override;
+  void schedule(Callback<double(double)> rate) override;
   StepReport begin_run() override;
   [[nodiscard]] std::optional<HostChannel> other_stages() const override;
   StepReport update() override;
   /// The optimizers may all be of other sources, such as tables.
   void clear_untrained_model();
 
-  detail::Sharding<Place>& model_;
+  detail::ShardedModelBase<Place>& model_;
   StreamRef<Place> stream_;
   std::vector<Optimizer<Place>*> optimizers_;
   std::unique_ptr<LossScaler<Place>> scaler_;

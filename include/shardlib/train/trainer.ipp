@@ -13,36 +13,39 @@ namespace detail {
 
 /// Some of a source's shards.
 template <class Place>
-State state_of_shards(ShardsRef<Place> const& source, std::vector<Shard> shards) {
-  StatePart part{[status = source.status, shards = std::move(shards)](AnyGroup const& /*group*/,
-                                                                      ViewKind /*kind*/) {
+State state_of_shards(GroupSourceRef<Place> const& source, std::vector<Shard> shards) {
+  StatePart part{[status = source.status(), shards = std::move(shards)](AnyGroup const& /*group*/,
+                                                                        ViewKind /*kind*/) {
     Listing listing{held_tensors(shards)};
     annotate(listing, status);
     return listing;
   }};
-  part.begin_access = [source](NativeStream on) { source.begin_access(stream_from<Place>(on)); };
-  part.end_write = [source](NativeStream on) { source.end_write(stream_from<Place>(on)); };
+  part.begin_access = [source](NativeStream on) {
+    source.begin_trusted_access(stream_from<Place>(on));
+  };
+  part.end_write = [source](NativeStream on) { source.end_trusted_write(stream_from<Place>(on)); };
   part.place = Place::memory;
-  part.status = [status = source.status] { return status; };
+  part.status = [status = source.status()] { return status; };
   return Access::make<State>(std::move(part));
 }
 
 }  // namespace detail
 
 template <class Place>
-Trainer<Place>::Trainer(detail::Sharding<Place>& model, Sampler& sampler, Passes passes,
+Trainer<Place>::Trainer(detail::ShardedModelBase<Place>& model, Sampler& sampler, Passes passes,
                         TrainerOptions const& options)
     : Trainer{model, std::vector<Optimizer<Place>*>{}, sampler, std::move(passes), options} {}
 
 template <class Place>
-Trainer<Place>::Trainer(detail::Sharding<Place>& model, Optimizer<Place>& optimizer,
+Trainer<Place>::Trainer(detail::ShardedModelBase<Place>& model, Optimizer<Place>& optimizer,
                         Sampler& sampler, Passes passes, TrainerOptions const& options)
     : Trainer{model, std::vector<Optimizer<Place>*>{&optimizer}, sampler, std::move(passes),
               options} {}
 
 template <class Place>
-Trainer<Place>::Trainer(detail::Sharding<Place>& model, std::vector<Optimizer<Place>*> optimizers,
-                        Sampler& sampler, Passes passes, TrainerOptions const& options)
+Trainer<Place>::Trainer(detail::ShardedModelBase<Place>& model,
+                        std::vector<Optimizer<Place>*> optimizers, Sampler& sampler, Passes passes,
+                        TrainerOptions const& options)
     : Training{model.group(), sampler, std::move(passes), options},
       model_{model},
       stream_{model.group().stream()},
@@ -70,7 +73,7 @@ template <class Place>
 Trainer<Place>::~Trainer() {}
 
 template <class Place>
-void Trainer<Place>::with_averaged_weights(detail::Callback<void()> work) {
+void Trainer<Place>::with_averaged_weights(Callback<void()> work) {
   // An average of no updates is the weights, however they have been written since it was made.
   ema_ && !is_untouched(*ema_) ? ema_->swapped_in(stream_, work) : work();
 }
@@ -96,9 +99,9 @@ State Trainer<Place>::tensors(State const& kept) {
     for (detail::HeldTensor const& tensor : part.list(group(), ViewKind::sharded).tensors)
       listed.insert(tensor.info);
   }
-  auto const add_unlisted = [&](detail::ShardsRef<Place> const& source) {
+  auto const add_unlisted = [&](GroupSourceRef<Place> const& source) {
     std::vector<Shard> shards;
-    std::ranges::copy_if(source.shards, std::back_inserter(shards),
+    std::ranges::copy_if(source.shards(), std::back_inserter(shards),
                          [&](Shard const& shard) { return !listed.contains(shard.tensor); });
     for (Shard const& shard : shards) listed.insert(shard.tensor);
     if (!shards.empty()) all.add(detail::state_of_shards(source, std::move(shards)));
@@ -109,8 +112,7 @@ State Trainer<Place>::tensors(State const& kept) {
   for (detail::StatePart const& part : parts_of(kept)) {
     auto const status = part.status();
     if (!status) continue;
-    if (auto const* const trained =
-            std::any_cast<detail::ShardsRef<Place> const*>(&status->trained))
+    if (auto const* const trained = std::any_cast<GroupSourceRef<Place> const*>(&status->trained))
       add_unlisted(**trained);
   }
   return all;
@@ -134,7 +136,7 @@ bool Trainer<Place>::has_own_schedule() const {
 }
 
 template <class Place>
-void Trainer<Place>::schedule(detail::Callback<double(double)> rate) {
+void Trainer<Place>::schedule(Callback<double(double)> rate) {
   for (Optimizer<Place>* const each : optimizers_) Stepper::schedule(*each, rate);
 }
 
@@ -159,7 +161,7 @@ void Trainer<Place>::discard() {
 
 template <class Place>
 void Trainer<Place>::clear_untrained_model() {
-  if (model_.has_pending_gradients() && status_of(model_)->awaited == nullptr)
+  if (model_.has_pending_gradients() && model_.status()->awaited == nullptr)
     model_.clear_gradients(stream_);
 }
 

@@ -55,7 +55,7 @@ class Training {
 
   /// Collective. Runs `work` with the averaged weights in the model, or with its own if there are
   /// none.
-  virtual void with_averaged_weights(detail::Callback<void()> work) = 0;
+  virtual void with_averaged_weights(Callback<void()> work) = 0;
 
   /// All that a run needs to go on: the model, the optimizers and what they train, the scaler, the
   /// average, the sampler, the step, the callbacks' state and what was given to `keep`.
@@ -136,7 +136,7 @@ class Training {
   [[nodiscard]] virtual bool gives_sums() const = 0;
   [[nodiscard]] virtual bool has_own_schedule() const = 0;
   /// Scales the rates that the optimizers have, and is not their state.
-  virtual void schedule(detail::Callback<double(double)> rate) = 0;
+  virtual void schedule(Callback<double(double)> rate) = 0;
   /// Returns the optimizer's last report.
   virtual StepReport begin_run() = 0;
   virtual StepReport update() = 0;

@@ -39,9 +39,7 @@ void on_ranks(int ranks, std::function<void(Group&)> const& body) {
   once_on_ranks(ranks, body);
   run(ranks, "eager", {.check_calls = true}, use(Schedule::eager), body);
   run(ranks, "random", {.chunk_bytes = 1000}, use(Schedule::random, ranks), body);
-  auto const starve_side = [](Group& world) {
-    cuda_double::starve(state_of(world).resources->side_stream().get());
-  };
+  auto const starve_side = [](Group& world) { cuda_double::starve(world.side_stream().get()); };
   run(ranks, "the side stream starved", {}, starve_side, body);
   auto const starve_main = [](Group& world) { cuda_double::starve(world.stream().get()); };
   run(ranks, "the group's stream starved", {}, starve_main, body);

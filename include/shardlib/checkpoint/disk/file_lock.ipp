@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/file_lock.hpp>
-#include <shardlib/comm/host_id.hpp>
 #include <shardlib/core/hash.hpp>
+#include <shardlib/device/host_id.hpp>
 #include <shardlib/device/host_memory.hpp>
 
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/same_model.hpp>
-#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/core/json.hpp>
@@ -19,7 +19,7 @@ inline bool is_dispensable(std::string const& name) {
       "*.momentum_buffer *.ema *.updates* ema.* loss_scaler.*");
 }
 
-inline std::optional<std::string> find_other_weights(Store const& old,
+inline std::optional<std::string> find_other_weights(TensorIndex const& old,
                                                      std::span<TensorInFile const> tensors) {
   auto const reversed = [](std::string const& name) {
     return std::string{name.rbegin(), name.rend()} + '.';
@@ -135,7 +135,8 @@ SHARDLIB_BODY std::optional<std::string> find_other_model(Path const& folder,
   };
   bool const has_weights = has_file(weights_name) || has_file(index_name);
   try {
-    if (auto found = has_weights ? find_other_weights(Store{folder, false}, tensors) : std::nullopt)
+    if (auto found =
+            has_weights ? find_other_weights(TensorIndex{folder, false}, tensors) : std::nullopt)
       return found;
   } catch (FileError const&) {
     return "holds weights that cannot be read, and so may be another model's";

@@ -20,7 +20,7 @@ SHARDLIB_BODY void require_side_files_fit(std::string_view name, std::uint64_t b
   if (bytes <= max_side_file_bytes) return;
   throw FileError("with ", quote(name), " the side files have ", bytes,
                   " bytes, past the limit of ", describe_bytes(max_side_file_bytes),
-                  ". Store it as a tensor, or elsewhere.");
+                  ". TensorIndex it as a tensor, or elsewhere.");
 }
 
 inline std::string json_of(Manifest::FileEntry const& file) {

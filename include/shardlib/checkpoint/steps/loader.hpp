@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
 #include <shardlib/tensor/piece.hpp>
 
@@ -12,7 +12,8 @@ namespace shardlib::detail {
 /// One rank's reading. Nothing here is collective.
 class Loader {
  public:
-  Loader(Store const& store, LoadOptions const& options) : store_{&store}, options_{&options} {}
+  Loader(TensorIndex const& store, LoadOptions const& options)
+      : store_{&store}, options_{&options} {}
 
   /// All that can be known to be wrong before a write.
   void check(LoadPlan::Match const& match, bool verifies);
@@ -30,7 +31,7 @@ class Loader {
   void compare(LoadPlan::Match const& match, StoredTensor const& other,
                std::span<Piece const> pieces);
 
-  Store const* store_;
+  TensorIndex const* store_;
   LoadOptions const* options_;
   std::vector<std::byte> staged_;
   std::vector<std::byte> compared_;

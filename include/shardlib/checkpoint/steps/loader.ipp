@@ -11,7 +11,7 @@ namespace shardlib::detail {
 SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
   StoredTensor const& first = *match.stored.front();
   std::vector<Piece> pieces = pieces_of(match.held->shards);
-  for (Store::Source const& source : store_->locate(first, pieces)) {
+  for (TensorIndex::Source const& source : store_->locate(first, pieces)) {
     auto const file = store_->files().open(source.stored.file);
     TensorInFile const& stored = source.stored.piece->stored;
     if (std::cmp_less(file->size(), stored.bytes.end)) refuse_cut_file(*file, stored);
@@ -35,7 +35,7 @@ SHARDLIB_BODY void Loader::fill(AnyGroup const& group, LoadPlan::Match const& ma
   for_each_batch(pieces, dtype, [&](std::span<Piece const> batch) {
     std::vector<Piece> const staged = stage(*match.stored.front(), batch, dtype, staged_);
     for (std::size_t i = 0; i < batch.size(); ++i) {
-      state_of(group).copy(batch[i].data, staged[i].data, bytes_of(batch[i].box.numel(), dtype));
+      group.copy(batch[i].data, staged[i].data, bytes_of(batch[i].box.numel(), dtype));
     }
   });
 }

@@ -37,8 +37,7 @@ SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State co
   agree_on_side_files(host, options.files);
   draft_.side_files = options.files;
   draft_.manifest = manifest_of(listing_, agreed_values(host, listing_), group.size());
-  if (Lineage const& lineage = state_of(group).transport().lineage();
-      group.size() < lineage.job_size()) {
+  if (Lineage const& lineage = group.lineage(); group.size() < lineage.job_size()) {
     draft_.manifest.values[part_name] =
         concat("rank ", lineage.job_rank(0), " of ", lineage.job_size());
   }
@@ -70,7 +69,7 @@ SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
     HeldTensor const& tensor = listing_.tensors[i];
     for (Piece& piece : plan_.pieces[i]) {
       if (!is_saved_whole(tensor))
-        state_of(group).copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
+        group.copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
       piece = {piece.box, std::exchange(memory, memory + padded_bytes(piece, tensor))};
     }
     if (mover && is_saved_whole(tensor))
@@ -142,7 +141,7 @@ SHARDLIB_BODY void SaveJob::write_file(std::string const& name, std::span<Item c
       void const* values = advance(piece.data, range.begin, tensor.dtype);
       if (piece.memory == Memory::device) {
         staging.resize(bytes_of(range.size(), tensor.dtype));
-        state_of(*group).copy(staging.data(), values, staging.size());
+        group->copy(staging.data(), values, staging.size());
         values = staging.data();
       }
       writer.write(item.name, range, tensor.dtype, values);

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <shardlib/comm/host_channel.hpp>
-#include <shardlib/comm/host_id.hpp>
 #include <shardlib/comm/host_memory_check.hpp>
 #include <shardlib/comm/mpi/transport.hpp>
 #include <shardlib/comm/shm/joined_job.hpp>
+#include <shardlib/device/host_id.hpp>
 
 #include <vector>
 
@@ -260,10 +260,8 @@ SHARDLIB_BODY void MpiTransport::all_reduce(Call const& call, void const* in, vo
 SHARDLIB_BODY void MpiTransport::compare(Call const& call) {
   job_->raise_if_failed();
   std::span const calls{static_cast<SignedCall*>(calls_.get()), static_cast<std::size_t>(size())};
-  SignedCall& own = calls[static_cast<std::size_t>(rank())];
-  own = lineage().sign(call);
-  gather(call, {&own, sizeof(own)}, calls.data());
-  if (auto const failure = lineage().compare(calls)) job_->fail(*failure);
+  auto const tell_all = [&](Outgoing own, void* all) { gather(call, own, all); };
+  if (auto const failure = compare_calls(call, calls, tell_all)) job_->fail(*failure);
 }
 
 }  // namespace shardlib::detail

@@ -211,9 +211,8 @@ SHARDLIB_BODY void NcclTransport::copy_alone(void* to, void const* from, std::si
 
 SHARDLIB_BODY void NcclTransport::compare(Call const& call) {
   calls_.resize(static_cast<std::size_t>(size()));
-  SignedCall const own = lineage().sign(call);
-  gather_through_device(call, {&own, sizeof(own)}, calls_.data());
-  if (auto const failure = lineage().compare(calls_)) job_.fail(*failure);
+  auto const tell_all = [&](Outgoing own, void* all) { gather_through_device(call, own, all); };
+  if (auto const failure = compare_calls(call, calls_, tell_all)) job_.fail(*failure);
 }
 
 SHARDLIB_BODY void NcclTransport::gather_through_device(Call const& call, Outgoing in, void* out) {

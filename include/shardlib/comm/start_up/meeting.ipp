@@ -1,8 +1,8 @@
 #pragma once
 
-#include <shardlib/comm/host_id.hpp>
 #include <shardlib/comm/start_up/meeting.hpp>
 #include <shardlib/core/hash.hpp>
+#include <shardlib/device/host_id.hpp>
 
 #include <algorithm>
 #include <map>

@@ -69,8 +69,8 @@ int shardlib_all_gather(shardlib_group group, DLTensor const* input, DLTensor co
     auto const [in, out] = input_and_output(input, output);
     require_count("all_gather's output", out.shape.numel(), in.shape.numel() * on.size(),
                   "the input's for each rank");
-    all_gather(on, elements_of<std::byte>(in), elements_of<std::byte>(out), to_string(in.dtype),
-               CallStream{on, stream}.get());
+    on.all_gather(elements_of<std::byte>(in), elements_of<std::byte>(out),
+                  CallStream{on, stream}.get(), to_string(in.dtype));
   });
 }
 

@@ -43,13 +43,13 @@ inline ShardingOptions sharding_options(shardlib_fsdp_options const& given,
 /// A sharded model whose dtype is a value. It remembers what is lent, since C asks for one tensor
 /// at a time.
 template <>
-struct Object<shardlib_fsdp> : Sharding<Place> {
+struct Object<shardlib_fsdp> : ShardedModelBase<Place> {
   static constexpr std::string_view name = "shardlib_fsdp";
 
   Object(Group<Place> const& world, Object<shardlib_model> const& model,
          Policies<Place> const& policies, ShardingOptions const& options)
-      : Sharding<Place>{world,    model,   UnitsOf<wrap::ByName>{model.units, model},
-                        policies, options, InitsOf<Place>{model, world.stream()}},
+      : ShardedModelBase<Place>{world,    model,   UnitsOf<wrap::ByName>{model.units, model},
+                                policies, options, InitsOf<Place>{model, world.stream()}},
         loans_(unit_count()) {}
 
   void acquire(Unit unit, Pass pass, void* stream) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/piece_reader.hpp>
-#include <shardlib/checkpoint/disk/store.hpp>
+#include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/format/model_folder.hpp>
@@ -12,7 +12,7 @@
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY std::string Store::identity() const {
+SHARDLIB_BODY std::string TensorIndex::identity() const {
   std::string text = canonical_text(manifest_);
   for (std::size_t i = 0; !has_manifest() && i < files_.size(); ++i)
     text += files_.header(i).checksum;
@@ -32,8 +32,8 @@ SHARDLIB_BODY std::string Store::identity() const {
   return checksum_of(text);
 }
 
-SHARDLIB_BODY std::vector<Store::Source> Store::locate(StoredTensor const& tensor,
-                                                       std::span<Piece const> wanted) const {
+SHARDLIB_BODY std::vector<TensorIndex::Source> TensorIndex::locate(
+    StoredTensor const& tensor, std::span<Piece const> wanted) const {
   require_within_limits(tensor, quote_path(path_));
   std::vector<Box> const boxes = boxes_in(wanted);
   BoxIndex const index{boxes};
@@ -50,8 +50,8 @@ SHARDLIB_BODY std::vector<Store::Source> Store::locate(StoredTensor const& tenso
   return sources;
 }
 
-SHARDLIB_BODY void Store::read(StoredTensor const& tensor, std::span<Piece const> wanted,
-                               DType dtype) const {
+SHARDLIB_BODY void TensorIndex::read(StoredTensor const& tensor, std::span<Piece const> wanted,
+                                     DType dtype) const {
   require_readable_as(tensor, dtype);
   for (Source const& source : locate(tensor, wanted)) {
     PieceReader reader{files_.open(source.stored.file), *source.stored.piece, tensor.dtype};
@@ -64,27 +64,28 @@ SHARDLIB_BODY void Store::read(StoredTensor const& tensor, std::span<Piece const
   }
 }
 
-SHARDLIB_BODY void Store::check_files() const {
+SHARDLIB_BODY void TensorIndex::check_files() const {
   for (std::size_t file = 0; file < files_.size(); ++file) static_cast<void>(files_.header(file));
   for (auto const& [name, file] : manifest_.files) {
     if (!file.rank) require_listed(path_ / name, file);
   }
 }
 
-SHARDLIB_BODY void Store::check_pieces(StoredTensor const& tensor) const {
+SHARDLIB_BODY void TensorIndex::check_pieces(StoredTensor const& tensor) const {
   Piece const whole{Box::whole(tensor.shape)};
   static_cast<void>(locate(tensor, {&whole, 1}));
 }
 
-SHARDLIB_BODY void Store::require_readable_as(StoredTensor const& tensor, DType wanted) const {
+SHARDLIB_BODY void TensorIndex::require_readable_as(StoredTensor const& tensor,
+                                                    DType wanted) const {
   if (can_cast(tensor.dtype, wanted)) return;
   throw FileError(quote(tensor.name), " in ", quote_path(path_), " is stored as ",
                   tensor.format_dtype, ", which cannot be read as ", wanted, ". ", casting_rule,
                   ": read it as ", tensor.dtype, '.');
 }
 
-SHARDLIB_BODY std::vector<PieceInFile> Store::candidates(StoredTensor const& tensor,
-                                                         std::span<Box const> boxes) const {
+SHARDLIB_BODY std::vector<PieceInFile> TensorIndex::candidates(StoredTensor const& tensor,
+                                                               std::span<Box const> boxes) const {
   if (!has_manifest()) return catalogue_.pieces_of(tensor.name);
   std::set<std::pair<Index, Index>> spans;
   for (Box const& box : boxes) {
@@ -105,7 +106,7 @@ SHARDLIB_BODY std::vector<PieceInFile> Store::candidates(StoredTensor const& ten
   return pieces;
 }
 
-SHARDLIB_BODY void Store::open_checkpoint() {
+SHARDLIB_BODY void TensorIndex::open_checkpoint() {
   manifest_ = read_manifest(path_);
   for (auto const& [name, file] : manifest_.files) {
     if (file.rank) by_rank_.emplace(*file.rank, files_.add(path_ / name, file));
@@ -114,7 +115,7 @@ SHARDLIB_BODY void Store::open_checkpoint() {
   for (auto const& [name, entry] : manifest_.tensors) tensors_.push_back(entry.tensor);
 }
 
-SHARDLIB_BODY void Store::open_folder(bool every_file) {
+SHARDLIB_BODY void TensorIndex::open_folder(bool every_file) {
   if (auto const index = find_index(path_)) return open_indexed(*index);
   std::vector<std::string> names{std::string{weights_name}};
   if (every_file || !is_present(path_ / weights_name)) names = list_weight_files(path_);
@@ -128,24 +129,24 @@ SHARDLIB_BODY void Store::open_folder(bool every_file) {
   if (!names.front().starts_with("shard-")) require_whole_series(path_, names);
 }
 
-SHARDLIB_BODY bool Store::has_checksums(std::span<StoredPiece const> pieces) {
+SHARDLIB_BODY bool TensorIndex::has_checksums(std::span<StoredPiece const> pieces) {
   return std::ranges::any_of(pieces, [](auto const& piece) { return !piece.checksums.empty(); });
 }
 
-SHARDLIB_BODY void Store::open_alone(Path const& path) {
+SHARDLIB_BODY void TensorIndex::open_alone(Path const& path) {
   if (!has_checksums(files_.header(open_whole(path)).pieces) ||
       rank_of_shard_file(path.filename().native()) < 0)
     return;
   throw FileError(quote_path(path), " is only one shard of a checkpoint. Give its folder.");
 }
 
-SHARDLIB_BODY std::size_t Store::open_whole(Path const& path) {
+SHARDLIB_BODY std::size_t TensorIndex::open_whole(Path const& path) {
   std::size_t const file = files_.add(path);
   catalogue_.add_all(files_, file);
   return file;
 }
 
-SHARDLIB_BODY void Store::open_indexed(Path const& index) {
+SHARDLIB_BODY void TensorIndex::open_indexed(Path const& index) {
   // One file has any number of paths, and its header must not be kept for each.
   std::map<std::pair<dev_t, ino_t>, std::size_t> numbers;
   for (auto const& [file, names] : read_index(index)) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/optim/judge.hpp>
+#include <shardlib/optim/norm_reducer.hpp>
 
 #include <algorithm>
 #include <span>
@@ -8,51 +8,51 @@
 namespace shardlib::detail {
 
 template <class Place>
-void Judge<Place>::use(LossScaler<Place>& scaler) {
+void NormReducer<Place>::use(LossScaler<Place>& scaler) {
   if (!takes_steps_)
     throw UsageError(
         "an optimizer that updates in backward cannot unscale or skip. Turn in_backward off, or "
         "use no loss scaler.");
   leave_scaler();
   scaler_ = &scaler;
-  scaler.attach(*this, [](Judge& user) { user.leave_scaler(); });
-  ++lineage_of(this->group()).family().scaler_users;
+  scaler.attach(*this, [](NormReducer& user) { user.leave_scaler(); });
+  ++this->group().lineage().family().scaler_users;
   for (auto const& source : sources_) source->is_declared_unscaled = false;
 }
 
 template <class Place>
-void Judge<Place>::drop_scaler() {
+void NormReducer<Place>::drop_scaler() {
   leave_scaler();
   for (auto const& source : sources_) source->is_declared_unscaled = true;
 }
 
 template <class Place>
-void Judge<Place>::leave_scaler() {
+void NormReducer<Place>::leave_scaler() {
   if (scaler_ == nullptr) return;
   std::erase(std::exchange(scaler_, nullptr)->users_, this);
-  --lineage_of(this->group()).family().scaler_users;
+  --this->group().lineage().family().scaler_users;
   voted_at_.reset();
 }
 
 template <class Place>
-void Judge<Place>::use(Mesh<Place> const& mesh, std::string_view pipeline) {
+void NormReducer<Place>::use(Mesh<Place> const& mesh, std::string_view pipeline) {
   use_stages(mesh, &mesh.along(pipeline));
 }
 
 template <class Place>
-void Judge<Place>::use_stages(Mesh<Place> const& mesh, Group<Place> const* stages) {
-  Lineage const& own = lineage_of(this->group());
+void NormReducer<Place>::use_stages(Mesh<Place> const& mesh, Group<Place> const* stages) {
+  Lineage const& own = this->group().lineage();
   int const ranks = this->group().size();
   if (ranks == mesh.world().size()) return stages_.reset();  // the source's own norm spans them all
   if (stages != nullptr && ranks * stages->size() == mesh.world().size() &&
-      own.ranks_shared_with(lineage_of(*stages)).value_or(1) == 1) {
+      own.ranks_shared_with(stages->lineage()).value_or(1) == 1) {
     stages_ = *stages;
     return;
   }
   std::vector<std::string> names;
   for (MeshAxis const& axis : mesh.axes()) {
     Group<Place> const& line = mesh.along(axis.name);
-    if (&line != stages && own.ranks_shared_with(lineage_of(line)).value_or(1) < axis.size)
+    if (&line != stages && own.ranks_shared_with(line.lineage()).value_or(1) < axis.size)
       names.push_back(quote(axis.name));
   }
   throw UsageError("the source is on ", ranks, " of the mesh's ", mesh.world().size(),
@@ -62,19 +62,19 @@ void Judge<Place>::use_stages(Mesh<Place> const& mesh, Group<Place> const* stage
 }
 
 template <class Place>
-void Judge<Place>::limit_overflows(Index steps) {
+void NormReducer<Place>::limit_overflows(Index steps) {
   if (steps < 0) throw UsageError("the limit on overflows is ", steps, ". Use 0 for none.");
   max_overflows_ = steps;
 }
 
 template <class Place>
-PendingReport<Place> Judge<Place>::last_report(StreamRef<Place> stream) const {
+PendingReport<Place> NormReducer<Place>::last_report(StreamRef<Place> stream) const {
   this->begin_access(stream);
   return pending(stream);
 }
 
 template <class Place>
-Judge<Place>::Judge(Group<Place> const& group)
+NormReducer<Place>::NormReducer(Group<Place> const& group)
     : OwnState<Place>{group},
       exchange_{this->keep_object(std::make_shared<NormExchange<Place>>(group))},
       tally_{this->keep(local_buffer<Tally>(group, 1))},
@@ -83,27 +83,27 @@ Judge<Place>::Judge(Group<Place> const& group)
 }
 
 template <class Place>
-Judge<Place>::~Judge() {
+NormReducer<Place>::~NormReducer() {
   leave_scaler();
   leave_sources();
 }
 
 template <class Place>
-void Judge<Place>::join(ParameterRef<Place> const& source) {
-  require_same_ranks(this->group(), source.group);
-  if (std::ranges::count(sources_, source.status) > 0) return;
-  sources_.push_back(source.status);
-  source.status->consumers.push_back(this);
+void NormReducer<Place>::join(ParameterRef<Place> const& source) {
+  require_same_ranks(this->group(), source.group());
+  if (std::ranges::count(sources_, source.status()) > 0) return;
+  sources_.push_back(source.status());
+  source.status()->consumers.push_back(this);
 }
 
 template <class Place>
-void Judge<Place>::keep_out_of_steps() {
+void NormReducer<Place>::keep_out_of_steps() {
   takes_steps_ = false;
   leave_sources();
 }
 
 template <class Place>
-void Judge<Place>::leave_sources() {
+void NormReducer<Place>::leave_sources() {
   for (auto const& source : sources_) {
     std::erase(source->consumers, static_cast<Consumer*>(this));
     if (source->awaited != nullptr) source->end_step(false);
@@ -111,17 +111,17 @@ void Judge<Place>::leave_sources() {
 }
 
 template <class Place>
-void Judge<Place>::require_counted_once(ParameterRef<Place> const& source) const {
-  if (!source.status->is_callers_memory) return;
+void NormReducer<Place>::require_counted_once(ParameterRef<Place> const& source) const {
+  if (!source.status()->is_callers_memory) return;
   std::map<std::string_view, Index> counted;
   std::vector<Index> own;
-  for (Parameter const& parameter : source.parameters)
+  for (Parameter const& parameter : source.parameters())
     own.push_back(parameter.master.primary ? parameter.master.part.size() : 0);
-  auto const all = source.group.host().all_gather_lists("the primary elements", own);
+  auto const all = source.group().host().all_gather_lists("the primary elements", own);
   if (std::ranges::any_of(all, [&](auto const& theirs) { return theirs.size() != own.size(); }))
     return;
   for (std::size_t i = 0; i < own.size(); ++i) {
-    TensorInfo const& tensor = *source.parameters[i].master.tensor;
+    TensorInfo const& tensor = *source.parameters()[i].master.tensor;
     Index& count = counted[tensor.name];
     for (std::vector<Index> const& theirs : all) count += theirs[i];
     if (count <= tensor.shape.numel()) continue;
@@ -133,18 +133,18 @@ void Judge<Place>::require_counted_once(ParameterRef<Place> const& source) const
 }
 
 template <class Place>
-void Judge<Place>::for_each_peer(Callback<void(Judge&)> visit) const {
-  visit(const_cast<Judge&>(*this));
+void NormReducer<Place>::for_each_peer(Callback<void(NormReducer&)> visit) const {
+  visit(const_cast<NormReducer&>(*this));
   for (auto const& source : sources_) {
     for (Consumer* const other : source->consumers) {
-      if (other != this && !other->tensors.empty()) visit(*static_cast<Judge*>(other));
+      if (other != this && !other->tensors.empty()) visit(*static_cast<NormReducer*>(other));
     }
   }
 }
 
 template <class Place>
-void Judge<Place>::add_terms(Terms& terms) const {
-  for_each_peer([&](Judge const& peer) {
+void NormReducer<Place>::add_terms(Terms& terms) const {
+  for_each_peer([&](NormReducer const& peer) {
     if (peer.stages_ && terms.stages == nullptr) terms.stages = &*peer.stages_;
     if (peer.scaler_ == nullptr) return;
     if (terms.scaler != nullptr && terms.scaler != peer.scaler_) {
@@ -157,33 +157,33 @@ void Judge<Place>::add_terms(Terms& terms) const {
 }
 
 template <class Place>
-void Judge<Place>::require_unscaled(Terms const& terms) const {
+void NormReducer<Place>::require_unscaled(Terms const& terms) const {
   for (auto const& source : sources_) {
     if (terms.scaler != nullptr) break;
     auto const has_scaler = [](Consumer* other) {
-      return static_cast<Judge*>(other)->scaler_ != nullptr;
+      return static_cast<NormReducer*>(other)->scaler_ != nullptr;
     };
     if (std::ranges::any_of(source->consumers, has_scaler))
       throw UsageError(
           "a clipper of these gradients has a loss scaler, but this step would not divide its "
           "scale out. Call use(scaler) on the optimizer.");
-    source->require_unscaled(lineage_of(this->group()).family(), !source->reports_passes);
+    source->require_unscaled(this->group().lineage().family(), !source->reports_passes);
   }
 }
 
 template <class Place>
-void Judge<Place>::begin_judging(Terms const& terms) {
+void NormReducer<Place>::begin_judging(Terms const& terms) {
   terms_ = terms;
   ++reports_;
 }
 
 template <class Place>
-void Judge<Place>::add(Reading reading, Norm norm, bool is_first, StreamRef<Place> stream) {
+void NormReducer<Place>::add(Reading reading, Norm norm, bool is_first, StreamRef<Place> stream) {
   shardlib::for_each(stream, 1, AddReading{reading, norm, scale(stream), is_first, tally_});
 }
 
 template <class Place>
-void Judge<Place>::hear_other_stages(Norm norm, StreamRef<Place> stream) {
+void NormReducer<Place>::hear_other_stages(Norm norm, StreamRef<Place> stream) {
   if (terms_.stages == nullptr) return;
   std::span const fields{&tally_->power, sizeof(Tally) / sizeof(double)};
   terms_.stages->all_reduce(fields, fields,
@@ -193,32 +193,32 @@ void Judge<Place>::hear_other_stages(Norm norm, StreamRef<Place> stream) {
 }
 
 template <class Place>
-void Judge<Place>::conclude(Norm norm, Totals const* totals, StepReport* report,
-                            StreamRef<Place> stream) {
+void NormReducer<Place>::conclude(Norm norm, Totals const* totals, StepReport* report,
+                                  StreamRef<Place> stream) {
   shardlib::for_each(stream, 1, Conclude{tally_, norm, scale(stream), totals, report});
 }
 
 template <class Place>
-void Judge<Place>::count_overflow(StreamRef<Place> stream) {
+void NormReducer<Place>::count_overflow(StreamRef<Place> stream) {
   shardlib::for_each(stream, 1, CountOverflow{report_});
 }
 
 template <class Place>
-void Judge<Place>::announce(StreamRef<Place> stream) const {
+void NormReducer<Place>::announce(StreamRef<Place> stream) const {
   for (auto const& source : sources_) {
     if (source->hear_verdict) source->hear_verdict(&report_->skipped, stream.native());
   }
 }
 
 template <class Place>
-Index Judge<Place>::passes() const {
+Index NormReducer<Place>::passes() const {
   Index sum = 0;
   for (auto const& source : sources_) sum += source->passes;
   return sum;
 }
 
 template <class Place>
-bool Judge<Place>::holds_back(LossScaler<Place> const& scaler, bool if_unknown) const {
+bool NormReducer<Place>::holds_back(LossScaler<Place> const& scaler, bool if_unknown) const {
   return std::ranges::any_of(sources_, [&](auto const& source) {
     return source->reports_passes ? source->has_gradients && passes() != passes_at_vote_
                                   : if_unknown && voted_at_ != scaler.adaptations_;
@@ -226,14 +226,14 @@ bool Judge<Place>::holds_back(LossScaler<Place> const& scaler, bool if_unknown) 
 }
 
 template <class Place>
-bool Judge<Place>::adapt_scale(LossScaler<Place>& scaler, StepReport const* report,
-                               StreamRef<Place> stream) {
+bool NormReducer<Place>::adapt_scale(LossScaler<Place>& scaler, StepReport const* report,
+                                     StreamRef<Place> stream) {
   // A judge that comes round again shows that the others are not going to.
   bool const is_repeat = vote(scaler);
   bool is_awaited = false;
-  for (Judge const* const user : scaler.users_) {
+  for (NormReducer const* const user : scaler.users_) {
     user->for_each_peer(
-        [&](Judge const& peer) { is_awaited |= peer.holds_back(scaler, !is_repeat); });
+        [&](NormReducer const& peer) { is_awaited |= peer.holds_back(scaler, !is_repeat); });
   }
   scaler.hear(report, !is_awaited, stream);
   return !is_awaited;

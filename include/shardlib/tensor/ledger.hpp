@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/fsdp/grid.hpp>
+#include <shardlib/comm/mesh.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <span>
@@ -41,7 +41,7 @@ struct WriteLedgerEntry {
 /// finds the weights of its reductions.
 struct FoldLedger {
   LedgerEntry const* entries;
-  /// A `Seating`'s, and this rank's row of it.
+  /// World ranks in (replica, shard) order; `row` is this rank's replica.
   int const* seated;
   int shards;
   int replicas;
@@ -86,18 +86,20 @@ template <class Place>
 class Ledger {
  public:
   /// It is ready once the group's stream has been waited for.
-  Ledger(Group<Place> const& world, Seating const& seating, bool sums)
+  Ledger(Group<Place> const& world, MeshShape const& seating, bool sums)
       : world_{world},
-        shards_{seating.shards},
-        row_{seating.seat_of(world.rank()) / seating.shards},
+        shards_{seating.axes[1].size},
+        row_{seating.coordinate(world.rank(), 0)},
         sums_{sums},
         entries_{local_buffer<LedgerEntry>(world, world.size())},
         seated_{local_buffer<int>(world, world.size())},
-        shard_weights_{local_buffer<float>(world, seating.shards)},
-        replica_weights_{local_buffer<float>(world, seating.replicas())},
+        shard_weights_{local_buffer<float>(world, seating.axes[1].size)},
+        replica_weights_{local_buffer<float>(world, seating.axes[0].size)},
         had_data_{local_buffer<float>(world, world.size())},
         totals_{local_buffer<Totals>(world, 1)} {
-    Place::copy(seated_.data(), seating.ranks.data(), seated_.bytes(), world.stream());
+    std::vector<int> seated(static_cast<std::size_t>(world.size()));
+    for (int place = 0; int& rank : seated) rank = seating.rank_at(place++);
+    Place::copy(seated_.data(), seated.data(), seated_.bytes(), world.stream());
   }
 
   /// What a micro-batch's gradient is multiplied by.
@@ -152,8 +154,8 @@ class Ledger {
     constexpr std::size_t width = sizeof(LedgerEntry) / sizeof(double);
     std::span const all{reinterpret_cast<double*>(entries_.data()),
                         entries_.bytes() / sizeof(double)};
-    all_gather(world_, all.subspan(width * static_cast<std::size_t>(world_.rank()), width), all,
-               "the weights of micro-batches", side);
+    world_.all_gather(all.subspan(width * static_cast<std::size_t>(world_.rank()), width), all,
+                      side, "the weights of micro-batches");
     shardlib::for_each(side, 1,
                        FoldLedger{entries_.data(), seated_.data(), shards_, world_.size() / shards_,
                                   row_, exchanges_ == 0, totals_.data(), shard_weights_.data(),

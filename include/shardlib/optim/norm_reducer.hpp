@@ -14,7 +14,7 @@ struct Stepper;
 
 template <class Place>
 void require_same_ranks(Group<Place> const& one, Group<Place> const& other) {
-  if (lineage_of(one).has_ranks_of(lineage_of(other))) return;
+  if (one.lineage().has_ranks_of(other.lineage())) return;
   throw UsageError("one norm would span sources on different ranks, ", one.size(), " and ",
                    other.size(),
                    " of them, so ranks would not clip and skip alike. Put all on one group, with "
@@ -25,11 +25,12 @@ void require_same_ranks(Group<Place> const& one, Group<Place> const& other) {
 template <class Place, class All, class SourceOf>
 Reading reading_of(SharedNorm const* norm, ParameterRef<Place> const& source, All const& all,
                    SourceOf source_of) {
-  Reading reading{norm, source.totals(), nullptr, source.status->gives_sums,
-                  source.status->follows_a_model};
+  Reading reading{norm, source.totals(), nullptr, source.status()->gives_sums,
+                  source.status()->follows_a_model};
   for (auto const& each : all) {
     ParameterRef<Place> const& other = source_of(each);
-    if (reading.beside == nullptr && other.status != source.status && other.status->reports_passes)
+    if (reading.beside == nullptr && other.status() != source.status() &&
+        other.status()->reports_passes)
       reading.beside = other.totals();
   }
   return reading;
@@ -38,7 +39,7 @@ Reading reading_of(SharedNorm const* norm, ParameterRef<Place> const& source, Al
 /// Combines readings, and those of other pipeline stages, into one norm and one decision. Clippers
 /// and optimizers are judges; where several step together, the first one judges for all.
 template <class Place>
-class Judge : public OwnState<Place>, protected Consumer {
+class NormReducer : public OwnState<Place>, protected Consumer {
  public:
   /// Gradients come multiplied by this scaler's scale, which each step adapts. That holds for every
   /// optimizer of the same source or the same step.
@@ -72,8 +73,8 @@ class Judge : public OwnState<Place>, protected Consumer {
   };
 
   /// It is ready once the group's stream has been waited for.
-  explicit Judge(Group<Place> const& group);
-  ~Judge();
+  explicit NormReducer(Group<Place> const& group);
+  ~NormReducer();
 
   /// Makes this known to the others that work on a source.
   /// @throws UsageError unless the source is on this judge's ranks.
@@ -129,7 +130,7 @@ class Judge : public OwnState<Place>, protected Consumer {
   void use_stages(Mesh<Place> const& mesh, Group<Place> const* stages);
   void leave_sources();
   /// Calls `visit` for this, and for the optimizers of its sources.
-  void for_each_peer(Callback<void(Judge&)> visit) const;
+  void for_each_peer(Callback<void(NormReducer&)> visit) const;
   /// Whether it may have gradients of the present scale, which it has not judged. Where a source
   /// cannot tell, they count only `if_unknown`.
   [[nodiscard]] bool holds_back(LossScaler<Place> const& scaler, bool if_unknown) const;
@@ -157,5 +158,5 @@ class Judge : public OwnState<Place>, protected Consumer {
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED
-#include <shardlib/optim/judge.ipp>
+#include <shardlib/optim/norm_reducer.ipp>
 #endif

@@ -3,8 +3,6 @@
 #include <shardlib/core/error.hpp>
 #include <shardlib/core/fp8.hpp>
 #include <shardlib/core/pack.hpp>
-#include <shardlib/device/loops.hpp>
-#include <shardlib/device/placement.hpp>
 
 #include <array>
 #include <cmath>
@@ -153,30 +151,6 @@ struct CodeRows {
       group[j] = (step * static_cast<float>(coded[j]) + get(coded + count + 4)).sum();
   }
 };
-
-/// Queues the encoding of `rows` rows of `width` floats, into `encoded_row_bytes` for each. The
-/// bytes are aligned to 4, and both are in the placement's memory.
-template <class Stream>
-void encode_rows(RowCodec codec, float const* values, std::byte* bytes, Index rows, Index width,
-                 Stream const& stream) {
-  if (codec.wire == Wire::fp32) {
-    return Stream::Place::copy(bytes, values, bytes_of(rows * width, DType::float32), stream);
-  }
-  shardlib::for_each(stream, rows,
-                     CodeRows{codec, true, const_cast<float*>(values),
-                              reinterpret_cast<std::uint8_t*>(bytes), width});
-}
-
-/// Queues the inverse of `encode_rows`, given the same codec, rows and width.
-template <class Stream>
-void decode_rows(RowCodec codec, std::byte const* bytes, float* values, Index rows, Index width,
-                 Stream const& stream) {
-  if (codec.wire == Wire::fp32) {
-    return Stream::Place::copy(values, bytes, bytes_of(rows * width, DType::float32), stream);
-  }
-  auto* const coded = reinterpret_cast<std::uint8_t*>(const_cast<std::byte*>(bytes));
-  shardlib::for_each(stream, rows, CodeRows{codec, false, values, coded, width});
-}
 
 }  // namespace detail
 }  // namespace shardlib

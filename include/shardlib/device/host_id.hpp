@@ -11,5 +11,5 @@ std::uint64_t host_id();
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED
-#include <shardlib/comm/host_id.ipp>
+#include <shardlib/device/host_id.ipp>
 #endif

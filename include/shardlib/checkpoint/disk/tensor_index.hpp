@@ -13,7 +13,7 @@
 namespace shardlib::detail {
 
 /// The tensors of a checkpoint or of any safetensors files, and where their pieces are.
-class Store {
+class TensorIndex {
  public:
   struct Source {
     PieceInFile stored;
@@ -21,7 +21,7 @@ class Store {
     std::vector<std::size_t> targets;
   };
 
-  Store(Path const& path, bool every_file) try : path_{readable_path(path)} {
+  TensorIndex(Path const& path, bool every_file) try : path_{readable_path(path)} {
     std::error_code ignored;  // opening it says what is wrong
     if (!std::filesystem::is_directory(path_, ignored)) {
       path_.native().ends_with(".index.json") ? open_indexed(path_) : open_alone(path_);
@@ -96,5 +96,5 @@ class Store {
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED
-#include <shardlib/checkpoint/disk/store.ipp>
+#include <shardlib/checkpoint/disk/tensor_index.ipp>
 #endif
