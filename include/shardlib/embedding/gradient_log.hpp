@@ -84,13 +84,8 @@ class GradientLog {
   }
 
   [[nodiscard]] RowGradient gradient() const {
-    return {{{arrived_.data()},
-             width_,
-             width_,
-             starts_.data(),
-             ids_.data(),
-             weights_.data(),
-             std::ssize(uses_)},
+    return {{arrived_.data(), DType::float32, width_, width_, starts_.data(), ids_.data(),
+             weights_.data(), std::ssize(uses_)},
             touched_.data(),
             uses_.empty() ? 0 : std::ssize(touched_.host)};
   }

@@ -173,7 +173,7 @@ void LookupSteps<Place>::sum_answers(std::size_t f) {
   RowSums sums = features_[f].placed.upload(features_[f].routed.outputs, group_, side_);
   for (std::size_t block = 0; rows > 0 && block < layout_of(f).column_blocks(); ++block) {
     Range const columns = layout_of(f).columns(block);
-    sums.source = {answers_.data() + answers_at(f, block)};
+    sums.source = answers_.data() + answers_at(f, block);
     sums.width = sums.pitch = columns.size();
     Loops<Place>::for_each_row(side_, rows,
                                WriteRowSums{sums, output_.data() + at + columns.begin, pitch});
@@ -188,7 +188,7 @@ void LookupSteps<Place>::spread_gradients(std::size_t f) {
   Index const rows = feature.routed.answers();
   for (std::size_t block = 0; rows > 0 && block < layout_of(f).column_blocks(); ++block) {
     Range const columns = layout_of(f).columns(block);
-    sums.source = {gradient_.data() + layout_.features[f].at + columns.begin};
+    sums.source = gradient_.data() + layout_.features[f].at + columns.begin;
     sums.width = columns.size();
     sums.pitch = layout_.features[f].pitch;
     Loops<Place>::for_each_row(

@@ -96,7 +96,8 @@ class Owner {
     Shard const& shard = tables_.shards_[request.shard];
     Index const* const words = message_.data();
     auto const* const weights = reinterpret_cast<float const*>(words + placed.weights_at());
-    return {{shard.data, shard.dtype},
+    return {shard.data,
+            shard.dtype,
             shard.box.sizes[1],
             shard.box.sizes[1],
             words + placed.starts_at(),

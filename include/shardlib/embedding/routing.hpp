@@ -39,7 +39,8 @@ class PlacedSegments {
     auto const place = [&](auto const& host, auto& scratch) {
       return host.empty() ? nullptr : scratch.upload(group, host, stream);
     };
-    return {{},
+    return {nullptr,
+            DType::float32,
             0,
             0,
             place(segments.starts, starts_),

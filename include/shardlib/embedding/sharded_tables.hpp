@@ -23,9 +23,6 @@ struct TableOptions {
   std::optional<bool> gives_sums{};
 };
 
-template <class Placed>
-class DenseTables;
-
 namespace detail {
 
 template <class Place>
@@ -122,22 +119,13 @@ class ShardedTables {
   /// What has happened to it, for the optimizers, clippers and checkpoints that work on it.
   [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
- private:
-  friend class detail::LookupSteps<Place>;
-  friend class DenseTables<Place>;
-  friend class detail::Owner<Place>;
-  friend class detail::RowOptimizer<Place>;
-
-  /// For each row shard.
-  struct Held;
-
   /// `TableOptions::seed`, with which optimizers key their rounding.
   [[nodiscard]] std::uint64_t seed() const { return options_.seed; }
   /// In the order of `shards()`.
-  [[nodiscard]] std::span<detail::RowShard const> row_shards() const { return row_shards_; }
+  [[nodiscard]] std::span<RowShard const> row_shards() const { return row_shards_; }
   /// Of `row_shards()[shard]`. It is complete after `begin_access`, and lasts until the next
   /// backward or `clear_gradients`.
-  [[nodiscard]] detail::RowGradient row_gradient(std::size_t shard) const;
+  [[nodiscard]] RowGradient row_gradient(std::size_t shard) const;
 
   /// Whether some `claim` has the table of `row_shards()[shard]`.
   [[nodiscard]] bool is_claimed(std::size_t shard) const;
@@ -145,7 +133,14 @@ class ShardedTables {
   /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
   /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.
   /// @throws UsageError if one of them is claimed already.
-  Scope claim(std::span<TensorInfo const* const> tables, detail::BackwardHook<Place> hook);
+  Scope claim(std::span<TensorInfo const* const> tables, BackwardHook<Place> hook);
+
+ private:
+  friend class detail::LookupSteps<Place>;
+  friend class detail::Owner<Place>;
+
+  /// For each row shard.
+  struct Held;
 
   [[nodiscard]] detail::TableLayout const& layout_for(std::size_t feature) const {
     return layouts_[tables_.features()[feature].table];
@@ -181,7 +176,7 @@ class ShardedTables {
   void end_backward();
 
   template <class Visit>
-  void for_each_of(detail::BackwardHook<Place> const& claim, Visit visit) {
+  void for_each_of(BackwardHook<Place> const& claim, Visit visit) {
     for (Held& held : held_) {
       if (held.claim == &claim) visit(held);
     }
@@ -209,11 +204,11 @@ class ShardedTables {
   std::vector<std::size_t> first_shard_;
   // By row shard.
   std::vector<Shard> shards_;
-  std::vector<detail::RowShard> row_shards_;
+  std::vector<RowShard> row_shards_;
   std::vector<Held> held_;
   /// By rank.
   std::vector<std::vector<detail::Route>> routes_;
-  std::list<detail::BackwardHook<Place>> claims_;
+  std::list<BackwardHook<Place>> claims_;
   std::vector<detail::RowUse> spare_;
   std::size_t weight_bytes_ = 0;
   Index weight_version_ = 0;

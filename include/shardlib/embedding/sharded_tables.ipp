@@ -11,7 +11,7 @@ namespace shardlib {
 template <class Place>
 struct ShardedTables<Place>::Held {
   detail::GradientLog<Place> log;
-  detail::BackwardHook<Place> const* claim = nullptr;
+  BackwardHook<Place> const* claim = nullptr;
 };
 
 template <class Place>
@@ -69,7 +69,7 @@ std::uint64_t ShardedTables<Place>::sample_rows() const {
   std::uint64_t hash = 0;
   for (std::size_t i = 0;
        Place::memory == Memory::host && has_pending_gradients_ && i < held_.size(); ++i) {
-    detail::RowGradient const gradient = row_gradient(i);
+    RowGradient const gradient = row_gradient(i);
     std::size_t const bytes = detail::bytes_of(shards_[i].box.sizes[1], shards_[i].dtype);
     for (Index row = 0; row < std::min<Index>(gradient.count, 8); ++row)
       hash = detail::mix(hash, detail::hash_text({static_cast<char const*>(shards_[i].data) +
@@ -101,7 +101,7 @@ void ShardedTables<Place>::clear_gradients(StreamRef<Place> stream) {
 
 template <class Place>
 Scope ShardedTables<Place>::claim(std::span<TensorInfo const* const> tables,
-                                  detail::BackwardHook<Place> hook) {
+                                  BackwardHook<Place> hook) {
   auto const is_wanted = [&](std::size_t i) {
     return std::ranges::count(tables, shards_[i].tensor) > 0;
   };
@@ -236,7 +236,7 @@ template <class Place>
 void ShardedTables<Place>::end_backward() {
   announced_lookups_ = std::max(announced_lookups_ - 1, 0);
   ++gradient_version_;
-  for (detail::BackwardHook<Place> const& hook : claims_) {
+  for (BackwardHook<Place> const& hook : claims_) {
     has_pending_gradients_ |= !hook;
     if (!hook) continue;
     for_each_of(hook, [&](Held& held) { held.log.index(world_, spare_, side_); });
@@ -249,7 +249,7 @@ void ShardedTables<Place>::end_backward() {
 }
 
 template <class Place>
-detail::RowGradient ShardedTables<Place>::row_gradient(std::size_t shard) const {
+RowGradient ShardedTables<Place>::row_gradient(std::size_t shard) const {
   return held_[shard].log.gradient();
 }
 

@@ -30,47 +30,52 @@ SHARDLIB_INLINE void prefetch([[maybe_unused]] FloatArray array, [[maybe_unused]
 #endif
 }
 
-/// Segment s is the sum, over k from starts[s] up to starts[s + 1] and in that order, of
-/// weights[k] times row ids[k] of the source.
+}  // namespace shardlib::detail
+
+namespace shardlib {
+
+/// Sums of a matrix's rows that have yet to be taken. Segment s is the sum of `weights[k]` times
+/// row `ids[k]`, for k from `starts[s]` up to `starts[s + 1]` and in that order. It borrows all its
+/// arrays, which are in the placement's memory.
 struct RowSums {
-  FloatArray source;
-  Index width;
-  /// From one row of the source to the next.
-  Index pitch;
-  Index const* starts;
-  Index const* ids;
-  /// Null for ones.
-  float const* weights;
-  Index id_count;
+  void const* source;    ///< The matrix's first element.
+  DType dtype;           ///< float32, bfloat16 or float16.
+  Index width;           ///< Elements in a row.
+  Index pitch;           ///< Elements from the start of one row to that of the next.
+  Index const* starts;   ///< One for each segment, and then `id_count`.
+  Index const* ids;      ///< The matrix's rows, segment by segment.
+  float const* weights;  ///< One for each id, or null for ones.
+  Index id_count;        ///< The length of `ids`, past which nothing is prefetched.
 
-  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_rows_aligned(source, pitch); }
+  /// For kernels: whether the rows may be read with aligned loads.
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
+    return detail::are_rows_aligned({const_cast<void*>(source), dtype}, pitch);
+  }
 
-  /// Writes a segment's columns from `first` on, up to a block of them.
+  /// For kernels: writes up to 64 of a segment's columns to `out`, from column `first` on.
   template <class Pack>
   SHARDLIB_INLINE void sum(Index segment, Index first, float* out) const {
-    int const count = block_length(first, width);
+    int const count = detail::block_length(first, width);
     if constexpr (Pack::width >= 8) {
-      if (count == block_size)
-        return sum_packs<Pack, block_size / Pack::width>(segment, first, out);
+      if (count == detail::block_size)
+        return sum_packs<Pack, detail::block_size / Pack::width>(segment, first, out);
     }
     int i = 0;
     if constexpr (Pack::width > 1) {
       for (; i + Pack::width <= count; i += Pack::width)
         sum_packs<Pack, 1>(segment, first + i, out + i);
     }
-    for (; i < count; ++i) sum_packs<ScalarPack, 1>(segment, first + i, out + i);
+    for (; i < count; ++i) sum_packs<detail::ScalarPack, 1>(segment, first + i, out + i);
   }
 
  private:
-  /// Rows that are in flight from memory (`bench/run embedding`).
+  /// How many rows ahead it prefetches. `bench/run embedding` chose the number.
   static constexpr Index lookahead = 24;
 
   template <class Pack, int Count>
   SHARDLIB_INLINE void sum_packs(Index segment, Index first, float* out) const {
-    if (source.dtype == DType::float32)
-      return sum_as<Pack, Count, DType::float32>(segment, first, out);
-    if (source.dtype == DType::bfloat16)
-      return sum_as<Pack, Count, DType::bfloat16>(segment, first, out);
+    if (dtype == DType::float32) return sum_as<Pack, Count, DType::float32>(segment, first, out);
+    if (dtype == DType::bfloat16) return sum_as<Pack, Count, DType::bfloat16>(segment, first, out);
     sum_as<Pack, Count, DType::float16>(segment, first, out);
   }
 
@@ -81,13 +86,14 @@ struct RowSums {
     for (int j = 0; j < Count; ++j) sums[j] = Pack{0};
     for (Index k = starts[segment], end = starts[segment + 1]; k < end; ++k) {
       if (k + lookahead < id_count) {
-        prefetch({source.data, Type}, ids[k + lookahead] * pitch + first, Count * Pack::width);
+        detail::prefetch({const_cast<void*>(source), Type}, ids[k + lookahead] * pitch + first,
+                         Count * Pack::width);
       }
       Index const at = ids[k] * pitch + first;
       Pack const weight{weights == nullptr ? 1 : weights[k]};
       SHARDLIB_UNROLL
       for (int j = 0; j < Count; ++j) {
-        sums[j] = sums[j] + Pack::template load<Type>(source.data, at + j * Pack::width) * weight;
+        sums[j] = sums[j] + Pack::template load<Type>(source, at + j * Pack::width) * weight;
       }
     }
     SHARDLIB_UNROLL
@@ -95,12 +101,16 @@ struct RowSums {
   }
 };
 
+}  // namespace shardlib
+
+namespace shardlib::detail {
+
 /// Writes each segment's sum as a row of `out`.
 struct WriteRowSums {
   RowSums sums;
   float* out;
   Index pitch;
-  /// The row of each segment. Null for its own number.
+  /// The row of `out` for each segment. If it is null, segment s goes to row s.
   Index const* places = nullptr;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {

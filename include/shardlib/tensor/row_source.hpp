@@ -5,45 +5,73 @@
 #include <shardlib/tensor/shard.hpp>
 
 #include <functional>
+#include <span>
 #include <vector>
 
-// Where embedding tables meet their optimizers.
+/// @file
+/// Where tables, whose gradients touch only some rows, meet their optimizers.
 
-namespace shardlib::detail {
+namespace shardlib {
 
-/// A box of a table that this rank holds, or an empty shard of a table that it holds nothing of.
+/// A block of a table that this rank holds, or an empty shard of a table that it holds nothing of.
 struct RowShard {
-  Shard weights;  ///< Whole rows of the box, in the placement's memory.
-  /// If the table's columns are split: the rank of each block, and which of them this is. All
-  /// blocks have the same touched rows.
+  Shard weights;  ///< All of its two-dimensional box, in the placement's memory.
+  /// If the table's columns are split, the rank of each block from left to right. Those blocks must
+  /// all have the same touched rows.
   std::vector<int> column_ranks{};
-  std::size_t column = 0;  ///< An index into `column_ranks`, or 0 if that is empty.
+  std::size_t column = 0;  ///< This block's index in `column_ranks`, or 0 if that is empty.
 };
 
-/// The gradient of a shard: segment i of `sums` belongs to its row `rows[i]`. The rows rise, and
-/// each comes once. All is in the placement's memory.
+/// The gradient of a `RowShard`: segment i of `sums` belongs to row `rows[i]`. As with a dense
+/// gradient, it is the sum over micro-batches of weight times mean. It points into the placement's
+/// memory.
 struct RowGradient {
-  RowSums sums;       ///< Not summed yet: a kernel adds a segment up when it needs that row.
-  Index const* rows;  ///< Counted from the shard's first row.
-  Index count;        ///< Of rows, and so of segments.
+  RowSums sums;       ///< A kernel adds a segment up when it needs that row, and stores no sum.
+  Index const* rows;  ///< They count from the block's first row, rise, and never repeat.
+  Index count;        ///< The number of touched rows, and so of segments.
 };
 
-/// Called once a backward pass has delivered its gradients, with their total weight.
+/// Updates tables at the end of a backward pass, given the sum of all ranks' weights in that pass.
 template <class Place>
 using BackwardHook = std::function<void(StreamRef<Place>, double weight)>;
 
-/// Tables whose gradients touch some rows only. In all else it is like a `ParameterSource`.
+/// A source of tables, which is all that a `SparseOptimizer` needs.
 ///
-/// The rest is private, for `RowOptimizer`. A table has gradients only while the scope of a `claim`
-/// lasts. `row_gradient(i)` is that of `row_shards()[i]`, and is complete after `begin_access`. A
-/// claim with a hook gets them in the hook instead, on its stream, and they are then dropped.
+/// `row_shards()` has the blocks that `shards()` has, in that order, with a table's blocks side by
+/// side. `row_gradient(i)` belongs to block i. It is complete after `begin_access`, and lasts until
+/// the next backward pass or `clear_gradients`. `seed()` keys the rounding of 16-bit rows, and is
+/// the same on every rank.
+///
+/// An optimizer calls `claim(tables, hook)` once, and holds the scope for as long as it lives. The
+/// source may refuse by throwing, and need keep no gradient of a table that is not claimed. If the
+/// hook is set, the optimizer takes no steps. The source then calls the hook on every rank after
+/// each backward pass, with those tables' gradients complete, and drops them.
 template <class S>
-concept RowSource = ShardSource<S> && requires(S& source) {
-  source.tables();
-  { source.totals() } -> std::convertible_to<Totals const*>;
+concept RowSource = GradientSource<S> && requires(S& source, std::size_t block,
+                                                  std::span<TensorInfo const* const> tables,
+                                                  BackwardHook<typename S::Place> const& hook) {
+  { source.row_shards() } -> std::convertible_to<std::span<RowShard const>>;
+  { source.row_gradient(block) } -> std::convertible_to<RowGradient>;
+  { source.seed() } -> std::convertible_to<std::uint64_t>;
+  { source.claim(tables, hook) } -> std::same_as<Scope>;
 };
 
-template <class Place>
-class RowOptimizer;
+namespace detail {
 
-}  // namespace shardlib::detail
+template <class S>
+constexpr bool check_row_source() {
+  static_assert(RowSource<S>,
+                "shardlib: a row source needs `row_shards()`, `row_gradient(block)`, `seed()` and "
+                "`claim(tables, hook)`, beside `Place`, `group()`, `shards()`, `totals()`, "
+                "`begin_access`, `end_write`, `end_update` and `clear_gradients`; see "
+                "docs/embeddings.md for a model");
+  return true;
+}
+
+using shardlib::BackwardHook;
+using shardlib::RowGradient;
+using shardlib::RowShard;
+using shardlib::RowSource;
+
+}  // namespace detail
+}  // namespace shardlib
