@@ -45,8 +45,6 @@ inline Index travelling_bytes(Index slice, DType dtype, BlockCodec codec) {
 
 template <class Place>
 struct SetUp;
-template <class Placed>
-class ShardedModelBase;
 template <class Place>
 struct ShardingParts;
 template <class Place>
@@ -59,6 +57,9 @@ template <class Place>
 class Reducer;
 
 }  // namespace detail
+
+template <class Placed>
+class ShardedModelBase;
 
 /// The storage of a unit's trained tensors, or of its frozen ones: a name table over three flat
 /// sharded tensors, which are the master, the compute copy and the gradient. Get one from
@@ -84,7 +85,7 @@ class FlatParamHandle {
 
  private:
   friend struct detail::SetUp<Place>;
-  friend class detail::ShardedModelBase<Place>;
+  friend class ShardedModelBase<Place>;
   friend struct detail::ShardingParts<Place>;
   friend class detail::Gatherer<Place>;
   friend class detail::StagedGather<Place>;

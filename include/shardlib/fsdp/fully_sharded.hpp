@@ -14,7 +14,7 @@ namespace shardlib {
 ///
 /// The members that need no element type are in sharding.hpp.
 template <class ParamType, class Place = Cpu>
-class ShardedModel : public detail::ShardedModelBase<Place> {
+class ShardedModel : public ShardedModelBase<Place> {
  public:
   /// Of weights and of gradients: float, bf16 or fp16.
   using Param = ParamType;
@@ -86,7 +86,7 @@ class ShardedModel : public detail::ShardedModelBase<Place> {
   }
 
  protected:
-  using detail::ShardedModelBase<Place>::ShardedModelBase;
+  using ShardedModelBase<Place>::ShardedModelBase;
 
  private:
   [[nodiscard]] Weights view_of(Unit unit, detail::Gathered gathered) const {

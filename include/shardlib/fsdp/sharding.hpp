@@ -10,10 +10,13 @@
 #include <string>
 #include <string_view>
 
-namespace shardlib::detail {
+namespace shardlib {
+namespace detail {
 
 template <class Place>
 struct ShardingParts;
+
+}  // namespace detail
 
 /// All of `FullySharded` that needs no element type. Its public members are that class's.
 template <class Placed>
@@ -149,17 +152,18 @@ class ShardedModelBase {
 
  protected:
   /// Collective.
-  ShardedModelBase(Group<Place> const& world, ModelInfo const& model, UnitLister units,
-                   Policies<Place> const& policies, ShardingOptions const& options,
-                   InitRunner run_init);
-  static MemoryUse memory_for(Group<Place> const& world, ModelInfo const& model, UnitLister units,
-                              Policies<Place> const& policies, ShardingOptions const& options);
+  ShardedModelBase(Group<Place> const& world, ModelInfo const& model, detail::UnitLister units,
+                   detail::Policies<Place> const& policies, ShardingOptions const& options,
+                   detail::InitRunner run_init);
+  static MemoryUse memory_for(Group<Place> const& world, ModelInfo const& model,
+                              detail::UnitLister units, detail::Policies<Place> const& policies,
+                              ShardingOptions const& options);
 
   /// @pre There is such a unit.
   [[nodiscard]] FlatLayout const& layout_of(Unit unit) const;
   [[nodiscard]] FlatLayout const& frozen_layout_of(Unit unit) const;
-  Gathered acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream);
-  Gathered gather_weights(Unit unit, Argument const& flat, StreamRef<Place> stream);
+  detail::Gathered acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream);
+  detail::Gathered gather_weights(Unit unit, detail::Argument const& flat, StreamRef<Place> stream);
   void gather_codes(Unit unit, std::span<std::uint8_t> codes, std::span<float> scales,
                     StreamRef<Place> stream);
   void* lend_gradients(Unit unit, StreamRef<Place> stream);
@@ -172,10 +176,13 @@ class ShardedModelBase {
   [[nodiscard]] Shard const& buffer_shard(TensorId tensor, DType dtype) const;
   void visit_idly(Unit unit, Pass pass, StreamRef<Place> stream);
 
-  std::unique_ptr<ShardingParts<Place>> parts_;
+  std::unique_ptr<detail::ShardingParts<Place>> parts_;
 };
 
-}  // namespace shardlib::detail
+namespace detail {
+using shardlib::ShardedModelBase;
+}  // namespace detail
+}  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/fsdp/sharding.ipp>

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-namespace shardlib::detail {
+namespace shardlib {
 
 template <class Place>
 ShardedModelBase<Place>::~ShardedModelBase() {}
@@ -52,7 +52,7 @@ Unit ShardedModelBase<Place>::unit(std::string_view name) const {
   for (std::size_t index = 0; index < parts_->units.size(); ++index) {
     if (parts_->plan().layouts[index].name() == name) return {index};
   }
-  throw UsageError("there is no unit ", quote(name), ". Use a prefix that was wrapped.");
+  throw UsageError("there is no unit ", detail::quote(name), ". Use a prefix that was wrapped.");
 }
 
 template <class Place>
@@ -87,7 +87,7 @@ void ShardedModelBase<Place>::set_frozen(Selector const& select) {
   group().host().together(what, [&] {
     for (Parameter const& parameter : parts_->parameters) {
       chosen.push_back(select && select(*parameter.master.tensor));
-      if (chosen.back()) names += quote(parameter.master.tensor->name) + '\n';
+      if (chosen.back()) names += detail::quote(parameter.master.tensor->name) + '\n';
     }
   });
   group().host().agree(what, names);
@@ -172,7 +172,7 @@ void ShardedModelBase<Place>::begin_access(StreamRef<Place> stream) {
   {
     TraceSpan const span = group().trace_wait("for the last reductions", stream);
     // Reductions write the gradient shards, and gathers read the compute copies.
-    order_after(stream, parts_->side_stream(), parts_->side_done);
+    detail::order_after(stream, parts_->side_stream(), parts_->side_done);
   }
   parts_->reducer.settle(stream);
   if (has_trained) parts_->averager.average(parts_->reducer.ledger().had_data(), stream);
@@ -183,7 +183,7 @@ void ShardedModelBase<Place>::begin_access(StreamRef<Place> stream) {
 
 template <class Place>
 void ShardedModelBase<Place>::end_write(StreamRef<Place> stream) {
-  for (UnitHandles<Place>& unit : parts_->units) unit.trained.refresh(stream);
+  for (detail::UnitHandles<Place>& unit : parts_->units) unit.trained.refresh(stream);
   if (!has_pending_gradients()) parts_->averager.settle(stream);
   end_update(stream);
   status()->access = SourceStatus::Access::none;
@@ -227,19 +227,22 @@ bool ShardedModelBase<Place>::has_pending_gradients() const {
 
 template <class Place>
 ShardedModelBase<Place>::ShardedModelBase(Group<Place> const& world, ModelInfo const& model,
-                                          UnitLister units, Policies<Place> const& policies,
-                                          ShardingOptions const& options, InitRunner run_init)
-    : parts_{std::make_unique<ShardingParts<Place>>(
-          world, SetUp<Place>::agreed(world, model, units, policies, options), run_init)} {
+                                          detail::UnitLister units,
+                                          detail::Policies<Place> const& policies,
+                                          ShardingOptions const& options,
+                                          detail::InitRunner run_init)
+    : parts_{std::make_unique<detail::ShardingParts<Place>>(
+          world, detail::SetUp<Place>::agreed(world, model, units, policies, options), run_init)} {
   end_write(world.stream());
   world.synchronize(world.stream());
 }
 
 template <class Place>
 MemoryUse ShardedModelBase<Place>::memory_for(Group<Place> const& world, ModelInfo const& model,
-                                              UnitLister units, Policies<Place> const& policies,
+                                              detail::UnitLister units,
+                                              detail::Policies<Place> const& policies,
                                               ShardingOptions const& options) {
-  auto const draft = SetUp<Place>::draft(world, model, units, policies, options);
+  auto const draft = detail::SetUp<Place>::draft(world, model, units, policies, options);
   return draft.memory(draft.gathers_in_place(world));
 }
 
@@ -254,7 +257,8 @@ FlatLayout const& ShardedModelBase<Place>::frozen_layout_of(Unit unit) const {
 }
 
 template <class Place>
-Gathered ShardedModelBase<Place>::acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream) {
+detail::Gathered ShardedModelBase<Place>::acquire_weights(Unit unit, Pass pass,
+                                                          StreamRef<Place> stream) {
   parts_->require_fresh(stream);
   if (pass == Pass::forward && !parts_->reducer.is_lending())
     parts_->reducer.note_forward(unit.index);
@@ -265,7 +269,7 @@ Gathered ShardedModelBase<Place>::acquire_weights(Unit unit, Pass pass, StreamRe
   bool const moves_on = !parts_->gatherer.is_keeping() &&
                         !parts_->gatherer.is_held(parts_->checked(unit)) &&
                         (unit != root() || !parts_->gatherer.is_gathered(0));
-  Gathered const gathered = parts_->gatherer.acquire(parts_->checked(unit), stream);
+  detail::Gathered const gathered = parts_->gatherer.acquire(parts_->checked(unit), stream);
   // While gradients are out, a forward is one that is being recomputed.
   if (moves_on) parts_->look_ahead(unit, parts_->reducer.is_lending() ? Pass::backward : pass);
   return parts_->access_check ? parts_->access_check->lend_weights(unit.index, gathered, stream)
@@ -273,9 +277,9 @@ Gathered ShardedModelBase<Place>::acquire_weights(Unit unit, Pass pass, StreamRe
 }
 
 template <class Place>
-Gathered ShardedModelBase<Place>::gather_weights(Unit unit, Argument const& flat,
-                                                 StreamRef<Place> stream) {
-  require_count("gather_into's memory", flat.count, gathered_size(unit), "`gathered_size`");
+detail::Gathered ShardedModelBase<Place>::gather_weights(Unit unit, detail::Argument const& flat,
+                                                         StreamRef<Place> stream) {
+  detail::require_count("gather_into's memory", flat.count, gathered_size(unit), "`gathered_size`");
   parts_->require_fresh(stream);
   return parts_->gatherer.gather_into(unit.index, flat.data, stream);
 }
@@ -289,9 +293,10 @@ void ShardedModelBase<Place>::gather_codes(Unit unit, std::span<std::uint8_t> co
                      ", so there are no codes of a byte each. Use int8 or fp8.");
   }
   Index const count = handle(unit).layout().size();
-  require_count("the codes", argument<Place>(codes, "the codes").count, count, "the layout's size");
-  require_count("the scales", argument<Place>(scales, "the scales").count, count / block_size,
-                "one for each 64 codes");
+  detail::require_count("the codes", detail::argument<Place>(codes, "the codes").count, count,
+                        "the layout's size");
+  detail::require_count("the scales", detail::argument<Place>(scales, "the scales").count,
+                        count / detail::block_size, "one for each 64 codes");
   parts_->require_fresh(stream);
   parts_->gatherer.gather_codes_into(unit.index, codes.data(), scales.data(), stream);
 }
@@ -329,8 +334,8 @@ Shard const& ShardedModelBase<Place>::buffer_shard(TensorId tensor, DType dtype)
                      " of the model is not a buffer. Use an id that `add_buffer` returned.");
   }
   if (shard->dtype == dtype) return *shard;
-  throw UsageError("the buffer ", quote(shard->tensor->name), " holds ", shard->dtype, ", not ",
-                   dtype, ". Ask for it as that, or change buffer_dtype.");
+  throw UsageError("the buffer ", detail::quote(shard->tensor->name), " holds ", shard->dtype,
+                   ", not ", dtype, ". Ask for it as that, or change buffer_dtype.");
 }
 
 template <class Place>
@@ -346,4 +351,4 @@ void ShardedModelBase<Place>::visit_idly(Unit unit, Pass pass, StreamRef<Place> 
   if (is_backward) finish_backward(unit, stream);
 }
 
-}  // namespace shardlib::detail
+}  // namespace shardlib
