@@ -2,6 +2,7 @@
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/run_folder.hpp>
 #include <shardlib/comm/launch.hpp>
+#include <shardlib/storage/file.hpp>
 #include <shardlib/tensor/create.hpp>
 
 #include <thread>

@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/disk/shard_writer.hpp>
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>

@@ -1,3 +1,4 @@
+#include <shardlib/storage/file.hpp>
 // Nothing is deleted or replaced unless this run made it or the user asked.
 
 #include <shardlib/checkpoint/export.hpp>

@@ -1,5 +1,6 @@
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/run_folder.hpp>
+#include <shardlib/storage/file.hpp>
 
 #include <sys/resource.h>
 

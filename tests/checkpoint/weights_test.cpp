@@ -180,7 +180,7 @@ TEST_CASE_FIXTURE(ScratchFolder, "names are mapped and dropped, and any tied nam
 }
 
 TEST_CASE_FIXTURE(OldExport, "an export replaces the old one and leftovers, and nothing else") {
-  put(path() / ".shardlib-export-killed/new" / weights_file, "half");
+  put(path() / ".shardlib-export.saving-1/new" / weights_file, "half");
   fs::permissions(path() / "config.json", fs::perms::owner_read);
   ScratchFolder const elsewhere;
   fs::create_directory_symlink(path(), elsewhere.path() / "link");
@@ -243,8 +243,7 @@ TEST_CASE_FIXTURE(OldExport, "a commit that fails midway is undone, and exports 
   using sl::detail::ExportFolder;
   {
     ExportFolder folder{path()};
-    folder.begin();
-    check_throws<sl::FileError>([&] { ExportFolder{path()}.begin(); }, {"another export"});
+    check_throws<sl::FileError>([&] { ExportFolder const second{path()}; }, {"another export"});
     for (auto const& file : options.files) folder.create(file.first).sync();
     fs::remove(folder.create(weights_file).path());
     check_throws<sl::FileError>([&] { folder.commit(); }, {"cannot replace", weights_file});

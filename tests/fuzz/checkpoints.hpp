@@ -1,11 +1,11 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/shard_writer.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/format/safetensors_reader.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 
@@ -20,7 +20,6 @@
 
 namespace fuzz {
 
-using sl::detail::File;
 using sl::detail::NamedBox;
 
 /// A matrix by columns, a vector by rows, a scalar and an empty tensor, on two ranks.
@@ -75,7 +74,7 @@ inline void put_with_frame(fs::path const& path, std::string_view header) {
   put(path, test::safetensors(std::string{header}));
   sl::Index end = 0;
   accepts<sl::FileError>(path.native(), [&] {
-    for (auto const& tensor : sl::detail::HeaderParser::parse(File::open(path), header).tensors)
+    for (auto const& tensor : sl::detail::HeaderParser::parse(path.native(), header).tensors)
       end = std::max(end, tensor.bytes.end);
   });
   if (end > 0) fs::resize_file(path, std::min(end, most_bytes));

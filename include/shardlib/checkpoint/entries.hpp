@@ -76,6 +76,9 @@ State value(std::string name, T& variable) {
   return detail::own_value(held);
 }
 
+/// A value that your own functions turn into text and back.
+inline State value(HeldValue const& held) { return detail::own_value(held); }
+
 /// An array that is the same on every rank, such as a model's buffer. A `TensorView` keeps its
 /// shape. The array must not move or change its size while the state is in use.
 template <WritableElements Array>

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/shard_writer.hpp>
 #include <shardlib/checkpoint/export.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>

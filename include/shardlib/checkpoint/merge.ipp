@@ -2,7 +2,7 @@
 
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/cast.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/merge.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 
@@ -79,7 +79,6 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   if (options.dtype) detail::state_dtype_in_config(beside.files, *options.dtype);
   beside.files.merge(beside.nested_files);
   detail::ExportFolder staging{folder};
-  staging.begin();
   detail::File const file = detail::prepare_export(
       staging, layout, {std::move(beside.files), true, options.replaces_other_model});
   std::uint64_t done = 0;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/manifest.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/disk/checkpoint_folder.hpp>
+#include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/core/json.hpp>
 

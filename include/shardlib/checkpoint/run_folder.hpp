@@ -14,6 +14,15 @@ namespace detail {
 class RunIndex;
 }  // namespace detail
 
+/// How `RunFolder::add` saves a checkpoint.
+struct AddOptions {
+  /// Return as soon as the state is copied, as `save_in_background` does.
+  bool in_background = false;
+  /// Turn it off if no step has yet shown that the weights are healthy. Pruning then keeps an
+  /// earlier checkpoint too, until `confirm`.
+  bool is_proven = true;
+};
+
 /// The checkpoints of one run, in folders called step-N. All calls but `path_of` are collective,
 /// and all but that and `is_done` first wait for a background save.
 class RunFolder {
@@ -45,6 +54,14 @@ class RunFolder {
   /// The same, by a `BackgroundSaver`.
   void save_in_background(Index step, State const& state, SaveOptions const& options = {});
 
+  /// The general form of `save` and `save_in_background`.
+  void add(Index step, State const& state, SaveOptions const& options, AddOptions const& how) {
+    add(step, state, options, how.in_background, how.is_proven);
+  }
+
+  /// Says that a checkpoint that was added unproven is healthy, and prunes what was kept for it.
+  void confirm(Index step);
+
   /// Whether the last background save is published. It throws what made that fail.
   [[nodiscard]] bool is_done();
   /// Returns when the last background save is published, or throws on every rank what made it fail.
@@ -59,7 +76,6 @@ class RunFolder {
   /// Until `confirm`, a checkpoint that is not proven does not count as healthy.
   void add(Index step, State const& state, SaveOptions const& options, bool in_background,
            bool is_proven);
-  void confirm(Index step);
 
   /// Only rank 0 looks at the folder, so all ranks get one answer or one error.
   void on_first(Callback<void()> work);

@@ -27,6 +27,12 @@ void require_savable(AnyGroup const& group, State const& state);
 
 }  // namespace detail
 
+/// Collective. Throws what `save` would for a state that is past a limit of the format, so that a
+/// run can fail before it trains. It writes nothing.
+inline void check_savable(AnyGroup const& group, State const& state) {
+  detail::require_savable(group, state);
+}
+
 }  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED

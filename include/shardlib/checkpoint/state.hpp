@@ -32,48 +32,16 @@ struct StatePart {
   std::function<std::shared_ptr<SourceStatus>()> status = [] { return nullptr; };
 };
 
-/// What is among the ordinary `shards` too, such as a model's buffer, is not flat.
-std::vector<HeldTensor> flat_tensors(std::span<Shard const> flat, std::span<Shard const> shards);
-
-template <class Source>
-Listing list_source(Source& source, [[maybe_unused]] ViewKind kind) {
-  if constexpr (requires { source.flat_shards(); }) {
-    if (kind == ViewKind::local) {
-      std::uint64_t const layout = hash_text(source.flat_layout());
-      auto const check = [layout](std::string const& saved) -> std::function<void()> {
-        if (saved == concat(layout)) return [] {};
-        throw FileError(
-            "shows that the local view was saved with another model or wrapping. Load it ",
-            "with that one, and save a ShardedView, which loads with any.");
-      };
-      return {flat_tensors(source.flat_shards(), source.shards()),
-              {{{"flat_layout", [layout] { return concat(layout); }, check}}}};
-    }
-  }
-  return {held_tensors(source.shards())};
-}
-
-template <class Source>
-StatePart part_of(Source& source) {
-  using Place = typename Source::Place;
-  StatePart part{[&source](AnyGroup const& /*group*/, ViewKind kind) {
-    Listing listing = list_source(source, kind);
-    annotate(listing, status_for(source));
-    return listing;
-  }};
-  if constexpr (requires { ViewChoice{source.view()}; })
-    part.own_view = [&source] { return source.view(); };
-  part.begin_access = [&source](NativeStream on) { source.begin_access(stream_from<Place>(on)); };
-  part.end_write = [&source](NativeStream on) { source.end_write(stream_from<Place>(on)); };
-  if constexpr (requires { source.has_pending_gradients(); }) {
-    part.has_pending_gradients = [&source] { return source.has_pending_gradients(); };
-  }
-  part.place = Place::memory;
-  part.status = [&source] { return status_for(source); };
-  return part;
-}
-
 }  // namespace detail
+
+using Listing = detail::Listing;
+using ListedTensor = detail::HeldTensor;
+
+/// What a state is asked to list.
+struct ViewRequest {
+  AnyGroup const& group;
+  std::optional<ViewChoice> view{};
+};
 
 /// Named tensors and values that are saved or loaded together: `{model, optimizer, value(...)}`.
 ///
@@ -85,13 +53,17 @@ class State {
 
   /// All of a source's tensors, under their own names and in its own choice of view.
   template <ShardSource Source>
-  State(Source& source) : parts_{detail::part_of(source)} {}
+  State(Source& source) : State(SourceRef(source)) {}
+  State(SourceRef const& source);
 
   /// All their entries, in order. Every rank gives the same order.
   State(std::initializer_list<State> states);
 
   /// Appends its entries. `other` may then go, but its sources must stay.
   void add(State const& other);
+
+  [[nodiscard]] bool empty() const { return parts_.empty(); }
+  [[nodiscard]] Listing list(ViewRequest const& request) const;
 
   /// @{
   /// The library's way in.
@@ -126,6 +98,8 @@ void writing(AnyGroup const& group, State const& state, std::span<HeldTensor con
              Callback<void()> write);
 
 }  // namespace detail
+
+State selected(State state, Selector const& select);
 
 /// The same state under other names.
 State renamed(State state, Rename const& rename);

@@ -11,8 +11,8 @@ namespace shardlib {
 
 namespace detail {
 
-SHARDLIB_BODY std::vector<HeldTensor> flat_tensors(std::span<Shard const> flat,
-                                                   std::span<Shard const> shards) {
+inline std::vector<HeldTensor> flat_tensors(std::span<Shard const> flat,
+                                            std::span<Shard const> shards) {
   std::set<std::string_view> ordinary;
   for (Shard const& shard : shards) ordinary.insert(shard.tensor->name);
   std::vector<HeldTensor> tensors = held_tensors(flat);
@@ -22,6 +22,41 @@ SHARDLIB_BODY std::vector<HeldTensor> flat_tensors(std::span<Shard const> flat,
 }
 
 }  // namespace detail
+
+SHARDLIB_BODY State::State(SourceRef const& source) {
+  detail::StatePart part{[source](AnyGroup const& /*group*/, ViewKind kind) {
+    Listing listing{detail::held_tensors(source.shards())};
+    if (kind == ViewKind::local && source.has_flat_form()) {
+      std::string const layout = detail::concat(detail::hash_text(source.flat_layout()));
+      auto const check = [layout](std::string const& saved) -> std::function<void()> {
+        if (saved == layout) return [] {};
+        throw FileError(
+            "shows that the local view was saved with another model or wrapping. Load it ",
+            "with that one, and save a ShardedView, which loads with any.");
+      };
+      listing = {detail::flat_tensors(source.flat_shards(), source.shards()),
+                 {{{"flat_layout", [layout] { return layout; }, check}}}};
+    }
+    detail::annotate(listing, source.status());
+    for (ListedTensor& tensor : listing.tensors) tensor.origin.source = source;
+    return listing;
+  }};
+  part.own_view = [source] { return source.view(); };
+  part.begin_access = [source](NativeStream on) { source.begin_access(on); };
+  part.end_write = [source](NativeStream on) { source.end_write(on); };
+  part.has_pending_gradients = [source] { return source.has_pending_gradients(); };
+  part.place = source.memory();
+  part.status = [source] { return source.status(); };
+  parts_.push_back(std::move(part));
+}
+
+SHARDLIB_BODY Listing State::list(ViewRequest const& request) const {
+  State viewed = *this;
+  for (detail::StatePart& part : viewed.parts_) {
+    if (!part.view) part.view = request.view;
+  }
+  return detail::list_state(request.group, viewed);
+}
 
 SHARDLIB_BODY State::State(std::initializer_list<State> states) {
   for (State const& state : states) add(state);
@@ -161,6 +196,19 @@ SHARDLIB_BODY State renamed(State state, Rename const& rename) {
       listing.values.push_back(std::move(value));
     }
   });
+}
+
+SHARDLIB_BODY State selected(State state, Selector const& select) {
+  for (detail::StatePart& part : parts_of(state)) {
+    part.list = [list = std::move(part.list), select](AnyGroup const& group, ViewKind /*kind*/) {
+      Listing listing = list(group, ViewKind::sharded);
+      std::erase_if(listing.tensors, [&](ListedTensor const& tensor) {
+        return !select({tensor.name(), tensor.shape});
+      });
+      return listing;
+    };
+  }
+  return state;
 }
 
 SHARDLIB_BODY State prefixed(std::string const& prefix, State state) {

@@ -3,7 +3,7 @@
 #include <shardlib/checkpoint/disk/piece_reader.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 
 #include <string>

@@ -16,6 +16,11 @@ State viewed(State state, ViewChoice const& view);
 
 }  // namespace detail
 
+/// The same state in a view that is chosen at run time.
+inline State in_view(ViewChoice const& view, State state) {
+  return detail::viewed(std::move(state), view);
+}
+
 /// Every tensor under its own name and shape, with each rank keeping to its share. It loads under
 /// any number of ranks, strategy, wrapping and placement.
 struct ShardedView : State {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file.hpp>
-#include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/checkpoint/disk/checkpoint_folder.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
+#include <shardlib/storage/file.hpp>
 
 #include <deque>
 #include <memory>
@@ -11,6 +11,8 @@
 #include <vector>
 
 namespace shardlib::detail {
+
+[[noreturn]] void refuse_cut_file(File const& file, TensorInFile const& tensor);
 
 /// Checks a file of a checkpoint, but for its tensors' values.
 void require_listed(Path const& path, Manifest::FileEntry const& listed);

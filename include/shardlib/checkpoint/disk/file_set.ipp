@@ -8,6 +8,16 @@
 
 namespace shardlib::detail {
 
+inline std::string read_header_text(File const& file) {
+  std::uint64_t const size = file.size();
+  std::string const start = file.read_text(0, std::min<std::uint64_t>(size, sniffed_bytes));
+  return file.read_text(length_bytes, header_length(quote_path(file.path()), start, size));
+}
+
+SHARDLIB_BODY void refuse_cut_file(File const& file, TensorInFile const& tensor) {
+  refuse_cut_file(quote_path(file.path()), file.size(), tensor);
+}
+
 inline File open_listed(Path const& path, Manifest::FileEntry const& listed) {
   if (!is_present(path)) {
     throw FileError(quote_path(path), " is missing, though the manifest lists it. Restore it, or ",
@@ -17,7 +27,7 @@ inline File open_listed(Path const& path, Manifest::FileEntry const& listed) {
   if (std::cmp_equal(file.size(), listed.bytes)) return file;
   // The header can say which tensor is cut.
   if (listed.rank && std::cmp_less(file.size(), listed.bytes))
-    parse_header(file, read_header_text(file));
+    parse_header(quote_path(path), read_header_text(file), file.size());
   throw FileError(quote_path(path), " has ", file.size(), " bytes, but the manifest says ",
                   listed.bytes, ". Restore it, or use an earlier checkpoint.");
 }
@@ -49,10 +59,11 @@ SHARDLIB_BODY FileSet::Header const& FileSet::header(std::size_t number) const {
   auto const file = open_locked(number);
   std::string const text = read_header_text(*file);
   if (entry.listed) require_checksum(entry.path, text, *entry.listed);
-  SafetensorsHeader parsed = parse_header(*file, text);
+  SafetensorsHeader parsed = parse_header(quote_path(entry.path), text, file->size());
   Values notes = notes_in(parsed);
   return entry.header.emplace(Header{checksum_of(text), static_cast<Index>(file->size()),
-                                     pieces_in(*file, std::move(parsed)), std::move(notes)});
+                                     pieces_in(quote_path(entry.path), std::move(parsed)),
+                                     std::move(notes)});
 }
 
 SHARDLIB_BODY StoredPiece const* FileSet::find(std::size_t number, std::string_view name) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/shard_file.hpp>
+#include <shardlib/checkpoint/disk/file_set.hpp>
 
 #include <memory>
 #include <vector>

@@ -45,9 +45,9 @@ SHARDLIB_BODY void PieceReader::read_chunk(Index number, Range elements, void* o
                                   checksum_digits) == checksum_of(out, bytes)) {
     return;
   }
-  throw FileError(describe(piece_->stored, *file_), " is damaged: the checksum of bytes ", offset,
-                  " to ", offset + bytes, " does not match. Restore the file, or use an earlier ",
-                  "checkpoint.");
+  throw FileError(quote(piece_->stored.name), " in ", quote_path(file_->path()),
+                  " is damaged: the checksum of bytes ", offset, " to ", offset + bytes,
+                  " does not match. Restore the file, or use an earlier ", "checkpoint.");
 }
 
 }  // namespace shardlib::detail

@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/format/tensor_in_file.hpp>
 #include <shardlib/checkpoint/options.hpp>
+#include <shardlib/storage/file.hpp>
 
 namespace shardlib::detail {
 

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/same_model.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/core/json.hpp>
 

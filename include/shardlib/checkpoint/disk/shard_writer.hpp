@@ -2,12 +2,18 @@
 
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
+#include <shardlib/storage/file.hpp>
 
 #include <span>
 #include <string>
 #include <vector>
 
 namespace shardlib::detail {
+
+/// Writes the row-major elements `range` of a tensor from host memory, with no checksums.
+/// @pre `dtype` converts to the tensor's.
+void write_elements(File const& file, TensorInFile const& tensor, Range range, DType dtype,
+                    void const* values, std::size_t staging_bytes);
 
 /// Writes one file of a checkpoint. The header goes last, when its checksums are known.
 class ShardWriter {

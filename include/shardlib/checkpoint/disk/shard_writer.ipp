@@ -8,6 +8,22 @@
 
 namespace shardlib::detail {
 
+SHARDLIB_BODY void write_elements(File const& file, TensorInFile const& tensor, Range range,
+                                  DType dtype, void const* values, std::size_t staging_bytes) {
+  DType const stored = tensor.dtype.value_or(dtype);
+  std::vector<std::byte> staging;
+  for_each_range(range, stored, staging_bytes, [&](Range piece) {
+    void const* const in = advance(values, piece.begin - range.begin, dtype);
+    std::size_t const bytes = bytes_of(piece.size(), stored);
+    if (stored != dtype) {
+      staging.resize(bytes);
+      cast(in, dtype, staging.data(), stored, piece.size());
+    }
+    file.write(offset_of(tensor, piece.begin, stored), stored == dtype ? in : staging.data(),
+               bytes);
+  });
+}
+
 SHARDLIB_BODY Index ShardWriter::window(DType from, DType stored, std::size_t bytes) {
   auto const chunk = static_cast<Index>(checksum_chunk_bytes / size_of(stored));
   return chunk * static_cast<Index>(std::max<std::size_t>(bytes / bytes_of(chunk, from), 1));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/catalogue.hpp>
-#include <shardlib/checkpoint/disk/staging_folder.hpp>
+#include <shardlib/storage/staging_folder.hpp>
 #include <shardlib/tensor/piece.hpp>
 
 #include <filesystem>

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/piece_reader.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/core/box_index.hpp>
 
 #include <algorithm>

@@ -116,12 +116,6 @@ class ManifestParser {
   std::vector<Index> shape_, ranks_, bands_;
 };
 
-Manifest read_manifest(Path const& folder);
-
-/// Whether the folder has a manifest that calls itself ours, even if it is damaged, too large or
-/// too new.
-bool is_checkpoint(Path const& folder);
-
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/core/json_limits.hpp>
 
 #include <algorithm>
@@ -20,7 +20,7 @@ SHARDLIB_BODY void require_side_files_fit(std::string_view name, std::uint64_t b
   if (bytes <= max_side_file_bytes) return;
   throw FileError("with ", quote(name), " the side files have ", bytes,
                   " bytes, past the limit of ", describe_bytes(max_side_file_bytes),
-                  ". TensorIndex it as a tensor, or elsewhere.");
+                  ". Store it as a tensor, or elsewhere.");
 }
 
 inline std::string json_of(Manifest::FileEntry const& file) {
@@ -220,23 +220,6 @@ SHARDLIB_BODY Index ManifestParser::count(JsonValue const& value) const {
 
 SHARDLIB_BODY void ManifestParser::refuse(std::string_view fault) const {
   throw FileError(subject_, " is damaged: ", fault, ". Restore it, or use an earlier checkpoint.");
-}
-
-SHARDLIB_BODY Manifest read_manifest(Path const& folder) {
-  Path const path = folder / manifest_name;
-  std::string const subject = "the manifest " + quote_path(path);
-  return ManifestParser::parse(read_json_text(File::open(path), subject), subject);
-}
-
-SHARDLIB_BODY bool is_checkpoint(Path const& folder) {
-  bool is_ours = false;
-  if (!is_present(folder / manifest_name)) return false;
-  ignoring_errors([&] {
-    File const file = File::open(folder / manifest_name);
-    std::size_t const bytes = std::min<std::uint64_t>(file.size(), max_json_bytes);
-    is_ours = claimed_version(file.read_text(0, bytes)).has_value();
-  });
-  return is_ours;
 }
 
 }  // namespace shardlib::detail

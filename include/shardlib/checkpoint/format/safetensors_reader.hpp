@@ -9,17 +9,27 @@
 #include <string_view>
 #include <vector>
 
+// In each of these, `file` is the file's quoted path, which only errors use.
+
 namespace shardlib::detail {
 
-/// Names the things that are often found where weights were expected, by their first bytes.
-void refuse_lookalike(File const& file, std::string_view start);
-[[noreturn]] void refuse_header(File const& file, std::string_view fault);
-std::string read_header_text(File const& file);
+/// How many of a file's first bytes `header_length` needs, if the file has so many.
+inline constexpr std::size_t sniffed_bytes = 64;
+
+/// Refuses, by their first bytes, the things that are often found where weights were expected.
+void refuse_lookalike(std::string_view file, std::string_view start);
+[[noreturn]] void refuse_header(std::string_view file, std::string_view fault);
+[[noreturn]] void refuse_cut_file(std::string_view file, std::uint64_t file_bytes,
+                                  TensorInFile const& tensor);
+
+/// The length of the JSON header, from the file's first bytes.
+/// @throws FileError unless the header lies within the file and the format's limit.
+std::size_t header_length(std::string_view file, std::string_view start, std::uint64_t file_bytes);
 
 /// Builds a header from its JSON values, and checks each tensor alone.
 class HeaderParser {
  public:
-  static SafetensorsHeader parse(File const& file, std::string_view text);
+  static SafetensorsHeader parse(std::string_view file, std::string_view text);
 
  private:
   using Kind = JsonValue::Kind;
@@ -36,8 +46,8 @@ class HeaderParser {
     bool has_offsets = false;
   };
 
-  HeaderParser(File const& file, Index data_start)
-      : file_{&file}, subject_{"the header of " + quote_path(file.path())}, start_{data_start} {}
+  HeaderParser(std::string_view file, Index data_start)
+      : file_{file}, subject_{concat("the header of ", file)}, start_{data_start} {}
 
   void take(JsonValue const& value);
   void take_metadata(JsonValue const& value);
@@ -47,7 +57,7 @@ class HeaderParser {
   void finish_entry();
   [[noreturn]] void refuse(std::string_view fault) const;
 
-  File const* file_;
+  std::string_view file_;
   std::string subject_;
   Index start_;
   SafetensorsHeader header_;
@@ -56,11 +66,9 @@ class HeaderParser {
   bool has_metadata_ = false;
 };
 
-/// Checks that the tensors fill the file from `start` on, each byte once.
-void require_tiling(File const& file, std::vector<TensorInFile>& tensors, Index start);
-
 /// @throws FileError unless the header is sound and the file has just the bytes that it describes.
-SafetensorsHeader parse_header(File const& file, std::string_view text);
+SafetensorsHeader parse_header(std::string_view file, std::string_view text,
+                               std::uint64_t file_bytes);
 
 }  // namespace shardlib::detail
 

@@ -8,47 +8,50 @@
 
 namespace shardlib::detail {
 
-inline constexpr std::size_t sniffed_bytes = 64;
 /// NumPy's and PyTorch's limit. A tensor past ours spoils only itself.
 inline constexpr std::size_t max_format_dimensions = 64;
 
-SHARDLIB_BODY void refuse_lookalike(File const& file, std::string_view start) {
-  std::string const name = quote_path(file.path());
+SHARDLIB_BODY void refuse_lookalike(std::string_view file, std::string_view start) {
   if (start.starts_with("version https://git-lfs")) {
-    throw FileError(name, " is a Git LFS pointer, not the file itself. Run `git lfs pull` there.");
+    throw FileError(file, " is a Git LFS pointer, not the file itself. Run `git lfs pull` there.");
   }
   // A real file's length may begin with any bytes, but its upper half is zero.
   if (start.size() < length_bytes || start.substr(4, 4) == std::string(4, '\0')) return;
   if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) {
-    throw FileError(name, " looks like a file from torch.save. Convert it to safetensors.");
+    throw FileError(file, " looks like a file from torch.save. Convert it to safetensors.");
   }
 }
 
-SHARDLIB_BODY void refuse_header(File const& file, std::string_view fault) {
-  throw FileError(quote_path(file.path()), " is not a valid safetensors file: ", fault,
+SHARDLIB_BODY void refuse_header(std::string_view file, std::string_view fault) {
+  throw FileError(file, " is not a valid safetensors file: ", fault,
                   ". Download or save it again.");
 }
 
-SHARDLIB_BODY std::string read_header_text(File const& file) {
-  std::uint64_t const size = file.size();
-  std::string const start = file.read_text(0, std::min<std::uint64_t>(size, sniffed_bytes));
+SHARDLIB_BODY void refuse_cut_file(std::string_view file, std::uint64_t file_bytes,
+                                   TensorInFile const& tensor) {
+  throw FileError(file, " is cut short: it has ", file_bytes, " bytes, but ", quote(tensor.name),
+                  " ends at byte ", tensor.bytes.end, ". Download or copy it again.");
+}
+
+SHARDLIB_BODY std::size_t header_length(std::string_view file, std::string_view start,
+                                        std::uint64_t file_bytes) {
   refuse_lookalike(file, start);
-  if (size < length_bytes) refuse_header(file, concat("it has only ", size, " bytes"));
+  if (file_bytes < length_bytes) refuse_header(file, concat("it has only ", file_bytes, " bytes"));
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), length_bytes);
   if (length > max_header_bytes) {
     refuse_header(file, concat("its header claims ", length, " bytes, past the limit of ",
                                describe_bytes(max_header_bytes)));
   }
-  if (length > size - length_bytes) {
-    throw FileError(quote_path(file.path()), " is cut short: it has ", size,
+  if (length > file_bytes - length_bytes) {
+    throw FileError(file, " is cut short: it has ", file_bytes,
                     " bytes, but its header ends at byte ", length_bytes + length,
                     ". Download or copy it again.");
   }
-  return file.read_text(length_bytes, length);
+  return length;
 }
 
-SHARDLIB_BODY SafetensorsHeader HeaderParser::parse(File const& file, std::string_view text) {
+SHARDLIB_BODY SafetensorsHeader HeaderParser::parse(std::string_view file, std::string_view text) {
   HeaderParser parser{file, static_cast<Index>(length_bytes + text.size())};
   text = text.substr(0, text.find_last_not_of(' ') + 1);  // the format allows any padding
   walk_json(
@@ -59,7 +62,7 @@ SHARDLIB_BODY SafetensorsHeader HeaderParser::parse(File const& file, std::strin
 
 SHARDLIB_BODY void HeaderParser::take(JsonValue const& value) {
   if (value.path.empty()) {
-    if (value.kind != Kind::object) refuse_header(*file_, "its header is not a JSON object");
+    if (value.kind != Kind::object) refuse_header(file_, "its header is not a JSON object");
   } else if (value.path[0] == metadata_key) {
     take_metadata(value);
   } else if (value.path.size() == 1) {
@@ -75,11 +78,11 @@ SHARDLIB_BODY void HeaderParser::take(JsonValue const& value) {
 
 SHARDLIB_BODY void HeaderParser::take_metadata(JsonValue const& value) {
   if (value.path.size() == 1 && (value.kind == Kind::object || value.kind == Kind::null)) {
-    if (std::exchange(has_metadata_, true)) refuse_header(*file_, "it has __metadata__ twice");
+    if (std::exchange(has_metadata_, true)) refuse_header(file_, "it has __metadata__ twice");
     return;
   }
   if (value.path.size() != 2 || value.kind != Kind::string) {
-    refuse_header(*file_, "its __metadata__ does not map names to strings");
+    refuse_header(file_, "its __metadata__ does not map names to strings");
   }
   require_short_name(subject_, value.path[1]);
   header_.metadata[value.path[1]] = value.text;
@@ -146,14 +149,15 @@ SHARDLIB_BODY void HeaderParser::finish_entry() {
 }
 
 SHARDLIB_BODY void HeaderParser::refuse(std::string_view fault) const {
-  refuse_header(*file_, concat(quote(entry_.name), ' ', fault));
+  refuse_header(file_, concat(quote(entry_.name), ' ', fault));
 }
 
-SHARDLIB_BODY void require_tiling(File const& file, std::vector<TensorInFile>& tensors,
-                                  Index start) {
+/// Checks that the tensors fill the file from `start` on, each byte once.
+inline void require_no_gaps(std::string_view file, std::vector<TensorInFile>& tensors, Index start,
+                            std::uint64_t file_bytes) {
   std::ranges::sort(tensors, {},
                     [](auto const& t) { return std::pair{t.bytes.begin, t.bytes.end}; });
-  auto const size = static_cast<Index>(file.size());
+  auto const size = static_cast<Index>(file_bytes);
   Index end = start;
   std::string_view previous;
   for (TensorInFile const& tensor : tensors) {
@@ -165,16 +169,17 @@ SHARDLIB_BODY void require_tiling(File const& file, std::vector<TensorInFile>& t
       refuse_header(file, concat("there is a gap of ", tensor.bytes.begin - end, " bytes before ",
                                  quote(tensor.name)));
     }
-    if (tensor.bytes.end > size) refuse_cut_file(file, tensor);
+    if (tensor.bytes.end > size) refuse_cut_file(file, file_bytes, tensor);
     end = tensor.bytes.end;
     previous = tensor.name;
   }
   if (end != size) refuse_header(file, concat(size - end, " bytes follow its last tensor"));
 }
 
-SHARDLIB_BODY SafetensorsHeader parse_header(File const& file, std::string_view text) {
+SHARDLIB_BODY SafetensorsHeader parse_header(std::string_view file, std::string_view text,
+                                             std::uint64_t file_bytes) {
   SafetensorsHeader header = HeaderParser::parse(file, text);
-  require_tiling(file, header.tensors, static_cast<Index>(length_bytes + text.size()));
+  require_no_gaps(file, header.tensors, static_cast<Index>(length_bytes + text.size()), file_bytes);
   if (auto const* const repeat = sort_and_find_repeat(header.tensors)) {
     refuse_header(file, concat("it lists ", quote(repeat->name), " twice"));
   }

@@ -44,8 +44,8 @@ struct StoredPiece {
   std::string checksums;
 };
 
-/// Sorted by name.
-std::vector<StoredPiece> pieces_in(File const& file, SafetensorsHeader header);
+/// The pieces of a file, sorted by name. `file` is its quoted path, for errors.
+std::vector<StoredPiece> pieces_in(std::string_view file, SafetensorsHeader header);
 
 }  // namespace shardlib::detail
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/checksum.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/format/safetensors_reader.hpp>
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
@@ -65,9 +65,9 @@ SHARDLIB_BODY SafetensorsHeader plain_header(Values const& values) {
 }
 
 /// By name. A tensor that has no offsets is whole.
-inline std::map<std::string, std::vector<Index>> parse_offsets(File const& file,
+inline std::map<std::string, std::vector<Index>> parse_offsets(std::string_view file,
                                                                std::string_view json) {
-  std::string const subject = concat("the ", offsets_key, " of ", quote_path(file.path()));
+  std::string const subject = concat("the ", offsets_key, " of ", file);
   std::map<std::string, std::vector<Index>> offsets;
   walk_json(json, subject, [&](JsonValue const& value) {
     if (value.path.size() != 3 || value.path[1] != "saved_offsets") return;
@@ -82,7 +82,7 @@ inline std::map<std::string, std::vector<Index>> parse_offsets(File const& file,
   return offsets;
 }
 
-SHARDLIB_BODY std::vector<StoredPiece> pieces_in(File const& file, SafetensorsHeader header) {
+SHARDLIB_BODY std::vector<StoredPiece> pieces_in(std::string_view file, SafetensorsHeader header) {
   std::map<std::string, std::vector<Index>> offsets;
   if (header.metadata.contains(offsets_key))
     offsets = parse_offsets(file, header.metadata[offsets_key]);

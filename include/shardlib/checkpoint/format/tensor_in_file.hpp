@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file.hpp>
 #include <shardlib/core/dtype.hpp>
 #include <shardlib/core/shape.hpp>
 
@@ -29,14 +28,12 @@ struct TensorInFile {
 
 static_assert(std::endian::native == std::endian::little,
               "shardlib: safetensors files are little-endian, and so must the host be");
-std::string describe(TensorInFile const& tensor, File const& file);
-[[noreturn]] void refuse_cut_file(File const& file, TensorInFile const& tensor);
 
 /// Calls `visit(Range)` for consecutive parts of `range`, each within `bytes` but never empty.
 template <class Visit>
 void for_each_range(Range range, DType dtype, std::size_t bytes, Visit visit) {
-  auto const longest = static_cast<Index>(std::max<std::size_t>(
-      std::min(bytes, std::size_t{File::default_call_bytes}) / size_of(dtype), 1));
+  auto const longest = static_cast<Index>(
+      std::max<std::size_t>(std::min(bytes, std::size_t{1} << 30) / size_of(dtype), 1));
   for (Index begin = range.begin; begin < range.end; begin += longest) {
     visit(Range{begin, std::min(begin + longest, range.end)});
   }
@@ -46,13 +43,4 @@ inline std::uint64_t offset_of(TensorInFile const& tensor, Index element, DType 
   return static_cast<std::uint64_t>(tensor.bytes.begin) + bytes_of(element, stored);
 }
 
-/// Writes row-major elements from host memory.
-/// @pre `dtype` converts to the tensor's.
-void write_elements(File const& file, TensorInFile const& tensor, Range range, DType dtype,
-                    void const* values, std::size_t staging_bytes);
-
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/checkpoint/format/tensor_in_file.ipp>
-#endif

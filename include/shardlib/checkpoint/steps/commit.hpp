@@ -3,6 +3,7 @@
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/options.hpp>
 #include <shardlib/checkpoint/steps/listing.hpp>
+#include <shardlib/storage/file.hpp>
 
 #include <vector>
 

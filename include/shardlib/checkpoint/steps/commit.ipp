@@ -1,12 +1,12 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/catalogue.hpp>
-#include <shardlib/checkpoint/disk/staging_folder.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/steps/commit.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 #include <shardlib/core/box_geometry.hpp>
+#include <shardlib/storage/staging_folder.hpp>
 
 #include <map>
 #include <string>

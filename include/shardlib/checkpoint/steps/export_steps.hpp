@@ -3,6 +3,7 @@
 #include <shardlib/checkpoint/disk/export_folder.hpp>
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/options.hpp>
+#include <shardlib/comm/host_channel.hpp>
 
 #include <functional>
 

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/same_model.hpp>
 #include <shardlib/checkpoint/format/cast.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
@@ -17,7 +17,7 @@ namespace shardlib::detail {
 /// this rank spells or mounts it.
 inline File open_staged_weights(Path const& folder, std::string_view staging_name,
                                 Path const& first_ranks_folder) {
-  Path const path = ExportFolder::staged(folder, staging_name, weights_name);
+  Path const path = StagingFolder::new_file(folder / staging_name, weights_name);
   revalidate(path.parent_path());
   if (is_present(path)) return File::open_to_write(path);
   throw FileError(quote_path(folder), " does not show the files that rank 0 made in ",
@@ -48,12 +48,13 @@ inline void require_written(File const& file, std::span<Sample const> samples) {
 
 SHARDLIB_BODY void run_export(HostChannel const& host, Path const& path, ExportSteps const& steps) {
   run_to_the_end(host, [&] {
-    ExportFolder folder{path};
+    std::unique_ptr<ExportFolder> folder;  // only rank 0 has one
     std::string staging_name;
     host.together("the start of an export", [&] {
       if (host.rank() != 0) return;
-      staging_name = folder.begin();
-      steps.prepare(folder);
+      folder = std::make_unique<ExportFolder>(path);
+      staging_name = folder->staging_name();
+      steps.prepare(*folder);
     });
     staging_name = host.broadcast("the staging folder", staging_name, 0);
     Path const first_ranks_path = host.broadcast("the export's folder", path, 0);
@@ -67,8 +68,9 @@ SHARDLIB_BODY void run_export(HostChannel const& host, Path const& path, ExportS
     std::vector<Sample> const samples = host.all_gather("the writing of an export", own);
     host.together("the end of an export", [&] {
       if (host.rank() != 0) return;
-      require_written(File::open(ExportFolder::staged(path, staging_name, weights_name)), samples);
-      steps.finish(folder);
+      require_written(File::open(StagingFolder::new_file(path / staging_name, weights_name)),
+                      samples);
+      steps.finish(*folder);
     });
   });
 }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 
 #include <string>
@@ -16,7 +16,7 @@ SHARDLIB_BODY void agree_on_side_files(HostChannel const& host, SideFiles const&
     std::uint64_t bytes = 0;
     auto const add = [&](std::string const& name, std::string const& content, bool may_nest) {
       bool const is_nested =
-          may_nest && stays_inside(name) && !is_plain_name(name) && Path{name}.has_filename();
+          may_nest && stays_inside(name) && !is_plain_name(name) && !name.ends_with('/');
       if (name.starts_with('.') ||
           (!is_nested && (!is_plain_name(name) || name == manifest_name || name == index_name ||
                           name.ends_with(safetensors_suffix)))) {

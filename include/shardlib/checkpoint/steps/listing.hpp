@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/options.hpp>
-#include <shardlib/tensor/source_status.hpp>
+#include <shardlib/tensor/source_ref.hpp>
 
 #include <functional>
 #include <memory>
@@ -33,6 +33,7 @@ struct Origin {
   std::optional<NamePattern> pattern{};
   /// What a rename that left the pattern alone would have called it.
   std::vector<std::string> plain_names{};
+  std::optional<SourceRef> source{};
 
   /// The entry's new name. It follows its owner's wherever `rename` leaves its own as it is.
   std::optional<std::string> follow(std::string const& name, Rename const& rename);
@@ -64,6 +65,7 @@ struct HeldTensor {
   bool is_exact = false;
 
   [[nodiscard]] std::string const& name() const { return names.front(); }
+  [[nodiscard]] TensorInfo const* original() const { return info; }
 };
 
 /// Whether its source can refuse all use after a load that failed midway.
@@ -82,6 +84,8 @@ struct ListedValue : HeldValue {
 struct Listing {
   std::vector<HeldTensor> tensors{};
   std::vector<ListedValue> values{};
+
+  [[nodiscard]] std::vector<SourceRef> sources() const;
 
   /// A line for each entry.
   /// @throws UsageError if two have one name.

@@ -52,6 +52,16 @@ SHARDLIB_BODY std::string to_string(HeldTensor const& tensor) {
                 tensor.view.rank0_only ? " on rank 0" : "", tensor.per_rank ? " per rank" : "");
 }
 
+SHARDLIB_BODY std::vector<SourceRef> Listing::sources() const {
+  std::vector<SourceRef> all;
+  for (HeldTensor const& tensor : tensors) {
+    auto const& source = tensor.origin.source;
+    if (source && std::ranges::count(all, source->address(), &SourceRef::address) == 0)
+      all.push_back(*source);
+  }
+  return all;
+}
+
 SHARDLIB_BODY std::string Listing::description() const {
   std::set<std::string_view> seen;
   auto const claim = [&](std::string const& name) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file.hpp>
-#include <shardlib/checkpoint/disk/file_lock.hpp>
 #include <shardlib/checkpoint/state.hpp>
+#include <shardlib/storage/file.hpp>
+#include <shardlib/storage/file_lock.hpp>
 
 #include <map>
 #include <optional>

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/file_set.hpp>
-#include <shardlib/checkpoint/disk/staging_folder.hpp>
 #include <shardlib/checkpoint/entries.hpp>
 #include <shardlib/checkpoint/steps/run_index.hpp>
+#include <shardlib/storage/staging_folder.hpp>
 
 #include <algorithm>
 #include <vector>
@@ -119,7 +119,7 @@ SHARDLIB_BODY void RunIndex::prune(Index just_saved, bool is_proven) const {
     bool const is_last_healthy = healthy_to_keep > 0 && seems_healthy(*step);
     healthy_to_keep -= is_last_healthy ? 1 : 0;
     if (++kept <= keep_.last || *step == best_step || is_last_healthy) continue;
-    if (!is_symlink(path) && passes(require_only_checkpoint, path)) remove_checkpoint(path);
+    if (!is_symlink(path) && passes(require_only_checkpoint, path)) unpublish(path);
   }
 }
 

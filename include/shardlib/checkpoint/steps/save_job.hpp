@@ -1,10 +1,10 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/shard_writer.hpp>
-#include <shardlib/checkpoint/disk/staging_folder.hpp>
 #include <shardlib/checkpoint/state.hpp>
 #include <shardlib/checkpoint/steps/commit.hpp>
 #include <shardlib/checkpoint/steps/save_plan.hpp>
+#include <shardlib/storage/staging_folder.hpp>
 
 #include <memory>
 #include <span>

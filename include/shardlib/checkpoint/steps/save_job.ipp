@@ -1,6 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/disk/checkpoint_folder.hpp>
+#include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
 #include <shardlib/checkpoint/steps/save_job.hpp>
@@ -86,7 +87,7 @@ SHARDLIB_BODY void SaveJob::write_snapshot() const {
 
 SHARDLIB_BODY void SaveJob::commit() {
   write_manifest(folder_, draft_);
-  staging_->publish();
+  staging_->publish(require_only_checkpoint);
 }
 
 SHARDLIB_BODY void SaveJob::delete_replaced(HostChannel const& host) const {
@@ -108,7 +109,16 @@ SHARDLIB_BODY void SaveJob::meet_in_folder(HostChannel const& host, Path const& 
   constexpr std::string_view what = "the folder of a checkpoint";
   host.together(what, [&] {
     if (rank_ != 0) return;
-    staging_ = std::make_unique<StagingFolder>(path);
+    Path const target = resolved(path);
+    if (std::error_code ignored; equivalent(target, ".", ignored)) {
+      throw FileError(
+          quote_path(path),
+          " is the working folder, which a save would replace. Use a folder inside it.");
+    }
+    staging_ = std::make_unique<StagingFolder>(
+        target, concat("another save is writing ", quote_path(path),
+                       ". Wait for it, or give each job and each group a path of its own."));
+    if (is_present(target)) require_only_checkpoint(target);
     require_same_part(path, draft_.manifest.values);
   });
   Path const first = host.broadcast(what, staging_ ? staging_->path() : "", 0);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file.hpp>
 #include <shardlib/core/error.hpp>
+#include <shardlib/storage/file.hpp>
 
 namespace shardlib::detail {
 

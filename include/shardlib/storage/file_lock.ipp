@@ -1,9 +1,9 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file_lock.hpp>
 #include <shardlib/core/hash.hpp>
 #include <shardlib/device/host_id.hpp>
 #include <shardlib/device/host_memory.hpp>
+#include <shardlib/storage/file_lock.hpp>
 
 #include <fcntl.h>
 #include <sys/file.h>

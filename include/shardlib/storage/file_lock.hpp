@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file.hpp>
+#include <shardlib/storage/file.hpp>
 
 #include <condition_variable>
 #include <memory>
@@ -49,5 +49,5 @@ class FileLock {
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED
-#include <shardlib/checkpoint/disk/file_lock.ipp>
+#include <shardlib/storage/file_lock.ipp>
 #endif

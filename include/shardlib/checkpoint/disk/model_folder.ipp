@@ -1,22 +1,11 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/format/safetensors_reader.hpp>
 
 #include <algorithm>
-#include <set>
 
 namespace shardlib::detail {
-
-SHARDLIB_BODY bool stays_inside(std::string_view relative) {
-  return !relative.empty() && !relative.starts_with('/') &&
-         relative.find('\0') == std::string_view::npos &&
-         concat('/', relative, '/').find("/../") == std::string::npos;
-}
-
-SHARDLIB_BODY bool is_plain_name(std::string const& name) {
-  return stays_inside(name) && name != "." && name.find('/') == std::string::npos;
-}
 
 SHARDLIB_BODY std::string read_json_text(File const& file, std::string_view subject) {
   std::uint64_t const size = file.size();
@@ -25,7 +14,7 @@ SHARDLIB_BODY std::string read_json_text(File const& file, std::string_view subj
                     describe_bytes(max_json_bytes), ". Check that it is the right file.");
   }
   std::string text = file.read_text(0, size);
-  refuse_lookalike(file, text);
+  refuse_lookalike(quote_path(file.path()), text);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     throw FileError(subject, " is in UTF-16. Save it as UTF-8.");
   }
@@ -34,31 +23,7 @@ SHARDLIB_BODY std::string read_json_text(File const& file, std::string_view subj
 
 SHARDLIB_BODY WeightIndex read_index(Path const& path) {
   std::string const subject = "the index " + quote_path(path);
-  WeightIndex index;
-  std::set<std::string> seen;
-  walk_json(read_json_text(File::open(path), subject), subject, [&](JsonValue const& value) {
-    if (value.path.empty() || value.path[0] != "weight_map") return;
-    if (value.path.size() == 1 && (value.kind != JsonValue::Kind::object || !index.empty())) {
-      throw FileError(subject, " needs one \"weight_map\" of tensors to files. Download it again.");
-    }
-    if (value.path.size() != 2) return;
-    std::string const& name = value.path[1];
-    require_short_name(subject, name);
-    require_short_name(subject, value.text);
-    if (!stays_inside(value.text)) {
-      throw FileError(subject, " puts ", quote(name), " in ",
-                      value.text.empty() ? "no file" : quote(value.text),
-                      ". Use a relative path that stays inside the folder, with no '..'.");
-    }
-    if (!seen.insert(name).second) {
-      throw FileError(subject, " lists ", quote(name), " twice. Remove one of the entries.");
-    }
-    index[std::string{value.text}].push_back(name);
-  });
-  if (index.empty()) {
-    throw FileError(subject, " has no \"weight_map\" of tensors to files. Download it again.");
-  }
-  return index;
+  return parse_index(read_json_text(File::open(path), subject), subject);
 }
 
 [[noreturn]] inline void refuse_folder_without_weights(Path const& folder,
@@ -100,11 +65,6 @@ SHARDLIB_BODY std::vector<std::string> list_weight_files(Path const& folder) {
   }
   if (found.empty()) refuse_folder_without_weights(folder, names);
   return found;
-}
-
-SHARDLIB_BODY std::string five_digits(Index number) {
-  std::string const digits = concat(number);
-  return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
 }
 
 SHARDLIB_BODY void require_whole_series(Path const& folder, std::vector<std::string> const& names) {

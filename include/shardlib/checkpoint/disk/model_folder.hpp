@@ -1,0 +1,33 @@
+#pragma once
+
+#include <shardlib/checkpoint/format/file_names.hpp>
+#include <shardlib/storage/file.hpp>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// Which files of a Hugging Face model folder hold the weights.
+
+namespace shardlib::detail {
+
+/// `subject` names the file in errors.
+std::string read_json_text(File const& file, std::string_view subject);
+WeightIndex read_index(Path const& path);
+
+/// model.safetensors.index.json, or else a lone index of another name.
+std::optional<Path> find_index(Path const& folder);
+
+/// The folder's safetensors files, leaving out hidden ones, and variants of another such as
+/// model.fp16.safetensors.
+std::vector<std::string> list_weight_files(Path const& folder);
+
+/// Files called model-00001-of-00003.safetensors say how many there should be.
+void require_whole_series(Path const& folder, std::vector<std::string> const& names);
+
+}  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/disk/model_folder.ipp>
+#endif
