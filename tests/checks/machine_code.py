@@ -14,8 +14,8 @@ HOT_KERNELS = {
     "cast": ("PackThread.*Convert", ("LDG.E.128", "STG.E.128")),
     "cast of a list": ("TaskThread.*Convert", ("LD.?.E.128", "ST.?.E.128")),
     "measure": ("NormBlocks", ("LD.?.E.128",)),
-    "update": ("TaskThread.*AdamWFormula", ("LD.?.E.128", "ST.?.E.128")),
-    "encode": ("FollowThread.*AdamWFormula", ("LD.?.E.128", "ST.?.E.128")),
+    "update": ("TaskThread.*AdamW", ("LD.?.E.128", "ST.?.E.128")),
+    "encode": ("FollowThread.*AdamW", ("LD.?.E.128", "ST.?.E.128")),
     "decode": ("DecodeSlices", ("LDG.E.64", "STG.E.128")),
     "reduce codes": ("FoldDecoded", ("LDG.E.64", "STG.E.128")),
 }

@@ -44,10 +44,22 @@ void misuse(sl::Group<> const& world, sl::Model<>& model) {
   world.all_gather(floats, integers);
 #elif CASE == 15  // a schedule must be trivially copyable and have `double operator()(
   sl::AdamW adamw{list, {}, Nothing{}};
-#elif CASE == 16  // a clip must be trivially copyable and have `Norm norm() const`
+#elif CASE == 16  // a clipper needs `void operator()(Gradients<Place>&)`
   sl::AdamW adamw{list};
   sl::step(adamw, 1.0);
-#elif CASE == 17  // a clip must be trivially copyable and have `Norm norm() const`
+#elif CASE == 17  // a clipper needs `void operator()(Gradients<Place>&)`
   sl::Clipper clip{list, Nothing{}};
+#elif CASE == 18  // a rule must be trivially copyable and have `name`
+  sl::DenseOptimizer optimizer{list, Nothing{}};
+#elif CASE == 19  // a matrix rule also needs `transform(
+  sl::MatrixOptimizer optimizer{list, sl::rules::Sgd{}, sl::Multiplier<sl::Cpu>{}};
+#elif CASE == 40  // a row source needs `row_shards()`
+  sl::SparseOptimizer sparse{list};
+#elif CASE == 50  // needs whole rows; give it to a SparseOptimizer
+  sl::DenseOptimizer optimizer{list, sl::rows::RowwiseAdagrad{}};
+#elif CASE == 51  // a clipper that changes itself needs `State state()`
+  [](sl::Trainer<>& trainer) {
+    trainer.clip_with([steps = 0](sl::Gradients<>&) mutable { ++steps; });
+  };
 #endif
 }

@@ -5,7 +5,10 @@
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/clip.hpp>
+#include <shardlib/optim/matrix_optimizer.hpp>
+#include <shardlib/optim/sparse_optimizer.hpp>
 #include <shardlib/tensor/create.hpp>
 #include <shardlib/tensor/parameter_list.hpp>
+#include <shardlib/train/trainer.hpp>
 
 #endif

@@ -3,6 +3,7 @@
 #include <shardlib/kernels/norm.hpp>
 #include <shardlib/kernels/scale.hpp>
 #include <shardlib/kernels/update.hpp>
+#include <shardlib/optim/rules.hpp>
 
 #include <bit>
 #include <numeric>
@@ -62,12 +63,12 @@ void check_update(typename Formula::Coefficients const& coefficients) {
   check_paths_agree([&](CpuStream stream) {
     std::vector<float> master = noise(1);
     std::vector<float> gradient = noise(2);
-    std::vector<float> state(odd_count * Formula::state_count);
+    std::vector<float> state(odd_count * state_count<Formula>);
     std::vector<Compute> compute(odd_count);
     UpdatePlan<typename Formula::Coefficients> const plan{false, 0.37F, coefficients};
     Update<Formula> update{
-        {master.data()}, {gradient.data()}, {compute.data(), sl::dtype_of<Compute>}, {}, &plan};
-    for (int k = 0; k < Formula::state_count; ++k) update.state[k] = state.data() + k * odd_count;
+        {{master.data()}, {compute.data(), sl::dtype_of<Compute>}}, {gradient.data()}, &plan};
+    for (int k = 0; k < state_count<Formula>; ++k) update.state[k] = state.data() + k * odd_count;
     for (int step = 0; step < 3; ++step) CpuLoops::for_each_pack(stream, odd_count, update);
     master.insert(master.end(), state.begin(), state.end());
     master.insert(master.end(), compute.begin(), compute.end());
@@ -75,7 +76,44 @@ void check_update(typename Formula::Coefficients const& coefficients) {
   });
 }
 
+/// Writes one result of each operation that compares.
+struct Comparisons {
+  float const* a;
+  float const* b;
+  float* out;
+
+  [[nodiscard]] static bool is_aligned() { return false; }
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    Pack const x = Pack::load(a, i);
+    Pack const y = Pack::load(b, i);
+    for (Index k = 0; Pack const& result : {x.sign(), x.abs(), -x, x.min(y), x.max(y)})
+      result.store(out + k++ * odd_count, i);
+  }
+};
+
 }  // namespace
+
+TEST_CASE("every instruction set finds signs and bounds alike") {
+  std::vector<float> a = noise(1);
+  std::vector<float> const b = noise(2);
+  a[3] = 0;
+  a[5] = b[5];
+  check_paths_agree([&](CpuStream stream) {
+    std::vector<float> out(5 * odd_count);
+    CpuLoops::for_each_pack(stream, odd_count, Comparisons{a.data(), b.data(), out.data()});
+    Index wrong = 0;
+    for (Index i = 0; i < odd_count; ++i) {
+      float const sign = a[i] > 0 ? 1.0F : a[i] < 0 ? -1.0F : 0.0F;
+      for (Index k = 0; float const expected :
+                        {sign, std::abs(a[i]), -a[i], std::min(a[i], b[i]), std::max(a[i], b[i])})
+        wrong += out[k++ * odd_count + i] == expected ? 0 : 1;
+    }
+    CHECK(wrong == 0);
+    return out;
+  });
+}
 
 TEST_CASE("every instruction set rounds stochastically alike, and without bias") {
   std::vector<float> values(odd_count, 1 + 0x1p-9F);  // a quarter of the way to the next bf16
@@ -147,8 +185,8 @@ TEST_CASE_TEMPLATE("every instruction set measures alike", T, float, sl::bf16, s
 }
 
 TEST_CASE("every instruction set updates alike") {
-  check_update<AdamWFormula, sl::bf16>({0.999F, 0.9F, 0.1F, 0.99F, 0.01F, 0.03F, 3.1F, 1e-8F});
-  check_update<SgdFormula, sl::fp16>({0.1F, 0.01F, 0.9F, true});
+  check_update<sl::rules::AdamW, sl::bf16>({0.999F, 0.9F, 0.1F, 0.99F, 0.01F, 0.03F, 3.1F, 1e-8F});
+  check_update<sl::rules::Sgd, sl::fp16>({0.1F, 0.01F, 0.9F, true});
 }
 
 TEST_CASE("an update writes the codes of its result, alike on every instruction set") {
@@ -165,11 +203,11 @@ TEST_CASE("an update writes the codes of its result, alike on every instruction 
         gradient[i] = std::ldexp(values[i % odd_count], -static_cast<int>(i % 17));
       std::vector<std::byte> memory(CodedRuns{nullptr, padded, codec}.run_bytes());
       CodedRuns const runs{memory.data(), padded, codec};
-      UpdatePlan<SgdFormula::Coefficients> const plan{false, 1, {1, 0, 0, false}};
-      Task<Update<SgdFormula>> task{{{master.data()}, {gradient.data()}, {}, {}, &plan}, count, 0};
-      task.formula.codes = runs[0];
+      UpdatePlan<sl::rules::Sgd::Coefficients> const plan{false, 1, {1, 0, 0, false}};
+      Task<Update<sl::rules::Sgd>> task{{{{master.data()}}, {gradient.data()}, &plan}, count, 0};
+      task.formula.weights.codes = runs[0];
       CpuLoops::for_each_pack_then_block(
-          stream, TaskList<Update<SgdFormula>>{&task, 1, padded / 64, nullptr});
+          stream, TaskList<Update<sl::rules::Sgd>>{&task, 1, padded / 64, nullptr});
       std::vector<float> decoded(padded);
       CpuLoops::for_each_pack(stream, padded, DecodeSlices{{}, runs, 1, 1, {decoded.data()}});
       Index wrong = 0;  // no value is over 1, so the widest gap between codes is 1 / steps

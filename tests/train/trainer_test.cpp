@@ -1,5 +1,5 @@
-#include <shardlib/checkpoint/disk/file.hpp>
 #include <shardlib/checkpoint/export.hpp>
+#include <shardlib/storage/file.hpp>
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/config.hpp>
 #include <shardlib/train/json_lines.hpp>

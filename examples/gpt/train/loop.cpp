@@ -152,7 +152,8 @@ class Run final : sl::TrainerCallback {
 
   void resume_from(std::string const& path) {
     try {
-      record_.resume(*trainer_, path, options_.checkpoints.view, options_.allows_new_data);
+      record_.resume(*trainer_, path, options_.checkpoints.view.value_or(sl::ViewKind::sharded),
+                     options_.allows_new_data);
     } catch (sl::FileError const& error) {
       throw sl::FileError("cannot resume: ", error.message(),
                           " Here, use the run's own flags for the model, --optimizer, --ema and "

@@ -30,10 +30,15 @@ struct MeshShape {
 
   /// The number of ranks.
   [[nodiscard]] int size() const;
+  /// The ranks along one axis. It throws as `index_of` does.
+  [[nodiscard]] int size(std::string_view axis) const { return axes[index_of(axis)].size; }
+  /// The two directions of the table of ranks.
+  /// @{
   [[nodiscard]] int rank_at(int place) const {
     return ranks.empty() ? place : ranks[static_cast<std::size_t>(place)];
   }
   [[nodiscard]] int place_of(int rank) const;
+  /// @}
   /// The index in `axes`.
   /// @throws UsageError if no axis has that name.
   [[nodiscard]] std::size_t index_of(std::string_view axis) const;

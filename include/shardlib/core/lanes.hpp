@@ -57,6 +57,19 @@ struct __attribute__((aligned(Bytes), may_alias)) RawBytes {
   Word words[Bytes / sizeof(Word)];
 };
 
+/// Turns the bits of floats into those of -1, 0 or 1. `Words` is one word, or a vector of them.
+template <class Words>
+SHARDLIB_INLINE void keep_sign(Words& bits) {
+  Words const is_nonzero = ((bits & 0x7fffffffU) + 0x7fffffffU) >> 31;
+  bits = ((bits & 0x80000000U) | 0x3f800000U) & (0U - is_nonzero);
+}
+
+/// Turns the bits of floats into unsigned numbers that order as the floats do.
+template <class Words>
+SHARDLIB_INLINE void make_ordered(Words& bits) {
+  bits ^= (0U - (bits >> 31)) | 0x80000000U;
+}
+
 /// `Width` separate floats. Above one, memory moves 16 bytes at a time and must be so aligned.
 template <int Width>
 struct ScalarLanes {
@@ -82,6 +95,24 @@ struct ScalarLanes {
   }
   SHARDLIB_INLINE static void sqrt(Vector& a) {
     for (int i = 0; i < Width; ++i) a.lane[i] = ieee::sqrt(a.lane[i]);
+  }
+
+  SHARDLIB_INLINE static void sign(Vector& a) {
+    for (int i = 0; i < Width; ++i) {
+      auto bits = bit_cast<std::uint32_t>(a.lane[i]);
+      keep_sign(bits);
+      a.lane[i] = bit_cast<float>(bits);
+    }
+  }
+
+  SHARDLIB_INLINE static void keep_larger(Vector& a, Vector const& b) {
+    for (int i = 0; i < Width; ++i) {
+      auto x = bit_cast<std::uint32_t>(a.lane[i]);
+      auto y = bit_cast<std::uint32_t>(b.lane[i]);
+      make_ordered(x);
+      make_ordered(y);
+      if (y > x) a.lane[i] = b.lane[i];
+    }
   }
 
   SHARDLIB_INLINE static void keep_larger_magnitude(Vector& a, Vector const& b) {

@@ -86,6 +86,25 @@ class Pack {
     Lanes::divide(result.vector_, b.vector_);
     return result;
   }
+  SHARDLIB_INLINE Pack operator-() const { return *this * -1; }
+
+  [[nodiscard]] SHARDLIB_INLINE Pack abs() const { return larger_magnitude(0); }
+  /// -1, 0 or 1.
+  [[nodiscard]] SHARDLIB_INLINE Pack sign() const {
+    Pack result = *this;
+    Lanes::sign(result.vector_);
+    return result;
+  }
+  /// These compare bits, so that the compiler's flags change nothing. -0 is below 0.
+  /// @{
+  [[nodiscard]] SHARDLIB_INLINE Pack max(Pack const& other) const {
+    Pack result = *this;
+    Lanes::keep_larger(result.vector_, other.vector_);
+    return result;
+  }
+  [[nodiscard]] SHARDLIB_INLINE Pack min(Pack const& other) const { return -(-*this).max(-other); }
+  /// @}
+
   /// max(|this|, |other|). It compares bits, so a NaN wins whatever the compiler's flags.
   [[nodiscard]] SHARDLIB_INLINE Pack larger_magnitude(Pack const& other) const {
     Pack result = *this;

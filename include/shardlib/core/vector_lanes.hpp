@@ -50,6 +50,18 @@ __attribute__((always_inline)) inline void copy_vector(To* to, From const* from)
   Target static void add(Vector& a, Vector const& b) { a += b; pin(a); }                          \
   Target static void subtract(Vector& a, Vector const& b) { a -= b; pin(a); }                     \
   Target static void multiply(Vector& a, Vector const& b) { a *= b; pin(a); }                     \
+  Target static void sign(Vector& a) {                                                            \
+    auto bits = reinterpret_cast<Words>(a);                                                       \
+    keep_sign(bits);                                                                              \
+    a = reinterpret_cast<Vector>(bits);                                                           \
+  }                                                                                               \
+  Target static void keep_larger(Vector& a, Vector const& b) {                                    \
+    auto x = reinterpret_cast<Words>(a);                                                          \
+    auto y = reinterpret_cast<Words>(b);                                                          \
+    make_ordered(x);                                                                              \
+    make_ordered(y);                                                                              \
+    a = y > x ? b : a;                                                                            \
+  }                                                                                               \
   Target static void keep_larger_magnitude(Vector& a, Vector const& b) {                          \
     Words const x = reinterpret_cast<Words>(a) & 0x7fffffffU;                                     \
     Words const y = reinterpret_cast<Words>(b) & 0x7fffffffU;                                     \

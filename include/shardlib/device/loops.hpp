@@ -64,4 +64,10 @@ void for_each(Stream const& stream, Index count, Function const& function) {
   if (count > 0) detail::Loops<typename Stream::Place>::for_each(stream, count, function);
 }
 
+/// Queues `formula.apply<Pack>(i)` for packs that cover [0, count), as described above.
+template <class Stream, class Formula>
+void for_each_pack(Stream const& stream, Index count, Formula const& formula) {
+  if (count > 0) detail::Loops<typename Stream::Place>::for_each_pack(stream, count, formula);
+}
+
 }  // namespace shardlib

@@ -9,6 +9,7 @@
 #include <shardlib/implementation/placed.hpp>
 #include <shardlib/kernels/row_codec.hpp>
 #include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/clip.hpp>
 #include <shardlib/optim/ema.hpp>
 #include <shardlib/optim/muon.hpp>
 #include <shardlib/optim/row_optimizer.hpp>
@@ -29,19 +30,18 @@
 #define SHARDLIB_SUM_KERNEL(linkage, in, out) \
   SHARDLIB_KERNEL(linkage, PackThread<FoldSum<DType::in, DType::out>>)
 
-#define SHARDLIB_RULE_KERNELS(linkage, Rule)                  \
-  SHARDLIB_KERNEL(linkage, PlanUpdates<Rule>)                 \
-  SHARDLIB_KERNEL(linkage, TaskThread<Update<Rule::Formula>>) \
-  SHARDLIB_KERNEL(linkage, FollowThread<Update<Rule::Formula>>)
+#define SHARDLIB_RULE_KERNELS(linkage, Rule)         \
+  SHARDLIB_KERNEL(linkage, PlanUpdates<Rule>)        \
+  SHARDLIB_KERNEL(linkage, TaskThread<Update<Rule>>) \
+  SHARDLIB_KERNEL(linkage, FollowThread<Update<Rule>>)
 
 // clang-format off
 #define SHARDLIB_KERNELS(linkage) \
   namespace shardlib::detail { \
   SHARDLIB_FOR_FLOAT_PAIRS(SHARDLIB_SUM_KERNEL, linkage) \
   SHARDLIB_FOR_REDUCED_PAIRS(SHARDLIB_FOLD_KERNEL, linkage) \
-  SHARDLIB_RULE_KERNELS(linkage, AdamWRule) \
-  SHARDLIB_RULE_KERNELS(linkage, MuonRule) \
-  SHARDLIB_RULE_KERNELS(linkage, SgdRule) \
+  SHARDLIB_RULE_KERNELS(linkage, rules::AdamW) \
+  SHARDLIB_RULE_KERNELS(linkage, rules::Sgd) \
   SHARDLIB_KERNEL(linkage, AdaptScale) \
   SHARDLIB_KERNEL(linkage, AddReading) \
   SHARDLIB_KERNEL(linkage, AdvanceSchedule<ConstantRate>) \
@@ -49,15 +49,17 @@
   SHARDLIB_KERNEL(linkage, Conclude) \
   SHARDLIB_KERNEL(linkage, CountOverflow) \
   SHARDLIB_KERNEL(linkage, DecideClip<ClipOptions>) \
+  SHARDLIB_KERNEL(linkage, DecideClip<FixedFactor>) \
   SHARDLIB_KERNEL(linkage, FindFactors) \
   SHARDLIB_KERNEL(linkage, FindMeanFactors) \
   SHARDLIB_KERNEL(linkage, FinishNorm) \
   SHARDLIB_KERNEL(linkage, FoldLedger) \
-  SHARDLIB_KERNEL(linkage, FollowThread<Descend>) \
+  SHARDLIB_KERNEL(linkage, FollowThread<Descend<rules::Muon>>) \
   SHARDLIB_KERNEL(linkage, InitElement<bf16, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<float, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<fp16, TableInit>) \
   SHARDLIB_KERNEL(linkage, MarkSkipped) \
+  SHARDLIB_KERNEL(linkage, NarrowFactor) \
   SHARDLIB_KERNEL(linkage, OfferBuffers) \
   SHARDLIB_KERNEL(linkage, PackThread<AddWeighted>) \
   SHARDLIB_KERNEL(linkage, PackThread<Combine>) \
@@ -65,14 +67,17 @@
   SHARDLIB_KERNEL(linkage, PackThread<DecodeSlices>) \
   SHARDLIB_KERNEL(linkage, PackThread<FoldDecoded>) \
   SHARDLIB_KERNEL(linkage, PackThread<Narrow>) \
+  SHARDLIB_KERNEL(linkage, PackThread<TransformGradient<FixedFactor>>) \
   SHARDLIB_KERNEL(linkage, PlanBlend) \
+  SHARDLIB_KERNEL(linkage, PlanUpdates<rules::Muon>) \
   SHARDLIB_KERNEL(linkage, PutCheck) \
   SHARDLIB_KERNEL(linkage, RowThread<EncodeBlocks>) \
   SHARDLIB_KERNEL(linkage, RowThread<MeasureRows>) \
   SHARDLIB_KERNEL(linkage, RowThread<WriteRowSums>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Blend>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Convert>) \
-  SHARDLIB_KERNEL(linkage, TaskThread<Descend>) \
+  SHARDLIB_KERNEL(linkage, TaskThread<Descend<rules::Muon>>) \
+  SHARDLIB_KERNEL(linkage, TaskThread<Update<rules::Muon>>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Scale>) \
   SHARDLIB_KERNEL(linkage, UndoBuffers) \
   SHARDLIB_KERNEL(linkage, KeepStart) \

@@ -6,9 +6,10 @@
 #include <shardlib/optim/clip.ipp>
 #include <shardlib/optim/dense_optimizer.ipp>
 #include <shardlib/optim/ema.ipp>
+#include <shardlib/optim/gradients.ipp>
 #include <shardlib/optim/host_rates.ipp>
 #include <shardlib/optim/loss_scaler.ipp>
-#include <shardlib/optim/muon.ipp>
+#include <shardlib/optim/muon.hpp>
 #include <shardlib/optim/norm_reducer.ipp>
 #include <shardlib/optim/optimizer.ipp>
 #include <shardlib/optim/own_state.ipp>

@@ -45,7 +45,7 @@
 #define SHARDLIB_INSTANTIATE_FSDP(Place) \
   namespace shardlib { \
   template class FlatParamHandle<Place>; \
-  template class detail::ShardedModelBase<Place>; \
+  template class ShardedModelBase<Place>; \
   }
 
 #define SHARDLIB_INSTANTIATE_OPTIM(Place) \
@@ -56,10 +56,14 @@
   template class detail::GradientScaler<Place>; \
   template class Optimizer<Place>; \
   template struct detail::Stepper<Place>; \
-  template class detail::DenseOptimizer<detail::AdamWRule, Place>; \
-  template class detail::DenseOptimizer<detail::SgdRule, Place>; \
-  template class detail::DenseOptimizer<detail::MuonRule, Place>; \
-  template class detail::MuonOptimizer<Place>; \
+  template class Gradients<Place>; \
+  template class DenseOptimizer<Place>; \
+  template detail::RuleKernels<Place>* detail::new_element_kernels<rules::AdamW, Place>( \
+      rules::AdamW const&); \
+  template detail::RuleKernels<Place>* detail::new_element_kernels<rules::Sgd, Place>( \
+      rules::Sgd const&); \
+  template detail::RuleKernels<Place>* detail::new_matrix_kernels<rules::Muon, Place>( \
+      rules::Muon const&, void const*); \
   template class detail::RowOptimizer<Place>; \
   template class detail::WeightCopy<Place>; \
   template class Ema<Place>; \

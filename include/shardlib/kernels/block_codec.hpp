@@ -11,6 +11,7 @@ namespace shardlib {
 
 /// How each 64 elements travel: as codes, and one float scale that fits the largest of them. A
 /// value is its code times the scale. A block with a value that is not finite arrives as NaNs.
+/// Its `int8` and `fp8` are not the encodings that `Wire` calls so, in which tables' rows travel.
 enum class BlockCodec : std::uint8_t {
   /// In their own dtype.
   none,

@@ -3,8 +3,7 @@
 #include <shardlib/core/random.hpp>
 #include <shardlib/kernels/norm.hpp>
 #include <shardlib/kernels/rows.hpp>
-
-#include <array>
+#include <shardlib/kernels/rule.hpp>
 
 // The passes of a sparse step. None stores a row's gradient: each sums it again from the batch's
 // gradients, which are few and in cache.
@@ -55,30 +54,18 @@ SHARDLIB_INLINE float dithered(float value, DType dtype, std::uint32_t noise) {
   return bit_cast<float>((bits + (noise & dropped)) & ~dropped);
 }
 
-template <class Coefficients>
-struct RowPlan {
-  bool skip;
-  float gradient_factor;
-  Index update;
-  Coefficients coefficients;
-};
-
-template <class Rule>
-concept HasRowState = requires { Rule::row_state; };
-
 /// A shard's touched rows, and all that a `RowRule` needs of them.
 template <class Rule>
 struct TouchedRows {
-  static constexpr int state_count = std::tuple_size_v<decltype(Rule::element_state)>;
   using Coefficients = typename Rule::Coefficients;
 
   RowSums gradient;
   Index const* rows;
   Index count;
   FloatArray weights;
-  float* state[state_count > 0 ? state_count : 1];
+  float* state[state_slots<Rule>];
   float* row_state;
-  RowPlan<Coefficients> const* plan;
+  UpdatePlan<Coefficients> const* plan;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
     return gradient.is_aligned() && are_rows_aligned(weights, gradient.width);
@@ -179,13 +166,12 @@ struct UpdateRows {
  private:
   /// Rows that are in flight from memory (`bench/run embedding`).
   static constexpr Index lookahead = 12;
-  static constexpr int state_count = TouchedRows<Rule>::state_count;
 
   SHARDLIB_INLINE void prefetch_row(Index row) const {
     Index const width = touched.gradient.width;
     Index const length = width < 4 * block_size ? width : 4 * block_size;
     prefetch(touched.weights, row * width, length);
-    for (int k = 0; k < state_count; ++k) prefetch({touched.state[k]}, row * width, length);
+    for (int k = 0; k < state_count<Rule>; ++k) prefetch({touched.state[k]}, row * width, length);
     if constexpr (HasRowState<Rule>) prefetch({touched.row_state}, row, 1);
   }
 
@@ -193,12 +179,12 @@ struct UpdateRows {
   template <class Pack>
   SHARDLIB_INLINE void update(RowBlock& block, int j, Index at,
                               typename Rule::Coefficients const& coefficients) const {
-    Pack state[state_count > 0 ? state_count : 1];
-    for (int k = 0; k < state_count; ++k) state[k] = Pack::load(touched.state[k], at + j);
+    Pack state[state_slots<Rule>];
+    for (int k = 0; k < state_count<Rule>; ++k) state[k] = Pack::load(touched.state[k], at + j);
     Pack weight = Pack::load(touched.weights, at + j);
     Rule::advance(weight, Pack::load(block.values, j) * touched.plan->gradient_factor, state,
                   coefficients);
-    for (int k = 0; k < state_count; ++k) state[k].store(touched.state[k], at + j);
+    for (int k = 0; k < state_count<Rule>; ++k) state[k].store(touched.state[k], at + j);
     bool const is_wide = touched.weights.dtype == DType::float32;
     weight.store(is_wide ? static_cast<float*>(touched.weights.data) + at : block.values, j);
   }

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <shardlib/optim/dense_optimizer.hpp>
-#include <shardlib/optim/step.hpp>
+#include <shardlib/optim/rules.hpp>
 
-#include <array>
-#include <cmath>
 #include <memory>
 #include <vector>
 
@@ -30,49 +28,16 @@ struct AdamWOptions {
   DType state_dtype = DType::float32;
 };
 
-namespace detail {
-
-struct AdamWRule {
-  using Formula = AdamWFormula;
-  static constexpr char const* name = "adamw";
-  static constexpr bool uses_counts = true;
-  static constexpr std::array state_names{"exp_avg", "exp_avg_sq"};
-
-  double beta1;
-  double beta2;
-  double eps;
-
-  [[nodiscard]] static bool uses_state() { return true; }
-  [[nodiscard]] std::string describe() const {
-    return concat("AdamW with betas ", beta1, " and ", beta2, ", and eps ", eps);
-  }
-  void validate() const {
-    require_in_range("beta1", beta1, true);
-    require_in_range("beta2", beta2, true);
-    require_in_range("eps", eps);
-  }
-
-  /// For update number `t`, counted from 1.
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Formula::Coefficients coefficients(GroupRates rates,
-                                                                        Index t) const {
-    auto const narrow = [](double value) { return static_cast<float>(value); };
-    auto const power = static_cast<double>(t);
-    return {narrow(1 - rates.lr * rates.weight_decay),
-            narrow(beta1),
-            narrow(1 - beta1),
-            narrow(beta2),
-            narrow(1 - beta2),
-            narrow(rates.lr / (1 - ::pow(beta1, power))),
-            narrow(1 / ::sqrt(1 - ::pow(beta2, power))),
-            narrow(eps)};
-  }
-};
-
-}  // namespace detail
+#ifdef SHARDLIB_COMPILED
+extern template detail::RuleKernels<Cpu>* detail::new_element_kernels<rules::AdamW, Cpu>(
+    rules::AdamW const&);
+extern template detail::RuleKernels<Cuda>* detail::new_element_kernels<rules::AdamW, Cuda>(
+    rules::AdamW const&);
+#endif
 
 /// `torch.optim.AdamW`, with its moments sharded like the source's masters. See `step`.
 template <class Place = Cpu, class Schedule = ConstantRate>
-class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place> {
+class AdamW : public DenseOptimizer<Place> {
  public:
   /// Collective. `source` is any `ParameterSource`, and must outlive the optimizer. The host waits
   /// for the group's stream.
@@ -80,10 +45,8 @@ class AdamW : public detail::DenseOptimizer<detail::AdamWRule, Place> {
   /// @throws MismatchError if ranks differ in the options.
   explicit AdamW(ParameterRef<Place> const& source, AdamWOptions const& options = {},
                  Schedule const& schedule = {})
-      : AdamW::DenseOptimizer{source,
-                              options,
-                              {options.beta1, options.beta2, options.eps},
-                              detail::AnySchedule<Place>{schedule}} {}
+      : DenseOptimizer<Place>{source, rules::AdamW{options.beta1, options.beta2, options.eps},
+                              detail::dense_options(options), schedule} {}
 };
 
 /// The placement is the source's.

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/kernels/scale.hpp>
-#include <shardlib/optim/clip_policy.hpp>
 #include <shardlib/optim/gradient_meter.hpp>
+#include <shardlib/optim/gradients.hpp>
 #include <shardlib/optim/norm_reducer.hpp>
 #include <shardlib/tensor/source_ref.hpp>
 
@@ -12,19 +12,28 @@
 namespace shardlib {
 namespace detail {
 
+/// Gives `Scale` the factor that a report has.
+struct NarrowFactor {
+  StepReport const* report;
+  float* factor;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
+    *factor = static_cast<float>(report->clip_factor);
+  }
+};
+
 /// All of `Clipper` that does not depend on the policy.
 template <class Place>
 class GradientScaler : public NormReducer<Place> {
  protected:
-  GradientScaler(std::vector<ParameterRef<Place>> const& parts, bool may_clip);
+  GradientScaler(std::vector<ParameterRef<Place>> const& parts);
 
-  /// Collective. `decide` queues the writing of the clip factor, to the report and as a float.
-  PendingReport<Place> run(Norm norm, std::string_view label,
-                           Callback<void(StepReport*, float*)> decide, StreamRef<Place> stream);
+  /// Collective.
+  PendingReport<Place> clip(ClipperRef<Place> const& clipper, StreamRef<Place> stream);
 
  private:
   struct Work {
-    /// One for each part.
+    /// A meter for each part.
     std::vector<GradientMeter<Place>> meters;
     TaskTable<Scale, Place> tasks;
   };
@@ -32,7 +41,6 @@ class GradientScaler : public NormReducer<Place> {
   std::vector<ParameterRef<Place>> parts_;
   Work& work_;
   float* factor_;
-  bool may_clip_;
   bool is_checked_ = false;
 };
 
@@ -48,32 +56,34 @@ class Clipper : public detail::GradientScaler<Place> {
  public:
   /// `source` is any `ParameterSource`, and must outlive the clipper. It is not collective, but the
   /// host waits for the group's stream.
-  Clipper(ParameterRef<Place> const& source, Policy const& clip) : Clipper{Parts{source}, clip} {}
+  Clipper(ParameterRef<Place> const& source, Policy clip)
+      : Clipper{Parts{source}, std::move(clip)} {}
 
   /// Several parts under one norm: `std::tie(first, second)`. A gradient that they share counts
   /// once.
   template <class... Sources>
-  Clipper(std::tuple<Sources&...> const& parts, Policy const& clip)
-      : Clipper{std::apply([](auto&... each) { return Parts{each...}; }, parts), clip} {}
+  Clipper(std::tuple<Sources&...> const& parts, Policy clip)
+      : Clipper{std::apply([](auto&... each) { return Parts{each...}; }, parts), std::move(clip)} {}
+
+  /// The same, for parts whose number is known only at run time.
+  Clipper(std::vector<ParameterRef<Place>> const& parts, Policy clip)
+      : Clipper::GradientScaler{parts}, clip_{std::move(clip)} {
+    static_assert(detail::check_clipper<Policy, Place>());
+    detail::validate_clip(clip_);
+  }
+
+  /// Its copy of the `GradientClipper`, which may have state.
+  [[nodiscard]] Policy& policy() { return clip_; }
 
   /// Collective, and queued on `stream`. The report has the norm before clipping. If that is not
   /// finite, the gradients keep their values and the report says `skipped`. The host waits only
   /// under `error_if_nonfinite`, and in the first call.
   PendingReport<Place> operator()(StreamRef<Place> stream = {}) {
-    auto const decide = [&](StepReport* report, float* factor) {
-      shardlib::for_each(stream, 1, detail::DecideClip<Policy>{clip_, report, factor});
-    };
-    return detail::checked_for(
-        clip_, this->run(clip_.norm(), detail::label_of(clip_).data(), decide, stream));
+    return this->clip(detail::ClipperRef<Place>{clip_}, stream);
   }
 
  private:
   using Parts = std::vector<ParameterRef<Place>>;
-
-  Clipper(Parts const& parts, Policy const& clip)
-      : Clipper::GradientScaler{parts, detail::may_clip(clip)}, clip_{clip} {
-    detail::validate_clip(clip);
-  }
 
   Policy clip_;
 };
@@ -81,6 +91,10 @@ class Clipper : public detail::GradientScaler<Place> {
 /// The placement is the source's.
 template <ParameterSource Source, class Policy>
 Clipper(Source&, Policy) -> Clipper<typename Source::Place, Policy>;
+
+/// The placement is the parts'.
+template <class Place, class Policy>
+Clipper(std::vector<ParameterRef<Place>>, Policy) -> Clipper<Place, Policy>;
 
 /// The placement is the first part's.
 template <class First, class... Rest, class Policy>

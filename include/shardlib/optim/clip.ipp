@@ -2,24 +2,28 @@
 
 #include <shardlib/optim/clip.hpp>
 
+#include <iterator>
 #include <memory>
 #include <set>
 
 namespace shardlib::detail {
 
 template <class Place>
-GradientScaler<Place>::GradientScaler(std::vector<ParameterRef<Place>> const& parts, bool may_clip)
-    : NormReducer<Place>{parts.front().group()},
+GradientScaler<Place>::GradientScaler(std::vector<ParameterRef<Place>> const& parts)
+    : NormReducer<Place>{!parts.empty()
+                             ? parts.front().group()
+                             : throw UsageError("a clipper has no parts. Give it at least one.")},
       parts_{parts},
       work_{this->keep_object(std::make_shared<Work>())},
-      factor_{this->keep(local_buffer<float>(this->group(), 1))},
-      may_clip_{may_clip} {
+      factor_{this->keep(local_buffer<float>(this->group(), 1))} {
   std::set<void const*> seen;
   for (ParameterRef<Place> const& part : parts) {
     this->join(part);
     std::vector<Parameter> own;
-    for (Parameter const& parameter : part.parameters()) {
-      if (parameter.master.part.empty() || !seen.insert(parameter.gradient).second) continue;
+    for (Parameter parameter : part.parameters()) {
+      // A gradient that an earlier part has too is listed, so that ranks agree, but as empty.
+      if (!parameter.master.part.empty() && !seen.insert(parameter.gradient).second)
+        parameter.master.part = {};
       own.push_back(parameter);
       work_.tasks.add({{parameter.gradient, parameter.gradient_dtype}, factor_},
                       parameter.master.part.size());
@@ -32,9 +36,8 @@ GradientScaler<Place>::GradientScaler(std::vector<ParameterRef<Place>> const& pa
 }
 
 template <class Place>
-PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view label,
-                                                Callback<void(StepReport*, float*)> decide,
-                                                StreamRef<Place> stream) {
+PendingReport<Place> GradientScaler<Place>::clip(ClipperRef<Place> const& clipper,
+                                                 StreamRef<Place> stream) {
   for (std::size_t i = 0; !is_checked_ && i < parts_.size(); ++i)
     this->require_counted_once(parts_[i]);
   is_checked_ = true;
@@ -46,18 +49,24 @@ PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view labe
   typename NormReducer<Place>::Terms terms;
   this->add_terms(terms);
   this->require_unscaled(terms);
-  this->begin_judging(terms);
   this->begin_access(stream);
-  for (std::size_t i = 0; i < parts_.size(); ++i) {
+  auto const part_at = [&](std::size_t i) {
+    return typename NormReducer<Place>::Part{
+        this, &parts_[i], static_cast<std::uint64_t>(parts_[i].status()->number)};
+  };
+  auto const measure = [&](std::size_t i) {
     parts_[i].begin_access(stream.native());
-    SharedNorm const* const shared = this->share(
-        work_.meters[i].measure(norm, stream), norm, label,
-        static_cast<std::uint64_t>(parts_[i].status()->number), terms.scaler != nullptr, stream);
-    this->add(reading_of(shared, parts_[i], parts_, std::identity{}), norm, i == 0, stream);
-  }
-  this->hear_other_stages(norm, stream);
-  this->conclude(norm, parts_.front().totals(), this->report(), stream);
-  decide(this->report(), factor_);
+    return work_.meters[i].measure(clipper.norm, stream);
+  };
+  auto const list = [&] {
+    std::vector<Parameter> parameters;
+    for (GradientMeter<Place> const& meter : work_.meters)
+      std::ranges::copy(meter.parameters(), std::back_inserter(parameters));
+    return parameters;
+  };
+  this->reduce(parts_.size(), part_at, measure, terms, clipper.norm, clipper.label.data(), stream);
+  this->run(clipper, list, stream);
+  shardlib::for_each(stream, 1, NarrowFactor{this->report(), factor_});
   Loops<Place>::for_each_pack(stream, work_.tasks.list());
   this->count_overflow(stream);
   this->announce(stream);
@@ -66,12 +75,12 @@ PendingReport<Place> GradientScaler<Place>::run(Norm norm, std::string_view labe
   for (ParameterRef<Place> const& part : parts_) {
     SourceStatus& status = *part.status();
     status.access = std::max(status.access, SourceStatus::Access::after_a_clip);
-    if ((may_clip_ || has_adapted) && status.has_gradients)
+    if ((clipper.may_write || has_adapted) && status.has_gradients)
       status.spender = SourceStatus::Spender::clipper;
   }
   this->has_stepped = true;
   this->end_write(stream);
-  return this->pending(stream);
+  return clipper.checked(this->pending(stream));
 }
 
 }  // namespace shardlib::detail

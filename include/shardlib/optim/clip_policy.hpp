@@ -95,16 +95,7 @@ using NoClip = LogNorm<L2>;
 namespace detail {
 
 template <class C>
-constexpr bool check_clip() {
-  static_assert(ClipPolicy<C>,
-                "shardlib: a clip must be trivially copyable and have `Norm norm() const` and "
-                "`double factor(double norm) const`; see Clip for a model");
-  return true;
-}
-
-template <class C>
-void validate_clip(C const& clip) {
-  static_assert(check_clip<C>());
+void validate_clip([[maybe_unused]] C const& clip) {
   if constexpr (requires { clip.validate(); }) clip.validate();
 }
 
@@ -119,12 +110,9 @@ bool may_clip([[maybe_unused]] C const& clip) {
 }
 
 /// Text that differs between clips, made without allocating.
-template <class C>
-Call::Label label_of(C const& clip) {
-  double max_norm = 0;
-  if constexpr (requires { double{clip.max_norm}; }) max_norm = clip.max_norm;
+inline Call::Label label_of(Norm kind, double max_norm) {
   Call::Label text{};
-  std::string_view const norm = to_string(clip.norm());
+  std::string_view const norm = to_string(kind);
   std::snprintf(text.data(), text.size(), max_norm > 0 ? "%.*s: a clip to %.17g" : "the %.*s norm",
                 static_cast<int>(norm.size()), norm.data(), max_norm);
   return text;
@@ -134,28 +122,11 @@ template <class C>
 struct DecideClip {
   C clip;
   StepReport* report;
-  /// Optional.
-  float* factor;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    report->clip_factor = report->skipped ? 1 : clip.factor(report->grad_norm);
-    if (factor != nullptr) *factor = static_cast<float>(report->clip_factor);
+    if (!report->skipped) report->clip_factor *= clip.factor(report->grad_norm);
   }
 };
-
-/// Every rank and stage has the same norm by now, so all throw or none does.
-template <class C, class Place>
-PendingReport<Place> checked_for(C const& clip, PendingReport<Place> const& pending) {
-  if constexpr (requires { bool{clip.error_if_nonfinite}; }) {
-    double const norm = clip.error_if_nonfinite ? pending.read().grad_norm : 0;
-    if (!is_finite(norm)) {
-      throw NumericError("the ", clip.norm(), " norm of the gradient is ", norm,
-                         ", so nothing was clipped or updated. Lower the learning rate, or turn "
-                         "error_if_nonfinite off to skip such steps.");
-    }
-  }
-  return pending;
-}
 
 }  // namespace detail
 }  // namespace shardlib

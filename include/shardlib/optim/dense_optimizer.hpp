@@ -1,80 +1,100 @@
 #pragma once
 
-#include <shardlib/core/hash.hpp>
 #include <shardlib/kernels/update.hpp>
 #include <shardlib/optim/gradient_meter.hpp>
-#include <shardlib/optim/parameter_group.hpp>
 #include <shardlib/optim/step.hpp>
 
+#include <memory>
 #include <span>
-#include <string>
 #include <vector>
 
-namespace shardlib::detail {
+namespace shardlib {
 
-/// What the plan of one tensor's update follows from.
-struct TensorToPlan {
-  Index group;
-  std::uint8_t const* is_used;
+struct Cuda;
+
+/// What a `DenseOptimizer` or a `MatrixOptimizer` has besides its rule. Every rank gives the same.
+struct DenseOptions {
+  /// The base rate, to which the schedule applies.
+  double lr = 1e-3;
+  /// The rule decides what it means.
+  double weight_decay = 0;
+  /// Tensors with a rate or a decay of their own.
+  std::vector<ParameterGroup> groups{};
+  /// If set, the optimizer leaves other tensors to another one.
+  Selector only{};
+  /// Of the rule's state: float32, or bfloat16 with stochastic rounding.
+  DType state_dtype = DType::float32;
 };
 
-/// Each tensor counts its own updates, because one that is frozen or unused sits steps out.
-template <class Rule>
-struct PlanUpdates {
-  Rule rule;
-  StepReport const* report;
-  GroupRates const* rates;
-  TensorToPlan const* tensors;
-  Index* counts;
-  UpdatePlan<typename Rule::Formula::Coefficients>* plans;
+namespace detail {
 
-  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
-    plans[i].skip = report->skipped || (tensors[i].is_used != nullptr && *tensors[i].is_used == 0);
-    if (plans[i].skip) return;
-    plans[i].gradient_factor = gradient_factor(*report);
-    plans[i].coefficients = rule.coefficients(rates[tensors[i].group], ++counts[i]);
-    plans[i].noise = static_cast<std::uint32_t>(report->updates);
-  }
-};
-
-/// Where a shard's rounding noise starts. It follows from the tensor's name and the element's place
-/// in it, so that no way of cutting it into runs changes a bit.
-inline std::uint32_t noise_position(Shard const& shard) {
-  Index const first =
-      shard.part.empty() ? 0 : shard.box.global_index(shard.tensor->shape, shard.part.begin);
-  return static_cast<std::uint32_t>(hash_text(shard.tensor->name) +
-                                    static_cast<std::uint64_t>(first));
+/// The `DenseOptions` among the options of a stock optimizer.
+template <class Options>
+DenseOptions dense_options(Options const& options) {
+  return {options.lr, options.weight_decay, options.groups, options.only, options.state_dtype};
 }
 
-/// What the options of all dense optimizers have in common. It borrows from them.
-struct DenseOptions {
-  template <class Options>
-  DenseOptions(Options const& options)
-      : rates{options.lr, options.weight_decay},
-        groups{options.groups},
-        only{options.only},
-        state_dtype{options.state_dtype} {}
-
-  GroupRates rates;
-  std::span<ParameterGroup const> groups;
-  Selector const& only;
+/// The memory of one shard's update.
+struct ShardToUpdate {
+  Parameter parameter;
+  /// The index of its tensor's plan.
+  Index tensor;
+  WeightArrays weights;
+  /// One array for each of the rule's state, in `state_dtype`.
+  std::vector<void*> state;
   DType state_dtype;
 };
 
-/// An optimizer that updates every element. Its arithmetic is the `Rule`: its `Formula`, its
-/// `name`, the `state_names`, `uses_state()`, `uses_counts`, `describe()` and the `coefficients` of
-/// an update. A rule that `gives_directions` writes those instead of the masters.
+/// The part of a dense optimizer that depends on its rule. The rest is compiled once.
+template <class Place>
+class RuleKernels {
+ public:
+  virtual ~RuleKernels() = default;
+
+  /// Collective, and called once. `make_scratch` gives fp32 zeros in the shape of the shards.
+  virtual void prepare(Group<Place> const& group, std::span<ShardToUpdate const> shards,
+                       Index tensors, Callback<std::vector<Shard>()> make_scratch) = 0;
+  virtual void update(Planning const& planning, StreamRef<Place> stream) = 0;
+};
+
+/// Runs an `ElementRule`, and the first pass of a matrix rule.
 template <class Rule, class Place>
-class DenseOptimizer : public Optimizer<Place> {
+class ElementKernels : public RuleKernels<Place> {
+ public:
+  explicit ElementKernels(Rule const& rule) : rule_{rule} {}
+
+  void prepare(Group<Place> const& group, std::span<ShardToUpdate const> shards, Index tensors,
+               Callback<std::vector<Shard>()> /*make_scratch*/) override {
+    plans_ = local_buffer<Plan>(group, tensors);
+    for (ShardToUpdate const& shard : shards) {
+      Parameter const& parameter = shard.parameter;
+      Update<Rule> task{shard.weights,
+                        {parameter.gradient, parameter.gradient_dtype},
+                        plan_of(shard),
+                        shard.state_dtype};
+      std::ranges::copy(shard.state, task.state);
+      tasks_.add(task, parameter.master.part.size());
+      encodes_ |= parameter.codes.codec != BlockCodec::none;
+    }
+    tasks_.upload(group.stream(), group.allocator());
+  }
+
+  void update(Planning const& planning, StreamRef<Place> stream) override {
+    shardlib::for_each(stream, planning.tensor_count,
+                       PlanUpdates<Rule>{rule_, planning, plans_.data()});
+    if constexpr (HasDescent<Rule>) {
+      Loops<Place>::for_each_pack(stream, tasks_.list());
+    } else {
+      write_masters(tasks_.list(), stream);
+    }
+  }
+
  protected:
-  /// Collective.
-  DenseOptimizer(ParameterRef<Place> const& source, DenseOptions const& options, Rule const& rule,
-                 AnySchedule<Place> const& schedule);
+  using Plan = UpdatePlan<typename Rule::Coefficients>;
 
-  using Formula = typename Rule::Formula;
-  using Plan = UpdatePlan<typename Formula::Coefficients>;
-
-  void update(StreamRef<Place> stream) override;
+  [[nodiscard]] Plan const* plan_of(ShardToUpdate const& shard) const {
+    return plans_.data() + shard.tensor;
+  }
 
   /// Runs tasks that write the masters, and with them any codes.
   template <class Task>
@@ -83,37 +103,77 @@ class DenseOptimizer : public Optimizer<Place> {
     Loops<Place>::for_each_pack(stream, tasks);
   }
 
-  [[nodiscard]] Rule const& rule() const { return rule_; }
-  [[nodiscard]] std::span<Parameter const> parameters() const { return meter_.parameters(); }
-  /// One for each parameter, if the rule gives them.
-  [[nodiscard]] std::vector<Shard> const& directions() const { return directions_; }
-  /// One for each tensor, in the placement's memory.
-  [[nodiscard]] Plan const* plans() const { return plans_; }
+  Rule rule_;
 
  private:
-  static std::vector<Parameter> select(ParameterRef<Place> const& source, Selector const& only);
-
-  /// Puts each tensor in its group, and returns lines for ranks to compare.
-  std::string assign(std::span<ParameterGroup const> groups, GroupRates own,
-                     AnySchedule<Place> const& schedule);
-
-  /// Allocates the state where the masters are, and builds the update's tasks.
-  void list_work(DType state_dtype);
-  ExactSum* measure(Norm norm, StreamRef<Place> stream) override;
-
-  Rule rule_;
-  GradientMeter<Place>& meter_;
-  TaskTable<Update<Formula>, Place>& tasks_;
-  std::vector<Shard> directions_;
+  Buffer<Plan, Place> plans_;
+  TaskTable<Update<Rule>, Place> tasks_;
   bool encodes_ = false;
-  Index tensor_count_ = 0;
-  // By tensor, in the placement's memory.
-  TensorToPlan const* to_plan_ = nullptr;
-  Index* counts_ = nullptr;
-  Plan* plans_ = nullptr;
 };
 
-}  // namespace shardlib::detail
+/// The compiled mode has this ready for the stock rules, so a program compiles none of their
+/// kernels.
+template <class Rule, class Place>
+RuleKernels<Place>* new_element_kernels(Rule const& rule) {
+  return new ElementKernels<Rule, Place>{rule};
+}
+
+template <class Rule>
+constexpr bool check_element_rule() {
+  if constexpr (check_rule<Rule>()) {
+    static_assert(
+        !HasRowState<Rule>,
+        "shardlib: a rule with `row_state` needs whole rows; give it to a SparseOptimizer");
+    static_assert(
+        !HasDescent<Rule>,
+        "shardlib: a rule with `descend` needs whole matrices; give it to a MatrixOptimizer");
+  }
+  return true;
+}
+
+}  // namespace detail
+
+/// Updates each element of a source by a rule, with the rule's state sharded like the masters. See
+/// `OptimizerRule` and `step`.
+template <class Place = Cpu>
+class DenseOptimizer : public Optimizer<Place> {
+ public:
+  /// Collective. `source` is any `ParameterSource`, and must outlive the optimizer. The host waits
+  /// for the group's stream.
+  /// @throws UsageError if an option is out of range.
+  /// @throws MismatchError if ranks differ in the rule or the options.
+  template <class Rule, class Schedule = ConstantRate>
+  DenseOptimizer(ParameterRef<Place> const& source, Rule const& rule,
+                 DenseOptions const& options = {}, Schedule const& schedule = {})
+      : DenseOptimizer{source} {
+    static_assert(detail::check_element_rule<Rule>());
+    if constexpr (ElementRule<Rule>)
+      set_up(detail::RuleInfo{rule}, detail::new_element_kernels<Rule, Place>(rule), options,
+             detail::AnySchedule<Place>{schedule});
+  }
+
+ protected:
+  explicit DenseOptimizer(ParameterRef<Place> const& source) : Optimizer<Place>{source} {}
+
+  /// Collective. It takes `kernels` over.
+  void set_up(detail::RuleInfo const& rule, detail::RuleKernels<Place>* kernels,
+              DenseOptions const& options, detail::AnySchedule<Place> const& schedule);
+
+ private:
+  detail::ExactSum* measure(Norm norm, StreamRef<Place> stream) override;
+  [[nodiscard]] std::span<Parameter const> dense_parameters() const override;
+  void update(StreamRef<Place> stream) override;
+
+  detail::RuleKernels<Place>* kernels_ = nullptr;
+  detail::GradientMeter<Place>* meter_ = nullptr;
+};
+
+/// The placement is the source's.
+template <ParameterSource Source, class Rule, class Schedule = ConstantRate>
+DenseOptimizer(Source&, Rule const&, DenseOptions const& = {}, Schedule const& = {})
+    -> DenseOptimizer<typename Source::Place>;
+
+}  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/optim/dense_optimizer.ipp>

@@ -27,7 +27,7 @@ struct EmaState {
 
 struct PlanBlend {
   EmaOptions options;
-  /// Optional.
+  /// Null after an outside optimizer's update.
   StepReport const* report;
   EmaState* state;
 
@@ -61,12 +61,11 @@ class Ema : public detail::WeightCopy<Place> {
   /// Collective. Starts again from the source's weights.
   void reset(StreamRef<Place> stream = {});
 
-  /// The library's way in.
-  friend bool is_untouched(Ema const& ema) { return !ema.is_used(); }
+  /// Collective. Whether it has had an update since it was made or reset. The host waits.
+  [[nodiscard]] bool is_used() const override;
 
  private:
   static GroupSourceRef<Place> checked(GroupSourceRef<Place> source, EmaOptions const& options);
-  [[nodiscard]] bool is_used() const override;
   void blend(StepReport const* report, StreamRef<Place> stream);
 
   EmaOptions options_;

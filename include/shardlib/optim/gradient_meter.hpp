@@ -18,11 +18,11 @@ template <class Place>
 class GradientMeter {
  public:
   /// The memory is ready once the group's stream has been waited for.
-  GradientMeter(Group<Place> const& group, std::vector<Parameter> parameters)
+  GradientMeter(Group<Place> const& group, std::vector<Parameter> parameters, Norm norm = Norm::l2)
       : group_{group},
         parameters_{std::move(parameters)},
         blocks_{local_buffer<ExactSum>(group, 1)} {
-    list_tasks(Norm::l2);
+    list_tasks(norm);
   }
 
   /// After the source's `begin_access`. Returns this rank's sum. The host waits only when the kind

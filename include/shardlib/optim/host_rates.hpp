@@ -29,15 +29,15 @@ class HostRates {
   HostRates() = default;
   explicit HostRates(std::span<GroupRates const> groups);
 
-  /// Of the constructor's. If it throws, nothing changes.
+  /// Sets each rate to `rate(the constructor's)`. If that throws, nothing changes.
   void set(Rate rate);
-  /// Of those that are set. It is not state, since the trainer does it for each step.
+  /// Scales the rates that are set. That is not state, since a trainer does it for each step.
   void schedule(Rate rate);
 
   [[nodiscard]] Index groups() const { return std::ssize(first_); }
   [[nodiscard]] std::uint64_t hash() const;
 
-  /// For an update: the rates, or none if the last update had the same.
+  /// Returns the rates for an update, or none if the last update had the same.
   std::span<double const> take_changes();
 
   /// The change that `set` has made. It applies to the rates of the optimizer that loads it.

@@ -9,7 +9,7 @@ namespace shardlib {
 
 /// The defaults are PyTorch's.
 struct LossScalerOptions {
-  /// Above 0.
+  /// The first scale, which is above 0.
   float initial_scale = 65536;
   /// Multiplies the scale after `growth_interval` clean steps. 1 or more.
   float growth_factor = 2;
@@ -31,7 +31,7 @@ struct ScalerState {
 
 struct AdaptScale {
   LossScalerOptions options;
-  /// Optional.
+  /// Null for a step that was discarded unmeasured.
   StepReport const* report;
   bool adapts;
   ScalerState* state;

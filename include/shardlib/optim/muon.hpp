@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/optim/dense_optimizer.hpp>
+#include <shardlib/optim/matrix_optimizer.hpp>
 #include <shardlib/optim/newton_schulz.hpp>
 
 #include <array>
@@ -29,75 +29,117 @@ struct MuonOptions {
   DType state_dtype = DType::float32;
 };
 
-namespace detail {
+namespace rules {
 
-struct MuonRule {
-  using Formula = MuonFormula;
+/// Muon (Jordan and others, 2024), which is a `MatrixRule`: it orthogonalises the momentum.
+struct Muon {
+  /// What checkpoints call the rule and its momentum.
+  /// @{
   static constexpr char const* name = "muon";
-  static constexpr bool uses_counts = false;
-  static constexpr bool gives_directions = true;
-  static constexpr std::array state_names{"momentum_buffer"};
+  static constexpr std::array element_state{"momentum_buffer"};
+  /// @}
+  /// No coefficient depends on the count of updates.
+  static constexpr bool ignores_update = true;
+  /// `transform` needs the engine's matrix product.
+  static constexpr bool uses_products = true;
 
-  double momentum;
-  bool nesterov;
-  int iterations;
-  bool matches_adamw;
+  /// As in `MuonOptions`.
+  /// @{
+  double momentum = 0.95;
+  bool nesterov = true;
+  int iterations = 5;
+  bool matches_adamw = false;
+  /// @}
 
-  [[nodiscard]] static bool uses_state() { return true; }
+  /// The numbers of one update, in fp32.
+  struct Coefficients {
+    /// The rule's settings, and the scheduled rate.
+    /// @{
+    float momentum;
+    float one_minus_momentum;
+    bool nesterov;
+    float rate;
+    /// @}
+    float decay;  ///< 1 - rate * weight decay
+  };
+
+  /// The settings, for ranks to compare.
   [[nodiscard]] std::string describe() const {
-    return concat("Muon with momentum ", momentum, nesterov ? ", Nesterov's, " : ", ", iterations,
-                  " iterations", matches_adamw ? " and AdamW's rates" : "");
+    return detail::concat("Muon with momentum ", momentum, nesterov ? ", Nesterov's, " : ", ",
+                          iterations, " iterations", matches_adamw ? " and AdamW's rates" : "");
   }
-  void validate() const {
-    require_in_range("momentum", momentum, true);
+
+  /// Throws `UsageError` if a setting is out of range.
+  void validate(double /*weight_decay*/) const {
+    detail::require_in_range("momentum", momentum, true);
     if (iterations < 1 || iterations > 99)
       throw UsageError("iterations is ", iterations, ". Use 1 to 99.");
   }
 
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Formula::Coefficients coefficients(GroupRates rates,
-                                                                        Index /*t*/) const {
+  /// Runs on the device, once for each matrix in each update.
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(UpdateRates rates) const {
     return {static_cast<float>(momentum), static_cast<float>(1 - momentum), nesterov,
             static_cast<float>(rates.lr), static_cast<float>(1 - rates.lr * rates.weight_decay)};
   }
 
-  [[nodiscard]] float rate_factor(Shape const& shape) const {
+  /// Advances the momentum of some elements, and writes their direction.
+  template <class Pack>
+  SHARDLIB_INLINE static void advance(Pack& direction, Pack const& gradient, Pack* state,
+                                      Coefficients const& c) {
+    Pack const fresh = gradient * c.one_minus_momentum;
+    state[0] = state[0] * c.momentum + fresh;
+    direction = c.nesterov ? state[0] * c.momentum + fresh : state[0];
+  }
+
+  /// The floats that `transform` needs.
+  [[nodiscard]] static Index scratch(Shape const& shape) {
+    return detail::newton_schulz_scratch(shape);
+  }
+
+  /// Orthogonalises a direction.
+  template <class Place>
+  void transform(WholeMatrix<Place> const& direction) const {
+    detail::orthogonalise(direction, iterations);
+  }
+
+  /// Suits the rate to a matrix's shape.
+  [[nodiscard]] float scale(Shape const& shape) const {
     auto const rows = static_cast<double>(shape[0]);
     auto const columns = static_cast<double>(std::max<Index>(shape[1], 1));
     return static_cast<float>(matches_adamw ? 0.2 * std::sqrt(std::max(rows, columns))
                                             : std::sqrt(std::max(1.0, rows / columns)));
   }
+
+  /// Moves some weights along their direction.
+  template <class Pack>
+  SHARDLIB_INLINE static void descend(Pack& weight, Pack const& direction, Coefficients const& c) {
+    weight = weight * c.decay - direction * c.rate;
+  }
 };
 
-/// All of `Muon` that does not depend on the schedule.
-template <class Place>
-class MuonOptimizer : public DenseOptimizer<MuonRule, Place> {
- protected:
-  MuonOptimizer(ParameterRef<Place> const& source, Multiplier<Place> multiply,
-                MuonOptions const& options, AnySchedule<Place> const& schedule);
+}  // namespace rules
 
- private:
-  struct Work;
-
-  /// Only the device knows of a skip, so the products run even then, on the last step's directions.
-  void update(StreamRef<Place> stream) override;
-
-  Work* work_ = nullptr;
-};
-
-}  // namespace detail
+#ifdef SHARDLIB_COMPILED
+extern template detail::RuleKernels<Cpu>* detail::new_matrix_kernels<rules::Muon, Cpu>(
+    rules::Muon const&, void const*);
+extern template detail::RuleKernels<Cuda>* detail::new_matrix_kernels<rules::Muon, Cuda>(
+    rules::Muon const&, void const*);
+#endif
 
 /// `torch.optim.Muon`, with its iterations in fp32. The momentum is sharded like the masters. Each
 /// matrix is made whole on one rank for the iterations, and ranks share the matrices by cost. See
 /// `step`.
 template <class Place = Cpu, class Schedule = ConstantRate>
-class Muon : public detail::MuonOptimizer<Place> {
+class Muon : public MatrixOptimizer<Place> {
  public:
   /// Collective. The source, and all that `multiply` refers to, must outlive the optimizer.
   /// @throws UsageError if it is given a tensor that is not a matrix.
-  Muon(ParameterRef<Place> const& source, Multiplier<Place> multiply,
+  Muon(ParameterRef<Place> const& source, Multiplier<Place> const& multiply,
        MuonOptions const& options = {}, Schedule const& schedule = {})
-      : Muon::MuonOptimizer{source, std::move(multiply), options,
-                            detail::AnySchedule<Place>{schedule}} {}
+      : MatrixOptimizer<Place>{source,
+                               rules::Muon{options.momentum, options.nesterov, options.iterations,
+                                           options.matches_adamw},
+                               multiply, detail::dense_options(options), schedule} {}
 };
 
 /// Takes the placement from the source.
@@ -106,7 +148,3 @@ Muon(Source&, Multiply, MuonOptions const& = {}, Schedule const& = {})
     -> Muon<typename Source::Place, Schedule>;
 
 }  // namespace shardlib
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/optim/muon.ipp>
-#endif

@@ -1,34 +1,24 @@
 #pragma once
 
-#include <shardlib/comm/group.hpp>
-#include <shardlib/kernels/muon.hpp>
+#include <shardlib/optim/matrix_optimizer.hpp>
 
-#include <array>
-#include <cmath>
-#include <functional>
+#include <algorithm>
 
-namespace shardlib {
+namespace shardlib::detail {
 
-/// c = a b, of dense row-major fp32 matrices in the placement's memory. `c` overlaps neither.
-struct MatrixProduct {
-  /// @{
-  /// `c` is `rows` by `columns`, and each of its elements sums `depth` products.
-  Index rows;
-  Index columns;
-  Index depth;
-  /// @}
-  float const* a;        ///< `rows` by `depth`, unless it is stored transposed.
-  bool a_is_transposed;  ///< Then it is `depth` by `rows` in memory.
-  float const* b;        ///< `depth` by `columns`, unless it is stored transposed.
-  bool b_is_transposed;  ///< Then it is `columns` by `depth` in memory.
-  float* c;              ///< It is overwritten.
+/// x = a x + b y, with the two factors in the kernel's memory.
+struct Combine {
+  float* x;
+  float const* y;
+  float const* factors;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(x, y); }
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    (Pack::load(x, i) * factors[0] + Pack::load(y, i) * factors[1]).store(x, i);
+  }
 };
-
-/// The engine's matrix product, which it queues on the stream: cuBLAS or oneDNN, say.
-template <class Place>
-using Multiplier = std::function<void(MatrixProduct const&, StreamRef<Place>)>;
-
-namespace detail {
 
 /// Pairs of factors for `Combine`.
 struct IterationFactors {
@@ -54,51 +44,38 @@ struct FindFactors {
   }
 };
 
+/// The floats that `orthogonalise` works in: a product, the Gram matrix and the factors. Each
+/// starts on a whole block, as the matrix does.
+inline Index newton_schulz_scratch(Shape const& shape) {
+  Index const side = std::min(shape[0], shape[1]);
+  return round_up(shape.numel(), block_size) + round_up(side * side, block_size) + block_size;
+}
+
 /// Brings a matrix's singular values near 1, in place.
 template <class Place>
-class NewtonSchulz {
- public:
-  /// For matrices of up to `elements`, whose shorter side is up to `side`.
-  NewtonSchulz(Group<Place> const& group, Index elements, Index side, Multiplier<Place> multiply,
-               int steps)
-      : multiply_{std::move(multiply)},
-        steps_{steps},
-        product_{local_buffer<float>(group, elements)},
-        gram_{local_buffer<float>(group, side * side)},
-        factors_{local_buffer<IterationFactors>(group, 1)} {}
-
-  void operator()(float* x, Index rows, Index columns, StreamRef<Place> stream) const {
-    bool const is_tall = rows > columns;
-    Index const side = std::min(rows, columns);
-    float* const gram = gram_.data();
-    float* const product = product_.data();
-    IterationFactors* const factors = factors_.data();
-    auto const combine = [&](Index count, float* to, float const* other, float const* pair) {
-      Loops<Place>::for_each_pack(stream, count, Combine{to, other, pair});
-    };
-    for (int step = 0; step < steps_; ++step) {
-      multiply_({side, side, std::max(rows, columns), x, is_tall, x, !is_tall, gram}, stream);
-      if (step == 0) {
-        shardlib::for_each(stream, 1, FindFactors{gram, side, factors});
-        combine(rows * columns, x, x, factors->to_unit_norm);
-        combine(side * side, gram, gram, factors->its_square);
-      }
-      multiply_({side, side, side, gram, false, gram, false, product}, stream);
-      combine(side * side, gram, product, factors->polynomial);
-      multiply_(
-          {rows, columns, side, is_tall ? x : gram, false, is_tall ? gram : x, false, product},
-          stream);
-      combine(rows * columns, x, product, factors->step);
+void orthogonalise(WholeMatrix<Place> const& matrix, int steps) {
+  auto const& [x, rows, columns, product, multiply, stream] = matrix;
+  bool const is_tall = rows > columns;
+  Index const side = std::min(rows, columns);
+  float* const gram = product + round_up(rows * columns, block_size);
+  auto* const factors =
+      reinterpret_cast<IterationFactors*>(gram + round_up(side * side, block_size));
+  auto const combine = [&](Index count, float* to, float const* other, float const* pair) {
+    shardlib::for_each_pack(matrix.stream, count, Combine{to, other, pair});
+  };
+  for (int step = 0; step < steps; ++step) {
+    multiply({side, side, std::max(rows, columns), x, is_tall, x, !is_tall, gram}, stream);
+    if (step == 0) {
+      shardlib::for_each(stream, 1, FindFactors{gram, side, factors});
+      combine(rows * columns, x, x, factors->to_unit_norm);
+      combine(side * side, gram, gram, factors->its_square);
     }
+    multiply({side, side, side, gram, false, gram, false, product}, stream);
+    combine(side * side, gram, product, factors->polynomial);
+    multiply({rows, columns, side, is_tall ? x : gram, false, is_tall ? gram : x, false, product},
+             stream);
+    combine(rows * columns, x, product, factors->step);
   }
+}
 
- private:
-  Multiplier<Place> multiply_;
-  int steps_;
-  Buffer<float, Place> product_;
-  Buffer<float, Place> gram_;
-  Buffer<IterationFactors, Place> factors_;
-};
-
-}  // namespace detail
-}  // namespace shardlib
+}  // namespace shardlib::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/mesh.hpp>
+#include <shardlib/optim/gradients.hpp>
 #include <shardlib/optim/loss_scaler.hpp>
 #include <shardlib/optim/verdict.hpp>
 #include <shardlib/tensor/source_ref.hpp>
@@ -21,23 +22,9 @@ void require_same_ranks(Group<Place> const& one, Group<Place> const& other) {
                    "each rank's tensors in a ParameterList, or step them apart.");
 }
 
-/// For one of `all` that share a norm, whose sources `source_of` gives.
-template <class Place, class All, class SourceOf>
-Reading reading_of(SharedNorm const* norm, ParameterRef<Place> const& source, All const& all,
-                   SourceOf source_of) {
-  Reading reading{norm, source.totals(), nullptr, source.status()->gives_sums,
-                  source.status()->follows_a_model};
-  for (auto const& each : all) {
-    ParameterRef<Place> const& other = source_of(each);
-    if (reading.beside == nullptr && other.status() != source.status() &&
-        other.status()->reports_passes)
-      reading.beside = other.totals();
-  }
-  return reading;
-}
-
-/// Combines readings, and those of other pipeline stages, into one norm and one decision. Clippers
-/// and optimizers are judges; where several step together, the first one judges for all.
+/// Combines the norms of some sources, and those of other pipeline stages, into one norm and one
+/// decision to skip. Every clipper and optimizer is one. Where several step together, the first one
+/// decides for all.
 template <class Place>
 class NormReducer : public OwnState<Place>, protected Consumer {
  public:
@@ -56,17 +43,21 @@ class NormReducer : public OwnState<Place>, protected Consumer {
     use_stages(mesh, mesh.has("pipeline") ? &mesh.along("pipeline") : nullptr);
   }
 
-  /// The pipeline axis of the mesh that `use` was given, if it had one.
-  [[nodiscard]] std::optional<Group<Place>> const& stages() const { return stages_; }
+  /// What its steps use, or null: the scaler, and the pipeline axis of the mesh. They may have been
+  /// given to another optimizer of the same source.
+  /// @{
+  [[nodiscard]] LossScaler<Place>* scaler() const { return own_terms().scaler; }
+  [[nodiscard]] Group<Place> const* stages() const { return own_terms().stages; }
+  /// @}
 
   /// Reading a report throws after this many overflows in a row. The default is 50, and 0 is never.
   void limit_overflows(Index steps);
 
-  /// The last step's, or zeros. It orders `stream` after that step, and is not collective.
+  /// The last step's report, or zeros. It orders `stream` after that step, and is not collective.
   [[nodiscard]] PendingReport<Place> last_report(StreamRef<Place> stream = {}) const;
 
  protected:
-  /// What a step takes from whichever of its judges was given it.
+  /// What a step takes from whichever of its reducers was given it.
   struct Terms {
     LossScaler<Place>* scaler = nullptr;
     Group<Place> const* stages = nullptr;
@@ -77,32 +68,43 @@ class NormReducer : public OwnState<Place>, protected Consumer {
   ~NormReducer();
 
   /// Makes this known to the others that work on a source.
-  /// @throws UsageError unless the source is on this judge's ranks.
+  /// @throws UsageError unless the source is on this reducer's ranks.
   void join(ParameterRef<Place> const& source);
-  /// For an optimizer that updates in backward.
+  /// Makes no step wait for this, as an optimizer that updates in backward needs.
   void keep_out_of_steps();
   /// Collective. Throws if ranks claim an element of the caller's own memory twice.
   void require_counted_once(ParameterRef<Place> const& source) const;
 
-  /// Adds its own, and those of the optimizers of its sources.
+  /// Adds this reducer's terms, and those of the optimizers of its sources.
   /// @throws UsageError for a second scaler.
   void add_terms(Terms& terms) const;
   /// @throws UsageError if the gradients may be scaled although the terms have no scaler.
   void require_unscaled(Terms const& terms) const;
 
-  /// Before the first reading.
-  void begin_judging(Terms const& terms);
+  /// One source's share in a norm.
+  struct Part {
+    /// The reducer whose exchange carries it.
+    NormReducer* reducer;
+    ParameterRef<Place> const* source;
+    /// A hash of what ranks must agree on.
+    std::uint64_t settings;
+  };
 
-  /// Collective.
-  SharedNorm const* share(ExactSum* blocks, Norm norm, std::string_view label,
-                          std::uint64_t settings, bool is_scaled, StreamRef<Place> stream) const {
-    return exchange_.share(blocks, norm, label, mix(settings, is_scaled ? 1 : 0), stream);
+  /// Collective. Finds one norm over `count` parts, and writes the report of each part's reducer.
+  /// `measure(i)` gives this rank's sum of part i.
+  void reduce(std::size_t count, Callback<Part(std::size_t)> part_at,
+              Callback<ExactSum*(std::size_t)> measure, Terms const& terms, Norm norm,
+              std::string_view label, StreamRef<Place> stream);
+
+  /// Collective. Lets a clipper work on the gradients that were last reduced.
+  void run(ClipperRef<Place> const& clipper, Callback<std::vector<Parameter>()> list,
+           StreamRef<Place> stream) {
+    auto gradients =
+        Access::make<Gradients<Place>>(this->group(), stream, clipper.norm, report_, list);
+    clipper.run(clipper.address, gradients);
   }
-  void add(Reading reading, Norm norm, bool is_first, StreamRef<Place> stream);
-  /// Collective over the stages.
-  void hear_other_stages(Norm norm, StreamRef<Place> stream);
-  void conclude(Norm norm, Totals const* totals, StepReport* report, StreamRef<Place> stream);
-  /// Once for each step that was measured, when its report is final.
+
+  /// Counts overflows in a row. It runs once for each measured step, when the report is final.
   void count_overflow(StreamRef<Place> stream);
   /// Tells the sources whether the step is skipped.
   void announce(StreamRef<Place> stream) const;
@@ -112,17 +114,23 @@ class NormReducer : public OwnState<Place>, protected Consumer {
     return {this->group(), report_, stream, max_overflows_, reports_};
   }
 
-  /// Its last `report` has a say in the scale, which adapts once no other judge's gradients wait.
+  /// Gives `report` a say in the scale, which adapts once no other reducer's gradients wait.
   /// Returns whether it has adapted.
   bool adapt_scale(LossScaler<Place>& scaler, StepReport const* report, StreamRef<Place> stream);
 
  private:
   friend struct Stepper<Place>;
 
-  /// Returns whether it had done so already.
+  /// Notes that this has had its say in the present scale, and returns whether it had already.
   bool vote(LossScaler<Place> const& scaler) {
     passes_at_vote_ = passes();
     return std::exchange(voted_at_, scaler.adaptations_) == scaler.adaptations_;
+  }
+
+  [[nodiscard]] Terms own_terms() const {
+    Terms terms;
+    add_terms(terms);
+    return terms;
   }
 
   void leave_scaler();
@@ -131,13 +139,9 @@ class NormReducer : public OwnState<Place>, protected Consumer {
   void leave_sources();
   /// Calls `visit` for this, and for the optimizers of its sources.
   void for_each_peer(Callback<void(NormReducer&)> visit) const;
-  /// Whether it may have gradients of the present scale, which it has not judged. Where a source
+  /// Whether it may have gradients of the present scale, which it has not measured. Where a source
   /// cannot tell, they count only `if_unknown`.
   [[nodiscard]] bool holds_back(LossScaler<Place> const& scaler, bool if_unknown) const;
-
-  [[nodiscard]] float const* scale(StreamRef<Place> stream) const {
-    return terms_.scaler == nullptr ? nullptr : terms_.scaler->current(stream);
-  }
 
   NormExchange<Place>& exchange_;
   Tally* tally_;
@@ -150,8 +154,6 @@ class NormReducer : public OwnState<Place>, protected Consumer {
   std::optional<Index> voted_at_;
   Index passes_at_vote_ = 0;
   std::optional<Group<Place>> stages_;
-  /// Of the step that is being measured.
-  Terms terms_;
   Index max_overflows_ = 50;
 };
 

@@ -172,30 +172,38 @@ void NormReducer<Place>::require_unscaled(Terms const& terms) const {
 }
 
 template <class Place>
-void NormReducer<Place>::begin_judging(Terms const& terms) {
-  terms_ = terms;
+void NormReducer<Place>::reduce(std::size_t count, Callback<Part(std::size_t)> part_at,
+                                Callback<ExactSum*(std::size_t)> measure, Terms const& terms,
+                                Norm norm, std::string_view label, StreamRef<Place> stream) {
   ++reports_;
-}
-
-template <class Place>
-void NormReducer<Place>::add(Reading reading, Norm norm, bool is_first, StreamRef<Place> stream) {
-  shardlib::for_each(stream, 1, AddReading{reading, norm, scale(stream), is_first, tally_});
-}
-
-template <class Place>
-void NormReducer<Place>::hear_other_stages(Norm norm, StreamRef<Place> stream) {
-  if (terms_.stages == nullptr) return;
-  std::span const fields{&tally_->power, sizeof(Tally) / sizeof(double)};
-  terms_.stages->all_reduce(fields, fields,
-                            {.op = norm == Norm::max ? ReduceOp::max : ReduceOp::sum,
-                             .label = "the norm across pipeline stages"},
-                            stream);
-}
-
-template <class Place>
-void NormReducer<Place>::conclude(Norm norm, Totals const* totals, StepReport* report,
-                                  StreamRef<Place> stream) {
-  shardlib::for_each(stream, 1, Conclude{tally_, norm, scale(stream), totals, report});
+  float const* const scale = terms.scaler == nullptr ? nullptr : terms.scaler->current(stream);
+  for (std::size_t i = 0; i < count; ++i) {
+    auto const [reducer, source, settings] = part_at(i);
+    SourceStatus const& status = *source->status();
+    SharedNorm const* const shared = reducer->exchange_.share(
+        measure(i), norm, label, mix(settings, scale != nullptr ? 1 : 0), stream);
+    Reading reading{shared, source->totals(), nullptr, status.gives_sums, status.follows_a_model};
+    for (std::size_t k = 0; k < count && reading.beside == nullptr; ++k) {
+      ParameterRef<Place> const& other = *part_at(k).source;
+      if (other.status().get() != &status && other.status()->reports_passes)
+        reading.beside = other.totals();
+    }
+    shardlib::for_each(stream, 1, AddReading{reading, norm, scale, i == 0, tally_});
+  }
+  if (terms.stages != nullptr) {
+    std::span const fields{&tally_->power, sizeof(Tally) / sizeof(double)};
+    terms.stages->all_reduce(fields, fields,
+                             {.op = norm == Norm::max ? ReduceOp::max : ReduceOp::sum,
+                              .label = "the norm across pipeline stages"},
+                             stream);
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    Part const part = part_at(i);
+    // A clipper's one report has the totals of its first part.
+    if (i > 0 && part.reducer == this) continue;
+    shardlib::for_each(stream, 1,
+                       Conclude{tally_, norm, scale, part.source->totals(), part.reducer->report_});
+  }
 }
 
 template <class Place>
@@ -228,7 +236,7 @@ bool NormReducer<Place>::holds_back(LossScaler<Place> const& scaler, bool if_unk
 template <class Place>
 bool NormReducer<Place>::adapt_scale(LossScaler<Place>& scaler, StepReport const* report,
                                      StreamRef<Place> stream) {
-  // A judge that comes round again shows that the others are not going to.
+  // A reducer that comes round again shows that the others are not going to.
   bool const is_repeat = vote(scaler);
   bool is_awaited = false;
   for (NormReducer const* const user : scaler.users_) {

@@ -3,6 +3,8 @@
 #include <shardlib/core/callback.hpp>
 #include <shardlib/optim/host_rates.hpp>
 #include <shardlib/optim/norm_reducer.hpp>
+#include <shardlib/optim/parameter_group.hpp>
+#include <shardlib/optim/rule_driver.hpp>
 #include <shardlib/optim/schedule.hpp>
 #include <shardlib/tensor/source_ref.hpp>
 
@@ -61,6 +63,13 @@ struct AnySchedule {
   std::function<void(RatesOfGroups const&, StreamRef<Place>)> advance;
 };
 
+/// A tensor that an optimizer is to train.
+struct TensorToUpdate {
+  TensorInfo const* tensor;
+  /// As in `Parameter`.
+  std::uint8_t const* is_used = nullptr;
+};
+
 struct WriteRate {
   double lr;
   GroupRates* group;
@@ -74,7 +83,7 @@ struct MarkSkipped {
 
 }  // namespace detail
 
-/// Any of shardlib's optimizers. See `step`, and `use` for a loss scaler or a pipeline.
+/// An optimizer of any rule and any kind. See `step`, and `use` for a loss scaler or a pipeline.
 ///
 /// It is a `ShardSource`. Its shards are its state, under names such as "wte.weight.exp_avg", and
 /// its counts of updates, such as "adamw.updates". It cannot move.
@@ -89,6 +98,13 @@ class Optimizer : public detail::NormReducer<Place> {
   /// @throws UsageError if a rate is negative or not finite.
   void set_rates(Callback<double(double)> rate, StreamRef<Place> stream = {});
 
+  /// For a schedule that its caller keeps: the rates are `rate(those that set_rates left)`, until
+  /// the next call of either. Checkpoints do not keep this.
+  void scale_rates(Callback<double(double)> rate) { rates_.schedule(rate); }
+
+  /// What it trains.
+  [[nodiscard]] ParameterRef<Place> const& source() const { return source_; }
+
   /// Whether it has a schedule other than `ConstantRate`.
   [[nodiscard]] bool has_schedule() const { return has_schedule_; }
 
@@ -100,19 +116,21 @@ class Optimizer : public detail::NormReducer<Place> {
 
   /// After the source's `begin_access`. Returns this rank's part of the norm.
   virtual detail::ExactSum* measure(Norm norm, StreamRef<Place> stream) = 0;
-  /// Follows the report, which is final.
+  /// The shards that it trains, for a clipper. It throws if their gradients are not dense.
+  [[nodiscard]] virtual std::span<Parameter const> dense_parameters() const = 0;
+  /// Queues the update, as the report and `planning()` say. The report is final by then.
   virtual void update(StreamRef<Place> stream) = 0;
 
-  /// Once, from the constructor. Returns lines for ranks to compare.
-  std::string start(std::string const& name, std::vector<TensorInfo const*> updated,
-                    std::vector<detail::GroupRates> const& rates,
-                    detail::AnySchedule<Place> const& schedule);
+  /// Collective, and called once. Checks the rule, puts each tensor in its group, and has the ranks
+  /// compare all that. `check_rest` checks the other options, and returns them as text.
+  void start(detail::RuleInfo const& rule, std::span<detail::TensorToUpdate const> updated,
+             detail::GroupRates own, std::span<ParameterGroup const> groups,
+             detail::AnySchedule<Place> const& schedule, Callback<std::string()> check_rest);
 
-  /// Counts an update that no step makes. The report must be final.
+  /// Counts an update and finds its rates. The report must be final.
   void advance(StreamRef<Place> stream);
 
-  /// For each group, during `update`.
-  [[nodiscard]] detail::GroupRates const* rates() const { return now_; }
+  [[nodiscard]] detail::Planning const& planning() const { return planning_; }
 
  private:
   friend struct detail::Stepper<Place>;
@@ -122,6 +140,11 @@ class Optimizer : public detail::NormReducer<Place> {
     Norm norm;
   };
 
+  /// Returns a line for each tensor.
+  std::string assign(std::span<detail::TensorToUpdate const> updated,
+                     std::span<ParameterGroup const> groups,
+                     std::span<detail::GroupRates const> rates);
+  void list_counts(std::string const& name, std::span<detail::TensorToUpdate const> updated);
   [[nodiscard]] std::vector<HeldValue> optional_values(std::string const& name);
 
   ParameterRef<Place> source_;
@@ -129,6 +152,9 @@ class Optimizer : public detail::NormReducer<Place> {
   detail::HostRates rates_;
   detail::GroupRates* bases_ = nullptr;
   detail::GroupRates* now_ = nullptr;
+  detail::Planning planning_{};
+  /// The optimizers of a step that this one leads, kept so that listing them allocates nothing.
+  std::vector<Optimizer*> listed_;
   bool has_schedule_ = false;
   std::function<void(detail::RatesOfGroups const&, StreamRef<Place>)> advance_;
   std::optional<Measured> measured_;

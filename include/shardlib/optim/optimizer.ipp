@@ -64,28 +64,74 @@ Optimizer<Place>::Optimizer(ParameterRef<Place> const& source)
     : detail::NormReducer<Place>{source.group()}, source_{source} {
   this->join(source);
   this->status()->keeps_replicas_equal = source.status()->keeps_replicas_equal;
-  this->status()->trained = static_cast<GroupSourceRef<Place> const*>(&source_);
+  this->status()->trained = &source_;
 }
 
 template <class Place>
-std::string Optimizer<Place>::start(std::string const& name, std::vector<TensorInfo const*> updated,
-                                    std::vector<detail::GroupRates> const& rates,
-                                    detail::AnySchedule<Place> const& schedule) {
-  rates_ = detail::HostRates{rates};
-  has_schedule_ = !schedule.is_constant;
-  this->tensors = std::move(updated);
-  std::ranges::sort(this->tensors);
-  bases_ = this->keep_copy(std::span{rates});
-  now_ = this->keep_copy(std::span{rates});
-  this->status()->optional_values = [this, name] { return optional_values(name); };
-  this->list_scalar(name + ".updates", &this->report()->updates);
-  advance_ = schedule.advance;
-
+void Optimizer<Place>::start(detail::RuleInfo const& rule,
+                             std::span<detail::TensorToUpdate const> updated,
+                             detail::GroupRates own, std::span<ParameterGroup const> groups,
+                             detail::AnySchedule<Place> const& schedule,
+                             Callback<std::string()> check_rest) {
+  constexpr std::string_view what = "the set-up of an optimizer";
+  std::string const name = rule.name;
   std::string text;
-  for (Index const step : {0, 1, 10, 1000, 100000}) {
-    text += detail::concat("\na schedule that gives ", schedule.probe(step), " at step ", step);
+  this->group().host().together(what, [&] {
+    std::vector<detail::GroupRates> rates;
+    for (ParameterGroup const& group : groups) {
+      if (!group.select) throw UsageError("a parameter group has no `select`. Give it one.");
+      rates.push_back({group.lr.value_or(own.lr), group.weight_decay.value_or(own.weight_decay)});
+    }
+    rates.push_back(own);
+    rates_ = detail::HostRates{rates};
+    for (detail::GroupRates const& group : rates)
+      text += detail::concat(name, ' ', rule.describe(rule.address, group.weight_decay), '\n');
+    text += assign(updated, groups, rates);
+    for (Index const step : {0, 1, 10, 1000, 100000})
+      text +=
+          detail::concat("a schedule that gives ", schedule.probe(step), " at step ", step, '\n');
+    text += check_rest();
+  });
+  this->group().host().agree(what, text);
+
+  has_schedule_ = !schedule.is_constant;
+  advance_ = schedule.advance;
+  if (rule.uses_update) list_counts(name, updated);
+  this->list_scalar(name + ".updates", &this->report()->updates);
+  this->status()->optional_values = [this, name] { return optional_values(name); };
+}
+
+template <class Place>
+std::string Optimizer<Place>::assign(std::span<detail::TensorToUpdate const> updated,
+                                     std::span<ParameterGroup const> groups,
+                                     std::span<detail::GroupRates const> rates) {
+  std::string text;
+  std::vector<detail::TensorToPlan> to_plan;
+  for (auto const& [tensor, is_used] : updated) {
+    std::size_t g = 0;
+    while (g < groups.size() && !groups[g].select(*tensor)) ++g;
+    this->tensors.push_back(tensor);
+    to_plan.push_back({static_cast<Index>(g), is_used});
+    text += detail::concat(detail::quote(tensor->name), " with lr ", rates[g].lr,
+                           " and weight_decay ", rates[g].weight_decay, '\n');
   }
+  std::ranges::sort(this->tensors);
+  bases_ = this->keep_copy(rates);
+  now_ = this->keep_copy(rates);
+  planning_ = {this->report(), now_, this->keep_copy(std::span{std::as_const(to_plan)}), nullptr,
+               std::ssize(updated)};
   return text;
+}
+
+template <class Place>
+void Optimizer<Place>::list_counts(std::string const& name,
+                                   std::span<detail::TensorToUpdate const> updated) {
+  planning_.counts = this->keep_copy(std::span<Index const>{std::vector<Index>(updated.size())});
+  std::string const before = name + ".updates.";
+  for (Index* count = planning_.counts; detail::TensorToUpdate const& each : updated) {
+    this->list_scalar(before + each.tensor->name, count++);
+    this->status()->ownerships[before + each.tensor->name] = {each.tensor, before.size()};
+  }
 }
 
 }  // namespace shardlib

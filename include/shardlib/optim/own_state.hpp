@@ -17,13 +17,13 @@ namespace shardlib::detail {
 template <class Placed>
 class OwnState {
  public:
-  /// That of its group.
+  /// The placement of its group.
   using Place = Placed;
 
   /// The ranks that take part in its collective calls.
   [[nodiscard]] Group<Place> const& group() const { return group_; }
 
-  /// Of the state that is sharded like a model, on this rank.
+  /// This rank's bytes of the state that is sharded like the model.
   [[nodiscard]] std::size_t state_bytes() const { return bytes_; }
 
   /// This rank's part of the state. The list and its addresses last as long as the object.
@@ -60,7 +60,7 @@ class OwnState {
     return data;
   }
 
-  /// Anything else that queued work may use.
+  /// Keeps anything else that queued work may use, for as long.
   template <class T>
   T& keep_object(std::shared_ptr<T> const& object) {
     kept_.push_back(object);
@@ -71,7 +71,7 @@ class OwnState {
   std::vector<Shard> mirror(std::span<Shard const> like, DType dtype, Memory memory,
                             std::string const& role);
 
-  /// Lists each under its tensor's name, a dot and `role`.
+  /// Lists each shard under its tensor's name, a dot and `role`.
   void list(std::span<Shard const> mirrored, std::string const& role);
 
   /// A number in the placement's memory that is the same on every rank.

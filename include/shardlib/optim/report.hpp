@@ -25,7 +25,7 @@ struct StepReport {
   double total_weight;
   /// What the engine multiplied this step's gradients by. It is 1 without a `LossScaler`.
   double loss_scale;
-  /// Of the mean gradient, unscaled and before clipping.
+  /// The norm of the mean gradient, unscaled and before clipping.
   double grad_norm;
   /// What clipping multiplied the gradient by.
   double clip_factor;
@@ -56,7 +56,7 @@ class PendingReport {
  public:
   /// In the placement's memory, for kernels that are queued on `stream()`.
   [[nodiscard]] StepReport const* data() const { return report_; }
-  /// The one on which the report is complete.
+  /// The stream on which the report is complete.
   [[nodiscard]] StreamRef<Place> stream() const { return stream_; }
 
   /// Waits for the stream, within the group's deadline. It is not collective.

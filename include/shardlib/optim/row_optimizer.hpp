@@ -24,6 +24,8 @@ struct SparseOptions {
   /// Update at the end of each backward pass. Nothing is then accumulated, clipped, unscaled or
   /// skipped, and the optimizer takes no part in `step`.
   bool in_backward = false;
+  /// Tables with a rate or a decay of their own.
+  std::vector<ParameterGroup> groups{};
 };
 
 namespace detail {
@@ -44,7 +46,9 @@ class RowOptimizer : public Optimizer<Place> {
  protected:
   /// One of the source's shards that this optimizer updates.
   struct Held {
+    /// Its place among the source's shards, and its table's among this optimizer's.
     std::size_t index;
+    Index table_number;
     RowShard shard;
     RowGradient gradient{};
     /// If its table's columns are split: this shard's sums of terms, and then all columns'.
@@ -54,18 +58,18 @@ class RowOptimizer : public Optimizer<Place> {
     [[nodiscard]] bool is_split() const { return !shard.column_ranks.empty(); }
   };
 
-  template <RowSource Source>
-  RowOptimizer(Source& source, std::string const& name, SparseOptions const& options,
-               AnySchedule<Place> const& schedule, Callback<std::string()> describe_rule)
+  template <class Source, bool = check_row_source<Source>()>
+  RowOptimizer(Source& source, RuleInfo const& rule, SparseOptions const& options,
+               AnySchedule<Place> const& schedule)
       : RowOptimizer{ParameterRef<Place>{source}, source.seed(), options.in_backward} {
     gradient_of_ = [&source](std::size_t index) { return source.row_gradient(index); };
     auto const claim = [&](std::span<TensorInfo const* const> tables,
                            BackwardHook<Place> const& hook) { return source.claim(tables, hook); };
-    set_up(source.row_shards(), name, options, schedule, describe_rule, claim);
+    set_up(source.row_shards(), rule, options, schedule, claim);
   }
 
   [[nodiscard]] std::span<Held> held() { return held_; }
-  /// The tables', which keys the rounding.
+  /// The tables' seed, which keys the rounding.
   [[nodiscard]] std::uint64_t seed() const { return seed_; }
 
   /// Collective. Zeroed fp32 state for each of `held()`, of each element or of each row.
@@ -80,9 +84,8 @@ class RowOptimizer : public Optimizer<Place> {
   RowOptimizer(ParameterRef<Place> const& source, std::uint64_t seed, bool in_backward);
 
   /// Collective.
-  void set_up(std::span<RowShard const> shards, std::string const& name,
-              SparseOptions const& options, AnySchedule<Place> const& schedule,
-              Callback<std::string()> describe_rule, Claim claim);
+  void set_up(std::span<RowShard const> shards, RuleInfo rule, SparseOptions const& options,
+              AnySchedule<Place> const& schedule, Claim claim);
 
   struct Work {
     /// A float for each touched row.
@@ -95,9 +98,9 @@ class RowOptimizer : public Optimizer<Place> {
 
   static Index padded_rows(Held const& each) { return round_up(each.gradient.count, block_size); }
 
-  std::vector<TensorInfo const*> select(std::span<RowShard const> shards, Selector const& only);
   void fetch_gradients();
   ExactSum* measure(Norm norm, StreamRef<Place> stream) override;
+  [[nodiscard]] std::span<Parameter const> dense_parameters() const override;
 
   /// Each row counts as one block, so the sum is exact across rows.
   void sum_rows(NormBlocks const& rows, Index count, StreamRef<Place> stream);

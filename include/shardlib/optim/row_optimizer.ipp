@@ -54,38 +54,35 @@ RowOptimizer<Place>::RowOptimizer(ParameterRef<Place> const& source, std::uint64
       blocks_{this->keep(local_buffer<ExactSum>(source.group(), 1))} {}
 
 template <class Place>
-void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, std::string const& name,
+void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, RuleInfo rule,
                                  SparseOptions const& options, AnySchedule<Place> const& schedule,
-                                 Callback<std::string()> describe_rule, Claim claim) {
-  constexpr std::string_view what = "the set-up of a sparse optimizer";
-  std::string description;
-  this->group().host().together(what, [&] {
-    std::vector<TensorInfo const*> const tables = select(shards, options.only);
-    description = concat(name, ' ', describe_rule(), " with lr ", options.lr, " and weight_decay ",
-                         options.weight_decay, in_backward_ ? ", in backward" : "");
-    for (TensorInfo const* const table : tables) description += '\n' + quote(table->name);
-    description += this->start(name, tables, {{options.lr, options.weight_decay}}, schedule);
+                                 Claim claim) {
+  std::vector<TensorToUpdate> tables;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    TensorInfo const* const table = shards[i].weights.tensor;
+    if (options.only && !options.only(*table)) continue;
+    if (tables.empty() || tables.back().tensor != table) tables.push_back({table});
+    held_.push_back({i, std::ssize(tables) - 1, shards[i]});
+  }
+  // A table never sits a step out, so it needs no count of its own.
+  rule.uses_update = false;
+  this->start(rule, tables, {options.lr, options.weight_decay}, options.groups, schedule, [&] {
+    if (tables.empty())
+      throw UsageError("a sparse optimizer's `only` selects no table. Correct it.");
     if (in_backward_) this->keep_out_of_steps();
-    BackwardHook<Place> hook = [this](StreamRef<Place> stream, double weight) {
+    BackwardHook<Place> const hook = [this](StreamRef<Place> stream, double weight) {
       update_now(stream, weight);
     };
-    static_cast<void>(claim_.emplace(claim(tables, in_backward_ ? hook : nullptr)));
+    static_cast<void>(claim_.emplace(claim(this->tensors, in_backward_ ? hook : nullptr)));
+    return in_backward_ ? "updates in backward" : "updates in steps";
   });
-  this->group().host().agree(what, description);
 }
 
 template <class Place>
-std::vector<TensorInfo const*> RowOptimizer<Place>::select(std::span<RowShard const> shards,
-                                                           Selector const& only) {
-  std::vector<TensorInfo const*> tables;
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    TensorInfo const* const table = shards[i].weights.tensor;
-    if (only && !only(*table)) continue;
-    held_.push_back({i, shards[i]});
-    if (tables.empty() || tables.back() != table) tables.push_back(table);
-  }
-  if (tables.empty()) throw UsageError("a sparse optimizer's `only` selects no table. Correct it.");
-  return tables;
+std::span<Parameter const> RowOptimizer<Place>::dense_parameters() const {
+  throw UsageError(
+      "a clipper cannot see a table's gradient by itself, since it is never stored. In a step "
+      "with tables, use only `norm`, `clip` and `scale(factor)`, or step the tables apart.");
 }
 
 template <class Place>

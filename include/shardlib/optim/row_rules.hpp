@@ -1,46 +1,10 @@
 #pragma once
 
-#include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/rules.hpp>
 
 #include <array>
-#include <concepts>
 
 namespace shardlib {
-
-/// What one update of a table is given.
-struct RowRates {
-  /// After the schedule.
-  double lr;
-  /// As `SparseOptions` has it. The rule decides what it means.
-  double weight_decay;
-  /// Counted from 1.
-  Index update;
-};
-
-/// How a touched row is updated, from the sum of all its gradients. For a GPU, the functions are
-/// `SHARDLIB_HOST_DEVICE`; mark the templates `SHARDLIB_INLINE`. A `Pack` is a few floats, with the
-/// four operations and `sqrt()`.
-///
-///     name                              for checkpoints
-///     element_state                     an array that names the fp32 state of each element
-///     coefficients(RowRates) const      what an update needs, as a `Coefficients`
-///     static advance(Pack& weight, Pack const& gradient, Pack* state, Coefficients const&)
-///
-/// A rule that keeps one number for each row also has:
-///
-///     row_state                         its name
-///     static term(weight, gradient, c)  a `Pack`, which is averaged over the whole row
-///     static for_row(float& state, float mean, Coefficients)  that row's coefficients
-///
-/// Optional: `validate(weight_decay)` throws for bad settings, and ranks compare `describe()`.
-template <class R>
-concept RowRule = std::is_trivially_copyable_v<R> &&
-                  requires(R const& rule, RowRates rates, detail::ScalarPack pack) {
-                    { R::name } -> std::convertible_to<char const*>;
-                    R::element_state.size();
-                    { rule.coefficients(rates) } -> std::same_as<typename R::Coefficients>;
-                    R::advance(pack, pack, &pack, rule.coefficients(rates));
-                  };
 
 /// Models of `RowRule`, for `SparseOptimizer`.
 namespace rows {
@@ -69,11 +33,11 @@ struct RowwiseAdagrad {
   /// It must be chosen if `weight_decay` is not 0.
   Decay decay = Decay::none;
 
-  /// Of one update, and after `for_row` of one row.
+  /// The numbers of one update, and after `for_row` those of one row.
   struct Coefficients {
     /// Multiplies the gradient. `for_row` divides it by the root of the row's sum plus `eps`.
     float rate;
-    /// The rule's.
+    /// The rule's `eps`.
     float eps;
     /// `weight_decay` under `Decay::l2`, or else 0.
     float penalty;
@@ -95,7 +59,7 @@ struct RowwiseAdagrad {
   }
 
   /// Once for each update, on the device.
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(UpdateRates rates) const {
     return {static_cast<float>(rates.lr), static_cast<float>(eps),
             static_cast<float>(decay == Decay::l2 ? rates.weight_decay : 0),
             static_cast<float>(decay == Decay::decoupled ? 1 - rates.lr * rates.weight_decay : 1)};
@@ -137,7 +101,7 @@ struct Adagrad {
   /// Added to the root of the sum.
   double eps = 1e-10;
 
-  /// Of one update.
+  /// The numbers of one update.
   struct Coefficients {
     /// The scheduled rate, `eps` and `weight_decay`, in fp32.
     /// @{
@@ -153,7 +117,7 @@ struct Adagrad {
   void validate(double /*weight_decay*/) const { detail::require_in_range("eps", eps); }
 
   /// Once for each update, on the device.
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(UpdateRates rates) const {
     return {static_cast<float>(rates.lr), static_cast<float>(eps),
             static_cast<float>(rates.weight_decay)};
   }
@@ -175,7 +139,7 @@ struct Sgd {
   /// It keeps none.
   static constexpr std::array<char const*, 0> element_state{};
 
-  /// Of one update.
+  /// The numbers of one update.
   struct Coefficients {
     /// The scheduled rate and `weight_decay`, in fp32.
     /// @{
@@ -185,7 +149,7 @@ struct Sgd {
   };
 
   /// Once for each update, on the device.
-  [[nodiscard]] SHARDLIB_HOST_DEVICE static Coefficients coefficients(RowRates rates) {
+  [[nodiscard]] SHARDLIB_HOST_DEVICE static Coefficients coefficients(UpdateRates rates) {
     return {static_cast<float>(rates.lr), static_cast<float>(rates.weight_decay)};
   }
 
@@ -202,7 +166,7 @@ struct Adam {
   /// What checkpoints call the rule and its two moments, "exp_avg" and "exp_avg_sq".
   /// @{
   static constexpr char const* name = "sparse_adam";
-  static constexpr std::array element_state = detail::AdamWRule::state_names;
+  static constexpr std::array element_state = rules::AdamW::element_state;
   /// @}
 
   /// As in `AdamWOptions`.
@@ -212,27 +176,24 @@ struct Adam {
   double eps = 1e-8;
   /// @}
 
-  /// Those of the dense `AdamW`.
-  using Coefficients = detail::AdamWFormula::Coefficients;
+  /// The numbers of one update are the dense rule's.
+  using Coefficients = rules::AdamW::Coefficients;
 
   /// The settings, for ranks to compare.
-  [[nodiscard]] std::string describe() const {
-    return detail::AdamWRule{beta1, beta2, eps}.describe();
-  }
+  [[nodiscard]] std::string describe() const { return rules::AdamW{beta1, beta2, eps}.describe(); }
   /// Throws `UsageError` unless the betas are in [0, 1), and `eps` is finite and not negative.
-  void validate(double /*weight_decay*/) const { detail::AdamWRule{beta1, beta2, eps}.validate(); }
+  void validate(double /*weight_decay*/) const { rules::AdamW{beta1, beta2, eps}.validate(0); }
 
   /// Once for each update, on the device.
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(RowRates rates) const {
-    return detail::AdamWRule{beta1, beta2, eps}.coefficients({rates.lr, rates.weight_decay},
-                                                             rates.update);
+  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(UpdateRates rates) const {
+    return rules::AdamW{beta1, beta2, eps}.coefficients(rates);
   }
 
   /// Updates some elements of a row, and their moments. Untouched rows' moments do not decay.
   template <class Pack>
   SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* state,
                                       Coefficients const& c) {
-    detail::AdamWFormula::advance(weight, gradient, state, c);
+    rules::AdamW::advance(weight, gradient, state, c);
   }
 };
 

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <shardlib/optim/dense_optimizer.hpp>
-#include <shardlib/optim/step.hpp>
+#include <shardlib/optim/rules.hpp>
 
-#include <array>
 #include <vector>
 
 namespace shardlib {
@@ -26,38 +25,16 @@ struct SgdOptions {
   DType state_dtype = DType::float32;
 };
 
-namespace detail {
-
-struct SgdRule {
-  using Formula = SgdFormula;
-  static constexpr char const* name = "sgd";
-  static constexpr bool uses_counts = false;
-  static constexpr std::array state_names{"momentum_buffer"};
-
-  double momentum;
-  bool nesterov;
-
-  [[nodiscard]] bool uses_state() const { return momentum != 0; }
-  [[nodiscard]] std::string describe() const {
-    return concat("SGD with momentum ", momentum, nesterov ? ", Nesterov's" : "");
-  }
-  void validate() const {
-    require_in_range("momentum", momentum);
-    if (nesterov && momentum == 0) throw UsageError("nesterov needs a momentum above 0.");
-  }
-
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Formula::Coefficients coefficients(GroupRates rates,
-                                                                        Index /*t*/) const {
-    return {static_cast<float>(rates.lr), static_cast<float>(rates.weight_decay),
-            static_cast<float>(momentum), nesterov};
-  }
-};
-
-}  // namespace detail
+#ifdef SHARDLIB_COMPILED
+extern template detail::RuleKernels<Cpu>* detail::new_element_kernels<rules::Sgd, Cpu>(
+    rules::Sgd const&);
+extern template detail::RuleKernels<Cuda>* detail::new_element_kernels<rules::Sgd, Cuda>(
+    rules::Sgd const&);
+#endif
 
 /// `torch.optim.SGD`, with its momentum sharded like the source's masters. See `step`.
 template <class Place = Cpu, class Schedule = ConstantRate>
-class Sgd : public detail::DenseOptimizer<detail::SgdRule, Place> {
+class Sgd : public DenseOptimizer<Place> {
  public:
   /// Collective. `source` is any `ParameterSource`, and must outlive the optimizer. The host waits
   /// for the group's stream.
@@ -65,10 +42,8 @@ class Sgd : public detail::DenseOptimizer<detail::SgdRule, Place> {
   /// @throws MismatchError if ranks differ in the options.
   explicit Sgd(ParameterRef<Place> const& source, SgdOptions const& options = {},
                Schedule const& schedule = {})
-      : Sgd::DenseOptimizer{source,
-                            options,
-                            {options.momentum, options.nesterov},
-                            detail::AnySchedule<Place>{schedule}} {}
+      : DenseOptimizer<Place>{source, rules::Sgd{options.momentum, options.nesterov},
+                              detail::dense_options(options), schedule} {}
 };
 
 /// The placement is the source's.

@@ -8,45 +8,27 @@
 #include <vector>
 
 namespace shardlib {
-namespace detail {
-
-template <class Rule>
-struct PlanRows {
-  Rule rule;
-  StepReport const* report;
-  GroupRates const* rates;
-  RowPlan<typename Rule::Coefficients>* plan;
-
-  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    plan->skip = report->skipped;
-    if (plan->skip) return;
-    *plan = {false, gradient_factor(*report), report->updates,
-             rule.coefficients({rates->lr, rates->weight_decay, report->updates})};
-  }
-};
-
-}  // namespace detail
 
 /// Updates the rows of some tables that a step has touched, each once, from the sum of all its
 /// gradients. Step it together with dense optimizers to share their clip and skip. fp16 and bf16
 /// rows are rounded stochastically, by a key that does not depend on the plan.
 template <class Rule = rows::RowwiseAdagrad, class Place = Cpu>
 class SparseOptimizer final : public detail::RowOptimizer<Place> {
+  static_assert(detail::check_rule<Rule>());
   static_assert(
       RowRule<Rule>,
-      "shardlib: a row rule needs `name`, `element_state`, `Coefficients`, `coefficients` and "
-      "`advance`; see rows::Adagrad for a model");
+      "shardlib: a rule with `descend` needs whole matrices; give it to a MatrixOptimizer");
 
  public:
   /// Collective. The tables must outlive it, and no other optimizer may have them meanwhile.
-  template <detail::RowSource Source, class Schedule = ConstantRate>
+  template <class Source, class Schedule = ConstantRate>
   explicit SparseOptimizer(Source& tables, Rule const& rule = {}, SparseOptions const& options = {},
                            Schedule const& schedule = {})
-      : detail::RowOptimizer<Place>{tables, Rule::name, options,
-                                    detail::AnySchedule<Place>{schedule},
-                                    [&] { return describe(rule, options); }},
+      : detail::RowOptimizer<Place>{tables, detail::RuleInfo{rule}, options,
+                                    detail::AnySchedule<Place>{schedule}},
         rule_{rule},
-        plan_{this->keep(detail::local_buffer<Plan>(tables.group(), 1))} {
+        plans_{
+            this->keep(detail::local_buffer<Plan>(tables.group(), this->planning().tensor_count))} {
     for (char const* const role : Rule::element_state)
       state_.push_back(this->add_state(role, false));
     if constexpr (detail::HasRowState<Rule>)
@@ -55,17 +37,8 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   }
 
  private:
-  using Plan = detail::RowPlan<typename Rule::Coefficients>;
+  using Plan = detail::UpdatePlan<typename Rule::Coefficients>;
   using Held = typename detail::RowOptimizer<Place>::Held;
-
-  static std::string describe(Rule const& rule, SparseOptions const& options) {
-    if constexpr (requires { rule.validate(0.0); }) rule.validate(options.weight_decay);
-    if constexpr (requires { rule.describe(); }) {
-      return rule.describe();
-    } else {
-      return {};
-    }
-  }
 
   detail::TouchedRows<Rule> touched(Held const& each) {
     auto const i = static_cast<std::size_t>(&each - this->held().data());
@@ -75,7 +48,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
                                    {each.shard.weights.data, each.shard.weights.dtype},
                                    {},
                                    nullptr,
-                                   plan_};
+                                   plans_ + each.table_number};
     for (std::size_t k = 0; k != Rule::element_state.size(); ++k) made.state[k] = state_[k][i];
     if constexpr (detail::HasRowState<Rule>) made.row_state = state_.back()[i];
     return made;
@@ -84,22 +57,23 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   void update(StreamRef<Place> stream) override;
 
   Rule rule_;
-  Plan* plan_;
-  /// By role, and then by shard.
+  /// One for each table, in the placement's memory.
+  Plan* plans_;
+  /// The address of each kind of state, for each shard.
   std::vector<std::vector<float*>> state_;
 };
 
 /// The placement is that of the tables.
-template <detail::RowSource Source, class Rule = rows::RowwiseAdagrad,
-          class Schedule = ConstantRate>
+template <class Source, class Rule = rows::RowwiseAdagrad, class Schedule = ConstantRate>
 SparseOptimizer(Source&, Rule const& = {}, SparseOptions const& = {}, Schedule const& = {})
     -> SparseOptimizer<Rule, typename Source::Place>;
 
 template <class Rule, class Place>
 void SparseOptimizer<Rule, Place>::update(StreamRef<Place> stream) {
   using Loops = detail::Loops<Place>;
-  shardlib::for_each(stream, 1,
-                     detail::PlanRows<Rule>{rule_, this->report(), this->rates(), plan_});
+  detail::Planning const planning = this->planning();
+  shardlib::for_each(stream, planning.tensor_count,
+                     detail::PlanUpdates<Rule>{rule_, planning, plans_});
   if constexpr (detail::HasRowState<Rule>) {
     auto const write_own = [&](Held const& each, float* out) {
       Loops::for_each_row(stream, each.gradient.count,

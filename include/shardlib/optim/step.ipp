@@ -2,6 +2,8 @@
 
 #include <shardlib/optim/step.hpp>
 
+#include <iterator>
+
 namespace shardlib::detail {
 
 template <class Place>
@@ -12,21 +14,19 @@ PendingReport<Place> Stepper<Place>::measure(All all, Norm norm, std::string_vie
   Optimizer<Place>& first = *all.front();
   auto const terms = terms_of(all);
   for (Optimizer<Place> const* const each : all) each->require_unscaled(terms);
-  first.begin_judging(terms);
   TraceSpan const span = first.group().trace(Activity::update, "measure", {}, stream);
-
+  auto const part_at = [&](std::size_t i) {
+    Optimizer<Place>& each = *all[i];
+    return typename NormReducer<Place>::Part{
+        &each, &each.source_, mix(each.rates_.hash(), static_cast<std::uint64_t>(each.number_))};
+  };
+  auto const measure_one = [&](std::size_t i) {
+    all[i]->begin_access(stream);
+    if (is_first_of_its_source(all[i], all)) all[i]->source_.begin_trusted_access(stream);
+    return all[i]->measure(norm, stream);
+  };
+  first.reduce(all.size(), part_at, measure_one, terms, norm, label, stream);
   for (Optimizer<Place>* const each : all) {
-    each->begin_access(stream);
-    if (is_first_of_its_source(each, all)) each->source_.begin_trusted_access(stream);
-    SharedNorm const* const shared =
-        each->share(each->measure(norm, stream), norm, label,
-                    mix(each->rates_.hash(), static_cast<std::uint64_t>(each->number_)),
-                    terms.scaler != nullptr, stream);
-    first.add(reading_of(shared, each->source_, all, source_of), norm, each == &first, stream);
-  }
-  first.hear_other_stages(norm, stream);
-  for (Optimizer<Place>* const each : all) {
-    first.conclude(norm, each->source_.totals(), each->report(), stream);
     each->measured_ = {each->source_.gradient_version(), norm};
     each->end_write(stream);
   }
@@ -34,13 +34,33 @@ PendingReport<Place> Stepper<Place>::measure(All all, Norm norm, std::string_vie
 }
 
 template <class Place>
-PendingReport<Place> Stepper<Place>::update(All all, Norm norm, std::string_view label,
-                                            Callback<void(StepReport*)> decide, Stream stream) {
-  for (Optimizer<Place> const* const each : all) require_measured(*each, norm);
-  imply(all, label);
+void Stepper<Place>::clip(All all, ClipperRef<Place> const& clipper, Stream stream) {
+  Optimizer<Place>& first = *all.front();
+  auto const list = [&] {
+    std::vector<Parameter> parameters;
+    for (Optimizer<Place> const* const each : all)
+      std::ranges::copy(each->dense_parameters(), std::back_inserter(parameters));
+    return parameters;
+  };
+  try {
+    first.run(clipper, list, stream);
+  } catch (...) {
+    // Gradients that are half clipped must never reach an update.
+    ignoring_errors([&] { discard(all, stream); });
+    throw;
+  }
+  for (Optimizer<Place>* const each : all.subspan(1))
+    Place::copy(&each->report()->clip_factor, &first.report()->clip_factor, sizeof(double), stream);
+}
+
+template <class Place>
+PendingReport<Place> Stepper<Place>::apply(All all, ClipperRef<Place> const& clipper,
+                                           Stream stream) {
+  for (Optimizer<Place> const* const each : all) require_measured(*each, clipper.norm);
+  imply(all, clipper.label.data());
   TraceSpan const span = all.front()->group().trace(Activity::update, "update", {}, stream);
+  clip(all, clipper, stream);
   for (Optimizer<Place>* const each : all) {
-    decide(each->report());
     each->advance(stream);
     each->update(stream);
     each->count_overflow(stream);
@@ -54,7 +74,7 @@ PendingReport<Place> Stepper<Place>::update(All all, Norm norm, std::string_view
     each->source_.end_update(stream);
     if (!is_open) status.access = SourceStatus::Access::none;
   }
-  return end(all, false, stream);
+  return clipper.checked(end(all, false, stream));
 }
 
 template <class Place>
@@ -134,7 +154,7 @@ PendingReport<Place> Stepper<Place>::end(All all, bool discards, Stream stream) 
     }
     each->measured_.reset();
   }
-  if (LossScaler<Place>* const scaler = scaler_of(all)) {
+  if (LossScaler<Place>* const scaler = terms_of(all).scaler) {
     for (Optimizer<Place>* const each : all.subspan(1)) each->vote(*scaler);
     first.adapt_scale(*scaler, verdict, stream);
   }

@@ -12,11 +12,11 @@ namespace shardlib::detail {
 struct Reading {
   SharedNorm const* norm;
   Totals const* totals;
-  /// Of another source of the step. Any weights that were assumed must fit these.
+  /// The totals of another source of the step. Any weights that this one assumed must fit them.
   Totals const* beside = nullptr;
-  /// It then needs the other's very weights, and not just weights in proportion to them.
+  /// A source that gives sums needs the other's very weights, and not just proportional ones.
   bool gives_sums = false;
-  /// They must, even if those were assumed too.
+  /// Tables that follow a model must fit its weights even if the model assumed those too.
   bool follows_a_model = false;
 
   [[nodiscard]] SHARDLIB_HOST_DEVICE bool is_misweighed() const {
@@ -43,7 +43,7 @@ struct Tally {
 struct AddReading {
   Reading reading;
   Norm norm;
-  /// Null for 1.
+  /// The loss scale, or null for 1.
   float const* scale;
   bool is_first;
   Tally* tally;

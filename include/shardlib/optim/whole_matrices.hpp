@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/any_group.hpp>
+#include <shardlib/core/box_geometry.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <algorithm>
@@ -9,6 +10,23 @@
 #include <vector>
 
 namespace shardlib::detail {
+
+inline void require_runs_of_matrices(std::string_view rule, std::span<Shard const> shards) {
+  for (TensorInfo const* last = nullptr; Shard const& shard : shards) {
+    TensorInfo const& tensor = *shard.tensor;
+    if (tensor.shape.ndim() != 2) {
+      throw UsageError(quote(rule), " updates matrices, but ", quote(tensor.name),
+                       " has the shape ", tensor.shape,
+                       ". Leave it to another optimizer, with `only`.");
+    }
+    bool const is_run =
+        shard.part.empty() || run_length(shard.box, tensor.shape) == shard.box.numel();
+    if (!is_run || std::exchange(last, &tensor) == &tensor) {
+      throw UsageError(quote(rule), " needs a rank's part of ", quote(tensor.name),
+                       " in one run. Cut it by rows.");
+    }
+  }
+}
 
 /// Makes each of some sharded fp32 matrices whole on one rank, and sends the result back.
 ///
@@ -43,11 +61,8 @@ class WholeMatrices {
           parts_[part.matrix / sends_.size()].push_back(part);
       }
     }
-    for (std::size_t round = 0; round < parts_.size(); ++round) {
-      Shape const shape = own_shape(round);
-      most_elements = std::max(most_elements, shape.numel());
-      longest_side = std::max(longest_side, std::min(shape[0], shape[1]));
-    }
+    Index most_elements = 0;
+    for (Shape const& shape : own_shapes()) most_elements = std::max(most_elements, shape.numel());
     whole_ = local_buffer<float>(group, most_elements);
   }
 
@@ -61,9 +76,14 @@ class WholeMatrices {
     }
   }
 
-  /// Of this rank's matrices. A side is the shorter one.
-  Index most_elements = 0;
-  Index longest_side = 0;
+  /// The shapes of the matrices that this rank makes whole.
+  [[nodiscard]] std::vector<Shape> own_shapes() const {
+    std::vector<Shape> shapes;
+    for (std::size_t round = 0; round < parts_.size(); ++round) {
+      if (own_shape(round).numel() > 0) shapes.push_back(own_shape(round));
+    }
+    return shapes;
+  }
 
  private:
   struct Part {
@@ -88,7 +108,11 @@ class WholeMatrices {
     std::ranges::fill(receives_, Incoming{});
     auto const list = [&](bool is_sent, std::size_t peer, void* data, Index count) {
       Argument const run{data, count, DType::float32};
-      is_sent ? void(sends_[peer] = run) : void(receives_[peer] = run);
+      if (is_sent) {
+        sends_[peer] = run;
+      } else {
+        receives_[peer] = run;
+      }
     };
     for (std::size_t peer = 0;
          peer < sends_.size() && round * sends_.size() + peer < shards_.size(); ++peer) {
@@ -107,7 +131,7 @@ class WholeMatrices {
 
   Group<Place> group_;
   AnyGroup untyped_{group_};
-  /// In the order of their turns.
+  /// This rank's shards, in the order in which their matrices take turns.
   std::vector<Shard> shards_;
   /// By round: where the parts of this rank's matrix are.
   std::vector<std::vector<Part>> parts_;

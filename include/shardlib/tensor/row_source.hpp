@@ -68,10 +68,5 @@ constexpr bool check_row_source() {
   return true;
 }
 
-using shardlib::BackwardHook;
-using shardlib::RowGradient;
-using shardlib::RowShard;
-using shardlib::RowSource;
-
 }  // namespace detail
 }  // namespace shardlib

@@ -43,6 +43,9 @@ struct Shard {
   bool primary = true;
   /// Training never changes it, so averages and snapshots leave it out.
   bool is_constant = false;
+  /// Its dtype is part of its meaning, as with the scales of a quantised tensor, so `cast_to`
+  /// leaves it.
+  bool keeps_dtype = false;
 };
 
 /// Stands for `ShardedView`, `LocalView` or `FullView`.

@@ -3,7 +3,6 @@
 #include <shardlib/comm/group.hpp>
 #include <shardlib/tensor/shard.hpp>
 
-#include <any>
 #include <functional>
 #include <map>
 #include <memory>
@@ -18,6 +17,8 @@
 // alike.
 
 namespace shardlib {
+
+class SourceRef;
 
 /// A small value of a state.
 struct HeldValue {
@@ -105,8 +106,8 @@ struct SourceStatus {
   bool gives_sums = false;
   std::map<std::string, Ownership, std::less<>> ownerships;
   std::function<std::vector<HeldValue>()> optional_values;
-  /// For an optimizer, a `GroupSourceRef<Place> const*` to the source that it trains.
-  std::any trained;
+  /// For an optimizer, the source that it trains.
+  SourceRef const* trained = nullptr;
 
   // Its values.
   Access access = Access::none;

@@ -19,8 +19,8 @@ struct CheckpointOptions {
   int keep_last = 5;
   /// Also save whenever the validation loss is the lowest so far, and keep that one.
   bool keep_best = true;
-  /// For saving, and for `resume`.
-  ViewKind view = ViewKind::sharded;
+  /// The view for saving and for `resume`. By default it is the model's own choice.
+  std::optional<ViewKind> view{};
   /// Training goes on while the files are written. See `BackgroundSaver`.
   bool in_background = false;
   /// Given to each save.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file.hpp>
+#include <shardlib/storage/file.hpp>
 #include <shardlib/train/checkpoints.hpp>
 
 namespace shardlib {
@@ -27,7 +27,7 @@ SHARDLIB_BODY void Checkpoints::train_begin(Training& training) {
                              .front() != 0;
   if (!is_ending && training.last_step().value_or(Training::endless) > saved_) {
     folder_.hold();
-    detail::require_savable(training.group(), training.state(options_.view));
+    check_savable(training.group(), training.state(options_.view));
   }
   std::optional<Index> const newest = folder_.newest();
   if (newest.value_or(0) <= saved_) return;
@@ -72,7 +72,8 @@ SHARDLIB_BODY void Checkpoints::save(Training& training) {
   saved_ = training.step();
   State const state = training.state(options_.view);
   if (options_.keep_last == 1) unproven_ = saved_;
-  folder_.add(saved_, state, options_.saving, options_.in_background, !unproven_);
+  folder_.add(saved_, state, options_.saving,
+              {.in_background = options_.in_background, .is_proven = !unproven_});
 }
 
 SHARDLIB_BODY State Checkpoints::state() { return value("checkpoints.lowest_loss", lowest_loss_); }

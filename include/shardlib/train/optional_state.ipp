@@ -4,7 +4,6 @@
 #include <shardlib/train/optional_state.hpp>
 
 #include <algorithm>
-#include <memory>
 #include <set>
 #include <string>
 
@@ -13,8 +12,9 @@ namespace shardlib::detail {
 SHARDLIB_BODY void load_with_optional(AnyGroup const& group, std::filesystem::path const& folder,
                                       State const& state,
                                       std::initializer_list<std::string_view> prefixes) {
-  std::unique_ptr<TensorFiles> const files = open_together(group, folder);
-  Listing const listing = agreed_listing("the state to load", group, state);
+  TensorFiles const files = open_tensor_files(group, folder);
+  Listing listing;
+  group.host().together("the state to load", [&] { listing = state.list({group}); });
   std::set<std::string> unmatched;
   auto const toggle = [&](std::string const& name) {
     bool const is_optional =
@@ -23,9 +23,9 @@ SHARDLIB_BODY void load_with_optional(AnyGroup const& group, std::filesystem::pa
   };
   for (auto const& tensor : listing.tensors) toggle(tensor.name());
   for (auto const& held : listing.values) toggle(held.name);
-  for (auto const& tensor : files->tensors()) toggle(tensor.name);
-  for (auto const& stored : files->values()) toggle(stored.first);
-  shardlib::load(group, *files, state,
+  for (auto const& tensor : files.tensors()) toggle(tensor.name);
+  for (auto const& stored : files.values()) toggle(stored.first);
+  shardlib::load(group, files, state,
                  {.drop = [&](auto const& name) { return unmatched.contains(name); }});
 }
 

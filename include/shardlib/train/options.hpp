@@ -53,17 +53,18 @@ struct TrainerOptions {
   bool use_amp = true;
   /// Used only if the model computes in fp16.
   LossScalerOptions loss_scaler{};
-  /// By default the norm is only measured.
+  /// By default the norm is only measured. See also `Trainer::clip_with`.
   ClipOptions clip{};
 
-  /// Of the AdamW that the trainer makes, if it is given no optimizer.
+  /// The base rate of the optimizer that the trainer makes, if it is given no ready one.
   double lr = 3e-4;
-  /// Of that AdamW. Only tensors of two or more dimensions decay.
+  /// That optimizer's decay, which only tensors of two or more dimensions get.
   double weight_decay = 0;
-  /// Of that AdamW's moments.
+  /// The dtype of that optimizer's state.
   DType state_dtype = DType::float32;
 
-  /// It applies unless there is a `schedule`, or the optimizer has one of its own.
+  /// Warm up and then follow a cosine, unless there is a `schedule`, or the optimizer has one of
+  /// its own.
   bool use_warmup_cosine = true;
   /// By default a tenth of `total_steps`, from 1 to 5000.
   std::optional<Index> warmup_steps{};
@@ -82,7 +83,7 @@ struct TrainerOptions {
 
 namespace detail {
 
-/// None if the rates are to stay as the optimizer has them.
+/// Returns an empty function if the rates are to stay as the optimizer has them.
 std::function<double(double, Index)> schedule_for(TrainerOptions const& options,
                                                   bool optimizer_has_one, Index run_length);
 

@@ -125,9 +125,8 @@ SHARDLIB_BODY State Sampler::state() {
                     ", so samples would repeat within the epoch. Give it the run's own, or set "
                     "accepts_other_order.");
   };
-  return {
-      value("sampler.epoch", epoch_), value("sampler.position", position_),
-      detail::own_value({"sampler.optional.order", [this] { return describe_order(); }, check})};
+  return {value("sampler.epoch", epoch_), value("sampler.position", position_),
+          value(HeldValue{"sampler.optional.order", [this] { return describe_order(); }, check})};
 }
 
 }  // namespace shardlib

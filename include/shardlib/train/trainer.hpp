@@ -1,11 +1,14 @@
 #pragma once
 
 #include <shardlib/fsdp/fully_sharded.hpp>
-#include <shardlib/optim/adamw.hpp>
+#include <shardlib/train/optimizer_choice.hpp>
 #include <shardlib/train/training.hpp>
 
+#include <functional>
 #include <memory>
 #include <optional>
+#include <tuple>
+#include <type_traits>
 #include <vector>
 
 namespace shardlib {
@@ -16,55 +19,91 @@ template <class Place = Cpu>
 class Trainer final : public Training {
  public:
   /// Collective. It makes an AdamW from the options' `lr` and `weight_decay`.
-  Trainer(detail::ShardedModelBase<Place>& model, Sampler& sampler, Passes passes,
+  Trainer(ShardedModelBase<Place>& model, Sampler& sampler, Passes passes,
           TrainerOptions const& options = {});
 
-  /// Collective. With a ready optimizer.
-  Trainer(detail::ShardedModelBase<Place>& model, Optimizer<Place>& optimizer, Sampler& sampler,
+  /// Collective. With ready optimizers, or with a rule to make one of: see `OptimizerChoice`.
+  Trainer(ShardedModelBase<Place>& model,
+          std::type_identity_t<OptimizerChoice<Place>> const& optimizers, Sampler& sampler,
           Passes passes, TrainerOptions const& options = {});
 
-  /// Collective. With several, which step together.
-  Trainer(detail::ShardedModelBase<Place>& model, std::vector<Optimizer<Place>*> optimizers,
-          Sampler& sampler, Passes passes, TrainerOptions const& options = {});
+  /// Collective. The same two, for a model in parts that share one norm and one skip. The parts are
+  /// on the same ranks, have tensors of different names, and are listed as forward visits them.
+  /// @{
+  Trainer(std::vector<ShardedModelBase<Place>*> parts, Sampler& sampler, Passes passes,
+          TrainerOptions const& options = {});
+  Trainer(std::vector<ShardedModelBase<Place>*> parts,
+          std::type_identity_t<OptimizerChoice<Place>> const& optimizers, Sampler& sampler,
+          Passes passes, TrainerOptions const& options = {});
+  /// @}
+
   ~Trainer() override;
 
-  /// The first one. If the trainer made it, it lasts as long as the trainer.
+  /// Clips by any `GradientClipper`, in place of the options' `clip`. Call it once, before any
+  /// load. The trainer borrows an lvalue and keeps anything else, and saves the clipper's
+  /// `state()`.
+  template <class C>
+  void clip_with(C&& clipper) {
+    using Plain = std::remove_reference_t<C>;
+    static_assert(detail::check_clipper<Plain, Place>());
+    constexpr bool has_state = requires { State{clipper.state()}; };
+    static_assert(
+        has_state || !GradientClipper<Plain, Place> || GradientClipper<Plain const, Place>,
+        "shardlib: a clipper that changes itself needs `State state()`, so that a resumed run "
+        "clips alike; if it does not change, make its call operator const");
+    require_no_clip();
+    auto const held = std::make_shared<std::tuple<C>>(std::forward<C>(clipper));
+    if constexpr (has_state) keep(prefixed("clipper.", std::get<0>(*held).state()));
+    clipped_step_ = [this, held] {
+      return shardlib::step(optimizers_, std::get<0>(*held), stream_);
+    };
+  }
+
+  /// The first optimizer. If the trainer made it, it lasts as long as the trainer.
   [[nodiscard]] Optimizer<Place>& optimizer() const { return *optimizers_.front(); }
-  /// Null unless the options ask for one. The trainer owns it.
-  [[nodiscard]] Ema<Place>* ema() const { return ema_.get(); }
+  /// The average of a part's weights, or null unless the options ask for one. The trainer owns it.
+  [[nodiscard]] Ema<Place>* ema(std::size_t part = 0) const {
+    return emas_.empty() ? nullptr : emas_.at(part).get();
+  }
 
   void with_averaged_weights(Callback<void()> work) override;
 
  private:
-  using Stepper = detail::Stepper<Place>;
+  using Parts = std::vector<ShardedModelBase<Place>*>;
+
+  /// Returns their group.
+  static Group<Place> const& check(Parts const& parts, TrainerOptions const& options);
+  void make_optimizers(OptimizerChoice<Place> const& choice);
+  void require_no_clip() const;
+  [[nodiscard]] LossScaler<Place>* scaler() const;
+  void with_averages_from(std::size_t part, Callback<void()> work);
 
   State tensors(State const& kept) override;
-
-  void idle(Pass pass) override { model_.idle(pass, stream_); }
+  [[nodiscard]] ViewKind own_view() const override { return parts_.front()->view().kind; }
+  void idle(Pass pass) override;
   void begin_backward(MicroBatch const& batch) override;
-  [[nodiscard]] Index backward_passes() const override { return model_.status()->passes; }
+  [[nodiscard]] Index backward_passes() const override;
   void discard() override;
-  Scope no_sync() override { return model_.no_sync(); }
+  Scope no_sync() override;
   float const* loss_scale() override;
-
   float read(float const* loss) override;
-
-  [[nodiscard]] bool gives_sums() const override { return model_.gives_sums(); }
-
+  [[nodiscard]] bool gives_sums() const override { return parts_.front()->gives_sums(); }
   [[nodiscard]] bool has_own_schedule() const override;
   void schedule(Callback<double(double)> rate) override;
   StepReport begin_run() override;
   [[nodiscard]] std::optional<HostChannel> other_stages() const override;
   StepReport update() override;
-  /// The optimizers may all be of other sources, such as tables.
-  void clear_untrained_model();
+  /// No step clears a part that no optimizer trains, as when only tables learn.
+  void clear_untrained_parts();
 
-  detail::ShardedModelBase<Place>& model_;
+  Parts parts_;
   StreamRef<Place> stream_;
   std::vector<Optimizer<Place>*> optimizers_;
-  std::unique_ptr<LossScaler<Place>> scaler_;
-  std::unique_ptr<AdamW<Place>> adamw_;
-  std::unique_ptr<Ema<Place>> ema_;
+  std::unique_ptr<LossScaler<Place>> own_scaler_;
+  typename OptimizerChoice<Place>::Made own_optimizers_;
+  std::vector<std::unique_ptr<Ema<Place>>> emas_;
+  /// Set by `clip_with`.
+  std::function<PendingReport<Place>()> clipped_step_;
 };
 
 }  // namespace shardlib

@@ -3,130 +3,197 @@
 #include <shardlib/train/trainer.hpp>
 
 #include <algorithm>
-#include <any>
-#include <iterator>
+#include <map>
 #include <set>
 #include <utility>
 
 namespace shardlib {
-namespace detail {
-
-/// Some of a source's shards.
-template <class Place>
-State state_of_shards(GroupSourceRef<Place> const& source, std::vector<Shard> shards) {
-  StatePart part{[status = source.status(), shards = std::move(shards)](AnyGroup const& /*group*/,
-                                                                        ViewKind /*kind*/) {
-    Listing listing{held_tensors(shards)};
-    annotate(listing, status);
-    return listing;
-  }};
-  part.begin_access = [source](NativeStream on) {
-    source.begin_trusted_access(stream_from<Place>(on));
-  };
-  part.end_write = [source](NativeStream on) { source.end_trusted_write(stream_from<Place>(on)); };
-  part.place = Place::memory;
-  part.status = [status = source.status()] { return status; };
-  return Access::make<State>(std::move(part));
-}
-
-}  // namespace detail
 
 template <class Place>
-Trainer<Place>::Trainer(detail::ShardedModelBase<Place>& model, Sampler& sampler, Passes passes,
+Trainer<Place>::Trainer(ShardedModelBase<Place>& model, Sampler& sampler, Passes passes,
                         TrainerOptions const& options)
-    : Trainer{model, std::vector<Optimizer<Place>*>{}, sampler, std::move(passes), options} {}
+    : Trainer{Parts{&model}, sampler, std::move(passes), options} {}
 
 template <class Place>
-Trainer<Place>::Trainer(detail::ShardedModelBase<Place>& model, Optimizer<Place>& optimizer,
+Trainer<Place>::Trainer(ShardedModelBase<Place>& model,
+                        std::type_identity_t<OptimizerChoice<Place>> const& optimizers,
                         Sampler& sampler, Passes passes, TrainerOptions const& options)
-    : Trainer{model, std::vector<Optimizer<Place>*>{&optimizer}, sampler, std::move(passes),
+    : Trainer{Parts{&model}, optimizers, sampler, std::move(passes), options} {}
+
+template <class Place>
+Trainer<Place>::Trainer(Parts parts, Sampler& sampler, Passes passes, TrainerOptions const& options)
+    : Trainer{std::move(parts), std::vector<Optimizer<Place>*>{}, sampler, std::move(passes),
               options} {}
 
 template <class Place>
-Trainer<Place>::Trainer(detail::ShardedModelBase<Place>& model,
-                        std::vector<Optimizer<Place>*> optimizers, Sampler& sampler, Passes passes,
-                        TrainerOptions const& options)
-    : Training{model.group(), sampler, std::move(passes), options},
-      model_{model},
-      stream_{model.group().stream()},
-      optimizers_{std::move(optimizers)} {
-  if (!options.use_amp && model.param_dtype() != DType::float32) {
-    throw UsageError("use_amp is off, but the model computes in ", model.param_dtype(),
-                     ". Make it with FullPrecision, or turn use_amp on.");
+Trainer<Place>::Trainer(Parts parts, std::type_identity_t<OptimizerChoice<Place>> const& optimizers,
+                        Sampler& sampler, Passes passes, TrainerOptions const& options)
+    : Training{check(parts, options), sampler, std::move(passes), options},
+      parts_{std::move(parts)},
+      stream_{parts_.front()->group().stream()},
+      optimizers_{optimizers.ready()} {
+  group().host().agree(
+      "the options of a trainer",
+      detail::concat(options.ema ? "an EMA\n" : "no EMA\n", parts_.size(), " parts"));
+  if (optimizers_.empty()) make_optimizers(optimizers);
+  if (std::ranges::count(optimizers_, nullptr) > 0 || optimizers_.empty())
+    throw UsageError("an optimizer of the trainer is null, or it has none. Give it one.");
+  bool has_fp16 = false;
+  for (ShardedModelBase<Place>* const part : parts_) {
+    if (options.ema) emas_.push_back(std::make_unique<Ema<Place>>(*part, *options.ema));
+    has_fp16 |= part->param_dtype() == DType::float16;
   }
-  model.group().host().agree("the options of a trainer", options.ema ? "an EMA" : "no EMA");
-  if (optimizers_.empty()) {
-    adamw_ = std::make_unique<AdamW<Place>>(
-        model, AdamWOptions{.lr = options.lr,
-                            .weight_decay = options.weight_decay,
-                            .groups = {{.select = fewer_dimensions_than(2), .weight_decay = 0.0}},
-                            .state_dtype = options.state_dtype});
-    optimizers_.push_back(adamw_.get());
-  }
-  if (options.ema) ema_ = std::make_unique<Ema<Place>>(model, *options.ema);
-  if (model.param_dtype() != DType::float16 || Stepper::scaler_of(optimizers_) != nullptr) return;
-  scaler_ = std::make_unique<LossScaler<Place>>(model.group(), options.loss_scaler);
-  optimizer().use(*scaler_);
+  if (!has_fp16 || scaler() != nullptr) return;
+  own_scaler_ = std::make_unique<LossScaler<Place>>(parts_.front()->group(), options.loss_scaler);
+  optimizer().use(*own_scaler_);
 }
 
 template <class Place>
 Trainer<Place>::~Trainer() {}
 
 template <class Place>
+Group<Place> const& Trainer<Place>::check(Parts const& parts, TrainerOptions const& options) {
+  if (parts.empty() || std::ranges::count(parts, nullptr) > 0)
+    throw UsageError("a part of the trainer's model is null, or it has none. Give it one.");
+  std::map<std::string_view, std::size_t> part_of;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    ShardedModelBase<Place> const& part = *parts[i];
+    if (!options.use_amp && part.param_dtype() != DType::float32) {
+      throw UsageError("use_amp is off, but the model computes in ", part.param_dtype(),
+                       ". Make it with FullPrecision, or turn use_amp on.");
+    }
+    if (part.gives_sums() != parts.front()->gives_sums())
+      throw UsageError("the model's parts differ in gives_sums, but share one loss. Set it alike.");
+    for (Shard const& shard : parts[i]->shards()) {
+      std::size_t const first = part_of.emplace(shard.tensor->name, i).first->second;
+      if (first == i) continue;
+      throw UsageError("parts ", first, " and ", i, " of the model both have ",
+                       detail::quote(shard.tensor->name),
+                       ", so they could not be saved together. Give each part names of its own.");
+    }
+  }
+  return parts.front()->group();
+}
+
+template <class Place>
+void Trainer<Place>::make_optimizers(OptimizerChoice<Place> const& choice) {
+  DenseOptions const made_with{
+      .lr = options().lr,
+      .weight_decay = options().weight_decay,
+      .groups = {{.select = fewer_dimensions_than(2), .weight_decay = 0.0}},
+      .state_dtype = options().state_dtype};
+  for (ShardedModelBase<Place>* const part : parts_) {
+    for (auto& made : choice.make(*part, made_with))
+      optimizers_.push_back(own_optimizers_.emplace_back(std::move(made)).get());
+  }
+}
+
+template <class Place>
+void Trainer<Place>::require_no_clip() const {
+  if (clipped_step_ || options().clip.max_norm != 0 || options().clip.error_if_nonfinite)
+    throw UsageError(
+        "the trainer has a clip already. Keep one of its options' `clip` and one `clip_with`.");
+}
+
+template <class Place>
+LossScaler<Place>* Trainer<Place>::scaler() const {
+  for (Optimizer<Place> const* const each : optimizers_) {
+    if (LossScaler<Place>* const found = each->scaler()) return found;
+  }
+  return nullptr;
+}
+
+template <class Place>
 void Trainer<Place>::with_averaged_weights(Callback<void()> work) {
+  with_averages_from(0, work);
+}
+
+template <class Place>
+void Trainer<Place>::with_averages_from(std::size_t part, Callback<void()> work) {
   // An average of no updates is the weights, however they have been written since it was made.
-  ema_ && !is_untouched(*ema_) ? ema_->swapped_in(stream_, work) : work();
+  if (part == emas_.size() || !emas_[part]->is_used()) return work();
+  emas_[part]->swapped_in(stream_, [&] { with_averages_from(part + 1, work); });
 }
 
 template <class Place>
 float const* Trainer<Place>::loss_scale() {
-  LossScaler<Place> const* const scaler = Stepper::scaler_of(optimizers_);
-  return scaler == nullptr ? nullptr : scaler->scale(stream_);
+  LossScaler<Place> const* const used = scaler();
+  return used == nullptr ? nullptr : used->scale(stream_);
 }
 
 template <class Place>
 State Trainer<Place>::tensors(State const& kept) {
-  State all{model_};
-  for (std::size_t i = 0; i < optimizers_.size(); ++i) {
-    State const own{*optimizers_[i]};
-    all.add(i == 0 ? own : prefixed(detail::concat("optimizer_", i, '.'), own));
-  }
-  if (ema_) all.add(*ema_);
-
+  State all;
   std::set<TensorInfo const*> listed;
-  for (Shard const& shard : model_.shards()) listed.insert(shard.tensor);
-  for (detail::StatePart const& part : parts_of(kept)) {
-    for (detail::HeldTensor const& tensor : part.list(group(), ViewKind::sharded).tensors)
-      listed.insert(tensor.info);
+  for (ShardedModelBase<Place>* const part : parts_) {
+    all.add(*part);
+    for (Shard const& shard : part->shards()) listed.insert(shard.tensor);
   }
-  auto const add_unlisted = [&](GroupSourceRef<Place> const& source) {
-    std::vector<Shard> shards;
-    std::ranges::copy_if(source.shards(), std::back_inserter(shards),
-                         [&](Shard const& shard) { return !listed.contains(shard.tensor); });
-    for (Shard const& shard : shards) listed.insert(shard.tensor);
-    if (!shards.empty()) all.add(detail::state_of_shards(source, std::move(shards)));
+  auto const add_numbered = [&](char const* kind, auto const& sources) {
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      State const own{*sources[i]};
+      all.add(i == 0 ? own : prefixed(detail::concat(kind, '_', i, '.'), own));
+    }
   };
-  if (LossScaler<Place>* const scaler = Stepper::scaler_of(optimizers_)) add_unlisted(*scaler);
-  for (Optimizer<Place> const* const each : optimizers_) add_unlisted(Stepper::source_of(each));
+  add_numbered("optimizer", optimizers_);
+  add_numbered("ema", emas_);
+
+  Listing const entries = kept.list({group(), ViewChoice{}});
+  for (ListedTensor const& tensor : entries.tensors) listed.insert(tensor.original());
+  auto const add_unlisted = [&](SourceRef const& source) {
+    std::set<std::string> names;
+    for (Shard const& shard : source.shards()) {
+      if (listed.insert(shard.tensor).second) names.insert(shard.tensor->name);
+    }
+    if (names.empty()) return;
+    all.add(selected(source,
+                     [names](TensorInfo const& tensor) { return names.contains(tensor.name); }));
+  };
+  if (LossScaler<Place>* const used = scaler()) add_unlisted(*used);
+  for (Optimizer<Place> const* const each : optimizers_) add_unlisted(each->source());
   // An optimizer that only the user steps, or that updates in backward, is among what is kept.
-  for (detail::StatePart const& part : parts_of(kept)) {
-    auto const status = part.status();
-    if (!status) continue;
-    if (auto const* const trained = std::any_cast<GroupSourceRef<Place> const*>(&status->trained))
-      add_unlisted(**trained);
+  for (SourceRef const& source : entries.sources()) {
+    if (SourceRef const* const trained = source.status()->trained) add_unlisted(*trained);
   }
   return all;
 }
 
 template <class Place>
+void Trainer<Place>::idle(Pass pass) {
+  if (pass == Pass::forward) {
+    for (ShardedModelBase<Place>* const part : parts_) part->idle(pass, stream_);
+    return;
+  }
+  // A rank with data begins every part's pass before it visits any, and goes through them
+  // backwards.
+  for (auto part = parts_.rbegin(); part != parts_.rend(); ++part) (*part)->idle(pass, stream_);
+}
+
+template <class Place>
 void Trainer<Place>::begin_backward(MicroBatch const& batch) {
-  model_.begin_backward_pass(batch, stream_);
+  for (ShardedModelBase<Place>* const part : parts_) part->begin_backward_pass(batch, stream_);
+}
+
+template <class Place>
+Index Trainer<Place>::backward_passes() const {
+  Index passes = 0;
+  for (ShardedModelBase<Place> const* const part : parts_) passes += part->status()->passes;
+  return passes;
+}
+
+template <class Place>
+Scope Trainer<Place>::no_sync() {
+  if (parts_.size() == 1) return parts_.front()->no_sync();
+  auto const modes = std::make_shared<std::vector<Scope>>();
+  for (ShardedModelBase<Place>* const part : parts_) modes->push_back(part->no_sync());
+  return Scope{[modes] { modes->clear(); }};
 }
 
 template <class Place>
 float Trainer<Place>::read(float const* loss) {
   float value = 0;
-  if (loss != nullptr) detail::read_back(model_.group(), &value, loss, sizeof(value), stream_);
+  if (loss != nullptr)
+    detail::read_back(parts_.front()->group(), &value, loss, sizeof(value), stream_);
   return value;
 }
 
@@ -137,39 +204,46 @@ bool Trainer<Place>::has_own_schedule() const {
 
 template <class Place>
 void Trainer<Place>::schedule(Callback<double(double)> rate) {
-  for (Optimizer<Place>* const each : optimizers_) Stepper::schedule(*each, rate);
+  for (Optimizer<Place>* const each : optimizers_) each->scale_rates(rate);
 }
 
 template <class Place>
 StepReport Trainer<Place>::begin_run() {
   StepReport const report = optimizer().last_report(stream_).read();
-  if (ema_ && is_untouched(*ema_)) ema_->reset(stream_);  // weights may have been written since
+  for (auto const& average : emas_) {
+    if (!average->is_used()) average->reset(stream_);  // The weights may have been written since.
+  }
   return report;
 }
 
 template <class Place>
 std::optional<HostChannel> Trainer<Place>::other_stages() const {
-  Group<Place> const* const stages = Stepper::stages_of(optimizers_);
-  return stages != nullptr ? std::optional{stages->host()} : std::nullopt;
+  for (Optimizer<Place> const* const each : optimizers_) {
+    if (Group<Place> const* const stages = each->stages()) return stages->host();
+  }
+  return std::nullopt;
 }
 
 template <class Place>
 void Trainer<Place>::discard() {
   shardlib::discard(optimizers_, stream_);
-  clear_untrained_model();
+  clear_untrained_parts();
 }
 
 template <class Place>
-void Trainer<Place>::clear_untrained_model() {
-  if (model_.has_pending_gradients() && model_.status()->awaited == nullptr)
-    model_.clear_gradients(stream_);
+void Trainer<Place>::clear_untrained_parts() {
+  for (ShardedModelBase<Place>* const part : parts_) {
+    if (part->has_pending_gradients() && part->status()->awaited == nullptr)
+      part->clear_gradients(stream_);
+  }
 }
 
 template <class Place>
 StepReport Trainer<Place>::update() {
-  PendingReport<Place> const pending = shardlib::step(optimizers_, options().clip, stream_);
-  clear_untrained_model();
-  if (ema_) ema_->update(pending);
+  PendingReport<Place> const pending =
+      clipped_step_ ? clipped_step_() : shardlib::step(optimizers_, options().clip, stream_);
+  clear_untrained_parts();
+  for (auto const& average : emas_) average->update(pending);
   return pending.read();
 }
 

@@ -58,24 +58,25 @@ class Training {
   virtual void with_averaged_weights(Callback<void()> work) = 0;
 
   /// All that a run needs to go on: the model, the optimizers and what they train, the scaler, the
-  /// average, the sampler, the step, the callbacks' state and what was given to `keep`.
-  [[nodiscard]] State state(ViewKind view = ViewKind::sharded);
+  /// average, the sampler, the step, the callbacks' state and what was given to `keep`. Unless a
+  /// view is named, it is the model's own choice, which is sharded by default.
+  [[nodiscard]] State state(std::optional<ViewKind> view = {});
 
   /// Collective. Writes `state(view)` as `shardlib::save` does, and returns when that is done.
-  void save(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded,
+  void save(std::filesystem::path const& folder, std::optional<ViewKind> view = {},
             SaveOptions const& options = {});
 
   /// Collective. Only a local view must be named. Callbacks and the loss scaler may come and go
   /// between runs; anything else that is missing or unexpected is an error.
-  void load(std::filesystem::path const& folder, ViewKind view = ViewKind::sharded);
+  void load(std::filesystem::path const& folder, std::optional<ViewKind> view = {});
 
   // What callbacks may ask. Unless it is about a batch, it is the same on every rank.
 
-  /// The model's, with the stream that the passes are queued on.
+  /// The model's group, with the stream that the passes are queued on.
   [[nodiscard]] AnyGroup const& group() const { return group_; }
   /// Steps so far, skipped ones and those before a resume included. It is the same on every rank.
   [[nodiscard]] Index step() const { return step_; }
-  /// The running one, from 0.
+  /// The running epoch, from 0.
   [[nodiscard]] Index epoch() const { return epoch_; }
   /// The step at which this call of `train` is to end, if that is known.
   [[nodiscard]] std::optional<Index> last_step() const;
@@ -84,30 +85,32 @@ class Training {
   /// Whether `step()` is a multiple of the `log_interval` that `train` was given.
   [[nodiscard]] bool is_log_step() const { return step_ % limits_.log_interval == 0; }
 
-  /// Of the last step, on the host. It is the same on every rank, and the next step overwrites it.
+  /// The last step's report, on the host. It is the same on every rank, and the next step
+  /// overwrites it.
   [[nodiscard]] StepReport const& report() const { return report_; }
   /// e to the last step's loss, and at most e^20.
   [[nodiscard]] double perplexity() const { return std::exp(std::min(report_.loss, 20.0)); }
-  /// One for each step that this object has taken.
+  /// The loss of each step that this object has taken.
   [[nodiscard]] std::vector<double> const& losses() const { return losses_; }
 
-  /// In the batch hooks.
+  /// The micro-batch that the batch hooks are about.
   [[nodiscard]] Batch const& batch() const { return batch_; }
   /// In `batch_end`: the loss as forward gave it. The host waits for it.
   [[nodiscard]] float batch_loss() { return read(micro_batch_.loss); }
 
-  /// What has been set since the last update.
+  /// The validation loss, if one has been set since the last update.
   [[nodiscard]] std::optional<double> validation_loss() const { return validation_; }
-  /// For later callbacks and for checkpoints. It is not collective, so every rank sets the same.
+  /// Tells later callbacks and checkpoints the loss. It is not collective, so every rank sets the
+  /// same.
   void set_validation_loss(double loss) { validation_ = saved_validation_ = loss; }
 
-  /// On any rank. All stop after this step, and `epoch_end` and `train_end` still run.
+  /// Any rank may call it. All stop after this step, and `epoch_end` and `train_end` still run.
   void request_stop() { wish_ = std::max(wish_, Stop::requested); }
   /// Whether this rank has called `request_stop` in this call of `train`.
   [[nodiscard]] bool is_stop_requested() const { return wish_ == Stop::requested; }
   /// Whether a request, or a signal, has ended this call of `train`.
   [[nodiscard]] bool was_stopped() const { return stop_ != Stop::none; }
-  /// Whether it was a signal, on any rank.
+  /// Whether a signal to any rank has ended it.
   [[nodiscard]] bool was_interrupted() const { return stop_ == Stop::signalled; }
 
  private:
@@ -123,15 +126,16 @@ class Training {
   [[nodiscard]] TrainerOptions const& options() const { return options_; }
 
   // What needs the placement.
-  /// Of what `kept` lacks.
+  /// The state of the model, its optimizers and what they train, except for what `kept` has.
   virtual State tensors(State const& kept) = 0;
+  [[nodiscard]] virtual ViewKind own_view() const = 0;
   virtual void idle(Pass pass) = 0;
   virtual void begin_backward(MicroBatch const& batch) = 0;
   [[nodiscard]] virtual Index backward_passes() const = 0;
   virtual void discard() = 0;
   virtual Scope no_sync() = 0;
   virtual float const* loss_scale() = 0;
-  /// Zero for null.
+  /// Waits for a loss. It is zero for null.
   virtual float read(float const* loss) = 0;
   [[nodiscard]] virtual bool gives_sums() const = 0;
   [[nodiscard]] virtual bool has_own_schedule() const = 0;
@@ -160,7 +164,7 @@ class Training {
     return steps * std::min(epochs, Shape::max_elements / steps);
   }
 
-  /// Counted on from here, since earlier steps may have been of another size.
+  /// Counts on from the present step, since earlier steps may have been of another size.
   [[nodiscard]] std::optional<Index> find_end_of_epochs() const;
   void prepare();
   /// Collective. Gives callbacks that came after a load their state.
@@ -169,7 +173,7 @@ class Training {
   [[nodiscard]] std::string describe() const;
   void run_epoch();
 
-  /// False if data of unknown length turned out to have ended.
+  /// Returns false if data of unknown length turned out to have ended.
   bool take_step();
 
   [[nodiscard]] Batch own_batch(Sampler& sampler, Index round) const {
@@ -181,7 +185,10 @@ class Training {
   void run_passes();
   void accumulate(Batch const& own);
 
-  void stand_in(Pass pass) { passes_.idle ? passes_.idle(pass) : idle(pass); }
+  void stand_in(Pass pass) {
+    if (passes_.idle) return passes_.idle(pass);
+    idle(pass);
+  }
 
   Totals evaluate(Batch const& own, Forward const& forward);
 

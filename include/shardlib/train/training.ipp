@@ -40,7 +40,7 @@ SHARDLIB_BODY double Training::evaluate(Index samples, Forward const& forward) {
   return sum.weight == 0 ? not_a_number : sum.loss / sum.weight;
 }
 
-SHARDLIB_BODY State Training::state(ViewKind view) {
+SHARDLIB_BODY State Training::state(std::optional<ViewKind> view) {
   State kept = kept_;
   for (TrainerCallback* const callback : callbacks_)
     kept.add(prefixed("callback.", callback->state()));
@@ -52,7 +52,7 @@ SHARDLIB_BODY State Training::state(ViewKind view) {
             value("trainer.optional.loss", report_.loss),
             value("trainer.optional.lr", report_.lr),
             kept};
-  return detail::viewed(std::move(all), {view});
+  return in_view({view.value_or(own_view())}, std::move(all));
 }
 
 SHARDLIB_BODY std::optional<Index> Training::last_step() const {
@@ -105,8 +105,7 @@ SHARDLIB_BODY void Training::load_late_callbacks() {
   State late;
   for (TrainerCallback* const callback : std::exchange(late_callbacks_, {}))
     late.add(prefixed("callback.", callback->state()));
-  if (std::ranges::max(group_.host().all_gather("the callbacks to load", parts_of(late).size())) >
-      0)
+  if (std::ranges::max(group_.host().all_gather("the callbacks to load", late.empty() ? 0 : 1)) > 0)
     shardlib::load(group_, loaded_, late, {.strict = false});
 }
 
@@ -237,12 +236,13 @@ SHARDLIB_BODY void Training::notify(void (TrainerCallback::*hook)(Training&)) {
   for (TrainerCallback* const callback : callbacks_) (callback->*hook)(*this);
 }
 
-SHARDLIB_BODY void Training::save(std::filesystem::path const& folder, ViewKind view,
+SHARDLIB_BODY void Training::save(std::filesystem::path const& folder, std::optional<ViewKind> view,
                                   SaveOptions const& options) {
   shardlib::save(group_, folder, state(view), options);
 }
 
-SHARDLIB_BODY void Training::load(std::filesystem::path const& folder, ViewKind view) {
+SHARDLIB_BODY void Training::load(std::filesystem::path const& folder,
+                                  std::optional<ViewKind> view) {
   detail::load_with_optional(group_, folder, state(view), {"callback.", "loss_scaler."});
   loaded_ = folder;
   late_callbacks_.clear();

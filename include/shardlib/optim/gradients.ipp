@@ -1,0 +1,101 @@
+#pragma once
+
+#include <shardlib/optim/gradient_meter.hpp>
+#include <shardlib/optim/gradients.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+
+namespace shardlib {
+
+template <class Place>
+StepReport Gradients<Place>::read() const {
+  StepReport report{};
+  detail::read_back(*group_, &report, report_, sizeof(report), stream_);
+  return report;
+}
+
+template <class Place>
+std::optional<double> Gradients<Place>::norm() const {
+  StepReport const report = read();
+  return report.skipped ? std::nullopt : std::optional{report.grad_norm};
+}
+
+template <class Place>
+void Gradients<Place>::require_measured(Norm norm) const {
+  if (norm == norm_) return;
+  throw UsageError("this clip needs the ", norm, " norm, but the step has measured the ", norm_,
+                   " norm. Give the clipper a `norm()` that returns the clip's.");
+}
+
+template <class Place>
+void Gradients<Place>::agree_on(double factor) const {
+  if (!is_finite(factor) || factor < 0)
+    throw UsageError("a clipper scales a gradient by ", factor,
+                     ". Use a finite number of 0 or more.");
+  group_->imply("a clipper's factor", detail::bit_cast<std::uint32_t>(static_cast<float>(factor)));
+}
+
+template <class Place>
+void Gradients<Place>::scale(double factor) {
+  agree_on(factor);
+  shardlib::for_each(stream_, 1, detail::DecideClip<detail::FixedFactor>{{factor}, report_});
+}
+
+template <class Place>
+void Gradients<Place>::scale(TensorInfo const& tensor, double factor) {
+  agree_on(factor);
+  std::vector<Parameter> const all = parameters();
+  if (std::ranges::none_of(all,
+                           [&](Parameter const& each) { return each.master.tensor == &tensor; }))
+    throw UsageError(
+        "a clipper scales ", detail::quote(tensor.name),
+        ", which is not one of the step's `tensors()`. Pass one of those, and no copy.");
+  for (Parameter const& each : all) {
+    if (each.master.tensor == &tensor && factor != 1) transform(detail::FixedFactor{factor}, each);
+  }
+}
+
+template <class Place>
+std::vector<TensorInfo const*> Gradients<Place>::tensors() const {
+  std::vector<TensorInfo const*> all;
+  for (Parameter const& each : parameters()) {
+    if (all.empty() || all.back() != each.master.tensor) all.push_back(each.master.tensor);
+  }
+  return all;
+}
+
+template <class Place>
+std::vector<double> Gradients<Place>::norms(Norm kind) const {
+  std::vector<Parameter> const all = parameters();
+  StepReport const report = read();
+  if (report.skipped) return {};
+  std::vector<detail::ExactSum> own;
+  for (auto first = all.begin(); first != all.end();) {
+    auto const last = std::find_if(first, all.end(), [&](Parameter const& each) {
+      return each.master.tensor != first->master.tensor;
+    });
+    detail::GradientMeter<Place> meter{*group_, {first, last}, kind};
+    group_->synchronize(group_->stream());
+    detail::read_back(*group_, &own.emplace_back(), meter.measure(kind, stream_),
+                      sizeof(detail::ExactSum), stream_);
+    first = last;
+  }
+  std::vector<detail::ExactSum> sums(own.size());
+  for (auto const& theirs : group_->host().all_gather_lists("the norms of tensors", own)) {
+    for (std::size_t i = 0; i < std::min(sums.size(), theirs.size()); ++i)
+      sums[i] = sums[i] + theirs[i];
+  }
+  std::vector<double> norms;
+  for (detail::ExactSum const& sum : sums) {
+    double const of_sum = kind == Norm::max
+                              ? detail::bit_cast<float>(static_cast<std::uint32_t>(sum.largest))
+                          : kind == Norm::l2 ? std::sqrt(sum.value())
+                                             : sum.value();
+    norms.push_back(of_sum / (report.total_weight * report.loss_scale));
+  }
+  return norms;
+}
+
+}  // namespace shardlib

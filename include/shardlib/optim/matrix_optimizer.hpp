@@ -1,0 +1,160 @@
+#pragma once
+
+#include <shardlib/optim/dense_optimizer.hpp>
+#include <shardlib/optim/whole_matrices.hpp>
+
+#include <functional>
+#include <memory>
+
+namespace shardlib {
+
+/// c = a b, of dense row-major fp32 matrices in the placement's memory. `c` overlaps neither.
+struct MatrixProduct {
+  /// @{
+  /// `c` is `rows` by `columns`, and each of its elements sums `depth` products.
+  Index rows;
+  Index columns;
+  Index depth;
+  /// @}
+  float const* a;        ///< `rows` by `depth`, unless it is stored transposed.
+  bool a_is_transposed;  ///< Then it is `depth` by `rows` in memory.
+  float const* b;        ///< `depth` by `columns`, unless it is stored transposed.
+  bool b_is_transposed;  ///< Then it is `columns` by `depth` in memory.
+  float* c;              ///< It is overwritten.
+};
+
+/// The engine's matrix product, which it queues on the stream: cuBLAS or oneDNN, say.
+template <class Place>
+using Multiplier = std::function<void(MatrixProduct const&, StreamRef<Place>)>;
+
+/// One matrix's direction, which is whole on this rank while a rule transforms it in place.
+template <class Place>
+struct WholeMatrix {
+  /// Row-major, in the placement's memory.
+  float* data;
+  /// @{
+  /// Neither is 0.
+  Index rows;
+  Index columns;
+  /// @}
+  /// As many floats as the rule's `scratch` asks for, in the placement's memory and in any state.
+  float* scratch;
+  /// The engine's matrix product.
+  Multiplier<Place> const& multiply;
+  /// All work on the matrix is queued on this.
+  StreamRef<Place> stream;
+};
+
+/// A rule that needs whole matrices, as `MatrixOptimizer` takes. Its `advance` writes a direction
+/// in place of the weight, which it is given as zero. It also has:
+///
+///     transform(WholeMatrix<Place> const&) const   queues any change of the whole direction
+///     static descend(Pack& weight, Pack const& direction, Coefficients const&)
+///
+/// Optional: `Index scratch(Shape) const`, the floats that `transform` needs for such a matrix;
+/// `float scale(Shape) const`, which multiplies its direction before `descend`; and a static
+/// `uses_products`, which has an optimizer without the engine's product refused when it is made.
+template <class R, class Place = Cpu>
+concept MatrixRule =
+    OptimizerRule<R> && detail::HasDescent<R> && !detail::HasRowState<R> &&
+    requires(R const& rule, WholeMatrix<Place> const& matrix) { rule.transform(matrix); };
+
+namespace detail {
+
+template <class Rule, class Place>
+class MatrixKernels final : public ElementKernels<Rule, Place> {
+ public:
+  MatrixKernels(Rule const& rule, Multiplier<Place> multiply)
+      : ElementKernels<Rule, Place>{rule}, multiply_{std::move(multiply)} {}
+
+  void prepare(Group<Place> const& group, std::span<ShardToUpdate const> shards, Index tensors,
+               Callback<std::vector<Shard>()> make_scratch) override {
+    std::vector<Shard> const directions = make_scratch();
+    group.host().together("the set-up of an optimizer", [&] {
+      if constexpr (requires { Rule::uses_products; }) {
+        if (Rule::uses_products && !multiply_)
+          throw UsageError(quote(Rule::name), " has no matrix product. Give it the engine's.");
+      }
+      require_runs_of_matrices(Rule::name, directions);
+    });
+    std::vector<ShardToUpdate> first_pass{shards.begin(), shards.end()};
+    for (std::size_t i = 0; i < shards.size(); ++i)
+      first_pass[i].weights = {{directions[i].data}, {}, shards[i].weights.position};
+    ElementKernels<Rule, Place>::prepare(group, first_pass, tensors, make_scratch);
+
+    Rule const& rule = this->rule_;
+    for (std::size_t i = 0; i < shards.size(); ++i) {
+      Descend<Rule> task{shards[i].weights, static_cast<float const*>(directions[i].data), 1,
+                         this->plan_of(shards[i])};
+      if constexpr (requires { rule.scale(Shape{}); })
+        task.scale = rule.scale(directions[i].tensor->shape);
+      descents_.add(task, directions[i].part.size());
+    }
+    descents_.upload(group.stream(), group.allocator());
+
+    matrices_ = std::make_unique<WholeMatrices<Place>>(group, directions);
+    Index floats = 0;
+    if constexpr (requires { rule.scratch(Shape{}); }) {
+      for (Shape const& shape : matrices_->own_shapes())
+        floats = std::max<Index>(floats, rule.scratch(shape));
+    }
+    scratch_ = local_buffer<float>(group, floats);
+  }
+
+  /// Only the device knows of a skip, so the transforms run even then, on the last directions.
+  void update(Planning const& planning, StreamRef<Place> stream) override {
+    ElementKernels<Rule, Place>::update(planning, stream);
+    matrices_->for_each(stream, [&](float* whole, Index rows, Index columns) {
+      this->rule_.transform(
+          WholeMatrix<Place>{whole, rows, columns, scratch_.data(), multiply_, stream});
+    });
+    this->write_masters(descents_.list(), stream);
+  }
+
+ private:
+  Multiplier<Place> multiply_;
+  TaskTable<Descend<Rule>, Place> descents_;
+  std::unique_ptr<WholeMatrices<Place>> matrices_;
+  Buffer<float, Place> scratch_;
+};
+
+/// See `new_element_kernels`. `multiply` points at a `Multiplier<Place>`, which cannot be named
+/// before the placement is defined.
+template <class Rule, class Place>
+RuleKernels<Place>* new_matrix_kernels(Rule const& rule, void const* multiply) {
+  return new MatrixKernels<Rule, Place>{rule, *static_cast<Multiplier<Place> const*>(multiply)};
+}
+
+}  // namespace detail
+
+/// Updates matrices by a `MatrixRule`. Its state is sharded like the masters. Each matrix's
+/// direction is made whole on one rank for the rule to transform, and ranks share the matrices by
+/// cost.
+template <class Place = Cpu>
+class MatrixOptimizer : public DenseOptimizer<Place> {
+ public:
+  /// Collective. The source, and all that `multiply` refers to, must outlive the optimizer.
+  /// @throws UsageError if it is given a tensor that is not a matrix.
+  template <class Rule, class Schedule = ConstantRate>
+  MatrixOptimizer(ParameterRef<Place> const& source, Rule const& rule,
+                  Multiplier<Place> const& multiply, DenseOptions const& options = {},
+                  Schedule const& schedule = {})
+      : DenseOptimizer<Place>{source} {
+    static_assert(detail::check_rule<Rule>());
+    static_assert(
+        MatrixRule<Rule, Place>,
+        "shardlib: a matrix rule also needs `transform(WholeMatrix<Place> const&) const` and a "
+        "static `descend(Pack& weight, Pack const& direction, Coefficients const&)`; see "
+        "rules::Muon for a model");
+    if constexpr (MatrixRule<Rule, Place>)
+      this->set_up(detail::RuleInfo{rule}, detail::new_matrix_kernels<Rule, Place>(rule, &multiply),
+                   options, detail::AnySchedule<Place>{schedule});
+  }
+};
+
+/// The placement is the source's.
+template <ParameterSource Source, class Rule, class Multiply, class Schedule = ConstantRate>
+MatrixOptimizer(Source&, Rule const&, Multiply, DenseOptions const& = {}, Schedule const& = {})
+    -> MatrixOptimizer<typename Source::Place>;
+
+}  // namespace shardlib
