@@ -265,6 +265,26 @@ TEST_CASE("a weight covers only its own lookups, and a batch of no samples has n
   });
 }
 
+TEST_CASE("one rank's bad weight is refused on every rank, and the totals are those of the rest") {
+  test::on_ranks(3, [](Group& world) {
+    Counting counting{world, {{"t", 10, 1}}};
+    sl::SparseOptimizer sgd{counting.tables, sl::rows::Sgd{}, {.lr = 1}};
+    auto const number = static_cast<float>(world.rank());
+    auto const loss = test::upload(world, Floats{4 * number});
+    counting.tables.begin_backward_pass({number, loss.data()}, world.stream());
+    counting.give({{"t"}, {1}, {5}}, {number});
+    for (float const bad : {-1.0F, std::numeric_limits<float>::quiet_NaN()}) {
+      check_throws<sl::UsageError>(
+          [&] { counting.tables.begin_backward_pass({number == 1 ? bad : 1}, world.stream()); },
+          {"on rank 1", "finite number"});
+    }
+    sl::StepReport const report = sl::step(sgd, sl::NoClip{}, world.stream()).read();
+    CHECK(report.total_weight == 3);
+    CHECK(report.loss == doctest::Approx((4 + 2 * 8) / 3.0));
+    CHECK(counting.row(5)[0] == doctest::Approx(5 - (1 + 2 * 2) / 3.0));
+  });
+}
+
 TEST_CASE("a ready plan must fit the memory that is given, and dense tables be fp32") {
   test::on_ranks(2, [](Group& world) {
     sl::Tables const declared{{"t", 1000, 8, sl::DType::bfloat16}};
@@ -313,8 +333,11 @@ TEST_CASE("tables and a dense model share a clip and a skip, and resume under an
         CHECK((step == 1 ? report.skipped : report.grad_norm == 12));
       }
       CHECK(dense.weight() == doctest::Approx(1 - 0.5 * (end - 1)));
-      first_step == 0 && end == 3 ? sl::save(world, folder.path() / "saved", state)
-                                  : sl::export_weights(world, folder.path() / name, state);
+      if (first_step == 0 && end == 3) {
+        sl::save(world, folder.path() / "saved", state);
+      } else {
+        sl::export_weights(world, folder.path() / name, state);
+      }
     });
     std::ostringstream bytes;
     bytes << std::ifstream{folder.path() / name / "model.safetensors"}.rdbuf();

@@ -13,7 +13,7 @@ LookupSteps<Place>::LookupSteps(ShardedTables<Place>& tables)
       group_{tables.group()},
       side_{tables.side_},
       features_(tables.tables().features().size()),
-      owner_{tables},
+      owner_{group_, tables.routes_[static_cast<std::size_t>(group_.rank())], *tables.blocks_},
       last_use_{group_.stream()} {}
 
 template <class Place>
@@ -43,7 +43,7 @@ template <class Place>
 void LookupSteps<Place>::look_up() {
   require(Phase::sent, "look_up", "send_ids");
   TraceSpan const span = group_.trace(Activity::engine, "look_up", {}, side_);
-  owner_.answer();
+  owner_.answer(tables_.plan_.forward);
   answered_version_ = tables_.weight_version_;
   phase_ = Phase::answered;
 }
@@ -87,15 +87,10 @@ template <class Place>
 void LookupSteps<Place>::backward(StreamRef<Place> stream) {
   if (phase_ == Phase::returned && (!has_data_ || tables_.weighs_nothing())) gradients(stream);
   require(Phase::lent, "backward", "gradients");
-  bool const updates_now =
-      std::ranges::any_of(tables_.claims_, [](auto const& hook) { return hook != nullptr; });
-  if (updates_now) tables_.status_->require_unscaled(group_.lineage().family(), true);
-  if (tables_.announced_lookups_ == 0) tables_.begin_round({has_data_ ? 1.0F : 0.0F}, true, stream);
-  imply_source(group_, group_, tables_.status_->number);
-  tables_.take_from(stream);
+  tables_.begin_backward(has_data_, stream);
   for (std::size_t f = 0; f < features_.size(); ++f) spread_gradients(f);
   send_gradients();
-  owner_.log_gradients();
+  owner_.log_gradients(tables_.plan_.backward, tables_.ledger_.proposed());
   phase_ = Phase::empty;
   tables_.end_backward();
 }
@@ -144,8 +139,8 @@ void LookupSteps<Place>::write_requests(KeyedJagged const& input) {
     placed.write(request, outgoing_.host.data());
     send_counts_.host[static_cast<std::size_t>(peer)] += placed.end() - words;
     words = placed.end();
-    TableLayout const& layout = layout_of(route.feature);
-    asked_.parcels.push_back(owner_.parcel_of(peer, route, placed.segments));
+    TableLayout const& layout = *route.layout;
+    asked_.parcels.push_back(parcel_of(route, group_.rank(), peer, placed.segments));
     parcel_places_.push_back(
         answers_at(route.feature, layout.column_block_of(route.block)) +
         features_[route.feature].routed.first_answer[layout.row_block_of(route.block)] *

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <shardlib/embedding/held_blocks.hpp>
 #include <shardlib/embedding/routing.hpp>
-#include <shardlib/embedding/sharded_tables.hpp>
 #include <shardlib/embedding/wire_buffer.hpp>
+#include <shardlib/tensor/ledger.hpp>
 
 #include <numeric>
 #include <span>
@@ -10,15 +11,23 @@
 
 namespace shardlib::detail {
 
+/// The parcel that answers a request of `rows` segments. Both ends of the route make the same one.
+inline Parcel parcel_of(Route const& route, int own_rank, int peer, Index rows) {
+  TableLayout const& layout = *route.layout;
+  return {peer, rows, layout.columns(layout.column_block_of(route.block)).size(),
+          !layout.is_replicated || peer == own_rank};
+}
+
 /// The half of a lookup that serves this rank's blocks: it takes requests, answers them, and logs
 /// their gradients. See Note [Routing].
 template <class Place>
 class Owner {
  public:
-  explicit Owner(ShardedTables<Place>& tables)
-      : tables_{tables}, group_{tables.group()}, side_{tables.side_} {}
+  /// `routes` are those that end at this rank's `blocks`. Both must outlive it.
+  Owner(Group<Place> const& group, std::span<Route const> routes, HeldBlocks<Place>& blocks)
+      : group_{group}, side_{group.side_stream()}, routes_{routes}, blocks_{blocks} {}
 
-  /// Collective. The counts are of words, for each rank.
+  /// Collective. Exchanges the ranks' messages. The counts are in 64-bit words, one for each rank.
   void receive(Mirror<Index, Place>& outgoing, std::span<Index const> send_counts,
                std::span<Index const> receive_counts) {
     fit(message_.host, std::accumulate(receive_counts.begin(), receive_counts.end(), Index{0}));
@@ -30,24 +39,17 @@ class Owner {
     wire_.parcels.clear();
     Index at = 0;
     for (int peer = 0; peer < group_.size(); ++peer) {
-      for (Route const& route : tables_.routes_[static_cast<std::size_t>(group_.rank())]) {
+      for (Route const& route : routes_) {
         RequestInMessage const request = RequestInMessage::read(message_.host, at);
-        requests_.push_back({request, route.shard});
-        wire_.parcels.push_back(parcel_of(peer, route, request.segments));
+        requests_.push_back({request, route.held});
+        wire_.parcels.push_back(parcel_of(route, group_.rank(), peer, request.segments));
         at = request.end();
       }
     }
   }
 
-  /// Both ends of a route make the same.
-  [[nodiscard]] Parcel parcel_of(int peer, Route const& route, Index rows) const {
-    TableLayout const& layout = tables_.layout_for(route.feature);
-    return {peer, rows, layout.columns(layout.column_block_of(route.block)).size(),
-            !layout.is_replicated || peer == group_.rank()};
-  }
-
-  void answer() {
-    RowCodec const codec = tables_.plan_.forward;
+  /// Sums the rows of each request into its parcel.
+  void answer(RowCodec codec) {
     bool const is_direct = codec.wire == Wire::fp32;
     wire_.lay_out(group_, codec, true, side_);
     for (std::size_t i = 0; i < requests_.size(); ++i) {
@@ -62,21 +64,20 @@ class Owner {
     }
   }
 
-  /// Requests come rank by rank and feature by feature, which is the order in which a row's
-  /// gradients are then added.
-  void log_gradients() {
-    make_room();
+  /// Logs the parcels' gradients, each times the factor of its sender's entry in `round`. Requests
+  /// come rank by rank and feature by feature, and a row's gradients are added in that order.
+  void log_gradients(RowCodec codec, std::span<LedgerEntry const> round) {
+    make_room(round);
     for (std::size_t i = 0; i < requests_.size(); ++i) {
-      auto const& [request, shard] = requests_[i];
-      if (factor_of(i) == 0 || request.segments == 0) continue;
+      auto const& [request, block] = requests_[i];
+      if (factor_of(i, round) == 0 || request.segments == 0) continue;
       Index const* const words = message_.host.data();
       auto const* const weights = reinterpret_cast<std::byte const*>(words + request.weights_at());
-      float* const place = tables_.held_[shard].log.add(
+      float* const place = blocks_.log(block).add(
           {words + request.starts_at(), words + request.ids_at()}, words + request.ids_at(),
-          request.has_weights ? weights : nullptr, factor_of(i));
+          request.has_weights ? weights : nullptr, factor_of(i, round));
       Parcel const& parcel = wire_.parcels[i];
-      decode_rows(tables_.plan_.backward, wire_.data_of(parcel), place, parcel.rows, parcel.width,
-                  side_);
+      decode_rows(codec, wire_.data_of(parcel), place, parcel.rows, parcel.width, side_);
     }
   }
 
@@ -88,12 +89,12 @@ class Owner {
  private:
   struct Request {
     RequestInMessage placed;
-    std::size_t shard;
+    std::size_t block;  ///< An index into `blocks_`.
   };
 
   [[nodiscard]] RowSums sums_for(Request const& request) const {
     RequestInMessage const& placed = request.placed;
-    Shard const& shard = tables_.shards_[request.shard];
+    Shard const& shard = blocks_.shards()[request.block];
     Index const* const words = message_.data();
     auto const* const weights = reinterpret_cast<float const*>(words + placed.weights_at());
     return {shard.data,
@@ -107,33 +108,34 @@ class Owner {
   }
 
   /// The factor of its sender's micro-batch, or 0 if no optimizer wants its gradient.
-  [[nodiscard]] float factor_of(std::size_t request) const {
+  [[nodiscard]] float factor_of(std::size_t request, std::span<LedgerEntry const> round) const {
     auto const sender = static_cast<std::size_t>(wire_.parcels[request].peer);
-    return tables_.is_claimed(requests_[request].shard) ? tables_.factors_[sender] : 0;
+    return blocks_.is_claimed(requests_[request].block) ? static_cast<float>(round[sender].factor)
+                                                        : 0;
   }
 
-  void make_room() {
-    expected_.assign(tables_.held_.size(), {});
+  /// Grows each log once, for all the requests of this pass.
+  void make_room(std::span<LedgerEntry const> round) {
+    expected_.assign(blocks_.size(), {});
     for (std::size_t i = 0; i < requests_.size(); ++i) {
-      if (factor_of(i) == 0) continue;
-      expected_[requests_[i].shard].first += requests_[i].placed.segments;
-      expected_[requests_[i].shard].second += requests_[i].placed.ids;
+      if (factor_of(i, round) == 0) continue;
+      expected_[requests_[i].block].first += requests_[i].placed.segments;
+      expected_[requests_[i].block].second += requests_[i].placed.ids;
     }
-    for (std::size_t shard = 0; shard < expected_.size(); ++shard) {
-      tables_.held_[shard].log.expect(group_, expected_[shard].first, expected_[shard].second,
-                                      side_);
-    }
+    for (std::size_t block = 0; block < expected_.size(); ++block)
+      blocks_.log(block).expect(group_, expected_[block].first, expected_[block].second, side_);
   }
 
-  ShardedTables<Place>& tables_;
   Group<Place> group_;
   StreamRef<Place> side_;
+  std::span<Route const> routes_;
+  HeldBlocks<Place>& blocks_;
   Mirror<Index, Place> message_;
-  /// Each has a parcel, in the same order.
+  /// Request i is answered by parcel i of `wire_`.
   std::vector<Request> requests_;
   WireBuffer<Place> wire_;
   Scratch<float, Place> unencoded_;
-  /// Segments and ids, by shard.
+  /// For each block, the segments and the ids that this pass will log.
   std::vector<std::pair<Index, Index>> expected_;
 };
 

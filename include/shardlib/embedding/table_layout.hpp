@@ -12,10 +12,10 @@ struct TableLayout {
   Index rows;
   Index width;
   bool is_replicated;
-  /// Of a whole block.
+  /// The sizes of every block but the last, which may be smaller.
   Index block_rows;
   Index block_width;
-  /// Of each block, or of each replica.
+  /// The rank of each block, or of each replica.
   std::vector<int> ranks;
 
   [[nodiscard]] std::size_t row_blocks() const {
@@ -37,15 +37,23 @@ struct TableLayout {
 
   [[nodiscard]] Box box(std::size_t block) const;
 
-  // A ShardingSpec.
-
+  // These two make it a `ShardingSpec`.
   [[nodiscard]] std::vector<Box> boxes(Shape const& /*shape*/, int rank, int /*ranks*/) const;
   [[nodiscard]] bool is_primary(int rank) const { return !is_replicated || rank == 0; }
 };
 
+/// @throws UsageError if the plan's ranks do not suit its sharding.
 TableLayout layout_of(Table const& table, TablePlan const& plan, int rank_count);
 
-/// Both of a table's init ops as one, which halves the kernels.
+/// The way of one feature's requests to one block of its table.
+struct Route {
+  std::size_t feature;
+  TableLayout const* layout;
+  std::size_t block;  ///< An index into the layout's `ranks`.
+  std::size_t held;   ///< The block's index among those of its rank. It is right only on that rank.
+};
+
+/// A table's init op, uniform or normal. One type for both halves the number of kernels.
 struct TableInit {
   bool is_normal;
   init::Uniform uniform;

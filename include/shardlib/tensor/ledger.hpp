@@ -4,25 +4,35 @@
 #include <shardlib/tensor/shard.hpp>
 
 #include <span>
+#include <vector>
 
 namespace shardlib::detail {
 
-/// One rank's micro-batches since ranks last exchanged these.
-struct LedgerEntry {
-  double weight;
-  /// The sum of what their gradients and losses are multiplied by.
-  double factor;
-  double loss;
-  double batches;
-  double squares;
-  double assumed;
+/// What tables tell the other ranks with a micro-batch, which spares them a second exchange.
+struct LedgerRemark {
+  float model_weight;  ///< The weight that a model beside them was last told, or 0.
+  float has_written;   ///< 1 if a caller has written weights that still have gradients.
 };
 
+/// The sums over one rank's micro-batches since ranks last exchanged their entries. The members
+/// that `Totals` has too mean the same.
+struct LedgerEntry {
+  double weight;
+  double factor;  ///< What the gradients and the loss are multiplied by.
+  double loss;
+  double squares;
+  float batches;
+  float assumed;
+  LedgerRemark remark;
+};
+
+/// Puts a micro-batch into this rank's entry. It is a kernel, because the loss may be on a GPU.
 struct WriteLedgerEntry {
   MicroBatch batch;
   float factor;
   bool adds;
   bool is_assumed;
+  LedgerRemark remark;
   LedgerEntry* entry;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
@@ -31,14 +41,15 @@ struct WriteLedgerEntry {
     *entry = {before.weight + batch.weight,
               before.factor + factor,
               before.loss + loss,
-              before.batches + (batch.weight != 0 ? 1 : 0),
               before.squares + double{batch.weight} * batch.weight,
-              before.assumed + (is_assumed ? 1 : 0)};
+              before.batches + (batch.weight != 0 ? 1.0F : 0.0F),
+              before.assumed + (is_assumed ? 1.0F : 0.0F),
+              remark};
   }
 };
 
 /// Adds a round's entries to the totals in rank order, which is the order of the micro-batches, and
-/// finds the weights of its reductions.
+/// finds the weights of the round's reductions.
 struct FoldLedger {
   LedgerEntry const* entries;
   /// World ranks in (replica, shard) order; `row` is this rank's replica.
@@ -80,12 +91,13 @@ struct FoldLedger {
   }
 };
 
-/// The weights and losses of the micro-batches since the gradients were cleared. They stay in the
-/// placement's memory, so the host never waits to learn another rank's.
+/// Weighs the micro-batches of a source, dense or sparse, since its gradients were cleared. The
+/// sums stay in the placement's memory, so the host need never wait to learn another rank's.
 template <class Place>
 class Ledger {
  public:
-  /// It is ready once the group's stream has been waited for.
+  /// `seating` has the axes (replica, shard), and `sums` says that the engine gives sums and not
+  /// means. The ledger is ready once the group's stream has been waited for.
   Ledger(Group<Place> const& world, MeshShape const& seating, bool sums)
       : world_{world},
         shards_{seating.axes[1].size},
@@ -111,19 +123,34 @@ class Ledger {
   /// ranks, on `side`, of this one and of those held back before it.
   void add(MicroBatch const& batch, bool is_assumed, bool exchanges, StreamRef<Place> stream,
            StreamRef<Place> side) {
-    if (!is_finite(batch.weight) || batch.weight < 0) {
-      throw UsageError("a micro-batch has the weight ", batch.weight,
-                       ". Use a finite number, or 0 for no data.");
-    }
-    if (batch.loss != nullptr) Place::require_accessible(batch.loss, "a micro-batch's loss");
-    stream.wait(folded_);  // the last round may still be using this rank's entry
-    shardlib::for_each(stream, 1,
-                       WriteLedgerEntry{batch, factor_of(batch), holds_back_, is_assumed,
-                                        entries_.data() + world_.rank()});
-    order_after(side, stream, written_);  // the exchange sends that entry
-    own_factor_ = (holds_back_ ? own_factor_ : 0) + factor_of(batch);
+    require_weight(batch.weight, world_.rank());
+    write(batch, is_assumed, {}, stream, side);
     holds_back_ = !exchanges;
-    if (exchanges) exchange(side);
+    if (exchanges) {
+      exchange(side);
+      fold(side);
+    }
+    folded_.record(side);
+  }
+
+  /// Collective. The first half of `add`, for a source whose host needs every rank's entry. The
+  /// host waits for `side`, and for `stream` only if there is a loss. The totals do not change
+  /// until `accept`, so every rank may still refuse the round.
+  std::span<LedgerEntry const> propose(MicroBatch const& batch, bool is_assumed,
+                                       LedgerRemark remark, StreamRef<Place> stream,
+                                       StreamRef<Place> side) {
+    write(batch, is_assumed, remark, batch.loss != nullptr ? stream : side, side);
+    exchange(side);
+    proposed_.resize(static_cast<std::size_t>(world_.size()));
+    read_back(world_, proposed_.data(), entries_.data(), entries_.bytes(), side);
+    for (int rank = 0; LedgerEntry const& entry : proposed_)
+      require_weight(static_cast<float>(entry.weight), rank++);
+    return proposed_;
+  }
+
+  /// Adds the round that was last proposed to the totals.
+  void accept(StreamRef<Place> side) {
+    fold(side);
     folded_.record(side);
   }
 
@@ -137,25 +164,54 @@ class Ledger {
     holds_back_ = false;
   }
 
-  /// Since the gradients were cleared.
+  /// The rounds that have been exchanged since the gradients were cleared.
   [[nodiscard]] std::uint32_t exchanges() const { return exchanges_; }
+  /// Whether this rank's entry has micro-batches that the others have not heard of.
   [[nodiscard]] bool holds_back() const { return holds_back_; }
   /// The factor of this rank's entry.
   [[nodiscard]] float own_factor() const { return static_cast<float>(own_factor_); }
-  /// For the last exchange's reductions: along this rank's row, and down its column.
+  /// The weights for the last round's reductions: along this rank's row, and down its column.
   [[nodiscard]] float const* shard_weights() const { return shard_weights_.data(); }
   [[nodiscard]] float const* replica_weights() const { return replica_weights_.data(); }
-  /// For each rank, 1 or 0.
+  /// For each rank, 1 if it has had data since the gradients were cleared, and else 0.
   [[nodiscard]] float const* had_data() const { return had_data_.data(); }
   [[nodiscard]] Totals const* totals() const { return totals_.data(); }
+  /// Every rank's entry in the round that was last proposed, in host memory.
+  [[nodiscard]] std::span<LedgerEntry const> proposed() const { return proposed_; }
+  /// The sum of their weights.
+  [[nodiscard]] double proposed_weight() const {
+    double sum = 0;
+    for (LedgerEntry const& entry : proposed_) sum += entry.weight;
+    return sum;
+  }
 
  private:
+  static void require_weight(float weight, int rank) {
+    if (is_finite(weight) && weight >= 0) return;
+    throw UsageError("a micro-batch has the weight ", weight, " on rank ", rank,
+                     ". Use a finite number, or 0 for no data.");
+  }
+
+  void write(MicroBatch const& batch, bool is_assumed, LedgerRemark remark, StreamRef<Place> stream,
+             StreamRef<Place> side) {
+    if (batch.loss != nullptr) Place::require_accessible(batch.loss, "a micro-batch's loss");
+    stream.wait(folded_);  // the last round may still be using this rank's entry
+    shardlib::for_each(stream, 1,
+                       WriteLedgerEntry{batch, factor_of(batch), holds_back_, is_assumed, remark,
+                                        entries_.data() + world_.rank()});
+    order_after(side, stream, written_);  // the exchange sends that entry
+    own_factor_ = (holds_back_ ? own_factor_ : 0) + factor_of(batch);
+  }
+
   void exchange(StreamRef<Place> side) {
     constexpr std::size_t width = sizeof(LedgerEntry) / sizeof(double);
     std::span const all{reinterpret_cast<double*>(entries_.data()),
                         entries_.bytes() / sizeof(double)};
     world_.all_gather(all.subspan(width * static_cast<std::size_t>(world_.rank()), width), all,
                       side, "the weights of micro-batches");
+  }
+
+  void fold(StreamRef<Place> side) {
     shardlib::for_each(side, 1,
                        FoldLedger{entries_.data(), seated_.data(), shards_, world_.size() / shards_,
                                   row_, exchanges_ == 0, totals_.data(), shard_weights_.data(),
@@ -170,6 +226,7 @@ class Ledger {
   std::uint32_t exchanges_ = 0;
   bool holds_back_ = false;
   double own_factor_ = 0;
+  std::vector<LedgerEntry> proposed_;
   Buffer<LedgerEntry, Place> entries_;
   Buffer<int, Place> seated_;
   Buffer<float, Place> shard_weights_;

@@ -21,16 +21,18 @@ void fit(std::vector<T>& values, Index count) {
   values.resize(static_cast<std::size_t>(count));
 }
 
+/// The bytes that some vectors have allocated.
 template <class... Vectors>
 std::size_t bytes_held(Vectors const&... vectors) {
   return ((vectors.capacity() * sizeof(typename Vectors::value_type)) + ...);
 }
 
-/// In the placement's memory, and freed in the order of the group's stream.
+/// An array in the placement's memory that only grows. It is freed in the order of the group's
+/// stream.
 template <class T, class Place>
 class Scratch {
  public:
-  /// Room for `count` elements, of which the first `kept` stay. To grow, the host waits for
+  /// Returns room for `count` elements, of which the first `kept` stay. To grow, the host waits for
   /// `stream`, which must be past all use of the old memory.
   T* reserve(Group<Place> const& group, Index count, StreamRef<Place> stream, Index kept = 0) {
     if (count <= buffer_.size()) return buffer_.data();
@@ -79,13 +81,14 @@ class Mirror {
     return on_gpu ? device_.reserve(group, std::ssize(host), stream) : host.data();
   }
 
+  /// Gives the host what work on `stream` has written, and waits for that.
   void download(Group<Place> const& group, StreamRef<Place> stream) {
     read_back(group, host.data(), data(), host.size() * sizeof(T), stream);
   }
 
   [[nodiscard]] T const* data() const { return on_gpu ? device_.data() : host.data(); }
 
-  /// In the placement's memory.
+  /// The bytes that it holds in the placement's memory.
   [[nodiscard]] std::size_t bytes() const { return on_gpu ? device_.bytes() : bytes_held(host); }
 
  private:
