@@ -156,6 +156,27 @@ TEST_CASE("a plan that cannot fit gives the shortfall, or blames the constraint"
   check_throws<sl::OutOfMemoryError>([&] { plan(400); }, {"'big'", "only table_wise", "400 MB"});
 }
 
+TEST_CASE("a host's table lies on that host's ranks, however the launcher dealt them") {
+  sl::Tables const tables{{.name = "local",
+                           .rows = 90,
+                           .width = 4,
+                           .constraints = {.shardings = {sl::TableSharding::table_row_wise}}},
+                          {.name = "spread",
+                           .rows = 7,
+                           .width = 4,
+                           .constraints = {.shardings = {sl::TableSharding::row_wise}}}};
+  auto const plan_on = [&](std::vector<std::uint64_t> const& hosts) {
+    return sl::detail::plan_on_hosts(tables, {.ranks = 6}, sl::MeshShape::by_host(hosts));
+  };
+  sl::EmbeddingPlan const in_blocks = plan_on({8, 8, 8, 5, 5, 5});
+  sl::EmbeddingPlan const in_turn = plan_on({8, 5, 8, 5, 8, 5});
+  CHECK(in_blocks.tables[0].ranks == std::vector{3, 4, 5});
+  CHECK(in_turn.tables[0].ranks == std::vector{1, 3, 5});
+  for (std::size_t place = 0; std::size_t const rank : {0U, 2U, 4U, 1U, 3U, 5U})
+    CHECK(in_turn.loads[rank].bytes() == in_blocks.loads[place++].bytes());
+  CHECK(plan_on({8, 8, 8, 8, 5, 5}).tables[0].ranks.size() == 1);
+}
+
 TEST_CASE("the shortfall counts all the blocks that meet on a rank") {
   sl::Tables const tables{{.name = "a",
                            .rows = 1'000'000,

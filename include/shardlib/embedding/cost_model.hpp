@@ -8,18 +8,18 @@
 
 namespace shardlib {
 
-/// In GiB a second.
+/// The speeds that the planner assumes, in GiB a second.
 struct Bandwidths {
-  double device_memory = 897;   ///< Of a GPU's own memory.
-  double host_memory = 51;      ///< Of the host's memory.
+  double device_memory = 897;   ///< Within a GPU's own memory.
+  double host_memory = 51;      ///< Within the host's memory.
   double within_host = 600;     ///< Between two ranks of one host.
   double between_hosts = 12.5;  ///< Between ranks of different hosts.
 };
 
 /// The machines and the batches to plan for. Given a group, `plan_tables` fills in what it can.
 struct PlannerOptions {
-  int ranks = 1;  ///< Over all hosts: a multiple of `ranks_per_host`.
-  /// By default, all. A host's ranks are consecutive.
+  int ranks = 1;  ///< The ranks of all hosts, a multiple of `ranks_per_host`.
+  /// A host has this many consecutive ranks. By default, one host has them all.
   std::optional<int> ranks_per_host{};
   /// @{
   /// Samples in one rank's micro-batch, and the micro-batches that it runs in a step.
@@ -28,15 +28,15 @@ struct PlannerOptions {
   /// @}
   /// Whether tables are in a GPU's memory, or in the host's.
   bool on_gpu = false;
-  /// Of that memory, for one rank. By default 32 GiB of a GPU's, or 128 GiB of the host's.
+  /// How much of that memory one rank has. By default 32 GiB of a GPU's, or 128 GiB of the host's.
   std::optional<std::uint64_t> memory_bytes{};
-  /// The fraction of it that is left for activations and the like.
+  /// The fraction of that memory which is left for activations and the like.
   double reservation = 0.15;
   /// What the dense model takes on one rank: `fsdp.memory().total()` plus
-  /// `optimizer.state_bytes()`.
+  /// `optimizer.state_bytes()`. A `maybe_shard` that is given the model adds that itself.
   std::uint64_t dense_bytes = 0;
   /// @{
-  /// For looked-up rows, and for their gradients. They are copied into the plan.
+  /// How looked-up rows travel, and how their gradients do. Both are copied into the plan.
   RowCodec forward{};
   RowCodec backward{};
   /// @}
@@ -45,7 +45,10 @@ struct PlannerOptions {
 
 namespace detail {
 
-/// What one block of a table, or one replica, takes.
+/// For messages: " beside a dense model of 5 MB a rank", or nothing if there is none.
+std::string describe_dense(PlannerOptions const& options);
+
+/// The memory and the time that one block of a table, or one replica, takes on its rank.
 struct BlockLoad {
   double table_bytes = 0;
   double lookup_bytes = 0;
@@ -65,15 +68,15 @@ class CostModel {
     return options_.ranks_per_host.value_or(options_.ranks);
   }
 
-  /// What one rank has for tables and lookups. It may be negative.
+  /// The bytes that one rank has for tables and lookups. They may be negative.
   [[nodiscard]] double capacity() const;
 
-  /// Of a block of `rows` by `width`, where the table's rows are cut in `row_blocks`.
+  /// The load of a block of `rows` by `width`, where the table's rows are cut in `row_blocks`.
   [[nodiscard]] BlockLoad block(Table const& table, TableSharding sharding, Index rows, Index width,
                                 Index row_blocks) const;
 
-  /// What a table's lookups take on every rank, wherever its blocks are. Each request goes to
-  /// `copies` ranks.
+  /// The bytes that a table's lookups take on every rank, wherever its blocks are. Each request
+  /// goes to `copies` ranks.
   [[nodiscard]] double sender_bytes(Table const& table, Index row_blocks, Index copies,
                                     bool is_replicated) const;
 
@@ -92,7 +95,7 @@ class CostModel {
 
   static double id_bytes(Table const& table) { return table.constraints.is_weighted ? 12 : 8; }
 
-  /// One buffer serves both directions.
+  /// The bytes of a row in the wider of the two codecs, since one buffer serves both directions.
   [[nodiscard]] double wire_bytes(Index width) const;
   [[nodiscard]] double milliseconds(Table const& table, TableSharding sharding, Index width,
                                     double elements) const;

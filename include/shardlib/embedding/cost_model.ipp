@@ -10,6 +10,12 @@ namespace shardlib {
 
 namespace detail {
 
+SHARDLIB_BODY std::string describe_dense(PlannerOptions const& options) {
+  if (options.dense_bytes == 0) return {};
+  return " beside a dense model of " + megabytes(static_cast<double>(options.dense_bytes)) +
+         " a rank";
+}
+
 SHARDLIB_BODY CostModel::CostModel(PlannerOptions const& options) : options_{options} {
   int const local = ranks_per_host();
   if (options.ranks < 1 || local < 1 || options.ranks % local != 0) {
@@ -127,7 +133,7 @@ SHARDLIB_BODY double CostModel::milliseconds(Table const& table, TableSharding s
   } else if (sharding == TableSharding::table_row_wise) {
     seconds = compute(traffic.ids * ranks / local, d * element, out) + (out + back) / within +
               2.455 * back / memory + (ranks > local ? (out + back) / local / between : 0);
-  } else {  // at half the bandwidth
+  } else {  // TorchRec gives replicas half the bandwidth of memory
     double const bytes = elements * element;
     double const sharing = bytes * (2 - 1 / std::min(ranks / local, 2.0)) / (local * between);
     seconds =

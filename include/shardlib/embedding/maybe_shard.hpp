@@ -7,17 +7,16 @@
 
 namespace shardlib {
 
-/// Collective. Plans for a group: its ranks, hosts and placement, and unless the options say, the
-/// least memory that any rank has free now. A dense model that is already allocated is then
-/// counted.
-template <class Place>
+/// Collective. Plans for a group's ranks, hosts and placement. Unless the options give the memory,
+/// it is the least that any rank has free now, which leaves out a dense model that already exists.
+template <Placement Place>
 EmbeddingPlan plan_tables(Group<Place> const& world, Tables const& tables,
                           PlannerOptions options = {});
 
 /// Every rank gives the same options.
 struct MaybeShardOptions {
-  /// If set, nothing is planned, but it must fit any `planner.memory_bytes`. On one rank only its
-  /// codecs count.
+  /// A ready plan, to use in place of the planner's. It must fit `planner.memory_bytes`, if that is
+  /// set. On one rank only its codecs count.
   std::optional<EmbeddingPlan> plan{};
   PlannerOptions planner{};  ///< As for `plan_tables` on a group.
   TableOptions tables{};     ///< As for `ShardedTables`.
@@ -25,7 +24,8 @@ struct MaybeShardOptions {
 
 /// Collective. Plans if need be, and shards. On one rank the tables are whole, behind the same
 /// interface, so a program that was planned for a cluster also runs alone.
-template <class Place>
+/// train/maybe_shard.hpp has the form for tables that train beside dense tensors.
+template <Placement Place>
 ShardedTables<Place> maybe_shard(Group<Place> const& world, Tables const& tables,
                                  MaybeShardOptions const& options = {});
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/device/host_id.hpp>
+#include <shardlib/comm/mesh.hpp>
 #include <shardlib/embedding/maybe_shard.hpp>
 
 #include <algorithm>
@@ -16,39 +16,33 @@ inline void require_fit(Tables const& tables, EmbeddingPlan const& plan, Planner
   double const shortfall = needed - CostModel{options}.capacity();
   if (shortfall <= 0) return;
   throw OutOfMemoryError("the plan does not fit: rank ", fullest - loads.begin(), " needs ",
-                         megabytes(needed), ", and is short by ", megabytes(shortfall),
-                         ". Plan again.");
+                         megabytes(needed), describe_dense(options), ", and is short by ",
+                         megabytes(shortfall), ". Plan again.");
 }
 
 }  // namespace shardlib::detail
 
 namespace shardlib {
 
-template <class Place>
+template <Placement Place>
 EmbeddingPlan plan_tables(Group<Place> const& world, Tables const& tables, PlannerOptions options) {
   constexpr std::string_view what = "the planning of tables";
-  struct Machine {
-    std::uint64_t host, free;
-  };
-  auto const all = world.host().all_gather(what, Machine{detail::host_id(), Place::free_memory()});
-  auto const local = static_cast<int>(std::ranges::count(all, all.front().host, &Machine::host));
-  bool is_regular = world.size() % local == 0;
-  for (int rank = 0; rank < world.size(); ++rank)
-    is_regular &= all[rank].host == all[rank - rank % local].host;
-
   options.ranks = world.size();
   options.on_gpu = Place::memory == Memory::device;
-  if (!options.ranks_per_host) options.ranks_per_host = is_regular ? local : 1;
-  if (!options.memory_bytes) {
-    options.memory_bytes =
-        std::ranges::min(all, {}, &Machine::free).free / (options.on_gpu ? 1 : local);
-  }
+  std::vector<std::uint64_t> const hosts = hosts_of(world.host());
+  // The CPU ranks of a host share its memory.
+  auto const sharers = static_cast<std::uint64_t>(
+      options.on_gpu ? 1
+                     : std::ranges::count(hosts, hosts[static_cast<std::size_t>(world.rank())]));
+  auto const shares = world.host().all_gather(what, std::uint64_t{Place::free_memory()} / sharers);
+  if (!options.memory_bytes) options.memory_bytes = std::ranges::min(shares);
   EmbeddingPlan plan;
-  world.host().together(what, [&] { plan = plan_tables(tables, options); });
+  world.host().together(
+      what, [&] { plan = detail::plan_on_hosts(tables, options, MeshShape::by_host(hosts)); });
   return plan;
 }
 
-template <class Place>
+template <Placement Place>
 ShardedTables<Place> maybe_shard(Group<Place> const& world, Tables const& tables,
                                  MaybeShardOptions const& options) {
   world.host().agree("the planning of tables", options.plan ? "a ready plan" : "no plan");

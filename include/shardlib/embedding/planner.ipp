@@ -25,7 +25,7 @@ class Planner {
   [[nodiscard]] std::vector<ShardingChoice> choices_for(Table const& table) const;
   void consider(Proposal const& proposal);
 
-  /// False if there are too many, for these ranks.
+  /// Returns false, having tried none, if there are too many to try on this many ranks.
   bool try_every_combination();
 
   /// Starts from each table's cheapest choice, and keeps moving the table with the largest block on
@@ -61,17 +61,18 @@ class Planner {
     }
   }
 
-  /// A table that cannot take a sharding takes its smallest blocks instead.
+  /// Tries each sharding on all tables at once. One that cannot take it takes its smallest blocks.
   void try_each_sharding();
   static ShardingChoice const& finest(std::vector<ShardingChoice> const& choices);
 
-  /// What a rank needs, to a thousandth, if every table takes its smallest blocks.
+  /// The bytes that a rank needs, to a thousandth of its shortfall, if every table takes its
+  /// smallest blocks.
   [[nodiscard]] double least_capacity() const;
   [[nodiscard]] OutOfMemoryError failure() const;
 
   Tables const& tables_;
   CostModel model_;
-  /// By table.
+  /// For each table, the ways in which it may be sharded.
   std::vector<std::vector<ShardingChoice>> choices_;
   std::optional<std::vector<TablePlan>> best_;
   double best_cost_ = 0;
@@ -93,8 +94,10 @@ SHARDLIB_BODY Planner::Planner(Tables const& tables, PlannerOptions const& optio
 SHARDLIB_BODY EmbeddingPlan Planner::plan() {
   PlannerOptions const& options = model_.options();
   if (model_.capacity() < 0) {
-    throw OutOfMemoryError("the dense model leaves no memory for tables: a rank is short by ",
-                           megabytes(-model_.capacity()),
+    throw OutOfMemoryError("the dense model leaves no memory for tables: it takes ",
+                           megabytes(static_cast<double>(options.dense_bytes)), " of each rank's ",
+                           megabytes(model_.capacity() + static_cast<double>(options.dense_bytes)),
+                           ", so a rank is short by ", megabytes(-model_.capacity()),
                            ". Lower the reservation, or shard it further.");
   }
   if (!try_every_combination()) {
@@ -199,7 +202,11 @@ SHARDLIB_BODY double Planner::least_capacity() const {
   while (high - low > 1 + (high - model_.capacity()) / 1000) {
     double const middle = (low + high) / 2;
     if (middle == low || middle == high) break;
-    (fits(middle) ? high : low) = middle;
+    if (fits(middle)) {
+      high = middle;
+    } else {
+      low = middle;
+    }
   }
   return high;
 }
@@ -226,15 +233,15 @@ SHARDLIB_BODY OutOfMemoryError Planner::failure() const {
     return OutOfMemoryError(
         "the tables do not fit: with their optimizer state they need ", megabytes(tables),
         ", and lookups ", megabytes(lookups), " more, but ", model_.options().ranks,
-        " rank(s) have ", megabytes(ranks * capacity), " for them. The ",
-        tables_fit ? "two together" : "tables alone", " are short by ",
-        megabytes(tables + (tables_fit ? lookups : 0) - ranks * capacity), ". The largest is ",
-        quote(tables_.all()[largest].name), ", of ", megabytes(whole_bytes(largest)),
+        " rank(s) have ", megabytes(ranks * capacity), " for them",
+        describe_dense(model_.options()), ". The ", tables_fit ? "two together" : "tables alone",
+        " are short by ", megabytes(tables + (tables_fit ? lookups : 0) - ranks * capacity),
+        ". The largest is ", quote(tables_.all()[largest].name), ", of ",
+        megabytes(whole_bytes(largest)),
         ". Use more ranks, a narrower dtype, a leaner optimizer or a smaller batch.");
   }
   Table const& table = tables_.all()[coarsest];
   ShardingChoice const& best = finest(choices_[coarsest]);
-
   return OutOfMemoryError(
       "no plan fits, though the ranks have enough memory in all. The largest block is of ",
       quote(table.name),
@@ -242,9 +249,24 @@ SHARDLIB_BODY OutOfMemoryError Planner::failure() const {
           ? ""
           : concat(", whose constraints allow only ", join(table.constraints.shardings)),
       ": it needs ", megabytes(best.block.bytes()), " of a rank's ", megabytes(capacity),
-      ". With all that it holds, the fullest rank is short by ",
+      describe_dense(model_.options()), ". With all that it holds, the fullest rank is short by ",
       megabytes(least_capacity() - capacity),
       ". Allow row_wise, lower min_partition, or use more ranks.");
+}
+
+SHARDLIB_BODY EmbeddingPlan plan_on_hosts(Tables const& tables, PlannerOptions options,
+                                          std::optional<MeshShape> const& hosts) {
+  if (options.ranks_per_host) return plan_tables(tables, options);
+  options.ranks_per_host = hosts ? hosts->axes.back().size : 1;
+  EmbeddingPlan plan = plan_tables(tables, options);
+  if (!hosts || hosts->ranks.empty()) return plan;
+  // The planner has numbered the places of the grid, to which the launcher dealt other ranks.
+  for (TablePlan& each : plan.tables) {
+    for (int& place : each.ranks) place = hosts->rank_at(place);
+    if (each.sharding == TableSharding::row_wise) each.ranks = hosts->ranks;
+  }
+  plan.loads = estimate_loads(tables, plan, options);
+  return plan;
 }
 
 }  // namespace shardlib::detail
