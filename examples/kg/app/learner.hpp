@@ -29,7 +29,7 @@ class Learner {
         lookup_{entities_},
         scorer_{options.config, options.objective, graph.trained_entities} {}
 
-  /// Inverses count.
+  /// The number of training samples, in which an inverse edge counts as one of its own.
   [[nodiscard]] Index samples() const { return std::ssize(graph_.train) * directions(); }
   [[nodiscard]] sl::EmbeddingPlan const& plan() const { return entities_.plan(); }
   [[nodiscard]] sl::State weights() { return {relations_, entities_}; }
@@ -44,7 +44,7 @@ class Learner {
     return std::make_unique<sl::Trainer<>>(relations_, optimizers, sampler, passes, options);
   }
 
-  /// Collective.
+  /// Collective. Ranks both ends of each edge among all entities.
   Metrics evaluate(std::span<Edge const> edges) {
     std::vector<Standing> own;
     with_relations([&](BySide<float const*> relations) {
@@ -152,7 +152,7 @@ class Learner {
     lookup_.backward();
   }
 
-  /// The same collectives in the same order, without data.
+  /// Makes the collective calls of a pass, in their order, on a rank that has no data.
   void idle(sl::Pass pass) {
     if (pass == sl::Pass::forward) lookup_.forward({});
     relations_.idle(pass, {});

@@ -19,7 +19,7 @@ class Encoded {
   /// Both must last until `backward`.
   void encode(Side side, float const* weights, float const* entities, std::vector<Index> relations);
 
-  /// Adds to gradients that are laid out like those two.
+  /// Adds to gradients that are laid out like the `entities` and the `weights`.
   void backward(float* weight_gradients, float* entity_gradients);
 
   [[nodiscard]] Index size() const { return std::ssize(relations_); }
@@ -43,7 +43,7 @@ class Encoded {
   std::vector<Index> relations_;
   std::vector<float> values_;
   std::vector<float> gradients_;
-  /// Before any scaling. The dot product has no use for them.
+  /// The rows' squared lengths before any scaling. The dot product has no use for them.
   std::vector<float> squared_lengths_;
 };
 

@@ -12,7 +12,7 @@ namespace kg {
 struct Standing {
   /// Orders the standings of all ranks.
   Index query;
-  /// From 1. Entities that tie share the mean of their ranks.
+  /// The place counts from 1. Entities that tie share the mean of their ranks.
   double rank;
   double score;
   /// The sum over its rivals, and their number.

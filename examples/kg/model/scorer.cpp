@@ -10,7 +10,7 @@
 namespace kg {
 namespace {
 
-/// From all 64 bits, so that every id of a large graph can come.
+/// It draws from all 64 bits, so that every id of a large graph can come.
 Index draw_below(sl::RandomKey key, Index i, Index bound) {
   return static_cast<Index>(key.bits(i) % static_cast<std::uint64_t>(bound));
 }
@@ -51,7 +51,7 @@ std::span<Index const> Scorer::draw(std::span<Edge const> edges, sl::RandomKey s
   return ids_;
 }
 
-/// The start of a shuffle of the other edges of each one's relation.
+/// An edge's in-batch negatives are the start of a shuffle of the other edges of its relation.
 void Scorer::draw_rivals(sl::RandomKey key) {
   std::map<Index, std::vector<Index>> by_relation;
   for (Index i = 0; i < size(); ++i) by_relation[examples_[i].edge.relation].push_back(i);
@@ -115,7 +115,8 @@ float Scorer::loss_of_group(sl::Range group, Parameters<float const> values,
   return sum;
 }
 
-/// Its own score and its rivals' go just before the `line` of random ones, so nothing is padded.
+/// An edge's own score and its rivals' go just before the `line` of random ones, so nothing is
+/// padded.
 float Scorer::loss_of_example(Index example, float* line) {
   sl::Range const rivals = examples_[example].rivals;
   Encoded& replaced = ends_[examples_[example].corrupted];
@@ -130,7 +131,7 @@ float Scorer::loss_of_example(Index example, float* line) {
   return loss;
 }
 
-/// On both ends of each edge, and on its relation's vectors.
+/// The penalty falls on both ends of each edge, and on its relation's vectors.
 float Scorer::penalty(Parameters<float const> values, Parameters<float> gradients) const {
   Index const n = config_.width;
   float const weight = objective_.n3 / static_cast<float>(size());

@@ -15,9 +15,9 @@ struct Objective {
   Loss loss = Loss::infonce;
   /// The end of an edge that its negatives replace. With both, a fair coin picks for each edge.
   Corruption corruption = Corruption::destination;
-  /// At most so many, from the micro-batch's other edges of the same relation.
+  /// An edge gets at most so many negatives from the micro-batch's other edges of its relation.
   Index in_batch_negatives = 0;
-  /// Uniform over all entities. All edges of a step share them.
+  /// So many negatives are drawn uniformly from all entities. All edges of a step share them.
   Index random_negatives = 1024;
   float temperature = 1;
   float n3 = 0.05F;
@@ -39,7 +39,7 @@ class Scorer {
   /// Draws the negatives, and returns the entities whose rows `loss` needs.
   std::span<Index const> draw(std::span<Edge const> edges, sl::RandomKey step, Index micro_batch);
 
-  /// The mean over those edges. Its gradient is added to `gradients`.
+  /// The mean loss over the edges of the last `draw`. Its gradient is added to `gradients`.
   float loss(Parameters<float const> values, Parameters<float> gradients);
 
  private:
@@ -47,7 +47,7 @@ class Scorer {
     Side corrupted;
     Edge edge;
     Index arrival;
-    /// Its in-batch negatives, in `rivals_`.
+    /// Where the example's in-batch negatives lie in `rivals_`.
     sl::Range rivals{};
   };
 
@@ -64,7 +64,7 @@ class Scorer {
   Index entities_;
   std::vector<Example> examples_;
   std::vector<Index> rivals_;
-  /// The sources, the destinations, and the random negatives.
+  /// The ids of the sources, the destinations and the random negatives, in that order.
   std::vector<Index> ids_;
   BySide<Encoded> ends_;
   Encoded negatives_;

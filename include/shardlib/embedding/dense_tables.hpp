@@ -15,7 +15,7 @@ namespace shardlib {
 template <class Placed = Cpu>
 class DenseTables {
  public:
-  using Place = Placed;  ///< That of the tables.
+  using Place = Placed;  ///< The tables' placement.
 
   /// Collective. The tables must outlive it.
   explicit DenseTables(ShardedTables<Place>& tables);
@@ -27,7 +27,7 @@ class DenseTables {
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
   /// @}
   /// @{
-  /// The tables' own. See `ShardedTables`.
+  /// These return what the `ShardedTables` do.
   [[nodiscard]] Group<Place> const& group() const { return tables_.group(); }
   [[nodiscard]] Totals const* totals() const { return tables_.totals(); }
   [[nodiscard]] Index gradient_version() const { return tables_.gradient_version(); }
@@ -56,12 +56,13 @@ class DenseTables {
 
  private:
   ShardedTables<Place>& tables_;
+  /// The tables' `gradient_version` when the dense gradients were last built.
   std::optional<Index> built_version_;
-  /// Among the tables' shards.
+  /// The index of each of `shards_` among the tables' blocks.
   std::vector<std::size_t> indices_;
   std::vector<Shard> shards_;
   std::vector<Parameter> parameters_;
-  Index size_ = 0;
+  Index size_ = 0;  ///< The floats of `gradients_`.
   detail::FlatStorage<Place> gradients_;
   std::optional<Scope> claim_;
   detail::LastUse<Place> last_use_;

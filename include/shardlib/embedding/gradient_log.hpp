@@ -17,7 +17,7 @@ struct RowUse {
   float weight;
 };
 
-/// A radix sort, which keeps the order of a row's uses.
+/// A radix sort of the uses of a block with so many `rows`. It keeps the order of each row's uses.
 void sort_by_row(std::vector<RowUse>& uses, std::vector<RowUse>& spare, Index rows);
 
 /// The gradient of one block of a table, as it has arrived since the last step: the gradients of
@@ -27,7 +27,7 @@ class GradientLog {
  public:
   GradientLog(Index rows, Index width) : rows_{rows}, width_{width} {}
 
-  /// Makes room for more, once for all the `add`s of a pass.
+  /// Makes room for so many more segments and ids, once for all the `add`s of a pass.
   void expect(Group<Place> const& group, Index arrivals, Index uses, StreamRef<Place> stream) {
     if (arrivals_ + arrivals > std::numeric_limits<std::uint32_t>::max()) {
       throw UsageError("a table has had over 2^32 gradients since its last step. Step more often.");
@@ -57,7 +57,7 @@ class GradientLog {
     return place;
   }
 
-  /// Makes `gradient()` right for work on `stream`.
+  /// Sorts the uses by row, which makes `gradient()` right for work on `stream`.
   void index(Group<Place> const& group, std::vector<RowUse>& spare, StreamRef<Place> stream) {
     if (std::exchange(is_indexed_, true)) return;
     sort_by_row(uses_, spare, rows_);
@@ -96,7 +96,7 @@ class GradientLog {
     is_indexed_ = true;
   }
 
-  /// In the placement's memory.
+  /// The bytes that it holds in the placement's memory.
   [[nodiscard]] std::size_t bytes() const {
     return arrived_.bytes() + touched_.bytes() + starts_.bytes() + ids_.bytes() + weights_.bytes() +
            (Place::memory == Memory::device ? 0 : bytes_held(uses_));
@@ -105,6 +105,7 @@ class GradientLog {
  private:
   Index rows_;
   Index width_;
+  /// A row for each segment that has arrived, of which there are `arrivals_`.
   Scratch<float, Place> arrived_;
   Index arrivals_ = 0;
   std::vector<RowUse> uses_;

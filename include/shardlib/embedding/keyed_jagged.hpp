@@ -14,11 +14,11 @@ namespace shardlib {
 struct KeyedJagged {
   /// Every feature, in any order.
   std::span<std::string const> keys{};
-  /// Of each bag, key by key. Give these or the `offsets`.
+  /// The number of ids in each bag, key by key. Give these or the `offsets`.
   std::span<Index const> lengths{};
-  /// Of all bags, end to end.
+  /// The ids of all bags, end to end.
   std::span<Index const> ids{};
-  /// If there are any, one for each id, by which its row is multiplied.
+  /// Optional. A number for each id, by which that id's row is multiplied.
   std::span<float const> weights{};
   /// Where each bag starts, and then the number of ids.
   std::span<Index const> offsets{};
@@ -34,6 +34,7 @@ class CheckedBags {
 
   [[nodiscard]] Index samples() const { return samples_; }
 
+  /// Checks the input and copies its offsets. It throws on this rank alone.
   void read(Tables const& tables, KeyedJagged const& input, Index capacity);
 
  private:
@@ -41,6 +42,7 @@ class CheckedBags {
   void read_offsets(KeyedJagged const& input);
   void check_ids(Tables const& tables, std::size_t feature, std::span<Index const> ids) const;
 
+  /// For each feature, the index of its key in the input.
   std::vector<std::size_t> key_of_;
   std::vector<Index> offsets_;
   Index samples_ = 0;

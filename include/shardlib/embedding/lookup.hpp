@@ -32,9 +32,9 @@ class Lookup {
   /// Queues this rank's answers to the requests that it has had. It does not communicate.
   void look_up();
 
-  /// Collective. The output, for work on `stream` until this lookup next returns rows. If the
-  /// tables have changed since `look_up`, that is done again. On a GPU the host waits for the side
-  /// stream, and so for `stream`.
+  /// Collective. Returns the output, for work on `stream` until this lookup next returns rows. If
+  /// the tables have changed since `look_up`, that is done again. On a GPU the host waits for the
+  /// side stream, and so for `stream`.
   Embeddings<float const> return_rows(StreamRef<Place> stream = {});
 
   /// Where the gradient of the micro-batch's mean loss goes, laid out like the output. It is zeroed
@@ -45,7 +45,7 @@ class Lookup {
   /// It reads them after the work queued on `stream`, for which on a GPU the host waits.
   void backward(StreamRef<Place> stream = {});
 
-  /// What it holds in the placement's memory.
+  /// The bytes that it holds in the placement's memory.
   [[nodiscard]] std::size_t bytes() const;
 
  private:

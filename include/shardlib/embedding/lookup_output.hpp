@@ -28,16 +28,18 @@ namespace detail {
 /// Where each feature lies in a lookup's output. The pooled ones stand side by side in one matrix,
 /// and each other one follows in a matrix of its own.
 struct OutputLayout {
-  struct Place {
+  /// A feature's matrix, which starts `at` floats into the output.
+  struct Matrix {
     Index at, rows, width, pitch;
   };
 
-  std::vector<Place> features;
+  std::vector<Matrix> features;
   Index samples = 0;
   Index pooled_width = 0;
-  Index size = 0;
+  Index size = 0;  ///< The floats of the whole output.
 
-  /// `rows_of(feature)` is its number of ids.
+  /// Lays a micro-batch out. `rows_of(feature)` is the number of ids of a feature that is not
+  /// pooled.
   void arrange(Tables const& tables, Index sample_count, Callback<Index(std::size_t)> rows_of);
 };
 

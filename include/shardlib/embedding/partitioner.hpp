@@ -13,10 +13,10 @@ namespace shardlib::detail {
 struct ShardingChoice {
   TableSharding sharding;
   Index blocks;
-  /// Of each block but the last, and of the last.
+  /// The load of each block but the last, and that of the last.
   BlockLoad block;
   BlockLoad last;
-  /// On every rank.
+  /// What the table's lookups take on every rank.
   double sender_bytes;
 
   [[nodiscard]] BlockLoad const& load_of(Index index) const {
@@ -43,18 +43,20 @@ class Partitioner {
   /// The greatest cost of a rank, if everything fits.
   [[nodiscard]] std::optional<double> cost() const;
 
-  /// Empty for a table that spans all ranks.
+  /// The rank of each of a table's blocks. It is empty for a table that spans all ranks.
   [[nodiscard]] std::vector<int> const& ranks_of(std::size_t table) const { return ranks_[table]; }
 
  private:
-  /// Cost, then the place within the host, so that equal ranks fill evenly across hosts.
+  /// A rank's cost, its place within its host, and its number. Ranks of equal cost thus fill evenly
+  /// across hosts.
   using Key = std::tuple<double, int, int>;
 
   [[nodiscard]] Key key_of(int rank) const {
     return {costs_[static_cast<std::size_t>(rank)], rank % local_, rank};
   }
 
-  /// By running sums, so that the work does not grow with tables times ranks.
+  /// It uses running sums, so that its work does not grow with tables times ranks. Like the others,
+  /// it returns whether there was room.
   bool place_on_all_ranks(Proposal const& proposal);
   bool place_others(Proposal const& proposal);
   bool place_freely(std::size_t table, ShardingChoice const& choice);
@@ -66,7 +68,8 @@ class Partitioner {
 
   void put(std::size_t table, int rank, BlockLoad const& load);
 
-  int local_;
+  int local_;  ///< The ranks of a host.
+  /// For each rank, the milliseconds that it has been given and the bytes that it has left.
   std::vector<double> costs_;
   std::vector<double> room_;
   std::set<Key> by_cost_;

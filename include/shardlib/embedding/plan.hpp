@@ -17,18 +17,18 @@ struct TablePlan {
   /// and for `row_wise` over all ranks in order.
   std::vector<int> ranks{};
 
-  /// As written, so an empty list of ranks differs from one that lists all.
+  /// Compares them as written, so an empty list of ranks differs from one that lists all.
   friend bool operator==(TablePlan const& a, TablePlan const& b);
 };
 
 /// What the planner expects of one rank.
 struct RankLoad {
   /// @{
-  /// Weights and optimizer state, and what lookups need beside them.
+  /// The bytes of weights and optimizer state, and those that lookups need beside them.
   std::uint64_t table_bytes = 0;
   std::uint64_t lookup_bytes = 0;
   /// @}
-  double cost_ms = 0;  ///< For a micro-batch's lookups, forward and backward. An estimate.
+  double cost_ms = 0;  ///< The estimated time of a micro-batch's lookups, there and back.
 
   /// What must fit in the rank's share of memory.
   [[nodiscard]] std::uint64_t bytes() const { return table_bytes + lookup_bytes; }
@@ -39,32 +39,33 @@ struct EmbeddingPlan {
   int ranks = 1;                    ///< Must be the size of the group that it is used on.
   std::vector<TablePlan> tables{};  ///< Each declared table once, in any order.
   /// @{
-  /// For looked-up rows, and for their gradients.
+  /// How looked-up rows travel, and how their gradients do.
   RowCodec forward{};
   RowCodec backward{};
   /// @}
-  /// For each rank, from `plan_tables` or `estimate_loads`. Sharding ignores it.
+  /// Each rank's load, from `plan_tables` or `estimate_loads`. Sharding ignores it.
   std::vector<RankLoad> loads{};
 
-  /// The loads do not count.
+  /// Compares all but the loads.
   friend bool operator==(EmbeddingPlan const& a, EmbeddingPlan const& b);
 };
 
 namespace detail {
 
-/// Such as "0-3, 7".
+/// Lists ranks in runs, such as "0-3, 7".
 std::string describe_ranks(std::span<int const> ranks);
 std::string megabytes(double bytes);
 
+/// Throws unless the scale suits the wire format.
 void require_sound(RowCodec const& codec);
 
-/// In the order of the tables.
+/// Each table's entry in the plan, in the order of the tables.
 /// @throws UsageError unless the plan has each of them once, and no other.
 std::vector<TablePlan const*> match(Tables const& tables, EmbeddingPlan const& plan);
 
 }  // namespace detail
 
-/// A table of the tables, and one of the ranks if their loads are known.
+/// Draws where each table lies, and each rank's load if the plan has them.
 std::string to_string(EmbeddingPlan const& plan);
 
 }  // namespace shardlib

@@ -23,7 +23,7 @@ namespace shardlib::detail {
 struct Segments {
   std::vector<Index> starts;
   std::vector<Index> ids;
-  /// Empty for ones.
+  /// One for each id, or none if all are 1.
   std::vector<float> weights;
 
   [[nodiscard]] Index count() const { return std::ssize(starts) - 1; }
@@ -34,7 +34,8 @@ struct Segments {
 template <class Place>
 class PlacedSegments {
  public:
-  /// The caller fills in the source. On a GPU the host waits for `stream`.
+  /// Returns their sums, whose source and sizes the caller fills in. On a GPU the host waits for
+  /// `stream`.
   RowSums upload(Segments const& segments, Group<Place> const& group, StreamRef<Place> stream) {
     auto const place = [&](auto const& host, auto& scratch) {
       return host.empty() ? nullptr : scratch.upload(group, host, stream);
@@ -66,7 +67,7 @@ struct RequestInMessage {
   Index segments;
   Index ids;
   bool has_weights;
-  /// Of its header.
+  /// The offset of the request in the message, in 64-bit words.
   Index at;
 
   static RequestInMessage read(std::span<Index const> message, Index at);
@@ -87,7 +88,7 @@ struct RequestInMessage {
 
 /// One feature of one micro-batch, routed.
 struct RoutedFeature {
-  /// For each block of rows, with ids counted from its start.
+  /// A request for each block of rows, with ids counted from that block's start.
   std::vector<Segments> requests;
   /// Answers are numbered block by block. This has each block's first, and then their total.
   std::vector<Index> first_answer;
@@ -97,7 +98,8 @@ struct RoutedFeature {
   [[nodiscard]] Index answers() const { return first_answer.back(); }
 };
 
-/// Each answer as a sum of rows of the output, in the order of those.
+/// Writes each answer's gradient as a sum of the output's gradient rows, in the order of those
+/// rows.
 void transpose(RoutedFeature const& feature, Segments& answers);
 
 /// Turns a feature's bags into requests. See Note [Routing].
@@ -125,12 +127,14 @@ class Router {
     }
   };
 
-  /// Leaves each id's number among the distinct ones in the outputs' ids.
+  /// Lists the distinct ids in `distinct_`, and writes each id's index there to the outputs' ids.
   void find_distinct(Work const& work);
 
-  /// Sizes the requests from the counts, and sets those to 0 to be used as cursors.
+  /// Sizes the requests from the tallies, and zeroes those so that they can serve as cursors.
   void shape_requests(Work const& work, bool has_weights);
+  /// Makes a segment of each distinct id, and leaves the pooling to the sender.
   void ask_for_rows(Work const& work);
+  /// Makes a segment of what each bag has in a block, so that the owners pool.
   void ask_for_sums(Work const& work);
 
   /// Calls `visit(block, positions)` for a bag's ids: all at once if the table has one block of
@@ -138,7 +142,8 @@ class Router {
   template <class Visit>
   static void for_each_run(Work const& work, Index bag, Visit visit) {
     Range const all{work.offsets[bag], work.offsets[bag + 1]};
-    if (work.routed.requests.size() == 1) return all.empty() ? void() : visit(0, all);
+    if (all.empty()) return;
+    if (work.routed.requests.size() == 1) return visit(0, all);
     for (Index k = all.begin; k < all.end; ++k) visit(work.block_of(work.ids[k]), Range{k, k + 1});
   }
 
@@ -148,9 +153,9 @@ class Router {
     Index last_bag = -1;
   };
 
-  /// By block.
+  /// What the request to each block of rows has so far.
   std::vector<Tally> tallies_;
-  /// An open hash table of places in `distinct_`.
+  /// An open hash table of indices into `distinct_`, with -1 for a free slot.
   std::vector<Index> slots_;
   std::vector<Index> distinct_;
 };

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <numeric>
 
 namespace shardlib::detail {
 
@@ -58,9 +59,11 @@ SHARDLIB_BODY void Router::route(TableLayout const& layout, Pooling pooling,
   bool const may_merge =
       pooling == Pooling::none || ids <= 2 * most_sums || layout.rows <= most_sums;
   if (may_merge) find_distinct(work);
-  may_merge&& std::ssize(distinct_) <= (pooling == Pooling::none ? ids : most_sums)
-      ? ask_for_rows(work)
-      : ask_for_sums(work);
+  if (may_merge && std::ssize(distinct_) <= (pooling == Pooling::none ? ids : most_sums)) {
+    ask_for_rows(work);
+  } else {
+    ask_for_sums(work);
+  }
 }
 
 SHARDLIB_BODY void Router::find_distinct(Work const& work) {

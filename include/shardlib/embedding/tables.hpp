@@ -21,7 +21,7 @@ enum class Pooling : std::uint8_t {
   sum,
   /// Divides by the length of the whole bag.
   mean,
-  /// A row for each id.
+  /// Nothing is pooled, and the output has a row for each id.
   none,
 };
 
@@ -41,7 +41,7 @@ enum class TableSharding : std::uint8_t {
 
 namespace detail {
 
-/// In the order of `TableSharding`, as a plan's file spells them.
+/// The shardings in their order, as a plan's file spells them.
 inline constexpr std::array<std::string_view, 5> table_sharding_names{
     "data_parallel", "table_wise", "row_wise", "column_wise", "table_row_wise"};
 
@@ -57,7 +57,7 @@ struct StateSize {
   int per_element = 0;  ///< For each weight: 2 under Adam, say.
   int per_row = 0;      ///< For each row of a block.
 
-  /// Of a `RowRule`.
+  /// The state that a `RowRule` keeps.
   template <class Rule>
   static StateSize of() {
     return {static_cast<int>(Rule::element_state.size()), detail::HasRowState<Rule> ? 1 : 0};
@@ -66,7 +66,7 @@ struct StateSize {
 
 /// What the planner is told of a table.
 struct TableConstraints {
-  /// If there are any, the only ones that it may choose.
+  /// The shardings that the planner may choose. If it is empty, it may choose any.
   std::vector<TableSharding> shardings{};
   /// The mean length of a bag: one number for all features, or one for each.
   std::vector<double> ids_per_bag{1};
@@ -74,7 +74,7 @@ struct TableConstraints {
   Index min_partition = 128;
   /// Whether ids will come with weights.
   bool is_weighted = false;
-  /// By default, row-wise Adagrad's.
+  /// The state of the table's optimizer. By default it is row-wise Adagrad's.
   StateSize optimizer{.per_row = 1};
 };
 
@@ -85,10 +85,10 @@ struct Table {
   Index width;       ///< Elements in a row, from 1 to `Tables::max_width`.
   /// float32, bfloat16 or float16.
   DType dtype = DType::float32;
-  Pooling pooling = Pooling::sum;  ///< For all its features.
+  Pooling pooling = Pooling::sum;  ///< It applies to all its features.
   /// The keys that look it up. By default, its name.
   std::vector<std::string> features{};
-  /// By default, uniform within the square root of 1 / rows.
+  /// Its first values. By default they are uniform within the square root of 1 / rows.
   std::optional<std::variant<init::Uniform, init::Normal>> init{};
   TableConstraints constraints{};  ///< A plan that is written by hand need not meet them.
 };
@@ -97,7 +97,7 @@ struct Table {
 /// No call communicates, so declare the same tables on every rank. Spans last until the next `add`.
 class Tables {
  public:
-  /// A width is also limited by this, so that sizes of rows fit in 32 bits.
+  /// The greatest width of a table, which lets a row's bytes fit in 32 bits.
   static constexpr Index max_width = Index{1} << 24;
 
   /// A key of a lookup. Several may share one table.
@@ -115,16 +115,16 @@ class Tables {
   /// @throws ShapeError for a bad size.
   void add(Table table);
 
-  /// In the order in which they were added, with the default features filled in.
+  /// The tables in the order in which they were added, with the default features filled in.
   [[nodiscard]] std::span<Table const> all() const { return tables_; }
-  /// Table by table. A lookup's output has them in this order.
+  /// The features, table by table. A lookup's output has them in this order.
   [[nodiscard]] std::span<Feature const> features() const { return features_; }
 
-  /// Its index in `all()`, if there is such a table.
+  /// The table's index in `all()`, if there is one of that name.
   [[nodiscard]] std::optional<std::size_t> find_table(std::string_view name) const {
     return find(table_ids_, name);
   }
-  /// Its index in `features()`, if there is such a feature.
+  /// The feature's index in `features()`, if there is one of that name.
   [[nodiscard]] std::optional<std::size_t> find_feature(std::string_view name) const {
     return find(feature_ids_, name);
   }

@@ -40,7 +40,7 @@ struct Parcel {
   Index width;
   /// Every replica of a table gets the gradients, but only a rank's own answers it.
   bool is_answered;
-  /// In the buffer, as it was last laid out.
+  /// Its offset in the buffer in bytes, as of the last `lay_out`.
   Index at = 0;
 };
 
@@ -48,9 +48,10 @@ struct Parcel {
 template <class Place>
 class WireBuffer {
  public:
-  /// In the order of the peers, and then of their routes.
+  /// The parcels come in the order of the peers, and then of their routes.
   std::vector<Parcel> parcels;
 
+  /// Gives each parcel its place, and grows the buffer to hold them all.
   void lay_out(Group<Place> const& group, RowCodec codec, bool is_forward,
                StreamRef<Place> stream) {
     counts_.assign(static_cast<std::size_t>(group.size()), 0);
@@ -67,7 +68,7 @@ class WireBuffer {
 
   [[nodiscard]] std::byte* data_of(Parcel const& parcel) const { return bytes_.data() + parcel.at; }
 
-  /// Collective. Both have been laid out alike.
+  /// Collective. Sends each parcel into its peer's `other`. Both must have been laid out alike.
   void send_to(WireBuffer const& other, Group<Place> const& group, StreamRef<Place> stream) const {
     group.all_to_all(used(), counts_, other.used(), other.counts_, stream);
   }
@@ -79,6 +80,7 @@ class WireBuffer {
     return {bytes_.data(), static_cast<std::size_t>(total_)};
   }
 
+  /// The bytes for each peer.
   std::vector<Index> counts_;
   Index total_ = 0;
   Scratch<std::byte, Place> bytes_;

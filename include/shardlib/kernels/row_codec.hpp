@@ -11,13 +11,16 @@
 
 namespace shardlib {
 
-/// How rows of floats travel. Finite values saturate, and one that is not finite arrives so too, so
-/// that an overflow is still seen.
+/// How the rows of embedding tables travel. Finite values saturate. A value that is not finite
+/// arrives as one that is not, so an overflow is still seen.
+///
+/// Its `fp8` and `int8` are not the encodings that `BlockCodec` calls so, in which dense weights
+/// travel: this `fp8` has another bias and no scale for each block, and this `int8` has an offset.
 enum class Wire : std::uint8_t {
   fp32,
   fp16,
   bf16,
-  /// 4 exponent bits and 3 mantissa bits, with a bias of 15. It ends at 0.9375.
+  /// 4 exponent bits and 3 mantissa bits, with a bias of 15. Its largest value is 0.9375.
   fp8,
   /// The same, with a scale for each row that fits its largest value.
   fp8_rowwise,
@@ -27,7 +30,7 @@ enum class Wire : std::uint8_t {
 
 namespace detail {
 
-/// In the order of `Wire`, as a plan's file spells them.
+/// The wire formats in their order, as a plan's file spells them.
 inline constexpr std::array<std::string_view, 6> wire_names{"fp32", "fp16",        "bf16",
                                                             "fp8",  "fp8_rowwise", "int8"};
 
@@ -70,16 +73,21 @@ struct CodeRows {
     std::uint8_t* const coded = bytes + i * encoded_row_bytes(codec, width);
     if (codec.wire == Wire::fp16) return halves<fp16>(row, coded, 65504);
     if (codec.wire == Wire::bf16) return halves<bf16>(row, coded, 0x1.fep127F);
-    if (codec.wire != Wire::int8) return encodes ? encode_fp8(row, coded) : decode_fp8(row, coded);
+    if (codec.wire != Wire::int8 && encodes) return encode_fp8(row, coded);
+    if (codec.wire != Wire::int8) return decode_fp8(row, coded);
     for (Index first = 0; first < width; first += 32) {
       Index const count = width - first < 32 ? width - first : 32;
       std::uint8_t* const group = coded + first / 32 * 40;
-      encodes ? encode_int8(row + first, group, count) : decode_int8(row + first, group, count);
+      if (encodes) {
+        encode_int8(row + first, group, count);
+      } else {
+        decode_int8(row + first, group, count);
+      }
     }
   }
 
  private:
-  /// Beside bytes, a float may have any alignment.
+  /// A scale follows one-byte codes, and so may have any alignment.
   SHARDLIB_INLINE static void put(std::uint8_t* to, float value) {
     __builtin_memcpy(to, &value, sizeof(value));
   }
@@ -89,7 +97,7 @@ struct CodeRows {
     return value;
   }
 
-  /// Saturating first keeps the product finite.
+  /// The value times the scale, within the limit. Saturating first keeps the product finite.
   SHARDLIB_INLINE static float scaled(float value, float scale, float limit) {
     return saturated(ieee::multiply(saturated(value, ieee::divide(limit, scale)), scale), limit);
   }
