@@ -23,6 +23,7 @@ OPERATIONS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 GPT2_PARAMETERS = 124_439_808
 STEP_BYTES = 23 * GPT2_PARAMETERS
 OPTIMIZER_BYTES = 17 * GPT2_PARAMETERS
+LION_BYTES = 13 * GPT2_PARAMETERS
 LOOKUP_BYTES = 4096 * 20 * 4 * 64 * 4
 BYTES_PER_BYTE = {"all_gather": 2, "reduce_scatter": 1.5, "all_reduce": 2, "all_to_all": 2}
 
@@ -178,17 +179,21 @@ def build(_runner: Runner) -> tuple[list[Row], Figures]:
 
 
 def optimizer(runner: Runner) -> tuple[list[Row], Figures]:
-    ours = runner.benchmark("optimizer")["default"]["median_ms"]
+    times = runner.benchmark("optimizer")
+    ours, lion_ms = times["default"]["median_ms"], times["lion"]["median_ms"]
+    lion_share = (LION_BYTES / lion_ms) / (OPTIMIZER_BYTES / ours)
+    lion = ("a user's Lion", digits(lion_ms), f"{lion_share:.0%} of AdamW's bytes a second")
     limit_ms = runner.limit_ms(OPTIMIZER_BYTES)
     limit = ("the limit", digits(limit_ms), of_limit(limit_ms, ours))
-    figures = {"optimizer_ms": ours}
+    figures = {"optimizer_ms": ours, "lion_ms": lion_ms}
     if not runner.has_peers:
-        return [("", "ms", ""), ("shardlib", digits(ours), ""), limit], figures
+        return [("", "ms", ""), ("shardlib", digits(ours), ""), limit, lion], figures
     peer = figures["pytorch"] = runner.pytorch("optimizer")
     return [
         ("", "ms", "speed / PyTorch's"),
         ("shardlib", digits(ours), ratio(peer["optimizer_ms"], ours)),
         limit,
+        lion,
         ("PyTorch", digits(peer["optimizer_ms"]), ""),
         *((f"  {part}", digits(peer[f"{part}_ms"]), "") for part in ("clip", "adamw", "cast")),
     ], figures

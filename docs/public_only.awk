@@ -16,7 +16,7 @@ function flush_held(keep, i) {
 /^}.*namespace.*detail/ { flush_held(0); in_detail = 0 }
 !in_detail { print; next }
 
-/^class (ShardedModelBase|NormReducer|OwnState|WeightCopy|DenseOptimizer|RowOptimizer) / { in_base = 1 }
+/^class (NormReducer|OwnState|WeightCopy|RowOptimizer) / { in_base = 1 }
 { lines[++held] = $0 }
 in_base { flush_held(1); in_base = !/^};/ }
 /^$/ { flush_held(0) }

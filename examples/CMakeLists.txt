@@ -43,6 +43,7 @@ add_short_example(sharded_tensors "row 4 holds 3, and row 9 holds 9")
 add_short_example(custom_policies "the trace is 7\n")
 add_short_example(own_memory "4 ranks: norm 30.0, weight 0.90\n3 ranks: norm 30.0, weight 0.80")
 add_short_example(own_optimizer "the weights went to 1\\.0\n")
+add_short_example(embeddings "error 0\\.00, and an own weight of 0\\.75")
 add_short_example(manual "all three examples learnt")
 
 if(TARGET shardlib::nccl)

@@ -4,29 +4,10 @@
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/train/trainer.hpp>
 
-#include <array>
 #include <cstdio>
 #include <optional>
 
-struct Lion {
-  static constexpr char const* name = "lion";
-  static constexpr std::array element_state{"exp_avg"};
-  float beta1 = 0.9F, beta2 = 0.99F;
-
-  struct Coefficients {
-    float rate, decay, beta1, beta2;
-  };
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(sl::UpdateRates now) const {
-    return {float(now.lr), float(1 - now.lr * now.weight_decay), beta1, beta2};
-  }
-
-  template <class Pack>
-  SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* mean,
-                                      Coefficients const& c) {
-    weight = weight * c.decay - (mean[0] * c.beta1 + gradient * (1 - c.beta1)).sign() * c.rate;
-    mean[0] = mean[0] * c.beta2 + gradient * (1 - c.beta2);
-  }
-};
+#include "lion.hpp"
 
 /// Lets no norm be more than twice the running mean of the earlier ones.
 struct SpikeClipper {

@@ -17,6 +17,7 @@
 #include <shardlib/embedding/dense_tables.hpp>
 #include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/embedding/plan_file.hpp>
+#include <shardlib/embedding/row_gradient_log.hpp>
 #include <shardlib/interop/dlpack.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/best_state.hpp>
@@ -30,6 +31,7 @@
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/config.hpp>
 #include <shardlib/train/json_lines.hpp>
+#include <shardlib/train/maybe_shard.hpp>
 #include <shardlib/train/progress.hpp>
 #include <shardlib/train/trainer.hpp>
 #include <shardlib/train/validation.hpp>

@@ -1,4 +1,4 @@
-"""Checks who includes what in the library, and that the compiled mode builds each body once."""
+"""Checks who includes and befriends what in the library, and that the compiled mode builds each body once."""
 
 import graphlib
 import re
@@ -27,6 +27,7 @@ CONFINED = {
     r"nccl|shardlib/comm/nccl": r"nccl|cuda",
     r"mpi\.h": r"mpi",
     r"shardlib/comm/mpi": r"mpi|^comm/connect\.hpp$",
+    r"shardlib/(checkpoint/disk|storage)/": r"^(?!checkpoint/format/)",
     r"nlohmann/": r"^core/json\.ipp$",
     r"shardlib/core/json\.hpp|xxhash": r"^checkpoint/|^embedding/plan_file|^core/json\.ipp$",
 }
@@ -46,6 +47,34 @@ def faults_in(file: str, text: str) -> list[str]:
         for confined, allowed in CONFINED.items():
             if re.match(confined, name) and not re.search(allowed, file):
                 faults.append(f"{file} includes {name}, which only /{allowed}/ may")
+    return faults
+
+
+def folder_of(file: str) -> str:
+    return file.split("/")[0]
+
+
+def back_doors(texts: dict[str, str]) -> list[str]:
+    """A folder reaches another only through what that makes public."""
+    homes: dict[str, set[str]] = {}
+    for file, text in texts.items():
+        for name in re.findall(r"^(?:class|struct) (\w+)(?: final)?(?: : [^;]*?)? \{", text, re.M):
+            homes.setdefault(name, set()).add(folder_of(file))
+    faults = []
+    for file, text in texts.items():
+        friends = re.findall(r"friend (?:class|struct) (?:\w+::)*(\w+)", text)
+        made = re.findall(r"Access::make<(?:\w+::)*(\w+)", text)
+        faults += [
+            f"{file} has private access to or from {name}, which is of another folder"
+            for name in {*friends, *made} - {"Access"}
+            if folder_of(file) not in homes.get(name, {folder_of(file)})
+        ]
+        for door in {*re.findall(r"friend [^;({=]*?(\w+_\w+)\(", text)} - {"to_string"}:
+            faults += [
+                f"{other} calls {door}, which is only for {folder_of(file)}/"
+                for other, theirs in texts.items()
+                if folder_of(other) != folder_of(file) and re.search(rf"\b{door}\(", theirs)
+            ]
     return faults
 
 
@@ -89,6 +118,10 @@ def misplaced_bodies(texts: dict[str, str]) -> list[str]:
 def check_the_checks(texts: dict[str, str]) -> None:
     assert faults_in("optim/a.hpp", "#include <shardlib/fsdp/plan.hpp>")
     assert faults_in("comm/a.hpp", "#include <nccl.h>")
+    assert faults_in("checkpoint/format/a.hpp", "#include <shardlib/checkpoint/disk/catalogue.hpp>")
+    assert back_doors(texts | {"optim/a.hpp": "state_of(group)"})
+    assert back_doors(texts | {"optim/a.hpp": "friend class detail::Reducer<Place>;"})
+    assert back_doors(texts | {"train/a.hpp": "Access::make<HostChannel>(transport)"})
     assert missing_from_umbrella(texts, "")
     assert cycles(texts | {"core/error.ipp": "#include <shardlib/core/shape.hpp>"})
     assert misplaced_bodies(texts | {"implementation/core.cpp": ""})
@@ -101,7 +134,7 @@ def main() -> None:
     check_the_checks(texts)
     faults = [fault for name, text in texts.items() for fault in faults_in(name, text)]
     faults += missing_from_umbrella(texts, (LIBRARY / "shardlib.hpp").read_text())
-    faults += cycles(texts) + misplaced_bodies(texts)
+    faults += back_doors(texts) + cycles(texts) + misplaced_bodies(texts)
     sys.exit("\n".join(faults) or 0)
 
 

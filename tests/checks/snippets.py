@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SUFFIXES = {".c", ".cpp", ".cu", ".py"}
+SUFFIXES = {".c", ".cpp", ".cu", ".hpp", ".py"}
 
 
 def squeezed(code: str) -> str:

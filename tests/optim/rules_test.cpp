@@ -5,13 +5,13 @@
 #include <cmath>
 #include <numeric>
 
+#include "support/bags.hpp"
 #include "support/two_tensors.hpp"
 
 namespace {
 
 using test::Group;
 using test::Index;
-using test::Lion;
 using test::TwoTensors;
 
 sl::DenseOptions lion_options(sl::DType state_dtype = sl::DType::float32) {
@@ -171,5 +171,43 @@ TEST_CASE("ranks whose rules differ are refused, although the rule describes not
           [&] { sl::DenseOptimizer const lion{problem.fsdp, world.rank() == 0 ? Lion{} : other}; },
           {"lion with settings"});
     }
+  });
+}
+
+TEST_CASE("the same Lion updates tables' rows, with groups, and a clipper cannot read those") {
+  test::once_on_ranks(test::rank_counts().back(), [](Group& world) {
+    sl::Tables const declared{{"slow", 9, 3}, {"fast", 9, 3}};
+    test::ShardedTables tables{world,
+                               declared,
+                               test::plan_with(declared, sl::TableSharding::row_wise, world.size()),
+                               {.capacity = 8}};
+    sl::SparseOptimizer lion{
+        tables, Lion{}, {.lr = 0.25, .groups = {{sl::name_contains("fast"), 0.5}}}};
+    sl::Lookup lookup{tables};
+    test::Bags const bags{{"slow", "fast"}, {1, 1}, {4, 7}};
+    auto const pass = [&] {
+      auto const rows = lookup.forward(bags, world.stream());
+      std::array const seen{test::download(world, rows["slow"]),
+                            test::download(world, rows["fast"])};
+      auto const gradients = lookup.gradients(world.stream());
+      for (char const* const table : {"slow", "fast"})
+        test::upload(world, gradients[table], {3, 0, -0.01F});
+      lookup.backward(world.stream());
+      return seen;
+    };
+    auto const before = pass();
+    sl::step(
+        lion, [](sl::Gradients<test::Place>& gradients) { gradients.scale(0.5); }, world.stream());
+    auto const after = pass();
+    for (std::size_t table = 0; float const rate : {0.25F, 0.5F}) {
+      std::vector<float> const& was = before.at(table);
+      CHECK(after.at(table++) == std::vector{was[0] - rate, was[1], was[2] + rate});
+    }
+    auto const by_tensor = [](sl::Gradients<test::Place>& gradients) {
+      static_cast<void>(gradients.norms());
+    };
+    test::check_throws<sl::UsageError>([&] { sl::step(lion, by_tensor, world.stream()); },
+                                       {"cannot see a table's gradient"});
+    CHECK(pass() == after);
   });
 }

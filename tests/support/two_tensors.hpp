@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "../../examples/lion.hpp"
 #include "support/toy_engine.hpp"
 
 // A problem that a plain loop can follow: a matrix and a bias, whose gradients depend on the
@@ -93,26 +94,7 @@ inline double largest_difference(std::vector<float> const& found,
   return largest;
 }
 
-/// Lion (Chen and others, 2023), as a user writes it.
-struct Lion {
-  static constexpr char const* name = "lion";
-  static constexpr std::array element_state{"exp_avg"};
-  float beta1 = 0.9F, beta2 = 0.99F;
-  struct Coefficients {
-    float rate, decay, beta1, beta2;
-  };
-  [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(sl::UpdateRates now) const {
-    return {float(now.lr), float(1 - now.lr * now.weight_decay), beta1, beta2};
-  }
-  template <class Pack>
-  SHARDLIB_INLINE static void advance(Pack& weight, Pack const& gradient, Pack* mean,
-                                      Coefficients const& c) {
-    weight = weight * c.decay - (mean[0] * c.beta1 + gradient * (1 - c.beta1)).sign() * c.rate;
-    mean[0] = mean[0] * c.beta2 + gradient * (1 - c.beta2);
-  }
-};
-
-/// The same in double precision. The bias does not decay.
+/// Lion in double precision. The bias does not decay.
 struct PlainLion {
   void update(std::vector<double> const& gradients, double rate, double decay) {
     for (std::size_t i = 0; i < weights.size(); ++i) {

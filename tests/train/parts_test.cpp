@@ -65,7 +65,7 @@ TEST_CASE("a trainer makes a user's rule for each part, and resumes a user's cli
       std::vector<test::PlainLion> plain;
       for (test::TwoTensors& part : model.parts) plain.push_back({test::widened(part.weights())});
       model.options.ema = sl::EmaOptions{};
-      sl::Trainer trainer{model.list, test::Lion{}, model.sampler, model.passes(), model.options};
+      sl::Trainer trainer{model.list, Lion{}, model.sampler, model.passes(), model.options};
       trainer.clip_with(NeverLonger{});
       if (end == 4) trainer.load(folder.path() / "run");
       trainer.train(1, 1, end);

@@ -16,7 +16,7 @@ class CallHistory {
       calls_[count_++ % calls_.size()] = call;
   }
 
-  /// To the standard error, once, and only for a timeout.
+  /// Prints the last calls to the standard error, once, and only after a timeout.
   void print_after(Failure const& failure, int rank);
 
  private:

@@ -40,7 +40,7 @@ namespace detail {
 
 /// What start-up gives a rank.
 struct Arrival {
-  /// None if the ranks span hosts and have no MPI.
+  /// There is no group if the ranks span hosts and have no MPI.
   std::optional<Group<>> group;
   Welcome welcome;
 };

@@ -23,7 +23,7 @@ using Exchange =
     std::function<void(std::span<Message const> sends, std::span<Message const> receives,
                        std::chrono::milliseconds timeout)>;
 
-/// For `custom_group`. Every rank gives the same.
+/// The options of `custom_group`. Every rank gives the same.
 struct CustomOptions {
   /// Passed to each exchange, which enforces it.
   std::chrono::milliseconds timeout = std::chrono::minutes{10};

@@ -66,7 +66,7 @@ class Group {
   [[nodiscard]] int rank() const { return transport().rank(); }
   /// The number of ranks, which never changes.
   [[nodiscard]] int size() const { return transport().size(); }
-  /// For blocking exchanges of small values. The group must outlive it.
+  /// The channel for blocking exchanges of small values. The group must outlive it.
   [[nodiscard]] HostChannel host() const { return detail::host_of(transport()); }
 
   /// The stream that set-up runs on and that memory is freed on. It suits compute too.

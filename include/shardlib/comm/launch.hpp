@@ -15,7 +15,7 @@ enum class RanksAs : std::uint8_t {
   processes,
 };
 
-/// They apply to every rank of the launch.
+/// The options of `launch`, which apply to every rank.
 struct LaunchOptions {
   RanksAs ranks_as = RanksAs::threads;  ///< Threads share the one `body`, and call it at once.
   /// How long a rank waits for another before the job ends.

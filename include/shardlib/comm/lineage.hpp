@@ -46,11 +46,12 @@ struct Family {
 /// A group's place among those that were split from one, and the balance of its calls.
 class Lineage {
  public:
-  /// Of a group that was split from none.
+  /// The lineage of a group that was split from none.
   Lineage(int rank, int size) : rank_{rank}, size_{size}, job_size_{size} {}
-  /// Of the group that these `members` of `parent` form.
+  /// The lineage of the group that these `members` of `parent` form.
   Lineage(Lineage const& parent, std::span<int const> members);
 
+  /// What this rank's groups of one job share.
   [[nodiscard]] Family& family() const { return *family_; }
   /// The size of the first group, and the number that one of this group's ranks has there.
   /// @{
@@ -75,6 +76,7 @@ class Lineage {
   [[nodiscard]] std::uint64_t share_of(std::uint64_t hash) const {
     return rank_ == 0 ? hash * static_cast<std::uint64_t>(1 - size_) : hash;
   }
+  /// This rank's share of a sum that is zero while ranks have made the same calls.
   [[nodiscard]] std::uint64_t balance() const { return *balances_.front(); }
   /// A step has reported that the balance is off, and applied nothing. The group may still save.
   void excuse() { is_excused_ = true; }
@@ -89,7 +91,7 @@ class Lineage {
   int rank_;
   int size_;
   int job_size_;
-  /// Empty in the first group.
+  /// Each member's number in the first group. That group itself needs no table.
   std::vector<int> job_ranks_;
   std::shared_ptr<Family> family_ = std::make_shared<Family>();
   /// This group's, and then those of the groups that it was split from.

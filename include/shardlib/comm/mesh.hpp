@@ -39,9 +39,11 @@ class Mesh {
   /// The group that it was made from.
   [[nodiscard]] Group<Place> const& world() const { return world_; }
 
-  /// As it was made with.
+  /// The axes that it was made with, and the grid of ranks that they form.
+  /// @{
   [[nodiscard]] std::span<MeshAxis const> axes() const { return shape_.axes; }
   [[nodiscard]] MeshShape const& shape() const { return shape_; }
+  /// @}
 
   /// Whether the calls that take an axis accept this name.
   [[nodiscard]] bool has(std::string_view axis) const;

@@ -19,6 +19,7 @@ struct MeshAxis {
 
 /// A row-major grid of ranks with named axes. It is plain data, and a `Mesh` adds its groups.
 struct MeshShape {
+  /// Along the last one, places are consecutive.
   std::vector<MeshAxis> axes;
   /// The rank at each place of the grid. If it is empty, rank r is at place r.
   std::vector<int> ranks{};

@@ -26,7 +26,7 @@ struct FindMeanFactors {
   }
 };
 
-/// For `count` elements in the reduce dtype, and then the factors.
+/// The bytes that a native reduction stages in: `count` elements of its dtype, and its factors.
 inline std::size_t native_scratch_bytes(Index count, DType reduce) {
   return round_up(bytes_of(count, reduce), access_bytes) + sizeof(MeanFactors);
 }

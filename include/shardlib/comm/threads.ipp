@@ -13,7 +13,7 @@ SHARDLIB_BODY Group<> with_threads(Group<> const& group, int threads) {
   if (threads == 1) return group;
   struct Resources {
     Resources(int count, std::shared_ptr<Allocator> const& allocator)
-        : team{count}, shared{detail::Access::make<Cpu::StreamRef>(team), allocator} {}
+        : team{count}, shared{team.stream(), allocator} {}
     detail::ThreadTeam team;
     detail::GroupResources<Cpu> shared;
   };

@@ -15,14 +15,14 @@ namespace shardlib {
 
 /// Bytes that a call reads.
 struct Outgoing {
-  void const* data = nullptr;
-  std::size_t bytes = 0;
+  void const* data = nullptr;  ///< The first byte.
+  std::size_t bytes = 0;       ///< How many.
 };
 
 /// Bytes that a call writes.
 struct Incoming {
-  void* data = nullptr;
-  std::size_t bytes = 0;
+  void* data = nullptr;   ///< The first byte.
+  std::size_t bytes = 0;  ///< How many.
 };
 
 namespace detail {
@@ -30,7 +30,7 @@ namespace detail {
 /// The capability of a transport whose ranks can read each other's memory.
 class PeerMemory {
  public:
-  /// Given (first byte, bytes, every rank's address of those bytes).
+  /// Reads one window, given its first byte, its length, and every rank's address of it.
   using Reader = Callback<void(std::size_t, std::size_t, void const* const*)>;
 
   /// Collective. Rank r reads `pieces[r]` of every rank, a window at a time. All pieces for one

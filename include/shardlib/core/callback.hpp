@@ -11,12 +11,14 @@ class Callback;
 template <class Result, class... Arguments>
 class Callback<Result(Arguments...)> {
  public:
+  /// `function` must outlive this.
   template <class Function>
     requires(!std::is_same_v<std::remove_cvref_t<Function>, Callback>)
   Callback(Function&& function)
       : function_{const_cast<void*>(reinterpret_cast<void const*>(&function))},
         call_{call_as<std::remove_reference_t<Function>>} {}
 
+  /// Calls the function.
   Result operator()(Arguments... arguments) const { return call_(function_, arguments...); }
 
  private:

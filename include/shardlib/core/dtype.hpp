@@ -31,7 +31,7 @@ enum class DType : std::uint8_t {
 
 namespace detail {
 
-/// In the order of `DType`.
+/// The dtypes' names, in the order of `DType`.
 inline constexpr std::array<std::string_view, 13> dtype_names{
     "float32", "bfloat16", "float16", "float64", "int8",   "uint8", "int16",
     "uint16",  "int32",    "uint32",  "int64",   "uint64", "bool"};
@@ -89,7 +89,7 @@ SHARDLIB_INLINE constexpr bool is_training_dtype(DType dtype) {
 template <class T>
 concept TrainingFloat = Element<T> && is_training_dtype(dtype_of<T>);
 
-/// Of one element, in bytes.
+/// The bytes of one element.
 SHARDLIB_INLINE constexpr std::size_t size_of(DType dtype) {
   switch (dtype) {
     case DType::float64:

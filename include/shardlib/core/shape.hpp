@@ -46,7 +46,7 @@ class Shape {
     return shape;
   }
 
-  /// Zero for a scalar.
+  /// The number of dimensions, which is zero for a scalar.
   [[nodiscard]] SHARDLIB_HOST_DEVICE int ndim() const { return ndim_; }
   /// @{
   /// Unchecked: `dim` is from 0 to `ndim() - 1`, and never counts from the end.

@@ -20,7 +20,7 @@ std::size_t buffer_bytes(Index count) {
   return static_cast<std::size_t>(Shape{count, Index{sizeof(T)}}.numel());
 }
 
-/// For the host memory that a placement copies to fastest.
+/// The allocator of the host memory that a placement copies to fastest.
 template <class Place>
 std::shared_ptr<Allocator> host_allocator_of() {
   if constexpr (requires { typename Place::Host; }) {

@@ -23,6 +23,9 @@ class ThreadTeam final : public Team {
   }
   ~ThreadTeam() { dismiss(); }
 
+  /// A stream whose kernels this team runs.
+  [[nodiscard]] Cpu::StreamRef stream() { return Access::make<Cpu::StreamRef>(*this); }
+
   void run(Callback<void(int)> work) override {
     std::lock_guard const one_caller{turn_};
     std::unique_lock lock{mutex_};
@@ -63,7 +66,7 @@ class ThreadTeam final : public Team {
   std::mutex mutex_;
   std::condition_variable begun_;
   std::condition_variable finished_;
-  /// Null in the last round.
+  /// The round's work. Null tells the helpers to end.
   Callback<void(int)> const* work_ = nullptr;
   std::uint64_t round_ = 0;
   int unfinished_ = 0;

@@ -85,7 +85,6 @@
   SHARDLIB_KERNEL(linkage, WriteLedgerEntry) \
   SHARDLIB_KERNEL(linkage, WriteMean) \
   SHARDLIB_KERNEL(linkage, WriteRate) \
-  SHARDLIB_KERNEL(linkage, WriteTotals) \
   SHARDLIB_KERNEL(linkage, WriteUnmeasured) \
   SHARDLIB_KERNEL(linkage, ZeroPadding) \
   linkage template std::size_t CudaGrid::sum_scratch_bytes(Index, BlockThread<NormBlocks> const&); \

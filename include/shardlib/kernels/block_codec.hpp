@@ -13,13 +13,13 @@ namespace shardlib {
 /// value is its code times the scale. A block with a value that is not finite arrives as NaNs.
 /// Its `int8` and `fp8` are not the encodings that `Wire` calls so, in which tables' rows travel.
 enum class BlockCodec : std::uint8_t {
-  /// In their own dtype.
+  /// Elements travel in their own dtype.
   none,
-  /// From -127 to 127.
+  /// Codes from -127 to 127.
   int8,
   /// E4M3, as tensor cores take it, from -240 to 240.
   fp8,
-  /// From -7 to 7. The earlier element of a byte is in its low half.
+  /// Codes from -7 to 7. The earlier element of a byte is in its low half.
   int4,
 };
 
@@ -42,7 +42,7 @@ SHARDLIB_INLINE Index code_bytes(BlockCodec codec, Index count) {
   return codec == BlockCodec::int4 ? count / 2 : count;
 }
 
-/// Those that follow the first `count` elements, a multiple of 64.
+/// The codes that follow those of the first `count` elements, a multiple of 64.
 SHARDLIB_INLINE BlockCodes advance(BlockCodes const& from, Index count) {
   return {from.codec, from.codes + code_bytes(from.codec, count), from.scales + count / block_size};
 }
@@ -158,7 +158,7 @@ struct CodedRuns {
   }
 };
 
-/// Its rows are the blocks of `from`. With no codec it does nothing.
+/// A row formula that encodes one block of `from` as each row. With no codec it does nothing.
 struct EncodeBlocks {
   FloatArray from;
   BlockCodes to;

@@ -24,7 +24,7 @@ struct AdamWOptions {
   std::vector<ParameterGroup> groups{};
   /// If set, the optimizer leaves other tensors to another one.
   Selector only{};
-  /// Of the moments: float32, or bfloat16 with stochastic rounding.
+  /// The dtype of the moments: float32, or bfloat16 with stochastic rounding.
   DType state_dtype = DType::float32;
 };
 

@@ -22,7 +22,7 @@ struct DenseOptions {
   std::vector<ParameterGroup> groups{};
   /// If set, the optimizer leaves other tensors to another one.
   Selector only{};
-  /// Of the rule's state: float32, or bfloat16 with stochastic rounding.
+  /// The dtype of the rule's state: float32, or bfloat16 with stochastic rounding.
   DType state_dtype = DType::float32;
 };
 

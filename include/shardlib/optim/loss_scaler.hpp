@@ -91,7 +91,7 @@ class LossScaler : public detail::OwnState<Place> {
   LossScalerOptions options_;
   detail::ScalerState* state_;
   std::vector<detail::NormReducer<Place>*> users_;
-  /// It is a pointer so that this class compiles without that one.
+  /// Makes a user stop using this. It is a pointer so that this class compiles without the user's.
   void (*forget_)(detail::NormReducer<Place>&) = nullptr;
   Index adaptations_ = 0;
   mutable bool is_lent_ = false;

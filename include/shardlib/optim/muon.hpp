@@ -25,7 +25,7 @@ struct MuonOptions {
   /// Picks the hidden layers' matrices. Give the other tensors to an AdamW, and step the two
   /// together.
   Selector only{};
-  /// Of the momentum: float32, or bfloat16 with stochastic rounding.
+  /// The dtype of the momentum: float32, or bfloat16 with stochastic rounding.
   DType state_dtype = DType::float32;
 };
 
@@ -43,7 +43,7 @@ struct Muon {
   /// `transform` needs the engine's matrix product.
   static constexpr bool uses_products = true;
 
-  /// As in `MuonOptions`.
+  /// These mean what they do in `MuonOptions`.
   /// @{
   double momentum = 0.95;
   bool nesterov = true;

@@ -21,7 +21,7 @@ inline constexpr std::int64_t check_mask = (std::int64_t{1} << 40) - 1;
 struct PutCheck {
   std::int64_t check;
   ExactSum* blocks;
-  /// Set for the max norm.
+  /// Only the max norm exchanges terms, so for the others this is null.
   LargestTerm* own;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
@@ -39,7 +39,7 @@ struct SharedNorm {
 
 struct FinishNorm {
   ExactSum const* blocks;
-  /// Set for the max norm.
+  /// Only the max norm exchanges terms, so for the others this is null.
   LargestTerm const* terms;
   int ranks;
   SharedNorm* result;

@@ -66,7 +66,7 @@ struct AnySchedule {
 /// A tensor that an optimizer is to train.
 struct TensorToUpdate {
   TensorInfo const* tensor;
-  /// As in `Parameter`.
+  /// The tensor's `Parameter::is_used`.
   std::uint8_t const* is_used = nullptr;
 };
 

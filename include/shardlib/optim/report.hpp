@@ -33,7 +33,7 @@ struct StepReport {
   Index overflows_in_a_row;
   /// Nothing was updated: the norm was not finite, no rank had data, or the caller discarded.
   bool skipped;
-  /// For kernels that read the report in place.
+  /// What `read` would throw for, as kernels that read the report in place see it.
   StepFault fault;
 };
 

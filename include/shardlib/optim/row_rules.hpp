@@ -13,7 +13,7 @@ namespace rows {
 enum class Decay : std::uint8_t {
   /// `weight_decay` must then be 0.
   none,
-  /// It joins the gradient.
+  /// The decay joins the gradient.
   l2,
   /// A touched row is multiplied by 1 - rate * `weight_decay`.
   decoupled,
@@ -58,7 +58,7 @@ struct RowwiseAdagrad {
                      ", but the rule has no decay. Choose Decay::l2 or Decay::decoupled.");
   }
 
-  /// Once for each update, on the device.
+  /// Runs on the device, once for each table in each update.
   [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(UpdateRates rates) const {
     return {static_cast<float>(rates.lr), static_cast<float>(eps),
             static_cast<float>(decay == Decay::l2 ? rates.weight_decay : 0),
@@ -116,7 +116,7 @@ struct Adagrad {
   /// Throws `UsageError` if `eps` is negative or not finite.
   void validate(double /*weight_decay*/) const { detail::require_in_range("eps", eps); }
 
-  /// Once for each update, on the device.
+  /// Runs on the device, once for each table in each update.
   [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(UpdateRates rates) const {
     return {static_cast<float>(rates.lr), static_cast<float>(eps),
             static_cast<float>(rates.weight_decay)};
@@ -136,7 +136,7 @@ struct Adagrad {
 struct Sgd {
   /// What checkpoints call the rule.
   static constexpr char const* name = "sparse_sgd";
-  /// It keeps none.
+  /// The rule keeps no state.
   static constexpr std::array<char const*, 0> element_state{};
 
   /// The numbers of one update.
@@ -148,7 +148,7 @@ struct Sgd {
     /// @}
   };
 
-  /// Once for each update, on the device.
+  /// Runs on the device, once for each table in each update.
   [[nodiscard]] SHARDLIB_HOST_DEVICE static Coefficients coefficients(UpdateRates rates) {
     return {static_cast<float>(rates.lr), static_cast<float>(rates.weight_decay)};
   }
@@ -169,7 +169,7 @@ struct Adam {
   static constexpr std::array element_state = rules::AdamW::element_state;
   /// @}
 
-  /// As in `AdamWOptions`.
+  /// These mean what they do in `AdamWOptions`.
   /// @{
   double beta1 = 0.9;
   double beta2 = 0.999;
@@ -184,7 +184,7 @@ struct Adam {
   /// Throws `UsageError` unless the betas are in [0, 1), and `eps` is finite and not negative.
   void validate(double /*weight_decay*/) const { rules::AdamW{beta1, beta2, eps}.validate(0); }
 
-  /// Once for each update, on the device.
+  /// Runs on the device, once for each table in each update.
   [[nodiscard]] SHARDLIB_HOST_DEVICE Coefficients coefficients(UpdateRates rates) const {
     return rules::AdamW{beta1, beta2, eps}.coefficients(rates);
   }

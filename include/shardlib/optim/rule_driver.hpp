@@ -58,7 +58,7 @@ struct RuleInfo {
 struct TensorToPlan {
   /// An index into the groups' rates.
   Index group;
-  /// As in `Parameter`.
+  /// The tensor's `Parameter::is_used`.
   std::uint8_t const* is_used;
 };
 

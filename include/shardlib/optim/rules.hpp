@@ -18,7 +18,7 @@ struct AdamW {
   static constexpr std::array element_state{"exp_avg", "exp_avg_sq"};
   /// @}
 
-  /// As in `AdamWOptions`.
+  /// These mean what they do in `AdamWOptions`.
   /// @{
   double beta1 = 0.9;
   double beta2 = 0.999;
@@ -88,7 +88,7 @@ struct Sgd {
   /// No coefficient depends on the count of updates.
   static constexpr bool ignores_update = true;
 
-  /// As in `SgdOptions`.
+  /// These mean what they do in `SgdOptions`.
   /// @{
   double momentum = 0;
   bool nesterov = false;

@@ -21,7 +21,7 @@ struct SgdOptions {
   std::vector<ParameterGroup> groups{};
   /// If set, the optimizer leaves other tensors to another one.
   Selector only{};
-  /// Of the momentum: float32, or bfloat16 with stochastic rounding.
+  /// The dtype of the momentum: float32, or bfloat16 with stochastic rounding.
   DType state_dtype = DType::float32;
 };
 

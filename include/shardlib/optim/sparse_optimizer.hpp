@@ -57,7 +57,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   void update(StreamRef<Place> stream) override;
 
   Rule rule_;
-  /// One for each table, in the placement's memory.
+  /// A plan for each table, in the placement's memory.
   Plan* plans_;
   /// The address of each kind of state, for each shard.
   std::vector<std::vector<float*>> state_;

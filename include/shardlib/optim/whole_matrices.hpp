@@ -133,7 +133,7 @@ class WholeMatrices {
   AnyGroup untyped_{group_};
   /// This rank's shards, in the order in which their matrices take turns.
   std::vector<Shard> shards_;
-  /// By round: where the parts of this rank's matrix are.
+  /// For each round, which ranks hold the parts of this rank's matrix.
   std::vector<std::vector<Part>> parts_;
   std::vector<Outgoing> sends_;
   std::vector<Incoming> receives_;

@@ -25,7 +25,7 @@ class ParameterList {
 
   /// Which elements of a tensor this rank holds.
   struct Holding {
-    /// By default, the whole tensor.
+    /// The box that this rank holds some of. By default it is the whole tensor.
     std::optional<Box> box{};
     /// Row-major elements of the box. By default, all of them.
     std::optional<Range> part{};
@@ -75,7 +75,7 @@ class ParameterList {
   /// @}
   /// Over which norms are summed.
   [[nodiscard]] Group<Place> const& group() const { return group_; }
-  /// In the placement's memory. The weight is always 1 and the loss 0.
+  /// The totals, in the placement's memory. The weight is always 1 and the loss 0.
   [[nodiscard]] Totals const* totals() const { return totals_.data(); }
   /// @{
   /// These do nothing, so the caller orders its own streams and clears its own gradients.

@@ -82,6 +82,7 @@ inline constexpr SourceCalls source_calls = calls_of<Source>();
 /// Any `ShardSource`, which must outlive it. Each member calls the source's own.
 class SourceRef {
  public:
+  /// It reads nothing of the source yet.
   template <ShardSource Source>
   SourceRef(Source& source)
       : address_{const_cast<std::remove_const_t<Source>*>(&source)},
@@ -120,11 +121,14 @@ class SourceRef {
 template <class Place>
 class GroupSourceRef : public SourceRef {
  public:
+  /// The source must outlive it.
   template <ShardSource Source>
   GroupSourceRef(Source& source)
       : SourceRef{source}, group_{source.group()}, status_{SourceRef::status()} {}
 
+  /// The source's group.
   [[nodiscard]] Group<Place> const& group() const { return group_; }
+  /// The source's status, which this holds on to.
   [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
   /// `begin_access` for a caller that is sure to end each of its writes. The source then need not
@@ -153,6 +157,7 @@ class GroupSourceRef : public SourceRef {
 template <class Place>
 class ParameterRef : public GroupSourceRef<Place> {
  public:
+  /// The source must outlive it.
   template <GradientSource Source>
   ParameterRef(Source& source) : GroupSourceRef<Place>{source} {
     if constexpr (ParameterSource<Source>) parameters_ = source.parameters();

@@ -22,7 +22,9 @@ class SourceRef;
 
 /// A small value of a state.
 struct HeldValue {
+  /// Its key in a checkpoint.
   std::string name;
+  /// Gives the present value.
   std::function<std::string()> text;
   /// Returns what would assign the text, so that all can be checked before any is assigned.
   /// Otherwise it throws a `FileError` whose message follows the value's name.
@@ -33,17 +35,19 @@ struct HeldValue {
 
 /// An optimizer or a clipper, as the others that work on its source see it.
 struct Consumer {
-  /// Those that it updates, in order of address.
+  /// The tensors that it updates, in order of address. A clipper has none.
   std::vector<TensorInfo const*> tensors;
-  /// It has had the present gradients.
+  /// This consumer has had the present gradients.
   bool has_stepped = false;
-  /// It had gradients, which another's step has cleared.
+  /// This consumer had gradients, which another's step has cleared.
   bool is_robbed = false;
 };
 
 /// Whether a model's tensor trains.
 struct TensorStatus {
+  /// It gets no gradient and no update.
   bool is_frozen = false;
+  /// `set_frozen` has been called, so checkpoints keep `is_frozen`.
   bool was_ever_chosen = false;
   /// `set_frozen` has chosen since the last step.
   bool is_newly_set = false;
@@ -53,6 +57,7 @@ struct TensorStatus {
 
 /// Says that an entry of a state belongs to a tensor, as a moment does.
 struct Ownership {
+  /// The tensor that the entry belongs to.
   TensorInfo const* owner;
   /// Where the owner's name starts in the entry's.
   std::size_t at = 0;
@@ -67,8 +72,11 @@ struct SourceStatus {
   /// What has used the gradients up, although they are not cleared.
   enum class Spender : std::uint8_t { none, clipper, outside_writer };
 
+  /// Something that copies the source's values again after each load, as a new average does.
   struct Follower {
+    /// Tells which follower this is.
     void const* owner;
+    /// Queues the copy.
     std::function<void(NativeStream)> after_load;
   };
 
@@ -82,56 +90,74 @@ struct SourceStatus {
   /// Throws if a pass would add to gradients that have been used.
   void require_unspent() const;
 
-  /// For gradients that will not be unscaled.
+  /// Throws if gradients that will not be unscaled may have a loss scale in them.
   /// @param is_lent Whether a scale that is lent now may be in them.
   void require_unscaled(Family const& family, bool is_lent) const;
+  /// The source calls this when a backward pass begins.
   void begin_pass();
-  /// After some consumers have been marked as having stepped. Sets `awaited`.
+  /// Decides `awaited`, after some consumers have been marked as having stepped.
   void end_step(bool discards);
+  /// The source calls this when its gradients are cleared.
   void forget_gradients();
 
   // What the source is.
+  /// What the source's tensors are.
   Content content = Content::weights;
-  /// Every use of it calls `require_sound`.
+  /// Every use of the source calls `require_sound`.
   bool is_guarded = false;
-  /// It calls `begin_pass` and `forget_gradients`.
+  /// The source calls `begin_pass` and `forget_gradients`.
   bool reports_passes = false;
-  /// Among those of its group.
+  /// The source's number among those of its group.
   Index number = 0;
   /// Each of its backward passes belongs to a micro-batch of the model that it steps with.
   bool follows_a_model = false;
   /// Its gradients outlast a step, and nobody has checked its `primary` flags.
   bool is_callers_memory = false;
+  /// The source itself keeps its replicas equal, so a save need not compare them.
   bool keeps_replicas_equal = false;
+  /// The engine gives sums over a micro-batch, and not means.
   bool gives_sums = false;
+  /// For each entry of a state that belongs to a tensor, that tensor.
   std::map<std::string, Ownership, std::less<>> ownerships;
+  /// Lists the small values that are saved with the source, if it has any.
   std::function<std::vector<HeldValue>()> optional_values;
   /// For an optimizer, the source that it trains.
   SourceRef const* trained = nullptr;
 
   // Its values.
+  /// Whether a write may have left the compute copies stale.
   Access access = Access::none;
+  /// How many calls of `swapped_in` have other values in the source now.
   int stand_ins = 0;
+  /// The tensors that a failed load has left half written.
   std::set<TensorInfo const*> spoiled;
+  /// A load is writing, so spoiled tensors may be accessed.
   bool is_being_loaded = false;
+  /// A load has written the source, and the source has yet to act on that.
   bool was_loaded = false;
+  /// Each is told of every load.
   std::vector<Follower> followers;
 
   // Its gradients.
+  /// The backward passes so far.
   Index passes = 0;
+  /// A pass has begun since the gradients were cleared.
   bool has_gradients = false;
   /// Passes that it took to weigh 1 came while a model's micro-batches had unequal weights.
   bool has_ignored_weights = false;
   /// A loss scaler had given out its scale during some pass.
   bool may_be_scaled = false;
-  /// By `drop_scaler`, for a source that trains beside a scaled one.
+  /// Set by `drop_scaler`, for a source that trains beside a scaled one.
   bool is_declared_unscaled = false;
+  /// What has used the present gradients up.
   Spender spender = Spender::none;
-  /// If set, the gradients stay for the optimizer that holds this.
+  /// If set, the gradients stay until the optimizer that holds this tensor has stepped.
   TensorInfo const* awaited = nullptr;
   /// The last step cleared this tensor's gradient, which neither it nor a clipper had used.
   TensorInfo const* dropped = nullptr;
+  /// The optimizers and clippers that work on the source.
   std::vector<Consumer*> consumers;
+  /// Which tensors train, for a source that can freeze some.
   std::map<TensorInfo const*, TensorStatus> tensors;
   /// Told on the step's stream, in the placement's memory, whether the step is skipped.
   std::function<void(bool const* is_skipped, NativeStream)> hear_verdict;
@@ -153,7 +179,8 @@ inline bool is_optional(std::string_view name) {
   return name.find(optional_mark) != std::string_view::npos;
 }
 
-/// Empty until `set_frozen` has been called. `status` must outlive it.
+/// Whether a tensor is frozen, as a value that is empty until `set_frozen` has been called.
+/// `status` must outlive it.
 HeldValue frozen_value(std::string name, TensorStatus& status);
 
 /// Comes before a source's collective call, which would match that of a source with equal shapes.

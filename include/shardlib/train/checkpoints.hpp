@@ -15,7 +15,7 @@ struct CheckpointOptions {
   Index every = 1000;
   /// Save after the last step too. A run that is stopped early always does.
   bool at_end = true;
-  /// Zero keeps them all.
+  /// How many of the newest checkpoints stay. Zero keeps them all.
   int keep_last = 5;
   /// Also save whenever the validation loss is the lowest so far, and keep that one.
   bool keep_best = true;
@@ -23,7 +23,7 @@ struct CheckpointOptions {
   std::optional<ViewKind> view{};
   /// Training goes on while the files are written. See `BackgroundSaver`.
   bool in_background = false;
-  /// Given to each save.
+  /// The options of each save.
   SaveOptions saving{};
 };
 

@@ -13,9 +13,9 @@ class Training;
 
 /// What becomes of the samples at the end of an epoch that do not fill a step.
 enum class Remainder : std::uint8_t {
-  /// They make a shorter step.
+  /// The last samples make a shorter step.
   keep,
-  /// They are left out.
+  /// The last samples are left out.
   drop,
   /// The next epoch's first samples fill the step.
   run_on,
@@ -25,7 +25,7 @@ enum class Remainder : std::uint8_t {
 struct SamplerOptions {
   /// Samples in one pass of one rank.
   Index micro_batch = 1;
-  /// In a new order each epoch. Data of unknown length is never shuffled.
+  /// Take the samples in a new order each epoch. Data of unknown length is never shuffled.
   bool shuffle = true;
   /// With the epoch, it keys the shuffle.
   std::uint64_t seed = 0;
@@ -46,7 +46,7 @@ class Sampler {
   /// Without `samples`, the length is unknown: it counts up from 0, unshuffled, until `next_epoch`.
   explicit Sampler(std::optional<Index> samples, SamplerOptions const& options = {});
 
-  /// As it was made with.
+  /// The options that it was made with.
   [[nodiscard]] SamplerOptions const& options() const { return options_; }
   /// The length of an epoch, if that is known.
   [[nodiscard]] std::optional<Index> samples() const {

@@ -24,9 +24,9 @@ class StopSignals {
  public:
   /// When the signals are caught.
   enum class When : std::uint8_t {
-    /// For as long as the object lives.
+    /// Signals are caught for as long as the object lives.
     always,
-    /// At any other time they end the process, as they would have.
+    /// Signals are caught inside `train`. At any other time they end the process.
     while_training,
   };
 

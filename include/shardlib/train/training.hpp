@@ -30,7 +30,7 @@ class Trainer;
 /// the report.
 class Training {
  public:
-  /// For `epochs`, when only `max_steps` or a callback is to end the run.
+  /// The `epochs` of a run that only `max_steps` or a callback is to end.
   static constexpr Index endless = std::numeric_limits<Index>::max();
   Training(Training const&) = delete;
   Training& operator=(Training const&) = delete;
@@ -95,7 +95,7 @@ class Training {
 
   /// The micro-batch that the batch hooks are about.
   [[nodiscard]] Batch const& batch() const { return batch_; }
-  /// In `batch_end`: the loss as forward gave it. The host waits for it.
+  /// The loss that forward gave, for `batch_end`. The host waits for it.
   [[nodiscard]] float batch_loss() { return read(micro_batch_.loss); }
 
   /// The validation loss, if one has been set since the last update.

@@ -111,7 +111,7 @@ class MpiTransport final : public Transport, private NativeReductions {
   std::shared_ptr<MpiJob> job_;
   std::shared_ptr<Allocator> allocator_;
   MPI_Comm comm_;
-  /// One for each rank.
+  /// Room for every rank's `SignedCall`.
   Allocation calls_;
 };
 

@@ -57,7 +57,7 @@ class Job {
   [[noreturn]] void fail(Failure const& failure) const;
   void raise_if_failed() const;
 
-  /// Before each call.
+  /// Every call of a transport starts here.
   void begin(Call const& call);
 
  protected:

@@ -15,10 +15,10 @@ Descriptor create_memory_file(std::size_t bytes);
 /// Zeroed pages that several ranks see.
 class Mapping {
  public:
-  /// For threads.
+  /// Private memory, which is enough for ranks that are threads.
   explicit Mapping(std::size_t bytes) : Mapping{bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1} {}
 
-  /// For processes. The file may be closed afterwards.
+  /// Memory that processes share through `file`, which may be closed afterwards.
   Mapping(std::size_t bytes, Descriptor const& file) : Mapping{bytes, MAP_SHARED, file.get()} {}
 
   Mapping(Mapping const&) = delete;

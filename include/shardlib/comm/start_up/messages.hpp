@@ -21,7 +21,7 @@ struct Welcome {
   bool is_one_host = true;
   /// Among the ranks of its host.
   int local_rank = 0;
-  /// From rank 0.
+  /// Only rank 0 sets the secret.
   std::string secret;
 };
 

@@ -22,7 +22,7 @@ enum class StoreOpcode : std::uint8_t {
 };
 
 inline constexpr std::uint32_t store_magic = 0x3C85F7CE;
-/// Of a key or a value.
+/// The most bytes in a key or a value.
 inline constexpr std::uint64_t max_store_string = 4096;
 
 template <class... Parts>
@@ -54,7 +54,7 @@ class StoreTable {
   Outcome serve(std::string_view& input, bool& is_validated, std::string& output);
 
  private:
-  /// After its first fault it gives zeros.
+  /// Reads the fields of a request. After its first fault it gives zeros.
   struct Cursor {
     std::string_view rest;
     Outcome outcome = Outcome::answered;

@@ -18,7 +18,7 @@ using Deadline = AwakeClock::time_point;
 
 inline bool is_past(Deadline deadline) { return AwakeClock::now() >= deadline; }
 
-/// False if the deadline comes first.
+/// Waits for the events, and returns false if the deadline comes first.
 bool await(Descriptor const& socket, short events, Deadline deadline);
 
 struct Endpoint {
@@ -35,10 +35,10 @@ struct Endpoint {
 /// prefer the same address.
 std::vector<Endpoint> resolve(std::string const& host, int port, std::string& why);
 
-/// None on failure, with the code in `error`.
+/// On failure it returns no descriptor, and leaves the code in `error`.
 Descriptor listen_on(Endpoint const& endpoint, int& error);
 
-/// One attempt. None on failure, with the code in `error`.
+/// Tries once. On failure it returns no descriptor, and leaves the code in `error`.
 Descriptor connect_to(Endpoint const& endpoint, Deadline deadline, int& error);
 
 }  // namespace shardlib::detail
