@@ -6,11 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define TRY(call)                             \
-  do {                                        \
-    int const status = (call);                \
-    if (status != SHARDLIB_OK) return status; \
-  } while (0)
+#include "common.h"
 
 static int64_t const lanes = 1000;
 
@@ -103,11 +99,5 @@ int main(int argc, char** argv) {
     fprintf(stderr, "usage: %s FOLDER [RANKS]\n", argv[0]);
     return 2;
   }
-  if (shardlib_launch(argc > 2 ? atoi(argv[2]) : 2, NULL, train, argv[1]) != SHARDLIB_OK) {
-    fprintf(stderr, "error: %s\n", shardlib_last_error());
-    return 1;
-  }
-  if (fflush(stdout) == 0 && !ferror(stdout)) return 0;
-  fprintf(stderr, "error: some of the standard output could not be written.\n");
-  return 1;
+  return exit_status(shardlib_launch(argc > 2 ? atoi(argv[2]) : 2, NULL, train, argv[1]));
 }

@@ -11,6 +11,8 @@
       sizeof(((shardlib_##type*)0)->field) == (bytes))
 
 PIN(SHARDLIB_VERSION >= 1000);
+PIN(SHARDLIB_OFF == -2147483647 - 1);
+PIN(SHARDLIB_MAX_STATES == 4);
 PIN(SHARDLIB_REPLICATED == -2147483647 - 1);
 
 extern enum shardlib_status any_status;
@@ -72,10 +74,82 @@ extern enum shardlib_optimizer_kind any_optimizer_kind;
 PIN(SHARDLIB_ADAMW == 0);
 PIN(SHARDLIB_SGD == 1);
 
+extern enum shardlib_backward_prefetch any_backward_prefetch;
+PIN(SHARDLIB_PREFETCH_BEFORE == 0);
+PIN(SHARDLIB_PREFETCH_AFTER == 1);
+PIN(SHARDLIB_PREFETCH_OFF == 2);
+
+extern enum shardlib_codec any_codec;
+PIN(SHARDLIB_CODEC_NONE == 0);
+PIN(SHARDLIB_CODEC_INT8 == 1);
+PIN(SHARDLIB_CODEC_FP8 == 2);
+PIN(SHARDLIB_CODEC_INT4 == 3);
+
+extern enum shardlib_pooling any_pooling;
+PIN(SHARDLIB_POOL_SUM == 0);
+PIN(SHARDLIB_POOL_MEAN == 1);
+PIN(SHARDLIB_POOL_NONE == 2);
+
+extern enum shardlib_table_sharding any_table_sharding;
+PIN(SHARDLIB_DATA_PARALLEL == 1);
+PIN(SHARDLIB_TABLE_WISE == 2);
+PIN(SHARDLIB_ROW_WISE == 4);
+PIN(SHARDLIB_COLUMN_WISE == 8);
+PIN(SHARDLIB_TABLE_ROW_WISE == 16);
+
+extern enum shardlib_row_rule any_row_rule;
+PIN(SHARDLIB_ROWS_ROWWISE_ADAGRAD == 0);
+PIN(SHARDLIB_ROWS_ADAGRAD == 1);
+PIN(SHARDLIB_ROWS_SGD == 2);
+PIN(SHARDLIB_ROWS_ADAM == 3);
+
+extern enum shardlib_wire any_wire;
+PIN(SHARDLIB_WIRE_FP32 == 0);
+PIN(SHARDLIB_WIRE_FP16 == 1);
+PIN(SHARDLIB_WIRE_BF16 == 2);
+PIN(SHARDLIB_WIRE_FP8 == 3);
+PIN(SHARDLIB_WIRE_FP8_ROWWISE == 4);
+PIN(SHARDLIB_WIRE_INT8 == 5);
+
+extern enum shardlib_group_sets any_group_sets;
+PIN(SHARDLIB_SETS_LR == 1);
+PIN(SHARDLIB_SETS_WEIGHT_DECAY == 2);
+
+extern enum shardlib_decay any_decay;
+PIN(SHARDLIB_DECAY_NONE == 0);
+PIN(SHARDLIB_DECAY_L2 == 1);
+PIN(SHARDLIB_DECAY_DECOUPLED == 2);
+
+extern enum shardlib_norm any_norm;
+PIN(SHARDLIB_NORM_L2 == 0);
+PIN(SHARDLIB_NORM_L1 == 1);
+PIN(SHARDLIB_NORM_MAX == 2);
+
+extern enum shardlib_view any_view;
+PIN(SHARDLIB_SHARDED_VIEW == 0);
+PIN(SHARDLIB_LOCAL_VIEW == 1);
+PIN(SHARDLIB_FULL_VIEW == 2);
+
 /* For 64-bit Linux. The `reserved` words are left out, since later fields take their place. */
 
-SIZE(group, 8);
-FIELD(group, id, 0, 8);
+#define HANDLE(type) \
+  SIZE(type, 8);     \
+  FIELD(type, id, 0, 8)
+
+HANDLE(group);
+HANDLE(tensor);
+HANDLE(model);
+HANDLE(fsdp);
+HANDLE(optimizer);
+HANDLE(state);
+HANDLE(plan);
+HANDLE(tables);
+HANDLE(lookup);
+HANDLE(updater);
+HANDLE(scaler);
+HANDLE(ema);
+HANDLE(run);
+HANDLE(files);
 
 SIZE(allocator, 24);
 FIELD(allocator, context, 0, 8);
@@ -86,6 +160,7 @@ SIZE(group_options, 104);
 FIELD(group_options, timeout_ms, 0, 8);
 FIELD(group_options, check_calls, 8, 4);
 FIELD(group_options, allocator, 16, 24);
+FIELD(group_options, zero_copy, 40, 8);
 
 SIZE(message, 24);
 FIELD(message, peer, 0, 4);
@@ -98,20 +173,11 @@ FIELD(transport, size, 4, 4);
 FIELD(transport, context, 8, 8);
 FIELD(transport, exchange, 16, 8);
 
-SIZE(tensor, 8);
-FIELD(tensor, id, 0, 8);
-
-SIZE(model, 8);
-FIELD(model, id, 0, 8);
-
 SIZE(model_add_options, 96);
 FIELD(model_add_options, init, 0, 4);
 FIELD(model_add_options, first, 8, 8);
 FIELD(model_add_options, second, 16, 8);
 FIELD(model_add_options, role, 24, 4);
-
-SIZE(fsdp, 8);
-FIELD(fsdp, id, 0, 8);
 
 SIZE(fsdp_options, 176);
 FIELD(fsdp_options, param_dtype, 0, 4);
@@ -123,9 +189,20 @@ FIELD(fsdp_options, gives_sums, 20, 4);
 FIELD(fsdp_options, seed, 24, 8);
 FIELD(fsdp_options, initial_values, 32, 8);
 FIELD(fsdp_options, context, 40, 8);
-
-SIZE(optimizer, 8);
-FIELD(optimizer, id, 0, 8);
+FIELD(fsdp_options, check_access, 48, 8);
+FIELD(fsdp_options, reduce_dtype, 56, 4);
+FIELD(fsdp_options, offload, 60, 4);
+FIELD(fsdp_options, copying_gather, 64, 4);
+FIELD(fsdp_options, sync_module_states, 68, 4);
+FIELD(fsdp_options, forward_prefetch, 72, 4);
+FIELD(fsdp_options, backward_prefetch, 76, 4);
+FIELD(fsdp_options, buffer_dtype, 80, 4);
+FIELD(fsdp_options, master_dtype, 84, 4);
+FIELD(fsdp_options, gradient_dtype, 88, 4);
+FIELD(fsdp_options, gather_codec, 92, 4);
+FIELD(fsdp_options, gradient_codec, 96, 4);
+FIELD(fsdp_options, ranks_per_host, 100, 4);
+FIELD(fsdp_options, host_copy, 104, 8);
 
 SIZE(optimizer_options, 120);
 FIELD(optimizer_options, kind, 0, 4);
@@ -136,12 +213,177 @@ FIELD(optimizer_options, beta1, 24, 8);
 FIELD(optimizer_options, beta2, 32, 8);
 FIELD(optimizer_options, eps, 40, 8);
 FIELD(optimizer_options, momentum, 48, 8);
+FIELD(optimizer_options, groups, 56, 8);
+FIELD(optimizer_options, group_count, 64, 8);
+FIELD(optimizer_options, only, 72, 8);
+FIELD(optimizer_options, nesterov, 80, 4);
+FIELD(optimizer_options, state_dtype, 84, 4);
 
 SIZE(step_report, 96);
 FIELD(step_report, updates, 0, 8);
 FIELD(step_report, loss, 8, 8);
 FIELD(step_report, grad_norm, 16, 8);
 FIELD(step_report, skipped, 24, 4);
+FIELD(step_report, lr, 32, 8);
+FIELD(step_report, total_weight, 40, 8);
+FIELD(step_report, loss_scale, 48, 8);
+FIELD(step_report, clip_factor, 56, 8);
 
-SIZE(state, 8);
-FIELD(state, id, 0, 8);
+SIZE(shard, 104);
+FIELD(shard, name, 0, 8);
+FIELD(shard, shape, 8, 8);
+FIELD(shard, offsets, 16, 8);
+FIELD(shard, sizes, 24, 8);
+FIELD(shard, first, 32, 8);
+FIELD(shard, count, 40, 8);
+FIELD(shard, data, 48, 8);
+FIELD(shard, ndim, 56, 4);
+FIELD(shard, dtype, 60, 4);
+FIELD(shard, on_device, 64, 4);
+FIELD(shard, primary, 68, 4);
+
+SIZE(table, 168);
+FIELD(table, name, 0, 8);
+FIELD(table, rows, 8, 8);
+FIELD(table, width, 16, 8);
+FIELD(table, dtype, 24, 4);
+FIELD(table, pooling, 28, 4);
+FIELD(table, features, 32, 8);
+FIELD(table, feature_count, 40, 8);
+FIELD(table, init, 48, 8);
+FIELD(table, first, 56, 8);
+FIELD(table, second, 64, 8);
+FIELD(table, shardings, 72, 4);
+FIELD(table, rule, 76, 4);
+FIELD(table, ids_per_bag, 80, 8);
+FIELD(table, min_partition, 88, 8);
+FIELD(table, is_weighted, 96, 8);
+
+SIZE(planner_options, 136);
+FIELD(planner_options, ranks, 0, 4);
+FIELD(planner_options, ranks_per_host, 4, 4);
+FIELD(planner_options, on_gpu, 8, 8);
+FIELD(planner_options, micro_batch, 16, 8);
+FIELD(planner_options, accumulation, 24, 8);
+FIELD(planner_options, memory_bytes, 32, 8);
+FIELD(planner_options, dense_bytes, 40, 8);
+FIELD(planner_options, reservation, 48, 8);
+FIELD(planner_options, forward_wire, 56, 4);
+FIELD(planner_options, backward_wire, 60, 4);
+FIELD(planner_options, forward_scale, 64, 4);
+FIELD(planner_options, backward_scale, 68, 4);
+
+SIZE(tables_options, 232);
+FIELD(tables_options, plan, 0, 8);
+FIELD(tables_options, planner, 8, 136);
+FIELD(tables_options, capacity, 144, 8);
+FIELD(tables_options, seed, 152, 8);
+FIELD(tables_options, gives_sums, 160, 8);
+
+SIZE(bags, 96);
+FIELD(bags, keys, 0, 8);
+FIELD(bags, key_count, 8, 8);
+FIELD(bags, samples, 16, 8);
+FIELD(bags, lengths, 24, 8);
+FIELD(bags, offsets, 32, 8);
+FIELD(bags, ids, 40, 8);
+FIELD(bags, id_count, 48, 8);
+FIELD(bags, weights, 56, 8);
+
+SIZE(rows, 32);
+FIELD(rows, data, 0, 8);
+FIELD(rows, rows, 8, 8);
+FIELD(rows, width, 16, 8);
+FIELD(rows, pitch, 24, 8);
+
+SIZE(parameter_group, 64);
+FIELD(parameter_group, patterns, 0, 8);
+FIELD(parameter_group, sets, 8, 8);
+FIELD(parameter_group, lr, 16, 8);
+FIELD(parameter_group, weight_decay, 24, 8);
+
+SIZE(sparse_options, 144);
+FIELD(sparse_options, rule, 0, 4);
+FIELD(sparse_options, decay, 4, 4);
+FIELD(sparse_options, lr, 8, 8);
+FIELD(sparse_options, weight_decay, 16, 8);
+FIELD(sparse_options, beta1, 24, 8);
+FIELD(sparse_options, beta2, 32, 8);
+FIELD(sparse_options, eps, 40, 8);
+FIELD(sparse_options, only, 48, 8);
+FIELD(sparse_options, in_backward, 56, 8);
+FIELD(sparse_options, groups, 64, 8);
+FIELD(sparse_options, group_count, 72, 8);
+
+SIZE(clip, 48);
+FIELD(clip, max_norm, 0, 8);
+FIELD(clip, norm, 8, 4);
+FIELD(clip, error_if_nonfinite, 12, 4);
+
+SIZE(parameter, 104);
+FIELD(parameter, id, 0, 8);
+FIELD(parameter, shard, 8, 8);
+FIELD(parameter, count, 16, 8);
+FIELD(parameter, weights, 24, 8);
+FIELD(parameter, gradient, 32, 8);
+FIELD(parameter, state, 40, 32);
+
+SIZE(updater_options, 128);
+FIELD(updater_options, state_names, 0, 8);
+FIELD(updater_options, state_count, 8, 8);
+FIELD(updater_options, clip, 16, 48);
+
+SIZE(scaler_options, 88);
+FIELD(scaler_options, initial_scale, 0, 4);
+FIELD(scaler_options, growth_factor, 4, 4);
+FIELD(scaler_options, backoff_factor, 8, 8);
+FIELD(scaler_options, growth_interval, 16, 8);
+
+SIZE(ema_options, 88);
+FIELD(ema_options, decay, 0, 8);
+FIELD(ema_options, every, 8, 8);
+FIELD(ema_options, biased, 16, 4);
+FIELD(ema_options, offload_to_host, 20, 4);
+
+SIZE(file, 24);
+FIELD(file, name, 0, 8);
+FIELD(file, data, 8, 8);
+FIELD(file, bytes, 16, 8);
+
+SIZE(save_options, 88);
+FIELD(save_options, files, 0, 8);
+FIELD(save_options, file_count, 8, 8);
+FIELD(save_options, staging_bytes, 16, 8);
+
+SIZE(load_options, 104);
+FIELD(load_options, strict, 0, 4);
+FIELD(load_options, verify_first, 4, 4);
+FIELD(load_options, rename, 8, 8);
+FIELD(load_options, context, 16, 8);
+FIELD(load_options, drop, 24, 8);
+FIELD(load_options, staging_bytes, 32, 8);
+
+SIZE(load_report, 64);
+FIELD(load_report, missing, 0, 8);
+FIELD(load_report, missing_count, 8, 8);
+FIELD(load_report, unexpected, 16, 8);
+FIELD(load_report, unexpected_count, 24, 8);
+
+SIZE(export_options, 104);
+FIELD(export_options, files_from, 0, 8);
+FIELD(export_options, files, 8, 8);
+FIELD(export_options, file_count, 16, 8);
+FIELD(export_options, aliases, 24, 4);
+FIELD(export_options, replaces_other_model, 28, 4);
+FIELD(export_options, staging_bytes, 32, 8);
+
+SIZE(run_options, 80);
+FIELD(run_options, last, 0, 4);
+FIELD(run_options, higher_is_better, 4, 4);
+FIELD(run_options, best_by, 8, 8);
+
+SIZE(stored_tensor, 56);
+FIELD(stored_tensor, name, 0, 8);
+FIELD(stored_tensor, shape, 8, 8);
+FIELD(stored_tensor, ndim, 16, 4);
+FIELD(stored_tensor, dtype, 20, 4);

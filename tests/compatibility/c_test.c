@@ -1,4 +1,4 @@
-/* Calls every function of c.h, on two ranks. Its argument is a folder that it may write in. */
+/* Calls the functions that c.h first had, on two ranks. Its argument is a folder to write in. */
 
 #include <shardlib/interop/c.h>
 

@@ -1,18 +1,11 @@
+#include "interop/c_support.hpp"
 #include "support/foreign_tensor.hpp"
 #include "support/mailroom.hpp"
 
-#include TEST_C_IMPLEMENTATION
-
 namespace {
 
-void succeeds(int status) {
-  CHECK_MESSAGE(status == SHARDLIB_OK, std::string{shardlib_last_error()});
-}
-
-void fails(int status, int expected, std::initializer_list<std::string_view> parts) {
-  CHECK(status == expected);
-  test::check_message(shardlib_last_error(), parts);
-}
+using test::fails;
+using test::succeeds;
 
 /// A unit with a trained, an unused and a frozen tensor, and a buffer. All start as 1.
 struct CModel {
@@ -22,7 +15,9 @@ struct CModel {
     shardlib_model model{};
     succeeds(shardlib_model_create(&model));
     auto const add = [&](char const* name, int role, std::size_t& id) {
-      shardlib_model_add_options const options{SHARDLIB_INIT_FULL, 1, 0, role, {}};
+      shardlib_model_add_options options{};
+      options.first = 1;
+      options.role = role;
       succeeds(shardlib_model_add(model, name, 1, &length, &options, &id));
     };
     add("h.weight", SHARDLIB_TRAINED, weight);
@@ -180,10 +175,10 @@ TEST_CASE("null and stale C handles, and null arguments, are errors") {
     fails(shardlib_step(model.sgd, -1, nullptr, nullptr), usage, {"max_norm is -1"});
     CHECK(data == nullptr);
     shardlib_optimizer_options later = shardlib_optimizer_defaults(SHARDLIB_SGD);
-    later.reserved[7] = 5;
+    later.reserved[3] = 5;
     shardlib_optimizer unmade{};
-    fails(shardlib_optimizer_create(model.fsdp, &later, &unmade), usage, {"reserved[7] is 5"});
-    shardlib_group_options const unknown{0, 0, {}, {1}};
+    fails(shardlib_optimizer_create(model.fsdp, &later, &unmade), usage, {"reserved[3] is 5"});
+    shardlib_group_options const unknown{0, 0, {}, 0, {1}};
     auto const idle = [](shardlib_group /*world*/, void* /*context*/) { return 0; };
     fails(shardlib_launch(1, &unknown, idle, nullptr), usage, {"reserved[0] is 1"});
 
@@ -241,7 +236,7 @@ TEST_CASE("C trains over the caller's transport and allocator") {
   test::once_on_ranks(3, [&](test::Group& threads) {
     Rank self{&mailroom, threads.rank()};
     shardlib_transport const transport{threads.rank(), 3, &self, exchange, {}};
-    shardlib_group_options const options{60'000, 1, {&self, allocate, deallocate}, {}};
+    shardlib_group_options const options{60'000, 1, {&self, allocate, deallocate}, 0, {}};
     shardlib_group group{};
     shardlib_group alone{};
     succeeds(shardlib_group_from_transport(&transport, &options, &group));

@@ -2,11 +2,10 @@
 
 #include <shardlib/core/callback.hpp>
 #include <shardlib/core/error.hpp>
-#include <shardlib/interop/c.h>
+#include <shardlib/interop/c/arguments.hpp>
 
 #include <array>
 #include <cstdio>
-#include <iterator>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -39,34 +38,15 @@ SHARDLIB_NOINLINE inline int guarded(Callback<void()> work) noexcept {
   }
 }
 
-template <class T>
-T* required(T* pointer, char const* name) {
-  if (pointer == nullptr) throw UsageError("the argument `", name, "` is null. Give it a value.");
-  return pointer;
-}
-
-/// So that a program for a later version does not run here with a new option ignored.
-template <class Struct>
-Struct understood(Struct const& given, char const* name) {
-  for (std::size_t word = 0; word < std::size(given.reserved); ++word) {
-    if (given.reserved[word] == 0) continue;
-    throw UsageError(name, ".reserved[", word, "] is ", given.reserved[word],
-                     ". Zero the whole struct first, or link the version of shardlib that the "
-                     "program was compiled for.");
-  }
-  return given;
-}
-
-template <class Options>
-Options or_zeros(Options const* options) {
-  return options == nullptr ? Options{} : understood(*options, "options");
-}
-
-/// The C enumerators have the numbers of the C++ ones.
-template <class Enum>
-Enum enumerator(int value, Enum last, char const* c_enum) {
-  if (value >= 0 && value <= static_cast<int>(last)) return static_cast<Enum>(value);
-  throw UsageError("there is no ", c_enum, ' ', value, ". Use one of that enum's names.");
+/// Runs a caller's callback, and throws the error that it has passed on by returning its code.
+inline void run_callback(std::string_view name, Callback<int()> call) {
+  last_error.front() = 0;
+  int const status = call();
+  if (status == 0) return;
+  if (last_error.front() == 0) throw RankError(name, " returned ", status, '.');
+  bool const is_code = status > 0 && status <= SHARDLIB_ERROR_NUMERIC;
+  Failure{is_code ? static_cast<ErrorKind>(status - 1) : ErrorKind::rank_failed, last_error.data()}
+      .raise();
 }
 
 /// The objects behind all handles. It is the library's only global state, and is what lets a stale

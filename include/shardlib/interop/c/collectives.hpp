@@ -33,9 +33,11 @@ inline int reduce(Operation operation, shardlib_group group, DLTensor const* inp
     auto const run = [&](auto zero) {
       auto const in = elements_of<decltype(zero)>(arrays.first);
       auto const out = elements_of<decltype(zero)>(arrays.second);
-      operation == Operation::all_reduce
-          ? on.all_reduce(in, out, options, CallStream{on, stream}.get())
-          : on.reduce_scatter(in, out, options, CallStream{on, stream}.get());
+      if (operation == Operation::all_reduce) {
+        on.all_reduce(in, out, options, CallStream{on, stream}.get());
+      } else {
+        on.reduce_scatter(in, out, options, CallStream{on, stream}.get());
+      }
     };
     DType const dtype = arrays.first.dtype;
     if (dtype == DType::float32) return run(float{});

@@ -35,7 +35,7 @@ class CallersAllocator final : public Allocator {
   shardlib_allocator callbacks_;
 };
 
-/// As the options of any way to make a group.
+/// Converts to the options of any way to make a group, each of which has only some of the fields.
 template <class Options>
 Options group_options(shardlib_group_options const* pointer) {
   constexpr std::int64_t a_year_ms = std::int64_t{365} * 24 * 3600 * 1000;
@@ -44,6 +44,7 @@ Options group_options(shardlib_group_options const* pointer) {
   if (given.timeout_ms != 0)
     options.timeout = std::chrono::milliseconds{std::min(given.timeout_ms, a_year_ms)};
   if constexpr (requires { options.check_calls; }) options.check_calls = given.check_calls != 0;
+  if constexpr (requires { options.zero_copy; }) take(options.zero_copy, given.zero_copy);
   if constexpr (requires { options.allocator; }) {
     if (given.allocator.allocate != nullptr || given.allocator.deallocate != nullptr) {
       options.allocator = std::make_shared<CallersAllocator>(given.allocator);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/any_group.hpp>
+#include <shardlib/core/scope.hpp>
 
 #ifdef SHARDLIB_C_ON_CUDA
 #include <shardlib/interop/c/on_cuda.cuh>
@@ -8,7 +9,8 @@
 #include <shardlib/interop/c/on_cpu.hpp>
 #endif
 
-// A function with C linkage is the same one in any namespace, so these define those of c.h.
+// A function with C linkage is the same one in any namespace, so the `extern "C"` blocks of this
+// folder define the functions of c.h.
 
 namespace shardlib::detail::c {
 
@@ -32,6 +34,23 @@ inline int make_group(shardlib_group* result, Callback<Group<Place>()> make) {
   });
 }
 
+/// Collective. Returns what `convert` makes of a call's arguments. If any rank's are bad, every
+/// rank throws, so that none goes on to wait for it.
+template <class Convert>
+auto together(Group<Place> const& group, std::string_view what, Convert const& convert) {
+  decltype(convert()) result{};
+  group.host().together(what, [&] { result = convert(); });
+  return result;
+}
+
+/// A C function that calls `work(source, StreamRef<Place>)` with the `source()` of an object.
+template <class Handle, class Work>
+int with_source(Handle handle, void* stream, Work const& work) noexcept {
+  return with(handle, [&](Object<Handle>& own) {
+    work(own.source(), CallStream{own.source().group(), stream}.get());
+  });
+}
+
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
 #pragma GCC visibility push(default)
 extern "C" {
@@ -40,14 +59,8 @@ int shardlib_launch(int ranks, shardlib_group_options const* options,
                     int (*body)(shardlib_group, void*), void* context) {
   auto const run_rank = [&](Group<Place>& world) {
     shardlib_group const handle = handle_on(world);
-    last_error.front() = 0;
-    int const status = body(handle, context);
-    std::string const cause = last_error.data();
-    shardlib_group_destroy(handle);  // it fails only if the body has done so itself
-    if (status == 0) return;
-    if (cause.empty()) throw RankError("its body returned ", status, '.');
-    bool const is_code = status > 0 && status <= SHARDLIB_ERROR_NUMERIC;
-    Failure{is_code ? static_cast<ErrorKind>(status - 1) : ErrorKind::rank_failed, cause}.raise();
+    Scope const destroy_handle{[&] { shardlib_group_destroy(handle); }};  // unless the body has
+    run_callback("its body", [&] { return body(handle, context); });
   };
   return guarded([&] {
     required(body, "body");

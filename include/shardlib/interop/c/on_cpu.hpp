@@ -12,6 +12,8 @@
 namespace shardlib::detail::c {
 
 using Place = Cpu;
+/// Where offloaded shards lie.
+using HostPlace = Cpu;
 
 struct CallStream {
   CallStream(Group<> const& /*group*/, void* /*stream*/) {}
@@ -24,6 +26,10 @@ inline void launch_ranks(int ranks, shardlib_group_options const* options,
 }
 
 inline Group<> connect_ranks(shardlib_group_options const* options) {
+  if (or_zeros(options).zero_copy == SHARDLIB_OFF) {
+    throw UsageError(
+        "only shardlib_launch can turn zero_copy off. Set the model's copying_gather.");
+  }
   return shardlib::connect(group_options<ConnectOptions>(options));
 }
 

@@ -11,6 +11,7 @@
 namespace shardlib::detail::c {
 
 using Place = Cuda;
+using HostPlace = Pinned;
 
 /// The stream of one call. Null is the group's own, but to CUDA and to the frameworks that hand
 /// their stream over it is the default stream, so the call takes its place in the order of both.

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/interop/c/groups.hpp>
+#include <shardlib/interop/c/zeros.hpp>
 #include <shardlib/interop/dlpack.hpp>
-#include <shardlib/tensor/flat_storage.hpp>
 #include <shardlib/tensor/redistribute.hpp>
 #include <shardlib/tensor/reshard.hpp>
 #include <shardlib/tensor/spec.hpp>
@@ -13,8 +13,6 @@
 #include <vector>
 
 namespace shardlib::detail::c {
-
-static_assert(SHARDLIB_BOOL == static_cast<int>(DType::boolean));
 
 /// A shard source of one box, whose dtype is a value.
 template <>
@@ -58,14 +56,14 @@ int shardlib_tensor_create(shardlib_group group, char const* name, int dtype, in
     on.host().together(what, [&] {
       required(tensor, "tensor");
       info = {required(name, "name"), shape_from(ndim, shape, "the shape")};
-      own.dtype = enumerator(dtype, DType::boolean, "shardlib_dtype");
+      own.dtype = dtype_named(dtype);
       own.box = Box::whole(info.shape);
       own.primary = dim != SHARDLIB_REPLICATED || on.rank() == 0;
       if (dim != SHARDLIB_REPLICATED) cut(own.box, dim, on.size(), on.rank());
     });
     on.host().agree(what, concat(description_of(info, own.dtype), " cut along ", dim));
-    auto const storage = std::make_shared<FlatStorage<Place>>(
-        FlatStorage<Place>::uneven(on, own.box.numel(), own.dtype, Place::memory, info.name));
+    auto const storage = std::make_shared<Zeros const>(on, bytes_of(own.box.numel(), own.dtype),
+                                                       Place::memory, info.name);
     own.data = storage->data();
     create(*tensor, on, info, own, storage);
   });

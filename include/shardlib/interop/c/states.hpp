@@ -1,0 +1,201 @@
+#pragma once
+
+#include <shardlib/checkpoint/entries.hpp>
+#include <shardlib/checkpoint/views.hpp>
+#include <shardlib/interop/c/averages.hpp>
+#include <shardlib/interop/c/tensors.hpp>
+#include <shardlib/interop/c/updaters.hpp>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace shardlib::detail::c {
+
+template <>
+struct Object<shardlib_state> {
+  static constexpr std::string_view name = "shardlib_state";
+
+  explicit Object(Group<Place> const& on) : group{on} {}
+
+  /// Takes another state's group and sources, for entries that were made from its own.
+  Object(Object const& other, State derived)
+      : group{other.group}, sources{other.sources}, entries{std::move(derived)} {}
+
+  void add(State const& entry, std::shared_ptr<void const> source) {
+    sources.push_back(std::move(source));
+    entries.add(entry);
+  }
+
+  Group<Place> group;
+  /// It keeps alive what the entries refer to.
+  std::vector<std::shared_ptr<void const>> sources;
+  State entries;
+  /// The last load's report, and the C strings that point into it: the missing names come first.
+  LoadReport unmatched;
+  std::vector<char const*> unmatched_names;
+};
+
+using StateObject = Object<shardlib_state>;
+
+/// The C function that adds `entry_of(Object<Handle>&)` to a state.
+template <class Handle, class EntryOf>
+int add_to(shardlib_state state, Handle handle, EntryOf entry_of) {
+  return with(state, [&](StateObject& own) {
+    auto const source = object_of(handle);
+    own.add(entry_of(*source), source);
+  });
+}
+
+template <class Handle>
+int add_source(shardlib_state state, Handle handle) {
+  return add_to(state, handle, [](Object<Handle>& own) { return State(own.source()); });
+}
+
+template <class T>
+int add_value(shardlib_state state, char const* name, T* variable) {
+  return with(state, [&](StateObject& own) {
+    own.add(value(required(name, "name"), *required(variable, "variable")), nullptr);
+  });
+}
+
+/// Tries each dtype from `Number` on, for the type that `replicated` and `per_rank` want.
+template <int Number = 0>
+State array_entry(char const* name, AnyView const& view, Memory memory, bool is_per_rank) {
+  if constexpr (Number < SHARDLIB_BOOL) {
+    if (view.dtype != DType{Number})
+      return array_entry<Number + 1>(name, view, memory, is_per_rank);
+  }
+  using T = TypeOf<DType{Number}>;
+  TensorView<T> const typed{static_cast<T*>(view.data), view.shape};
+  return is_per_rank ? per_rank(name, typed, memory) : replicated(name, typed, memory);
+}
+
+inline int add_array(shardlib_state state, char const* name, DLTensor const* array,
+                     bool is_per_rank) {
+  return with(state, [&](StateObject& own) {
+    required(name, "name");
+    auto const device = bit_cast<std::int32_t>(required(array, "array")->device.device_type);
+    bool const is_on_host = device == kDLCPU || device == kDLCUDAHost;
+    AnyView const view = is_on_host ? checked_view<Cpu>(*array, quote(name))
+                                    : checked_view<Place>(*array, quote(name));
+    own.add(array_entry(name, view, is_on_host ? Memory::host : Place::memory, is_per_rank),
+            nullptr);
+  });
+}
+
+/// The C function that makes a new state of what `edit` makes of a state's entries.
+inline int derive(shardlib_state state, shardlib_state* result,
+                  Callback<State(State const&)> edit) {
+  return with(state, [&](StateObject& own) {
+    create(*required(result, "result"), own, edit(own.entries));
+  });
+}
+
+inline Rename rename_with(shardlib_rename rename, void* context) {
+  return [rename, context](std::string const& name) -> std::optional<std::string> {
+    if (char const* const other = rename(context, name.c_str())) return other;
+    return std::nullopt;
+  };
+}
+
+// NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
+extern "C" {
+
+int shardlib_state_create(shardlib_group group, shardlib_state* state) {
+  return with(group, [&](Group<Place> const& on) { create(*required(state, "state"), on); });
+}
+
+int shardlib_state_add_fsdp(shardlib_state state, shardlib_fsdp fsdp) {
+  return add_source(state, fsdp);
+}
+
+int shardlib_state_add_optimizer(shardlib_state state, shardlib_optimizer optimizer) {
+  return add_source(state, optimizer);
+}
+
+int shardlib_state_add_scaler(shardlib_state state, shardlib_scaler scaler) {
+  return add_source(state, scaler);
+}
+
+int shardlib_state_add_ema(shardlib_state state, shardlib_ema ema) {
+  return add_source(state, ema);
+}
+
+int shardlib_state_add_tables(shardlib_state state, shardlib_tables tables) {
+  return add_source(state, tables);
+}
+
+int shardlib_state_add_updater(shardlib_state state, shardlib_updater updater) {
+  return add_to(state, updater,
+                [](auto& own) { return State{own.state, value("updater.updates", own.updates)}; });
+}
+
+int shardlib_state_add_tensor(shardlib_state state, shardlib_tensor tensor) {
+  return add_to(state, tensor, [](auto& own) { return State(own); });
+}
+
+int shardlib_state_add_integer(shardlib_state state, char const* name, int64_t* variable) {
+  return add_value(state, name, variable);
+}
+
+int shardlib_state_add_double(shardlib_state state, char const* name, double* variable) {
+  return add_value(state, name, variable);
+}
+
+int shardlib_state_add_replicated(shardlib_state state, char const* name, DLTensor const* array) {
+  return add_array(state, name, array, false);
+}
+
+int shardlib_state_add_per_rank(shardlib_state state, char const* name, DLTensor const* array) {
+  return add_array(state, name, array, true);
+}
+
+int shardlib_state_add_state(shardlib_state state, shardlib_state other) {
+  return with(state, [&](StateObject& own) {
+    if (state.id == other.id) throw UsageError("a state cannot be added to itself. Add another.");
+    // States share sources but never hold each other, so that no cycle keeps one alive.
+    auto const added = object_of(other);
+    own.sources.insert(own.sources.end(), added->sources.begin(), added->sources.end());
+    own.entries.add(added->entries);
+  });
+}
+
+int shardlib_state_subset(shardlib_state state, char const* patterns, shardlib_state* result) {
+  return derive(state, result,
+                [&](State const& all) { return selected(all, Patterns{patterns, "patterns"}); });
+}
+
+int shardlib_state_prefixed(shardlib_state state, char const* prefix, shardlib_state* result) {
+  return derive(state, result,
+                [&](State const& all) { return prefixed(required(prefix, "prefix"), all); });
+}
+
+int shardlib_state_renamed(shardlib_state state, shardlib_rename rename, void* context,
+                           shardlib_state* result) {
+  return derive(state, result, [&](State const& all) {
+    return renamed(all, rename_with(required(rename, "rename"), context));
+  });
+}
+
+int shardlib_state_cast_to(shardlib_state state, int dtype, shardlib_state* result) {
+  return derive(state, result, [&](State const& all) { return cast_to(dtype_named(dtype), all); });
+}
+
+int shardlib_state_viewed(shardlib_state state, int view, shardlib_state* result) {
+  static_assert(SHARDLIB_FULL_VIEW == static_cast<int>(ViewKind::full));
+  return derive(state, result, [&](State const& all) {
+    return in_view({enumerator(view, ViewKind::full, "shardlib_view")}, all);
+  });
+}
+
+int shardlib_state_destroy(shardlib_state state) { return destroy(state); }
+
+}  // extern "C"
+#pragma GCC visibility pop
+// NOLINTEND(misc-definitions-in-headers)
+
+}  // namespace shardlib::detail::c

@@ -1,0 +1,228 @@
+#pragma once
+
+#include <shardlib/interop/c/optimizer_options.hpp>
+#include <shardlib/interop/c/scalers.hpp>
+#include <shardlib/interop/c/sharded_model.hpp>
+#include <shardlib/interop/c/zeros.hpp>
+#include <shardlib/optim/clip.hpp>
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace shardlib::detail::c {
+
+/// fp32 arrays that are sharded like a model's masters. It is a `ShardSource`, of "TENSOR.ROLE".
+class UpdaterState {
+ public:
+  using Place = c::Place;
+
+  /// Collective.
+  UpdaterState(ShardedModelBase<Place> const& model, std::span<std::string const> roles)
+      : model_{&model} {
+    constexpr Index alignment = 64;
+    Index count = 0;
+    Memory memory = Place::memory;
+    for (Parameter const& parameter : model.parameters()) {
+      count += round_up(parameter.master.part.size(), alignment) * std::ssize(roles);
+      memory = parameter.master.memory;
+    }
+    auto* next = static_cast<float*>(
+        memory_
+            .emplace(model.group(), bytes_of(count, DType::float32), memory, "an updater's state")
+            .data());
+    for (Parameter const& parameter : model.parameters()) {
+      TensorInfo const* const owner = parameter.master.tensor;
+      for (std::string const& role : roles) {
+        Shard& shard = shards_.emplace_back(parameter.master);
+        shard.tensor = &infos_.emplace_back(TensorInfo{owner->name + '.' + role, owner->shape});
+        shard.data = std::exchange(next, next + round_up(shard.part.size(), alignment));
+        status_->ownerships[shard.tensor->name] = {owner};
+      }
+    }
+    status_->content = SourceStatus::Content::optimizer_state;
+  }
+
+  /// Parameter by parameter, and within each in the order of the roles.
+  [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  /// The host waits for every write, so there is nothing to order a stream after.
+  void begin_access(StreamRef<Place> /*stream*/) const {}
+  void end_write(StreamRef<Place> stream) const { model_->group().synchronize(stream); }
+  [[nodiscard]] bool has_pending_gradients() const { return model_->has_pending_gradients(); }
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
+
+ private:
+  ShardedModelBase<Place> const* model_;
+  std::optional<Zeros> memory_;
+  std::deque<TensorInfo> infos_;
+  std::vector<Shard> shards_;
+  std::shared_ptr<SourceStatus> status_ = std::make_shared<SourceStatus>();
+};
+
+struct ScaleGradient {
+  float* gradient;
+  float factor;
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const { gradient[i] *= factor; }
+};
+
+inline std::vector<std::string> updater_roles(ShardedModelBase<Place> const& model,
+                                              std::span<char const* const> names) {
+  if (names.size() > SHARDLIB_MAX_STATES) {
+    throw UsageError("an updater cannot keep ", names.size(), " arrays of state. Use at most ",
+                     SHARDLIB_MAX_STATES, '.');
+  }
+  for (Parameter const& each : model.parameters()) {
+    if (each.master.dtype == DType::float32 && each.gradient_dtype == DType::float32) continue;
+    throw UsageError(
+        "an updater needs float32 masters and gradient shards. Leave the model's "
+        "master_dtype and gradient_dtype zero.");
+  }
+  std::vector<std::string> roles;
+  for (char const* const role : names) {
+    if (std::ranges::count(roles, required(role, "state_names[i]")) > 0)
+      throw UsageError("two arrays of state are called ", quote(role), ". Rename one.");
+    roles.emplace_back(role);
+  }
+  return roles;
+}
+
+/// A step around the caller's formula. It is one call, so that no part of it can be forgotten.
+template <>
+struct Object<shardlib_updater> {
+  static constexpr std::string_view name = "shardlib_updater";
+
+  /// Collective.
+  Object(std::shared_ptr<Fsdp> source, std::span<std::string const> roles, ClipOptions const& clip)
+      : fsdp{std::move(source)},
+        state{model(), roles},
+        clip_{clip},
+        meter_{model(), ClipOptions{0, clip.kind, clip.error_if_nonfinite}},
+        is_used_(model().parameters().size(), 1) {
+    auto moment = state.shards().begin();
+    for (Parameter const& parameter : model().parameters()) {
+      Shard const& master = parameter.master;
+      shardlib_parameter& made = all_.emplace_back();
+      made.id = fsdp->info.find(master.tensor->name).value_or(TensorId{}).index;
+      made.shard = &masters_.emplace_back(c_shard(master));
+      made.count = master.part.size();
+      made.weights = static_cast<float*>(master.data);
+      made.gradient = static_cast<float const*>(parameter.gradient);
+      for (std::size_t k = 0; k < roles.size(); ++k)
+        made.state[k] = static_cast<float*>((moment++)->data);
+    }
+    used_.reserve(all_.size());
+  }
+
+  [[nodiscard]] ShardedModelBase<Place>& model() const { return fsdp->source(); }
+  [[nodiscard]] Clipper<Place, ClipOptions>& scaled() { return meter_; }
+
+  /// Collective.
+  StepReport step(shardlib_update update, void* context, StreamRef<Place> stream) {
+    model().status()->require_own_weights("step");
+    StepReport report{};
+    try {
+      report = meter_(stream).read();
+    } catch (NumericError const&) {
+      model().clear_gradients(stream);  // as a step that is skipped with no error does
+      throw;
+    }
+    if (!report.skipped) {
+      report.clip_factor = clip_.factor(report.grad_norm);
+      list_used(static_cast<float>(report.clip_factor / (report.total_weight * report.loss_scale)),
+                stream);
+      update(context, used_.data(), used_.size(), ++updates, stream.native());
+    }
+    model().end_write(stream);
+    model().clear_gradients(stream);
+    state.end_write(stream);
+    report.updates = updates;
+    return report;
+  }
+
+  std::shared_ptr<Fsdp> fsdp;
+  std::shared_ptr<Object<shardlib_scaler>> scaler;
+  UpdaterState state;
+  Index updates = 0;
+
+ private:
+  /// Lists the tensors that have a gradient, and multiplies each such sum by `factor`.
+  void list_used(float factor, StreamRef<Place> stream) {
+    std::span const parameters = model().parameters();
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (parameters[i].is_used != nullptr)
+        Place::copy(&is_used_[i], parameters[i].is_used, 1, stream);
+    }
+    model().group().synchronize(stream);
+    used_.clear();
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (is_used_[i] == 0) continue;
+      used_.push_back(all_[i]);
+      shardlib::for_each(stream, all_[i].count,
+                         ScaleGradient{static_cast<float*>(parameters[i].gradient), factor});
+    }
+    model().group().synchronize(stream);  // offloaded shards may be updated by the host
+  }
+
+  ClipOptions clip_;
+  /// It only measures. The clip joins the division by the total weight, which saves a pass.
+  Clipper<Place, ClipOptions> meter_;
+  std::vector<std::uint8_t> is_used_;
+  std::deque<shardlib_shard> masters_;
+  std::vector<shardlib_parameter> all_;
+  std::vector<shardlib_parameter> used_;
+};
+
+// NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
+#pragma GCC visibility push(default)
+extern "C" {
+
+int shardlib_updater_create(shardlib_fsdp fsdp, shardlib_updater_options const* options,
+                            shardlib_updater* updater) {
+  constexpr std::string_view what = "the set-up of an updater";
+  return guarded([&] {
+    auto const owner = object_of(fsdp);
+    Group<Place> const& group = owner->source().group();
+    ClipOptions clip;
+    auto const roles = together(group, what, [&] {
+      required(updater, "updater");
+      shardlib_updater_options const given = or_zeros(options);
+      clip = clip_options(&given.clip);
+      clip.validate();
+      return updater_roles(owner->source(),
+                           list_of(given.state_names, given.state_count, "options.state_names"));
+    });
+    group.host().agree(what, concat("max_norm ", clip.max_norm, "\nthe state ", join(roles)));
+    create(*updater, owner, roles, clip);
+  });
+}
+
+int shardlib_updater_step(shardlib_updater updater, shardlib_update update, void* context,
+                          void* stream, shardlib_step_report* report) {
+  return with(updater, [&](auto& own) {
+    StepReport const found = own.step(required(update, "update"), context,
+                                      CallStream{own.model().group(), stream}.get());
+    if (report != nullptr) *report = c_report(found);
+  });
+}
+
+int shardlib_updater_discard(shardlib_updater updater, void* stream) {
+  return with(updater, [&](auto& own) {
+    own.model().clear_gradients(CallStream{own.model().group(), stream}.get());
+  });
+}
+
+int shardlib_updater_use_scaler(shardlib_updater updater, shardlib_scaler const* scaler) {
+  return use_scaler(updater, scaler);
+}
+
+int shardlib_updater_destroy(shardlib_updater updater) { return destroy(updater); }
+
+}  // extern "C"
+#pragma GCC visibility pop
+// NOLINTEND(misc-definitions-in-headers)
+
+}  // namespace shardlib::detail::c

@@ -1,0 +1,204 @@
+#include <fstream>
+
+#include "interop/c_support.hpp"
+
+namespace {
+
+using test::CNet;
+using test::fails;
+using test::Owned;
+using test::succeeds;
+using Names = std::vector<std::string>;
+
+std::string contents_of(std::filesystem::path const& file) {
+  std::ifstream in{file};
+  return {std::istreambuf_iterator<char>{in}, {}};
+}
+
+Names names_in(std::string const& path) {
+  Owned<shardlib_files> files;
+  shardlib_stored_tensor const* tensors = nullptr;
+  std::size_t count = 0;
+  succeeds(shardlib_files_open(path.c_str(), &files));
+  succeeds(shardlib_files_tensors(files, &tensors, &count));
+  Names names;
+  for (auto const& tensor : std::span{tensors, count}) names.emplace_back(tensor.name);
+  return names;
+}
+
+shardlib_fsdp_options seeded(std::uint64_t seed) {
+  shardlib_fsdp_options options{};
+  options.seed = seed;
+  return options;
+}
+
+}  // namespace
+
+TEST_CASE("C loads with drop, rename and strict off, and saves a subset") {
+  test::ScratchFolder const scratch;
+  std::string const whole = scratch.path() / "whole";
+  std::string const part = scratch.path() / "part";
+  test::once_on_ranks(3, [&](test::Group& world) {
+    CNet<> const trained{world, seeded(1)};
+    Owned<shardlib_optimizer> adamw;
+    Owned<shardlib_state> const all{trained.state()};
+    succeeds(shardlib_optimizer_create(trained.fsdp, nullptr, &adamw));
+    succeeds(shardlib_state_add_optimizer(all, adamw));
+    shardlib_file const note{"note.txt", "a\0b", 3};
+    shardlib_save_options const saving{&note, 1, 0, {}};
+    succeeds(shardlib_save_with(all, whole.c_str(), &saving, nullptr));
+    CHECK(contents_of(whole + "/note.txt") == std::string{"a\0b", 3});
+
+    CNet<> const evaluated{world, seeded(2)};
+    Owned<shardlib_state> const weights{evaluated.state()};
+    shardlib_load_options loading{};
+    fails(shardlib_load_with(weights, whole.c_str(), &loading, nullptr, nullptr),
+          SHARDLIB_ERROR_FILE, {"unexpected"});
+    loading.drop = "*.exp_avg* adamw.*";
+    succeeds(shardlib_load_with(weights, whole.c_str(), &loading, nullptr, nullptr));
+    CHECK(evaluated.bytes() == trained.bytes());
+
+    Owned<shardlib_state> subset;
+    Owned<shardlib_state> prefixed;
+    succeeds(shardlib_state_subset(weights, "h* !*.bias !h.0.*", &subset));
+    succeeds(shardlib_state_prefixed(subset, "base.", &prefixed));
+    subset.reset();
+    succeeds(shardlib_save(prefixed, part.c_str(), nullptr));
+    CHECK(names_in(part) == Names{"base.h.1.weight", "base.head"});
+
+    CNet<> const other{world, seeded(3)};
+    Owned<shardlib_state> const others{other.state()};
+    std::vector<float> const untouched = other.whole(1);
+    shardlib_load_report report{};
+    loading = {};
+    loading.strict = SHARDLIB_OFF;
+    loading.rename = [](void* /*context*/, char const* name) {
+      return std::string_view{name} == "base.head" ? name : name + std::strlen("base.");
+    };
+    succeeds(shardlib_load_with(others, part.c_str(), &loading, nullptr, &report));
+    CHECK(Names(report.missing, report.missing + report.missing_count) ==
+          Names{"head", "h.0.weight", "h.1.bias"});
+    CHECK(Names(report.unexpected, report.unexpected + report.unexpected_count) ==
+          Names{"base.head"});
+    CHECK(other.whole(2) == trained.whole(2));
+    CHECK(other.whole(1) == untouched);
+
+    loading.drop = world.rank() == 2 ? "" : nullptr;
+    fails(shardlib_load_with(others, part.c_str(), &loading, nullptr, nullptr),
+          SHARDLIB_ERROR_USAGE, {"`options.drop` has no pattern"});
+    fails(shardlib_state_viewed(others, 3, &subset), SHARDLIB_ERROR_USAGE, {"shardlib_view 3"});
+    fails(shardlib_state_add_state(others, others), SHARDLIB_ERROR_USAGE, {"itself"});
+  });
+}
+
+TEST_CASE("C exports the bytes that C++ does, in a dtype and with side files") {
+  test::ScratchFolder const scratch;
+  auto const at = [&](char const* name) { return (scratch.path() / name).string(); };
+  std::filesystem::create_directory(at("published"));
+  std::ofstream{at("published/config.json")} << R"({"torch_dtype": "float32"})";
+  std::ofstream{at("published/vocab.json")} << "old";
+  test::once_on_ranks(2, [&](test::Group& world) {
+    CNet<> const net{world};
+    Owned<shardlib_state> const state{net.state()};
+    Owned<shardlib_state> renamed;
+    Owned<shardlib_state> cast;
+    auto const without_head = [](void* /*context*/, char const* name) {
+      return std::string_view{name} == "head" ? nullptr : name;
+    };
+    succeeds(shardlib_state_renamed(state, without_head, nullptr, &renamed));
+    succeeds(shardlib_state_cast_to(renamed, SHARDLIB_BFLOAT16, &cast));
+    std::string const published = at("published");
+    shardlib_file const vocabulary{"vocab.json", "new", 3};
+    shardlib_export_options const options{published.c_str(), &vocabulary, 1, 0, 0, 0, {}};
+    succeeds(shardlib_export_weights_with(cast, at("c").c_str(), &options, nullptr));
+
+    sl::FullySharded<sl::FullPrecision, test::Place> model{world, test::net_model(),
+                                                           test::net_wrap()};
+    sl::export_weights(
+        world, at("cpp"),
+        sl::cast_to(sl::DType::bfloat16, sl::selected(model, sl::name_contains("h."))));
+    CHECK(contents_of(at("c/model.safetensors")) == contents_of(at("cpp/model.safetensors")));
+    CHECK(contents_of(at("c/config.json")).find("bfloat16") != std::string::npos);
+    CHECK(contents_of(at("c/vocab.json")) == "new");
+
+    Owned<shardlib_state> full;
+    Owned<shardlib_files> files;
+    std::vector<float> stored(67);
+    succeeds(shardlib_state_viewed(state, SHARDLIB_FULL_VIEW, &full));
+    succeeds(shardlib_save(full, at("full").c_str(), nullptr));
+    succeeds(shardlib_files_open(at("full/model.safetensors").c_str(), &files));
+    succeeds(shardlib_files_read(files, "h.1.bias", 0, 67, stored.data()));
+    CHECK(stored == net.whole(3));
+    fails(shardlib_files_read(files, "h.1.bias", 0, -1, stored.data()), SHARDLIB_ERROR_SHAPE,
+          {"-1 elements"});
+  });
+}
+
+TEST_CASE(
+    "a C run folder keeps the last and the best, with integer buffers, a scaler and an average") {
+  test::ScratchFolder const scratch;
+  std::string const folder = scratch.path() / "run";
+  test::once_on_ranks(2, [&](test::Group& world) {
+    CNet<> const net{world};
+    Owned<shardlib_ema> ema;
+    Owned<shardlib_scaler> scaler;
+    succeeds(shardlib_ema_create(net.fsdp, nullptr, &ema));
+    succeeds(shardlib_scaler_create(net.group, nullptr, &scaler));
+
+    std::int64_t const large = (std::int64_t{1} << 60) + 1;  // no float holds it
+    auto const counts = test::upload(world, std::vector<std::int64_t>(3));
+    std::array<std::uint8_t, 3> own{};
+    std::int64_t length = 3;
+    DLTensor const on_device{counts.data(),
+                             sl::detail::dlpack_device<test::Place>(),
+                             1,
+                             {kDLInt, 64, 1},
+                             &length,
+                             nullptr,
+                             0};
+    DLTensor const on_host{own.data(), {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &length, nullptr, 0};
+    double loss = 0;
+    Owned<shardlib_state> const state{net.state()};
+    Owned<shardlib_state> rest;
+    succeeds(shardlib_state_create(net.group, &rest));
+    succeeds(shardlib_state_add_replicated(rest, "counts", &on_device));
+    succeeds(shardlib_state_add_per_rank(rest, "own", &on_host));
+    succeeds(shardlib_state_add_double(rest, "loss", &loss));
+    succeeds(shardlib_state_add_ema(rest, ema));
+    succeeds(shardlib_state_add_scaler(rest, scaler));
+    succeeds(shardlib_state_add_state(state, rest));
+    succeeds(shardlib_ema_update(ema, nullptr));
+    succeeds(shardlib_ema_reset(ema, nullptr));
+    rest.reset();
+    ema.reset();
+    scaler.reset();
+
+    Owned<shardlib_run> run;
+    shardlib_run_options const keeping{1, 0, "loss", {}};
+    std::int64_t found = 0;
+    succeeds(shardlib_run_create(net.group, folder.c_str(), &keeping, &run));
+    succeeds(shardlib_run_newest(run, &found));
+    CHECK(found == -1);
+    for (std::int64_t step = 1; step <= 4; ++step) {
+      loss = step == 2 ? 0.5 : 3;
+      own.fill(static_cast<std::uint8_t>(10 * step + world.rank()));
+      test::upload(world, counts.data(), std::vector<std::int64_t>(3, large + step));
+      auto const save = step % 2 == 0 ? shardlib_run_save_in_background : shardlib_run_save;
+      succeeds(save(run, step, state, nullptr, nullptr));
+    }
+    succeeds(shardlib_run_wait(run));
+    succeeds(shardlib_run_newest(run, &found));
+    CHECK((found == 4 && !std::filesystem::exists(folder + "/step-3")));
+    char const* path = nullptr;
+    succeeds(shardlib_run_best(run, &found));
+    succeeds(shardlib_run_path_of(run, found, &path));
+    succeeds(shardlib_load(state, path, nullptr));
+    CHECK((found == 2 && loss == 0.5 && own[2] == 20 + world.rank()));
+    CHECK(test::download(world, counts) == std::vector<std::int64_t>(3, large + 2));
+    Names const names = names_in(path);
+    for (char const* const name : {"head.ema", "loss_scaler.scale"})
+      CHECK(std::ranges::count(names, name) == 1);
+    fails(shardlib_run_save(run, 5, {}, nullptr, nullptr), SHARDLIB_ERROR_USAGE,
+          {"shardlib_state is null"});
+  });
+}
