@@ -25,6 +25,9 @@ class HeldBlocks {
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   [[nodiscard]] std::span<RowShard const> row_shards() const { return blocks_; }
   [[nodiscard]] GradientLog<Place>& log(std::size_t block) { return states_[block].log; }
+  [[nodiscard]] RowGradient gradient(std::size_t block) const {
+    return states_[block].log.gradient();
+  }
   [[nodiscard]] bool is_claimed(std::size_t block) const { return states_[block].claim != nullptr; }
 
   /// Whether some optimizer updates in backward, and whether some waits for a step.
@@ -85,11 +88,11 @@ class HeldBlocks {
   [[nodiscard]] std::uint64_t sample_rows() const {
     std::uint64_t hash = 0;
     for (std::size_t i = 0; Place::memory == Memory::host && i < size(); ++i) {
-      RowGradient const gradient = states_[i].log.gradient();
+      RowGradient const touched = gradient(i);
       auto const* const rows = static_cast<char const*>(shards_[i].data);
       std::size_t const bytes = bytes_of(shards_[i].box.sizes[1], shards_[i].dtype);
-      for (Index k = 0; k < std::min<Index>(gradient.count, 8); ++k)
-        hash = mix(hash, hash_text({rows + gradient.rows[k] * bytes, bytes}));
+      for (Index k = 0; k < std::min<Index>(touched.count, 8); ++k)
+        hash = mix(hash, hash_text({rows + touched.rows[k] * bytes, bytes}));
     }
     return hash;
   }

@@ -13,7 +13,7 @@ LookupSteps<Place>::LookupSteps(ShardedTables<Place>& tables)
       group_{tables.group()},
       side_{tables.side_},
       features_(tables.tables().features().size()),
-      owner_{group_, tables.routes_[static_cast<std::size_t>(group_.rank())], *tables.blocks_},
+      owner_{group_, tables.routes_[static_cast<std::size_t>(group_.rank())], tables.blocks_},
       last_use_{group_.stream()} {}
 
 template <class Place>

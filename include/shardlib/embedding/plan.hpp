@@ -18,7 +18,7 @@ struct TablePlan {
   std::vector<int> ranks{};
 
   /// Compares them as written, so an empty list of ranks differs from one that lists all.
-  friend bool operator==(TablePlan const& a, TablePlan const& b);
+  friend bool operator==(TablePlan const&, TablePlan const&) = default;
 };
 
 /// What the planner expects of one rank.

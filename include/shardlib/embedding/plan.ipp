@@ -95,10 +95,6 @@ SHARDLIB_BODY std::string to_string(EmbeddingPlan const& plan) {
   return text + detail::columns_of(rows);
 }
 
-SHARDLIB_BODY bool operator==(TablePlan const& a, TablePlan const& b) {
-  return a.table == b.table && a.sharding == b.sharding && a.ranks == b.ranks;
-}
-
 SHARDLIB_BODY bool operator==(EmbeddingPlan const& a, EmbeddingPlan const& b) {
   return a.ranks == b.ranks && a.tables == b.tables && a.forward == b.forward &&
          a.backward == b.backward;

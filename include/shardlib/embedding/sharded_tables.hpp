@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/embedding/held_blocks.hpp>
 #include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/tensor/ledger.hpp>
 #include <shardlib/tensor/row_source.hpp>
@@ -24,8 +25,6 @@ struct TableOptions {
 
 namespace detail {
 
-template <class Place>
-class HeldBlocks;
 template <class Place>
 class LookupSteps;
 
@@ -58,7 +57,7 @@ class ShardedTables {
   /// @{
   /// The bytes of this rank's blocks, and of the room that it has made for their gradients.
   [[nodiscard]] std::size_t weight_bytes() const { return weight_bytes_; }
-  [[nodiscard]] std::size_t gradient_bytes() const;
+  [[nodiscard]] std::size_t gradient_bytes() const { return blocks_.gradient_bytes(); }
   /// @}
 
   /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
@@ -74,7 +73,7 @@ class ShardedTables {
 
   /// This rank's blocks, table by table. They last as long as the tables. Call `begin_access`
   /// before touching their memory.
-  [[nodiscard]] std::span<Shard const> shards() const;
+  [[nodiscard]] std::span<Shard const> shards() const { return blocks_.shards(); }
   /// The group that it was made on, which it keeps alive.
   [[nodiscard]] Group<Place> const& group() const { return world_; }
   /// The micro-batches' sums, in the placement's memory. Read them after `begin_access`.
@@ -105,16 +104,20 @@ class ShardedTables {
   /// @{
   /// For optimizers, as `RowSource` says. The seed is that of the options.
   [[nodiscard]] std::uint64_t seed() const { return options_.seed; }
-  [[nodiscard]] std::span<RowShard const> row_shards() const;
-  [[nodiscard]] RowGradient row_gradient(std::size_t block) const;
+  [[nodiscard]] std::span<RowShard const> row_shards() const { return blocks_.row_shards(); }
+  [[nodiscard]] RowGradient row_gradient(std::size_t block) const {
+    return blocks_.gradient(block);
+  }
   /// @}
 
   /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
   /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.
   /// @throws UsageError if one of them is claimed already.
-  Scope claim(std::span<TensorInfo const* const> tables, BackwardHook<Place> hook);
+  Scope claim(std::span<TensorInfo const* const> tables, BackwardHook<Place> hook) {
+    return blocks_.claim(tables, std::move(hook));
+  }
   /// Whether some `claim` has the table of `row_shards()[block]`.
-  [[nodiscard]] bool is_claimed(std::size_t block) const;
+  [[nodiscard]] bool is_claimed(std::size_t block) const { return blocks_.is_claimed(block); }
 
  private:
   friend class detail::LookupSteps<Place>;
@@ -155,7 +158,7 @@ class ShardedTables {
   std::vector<std::shared_ptr<void const>> tensors_;
   /// For each rank, the routes to its blocks. A message to it has their requests in this order.
   std::vector<std::vector<detail::Route>> routes_;
-  std::unique_ptr<detail::HeldBlocks<Place>> blocks_;
+  detail::HeldBlocks<Place> blocks_;
   std::size_t weight_bytes_ = 0;
   /// It changes with the weights, so that a lookup reads stale rows again.
   Index weight_version_ = 0;

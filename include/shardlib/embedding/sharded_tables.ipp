@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/embedding/held_blocks.hpp>
 #include <shardlib/embedding/sharded_tables.hpp>
 #include <shardlib/tensor/sharded_tensor.hpp>
 
@@ -17,7 +16,6 @@ ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, Em
       plan_{std::move(plan)},
       options_{options},
       routes_(static_cast<std::size_t>(world.size())),
-      blocks_{std::make_unique<detail::HeldBlocks<Place>>()},
       ledger_{world, MeshShape{{{"replica", 1}, {"shard", world.size()}}},
               options.gives_sums.value_or(false)},
       last_use_{world.stream()} {
@@ -36,21 +34,6 @@ ShardedTables<Place>::~ShardedTables() {
 }
 
 template <class Place>
-std::size_t ShardedTables<Place>::gradient_bytes() const {
-  return blocks_->gradient_bytes();
-}
-
-template <class Place>
-std::span<Shard const> ShardedTables<Place>::shards() const {
-  return blocks_->shards();
-}
-
-template <class Place>
-std::span<RowShard const> ShardedTables<Place>::row_shards() const {
-  return blocks_->row_shards();
-}
-
-template <class Place>
 void ShardedTables<Place>::begin_backward_pass(MicroBatch const& batch, int lookups,
                                                StreamRef<Place> stream) {
   if (lookups < 1) throw UsageError("a backward pass has ", lookups, " lookups. Use 1 or more.");
@@ -61,10 +44,10 @@ void ShardedTables<Place>::begin_backward_pass(MicroBatch const& batch, int look
 template <class Place>
 void ShardedTables<Place>::begin_access(StreamRef<Place> stream) {
   status_->require_sound();
-  blocks_->index(world_, side_);
+  blocks_.index(world_, side_);
   ledger_.settle(side_);
   hand_to(stream);
-  if (status_->access == SourceStatus::Access::none) rows_at_access_ = blocks_->sample_rows();
+  if (status_->access == SourceStatus::Access::none) rows_at_access_ = blocks_.sample_rows();
   status_->access = SourceStatus::Access::open;
 }
 
@@ -79,29 +62,13 @@ void ShardedTables<Place>::end_write(StreamRef<Place> stream) {
 template <class Place>
 void ShardedTables<Place>::clear_gradients(StreamRef<Place> stream) {
   take_from(stream);
-  blocks_->clear_gradients();
+  blocks_.clear_gradients();
   ledger_.clear();
   model_weight_ = 0;
   has_pending_gradients_ = false;
   announced_lookups_ = 0;
   status_->forget_gradients();
   ++gradient_version_;
-}
-
-template <class Place>
-Scope ShardedTables<Place>::claim(std::span<TensorInfo const* const> tables,
-                                  BackwardHook<Place> hook) {
-  return blocks_->claim(tables, std::move(hook));
-}
-
-template <class Place>
-bool ShardedTables<Place>::is_claimed(std::size_t block) const {
-  return blocks_->is_claimed(block);
-}
-
-template <class Place>
-RowGradient ShardedTables<Place>::row_gradient(std::size_t block) const {
-  return blocks_->log(block).gradient();
 }
 
 template <class Place>
@@ -143,7 +110,7 @@ void ShardedTables<Place>::allocate(std::size_t table) {
   detail::TableLayout const& layout = layouts_[table];
   for (std::string const& name : declared.features) {
     std::size_t const feature = tables_.find_feature(name).value_or(0);
-    std::size_t held = blocks_->size();
+    std::size_t held = blocks_.size();
     for (std::size_t block = 0; int const rank : layout.ranks) {
       routes_[static_cast<std::size_t>(rank)].push_back({feature, &layout, block++, held});
       if (rank == world_.rank()) ++held;
@@ -158,8 +125,8 @@ void ShardedTables<Place>::allocate(std::size_t table) {
     return tensor->shards();
   };
   for (Shard const& shard : detail::with_training_type(declared.dtype, as_its_type)) {
-    blocks_->add({shard, layout.column_blocks() > 1 ? layout.ranks : std::vector<int>{},
-                  static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)});
+    blocks_.add({shard, layout.column_blocks() > 1 ? layout.ranks : std::vector<int>{},
+                 static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)});
   }
 }
 
@@ -175,7 +142,7 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
   }
   bool const has_written =
       std::exchange(status_->access, SourceStatus::Access::none) != SourceStatus::Access::none &&
-      has_pending_gradients_ && blocks_->sample_rows() != rows_at_access_;
+      has_pending_gradients_ && blocks_.sample_rows() != rows_at_access_;
   detail::LedgerRemark const remark{world_.lineage().family().announced_weight,
                                     has_written ? 1.0F : 0.0F};
   announced_lookups_ = 0;
@@ -199,7 +166,7 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
 
 template <class Place>
 void ShardedTables<Place>::begin_backward(bool has_data, StreamRef<Place> stream) {
-  if (blocks_->has_hooks()) status_->require_unscaled(world_.lineage().family(), true);
+  if (blocks_.has_hooks()) status_->require_unscaled(world_.lineage().family(), true);
   if (announced_lookups_ == 0) begin_round({has_data ? 1.0F : 0.0F}, true, stream);
   detail::imply_source(world_, world_, status_->number);
   take_from(stream);
@@ -209,9 +176,9 @@ template <class Place>
 void ShardedTables<Place>::end_backward() {
   announced_lookups_ = std::max(announced_lookups_ - 1, 0);
   ++gradient_version_;
-  has_pending_gradients_ |= blocks_->awaits_steps();
-  if (blocks_->has_hooks()) {
-    blocks_->call_hooks(world_, ledger_.proposed_weight(), side_);
+  has_pending_gradients_ |= blocks_.awaits_steps();
+  if (blocks_.has_hooks()) {
+    blocks_.call_hooks(world_, ledger_.proposed_weight(), side_);
     ++weight_version_;
   }
   status_->has_gradients = has_pending_gradients_;
