@@ -12,7 +12,7 @@
 #include <shardlib/checkpoint/steps/loader.hpp>
 #include <shardlib/checkpoint/steps/save_plan.hpp>
 #include <shardlib/comm/launch.hpp>
-#include <shardlib/fsdp/set_up.hpp>
+#include <shardlib/fsdp/plan.hpp>
 
 #include <chrono>
 #include <cstdio>
@@ -55,7 +55,8 @@ sl::Model<> llama_405b() {
 class Layout {
  public:
   explicit Layout(int ranks) : plan_{plan_for(ranks)} {
-    for (sl::FlatLayout const& unit : plan_.layouts) {
+    for (sl::detail::UnitLayout const& layouts : plan_.units) {
+      sl::FlatLayout const& unit = layouts.trained;
       for (sl::FlatLayout::Entry const& entry : unit.entries()) {
         for (char const* role : {"", ".exp_avg", ".exp_avg_sq"})
           tensors_.push_back({{entry.info.name + role, entry.info.shape}, &unit, &entry});
@@ -73,8 +74,8 @@ class Layout {
 
   /// As a save would find it, but with made-up sizes and checksums for the files.
   [[nodiscard]] sl::detail::Manifest manifest() const {
-    sl::detail::Manifest made = sl::detail::manifest_of(listing(0), {}, plan_.shards);
-    std::vector<Index> files(static_cast<std::size_t>(plan_.shards));
+    sl::detail::Manifest made = sl::detail::manifest_of(listing(0), {}, plan_.shard_ranks);
+    std::vector<Index> files(static_cast<std::size_t>(plan_.shard_ranks));
     for (auto const& [info, unit, entry] : tensors_) {
       sl::detail::RuleFinder finder;
       for (Index rank = entry->range.begin / unit->slice_size();
@@ -86,7 +87,7 @@ class Layout {
       }
       made.tensors.at(info.name).layout = finder.rule(info.shape);
     }
-    for (int rank = 0; rank < plan_.shards; ++rank) {
+    for (int rank = 0; rank < plan_.shard_ranks; ++rank) {
       for (Index k = 0; k < files[rank]; ++k) {
         made.files[sl::detail::shard_file_name(rank, k, files[rank])] = {rank, 300'000'000,
                                                                          std::string(16, '0')};
@@ -104,9 +105,7 @@ class Layout {
 
   static sl::detail::ShardingPlan plan_for(int ranks) {
     sl::Model<> const model = llama_405b();
-    return sl::detail::SetUp<sl::Cpu>::make(
-               ranks, {}, model, [&] { return sl::wrap::ByKind{"Block"}.units(model); }, {}, {})
-        .plan;
+    return {model, sl::wrap::ByKind{"Block"}.units(model), {}, ranks};
   }
 
   sl::detail::ShardingPlan plan_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/embedding/planner.hpp>
-#include <shardlib/fsdp/set_up.hpp>
+#include <shardlib/fsdp/estimate.hpp>
 
 #include <algorithm>
 #include <string>
@@ -16,7 +16,7 @@ namespace plan {
 
 inline constexpr double gibibyte = 1 << 30;
 
-/// Sizes are in GiB, and bandwidths in GB/s. All are for one device.
+/// The hardware to plan for. Sizes are in GiB, bandwidths are in GB/s, and all are for one device.
 struct Cluster {
   int hosts = 1;
   int devices = 8;
@@ -32,6 +32,7 @@ struct Cluster {
   [[nodiscard]] int ranks() const { return hosts * devices; }
 };
 
+/// One strategy and precision to estimate.
 struct Choice {
   std::string strategy;
   std::string precision;
@@ -81,13 +82,13 @@ inline std::vector<Choice> choices_for(Cluster const& cluster) {
   return choices;
 }
 
-/// `whole` is the elements of all units. NCCL's rings bring each byte to a host once, over all its
-/// links.
+/// Fills in an estimate's traffic. `whole` is the elements of all units. NCCL's rings bring each
+/// byte to a host once, over all its links.
 inline void add_traffic(Estimate& estimate, Cluster const& cluster, double whole) {
   sl::ShardingOptions const& options = estimate.choice.options;
   auto const bytes = [&](sl::BlockCodec codec, sl::DType dtype) {
-    constexpr Index sample = 1024;
-    return whole * static_cast<double>(sl::detail::travelling_bytes(sample, dtype, codec)) / sample;
+    if (codec == sl::BlockCodec::none) return whole * static_cast<double>(size_of(dtype));
+    return whole * (codec == sl::BlockCodec::int4 ? 4.5 : 8.5) / 8;  // the half bit is the scale
   };
   double const gather = bytes(options.gather_codec, estimate.choice.param_dtype);
   // `Ordered` sends a gradient in its own dtype, and `Native` in the reduce dtype.
@@ -132,13 +133,17 @@ inline sl::RankLoad table_load(sl::Tables const& tables, Cluster const& cluster,
 
 inline Estimate estimate(Shapes const& shapes, sl::Tables const& tables, Cluster const& cluster,
                          Choice const& choice) {
-  auto const set_up = sl::detail::SetUp<sl::Cpu>::make(
-      cluster.ranks(), {}, shapes.model, [&] { return shapes.blocks.units(shapes.model); },
-      {choice.param_dtype, sl::DType::float32, !cluster.is_cpu, false, {}, {}}, choice.options);
-  bool const shares_memory = cluster.is_cpu && set_up.plan.shards <= cluster.devices;
-  sl::MemoryUse const use = set_up.memory(set_up.gathers_in_place(shares_memory));
+  sl::ShardingEstimate const sharded =
+      sl::estimate_sharding(shapes.model, shapes.blocks.units(shapes.model),
+                            {.ranks = cluster.ranks(),
+                             .ranks_per_host = cluster.devices,
+                             .param_dtype = choice.param_dtype,
+                             .reduces_natively = !cluster.is_cpu,
+                             .shares_memory = cluster.is_cpu},
+                            choice.options);
+  sl::MemoryUse const& use = sharded.memory;
   auto const real = [](auto count) { return static_cast<double>(count); };
-  double const slice = real(use.masters / size_of(choice.options.master_dtype));
+  double const slice = real(sharded.trained_elements);
 
   Estimate found{choice,
                  real(use.masters + use.compute_copies),
@@ -155,7 +160,7 @@ inline Estimate estimate(Shapes const& shapes, sl::Tables const& tables, Cluster
   found.tables = real(load.bytes());
   found.shortfall = std::max(found.memory() - room, 0.0);
 
-  add_traffic(found, cluster, slice * set_up.plan.shards);
+  add_traffic(found, cluster, slice * sharded.shard_ranks);
   // On a GPU, fp32 products run at about half the speed of bf16 ones.
   double const rate = 1e12 * cluster.teraflops /
                       (choice.param_dtype == sl::DType::float32 && !cluster.is_cpu ? 2 : 1);

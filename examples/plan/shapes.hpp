@@ -1,11 +1,11 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file.hpp>
-#include <shardlib/checkpoint/format/model_folder.hpp>
+#include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 #include <shardlib/core/json.hpp>
 #include <shardlib/fsdp/wrap.hpp>
+#include <shardlib/storage/file.hpp>
 
 #include <strings.h>
 

@@ -199,8 +199,9 @@ TEST_CASE("a set-up that cannot work fails on every rank") {
                                     {"'w' [5, 3]", "rank 1 has \"tensor 'w' [5, 4]"});
     check_throws<sl::MismatchError>([&] { make({5}, {.seed = 7U + world.rank()}); },
                                     {"seed 7", "seed 8"});
-    check_throws<sl::UsageError>([&] { make({5}, {.limit_all_gathers = 1 - world.rank()}); },
-                                 {"rank 1 failed"});
+    check_throws<sl::MismatchError>([&] { make({5}, {.limit_all_gathers = 1 - world.rank()}); },
+                                    {"limit_all_gathers 1", "limit_all_gathers 0"});
+    check_throws<sl::UsageError>([&] { make({5}, {.limit_all_gathers = 0}); }, {"1 or more"});
     check_throws<sl::OutOfMemoryError>([&] { make({Index{1} << 44}); },
                                        {"the model", "TiB", "are free"});
     auto const fail_on_rank_0 = [](auto&&...) { throw sl::FileError{"cut short"}; };

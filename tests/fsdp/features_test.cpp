@@ -228,6 +228,22 @@ TEST_CASE("after a purge, a unit is gathered again") {
   });
 }
 
+TEST_CASE("a purge between a unit's forward and its backward is refused, on any transport") {
+  test::on_ranks(2, [](Group& world) {
+    test::Ones<> ones{world};
+    CHECK(ones.weight() == 1);
+    ones.fsdp.purge();
+    check_throws<sl::UsageError>([&] { ones.give(1); }, {"freed unit 'root'", "forward again"});
+    CHECK(ones.weight() == 1);
+    ones.give(1);
+    ones.fsdp.purge();
+    CHECK(ones.step().total_weight == 2);
+    ones.give(1);
+    ones.step();
+    CHECK(ones.weight() == -1);
+  });
+}
+
 TEST_CASE("offloaded state is in host memory, and saves and loads like any other") {
   test::ScratchFolder const folder;
   test::on_ranks(2, [&](Group& world) {

@@ -1,5 +1,5 @@
-#include <shardlib/fsdp/grid.hpp>
 #include <shardlib/fsdp/plan.hpp>
+#include <shardlib/fsdp/shard_groups.hpp>
 #include <shardlib/fsdp/visit_order.hpp>
 #include <shardlib/tensor/spec.hpp>
 
@@ -62,7 +62,7 @@ TEST_CASE("in any flat layout, the parts of a tensor tile it and split no block"
                 sl::init::Zeros{});
     }
     int const ranks = 1 + static_cast<int>(random() % 8);
-    sl::FlatLayout const layout = ShardingPlan{model, {}, {}, ranks}.layouts.front();
+    sl::FlatLayout const layout = ShardingPlan{model, {}, {}, ranks}.units.front().trained;
     for (auto const& entry : layout.entries()) {
       Index next = 0;
       for (int rank = 0; rank < ranks; ++rank) {
@@ -78,6 +78,21 @@ TEST_CASE("in any flat layout, the parts of a tensor tile it and split no block"
   }
 }
 
+TEST_CASE("the text that local views hash keeps its form, and tells own dtypes apart") {
+  auto model = model_of({"w", "a.w", "a.base"});
+  model.freeze({2});
+  auto const text = [&] {
+    return ShardingPlan{model, sl::wrap::ByName{{"a"}}.units(model), {}, 2}.describe_units();
+  };
+  std::string const before = "root w 3 0\na a.w 3 0\na.frozen a.base 3 0\n";
+  CHECK(text() == before);
+  model.add_frozen<double>("a.x", {3, 3});
+  model.add_frozen<bool>("a.y", {1});
+  CHECK(text() == before + "a.typed a.x 3x3 0 float64\na.typed a.y 1 128 bool\n");
+  test::check_throws<sl::UsageError>([&] { sl::FlatLayout{model, {"u", {{0}, {3}}}, 2}; },
+                                     {"only one of 'w' and 'a.x'"});
+}
+
 TEST_CASE("wrapping gives a tensor to the innermost unit around all of its names") {
   auto model = model_of({"wte", "h.1.w", "h.1.mlp.w", "h.10.w", "h.10.shared", "h.1.mlp.shared"});
   model.tie("h.1.shared", {4});
@@ -88,10 +103,10 @@ TEST_CASE("wrapping gives a tensor to the innermost unit around all of its names
   ShardingPlan const plan{
       model, sl::wrap::ByKind{"Block", "Mlp"}.units(model), {.limit_all_gathers = 1}, 2};
   using Names = std::vector<std::string>;
-  CHECK(names_in(plan.layouts[0]) == Names{"wte", "h.10.shared"});
-  CHECK(names_in(plan.layouts[1]) == Names{"h.1.w", "h.1.mlp.shared"});
-  CHECK(names_in(plan.layouts[2]) == Names{"h.1.mlp.w"});
-  CHECK(names_in(plan.layouts[3]) == Names{"h.10.w"});
+  CHECK(names_in(plan.units[0].trained) == Names{"wte", "h.10.shared"});
+  CHECK(names_in(plan.units[1].trained) == Names{"h.1.w", "h.1.mlp.shared"});
+  CHECK(names_in(plan.units[2].trained) == Names{"h.1.mlp.w"});
+  CHECK(names_in(plan.units[3].trained) == Names{"h.10.w"});
   CHECK(plan.gathers.buffer_of == std::vector<std::size_t>{0, 1, 2, 1});
 }
 
@@ -131,17 +146,16 @@ TEST_CASE("prefetching guesses from the nesting, and learns from the first pass"
   CHECK((order.after(0) == 3 && order.after(3) == 1 && order.after(1) == 4 && !order.after(2)));
 }
 
-TEST_CASE("hybrid sharding seats the ranks of a host in one row") {
-  using sl::detail::seating_for;
+TEST_CASE("hybrid sharding shares a replica among the ranks of a host") {
+  using sl::detail::mesh_for;
   sl::ShardingOptions options{.strategy = sl::Strategy::hybrid_shard};
   std::vector<std::uint64_t> const dealt{9, 5, 5, 9, 7, 7};
-  CHECK(seating_for(options, 6, dealt).ranks == std::vector{0, 3, 1, 2, 4, 5});
-  CHECK(seating_for(options, 6, dealt).axes[1].size == 2);
-  test::check_throws<sl::UsageError>([&] { seating_for(options, 5, std::span{dealt}.first(5)); },
+  CHECK(mesh_for(options, 6, dealt).ranks == std::vector{0, 3, 1, 2, 4, 5});
+  CHECK(mesh_for(options, 6, dealt).size("shard") == 2);
+  test::check_throws<sl::UsageError>([&] { mesh_for(options, 5, std::span{dealt}.first(5)); },
                                      {"rank 4's has 1", "shard_ranks"});
   options.shard_ranks = 4;
-  test::check_throws<sl::UsageError>([&] { seating_for(options, 6, {}); },
-                                     {"does not divide the 6"});
+  test::check_throws<sl::UsageError>([&] { mesh_for(options, 6, {}); }, {"does not divide the 6"});
 }
 
 TEST_CASE("a bad model or wrapping is refused by name") {

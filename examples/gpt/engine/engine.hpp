@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/fsdp/flat_layout.hpp>
+#include <shardlib/fsdp/unit_view.hpp>
 
 #include <algorithm>
 #include <cmath>

@@ -34,13 +34,13 @@ class AccessCheck {
 
   AccessCheck(Group<Place> const& group, ShardingPlan const& plan, DType dtype)
       : group_{group}, plan_{plan} {
-    for (std::size_t unit = 0; unit < plan.layouts.size(); ++unit) {
-      auto const make = [&](FlatLayout const& layout) {
-        return Loan{
-            local_buffer<std::byte>(group, static_cast<Index>(bytes_of(layout.size(), dtype)))};
-      };
-      units_.push_back(
-          {make(plan.layouts[unit]), make(plan.frozen[unit]), make(plan.layouts[unit])});
+    auto const make = [&](FlatLayout const& layout, DType element) {
+      return Loan{
+          local_buffer<std::byte>(group, static_cast<Index>(bytes_of(layout.size(), element)))};
+    };
+    for (UnitLayout const& unit : plan.units) {
+      units_.push_back({make(unit.trained, dtype), make(unit.frozen, dtype),
+                        make(unit.typed, DType::uint8), make(unit.trained, dtype)});
     }
     group.synchronize(group.stream());
   }
@@ -48,20 +48,21 @@ class AccessCheck {
   AccessCheck& operator=(AccessCheck const&) = delete;
   ~AccessCheck() {
     for (UnitLoans const& unit : units_) {
-      for (Loan const* const loan : {&unit.trained, &unit.frozen, &unit.gradients})
+      for (Loan const* const loan : {&unit.trained, &unit.frozen, &unit.typed, &unit.gradients})
         mark(*loan, __asan_unpoison_memory_region);
     }
   }
 
   Gathered lend_weights(std::size_t unit, Gathered real, StreamRef<Place> stream) {
     return {lend(units_[unit].trained, real.trained, stream),
-            lend(units_[unit].frozen, real.frozen, stream)};
+            lend(units_[unit].frozen, real.frozen, stream),
+            lend(units_[unit].typed, real.typed, stream)};
   }
 
   /// Returns whether the weights are as they were lent.
   [[nodiscard]] bool take_weights(std::size_t unit, StreamRef<Place> stream) {
     bool is_intact = true;
-    for (Loan* const loan : {&units_[unit].trained, &units_[unit].frozen}) {
+    for (Loan* const loan : {&units_[unit].trained, &units_[unit].frozen, &units_[unit].typed}) {
       if (!loan->end_hold()) continue;
       is_intact &= on_host(*loan, loan->copy.data(), stream) == on_host(*loan, loan->real, stream);
       retire(*loan, stream);
@@ -71,7 +72,7 @@ class AccessCheck {
 
   [[noreturn]] void refuse_write(std::size_t unit) const {
     throw UsageError("the engine has written to the weights of unit ",
-                     quote(plan_.layouts[unit].name()),
+                     quote(plan_.units[unit].name()),
                      ", which other ranks share or the next gather replaces. Write to the shards, "
                      "between `begin_access` and `end_write`.");
   }
@@ -88,17 +89,19 @@ class AccessCheck {
   }
 
  private:
+  /// The private copy of one flat buffer, and the buffer that it stands for.
   struct Loan {
     Buffer<std::byte, Place> copy;
     void const* real = nullptr;
     int holds = 0;
 
-    /// Returns whether it was the last.
+    /// Returns whether that was the last hold.
     bool end_hold() { return std::exchange(holds, std::max(holds - 1, 0)) == 1; }
   };
   struct UnitLoans {
     Loan trained;
     Loan frozen;
+    Loan typed;
     Loan gradients;
   };
 
@@ -117,7 +120,7 @@ class AccessCheck {
     return loan.copy.data();
   }
 
-  /// All bits set are a NaN in every training dtype.
+  /// Sets every bit of a copy that is given back, which is a NaN in every floating dtype.
   void retire(Loan const& loan, StreamRef<Place> stream) {
     host_.assign(loan.copy.bytes(), '\xff');
     Place::copy(loan.copy.data(), host_.data(), host_.size(), stream);

@@ -20,6 +20,7 @@ struct BufferSums {
   [[nodiscard]] SHARDLIB_HOST_DEVICE double& ranks() const { return data[3 * count]; }
 };
 
+/// Writes this rank's terms of the sums, which are zeros if it had no data.
 struct OfferBuffers {
   FloatArray values;
   float const* start;
@@ -35,7 +36,8 @@ struct OfferBuffers {
   }
 };
 
-/// With nothing to compare it with, a rank's own start counts, unless it has overflowed.
+/// Makes the values that this rank started the step with those that a skip goes back to, unless
+/// they have overflowed. It serves when there is no sum to compare them with.
 struct KeepStart {
   FloatArray start;
   float* before;
@@ -45,8 +47,8 @@ struct KeepStart {
   }
 };
 
-/// Sums in float64 leave a value that all ranks share as it is. A start that they share was written
-/// between steps, and so is what a skipped step goes back to.
+/// Writes each element's mean. The sums are in float64, so a value that all ranks share stays as it
+/// is. A starting value that they all share was written between steps, so a skip goes back to it.
 struct WriteMean {
   BufferSums sums;
   FloatArray values;
@@ -63,6 +65,7 @@ struct WriteMean {
   }
 };
 
+/// Puts the earlier values back if the step is skipped.
 struct UndoBuffers {
   bool const* is_skipped;
   float const* before;
@@ -73,16 +76,16 @@ struct UndoBuffers {
   }
 };
 
+/// What a `BufferAverager` allocates for buffers with this many elements.
+inline std::size_t averager_bytes(Index count) {
+  if (count == 0) return 0;
+  return bytes_of(BufferSums::size(count), DType::float64) + bytes_of(2 * count, DType::float32);
+}
+
 /// Averages buffers over the ranks that had data, and puts them back if the step is skipped.
 template <class Place>
 class BufferAverager {
  public:
-  static std::size_t bytes_needed(Index count) {
-    return count == 0 ? 0
-                      : bytes_of(BufferSums::size(count), DType::float64) +
-                            bytes_of(2 * count, DType::float32);
-  }
-
   /// Collective.
   BufferAverager(Group<Place> const& world, FloatArray values, Index count)
       : world_{world}, values_{values}, count_{count} {
@@ -92,14 +95,15 @@ class BufferAverager {
     start_ = local_buffer<float>(world, count);
   }
 
-  /// Between steps: the values are now the same on every rank.
+  /// Keeps the values for a skip to go back to. Call it between steps, when all ranks have the
+  /// same.
   void settle(StreamRef<Place> stream) {
     copy_to(before_, stream);
     has_start_ = has_averaged_ = false;
   }
 
   [[nodiscard]] bool lacks_start() const { return count_ > 0 && !has_start_; }
-  /// Before a step's first pass.
+  /// Keeps the values that this rank starts a step with. Call it before the step's first pass.
   void take_start(StreamRef<Place> stream) {
     copy_to(start_, stream);
     has_start_ = true;
@@ -119,6 +123,7 @@ class BufferAverager {
     has_averaged_ = true;
   }
 
+  /// `is_skipped` is in the placement's memory, so the host need not know it.
   void undo(bool const* is_skipped, StreamRef<Place> stream) {
     if (count_ == 0) return;
     if (has_start_ && !has_averaged_)

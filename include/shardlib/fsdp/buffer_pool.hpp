@@ -18,10 +18,13 @@ class BufferPool {
 
   struct Slot {
     Buffer<std::byte, Place> memory;
+    /// The size of `memory`, unless that has been freed.
+    Index bytes = 0;
     /// The unit whose data it holds.
     std::size_t unit = no_unit;
+    /// How many acquires of that unit have not been released.
     int holds = 0;
-    /// The end of the last collective on it.
+    /// Marks the end of the last collective that used the memory.
     typename Place::Event communicated;
   };
 
@@ -29,14 +32,31 @@ class BufferPool {
   /// same rules on every transport. `role` names the pool in errors.
   BufferPool(Group<Place> const& group, ShardingPlan const& plan, PoolPlan const& pool, DType dtype,
              std::string_view role, bool with_memory)
-      : layouts_{plan.layouts}, buffer_of_{pool.buffer_of}, role_{role}, slots_(pool.sizes.size()) {
+      : group_{group},
+        layouts_{plan.units},
+        buffer_of_{pool.buffer_of},
+        role_{role},
+        slots_(pool.sizes.size()) {
     for (std::size_t i = 0; with_memory && i < slots_.size(); ++i) {
-      slots_[i].memory = group.template allocate_symmetric<std::byte>(
-          static_cast<Index>(bytes_of(pool.sizes[i], dtype)));
+      slots_[i].bytes = static_cast<Index>(bytes_of(pool.sizes[i], dtype));
+      allocate(slots_[i]);
     }
   }
 
   Slot& slot(std::size_t unit) { return slots_[buffer_of_[unit]]; }
+
+  /// A unit's buffer. It is collective if the memory has been freed, and must be allocated again.
+  void* memory_for(std::size_t unit) {
+    allocate(slot(unit));
+    return slot(unit).memory.data();
+  }
+
+  /// The bytes that are allocated now.
+  [[nodiscard]] std::size_t bytes() const {
+    std::size_t sum = 0;
+    for (Slot const& each : slots_) sum += each.memory.bytes();
+    return sum;
+  }
 
   /// Whether no two units share a buffer.
   [[nodiscard]] bool is_roomy() const { return slots_.size() == buffer_of_.size(); }
@@ -48,6 +68,7 @@ class BufferPool {
   [[nodiscard]] bool is_held(std::size_t unit) {
     return slot(unit).unit == unit && slot(unit).holds > 0;
   }
+  /// Whether another unit holds this one's buffer.
   [[nodiscard]] bool is_blocked(std::size_t unit) {
     return slot(unit).unit != unit && slot(unit).holds > 0;
   }
@@ -78,10 +99,23 @@ class BufferPool {
     for (Slot& slot : slots_) slot.unit = no_unit;
   }
 
+  /// Frees the buffers, in the order of the group's stream.
+  /// @pre None is held.
+  void free_memory() {
+    forget_contents();
+    for (Slot& slot : slots_) slot.memory = {};
+  }
+
  private:
+  void allocate(Slot& slot) const {
+    if (slot.memory.size() != slot.bytes)
+      slot.memory = group_.template allocate_symmetric<std::byte>(slot.bytes);
+  }
+
   [[nodiscard]] std::string name(std::size_t unit) const { return quote(layouts_[unit].name()); }
 
-  std::span<FlatLayout const> layouts_;
+  Group<Place> group_;
+  std::span<UnitLayout const> layouts_;
   std::span<std::size_t const> buffer_of_;
   std::string_view role_;
   std::vector<Slot> slots_;

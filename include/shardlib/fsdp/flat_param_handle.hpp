@@ -1,157 +1,167 @@
 #pragma once
 
-#include <shardlib/fsdp/flat_layout.hpp>
 #include <shardlib/fsdp/options.hpp>
-#include <shardlib/tensor/flat_storage.hpp>
+#include <shardlib/fsdp/policies.hpp>
+#include <shardlib/fsdp/unit_view.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <memory>
+#include <optional>
 #include <span>
-#include <vector>
 
 namespace shardlib {
 namespace detail {
 
-/// What a `FlatParamHandle` stores, and where.
-struct HandleOptions {
-  /// Of the copy that the engine computes with.
-  DType param_dtype = DType::float32;
-  /// Keep that copy alone.
-  bool is_frozen = false;
-  /// Keep the slices in pinned host memory, on a GPU.
-  bool is_offloaded = false;
-  /// False if another group holds the replica that counts.
-  bool primary = true;
-  /// float32, or the parameter dtype to do without a compute copy.
-  DType master_dtype = DType::float32;
-  /// float32 or bfloat16.
-  DType gradient_dtype = DType::float32;
-  /// If set, codes of the master take the place of the compute copy. A frozen handle has none.
-  BlockCodec codec = BlockCodec::none;
-};
-
-inline void require_sound_dtypes(DType param, DType master, DType gradient) {
-  require_state_dtype("master_dtype", master);
-  require_state_dtype("gradient_dtype", gradient);
-  if (master == DType::float32 || master == param) return;
-  throw UsageError("master_dtype is ", master, ", but the parameters are ", param,
-                   ". Make them match.");
-}
-
-/// What a gather moves of a slice.
-inline Index travelling_bytes(Index slice, DType dtype, BlockCodec codec) {
-  return codec == BlockCodec::none ? static_cast<Index>(bytes_of(slice, dtype))
-                                   : CodedRuns{nullptr, slice, codec}.run_bytes();
-}
-
 template <class Place>
-struct SetUp;
-template <class Place>
-struct ShardingParts;
-template <class Place>
-class Gatherer;
-template <class Place>
-class StagedGather;
-template <class Place>
-class GradientPath;
-template <class Place>
-class Reducer;
+struct HandleParts;
 
 }  // namespace detail
 
+/// For `FlatParamHandle`. Every rank gives the same options.
+struct FlatParamOptions {
+  /// The tensors to hold, and a name for errors. By default they are all of the model's.
+  std::optional<UnitSpec> unit{};
+  /// With each tensor's name, it keys the init ops.
+  std::uint64_t seed = 0;
+  /// If set, it comes before the init ops, which fill only what it does not write.
+  RangeReader initial_values{};
+};
+
+/// All of `FlatParamHandle` that needs no element type. It is a `ParameterSource`.
 template <class Placed>
-class ShardedModelBase;
-
-/// The storage of a unit's trained tensors, or of its frozen ones: a name table over three flat
-/// sharded tensors, which are the master, the compute copy and the gradient. Get one from
-/// `FullySharded::handle`.
-template <class Place = Cpu>
-class FlatParamHandle {
+class FlatParamHandleBase {
  public:
-  /// Where each tensor lies. It lasts as long as the handle.
-  [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
+  /// Where the slices are, and where the engine computes.
+  using Place = Placed;
 
-  /// This rank's piece of each tensor, in the order of the layout: of the master, or of a frozen
-  /// tensor's only copy. Many are empty. The list and its memory last as long as the handle.
-  [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
-  /// The same with their gradients. A frozen handle has none.
-  [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
+  FlatParamHandleBase(FlatParamHandleBase const&) = delete;
+  FlatParamHandleBase& operator=(FlatParamHandleBase const&) = delete;
 
-  /// This rank's `layout().slice_size()` elements, in `master_dtype` and `gradient_dtype`. They
-  /// last as long as the handle, and are in the placement's memory unless offloaded.
+  /// Starts no collective. Call `free` first if work on a stream may still read the weights.
+  virtual ~FlatParamHandleBase();
+
+  /// Where each trained tensor lies in the flat buffer.
+  [[nodiscard]] FlatLayout const& layout() const;
+  /// What this rank has allocated now. The two whole buffers count only while they exist.
+  [[nodiscard]] MemoryUse memory() const;
+  /// True from `gather` until `free`.
+  [[nodiscard]] bool is_gathered() const;
+
+  /// Collective. Adds every rank's gradients, times the weight of its `batch`, to the gradient
+  /// slices, and frees the whole gradient. A rank with no data gives a weight of 0.
+  /// @throws UsageError unless `gradients` came first.
+  void reduce(MicroBatch const& batch, StreamRef<Place> stream);
+
+  /// Frees the gathered weights, if there are any, once the work on `stream` has read them. Every
+  /// rank calls it alike.
+  void free(StreamRef<Place> stream);
+
+  /// This rank's elements of a trained tensor, and of the weighted sum of its gradients. They are
+  /// those of `layout().part`, and are often none.
+  /// @throws UsageError unless `begin_access` came first, or if the tensor is frozen or elsewhere.
   /// @{
-  [[nodiscard]] void* master_slice() const { return master_.data(); }
-  [[nodiscard]] void* gradient_slice() const { return gradient_.data(); }
+  [[nodiscard]] std::span<float> master(TensorId tensor) const;
+  [[nodiscard]] std::span<float> gradient(TensorId tensor) const;
+  /// @}
+
+  /// Lets `stream` read and write the slices. It completes the gradients, so no `reduce` can add to
+  /// them until they are cleared.
+  /// @throws UsageError while the weights are gathered, or gradients await `reduce`.
+  void begin_access(StreamRef<Place> stream);
+  /// Converts the masters into the compute copy. If this is left out, the next `gather` does it.
+  void end_write(StreamRef<Place> stream);
+  /// `end_write`, for a writer that has refreshed the compute copy itself.
+  void end_update(StreamRef<Place> stream);
+  /// Forgets the reduced gradients and their totals, so that the next `reduce` starts a new sum.
+  void clear_gradients(StreamRef<Place> stream);
+
+  /// These are as for `ShardedModelBase`, and serve optimizers, clippers and checkpoints.
+  /// @{
+  [[nodiscard]] std::span<Shard const> shards() const;
+  [[nodiscard]] std::span<Parameter const> parameters() const;
+  [[nodiscard]] Group<Place> const& group() const;
+  [[nodiscard]] Totals const* totals() const;
+  [[nodiscard]] Index gradient_version() const;
+  [[nodiscard]] bool has_pending_gradients() const;
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const;
+  /// @}
+
+ protected:
+  /// These are the untyped forms of the members of `FlatParamHandle`.
+  /// @{
+  FlatParamHandleBase(Group<Place> const& ranks, ModelInfo const& model,
+                      detail::Policies<Place> const& policies, FlatParamOptions const& options,
+                      detail::InitRunner run_init);
+  static MemoryUse memory_for(Group<Place> const& ranks, ModelInfo const& model,
+                              detail::Policies<Place> const& policies,
+                              FlatParamOptions const& options);
+  void gather_weights(StreamRef<Place> stream);
+  [[nodiscard]] detail::LentUnit lend_weights() const;
+  detail::LentUnit lend_gradients(StreamRef<Place> stream);
   /// @}
 
  private:
-  friend struct detail::SetUp<Place>;
-  friend class ShardedModelBase<Place>;
-  friend struct detail::ShardingParts<Place>;
-  friend class detail::Gatherer<Place>;
-  friend class detail::StagedGather<Place>;
-  friend class detail::GradientPath<Place>;
-  friend class detail::Reducer<Place>;
+  std::unique_ptr<detail::HandleParts<Place>> parts_;
+};
 
-  using HandleOptions = detail::HandleOptions;
-  using Storage = detail::FlatStorage<Place>;
+/// One unit of tensors, flattened into a buffer of which each rank keeps a slice, for an engine
+/// that schedules its own gathers. A micro-batch goes `gather`, `gradients`, `reduce` and `free`.
+///
+/// Masters and gradient slices are fp32. Unlike `FullySharded`, it allocates the whole buffers each
+/// time, and prefetches nothing. The object cannot move, because optimizers refer to it.
+template <class Precision = FullPrecision, class Place = Cpu>
+class FlatParamHandle
+    : public FlatParamHandleBase<typename detail::Checked<Precision, Place>::Place> {
+ public:
+  /// The type of the weights and of the gradients that the engine sees: float, bf16 or fp16.
+  using Param = typename Precision::Param;
+  /// The whole weights, frozen ones included.
+  using Weights = UnitView<Param const>;
+  /// The whole gradients of one micro-batch.
+  using Gradients = UnitView<Param>;
 
-  /// What a rank will allocate for this layout.
-  static MemoryUse memory_needed(FlatLayout const& layout, HandleOptions const& options);
+  /// Collective. Each rank allocates and initialises only its own slices, and the host waits for
+  /// that. `model` is not used afterwards.
+  /// @throws MismatchError if ranks differ in the tensors or the options.
+  /// @throws OutOfMemoryError before allocating, if it would not fit.
+  template <class... Inits>
+  FlatParamHandle(Group<Place> const& ranks, Model<Inits...> const& model,
+                  FlatParamOptions const& options = {})
+      : FlatParamHandle::FlatParamHandleBase{
+            ranks, model, policies(), options,
+            detail::InitsOf<Place, Inits...>{model, ranks.stream()}} {}
 
-  /// Collective over the ranks that share the unit, each of which takes one slice. The values start
-  /// at zero.
-  FlatParamHandle(Group<Place> const& group, FlatLayout layout, HandleOptions const& options);
-
-  [[nodiscard]] HandleOptions const& options() const { return options_; }
-  /// This rank's slice, as a shard of one flat tensor with no padding at its end.
-  [[nodiscard]] Shard const& flat_shard() const { return flat_shard_; }
-  /// The slice in the parameter dtype, which is all that a frozen handle has.
-  [[nodiscard]] void* compute_slice() const { return compute_.data(); }
-  /// The bytes of the compute slice, which under a codec are its codes and scales.
-  [[nodiscard]] std::span<std::byte const> travelling_slice() const;
-
-  /// Calls `fill(TensorId, Shard const&)` for this rank's piece of each tensor, in fp32 and in the
-  /// placement's memory, on the group's stream. `refresh` comes next.
-  void initialise(Callback<void(TensorId, Shard const&)> fill);
-
-  /// Rounds or encodes the master into the compute copy, on `stream`. It is not collective.
-  void refresh(StreamRef<Place> stream);
-  /// Changes with the compute copy, if there is one apart from the master. The host waits for
-  /// `stream`.
-  [[nodiscard]] std::uint64_t fingerprint(StreamRef<Place> stream) const;
-
-  /// Collective. Copies every rank's compute slice into `flat`, which has `layout().size()`
-  /// elements of the parameter dtype, in the order of `stream`.
-  /// @pre It has no codec.
-  void gather(void* flat, StreamRef<Place> stream) const;
-  static bool has_copy(HandleOptions const& options);
-  static Index copy_bytes(FlatLayout const& layout, HandleOptions const& options);
-
-  [[nodiscard]] bool is_encoded() const {
-    return !options_.is_frozen && options_.codec != BlockCodec::none;
+  /// The most that each rank would hold, with both whole buffers. It neither allocates nor
+  /// communicates.
+  static MemoryUse memory_needed(Group<Place> const& ranks, ModelInfo const& model,
+                                 FlatParamOptions const& options = {}) {
+    return FlatParamHandle::memory_for(ranks, model, policies(), options);
   }
 
-  [[nodiscard]] BlockCodes codes() const;
-  static FlatLayout checked(FlatLayout layout, int ranks);
-
-  [[nodiscard]] Memory memory() const {
-    return options_.is_offloaded ? detail::host_memory_of<Place> : Place::memory;
+  /// Collective, unless the weights are gathered already. Allocates a whole buffer, and fills it
+  /// from every rank's slice, for work queued on `stream` until `free`.
+  Weights gather(StreamRef<Place> stream) {
+    this->gather_weights(stream);
+    return weights();
   }
 
-  Storage allocate(char const* role, Index count, DType dtype, bool is_gathered) const;
-  void list_shards();
+  /// The view that `gather` returned.
+  /// @throws UsageError unless the weights are gathered.
+  [[nodiscard]] Weights weights() const {
+    return detail::Access::make<Weights>(this->lend_weights());
+  }
 
-  Group<Place> group_;
-  HandleOptions options_;
-  /// On the heap, so that shards and views keep pointing at it when the handle moves.
-  std::unique_ptr<FlatLayout const> layout_;
-  Storage master_;
-  Storage gradient_;
-  Storage compute_;
-  std::vector<Shard> shards_;
-  std::vector<Parameter> parameters_;
-  std::unique_ptr<TensorInfo const> flat_info_;
-  Shard flat_shard_;
+  /// Where this micro-batch's mean gradients go, for work queued on `stream` until `reduce`. The
+  /// first call allocates and zeroes a whole buffer, and later ones return the same.
+  /// @throws UsageError if it has to allocate and the weights are not gathered.
+  [[nodiscard]] Gradients gradients(StreamRef<Place> stream) {
+    return detail::Access::make<Gradients>(this->lend_gradients(stream));
+  }
+
+ private:
+  static detail::Policies<Place> policies() {
+    return detail::Policies<Place>::template of<Precision, Place>();
+  }
 };
 
 }  // namespace shardlib

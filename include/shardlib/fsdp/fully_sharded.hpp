@@ -5,22 +5,21 @@
 #include <span>
 #include <type_traits>
 #include <utility>
-#include <variant>
 
 namespace shardlib {
 
 /// What an engine sees of a `FullySharded`: only the type of its weights and its placement. Write
 /// the engine against this, and it compiles once for all reduce dtypes, with or without offload.
 ///
-/// The members that need no element type are in sharding.hpp.
+/// The members that need no element type are those of `ShardedModelBase`.
 template <class ParamType, class Place = Cpu>
 class ShardedModel : public ShardedModelBase<Place> {
  public:
-  /// Of weights and of gradients: float, bf16 or fp16.
+  /// The type of the weights and of the gradients: float, bf16 or fp16.
   using Param = ParamType;
   /// A unit's whole weights, frozen ones included, in memory that the model or the caller owns.
   using Weights = UnitView<Param const>;
-  /// They arrive zeroed, unless the options say `overwrites_gradients`.
+  /// A unit's whole gradients. They arrive zeroed, unless the options say `overwrites_gradients`.
   using Gradients = UnitView<Param>;
 
   /// Collective, except inside `keep_gathered`. Calls `compute(Weights)`. The view is valid for
@@ -57,17 +56,17 @@ class ShardedModel : public ShardedModelBase<Place> {
 
   /// Collective, except inside `keep_gathered`. The unit's whole tensors, for work queued on
   /// `stream` until the matching `release`. Acquires are counted and may overlap. Outside
-  /// `keep_gathered`, the addresses never change.
+  /// `keep_gathered`, the addresses change only with a `purge`.
   /// @throws UsageError if a live unit has this one's buffer.
   [[nodiscard]] Weights acquire(Unit unit, Pass pass, StreamRef<Place> stream) {
-    return view_of(unit, this->acquire_weights(unit, pass, stream));
+    return view_of<Weights>(unit, this->acquire_weights(unit, pass, stream));
   }
 
   /// Collective. Gathers into the caller's memory, of `gathered_size(unit)` elements, in the order
   /// of `stream`. The view needs no release, and does not follow later changes to the weights.
   Weights gather_into(Unit unit, std::span<Param> flat, StreamRef<Place> stream) {
     auto const memory = detail::argument<Place>(flat, "gather_into's memory");
-    return view_of(unit, this->gather_weights(unit, memory, stream));
+    return view_of<Weights>(unit, this->gather_weights(unit, memory, stream));
   }
 
   /// Collective. Like `gather_into`, for an engine that computes on the codes of an int8 or fp8
@@ -81,17 +80,16 @@ class ShardedModel : public ShardedModelBase<Place> {
   /// `finish_backward`. It is collective if it has to begin a backward pass.
   /// @throws UsageError if a live unit has this one's buffer.
   [[nodiscard]] Gradients acquire_gradients(Unit unit, StreamRef<Place> stream) {
-    auto* const flat = static_cast<Param*>(this->lend_gradients(unit, stream));
-    return {this->layout_of(unit), flat};
+    return view_of<Gradients>(unit, {this->lend_gradients(unit, stream)});
   }
 
  protected:
   using ShardedModelBase<Place>::ShardedModelBase;
 
  private:
-  [[nodiscard]] Weights view_of(Unit unit, detail::Gathered gathered) const {
-    return {this->layout_of(unit), static_cast<Param const*>(gathered.trained),
-            &this->frozen_layout_of(unit), static_cast<Param const*>(gathered.frozen)};
+  template <class View>
+  [[nodiscard]] View view_of(Unit unit, detail::Gathered const& buffers) const {
+    return detail::Access::make<View>(detail::LentUnit{&this->layouts_of(unit), buffers});
   }
 
   template <class Compute>
@@ -113,20 +111,7 @@ class ShardedModel : public ShardedModelBase<Place> {
 
 namespace detail {
 
-/// Checks the policies before the base class meets them, so that the first error says what they
-/// lack.
-template <class Precision, class Place>
-struct Checked {
-  static_assert(check_placement<Place>());
-  static_assert(
-      requires {
-        typename Precision::Param;
-        typename Precision::Reduce;
-        typename Precision::Algorithm;
-      }, "shardlib: Precision must be MixedPrecision<Param, Reduce> or FullPrecision");
-  using Param = typename Precision::Param;
-};
-
+/// Runs a wrap policy on a model, as a `UnitLister`.
 template <class Wrap>
 struct UnitsOf {
   static_assert(WrapPolicy<Wrap>,
@@ -137,23 +122,13 @@ struct UnitsOf {
   std::vector<UnitSpec> operator()() const { return wrap.units(model); }
 };
 
-template <class Place, class... Inits>
-struct InitsOf {
-  Model<Inits...> const& model;
-  StreamRef<Place> stream;
-  void operator()(TensorId id, Shard const& shard, std::uint64_t seed) const {
-    std::visit([&](auto const& op) { initialise<float>(shard, op, seed, stream); },
-               model.init_of(id));
-  }
-};
-
 }  // namespace detail
 
 /// A model whose parameters and gradients are sharded across a group, unit by unit.
 ///
 /// Every rank makes the same calls in the same order, with or without data. After the first step,
-/// no pass allocates or makes the host wait for a GPU, except the first under `no_sync`. The object
-/// cannot move, because optimizers refer to it.
+/// no pass allocates or makes the host wait for a GPU, except the first under `no_sync` or after a
+/// `purge`. The object cannot move, because optimizers refer to it.
 ///
 /// `FullySharded<Precision, Cuda, Pinned>` is CPU offload: the shards, and the state of optimizers
 /// and averages over them, are in host memory, and the GPU keeps only the buffers of live units.

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <shardlib/fsdp/flat_param_handle.hpp>
+#include <shardlib/fsdp/flat_unit.hpp>
+#include <shardlib/fsdp/shard_groups.hpp>
 #include <shardlib/fsdp/staged_scatter.hpp>
 #include <shardlib/tensor/ledger.hpp>
 
@@ -10,46 +11,59 @@
 
 namespace shardlib::detail {
 
-/// Carries a whole unit's gradient to its shards, on the side stream: along the rows of the grid,
-/// down its columns, and through an fp32 slice if the shards are narrower or on the host.
+/// Whether a reduction ends in an fp32 slice apart from the gradient's, which is narrower or on the
+/// host.
+inline bool reduces_indirectly(Numerics const& numerics, ShardingOptions const& options) {
+  return numerics.is_offloaded || options.gradient_dtype != DType::float32;
+}
+
+/// The bytes that the largest unit's first reduction stages.
+inline std::size_t first_scratch_bytes(ShardingPlan const& plan, Numerics const& numerics,
+                                       ShardingOptions const& options) {
+  if (options.gradient_codec != BlockCodec::none && !has_two_levels(options)) return 0;
+  return numerics.scratch_bytes(std::ranges::max(plan.gradients.sizes));
+}
+
+/// What a `GradientPath` allocates, with the scratch of the groups that it reduces in.
+inline std::size_t gradient_path_bytes(MeshShape const& mesh, ShardingPlan const& plan,
+                                       Numerics const& numerics, ShardingOptions const& options) {
+  bool const is_hybrid = mesh.size("shard") > 1 && mesh.size("replicate") > 1;
+  Index const slices = (is_hybrid ? 1 : 0) + (reduces_indirectly(numerics, options) ? 1 : 0);
+  std::size_t const first = first_scratch_bytes(plan, numerics, options);
+  bool const crosses_natively =
+      has_two_levels(options) && options.gradient_codec == BlockCodec::none;
+  return bytes_of(slices * plan.largest_slice(), DType::float32) + first +
+         (is_hybrid ? first / static_cast<std::size_t>(plan.shard_ranks) : 0) +
+         (crosses_natively ? first / static_cast<std::size_t>(options.ranks_per_host) : 0) +
+         ScatterSizes{plan, options}.bytes(numerics.param);
+}
+
+/// Carries a whole unit's gradient to its slices, on the side stream: first among the ranks that
+/// share a replica, and then across the replicas.
 template <class Place>
 class GradientPath {
  public:
   /// Collective.
-  GradientPath(Grid<Place> const& grid, ShardingPlan const& plan, Policies<Place> const& policies,
-               ShardingOptions const& options)
-      : grid_{grid}, policies_{policies}, side_{grid.world.side_stream()} {
-    if (grid.is_hybrid())
-      row_mean_ = grid.replicate.template allocate_symmetric<float>(plan.largest_slice());
-    if (is_indirect(policies, options))
-      sum_ = grid.world.template allocate_symmetric<float>(plan.largest_slice());
-    if (StagedScatter<Place>::is_wanted(options)) {
-      staged_ = std::make_unique<StagedScatter<Place>>(grid.levels, plan, policies,
-                                                       options.gradient_codec);
+  GradientPath(ShardGroups<Place> const& groups, ShardingPlan const& plan,
+               Policies<Place> const& policies, ShardingOptions const& options)
+      : groups_{groups}, policies_{policies}, side_{groups.world.side_stream()} {
+    if (groups.is_hybrid())
+      replica_mean_ = groups.replicate.template allocate_symmetric<float>(plan.largest_slice());
+    if (reduces_indirectly(policies, options))
+      sum_ = groups.world.template allocate_symmetric<float>(plan.largest_slice());
+    if (stages_reductions(options)) {
+      staged_ = std::make_unique<StagedScatter<Place>>(groups.levels, plan, policies, options);
     }
     Group<Place> const& first =
-        grid.levels.has_two && grid.shard.size() > 1 ? grid.levels.within : grid.reducing();
-    first.reserve_scratch(scratch_bytes(plan, policies, options), side_);
-  }
-
-  static std::size_t bytes_needed(int ranks, ShardingPlan const& plan,
-                                  Policies<Place> const& policies, ShardingOptions const& options) {
-    bool const is_hybrid = plan.shards > 1 && plan.shards < ranks;
-    Index const slices = (is_hybrid ? 1 : 0) + (is_indirect(policies, options) ? 1 : 0);
-    std::size_t const first = scratch_bytes(plan, policies, options);
-    bool const crosses_natively =
-        options.ranks_per_host != 0 && options.gradient_codec == BlockCodec::none;
-    return bytes_of(slices * plan.largest_slice(), DType::float32) + first +
-           (is_hybrid ? first / static_cast<std::size_t>(plan.shards) : 0) +
-           (crosses_natively ? first / static_cast<std::size_t>(options.ranks_per_host) : 0) +
-           StagedScatter<Place>::bytes_needed(plan, options, policies.param);
+        groups.levels.has_two && groups.shard.size() > 1 ? groups.levels.within : groups.reducing();
+    first.reserve_scratch(first_scratch_bytes(plan, policies, options), side_);
   }
 
   /// Collective. `whole` is in the parameter dtype, or in fp32.
-  void reduce(std::size_t unit, FloatArray whole, FlatParamHandle<Place> const& handle,
+  void reduce(std::size_t unit, FloatArray whole, FlatParam<Place> const& flat,
               Ledger<Place> const& ledger, bool accumulate) {
-    FlatLayout const& layout = handle.layout();
-    FloatArray const shard{handle.gradient_slice(), handle.options().gradient_dtype};
+    FlatLayout const& layout = flat.layout();
+    FloatArray const shard{flat.gradient_slice(), flat.format().gradient_dtype};
     bool const is_direct = sum_.size() == 0;
     std::span<float> const out{is_direct ? static_cast<float*>(shard.data) : sum_.data(),
                                static_cast<std::size_t>(layout.slice_size())};
@@ -58,19 +72,19 @@ class GradientPath {
     ReduceOptions const along{.weights = ledger.shard_weights(), .label = layout.name()};
     ReduceOptions const down{
         .accumulate = accumulate, .weights = ledger.replica_weights(), .label = layout.name()};
-    if (grid_.replicate.size() == 1) {
+    if (groups_.replicate.size() == 1) {
       scatter(unit, whole, out, {along.op, accumulate, along.weights, along.label});
-    } else if (grid_.shard.size() == 1) {
-      policies_.for_dtype(whole.dtype).all_reduce(grid_.replicate, whole.data, out, down, side_);
+    } else if (groups_.shard.size() == 1) {
+      policies_.for_dtype(whole.dtype).all_reduce(groups_.replicate, whole.data, out, down, side_);
     } else {
-      scatter(unit, whole, {row_mean_.data(), out.size()}, along);
-      policies_.of_floats.all_reduce(grid_.replicate, row_mean_.data(), out, down, side_);
+      scatter(unit, whole, {replica_mean_.data(), out.size()}, along);
+      policies_.of_floats.all_reduce(groups_.replicate, replica_mean_.data(), out, down, side_);
     }
 
     if (is_direct) return;
     if (shard.dtype == DType::float32)
       return Place::copy(shard.data, out.data(), out.size_bytes(), side_);
-    auto const position = static_cast<std::uint32_t>(layout.slice(grid_.shard.rank()).begin);
+    auto const position = static_cast<std::uint32_t>(layout.slice(groups_.shard.rank()).begin);
     Loops<Place>::for_each_pack(side_, layout.slice_size(),
                                 Narrow{out.data(), shard, position, ledger.exchanges()});
   }
@@ -78,19 +92,6 @@ class GradientPath {
   [[nodiscard]] std::size_t widened_bytes() const { return staged_ ? staged_->widened_bytes() : 0; }
 
  private:
-  static bool is_indirect(Policies<Place> const& policies, ShardingOptions const& options) {
-    return policies.is_offloaded || options.gradient_dtype != DType::float32;
-  }
-
-  /// What the largest unit's first reduction takes beside its buffer, if that grows with the unit.
-  static std::size_t scratch_bytes(ShardingPlan const& plan, Policies<Place> const& policies,
-                                   ShardingOptions const& options) {
-    bool const is_encoded_at_once =
-        options.gradient_codec != BlockCodec::none && options.ranks_per_host == 0;
-    if (!policies.is_native || is_encoded_at_once) return 0;
-    return native_scratch_bytes(std::ranges::max(plan.gradients.sizes), policies.reduce);
-  }
-
   void load(std::span<float> sum, FloatArray shard) const {
     if (shard.dtype == DType::float32)
       return Place::copy(sum.data(), shard.data, sum.size_bytes(), side_);
@@ -100,13 +101,15 @@ class GradientPath {
   void scatter(std::size_t unit, FloatArray whole, std::span<float> out,
                ReduceOptions const& options) {
     if (staged_) return staged_->reduce(unit, whole, out, options);
-    policies_.for_dtype(whole.dtype).reduce_scatter(grid_.shard, whole.data, out, options, side_);
+    policies_.for_dtype(whole.dtype).reduce_scatter(groups_.shard, whole.data, out, options, side_);
   }
 
-  Grid<Place> const& grid_;
+  ShardGroups<Place> const& groups_;
   Policies<Place> policies_;
   StreamRef<Place> side_;
-  Buffer<float, Place> row_mean_;
+  /// Under hybrid sharding, the slice that travels between the two reductions.
+  Buffer<float, Place> replica_mean_;
+  /// The fp32 slice of `reduces_indirectly`.
   Buffer<float, Place> sum_;
   std::unique_ptr<StagedScatter<Place>> staged_;
 };

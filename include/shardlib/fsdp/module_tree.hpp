@@ -17,9 +17,9 @@ class ModuleTree {
     std::string_view prefix{};
     std::vector<std::string_view> kinds{};
     std::vector<std::size_t> children{};
-    /// Of parameters that are in no child. A tied one counts where all of its names meet.
+    /// The elements of its parameters that are in no child. A tied one counts where its names meet.
     Index own_elements = 0;
-    /// With the children's.
+    /// The same count with the children's elements added.
     Index elements = 0;
 
     [[nodiscard]] bool is_any_of(std::vector<std::string> const& wanted) const;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/fsdp/flat_layout.hpp>
+#include <shardlib/fsdp/unit_layout.hpp>
 
 #include <optional>
 #include <span>
@@ -12,15 +12,15 @@ namespace shardlib::detail {
 /// unfinished, or because it is not clear where one ends and the next begins.
 class PassCheck {
  public:
-  explicit PassCheck(std::span<FlatLayout const> units) : layouts_{units}, units_(units.size()) {}
+  explicit PassCheck(std::span<UnitLayout const> units) : layouts_{units}, units_(units.size()) {}
 
   /// A forward pass is what shows that the next backward is of another micro-batch.
   void note_forward(std::size_t unit) {
     forwarded_ = !forwarded_ || forwarded_ == unit ? unit : several;
   }
 
-  /// `come_round` is set if the only sign of a new round is that this unit has come round again.
-  void begin_round(std::optional<std::size_t> come_round);
+  /// `repeated` is set if the only sign of a new round is that this unit has a second backward.
+  void begin_round(std::optional<std::size_t> repeated);
   void finish(std::size_t unit);
   void abandon(std::size_t unit) { units_[unit].is_abandoned = true; }
   void clear();
@@ -39,19 +39,21 @@ class PassCheck {
     Fault fault = Fault::none;
     std::size_t unit = 0;
   };
+  /// Whether the unit had a backward in the last round, has had one in this, or threw in it.
   struct UnitState {
     bool was_visited = false;
     bool is_visited = false;
     bool is_abandoned = false;
   };
 
-  /// Of the rounds so far, if the current one ends here.
+  /// The first fault of the rounds so far, if the current one were to end here.
   [[nodiscard]] Finding find() const;
 
-  std::span<FlatLayout const> layouts_;
+  std::span<UnitLayout const> layouts_;
   std::vector<UnitState> units_;
+  /// The first fault of the rounds that have ended.
   Finding earlier_;
-  /// The unit whose forward has run since the last backward.
+  /// The unit whose forward has run since the last backward, or `several`.
   std::optional<std::size_t> forwarded_;
   std::size_t last_finished_ = 0;
   /// The current round must visit the units that the last one did.

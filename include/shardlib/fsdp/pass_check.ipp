@@ -6,11 +6,11 @@
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY void PassCheck::begin_round(std::optional<std::size_t> come_round) {
+SHARDLIB_BODY void PassCheck::begin_round(std::optional<std::size_t> repeated) {
   earlier_ = find();
   // The forward of that unit alone may be a recomputation, unless its backward closed the pass.
   is_in_doubt_ =
-      come_round && (!forwarded_ || (forwarded_ == come_round && last_finished_ != come_round));
+      repeated && (!forwarded_ || (forwarded_ == repeated && last_finished_ != repeated));
   for (UnitState& unit : units_) unit = {.was_visited = unit.is_visited};
 }
 

@@ -15,13 +15,14 @@ SHARDLIB_BODY Index PoolPlan::total_size() const {
 }
 
 SHARDLIB_BODY SHARDLIB_NOINLINE ShardingPlan::ShardingPlan(ModelInfo const& model,
-                                                           std::vector<UnitSpec> units,
+                                                           std::vector<UnitSpec> specs,
                                                            ShardingOptions const& options,
-                                                           int slices, bool is_offloaded)
-    : shards{slices},
-      buffers{model, with_role(model, "buffers", TensorRole::buffer), 1},
-      averaged_buffers{model, with_role(model, "averaged_buffers", TensorRole::averaged_buffer),
-                       1} {
+                                                           int slices, DType param_dtype,
+                                                           bool is_offloaded)
+    : shard_ranks{slices},
+      buffers{layout_of_kind(model, whole_model(model, "buffers"), 1, TensorRole::buffer)},
+      averaged_buffers{layout_of_kind(model, whole_model(model, "averaged_buffers"), 1,
+                                      TensorRole::averaged_buffer)} {
   if (options.limit_all_gathers < 1) {
     throw UsageError("limit_all_gathers is ", options.limit_all_gathers, ". Use 1 or more.");
   }
@@ -29,21 +30,19 @@ SHARDLIB_BODY SHARDLIB_NOINLINE ShardingPlan::ShardingPlan(ModelInfo const& mode
     throw UsageError("buffer_dtype is ", options.buffer_dtype,
                      ". Use float32, bfloat16 or float16.");
   }
-  add_root(model, units);
-  for (UnitSpec const& unit : units) {
-    layouts.emplace_back(model, only(model, unit, TensorRole::trained, ""), shards);
-    frozen.emplace_back(model, only(model, unit, TensorRole::frozen, ".frozen"), shards);
-  }
-  nest(units);
+  add_root(model, specs);
+  TensorNames const names = names_of(model);
+  for (UnitSpec const& spec : specs) units.emplace_back(model, spec, slices, param_dtype, names);
+  nest(specs);
   auto const limit = static_cast<std::size_t>(options.limit_all_gathers);
   bool const stays_gathered = options.strategy == Strategy::shard_grad_op ||
                               (options.strategy == Strategy::no_shard && !is_offloaded);
-  gradients = plan_pool(units, limit, false);
-  gathers = plan_pool(units, stays_gathered ? units.size() : limit, true);
+  gradients = plan_pool(specs, limit, false);
+  gathers = plan_pool(specs, stays_gathered ? specs.size() : limit, true);
 }
 
 SHARDLIB_BODY Index ShardingPlan::largest_slice() const {
-  return std::ranges::max(gradients.sizes) / shards;
+  return std::ranges::max(gradients.sizes) / shard_ranks;
 }
 
 SHARDLIB_BODY std::vector<std::size_t> ShardingPlan::order_of(Pass pass) const {
@@ -53,113 +52,84 @@ SHARDLIB_BODY std::vector<std::size_t> ShardingPlan::order_of(Pass pass) const {
     waiting.pop_back();
     if (unit != 0) order.push_back(unit);
     auto const& inner = children[unit];
-    pass == Pass::forward ? waiting.insert(waiting.end(), inner.rbegin(), inner.rend())
-                          : waiting.insert(waiting.end(), inner.begin(), inner.end());
+    if (pass == Pass::forward) {
+      waiting.insert(waiting.end(), inner.rbegin(), inner.rend());
+    } else {
+      waiting.insert(waiting.end(), inner.begin(), inner.end());
+    }
   }
   return order;
 }
 
-SHARDLIB_BODY SHARDLIB_NOINLINE std::string ShardingPlan::describe(
-    ShardingOptions const& options) const {
-  std::string text = concat(
-      "seed ", options.seed, "\ninitial_values ", bool{options.initial_values}, "\nbuffer_dtype ",
-      options.buffer_dtype, "\nforward_prefetch ", options.forward_prefetch, "\nbackward_prefetch ",
-      options.backward_prefetch, "\nlimit_all_gathers ", options.limit_all_gathers,
-      "\ncopying_gather ", options.copying_gather, "\nsums ", options.gives_sums, "\nmaster_dtype ",
-      options.master_dtype, "\ngradient_dtype ", options.gradient_dtype, "\ngather_codec ",
-      options.gather_codec, "\ngradient_codec ", options.gradient_codec, "\nranks_per_host ",
-      options.ranks_per_host, "\nhost_copy ", options.host_copy, '\n');
-  auto const list = [&](FlatLayout const& layout, TensorRole role) {
-    for (FlatLayout::Entry const& entry : layout.entries()) {
-      text += concat(role == TensorRole::trained ? "tensor" : to_string(role), ' ',
-                     quote(entry.info.name), ' ', entry.info.shape);
-      for (std::string const& alias : entry.info.aliases) text += " tied to " + quote(alias);
-      text += '\n';
-    }
-  };
-  for (std::size_t unit = 0; unit < layouts.size(); ++unit) {
-    text += concat("unit ", quote(layouts[unit].name()), " in buffer ", gradients.buffer_of[unit],
-                   '\n');
-    list(frozen[unit], TensorRole::frozen);
-    list(layouts[unit], TensorRole::trained);
+SHARDLIB_BODY SHARDLIB_NOINLINE std::string ShardingPlan::describe() const {
+  std::string text;
+  for (std::size_t unit = 0; unit < units.size(); ++unit) {
+    text += concat("unit ", quote(units[unit].name()), " in buffer ", gradients.buffer_of[unit],
+                   '\n', units[unit].describe());
   }
-  list(averaged_buffers, TensorRole::averaged_buffer);
-  list(buffers, TensorRole::buffer);
-  return text;
+  return text + describe_tensors(averaged_buffers, TensorRole::averaged_buffer) +
+         describe_tensors(buffers, TensorRole::buffer);
 }
 
 SHARDLIB_BODY std::string ShardingPlan::describe_units() const {
   std::string text;
-  for (auto const* const kind : {&layouts, &frozen}) {
-    for (FlatLayout const& layout : *kind) {
-      for (FlatLayout::Entry const& entry : layout.entries()) {
-        text += concat(layout.name(), ' ', entry.info.name, ' ', join(entry.info.shape, "x"), ' ',
-                       entry.range.begin, '\n');
+  for (auto const kind : {&UnitLayout::trained, &UnitLayout::frozen, &UnitLayout::typed}) {
+    for (UnitLayout const& unit : units) {
+      for (FlatLayout::Entry const& entry : (unit.*kind).entries()) {
+        text += concat((unit.*kind).name(), ' ', entry.info.name, ' ', join(entry.info.shape, "x"),
+                       ' ', entry.range.begin);
+        if (auto const dtype = entry.own_dtype) text += concat(' ', *dtype);
+        text += '\n';
       }
     }
   }
   return text;
 }
 
-SHARDLIB_BODY UnitSpec ShardingPlan::only(ModelInfo const& model, UnitSpec unit, TensorRole role,
-                                          char const* suffix) {
-  std::erase_if(unit.tensors, [&](TensorId id) { return model.role_of(id) != role; });
-  unit.name += suffix;
-  return unit;
-}
-
-SHARDLIB_BODY UnitSpec ShardingPlan::with_role(ModelInfo const& model, char const* name,
-                                               TensorRole role) {
-  UnitSpec all{name, {}};
-  for (std::size_t index = 0; index < model.tensors().size(); ++index)
-    all.tensors.push_back({index});
-  return only(model, std::move(all), role, "");
-}
-
-SHARDLIB_BODY void ShardingPlan::add_root(ModelInfo const& model, std::vector<UnitSpec>& units) {
-  units.insert(units.begin(), {"root", {}, -1});
+SHARDLIB_BODY void ShardingPlan::add_root(ModelInfo const& model, std::vector<UnitSpec>& specs) {
+  specs.insert(specs.begin(), {"root", {}, -1});
   unit_of.assign(model.tensors().size(), 0);
-  std::set<std::string_view> names{units.front().name};
-  for (std::size_t unit = 1; unit < units.size(); ++unit) {
-    if (!names.insert(units[unit].name).second || units[unit].depth < 0) {
-      throw UsageError("unit ", quote(units[unit].name),
+  std::set<std::string_view> names{specs.front().name};
+  for (std::size_t unit = 1; unit < specs.size(); ++unit) {
+    if (!names.insert(specs[unit].name).second || specs[unit].depth < 0) {
+      throw UsageError("unit ", quote(specs[unit].name),
                        " needs a depth of 0 or more, and a name of its own that is not 'root'.");
     }
-    for (TensorId const id : units[unit].tensors) {
+    for (TensorId const id : specs[unit].tensors) {
       std::string const& name = model[id].name;
       std::size_t const earlier = std::exchange(unit_of[id.index], unit);
       if (earlier == 0 || earlier == unit) continue;
-      throw UsageError(quote(name), " is in both unit ", quote(units[earlier].name), " and unit ",
-                       quote(units[unit].name), ". Leave a shared tensor to the root.");
+      throw UsageError(quote(name), " is in both unit ", quote(specs[earlier].name), " and unit ",
+                       quote(specs[unit].name), ". Leave a shared tensor to the root.");
     }
   }
   for (std::size_t index = 0; index < unit_of.size(); ++index) {
-    if (unit_of[index] == 0) units.front().tensors.push_back({index});
+    if (unit_of[index] == 0) specs.front().tensors.push_back({index});
   }
 }
 
-SHARDLIB_BODY void ShardingPlan::nest(std::vector<UnitSpec> const& units) {
-  children.resize(units.size());
+SHARDLIB_BODY void ShardingPlan::nest(std::vector<UnitSpec> const& specs) {
+  children.resize(specs.size());
   std::vector<std::size_t> open{0};
-  for (std::size_t unit = 1; unit < units.size(); ++unit) {
-    while (units[open.back()].depth >= units[unit].depth) open.pop_back();
+  for (std::size_t unit = 1; unit < specs.size(); ++unit) {
+    while (specs[open.back()].depth >= specs[unit].depth) open.pop_back();
     children[open.back()].push_back(unit);
     open.push_back(unit);
   }
 }
 
-SHARDLIB_BODY PoolPlan ShardingPlan::plan_pool(std::vector<UnitSpec> const& units,
+SHARDLIB_BODY PoolPlan ShardingPlan::plan_pool(std::vector<UnitSpec> const& specs,
                                                std::size_t limit, bool with_frozen) const {
   PoolPlan pool;
   std::map<int, std::size_t> seen_at_depth;
   std::map<std::pair<int, std::size_t>, std::size_t> numbers;
-  for (std::size_t unit = 0; unit < units.size(); ++unit) {
-    std::pair const turn{units[unit].depth, seen_at_depth[units[unit].depth]++ % limit};
+  for (std::size_t unit = 0; unit < specs.size(); ++unit) {
+    std::pair const turn{specs[unit].depth, seen_at_depth[specs[unit].depth]++ % limit};
     std::size_t const buffer = numbers.emplace(turn, numbers.size()).first->second;
     pool.buffer_of.push_back(buffer);
     pool.sizes.resize(numbers.size());
-    pool.sizes[buffer] =
-        std::max(pool.sizes[buffer], with_frozen ? gathered_size(unit) : layouts[unit].size());
+    pool.sizes[buffer] = std::max(
+        pool.sizes[buffer], with_frozen ? units[unit].gathered_size() : units[unit].trained.size());
   }
   return pool;
 }

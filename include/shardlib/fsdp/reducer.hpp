@@ -9,48 +9,68 @@
 #include <span>
 #include <vector>
 
+// Note [Rounds]
+// A round is one backward pass of every rank, so on W ranks it holds W micro-batches. A step has
+// any number of rounds. Each begins by entering this rank's weight and loss in the ledger.
+//
+// `begin_backward_pass` announces a round. Without that call one is inferred, with a weight of 1,
+// when the engine acquires gradients that the current round cannot take: because there is no round,
+// because it is closed, or because it has had that unit already. `PassCheck` refuses the step where
+// such a guess is in doubt.
+//
+// The current round is in one of these phases:
+//
+// - None: the gradients have been cleared, and no round has begun.
+// - Reducing: ranks have exchanged their weights, and each finished unit is reduced at once.
+// - Summing: each finished unit is weighted and added to a whole fp32 sum on this rank. That is so
+//   under `no_sync`, when the ledger holds the weights back too. It is also so in the first round
+//   after that, which exchanges all of the weights, and reduces each unit's sum once it has added
+//   its own gradient.
+// - Closed: the shards were accessed in a summing round, so the sums had to be reduced early.
+//   More gradients begin another round.
+//
+// Clearing touches no memory. A unit's first reduction in a step overwrites its gradient slice, and
+// the slice of a unit that has had none is zeroed when the shards are accessed.
+
 namespace shardlib::detail {
 
-/// Lends the engine whole-unit gradient buffers, and adds each to the gradient shards on the side
-/// stream. A round is one backward pass of every rank.
-///
-/// A round that does not sync adds its gradients to whole fp32 sums instead. The next round that
-/// does adds its own, and reduces the sums.
+/// Lends the engine whole-unit gradient buffers, and adds each to the gradient slices on the side
+/// stream. See Note [Rounds].
 template <class Place>
 class Reducer {
  public:
   /// Collective.
-  Reducer(Grid<Place> const& grid, MeshShape const& seating, ShardingPlan const& plan,
-          std::span<UnitHandles<Place> const> units, Policies<Place> const& policies,
+  Reducer(ShardGroups<Place> const& groups, MeshShape const& mesh, ShardingPlan const& plan,
+          std::span<FlatUnit<Place> const> units, Policies<Place> const& policies,
           ShardingOptions const& options, SourceStatus& status)
       : status_{status},
-        check_{plan.layouts},
-        world_{grid.world},
-        reducing_{grid.reducing()},
-        side_{grid.world.side_stream()},
+        plan_{plan},
+        check_{plan.units},
+        world_{groups.world},
+        reducing_{groups.reducing()},
+        side_{groups.world.side_stream()},
         dtype_{policies.param},
         zeroes_buffers_{!options.overwrites_gradients},
         pool_{reducing_, plan, plan.gradients, dtype_, "gradient", true},
-        ledger_{grid.world, seating, options.gives_sums},
-        usage_{grid.world, plan},
-        path_{grid, plan, policies, options} {
+        ledger_{groups.world, mesh, options.gives_sums},
+        usage_{groups.world, plan},
+        path_{groups, plan, policies, options} {
     std::size_t tensor = 0;
-    for (UnitHandles<Place> const& unit : units) {
-      units_.push_back({&unit.trained});
-      for (FlatLayout::Entry const& entry : unit.trained.layout().entries())
+    for (FlatUnit<Place> const& unit : units) {
+      units_.push_back({&unit.trained()});
+      for (FlatLayout::Entry const& entry : unit.trained().layout().entries())
         usage_.share(tensor++, status.tensors[&entry.info]);
     }
   }
 
   void note_forward(std::size_t unit) { check_.note_forward(unit); }
 
-  /// For the rounds that begin from now on. Returns what it was.
+  /// Says whether the rounds that begin from now on send their gradients. Returns what it was.
   bool set_syncs(bool syncs) { return std::exchange(syncs_, syncs); }
 
   /// Collective.
   void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
     begin_pass(batch, std::nullopt, stream);
-    was_announced_ = true;
     world_.lineage().family().announced_weight = batch.weight;
   }
 
@@ -59,7 +79,7 @@ class Reducer {
     auto& slot = pool_.slot(unit);
     if (!pool_.is_held(unit)) {
       pool_.require_unblocked(unit);
-      if (units_[unit].last_round == round_ || is_closed_) begin_unannounced_round(unit, stream);
+      if (!is_open() || units_[unit].is_finished) infer_round(unit, stream);
       await(slot.communicated, layout(unit).name(), stream);
 
       if (zeroes_buffers_ && factor_ != 0) {
@@ -73,7 +93,7 @@ class Reducer {
 
   void mark_unused(std::size_t unit, TensorId tensor) {
     pool_.require_held(unit, "mark_unused");
-    FlatLayout::Entry const& entry = layout(unit)[tensor];
+    FlatLayout::Entry const& entry = plan_.units[unit].trained_entry(tensor);
     usage_.pass_over(unit, static_cast<std::size_t>(&entry - layout(unit).entries().data()));
   }
 
@@ -83,12 +103,16 @@ class Reducer {
     end_hold(unit, stream);
     if (pool_.is_held(unit)) return;
     FloatArray const gradient{pool_.slot(unit).memory.data(), dtype_};
-    uses_sums_ ? add_to_sum(units_[unit], gradient, factor_) : reduce(units_[unit], gradient);
+    if (phase_ == Phase::summing) {
+      add_to_sum(units_[unit], gradient, factor_);
+    } else {
+      reduce(units_[unit], gradient);
+    }
     pool_.slot(unit).communicated.record(side_);
     usage_.end_backward(unit, factor_ != 0);
     check_.finish(unit);
     status_.may_be_scaled |= world_.lineage().family().lent_scales > 0;
-    units_[unit].last_round = round_;
+    units_[unit].is_finished = true;
     ++version_;
   }
 
@@ -106,17 +130,11 @@ class Reducer {
     pool_.require_none_held("the shards cannot be accessed yet");
     check_.require_sound();
     if (!has_begun() || completed_version_ == version_) return false;
-    if (ledger_.holds_back()) open_round({.weight = 0}, false, true, stream);
-    is_closed_ = uses_sums_;
+    if (ledger_.holds_back()) open_round({.weight = 0}, Start::announced, true, stream);
+    if (phase_ == Phase::summing) phase_ = Phase::closed;
     reduce_sums_left();
     for (UnitState& unit : units_) {
-      if (unit.has_gradient) continue;
-      // Perhaps pinned, so it is zeroed by a kernel, as floats whatever its dtype.
-      auto const bytes =
-          bytes_of(unit.handle->layout().slice_size(), unit.handle->options().gradient_dtype);
-      Loops<Place>::for_each_pack(
-          side_, static_cast<Index>(bytes / sizeof(float)),
-          AddWeighted{static_cast<float*>(unit.handle->gradient_slice()), false, {}, 0, 1});
+      if (!unit.has_gradient) unit.flat->zero_gradient(side_);
     }
     usage_.publish(side_);
     completed_version_ = version_;
@@ -126,7 +144,7 @@ class Reducer {
   /// Makes the totals final for `stream`, which has waited for the side stream.
   void settle(StreamRef<Place> stream) { ledger_.settle(stream); }
 
-  /// Touches no memory: a unit's next reduction overwrites its shard.
+  /// Forgets the gradients. A unit's next reduction overwrites its slice.
   void clear(StreamRef<Place> stream) {
     pool_.require_none_held("the gradients cannot be cleared yet");
     order_after(side_, stream, handed_over_);  // `stream` may still be reading the old ones
@@ -136,12 +154,9 @@ class Reducer {
     status_.forget_gradients();
     ++version_;
     if (has_begun()) world_.lineage().family().announced_weight = 0;
-    round_ = no_round;
-    was_announced_ = uses_sums_ = is_closed_ = false;
-    for (UnitState& unit : units_) {
-      unit.last_round = no_round;
-      unit.has_gradient = unit.has_sum = false;
-    }
+    phase_ = Phase::none;
+    rounds_ = 0;
+    for (UnitState& unit : units_) unit = {.flat = unit.flat, .sum = unit.sum};
   }
 
   void set_frozen(std::size_t tensor, bool is_frozen) {
@@ -153,30 +168,42 @@ class Reducer {
     return pool_.is_held(unit) && pool_.slot(unit).holds == 1;
   }
   [[nodiscard]] bool is_lending() const { return pool_.is_any_held(); }
-  /// In this round.
+  /// Whether the engine has acquired this unit's gradients in the current round.
   [[nodiscard]] bool has_lent(std::size_t unit) {
-    return pool_.is_held(unit) || (has_begun() && units_[unit].last_round == round_);
+    return pool_.is_held(unit) || units_[unit].is_finished;
   }
+  /// It changes whenever the gradients may have.
   [[nodiscard]] Index version() const { return version_; }
-  [[nodiscard]] bool has_begun() const { return round_ != no_round; }
+  [[nodiscard]] bool has_begun() const { return phase_ != Phase::none; }
   [[nodiscard]] Ledger<Place> const& ledger() const { return ledger_; }
   [[nodiscard]] Usage<Place> const& usage() const { return usage_; }
+  /// The bytes that `no_sync` has added.
   [[nodiscard]] std::size_t sum_bytes() const { return sums_.bytes() + path_.widened_bytes(); }
 
  private:
-  static constexpr Index no_round = 0;
+  /// See Note [Rounds].
+  enum class Phase : std::uint8_t { none, reducing, summing, closed };
+  enum class Start : std::uint8_t { announced, inferred };
 
   struct UnitState {
-    FlatParamHandle<Place> const* handle;
-    Index last_round = no_round;
-    /// Whether its shard, and its whole sum, hold anything of this step.
-    bool has_gradient = false;
-    bool has_sum = false;
+    FlatParam<Place> const* flat;
+    /// Its whole fp32 sum, once `no_sync` has been used.
     float* sum = nullptr;
+    /// The current round has had its backward.
+    bool is_finished = false;
+    /// Its gradient slice holds something of this step.
+    bool has_gradient = false;
+    /// Its whole sum holds something that has not been reduced.
+    bool has_sum = false;
   };
 
+  /// Whether the current round can take more units.
+  [[nodiscard]] bool is_open() const {
+    return phase_ == Phase::reducing || phase_ == Phase::summing;
+  }
+
   [[nodiscard]] FlatLayout const& layout(std::size_t unit) const {
-    return units_[unit].handle->layout();
+    return units_[unit].flat->layout();
   }
 
   void await(typename Place::Event const& reduced, std::string_view unit,
@@ -185,44 +212,45 @@ class Reducer {
     stream.wait(reduced);  // the buffer's last reduction reads what the engine will overwrite
   }
 
-  /// `unannounced` is the unit whose backward begins it, if the engine has not.
-  void begin_pass(MicroBatch const& batch, std::optional<std::size_t> unannounced,
+  /// `inferred_from` is the unit whose backward begins the round, unless the engine announced it.
+  void begin_pass(MicroBatch const& batch, std::optional<std::size_t> inferred_from,
                   StreamRef<Place> stream) {
-    bool const is_guessed = has_begun() && !was_announced_ && !is_closed_;
+    bool const is_guessed = is_open() && start_ == Start::inferred;
     pool_.require_none_held("a new backward pass cannot begin");
     status_.require_sound();
     status_.require_unspent();
-    if (round_ == 1 && check_.is_void()) clear(stream);  // only its weight was entered
+    if (rounds_ == 1 && check_.is_void()) clear(stream);  // only its weight was entered
 
-    open_round(batch, unannounced.has_value(), syncs_, stream);
+    open_round(batch, inferred_from ? Start::inferred : Start::announced, syncs_, stream);
     status_.begin_pass();
-    check_.begin_round(is_guessed ? unannounced : std::nullopt);
+    check_.begin_round(is_guessed ? inferred_from : std::nullopt);
   }
 
-  void open_round(MicroBatch const& batch, bool is_assumed, bool syncs, StreamRef<Place> stream) {
+  void open_round(MicroBatch const& batch, Start start, bool syncs, StreamRef<Place> stream) {
     if (!syncs && sums_.size() == 0) allocate_sums();
     if (!ledger_.holds_back()) reduce_sums_left();
-    bool const uses_sums = !syncs || ledger_.holds_back();
+    Phase const phase = syncs && !ledger_.holds_back() ? Phase::reducing : Phase::summing;
     if (syncs) imply_source(world_, world_, status_.number);
-    ledger_.add(batch, is_assumed, syncs, stream, side_);
-    uses_sums_ = uses_sums;
+    ledger_.add(batch, start == Start::inferred, syncs, stream, side_);
+    phase_ = phase;
+    start_ = start;
     factor_ = ledger_.factor_of(batch);
-    is_closed_ = false;
-    ++round_;
+    for (UnitState& unit : units_) unit.is_finished = false;
+    ++rounds_;
     ++version_;
   }
 
-  void begin_unannounced_round(std::size_t unit, StreamRef<Place> stream) {
-    if (was_announced_ && factor_ != 0) {
+  void infer_round(std::size_t unit, StreamRef<Place> stream) {
+    if (has_begun() && start_ == Start::announced && factor_ != 0) {
       throw UsageError("unit ", quote(layout(unit).name()),
                        " has already been reduced in this backward pass. Call begin_backward_pass "
                        "for each micro-batch, and sum all uses of a unit under one acquire.");
     }
     begin_pass({}, unit, stream);
-    was_announced_ = false;
   }
 
-  /// Whatever the engine has left there must not join other micro-batches' gradients.
+  /// Zeroes the gradients of tensors that are unused or frozen for now, so that whatever the engine
+  /// has left there does not join other micro-batches' gradients.
   void zero_what_sits_out(std::size_t unit, StreamRef<Place> stream) {
     for (std::size_t i = 0; FlatLayout::Entry const& entry : layout(unit).entries()) {
       if (!usage_.sits_out(unit, i++)) continue;
@@ -239,25 +267,25 @@ class Reducer {
 
   void allocate_sums() {
     Index count = 0;
-    for (UnitState const& unit : units_) count += unit.handle->layout().size();
+    for (UnitState const& unit : units_) count += unit.flat->layout().size();
     reducing_.require_memory("no_sync", bytes_of(count, DType::float32));
     sums_ = reducing_.template allocate_symmetric<float>(count);
     float* next = sums_.data();
     for (UnitState& unit : units_)
-      unit.sum = std::exchange(next, next + unit.handle->layout().size());
+      unit.sum = std::exchange(next, next + unit.flat->layout().size());
   }
 
   /// In a round that syncs, the sum becomes this rank's mean, and travels as any gradient does.
   void add_to_sum(UnitState& unit, FloatArray gradient, float factor) {
     bool const syncs = !ledger_.holds_back();
     float const divisor = syncs && ledger_.own_factor() != 0 ? ledger_.own_factor() : 1;
-    Loops<Place>::for_each_pack(side_, unit.handle->layout().size(),
+    Loops<Place>::for_each_pack(side_, unit.flat->layout().size(),
                                 AddWeighted{unit.sum, unit.has_sum, gradient, factor, divisor});
     unit.has_sum = !syncs;
     if (syncs) reduce(unit, {unit.sum});
   }
 
-  /// Those of the units that the round which synced did not visit.
+  /// Reduces the `no_sync` sums of units that the last pass skipped, so that they are not lost.
   void reduce_sums_left() {
     for (UnitState& unit : units_) {
       if (unit.has_sum) add_to_sum(unit, {}, 0);
@@ -265,15 +293,16 @@ class Reducer {
   }
 
   void reduce(UnitState& unit, FloatArray whole) {
-    if (unit.handle->layout().size() > 0) {
+    if (unit.flat->layout().size() > 0) {
       imply_source(world_, world_, status_.number);
-      path_.reduce(static_cast<std::size_t>(&unit - units_.data()), whole, *unit.handle, ledger_,
+      path_.reduce(static_cast<std::size_t>(&unit - units_.data()), whole, *unit.flat, ledger_,
                    unit.has_gradient);
     }
     unit.has_gradient = true;
   }
 
   SourceStatus& status_;
+  ShardingPlan const& plan_;
   PassCheck check_;
   Group<Place> world_;
   Group<Place> reducing_;
@@ -290,13 +319,14 @@ class Reducer {
   Index version_ = 0;
   Index completed_version_ = 0;
 
-  // Of the current round. Rounds are numbered from 1 each time the gradients are cleared.
-  Index round_ = no_round;
+  /// How many rounds have begun since the gradients were cleared.
+  Index rounds_ = 0;
+
+  // The current round.
+  Phase phase_ = Phase::none;
+  Start start_ = Start::inferred;
+  /// What this rank's gradients are multiplied by. It is 0 if the rank has no data.
   float factor_ = 1;
-  bool was_announced_ = false;
-  bool uses_sums_ = false;
-  /// Its sums have been reduced, so it can take no more units.
-  bool is_closed_ = false;
 
   typename Place::Event handed_over_;
 };

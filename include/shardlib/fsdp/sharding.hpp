@@ -1,14 +1,24 @@
 #pragma once
 
 #include <shardlib/core/scope.hpp>
-#include <shardlib/fsdp/flat_param_handle.hpp>
+#include <shardlib/fsdp/flat_slices.hpp>
+#include <shardlib/fsdp/options.hpp>
 #include <shardlib/fsdp/policies.hpp>
+#include <shardlib/fsdp/unit_view.hpp>
 #include <shardlib/tensor/source_status.hpp>
 
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+
+// How the parts of this folder fit together:
+//
+// - wrap.hpp cuts a model into units, and set_up.hpp plans their layouts, buffers and memory.
+// - flat_unit.hpp stores a rank's slices of one unit, and initialiser.hpp fills them.
+// - gatherer.hpp makes units whole, when prefetcher.hpp says so. See Note [A unit's states] there.
+// - reducer.hpp takes the engine's gradients, and gradient_path.hpp carries them to their owners.
+//   See Note [Rounds] in the former.
 
 namespace shardlib {
 namespace detail {
@@ -18,7 +28,8 @@ struct ShardingParts;
 
 }  // namespace detail
 
-/// All of `FullySharded` that needs no element type. Its public members are that class's.
+/// All of `FullySharded` that needs no element type. Code that never looks at a weight, as
+/// `Trainer` does not, can take any sharded model as this.
 template <class Placed>
 class ShardedModelBase {
  public:
@@ -34,25 +45,26 @@ class ShardedModelBase {
   /// What this rank has allocated. Like the other const members, it is not collective.
   [[nodiscard]] MemoryUse memory() const;
 
-  /// Of the weights and gradients that the engine sees.
+  /// The dtype of the weights and gradients that the engine sees.
   [[nodiscard]] DType param_dtype() const;
   /// Whether the engine gives sums, and not means.
   [[nodiscard]] bool gives_sums() const;
   /// How many ranks share one replica.
   [[nodiscard]] int shard_ranks() const;
 
-  /// The root included.
+  /// The number of units, the root included.
   [[nodiscard]] std::size_t unit_count() const;
   /// Unit 0, which has the tensors that the wrap policy left out.
   [[nodiscard]] static Unit root() { return {}; }
 
-  /// The storage of a unit's trained tensors. It lasts as long as the model.
-  [[nodiscard]] FlatParamHandle<Place> const& handle(Unit unit) const;
+  /// This rank's slices of a unit's trained tensors. They last as long as the model.
+  [[nodiscard]] FlatSlices const& handle(Unit unit) const;
 
-  /// The elements that `gather_into` writes.
+  /// The size of what `gather_into` writes, frozen tensors included, in elements of `param_dtype`.
   [[nodiscard]] Index gathered_size(Unit unit) const;
 
-  /// By its module's prefix, or its `UnitSpec::name`. Throws `UsageError` if there is none.
+  /// Finds a unit by its module's prefix, or its `UnitSpec::name`. Throws `UsageError` if none has
+  /// it.
   [[nodiscard]] Unit unit(std::string_view name) const;
 
   /// The unit to acquire for a tensor. Throws `UsageError` if the model has no such id.
@@ -69,13 +81,16 @@ class ShardedModelBase {
 
   /// Collective. Gives the weight and loss of the micro-batch whose backward pass comes next. The
   /// loss is read on `stream`. Without this call each pass weighs 1, and a new one begins when a
-  /// unit comes round again; where that is in doubt, the step throws.
+  /// unit has its second backward; where that is in doubt, the step throws.
   void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream);
 
   /// Collective. Stands in for a pass on a rank that has no data. It matches ranks that visit each
   /// unit once, inside the unit around it: in order in forward, and in reverse in backward. For any
   /// other order, make the usual calls with a micro-batch of weight 0.
   void idle(Pass pass, StreamRef<Place> stream);
+
+  /// Collective. `idle` within a backward pass that has begun already, with a weight of 0.
+  void idle_units(Pass pass, StreamRef<Place> stream);
 
   /// Says that this micro-batch gives a tensor no gradient, while its unit's gradients are held. A
   /// step leaves a tensor alone, with no decay, if no micro-batch of any rank gave it one. That is
@@ -84,6 +99,7 @@ class ShardedModelBase {
 
   /// Collective. From now on, steps leave just the selected tensors alone. They keep their
   /// optimizer state, and their gradients need not be written. With no selector, all train again.
+  /// Tensors that the `Model` froze have no master, so they stay frozen whatever is selected.
   void set_frozen(Selector const& select);
 
   /// Backward passes that begin in this scope send no gradients. Each rank adds them, weighted, to
@@ -95,8 +111,9 @@ class ShardedModelBase {
   /// do not communicate, so any rank may run any number. The shards cannot be accessed meanwhile.
   Scope keep_gathered();
 
-  /// Forgets what is gathered, so that the next acquire gathers again. Every write does this
-  /// itself. The pool of buffers stays. Every rank calls it alike.
+  /// Collective. Frees the buffers that units are gathered into, and the next pass allocates them
+  /// again. They may then lie elsewhere, so a unit whose forward ran before the purge is refused a
+  /// backward until its forward has run again, or the weights have been written.
   void purge();
 
   // The explicit forms, for autograd hooks. Acquires are counted and may overlap.
@@ -116,9 +133,10 @@ class ShardedModelBase {
   [[nodiscard]] std::span<Shard const> shards() const;
   /// The masters with their gradients, as a `ParameterSource`. The list lasts as long as the model.
   [[nodiscard]] std::span<Parameter const> parameters() const;
-  /// The one that it was made with: all ranks, whatever the strategy.
+  /// The group that it was made with: all ranks, whatever the strategy.
   [[nodiscard]] Group<Place> const& group() const;
-  /// In the placement's memory, at a fixed address. Read it after `begin_access`, on that stream.
+  /// The weight and loss of the step so far, at a fixed address in the placement's memory. Read
+  /// them after `begin_access`, on that stream.
   [[nodiscard]] Totals const* totals() const;
   /// It changes with the gradients, so that `apply` can refuse a stale norm.
   [[nodiscard]] Index gradient_version() const;
@@ -127,7 +145,7 @@ class ShardedModelBase {
   /// the shards. Throws `UsageError` while a unit is live, and inside `keep_gathered`.
   void begin_access(StreamRef<Place> stream);
 
-  /// Collective. Rounds the masters into the compute copies on `stream`. No unit may be live.
+  /// Collective. Converts the masters into the compute copies on `stream`. No unit may be live.
   void end_write(StreamRef<Place> stream);
 
   /// `end_write`, for a writer that has refreshed the compute copies or codes itself.
@@ -151,7 +169,8 @@ class ShardedModelBase {
   [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const;
 
  protected:
-  /// Collective.
+  /// These are the untyped forms of the members of `FullySharded` and `ShardedModel`.
+  /// @{
   ShardedModelBase(Group<Place> const& world, ModelInfo const& model, detail::UnitLister units,
                    detail::Policies<Place> const& policies, ShardingOptions const& options,
                    detail::InitRunner run_init);
@@ -159,18 +178,19 @@ class ShardedModelBase {
                               detail::UnitLister units, detail::Policies<Place> const& policies,
                               ShardingOptions const& options);
 
-  /// @pre There is such a unit.
-  [[nodiscard]] FlatLayout const& layout_of(Unit unit) const;
-  [[nodiscard]] FlatLayout const& frozen_layout_of(Unit unit) const;
+  [[nodiscard]] detail::UnitLayout const& layouts_of(Unit unit) const;
   detail::Gathered acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream);
   detail::Gathered gather_weights(Unit unit, detail::Argument const& flat, StreamRef<Place> stream);
   void gather_codes(Unit unit, std::span<std::uint8_t> codes, std::span<float> scales,
                     StreamRef<Place> stream);
   void* lend_gradients(Unit unit, StreamRef<Place> stream);
+  /// @}
 
-  /// So that a release on the way out of an exception starts no collective.
+  /// These two serve the way out of an exception, where no collective may start.
+  /// @{
   void cancel_prefetch(Unit unit);
   void abandon_gradients(Unit unit, StreamRef<Place> stream);
+  /// @}
 
  private:
   [[nodiscard]] Shard const& buffer_shard(TensorId tensor, DType dtype) const;
@@ -179,9 +199,6 @@ class ShardedModelBase {
   std::unique_ptr<detail::ShardingParts<Place>> parts_;
 };
 
-namespace detail {
-using shardlib::ShardedModelBase;
-}  // namespace detail
 }  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED

@@ -13,13 +13,14 @@ ShardedModelBase<Place>::~ShardedModelBase() {}
 template <class Place>
 MemoryUse ShardedModelBase<Place>::memory() const {
   MemoryUse use = parts_->set_up.memory(parts_->gatherer.is_in_place());
+  use.gather_buffers = parts_->gatherer.bytes();
   use.gradient_buffers += parts_->reducer.sum_bytes();
   return use;
 }
 
 template <class Place>
 DType ShardedModelBase<Place>::param_dtype() const {
-  return parts_->set_up.policies.param;
+  return parts_->set_up.numerics.param;
 }
 
 template <class Place>
@@ -29,7 +30,7 @@ bool ShardedModelBase<Place>::gives_sums() const {
 
 template <class Place>
 int ShardedModelBase<Place>::shard_ranks() const {
-  return parts_->plan().shards;
+  return parts_->plan().shard_ranks;
 }
 
 template <class Place>
@@ -38,19 +39,19 @@ std::size_t ShardedModelBase<Place>::unit_count() const {
 }
 
 template <class Place>
-FlatParamHandle<Place> const& ShardedModelBase<Place>::handle(Unit unit) const {
-  return parts_->units[parts_->checked(unit)].trained;
+FlatSlices const& ShardedModelBase<Place>::handle(Unit unit) const {
+  return parts_->units[parts_->checked(unit)].trained();
 }
 
 template <class Place>
 Index ShardedModelBase<Place>::gathered_size(Unit unit) const {
-  return parts_->plan().gathered_size(parts_->checked(unit));
+  return parts_->plan().units[parts_->checked(unit)].gathered_size();
 }
 
 template <class Place>
 Unit ShardedModelBase<Place>::unit(std::string_view name) const {
   for (std::size_t index = 0; index < parts_->units.size(); ++index) {
-    if (parts_->plan().layouts[index].name() == name) return {index};
+    if (parts_->plan().units[index].name() == name) return {index};
   }
   throw UsageError("there is no unit ", detail::quote(name), ". Use a prefix that was wrapped.");
 }
@@ -71,6 +72,11 @@ void ShardedModelBase<Place>::begin_backward_pass(MicroBatch const& batch,
 template <class Place>
 void ShardedModelBase<Place>::idle(Pass pass, StreamRef<Place> stream) {
   if (pass == Pass::backward) begin_backward_pass({.weight = 0}, stream);
+  idle_units(pass, stream);
+}
+
+template <class Place>
+void ShardedModelBase<Place>::idle_units(Pass pass, StreamRef<Place> stream) {
   visit_idly(root(), pass, stream);
 }
 
@@ -127,10 +133,8 @@ void ShardedModelBase<Place>::release(Unit unit, StreamRef<Place> stream) {
   bool const is_intact = !check || check->take_weights(parts_->checked(unit), stream);
   parts_->gatherer.release(parts_->checked(unit), stream);
   if (!is_intact) check->refuse_write(unit.index);
-  if (parts_->gatherer.is_held(unit.index) || !parts_->prefetches_on_release[unit.index]) return;
-  parts_->prefetches_on_release[unit.index] = false;
-  // A unit that was only recomputed is about to be acquired again.
-  if (parts_->reducer.has_lent(unit.index)) parts_->prefetch_after(unit, Pass::backward);
+  if (parts_->gatherer.is_held(unit.index)) return;
+  parts_->prefetch(parts_->prefetcher.on_release(unit.index, parts_->reducer.has_lent(unit.index)));
 }
 
 template <class Place>
@@ -151,7 +155,7 @@ std::span<Parameter const> ShardedModelBase<Place>::parameters() const {
 
 template <class Place>
 Group<Place> const& ShardedModelBase<Place>::group() const {
-  return parts_->grid.world;
+  return parts_->groups.world;
 }
 
 template <class Place>
@@ -183,7 +187,7 @@ void ShardedModelBase<Place>::begin_access(StreamRef<Place> stream) {
 
 template <class Place>
 void ShardedModelBase<Place>::end_write(StreamRef<Place> stream) {
-  for (detail::UnitHandles<Place>& unit : parts_->units) unit.trained.refresh(stream);
+  for (auto const& unit : parts_->units) unit.trained().refresh(stream);
   if (!has_pending_gradients()) parts_->averager.settle(stream);
   end_update(stream);
   status()->access = SourceStatus::Access::none;
@@ -230,9 +234,13 @@ ShardedModelBase<Place>::ShardedModelBase(Group<Place> const& world, ModelInfo c
                                           detail::UnitLister units,
                                           detail::Policies<Place> const& policies,
                                           ShardingOptions const& options,
-                                          detail::InitRunner run_init)
-    : parts_{std::make_unique<detail::ShardingParts<Place>>(
-          world, detail::SetUp<Place>::agreed(world, model, units, policies, options), run_init)} {
+                                          detail::InitRunner run_init) {
+  detail::Policies<Place> const offered = policies.offered_by(world);
+  auto set_up = detail::SetUp::agreed(world.host(), model, units, offered, options);
+  MemoryUse const use = set_up.memory(set_up.gathers_in_place(world.shares_memory()));
+  world.require_memory("the model", use.total() - use.offloaded);
+  parts_ = std::make_unique<detail::ShardingParts<Place>>(world, model, std::move(set_up), offered,
+                                                          run_init);
   end_write(world.stream());
   world.synchronize(world.stream());
 }
@@ -242,18 +250,15 @@ MemoryUse ShardedModelBase<Place>::memory_for(Group<Place> const& world, ModelIn
                                               detail::UnitLister units,
                                               detail::Policies<Place> const& policies,
                                               ShardingOptions const& options) {
-  auto const draft = detail::SetUp<Place>::draft(world, model, units, policies, options);
-  return draft.memory(draft.gathers_in_place(world));
+  auto const draft =
+      detail::SetUp::make(world.size(), detail::SetUp::hosts_for(world.host(), options), model,
+                          units(), policies.offered_by(world), options);
+  return draft.memory(draft.gathers_in_place(world.shares_memory()));
 }
 
 template <class Place>
-FlatLayout const& ShardedModelBase<Place>::layout_of(Unit unit) const {
-  return parts_->plan().layouts[unit.index];
-}
-
-template <class Place>
-FlatLayout const& ShardedModelBase<Place>::frozen_layout_of(Unit unit) const {
-  return parts_->plan().frozen[unit.index];
+detail::UnitLayout const& ShardedModelBase<Place>::layouts_of(Unit unit) const {
+  return parts_->plan().units[unit.index];
 }
 
 template <class Place>
@@ -269,9 +274,10 @@ detail::Gathered ShardedModelBase<Place>::acquire_weights(Unit unit, Pass pass,
   bool const moves_on = !parts_->gatherer.is_keeping() &&
                         !parts_->gatherer.is_held(parts_->checked(unit)) &&
                         (unit != root() || !parts_->gatherer.is_gathered(0));
-  detail::Gathered const gathered = parts_->gatherer.acquire(parts_->checked(unit), stream);
+  detail::Gathered const gathered = parts_->gatherer.acquire(parts_->checked(unit), pass, stream);
   // While gradients are out, a forward is one that is being recomputed.
-  if (moves_on) parts_->look_ahead(unit, parts_->reducer.is_lending() ? Pass::backward : pass);
+  Pass const real_pass = parts_->reducer.is_lending() ? Pass::backward : pass;
+  if (moves_on) parts_->prefetch(parts_->prefetcher.on_acquire(unit.index, real_pass));
   return parts_->access_check ? parts_->access_check->lend_weights(unit.index, gathered, stream)
                               : gathered;
 }
@@ -311,7 +317,7 @@ void* ShardedModelBase<Place>::lend_gradients(Unit unit, StreamRef<Place> stream
 
 template <class Place>
 void ShardedModelBase<Place>::cancel_prefetch(Unit unit) {
-  parts_->prefetches_on_release[unit.index] = false;
+  parts_->prefetcher.cancel(unit.index);
 }
 
 template <class Place>

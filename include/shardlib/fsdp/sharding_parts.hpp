@@ -1,11 +1,13 @@
 #pragma once
 
 #include <shardlib/fsdp/access_check.hpp>
+#include <shardlib/fsdp/initialiser.hpp>
+#include <shardlib/fsdp/model_buffers.hpp>
+#include <shardlib/fsdp/prefetcher.hpp>
 #include <shardlib/fsdp/reducer.hpp>
 #include <shardlib/fsdp/set_up.hpp>
-#include <shardlib/fsdp/visit_order.hpp>
 
-#include <array>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -16,25 +18,28 @@ namespace shardlib::detail {
 template <class Place>
 struct ShardingParts {
   /// Collective. It fills the masters, but not yet their compute copies.
-  ShardingParts(Group<Place> const& world, SetUp<Place> agreed, InitRunner run_init)
+  ShardingParts(Group<Place> const& world, ModelInfo const& model, SetUp agreed,
+                Policies<Place> const& policies, InitRunner run_init)
       : set_up{std::move(agreed)},
-        grid{world, set_up.seating, options()},
-        units{make_handles()},
+        groups{world, set_up.mesh, options()},
+        units{make_units()},
         buffers{world, plan().buffers, options().buffer_dtype},
         averaged_buffers{world, plan().averaged_buffers, options().buffer_dtype},
         averager{world, averaged_buffers.values(), plan().averaged_buffers.size()},
-        gatherer{grid, plan(), units, options(), set_up.gathers_in_place(grid.shard)},
-        reducer{grid, set_up.seating, plan(), units, set_up.policies, options(), *status},
-        orders{VisitOrder{plan().order_of(Pass::forward)},
-               VisitOrder{plan().order_of(Pass::backward)}},
-        prefetches_on_release(units.size()),
+        gatherer{groups, plan(), units, options(),
+                 set_up.gathers_in_place(groups.shard.shares_memory())},
+        reducer{groups, set_up.mesh, plan(), units, policies, options(), *status},
+        prefetcher{plan(), options()},
         last_use{world.stream()} {
-    list_shards();
-    initialise(run_init);
+    // The reader may refer to the caller's objects, so it is not kept.
+    RangeReader const reader = std::exchange(set_up.options.initial_values, nullptr);
+    initialise_slices<Place>(
+        world, list_shards(),
+        {model, run_init, options().seed, reader, reader && options().sync_module_states});
     if (AccessCheck<Place>::is_wanted(options()))
-      access_check = std::make_unique<AccessCheck<Place>>(world, plan(), set_up.policies.param);
+      access_check = std::make_unique<AccessCheck<Place>>(world, plan(), policies.param);
     status->reports_passes = status->keeps_replicas_equal = true;
-    status->number = grid.number;
+    status->number = groups.model_number;
     status->gives_sums = options().gives_sums;
     status->hear_verdict = [this](bool const* is_skipped, NativeStream stream) {
       if (!reducer.has_begun() && averager.lacks_start()) return;
@@ -52,9 +57,9 @@ struct ShardingParts {
   [[nodiscard]] ShardingPlan const& plan() const { return set_up.plan; }
   [[nodiscard]] ShardingOptions const& options() const { return set_up.options; }
 
-  [[nodiscard]] Family& family() const { return grid.world.lineage().family(); }
+  [[nodiscard]] Family& family() const { return groups.world.lineage().family(); }
 
-  /// A hash of a few elements of each, which any optimizer changes. It is 0 for a GPU's.
+  /// A hash of a few elements of each master, which any optimizer changes. On a GPU it is 0.
   [[nodiscard]] std::uint64_t sample_masters() const {
     std::uint64_t hash = 0;
     for (Parameter const& parameter : parameters) {
@@ -75,23 +80,23 @@ struct ShardingParts {
     if (status->access == SourceStatus::Access::none || gatherer.is_lending() ||
         reducer.is_lending())
       return;
-    // A caller that only reads leaves it open at every step, and a GPU's host must not wait each
-    // time.
+    // Looking for stale copies makes the host wait. A caller that only reads leaves the access open
+    // at every step, so a GPU's host looks only once.
     bool const looks =
         Place::memory == Memory::host || !std::exchange(has_looked_for_stale_copies, true);
 
     enum class Finding : std::uint8_t { untouched, written, stale };
     Finding own = sample_masters() != masters_at_access ? Finding::written : Finding::untouched;
-    for (UnitHandles<Place>& unit : units) {
-      std::uint64_t const before = looks ? unit.trained.fingerprint(stream) : 0;
-      unit.trained.refresh(stream);
-      if (looks && unit.trained.fingerprint(stream) != before) own = Finding::stale;
+    for (FlatUnit<Place> const& unit : units) {
+      std::uint64_t const before = looks ? unit.trained().fingerprint(stream) : 0;
+      unit.trained().refresh(stream);
+      if (looks && unit.trained().fingerprint(stream) != before) own = Finding::stale;
     }
     gatherer.end_write(stream);
     status->access = SourceStatus::Access::none;
     if (!looks) return;
     Finding const found =
-        std::ranges::max(grid.shard.host().all_gather("whether the weights were written", own));
+        std::ranges::max(groups.shard.host().all_gather("whether the weights were written", own));
     if (found != Finding::untouched && reducer.has_begun())
       status->spender = SourceStatus::Spender::outside_writer;
     if (found != Finding::stale) return;
@@ -100,20 +105,9 @@ struct ShardingParts {
         "after each such write.");
   }
 
-  void look_ahead(Unit unit, Pass pass) {
-    orders[static_cast<std::size_t>(pass)].visit(unit.index);
-    BackwardPrefetch const backward = options().backward_prefetch;
-    if (pass == Pass::forward ? options().forward_prefetch : backward == BackwardPrefetch::before) {
-      prefetch_after(unit, pass);
-    } else if (pass == Pass::backward && backward == BackwardPrefetch::after) {
-      // By the time that a unit around others is released, its successor has been and gone.
-      prefetches_on_release[unit.index] = plan().children[unit.index].empty();
-    }
-  }
-
-  void prefetch_after(Unit unit, Pass pass) {
-    auto const next = orders[static_cast<std::size_t>(pass)].after(unit.index);
-    if (next) gatherer.prefetch(*next);
+  /// Collective. Starts the gather that the prefetcher has asked for, if any.
+  void prefetch(std::optional<std::size_t> unit) {
+    if (unit) gatherer.prefetch(*unit);
   }
 
   [[nodiscard]] std::size_t checked(Unit unit) const {
@@ -121,87 +115,59 @@ struct ShardingParts {
     throw UsageError("there is no unit ", unit.index, ". Use 0 to ", units.size() - 1, '.');
   }
 
-  [[nodiscard]] StreamRef<Place> side_stream() const { return grid.world.side_stream(); }
+  [[nodiscard]] StreamRef<Place> side_stream() const { return groups.world.side_stream(); }
 
   std::shared_ptr<SourceStatus> status = guarded_status();
-  SetUp<Place> set_up;
-  Grid<Place> grid;
-  std::vector<UnitHandles<Place>> units;
+  SetUp set_up;
+  ShardGroups<Place> groups;
+  std::vector<FlatUnit<Place>> units;
   ModelBuffers<Place> buffers;
   ModelBuffers<Place> averaged_buffers;
   BufferAverager<Place> averager;
   Gatherer<Place> gatherer;
   Reducer<Place> reducer;
-  /// By pass.
-  std::array<VisitOrder, 2> orders;
-  std::vector<bool> prefetches_on_release;
+  Prefetcher prefetcher;
   std::vector<Parameter> parameters;
   std::vector<Shard> shards;
   std::vector<Shard> flat_shards;
   ViewChoice view;
-  /// Null unless it is wanted.
+  /// Null unless `check_access` or AddressSanitizer asks for it.
   std::unique_ptr<AccessCheck<Place>> access_check;
   bool has_looked_for_stale_copies = false;
+  /// What `sample_masters` gave when the open access began.
   std::uint64_t masters_at_access = 0;
   typename Place::Event side_done;
   LastUse<Place> last_use;
 
  private:
-  [[nodiscard]] std::vector<UnitHandles<Place>> make_handles() const {
-    std::vector<UnitHandles<Place>> made;
-    made.reserve(plan().layouts.size());
-    for (FlatLayout const& layout : plan().layouts) {
+  [[nodiscard]] std::vector<FlatUnit<Place>> make_units() const {
+    std::vector<FlatUnit<Place>> made;
+    made.reserve(plan().units.size());
+    for (UnitLayout const& layout : plan().units) {
       // Replicas take turns at being primary, which spreads the work of measuring and saving.
-      bool const primary = std::ssize(made) % grid.replicate.size() == grid.replicate.rank();
-      FlatLayout const& frozen = plan().frozen[made.size()];
-      made.push_back(
-          {FlatParamHandle<Place>{grid.shard, layout, set_up.handle_options(false, primary)}});
-      if (frozen.entries().empty()) continue;
-      made.back().frozen =
-          FlatParamHandle<Place>{grid.shard, frozen, set_up.handle_options(true, primary)};
+      bool const primary = std::ssize(made) % groups.replicate.size() == groups.replicate.rank();
+      made.emplace_back(groups.shard, layout, set_up.format(primary));
     }
     return made;
   }
 
-  template <class Visit>
-  void for_each_handle(Visit visit) {
-    for (UnitHandles<Place>& unit : units) {
-      visit(unit.trained);
-      if (unit.frozen) visit(*unit.frozen);
+  /// Fills the lists of shards and parameters, and returns the flat buffers that they are in.
+  std::vector<FlatSlices const*> list_shards() {
+    std::vector<FlatSlices const*> all;
+    for (FlatUnit<Place> const& unit : units) unit.list(all);
+    for (FlatSlices const* const slices : all) flat_shards.push_back(slices->flat_shard());
+    for (FlatSlices const* const whole : {&buffers, &averaged_buffers}) {
+      flat_shards.insert(flat_shards.end(), whole->shards().begin(), whole->shards().end());
+      all.push_back(whole);
     }
-  }
-
-  void list_shards() {
-    for_each_handle([&](FlatParamHandle<Place> const& handle) {
-      flat_shards.push_back(handle.flat_shard());
-      shards.insert(shards.end(), handle.shards().begin(), handle.shards().end());
-      for (Parameter parameter : handle.parameters()) {
+    for (FlatSlices const* const slices : all) {
+      shards.insert(shards.end(), slices->shards().begin(), slices->shards().end());
+      for (Parameter parameter : slices->parameters()) {
         parameter.is_used = reducer.usage().flag(parameters.size());
         parameters.push_back(parameter);
       }
-    });
-    for (std::span<Shard const> const whole : {buffers.shards(), averaged_buffers.shards()}) {
-      shards.insert(shards.end(), whole.begin(), whole.end());
-      flat_shards.insert(flat_shards.end(), whole.begin(), whole.end());
     }
-  }
-
-  void initialise(InitRunner run_init) {
-    RangeReader const reader = std::exchange(set_up.options.initial_values, nullptr);
-    bool const follows_rank_0 = reader && options().sync_module_states;
-    auto const fill = [&](TensorId id, Shard const& shard) {
-      if (!reader) return run_init(id, shard, options().seed);
-      AnyGroup const world{grid.world};
-      auto const init = [&](Shard const& part) { run_init(id, part, options().seed); };
-      InitialReader values{world, reader, shard, init};
-      follows_rank_0 ? values.read_rank_0s() : values.read_own();
-    };
-    auto const fill_all = [&] {
-      for_each_handle([&](FlatParamHandle<Place>& handle) { handle.initialise(fill); });
-      buffers.initialise(fill);
-      averaged_buffers.initialise(fill);
-    };
-    follows_rank_0 ? fill_all() : grid.world.host().together("the initial values", fill_all);
+    return all;
   }
 };
 

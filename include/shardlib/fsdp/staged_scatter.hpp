@@ -20,39 +20,53 @@ struct ZeroPadding {
   }
 };
 
+inline bool stages_reductions(ShardingOptions const& options) {
+  return options.gradient_codec != BlockCodec::none || has_two_levels(options);
+}
+
+/// The elements of the buffers of a `StagedScatter`, which are sized for the largest unit.
+struct ScatterSizes {
+  ScatterSizes(ShardingPlan const& plan, ShardingOptions const& options) {
+    Index const hosts = host_mesh(options, plan.shard_ranks).size("host");
+    if (has_two_levels(options)) {
+      transposed = plan.shard_ranks * plan.largest_slice();
+      host_sums = hosts * plan.largest_slice();
+    }
+    if (options.gradient_codec != BlockCodec::none)
+      coded = hosts * CodedRuns{nullptr, plan.largest_slice(), options.gradient_codec}.run_bytes();
+  }
+
+  [[nodiscard]] std::size_t bytes(DType param_dtype) const {
+    return bytes_of(transposed, param_dtype) + bytes_of(host_sums, DType::float32) +
+           bytes_of(2 * coded, DType::uint8);
+  }
+
+  Index transposed = 0;
+  Index host_sums = 0;
+  Index coded = 0;
+};
+
 /// A reduce-scatter that is encoded, or has two levels. Ranks first sum exactly within their host,
 /// so that only a host's sum is encoded and crosses to the slice's owner, which adds in fp32.
 template <class Place>
 class StagedScatter {
  public:
-  static bool is_wanted(ShardingOptions const& options) {
-    return options.gradient_codec != BlockCodec::none || options.ranks_per_host != 0;
-  }
-
-  static std::size_t bytes_needed(ShardingPlan const& plan, ShardingOptions const& options,
-                                  DType dtype) {
-    if (!is_wanted(options)) return 0;
-    Sizes const sizes{plan, LevelShape{options, plan.shards}, options.gradient_codec};
-    return bytes_of(sizes.transposed, dtype) + bytes_of(sizes.host_sums, DType::float32) +
-           bytes_of(2 * sizes.coded, DType::uint8);
-  }
-
   /// Collective. It is ready once the group's stream has been waited for.
   StagedScatter(Levels<Place> const& levels, ShardingPlan const& plan,
-                Policies<Place> const& policies, BlockCodec codec)
+                Policies<Place> const& policies, ShardingOptions const& options)
       : levels_{levels},
         policies_{policies},
-        codec_{codec},
+        codec_{options.gradient_codec},
         side_{levels.across.side_stream()},
-        sizes_{plan, levels, codec},
+        sizes_{plan, options},
         transposed_{levels.within.template allocate_symmetric<std::byte>(
             static_cast<Index>(bytes_of(sizes_.transposed, policies.param)))},
         host_sums_{levels.across.template allocate_symmetric<float>(sizes_.host_sums)},
         coded_{levels.across.template allocate_symmetric<std::byte>(2 * sizes_.coded)} {
     std::vector<Index> ends;
-    for (FlatLayout const& layout : plan.layouts) {
+    for (UnitLayout const& unit : plan.units) {
       first_ends_.push_back(ends.size());
-      for (FlatLayout::Entry const& entry : layout.entries()) ends.push_back(entry.range.end);
+      for (FlatLayout::Entry const& entry : unit.trained.entries()) ends.push_back(entry.range.end);
     }
     first_ends_.push_back(ends.size());
     ends_ = local_buffer<Index>(levels.across, std::ssize(ends));
@@ -75,33 +89,20 @@ class StagedScatter {
     }
     CodedRuns const sent{coded_.data(), std::ssize(out), codec_};
     CodedRuns const received{coded_.data() + sizes_.coded, sent.length, codec_};
-    auto const bytes = static_cast<std::size_t>(levels_.hosts * sent.run_bytes());
-    Loops<Place>::for_each_row(side_, levels_.hosts * sent.length / block_size,
+    auto const bytes = static_cast<std::size_t>(levels_.hosts() * sent.run_bytes());
+    Loops<Place>::for_each_row(side_, levels_.hosts() * sent.length / block_size,
                                EncodeBlocks{whole, sent[0], sent.length});
     levels_.across.all_to_all(std::span{sent.data, bytes}, std::span{received.data, bytes}, side_);
     Loops<Place>::for_each_pack(
         side_, sent.length,
-        FoldDecoded{{}, received, levels_.hosts, out.data(), options.weights, options.accumulate});
+        FoldDecoded{
+            {}, received, levels_.hosts(), out.data(), options.weights, options.accumulate});
   }
 
-  /// What `no_sync` has added to `bytes_needed`.
+  /// The bytes that `no_sync` has added to those of `ScatterSizes`.
   [[nodiscard]] std::size_t widened_bytes() const { return widened_.bytes(); }
 
  private:
-  /// In elements, for the largest unit.
-  struct Sizes {
-    Sizes(ShardingPlan const& plan, LevelShape const& shape, BlockCodec codec)
-        : transposed{shape.has_two ? plan.largest_slice() * plan.shards : 0},
-          host_sums{transposed / shape.locals},
-          coded{codec == BlockCodec::none
-                    ? 0
-                    : shape.hosts * CodedRuns{nullptr, plan.largest_slice(), codec}.run_bytes()} {}
-
-    Index transposed;
-    Index host_sums;
-    Index coded;
-  };
-
   /// Returns this host's weighted sum of the slices of this rank's column.
   float* sum_within_host(FloatArray whole, std::size_t slice, ReduceOptions const& options) {
     bool const is_widened = whole.dtype != policies_.param;  // as the sums of no_sync are
@@ -112,8 +113,8 @@ class StagedScatter {
     levels_.transpose(false, {columns, bytes, whole.data, bytes, bytes, 0}, side_);
     policies_.for_dtype(whole.dtype)
         .reduce_scatter(levels_.within, columns,
-                        {host_sums_.data(), slice * static_cast<std::size_t>(levels_.hosts)},
-                        {.weights = options.weights + levels_.across.rank() * levels_.locals,
+                        {host_sums_.data(), slice * static_cast<std::size_t>(levels_.hosts())},
+                        {.weights = options.weights + levels_.across.rank() * levels_.locals(),
                          .label = options.label},
                         side_);
     return host_sums_.data();
@@ -123,11 +124,11 @@ class StagedScatter {
   Policies<Place> policies_;
   BlockCodec codec_;
   StreamRef<Place> side_;
-  Sizes sizes_;
+  ScatterSizes sizes_;
   Buffer<std::byte, Place> transposed_;
   Buffer<float, Place> widened_;
   Buffer<float, Place> host_sums_;
-  /// What is sent, and then what arrives.
+  /// The codes that are sent, and after them those that arrive.
   Buffer<std::byte, Place> coded_;
   /// Where each tensor ends in its unit, and where each unit's tensors start in that list.
   Buffer<Index, Place> ends_;

@@ -27,19 +27,20 @@ class Usage {
  public:
   /// It is ready once the group's stream has been waited for.
   Usage(Group<Place> const& world, ShardingPlan const& plan) : world_{world}, first_of_{0} {
-    for (FlatLayout const& layout : plan.layouts) {
-      first_of_.push_back(first_of_.back() + layout.entries().size());
+    for (UnitLayout const& unit : plan.units) {
+      first_of_.push_back(first_of_.back() + unit.trained.entries().size());
     }
     tensors_.resize(first_of_.back());
     flags_ = local_buffer<std::uint8_t>(world, std::ssize(tensors_));
     Place::zero(flags_.data(), flags_.bytes(), world.stream());
   }
 
+  /// The tensor's `Parameter::is_used`, in the placement's memory.
   [[nodiscard]] std::uint8_t const* flag(std::size_t tensor) const {
     return flags_.data() + tensor;
   }
 
-  /// Once for each tensor. `status` must outlive this.
+  /// Says where a tensor's status is kept, which must outlive this. Call it once for each tensor.
   void share(std::size_t tensor, TensorStatus& status) { tensors_[tensor].status = &status; }
 
   void set_frozen(std::size_t tensor, bool is_frozen) {
@@ -54,11 +55,12 @@ class Usage {
     return tensors_[first_of_[unit] + entry].sits_out();
   }
 
-  /// For the unit's current backward.
+  /// The unit's current backward will give this entry no gradient.
   void pass_over(std::size_t unit, std::size_t entry) {
     tensors_[first_of_[unit] + entry].is_passed_over = true;
   }
 
+  /// A backward that `counts` has used every tensor of the unit that did not sit out.
   void end_backward(std::size_t unit, bool counts) {
     for (std::size_t i = first_of_[unit]; i < first_of_[unit + 1]; ++i) {
       Tensor& tensor = tensors_[i];
@@ -98,6 +100,7 @@ class Usage {
   };
 
   Group<Place> world_;
+  /// The number of each unit's first tensor, and at the end the count of all.
   std::vector<std::size_t> first_of_;
   std::vector<Tensor> tensors_;
   Buffer<std::uint8_t, Place> flags_;

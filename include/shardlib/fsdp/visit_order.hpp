@@ -14,30 +14,32 @@ class VisitOrder {
  public:
   /// `guess` has each unit but the root.
   explicit VisitOrder(std::vector<std::size_t> guess)
-      : order_{std::move(guess)}, place_of_(order_.size() + 1) {
+      : order_{std::move(guess)}, position_of_(order_.size() + 1) {
     order_.insert(order_.begin(), 0);
-    for (std::size_t place = 0; place < order_.size(); ++place) place_of_[order_[place]] = place;
+    for (std::size_t position = 0; position < order_.size(); ++position)
+      position_of_[order_[position]] = position;
   }
 
+  /// Moves a unit that is seen for the first time to just behind those that have been seen.
   void visit(std::size_t unit) {
-    if (place_of_[unit] < known_) return;
-    for (std::size_t place = place_of_[unit]; place > known_; --place) {
-      order_[place] = order_[place - 1];
-      place_of_[order_[place]] = place;
+    if (position_of_[unit] < known_) return;
+    for (std::size_t position = position_of_[unit]; position > known_; --position) {
+      order_[position] = order_[position - 1];
+      position_of_[order_[position]] = position;
     }
     order_[known_] = unit;
-    place_of_[unit] = known_++;
+    position_of_[unit] = known_++;
   }
 
   [[nodiscard]] std::optional<std::size_t> after(std::size_t unit) const {
-    std::size_t const next = place_of_[unit] + 1;
+    std::size_t const next = position_of_[unit] + 1;
     return next < order_.size() ? std::optional{order_[next]} : std::nullopt;
   }
 
  private:
   std::vector<std::size_t> order_;
-  std::vector<std::size_t> place_of_;
-  /// How many places have been seen, and not guessed.
+  std::vector<std::size_t> position_of_;
+  /// How many positions have been seen, and not guessed.
   std::size_t known_ = 1;
 };
 

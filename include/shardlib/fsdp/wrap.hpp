@@ -13,9 +13,9 @@ namespace shardlib {
 
 /// Tensors that are gathered and reduced together.
 struct UnitSpec {
-  /// For `unit(name)` and for errors. No two units share one, and "root" is taken.
+  /// The name serves `unit(name)` and errors. No two units share one, and "root" is taken.
   std::string name;
-  /// In any order. A tensor is in at most one unit, and is listed once even if it is tied.
+  /// The order is free. A tensor is in at most one unit, and is listed once even if it is tied.
   std::vector<TensorId> tensors;
   /// How many other units are live around this one, not counting the root.
   int depth = 0;
@@ -47,20 +47,21 @@ namespace wrap {
 
 /// The whole model is one unit.
 struct None {
-  /// Empty, which leaves every tensor to the root.
+  /// Lists no unit, which leaves every tensor to the root.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& /*model*/) const { return {}; }
 };
 
 /// A unit for each module that is marked with one of these kinds.
 class ByKind {
  public:
-  /// As `Model::mark` was given them, in the same letter case.
+  /// The kinds are spelt as `Model::mark` was given them, in the same letter case.
   /// @{
   ByKind(std::initializer_list<std::string> kinds) : kinds_{kinds} {}
   explicit ByKind(std::vector<std::string> kinds) : kinds_{std::move(kinds)} {}
   /// @}
 
-  /// In the order of the marks. A tensor that is tied across units goes to the one around them.
+  /// Units come in the order of the marks. A tensor that is tied across units goes to the one
+  /// around them.
   /// @throws UsageError if no module is of any of the kinds, which would leave one huge unit.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;
 
@@ -71,7 +72,7 @@ class ByKind {
 /// PyTorch's size policy. Every start of a name, up to a dot, is a module. From the inside out, one
 /// becomes a unit if it has `min_elements` or more that no unit inside it has taken.
 struct BySize {
-  /// Of whole tensors, not of one rank's share. The default is PyTorch's.
+  /// It counts whole tensors, and not one rank's share. The default is PyTorch's.
   Index min_elements = 100'000'000;
   /// Kinds that are never a unit, though their children may be. An unmarked module whose children
   /// are all numbers is such a list too.
@@ -87,7 +88,6 @@ struct BySize {
 
  private:
   /// Lists the units in a module, outer ones first, and returns the elements that they leave.
-
   Index choose(detail::ModuleTree const& tree, std::size_t index,
                std::vector<std::string_view>& prefixes) const;
 };
@@ -104,7 +104,7 @@ struct ByName {
 
 /// The units as given.
 struct Explicit {
-  /// In the order in which their forward passes start, and without the root.
+  /// The units but for the root, in the order in which their forward passes start.
   std::vector<UnitSpec> list;
   /// A copy of `list`, which `FullySharded` checks.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;

@@ -78,13 +78,13 @@ SHARDLIB_BODY Index BySize::choose(detail::ModuleTree const& tree, std::size_t i
                                    std::vector<std::string_view>& prefixes) const {
   detail::ModuleTree::Module const& module = tree[index];
   if (module.is_any_of(leaves) || module.elements < min_elements) return module.elements;
-  auto const place = std::ssize(prefixes);
+  auto const position = std::ssize(prefixes);
   Index left = module.own_elements;
   for (std::size_t const child : module.children) left += choose(tree, child, prefixes);
   bool const may_wrap = only.empty() ? !module.is_any_of(containers) && !tree.is_list(module)
                                      : module.is_any_of(only);
   if (!may_wrap || left < min_elements) return left;
-  prefixes.insert(prefixes.begin() + place, module.prefix);
+  prefixes.insert(prefixes.begin() + position, module.prefix);
   return 0;
 }
 

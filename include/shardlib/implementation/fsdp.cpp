@@ -1,11 +1,17 @@
 // fsdp/, on CPUs.
 
+#include <shardlib/fsdp/estimate.ipp>
 #include <shardlib/fsdp/flat_layout.ipp>
 #include <shardlib/fsdp/flat_param_handle.ipp>
+#include <shardlib/fsdp/flat_slices.ipp>
+#include <shardlib/fsdp/initialiser.ipp>
 #include <shardlib/fsdp/module_tree.ipp>
+#include <shardlib/fsdp/option_table.ipp>
 #include <shardlib/fsdp/pass_check.ipp>
 #include <shardlib/fsdp/plan.ipp>
+#include <shardlib/fsdp/set_up.ipp>
 #include <shardlib/fsdp/sharding.ipp>
+#include <shardlib/fsdp/unit_layout.ipp>
 #include <shardlib/fsdp/wrap.ipp>
 #include <shardlib/implementation/placed.hpp>
 

@@ -18,7 +18,7 @@ class FlatStorage {
   FlatStorage() = default;
 
   /// Collective. Every rank holds `count` elements. `memory` is the placement's, or its host's.
-  /// Collectives move a run that `is_shared` without staging it. Errors call the array `name`.
+  /// With `is_shared`, collectives move the run without staging it. Errors call the array `name`.
   static FlatStorage equal(Group<Place> const& group, Index count, DType dtype, Memory memory,
                            std::string_view name, bool is_shared = false);
 

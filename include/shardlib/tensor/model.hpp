@@ -28,6 +28,14 @@ struct TensorId {
   /// @}
 };
 
+/// The id of a frozen tensor whose elements are of type `T`, so that `weights[id]` is a view of
+/// that type. `FrozenId<T>{id}` makes one from a plain id, and the view checks it.
+template <class T>
+struct FrozenId : TensorId {};
+
+/// Writes the row-major elements `range` of a frozen tensor into host memory, as their bytes.
+using FrozenReader = std::function<void(Range range, std::span<std::byte> bytes)>;
+
 /// What training does with a tensor.
 enum class TensorRole : std::uint8_t {
   trained,
@@ -51,15 +59,27 @@ constexpr bool is_buffer(TensorRole role) {
   return role == TensorRole::buffer || role == TensorRole::averaged_buffer;
 }
 
-/// Runs a tensor's init op with a seed.
-using InitRunner = Callback<void(TensorId, Shard const&, std::uint64_t)>;
-
-template <class Place, class... Inits>
-struct InitsOf;
+/// Writes the elements `range` of a frozen tensor to host memory, from an init op or a reader.
+template <class T, class Values>
+void write_values(Values& from, [[maybe_unused]] RandomKey key, Range range, void* host) {
+  if constexpr (InitOp<Values>) {
+    using Stored = TypeOf<dtype_of<T>>;
+    using Wide = std::conditional_t<TrainingFloat<T>, float, Stored>;
+    for (Index i = 0; i < range.size(); ++i) {
+      static_cast<Stored*>(host)[i] =
+          static_cast<Stored>(static_cast<Wide>(from(key, range.begin + i)));
+    }
+  } else {
+    static_assert(std::is_invocable_v<Values&, Range, std::span<T>>,
+                  "shardlib: add_frozen<T> needs an init op, or a function `(Range, std::span<T>)` "
+                  "that writes those elements");
+    from(range, std::span{static_cast<T*>(host), static_cast<std::size_t>(range.size())});
+  }
+}
 
 }  // namespace detail
 
-/// For `Model::add_buffer`.
+/// The options of `Model::add_buffer`.
 struct BufferOptions {
   bool averaged = false;  ///< See `TensorRole::averaged_buffer`.
 };
@@ -89,34 +109,52 @@ class ModelInfo {
   /// and keep its optimizer state, use `FullySharded::set_frozen`.
   void freeze(TensorId tensor);
 
-  /// As it was added, unless it has been frozen since.
+  /// The role that the tensor was added with, unless it has been frozen since.
   [[nodiscard]] TensorRole role_of(TensorId tensor) const;
-  /// Averaged or not.
+  /// Whether the tensor is a buffer, averaged or not.
   [[nodiscard]] bool is_buffer(TensorId tensor) const { return detail::is_buffer(role_of(tensor)); }
 
-  /// In the order of their ids. A tied tensor comes once.
+  /// The dtype that `add_frozen` gave the tensor. Others have none until the model is sharded.
+  [[nodiscard]] std::optional<DType> own_dtype_of(TensorId tensor) const;
+  /// Writes the first values of the elements `range` of a tensor from `add_frozen`.
+  /// @pre `bytes` is zeroed host memory of that size.
+  void make_frozen_values(TensorId tensor, Range range, std::uint64_t seed,
+                          std::span<std::byte> bytes) const;
+
+  /// The tensors, in the order of their ids. A tied tensor comes once.
   [[nodiscard]] std::span<TensorInfo const> tensors() const { return tensors_; }
-  /// In the order in which they were marked.
+  /// The modules, in the order in which they were marked.
   [[nodiscard]] std::span<Mark const> marks() const { return marks_; }
 
-  /// Its name, shape and aliases.
+  /// A tensor's name, shape and aliases.
   TensorInfo const& operator[](TensorId tensor) const;
 
-  /// By name or alias.
+  /// Finds a tensor by its name or an alias.
   [[nodiscard]] std::optional<TensorId> find(std::string_view name) const;
 
-  /// Elements in all, counting a tied tensor once.
+  /// The elements of all tensors, counting a tied tensor once.
   [[nodiscard]] Index numel() const { return numel_; }
 
  protected:
-  /// Not public: use `Model::add`.
-  TensorId declare(std::string name, Shape const& shape, TensorRole role);
+  /// What a model knows of a tensor beyond its `TensorInfo`.
+  struct Declaration {
+    TensorRole role;  ///< See `role_of`.
+    /// Only `add_frozen` sets these.
+    /// @{
+    std::optional<DType> dtype{};
+    std::function<void(RandomKey, Range, std::span<std::byte>)> make_values{};
+    /// @}
+  };
+
+  /// Adds a tensor for `Model`, which keeps its init op.
+  TensorId declare(std::string name, Shape const& shape, Declaration declaration);
 
  private:
   void claim(std::string const& name, TensorId tensor);
+  [[nodiscard]] std::size_t checked(TensorId tensor) const;
 
   std::vector<TensorInfo> tensors_;
-  std::vector<TensorRole> roles_;
+  std::vector<Declaration> declarations_;
   std::vector<Mark> marks_;
   std::map<std::string, TensorId, std::less<>> ids_;
   Index numel_ = 0;
@@ -132,31 +170,62 @@ class Model : public ModelInfo {
   /// @throws UsageError if the name is empty or taken.
   template <class Op>
   TensorId add(std::string name, Shape const& shape, Op const& op) {
-    return add_as(TensorRole::trained, std::move(name), shape, op);
+    return add_as({TensorRole::trained}, std::move(name), shape, op);
   }
 
-  /// State that has no gradient. It is replicated, in the buffer dtype, and saved with the model.
+  /// Declares state that has no gradient. It is replicated, in the buffer dtype, and saved with the
+  /// model.
   template <class Op>
   TensorId add_buffer(std::string name, Shape const& shape, Op const& op,
                       BufferOptions const& options = {}) {
-    return add_as(options.averaged ? TensorRole::averaged_buffer : TensorRole::buffer,
+    return add_as({options.averaged ? TensorRole::averaged_buffer : TensorRole::buffer},
                   std::move(name), shape, op);
   }
 
- private:
-  template <class, class...>
-  friend struct detail::InitsOf;
+  /// Declares a frozen tensor that keeps the type `T` whatever the model's precision, such as the
+  /// codes or the scales of a quantised matrix. Use `std::byte` for a format of your own.
+  /// @param values An init op, or a function `(Range, std::span<T>)` that writes those row-major
+  /// elements. Either runs on the host, and each rank asks only for what it holds.
+  template <class T, class Values = init::Zeros>
+  FrozenId<T> add_frozen(std::string name, Shape const& shape, Values values = {}) {
+    static_assert(Element<T>,
+                  "shardlib: a frozen tensor's type needs a dtype; declare blocks of your own as "
+                  "add_frozen<std::byte>, with their bytes as the last dimension");
+    auto make = [from = std::move(values)](RandomKey key, Range range,
+                                           std::span<std::byte> bytes) mutable {
+      detail::write_values<T>(from, key, range, bytes.data());
+    };
+    return {add_as({TensorRole::frozen, dtype_of<T>, std::move(make)}, std::move(name), shape,
+                   init::Empty{})};
+  }
 
+  /// The same for a dtype that is known only at run time. With no reader, the values start at zero.
+  TensorId add_frozen(std::string name, Shape const& shape, DType dtype, FrozenReader reader = {}) {
+    auto make = [read = std::move(reader)](RandomKey /*key*/, Range range,
+                                           std::span<std::byte> bytes) {
+      if (read) read(range, bytes);
+    };
+    return add_as({TensorRole::frozen, dtype, std::move(make)}, std::move(name), shape,
+                  init::Empty{});
+  }
+
+  /// Runs a tensor's init op on `stream`, over an fp32 shard of it in that placement's memory.
+  template <class Stream>
+  void initialise(TensorId tensor, Shard const& shard, std::uint64_t seed,
+                  Stream const& stream) const {
+    std::visit([&](auto const& op) { detail::initialise<float>(shard, op, seed, stream); },
+               inits_.at(tensor.index));
+  }
+
+ private:
   using Init = std::variant<init::Empty, init::Zeros, init::Ones, init::Full, init::Uniform,
                             init::Normal, UserInits...>;
 
-  [[nodiscard]] Init const& init_of(TensorId tensor) const { return inits_[tensor.index]; }
-
   template <class Op>
-  TensorId add_as(TensorRole role, std::string name, Shape const& shape, Op const& op) {
+  TensorId add_as(Declaration declaration, std::string name, Shape const& shape, Op const& op) {
     static_assert(std::is_constructible_v<Init, Op>,
                   "shardlib: this model does not know that init op; declare it as Model<YourOp>");
-    TensorId const id = declare(std::move(name), shape, role);
+    TensorId const id = declare(std::move(name), shape, std::move(declaration));
     inits_.emplace_back(op);
     return id;
   }

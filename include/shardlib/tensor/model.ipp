@@ -5,9 +5,9 @@
 namespace shardlib {
 
 SHARDLIB_BODY TensorId ModelInfo::tie(std::string alias, TensorId tensor) {
-  static_cast<void>((*this)[tensor]);
+  TensorInfo& info = tensors_[checked(tensor)];
   claim(alias, tensor);
-  tensors_[tensor.index].aliases.push_back(std::move(alias));
+  info.aliases.push_back(std::move(alias));
   return tensor;
 }
 
@@ -15,19 +15,29 @@ SHARDLIB_BODY void ModelInfo::freeze(TensorId tensor) {
   if (is_buffer(tensor)) {
     throw UsageError(detail::quote((*this)[tensor].name), " is a buffer, which is never trained.");
   }
-  roles_[tensor.index] = TensorRole::frozen;
+  declarations_[tensor.index].role = TensorRole::frozen;
 }
 
 SHARDLIB_BODY TensorRole ModelInfo::role_of(TensorId tensor) const {
-  static_cast<void>((*this)[tensor]);
-  return roles_[tensor.index];
+  return declarations_[checked(tensor)].role;
+}
+
+SHARDLIB_BODY std::optional<DType> ModelInfo::own_dtype_of(TensorId tensor) const {
+  return declarations_[checked(tensor)].dtype;
+}
+
+SHARDLIB_BODY void ModelInfo::make_frozen_values(TensorId tensor, Range range, std::uint64_t seed,
+                                                 std::span<std::byte> bytes) const {
+  declarations_[checked(tensor)].make_values(RandomKey{seed, (*this)[tensor].name}, range, bytes);
 }
 
 SHARDLIB_BODY TensorInfo const& ModelInfo::operator[](TensorId tensor) const {
-  if (tensor.index >= tensors_.size()) {
-    throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
-  }
-  return tensors_[tensor.index];
+  return tensors_[checked(tensor)];
+}
+
+SHARDLIB_BODY std::size_t ModelInfo::checked(TensorId tensor) const {
+  if (tensor.index < tensors_.size()) return tensor.index;
+  throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
 }
 
 SHARDLIB_BODY std::optional<TensorId> ModelInfo::find(std::string_view name) const {
@@ -35,7 +45,8 @@ SHARDLIB_BODY std::optional<TensorId> ModelInfo::find(std::string_view name) con
   return found == ids_.end() ? std::nullopt : std::optional{found->second};
 }
 
-SHARDLIB_BODY TensorId ModelInfo::declare(std::string name, Shape const& shape, TensorRole role) {
+SHARDLIB_BODY TensorId ModelInfo::declare(std::string name, Shape const& shape,
+                                          Declaration declaration) {
   if (shape.numel() > Shape::max_elements - numel_) {
     throw ShapeError("with ", detail::quote(name),
                      " the model has more than 2^59 elements. Check its shape.");
@@ -43,7 +54,7 @@ SHARDLIB_BODY TensorId ModelInfo::declare(std::string name, Shape const& shape, 
   TensorId const id{tensors_.size()};
   claim(name, id);
   tensors_.push_back({std::move(name), shape});
-  roles_.push_back(role);
+  declarations_.push_back(std::move(declaration));
   numel_ += shape.numel();
   return id;
 }

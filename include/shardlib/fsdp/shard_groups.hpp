@@ -6,28 +6,27 @@
 
 #include <algorithm>
 #include <span>
-#include <vector>
 
 namespace shardlib::detail {
 
-inline bool seats_by_host(ShardingOptions const& options) {
+/// Whether the ranks that share a replica are those of a host, which must then be found.
+inline bool shards_by_host(ShardingOptions const& options) {
   return options.strategy == Strategy::hybrid_shard && options.shard_ranks == 0;
 }
 
-/// Ranks as a (replicate, shard) grid: a row shares one replica, and a column holds one slice.
-/// `host_of_rank` matters only if the options seat by host.
-inline MeshShape seating_for(ShardingOptions const& options, int ranks,
-                             std::span<std::uint64_t const> host_of_rank) {
-  auto const rows_of = [&](int shards) {
-    return MeshShape{{{"replicate", ranks / shards}, {"shard", shards}}};
+/// The mesh that a strategy asks for. The ranks along "shard" share one replica, and those along
+/// "replicate" hold the same slice. `host_of_rank` matters only if the options shard by host.
+inline MeshShape mesh_for(ShardingOptions const& options, int ranks,
+                          std::span<std::uint64_t const> host_of_rank) {
+  auto const shared_by = [&](int shard_ranks) {
+    return MeshShape{{{"replicate", ranks / shard_ranks}, {"shard", shard_ranks}}};
   };
-  if (seats_by_host(options)) {
-    if (auto const hosts = MeshShape::by_host(host_of_rank)) return *hosts;
+  if (shards_by_host(options)) {
+    if (auto const hosts = MeshShape::by_host(host_of_rank))
+      return {shared_by(hosts->size("local")).axes, hosts->ranks};
     auto const count = [&](std::uint64_t host) { return std::ranges::count(host_of_rank, host); };
     auto const other = std::ranges::find_if(
         host_of_rank, [&](std::uint64_t host) { return count(host) != count(host_of_rank[0]); });
-    if (other == host_of_rank.end())
-      throw UsageError("hybrid_shard needs to know the hosts. Set shard_ranks.");
     throw UsageError("hybrid_shard needs as many ranks on every host, but rank 0's has ",
                      count(host_of_rank[0]), " and rank ", other - host_of_rank.begin(), "'s has ",
                      count(*other), ". Launch evenly, or set shard_ranks.");
@@ -37,25 +36,25 @@ inline MeshShape seating_for(ShardingOptions const& options, int ranks,
       throw UsageError("shard_ranks is for hybrid_shard, not ", options.strategy,
                        ". Leave it at 0.");
     }
-    return rows_of(options.strategy == Strategy::no_shard ? 1 : ranks);
+    return shared_by(options.strategy == Strategy::no_shard ? 1 : ranks);
   }
   if (options.shard_ranks < 0 || ranks % options.shard_ranks != 0) {
     throw UsageError("shard_ranks is ", options.shard_ranks, ", which does not divide the ", ranks,
                      " ranks. Use a divisor, or 0 for the ranks of a host.");
   }
-  return rows_of(options.shard_ranks);
+  return shared_by(options.shard_ranks);
 }
 
-/// The groups of a seating.
+/// The groups that a sharded model communicates in: this rank's lines through its mesh.
 template <class Place>
-struct Grid {
-  /// Collective.
-  Grid(Group<Place> const& all, MeshShape const& seating, ShardingOptions const& options)
+struct ShardGroups {
+  /// Collective. `mesh` is from `mesh_for`.
+  ShardGroups(Group<Place> const& all, MeshShape const& mesh, ShardingOptions const& options)
       : world{all},
-        shard{line_along(all, seating, 1)},
-        replicate{line_along(all, seating, 0)},
+        shard{line_along(all, mesh, mesh.index_of("shard"))},
+        replicate{line_along(all, mesh, mesh.index_of("replicate"))},
         levels{shard, options},
-        number{all.lineage().number_a_source()} {}
+        model_number{all.lineage().number_a_source()} {}
 
   [[nodiscard]] bool is_hybrid() const { return shard.size() > 1 && replicate.size() > 1; }
   /// The group in which a unit's gradients first meet.
@@ -66,10 +65,10 @@ struct Grid {
   Group<Place> world;
   Group<Place> shard;
   Group<Place> replicate;
-  /// Of a row.
+  /// The ranks of `shard`, by host.
   Levels<Place> levels;
-  /// Of the model, among the sources of `world`.
-  Index number;
+  /// The model's number among the sources of `world`, which keeps its calls apart from theirs.
+  Index model_number;
 };
 
 }  // namespace shardlib::detail

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <shardlib/fsdp/unit_layout.hpp>
+
+#include <utility>
+
+namespace shardlib::detail {
+
+SHARDLIB_BODY TensorNames names_of(ModelInfo const& model) {
+  std::vector<std::string> names;
+  for (TensorInfo const& tensor : model.tensors()) names.push_back(tensor.name);
+  return std::make_shared<std::vector<std::string> const>(std::move(names));
+}
+
+SHARDLIB_BODY UnitSpec whole_model(ModelInfo const& model, std::string name) {
+  UnitSpec all{std::move(name), {}};
+  for (std::size_t index = 0; index < model.tensors().size(); ++index)
+    all.tensors.push_back({index});
+  return all;
+}
+
+SHARDLIB_BODY FlatLayout layout_of_kind(ModelInfo const& model, UnitSpec unit, int slices,
+                                        TensorRole role, bool is_typed) {
+  std::erase_if(unit.tensors, [&](TensorId id) {
+    return model.role_of(id) != role || model.own_dtype_of(id).has_value() != is_typed;
+  });
+  if (role == TensorRole::frozen) unit.name += is_typed ? ".typed" : ".frozen";
+  return {model, std::move(unit), slices};
+}
+
+SHARDLIB_BODY std::string describe_tensors(FlatLayout const& layout, TensorRole role) {
+  std::string text;
+  for (FlatLayout::Entry const& entry : layout.entries()) {
+    text += concat(role == TensorRole::trained ? "tensor" : to_string(role), ' ',
+                   quote(entry.info.name), ' ', entry.info.shape);
+    if (auto const dtype = entry.own_dtype) text += concat(" of ", *dtype);
+    for (std::string const& alias : entry.info.aliases) text += " tied to " + quote(alias);
+    text += '\n';
+  }
+  return text;
+}
+
+SHARDLIB_BODY UnitLayout::UnitLayout(ModelInfo const& model, UnitSpec const& unit, int slices,
+                                     DType param, TensorNames all_names)
+    : param_dtype{param},
+      trained{layout_of_kind(model, unit, slices, TensorRole::trained)},
+      frozen{layout_of_kind(model, unit, slices, TensorRole::frozen)},
+      typed{layout_of_kind(model, unit, slices, TensorRole::frozen, true)},
+      names{std::move(all_names)} {}
+
+SHARDLIB_BODY Index UnitLayout::gathered_size() const {
+  return trained.size() + frozen.size() + typed.size() / static_cast<Index>(size_of(param_dtype));
+}
+
+SHARDLIB_BODY Gathered UnitLayout::split(void const* memory) const {
+  return {memory, advance(memory, trained.size(), param_dtype),
+          advance(memory, trained.size() + frozen.size(), param_dtype)};
+}
+
+SHARDLIB_BODY std::string UnitLayout::describe() const {
+  return describe_tensors(typed, TensorRole::frozen) +
+         describe_tensors(frozen, TensorRole::frozen) +
+         describe_tensors(trained, TensorRole::trained);
+}
+
+SHARDLIB_BODY FlatLayout::Entry const& UnitLayout::trained_entry(TensorId id) const {
+  if (FlatLayout::Entry const* const entry = trained.find(id)) return *entry;
+  if (id.index >= names->size())
+    throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
+  std::string const tensor = quote((*names)[id.index]);
+  if (frozen.find(id) != nullptr || typed.find(id) != nullptr) {
+    throw UsageError(tensor,
+                     " is frozen, so it has no gradient and no master. Pass over the tensors for "
+                     "which `gradients.has(id)` is false.");
+  }
+  throw UsageError(tensor, " is not in unit ", quote(name()),
+                   ". Acquire the unit that `unit_of` names; a tensor that is tied across units is "
+                   "in the one around them, and a buffer comes from `buffer`.");
+}
+
+SHARDLIB_BODY UnitLayout::Located UnitLayout::locate(Gathered const& buffers, TensorId id,
+                                                     bool with_frozen) const {
+  if (with_frozen) {
+    if (auto const* const entry = frozen.find(id))
+      return {advance(buffers.frozen, entry->range.begin, param_dtype), &entry->info, param_dtype};
+    if (auto const* const entry = typed.find(id)) {
+      return {advance(buffers.typed, entry->range.begin, DType::uint8), &entry->info,
+              entry->own_dtype.value_or(DType::uint8)};
+    }
+  }
+  FlatLayout::Entry const& entry = trained_entry(id);
+  return {advance(buffers.trained, entry.range.begin, param_dtype), &entry.info, param_dtype};
+}
+
+}  // namespace shardlib::detail
