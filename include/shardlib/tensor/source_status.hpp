@@ -133,7 +133,7 @@ struct SourceStatus {
   std::set<TensorInfo const*> spoiled;
   /// A load is writing, so spoiled tensors may be accessed.
   bool is_being_loaded = false;
-  /// A load has written the source, and the source has yet to act on that.
+  /// A load has written the source at some time.
   bool was_loaded = false;
   /// Each is told of every load.
   std::vector<Follower> followers;
