@@ -18,6 +18,8 @@
 #include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/embedding/plan_file.hpp>
 #include <shardlib/embedding/row_gradient_log.hpp>
+#include <shardlib/fsdp/estimate.hpp>
+#include <shardlib/fsdp/flat_param_handle.hpp>
 #include <shardlib/interop/dlpack.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/best_state.hpp>

@@ -61,5 +61,11 @@ void misuse(sl::Group<> const& world, sl::Model<>& model) {
   [](sl::Trainer<>& trainer) {
     trainer.clip_with([steps = 0](sl::Gradients<>&) mutable { ++steps; });
   };
+#elif CASE == 20  // Precision must be MixedPrecision
+  sl::FlatParamHandle<sl::bf16> handle{world, model};
+#elif CASE == 21  // a frozen tensor's type needs a dtype
+  model.add_frozen<Nothing>("w", {4});
+#elif CASE == 22  // add_frozen<T> needs an init op, or a function
+  model.add_frozen<int>("w", {4}, Nothing{});
 #endif
 }

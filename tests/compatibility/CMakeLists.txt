@@ -28,7 +28,7 @@ if(NOT SHARDLIB_BUILD_EXAMPLES)
 endif()
 
 enable_language(C)
-add_executable(compatibility_c_test c_test.c c_layout.c)
+add_executable(compatibility_c_test c_test.c c_layout.c c_signatures.c)
 target_link_libraries(compatibility_c_test PRIVATE shardlib_c shardlib_checks)
 set_target_properties(compatibility_c_test PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 add_test(NAME compatibility_c_test COMMAND compatibility_c_test ${CMAKE_CURRENT_BINARY_DIR}/c_files)

@@ -44,7 +44,7 @@
 
 #define SHARDLIB_INSTANTIATE_FSDP(Place) \
   namespace shardlib { \
-  template class FlatParamHandle<Place>; \
+  template class FlatParamHandleBase<Place>; \
   template class ShardedModelBase<Place>; \
   }
 

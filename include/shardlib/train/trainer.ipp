@@ -166,7 +166,9 @@ void Trainer<Place>::idle(Pass pass) {
   }
   // A rank with data begins every part's pass before it visits any, and goes through them
   // backwards.
-  for (auto part = parts_.rbegin(); part != parts_.rend(); ++part) (*part)->idle(pass, stream_);
+  begin_backward({.weight = 0});
+  for (auto part = parts_.rbegin(); part != parts_.rend(); ++part)
+    (*part)->idle_units(pass, stream_);
 }
 
 template <class Place>
