@@ -64,12 +64,12 @@ class Layout {
     }
   }
 
-  [[nodiscard]] sl::detail::Listing listing(int rank) const {
+  [[nodiscard]] sl::Listing listing(int rank) const {
     std::vector<sl::Shard> shards;
     for (Tensor const& each : tensors_)
       shards.push_back(
           {&each.info, sl::Box::whole(each.info.shape), each.unit->part(*each.entry, rank)});
-    return {sl::detail::held_tensors(shards)};
+    return {sl::detail::tensors_of(shards)};
   }
 
   /// As a save would find it, but with made-up sizes and checksums for the files.
@@ -82,7 +82,7 @@ class Layout {
            rank * unit->slice_size() < entry->range.end; ++rank) {
         auto const boxes =
             sl::detail::boxes_of_part(sl::Box::whole(info.shape), unit->part(*entry, int(rank)));
-        for (sl::Box const& box : boxes) finder.add(info.shape, {int(rank), box});
+        for (sl::Box const& box : boxes) finder.add(info.shape, int(rank), box);
         files[rank] = std::max(files[rank], std::ssize(boxes));
       }
       made.tensors.at(info.name).layout = finder.rule(info.shape);
@@ -112,11 +112,11 @@ class Layout {
   std::vector<Tensor> tensors_;
 };
 
-std::vector<sl::detail::SafetensorsLayout> files_of(sl::detail::Listing const& listing, int rank) {
+std::vector<sl::detail::SafetensorsLayout> files_of(sl::Listing const& listing, int rank) {
   sl::detail::SavePlan const plan{listing, rank};
   std::vector<sl::detail::SafetensorsLayout> files;
   for (auto const& items : plan.shard_files)
-    files.push_back(lay_out(shard_header(plan.boxes_of(listing, items))));
+    files.push_back(lay_out(shard_header(plan.pieces_in(listing, items))));
   return files;
 }
 
@@ -139,16 +139,17 @@ void write_earlier_checkpoint(std::filesystem::path const& folder) {
 
 void set_up(std::filesystem::path const& folder) {
   Layout const layout{ranks_now};
-  sl::detail::Listing const listing = layout.listing(measured_rank);
+  sl::Listing const listing = layout.listing(measured_rank);
   if (files_of(listing, measured_rank).empty())
     throw sl::UsageError("the rank would save nothing.");
   sl::TensorFiles const files{folder};
   sl::LoadOptions const options;
   sl::detail::LoadPlan const plan{listing, files.tensors(), {}, options, "the checkpoint"};
-  sl::detail::Loader loader{store_of(files), options};
+  sl::detail::Loader loader{sl::detail::index_of(files), options};
   for (auto const& match : plan.matches())
     loader.check(match, false);  // it throws unless the pieces are all there
-  if (store_of(files).identity().empty()) throw sl::UsageError("the checkpoint has no identity.");
+  if (sl::detail::index_of(files).identity().empty())
+    throw sl::UsageError("the checkpoint has no identity.");
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/run_folder.hpp>
 #include <shardlib/comm/launch.hpp>
-#include <shardlib/storage/file.hpp>
+#include <shardlib/storage/staging_folder.hpp>
 #include <shardlib/tensor/create.hpp>
 
 #include <thread>
@@ -118,6 +118,30 @@ TEST_CASE("so does a background save into a run folder that keeps only the last"
     return path;
   };
   for (int const error : {0, ENOSPC}) break_each_call(next, newest, error, false);
+}
+
+TEST_CASE_FIXTURE(ScratchFolder,
+                  "so does the publishing of one file, which keeps links and modes") {
+  fs::path const file = path() / "file";
+  fs::create_symlink("file", path() / "link");
+  // The calls create, write and flush the new file, rename it, and flush the folder.
+  for (int fatal = 1; fatal <= 6; ++fatal) {
+    fs::permissions(put(file, "old"), fs::perms::owner_all);
+    FileFaults faults{.calls = 0,
+                      .fatal_call = fatal,
+                      .error = EIO,
+                      .persists = false,
+                      .lacks_exchange = false,
+                      .stalls = false};
+    auto const publish = [&] { sl::detail::publish_file(path() / "link", "new"); };
+    inject(&faults);
+    if (fatal <= 5) check_throws<sl::FileError>(publish, {path().native(), std::strerror(EIO)});
+    if (fatal > 5) publish();
+    inject(nullptr);
+    std::string const expected = fatal < 5 ? "old" : "new";
+    CHECK(snapshot(path()) == Snapshot{{"file", expected}, {"link", expected}});
+    CHECK(fs::status(file).permissions() == fs::perms::owner_all);
+  }
 }
 
 TEST_CASE_FIXTURE(ScratchFolder, "a slow rank delays the commit") {

@@ -90,19 +90,19 @@ TEST_CASE("a layout rule names just the ranks that hold a box of chunks or of fl
     sl::ChunkSpec const spec{static_cast<int>(random.below(shape.ndim()))};
     sl::Index const slice = 1 + random.below(shape.numel());
     sl::Index const before = random.below(slice);
-    std::vector<sl::detail::RankedBox> boxes;
+    std::vector<std::pair<int, sl::Box>> boxes;
     for (int rank = 0; round % 2 == 0 && rank < ranks; ++rank) {
       if (sl::Box const box = spec.boxes(shape, rank, ranks)[0]; box.numel() > 0)
-        boxes.push_back({rank, box});
+        boxes.emplace_back(rank, box);
     }
     for (int rank = 0; round % 2 == 1 && rank * slice - before < shape.numel(); ++rank) {
       auto const part = sl::detail::clamp({rank * slice - before, (rank + 1) * slice - before},
                                           {0, shape.numel()});
       for (auto const& box : sl::detail::boxes_of_part(sl::Box::whole(shape), part))
-        boxes.push_back({rank + 3, box});
+        boxes.emplace_back(rank + 3, box);
     }
     sl::detail::RuleFinder finder;
-    for (auto const& held : boxes) finder.add(shape, held);
+    for (auto const& [rank, box] : boxes) finder.add(shape, rank, box);
     LayoutRule const rule = finder.rule(shape);
     sl::Box const wanted = random.box_in(shape);
     for (auto const& [rank, box] : boxes) {

@@ -20,24 +20,27 @@
 
 namespace fuzz {
 
-using sl::detail::NamedBox;
+using sl::detail::piece_to_store;
+using sl::detail::StoredPiece;
 
 /// A matrix by columns, a vector by rows, a scalar and an empty tensor, on two ranks.
-inline std::vector<NamedBox> boxes_of_rank(sl::Index rank) {
-  std::vector<NamedBox> boxes{{"w", sl::DType::float32, {{0, 2 * rank}, {3, 2}}},
-                              {"seen", sl::DType::int64, {{rank}, {1}}}};
-  if (rank == 1) return boxes;
-  boxes.push_back({"scale", sl::DType::bfloat16, {}});
-  boxes.push_back({"none", sl::DType::uint8, sl::Box::whole({0, 5})});
-  return boxes;
+inline std::vector<StoredPiece> pieces_of_rank(sl::Index rank) {
+  std::vector pieces{piece_to_store("w", sl::DType::float32, {{0, 2 * rank}, {3, 2}}),
+                     piece_to_store("seen", sl::DType::int64, {{rank}, {1}})};
+  if (rank == 1) return pieces;
+  pieces.push_back(piece_to_store("scale", sl::DType::bfloat16, {}));
+  pieces.push_back(piece_to_store("none", sl::DType::uint8, sl::Box::whole({0, 5})));
+  return pieces;
 }
 
 inline void write_shard(fs::path const& path, sl::Index rank) {
-  std::vector<NamedBox> const boxes = boxes_of_rank(rank);
-  sl::detail::ShardWriter writer{path, boxes};
+  std::vector<StoredPiece> const pieces = pieces_of_rank(rank);
+  sl::detail::ShardWriter writer{path, pieces};
   std::array<std::byte, 64> const zeros{};
-  for (auto const& [name, dtype, box] : boxes)
-    writer.write(name, {0, box.numel()}, dtype, zeros.data());
+  for (StoredPiece const& piece : pieces) {
+    sl::DType const dtype = sl::detail::stored_as(piece.entry).dtype;
+    writer.write(piece.entry.name, {0, piece.box.numel()}, dtype, zeros.data());
+  }
   writer.finish();
 }
 
@@ -52,7 +55,7 @@ inline void read_everything(sl::TensorFiles const& files, std::uint64_t bytes_on
         sl::detail::is_floating(tensor.dtype) ? sl::DType::float64 : tensor.dtype;
     std::vector<std::byte> values(sl::detail::bytes_of(count, dtype));
     for (sl::Range const range : {sl::Range{0, count}, {count / 3, count - count / 3}}) {
-      store_of(files).read(tensor, range, dtype, values.data());
+      sl::detail::index_of(files).read(tensor, range, dtype, values.data());
     }
     if (tensor.name != sl::detail::metadata_key)
       merged.tensors.push_back(sl::detail::to_store(tensor));
@@ -109,7 +112,7 @@ inline Seeds safetensors_seeds() {
   for (auto const& [name, bits, dtype] : sl::detail::format_dtypes) {
     std::vector<std::string> pieces;
     for (sl::Index const rank : {0, 1}) {
-      auto header = sl::detail::shard_header(boxes_of_rank(rank));
+      auto header = sl::detail::shard_header(pieces_of_rank(rank));
       std::erase_if(header.metadata, [](auto const& entry) {
         return entry.first.starts_with(sl::detail::checksum_prefix);  // as PyTorch writes them
       });

@@ -38,6 +38,28 @@ TEST_CASE("a sharded tensor holds each element once, whatever its shape and spec
   });
 }
 
+TEST_CASE("`ones` fills the boxes of an enumerable spec, however unevenly they are placed") {
+  test::on_each_rank_count([](Group& world) {
+    int const last = world.size() - 1;
+    std::vector<sl::ShardMetadata> const shards{{{{0, 0}, {3, 5}}, last},
+                                                {{{0, 5}, {3, 2}}, 0},
+                                                {{{3, 0}, {8, 1}}, last / 2},
+                                                {{{3, 1}, {8, 6}}, last}};
+    auto const tensor = sl::ones<float>(world, sl::EnumerableSpec{shards}, {11, 7});
+    std::vector<sl::Box> expected;
+    for (auto const& shard : shards) {
+      if (shard.placement.rank == world.rank()) expected.push_back(shard.box);
+    }
+    std::vector<sl::Box> held;
+    for (auto const& shard : tensor.local_shards()) {
+      held.push_back(shard.box);
+      CHECK(shard.view.shape() == shard.box.sizes);
+      CHECK(std::ranges::count(test::download(world, shard.view), 1.0F) == shard.box.numel());
+    }
+    CHECK(held == expected);
+  });
+}
+
 TEST_CASE("random values depend on the seed and the name, and never on the sharding") {
   test::SharedArray<float> const alone{30};
   auto const visit = [](Group& world, int dim, sl::TensorOptions const& options, auto check) {

@@ -40,7 +40,7 @@ class BackgroundSaver {
   void save(std::filesystem::path const& folder, State const& state,
             SaveOptions const& options = {}, std::function<void()> then = {});
 
-  /// Collective. Whether the last save is published. If a rank has failed, it is `wait`.
+  /// Collective. Whether the last save is published. It throws as `wait` does.
   [[nodiscard]] bool is_done();
 
   /// Collective. Returns when the last save is published.
@@ -60,7 +60,8 @@ class BackgroundSaver {
   void work();
   static std::filesystem::path receipt(detail::SaveJob const& job, int rank);
 
-  /// Training is not held up, so this has no deadline until `join` gives it one.
+  /// Waits until every other rank has written, and says whether they have. Training is not held
+  /// up meanwhile, so there is no deadline until `join` sets one.
   [[nodiscard]] bool await_receipts() const;
   void publish(detail::SaveJob& job);
   void join(std::chrono::seconds patience);
@@ -71,7 +72,7 @@ class BackgroundSaver {
   std::filesystem::path folder_;
   std::function<void()> then_;
   std::unique_ptr<detail::SaveJob> job_;
-  // The thread's until it is joined.
+  // Only the thread touches these two until it is joined.
   std::optional<detail::Failure> failure_;
   bool is_published_ = false;
   std::atomic<Progress> progress_ = Progress::done;

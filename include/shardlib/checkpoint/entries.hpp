@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/checkpoint/state.hpp>
-#include <shardlib/core/access.hpp>
 
 #include <array>
 #include <charconv>
@@ -44,7 +43,6 @@ T parse_value(std::string const& text) {
   }
 }
 
-State own_value(HeldValue const& held);
 State own_tensor(std::string name, Shard const& whole, bool per_rank);
 
 template <class Array>
@@ -56,6 +54,9 @@ Shard whole_shard(Array& array, Memory memory) {
 }
 
 }  // namespace detail
+
+/// A value that your own functions turn into text and back.
+State value(HeldValue const& held);
 
 /// A number, a bool or a UTF-8 string that is the same on every rank: a step count, say. It is kept
 /// in the manifest. A save reads `variable` and a load assigns to it, so it must outlive the state.
@@ -73,11 +74,8 @@ State value(std::string name, T& variable) {
                            variable = parsed;
                          };
                        }};
-  return detail::own_value(held);
+  return shardlib::value(held);
 }
-
-/// A value that your own functions turn into text and back.
-inline State value(HeldValue const& held) { return detail::own_value(held); }
 
 /// An array that is the same on every rank, such as a model's buffer. A `TensorView` keeps its
 /// shape. The array must not move or change its size while the state is in use.

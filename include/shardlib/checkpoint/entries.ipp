@@ -2,41 +2,55 @@
 
 #include <shardlib/checkpoint/entries.hpp>
 
-#include <memory>
-#include <tuple>
 #include <vector>
 
-namespace shardlib::detail {
+namespace shardlib {
+namespace detail {
+
+/// The view of an array in the caller's memory. A per-rank array is a row of a larger tensor.
+struct OwnArray {
+  std::string name;
+  Shard whole;
+  bool per_rank;
+
+  [[nodiscard]] Listing list(ViewRequest const& request) const {
+    AnyGroup const& group = request.group;
+    if (whole.memory == Memory::device && group.memory() != Memory::device)
+      throw UsageError(quote(name), " is on a GPU, so it needs a group of GPUs.");
+    std::vector<Index> extents{whole.box.sizes.begin(), whole.box.sizes.end()};
+    if (per_rank) extents.insert(extents.begin(), group.size());
+    ListedTensor tensor{.names = {name},
+                        .shape = Shape{extents},
+                        .dtype = whole.dtype,
+                        .view = request.view.value_or(ViewChoice{}),
+                        .per_rank = per_rank};
+    Shard shard = whole;
+    shard.box = Box::whole(tensor.shape);
+    shard.primary = per_rank || group.rank() == 0;
+    if (per_rank) {
+      shard.box.offsets[0] = group.rank();
+      shard.box.sizes[0] = 1;
+    }
+    if (!shard.part.empty()) tensor.shards.push_back(shard);
+    return {{std::move(tensor)}};
+  }
+};
+
+struct OwnValue {
+  HeldValue held;
+
+  [[nodiscard]] Listing list(ViewRequest const& /*request*/) const { return {{}, {{held}}}; }
+};
 
 SHARDLIB_BODY State own_tensor(std::string name, Shard const& whole, bool per_rank) {
   if (per_rank && whole.box.sizes.ndim() == Shape::max_dimensions) {
     throw ShapeError(quote(name), " needs a dimension for the rank. Merge two of its own.");
   }
-  return Access::make<State>(
-      StatePart{[=, name = std::move(name)](AnyGroup const& group, ViewKind /*kind*/) {
-        if (whole.memory == Memory::device && group.memory() != Memory::device) {
-          throw UsageError(quote(name), " is on a GPU, so it needs a group of GPUs.");
-        }
-        Shard shard = whole;
-        std::vector<Index> extents{whole.box.sizes.begin(), whole.box.sizes.end()};
-        if (per_rank) extents.insert(extents.begin(), group.size());
-        auto const info = std::make_shared<TensorInfo const>(TensorInfo{name, Shape{extents}});
-        shard.tensor = info.get();
-        shard.box = Box::whole(info->shape);
-        shard.primary = per_rank || group.rank() == 0;
-        if (per_rank)
-          std::tie(shard.box.offsets[0], shard.box.sizes[0]) = std::pair{group.rank(), 1};
-        Listing listing{held_tensors({&shard, 1})};
-        listing.tensors[0].per_rank = per_rank;
-        listing.tensors[0].compares_replicas = !per_rank;
-        listing.tensors[0].owner = info;
-        return listing;
-      }});
+  return OwnArray{std::move(name), whole, per_rank};
 }
 
-SHARDLIB_BODY State own_value(HeldValue const& held) {
-  return Access::make<State>(StatePart{
-      [held](AnyGroup const& /*group*/, ViewKind /*kind*/) { return Listing{{}, {{held}}}; }});
-}
+}  // namespace detail
 
-}  // namespace shardlib::detail
+SHARDLIB_BODY State value(HeldValue const& held) { return detail::OwnValue{held}; }
+
+}  // namespace shardlib

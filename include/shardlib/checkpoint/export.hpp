@@ -16,7 +16,7 @@ struct ExportOptions {
   SideFiles files{};
   /// Whether a tied tensor is written under all its names. transformers expects only the first.
   bool aliases = false;
-  /// The most that one copy or one write moves.
+  /// The most bytes that one copy or one write moves.
   std::size_t staging_bytes = detail::default_staging_bytes;
   /// More files, by paths within the folder, as `read_model_files` gives them.
   SideFiles nested_files{};

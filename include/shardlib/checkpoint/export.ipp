@@ -6,6 +6,7 @@
 #include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
+#include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
 
 namespace shardlib {
@@ -25,14 +26,14 @@ struct ExportPlan {
     Values const values = agreed_values(host, listing);
     host.together(what, [&] {
       SafetensorsHeader header = plain_header(values);
-      for (HeldTensor& tensor : listing.tensors) {
+      for (ListedTensor& tensor : listing.tensors) {
         if (!options.aliases) tensor.names.resize(1);
         for (std::string const& name : tensor.names)
           header.tensors.push_back(to_store(name, tensor.shape, tensor.stored_dtype));
       }
       layout = lay_out(std::move(header));
     });
-    auto const is_cast = [](HeldTensor const& tensor) {
+    auto const is_cast = [](ListedTensor const& tensor) {
       return tensor.stored_dtype != tensor.dtype;
     };
     if (auto const cast = std::ranges::find_if(listing.tensors, is_cast);
@@ -52,7 +53,7 @@ struct ExportPlan {
 SHARDLIB_BODY void export_weights(AnyGroup const& group, std::filesystem::path const& folder,
                                   State const& state, ExportOptions const& options) {
   detail::ExportPlan const plan{group, state, options};
-  detail::begin_access(group, state);
+  detail::begin_access(group, plan.listing);
   detail::require_equal_replicas(group, plan.listing);
 
   auto const prepare = [&](detail::ExportFolder& staging) {
@@ -60,10 +61,10 @@ SHARDLIB_BODY void export_weights(AnyGroup const& group, std::filesystem::path c
   };
   auto const write = [&](detail::File const& file) {
     Range sample;
-    for (detail::HeldTensor const& tensor : plan.listing.tensors) {
+    for (ListedTensor const& tensor : plan.listing.tensors) {
       auto const put = [&](Range run, void const* data) {
         for (std::string const& name : tensor.names) {
-          detail::TensorInFile const& stored = *detail::find_by_name(plan.layout.tensors, name);
+          detail::HeaderEntry const& stored = *detail::find_by_name(plan.layout.tensors, name);
           detail::write_elements(file, stored, run, tensor.dtype, data, options.staging_bytes);
           auto const first =
               static_cast<Index>(detail::offset_of(stored, run.begin, tensor.stored_dtype));
@@ -71,7 +72,9 @@ SHARDLIB_BODY void export_weights(AnyGroup const& group, std::filesystem::path c
             sample = {first, first + bytes};
         }
       };
-      for (Shard const& shard : tensor.shards) {
+      TensorInfo const shown = tensor.info();
+      for (Shard shard : tensor.shards) {
+        shard.tensor = &shown;
         if (shard.primary) detail::read_shard(group, shard, put, options.staging_bytes);
       }
     }

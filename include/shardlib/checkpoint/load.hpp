@@ -5,21 +5,11 @@
 #include <shardlib/checkpoint/views.hpp>
 
 #include <filesystem>
-#include <memory>
 
 namespace shardlib {
-namespace detail {
-
-/// Collective, so that an error on one rank is thrown on all.
-std::unique_ptr<TensorFiles> open_together(AnyGroup const& group,
-                                           std::filesystem::path const& path);
-
-}  // namespace detail
 
 /// Collective. Opens files as `TensorFiles{path}` does, but an error on one rank is thrown on all.
-inline TensorFiles open_tensor_files(AnyGroup const& group, std::filesystem::path const& path) {
-  return *detail::open_together(group, path);
-}
+TensorFiles open_tensor_files(AnyGroup const& group, std::filesystem::path const& path);
 
 /// Collective. Fills a state from files saved under any layout, each rank reading only what it
 /// holds. The values are ready for work on the stream.

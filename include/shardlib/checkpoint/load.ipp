@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/loader.hpp>
 
 #include <algorithm>
@@ -9,7 +10,8 @@ namespace shardlib {
 
 namespace detail {
 
-/// The metadata of a plain file is there for whoever wants it, and is never unexpected.
+/// The stored values that concern a load. A plain file's metadata is never unexpected, so only
+/// the values that the state asks for count.
 inline Values values_for(Listing const& listing, TensorFiles const& files) {
   Values values = files.values();
   if (files.saving_ranks() > 0) return values;
@@ -30,49 +32,49 @@ inline std::size_t bytes_to_load(LoadPlan const& plan) {
   return bytes;
 }
 
-SHARDLIB_BODY std::unique_ptr<TensorFiles> open_together(AnyGroup const& group,
-                                                         std::filesystem::path const& path) {
+}  // namespace detail
+
+SHARDLIB_BODY TensorFiles open_tensor_files(AnyGroup const& group,
+                                            std::filesystem::path const& path) {
   std::unique_ptr<TensorFiles> files;
   group.host().together("the opening of a checkpoint",
                         [&] { files = std::make_unique<TensorFiles>(path); });
-  return files;
+  return *files;
 }
-
-}  // namespace detail
 
 SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, State const& state,
                               LoadOptions const& options) {
   constexpr std::string_view what = "what is loaded";
   HostChannel const host = group.host();
-  detail::TensorIndex const& store = store_of(files);
-  detail::Listing const listing = detail::agreed_listing("the state to load", group, state);
-  detail::require_between_steps(group, state, "load");
+  detail::TensorIndex const& index = detail::index_of(files);
+  Listing const listing = detail::agreed_listing("the state to load", group, state);
+  detail::require_between_steps(group, listing, "load");
   detail::LoadPlan plan;
   std::string identity;
-  detail::Loader loader{store, options};
+  detail::Loader loader{index, options};
   host.together(what, [&] {
     plan = {listing, files.tensors(), detail::values_for(listing, files), options,
             detail::quote_path(files.path())};
-    // What cannot refuse use afterwards is read twice, and so is a share for which that costs
-    // nothing.
+    // Memory that cannot refuse use after a failed load is verified before it is written. So is
+    // all of a rank's share, if that is so small that reading it twice costs nothing.
     bool const verifies =
         options.verify_first || detail::bytes_to_load(plan) <= detail::cheap_to_verify_bytes;
     for (auto const& match : plan.matches())
-      loader.check(match, verifies || !is_guarded(*match.held));
-    identity = store.identity();
+      loader.check(match, verifies || !detail::is_guarded(*match.held));
+    identity = index.identity();
     // A checkpoint that lacks a file is damaged, even if this load has no need of that one.
-    for (auto const& [name, file] : store.manifest().files) {
+    for (auto const& [name, file] : index.manifest().files) {
       if (std::cmp_equal(detail::hash_text(name) % host.size(), host.rank()))
         detail::require_listed(files.path() / name, file);
     }
   });
   host.agree(what, detail::concat("files with the checksum ", identity, '\n', plan.description()));
-  detail::writing(group, state, plan.written(), [&] {
+  detail::writing(group, listing, plan.written(), [&] {
     for (bool const guarded : {true, false}) {
       host.together(what, [&] {
         try {
           for (auto const& match : plan.matches()) {
-            if (is_guarded(*match.held) == guarded) loader.fill(group, match);
+            if (detail::is_guarded(*match.held) == guarded) loader.fill(group, match);
           }
         } catch (FileError const& error) {
           throw FileError(error.message(),
@@ -87,7 +89,7 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
 
 SHARDLIB_BODY LoadReport load(AnyGroup const& group, std::filesystem::path const& path,
                               State const& state, LoadOptions const& options) {
-  return shardlib::load(group, *detail::open_together(group, path), state, options);
+  return shardlib::load(group, open_tensor_files(group, path), state, options);
 }
 
 }  // namespace shardlib

@@ -11,14 +11,14 @@ namespace shardlib {
 
 /// By default, `merge` keeps every name and dtype.
 struct MergeOptions {
-  Rename rename{};  ///< From the stored name to the written one. It applies to tensors alone.
+  Rename rename{};  ///< Maps a tensor's stored name to the written one.
   /// What F32, BF16, F16 and F64 tensors are written in, but for the library's scores, counts and
   /// scales. By default each keeps its own.
   std::optional<DType> dtype{};
   ProgressCallback progress{};  ///< Called on the caller's thread, after each write.
   /// About the most memory that it takes beside the headers and the side files.
   std::size_t staging_bytes = std::size_t{16} << 20;
-  /// As in `ExportOptions`.
+  /// Replace another model in the folder too, as in `ExportOptions`.
   bool replaces_other_model = false;
 };
 

@@ -14,13 +14,14 @@ namespace shardlib {
 
 namespace detail {
 
-inline ModelFiles model_files_of(TensorIndex const& store) {
+inline ModelFiles model_files_of(TensorIndex const& index) {
   std::error_code ignored;
-  return read_model_files(is_directory(store.path(), ignored) ? store.path()
-                                                              : store.path().parent_path() / ".");
+  return read_model_files(is_directory(index.path(), ignored) ? index.path()
+                                                              : index.path().parent_path() / ".");
 }
 
-/// A file does not say which of its tensors are weights, but these never are.
+/// Whether a cast must pass the tensor over. A file does not say which of its tensors are weights,
+/// so the library's scores, counts and scales are known by their names.
 inline bool is_exact_number(StoredTensor const& tensor) {
   return tensor.name.ends_with("best.score") || tensor.name.ends_with("ema.count") ||
          tensor.name.ends_with("loss_scaler.scale");
@@ -37,13 +38,13 @@ inline std::optional<std::string> merged_name(std::string const& stored, Rename 
   return stored.substr(0, at + mark.size()) + rename(owner).value_or(owner);
 }
 
-inline void require_other_folder(TensorIndex const& store, Path const& folder) {
+inline void require_other_folder(TensorIndex const& index, Path const& folder) {
   std::error_code ignored;
-  bool is_inside = equivalent(folder, store.path(), ignored) ||
-                   equivalent(folder / index_name, store.path(), ignored);
-  for (std::size_t file = 0; file < store.files().size(); ++file) {
+  bool is_inside = equivalent(folder, index.path(), ignored) ||
+                   equivalent(folder / index_name, index.path(), ignored);
+  for (std::size_t file = 0; file < index.files().size(); ++file) {
     for (Path const& path :
-         {store.files().path(file), weakly_canonical(store.files().path(file), ignored)})
+         {index.files().path(file), weakly_canonical(index.files().path(file), ignored)})
       is_inside |= equivalent(folder, path.parent_path() / ".", ignored);
   }
   if (!is_inside) return;
@@ -56,16 +57,16 @@ inline void require_other_folder(TensorIndex const& store, Path const& folder) {
 SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
                                              std::filesystem::path const& folder,
                                              MergeOptions const& options) {
-  detail::TensorIndex const& store = store_of(files);
+  detail::TensorIndex const& index = detail::index_of(files);
   if (options.dtype) detail::require_cast_target(*options.dtype);
-  detail::require_other_folder(store, folder);
-  store.check_files();
+  detail::require_other_folder(index, folder);
+  index.check_files();
   detail::SafetensorsHeader header = detail::plain_header(files.values());
   std::vector<std::pair<StoredTensor const*, std::string>> work;
   for (StoredTensor const& tensor : files.tensors()) {
     auto const name = detail::merged_name(tensor.name, options.rename);
     if (!name) continue;
-    store.check_pieces(tensor);
+    index.check_pieces(tensor);
     bool const casts =
         options.dtype && detail::is_floating(tensor.dtype) && !detail::is_exact_number(tensor);
     header.tensors.push_back(casts ? detail::to_store(*name, tensor.shape, *options.dtype)
@@ -75,7 +76,7 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   }
   detail::SafetensorsLayout const layout = detail::lay_out(std::move(header));
 
-  ModelFiles beside = detail::model_files_of(store);
+  ModelFiles beside = detail::model_files_of(index);
   if (options.dtype) detail::state_dtype_in_config(beside.files, *options.dtype);
   beside.files.merge(beside.nested_files);
   detail::ExportFolder staging{folder};
@@ -85,12 +86,12 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   std::vector<std::byte> buffer;
   for (auto const& entry : work) {
     StoredTensor const& tensor = *entry.first;
-    detail::TensorInFile const& out = *detail::find_by_name(layout.tensors, entry.second);
+    detail::HeaderEntry const& out = *detail::find_by_name(layout.tensors, entry.second);
     DType const dtype = out.dtype.value_or(tensor.dtype);
     detail::for_each_range(
         {0, tensor.shape.numel()}, dtype, options.staging_bytes, [&](Range part) {
           buffer.resize(detail::bytes_of(part.size(), dtype));
-          store.read(tensor, part, dtype, buffer.data());
+          index.read(tensor, part, dtype, buffer.data());
           file.write(detail::offset_of(out, part.begin, dtype), buffer.data(), buffer.size());
           file.start_sync();
           done += buffer.size();
@@ -99,8 +100,8 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   }
   file.sync();
   staging.commit();
-  for (std::size_t i = 0; i < store.files().size(); ++i)
-    std::erase(beside.left_out, store.files().path(i).filename().string());
+  for (std::size_t i = 0; i < index.files().size(); ++i)
+    std::erase(beside.left_out, index.files().path(i).filename().string());
   return beside.left_out;
 }
 

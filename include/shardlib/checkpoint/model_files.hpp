@@ -20,8 +20,8 @@ struct ModelFiles {
 /// Whether a file of this name belongs to the model in its folder.
 bool is_model_file(std::string_view name);
 
-/// Reads them from a Hugging Face folder, or from a checkpoint, which also gives all its side
-/// files. It needs no ranks.
+/// Reads a model's files from a Hugging Face folder, or from a checkpoint, which also gives all its
+/// side files. It needs no ranks.
 /// @throws FileError if one cannot be read, or they pass the limit of 256 MiB.
 ModelFiles read_model_files(std::filesystem::path const& folder);
 
@@ -29,7 +29,7 @@ namespace detail {
 
 inline constexpr char const* config_name = "config.json";
 
-/// `patterns` are a shell's, parted by spaces.
+/// Whether a name matches any of some shell patterns, which spaces separate.
 bool matches_any(std::string_view name, char const* patterns);
 
 /// Whether the file says what the rows of an embedding stand for.

@@ -27,9 +27,10 @@ struct SaveOptions {
 
 /// Every rank gives the same options.
 struct LoadOptions {
-  /// Off, missing and unexpected names are only reported. A wrong shape is always an error.
+  /// If this is off, missing and unexpected names are only reported. A wrong shape is always an
+  /// error.
   bool strict = true;
-  /// From the stored name to the state's.
+  /// Maps a stored name to the state's.
   Rename rename{};
   /// Names to pass over, both in the state and, after `rename`, in what is stored.
   std::function<bool(std::string const&)> drop{};
@@ -41,9 +42,9 @@ struct LoadOptions {
 
 /// The names that did not match. Both lists are empty after a strict load.
 struct LoadReport {
-  /// In the state, and left as they were.
+  /// Entries of the state that are not stored, and so were left as they were.
   std::vector<std::string> missing;
-  /// Stored, and not loaded.
+  /// Stored entries that the state lacks, and so were not loaded.
   std::vector<std::string> unexpected;
 };
 
@@ -54,7 +55,7 @@ struct KeepOptions {
   /// The name of a number that every save has as a `value`. The checkpoint where it is best is kept
   /// too.
   std::string best_by{};
-  bool higher_is_better = false;  ///< Of that value. The default suits a loss.
+  bool higher_is_better = false;  ///< Which end is best. The default suits a loss.
 };
 
 }  // namespace shardlib

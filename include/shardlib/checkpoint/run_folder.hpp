@@ -8,8 +8,6 @@
 
 namespace shardlib {
 
-class Checkpoints;
-
 namespace detail {
 class RunIndex;
 }  // namespace detail
@@ -51,13 +49,11 @@ class RunFolder {
   /// @throws UsageError, before anything is written, if the state has no number called `best_by`.
   void save(Index step, State const& state, SaveOptions const& options = {});
 
-  /// The same, by a `BackgroundSaver`.
+  /// Saves as a `BackgroundSaver` does, and deletes once that is published.
   void save_in_background(Index step, State const& state, SaveOptions const& options = {});
 
   /// The general form of `save` and `save_in_background`.
-  void add(Index step, State const& state, SaveOptions const& options, AddOptions const& how) {
-    add(step, state, options, how.in_background, how.is_proven);
-  }
+  void add(Index step, State const& state, SaveOptions const& options, AddOptions const& how);
 
   /// Says that a checkpoint that was added unproven is healthy, and prunes what was kept for it.
   void confirm(Index step);
@@ -69,15 +65,9 @@ class RunFolder {
   void wait();
 
  private:
-  friend class Checkpoints;
-
   static constexpr std::string_view what = "a run folder";
 
-  /// Until `confirm`, a checkpoint that is not proven does not count as healthy.
-  void add(Index step, State const& state, SaveOptions const& options, bool in_background,
-           bool is_proven);
-
-  /// Only rank 0 looks at the folder, so all ranks get one answer or one error.
+  /// Runs `work` on rank 0. Only it looks at the folder, so all get one answer or one error.
   void on_first(Callback<void()> work);
   std::optional<Index> ask(Callback<std::optional<Index>()> question);
 

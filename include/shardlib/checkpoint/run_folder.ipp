@@ -28,23 +28,23 @@ SHARDLIB_BODY void RunFolder::hold() {
 }
 
 SHARDLIB_BODY void RunFolder::save(Index step, State const& state, SaveOptions const& options) {
-  add(step, state, options, false, true);
+  add(step, state, options, {});
 }
 
 SHARDLIB_BODY void RunFolder::save_in_background(Index step, State const& state,
                                                  SaveOptions const& options) {
-  add(step, state, options, true, true);
+  add(step, state, options, {.in_background = true});
 }
 
 SHARDLIB_BODY void RunFolder::add(Index step, State const& state, SaveOptions const& options,
-                                  bool in_background, bool is_proven) {
+                                  AddOptions const& how) {
   on_first([&] {
     index_->require_score(group_, state);
     index_->hold(group_.lineage().family());
     index_->require_own(step);
   });
-  auto const prune = [this, step, is_proven] { index_->prune(step, is_proven); };
-  if (in_background) return saver_.save(path_of(step), state, options, prune);
+  auto const prune = [this, step, how] { index_->prune(step, how.is_proven); };
+  if (how.in_background) return saver_.save(path_of(step), state, options, prune);
   shardlib::save(group_, path_of(step), state, options);
   on_first(prune);
 }

@@ -20,18 +20,9 @@ namespace shardlib {
 void save(AnyGroup const& group, std::filesystem::path const& folder, State const& state,
           SaveOptions const& options = {});
 
-namespace detail {
-
-/// Collective. Throws what `save` would for a state that is past a limit of the format.
-void require_savable(AnyGroup const& group, State const& state);
-
-}  // namespace detail
-
 /// Collective. Throws what `save` would for a state that is past a limit of the format, so that a
 /// run can fail before it trains. It writes nothing.
-inline void check_savable(AnyGroup const& group, State const& state) {
-  detail::require_savable(group, state);
-}
+void check_savable(AnyGroup const& group, State const& state);
 
 }  // namespace shardlib
 

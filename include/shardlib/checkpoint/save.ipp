@@ -3,6 +3,7 @@
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
+#include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/save_job.hpp>
 
 namespace shardlib {
@@ -19,21 +20,16 @@ SHARDLIB_BODY void save(AnyGroup const& group, std::filesystem::path const& fold
   });
 }
 
-namespace detail {
-
-SHARDLIB_BODY void require_savable(AnyGroup const& group, State const& state) {
-  Listing const listing = agreed_listing("the state to save", group, state);
+SHARDLIB_BODY void check_savable(AnyGroup const& group, State const& state) {
+  Listing const listing = detail::agreed_listing("the state to save", group, state);
   group.host().together("the plan of a save", [&] {
     if (group.rank() != 0) return;
-    SavePlan const plan{listing, 0};
-    lay_out(shard_header(plan.boxes_of(listing, plan.whole_file)));
-    if (auto const fault =
-            find_passed_limit(manifest_json(manifest_of(listing, {}, group.size())))) {
+    detail::SavePlan const plan{listing, 0};
+    lay_out(detail::shard_header(plan.pieces_in(listing, plan.whole_file)));
+    std::string const manifest = manifest_json(detail::manifest_of(listing, {}, group.size()));
+    if (auto const fault = detail::find_passed_limit(manifest))
       throw FileError("a checkpoint's manifest ", *fault, ". Use fewer tensors, or shorter names.");
-    }
   });
 }
-
-}  // namespace detail
 
 }  // namespace shardlib

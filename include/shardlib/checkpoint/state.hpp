@@ -1,47 +1,29 @@
 #pragma once
 
-#include <shardlib/checkpoint/options.hpp>
-#include <shardlib/checkpoint/steps/listing.hpp>
-#include <shardlib/comm/any_group.hpp>
-#include <shardlib/core/access.hpp>
-#include <shardlib/core/hash.hpp>
+#include <shardlib/checkpoint/listing.hpp>
 
+#include <concepts>
 #include <functional>
 #include <initializer_list>
-#include <optional>
-#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 namespace shardlib {
 
-namespace detail {
+/// Decides what checkpoints, exports and state dicts see of some states. `list` asks those states
+/// for their listings, and returns them edited. It runs at each use, must give the same entries on
+/// every rank, and neither communicates nor touches a tensor's values.
+///
+/// A view sees a model's own tensors even inside a `LocalView`. One that makes sense for flat
+/// buffers too, as a prefix does, has `static constexpr bool takes_flat_form = true`.
+template <class View>
+concept CheckpointView =
+    std::copy_constructible<View> && requires(View const& view, ViewRequest const& request) {
+      { view.list(request) } -> std::same_as<Listing>;
+    };
 
-/// One source, with its type erased.
-struct StatePart {
-  std::function<Listing(AnyGroup const&, ViewKind)> list;
-  /// The source's own choice, which counts unless there is a `view`.
-  std::function<ViewChoice()> own_view = [] { return ViewChoice{}; };
-  std::optional<ViewChoice> view{};
-  std::function<void(NativeStream)> begin_access = [](NativeStream /*stream*/) {};
-  std::function<void(NativeStream)> end_write = begin_access;
-  std::function<bool()> has_pending_gradients = [] { return false; };
-  Memory place = Memory::host;
-  /// Null for an entry that has no source.
-  std::function<std::shared_ptr<SourceStatus>()> status = [] { return nullptr; };
-};
-
-}  // namespace detail
-
-using Listing = detail::Listing;
-using ListedTensor = detail::HeldTensor;
-
-/// What a state is asked to list.
-struct ViewRequest {
-  AnyGroup const& group;
-  std::optional<ViewChoice> view{};
-};
+struct FullOptions;
 
 /// Named tensors and values that are saved or loaded together: `{model, optimizer, value(...)}`.
 ///
@@ -51,10 +33,30 @@ class State {
  public:
   State() = default;
 
+  /// @{
   /// All of a source's tensors, under their own names and in its own choice of view.
   template <ShardSource Source>
   State(Source& source) : State(SourceRef(source)) {}
   State(SourceRef const& source);
+  /// @}
+
+  /// What a `CheckpointView` shows. The state keeps a copy of the view. The constraint only steps
+  /// aside for other constructors, so that a wrong type meets the assertion.
+  template <class View>
+    requires(std::is_class_v<View> && !std::same_as<View, FullOptions> &&
+             !std::derived_from<View, State> && !std::derived_from<View, SourceRef> &&
+             !ShardSource<View>)
+  State(View const& view) {
+    static_assert(CheckpointView<View>,
+                  "shardlib: a view must be copyable and have `Listing list(ViewRequest const&) "
+                  "const`, and a source needs `Place`, `shards`, `begin_access` and `end_write`");
+    parts_.emplace_back([view](ViewRequest request) {
+      if constexpr (!requires { requires View::takes_flat_form; }) request.allows_flat_form = false;
+      Listing listing = view.list(request);
+      detail::check_edits(listing);
+      return listing;
+    });
+  }
 
   /// All their entries, in order. Every rank gives the same order.
   State(std::initializer_list<State> states);
@@ -62,43 +64,17 @@ class State {
   /// Appends its entries. `other` may then go, but its sources must stay.
   void add(State const& other);
 
+  /// Whether nothing has been put in it.
   [[nodiscard]] bool empty() const { return parts_.empty(); }
+
+  /// Its entries as they are now. It is not collective, and reads no tensor's values.
   [[nodiscard]] Listing list(ViewRequest const& request) const;
 
-  /// @{
-  /// The library's way in.
-  friend std::vector<detail::StatePart>& parts_of(State& state) { return state.parts_; }
-  friend std::vector<detail::StatePart> const& parts_of(State const& state) { return state.parts_; }
-  /// @}
-
  private:
-  friend struct detail::Access;
-
-  explicit State(detail::StatePart part) : parts_{std::move(part)} {}
-
-  std::vector<detail::StatePart> parts_;
+  std::vector<std::function<Listing(ViewRequest const&)>> parts_;
 };
 
-namespace detail {
-
-Listing list_state(AnyGroup const& group, State const& state);
-
-/// Collective.
-Listing agreed_listing(std::string_view what, AnyGroup const& group, State const& state);
-
-/// Collective. `verb` is what cannot be done otherwise.
-void require_between_steps(AnyGroup const& group, State const& state, std::string_view verb);
-
-/// Collective. Afterwards the host may read and write the shards.
-void begin_access(AnyGroup const& group, State const& state);
-
-/// Collective. Runs a load's `write` of some tensors of the state. If that fails, their sources
-/// refuse all use until a later load has filled them.
-void writing(AnyGroup const& group, State const& state, std::span<HeldTensor const* const> written,
-             Callback<void()> write);
-
-}  // namespace detail
-
+/// The tensors of a state that `select` picks, and all of its values. It has no flat form.
 State selected(State state, Selector const& select);
 
 /// The same state under other names.
@@ -108,8 +84,11 @@ State renamed(State state, Rename const& rename);
 State prefixed(std::string const& prefix, State state);
 
 /// The same state, with its weights, their averages and your own floating arrays saved in `dtype`.
-/// Moments, scores, counts and scales keep their own.
+/// Moments, scores, counts, scales and frozen tensors with a dtype of their own keep theirs.
 State cast_to(DType dtype, State state);
+
+/// The same state in a view that is chosen at run time. What is already in a view keeps that.
+State in_view(ViewChoice const& view, State state);
 
 }  // namespace shardlib
 

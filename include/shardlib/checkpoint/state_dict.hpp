@@ -3,8 +3,6 @@
 #include <shardlib/checkpoint/entries.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/checkpoint/views.hpp>
-#include <shardlib/tensor/piece.hpp>
-#include <shardlib/tensor/spec.hpp>
 
 #include <map>
 #include <memory>
@@ -18,14 +16,14 @@ namespace shardlib {
 struct StateDict {
   /// This rank's part of one tensor. Copies share its memory.
   struct Tensor {
-    /// Of the whole tensor.
+    /// The shape of the whole tensor.
     Shape shape;
     DType dtype;    ///< The state's own, or the one that `cast_to` chose.
     Memory memory;  ///< The host's, unless the group is on GPUs and the view does not offload.
     /// What this rank holds, if anything: the whole tensor in the full view, its slice of a flat
     /// buffer in the local view unless it is a replica, and else its chunk of dimension 0.
     std::optional<Box> box;
-    /// Tied names share it.
+    /// The elements of `box`. Tied names share them.
     std::shared_ptr<void> data;
 
     /// The elements of `box`, for as long as `data` is held.
@@ -38,16 +36,10 @@ struct StateDict {
     }
   };
 
-  /// By name. A tied tensor is there under each of its names.
+  /// The tensors by name. A tied one is there under each of its names.
   std::map<std::string, Tensor> tensors;
-  Values values;  ///< The same on every rank.
+  Values values;  ///< The small values, which are the same on every rank.
 };
-
-namespace detail {
-
-std::vector<Piece> pieces_of(StateDict::Tensor const& tensor);
-
-}  // namespace detail
 
 /// Collective. Copies a state, in its views, and returns when the copy is ready. Under
 /// `rank0_only`, other ranks get no entry for those tensors.

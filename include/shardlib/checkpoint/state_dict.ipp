@@ -3,10 +3,12 @@
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
+#include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
 #include <shardlib/core/box_geometry.hpp>
 #include <shardlib/tensor/redistribute.hpp>
+#include <shardlib/tensor/spec.hpp>
 
 #include <algorithm>
 #include <span>
@@ -36,8 +38,8 @@ inline void move_and_cast(AnyGroup const& group, Redistributor& mover, std::stri
   group.synchronize();
 }
 
-/// Of a flat buffer. A replica has none, and nor has a rank whose slice is empty.
-inline std::optional<Box> primary_slice(HeldTensor const& held) {
+/// This rank's slice of a flat buffer. A replica has none, and nor has a rank whose slice is empty.
+inline std::optional<Box> primary_slice(ListedTensor const& held) {
   std::optional<Box> slice;
   for (Piece const& piece : pieces_of(held.shards)) {
     if (!piece.primary || !std::exchange(slice, piece.box)) continue;
@@ -48,7 +50,7 @@ inline std::optional<Box> primary_slice(HeldTensor const& held) {
 }
 
 /// This rank's entry for a tensor, with memory but no values yet.
-inline StateDict::Tensor make_entry(AnyGroup const& group, HeldTensor const& held) {
+inline StateDict::Tensor make_entry(AnyGroup const& group, ListedTensor const& held) {
   bool const on_host = held.view.offload_to_host || group.memory() != Memory::device;
   StateDict::Tensor entry{
       held.shape, held.stored_dtype, on_host ? Memory::host : Memory::device, {}, {}};
@@ -67,7 +69,7 @@ inline StateDict::Tensor make_entry(AnyGroup const& group, HeldTensor const& hel
   return entry;
 }
 
-SHARDLIB_BODY std::vector<Piece> pieces_of(StateDict::Tensor const& tensor) {
+inline std::vector<Piece> pieces_of(StateDict::Tensor const& tensor) {
   if (!tensor.box) return {};
   return {{*tensor.box, tensor.data.get(), tensor.memory}};
 }
@@ -89,7 +91,7 @@ inline std::vector<std::vector<Piece>> whole_sources(HostChannel const& host, St
     auto const offers = host.all_gather(
         "the state dict to load",
         from.empty() ? Offer{0, 0} : Offer{tiling_mark(from[0].box), from[0].box.numel()});
-    // Of whole copies on several ranks, the first counts.
+    // If several ranks have the whole tensor, the first one's copy is used.
     auto const owner =
         std::ranges::find(offers, stored.shape.numel(), &Offer::elements) - offers.begin();
     if (!from.empty()) from[0].primary = owner == host.size() || owner == host.rank();
@@ -127,12 +129,12 @@ inline void require_tied_alike(AnyGroup const& group, StateDict const& dict,
 }  // namespace detail
 
 SHARDLIB_BODY StateDict state_dict(AnyGroup const& group, State const& state) {
-  detail::Listing const listing = detail::agreed_listing("a state dict", group, state);
+  Listing const listing = detail::agreed_listing("a state dict", group, state);
   StateDict dict{{}, detail::agreed_values(group.host(), listing)};
-  detail::begin_access(group, state);
+  detail::begin_access(group, listing);
   detail::require_equal_replicas(group, listing);
   detail::Redistributor mover{group, detail::default_staging_bytes};
-  for (detail::HeldTensor const& held : listing.tensors) {
+  for (ListedTensor const& held : listing.tensors) {
     StateDict::Tensor entry{};
     group.host().together("a state dict", [&] { entry = detail::make_entry(group, held); });
     detail::move_and_cast(group, mover, held.name(), detail::pieces_of(held.shards), held.dtype,
@@ -147,8 +149,8 @@ SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const&
                                          State const& state, LoadOptions const& options) {
   constexpr std::string_view what = "the state dict to load";
   HostChannel const host = group.host();
-  detail::Listing const listing = detail::agreed_listing(what, group, state);
-  detail::require_between_steps(group, state, "load");
+  Listing const listing = detail::agreed_listing(what, group, state);
+  detail::require_between_steps(group, listing, "load");
   std::string contents;
   host.together(what, [&] {
     detail::Manifest own{.ranks = group.size(), .values = dict.values};
@@ -178,7 +180,7 @@ SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const&
   host.agree(what, plan.description());
   detail::Redistributor mover{group, options.staging_bytes};
   std::vector<std::vector<detail::Piece>> const sources = detail::whole_sources(host, dict, plan);
-  detail::writing(group, state, plan.written(), [&] {
+  detail::writing(group, listing, plan.written(), [&] {
     for (std::size_t i = 0; auto const& [held, names] : plan.matches()) {
       detail::move_and_cast(group, mover, names.front()->name, sources[i++], names.front()->dtype,
                             detail::pieces_of(held->shards), held->dtype);

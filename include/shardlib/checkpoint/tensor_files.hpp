@@ -10,11 +10,15 @@
 #include <span>
 
 namespace shardlib {
+
+class TensorFiles;
+
 namespace detail {
 class TensorIndex;
+TensorIndex const& index_of(TensorFiles const& files);
 }  // namespace detail
 
-/// Told the bytes done and the bytes in all, as long work goes on.
+/// Is called during long work, with the bytes done and the bytes in all.
 using ProgressCallback = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 /// How `TensorFiles` chooses among the files of a folder.
@@ -36,20 +40,21 @@ class TensorFiles {
   /// The file or folder that was opened.
   [[nodiscard]] std::filesystem::path const& path() const;
 
-  /// Sorted by name.
+  /// Every tensor, sorted by name.
   [[nodiscard]] std::span<StoredTensor const> tensors() const;
 
-  /// A checkpoint's, or else the metadata of the files.
+  /// A checkpoint's values, or else the metadata of the files.
   [[nodiscard]] Values const& values() const;
 
   /// How many ranks saved it. Zero unless it is one of our checkpoints, which have checksums.
   [[nodiscard]] Index saving_ranks() const;
-  /// Of safetensors files. The manifest and side files do not count.
+  /// The number of safetensors files. The manifest and side files do not count.
   [[nodiscard]] std::size_t file_count() const;
 
-  /// Null if there is none.
+  /// The tensor of this name, or null.
   [[nodiscard]] StoredTensor const* find(std::string_view name) const;
 
+  /// The tensor of this name.
   /// @throws FileError if there is none.
   [[nodiscard]] StoredTensor const& at(std::string_view name) const;
 
@@ -68,14 +73,16 @@ class TensorFiles {
   /// The same, and then reads every byte and checks it, where the files have checksums.
   void verify(ProgressCallback const& progress = {}) const;
 
-  /// The library's way in.
-  friend detail::TensorIndex const& store_of(TensorFiles const& files) { return *files.store_; }
+  /// Reads every byte of the safetensors files, and returns one checksum of them all, as text.
+  [[nodiscard]] std::string checksum() const;
 
  private:
+  friend detail::TensorIndex const& detail::index_of(TensorFiles const& files);
+
   void read_as(std::string_view name, Range range, DType dtype, void* values, Index count) const;
   void require_no_strays() const;
 
-  std::shared_ptr<detail::TensorIndex const> store_;
+  std::shared_ptr<detail::TensorIndex const> index_;
 };
 
 }  // namespace shardlib

@@ -13,22 +13,26 @@ namespace shardlib {
 
 SHARDLIB_BODY TensorFiles::TensorFiles(std::filesystem::path const& path,
                                        OpenOptions const& options)
-    : store_{std::make_shared<detail::TensorIndex const>(path, options.every_file)} {}
+    : index_{std::make_shared<detail::TensorIndex const>(path, options.every_file)} {}
 
-SHARDLIB_BODY std::filesystem::path const& TensorFiles::path() const { return store_->path(); }
-
-SHARDLIB_BODY std::span<StoredTensor const> TensorFiles::tensors() const {
-  return store_->tensors();
+SHARDLIB_BODY detail::TensorIndex const& detail::index_of(TensorFiles const& files) {
+  return *files.index_;
 }
 
-SHARDLIB_BODY Values const& TensorFiles::values() const { return store_->manifest().values; }
+SHARDLIB_BODY std::filesystem::path const& TensorFiles::path() const { return index_->path(); }
 
-SHARDLIB_BODY Index TensorFiles::saving_ranks() const { return store_->manifest().ranks; }
+SHARDLIB_BODY std::span<StoredTensor const> TensorFiles::tensors() const {
+  return index_->tensors();
+}
 
-SHARDLIB_BODY std::size_t TensorFiles::file_count() const { return store_->files().size(); }
+SHARDLIB_BODY Values const& TensorFiles::values() const { return index_->manifest().values; }
+
+SHARDLIB_BODY Index TensorFiles::saving_ranks() const { return index_->manifest().ranks; }
+
+SHARDLIB_BODY std::size_t TensorFiles::file_count() const { return index_->files().size(); }
 
 SHARDLIB_BODY StoredTensor const* TensorFiles::find(std::string_view name) const {
-  return detail::find_by_name(store_->tensors(), name);
+  return detail::find_by_name(index_->tensors(), name);
 }
 
 SHARDLIB_BODY StoredTensor const& TensorFiles::at(std::string_view name) const {
@@ -47,27 +51,27 @@ SHARDLIB_BODY void TensorFiles::read_as(std::string_view name, Range range, DTyp
                      detail::quote_path(path()), ", of shape ", tensor.shape, ", into ", count,
                      " values. Give a range inside it, and an array of that size.");
   }
-  store_->read(tensor, range, dtype, values);
+  index_->read(tensor, range, dtype, values);
 }
 
 SHARDLIB_BODY void TensorFiles::verify_headers() const {
-  store_->check_files();
-  for (StoredTensor const& tensor : tensors()) store_->check_pieces(tensor);
+  index_->check_files();
+  for (StoredTensor const& tensor : tensors()) index_->check_pieces(tensor);
 }
 
 SHARDLIB_BODY void TensorFiles::verify(ProgressCallback const& progress) const {
   verify_headers();
   if (saving_ranks() > 0) require_no_strays();
-  detail::FileSet const& files = store_->files();
+  detail::FileSet const& files = index_->files();
   std::uint64_t total = 0;
   for (std::size_t file = 0; file < files.size(); ++file) {
-    for (auto const& piece : files.header(file).pieces) total += piece.stored.bytes.size();
+    for (auto const& piece : files.header(file).pieces) total += piece.entry.bytes.size();
   }
   std::uint64_t done = 0;
   std::vector<std::byte> chunk(detail::checksum_chunk_bytes);
   for (std::size_t file = 0; file < files.size(); ++file) {
     for (detail::StoredPiece const& piece : files.header(file).pieces) {
-      DType const dtype = detail::stored_as(piece.stored).dtype;
+      DType const dtype = detail::stored_as(piece.entry).dtype;
       detail::PieceReader reader{files.open(file), piece, dtype};
       detail::for_each_range({0, piece.box.numel()}, dtype, chunk.size(), [&](Range range) {
         reader.read(range, dtype, chunk.data());
@@ -78,10 +82,21 @@ SHARDLIB_BODY void TensorFiles::verify(ProgressCallback const& progress) const {
   }
 }
 
+SHARDLIB_BODY std::string TensorFiles::checksum() const {
+  constexpr std::uint64_t chunk_bytes = std::uint64_t{1} << 20;
+  std::string sum;
+  for (std::size_t i = 0; i < file_count(); ++i) {
+    auto const file = index_->files().open(i);
+    for (std::uint64_t at = 0, size = file->size(); at < size; at += chunk_bytes)
+      sum = detail::checksum_of(file->read_text(at, std::min(chunk_bytes, size - at)).append(sum));
+  }
+  return sum;
+}
+
 SHARDLIB_BODY void TensorFiles::require_no_strays() const {
   for (std::string const& name : detail::list_folder(path())) {
     if (!name.ends_with(detail::safetensors_suffix) || name.starts_with('.') ||
-        store_->manifest().files.contains(name))
+        index_->manifest().files.contains(name))
       continue;
     throw FileError(
         detail::quote_path(path() / name),

@@ -7,38 +7,26 @@
 #include <vector>
 
 /// @file
-/// The three views of a state. Views nest, and the innermost counts.
+/// The three standard models of `CheckpointView`. Each is a state too. The innermost counts.
 
 namespace shardlib {
-namespace detail {
-
-State viewed(State state, ViewChoice const& view);
-
-}  // namespace detail
-
-/// The same state in a view that is chosen at run time.
-inline State in_view(ViewChoice const& view, State state) {
-  return detail::viewed(std::move(state), view);
-}
 
 /// Every tensor under its own name and shape, with each rank keeping to its share. It loads under
 /// any number of ranks, strategy, wrapping and placement.
 struct ShardedView : State {
   /// Takes sources or states. One that is already in a view keeps that.
-  ShardedView(std::initializer_list<State> states)
-      : State{detail::viewed(states, {ViewKind::sharded})} {}
+  ShardedView(std::initializer_list<State> states) : State(in_view({ViewKind::sharded}, states)) {}
 };
 
 /// A model as its units' flat buffers, which load only under the same wrapping. A source that has
 /// no flat form appears as in `ShardedView`.
 struct LocalView : State {
   /// Takes sources or states. One that is already in a view keeps that.
-  LocalView(std::initializer_list<State> states)
-      : State{detail::viewed(states, {ViewKind::local})} {}
+  LocalView(std::initializer_list<State> states) : State(in_view({ViewKind::local}, states)) {}
 };
 
-/// They concern `state_dict`. A save always has rank 0 write the whole tensors, through host
-/// memory.
+/// Where `state_dict` puts whole tensors. A save ignores this: rank 0 always writes them, through
+/// host memory.
 struct FullOptions {
   /// Other ranks take part, but get nothing.
   bool rank0_only = false;
@@ -51,8 +39,8 @@ struct FullView : State {
   FullView(std::initializer_list<State> states) : FullView(FullOptions{}, State(states)) {}
   /// The same, with a choice of who gets the tensors of a state dict, and where.
   FullView(FullOptions const& options, State state)
-      : State(detail::viewed(std::move(state),
-                             {ViewKind::full, options.rank0_only, options.offload_to_host})) {}
+      : State(in_view({ViewKind::full, options.rank0_only, options.offload_to_host},
+                      std::move(state))) {}
 };
 
 /// Makes the full view the own choice of some models and optimizers, which applies wherever no view
@@ -71,14 +59,12 @@ class FullScope {
   FullScope(FullScope const&) = delete;
   FullScope& operator=(FullScope const&) = delete;
 
-  ~FullScope();
+  ~FullScope() {
+    for (auto const& [view, before] : earlier_) *view = before;
+  }
 
  private:
   std::vector<std::pair<ViewChoice*, ViewChoice>> earlier_;
 };
 
 }  // namespace shardlib
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/checkpoint/views.ipp>
-#endif

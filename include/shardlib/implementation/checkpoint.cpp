@@ -3,6 +3,7 @@
 #include <shardlib/checkpoint/background.ipp>
 #include <shardlib/checkpoint/entries.ipp>
 #include <shardlib/checkpoint/export.ipp>
+#include <shardlib/checkpoint/listing.ipp>
 #include <shardlib/checkpoint/load.ipp>
 #include <shardlib/checkpoint/merge.ipp>
 #include <shardlib/checkpoint/run_folder.ipp>
@@ -12,7 +13,7 @@
 #include <shardlib/checkpoint/steps/commit.ipp>
 #include <shardlib/checkpoint/steps/export_steps.ipp>
 #include <shardlib/checkpoint/steps/folder_steps.ipp>
-#include <shardlib/checkpoint/steps/listing.ipp>
+#include <shardlib/checkpoint/steps/guards.ipp>
 #include <shardlib/checkpoint/steps/load_plan.ipp>
 #include <shardlib/checkpoint/steps/loader.ipp>
 #include <shardlib/checkpoint/steps/name_finder.ipp>
@@ -21,4 +22,3 @@
 #include <shardlib/checkpoint/steps/save_job.ipp>
 #include <shardlib/checkpoint/steps/save_plan.ipp>
 #include <shardlib/checkpoint/tensor_files.ipp>
-#include <shardlib/checkpoint/views.ipp>

@@ -23,9 +23,10 @@ using Path = std::filesystem::path;
 
 inline std::string quote_path(Path const& path) { return quote(path.native()); }
 
+/// Throws a FileError that gives the cause of an errno, and its remedy.
 [[noreturn]] void fail_to(std::string_view verb, Path const& path, int code = errno);
 
-/// True for a dangling link too.
+/// Whether a folder has an entry of this name, even a dangling link.
 bool is_present(Path const& path);
 
 /// A regular file, read and written by position, so threads can share it. It is never mapped: a
@@ -42,14 +43,14 @@ class File {
   [[nodiscard]] Path const& path() const { return path_; }
   [[nodiscard]] std::uint64_t size() const { return static_cast<std::uint64_t>(status().st_size); }
 
-  /// Differs for a file that has taken this one's name.
+  /// The device and the inode, which differ for a file that has taken this one's name.
   [[nodiscard]] std::pair<dev_t, ino_t> identity() const;
 
-  /// False if the file ends first.
+  /// Reads bytes, and returns false if the file ends first.
   [[nodiscard]] bool try_read(std::uint64_t offset, void* data, std::size_t bytes,
                               std::size_t call_bytes = default_call_bytes) const;
 
-  /// @pre The caller has bounded `bytes`.
+  /// @pre The caller has limited `bytes`, since that much memory is allocated.
   [[nodiscard]] std::string read_text(std::uint64_t offset, std::size_t bytes) const;
   void write(std::uint64_t offset, void const* data, std::size_t bytes,
              std::size_t call_bytes = default_call_bytes) const;
@@ -66,10 +67,10 @@ class File {
   File(Path path, int flags, std::string_view verb);
   [[nodiscard]] struct stat status() const;
 
-  /// The kernel would answer with SIGXFSZ, which ends the process.
+  /// Throws for a write past `ulimit -f`, at which the kernel would end the process with SIGXFSZ.
   void require_within_size_limit(std::uint64_t end) const;
 
-  /// Repeats `call(done, length)` until all has moved. False if a call moves nothing.
+  /// Repeats `call(done, length)` until all has moved. Returns false if a call moves nothing.
   template <class Call>
   [[nodiscard]] bool transfer(std::string_view verb, std::size_t bytes, std::size_t call_bytes,
                               Call call) const {
@@ -88,7 +89,7 @@ class File {
   std::uint64_t size_limit_ = RLIM_INFINITY;
 };
 
-/// A new, durable file.
+/// Creates a file, writes it and flushes it. For a name that readers use, see `publish_file`.
 void write_small_file(Path const& path, std::string_view content);
 
 /// Makes a folder and its parents, and returns those that were missing, outermost first.

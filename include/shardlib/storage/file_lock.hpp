@@ -18,12 +18,12 @@ namespace shardlib::detail {
 /// Keeps other jobs, on any host, from what a path stands for. See Note [Locks].
 class FileLock {
  public:
-  /// Null if another job has it.
+  /// Returns null if another job has the lock.
   static std::unique_ptr<FileLock> try_to_take(Path const& path);
 
   FileLock(FileLock const&) = delete;
   FileLock& operator=(FileLock const&) = delete;
-  /// Removes the file.
+  /// Lets the lock go, and removes its file.
   ~FileLock();
 
   /// False if another job has taken this one for dead, or the file has been deleted.

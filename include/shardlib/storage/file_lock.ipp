@@ -18,7 +18,7 @@ namespace shardlib::detail {
 
 inline constexpr std::chrono::milliseconds lock_beat{500};
 
-/// Opening the file afresh is what makes NFS show another host's writes.
+/// Reads who holds a lock. NFS shows another host's writes only to a file that is opened afresh.
 inline std::string lock_record(Path const& path) {
   std::array<char, 128> text{};
   Descriptor const file{::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
@@ -26,7 +26,7 @@ inline std::string lock_record(Path const& path) {
   return {text.data(), static_cast<std::size_t>(std::max<ssize_t>(bytes, 0))};
 }
 
-/// Equal for processes that see each other's ids.
+/// Text that is equal for processes that can see each other's ids.
 inline std::string process_space() {
   struct stat space{};
   ::stat("/proc/self/ns/pid", &space);

@@ -28,9 +28,8 @@ constexpr bool check_floating() {
 
 }  // namespace detail
 
-/// Collective. With any init op, whose values are then ready for any stream. `Storage` is the
-/// group's placement unless it is given. `empty`, `zeros`, `ones`, `full`, `rand` and `randn` are
-/// this one under PyTorch's names.
+/// Collective. Makes a tensor from any init op. `empty`, `zeros`, `ones`, `full`, `rand` and
+/// `randn` are this one under PyTorch's names.
 template <class T, class Storage = void, class Spec, class Place, class Init>
 auto create(Group<Place> const& group, Spec spec, Shape const& shape, Init const& init,
             TensorOptions const& options = {}) {
@@ -71,7 +70,7 @@ auto full(Group<Place> const& group, Spec spec, Shape const& shape,
                             options);
 }
 
-/// Collective. Uniform between 0 and 1, keyed by the options' seed and name.
+/// Collective. Draws uniform values between 0 and 1, keyed by the options' seed and name.
 template <class T, class Storage = void, class Spec, class Place>
 auto rand(Group<Place> const& group, Spec spec, Shape const& shape,
           TensorOptions const& options = {}) {
@@ -79,7 +78,7 @@ auto rand(Group<Place> const& group, Spec spec, Shape const& shape,
   return create<T, Storage>(group, std::move(spec), shape, init::Uniform{}, options);
 }
 
-/// Collective. Standard normal, keyed by the options' seed and name.
+/// Collective. Draws standard normal values, keyed by the options' seed and name.
 template <class T, class Storage = void, class Spec, class Place>
 auto randn(Group<Place> const& group, Spec spec, Shape const& shape,
            TensorOptions const& options = {}) {
@@ -87,8 +86,8 @@ auto randn(Group<Place> const& group, Spec spec, Shape const& shape,
   return create<T, Storage>(group, std::move(spec), shape, init::Normal{}, options);
 }
 
-/// Collective. From the shards that each rank already has, whose memory must outlive the tensor. A
-/// rank may have none. A fault on one rank is thrown on all.
+/// Collective. Makes a tensor of the shards that each rank already has, whose memory must outlive
+/// the tensor. A rank may have none. A fault on one rank is thrown on all.
 template <class T, class Storage = void, class Place>
 auto from_local_shards(Group<Place> const& group, Shape const& shape,
                        std::vector<LocalShard<T>> const& shards,

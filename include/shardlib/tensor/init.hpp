@@ -23,7 +23,7 @@ namespace init {
 
 /// Leaves the memory as it is.
 struct Empty {
-  /// Only there for the concept: nothing is written.
+  /// Only the concept needs this. It is never called.
   SHARDLIB_HOST_DEVICE int operator()(RandomKey /*key*/, Index /*i*/) const { return 0; }
 };
 
@@ -62,7 +62,7 @@ struct Uniform {
 /// Gaussian, from `RandomKey::normal`. It is not truncated.
 struct Normal {
   /// @{
-  /// Of the distribution, before values are rounded to the tensor's dtype.
+  /// The distribution's parameters, before values are rounded to the tensor's dtype.
   double mean = 0;
   double stddev = 1;
   /// @}

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-// Binding a spec to a shape and a group. No box travels, and a rank looks at other ranks' boxes
-// only where the spec is not one whose few numbers say it all.
+// Checks a spec against a shape and a group. No box is sent between ranks. A regular spec is
+// compared by its few numbers, and only for others does a rank work out all ranks' boxes.
 
 namespace shardlib::detail {
 
@@ -25,7 +25,7 @@ bool is_primary(Spec const& spec, [[maybe_unused]] int rank) {
   }
 }
 
-/// Rank by rank. The placements have no device.
+/// Lists every shard, rank by rank. The placements name no device.
 template <class Spec>
 std::vector<ShardMetadata> all_shards(Spec const& spec, Shape const& shape, int ranks) {
   std::vector<ShardMetadata> shards;
@@ -54,7 +54,7 @@ std::string describe_layout(Spec const& spec, std::string_view name, Shape const
   }
 }
 
-/// `here` is this rank and its device.
+/// Throws if a placement puts this rank's shard on another device than the one of `here`.
 void require_devices(std::span<ShardPlacement const> named, ShardPlacement const& here, int ranks);
 
 }  // namespace shardlib::detail

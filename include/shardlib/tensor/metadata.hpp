@@ -12,11 +12,11 @@ namespace shardlib {
 /// All that every rank knows about a sharded tensor.
 struct TensorMetadata {
   std::string name;    ///< As in its `TensorOptions`.
-  Shape shape;         ///< Of the whole tensor.
+  Shape shape;         ///< The shape of the whole tensor.
   DType dtype;         ///< The same in every shard.
   Memory memory;       ///< Where each rank keeps its shards.
   bool requires_grad;  ///< As in its `TensorOptions`.
-  /// Rank by rank, and within a rank in the order of its local shards.
+  /// Every shard, rank by rank, and within a rank in the order of its local shards.
   std::vector<ShardMetadata> shards;
 };
 

@@ -9,7 +9,8 @@
 
 namespace shardlib::detail {
 
-/// A whole box of a tensor, contiguous in memory. A shard is a few of these.
+/// A whole box of a tensor, contiguous in memory. Values are copied and stored by pieces, because
+/// a shard may begin and end in mid-row, and so make up several.
 struct Piece {
   Box box;
   void* data = nullptr;
@@ -21,7 +22,7 @@ struct Piece {
 /// address of the first of those elements.
 std::vector<Piece> pieces_of_part(Piece first, Range part, DType dtype);
 
-/// @pre The shards are of one tensor.
+/// Cuts the shards of one tensor into pieces.
 std::vector<Piece> pieces_of(std::span<Shard const> shards);
 std::vector<Box> boxes_in(std::span<Piece const> pieces);
 

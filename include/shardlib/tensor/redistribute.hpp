@@ -34,24 +34,25 @@ class Redistributor {
     Index done = 0;
   };
 
-  /// By peer. Both ends list a pair's transfers in the same order.
+  /// The transfers to and from each peer. Both ends list a pair's in the same order.
   struct Routes {
     std::vector<std::deque<Transfer>> sends;
     std::vector<std::deque<Transfer>> receives;
   };
 
-  /// For each peer in each direction. The transport's own choice keeps a round in cache.
+  /// The bytes that a round moves to or from one peer. The transport's chunk caps them, which
+  /// keeps a round in cache.
   static std::size_t window_for(AnyGroup const& group, std::size_t staging_bytes);
   void copy(Piece const& to, Piece const& from, DType dtype) const;
 
-  /// A replica spares its rank the exchange.
+  /// Fills a piece from one that this rank holds, even a replica, and says whether it could.
   [[nodiscard]] bool copy_if_held(Piece const& piece, std::span<Piece const> from,
                                   BoxIndex const& held, DType dtype) const;
   [[nodiscard]] Routes plan(std::string_view name, std::span<Piece const> offered,
                             std::span<Piece const> wanted) const;
   void exchange(Routes& routes, DType dtype);
 
-  /// Collective.
+  /// Collective. Grows both buffers to this many bytes for each peer.
   void reserve(std::size_t peer_bytes);
 
   [[nodiscard]] Index elements_in_window(DType dtype) const {

@@ -25,16 +25,13 @@ struct MoveOptions {
 namespace detail {
 
 template <class Tensor>
-using ArrayOf = std::span<typename Tensor::Value>;
-
-template <class Tensor>
 std::string describe(Tensor const& tensor) {
   return concat(quote(tensor.name()), ' ', dtype_of<typename Tensor::Value>, ' ', tensor.shape());
 }
 
 void require_box(Box const& box, TensorInfo const& tensor, Index room);
 
-/// Collective. The root's array as a piece.
+/// Collective. Checks the arrays of a gather or a scatter, and returns the root's as a piece.
 template <class Tensor>
 std::vector<Piece> whole_on_root(std::string_view what, Tensor const& tensor, void* data,
                                  Index count, int root) {
@@ -63,9 +60,8 @@ void move_pieces(Tensor const& tensor, std::span<Piece const> from, std::span<Pi
 }  // namespace detail
 
 /// Collective. The root's `whole` gets the tensor. Other ranks pass an empty array.
-/// It runs on the group's stream, and returns when the result is ready. See reshard.hpp.
 template <class Tensor>
-void gather(Tensor const& tensor, detail::ArrayOf<Tensor> whole, int root = 0,
+void gather(Tensor const& tensor, std::span<typename Tensor::Value> whole, int root = 0,
             MoveOptions const& options = {}) {
   auto const to = detail::whole_on_root("gather", tensor, whole.data(), std::ssize(whole), root);
   tensor.status()->require_sound();
@@ -85,8 +81,8 @@ void scatter(Tensor& tensor, std::span<typename Tensor::Value const> whole, int 
 /// Collective. Each rank gets the box that it asks for: another rank's shard, say, or the whole
 /// tensor. A rank that wants nothing passes no box.
 template <class Tensor>
-void fetch(Tensor const& tensor, std::optional<Box> const& box, detail::ArrayOf<Tensor> values,
-           MoveOptions const& options = {}) {
+void fetch(Tensor const& tensor, std::optional<Box> const& box,
+           std::span<typename Tensor::Value> values, MoveOptions const& options = {}) {
   HostChannel const host = tensor.group().host();
   host.agree("fetch", detail::describe(tensor));
   std::vector<detail::Piece> to;
@@ -109,16 +105,12 @@ bool can_read_remote(Tensor const& tensor) {
 /// with a barrier. It works even after they have destroyed their tensors.
 /// @throws UsageError unless `can_read_remote`.
 template <class Tensor>
-void read_remote(Tensor const& tensor, Box const& box, detail::ArrayOf<Tensor> values) {
+void read_remote(Tensor const& tensor, Box const& box, std::span<typename Tensor::Value> values) {
   using T = typename Tensor::Value;
-  if (!can_read_remote(tensor)) {
-    throw UsageError("other ranks' shards of ", detail::quote(tensor.name()), " are out of reach. ",
-                     "Create it with `shared` on a shared-memory group, or use `fetch`.");
-  }
   detail::require_box(box, *tensor.shards().front().tensor, std::ssize(values));
-  for (int rank = 0; rank < tensor.group().size() && !values.empty(); ++rank) {
+  for (int rank = 0; rank < tensor.group().size(); ++rank) {
     if (!detail::is_primary(tensor.spec(), rank)) continue;
-    for (auto const& shard : shards_in_reach(tensor, rank)) {
+    for (auto const& shard : tensor.shards_of(rank)) {
       detail::copy_common({box, values.data()}, {shard.box, const_cast<T*>(shard.view.data())},
                           dtype_of<T>, [](RowCopy const& rows) { Cpu::copy_rows(rows, {}); });
     }

@@ -40,7 +40,7 @@ struct ShardPlacement {
   /// @throws UsageError
   static ShardPlacement parse(std::string_view text, std::span<std::string const> workers = {});
 
-  /// Field by field, so `any` differs from `cpu` even for a tensor on CPUs.
+  /// Compares field by field, so `any` differs from `cpu` even for a tensor on CPUs.
   friend bool operator==(ShardPlacement const&, ShardPlacement const&) = default;
 
  private:
@@ -48,7 +48,7 @@ struct ShardPlacement {
   bool take_device(std::string_view text);
 };
 
-/// Such as "rank:1/cuda:0". What is not set is left out.
+/// Gives text such as "rank:1/cuda:0". What is not set is left out.
 std::string to_string(ShardPlacement const& placement);
 
 namespace detail {

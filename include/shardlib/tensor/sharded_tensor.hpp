@@ -19,7 +19,7 @@ namespace shardlib {
 
 /// Every rank gives the same options.
 struct TensorOptions {
-  /// With the seed, it keys the random values.
+  /// The tensor's name in checkpoints. With the seed, it keys the random values.
   std::string name = "tensor";
   std::uint64_t seed = 0;  ///< One seed and name give the same values under any spec.
   /// Kept in the metadata, for the engine.
@@ -36,21 +36,18 @@ struct LocalShard {
   Box box;             ///< Where it lies in the whole tensor.
 };
 
-namespace detail {
-
 /// The placement of a tensor's group, given that of its memory.
 template <class Storage>
 struct GroupPlaceOf {
-  using Type = Storage;
+  using Type = Storage;  ///< Usually they are the same.
 };
 
+/// Pinned memory serves the groups of a device.
 template <class Storage>
   requires requires { typename Storage::Device; }
 struct GroupPlaceOf<Storage> {
-  using Type = typename Storage::Device;
+  using Type = typename Storage::Device;  ///< That device's placement.
 };
-
-}  // namespace detail
 
 /// A tensor whose elements are spread over the ranks of a group, as `Spec` decides. Its shards are
 /// in the memory of `Storage`. The group's placement differs from that only for `Pinned`.
@@ -60,7 +57,7 @@ struct GroupPlaceOf<Storage> {
 ///
 /// Only construction communicates. References last until the tensor is moved or destroyed.
 template <class T, class Spec, class Storage = Cpu,
-          class GroupPlace = typename detail::GroupPlaceOf<Storage>::Type>
+          class GroupPlace = typename GroupPlaceOf<Storage>::Type>
 class ShardedTensor {
   static_assert(detail::check_placement<Storage>());
 
@@ -74,8 +71,8 @@ class ShardedTensor {
                 "shardlib: only a Pinned tensor can live on a group of another placement");
 
  public:
-  using Place = GroupPlace;  ///< Of the group and its streams, which may not be `Storage`.
-  using Value = T;           ///< For functions that take any sharded tensor.
+  using Place = GroupPlace;  ///< The group's placement, which may not be `Storage`.
+  using Value = T;           ///< The type of its elements.
 
   /// Collective. Allocates and initialises this rank's boxes, and waits for the group's stream.
   /// @throws MismatchError if ranks differ in shape, dtype, layout or options.
@@ -133,14 +130,13 @@ class ShardedTensor {
     return std::make_shared<Share const>(Share{group_, storage_.share(), adopted_});
   }
 
-  /// What any rank holds.
-
+  /// The boxes that any rank holds.
   [[nodiscard]] std::vector<Box> boxes_of(int rank) const {
     detail::require_rank("the rank in boxes_of", rank, group_.size());
     return spec_.boxes(shape(), rank, group_.size());
   }
 
-  /// Made afresh from the spec. It is not collective.
+  /// Describes every rank's shards, afresh from the spec. It is not collective.
   [[nodiscard]] TensorMetadata metadata() const {
     std::vector<ShardMetadata> shards = detail::all_shards(spec_, shape(), group_.size());
     for (ShardMetadata& shard : shards)
@@ -170,14 +166,20 @@ class ShardedTensor {
   /// What has happened to it, for the optimizers, clippers and checkpoints that work on it.
   [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
-  /// The library's way in: a rank's shards, if this rank can read them in place.
-  friend std::vector<LocalShard<T const>> shards_in_reach(ShardedTensor const& tensor, int rank) {
-    tensor.status_->require_sound();
-    auto const* next = static_cast<T const*>(tensor.group_.all_buffers(tensor.storage_.data()));
-    next += tensor.storage_.size() * rank;
+  /// A rank's shards that have elements, to be read in place. Nothing waits for their owner.
+  /// @throws UsageError unless the tensor is `shared`, and its ranks share memory.
+  [[nodiscard]] std::vector<LocalShard<T const>> shards_of(int rank) const {
+    if (!options_.shared || !group_.shares_memory()) {
+      throw UsageError("other ranks' shards of ", detail::quote(name()), " are out of reach. ",
+                       "Create it with `shared` on a shared-memory group, or use `fetch`.");
+    }
+    status_->require_sound();
     std::vector<LocalShard<T const>> shards;
-    for (Box const& box : tensor.boxes_of(rank)) {
-      shards.push_back({{std::exchange(next, next + padded(box)), box.sizes}, box});
+    Index at = storage_.size() * rank;
+    for (Box const& box : boxes_of(rank)) {
+      if (box.numel() == 0) continue;
+      auto const* const all = static_cast<T const*>(group_.all_buffers(storage_.data()));
+      shards.push_back({{all + std::exchange(at, at + padded(box)), box.sizes}, box});
     }
     return shards;
   }
@@ -276,7 +278,7 @@ class ShardedTensor {
   Spec spec_;
   TensorOptions options_;
   std::unique_ptr<TensorInfo> info_;
-  /// Each rank's device.
+  /// The number of each rank's GPU, if the tensor is on GPUs.
   std::vector<int> gpus_;
   Buffer<T, Storage> storage_;
   std::shared_ptr<void const> adopted_;

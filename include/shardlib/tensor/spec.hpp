@@ -30,9 +30,9 @@ void cut(Box& box, int dim, Index count, Index index);
 /// Cuts one dimension as `torch.chunk` does: 10 rows in 4 chunks are 3, 3, 3 and 1, and 5 rows are
 /// 2, 2, 1 and 0. A scalar is the first chunk.
 struct ChunkSpec {
-  /// Counted from the end if negative.
+  /// The dimension to cut, counted from the end if negative.
   int dim = 0;
-  /// One for each chunk; they may repeat. By default, each rank in order.
+  /// Who holds each chunk. Ranks may repeat. By default, each rank holds one, in order.
   std::vector<ShardPlacement> placements{};
 
   /// The chunks of `rank`, in order, with the empty ones.
@@ -41,7 +41,7 @@ struct ChunkSpec {
   [[nodiscard]] std::vector<Box> boxes(Shape const& shape, int rank, int ranks) const;
 };
 
-/// What every rank knows about one shard.
+/// What every rank knows about a shard of any rank: all but its memory.
 struct ShardMetadata {
   Box box;                   ///< Where it lies in the whole tensor.
   ShardPlacement placement;  ///< Who holds it.
@@ -58,11 +58,11 @@ struct EnumerableSpec {
   EnumerableSpec(std::initializer_list<ShardMetadata> shards)
       : EnumerableSpec{std::vector<ShardMetadata>{shards}} {}
 
-  /// Those placed on `rank`, in the order of the list. A tensor checks that they cover it.
+  /// The boxes placed on `rank`, in the order of the list. A tensor checks that they cover it.
   /// @throws UsageError unless each shard has a placement, which names a rank of the group.
   [[nodiscard]] std::vector<Box> boxes(Shape const& /*shape*/, int rank, int ranks) const;
 
-  /// One for each shard.
+  /// Who holds each shard.
   std::vector<ShardPlacement> placements;
 
  private:

@@ -9,10 +9,9 @@
 namespace shardlib::detail {
 
 SHARDLIB_BODY void require_part_of(FileSet const& files, StoredTensor const& tensor,
-                                   PieceInFile const& held) {
-  StoredPiece const& piece = *held.piece;
-  if (piece.stored.format_dtype == tensor.format_dtype && piece.box.fits_in(tensor.shape)) return;
-  throw FileError(quote_path(files.path(held.file)), " holds ", piece.stored.format_dtype, ' ',
+                                   StoredPiece const& piece) {
+  if (piece.entry.format_dtype == tensor.format_dtype && piece.box.fits_in(tensor.shape)) return;
+  throw FileError(quote_path(files.path(piece.file)), " holds ", piece.entry.format_dtype, ' ',
                   piece.box, " of ", quote(tensor.name), ", which is ", tensor.format_dtype, ' ',
                   tensor.shape,
                   " elsewhere. Keep the files of different models apart, or give the path of one.");
@@ -20,20 +19,20 @@ SHARDLIB_BODY void require_part_of(FileSet const& files, StoredTensor const& ten
 
 SHARDLIB_BODY void require_tiling(FileSet const& files, Path const& folder,
                                   StoredTensor const& tensor, Box const& box,
-                                  std::span<PieceInFile const> pieces) {
+                                  std::span<StoredPiece const* const> pieces) {
   std::uint64_t marks = 0;
   std::uint64_t elements = 0;  // files can be made whose marks collide
   std::vector<Box> boxes;
-  for (PieceInFile const& held : pieces) {
-    require_part_of(files, tensor, held);
-    boxes.push_back(intersection(held.piece->box, box));
+  for (StoredPiece const* const piece : pieces) {
+    require_part_of(files, tensor, *piece);
+    boxes.push_back(intersection(piece->box, box));
     marks += tiling_mark(boxes.back());
     elements += static_cast<std::uint64_t>(boxes.back().numel());
   }
   if (marks == tiling_mark(box) && std::cmp_equal(elements, box.numel())) return;
   if (auto const both = BoxIndex{boxes}.find_overlap()) {
-    throw FileError(quote_path(files.path(pieces[both->first].file)), " and ",
-                    quote_path(files.path(pieces[both->second].file)), " both hold elements of ",
+    throw FileError(quote_path(files.path(pieces[both->first]->file)), " and ",
+                    quote_path(files.path(pieces[both->second]->file)), " both hold elements of ",
                     quote(tensor.name),
                     ". Remove one, add an index, or give the path of one file.");
   }
@@ -42,18 +41,15 @@ SHARDLIB_BODY void require_tiling(FileSet const& files, Path const& folder,
                   ". A shard is missing: restore it, or save again.");
 }
 
-SHARDLIB_BODY void Catalogue::add_all(FileSet const& files, std::size_t file) {
-  for (StoredPiece const& piece : files.header(file).pieces) add(file, piece);
-}
-
 SHARDLIB_BODY std::vector<StoredTensor> Catalogue::infer_tensors(FileSet const& files,
                                                                  Path const& folder) const {
   std::vector<StoredTensor> tensors;
   tensors.reserve(pieces_.size());
   for (auto const& [name, pieces] : pieces_) {
-    StoredTensor& tensor = tensors.emplace_back(stored_as(pieces.front().piece->stored));
+    StoredTensor& tensor = tensors.emplace_back(stored_as(pieces.front()->entry));
     if (tensor.is_too_deep) continue;
-    for (PieceInFile const& held : pieces) reach(tensor, held.piece->box, files.path(held.file));
+    for (StoredPiece const* const piece : pieces)
+      reach(tensor, piece->box, files.path(piece->file));
     require_tiling(files, folder, tensor, Box::whole(tensor.shape), pieces);
   }
   return tensors;

@@ -12,9 +12,9 @@
 
 namespace shardlib::detail {
 
-[[noreturn]] void refuse_cut_file(File const& file, TensorInFile const& tensor);
+[[noreturn]] void refuse_cut_file(File const& file, HeaderEntry const& tensor);
 
-/// Checks a file of a checkpoint, but for its tensors' values.
+/// Checks a file's size and checksum against the manifest. It reads no tensor's values.
 void require_listed(Path const& path, Manifest::FileEntry const& listed);
 
 /// Safetensors files whose headers are read when first needed. Only so many stay open, because a
@@ -24,9 +24,9 @@ class FileSet {
   struct Header {
     std::string checksum;
     Index file_bytes;
-    /// Sorted by name.
+    /// The file's pieces, sorted by name.
     std::vector<StoredPiece> pieces;
-    /// The metadata that says nothing of the file itself.
+    /// The metadata, without the keys that describe the file itself.
     Values notes;
   };
 
@@ -36,10 +36,10 @@ class FileSet {
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
   [[nodiscard]] Path const& path(std::size_t number) const { return entries_[number].path; }
 
-  /// It lasts as long as the set.
+  /// Reads a file's header, if that is not done yet. The result lasts as long as the set.
   [[nodiscard]] Header const& header(std::size_t number) const;
 
-  /// Null if the file has no piece of that tensor.
+  /// A file's piece of a tensor, or null.
   [[nodiscard]] StoredPiece const* find(std::size_t number, std::string_view name) const;
   [[nodiscard]] std::shared_ptr<File const> open(std::size_t number) const;
 

@@ -14,7 +14,7 @@ inline std::string read_header_text(File const& file) {
   return file.read_text(length_bytes, header_length(quote_path(file.path()), start, size));
 }
 
-SHARDLIB_BODY void refuse_cut_file(File const& file, TensorInFile const& tensor) {
+SHARDLIB_BODY void refuse_cut_file(File const& file, HeaderEntry const& tensor) {
   refuse_cut_file(quote_path(file.path()), file.size(), tensor);
 }
 
@@ -61,17 +61,19 @@ SHARDLIB_BODY FileSet::Header const& FileSet::header(std::size_t number) const {
   if (entry.listed) require_checksum(entry.path, text, *entry.listed);
   SafetensorsHeader parsed = parse_header(quote_path(entry.path), text, file->size());
   Values notes = notes_in(parsed);
-  return entry.header.emplace(Header{checksum_of(text), static_cast<Index>(file->size()),
-                                     pieces_in(quote_path(entry.path), std::move(parsed)),
-                                     std::move(notes)});
+  Header& made = entry.header.emplace(Header{checksum_of(text), static_cast<Index>(file->size()),
+                                             pieces_in(quote_path(entry.path), std::move(parsed)),
+                                             std::move(notes)});
+  for (StoredPiece& piece : made.pieces) piece.file = number;
+  return made;
 }
 
 SHARDLIB_BODY StoredPiece const* FileSet::find(std::size_t number, std::string_view name) const {
   auto const& pieces = header(number).pieces;
   auto const found = std::ranges::lower_bound(pieces, name, {}, [](StoredPiece const& piece) {
-    return std::string_view{piece.stored.name};
+    return std::string_view{piece.entry.name};
   });
-  return found != pieces.end() && found->stored.name == name ? &*found : nullptr;
+  return found != pieces.end() && found->entry.name == name ? &*found : nullptr;
 }
 
 SHARDLIB_BODY std::shared_ptr<File const> FileSet::open(std::size_t number) const {

@@ -12,18 +12,18 @@
 
 namespace shardlib::detail {
 
-/// `subject` names the file in errors.
+/// Reads all of a JSON file, within the limit of size. `subject` names it in errors.
 std::string read_json_text(File const& file, std::string_view subject);
 WeightIndex read_index(Path const& path);
 
-/// model.safetensors.index.json, or else a lone index of another name.
+/// Finds model.safetensors.index.json, or else a lone index of another name.
 std::optional<Path> find_index(Path const& folder);
 
 /// The folder's safetensors files, leaving out hidden ones, and variants of another such as
 /// model.fp16.safetensors.
 std::vector<std::string> list_weight_files(Path const& folder);
 
-/// Files called model-00001-of-00003.safetensors say how many there should be.
+/// Throws if a series of files such as model-00001-of-00003.safetensors has a gap.
 void require_whole_series(Path const& folder, std::vector<std::string> const& names);
 
 }  // namespace shardlib::detail

@@ -77,7 +77,7 @@ SHARDLIB_BODY void require_whole_series(Path const& folder, std::vector<std::str
         std::string::npos) {
       continue;
     }
-    // Each checks its neighbours. Some series count from 0.
+    // Each file's neighbours must be there. Some series count from 0.
     int const number = std::stoi(name.substr(of - 5, 5));
     for (int const other : {number - 1, number + 1}) {
       auto const sibling = [&](int i) {

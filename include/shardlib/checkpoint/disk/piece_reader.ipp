@@ -19,8 +19,11 @@ SHARDLIB_BODY void PieceReader::read(Range range, DType wanted, void* values) {
       read_chunk(number, whole, out);
     } else {
       void const* const in = advance(cached(number, whole), at - whole.begin, dtype_);
-      wanted == dtype_ ? void(std::memcpy(out, in, bytes_of(needed.size(), dtype_)))
-                       : cast(in, dtype_, out, wanted, needed.size());
+      if (wanted == dtype_) {
+        std::memcpy(out, in, bytes_of(needed.size(), dtype_));
+      } else {
+        cast(in, dtype_, out, wanted, needed.size());
+      }
     }
     at = needed.end;
   }
@@ -37,15 +40,15 @@ SHARDLIB_BODY void const* PieceReader::cached(Index number, Range elements) {
 }
 
 SHARDLIB_BODY void PieceReader::read_chunk(Index number, Range elements, void* out) const {
-  std::uint64_t const offset = offset_of(piece_->stored, elements.begin, dtype_);
+  std::uint64_t const offset = offset_of(piece_->entry, elements.begin, dtype_);
   std::size_t const bytes = bytes_of(elements.size(), dtype_);
-  if (!file_->try_read(offset, out, bytes)) refuse_cut_file(*file_, piece_->stored);
+  if (!file_->try_read(offset, out, bytes)) refuse_cut_file(*file_, piece_->entry);
   std::string_view const sums = piece_->checksums;
   if (sums.empty() || sums.substr(static_cast<std::size_t>(number) * checksum_digits,
                                   checksum_digits) == checksum_of(out, bytes)) {
     return;
   }
-  throw FileError(quote(piece_->stored.name), " in ", quote_path(file_->path()),
+  throw FileError(quote(piece_->entry.name), " in ", quote_path(file_->path()),
                   " is damaged: the checksum of bytes ", offset, " to ", offset + bytes,
                   " does not match. Restore the file, or use an earlier ", "checkpoint.");
 }

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/tensor_in_file.hpp>
+#include <shardlib/checkpoint/format/header_entry.hpp>
 #include <shardlib/checkpoint/options.hpp>
 #include <shardlib/storage/file.hpp>
 
 namespace shardlib::detail {
 
-/// What shows that a folder holds something other than an earlier export of the model that has
-/// these tensors and files, as words to follow the folder's name. Without `has_all_files`, the
-/// caller exports weights alone, and the folder's other files are taken to be theirs.
+/// Looks for a sign that a folder holds something other than an earlier export of the model with
+/// these tensors and files. It returns words to follow the folder's name. Without `has_all_files`,
+/// the caller exports weights alone, and the folder's other files are taken to be theirs.
 std::optional<std::string> find_other_model(Path const& folder,
-                                            std::span<TensorInFile const> tensors,
+                                            std::span<HeaderEntry const> tensors,
                                             SideFiles const& files, bool has_all_files);
 
 /// Whether the file holds weights under a name that no export uses.

@@ -10,8 +10,8 @@
 
 namespace shardlib::detail {
 
-/// What one export of a model may have and another lack: a tied output layer, the masks and tables
-/// that old versions of transformers saved, and a run's state.
+/// Whether one export of a model may have a tensor and another lack it: a tied output layer, the
+/// masks and tables that old versions of transformers saved, and a run's state.
 inline bool is_dispensable(std::string const& name) {
   return matches_any(
       name,
@@ -20,16 +20,16 @@ inline bool is_dispensable(std::string const& name) {
 }
 
 inline std::optional<std::string> find_other_weights(TensorIndex const& old,
-                                                     std::span<TensorInFile const> tensors) {
+                                                     std::span<HeaderEntry const> tensors) {
   auto const reversed = [](std::string const& name) {
     return std::string{name.rbegin(), name.rend()} + '.';
   };
-  // By their names backwards, so that those with a common end lie together.
-  std::map<std::string, TensorInFile const*> fresh;
-  for (TensorInFile const& tensor : tensors) {
+  // The new tensors are keyed by their names backwards, so that a prefix does not part them.
+  std::map<std::string, HeaderEntry const*> fresh;
+  for (HeaderEntry const& tensor : tensors) {
     if (!is_dispensable(tensor.name)) fresh.emplace(reversed(tensor.name), &tensor);
   }
-  auto const counterpart = [&](std::string const& name) -> TensorInFile const* {
+  auto const counterpart = [&](std::string const& name) -> HeaderEntry const* {
     std::string const key = reversed(name);
     if (auto const longer = fresh.lower_bound(key);
         longer != fresh.end() && longer->first.starts_with(key))
@@ -41,11 +41,11 @@ inline std::optional<std::string> find_other_weights(TensorIndex const& old,
     }
     return nullptr;
   };
-  std::set<TensorInFile const*> matched;
+  std::set<HeaderEntry const*> matched;
 
   for (StoredTensor const& stored : old.tensors()) {
     if (is_dispensable(stored.name)) continue;
-    TensorInFile const* const tensor = counterpart(stored.name);
+    HeaderEntry const* const tensor = counterpart(stored.name);
     if (tensor == nullptr) return concat("holds ", quote(stored.name), ", which this model lacks");
     if (tensor->shape != stored.format_shape) {
       return concat("holds ", quote(stored.name), " of shape ", stored.format_shape,
@@ -53,7 +53,7 @@ inline std::optional<std::string> find_other_weights(TensorIndex const& old,
     }
     matched.insert(tensor);
   }
-  for (TensorInFile const& tensor : tensors) {
+  for (HeaderEntry const& tensor : tensors) {
     if (!matched.contains(&tensor) && !is_dispensable(tensor.name))
       return concat("holds a model that lacks ", quote(tensor.name));
   }
@@ -99,8 +99,8 @@ inline std::string start_of(Path const& path, std::size_t bytes = max_json_stret
   return file.read_text(0, std::min<std::uint64_t>(file.size(), bytes));
 }
 
-/// A file that came with the old weights, and that the new ones would be left beside. One that the
-/// user has added since is meant for whatever is exported here.
+/// Finds a file that came with the old weights, and that the new ones would be left beside. One
+/// that the user has added since is meant for whatever is exported here.
 inline std::optional<std::string> find_leftover(Path const& folder, SideFiles const& files) {
   auto const is_published = [](std::string_view config) {
     return config.find("\"transformers_version\"") != std::string::npos;
@@ -126,7 +126,7 @@ SHARDLIB_BODY bool is_other_weights(std::string_view name) {
 }
 
 SHARDLIB_BODY std::optional<std::string> find_other_model(Path const& folder,
-                                                          std::span<TensorInFile const> tensors,
+                                                          std::span<HeaderEntry const> tensors,
                                                           SideFiles const& files,
                                                           bool has_all_files) {
   std::error_code ignored;

@@ -12,14 +12,14 @@ namespace shardlib::detail {
 
 /// Writes the row-major elements `range` of a tensor from host memory, with no checksums.
 /// @pre `dtype` converts to the tensor's.
-void write_elements(File const& file, TensorInFile const& tensor, Range range, DType dtype,
+void write_elements(File const& file, HeaderEntry const& tensor, Range range, DType dtype,
                     void const* values, std::size_t staging_bytes);
 
 /// Writes one file of a checkpoint. The header goes last, when its checksums are known.
 class ShardWriter {
  public:
-  ShardWriter(Path const& path, std::span<NamedBox const> boxes)
-      : header_{shard_header(boxes)}, layout_{lay_out(header_)}, file_{File::create(path)} {}
+  ShardWriter(Path const& path, std::span<StoredPiece const> pieces)
+      : header_{shard_header(pieces)}, layout_{lay_out(header_)}, file_{File::create(path)} {}
 
   /// How many elements to pass to `write` at a time, for a buffer of about `bytes`.
   static Index window(DType from, DType stored, std::size_t bytes);
@@ -28,11 +28,11 @@ class ShardWriter {
   /// @pre The range is a `window`, or the end of one.
   void write(std::string const& name, Range range, DType dtype, void const* values);
 
-  /// Afterwards the file is whole and durable.
+  /// Writes the header and flushes, after which the file is whole and durable.
   void finish();
 
  private:
-  /// Keeps the disk busy while the rest is copied.
+  /// Has the disk start on every few MiB, so that it works while the rest is copied.
   void pace(std::size_t bytes);
 
   SafetensorsHeader header_;

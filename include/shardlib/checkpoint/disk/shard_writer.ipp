@@ -8,7 +8,7 @@
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY void write_elements(File const& file, TensorInFile const& tensor, Range range,
+SHARDLIB_BODY void write_elements(File const& file, HeaderEntry const& tensor, Range range,
                                   DType dtype, void const* values, std::size_t staging_bytes) {
   DType const stored = tensor.dtype.value_or(dtype);
   std::vector<std::byte> staging;
@@ -31,7 +31,7 @@ SHARDLIB_BODY Index ShardWriter::window(DType from, DType stored, std::size_t by
 
 SHARDLIB_BODY void ShardWriter::write(std::string const& name, Range range, DType dtype,
                                       void const* values) {
-  TensorInFile const& tensor = *find_by_name(layout_.tensors, name);
+  HeaderEntry const& tensor = *find_by_name(layout_.tensors, name);
   DType const stored = tensor.dtype.value_or(dtype);
   std::string& checksums = header_.metadata.at(checksum_prefix + name);
   for_each_range(range, stored, checksum_chunk_bytes, [&](Range chunk) {

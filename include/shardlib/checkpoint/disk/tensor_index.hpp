@@ -15,45 +15,31 @@ namespace shardlib::detail {
 /// The tensors of a checkpoint or of any safetensors files, and where their pieces are.
 class TensorIndex {
  public:
-  struct Source {
-    PieceInFile stored;
+  /// A stored piece that holds some of what is wanted.
+  struct Overlap {
+    StoredPiece const* stored;
     /// The positions of the wanted pieces that it meets.
     std::vector<std::size_t> targets;
   };
 
-  TensorIndex(Path const& path, bool every_file) try : path_{readable_path(path)} {
-    std::error_code ignored;  // opening it says what is wrong
-    if (!std::filesystem::is_directory(path_, ignored)) {
-      path_.native().ends_with(".index.json") ? open_indexed(path_) : open_alone(path_);
-    } else if (is_checkpoint(path_)) {
-      open_checkpoint();
-      return;
-    } else {
-      open_folder(every_file);
-    }
-    tensors_ = catalogue_.infer_tensors(files_, path_);
-    for (std::size_t file = 0; file < files_.size(); ++file) {
-      manifest_.values.insert(files_.header(file).notes.begin(), files_.header(file).notes.end());
-    }
-  } catch (std::bad_alloc const&) {
-    throw FileError("the headers of ", quote_path(path),
-                    " do not fit in memory. Free some, or check that these are the right files.");
-  }
+  /// Reads a manifest, or else the headers. `every_file` is as in `OpenOptions`.
+  TensorIndex(Path const& path, bool every_file);
 
   [[nodiscard]] Path const& path() const { return path_; }
   [[nodiscard]] std::vector<StoredTensor> const& tensors() const { return tensors_; }
   [[nodiscard]] FileSet const& files() const { return files_; }
 
-  /// Where there is none, its `ranks` is zero and its values are the files' metadata.
+  /// For files with no manifest, `ranks` is zero and the values are the files' metadata.
   [[nodiscard]] Manifest const& manifest() const { return manifest_; }
 
-  /// The same just for the same checkpoint, or for files with the same headers and the same sample
-  /// of values.
+  /// A checksum by which ranks compare what they load. It covers a checkpoint's manifest, or else
+  /// the headers and a sample of the values.
   [[nodiscard]] std::string identity() const;
 
-  /// The stored pieces that meet some boxes, which they are sure to cover. No value is read.
-  [[nodiscard]] std::vector<Source> locate(StoredTensor const& tensor,
-                                           std::span<Piece const> wanted) const;
+  /// Finds the stored pieces that meet the wanted ones, and throws unless they cover them. It
+  /// reads no value.
+  [[nodiscard]] std::vector<Overlap> locate(StoredTensor const& tensor,
+                                            std::span<Piece const> wanted) const;
 
   /// Fills pieces in host memory, as `dtype`. Pieces that share a chunk should come in order.
   void read(StoredTensor const& tensor, std::span<Piece const> wanted, DType dtype) const;
@@ -73,9 +59,10 @@ class TensorIndex {
  private:
   [[nodiscard]] bool has_manifest() const { return manifest_.ranks > 0; }
 
-  /// Under a manifest, this opens only the files of the ranks that the layout rule names.
-  [[nodiscard]] std::vector<PieceInFile> candidates(StoredTensor const& tensor,
-                                                    std::span<Box const> boxes) const;
+  /// The pieces that may meet the boxes. With a manifest, this opens only the files of the ranks
+  /// that the layout rule names.
+  [[nodiscard]] std::vector<StoredPiece const*> candidates(StoredTensor const& tensor,
+                                                           std::span<Box const> boxes) const;
   void open_checkpoint();
   void open_folder(bool every_file);
   static bool has_checksums(std::span<StoredPiece const> pieces);
@@ -85,11 +72,10 @@ class TensorIndex {
 
   Path path_;
   FileSet files_;
-  /// Sorted by name.
-  std::vector<StoredTensor> tensors_;
+  std::vector<StoredTensor> tensors_;  // sorted by name
   Manifest manifest_;
   std::multimap<Index, std::size_t> by_rank_;
-  /// Where there is no manifest.
+  /// It is filled only for files with no manifest.
   Catalogue catalogue_;
 };
 

@@ -12,6 +12,29 @@
 
 namespace shardlib::detail {
 
+SHARDLIB_BODY TensorIndex::TensorIndex(Path const& path, bool every_file) try
+    : path_{readable_path(path)} {
+  std::error_code ignored;  // opening it says what is wrong
+  if (is_directory(path_, ignored)) {
+    if (is_checkpoint(path_)) {
+      open_checkpoint();
+      return;
+    }
+    open_folder(every_file);
+  } else if (path_.native().ends_with(".index.json")) {
+    open_indexed(path_);
+  } else {
+    open_alone(path_);
+  }
+  tensors_ = catalogue_.infer_tensors(files_, path_);
+  for (std::size_t file = 0; file < files_.size(); ++file) {
+    manifest_.values.insert(files_.header(file).notes.begin(), files_.header(file).notes.end());
+  }
+} catch (std::bad_alloc const&) {
+  throw FileError("the headers of ", quote_path(path),
+                  " do not fit in memory. Free some, or check that these are the right files.");
+}
+
 SHARDLIB_BODY std::string TensorIndex::identity() const {
   std::string text = canonical_text(manifest_);
   for (std::size_t i = 0; !has_manifest() && i < files_.size(); ++i)
@@ -21,43 +44,43 @@ SHARDLIB_BODY std::string TensorIndex::identity() const {
   constexpr std::size_t most_samples = 1024;
   constexpr Index sample_bytes = 64;
   for (std::size_t i = 0; i < tensors_.size(); i += ceil_div(tensors_.size(), most_samples)) {
-    PieceInFile const& held = catalogue_.pieces_of(tensors_[i].name).front();
-    Range const bytes = held.piece->stored.bytes;
+    StoredPiece const& piece = *catalogue_.pieces_of(tensors_[i].name).front();
+    Range const bytes = piece.entry.bytes;
     Index const count = std::min(bytes.size(), sample_bytes);
-    auto const file = files_.open(held.file);
-    if (std::cmp_less(file->size(), bytes.end)) refuse_cut_file(*file, held.piece->stored);
+    auto const file = files_.open(piece.file);
+    if (std::cmp_less(file->size(), bytes.end)) refuse_cut_file(*file, piece.entry);
     text += file->read_text(static_cast<std::uint64_t>(bytes.begin + (bytes.size() - count) / 2),
                             static_cast<std::size_t>(count));
   }
   return checksum_of(text);
 }
 
-SHARDLIB_BODY std::vector<TensorIndex::Source> TensorIndex::locate(
+SHARDLIB_BODY std::vector<TensorIndex::Overlap> TensorIndex::locate(
     StoredTensor const& tensor, std::span<Piece const> wanted) const {
   require_within_limits(tensor, quote_path(path_));
   std::vector<Box> const boxes = boxes_in(wanted);
   BoxIndex const index{boxes};
-  std::vector<Source> sources;
-  std::vector<std::vector<PieceInFile>> covering(boxes.size());
-  for (PieceInFile const& stored : candidates(tensor, boxes)) {
-    require_part_of(files_, tensor, stored);
-    std::vector<std::size_t> targets = index.meeting(stored.piece->box);
+  std::vector<Overlap> overlaps;
+  std::vector<std::vector<StoredPiece const*>> covering(boxes.size());
+  for (StoredPiece const* const stored : candidates(tensor, boxes)) {
+    require_part_of(files_, tensor, *stored);
+    std::vector<std::size_t> targets = index.meeting(stored->box);
     for (std::size_t const i : targets) covering[i].push_back(stored);
-    if (!targets.empty()) sources.push_back({stored, std::move(targets)});
+    if (!targets.empty()) overlaps.push_back({stored, std::move(targets)});
   }
   for (std::size_t i = 0; i < boxes.size(); ++i)
     require_tiling(files_, path_, tensor, boxes[i], covering[i]);
-  return sources;
+  return overlaps;
 }
 
 SHARDLIB_BODY void TensorIndex::read(StoredTensor const& tensor, std::span<Piece const> wanted,
                                      DType dtype) const {
   require_readable_as(tensor, dtype);
-  for (Source const& source : locate(tensor, wanted)) {
-    PieceReader reader{files_.open(source.stored.file), *source.stored.piece, tensor.dtype};
-    for (std::size_t const i : source.targets) {
+  for (Overlap const& overlap : locate(tensor, wanted)) {
+    PieceReader reader{files_.open(overlap.stored->file), *overlap.stored, tensor.dtype};
+    for (std::size_t const i : overlap.targets) {
       for_each_common_run(
-          source.stored.piece->box, wanted[i].box, [&](Index from, Index to, Index count) {
+          overlap.stored->box, wanted[i].box, [&](Index from, Index to, Index count) {
             reader.read({from, from + count}, dtype, advance(wanted[i].data, to, dtype));
           });
     }
@@ -84,8 +107,8 @@ SHARDLIB_BODY void TensorIndex::require_readable_as(StoredTensor const& tensor,
                   ": read it as ", tensor.dtype, '.');
 }
 
-SHARDLIB_BODY std::vector<PieceInFile> TensorIndex::candidates(StoredTensor const& tensor,
-                                                               std::span<Box const> boxes) const {
+SHARDLIB_BODY std::vector<StoredPiece const*> TensorIndex::candidates(
+    StoredTensor const& tensor, std::span<Box const> boxes) const {
   if (!has_manifest()) return catalogue_.pieces_of(tensor.name);
   std::set<std::pair<Index, Index>> spans;
   for (Box const& box : boxes) {
@@ -93,13 +116,12 @@ SHARDLIB_BODY std::vector<PieceInFile> TensorIndex::candidates(StoredTensor cons
     Range const ranks = manifest_.tensors.at(tensor.name).layout.ranks_of(box, tensor.shape);
     spans.emplace(ranks.begin, ranks.end);
   }
-  std::vector<PieceInFile> pieces;
+  std::vector<StoredPiece const*> pieces;
   Index done = 0;
   for (auto const& [begin, end] : spans) {
     auto file = by_rank_.lower_bound(std::max(begin, done));
     for (; file != by_rank_.end() && file->first < end; ++file) {
-      if (auto const* const piece = files_.find(file->second, tensor.name))
-        pieces.push_back({file->second, piece});
+      if (auto const* const piece = files_.find(file->second, tensor.name)) pieces.push_back(piece);
     }
     done = std::max(done, end);
   }
@@ -142,7 +164,7 @@ SHARDLIB_BODY void TensorIndex::open_alone(Path const& path) {
 
 SHARDLIB_BODY std::size_t TensorIndex::open_whole(Path const& path) {
   std::size_t const file = files_.add(path);
-  catalogue_.add_all(files_, file);
+  for (StoredPiece const& piece : files_.header(file).pieces) catalogue_.add(piece);
   return file;
 }
 
@@ -151,17 +173,18 @@ SHARDLIB_BODY void TensorIndex::open_indexed(Path const& index) {
   std::map<std::pair<dev_t, ino_t>, std::size_t> numbers;
   for (auto const& [file, names] : read_index(index)) {
     Path const path = index.parent_path() / file;
-    auto const refuse = [&](std::string const& name, std::string_view fault) {
-      throw FileError("the index ", quote_path(index), " puts ", quote(name), " in ",
-                      quote_path(path), fault, ". Download or copy the whole model again.");
+    auto const faulty = [&](std::string const& name, std::string_view fault) {
+      return FileError("the index ", quote_path(index), " puts ", quote(name), " in ",
+                       quote_path(path), fault, ". Download or copy the whole model again.");
     };
-    if (!is_present(path)) refuse(names.front(), ", which is missing");
+    if (!is_present(path)) throw faulty(names.front(), ", which is missing");
     auto const [known, is_new] = numbers.try_emplace(File::open(path).identity());
     if (is_new) known->second = files_.add(path);
     std::size_t const number = known->second;
     for (std::string const& name : names) {
       StoredPiece const* const piece = files_.find(number, name);
-      piece != nullptr ? catalogue_.add(number, *piece) : refuse(name, ", which does not hold it");
+      if (piece == nullptr) throw faulty(name, ", which does not hold it");
+      catalogue_.add(*piece);
     }
   }
 }

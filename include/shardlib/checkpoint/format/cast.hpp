@@ -42,7 +42,7 @@ To cast_element(From value) {
   }
 }
 
-/// The arrays need no alignment.
+/// Converts `count` elements. The arrays need no alignment.
 /// @pre Both dtypes are floating.
 void cast(void const* from, DType from_dtype, void* to, DType to_dtype, Index count);
 

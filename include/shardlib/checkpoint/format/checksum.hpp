@@ -13,12 +13,12 @@
 
 namespace shardlib::detail {
 
-/// Each run of this many bytes of a tensor has a checksum. It is still in a core's cache after the
-/// read or before the write, and it is the least that a checked read takes.
+/// Each run of this many bytes of a tensor has a checksum. A run stays in a core's cache between
+/// its checksum and its read or write. A checked read takes at least one run.
 inline constexpr std::size_t checksum_chunk_bytes = std::size_t{256} << 10;
 inline constexpr std::size_t checksum_digits = 16;
 
-/// XXH3, in lower-case hexadecimal.
+/// The 64-bit XXH3 of some bytes, in lower-case hexadecimal.
 std::string checksum_of(void const* data, std::size_t bytes);
 
 inline std::string checksum_of(std::string_view text) {

@@ -4,20 +4,16 @@
 
 #include <bitset>
 #include <optional>
+#include <utility>
 #include <vector>
 
 namespace shardlib::detail {
-
-struct RankedBox {
-  int rank;
-  Box box;
-};
 
 /// Says in a few numbers which ranks saved which part of a tensor, so that a loader opens only
 /// their files. Rank `ranks.begin + i` holds the coordinates below `first + i * step` that no
 /// earlier rank holds. With a step of zero, any of `ranks` may hold anything.
 struct LayoutRule {
-  /// The coordinate is the row-major position.
+  /// As `dim`, this makes the coordinate an element's row-major position.
   static constexpr Index flat = -1;
 
   Range ranks{};
@@ -37,7 +33,7 @@ struct LayoutRule {
 class RuleFinder {
  public:
   /// @pre Boxes come in the order of their ranks.
-  void add(Shape const& shape, RankedBox const& held);
+  void add(Shape const& shape, int rank, Box const& box);
   [[nodiscard]] LayoutRule rule(Shape const& shape) const;
 
  private:
@@ -45,8 +41,9 @@ class RuleFinder {
   [[nodiscard]] std::optional<LayoutRule> obeyed(Shape const& shape, Index dim,
                                                  int last_rank) const;
 
-  std::vector<RankedBox> kept_;
-  /// For the flat coordinate, and then for each dimension.
+  /// Boxes, each with the rank that holds it.
+  std::vector<std::pair<int, Box>> kept_;
+  /// Whether some box has left its band: along the flat coordinate, and then along each dimension.
   std::bitset<Shape::max_dimensions + 1> is_broken_;
 };
 

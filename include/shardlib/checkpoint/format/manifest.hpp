@@ -20,15 +20,15 @@ inline constexpr std::uint64_t format_version = 1;
 
 inline constexpr std::size_t max_value_bytes = std::size_t{1} << 20;
 
-/// `bytes` are those of `name` and of any that are held with it.
+/// Throws if side files pass their limit. `bytes` is the total so far, with the file `name`.
 void require_side_files_fit(std::string_view name, std::uint64_t bytes);
 
 struct Manifest {
   struct FileEntry {
-    /// Empty for a side file.
+    /// The rank that wrote it. A side file has none.
     std::optional<Index> rank{};
     Index bytes = 0;
-    /// Of the header, which holds the tensors' checksums, or of all of a side file.
+    /// The checksum of the header, which holds those of the values, or of all of a side file.
     std::string checksum{};
   };
 
@@ -37,7 +37,7 @@ struct Manifest {
     LayoutRule layout{};
   };
 
-  /// The file's own, since its checksum covers it.
+  /// The version that the file states, which is kept because the checksum covers it.
   std::uint64_t version = format_version;
   Index ranks = 0;
   std::map<std::string, FileEntry> files{};
@@ -71,7 +71,7 @@ class ManifestParser {
 
   explicit ManifestParser(std::string subject) : subject_{std::move(subject)} {}
 
-  /// Comes first, because a later version may mean something else by all the rest.
+  /// This check comes first, because a later version may mean something else by all the rest.
   void require_known_format(std::string_view text) const;
   void take(JsonValue const& value);
   void take_member(JsonValue const& value);

@@ -112,7 +112,8 @@ SHARDLIB_BODY void ManifestParser::take(JsonValue const& value) {
   if (value.path.size() <= 2) finish_tensor();
   if (value.path.size() == 1) return take_member(value);
   if (value.path.size() == 2) return take_entry(value);
-  tensor_ != nullptr ? take_field(*tensor_, value) : take_field(*file_, value);
+  if (tensor_ != nullptr) return take_field(*tensor_, value);
+  take_field(*file_, value);
 }
 
 SHARDLIB_BODY void ManifestParser::take_member(JsonValue const& value) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/tensor_in_file.hpp>
+#include <shardlib/checkpoint/format/header_entry.hpp>
 
 #include <algorithm>
 #include <array>
@@ -16,13 +16,13 @@
 namespace shardlib::detail {
 
 inline constexpr std::size_t length_bytes = sizeof(std::uint64_t);
-/// The format's own limit.
+/// The limit that the safetensors format sets.
 inline constexpr std::size_t max_header_bytes = 100'000'000;
 inline constexpr std::string_view metadata_key = "__metadata__";
 
 struct SafetensorsHeader {
-  /// Sorted by name.
-  std::vector<TensorInFile> tensors;
+  /// A parsed header has them sorted by name.
+  std::vector<HeaderEntry> tensors;
   std::map<std::string, std::string> metadata;
 };
 
@@ -57,11 +57,11 @@ inline constexpr std::array<FormatDType, 22> format_dtypes{{
     {"F4", 4},
 }};
 
-/// Null if the format has no such dtype.
+/// The format's dtype of this name, or null.
 FormatDType const* find_format_dtype(std::string_view name);
 FormatDType const& format_dtype_of(DType dtype);
 
-/// Empty if the elements do not fill whole bytes.
+/// The bytes of `count` elements of so many bits, or nothing if they end in mid-byte.
 std::optional<Index> packed_bytes(Index count, int bits);
 
 /// Sorts by name, and returns an item whose name occurs twice, or null.
@@ -72,7 +72,7 @@ Item const* sort_and_find_repeat(std::vector<Item>& items) {
   return repeat == items.end() ? nullptr : &*repeat;
 }
 
-/// Null if there is none.
+/// The item of this name, or null.
 /// @pre The items are sorted by name.
 template <class Item>
 Item const* find_by_name(std::vector<Item> const& items, std::string_view name) {
@@ -81,8 +81,7 @@ Item const* find_by_name(std::vector<Item> const& items, std::string_view name) 
   return found != items.end() && found->name == name ? &*found : nullptr;
 }
 
-/// Whether it has at most `Shape::max_elements`. An empty one's other extents must keep to that
-/// too.
+/// Whether the product of the extents, and each of them alone, is within `Shape::max_elements`.
 bool is_within_limits(Shape const& shape);
 
 }  // namespace shardlib::detail

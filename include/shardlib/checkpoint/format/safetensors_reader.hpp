@@ -20,7 +20,7 @@ inline constexpr std::size_t sniffed_bytes = 64;
 void refuse_lookalike(std::string_view file, std::string_view start);
 [[noreturn]] void refuse_header(std::string_view file, std::string_view fault);
 [[noreturn]] void refuse_cut_file(std::string_view file, std::uint64_t file_bytes,
-                                  TensorInFile const& tensor);
+                                  HeaderEntry const& tensor);
 
 /// The length of the JSON header, from the file's first bytes.
 /// @throws FileError unless the header lies within the file and the format's limit.
@@ -33,7 +33,7 @@ class HeaderParser {
 
  private:
   using Kind = JsonValue::Kind;
-  /// Leaves room to add the header's length.
+  /// The largest offset. It leaves room to add the header's length without an overflow.
   static constexpr std::uint64_t max_count =
       std::numeric_limits<Index>::max() - 2 * max_header_bytes;
 

@@ -8,7 +8,7 @@
 
 namespace shardlib::detail {
 
-/// NumPy's and PyTorch's limit. A tensor past ours spoils only itself.
+/// NumPy's and PyTorch's limit. A tensor past our own is refused only when it is read.
 inline constexpr std::size_t max_format_dimensions = 64;
 
 SHARDLIB_BODY void refuse_lookalike(std::string_view file, std::string_view start) {
@@ -28,7 +28,7 @@ SHARDLIB_BODY void refuse_header(std::string_view file, std::string_view fault) 
 }
 
 SHARDLIB_BODY void refuse_cut_file(std::string_view file, std::uint64_t file_bytes,
-                                   TensorInFile const& tensor) {
+                                   HeaderEntry const& tensor) {
   throw FileError(file, " is cut short: it has ", file_bytes, " bytes, but ", quote(tensor.name),
                   " ends at byte ", tensor.bytes.end, ". Download or copy it again.");
 }
@@ -118,7 +118,7 @@ SHARDLIB_BODY void HeaderParser::take_list(JsonValue const& value, std::vector<I
   list.push_back(static_cast<Index>(value.count));
 }
 
-/// One dimension, which is past the limit of elements if the product is.
+/// The product of the extents as one dimension. An overflow gives a count just past the limit.
 inline Shape flattened(std::span<Index const> extents) {
   Index count = 1;
   for (Index const extent : extents)
@@ -153,14 +153,14 @@ SHARDLIB_BODY void HeaderParser::refuse(std::string_view fault) const {
 }
 
 /// Checks that the tensors fill the file from `start` on, each byte once.
-inline void require_no_gaps(std::string_view file, std::vector<TensorInFile>& tensors, Index start,
+inline void require_no_gaps(std::string_view file, std::vector<HeaderEntry>& tensors, Index start,
                             std::uint64_t file_bytes) {
   std::ranges::sort(tensors, {},
                     [](auto const& t) { return std::pair{t.bytes.begin, t.bytes.end}; });
   auto const size = static_cast<Index>(file_bytes);
   Index end = start;
   std::string_view previous;
-  for (TensorInFile const& tensor : tensors) {
+  for (HeaderEntry const& tensor : tensors) {
     if (tensor.bytes.begin < end) {
       refuse_header(file, concat(quote(tensor.name), " overlaps ", quote(previous), " at byte ",
                                  tensor.bytes.begin));

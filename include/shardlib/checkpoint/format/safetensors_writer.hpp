@@ -7,20 +7,17 @@
 
 namespace shardlib::detail {
 
-/// A tensor that has no place in a file yet.
-TensorInFile to_store(std::string name, Shape const& shape, DType dtype);
+/// The entry of a tensor that has no place in a file yet.
+HeaderEntry to_store(std::string name, Shape const& shape, DType dtype);
 
 /// Where everything in a file goes, which is known before any value is.
 struct SafetensorsLayout {
   /// The length and the padded header.
   std::string prefix;
-  /// Sorted by name.
-  std::vector<TensorInFile> tensors;
+  /// The entries, sorted by name.
+  std::vector<HeaderEntry> tensors;
   std::uint64_t file_bytes = 0;
 };
-
-/// The length, then the JSON, padded so that the data start on a multiple of 8.
-std::string framed(std::string json);
 
 /// Places the widest dtypes first, which aligns every tensor with no gaps, and otherwise goes by
 /// name. Of each tensor's `bytes`, only the size is read.

@@ -26,15 +26,18 @@ SHARDLIB_BODY Index rank_of_shard_file(std::string_view name) {
   return number > 0 ? number - 1 : -1;
 }
 
-SHARDLIB_BODY SafetensorsHeader shard_header(std::span<NamedBox const> boxes) {
+SHARDLIB_BODY StoredPiece piece_to_store(std::string name, DType dtype, Box const& box) {
+  return {to_store(std::move(name), box.sizes, dtype), box};
+}
+
+SHARDLIB_BODY SafetensorsHeader shard_header(std::span<StoredPiece const> pieces) {
   SafetensorsHeader header{{}, {{"format", "pt"}, {"DCP_VERSION", "1.0"}}};
   std::vector<std::string> offsets;
-  for (auto const& [name, dtype, box] : boxes) {
-    header.tensors.push_back(to_store(name, box.sizes, dtype));
-    header.metadata[checksum_prefix + name].assign(
-        checksums_length(header.tensors.back().bytes.size()), '0');
-    offsets.push_back(
-        concat(json_string(name), ":{\"saved_offsets\":[", join(box.offsets, ","), "]}"));
+  for (StoredPiece const& piece : pieces) {
+    HeaderEntry const& entry = header.tensors.emplace_back(piece.entry);
+    header.metadata[checksum_prefix + entry.name].assign(checksums_length(entry.bytes.size()), '0');
+    offsets.push_back(concat(json_string(entry.name), ":{\"saved_offsets\":[",
+                             join(piece.box.offsets, ","), "]}"));
   }
   header.metadata[offsets_key] = concat('{', join(offsets, ","), '}');
   return header;
@@ -64,7 +67,7 @@ SHARDLIB_BODY SafetensorsHeader plain_header(Values const& values) {
   return header;
 }
 
-/// By name. A tensor that has no offsets is whole.
+/// Each piece's offsets, by its tensor's name. A tensor that has none is whole.
 inline std::map<std::string, std::vector<Index>> parse_offsets(std::string_view file,
                                                                std::string_view json) {
   std::string const subject = concat("the ", offsets_key, " of ", file);
@@ -88,7 +91,7 @@ SHARDLIB_BODY std::vector<StoredPiece> pieces_in(std::string_view file, Safetens
     offsets = parse_offsets(file, header.metadata[offsets_key]);
   std::vector<StoredPiece> pieces;
   pieces.reserve(header.tensors.size());
-  for (TensorInFile& tensor : header.tensors) {
+  for (HeaderEntry& tensor : header.tensors) {
     Box box = Box::whole(stored_as(tensor).shape);
     if (auto const found = offsets.find(tensor.name);
         found != offsets.end() && !tensor.is_too_deep) {

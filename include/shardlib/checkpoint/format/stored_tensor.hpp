@@ -11,11 +11,11 @@ namespace shardlib {
 
 /// A whole tensor on disk, however many files hold its pieces.
 struct StoredTensor {
-  std::string name;  ///< As the files have it, before any `rename`.
+  std::string name;  ///< The name in the files, before any `rename`.
   /// The shape and dtype that it is read in. A dtype that `DType` lacks is read as its bits: C64 as
   /// uint64, and the 8-, 6- and 4-bit floats as uint8, with the last dimension counted in bytes.
   Shape shape;
-  DType dtype = DType::float32;  ///< Of the elements that `shape` counts.
+  DType dtype = DType::float32;  ///< The type of the elements that `shape` counts.
   /// The format's own name for the dtype, such as "BF16" or "F8_E4M3", and its own shape.
   std::string_view format_dtype{};
   Shape format_shape{};  ///< Differs from `shape` only for floats of under 8 bits.
@@ -30,18 +30,18 @@ using Values = std::map<std::string, std::string, std::less<>>;
 
 namespace detail {
 
-struct TensorInFile;
+struct HeaderEntry;
 
-/// `subject` names what holds it.
+/// Throws for a tensor of too many dimensions. `subject` names what holds it.
 void require_within_limits(StoredTensor const& tensor, std::string_view subject);
 
 StoredTensor stored_as(std::string name, Shape const& shape, DType dtype);
 
-StoredTensor stored_as(TensorInFile const& tensor);
+StoredTensor stored_as(HeaderEntry const& tensor);
 
 /// Gives `tensor`, which describes one piece, the shape of the whole.
 void widen(StoredTensor& tensor, Shape const& whole);
-TensorInFile to_store(StoredTensor const& tensor);
+HeaderEntry to_store(StoredTensor const& tensor);
 
 }  // namespace detail
 }  // namespace shardlib

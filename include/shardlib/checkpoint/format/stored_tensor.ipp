@@ -5,7 +5,7 @@
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY StoredTensor stored_as(TensorInFile const& tensor) {
+SHARDLIB_BODY StoredTensor stored_as(HeaderEntry const& tensor) {
   int const bits = find_format_dtype(tensor.format_dtype)->bits;
   StoredTensor stored{tensor.name,
                       tensor.shape,
@@ -31,7 +31,7 @@ SHARDLIB_BODY void widen(StoredTensor& tensor, Shape const& whole) {
   if (bits < 8) tensor.format_shape[whole.ndim() - 1] = whole[whole.ndim() - 1] * 8 / bits;
 }
 
-SHARDLIB_BODY TensorInFile to_store(StoredTensor const& tensor) {
+SHARDLIB_BODY HeaderEntry to_store(StoredTensor const& tensor) {
   Range const bytes{0, static_cast<Index>(bytes_of(tensor.shape.numel(), tensor.dtype))};
   return {tensor.name, tensor.format_shape, tensor.dtype, tensor.format_dtype, bytes};
 }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/manifest.hpp>
+#include <shardlib/checkpoint/listing.hpp>
 #include <shardlib/checkpoint/options.hpp>
-#include <shardlib/checkpoint/steps/listing.hpp>
 #include <shardlib/storage/file.hpp>
 
 #include <vector>
@@ -14,7 +14,7 @@ namespace shardlib::detail {
 
 /// What is known of a checkpoint before it is written.
 struct Draft {
-  /// With no files and no layout rules yet.
+  /// The manifest, with no files and no layout rules yet.
   Manifest manifest;
   /// Each rank's number of shard files.
   std::vector<std::ptrdiff_t> file_counts;

@@ -15,7 +15,7 @@ namespace shardlib::detail {
 
 SHARDLIB_BODY Manifest manifest_of(Listing const& listing, Values values, int ranks) {
   Manifest manifest{.ranks = ranks, .values = std::move(values)};
-  for (HeldTensor const& held : listing.tensors) {
+  for (ListedTensor const& held : listing.tensors) {
     for (std::string const& name : held.names) {
       StoredTensor& tensor = manifest.tensors[name].tensor;
       tensor = stored_as(name, held.shape, held.stored_dtype);
@@ -43,12 +43,12 @@ SHARDLIB_BODY void write_manifest(Path const& folder, Draft const& draft) {
     FileSet::Header const& header = file.header(file.add(folder / name));
     manifest.files[name] = {rank, header.file_bytes, header.checksum};
     for (StoredPiece const& piece : header.pieces) {
-      auto const entry = manifest.tensors.find(piece.stored.name);
-      if (entry == manifest.tensors.end()) refuse_written(folder, piece.stored.name);
-      require_part_of(file, entry->second.tensor, {0, &piece});
+      auto const entry = manifest.tensors.find(piece.entry.name);
+      if (entry == manifest.tensors.end()) refuse_written(folder, piece.entry.name);
+      require_part_of(file, entry->second.tensor, piece);
       Found& own = found[entry->first];
       own.marks += tiling_mark(piece.box);
-      own.layout.add(entry->second.tensor.shape, {rank, piece.box});
+      own.layout.add(entry->second.tensor.shape, rank, piece.box);
     }
   };
   if (draft.has_whole_file) enter(std::string{weights_name}, 0);

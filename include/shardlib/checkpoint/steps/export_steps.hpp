@@ -13,21 +13,22 @@
 namespace shardlib::detail {
 
 struct ExportSteps {
-  /// On rank 0. Creates the weights' file and any others.
+  /// Runs on rank 0, and creates the weights' file and any others.
   std::function<void(ExportFolder&)> prepare;
-  /// On every rank, with the weights' file. Returns some bytes of it that this rank has written.
+  /// Runs on every rank, with the weights' file. It returns the range of some bytes that this rank
+  /// has written, which rank 0 then reads back.
   std::function<Range(File const&)> write;
-  /// On rank 0, once every rank's bytes are durable.
+  /// Runs on rank 0, once every rank's bytes are durable.
   std::function<void(ExportFolder&)> finish;
 };
 
-/// Collective.
+/// Collective. Takes the steps in order. An error on any rank is thrown on all.
 void run_export(HostChannel const& host, Path const& path, ExportSteps const& steps);
 
 /// What goes beside the weights, and what may be replaced.
 struct ExportFiles {
   SideFiles files;
-  /// They are all that the model has, and the folder's own are not meant to join them.
+  /// The files are all that the model has, so the folder's own are not meant to join them.
   bool is_complete = false;
   bool replaces_other_model = false;
 };

@@ -35,8 +35,8 @@ inline Sample sample_of(File const& file, Range bytes) {
                                           static_cast<std::size_t>(bytes.size())))};
 }
 
-/// A mount of an object store uploads whole files, so one host's copy wins, and exports have no
-/// checksums.
+/// Reads back a sample of each rank's bytes. A mount of an object store uploads whole files, so
+/// one host's copy would win, and an export has no checksums that would show it.
 inline void require_written(File const& file, std::span<Sample const> samples) {
   for (Sample const& sample : samples) {
     if (sample_of(file, sample.bytes).hash == sample.hash) continue;
@@ -88,7 +88,7 @@ SHARDLIB_BODY void require_same_model(Path const& folder, SafetensorsLayout cons
 /// The folder's own config.json, if it is to stay but states another dtype than the weights have.
 inline SideFiles corrected_config(Path const& folder, SafetensorsLayout const& layout) {
   auto const largest = std::ranges::max_element(
-      layout.tensors, {}, [](TensorInFile const& tensor) { return tensor.bytes.size(); });
+      layout.tensors, {}, [](HeaderEntry const& tensor) { return tensor.bytes.size(); });
   std::error_code ignored;
   if (largest == layout.tensors.end() || !largest->dtype || !is_floating(*largest->dtype) ||
       !is_regular_file(folder / config_name, ignored))

@@ -7,7 +7,7 @@
 
 namespace shardlib::detail {
 
-/// Collective.
+/// Collective. Checks the files' names and sizes, and that all ranks give the same.
 void agree_on_side_files(HostChannel const& host, SideFiles const& files,
                          SideFiles const& nested_files = {});
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
+#include <shardlib/checkpoint/listing.hpp>
 #include <shardlib/checkpoint/options.hpp>
-#include <shardlib/checkpoint/steps/listing.hpp>
 
 #include <functional>
 #include <map>
@@ -17,8 +17,8 @@ namespace shardlib::detail {
 class LoadPlan {
  public:
   struct Match {
-    HeldTensor const* held;
-    /// More than one where several of a tied tensor's names are stored.
+    ListedTensor const* held;
+    /// What fills it. There is more than one where several of a tied tensor's names are stored.
     std::vector<StoredTensor const*> stored{};
   };
 
@@ -29,7 +29,7 @@ class LoadPlan {
            LoadOptions const& options, std::string subject);
 
   [[nodiscard]] std::span<Match const> matches() const { return matches_; }
-  [[nodiscard]] std::vector<HeldTensor const*> written() const;
+  [[nodiscard]] std::vector<ListedTensor const*> written() const;
   [[nodiscard]] LoadReport const& report() const { return report_; }
 
   void assign_values() const;
@@ -40,12 +40,13 @@ class LoadPlan {
  private:
   void match_tensors(Listing const& listing, std::span<StoredTensor const> tensors,
                      LoadOptions const& options);
-  /// A tensor's moments mean something only together, and with its count of updates.
+  /// Refuses to load some of a tensor's moments without the rest and its count of updates, and
+  /// passes over a count that comes with no moments.
   void keep_state_together(Listing const& listing);
   void match_values(Listing const& listing, Values const& values, LoadOptions const& options);
   static std::string list_some(std::string_view label, std::span<std::string const> names);
   void require_same_names() const;
-  void require_fit(HeldTensor const& held, StoredTensor const& stored) const;
+  void require_fit(ListedTensor const& held, StoredTensor const& stored) const;
 
   std::string subject_;
   std::vector<Match> matches_;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/cast.hpp>
-#include <shardlib/checkpoint/state.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
 #include <shardlib/checkpoint/steps/name_finder.hpp>
 
@@ -34,8 +33,8 @@ SHARDLIB_BODY std::string LoadPlan::description() const {
   return text;
 }
 
-SHARDLIB_BODY std::vector<HeldTensor const*> LoadPlan::written() const {
-  std::vector<HeldTensor const*> all;
+SHARDLIB_BODY std::vector<ListedTensor const*> LoadPlan::written() const {
+  std::vector<ListedTensor const*> all;
   all.reserve(matches_.size());
   for (Match const& match : matches_) all.push_back(match.held);
   return all;
@@ -45,7 +44,7 @@ SHARDLIB_BODY void LoadPlan::match_tensors(Listing const& listing,
                                            std::span<StoredTensor const> tensors,
                                            LoadOptions const& options) {
   NameFinder names{options};
-  for (HeldTensor const& held : listing.tensors) {
+  for (ListedTensor const& held : listing.tensors) {
     if (names.is_dropped(held.name())) continue;
     names.add(matches_.size(), held.names, held.origin);
     matches_.push_back({&held});
@@ -53,16 +52,20 @@ SHARDLIB_BODY void LoadPlan::match_tensors(Listing const& listing,
   std::vector<std::pair<std::size_t, StoredTensor const*>> by_tie;
   for (StoredTensor const& stored : tensors) {
     auto const [entry, is_passed_over, is_by_tie] = names.find(stored.name);
-    if (entry) {
-      is_by_tie ? void(by_tie.emplace_back(*entry, &stored))
-                : matches_[*entry].stored.push_back(&stored);
+    if (entry && is_by_tie) {
+      by_tie.emplace_back(*entry, &stored);
+    } else if (entry) {
+      matches_[*entry].stored.push_back(&stored);
     } else if (!is_passed_over) {
       report_.unexpected.push_back(stored.name);
     }
   }
   for (auto const& [entry, stored] : by_tie) {
-    matches_[entry].stored.empty() ? matches_[entry].stored.push_back(stored)
-                                   : report_.unexpected.push_back(stored->name);
+    if (matches_[entry].stored.empty()) {
+      matches_[entry].stored.push_back(stored);
+    } else {
+      report_.unexpected.push_back(stored->name);
+    }
   }
   for (Match const& match : matches_) {
     if (match.stored.empty()) report_.missing.push_back(match.held->name());
@@ -71,19 +74,19 @@ SHARDLIB_BODY void LoadPlan::match_tensors(Listing const& listing,
 }
 
 SHARDLIB_BODY void LoadPlan::keep_state_together(Listing const& listing) {
-  auto const key_of = [](HeldTensor const& held) {
+  auto const key_of = [](ListedTensor const& held) {
     return std::pair{held.origin.status.get(), held.origin.owner};
   };
-  auto const is_count = [](HeldTensor const& held) {
+  auto const is_count = [](ListedTensor const& held) {
     return held.origin.owner != nullptr && !is_floating(held.dtype);
   };
-  std::map<std::pair<SourceStatus*, TensorInfo const*>, HeldTensor const*> moments;
+  std::map<std::pair<SourceStatus*, TensorInfo const*>, ListedTensor const*> moments;
   for (Match const& match : matches_) {
     if (match.held->origin.owner != nullptr && !is_count(*match.held))
       moments.emplace(key_of(*match.held), match.held);
   }
   std::set<std::string> const missing{report_.missing.begin(), report_.missing.end()};
-  for (HeldTensor const& held : listing.tensors) {
+  for (ListedTensor const& held : listing.tensors) {
     auto const loaded = moments.find(key_of(held));
     if (loaded == moments.end() || !missing.contains(held.name())) continue;
     throw FileError(subject_, " gives ", quote(loaded->second->name()), " but not ",
@@ -142,7 +145,8 @@ SHARDLIB_BODY void LoadPlan::require_same_names() const {
                   "Use the model that saved it, or load with `rename`, `drop` or `strict` off.");
 }
 
-SHARDLIB_BODY void LoadPlan::require_fit(HeldTensor const& held, StoredTensor const& stored) const {
+SHARDLIB_BODY void LoadPlan::require_fit(ListedTensor const& held,
+                                         StoredTensor const& stored) const {
   std::string const entry = concat(quote(stored.name), " in ", subject_);
   require_within_limits(stored, subject_);
   if (stored.per_rank && held.per_rank && stored.shape[0] != held.shape[0]) {

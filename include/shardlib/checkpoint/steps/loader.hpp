@@ -12,10 +12,10 @@ namespace shardlib::detail {
 /// One rank's reading. Nothing here is collective.
 class Loader {
  public:
-  Loader(TensorIndex const& store, LoadOptions const& options)
-      : store_{&store}, options_{&options} {}
+  Loader(TensorIndex const& index, LoadOptions const& options)
+      : index_{&index}, options_{&options} {}
 
-  /// All that can be known to be wrong before a write.
+  /// Throws for all that can be found wrong before a write. `verifies` has it read the values too.
   void check(LoadPlan::Match const& match, bool verifies);
   void fill(AnyGroup const& group, LoadPlan::Match const& match);
 
@@ -31,7 +31,7 @@ class Loader {
   void compare(LoadPlan::Match const& match, StoredTensor const& other,
                std::span<Piece const> pieces);
 
-  TensorIndex const* store_;
+  TensorIndex const* index_;
   LoadOptions const* options_;
   std::vector<std::byte> staged_;
   std::vector<std::byte> compared_;

@@ -11,12 +11,12 @@ namespace shardlib::detail {
 SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
   StoredTensor const& first = *match.stored.front();
   std::vector<Piece> pieces = pieces_of(match.held->shards);
-  for (TensorIndex::Source const& source : store_->locate(first, pieces)) {
-    auto const file = store_->files().open(source.stored.file);
-    TensorInFile const& stored = source.stored.piece->stored;
+  for (TensorIndex::Overlap const& overlap : index_->locate(first, pieces)) {
+    auto const file = index_->files().open(overlap.stored->file);
+    HeaderEntry const& stored = overlap.stored->entry;
     if (std::cmp_less(file->size(), stored.bytes.end)) refuse_cut_file(*file, stored);
   }
-  if (verifies && store_->manifest().ranks > 0) {
+  if (verifies && index_->manifest().ranks > 0) {
     for_each_batch(pieces, first.dtype,
                    [&](auto batch) { stage(first, batch, first.dtype, staged_); });
   }
@@ -30,7 +30,7 @@ SHARDLIB_BODY void Loader::fill(AnyGroup const& group, LoadPlan::Match const& ma
   DType const dtype = match.held->dtype;
   std::vector<Piece> const pieces = pieces_of(match.held->shards);
   if (std::ranges::count(pieces, Memory::device, &Piece::memory) == 0) {
-    return store_->read(*match.stored.front(), pieces, dtype);
+    return index_->read(*match.stored.front(), pieces, dtype);
   }
   for_each_batch(pieces, dtype, [&](std::span<Piece const> batch) {
     std::vector<Piece> const staged = stage(*match.stored.front(), batch, dtype, staged_);
@@ -69,7 +69,7 @@ SHARDLIB_BODY std::vector<Piece> Loader::stage(StoredTensor const& tensor,
   for (Piece const& piece : batch) {
     staged.push_back({piece.box, std::exchange(next, advance(next, piece.box.numel(), dtype))});
   }
-  store_->read(tensor, staged, dtype);
+  index_->read(tensor, staged, dtype);
   return staged;
 }
 
@@ -86,7 +86,7 @@ SHARDLIB_BODY void Loader::compare(LoadPlan::Match const& match, StoredTensor co
     for (; at >= batch.front().box.numel(); batch = batch.subspan(1))
       at -= batch.front().box.numel();
     throw FileError(quote(first.name), " and ", quote(other.name), " in ",
-                    quote_path(store_->path()), " differ at element ",
+                    quote_path(index_->path()), " differ at element ",
                     batch.front().box.global_index(first.shape, at),
                     ", but both load into the one tensor ", quote(match.held->name()),
                     ". Untie them, or drop one with `rename`.");

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/steps/listing.hpp>
+#include <shardlib/checkpoint/listing.hpp>
 
 #include <map>
 #include <set>
@@ -36,7 +36,7 @@ class NameFinder {
   LoadOptions const* options_;
   std::map<std::string, std::size_t> own_names_;
   std::map<std::string, std::size_t> other_names_;
-  /// What comes before and after an owner's name.
+  /// The texts that come before and after an owner's name in some entry's.
   std::set<std::pair<std::string, std::string>> patterns_;
 };
 

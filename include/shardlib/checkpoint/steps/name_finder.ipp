@@ -20,12 +20,15 @@ SHARDLIB_BODY NameFinder::Finding NameFinder::find(std::string const& stored) co
   Finding const direct = look_up(*name);
   if (direct.entry && *name != stored) return direct;
   for (auto const& [before, after] : patterns_) {
-    NamePattern const pattern{before, {}, after};
-    std::optional<std::string> const owner = pattern.owner_in(stored);
-    std::optional<std::string> const other = owner ? renamed(*owner) : std::nullopt;
-    if (!other || other == owner) continue;
-    if (is_dropped(pattern.with(*other))) return {.is_passed_over = true};
-    if (Finding const found = look_up(pattern.with(*other)); found.entry) return found;
+    std::size_t const around = before.size() + after.size();
+    if (stored.size() <= around || !stored.starts_with(before) || !stored.ends_with(after))
+      continue;
+    std::string const owner = stored.substr(before.size(), stored.size() - around);
+    std::optional<std::string> const other = renamed(owner);
+    if (!other || *other == owner) continue;
+    std::string const followed = concat(before, *other, after);
+    if (is_dropped(followed)) return {.is_passed_over = true};
+    if (Finding const found = look_up(followed); found.entry) return found;
   }
   return direct;
 }

@@ -26,9 +26,9 @@ inline std::uint64_t sum_over_ranks(HostChannel const& host, std::string_view wh
 
 SHARDLIB_BODY void require_covered(HostChannel const& host, Listing const& listing) {
   constexpr std::string_view what = "the check that shards cover their tensors";
-  auto const is_covered = [&](std::span<HeldTensor const> tensors) {
+  auto const is_covered = [&](std::span<ListedTensor const> tensors) {
     std::uint64_t balance = 0;
-    for (HeldTensor const& tensor : tensors) {
+    for (ListedTensor const& tensor : tensors) {
       std::uint64_t own = host.rank() == 0 ? 0 - tiling_mark(Box::whole(tensor.shape)) : 0;
       for (Piece const& piece : pieces_of(tensor.shards))
         own += piece.primary ? tiling_mark(piece.box) : 0;
@@ -37,7 +37,7 @@ SHARDLIB_BODY void require_covered(HostChannel const& host, Listing const& listi
     return sum_over_ranks(host, what, balance) == 0;
   };
   if (is_covered(listing.tensors)) return;
-  for (HeldTensor const& tensor : listing.tensors) {
+  for (ListedTensor const& tensor : listing.tensors) {
     if (is_covered({&tensor, 1})) continue;
     std::uint64_t own = 0;
     for (Shard const& shard : tensor.shards) own += shard.primary ? shard.part.size() : 0;
@@ -54,9 +54,9 @@ SHARDLIB_BODY void require_equal_replicas(AnyGroup const& group, Listing const& 
   // Which tensors have replicas anywhere. The rest need not be read.
   std::vector<std::uint32_t> own;
   for (std::uint32_t i = 0; i < listing.tensors.size(); ++i) {
-    HeldTensor const& tensor = listing.tensors[i];
-    if (tensor.compares_replicas && !std::ranges::all_of(tensor.shards, &Shard::primary))
-      own.push_back(i);
+    ListedTensor const& tensor = listing.tensors[i];
+    bool const is_trusted = tensor.origin.status && tensor.origin.status->keeps_replicas_equal;
+    if (!is_trusted && !std::ranges::all_of(tensor.shards, &Shard::primary)) own.push_back(i);
   }
   std::set<std::uint32_t> replicated;
   for (auto const& theirs : host.all_gather_lists(what, own))
@@ -68,7 +68,9 @@ SHARDLIB_BODY void require_equal_replicas(AnyGroup const& group, Listing const& 
   };
   std::vector<Digest> digests;
   for (std::uint32_t const i : replicated) {
-    for (Shard const& shard : listing.tensors[i].shards) {
+    TensorInfo const shown = listing.tensors[i].info();
+    for (Shard shard : listing.tensors[i].shards) {
+      shard.tensor = &shown;
       std::string sums;
       read_shard(
           group, shard,

@@ -22,19 +22,20 @@ class RunIndex {
   /// @throws FileError if another job has it.
   void hold(Family& job);
 
-  /// Comes before a save. Throws if it would replace what another job has saved meanwhile.
+  /// Throws if a save would replace what another job has saved meanwhile.
   void require_own(Index step) const;
   [[nodiscard]] std::optional<Index> newest();
 
-  /// A damaged one is not passed over unless `sound_only`: its load says what is wrong.
+  /// The step with the best score. A damaged checkpoint counts unless `sound_only`, so that its
+  /// load says what is wrong.
   [[nodiscard]] std::optional<Index> best(bool sound_only = false) const;
 
-  /// Comes before a save, so that a refusal changes nothing.
+  /// Throws unless the state has the number that `best_by` names.
   void require_score(AnyGroup const& group, State const& state) const;
 
-  /// Counts only whole checkpoints, and deletes no folder that holds anything else. Later steps are
-  /// from before a rollback, and are left alone.
-  /// Unless the last one `is_proven`, or while its run overflows, the last healthy one stays too.
+  /// Deletes what need not be kept. It counts only whole checkpoints, and deletes no folder that
+  /// holds anything else. Later steps are from before a rollback, and are left alone. Unless the
+  /// last one `is_proven`, or while its run overflows, the last healthy one stays too.
   void prune(Index just_saved, bool is_proven) const;
 
  private:
@@ -46,7 +47,7 @@ class RunIndex {
   static bool passes(void (*check)(Path const&), Path const& path);
   [[nodiscard]] std::set<Index> steps() const;
 
-  /// Higher is better.
+  /// A checkpoint's `best_by` value, with the sign that makes higher better.
   [[nodiscard]] std::optional<double> score_of(Index step) const;
   [[nodiscard]] std::optional<double> read_score(Index step) const;
 
@@ -56,8 +57,8 @@ class RunIndex {
   Path folder_;
   KeepOptions keep_;
   std::shared_ptr<FileLock> lock_;
-  /// The steps that were there at the last look, and those that had joined them when the hold
-  /// began.
+  /// The steps that were there at the last look, and those that another job added between then
+  /// and the start of this job's hold.
   std::set<Index> seen_;
   std::set<Index> foreign_;
   /// What prunes have read, so that a save does not cost more for each checkpoint that is kept.

@@ -87,7 +87,7 @@ SHARDLIB_BODY std::optional<Index> RunIndex::best(bool sound_only) const {
 
 SHARDLIB_BODY void RunIndex::require_score(AnyGroup const& group, State const& state) const {
   if (keep_.best_by.empty()) return;
-  std::vector<ListedValue> const values = list_state(group, state).values;
+  std::vector<ListedValue> const values = state.list({group}).values;
   auto const found = std::ranges::find(values, keep_.best_by, &HeldValue::name);
   if (found == values.end()) {
     throw UsageError("the state has no value ", quote(keep_.best_by),

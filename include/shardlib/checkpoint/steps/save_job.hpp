@@ -32,11 +32,11 @@ class SaveJob {
   /// The staging folder, as this rank sees it.
   [[nodiscard]] Path const& folder() const { return folder_; }
 
-  /// On rank 0, once every rank's files are durable.
+  /// Publishes the checkpoint. Rank 0 calls it once every rank's files are durable.
   void commit();
 
   /// Collective, after the commit. Each rank deletes its share of the checkpoint that was replaced.
-  /// That can take a third as long as writing it did.
+  /// Ranks share that work because it can take a third as long as the writing did.
   void delete_replaced(HostChannel const& host) const;
 
   /// Removes the staging folder, and so the checkpoint that was replaced or the one that failed.
@@ -45,15 +45,16 @@ class SaveJob {
  private:
   using Item = SavePlan::Item;
 
-  static std::size_t padded_bytes(Piece const& piece, HeldTensor const& tensor) {
+  static std::size_t padded_bytes(Piece const& piece, ListedTensor const& tensor) {
     return round_up<std::size_t>(bytes_of(piece.box.numel(), tensor.dtype), 64);
   }
 
-  /// The staging folder's name is random, so finding it proves that a rank sees rank 0's.
+  /// Has rank 0 make the staging folder, and every rank find it. Its name is random, so finding it
+  /// proves that they share a file system.
   void meet_in_folder(HostChannel const& host, Path const& path);
 
   [[nodiscard]] ShardWriter open(std::string const& name, std::span<Item const> items) const {
-    return {folder_ / name, plan_.boxes_of(listing_, items)};
+    return {folder_ / name, plan_.pieces_in(listing_, items)};
   }
 
   void write_shard_files(AnyGroup const* group) const;
@@ -64,14 +65,15 @@ class SaveJob {
 
   /// Whole tensors stream through rank 0, a window at a time.
   void write_whole_file(AnyGroup const& group) const;
-  void for_each_window(HeldTensor const& tensor, Box const& box, Callback<void(Range)> visit) const;
+  void for_each_window(ListedTensor const& tensor, Box const& box,
+                       Callback<void(Range)> visit) const;
 
   int rank_;
   std::size_t staging_bytes_;
   Listing listing_;
   SavePlan plan_;
   Draft draft_;
-  /// On rank 0.
+  /// Only rank 0 has one.
   std::unique_ptr<StagingFolder> staging_;
   Path folder_;
 };

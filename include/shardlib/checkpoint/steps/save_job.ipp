@@ -3,6 +3,7 @@
 #include <shardlib/checkpoint/disk/checkpoint_folder.hpp>
 #include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
+#include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
 #include <shardlib/checkpoint/steps/save_job.hpp>
 #include <shardlib/tensor/redistribute.hpp>
@@ -16,8 +17,8 @@ namespace shardlib::detail {
 /// Says which part of a job saved a checkpoint, unless that was all of it.
 inline constexpr char const* part_name = "shardlib.optional.first_rank";
 
-/// Two stages of a pipeline hold different tensors, so neither's checkpoint can stand for the
-/// other's.
+/// Refuses to replace another subgroup's checkpoint. Two stages of a pipeline hold different
+/// tensors, so neither's can stand for the other's.
 inline void require_same_part(Path const& path, Values const& values) {
   auto const own = values.find(part_name);
   if (own == values.end() || !is_checkpoint(path)) return;
@@ -33,7 +34,7 @@ SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State co
     : rank_{group.rank()}, staging_bytes_{options.staging_bytes} {
   HostChannel const host = group.host();
   listing_ = agreed_listing("the state to save", group, state);
-  require_between_steps(group, state, "save");
+  require_between_steps(group, listing_, "save");
   require_covered(host, listing_);
   agree_on_side_files(host, options.files);
   draft_.side_files = options.files;
@@ -45,7 +46,7 @@ SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State co
   host.together("the plan of a save", [&] { plan_ = {listing_, rank_}; });
   draft_.has_whole_file = std::ranges::any_of(listing_.tensors, is_saved_whole);
   draft_.file_counts = host.all_gather("the plan of a save", std::ssize(plan_.shard_files));
-  begin_access(group, state);
+  begin_access(group, listing_);
   require_equal_replicas(group, listing_);
   meet_in_folder(host, path);
 }
@@ -67,7 +68,7 @@ SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
   std::optional<Redistributor> mover;
   if (draft_.has_whole_file) mover.emplace(group, staging_bytes_);
   for (std::size_t i = 0; i < plan_.pieces.size(); ++i) {
-    HeldTensor const& tensor = listing_.tensors[i];
+    ListedTensor const& tensor = listing_.tensors[i];
     for (Piece& piece : plan_.pieces[i]) {
       if (!is_saved_whole(tensor))
         group.copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
@@ -145,7 +146,7 @@ SHARDLIB_BODY void SaveJob::write_file(std::string const& name, std::span<Item c
   ShardWriter writer = open(name, items);
   std::vector<std::byte> staging;
   for (Item const& item : items) {
-    HeldTensor const& tensor = listing_.tensors[item.tensor];
+    ListedTensor const& tensor = listing_.tensors[item.tensor];
     Piece const& piece = plan_.pieces[item.tensor][item.piece];
     for_each_window(tensor, piece.box, [&](Range range) {
       void const* values = advance(piece.data, range.begin, tensor.dtype);
@@ -172,7 +173,7 @@ SHARDLIB_BODY void SaveJob::write_whole_file(AnyGroup const& group) const {
   });
   Redistributor mover{group, staging_bytes_ / 2};
   std::vector<std::byte> staging;
-  for (HeldTensor const& tensor : listing_.tensors) {
+  for (ListedTensor const& tensor : listing_.tensors) {
     if (!is_saved_whole(tensor)) continue;
     Box const whole = Box::whole(tensor.shape);
     for_each_window(tensor, whole, [&](Range range) {
@@ -189,7 +190,7 @@ SHARDLIB_BODY void SaveJob::write_whole_file(AnyGroup const& group) const {
   on_first([&] { writer->finish(); });
 }
 
-SHARDLIB_BODY void SaveJob::for_each_window(HeldTensor const& tensor, Box const& box,
+SHARDLIB_BODY void SaveJob::for_each_window(ListedTensor const& tensor, Box const& box,
                                             Callback<void(Range)> visit) const {
   Index const window = ShardWriter::window(tensor.dtype, tensor.stored_dtype, staging_bytes_ / 2);
   for (Index i = 0; i * window < box.numel(); ++i) visit(chunk(box.numel(), window, i));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/shard_file.hpp>
-#include <shardlib/checkpoint/steps/listing.hpp>
+#include <shardlib/checkpoint/listing.hpp>
 #include <shardlib/tensor/piece.hpp>
 
 #include <span>
@@ -10,7 +10,9 @@
 
 namespace shardlib::detail {
 
-inline bool is_saved_whole(HeldTensor const& tensor) { return tensor.view.kind == ViewKind::full; }
+inline bool is_saved_whole(ListedTensor const& tensor) {
+  return tensor.view.kind == ViewKind::full;
+}
 
 /// What one rank writes, and into which of its files. It needs no other rank.
 struct SavePlan {
@@ -25,17 +27,17 @@ struct SavePlan {
 
   /// A file holds one box of a name, so a tensor's k-th piece goes in the k-th file.
   SavePlan(Listing const& listing, int rank);
-  [[nodiscard]] std::vector<NamedBox> boxes_of(Listing const& listing,
-                                               std::span<Item const> file) const;
+  [[nodiscard]] std::vector<StoredPiece> pieces_in(Listing const& listing,
+                                                   std::span<Item const> file) const;
 
-  /// By tensor.
+  /// The pieces that this rank writes, for each tensor of the listing.
   std::vector<std::vector<Piece>> pieces;
   std::vector<std::vector<Item>> shard_files;
   std::vector<Item> whole_file;
 
  private:
   void split_long_files();
-  static std::vector<Piece> pieces_to_write(HeldTensor const& tensor, int rank);
+  static std::vector<Piece> pieces_to_write(ListedTensor const& tensor, int rank);
 };
 
 }  // namespace shardlib::detail

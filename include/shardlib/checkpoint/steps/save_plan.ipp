@@ -9,7 +9,7 @@ namespace shardlib::detail {
 
 SHARDLIB_BODY SavePlan::SavePlan(Listing const& listing, int rank) {
   for (std::size_t i = 0; i < listing.tensors.size(); ++i) {
-    HeldTensor const& tensor = listing.tensors[i];
+    ListedTensor const& tensor = listing.tensors[i];
     bool const is_whole = is_saved_whole(tensor);
     pieces.push_back(pieces_to_write(tensor, rank));
     for (std::size_t k = 0; k < pieces[i].size(); ++k) {
@@ -22,8 +22,8 @@ SHARDLIB_BODY SavePlan::SavePlan(Listing const& listing, int rank) {
 }
 
 SHARDLIB_BODY void SavePlan::split_long_files() {
-  // All of a file's offsets are one string of its header, which is the first limit that it would
-  // meet.
+  // A header keeps all its offsets in one string, so a long file would first pass the limit on the
+  // length of a string.
   constexpr std::size_t bytes_beside_a_name = 64;
   for (std::vector<Item>& file : std::exchange(shard_files, {})) {
     std::size_t bytes = max_json_stretch;
@@ -38,16 +38,17 @@ SHARDLIB_BODY void SavePlan::split_long_files() {
   }
 }
 
-SHARDLIB_BODY std::vector<NamedBox> SavePlan::boxes_of(Listing const& listing,
-                                                       std::span<Item const> file) const {
-  std::vector<NamedBox> boxes;
+SHARDLIB_BODY std::vector<StoredPiece> SavePlan::pieces_in(Listing const& listing,
+                                                           std::span<Item const> file) const {
+  std::vector<StoredPiece> stored;
   for (auto const& [tensor, piece, name] : file) {
-    boxes.push_back({name, listing.tensors[tensor].stored_dtype, pieces[tensor][piece].box});
+    stored.push_back(
+        piece_to_store(name, listing.tensors[tensor].stored_dtype, pieces[tensor][piece].box));
   }
-  return boxes;
+  return stored;
 }
 
-SHARDLIB_BODY std::vector<Piece> SavePlan::pieces_to_write(HeldTensor const& tensor, int rank) {
+SHARDLIB_BODY std::vector<Piece> SavePlan::pieces_to_write(ListedTensor const& tensor, int rank) {
   if (is_saved_whole(tensor) || tensor.shape.numel() == 0) {
     return rank == 0 ? std::vector<Piece>{{Box::whole(tensor.shape)}} : std::vector<Piece>{};
   }

@@ -12,17 +12,17 @@
 
 namespace shardlib::detail {
 
-/// A tensor in a safetensors file.
-struct TensorInFile {
+/// What a safetensors header says of one name.
+struct HeaderEntry {
   std::string name;
   Shape shape;
-  /// Empty for one that `DType` lacks.
+  /// It is empty for a dtype that `DType` lacks.
   std::optional<DType> dtype{};
   /// The format's name for the dtype, such as "BF16" or "F8_E4M3".
   std::string_view format_dtype{};
   /// Where its bytes lie, counted from the start of the file.
   Range bytes{};
-  /// See `StoredTensor`.
+  /// It has more dimensions than a `Shape` can, so `shape` is flat.
   bool is_too_deep = false;
 };
 
@@ -39,7 +39,7 @@ void for_each_range(Range range, DType dtype, std::size_t bytes, Visit visit) {
   }
 }
 
-inline std::uint64_t offset_of(TensorInFile const& tensor, Index element, DType stored) {
+inline std::uint64_t offset_of(HeaderEntry const& tensor, Index element, DType stored) {
   return static_cast<std::uint64_t>(tensor.bytes.begin) + bytes_of(element, stored);
 }
 

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <shardlib/checkpoint/state.hpp>
+
+// What every use of a state owes to its sources. They are found from the entries that the views
+// have left, so no view can get round them.
+
+namespace shardlib::detail {
+
+/// Whether the tensor's source can refuse all use after a load that failed midway.
+inline bool is_guarded(ListedTensor const& tensor) {
+  return tensor.origin.status && tensor.origin.status->is_guarded;
+}
+
+/// Collective. Lists a state, and throws unless names are unique and all ranks list the same.
+Listing agreed_listing(std::string_view what, AnyGroup const& group, State const& state);
+
+/// Collective. Throws if a source has gradients that no step has used. `verb` is what is refused.
+void require_between_steps(AnyGroup const& group, Listing const& listing, std::string_view verb);
+
+/// Collective. Afterwards the host may read and write the shards.
+void begin_access(AnyGroup const& group, Listing const& listing);
+
+/// Collective. Runs a load's `write` of some tensors of the listing. If that fails, their sources
+/// refuse all use until a later load has filled them.
+void writing(AnyGroup const& group, Listing const& listing,
+             std::span<ListedTensor const* const> written, Callback<void()> write);
+
+}  // namespace shardlib::detail
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/checkpoint/steps/guards.ipp>
+#endif
