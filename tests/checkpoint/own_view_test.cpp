@@ -75,7 +75,7 @@ TEST_CASE_FIXTURE(ScratchFolder, "a user's view cuts a tensor of any layout, in 
   sl::Shape const shape{23, 5, 3};
   for (int const ranks : rank_counts()) {
     once_on_ranks(ranks, [&](Group& world) {
-      RandomShapes random{static_cast<std::uint64_t>(ranks)};
+      RandomShapes random{static_cast<unsigned>(ranks)};
       for (int round = 0; round < 4; ++round) {
         auto const tensor =
             sl::create<Index>(world, random_spec(random, shape, ranks), shape, Position{});
@@ -158,6 +158,9 @@ TEST_CASE_FIXTURE(ScratchFolder, "a user's view keeps the guards of its sources"
     unequal[11] = world.rank();
     sl::State const own = sl::replicated("own", unequal);
     check_throws<sl::MismatchError>(saving(Unfused{own, "own"}), {"different values of 'k'"});
+
+    check_throws<sl::UsageError>(saving(sl::selected(engine.fsdp, only_named("misspelt"))),
+                                 {"picks none", "'embedding'"});
 
     auto const tampered = [&](auto edit) { return saving(Tampering{engine.fsdp, edit}); };
     check_throws<sl::UsageError>(tampered([](auto& t) { t.origin = {}; }), {"'embedding'", "Copy"});

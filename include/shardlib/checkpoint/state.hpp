@@ -75,6 +75,7 @@ class State {
 };
 
 /// The tensors of a state that `select` picks, and all of its values. It has no flat form.
+/// Using it throws a UsageError if the state has tensors and none is picked.
 State selected(State state, Selector const& select);
 
 /// The same state under other names.

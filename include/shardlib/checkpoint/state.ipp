@@ -51,11 +51,16 @@ SHARDLIB_BODY Listing State::list(ViewRequest const& request) const {
 }
 
 SHARDLIB_BODY State selected(State state, Selector const& select) {
-  return detail::Edited<false>{std::move(state), [select](Listing& listing) {
-                                 std::erase_if(listing.tensors, [&](ListedTensor const& tensor) {
-                                   return !select(tensor.info());
-                                 });
-                               }};
+  auto const pick = [select](Listing& listing) {
+    if (listing.tensors.empty()) return;
+    std::string const example = listing.tensors.front().name();
+    std::erase_if(listing.tensors,
+                  [&](ListedTensor const& tensor) { return !select(tensor.info()); });
+    if (!listing.tensors.empty()) return;
+    throw UsageError("a selector picks none of a state's tensors, which have names such as ",
+                     detail::quote(example), ". Correct it, or leave that state out.");
+  };
+  return detail::Edited<false>{std::move(state), pick};
 }
 
 SHARDLIB_BODY State renamed(State state, Rename const& rename) {

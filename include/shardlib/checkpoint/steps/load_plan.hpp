@@ -41,7 +41,7 @@ class LoadPlan {
   void match_tensors(Listing const& listing, std::span<StoredTensor const> tensors,
                      LoadOptions const& options);
   /// Refuses to load some of a tensor's moments without the rest and its count of updates, and
-  /// passes over a count that comes with no moments.
+  /// passes over the count of a tensor whose moments are not loaded.
   void keep_state_together(Listing const& listing);
   void match_values(Listing const& listing, Values const& values, LoadOptions const& options);
   static std::string list_some(std::string_view label, std::span<std::string const> names);

@@ -86,8 +86,10 @@ SHARDLIB_BODY void LoadPlan::keep_state_together(Listing const& listing) {
       moments.emplace(key_of(*match.held), match.held);
   }
   std::set<std::string> const missing{report_.missing.begin(), report_.missing.end()};
+  std::set<std::pair<SourceStatus*, TensorInfo const*>> left_as_they_are;
   for (ListedTensor const& held : listing.tensors) {
     auto const loaded = moments.find(key_of(held));
+    if (loaded == moments.end() && !is_count(held)) left_as_they_are.insert(key_of(held));
     if (loaded == moments.end() || !missing.contains(held.name())) continue;
     throw FileError(subject_, " gives ", quote(loaded->second->name()), " but not ",
                     quote(held.name()),
@@ -95,7 +97,7 @@ SHARDLIB_BODY void LoadPlan::keep_state_together(Listing const& listing) {
                     "or `drop` both.");
   }
   std::erase_if(matches_, [&](Match const& match) {
-    return is_count(*match.held) && !moments.contains(key_of(*match.held));
+    return is_count(*match.held) && left_as_they_are.contains(key_of(*match.held));
   });
 }
 
