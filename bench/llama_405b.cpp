@@ -142,14 +142,13 @@ void set_up(std::filesystem::path const& folder) {
   sl::Listing const listing = layout.listing(measured_rank);
   if (files_of(listing, measured_rank).empty())
     throw sl::UsageError("the rank would save nothing.");
-  sl::TensorFiles const files{folder};
+  sl::detail::TensorIndex const index{folder, false};
   sl::LoadOptions const options;
-  sl::detail::LoadPlan const plan{listing, files.tensors(), {}, options, "the checkpoint"};
-  sl::detail::Loader loader{sl::detail::index_of(files), options};
+  sl::detail::LoadPlan const plan{listing, index.tensors(), {}, options, "the checkpoint"};
+  sl::detail::Loader loader{index, options};
   for (auto const& match : plan.matches())
     loader.check(match, false);  // it throws unless the pieces are all there
-  if (sl::detail::index_of(files).identity().empty())
-    throw sl::UsageError("the checkpoint has no identity.");
+  if (index.identity().empty()) throw sl::UsageError("the checkpoint has no identity.");
 }
 
 }  // namespace

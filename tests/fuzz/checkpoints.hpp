@@ -55,7 +55,7 @@ inline void read_everything(sl::TensorFiles const& files, std::uint64_t bytes_on
         sl::detail::is_floating(tensor.dtype) ? sl::DType::float64 : tensor.dtype;
     std::vector<std::byte> values(sl::detail::bytes_of(count, dtype));
     for (sl::Range const range : {sl::Range{0, count}, {count / 3, count - count / 3}}) {
-      sl::detail::index_of(files).read(tensor, range, dtype, values.data());
+      sl::detail::tensor_index_of(files).read(tensor, range, dtype, values.data());
     }
     if (tensor.name != sl::detail::metadata_key)
       merged.tensors.push_back(sl::detail::to_store(tensor));

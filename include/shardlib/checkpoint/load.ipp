@@ -46,7 +46,7 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
                               LoadOptions const& options) {
   constexpr std::string_view what = "what is loaded";
   HostChannel const host = group.host();
-  detail::TensorIndex const& index = detail::index_of(files);
+  detail::TensorIndex const& index = detail::tensor_index_of(files);
   Listing const listing = detail::agreed_listing("the state to load", group, state);
   detail::require_between_steps(group, listing, "load");
   detail::LoadPlan plan;

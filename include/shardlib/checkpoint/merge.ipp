@@ -57,7 +57,7 @@ inline void require_other_folder(TensorIndex const& index, Path const& folder) {
 SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
                                              std::filesystem::path const& folder,
                                              MergeOptions const& options) {
-  detail::TensorIndex const& index = detail::index_of(files);
+  detail::TensorIndex const& index = detail::tensor_index_of(files);
   if (options.dtype) detail::require_cast_target(*options.dtype);
   detail::require_other_folder(index, folder);
   index.check_files();

@@ -15,7 +15,7 @@ class TensorFiles;
 
 namespace detail {
 class TensorIndex;
-TensorIndex const& index_of(TensorFiles const& files);
+TensorIndex const& tensor_index_of(TensorFiles const& files);
 }  // namespace detail
 
 /// Is called during long work, with the bytes done and the bytes in all.
@@ -77,7 +77,7 @@ class TensorFiles {
   [[nodiscard]] std::string checksum() const;
 
  private:
-  friend detail::TensorIndex const& detail::index_of(TensorFiles const& files);
+  friend detail::TensorIndex const& detail::tensor_index_of(TensorFiles const& files);
 
   void read_as(std::string_view name, Range range, DType dtype, void* values, Index count) const;
   void require_no_strays() const;

@@ -15,7 +15,7 @@ SHARDLIB_BODY TensorFiles::TensorFiles(std::filesystem::path const& path,
                                        OpenOptions const& options)
     : index_{std::make_shared<detail::TensorIndex const>(path, options.every_file)} {}
 
-SHARDLIB_BODY detail::TensorIndex const& detail::index_of(TensorFiles const& files) {
+SHARDLIB_BODY detail::TensorIndex const& detail::tensor_index_of(TensorFiles const& files) {
   return *files.index_;
 }
 
