@@ -222,5 +222,34 @@ TEST_CASE_FIXTURE(ScratchFolder, "a trainer keeps a user's view, under any view 
   });
 }
 
+TEST_CASE_FIXTURE(ScratchFolder,
+                  "frozen tensors of their own dtype keep every bit through a cast") {
+  // Any conversion would change these floats: they are signalling NaNs with payloads.
+  auto const scales = raw(counting<std::uint32_t>(0x7f800001, 131));
+  auto const codes = raw(counting<std::uint8_t>(0, 399));
+  fs::path const base =
+      put(path() / "base.safetensors",
+          file_with({{"scales", "F32", "[131]", scales}, {"codes", "U8", "[21,19]", codes}}));
+  sl::Model model;
+  model.add_frozen<float>("scales", {131});
+  model.add_frozen<std::byte>("codes", {21, 19});
+  model.add("adapter", {5}, sl::init::Ones{});
+  for (int const ranks : rank_counts()) {
+    once_on_ranks(ranks, [&](Group& world) {
+      sl::FullySharded<ExactBf16, Place> first{world, model, sl::wrap::None{}};
+      sl::load(world, base, first, {.strict = false});
+      for (auto const kind : {sl::ViewKind::sharded, sl::ViewKind::local, sl::ViewKind::full}) {
+        sl::FullySharded<ExactBf16, Place> second{world, model, sl::wrap::None{}};
+        sl::save(world, path() / "saved",
+                 sl::in_view({kind}, sl::cast_to(sl::DType::float16, first)));
+        sl::load(world, path() / "saved", sl::in_view({kind}, second));
+        sl::export_weights(world, path() / "export", sl::cast_to(sl::DType::bfloat16, second));
+        std::string const bytes = content_of(path() / "export" / weights_file);
+        CHECK(bytes.ends_with(scales + raw(std::vector(5, sl::bf16{1.0F})) + codes));
+      }
+    });
+  }
+}
+
 }  // namespace
 }  // namespace test

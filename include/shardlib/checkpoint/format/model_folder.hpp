@@ -1,3 +1,0 @@
-#pragma once
-
-#include <shardlib/checkpoint/disk/model_folder.hpp>
