@@ -126,7 +126,8 @@ class Transport {
   void note_counts(std::span<Outgoing const> sends, std::span<Incoming const> receives);
 
   /// Collective. Tells every rank this one's call through `gather`, which works in place in
-  /// `calls`. Returns the failure if ranks differ in that call or in an earlier one.
+  /// `calls`. Returns the failure if ranks differ in that call or in an earlier one. Every
+  /// comparison has one size, so it completes even when the calls differ.
   std::optional<Failure> compare_calls(Call const& call, std::span<SignedCall> calls,
                                        Callback<void(Outgoing own, void* all)> gather) {
     SignedCall& own = calls[static_cast<std::size_t>(rank_)];

@@ -13,6 +13,7 @@
 #include <shardlib/comm/lineage.ipp>
 #include <shardlib/comm/mesh.ipp>
 #include <shardlib/comm/mesh_shape.ipp>
+#include <shardlib/comm/message_transport.ipp>
 #include <shardlib/comm/shm/board.ipp>
 #include <shardlib/comm/shm/descriptor_socket.ipp>
 #include <shardlib/comm/shm/job.ipp>

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/comm/host_channel.hpp>
-#include <shardlib/comm/host_memory_check.hpp>
 #include <shardlib/comm/mpi/transport.hpp>
 #include <shardlib/comm/shm/joined_job.hpp>
 #include <shardlib/device/host_id.hpp>
@@ -31,7 +30,7 @@ SHARDLIB_BODY std::shared_ptr<MpiTransport> MpiTransport::owning(std::shared_ptr
   MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
   MPI_Comm_rank(comm, &rank);
   MPI_Comm_size(comm, &size);
-  return std::make_shared<MpiTransport>(job, comm, rank, size);
+  return std::make_shared<MpiTransport>(job, std::make_shared<MpiAllocator>(job), comm, rank, size);
 }
 
 SHARDLIB_BODY std::shared_ptr<MpiTransport> MpiTransport::borrowing(
@@ -46,14 +45,16 @@ SHARDLIB_BODY std::shared_ptr<MpiTransport> MpiTransport::borrowing(
   return owning(job, *made);
 }
 
-SHARDLIB_BODY MpiTransport::MpiTransport(std::shared_ptr<MpiJob> job, MPI_Comm comm, int rank,
-                                         int size)
-    : Transport{rank, size},
-      job_{std::move(job)},
-      allocator_{std::make_shared<MpiAllocator>(job_)},
-      comm_{comm},
-      calls_{detail::allocate(allocator_, sizeof(SignedCall) * static_cast<std::size_t>(size),
-                              nullptr)} {}
+SHARDLIB_BODY MpiTransport::MpiTransport(std::shared_ptr<MpiJob> const& job,
+                                         std::shared_ptr<Allocator> const& allocator, MPI_Comm comm,
+                                         int rank, int size)
+    : MessageTransport{rank,
+                       size,
+                       {allocator, allocator, job->options().check_calls,
+                        job->options().chunk_bytes}},
+      job_{job},
+      allocator_{allocator},
+      comm_{comm} {}
 
 SHARDLIB_BODY MpiTransport::~MpiTransport() {
   if (!job_->has_stray_requests() && MpiJob::is_running() && job_->allows_this_thread()) {
@@ -85,77 +86,13 @@ SHARDLIB_BODY void MpiTransport::barrier(Call const& call, NativeStream /*stream
   job_->wait(call);
 }
 
-SHARDLIB_BODY void MpiTransport::all_gather(Call const& call, Outgoing in, void* out,
-                                            NativeStream /*stream*/) {
-  check(call);
-  gather(call, in, out);
-}
-
-SHARDLIB_BODY void MpiTransport::broadcast(Call const& call, Incoming data, int root,
-                                           NativeStream /*stream*/) {
-  check(call);
-  spread(call, data, root);
-}
-
-SHARDLIB_BODY void MpiTransport::all_to_all(Call const& call, std::span<Outgoing const> sends,
-                                            std::span<Incoming const> receives,
-                                            NativeStream /*stream*/) {
-  check(call);
-  note_counts(sends, receives);
-  exchange(
-      call, [&](std::size_t peer) { return sends[peer]; },
-      [&](std::size_t peer) { return receives[peer]; });
-}
-
-SHARDLIB_BODY void MpiTransport::send(Call const& call, Outgoing data, NativeStream /*stream*/) {
-  post_send(call, data, call.peer, pair_tag);
-  job_->wait(call);
-}
-
-SHARDLIB_BODY void MpiTransport::receive(Call const& call, Incoming data, NativeStream /*stream*/) {
-  post_receive(call, data, call.peer, pair_tag);
-  job_->wait(call);
-}
-
-SHARDLIB_BODY void MpiTransport::host_all_gather(Call const& call, Outgoing in, void* out) {
-  compare(call);
-  std::size_t const bytes = in.bytes * static_cast<std::size_t>(size());
-  Allocation const staged = detail::allocate(allocator_, bytes, nullptr);
-  void* const own =
-      static_cast<std::byte*>(staged.get()) + in.bytes * static_cast<std::size_t>(rank());
-  Cpu::copy(own, in.data, in.bytes, {});
-  gather(call, {own, in.bytes}, staged.get());
-  Cpu::copy(out, staged.get(), bytes, {});
-}
-
-SHARDLIB_BODY void MpiTransport::host_broadcast(Call const& call, Incoming data, int root) {
-  compare(call);
-  Allocation const staged = detail::allocate(allocator_, data.bytes, nullptr);
-  Cpu::copy(staged.get(), data.data, data.bytes, {});
-  spread(call, {staged.get(), data.bytes}, root);
-  Cpu::copy(data.data, staged.get(), data.bytes, {});
-}
-
-SHARDLIB_BODY Allocation MpiTransport::allocate(Call const& call) {
-  compare(call);
-  Allocation memory;
-  host_of(*this).together("an allocation", [&] {
-    memory = detail::allocate(allocator_, static_cast<std::size_t>(call.count), nullptr);
-  });
-  return memory;
-}
-
-SHARDLIB_BODY void MpiTransport::require_memory(std::string_view what, std::uint64_t bytes) {
-  require_memory_of_hosts(host_of(*this), what, bytes);
-}
-
 SHARDLIB_BODY std::shared_ptr<Transport> MpiTransport::split(std::span<int const> members) {
   Call const call{.operation = Operation::split};
   compare(call);
-  auto const key = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
   MPI_Comm comm = MPI_COMM_NULL;
   job_->run("MPI_Comm_split", call, [&] {
-    return MPI_Comm_split(comm_, members.empty() ? MPI_UNDEFINED : members.front(), key, &comm);
+    return MPI_Comm_split(comm_, members.empty() ? MPI_UNDEFINED : members.front(),
+                          rank_among(members), &comm);
   });
   if (members.empty()) return nullptr;
   auto const part = owning(job_, comm);
@@ -164,43 +101,35 @@ SHARDLIB_BODY std::shared_ptr<Transport> MpiTransport::split(std::span<int const
   return local ? local : part;
 }
 
-SHARDLIB_BODY std::size_t MpiTransport::chunk_bytes() const {
-  std::size_t const chosen = job_->options().chunk_bytes;
-  if (chosen != 0) return round_up<std::size_t>(chosen, 8);
-  return round_up<std::size_t>(default_staged_bytes / static_cast<std::size_t>(size()), 64 << 10);
-}
-
-SHARDLIB_BODY void MpiTransport::post_send(Call const& call, Outgoing out, int peer, int tag) {
+SHARDLIB_BODY void MpiTransport::post_send(Call const& call, Outgoing out, int peer) {
   for_each_message(out.bytes, 1, [&](std::size_t first, int count) {
     job_->post("MPI_Isend", call, [&](MPI_Request* request) {
-      return MPI_Isend(static_cast<std::byte const*>(out.data) + first, count, MPI_BYTE, peer, tag,
-                       comm_, request);
+      return MPI_Isend(static_cast<std::byte const*>(out.data) + first, count, MPI_BYTE, peer,
+                       tag_of(call), comm_, request);
     });
   });
 }
 
-SHARDLIB_BODY void MpiTransport::post_receive(Call const& call, Incoming in, int peer, int tag) {
+SHARDLIB_BODY void MpiTransport::post_receive(Call const& call, Incoming in, int peer) {
   for_each_message(in.bytes, 1, [&](std::size_t first, int count) {
     job_->post(
         "MPI_Irecv", call,
         [&](MPI_Request* request) {
-          return MPI_Irecv(static_cast<std::byte*>(in.data) + first, count, MPI_BYTE, peer, tag,
-                           comm_, request);
+          return MPI_Irecv(static_cast<std::byte*>(in.data) + first, count, MPI_BYTE, peer,
+                           tag_of(call), comm_, request);
         },
         count);
   });
 }
 
 SHARDLIB_BODY void MpiTransport::gather(Call const& call, Outgoing in, void* out) {
-  auto const place_of = [&](std::size_t peer) {
-    return Incoming{static_cast<std::byte*>(out) + peer * in.bytes, in.bytes};
-  };
   // The limit is on the whole, since Open MPI's offsets within it have been `int`s too.
   std::size_t const bytes = in.bytes * static_cast<std::size_t>(size());
   if (bytes == 0 || bytes > job_->options().max_message_bytes) {
-    return exchange(call, [&](std::size_t /*peer*/) { return in; }, place_of);
+    return MessageTransport::gather(call, in, out);
   }
-  bool const in_place = in.data == place_of(static_cast<std::size_t>(rank())).data;
+  bool const in_place =
+      in.data == static_cast<std::byte*>(out) + in.bytes * static_cast<std::size_t>(rank());
   auto const count = static_cast<int>(in.bytes);
   job_->post("MPI_Iallgather", call, [&](MPI_Request* request) {
     return MPI_Iallgather(in_place ? MPI_IN_PLACE : in.data, count, MPI_BYTE, out, count, MPI_BYTE,
@@ -255,13 +184,6 @@ SHARDLIB_BODY void MpiTransport::all_reduce(Call const& call, void const* in, vo
                      });
                      job_->wait(call);
                    });
-}
-
-SHARDLIB_BODY void MpiTransport::compare(Call const& call) {
-  job_->raise_if_failed();
-  std::span const calls{static_cast<SignedCall*>(calls_.get()), static_cast<std::size_t>(size())};
-  auto const tell_all = [&](Outgoing own, void* all) { gather(call, own, all); };
-  if (auto const failure = compare_calls(call, calls, tell_all)) job_->fail(*failure);
 }
 
 }  // namespace shardlib::detail

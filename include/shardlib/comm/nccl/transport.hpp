@@ -79,7 +79,6 @@ class NcclTransport final : public Transport, private NativeReductions {
   /// Stands for any call of a group of one. NCCL would only copy, and leaks a little in each.
   void copy_alone(void* to, void const* from, std::size_t bytes, NativeStream stream);
 
-  /// Every comparison is the same size, so it completes even when the calls differ.
   void compare(Call const& call);
   void gather_through_device(Call const& call, Outgoing in, void* out);
 

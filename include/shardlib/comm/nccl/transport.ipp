@@ -160,7 +160,7 @@ SHARDLIB_BODY void NcclTransport::require_memory(std::string_view what, std::uin
 
 SHARDLIB_BODY std::shared_ptr<Transport> NcclTransport::split(std::span<int const> members) {
   compare({.operation = Operation::split});
-  auto const new_rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
+  int const new_rank = rank_among(members);
   auto part = std::make_shared<NcclCommunicator>(communicator_->job());
   part->split_from(*communicator_, members.empty() ? NCCL_SPLIT_NOCOLOR : members.front(),
                    new_rank);
