@@ -46,6 +46,8 @@ add_short_example(own_optimizer "the weights went to 1\\.0\n")
 add_short_example(embeddings "error 0\\.00, and an own weight of 0\\.75")
 add_short_example(flat_handle "the mean rank is 1\\.5")
 add_short_example(lora "the last loss is 0\\.000, and the adapter's file has 2 tensors")
+add_short_example(own_view "attention.k has 100. attention.q has 100. attention.v has 100. norm has 10")
+add_short_example(own_source "weights add up to 50\\.0\n")
 add_short_example(manual "all three examples learnt")
 
 if(TARGET shardlib::nccl)

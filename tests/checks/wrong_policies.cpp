@@ -67,5 +67,7 @@ void misuse(sl::Group<> const& world, sl::Model<>& model) {
   model.add_frozen<Nothing>("w", {4});
 #elif CASE == 22  // add_frozen<T> needs an init op, or a function
   model.add_frozen<int>("w", {4}, Nothing{});
+#elif CASE == 30  // a view must be copyable and have `Listing list(ViewRequest const&) const`
+  sl::save(world, "folder", Nothing{});
 #endif
 }

@@ -2,7 +2,9 @@
 #ifndef TEST_WRONG_POLICIES_HPP
 #define TEST_WRONG_POLICIES_HPP
 
+#include <shardlib/checkpoint/save.hpp>
 #include <shardlib/fsdp/flat_param_handle.hpp>
+#include <shardlib/checkpoint/save.hpp>
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/clip.hpp>
