@@ -1,5 +1,10 @@
+#include <shardlib/checkpoint/state_dict.hpp>
+#include <shardlib/comm/launch.hpp>
+#include <shardlib/fsdp/option_table.hpp>
 #include <shardlib/train/config.hpp>
 #include <shardlib/train/options.hpp>
+
+#include <set>
 
 #include "support/checks.hpp"
 
@@ -8,11 +13,10 @@ TEST_CASE("a configuration is read as people write it") {
       sl::ShardingConfig::parse({{"Sharding_Strategy", "ShardingStrategy.HYBRID_SHARD"},
                                  {"mixed_precision_policy", " 'BF16'\r"},
                                  {"reduce_dtype", "torch.float32"},
-                                 {"block-classes", "[\"block\", my.Mlp]"},
+                                 {"block_classes", "\"block\", my.Mlp"},
                                  {"cpu_offload", "True"},
-                                 {"backward_prefetch", "BACKWARD_POST"},
-                                 {"limit_all_gathers", "3"},
-                                 {"min_num_params", "null"}});
+                                 {"backward_prefetch", "AFTER"},
+                                 {"limit_all_gathers", "3"}});
   CHECK(config.is_sharding());
   CHECK(config.options.strategy == sl::Strategy::hybrid_shard);
   CHECK(config.param_dtype == sl::DType::bfloat16);
@@ -33,17 +37,17 @@ TEST_CASE("a configuration is read as people write it") {
     return sl::ShardingConfig::parse(entries).units(model).size();
   };
   CHECK(units({}) == 0);
-  CHECK(units({{"min_num_params", "1e3"}, {"per_block", "false"}}) == 1);
-  CHECK(units({{"auto_wrap_policy", "size"}, {"min_num_params", "2_001"}}) == 0);
-  CHECK(units({{"per_block", "no"}, {"block_classes", "Block"}}) == 0);
+  CHECK(units({{"min_num_params", "1000"}, {"per_block", "false"}}) == 1);
+  CHECK(units({{"auto_wrap_policy", "size"}, {"min_num_params", "2001"}}) == 0);
+  CHECK(units({{"per_block", "false"}, {"block_classes", "Block"}}) == 0);
 
   CHECK(!sl::ShardingConfig::parse({{"use", "false"}}).is_sharding());
   CHECK(!sl::ShardingConfig::parse({{"sharding_strategy", "no_shard"}}).is_sharding());
-  CHECK(sl::ShardingConfig::parse({{"backward_prefetch", "None"}}).options.backward_prefetch ==
+  CHECK(sl::ShardingConfig::parse({{"backward_prefetch", "off"}}).options.backward_prefetch ==
         sl::BackwardPrefetch::off);
-  CHECK(sl::ShardingConfig::parse({{"param_dtype", "fp16"}, {"use_amp", "0"}}).param_dtype ==
+  CHECK(sl::ShardingConfig::parse({{"param_dtype", "fp16"}, {"use_amp", "false"}}).param_dtype ==
         sl::DType::float32);
-  CHECK(sl::parse_norm("P1_NORM") == sl::Norm::l1);
+  CHECK(sl::parse_norm("L1") == sl::Norm::l1);
 }
 
 TEST_CASE("what a configuration leaves out has its documented default") {
@@ -61,6 +65,63 @@ TEST_CASE("what a configuration leaves out has its documented default") {
         std::vector(3, sl::DType::float16));
 }
 
+TEST_CASE("use_amp alone gives bf16 parameters, and a dtype that is named counts over it") {
+  using enum sl::DType;
+  auto const dtypes = [](std::map<std::string, std::string> entries) {
+    entries["use_amp"] = "true";
+    auto const config = sl::ShardingConfig::parse(entries);
+    return std::vector{config.param_dtype, config.reduce_dtype, config.options.buffer_dtype};
+  };
+  CHECK(dtypes({}) == std::vector{bfloat16, float32, float32});
+  CHECK(dtypes({{"param_dtype", "fp16"}}) == std::vector{float16, float32, float32});
+  CHECK(dtypes({{"mixed_precision_policy", "fp16"}, {"buffer_dtype", "fp32"}}) ==
+        std::vector{float16, float16, float32});
+}
+
+TEST_CASE("state_dict_type decides what a model's state holds") {
+  sl::Model model;
+  model.add("w", {3, 100}, sl::init::Zeros{});
+  sl::launch(3, [&](sl::Group<>& world) {
+    // The elements of "w" that this rank's state dict holds.
+    auto const held = [&](char const* type) {
+      auto const fsdp = sl::make_sharded<float>(
+          world, model, sl::ShardingConfig::parse({{"state_dict_type", type}}));
+      sl::StateDict const dict = sl::state_dict(world, *fsdp);
+      return dict.tensors.contains("w") ? dict.tensors.at("w").view<float>().size() : 0;
+    };
+    CHECK(held("StateDictType.FULL_STATE_DICT") == 300);
+    CHECK(held("sharded") == 100);
+    CHECK(held("LOCAL_STATE_DICT") == 0);
+  });
+}
+
+namespace {
+
+/// Converts to any field, so that the fields of an aggregate can be counted.
+struct AnyField {
+  template <class T>
+  operator T() const;
+};
+
+template <class T, class... Fields>
+constexpr std::size_t count_fields() {
+  if constexpr (requires { T{Fields{}..., AnyField{}}; }) {
+    return count_fields<T, Fields..., AnyField>();
+  } else {
+    return sizeof...(Fields);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("the table of options has a row for every field but initial_values") {
+  sl::ShardingOptions const options;
+  std::set<void const*> fields{&options.initial_values};
+  sl::detail::for_each_option(
+      options, [&](auto const& /*option*/, auto const& field) { fields.insert(&field); });
+  CHECK(fields.size() == count_fields<sl::ShardingOptions>());
+}
+
 TEST_CASE("the warm-up is by default a tenth of the run, from 1 to 5000 steps") {
   for (auto const& [total, warmup] : {std::pair{1, 1}, {9, 1}, {49, 4}, {1'000'000, 5000}}) {
     auto const rate = sl::detail::schedule_for({}, false, total);
@@ -75,12 +136,14 @@ TEST_CASE("an unknown option or value lists the valid ones") {
                           std::string_view phrase) {
     test::check_throws<sl::UsageError>([&] { sl::ShardingConfig::parse(entries); }, {phrase});
   };
-  refused({{"strategy", "full_shard"}}, "'strategy'. Use one of use, sharding_strategy");
+  refused({{"strategy", "full_shard"}}, "'strategy'. Use one of use, ");
+  refused({{"gives_sums", "true"}}, "sharding_strategy, shard_ranks");
+  refused({{"state_dict_type", "whole"}}, "sharded, local, full");
+  refused({{"use", "yes"}}, "true, false");
   refused({{"sharding_strategy", "zero3"}}, "full_shard, shard_grad_op, no_shard, hybrid_shard");
   refused({{"param_dtype", "bfloat16 bf16"}}, "float32, bfloat16, float16");
-  refused({{"use", "maybe"}}, "true, false");
   refused({{"use", "1"}, {"USE", "0"}}, "twice");
-  for (char const* const count : {"1.5", "-3", "nan", "1e30", "10x"})
+  for (char const* const count : {"1.5", "-3", "nan", "1e3", "10x", "99999999999999999999"})
     refused({{"min_num_params", count}}, "whole number");
   refused({{"auto_wrap_policy", "transformer"}}, "needs block_classes");
   refused({{"auto_wrap_policy", "size"}, {"per_block", "true"}}, "contradicts");

@@ -138,8 +138,7 @@ class CommandLine : examples::Flags {
     setting("--param-dtype", "param_dtype", "float32", dtypes, "For compute");
     setting("--reduce-dtype", "reduce_dtype", "float32", dtypes,
             "For sums of gradients across ranks");
-    setting("--wrap", "auto_wrap_policy", "block", {"block", "size", "none"},
-            "Which blocks are units");
+    choice("--wrap", wrap_, {"block", "size", "none"}, "Which blocks are units");
     number("--min-num-params", min_num_params_, Index{1}, sl::Shape::max_elements,
            "For --wrap size");
     setting("--backward-prefetch", "backward_prefetch", "before", {"before", "after", "off"},
@@ -281,6 +280,7 @@ class CommandLine : examples::Flags {
   }
 
   void settle_sharding() {
+    settings_["auto_wrap_policy"] = wrap_ == "block" ? "transformer" : wrap_;
     settings_["block_classes"] = Tensors::block_kind;
     sl::ShardingConfig& config = options_.learner.sharding = sl::ShardingConfig::parse(settings_);
     config.min_num_params = min_num_params_;
@@ -337,6 +337,7 @@ class CommandLine : examples::Flags {
   std::string optimizer_ = "adamw";
   std::string state_dtype_ = "float32";
   std::string norm_ = "l2";
+  std::string wrap_ = "block";
   std::string view_ = "sharded";
   std::map<std::string, std::string> settings_;
   Index warmup_steps_ = 0;

@@ -16,7 +16,7 @@ enum class Hardware : std::uint8_t { cpu, gpu };
 
 /// The command line, checked and with every default filled in.
 struct Options {
-  /// Without it, the ranks are a launcher's.
+  /// How many ranks to start. If it is unset, they are a launcher's.
   std::optional<int> ranks{};
   bool forces_mpi = false;
   bool ranks_are_processes = false;
@@ -31,7 +31,7 @@ struct Options {
                              .clip = {1},
                              .lr = 1e-3,
                              .weight_decay = 0.1};
-  /// Empty for none.
+  /// If it is empty, nothing is saved.
   std::filesystem::path checkpoint_folder{};
   sl::CheckpointOptions checkpoints{.every = 0, .keep_last = 0};
   bool resumes = false;
@@ -40,7 +40,7 @@ struct Options {
   std::string settings{};
   Index steps = 100;
 
-  /// Zero is never.
+  /// Steps between held-out losses. Zero is never.
   Index evaluate_every = 0;
   Index patience = 0;
   /// The most held-out samples to evaluate.

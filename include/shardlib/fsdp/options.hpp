@@ -32,7 +32,7 @@ using FullPrecision = MixedPrecision<float>;
 enum class Strategy : std::uint8_t {
   /// Everything is sharded, and a gathered unit's buffer soon serves another.
   full_shard,
-  /// The same, but each unit stays gathered until the weights change.
+  /// Everything is sharded, but each unit stays gathered until the weights change.
   shard_grad_op,
   /// Every rank holds everything, and gradients are all-reduced.
   no_shard,
@@ -48,7 +48,7 @@ constexpr std::string_view to_string(Strategy strategy) {
 
 /// When the unit that backward needs next is gathered.
 enum class BackwardPrefetch : std::uint8_t {
-  /// Before the current unit's backward, and so beside it.
+  /// Before the current unit's backward, so that the two overlap.
   before,
   /// After the current unit is released, and ahead of its reduction. It suits a pool of one.
   after,
@@ -66,24 +66,26 @@ constexpr std::string_view to_string(BackwardPrefetch prefetch) {
 using RangeReader = std::function<void(TensorInfo const&, Range range, std::span<float> values)>;
 
 /// Every rank gives the same options.
+// A new field also needs a row in option_table.hpp.
 struct ShardingOptions {
-  /// The engine's calls are the same under all of them.
+  /// What is sharded. The engine's calls are the same under every strategy.
   Strategy strategy = Strategy::full_shard;
-  /// Under `hybrid_shard`, how many consecutive ranks share a replica. Zero is those of a host.
+  /// Under `hybrid_shard`, how many consecutive ranks share a replica. Zero means the ranks
+  /// of a host.
   int shard_ranks = 0;
-  /// With each tensor's name, it keys the init ops.
+  /// The init ops draw their random values from this seed and each tensor's name.
   std::uint64_t seed = 0;
-  /// If set, it comes before the init ops, which fill only what it does not write. Each rank is
-  /// asked only for what it holds.
+  /// A source of first weights. The init ops fill only what it does not write. Each rank is asked
+  /// only for what it holds.
   RangeReader initial_values{};
   /// Take rank 0's `seed` and `initial_values`, whatever other ranks give. Rank 0 is then asked for
   /// every value, a few megabytes at a time.
   bool sync_module_states = false;
-  /// float32, bfloat16 or float16.
+  /// The dtype of the model's floating-point buffers: float32, bfloat16 or float16.
   DType buffer_dtype = DType::float32;
   /// Whether acquiring a unit starts gathering the one that followed it in the first pass.
   bool forward_prefetch = true;
-  /// It follows the order of the first backward pass.
+  /// When backward gathers the next unit, in the order of the first backward pass.
   BackwardPrefetch backward_prefetch = BackwardPrefetch::before;
   /// How many units can be live at once beside the root: the size of the pools of gather buffers
   /// and of gradient buffers. Unit i always uses buffer i mod this.
@@ -96,19 +98,21 @@ struct ShardingOptions {
   /// The engine gives a micro-batch's gradients and loss as sums, not as means.
   bool gives_sums = false;
 
-  /// With bfloat16 parameters this may be bfloat16. There is then no master copy, and updates round
-  /// stochastically.
+  /// The dtype of the weights that the optimizer updates. With bfloat16 parameters it may be
+  /// bfloat16: there is then no master copy, and updates round stochastically.
   DType master_dtype = DType::float32;
-  /// Of the gradient shards: float32, or bfloat16. Each round's sum is then rounded stochastically.
+  /// The dtype of the gradient shards. In bfloat16, each round's sum is rounded stochastically.
   DType gradient_dtype = DType::float32;
-  /// Trained weights are encoded once after each write, and the engine sees them decoded.
+  /// How trained weights travel. They are encoded after each write, and the engine sees them
+  /// decoded.
   BlockCodec gather_codec = BlockCodec::none;
-  /// Gradients travel encoded to their owners, which sum them in fp32. It does not suit `no_shard`.
+  /// How gradients travel to their owners, which sum them in fp32. `no_shard` takes no codec.
   BlockCodec gradient_codec = BlockCodec::none;
   /// If set, a host has this many consecutive ranks, and gathers and reductions have two levels. A
   /// slice then crosses once to each host, and only a host's sum of gradients leaves it.
   int ranks_per_host = 0;
-  /// Each host keeps what has crossed to it until the weights change, shared among its ranks.
+  /// Each host keeps the slices that it has received, shared among its ranks, until the weights
+  /// change. Backward then gathers within the host.
   bool host_copy = false;
   /// For testing an engine. Each unit is lent as a private copy, which turns to NaN at its release,
   /// and a write to weights throws. It costs two whole models on each rank, and the host waits for
@@ -118,28 +122,29 @@ struct ShardingOptions {
 
 /// A unit's number. The root is 0, and the others follow in the wrap policy's order.
 struct Unit {
-  /// Below the model's `unit_count()`, or calls throw `UsageError`.
+  /// It must be below the model's `unit_count()`, or calls throw `UsageError`.
   std::size_t index = 0;
-  /// By number alone, whichever model they came from.
+  /// Compares the numbers alone, whichever model they came from.
   friend bool operator==(Unit, Unit) = default;
 };
 
 /// Tells `acquire` which unit to prefetch next, and `idle` what to stand in for.
 enum class Pass : std::uint8_t { forward, backward };
 
-/// Bytes on one rank.
+/// The bytes that a sharded model takes on one rank.
 struct MemoryUse {
-  /// Padding included.
+  /// The slices of the master weights, with their padding.
   std::size_t masters = 0;
-  /// Frozen tensors count here. Others do not where the engine computes with the masters.
+  /// The slices in the parameter dtype: those of frozen tensors, and those of trained tensors
+  /// unless the engine computes with the masters.
   std::size_t compute_copies = 0;
   /// The gradient shards.
   std::size_t gradients = 0;
-  /// The pool for whole units, and any host copy. Zero where ranks read the slices in place.
+  /// The pool for whole units, and any host copy. It is zero where ranks read the slices in place.
   std::size_t gather_buffers = 0;
-  /// With the sums that `no_sync` keeps, once it has been used.
+  /// The pool for whole gradients, and the sums that `no_sync` keeps once it has been used.
   std::size_t gradient_buffers = 0;
-  /// What `Model::add_buffer` declared.
+  /// The tensors that `Model::add_buffer` declared.
   std::size_t model_buffers = 0;
   /// How much of the masters, copies and gradients is in pinned memory and not on the GPU.
   std::size_t offloaded = 0;

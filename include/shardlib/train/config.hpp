@@ -8,8 +8,9 @@
 
 namespace shardlib {
 
-/// Collective. The `FullySharded` that a configuration names, for an engine of one weight type.
-/// @throws UsageError if `Param` is not its `param_dtype`.
+/// Collective. Makes the `FullySharded` that a configuration names, for an engine that computes in
+/// `Param`.
+/// @throws UsageError if `Param` is not the configuration's `param_dtype`.
 template <class Param, class Place, class... Inits>
 std::unique_ptr<ShardedModel<Param, Place>> make_sharded(Group<Place> const& world,
                                                          Model<Inits...> const& model,
@@ -24,7 +25,7 @@ std::unique_ptr<ShardedModel<Param, Place>> make_sharded(Group<Place> const& wor
     options.strategy = Strategy::no_shard;
     options.shard_ranks = 0;
   }
-  return detail::with_training_type(config.reduce_dtype, [&](auto reduce) -> Made {
+  Made made = detail::with_training_type(config.reduce_dtype, [&](auto reduce) -> Made {
     using Precision = MixedPrecision<Param, decltype(reduce)>;
     if constexpr (Place::memory == Memory::device) {
       using Offloaded = FullySharded<Precision, Place, typename Place::Host>;
@@ -32,10 +33,12 @@ std::unique_ptr<ShardedModel<Param, Place>> make_sharded(Group<Place> const& wor
     }
     return std::make_unique<FullySharded<Precision, Place>>(world, model, config, options);
   });
+  made->view().kind = config.state_dict_type;
+  return made;
 }
 
-/// Collective. Calls `body(ShardedModel<Param, Place>&)`, which is compiled for float, bf16 and
-/// fp16, and returns what that does.
+/// Collective. Makes the model that a configuration names, and returns the result of
+/// `body(ShardedModel<Param, Place>&)`. The body is compiled for float, bf16 and fp16.
 template <class Place, class... Inits, class Body>
 auto with_sharded(Group<Place> const& world, Model<Inits...> const& model,
                   ShardingConfig const& config, Body&& body) {
@@ -45,7 +48,3 @@ auto with_sharded(Group<Place> const& world, Model<Inits...> const& model,
 }
 
 }  // namespace shardlib
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/train/config.ipp>
-#endif

@@ -1,63 +1,66 @@
 #pragma once
 
-#include <shardlib/core/config.hpp>
-#include <shardlib/core/error.hpp>
+#include <shardlib/core/dtype.hpp>
 
-#include <initializer_list>
+#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 namespace shardlib::detail {
 
-std::string lower_case(std::string_view text);
+/// A name in lower case and without Python's qualifiers, so "torch.BFloat16" gives "bfloat16".
+std::string plain_name(std::string_view name);
 
-/// One value of a configuration, as YAML, JSON, TOML, INI or Python would spell it.
+/// One value of a configuration. Each reader throws a `UsageError` that says what is valid.
 class Setting {
  public:
-  Setting(std::string_view key, std::string_view text) : key_{key}, text_{trimmed(text)} {}
-
-  /// In lower case, with underscores for hyphens and without what surrounds it.
-  static std::string plain(std::string_view text);
-
-  [[nodiscard]] std::string_view text() const { return text_; }
-
-  [[nodiscard]] bool is_null() const;
+  /// Drops the blanks and quotes around `text`.
+  Setting(std::string_view key, std::string_view text);
 
   [[nodiscard]] bool is_number() const { return text_.find_first_of("-0123456789") == 0; }
 
-  /// Each choice has its names with spaces between them. Errors list the first. A Python qualifier,
-  /// as in "torch.bfloat16", is passed over.
-  template <class T>
-  [[nodiscard]] T choice(std::initializer_list<std::pair<std::string_view, T>> choices) const {
-    std::string word = is_null() ? "none" : plain(text_);
-    if (!is_number()) word.erase(0, word.rfind('.') + 1);
-    std::vector<std::string_view> valid;
-    for (auto const& [names, value] : choices) {
-      bool const is_one_word = word.find(' ') == std::string::npos;
-      if (is_one_word && concat(' ', names, ' ').find(' ' + word + ' ') != std::string::npos)
-        return value;
-      valid.push_back(names.substr(0, names.find(' ')));
-    }
-    throw UsageError(key_, " cannot be ", shown(), ". Use one of ", join(valid), '.');
+  /// The position of the value among `names`.
+  [[nodiscard]] std::size_t choice(std::vector<std::string_view> const& names) const;
+
+  /// One of the enumerators from zero to `last`, by the name that `to_string` gives it.
+  template <class Enum>
+  [[nodiscard]] Enum enumerator(Enum last) const {
+    std::vector<std::string_view> names;
+    for (int value = 0; value <= static_cast<int>(last); ++value)
+      names.push_back(to_string(static_cast<Enum>(value)));
+    return static_cast<Enum>(choice(names));
   }
 
-  [[nodiscard]] bool flag() const;
-
-  /// Such as 1000, 1_000 or 1e3.
+  [[nodiscard]] bool flag() const { return choice({"true", "false"}) == 0; }
+  [[nodiscard]] DType dtype() const;
   [[nodiscard]] Index count(Index low, Index high) const;
-
-  /// Names with commas or spaces between them, and perhaps brackets and quotes.
+  /// Names with commas between them.
   [[nodiscard]] std::vector<std::string> list() const;
 
  private:
-  static std::string_view trimmed(std::string_view text);
+  [[noreturn]] void refuse(std::string const& valid) const;
 
-  [[nodiscard]] std::string shown() const { return quote(text_.substr(0, 80)); }
+  std::string key_;
+  std::string text_;
+};
 
-  std::string_view key_;
-  std::string_view text_;
+/// The entries of a configuration. The valid keys are those that its parser asks for.
+class Settings {
+ public:
+  /// @throws UsageError if two keys differ only in letter case.
+  explicit Settings(std::map<std::string, std::string> const& entries);
+
+  /// Removes and returns the entry with this key, if there is one.
+  std::optional<Setting> take(std::string_view key);
+
+  /// @throws UsageError that lists the valid keys, if an entry is left.
+  void require_all_taken() const;
+
+ private:
+  std::map<std::string, std::string> left_;
+  std::vector<std::string_view> asked_;
 };
 
 }  // namespace shardlib::detail

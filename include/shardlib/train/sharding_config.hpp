@@ -14,41 +14,40 @@ namespace shardlib {
 /// Stands for `wrap::None`, `wrap::BySize` or `wrap::ByKind`.
 enum class WrapKind : std::uint8_t { none, by_size, by_kind };
 
-/// From an enumerator's name, in any letter case.
-/// @throws UsageError that lists the valid names.
-Strategy parse_strategy(std::string_view name);
-
-/// From "l1", "l2" or "max", or from "1", "2" or "inf", in any letter case.
+/// Reads "l1", "l2" or "max", in any letter case.
 /// @throws UsageError that lists the valid names.
 Norm parse_norm(std::string_view name);
 
 /// The policies of a `FullySharded`, chosen at run time. It is also the wrap policy that it names.
 struct ShardingConfig {
-  /// Off, every rank holds the whole model, as under `no_shard`.
+  /// If this is off, every rank holds the whole model, as under `no_shard`.
   bool use = true;
-  /// What the engine computes in: float32, bfloat16 or float16.
+  /// The dtype that the engine computes in: float32, bfloat16 or float16.
   DType param_dtype = DType::float32;
-  /// What gradients are reduced in, of the same three.
+  /// The dtype that gradients are reduced in: one of the same three.
   DType reduce_dtype = DType::float32;
-  /// It changes nothing on a CPU.
+  /// Keep a GPU's shards and optimizer state in host memory. On a CPU it changes nothing.
   bool cpu_offload = false;
-  /// `by_kind` needs `block_classes`.
+  /// The policy that cuts the model into units. `by_kind` needs `block_classes`.
   WrapKind wrap = WrapKind::by_size;
-  /// Kinds of mark, in any letter case. Under `by_size`, if there are any, only these become units.
+  /// Kinds of module, as `Model::mark` was given them but in any letter case. Under `by_size`, a
+  /// list that is not empty limits which modules can become units.
   std::vector<std::string> block_classes{};
   /// Under `by_size`, the fewest elements that make a unit.
   Index min_num_params = wrap::BySize{}.min_elements;
-  /// Given to the model, except that with `use` off the strategy is `no_shard`.
+  /// The model gets these, except that its strategy is `no_shard` if `use` is off.
   ShardingOptions options{};
+  /// The view in which the model is saved and loaded, wherever the caller names none.
+  ViewKind state_dict_type = ViewKind::sharded;
 
-  /// From keys and values as a configuration file holds them. See docs/pytorch_fsdp.md.
+  /// Reads the keys and values of a configuration file. See docs/pytorch_fsdp.md.
   /// @throws UsageError that lists the valid keys, or a key's valid values.
   static ShardingConfig parse(std::map<std::string, std::string> const& entries);
 
   /// Whether a rank holds only a part of the model, given several ranks.
   [[nodiscard]] bool is_sharding() const { return use && options.strategy != Strategy::no_shard; }
 
-  /// Those of the policy that `wrap` names.
+  /// The units into which the policy that `wrap` names cuts a model.
   /// @throws UsageError if no module is of one of the `block_classes`.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;
 
