@@ -16,6 +16,7 @@
 #include <shardlib/implementation/embedding.cpp>
 #include <shardlib/implementation/fsdp.cpp>
 #include <shardlib/implementation/interop.cpp>
+#include <shardlib/implementation/json.cpp>
 #include <shardlib/implementation/optim.cpp>
 #include <shardlib/implementation/planner.cpp>
 #include <shardlib/implementation/reductions.cpp>

@@ -15,27 +15,30 @@ namespace shardlib {
 
 /// Where a trace's time went. It is the same on every rank.
 struct TraceSummary {
-  /// From the start of the first span to the end of the last, on the rank where that is longest.
+  /// The time from the start of the first span to the end of the last, on the rank where that is
+  /// longest.
   double seconds = 0;
   /// By rank: how long communication, or waiting for it, held up the engine's streams.
   std::vector<double> exposed_seconds;
-  /// The one that waited least, and so the one that the others waited for.
+  /// The rank that waited least, and so the one that the others waited for.
   int slowest_rank = 0;
-  /// Spans past the limit, over all ranks. They are in neither the file nor these figures.
+  /// The count of spans past the limit, over all ranks. They are in neither the file nor these
+  /// figures.
   Index dropped_spans = 0;
 
-  /// One line.
+  /// The summary as one line of text.
   friend std::string to_string(TraceSummary const& summary);
 };
 
 /// Records the collectives, waits and updates of a group and its subgroups, and the engine's
-/// passes, in a file that Perfetto opens. A group has at most one at a time. It cannot move, and
-/// must outlive any call or span that began under it. For GPUs, include device/cuda_stopwatch.hpp.
+/// passes, in a file that Perfetto opens. A group has at most one trace at a time. A trace cannot
+/// move, and must outlive any call or span that began under it. For GPUs, include
+/// device/cuda_stopwatch.hpp.
 class Trace final : detail::Recorder {
  public:
   /// Collective. Rank 0 creates the file now, and `finish` fills it. A rank keeps its first
-  /// `max_spans`.
-  /// @throws FileError on every rank, if it cannot be created.
+  /// `max_spans` spans.
+  /// @throws FileError on every rank, if the file cannot be created.
   template <class Place>
   Trace(Group<Place> const& world, std::string path, std::size_t max_spans = std::size_t{1} << 19)
       : world_{world},
@@ -61,8 +64,8 @@ class Trace final : detail::Recorder {
   /// Stops recording. Without `finish` the file stays empty.
   ~Trace() { stop(); }
 
-  /// A span of the engine's own, over what is queued on `stream` until the scope ends. Scopes must
-  /// nest.
+  /// Opens a span of the engine's own, which covers what is queued on `stream` until the scope
+  /// ends. Scopes must nest.
   template <class Stream = Cpu::StreamRef>
   Scope span(std::string_view name, Stream const& stream = {}) {
     if (*slot_ != this) return Scope{nullptr};
@@ -70,8 +73,8 @@ class Trace final : detail::Recorder {
         [this, number = begin(Activity::engine, name, {}, stream.native())] { end(number); }};
   }
 
-  /// Collective, and once. It stops recording, waits for the streams that it has seen, which must
-  /// still exist, and writes the file.
+  /// Collective. Stops recording, waits for the streams that it has seen, which must still exist,
+  /// and writes the file. Call it once.
   TraceSummary finish();
 
  private:
@@ -100,12 +103,7 @@ class Trace final : detail::Recorder {
     if (*slot_ == this) *slot_ = nullptr;
   }
 
-  static std::string escaped(std::string_view name);
-
-  /// In whole nanoseconds, since the locale would decide how a fraction is printed.
-  static std::string microseconds(double time);
-
-  /// This rank's, in the Trace Event Format.
+  /// This rank's spans in the Trace Event Format, a line for each. It also fills in `figures`.
   std::string events(Figures& figures) const;
   static TraceSummary summarise(std::vector<Figures> const& ranks);
 
@@ -118,7 +116,8 @@ class Trace final : detail::Recorder {
   std::size_t max_spans_;
   /// Where the group looks for its recorder.
   detail::Recorder** slot_;
-  /// The stream whose work is hidden. A CPU has none, so there it is an address that no stream has.
+  /// The side stream, whose work overlaps the engine's and so is not exposed. A CPU has none, so
+  /// there this is an address that no stream has.
   NativeStream side_;
   std::unique_ptr<detail::Stopwatch> stopwatch_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_{nullptr, &std::fclose};

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <shardlib/comm/trace.hpp>
+#include <shardlib/core/json_tree.hpp>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace shardlib {
 
@@ -18,6 +20,7 @@ SHARDLIB_BODY TraceSummary Trace::finish() {
   for (NativeStream stream : streams_) world_.synchronize(stream);
   Figures figures{.dropped = dropped_};
   std::string const own = events(figures);
+  // The ranks' events are written in turn, so that no rank has to hold them all.
   for (int rank = 0; rank < host.size(); ++rank) {
     write((rank == 0 ? "{\"traceEvents\": [\n" : ",\n") +
           host.broadcast(what, rank == host.rank() ? own : "", rank));
@@ -56,34 +59,32 @@ SHARDLIB_BODY void Trace::end(std::size_t span) noexcept {
       [&] { spans_[span].last_mark = stopwatch_->mark(streams_[spans_[span].stream]); });
 }
 
-SHARDLIB_BODY std::string Trace::escaped(std::string_view name) {
-  std::string text;
-  for (char const letter : printable(name)) {
-    if (letter == '"' || letter == '\\') text += '\\';
-    text += letter;
-  }
-  return text;
-}
-
-SHARDLIB_BODY std::string Trace::microseconds(double time) {
-  return detail::concat(static_cast<Index>(1e3 * time), "e-3");
-}
-
 SHARDLIB_BODY std::string Trace::events(Figures& figures) const {
   constexpr std::array categories{"communication", "update", "engine"};
-  std::string const rank = detail::concat("{\"pid\": ", world_.rank());
-  std::string text =
-      detail::concat(rank, R"(, "ph": "M", "name": "process_name", "args": {"name": "rank )",
-                     world_.rank(), "\"}}");
+  auto const event_of = [&](std::string const& phase, std::string const& name) {
+    detail::Json event;
+    event["pid"] = world_.rank();
+    event["ph"] = phase;
+    event["name"] = printable(name);
+    return event;
+  };
+  auto const to_whole_nanoseconds = [](double microseconds) {
+    return std::floor(1e3 * microseconds) / 1e3;
+  };
+  detail::Json process = event_of("M", "process_name");
+  process["args"]["name"] = detail::concat("rank ", world_.rank());
+  std::string text = process.dump();
   for (Entry const& span : spans_) {
     double const start = stopwatch_->microseconds_at(span.first_mark);
     double const stop = stopwatch_->microseconds_at(span.last_mark);
     figures.seconds = std::max(figures.seconds, (stop - stopwatch_->microseconds_at(1)) / 1e6);
     figures.exposed += span.is_exposed ? (stop - start) / 1e6 : 0;
-    text += detail::concat(",\n", rank, ", \"tid\": ", span.stream, R"(, "ph": "X", "cat": ")",
-                           categories.at(static_cast<std::size_t>(span.activity)),
-                           R"(", "name": ")", escaped(span.name), R"(", "ts": )",
-                           microseconds(start), ", \"dur\": ", microseconds(stop - start), '}');
+    detail::Json event = event_of("X", span.name);
+    event["tid"] = span.stream;
+    event["cat"] = std::string{categories.at(static_cast<std::size_t>(span.activity))};
+    event["ts"] = to_whole_nanoseconds(start);
+    event["dur"] = to_whole_nanoseconds(stop - start);
+    text += ",\n" + event.dump();
   }
   return text;
 }

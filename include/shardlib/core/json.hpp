@@ -9,8 +9,9 @@
 #include <string>
 #include <string_view>
 
-// Private, and slow to compile: only code that reads or writes files includes it. No tree is built,
-// so a document takes only the memory of what its reader keeps.
+// Reads JSON without building a tree, so a checkpoint's header takes only the memory of what its
+// reader keeps. This is private, and slow to compile header-only, so only code for files includes
+// it.
 
 namespace shardlib::detail {
 
@@ -24,7 +25,7 @@ struct JsonValue {
   std::span<std::string const> path;
   std::string_view text{};
   std::uint64_t count = 0;
-  /// Of any number.
+  /// The value of any number, a `count` included.
   std::optional<double> number{};
 };
 
@@ -34,6 +35,10 @@ using JsonVisitor = std::function<void(JsonValue const&)>;
 /// @throws FileError that starts with `subject`, for bad syntax or a limit that is passed.
 void walk_json(std::string_view document, std::string_view subject, JsonVisitor const& visit,
                std::size_t most_bytes = max_json_bytes);
+
+/// Refuses all that `walk_json` does, and what a tree would mishandle: a repeated key, which it
+/// would hide, and so many values that it would take gigabytes.
+void require_fit_for_tree(std::string_view document, std::string_view subject);
 
 /// `text` as a JSON string, with its quotes.
 /// @throws UsageError unless it is UTF-8.

@@ -2,11 +2,10 @@
 
 #include <shardlib/core/error.hpp>
 #include <shardlib/core/json.hpp>
-#include <shardlib/core/json_limits.hpp>
-
-#include <nlohmann/json.hpp>
+#include <shardlib/core/json_tree.hpp>
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
 namespace shardlib::detail {
@@ -86,13 +85,32 @@ SHARDLIB_BODY void walk_json(std::string_view document, std::string_view subject
     throw FileError(subject, ' ', *fault, ". Mend or replace the file.");
   }
   JsonWalker walker{document, subject, visit};
-  nlohmann::json::sax_parse(document.begin(), document.end(), &walker);
+  Json::sax_parse(document.begin(), document.end(), &walker);
+}
+
+SHARDLIB_BODY void require_fit_for_tree(std::string_view document, std::string_view subject) {
+  // There is room for `max_entries` objects of three members. Numbers in an array cost little.
+  constexpr std::size_t most_allocations = 4 * max_entries + 16;
+  auto const refuse = [&](std::string const& fault) {
+    throw FileError(subject, " has ", fault, ". Mend or replace the file.");
+  };
+  std::vector<std::set<std::string>> keys;  // those of the open object at each depth
+  std::size_t allocations = 0;
+  walk_json(document, subject, [&](JsonValue const& value) {
+    bool const has_key = !value.path.empty() && !value.path.back().empty();
+    if ((has_key || !value.number) && ++allocations > most_allocations)
+      refuse(concat("more than the limit of ", most_allocations,
+                    " members, objects, arrays and strings"));
+    keys.resize(value.path.size());
+    if (has_key && !keys.back().insert(value.path.back()).second)
+      refuse(concat("the key ", quote(value.path.back().substr(0, 80)), " twice in one object"));
+  });
 }
 
 SHARDLIB_BODY std::string json_string(std::string_view text) {
   try {
-    return nlohmann::json(text).dump();
-  } catch (nlohmann::json::type_error const&) {
+    return Json(text).dump();
+  } catch (Json::type_error const&) {
     throw UsageError(quote(text), " is not UTF-8, so it cannot be written as JSON. Rename it.");
   }
 }

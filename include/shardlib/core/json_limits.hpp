@@ -11,15 +11,17 @@ namespace shardlib::detail {
 
 inline constexpr std::size_t max_json_bytes = std::size_t{64} << 20;
 inline constexpr std::size_t max_json_depth = 32;
-/// Of one string, or of what lies between two. On an error the parser makes several escaped copies
-/// of everything since the last string.
+/// The most bytes in one string, or between two. On an error the parser makes several escaped
+/// copies of everything since the last string.
 inline constexpr std::size_t max_json_stretch = std::size_t{8} << 20;
-/// It bounds the parser's time.
+/// The most values in a document, which bounds the parser's time.
 inline constexpr std::size_t max_json_values = 8'000'000;
-/// Of one object, and so of tensors, files or values. It bounds a reader's memory.
+/// The most members of one object, and so the most tensors, files or values of a checkpoint. It
+/// bounds a reader's memory.
 inline constexpr std::size_t max_entries = 500'000;
 
-/// The first limit that the document passes, as words to follow its name. The syntax may be bad.
+/// Describes the first limit that the document passes, in words that can follow the document's
+/// name. The document need not be valid JSON.
 std::optional<std::string> find_passed_limit(std::string_view document,
                                              std::size_t most_bytes = max_json_bytes);
 

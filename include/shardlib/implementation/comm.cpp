@@ -33,7 +33,6 @@
 #include <shardlib/comm/start_up/store_server.ipp>
 #include <shardlib/comm/start_up/tcp.ipp>
 #include <shardlib/comm/threads.ipp>
-#include <shardlib/comm/trace.ipp>
 #include <shardlib/comm/transport.ipp>
 #include <shardlib/comm/watchdog.ipp>
 #include <shardlib/implementation/placed.hpp>

@@ -4,7 +4,6 @@
 #include <shardlib/core/box_index.ipp>
 #include <shardlib/core/dtype.ipp>
 #include <shardlib/core/error.ipp>
-#include <shardlib/core/json.ipp>
 #include <shardlib/core/json_limits.ipp>
 #include <shardlib/core/text.ipp>
 #include <shardlib/device/allocator.ipp>

@@ -16,7 +16,7 @@ namespace shardlib {
 /// training; see `close`.
 class JsonLines final : public TrainerCallback {
  public:
-  /// Collective.
+  /// Collective. Rank 0 opens the file, and empties it unless `appends` is on.
   /// @throws FileError if the file cannot be created.
   JsonLines(AnyGroup group, std::filesystem::path const& path, bool appends = true);
   JsonLines(JsonLines const&) = delete;
@@ -26,29 +26,27 @@ class JsonLines final : public TrainerCallback {
 
   /// After a resume, removes the lines of later steps, and adds those that a full disk had refused.
   SHARDLIB_BODY void train_begin(Training& training) override;
-  /// The lines that are not written yet.
+  /// A checkpoint keeps the lines that could not be written yet.
   SHARDLIB_BODY State state() override;
 
   /// Writes and flushes the line, if one is due. A failure is kept for `close`.
   SHARDLIB_BODY void step_end(Training& training) override;
 
-  /// Collective. Without it, a lost line is reported on stderr.
+  /// Collective. Closes the file. Without this call, the destructor reports a lost line on stderr.
   /// @throws FileError if any line was lost.
   void close();
 
  private:
-  /// JSON has no infinity or NaN, and always has a decimal point whatever the locale.
-  static std::string field(char const* key, double value);
   void write_lines();
-  /// Returns the step of the last line that stays. If that step has another loss there, the lines
-  /// are another run's, and all stay.
+  /// Cuts off the file's lines after `step`, and returns the step of the last line that stays. If
+  /// the file gives that step another loss, its lines are another run's, and all stay.
   Index cut_after(Index step, double loss);
   [[nodiscard]] FileError failure(int error) const;
 
   AnyGroup group_;
   std::string name_;
   detail::Descriptor file_;
-  /// Whole lines, of the first of which the file may have the start.
+  /// Whole lines that wait to be written. The file has the first `written_` bytes of them.
   std::string unwritten_;
   std::size_t written_ = 0;
   bool has_lost_lines_ = false;

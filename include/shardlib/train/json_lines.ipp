@@ -1,12 +1,13 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/file.hpp>
+#include <shardlib/core/json_tree.hpp>
+#include <shardlib/storage/file.hpp>
 #include <shardlib/train/json_lines.hpp>
 
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <cerrno>
 #include <optional>
 #include <utility>
@@ -14,14 +15,29 @@
 namespace shardlib {
 namespace detail {
 
-inline constexpr std::string_view line_start = "{\"step\": ";
+/// What tells a line of a log from other text, even if the line was cut short.
+inline constexpr std::string_view line_start = "{\"step\":";
+inline constexpr std::uint64_t longest_log_line = 512;
 
-/// Zero for a line that is not ours.
-inline Index step_of_line(std::string_view line) {
-  Index step = 0;
-  if (line.starts_with(line_start))
-    std::from_chars(line.data() + line_start.size(), line.data() + line.size(), step);
-  return step;
+/// The number under `key` in the first line of `lines`. It is zero if that line has none.
+inline double logged_number(std::string_view lines, char const* key) {
+  std::string_view const line = lines.substr(0, lines.find('\n')).substr(0, longest_log_line);
+  Json const record = Json::parse(line.begin(), line.end(), nullptr, false);
+  auto const found = record.find(key);
+  return found != record.end() && found->is_number() ? found->get<double>() : 0;
+}
+
+/// Zero for a line that is not a whole one of ours.
+inline Index step_of_line(std::string_view lines) {
+  constexpr double most = 0x1p62;
+  if (!lines.starts_with(line_start)) return 0;
+  return static_cast<Index>(std::clamp(logged_number(lines, "step"), 0.0, most));
+}
+
+/// Whether a line is what a step with this loss would have written.
+inline bool has_loss(std::string_view line, double loss) {
+  Json const rounded = json_number(loss);
+  return logged_number(line, "loss") == (rounded.is_null() ? 0 : rounded.get<double>());
 }
 
 }  // namespace detail
@@ -48,8 +64,8 @@ SHARDLIB_BODY State JsonLines::state() {
       written_ = 0;
     };
   };
-  return detail::own_value({detail::concat("json_lines.optional.", detail::hash_text(name_)),
-                            [this] { return unwritten_; }, assign, true});
+  return value(HeldValue{detail::concat("json_lines.optional.", detail::hash_text(name_)),
+                         [this] { return unwritten_; }, assign, true});
 }
 
 SHARDLIB_BODY void JsonLines::train_begin(Training& training) {
@@ -68,12 +84,11 @@ SHARDLIB_BODY Index JsonLines::cut_after(Index step, double loss) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(name_, ignored)) return 0;
   detail::File const file = detail::File::open(name_);
-  constexpr std::uint64_t longest_line = 512;
   std::uint64_t end = file.size();
   Index last = 0;
   while (end > 0) {
-    std::string const tail =
-        file.read_text(end - std::min(end, longest_line), std::min(end, longest_line));
+    std::uint64_t const bytes = std::min(end, detail::longest_log_line);
+    std::string const tail = file.read_text(end - bytes, bytes);
     std::string const line =
         tail.substr(std::string_view{tail}.substr(0, tail.size() - 1).rfind('\n') + 1);
     bool const is_ours =
@@ -81,8 +96,7 @@ SHARDLIB_BODY Index JsonLines::cut_after(Index step, double loss) {
     last = detail::step_of_line(line);
     if (!is_ours && !line.ends_with('\n') && ::write(file_.get(), "\n", 1) != 1)
       throw failure(errno);
-    if (last == step && line.ends_with('\n') && loss != 0 &&
-        line.find(field("loss", loss)) == std::string::npos)
+    if (last == step && line.ends_with('\n') && loss != 0 && !detail::has_loss(line, loss))
       return 0;
     if (!is_ours || (line.ends_with('\n') && last <= step)) break;
     end -= line.size();
@@ -112,15 +126,22 @@ SHARDLIB_BODY void JsonLines::step_end(Training& training) {
   std::optional<double> const validation = training.validation_loss();
   if (!file_ || (!training.is_log_step() && !validation)) return;
   StepReport const& report = training.report();
-  std::string const line =
-      detail::concat(detail::line_start, training.step(), field("loss", report.loss),
-                     field("grad_norm", report.grad_norm), field("lr", report.lr),
-                     report.loss_scale != 1 ? field("loss_scale", report.loss_scale) : "",
-                     validation ? field("validation_loss", *validation) : "",
-                     report.skipped ? ", \"skipped\": true}\n" : "}\n");
-  // They wait in checkpoints, whose values have a limit.
+  detail::Json figures;
+  figures["loss"] = detail::json_number(report.loss);
+  figures["grad_norm"] = detail::json_number(report.grad_norm);
+  figures["lr"] = detail::json_number(report.lr);
+  if (report.loss_scale != 1) figures["loss_scale"] = detail::json_number(report.loss_scale);
+  if (validation) figures["validation_loss"] = detail::json_number(*validation);
+  if (report.skipped) figures["skipped"] = true;
+  // Unwritten lines wait in checkpoints, whose values have a limit.
   constexpr std::size_t most_unwritten = std::size_t{1} << 19;
-  unwritten_.size() < most_unwritten ? void(unwritten_ += line) : void(has_lost_lines_ = true);
+  if (unwritten_.size() < most_unwritten) {
+    // The library sorts its keys, but the step must come first to mark the line as ours.
+    unwritten_ +=
+        detail::concat(detail::line_start, training.step(), ',', figures.dump().substr(1), '\n');
+  } else {
+    has_lost_lines_ = true;
+  }
   write_lines();
 }
 
@@ -131,12 +152,6 @@ SHARDLIB_BODY void JsonLines::close() {
     file_ = {};
     if (has_lost_lines_ || !unwritten_.empty()) throw failure(error_);
   });
-}
-
-SHARDLIB_BODY std::string JsonLines::field(char const* key, double value) {
-  std::array<char, 32> digits{};
-  std::to_chars(digits.data(), &digits.back(), value, std::chars_format::general, 9);
-  return detail::concat(", \"", key, "\": ", is_finite(value) ? digits.data() : "null");
 }
 
 SHARDLIB_BODY FileError JsonLines::failure(int error) const {

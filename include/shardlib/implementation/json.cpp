@@ -1,0 +1,6 @@
+// All the code that uses the JSON library, so that it is compiled only once.
+
+#include <shardlib/comm/trace.ipp>
+#include <shardlib/core/json.ipp>
+#include <shardlib/embedding/plan_file.ipp>
+#include <shardlib/train/json_lines.ipp>
