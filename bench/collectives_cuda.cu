@@ -8,7 +8,7 @@
 int main(int argc, char** argv) {
   return bench::run_sweep(argc, argv, [](bench::SweepFlags const& flags) {
     auto const run = [&](sl::Group<sl::Cuda>& world) { bench::sweep(world, flags); };
-    sl::find_launcher().kind == sl::LauncherKind::none ? sl::launch_cuda(flags.ranks, run)
-                                                       : sl::connect_cuda({}, run);
+    if (sl::find_launcher().kind != sl::LauncherKind::none) return sl::connect_cuda({}, run);
+    sl::launch_cuda(flags.ranks, run);
   });
 }

@@ -1,19 +1,46 @@
 #pragma once
 
+#include <shardlib/core/dtype.hpp>
 #include <shardlib/core/pack.hpp>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "../examples/common/exit_status.hpp"
-#include "sweep_flags.hpp"
 
 // Times and checks the collectives of any library, and prints bandwidths as nccl-tests does.
 
 namespace bench {
+
+enum class Operation { all_gather, reduce_scatter, all_reduce, all_to_all };
+inline constexpr std::array operation_names{"all_gather", "reduce_scatter", "all_reduce",
+                                            "all_to_all"};
+
+enum class Transport { shm, copy, mpi, nccl };
+
+struct SweepFlags {
+  std::vector<std::size_t> sizes{4 << 10, 1 << 20, 64 << 20};
+  std::vector<sl::DType> dtypes{sl::DType::float32};
+  std::vector<Operation> operations{Operation::all_gather, Operation::reduce_scatter,
+                                    Operation::all_reduce, Operation::all_to_all};
+  int ranks = 2;
+  Transport transport = Transport::shm;
+  bool is_adopted = false;
+  std::optional<int> iterations;
+
+  [[nodiscard]] int iterations_for(std::size_t bytes) const {
+    return iterations.value_or(bytes > (1U << 20) ? 15 : bytes > (4U << 10) ? 501 : 20'001);
+  }
+};
+
+/// Returns nothing if it has printed the help.
+std::optional<SweepFlags> read_sweep_flags(int argc, char const* const* argv);
 
 /// One collective. The counts are of elements.
 struct Case {
@@ -30,7 +57,7 @@ class Library {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
-  /// Between that memory and the host's. Like `run`, it returns when it has ended.
+  /// Copies between that memory and the host's. Like `run`, it returns when it has ended.
   virtual void copy(void* to, void const* from, std::size_t bytes) = 0;
   virtual void run(Case const& call, void* in, void* out) = 0;
   virtual void barrier() = 0;
@@ -55,7 +82,7 @@ inline float expected(Case const& call, std::size_t rank, std::size_t ranks, std
 struct Result {
   /// The slowest rank's median, each call timed from a barrier.
   double microseconds;
-  /// On the rank that has most.
+  /// The count of wrong elements on the rank that has most.
   double wrong_elements;
 };
 

@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdio>
 #include <filesystem>
@@ -24,7 +25,7 @@ class Flags {
     app_.get_formatter()->column_width(34);
   }
 
-  /// False if it has printed the help.
+  /// Parses the command line. It returns false if it has printed the help.
   bool read(int argc, char const* const* argv) {
     try {
       app_.parse(argc, argv);
@@ -37,7 +38,7 @@ class Flags {
     }
   }
 
-  /// The heading of the flags that are declared next.
+  /// Sets the heading of the flags that are declared next.
   void begin_group(std::string const& heading) { group_ = heading; }
 
   void require_beside(char const* name, char const* needed) const {
@@ -70,14 +71,53 @@ class Flags {
   void choice(char const* name, std::string& target, std::vector<std::string> const& choices,
               std::string const& help) {
     values_[name] = [&target] { return target; };
-    std::string listed;
-    for (std::string const& one : choices) listed += (listed.empty() ? "" : ", ") + one;
-    option(name, "NAME", help + ": " + listed, [=, &target](std::string const& text) {
-      if (std::ranges::count(choices, text) == 0) {
-        throw sl::UsageError(name, " cannot be '", text, "'. Use one of ", listed, '.');
+    option(name, "NAME", help + ": " + sl::detail::join(choices),
+           [=, &target](std::string const& text) {
+             target = choices[place_among(choices, name, text)];
+           })
+        ->default_str(target);
+  }
+
+  /// A list with commas, whose items go to `take` together.
+  CLI::Option* list(char const* name, std::string const& help,
+                    std::function<void(std::vector<std::string> const&)> const& take) {
+    return option(name, "LIST", help, [take](std::string const& text) {
+      std::vector<std::string> items;
+      std::istringstream stream{text + ','};
+      for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
+      take(items);
+    });
+  }
+
+  /// A list of the values of an enum, whose `names` are given in order.
+  template <class Enum>
+  CLI::Option* choices(char const* name, std::vector<Enum>& target,
+                       std::vector<std::string> const& names, std::string const& help) {
+    return list(name, help + ": " + sl::detail::join(names), [=, &target](auto const& items) {
+      target.clear();
+      for (std::string const& item : items)
+        target.push_back(static_cast<Enum>(place_among(names, name, item)));
+    });
+  }
+
+  /// A list of sizes in bytes.
+  CLI::Option* sizes(char const* name, std::vector<std::size_t>& target, std::size_t high,
+                     std::string const& help) {
+    static constexpr std::array<std::string_view, 4> units{"", "K", "M", "G"};
+    return list(name, help + ", in bytes or with K, M or G", [=, &target](auto const& items) {
+      target.clear();
+      for (std::string const& item : items) {
+        std::size_t count = 0;
+        char const* const end = item.data() + item.size();
+        std::string_view const unit{std::from_chars(item.data(), end, count).ptr, end};
+        auto const power = std::ranges::find(units, unit) - units.begin();
+        if (power == std::ssize(units) || count == 0 || count > high >> 10 * power) {
+          throw sl::UsageError(name, " cannot be '", sl::printable(item), "'. Use 1 to ", high,
+                               ", with K, M or G for powers of 1024.");
+        }
+        target.push_back(count << 10 * power);
       }
-      target = text;
-    })->default_str(target);
+    });
   }
 
   /// CLI11's own conversion lets NaN through a range, wraps negatives and reads 010 as octal.
@@ -103,6 +143,14 @@ class Flags {
         ->type_name(type)
         ->group(group_)
         ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  }
+
+  static std::size_t place_among(std::vector<std::string> const& names, char const* flag,
+                                 std::string const& text) {
+    auto const found = std::ranges::find(names, text);
+    if (found != names.end()) return found - names.begin();
+    throw sl::UsageError(flag, " cannot be '", sl::printable(text), "'. Use one of ",
+                         sl::detail::join(names), '.');
   }
 
   template <class T>

@@ -14,7 +14,7 @@ class Paths {
  public:
   using Path = std::filesystem::path;
 
-  /// All of these pass over an empty path.
+  /// Each of these notes what a flag does with its path. An empty path is passed over.
   void reads_data(char const* flag, Path const& file) { add(flag, file, Use::data_read); }
   void reads(char const* flag, Path const& file) { add(flag, file, Use::read); }
   void writes(char const* flag, Path const& file) { add(flag, file, Use::written); }
@@ -39,7 +39,7 @@ class Paths {
   }
 
  private:
-  /// Files come first, and then folders.
+  /// The uses of files come first, and then those of folders.
   enum class Use : std::uint8_t {
     data_read,
     read,
@@ -67,7 +67,7 @@ class Paths {
                                     : "the file";
   }
 
-  /// It follows links, even one to a file that is yet to be made.
+  /// Resolves links, even one to a file that is yet to be made.
   static Path resolved(Path path) {
     std::error_code ignored;
     for (int depth = 0; depth < 40 && is_symlink(path, ignored); ++depth)

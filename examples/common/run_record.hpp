@@ -58,7 +58,7 @@ class RunRecord {
 
   std::string data_;
   std::string settings_;
-  /// A load writes these.
+  /// What the checkpoint recorded. A load writes these.
   std::string saved_data_;
   std::string saved_settings_;
 };
