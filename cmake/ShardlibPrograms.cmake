@@ -5,6 +5,7 @@
 #   programs_cpu        those, and the compiled library
 #   programs_with_mpi   the same, with MPI if it was found
 #   programs_gpu        the same, on NCCL
+#   programs_csv        libcsv, for the reader of graphs, if it was found
 
 if(TARGET shardlib::cuda)
   enable_language(CUDA)
@@ -45,6 +46,14 @@ add_library(programs_with_mpi INTERFACE)
 target_link_libraries(programs_with_mpi INTERFACE programs_cpu)
 if(TARGET shardlib_mpi)
   target_link_libraries(programs_with_mpi INTERFACE shardlib_mpi shardlib::mpi)
+endif()
+
+find_path(CSV_INCLUDE_DIR csv.h)
+find_library(CSV_LIBRARY csv)
+if(CSV_INCLUDE_DIR AND CSV_LIBRARY)
+  add_library(programs_csv INTERFACE)
+  target_include_directories(programs_csv SYSTEM INTERFACE ${CSV_INCLUDE_DIR})
+  target_link_libraries(programs_csv INTERFACE ${CSV_LIBRARY})
 endif()
 
 if(TARGET shardlib_nccl)

@@ -6,8 +6,8 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardlib
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
 header_packages=(nlohmann-json3-dev libxxhash-dev libdlpack-dev doctest-dev libcli11-dev)
-build_packages=(g++ cmake ninja-build ccache python3 libdnnl-dev libopenmpi-dev openmpi-bin
-  "${header_packages[@]}")
+build_packages=(g++ cmake ninja-build ccache python3 libdnnl-dev libcsv-dev libopenmpi-dev
+  openmpi-bin "${header_packages[@]}")
 
 say() { printf '== %s\n' "$*" >&2; }
 

@@ -50,7 +50,7 @@ if(TARGET train_gpt)
     add_test(NAME train_gpt.${suite} COMMAND Python3::Interpreter -B -m unittest ${suite}_test
              WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
     set_tests_properties(train_gpt.${suite} PROPERTIES
-      ENVIRONMENT "TRAINER=$<TARGET_FILE:train_gpt>;KG_TRAINER=$<TARGET_FILE:train_kg>;CKPT=$<TARGET_FILE:shardlib-ckpt>"
+      ENVIRONMENT "TRAINER=$<TARGET_FILE:train_gpt>;KG_TRAINER=${PROJECT_BINARY_DIR}/examples/train_kg;CKPT=$<TARGET_FILE:shardlib-ckpt>"
       LABELS examples TIMEOUT 600)
   endforeach()
   add_test(NAME soak COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/soak.py --rounds 12)

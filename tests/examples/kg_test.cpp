@@ -180,10 +180,12 @@ TEST_CASE("ranks are filtered, ties share their mean, and a NaN comes last") {
   CHECK(metrics(Floats(5, NAN)).mrr == doctest::Approx((1.0 / 4 + 1.0 / 5) / 2));
 }
 
-std::vector<kg::Triple> read(std::string const& text) {
+std::vector<kg::Triple> read(std::string const& text,
+                             std::vector<std::string> const& columns = {}) {
   test::ScratchFolder const folder;
   std::ofstream{folder.path() / "train.txt", std::ios::binary} << text;
-  return kg::read_triples(folder.path() / "train.txt").all;
+  auto const given = columns.empty() ? std::nullopt : std::optional{kg::Columns::parse(columns)};
+  return kg::read_triples(folder.path() / "train.txt", given).all;
 }
 
 TEST_CASE("files as people save them read like clean ones") {
@@ -193,7 +195,7 @@ TEST_CASE("files as people save them read like clean ones") {
         "x\tlikes\ty\t\ry\tis\tz\r", "x,likes,y\ny,is,z\n,,\n", "x, likes, y\ny, is, z\n",
         "# Exported: today\nx\tlikes\ty\ny\tis\tz", " x   likes y \ny\tis z\n",
         "\"x\",\"likes\",y\ny,is,\"z\"\n", "Head\tRelation\tTail\nx\tlikes\ty\ny\tis\tz\n",
-        "head_id,tail_id,relation_name\nx,y,likes\ny,z,is\n"}) {
+        "subject,object,predicate\nx,y,likes\ny,z,is\n"}) {
     INFO(std::string{text});
     CHECK(read(text) == clean);
   }
@@ -201,16 +203,71 @@ TEST_CASE("files as people save them read like clean ones") {
   CHECK(read("\"a,\"\"b\",r,New York\n")[0] == kg::Triple{"a,\"b", "r", "New York"});
 }
 
+TEST_CASE("--columns picks columns by their places, or by a header's words") {
+  std::vector<kg::Triple> const clean{{"x", "likes", "y"}, {"y", "is", "z"}};
+  std::vector<std::string> const by_place{"head", "tail", "relation", "weight"};
+  std::vector<std::string> const by_word{"tail=to", "head=from", "relation=verb"};
+  CHECK(read("x,y,likes,0.9\ny,z,is,\n", by_place) == clean);
+  CHECK(read("h t r w\nx y likes 1\ny z is 2\n", by_place) == clean);
+  CHECK(read(",Verb,From,To\n0,likes,x,y\n1,is,y,z\n", by_word) == clean);
+  test::check_throws<sl::FileError>([&] { read("x,y,likes\n", by_place); }, {"3 fields", "not 4"});
+  test::check_throws<sl::FileError>([&] { read("h,r,t,w\n", by_place); }, {"another order"});
+  test::check_throws<sl::FileError>([&] { read("x,likes,y\n", by_word); }, {"'from', 'verb'"});
+  for (auto const& words :
+       std::vector<std::vector<std::string>>{{"head", "tail"},
+                                             {"head", "relation", "tail", "tail"},
+                                             {"head=a", "relation", "tail"},
+                                             {"head=a", "relation=b", "tail=A"}})
+    test::check_throws<sl::UsageError>([&] { kg::Columns::parse(words); }, {"once each"});
+}
+
+TEST_CASE("columns in another order are noticed, and graphs of any honest shape are not") {
+  // Edge i joins the names number i mod the count of each column.
+  auto const read_graph = [](kg::Triple const& prefixes, std::array<int, 3> counts, int edges) {
+    test::ScratchFolder const folder;
+    for (char const* const name : {"train.txt", "valid.txt", "test.txt"}) {
+      std::ofstream file{folder.path() / name};
+      for (int i = 0; i < edges; ++i) {
+        for (std::size_t column = 0; column < 3; ++column)
+          file << prefixes[column] << i % counts[column] << (column == 2 ? '\n' : '\t');
+      }
+    }
+    return std::ssize(kg::read_graph(folder.path()).relations);
+  };
+  auto const suggests = [&](kg::Triple const& prefixes, std::array<int, 3> counts,
+                            char const* order) {
+    test::check_throws<sl::FileError>([&] { read_graph(prefixes, counts, 999); },
+                                      {"another order", order});
+  };
+  suggests({"", "", ""}, {301, 299, 11}, "--columns head,tail,relation");
+  suggests({"user", "film", "stars"}, {301, 101, 5}, "--columns head,tail,relation");
+  suggests({"e", "e", "r"}, {14, 13, 55}, "--columns head,tail,relation");
+  suggests({"r", "e", "e"}, {3, 40, 41}, "--columns relation,head,tail");
+
+  CHECK(read_graph({"e", "r", "e"}, {14, 55, 13}, 999) == 55);
+  CHECK(read_graph({"", "", ""}, {301, 237, 299}, 999) == 237);
+  CHECK(read_graph({"", "", "9"}, {301, 12, 2}, 999) == 12);
+  CHECK(read_graph({"person", "is", "answer"}, {301, 50, 2}, 999) == 50);
+  CHECK(read_graph({"hub", "has", "value"}, {1, 200, 201}, 999) == 200);
+  for (int edges = 1; edges < 10; ++edges)
+    CHECK(read_graph({"e", "e", "x"}, {9, 9, 9}, edges) == edges);
+}
+
 TEST_CASE("a file that cannot be read names the line and the cause") {
   auto const refuses = [](std::string const& text, char const* line, char const* cause) {
     test::check_throws<sl::FileError>([&] { read(text); }, {line, "train.txt", cause});
   };
-  refuses("a\tr\tb\n\nc\tr\n", "line 3", "2 names parted by tabs");
-  refuses("a,r,b\nc,r,d,e\n", "line 2", "4 names parted by commas");
-  refuses("a\tr\tb\nc\t\td\n", "line 2", "2 names");
+  refuses("a\tr\tb\n\nc\tr\n", "line 3", "2 fields parted by tabs");
+  refuses("a,r,b\nc,r,d,e\n", "line 2", "4 fields parted by commas");
+  refuses("a\tr\tb\nc\t\td\n", "line 2", "empty relation");
   refuses("a\tr\tb\nc\t\x1b[2J\n", "line 2", "'c\\x09\\x1b[2J'");
   refuses("New York,in,United States\n", "line 1", "ambiguous");
-  refuses("a\tr\tb\nc\tr\td\nTotal: 2 rows\n", "line 3", "parted by tabs");
+  refuses("a\tr\tb\nc\tr\td\nTotal: 2 rows\n", "line 3", "1 field, and not 3");
+  refuses("cat,eats,fish,0.9\n", "4 fields parted by commas",
+          "--columns head,relation,tail,weight");
+  refuses("cat,eats,big red fish,0.9\n", "line 1", "4 fields parted by commas");
+  refuses(",head,relation,tail\n0,a,r,b\n", "line 1", "--columns head=head,relation=relation,");
+  refuses("\"a\"\tr\t5\" disk\n", "line 1", "stray quote");
   refuses("h r t\na r b\n", "line 1", "looks like a header");
   refuses(std::string{"\xFF\xFE"
                       "a\0",

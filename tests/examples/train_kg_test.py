@@ -123,21 +123,29 @@ class TrainKg(unittest.TestCase):
         self.write("train.txt", self.edges[41:])
         self.refuses(resume, "206 edges", "205 edges")
 
-    def test_a_header_in_any_words_is_left_out(self):
+    def test_a_header_in_other_words_needs_columns(self):
         clean = self.train()
         for path in self.folder.iterdir():
             path.write_bytes(b"Kopf\tBeziehung\tEnde\n" + path.read_bytes())
-        self.assertEqual(self.train(), clean)
-        self.write("valid.txt", [])
-        self.assertEqual(self.train()["steps"], clean["steps"])
-        self.assertEqual(self.train()["unseen_test_entities"], 0)
+        words = "head=Kopf,relation=Beziehung,tail=Ende"
+        self.refuses((), "line 1", "train.txt", f"--columns {words}")
+        self.assertEqual(self.train("--columns", words), clean)
+
+    def test_columns_in_another_order_need_columns(self):
+        clean = self.train()
+        for path in self.folder.iterdir():
+            rows = [line.split("\t") for line in path.read_text("utf-8").splitlines()]
+            self.write(path.name, [(head, tail, relation) for head, relation, tail in rows])
+        self.refuses((), "another order", "--columns head,tail,relation")
+        self.assertEqual(self.train("--columns", "head,tail,relation"), clean)
+        self.refuses(("--columns", "head,tail"), "once each")
 
     def test_headers_that_leave_the_order_in_doubt_are_refused(self):
         self.write("train.txt", [("head", "tail", "relation"), ("a", "b", "r")])
         self.refuses((), "valid.txt", "ambiguous")
         for name in "train.txt", "valid.txt", "test.txt":
             self.write(name, [("drug", "protein", "relation"), ("a", name, "r")])
-        self.refuses((), "line 1", "'relation'")
+        self.refuses((), "line 1", "looks like a header")
 
     def test_unseen_entities_are_counted(self):
         self.write("test.txt", [("new", "plus 1", "é0"), ("new", "other", "newer")])

@@ -1,7 +1,8 @@
 option(SHARDLIB_OPTIMISE_FUZZERS "Build the fuzzers to run fast, which takes far longer" OFF)
 
 if(SHARDLIB_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
-  set(data gpt/data/dataset.cpp gpt/data/token_file.cpp kg/data/graph.cpp kg/data/triples_file.cpp)
+  set(data gpt/data/dataset.cpp gpt/data/token_file.cpp kg/data/csv_file.cpp kg/data/graph.cpp
+           kg/data/triples_file.cpp)
   list(TRANSFORM data PREPEND ${PROJECT_SOURCE_DIR}/examples/)
   add_executable(fuzz EXCLUDE_FROM_ALL main.cpp ${data})
   set_target_properties(fuzz PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
@@ -12,4 +13,4 @@ else()
   add_library(fuzz OBJECT EXCLUDE_FROM_ALL main.cpp)  # it gives clang-tidy its command
 endif()
 target_include_directories(fuzz PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(fuzz PRIVATE programs_cpu)
+target_link_libraries(fuzz PRIVATE programs_cpu $<TARGET_NAME_IF_EXISTS:programs_csv>)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -51,16 +52,25 @@ inline Seeds token_seeds() {
   return {"Text of a few samples.\n", ids, test::raw(header) + ids};
 }
 
-/// The input is the three files, parted by form feeds. The last one given serves for any others.
+/// The input is the three files and the value of `--columns`, parted by form feeds. The last file
+/// that is given serves for any others.
 inline void run_graph(std::string_view input) {
   static Scratch const folder{"graph"};
   std::array const names{"train.txt", "valid.txt", "test.txt"};
-  auto const files = split(input, '\f', names.size());
+  auto const parts = split(input, '\f', names.size() + 1);
   for (std::size_t i = 0; i < names.size(); ++i)
-    put(folder / names[i], files[std::min(i, files.size() - 1)]);
+    put(folder / names[i], parts[std::min(i, parts.size() - 1)]);
+  std::optional<kg::Columns> columns;
+  if (parts.size() > names.size()) {
+    auto const words = split(parts.back(), ',', 8);
+    auto const parse = [&] {
+      columns = kg::Columns::parse(std::vector<std::string>(words.begin(), words.end()));
+    };
+    if (!accepts<sl::UsageError>("--columns", parse)) return;
+  }
   kg::Graph graph;
-  if (!accepts<sl::FileError>(folder.path(), [&] { graph = kg::read_graph(folder.path()); }))
-    return;
+  auto const read = [&] { graph = kg::read_graph(folder.path(), columns); };
+  if (!accepts<sl::FileError>(folder.path(), read)) return;
   require(!graph.train.empty() && !graph.test.empty(), "there are edges");
   require(kg::unseen_in(graph, graph.train).edges == 0, "training's names come first");
   for (auto const* const edges : {&graph.train, &graph.valid, &graph.test}) {
@@ -78,7 +88,9 @@ inline Seeds graph_seeds() {
   return {
       "a\tlikes\tb c\nb c\tknows\ta\n\f\fa\tknows\td\n",
       "\xef\xbb\xbfhead,tail,relation\r\n\"a, \"\"b\"\"\",c,likes\r\n,,\r\n",
-      "# a comment\nfrom  verb  to\na likes b\n\ffrom verb to\nb likes a\n\ffrom verb to\na is c"};
+      "# a comment\nfrom  verb  to\na likes b\n\ffrom verb to\nb likes a\n\ffrom verb to\na is c"
+      "\fhead=from,relation=verb,tail=to",
+      "a,b,likes,0.9\n\f\fb,a,likes,1\n\fhead,tail,relation,weight"};
 }
 
 }  // namespace fuzz

@@ -146,7 +146,7 @@ class Run final : sl::TrainerCallback {
 };
 
 void train(Options const& options) {
-  Graph const graph = read_graph(options.data);
+  Graph const graph = read_graph(options.data, options.columns);
   // With nowhere to save, a signal may as well end the run at once.
   std::optional<sl::StopSignals> signals;
   if (!options.checkpoint_folder.empty()) signals.emplace(sl::StopSignals::When::while_training);

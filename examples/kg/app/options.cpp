@@ -50,6 +50,10 @@ class Parser : examples::Flags {
     begin_group("Data and model");
     path("--data", options_.data, "DIR", "A folder with train.txt, valid.txt and test.txt")
         ->required();
+    list("--columns",
+         "Each column in order, as in head,tail,relation,weight; or a header's words, as in "
+         "head=drug,relation=effect,tail=gene",
+         [this](Names const& words) { options_.columns = Columns::parse(words); });
     number<Index>("--width", options_.config.width, 1, 1 << 14, "Of an entity's vector");
     pick("--operator", source_, "What a relation does to the head");
     pick("--destination-operator", destination_, "And to the tail");

@@ -9,12 +9,15 @@
 #include <string>
 #include <vector>
 
+#include "kg/data/triples_file.hpp"
 #include "kg/model/scorer.hpp"
 
 namespace kg {
 
 struct Options {
   std::filesystem::path data;
+  /// If it is unset, a usual header gives the columns, or else they are head, relation and tail.
+  std::optional<Columns> columns;
   Config config;
   Objective objective;
   std::uint64_t seed = 0;
@@ -25,10 +28,10 @@ struct Options {
   Index micro_batch = 256;
   double lr = 0.2;
   double relation_lr = 0.02;
-  /// Zero is no clip.
+  /// The greatest norm of a step's gradient. Zero is no limit.
   double clip = 0;
 
-  /// If unset, a launcher's.
+  /// How many ranks to start. If it is unset, they are a launcher's.
   std::optional<int> ranks;
   std::chrono::seconds timeout{600};
   /// What the planner may choose from; by default, all.
@@ -49,13 +52,13 @@ struct Options {
 
   /// The flags that give the weights their meaning, as an export's config.json.
   std::string model_json;
-  /// Those that ranks must share, and that no library call compares.
+  /// The flags that ranks must share, and that no library call compares.
   std::string description;
-  /// Those that decide the result, a line for each.
+  /// The flags that decide the result, a line for each.
   std::string settings;
 };
 
-/// None if it has printed the help.
+/// Returns nothing if it has printed the help.
 std::optional<Options> parse_options(int argc, char const* const* argv);
 
 }  // namespace kg

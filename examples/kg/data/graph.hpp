@@ -4,8 +4,11 @@
 
 #include <compare>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "kg/data/triples_file.hpp"
 
 namespace kg {
 
@@ -34,7 +37,7 @@ struct Graph {
     return {edge.destination, edge.relation + std::ssize(relations), edge.source};
   }
 
-  /// Its sizes, and a hash of its names and training edges.
+  /// The graph's sizes, and a hash of its names and training edges.
   [[nodiscard]] std::string describe() const;
 };
 
@@ -48,6 +51,7 @@ struct Unseen {
 Unseen unseen_in(Graph const& graph, std::vector<Edge> const& edges);
 
 /// Reads train.txt, valid.txt and test.txt.
-Graph read_graph(std::filesystem::path const& folder);
+/// @throws sl::FileError with the cause, also if the files look as if they needed other `columns`.
+Graph read_graph(std::filesystem::path const& folder, std::optional<Columns> const& columns = {});
 
 }  // namespace kg

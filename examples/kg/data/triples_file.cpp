@@ -1,204 +1,140 @@
-#include <shardlib/core/error.hpp>
-
 #include <algorithm>
 #include <cctype>
-#include <cerrno>
-#include <cstring>
-#include <fstream>
-#include <optional>
-#include <span>
+#include <string_view>
 
+#include "kg/data/csv_file.hpp"
 #include "kg/data/triples_file.hpp"
 
 namespace kg {
 namespace {
 
-using Fields = std::vector<std::string>;
+using Places = std::array<std::size_t, 3>;
 
-constexpr std::size_t longest_line = 1 << 16;
-constexpr std::string_view blanks = " \t";
+/// The headers that need no flag. `--columns` takes the first one's words.
+constexpr std::array<std::array<std::string_view, 3>, 5> usual_headers{
+    {{"head", "relation", "tail"},
+     {"subject", "predicate", "object"},
+     {"source", "relation", "target"},
+     {"h", "r", "t"},
+     {"s", "p", "o"}}};
+constexpr auto roles = usual_headers[0];
 
-struct Line {
-  std::size_t number;
-  std::string text;
-};
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
-  return text.substr(0, text.find_last_not_of(blanks) + 1);
+bool is_same_word(std::string_view a, std::string_view b) {
+  auto const lower = [](unsigned char c) { return std::tolower(c); };
+  return std::ranges::equal(a, b, {}, lower, lower);
 }
 
-/// A spreadsheet's quotes keep separators in a name, where a doubled one stands for itself.
-std::optional<std::string> take_quoted(std::string_view& text, std::string_view separators) {
-  std::string name;
-  for (std::size_t at = 1; text.starts_with('"') && at < text.size(); ++at) {
-    bool const is_quote = text[at] == '"';
-    at += is_quote ? 1 : 0;
-    if (!is_quote || text.substr(at).starts_with('"')) {
-      name += text[at];
-      continue;
+/// Where three words are among `fields`, if each is there once, in any letter case.
+template <class Words>
+std::optional<Places> places_of(Words const& words, std::vector<std::string> const& fields) {
+  Places places{};
+  for (std::size_t role = 0; role < places.size(); ++role) {
+    auto const matches = [&](std::string const& field) { return is_same_word(field, words[role]); };
+    if (std::ranges::count_if(fields, matches) != 1) return std::nullopt;
+    places[role] = std::ranges::find_if(fields, matches) - fields.begin();
+  }
+  return places;
+}
+
+std::string excerpt_of(CsvRow const& row) {
+  return '\'' + sl::printable(row.text.substr(0, 200)) + '\'';
+}
+
+/// The columns that the first line of a file gives, if that is a header.
+std::optional<Columns> header_of(CsvFile const& file, std::optional<Columns> const& given) {
+  CsvRow const& first = file.rows.front();
+  if (given && given->headings) {
+    Triple const& words = *given->headings;
+    if (auto const places = places_of(words, first.fields))
+      return Columns{*places, first.fields.size()};
+    file.fail(first.number, "is ", excerpt_of(first),
+              ", but --columns needs a header with each of '",
+              sl::printable(words[0] + "', '" + words[1] + "' and '" + words[2]),
+              "' once. Give every file that header, or mend the flag.");
+  }
+  for (auto const& words : usual_headers) {
+    auto const places = places_of(words, first.fields);
+    if (!places) continue;
+    if (given && given->places != *places) {
+      file.fail(first.number, "is the header ", excerpt_of(first),
+                ", which has another order than --columns. Make them agree.");
     }
-    if (at < text.size() && separators.find(text[at]) == std::string_view::npos) break;
-    text.remove_prefix(at);
-    return name;
+    if (given) return given;
+    // A further column may be a label that marks false edges, so it is never dropped unasked.
+    if (std::ranges::max(*places) < places->size()) return Columns{*places};
+    file.fail(first.number, "is the header ", excerpt_of(first),
+              ", which has more than three columns. To pass over the others, give --columns head=",
+              words[0], ",relation=", words[1], ",tail=", words[2], '.');
   }
   return std::nullopt;
 }
 
-struct Separator {
-  char const* name;
-  std::string_view characters;
-  /// Whether several in a row count as one.
-  bool merges;
-
-  [[nodiscard]] Fields split(std::string_view text) const {
-    Fields fields;
-    for (; !text.empty(); text.remove_prefix(text.empty() ? 0 : 1)) {
-      text.remove_prefix(std::min(text.find_first_not_of(merges ? blanks : " "), text.size()));
-      if (auto quoted = take_quoted(text, characters)) {
-        fields.push_back(std::move(*quoted));
-        continue;
-      }
-      std::string_view const field = text.substr(0, text.find_first_of(characters));
-      fields.emplace_back(trimmed(field));
-      text.remove_prefix(field.size());
-    }
-    while (!fields.empty() && fields.back().empty()) fields.pop_back();
-    return fields;
+Triple take_triple(CsvFile const& file, CsvRow& row, Columns const& columns) {
+  std::vector<std::string>& fields = row.fields;
+  while (fields.size() > columns.count && fields.back().empty()) fields.pop_back();
+  if (fields.size() != columns.count) {
+    file.fail(
+        row.number, "has ", fields.size(), fields.size() == 1 ? " field" : " fields parted by ",
+        fields.size() == 1 ? "" : file.separator, ", and not ", columns.count, ": ",
+        excerpt_of(row),
+        fields.size() > columns.count
+            ? ". If the file has more columns, name them all, as in --columns "
+              "head,relation,tail,weight. If a name has the separator, put it in double quotes."
+            : ". Part the fields of every line in the same way, by tabs, commas or spaces.");
   }
-
-  [[nodiscard]] bool fits(Line const& line) const {
-    Fields const fields = split(line.text);
-    return fields.size() == 3 && !fields[0].empty() && !fields[1].empty();
+  Triple triple;
+  for (std::size_t role = 0; role < triple.size(); ++role) {
+    triple[role] = std::move(fields[columns.places[role]]);
+    if (!triple[role].empty()) continue;
+    file.fail(row.number, "has an empty ", roles[role], ": ", excerpt_of(row),
+              ". Fill it in, or remove the line.");
   }
-};
-
-constexpr Separator tabs{"tabs", "\t", false};
-constexpr Separator commas{"commas", ",", false};
-constexpr Separator spaces{"spaces", blanks, true};
-
-class TriplesFile {
- public:
-  explicit TriplesFile(std::filesystem::path path) : path_{std::move(path)} { read_lines(); }
-
-  [[nodiscard]] Triples triples() const {
-    if (lines_.empty()) return {};
-    Separator const separator = choose_separator();
-    std::vector<Triple> all;
-    all.reserve(lines_.size());
-    for (Line const& line : lines_) {
-      Fields fields = separator.split(line.text);
-      all.push_back({std::move(fields[0]), std::move(fields[1]), std::move(fields[2])});
-    }
-    return without_header(std::move(all));
-  }
-
- private:
-  template <class... Parts>
-  [[noreturn]] void fail(std::size_t line, Parts const&... cause) const {
-    throw sl::FileError("line ", line, " of '", sl::printable(path_.native()), "' ", cause...);
-  }
-
-  void read_lines() {
-    std::ifstream file{path_, std::ios::binary};
-    std::error_code ignored;
-    if (!file || is_directory(path_, ignored)) {
-      throw sl::FileError("cannot read '", sl::printable(path_.native()),
-                          "': ", std::strerror(file ? EISDIR : errno),
-                          ". Give --data a folder with train.txt, valid.txt and test.txt.");
-    }
-    Line line{1, {}};
-    for (std::streambuf& bytes = *file.rdbuf(); bytes.sgetc() != EOF;) {
-      auto const byte = static_cast<char>(bytes.sbumpc());
-      if (byte == '\r' && bytes.sgetc() == '\n') continue;
-      if (byte == '\0') fail(line.number, "has a zero byte, as UTF-16 does. Save it as UTF-8.");
-      if (line.text.size() == longest_line)
-        fail(line.number, "is over ", longest_line, " bytes long. Put one triple on each line.");
-      byte == '\r' || byte == '\n' ? end_line(line) : line.text.push_back(byte);
-    }
-    end_line(line);
-  }
-
-  /// Files that have been joined have a byte order mark in the middle.
-  void end_line(Line& line) {
-    if (line.text.starts_with("\xEF\xBB\xBF")) line.text.erase(0, 3);
-    bool const is_comment = lines_.empty() && line.text.starts_with("# ");
-    if (!is_comment && line.text.find_first_not_of(" \t,") != std::string::npos)
-      lines_.push_back(line);
-    line = {line.number + 1, {}};
-  }
-
-  /// The one that makes a triple of every line.
-  [[nodiscard]] Separator choose_separator() const {
-    auto const fitting = [&](Separator const& separator) {
-      return std::ranges::count_if(lines_, [&](Line const& line) { return separator.fits(line); });
-    };
-    if (fitting(tabs) == std::ssize(lines_)) return tabs;
-    std::array const all{tabs, commas, spaces};
-    Separator const best =
-        2 * fitting(tabs) > std::ssize(lines_) ? tabs : std::ranges::max(all, {}, fitting);
-    for (Line const& line : lines_) {
-      if (best.fits(line)) continue;
-      Fields const fields = best.split(line.text);
-      fail(line.number, "has ", fields.size() - std::ranges::count(fields, ""), " names parted by ",
-           best.name, ": '", sl::printable(line.text.substr(0, 200)),
-           "'. Give a head, a relation and a tail, parted in the same way on every line.");
-    }
-    if (best.characters == commas.characters && fitting(spaces) == std::ssize(lines_))
-      require_no_spaces_in_names();
-    return best;
-  }
-
-  void require_no_spaces_in_names() const {
-    for (Line const& line : lines_) {
-      for (std::string const& name : commas.split(line.text)) {
-        if (name.find(' ') == std::string::npos) continue;
-        fail(line.number, "is ambiguous: commas and spaces each part it into three names. ",
-             "Part them with tabs.");
-      }
-    }
-  }
-
-  [[nodiscard]] Triples without_header(std::vector<Triple> all) const {
-    Triple const first = all.front();
-    std::array<std::size_t, 3> places{3, 3, 3};
-    for (std::size_t i = 0; i < first.size(); ++i) {
-      if (auto const column = column_named(first[i])) places.at(*column) = i;
-    }
-    if (std::ranges::max(places) == 3) return {std::move(all)};
-    std::erase(all, first);
-    std::size_t const relation = places[1];
-    if (std::ranges::any_of(all, [&](Triple const& t) { return t[relation] == first[relation]; })) {
-      fail(lines_.front().number, "is ambiguous: it looks like a header, but other lines have '",
-           sl::printable(first[relation]),
-           "' as their relation. Remove it, or if it is a triple, move it down.");
-    }
-    for (Triple& triple : all) triple = {triple[places[0]], triple[places[1]], triple[places[2]]};
-    return {std::move(all), true, !std::ranges::is_sorted(places)};
-  }
-
-  std::filesystem::path path_;
-  std::vector<Line> lines_;
-};
+  return triple;
+}
 
 }  // namespace
 
-std::optional<std::size_t> column_named(std::string word) {
-  static constexpr std::array<std::string_view, 3> headings{
-      " head h subject subj s source src from entity1 e1 node1 lhs ",
-      " relation r predicate pred p rel relationship edge type label property ",
-      " tail t object obj o target destination dst dest to entity2 e2 node2 rhs "};
-  std::erase_if(word, [](unsigned char c) { return std::ispunct(c) != 0 || c == ' '; });
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  for (std::string_view const suffix : {"id", "name", "entity", "node", "type"}) {
-    if (word.ends_with(suffix) && word != suffix) word.resize(word.size() - suffix.size());
+Columns Columns::parse(std::vector<std::string> const& words) {
+  std::vector<std::string> keys;
+  std::vector<std::string> values;
+  for (std::string const& word : words) {
+    std::size_t const equals = word.find('=');
+    keys.push_back(word.substr(0, equals));
+    if (equals != std::string::npos) values.push_back(word.substr(equals + 1));
   }
-  for (std::size_t column = 0; column < headings.size(); ++column) {
-    if (headings[column].find(' ' + word + ' ') != std::string_view::npos) return column;
+  if (auto const places = places_of(roles, keys)) {
+    if (values.empty()) return {*places, words.size()};
+    if (words.size() == roles.size() && values.size() == roles.size()) {
+      auto const [head, relation, tail] = *places;
+      Triple const headings{values[head], values[relation], values[tail]};
+      if (places_of(headings, values)) return {.headings = headings};
+    }
   }
-  return std::nullopt;
+  throw sl::UsageError(
+      "--columns needs head, relation and tail, once each. Name a file's columns in order, as in "
+      "head,tail,relation,weight, or give three words of its header, as in "
+      "head=drug,relation=effect,tail=gene.");
 }
 
-Triples read_triples(std::filesystem::path const& path) { return TriplesFile{path}.triples(); }
+Triples read_triples(std::filesystem::path const& path, std::optional<Columns> const& given) {
+  CsvFile file = CsvFile::read(path);
+  if (file.rows.empty()) return {};
+  std::optional<Columns> const header = header_of(file, given);
+  Columns const columns = header.value_or(given.value_or(Columns{}));
+  Triples triples{
+      {}, file.rows.front().number, header.has_value(), !std::ranges::is_sorted(columns.places)};
+  triples.all.reserve(file.rows.size());
+  for (CsvRow& row : file.rows) triples.all.push_back(take_triple(file, row, columns));
+  if (!header) return triples;
+
+  Triple const words = triples.all.front();
+  std::erase(triples.all, words);  // files that have been joined repeat their header
+  auto const has_its_relation = [&](Triple const& triple) { return triple[1] == words[1]; };
+  if ((given && given->headings) || std::ranges::none_of(triples.all, has_its_relation))
+    return triples;
+  file.fail(triples.first_line, "is ambiguous: it looks like a header, but other lines have '",
+            sl::printable(words[1]),
+            "' as their relation. Remove it, or if it is a triple, move it down.");
+}
 
 }  // namespace kg
