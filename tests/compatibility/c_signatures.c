@@ -10,6 +10,7 @@ typedef double (*Rate)(void*, double);
 typedef char const* (*Rename)(void*, char const*);
 typedef void (*Update)(void*, shardlib_parameter const*, size_t, int64_t, void*);
 
+PIN(model_add_frozen, shardlib_model, char const*, int, int, int64_t const*, size_t*);
 PIN(fsdp_prefetch, shardlib_fsdp, size_t);
 PIN(fsdp_set_frozen, shardlib_fsdp, char const*);
 PIN(fsdp_begin_no_sync, shardlib_fsdp);

@@ -194,13 +194,59 @@ TEST_CASE("C writes shards, keeps units gathered and purges them") {
     if (world.rank() == 1) CHECK((net.whole(2).back() == 146 && net.whole(1) == expected));
     succeeds(shardlib_fsdp_acquire(net.fsdp, 1, SHARDLIB_FORWARD, nullptr));
     fails(shardlib_fsdp_end_keep_gathered(net.fsdp), usage_error, {"unit 1 is still acquired"});
+    DLManagedTensor* lent = nullptr;
+    succeeds(shardlib_fsdp_weights_to_dlpack(net.fsdp, 1, &lent));
     succeeds(shardlib_fsdp_release(net.fsdp, 1, nullptr));
+    fails(shardlib_fsdp_end_keep_gathered(net.fsdp), usage_error, {"Call its deleter"});
+    sl::DLPackTensor{lent}.reset();
     succeeds(shardlib_fsdp_end_keep_gathered(net.fsdp));
     fails(shardlib_fsdp_end_no_sync(net.fsdp), usage_error, {"no_sync has not begun"});
+    succeeds(shardlib_fsdp_acquire(net.fsdp, 1, SHARDLIB_FORWARD, nullptr));
+    lent = nullptr;
+    if (world.rank() == 2) succeeds(shardlib_fsdp_weights_to_dlpack(net.fsdp, 1, &lent));
+    succeeds(shardlib_fsdp_release(net.fsdp, 1, nullptr));
+    fails(shardlib_fsdp_purge(net.fsdp), usage_error, {"Call its deleter"});
+    sl::DLPackTensor{lent}.reset();
     succeeds(shardlib_fsdp_purge(net.fsdp));
     succeeds(shardlib_fsdp_prefetch(net.fsdp, 1));
     CHECK(net.whole(1) == expected);
     succeeds(shardlib_fsdp_begin_no_sync(net.fsdp));  // a model may be destroyed within a scope
+  });
+}
+
+TEST_CASE("C gathers a frozen tensor in a dtype of its own") {
+  test::once_on_ranks(3, [](test::Group& world) {
+    Owned<shardlib_group> const group{sl::to_c(world)};
+    Owned<shardlib_model> model;
+    Owned<shardlib_fsdp> fsdp;
+    std::vector<std::uint8_t> expected(251);
+    std::iota(expected.begin(), expected.end(), std::uint8_t{3});
+    std::int64_t const length = std::ssize(expected);
+    std::size_t id = 0;
+    succeeds(shardlib_model_create(&model));
+    succeeds(shardlib_model_add(model, "adapter", 1, &length, nullptr, &id));
+    succeeds(shardlib_model_add_frozen(model, "codes", SHARDLIB_UINT8, 1, &length, &id));
+    succeeds(shardlib_fsdp_create(group, model, nullptr, &fsdp));
+
+    shardlib_shard const* shards = nullptr;
+    std::size_t count = 0;
+    succeeds(shardlib_fsdp_begin_access(fsdp, nullptr, &shards, &count));
+    for (shardlib_shard const& shard : std::span{shards, count}) {
+      if (shard.dtype != SHARDLIB_UINT8) continue;
+      auto const first = expected.begin() + shard.first;
+      test::upload(world, static_cast<std::uint8_t*>(shard.data),
+                   std::vector<std::uint8_t>(first, first + shard.count));
+      world.synchronize(world.stream());
+    }
+    succeeds(shardlib_fsdp_end_write(fsdp, nullptr));
+
+    DLManagedTensor* lent = nullptr;
+    succeeds(shardlib_fsdp_acquire(fsdp, 0, SHARDLIB_FORWARD, nullptr));
+    succeeds(shardlib_fsdp_weights_to_dlpack(fsdp, id, &lent));
+    sl::DLPackTensor const codes{lent};
+    CHECK(test::download(world, sl::view_of_dlpack<std::uint8_t, test::Place>(codes->dl_tensor)) ==
+          expected);
+    succeeds(shardlib_fsdp_release(fsdp, 0, nullptr));
   });
 }
 

@@ -10,13 +10,18 @@ namespace shardlib::detail::c {
 
 static_assert(SHARDLIB_BACKWARD == static_cast<int>(Pass::backward));
 
-inline int lend_tensor(shardlib_fsdp fsdp, AnyView (Fsdp::*view_of)(TensorId) const, size_t id,
-                       DLManagedTensor** tensor) {
-  return guarded([&] {
-    auto const owner = object_of(fsdp);
-    required(tensor, "tensor");
-    *tensor = lend(((*owner).*view_of)({id}), owner->device, owner);
-  });
+/// What keeps a model alive for a DLPack tensor of its weights, and counts that as a borrower.
+inline std::shared_ptr<void const> borrow(std::shared_ptr<Fsdp> const& owner, TensorId id) {
+  if (owner->info.is_buffer(id)) return owner;
+  auto& borrowers = owner->keep_gathered ? owner->kept_borrowers : owner->pool_borrowers;
+  std::shared_ptr<void const> share = borrowers.lock();
+  if (!share) borrowers = share = std::make_shared<std::shared_ptr<Fsdp>>(owner);
+  return share;
+}
+
+inline void require_none(std::weak_ptr<void const> const& borrowers, char const* call) {
+  if (borrowers.expired()) return;
+  throw UsageError(call, " would free weights that a DLPack tensor holds. Call its deleter first.");
 }
 
 inline Pass pass_from(int pass) { return enumerator(pass, Pass::backward, "shardlib_pass"); }
@@ -99,11 +104,19 @@ int shardlib_fsdp_gradient(shardlib_fsdp fsdp, size_t id, void** data) {
 }
 
 int shardlib_fsdp_weights_to_dlpack(shardlib_fsdp fsdp, size_t id, DLManagedTensor** tensor) {
-  return lend_tensor(fsdp, &Fsdp::weights, id, tensor);
+  return guarded([&] {
+    auto const owner = object_of(fsdp);
+    required(tensor, "tensor");
+    *tensor = lend(owner->weights({id}), owner->device, borrow(owner, {id}));
+  });
 }
 
 int shardlib_fsdp_gradient_to_dlpack(shardlib_fsdp fsdp, size_t id, DLManagedTensor** tensor) {
-  return lend_tensor(fsdp, &Fsdp::gradient, id, tensor);
+  return guarded([&] {
+    auto const owner = object_of(fsdp);
+    required(tensor, "tensor");
+    *tensor = lend(owner->gradient({id}), owner->device, owner);
+  });
 }
 
 int shardlib_fsdp_set_frozen(shardlib_fsdp fsdp, char const* patterns) {
@@ -133,12 +146,17 @@ int shardlib_fsdp_begin_keep_gathered(shardlib_fsdp fsdp) {
 int shardlib_fsdp_end_keep_gathered(shardlib_fsdp fsdp) {
   return with(fsdp, [](Fsdp& own) {
     own.require_no_weights_lent();
+    require_none(own.kept_borrowers, "the end of keep_gathered");
     end_scope(own.keep_gathered, "keep_gathered");
   });
 }
 
 int shardlib_fsdp_purge(shardlib_fsdp fsdp) {
-  return with(fsdp, [](Fsdp& own) { own.model->purge(); });
+  return with(fsdp, [](Fsdp& own) {
+    own.model->group().host().together("a purge",
+                                       [&] { require_none(own.pool_borrowers, "a purge"); });
+    own.model->purge();
+  });
 }
 
 int shardlib_fsdp_begin_access(shardlib_fsdp fsdp, void* stream, shardlib_shard const** shards,

@@ -51,6 +51,16 @@ int shardlib_model_add(shardlib_model model, char const* name, int ndim, int64_t
   });
 }
 
+int shardlib_model_add_frozen(shardlib_model model, char const* name, int dtype, int ndim,
+                              int64_t const* shape, size_t* id) {
+  return with(model, [&](Model<>& to) {
+    required(id, "id");
+    *id = to.add_frozen(required(name, "name"), shape_from(ndim, shape, "the shape"),
+                        dtype_named(dtype))
+              .index;
+  });
+}
+
 int shardlib_model_tie(shardlib_model model, char const* alias, size_t id) {
   return with(model, [&](Model<>& in) { in.tie(required(alias, "alias"), {id}); });
 }

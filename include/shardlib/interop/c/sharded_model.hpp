@@ -98,9 +98,8 @@ struct Object<shardlib_fsdp> {
     visit_typed([&](auto& typed) {
       auto const view = typed.acquire(unit, pass, CallStream{model->group(), stream}.get());
       for (TensorId const id : units_[unit.index].tensors) {
-        tensors_[id.index].weights.data =
-            const_cast<void*>(static_cast<void const*>(view[id].data()));
-        tensors_[id.index].weights.dtype = model->param_dtype();
+        tensors_[id.index].weights.data = const_cast<void*>(view.address_of(id));
+        tensors_[id.index].weights.dtype = view.dtype_of(id);
       }
     });
     ++units_[unit.index].weight_holds;
@@ -117,7 +116,7 @@ struct Object<shardlib_fsdp> {
     visit_typed([&](auto& typed) {
       auto const view = typed.acquire_gradients(unit, CallStream{model->group(), stream}.get());
       for (TensorId const id : units_[unit.index].tensors) {
-        if (view.has(id)) tensors_[id.index].gradient = view[id].data();
+        if (view.has(id)) tensors_[id.index].gradient = view.address_of(id);
       }
     });
     ++units_[unit.index].gradient_holds;
@@ -156,6 +155,9 @@ struct Object<shardlib_fsdp> {
   ModelInfo info;
   std::vector<shardlib_shard> listed = c_shards(model->shards());
   DLDevice device = dlpack_device<Place>();
+  /// What the DLPack tensors of gathered weights hold, outside `keep_gathered` and inside it.
+  std::weak_ptr<void const> pool_borrowers;
+  std::weak_ptr<void const> kept_borrowers;
   std::optional<Scope> no_sync;
   std::optional<Scope> keep_gathered;
 

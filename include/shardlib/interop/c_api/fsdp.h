@@ -48,6 +48,11 @@ int shardlib_model_create(shardlib_model* model);
 int shardlib_model_add(shardlib_model model, char const* name, int ndim, int64_t const* shape,
                        shardlib_model_add_options const* options, size_t* id);
 
+/** Adds a frozen tensor that keeps `dtype` whatever the model's precision, such as the codes of a
+ * quantised matrix. It holds zeros until it is loaded, or its shards are written. */
+int shardlib_model_add_frozen(shardlib_model model, char const* name, int dtype, int ndim,
+                              int64_t const* shape, size_t* id);
+
 /** Gives a tensor another name. */
 int shardlib_model_tie(shardlib_model model, char const* alias, size_t id);
 
@@ -160,7 +165,8 @@ int shardlib_fsdp_gradient(shardlib_fsdp fsdp, size_t id, void** data);
 /** @} */
 
 /** @{
- * The same as DLPack tensors. Each keeps the memory until its deleter is called. */
+ * The same as DLPack tensors. Each keeps the memory until its deleter is called, so a purge or the
+ * end of keep_gathered that would free it is refused. */
 int shardlib_fsdp_weights_to_dlpack(shardlib_fsdp fsdp, size_t id, DLManagedTensor** tensor);
 int shardlib_fsdp_gradient_to_dlpack(shardlib_fsdp fsdp, size_t id, DLManagedTensor** tensor);
 /** @} */
@@ -183,7 +189,8 @@ int shardlib_fsdp_begin_keep_gathered(shardlib_fsdp fsdp);
 int shardlib_fsdp_end_keep_gathered(shardlib_fsdp fsdp);
 /** @} */
 
-/** Lets go of what is gathered, so that the next acquire gathers again. Every rank calls it. */
+/** Collective. Frees the buffers that units are gathered into. The next pass allocates them again.
+ */
 int shardlib_fsdp_purge(shardlib_fsdp fsdp);
 
 /** Collective. Lists this rank's piece of every tensor, which work on `stream` may then read and
