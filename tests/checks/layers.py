@@ -28,7 +28,8 @@ CONFINED = {
     r"mpi\.h": r"mpi",
     r"shardlib/comm/mpi": r"mpi|^comm/connect\.hpp$",
     r"shardlib/(checkpoint/disk|storage)/": r"^(?!checkpoint/format/)",
-    r"nlohmann/": r"^core/json\.ipp$",
+    r"nlohmann/": r"^core/json_tree\.hpp$",
+    r"shardlib/core/json_tree": r"^(core/json|comm/trace|embedding/plan_file|train/json_lines)\.ipp",
     r"shardlib/core/json\.hpp|xxhash": r"^checkpoint/|^embedding/plan_file|^core/json\.ipp$",
 }
 
@@ -64,9 +65,10 @@ def back_doors(texts: dict[str, str]) -> list[str]:
     for file, text in texts.items():
         friends = re.findall(r"friend (?:class|struct) (?:\w+::)*(\w+)", text)
         made = re.findall(r"Access::make<(?:\w+::)*(\w+)", text)
+        aliases = re.findall(r"using (\w+) =", text)
         faults += [
             f"{file} has private access to or from {name}, which is of another folder"
-            for name in {*friends, *made} - {"Access"}
+            for name in {*friends, *made} - {"Access", *aliases}
             if folder_of(file) not in homes.get(name, {folder_of(file)})
         ]
         for door in {*re.findall(r"friend [^;({=]*?(\w+_\w+)\(", text)} - {"to_string"}:

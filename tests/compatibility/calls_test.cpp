@@ -35,6 +35,12 @@ static_assert(!sl::Placement<int> && !sl::ShardingSpec<int> && !sl::InitOp<int> 
               !sl::WrapPolicy<int> && !sl::ClipPolicy<int> && !sl::RateSchedule<int> &&
               !sl::RowRule<int>);
 
+// extending.md
+static_assert(sl::OptimizerRule<sl::rules::Muon> && sl::ElementRule<sl::rules::AdamW> &&
+              sl::MatrixRule<sl::rules::Muon> && sl::GradientClipper<sl::NoClip>);
+static_assert(!sl::OptimizerRule<int> && !sl::ElementRule<sl::rows::RowwiseAdagrad> &&
+              !sl::MatrixRule<sl::rules::Sgd> && !sl::GradientClipper<int>);
+
 template <class... Thrown>
 constexpr bool are_errors = (std::is_base_of_v<sl::Error, Thrown> && ...);
 

@@ -28,7 +28,7 @@ TRAIN_KG = """
     --global-batch --micro-batch --lr --relation-lr --clip --ranks --timeout
     --sharding=data_parallel|table_wise|row_wise|column_wise|table_row_wise
     --wire=fp32|fp16|bf16|fp8|fp8_rowwise|int8 --plan --save-plan --checkpoint --save-every
-    --resume --export --trace --json
+    --resume --export --trace --json --columns
 """
 PLAN = """
     --model --tables --micro-batch-tokens --activations --hosts --ranks-per-host --cpu --memory

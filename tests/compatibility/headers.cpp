@@ -20,12 +20,15 @@
 #include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/embedding/plan_file.hpp>
 #include <shardlib/embedding/planner.hpp>
+#include <shardlib/fsdp/flat_param_handle.hpp>
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/interop/dlpack.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/best_state.hpp>
 #include <shardlib/optim/clip.hpp>
+#include <shardlib/optim/dense_optimizer.hpp>
 #include <shardlib/optim/ema.hpp>
+#include <shardlib/optim/matrix_optimizer.hpp>
 #include <shardlib/optim/muon.hpp>
 #include <shardlib/optim/sgd.hpp>
 #include <shardlib/optim/sparse_optimizer.hpp>
@@ -37,6 +40,7 @@
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/config.hpp>
 #include <shardlib/train/json_lines.hpp>
+#include <shardlib/train/maybe_shard.hpp>
 #include <shardlib/train/progress.hpp>
 #include <shardlib/train/trainer.hpp>
 #include <shardlib/train/validation.hpp>

@@ -106,7 +106,12 @@ static_assert(requires {
   sl::RankLoad{.table_bytes = {}, .lookup_bytes = {}, .cost_ms = {}};
   sl::RowCodec{.wire = {}, .scale = {}};
   sl::KeyedJagged{.keys = {}, .lengths = {}, .ids = {}, .weights = {}, .offsets = {}};
-  sl::SparseOptions{.lr = {}, .weight_decay = {}, .only = {}, .in_backward = {}};
+  sl::SparseOptions{.lr = {}, .weight_decay = {}, .only = {}, .in_backward = {}, .groups = {}};
+  sl::DenseOptions{.lr = {}, .weight_decay = {}, .groups = {}, .only = {}, .state_dtype = {}};
+  sl::UpdateRates{.lr = {}, .weight_decay = {}, .update = {}};
+  sl::rules::AdamW{.beta1 = {}, .beta2 = {}, .eps = {}};
+  sl::rules::Sgd{.momentum = {}, .nesterov = {}};
+  sl::rules::Muon{.momentum = {}, .nesterov = {}, .iterations = {}, .matches_adamw = {}};
   sl::rows::RowwiseAdagrad{.eps = {}, .decay = {}};
   sl::rows::Adam{.beta1 = {}, .beta2 = {}, .eps = {}};
   sl::RowRates{.lr = {}, .weight_decay = {}, .update = {}};

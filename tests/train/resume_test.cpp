@@ -274,6 +274,17 @@ TEST_CASE_FIXTURE(ScratchFolder, "a log is that of an unbroken run after a kill,
   run("killed", 9, log);
   CHECK(content_of(log) == content_of(path() / "expected"));
 
+  // Version 0.1 wrote a space after each colon. Its lines are cut back to the checkpoint too.
+  fs::remove(log);
+  run("older", 5, log);
+  std::string text;
+  for (char const c : content_of(log)) text += c == ':' ? ": " : std::string{c};
+  put(log, text);
+  run("older", 9, log);
+  text = content_of(log);
+  CHECK(std::erase(text, ' ') > 0);
+  CHECK(text == content_of(path() / "expected"));
+
   fs::remove(log);
   fs::create_symlink("/dev/full", log);
   run("full", 4, log);

@@ -306,7 +306,7 @@ TEST_CASE("stock callbacks validate, stop early, keep the best and log") {
     std::ifstream file{folder.path() / "log"};
     for (std::string line; std::getline(file, line);) lines.push_back(line);
     CHECK(lines.size() == 5);
-    test::check_message(lines.at(2), {"{\"step\": 4, \"loss\": ", "\"validation_loss\": 3}"});
+    test::check_message(lines.at(2), {R"({"step":4,)", R"("loss":)", R"("validation_loss":3.0})"});
 
     Learning<> fresh{world, 100, {}};
     fresh.trainer.add(checkpoints);
