@@ -66,6 +66,10 @@ TEST_CASE("C loads with drop, rename and strict off, and saves a subset") {
     succeeds(shardlib_save(prefixed, part.c_str(), nullptr));
     CHECK(names_in(part) == Names{"base.h.1.weight", "base.head"});
 
+    succeeds(shardlib_state_subset(weights, "*.lora_*", &subset));
+    fails(shardlib_save(subset, part.c_str(), nullptr), SHARDLIB_ERROR_USAGE, {});
+    subset.reset();
+
     CNet<> const other{world, seeded(3)};
     Owned<shardlib_state> const others{other.state()};
     std::vector<float> const untouched = other.whole(1);
