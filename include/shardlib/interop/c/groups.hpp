@@ -10,7 +10,8 @@
 #endif
 
 // A function with C linkage is the same one in any namespace, so the `extern "C"` blocks of this
-// folder define the functions of c.h.
+// folder define the functions of c.h. g++ does not carry their visibility across namespaces, so
+// each block states it again.
 
 namespace shardlib::detail::c {
 

@@ -40,18 +40,13 @@ struct Object<shardlib_state> {
 
 using StateObject = Object<shardlib_state>;
 
-/// The C function that adds `entry_of(Object<Handle>&)` to a state.
-template <class Handle, class EntryOf>
-int add_to(shardlib_state state, Handle handle, EntryOf entry_of) {
-  return with(state, [&](StateObject& own) {
-    auto const source = object_of(handle);
-    own.add(entry_of(*source), source);
-  });
-}
-
+/// The C function that adds the `source()` of an object to a state.
 template <class Handle>
 int add_source(shardlib_state state, Handle handle) {
-  return add_to(state, handle, [](Object<Handle>& own) { return State(own.source()); });
+  return with(state, [&](StateObject& own) {
+    auto const added = object_of(handle);
+    own.add(State(added->source()), added);
+  });
 }
 
 template <class T>
@@ -130,12 +125,14 @@ int shardlib_state_add_tables(shardlib_state state, shardlib_tables tables) {
 }
 
 int shardlib_state_add_updater(shardlib_state state, shardlib_updater updater) {
-  return add_to(state, updater,
-                [](auto& own) { return State{own.state, value("updater.updates", own.updates)}; });
+  return with(state, [&](StateObject& own) {
+    auto const added = object_of(updater);
+    own.add({added->state, value("updater.updates", added->updates)}, added);
+  });
 }
 
 int shardlib_state_add_tensor(shardlib_state state, shardlib_tensor tensor) {
-  return add_to(state, tensor, [](auto& own) { return State(own); });
+  return add_source(state, tensor);
 }
 
 int shardlib_state_add_integer(shardlib_state state, char const* name, int64_t* variable) {

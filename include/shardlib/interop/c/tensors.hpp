@@ -28,6 +28,7 @@ struct Object<shardlib_tensor> {
     shard.memory = Place::memory;
   }
 
+  [[nodiscard]] Object& source() { return *this; }
   [[nodiscard]] std::span<Shard const> shards() const { return {&shard, 1}; }
   void begin_access(StreamRef<Place> /*stream*/) const {}
   void end_write(StreamRef<Place> /*stream*/) const {}

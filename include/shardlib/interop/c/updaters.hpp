@@ -96,14 +96,14 @@ struct Object<shardlib_updater> {
   static constexpr std::string_view name = "shardlib_updater";
 
   /// Collective.
-  Object(std::shared_ptr<Fsdp> source, std::span<std::string const> roles, ClipOptions const& clip)
-      : fsdp{std::move(source)},
-        state{model(), roles},
+  Object(std::shared_ptr<Fsdp> of, std::span<std::string const> roles, ClipOptions const& clip)
+      : fsdp{std::move(of)},
+        state{source(), roles},
         clip_{clip},
-        meter_{model(), ClipOptions{0, clip.kind, clip.error_if_nonfinite}},
-        is_used_(model().parameters().size(), 1) {
+        meter_{source(), ClipOptions{0, clip.kind, clip.error_if_nonfinite}},
+        is_used_(source().parameters().size(), 1) {
     auto moment = state.shards().begin();
-    for (Parameter const& parameter : model().parameters()) {
+    for (Parameter const& parameter : source().parameters()) {
       Shard const& master = parameter.master;
       shardlib_parameter& made = all_.emplace_back();
       made.id = fsdp->info.find(master.tensor->name).value_or(TensorId{}).index;
@@ -117,17 +117,17 @@ struct Object<shardlib_updater> {
     used_.reserve(all_.size());
   }
 
-  [[nodiscard]] ShardedModelBase<Place>& model() const { return fsdp->source(); }
+  [[nodiscard]] ShardedModelBase<Place>& source() const { return fsdp->source(); }
   [[nodiscard]] Clipper<Place, ClipOptions>& scaled() { return meter_; }
 
   /// Collective.
   StepReport step(shardlib_update update, void* context, StreamRef<Place> stream) {
-    model().status()->require_own_weights("step");
+    source().status()->require_own_weights("step");
     StepReport report{};
     try {
       report = meter_(stream).read();
     } catch (NumericError const&) {
-      model().clear_gradients(stream);  // as a step that is skipped with no error does
+      source().clear_gradients(stream);  // as a step that is skipped with no error does
       throw;
     }
     if (!report.skipped) {
@@ -136,8 +136,8 @@ struct Object<shardlib_updater> {
                 stream);
       update(context, used_.data(), used_.size(), ++updates, stream.native());
     }
-    model().end_write(stream);
-    model().clear_gradients(stream);
+    source().end_write(stream);
+    source().clear_gradients(stream);
     state.end_write(stream);
     report.updates = updates;
     return report;
@@ -151,12 +151,12 @@ struct Object<shardlib_updater> {
  private:
   /// Lists the tensors that have a gradient, and multiplies each such sum by `factor`.
   void list_used(float factor, StreamRef<Place> stream) {
-    std::span const parameters = model().parameters();
+    std::span const parameters = source().parameters();
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       if (parameters[i].is_used != nullptr)
         Place::copy(&is_used_[i], parameters[i].is_used, 1, stream);
     }
-    model().group().synchronize(stream);
+    source().group().synchronize(stream);
     used_.clear();
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       if (is_used_[i] == 0) continue;
@@ -164,7 +164,7 @@ struct Object<shardlib_updater> {
       shardlib::for_each(stream, all_[i].count,
                          ScaleGradient{static_cast<float*>(parameters[i].gradient), factor});
     }
-    model().group().synchronize(stream);  // offloaded shards may be updated by the host
+    source().group().synchronize(stream);  // offloaded shards may be updated by the host
   }
 
   ClipOptions clip_;
@@ -204,15 +204,13 @@ int shardlib_updater_step(shardlib_updater updater, shardlib_update update, void
                           void* stream, shardlib_step_report* report) {
   return with(updater, [&](auto& own) {
     StepReport const found = own.step(required(update, "update"), context,
-                                      CallStream{own.model().group(), stream}.get());
+                                      CallStream{own.source().group(), stream}.get());
     if (report != nullptr) *report = c_report(found);
   });
 }
 
 int shardlib_updater_discard(shardlib_updater updater, void* stream) {
-  return with(updater, [&](auto& own) {
-    own.model().clear_gradients(CallStream{own.model().group(), stream}.get());
-  });
+  return with_source(updater, stream, [](auto& model, auto on) { model.clear_gradients(on); });
 }
 
 int shardlib_updater_use_scaler(shardlib_updater updater, shardlib_scaler const* scaler) {
