@@ -47,7 +47,6 @@ TEST_CASE("a configuration is read as people write it") {
         sl::BackwardPrefetch::off);
   CHECK(sl::ShardingConfig::parse({{"param_dtype", "fp16"}, {"use_amp", "false"}}).param_dtype ==
         sl::DType::float32);
-  CHECK(sl::parse_norm("L1") == sl::Norm::l1);
 }
 
 TEST_CASE("what a configuration leaves out has its documented default") {

@@ -249,7 +249,7 @@ class CommandLine : examples::Flags {
     sl::TrainerOptions& trainer = options_.trainer;
     options_.learner.uses_muon = optimizer_ == "muon";
     trainer.state_dtype = sl::parse_dtype(state_dtype_);
-    trainer.clip.kind = sl::parse_norm(norm_);
+    trainer.clip.kind = norm_ == "l1" ? sl::Norm::l1 : norm_ == "l2" ? sl::Norm::l2 : sl::Norm::max;
     trainer.use_warmup_cosine = schedule_ == "cosine";
     if (given("--ema")) trainer.ema = {.decay = ema_decay_};
     require_beside("--patience", "--eval-every");

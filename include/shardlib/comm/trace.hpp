@@ -105,10 +105,6 @@ class Trace final : detail::Recorder {
 
   /// This rank's spans in the Trace Event Format, a line for each. It also fills in `figures`.
   std::string events(Figures& figures) const;
-  static TraceSummary summarise(std::vector<Figures> const& ranks);
-
-  void write(std::string const& text) const;
-
   [[noreturn]] void refuse_file() const;
 
   AnyGroup world_;

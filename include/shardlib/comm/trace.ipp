@@ -22,14 +22,24 @@ SHARDLIB_BODY TraceSummary Trace::finish() {
   std::string const own = events(figures);
   // The ranks' events are written in turn, so that no rank has to hold them all.
   for (int rank = 0; rank < host.size(); ++rank) {
-    write((rank == 0 ? "{\"traceEvents\": [\n" : ",\n") +
-          host.broadcast(what, rank == host.rank() ? own : "", rank));
+    std::string const text = (rank == 0 ? "{\"traceEvents\": [\n" : ",\n") +
+                             host.broadcast(what, rank == host.rank() ? own : "", rank) +
+                             (rank + 1 == host.size() ? "\n]}\n" : "");
+    if (file_) std::fwrite(text.data(), 1, text.size(), file_.get());
   }
-  write("\n]}\n");
   host.together(what, [&] {
     if (file_ && (std::ferror(file_.get()) | std::fclose(file_.release())) != 0) refuse_file();
   });
-  return summarise(host.all_gather(what, figures));
+  TraceSummary summary;
+  for (Figures const& rank : host.all_gather(what, figures)) {
+    summary.seconds = std::max(summary.seconds, rank.seconds);
+    summary.exposed_seconds.push_back(rank.exposed);
+    summary.dropped_spans += rank.dropped;
+  }
+  std::vector<double> const& waits = summary.exposed_seconds;
+  summary.slowest_rank =
+      static_cast<int>(std::min_element(waits.begin(), waits.end()) - waits.begin());
+  return summary;
 }
 
 SHARDLIB_BODY std::size_t Trace::begin(Activity activity, std::string_view name,
@@ -89,18 +99,6 @@ SHARDLIB_BODY std::string Trace::events(Figures& figures) const {
   return text;
 }
 
-SHARDLIB_BODY TraceSummary Trace::summarise(std::vector<Figures> const& ranks) {
-  TraceSummary summary;
-  for (Figures const& rank : ranks) {
-    summary.seconds = std::max(summary.seconds, rank.seconds);
-    summary.exposed_seconds.push_back(rank.exposed);
-    summary.dropped_spans += rank.dropped;
-  }
-  summary.slowest_rank =
-      static_cast<int>(std::ranges::min_element(ranks, {}, &Figures::exposed) - ranks.begin());
-  return summary;
-}
-
 SHARDLIB_BODY void Trace::refuse_file() const {
   std::string const cause = detail::errno_text();
   throw FileError("cannot write the trace ", detail::quote(path_), ": ", cause,
@@ -116,10 +114,6 @@ SHARDLIB_BODY std::string to_string(TraceSummary const& summary) {
   return line.data() + (summary.dropped_spans == 0 ? ""
                                                    : detail::concat("; ", summary.dropped_spans,
                                                                     " later spans were left out"));
-}
-
-SHARDLIB_BODY void Trace::write(std::string const& text) const {
-  if (file_) std::fwrite(text.data(), 1, text.size(), file_.get());
 }
 
 }  // namespace shardlib

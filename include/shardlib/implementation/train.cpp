@@ -6,7 +6,6 @@
 #include <shardlib/train/options.ipp>
 #include <shardlib/train/progress.ipp>
 #include <shardlib/train/sampler.ipp>
-#include <shardlib/train/setting.ipp>
 #include <shardlib/train/sharding_config.ipp>
 #include <shardlib/train/stop_signals.ipp>
 #include <shardlib/train/trainer.ipp>

@@ -2,21 +2,15 @@
 
 #include <shardlib/fsdp/options.hpp>
 #include <shardlib/fsdp/wrap.hpp>
-#include <shardlib/kernels/norm.hpp>
 
 #include <map>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace shardlib {
 
 /// Stands for `wrap::None`, `wrap::BySize` or `wrap::ByKind`.
 enum class WrapKind : std::uint8_t { none, by_size, by_kind };
-
-/// Reads "l1", "l2" or "max", in any letter case.
-/// @throws UsageError that lists the valid names.
-Norm parse_norm(std::string_view name);
 
 /// The policies of a `FullySharded`, chosen at run time. It is also the wrap policy that it names.
 struct ShardingConfig {
@@ -50,10 +44,6 @@ struct ShardingConfig {
   /// The units into which the policy that `wrap` names cuts a model.
   /// @throws UsageError if no module is of one of the `block_classes`.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;
-
- private:
-  /// The model's own spellings of `block_classes`.
-  [[nodiscard]] std::vector<std::string> marked_kinds(ModelInfo const& model) const;
 };
 
 }  // namespace shardlib

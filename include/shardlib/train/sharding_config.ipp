@@ -1,15 +1,109 @@
 #pragma once
 
 #include <shardlib/fsdp/option_table.hpp>
-#include <shardlib/train/setting.hpp>
 #include <shardlib/train/sharding_config.hpp>
 
 #include <algorithm>
+#include <charconv>
 #include <iterator>
+#include <optional>
 #include <set>
 
 namespace shardlib {
 namespace detail {
+
+inline std::string lower_case(std::string_view text) {
+  std::string lower{text};
+  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return lower;
+}
+
+inline std::string_view unquoted(std::string_view text) {
+  constexpr std::string_view around = " \t\r\n\"'";
+  text.remove_prefix(std::min(text.find_first_not_of(around), text.size()));
+  return text.substr(0, text.find_last_not_of(around) + 1);
+}
+
+/// A name in lower case and without Python's qualifiers, so "torch.BFloat16" gives "bfloat16".
+inline std::string plain_name(std::string_view name) {
+  return lower_case(name.substr(name.rfind('.') + 1));
+}
+
+/// One entry of a configuration. Each reader throws a `UsageError` that says what is valid.
+struct Setting {
+  [[nodiscard]] bool is_number() const { return text.find_first_of("-0123456789") == 0; }
+
+  /// The position of the value among `names`.
+  [[nodiscard]] std::size_t choice(std::vector<std::string_view> const& names) const {
+    auto const found = std::find(names.begin(), names.end(), plain_name(text));
+    if (found == names.end()) refuse("one of " + join(names));
+    return static_cast<std::size_t>(found - names.begin());
+  }
+
+  [[nodiscard]] bool flag() const { return choice({"true", "false"}) == 0; }
+
+  [[nodiscard]] DType dtype() const {
+    // Both triples are in the order of `DType`.
+    return static_cast<DType>(choice({"float32", "bfloat16", "float16", "fp32", "bf16", "fp16"}) %
+                              3);
+  }
+
+  [[nodiscard]] Index count(Index low, Index high) const {
+    Index value = 0;
+    char const* const end = text.data() + text.size();
+    auto const [stop, error] = std::from_chars(text.data(), end, value);
+    if (error == std::errc{} && stop == end && low <= value && value <= high) return value;
+    refuse(concat("a whole number from ", low, " to ", high, ", in digits"));
+  }
+
+  /// Names with commas between them.
+  [[nodiscard]] std::vector<std::string> list() const {
+    std::vector<std::string> names;
+    for (std::size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
+      end = std::min(text.find(',', begin), text.size());
+      names.emplace_back(unquoted(std::string_view{text}.substr(begin, end - begin)));
+    }
+    return names;
+  }
+
+  [[noreturn]] void refuse(std::string const& valid) const {
+    throw UsageError(key, " cannot be ", quote(text.substr(0, 80)), ". Use ", valid, '.');
+  }
+
+  std::string_view key;
+  std::string text;
+};
+
+/// The entries of a configuration. The valid keys are those that the parser asks for.
+class Settings {
+ public:
+  explicit Settings(std::map<std::string, std::string> const& entries) {
+    for (auto const& [key, text] : entries) {
+      if (left_.emplace(lower_case(unquoted(key)), unquoted(text)).second) continue;
+      throw UsageError("the option ", quote(key), " is given twice. Keep one.");
+    }
+  }
+
+  /// Removes and returns the entry with this key, if there is one.
+  std::optional<Setting> take(std::string_view key) {
+    if (std::find(asked_.begin(), asked_.end(), key) == asked_.end()) asked_.push_back(key);
+    auto const found = left_.find(std::string{key});
+    if (found == left_.end()) return std::nullopt;
+    Setting setting{key, std::move(found->second)};
+    left_.erase(found);
+    return setting;
+  }
+
+  void require_all_taken() const {
+    if (left_.empty()) return;
+    throw UsageError("there is no sharding option ", quote(left_.begin()->first), ". Use one of ",
+                     join(asked_), '.');
+  }
+
+ private:
+  std::map<std::string, std::string> left_;
+  std::vector<std::string_view> asked_;
+};
 
 /// Reads the keys that the table of options lists.
 inline void read_options(Settings& settings, ShardingOptions& options) {
@@ -31,7 +125,10 @@ inline void read_options(Settings& settings, ShardingOptions& options) {
     } else if constexpr (std::is_same_v<T, DType>) {
       field = setting->dtype();
     } else if constexpr (std::is_enum_v<T>) {
-      field = setting->enumerator(last_choice(field));
+      std::vector<std::string_view> names;
+      for (int value = 0; value <= static_cast<int>(last_choice(field)); ++value)
+        names.push_back(to_string(static_cast<T>(value)));
+      field = static_cast<T>(setting->choice(names));
     } else {
       field = static_cast<T>(setting->count(0, most));
     }
@@ -72,10 +169,6 @@ inline void read_wrapping(Settings& settings, ShardingConfig& config) {
 
 }  // namespace detail
 
-SHARDLIB_BODY Norm parse_norm(std::string_view name) {
-  return detail::Setting{"the norm", name}.enumerator(Norm::max);
-}
-
 SHARDLIB_BODY ShardingConfig
 ShardingConfig::parse(std::map<std::string, std::string> const& entries) {
   detail::Settings settings{entries};
@@ -100,15 +193,9 @@ ShardingConfig::parse(std::map<std::string, std::string> const& entries) {
 
 SHARDLIB_BODY std::vector<UnitSpec> ShardingConfig::units(ModelInfo const& model) const {
   if (wrap == WrapKind::none) return {};
-  std::vector<std::string> const kinds = marked_kinds(model);
-  if (wrap == WrapKind::by_kind) return wrap::ByKind{kinds}.units(model);
-  return wrap::BySize{.min_elements = min_num_params, .only = kinds}.units(model);
-}
-
-SHARDLIB_BODY std::vector<std::string> ShardingConfig::marked_kinds(ModelInfo const& model) const {
   std::set<std::string> known;
   for (ModelInfo::Mark const& mark : model.marks()) known.insert(mark.kind);
-  std::vector<std::string> kinds;
+  std::vector<std::string> kinds;  // the model's own spellings of `block_classes`
   for (std::string const& wanted : block_classes) {
     std::size_t const before = kinds.size();
     std::ranges::copy_if(known, std::back_inserter(kinds), [&](auto const& kind) {
@@ -120,7 +207,8 @@ SHARDLIB_BODY std::vector<std::string> ShardingConfig::marked_kinds(ModelInfo co
                      known.empty() ? "Call Model::mark for each."
                                    : "Use some of " + printable(detail::join(known)) + '.');
   }
-  return kinds;
+  if (wrap == WrapKind::by_kind) return wrap::ByKind{kinds}.units(model);
+  return wrap::BySize{.min_elements = min_num_params, .only = kinds}.units(model);
 }
 
 }  // namespace shardlib
