@@ -233,6 +233,7 @@ TEST_CASE("a purge between a unit's forward and its backward is refused, on any 
     test::Ones<> ones{world};
     CHECK(ones.weight() == 1);
     ones.fsdp.purge();
+    ones.fsdp.begin_access(ones.stream);  // a read, such as a save, does not excuse it
     check_throws<sl::UsageError>([&] { ones.give(1); }, {"freed unit 'root'", "forward again"});
     CHECK(ones.weight() == 1);
     ones.give(1);

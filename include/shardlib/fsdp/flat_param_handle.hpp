@@ -148,14 +148,14 @@ class FlatParamHandle
   /// The view that `gather` returned.
   /// @throws UsageError unless the weights are gathered.
   [[nodiscard]] Weights weights() const {
-    return detail::Access::make<Weights>(this->lend_weights());
+    return detail::Access::make<UnitView<Param const>>(this->lend_weights());
   }
 
   /// Where this micro-batch's mean gradients go, for work queued on `stream` until `reduce`. The
   /// first call allocates and zeroes a whole buffer, and later ones return the same.
   /// @throws UsageError if it has to allocate and the weights are not gathered.
   [[nodiscard]] Gradients gradients(StreamRef<Place> stream) {
-    return detail::Access::make<Gradients>(this->lend_gradients(stream));
+    return detail::Access::make<UnitView<Param>>(this->lend_gradients(stream));
   }
 
  private:

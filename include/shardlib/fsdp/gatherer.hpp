@@ -166,6 +166,9 @@ class Gatherer {
     std::ranges::replace(addresses_, Address::promised, Address::freed);
   }
 
+  /// The weights have changed, so no backward can need the addresses of an earlier forward.
+  void forget_addresses() { std::ranges::fill(addresses_, Address::unpromised); }
+
   /// Collective. Afterwards no other rank reads this rank's slices.
   void begin_write(StreamRef<Place> stream) {
     require_at_rest("the shards cannot be accessed yet");
@@ -177,7 +180,6 @@ class Gatherer {
     require_at_rest("the shards cannot be written yet");
     pool_.forget_contents();
     if (staged_) staged_->forget_copies();
-    std::ranges::fill(addresses_, Address::unpromised);
     order_after(side_, stream, written_);  // gathers read what was written
     meet_peers(stream);
   }

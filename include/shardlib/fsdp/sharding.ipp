@@ -196,6 +196,7 @@ void ShardedModelBase<Place>::end_write(StreamRef<Place> stream) {
 template <class Place>
 void ShardedModelBase<Place>::end_update(StreamRef<Place> stream) {
   parts_->gatherer.end_write(stream);
+  parts_->gatherer.forget_addresses();
   if (has_pending_gradients()) status()->spender = SourceStatus::Spender::outside_writer;
 }
 

@@ -184,7 +184,7 @@ class Model : public ModelInfo {
 
   /// Declares a frozen tensor that keeps the type `T` whatever the model's precision, such as the
   /// codes or the scales of a quantised matrix. Use `std::byte` for a format of your own.
-  /// @param values An init op, or a function `(Range, std::span<T>)` that writes those row-major
+  /// `values` is an init op, or a function `(Range, std::span<T>)` that writes those row-major
   /// elements. Either runs on the host, and each rank asks only for what it holds.
   template <class T, class Values = init::Zeros>
   FrozenId<T> add_frozen(std::string name, Shape const& shape, Values values = {}) {
