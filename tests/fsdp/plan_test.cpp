@@ -1,6 +1,6 @@
 #include <shardlib/fsdp/plan.hpp>
+#include <shardlib/fsdp/prefetcher.hpp>
 #include <shardlib/fsdp/shard_groups.hpp>
-#include <shardlib/fsdp/visit_order.hpp>
 #include <shardlib/tensor/spec.hpp>
 
 #include <random>

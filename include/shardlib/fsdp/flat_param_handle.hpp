@@ -128,14 +128,15 @@ class FlatParamHandle
   FlatParamHandle(Group<Place> const& ranks, Model<Inits...> const& model,
                   FlatParamOptions const& options = {})
       : FlatParamHandle::FlatParamHandleBase{
-            ranks, model, policies(), options,
+            ranks, model, detail::Policies<Place>::template of<Precision, Place>(), options,
             detail::InitsOf<Place, Inits...>{model, ranks.stream()}} {}
 
   /// The most that each rank would hold, with both whole buffers. It neither allocates nor
   /// communicates.
   static MemoryUse memory_needed(Group<Place> const& ranks, ModelInfo const& model,
                                  FlatParamOptions const& options = {}) {
-    return FlatParamHandle::memory_for(ranks, model, policies(), options);
+    return FlatParamHandle::memory_for(
+        ranks, model, detail::Policies<Place>::template of<Precision, Place>(), options);
   }
 
   /// Collective, unless the weights are gathered already. Allocates a whole buffer, and fills it
@@ -156,11 +157,6 @@ class FlatParamHandle
   /// @throws UsageError if it has to allocate and the weights are not gathered.
   [[nodiscard]] Gradients gradients(StreamRef<Place> stream) {
     return detail::Access::make<UnitView<Param>>(this->lend_gradients(stream));
-  }
-
- private:
-  static detail::Policies<Place> policies() {
-    return detail::Policies<Place>::template of<Precision, Place>();
   }
 };
 

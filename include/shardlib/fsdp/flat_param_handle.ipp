@@ -335,8 +335,4 @@ std::shared_ptr<SourceStatus> const& FlatParamHandleBase<Place>::status() const 
   return parts_->status;
 }
 
-/// It lets implementation/placed.hpp compile until that names `FlatParamHandleBase`.
-template <Placement Place>
-class FlatParamHandle<Place, Cpu> {};
-
 }  // namespace shardlib

@@ -69,13 +69,6 @@ class ShardedModel : public ShardedModelBase<Place> {
     return view_of<Weights>(unit, this->gather_weights(unit, memory, stream));
   }
 
-  /// Collective. Like `gather_into`, for an engine that computes on the codes of an int8 or fp8
-  /// `gather_codec`. Element i of `handle(unit).layout()` is `codes[i]` times `scales[i / 64]`.
-  void gather_codes_into(Unit unit, std::span<std::uint8_t> codes, std::span<float> scales,
-                         StreamRef<Place> stream) {
-    this->gather_codes(unit, codes, scales, stream);
-  }
-
   /// Where this micro-batch's gradients go, for work queued on `stream` until the matching
   /// `finish_backward`. It is collective if it has to begin a backward pass.
   /// @throws UsageError if a live unit has this one's buffer.
@@ -146,22 +139,21 @@ class FullySharded : public ShardedModel<typename detail::Checked<Precision, Pla
   template <class Wrap, class... Inits>
   FullySharded(Group<Place> const& world, Model<Inits...> const& model, Wrap const& wrap,
                ShardingOptions const& options = {})
-      : FullySharded::ShardedModel{
-            world,      model,   detail::UnitsOf<Wrap>{wrap, model},
-            policies(), options, detail::InitsOf<Place, Inits...>{model, world.stream()}} {}
+      : FullySharded::ShardedModel{world,
+                                   model,
+                                   detail::UnitsOf<Wrap>{wrap, model},
+                                   detail::Policies<Place>::template of<Precision, StatePlace>(),
+                                   options,
+                                   detail::InitsOf<Place, Inits...>{model, world.stream()}} {}
 
   /// What each rank would allocate, found without allocating. It communicates only to find the
   /// ranks of a host, for `hybrid_shard` without `shard_ranks`.
   template <class Wrap>
   static MemoryUse memory_needed(Group<Place> const& world, ModelInfo const& model,
                                  Wrap const& wrap, ShardingOptions const& options = {}) {
-    return FullySharded::memory_for(world, model, detail::UnitsOf<Wrap>{wrap, model}, policies(),
+    return FullySharded::memory_for(world, model, detail::UnitsOf<Wrap>{wrap, model},
+                                    detail::Policies<Place>::template of<Precision, StatePlace>(),
                                     options);
-  }
-
- private:
-  static detail::Policies<Place> policies() {
-    return detail::Policies<Place>::template of<Precision, StatePlace>();
   }
 };
 

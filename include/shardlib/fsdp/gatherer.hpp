@@ -61,7 +61,6 @@ class Gatherer {
     if (stages_gathers(options)) staged();
   }
 
-  [[nodiscard]] bool is_in_place() const { return in_place_; }
   [[nodiscard]] bool is_keeping() const { return is_keeping_; }
   [[nodiscard]] bool is_lending() const { return is_keeping_ || pool_.is_any_held(); }
   [[nodiscard]] bool is_gathered(std::size_t unit) { return pool_.slot(unit).unit == unit; }

@@ -86,16 +86,7 @@ struct Policies : Numerics {
   template <class Precision, class StatePlace>
   static Policies of() {
     using Chosen = typename Precision::Algorithm;
-    if constexpr (std::is_void_v<Chosen>) {
-      return with<DefaultAlgorithm<Place>, Precision, StatePlace>();
-    } else {
-      return with<Chosen, Precision, StatePlace>();
-    }
-  }
-
- private:
-  template <class Algorithm, class Precision, class StatePlace>
-  static Policies with() {
+    using Algorithm = std::conditional_t<std::is_void_v<Chosen>, DefaultAlgorithm<Place>, Chosen>;
     using Param = typename Precision::Param;
     using Reduce = typename Precision::Reduce;
     return {{dtype_of<Param>, dtype_of<Reduce>, std::is_same_v<Algorithm, Native>,
@@ -104,6 +95,7 @@ struct Policies : Numerics {
             {scatter<Algorithm, Reduce, float>, all<Algorithm, Reduce, float>}};
   }
 
+ private:
   template <class Algorithm, class Reduce, class In>
   static void scatter(Group<Place> const& group, void const* in, std::span<float> out,
                       ReduceOptions const& options, StreamRef<Place> stream) {

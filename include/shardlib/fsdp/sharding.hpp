@@ -48,7 +48,7 @@ class ShardedModelBase {
   /// The dtype of the weights and gradients that the engine sees.
   [[nodiscard]] DType param_dtype() const;
   /// Whether the engine gives sums, and not means.
-  [[nodiscard]] bool gives_sums() const;
+  [[nodiscard]] bool gives_sums() const { return status()->gives_sums; }
   /// How many ranks share one replica.
   [[nodiscard]] int shard_ranks() const;
 
@@ -121,6 +121,12 @@ class ShardedModelBase {
   /// Collective. Starts gathering a unit, unless it is gathered or a live unit has its buffer.
   void prefetch(Unit unit);
 
+  /// Collective. Like `ShardedModel::gather_into`, for an engine that computes on the codes of an
+  /// int8 or fp8 `gather_codec`. Element i of `handle(unit).layout()` is `codes[i]` times `scales[i
+  /// / 64]`.
+  void gather_codes_into(Unit unit, std::span<std::uint8_t> codes, std::span<float> scales,
+                         StreamRef<Place> stream);
+
   /// Ends one `acquire`. Work that is already queued on `stream` may still read the unit. It may
   /// prefetch, so it is collective. Throws `UsageError` if the unit is not held.
   void release(Unit unit, StreamRef<Place> stream);
@@ -157,7 +163,7 @@ class ShardedModelBase {
   // For checkpoints. See `ShardSource`.
 
   /// What a checkpoint shows when its caller names no view. Every rank sets the same.
-  [[nodiscard]] ViewChoice& view();
+  [[nodiscard]] ViewChoice& view() { return view_; }
   /// What `LocalView` shows: each flat slice, and the buffers. The list lasts as long as the model.
   [[nodiscard]] std::span<Shard const> flat_shards() const;
   /// A text that differs whenever the flat slices mean something else.
@@ -181,8 +187,6 @@ class ShardedModelBase {
   [[nodiscard]] detail::UnitLayout const& layouts_of(Unit unit) const;
   detail::Gathered acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream);
   detail::Gathered gather_weights(Unit unit, detail::Argument const& flat, StreamRef<Place> stream);
-  void gather_codes(Unit unit, std::span<std::uint8_t> codes, std::span<float> scales,
-                    StreamRef<Place> stream);
   void* lend_gradients(Unit unit, StreamRef<Place> stream);
   /// @}
 
@@ -197,6 +201,7 @@ class ShardedModelBase {
   void visit_idly(Unit unit, Pass pass, StreamRef<Place> stream);
 
   std::unique_ptr<detail::ShardingParts<Place>> parts_;
+  ViewChoice view_;
 };
 
 }  // namespace shardlib

@@ -12,7 +12,7 @@ ShardedModelBase<Place>::~ShardedModelBase() {}
 
 template <class Place>
 MemoryUse ShardedModelBase<Place>::memory() const {
-  MemoryUse use = parts_->set_up.memory(parts_->gatherer.is_in_place());
+  MemoryUse use = parts_->set_up.memory(false);
   use.gather_buffers = parts_->gatherer.bytes();
   use.gradient_buffers += parts_->reducer.sum_bytes();
   return use;
@@ -21,11 +21,6 @@ MemoryUse ShardedModelBase<Place>::memory() const {
 template <class Place>
 DType ShardedModelBase<Place>::param_dtype() const {
   return parts_->set_up.numerics.param;
-}
-
-template <class Place>
-bool ShardedModelBase<Place>::gives_sums() const {
-  return parts_->options().gives_sums;
 }
 
 template <class Place>
@@ -211,11 +206,6 @@ void ShardedModelBase<Place>::clear_gradients(StreamRef<Place> stream) {
 }
 
 template <class Place>
-ViewChoice& ShardedModelBase<Place>::view() {
-  return parts_->view;
-}
-
-template <class Place>
 std::span<Shard const> ShardedModelBase<Place>::flat_shards() const {
   return parts_->flat_shards;
 }
@@ -292,8 +282,8 @@ detail::Gathered ShardedModelBase<Place>::gather_weights(Unit unit, detail::Argu
 }
 
 template <class Place>
-void ShardedModelBase<Place>::gather_codes(Unit unit, std::span<std::uint8_t> codes,
-                                           std::span<float> scales, StreamRef<Place> stream) {
+void ShardedModelBase<Place>::gather_codes_into(Unit unit, std::span<std::uint8_t> codes,
+                                                std::span<float> scales, StreamRef<Place> stream) {
   if (BlockCodec const codec = parts_->options().gather_codec;
       codec != BlockCodec::int8 && codec != BlockCodec::fp8) {
     throw UsageError("gather_codec is ", codec,

@@ -130,7 +130,6 @@ struct ShardingParts {
   std::vector<Parameter> parameters;
   std::vector<Shard> shards;
   std::vector<Shard> flat_shards;
-  ViewChoice view;
   /// Null unless `check_access` or AddressSanitizer asks for it.
   std::unique_ptr<AccessCheck<Place>> access_check;
   bool has_looked_for_stale_copies = false;
