@@ -9,7 +9,7 @@ namespace test {
 namespace {
 
 using sl::detail::LayoutRule;
-using sl::detail::ManifestParser;
+using sl::detail::parse_manifest;
 
 std::string sample_manifest() {
   sl::detail::Manifest manifest{.ranks = 2, .values = {{"step", "12"}, {"note", "\"é\"\n"}}};
@@ -24,10 +24,10 @@ std::string sample_manifest() {
 
 TEST_CASE("a manifest reads back, however an editor lays it out") {
   std::string const text = sample_manifest();
-  CHECK(manifest_json(ManifestParser::parse(text, "it")) == text);
+  CHECK(manifest_json(parse_manifest(text, "it")) == text);
   std::string edited = "\xef\xbb\xbf\r\n";
   for (char const c : text) edited += c == '\n' ? std::string{"\r\n\r\n\t"} : std::string{c};
-  CHECK(manifest_json(ManifestParser::parse(edited, "it")) == text);
+  CHECK(manifest_json(parse_manifest(edited, "it")) == text);
 }
 
 TEST_CASE("every flipped bit of a manifest is found, and a newer version is named") {
@@ -35,19 +35,17 @@ TEST_CASE("every flipped bit of a manifest is found, and a newer version is name
   for (std::size_t bit = 0; bit < text.size() * 8; ++bit) {
     std::string changed = text;
     changed[bit / 8] = static_cast<char>(changed[bit / 8] ^ (1 << bit % 8));
-    check_throws<sl::FileError>([&] { ManifestParser::parse(changed, "the file"); }, {"the file"});
+    check_throws<sl::FileError>([&] { parse_manifest(changed, "the file"); }, {"the file"});
   }
   check_throws<sl::FileError>(
       [] {
-        ManifestParser::parse(R"({"files": 3, "version": 2, "format": "shardlib checkpoint"})",
-                              "it");
+        parse_manifest(R"({"files": 3, "version": 2, "format": "shardlib checkpoint"})", "it");
       },
       {"version 2", "newer shardlib"});
   for (char const* const name : {"../x", "/x", "a/b", ""}) {
     std::string const climbing =
         manifest_json(sl::detail::Manifest{.ranks = 1, .files = {{name, {}}}});
-    check_throws<sl::FileError>([&] { ManifestParser::parse(climbing, "it"); },
-                                {"not in its folder"});
+    check_throws<sl::FileError>([&] { parse_manifest(climbing, "it"); }, {"not in its folder"});
   }
 }
 
@@ -55,8 +53,7 @@ TEST_CASE("a manifest's limits are named, and nothing can be slipped into it") {
   auto const refuses = [](std::string_view old, std::string const& edit, std::string_view phrase) {
     std::string text = sample_manifest();
     text.replace(text.find(old), old.size(), edit);
-    check_throws<sl::FileError>([&] { ManifestParser::parse(text, "the file"); },
-                                {"the file", phrase});
+    check_throws<sl::FileError>([&] { parse_manifest(text, "the file"); }, {"the file", phrase});
   };
   refuses("[2, 3]", "[1,1,1,1,1,1,1,1,1]", "limit of 8");
   refuses("[2, 3]", "[1099511627776, 1099511627776]", "limit of 2^59");

@@ -38,8 +38,8 @@ inline void write_shard(fs::path const& path, sl::Index rank) {
   sl::detail::ShardWriter writer{path, pieces};
   std::array<std::byte, 64> const zeros{};
   for (StoredPiece const& piece : pieces) {
-    sl::DType const dtype = sl::detail::stored_as(piece.entry).dtype;
-    writer.write(piece.entry.name, {0, piece.box.numel()}, dtype, zeros.data());
+    sl::DType const dtype = sl::detail::stored_as(piece).dtype;
+    writer.write(piece.name, {0, piece.box.numel()}, dtype, zeros.data());
   }
   writer.finish();
 }
@@ -77,7 +77,7 @@ inline void put_with_frame(fs::path const& path, std::string_view header) {
   put(path, test::safetensors(std::string{header}));
   sl::Index end = 0;
   accepts<sl::FileError>(path.native(), [&] {
-    for (auto const& tensor : sl::detail::HeaderParser::parse(path.native(), header).tensors)
+    for (auto const& tensor : sl::detail::parse_entries(path.native(), header).tensors)
       end = std::max(end, tensor.bytes.end);
   });
   if (end > 0) fs::resize_file(path, std::min(end, most_bytes));
@@ -185,15 +185,15 @@ inline void run_manifest(std::string_view input) {
   };
   open_under(input);
 
-  using sl::detail::ManifestParser;
+  using sl::detail::parse_manifest;
   sl::detail::Manifest manifest;
-  auto const parse = [&] { manifest = ManifestParser::parse_members(input, "it").manifest; };
+  auto const parse = [&] { manifest = sl::detail::parse_unverified_manifest(input, "it").first; };
   if (!accepts<sl::FileError>("it", parse)) return;
   for (auto const& [name, file] : manifest.files) {
     require(fs::path{name}.filename() == name && name != "..", "a file is in the folder");
   }
   std::string const mended = manifest_json(manifest);
-  require(manifest_json(ManifestParser::parse(mended, "it")) == mended, "a manifest reads back");
+  require(manifest_json(parse_manifest(mended, "it")) == mended, "a manifest reads back");
   if (mended != input) open_under(mended);
 }
 

@@ -50,8 +50,9 @@ class State {
     static_assert(CheckpointView<View>,
                   "shardlib: a view must be copyable and have `Listing list(ViewRequest const&) "
                   "const`, and a source needs `Place`, `shards`, `begin_access` and `end_write`");
+    constexpr bool takes_flat_form = requires { requires View::takes_flat_form; };
     parts_.emplace_back([view](ViewRequest request) {
-      if constexpr (!requires { requires View::takes_flat_form; }) request.allows_flat_form = false;
+      if (!takes_flat_form) request.allows_flat_form = false;
       Listing listing = view.list(request);
       detail::check_edits(listing);
       return listing;

@@ -159,8 +159,7 @@ SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const&
     }
     contents = detail::manifest_json(own);
   });
-  auto const first =
-      detail::ManifestParser::parse(host.broadcast(what, contents, 0), "the state dict");
+  auto const first = detail::parse_manifest(host.broadcast(what, contents, 0), "the state dict");
   std::vector<StoredTensor> tensors;
   for (auto const& [name, entry] : first.tensors) tensors.push_back(entry.tensor);
   detail::LoadPlan plan;

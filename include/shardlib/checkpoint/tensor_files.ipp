@@ -65,13 +65,13 @@ SHARDLIB_BODY void TensorFiles::verify(ProgressCallback const& progress) const {
   detail::FileSet const& files = index_->files();
   std::uint64_t total = 0;
   for (std::size_t file = 0; file < files.size(); ++file) {
-    for (auto const& piece : files.header(file).pieces) total += piece.entry.bytes.size();
+    for (auto const& piece : files.header(file).pieces) total += piece.bytes.size();
   }
   std::uint64_t done = 0;
   std::vector<std::byte> chunk(detail::checksum_chunk_bytes);
   for (std::size_t file = 0; file < files.size(); ++file) {
     for (detail::StoredPiece const& piece : files.header(file).pieces) {
-      DType const dtype = detail::stored_as(piece.entry).dtype;
+      DType const dtype = detail::stored_as(piece).dtype;
       detail::PieceReader reader{files.open(file), piece, dtype};
       detail::for_each_range({0, piece.box.numel()}, dtype, chunk.size(), [&](Range range) {
         reader.read(range, dtype, chunk.data());

@@ -16,7 +16,6 @@
 #include <shardlib/checkpoint/steps/guards.ipp>
 #include <shardlib/checkpoint/steps/load_plan.ipp>
 #include <shardlib/checkpoint/steps/loader.ipp>
-#include <shardlib/checkpoint/steps/name_finder.ipp>
 #include <shardlib/checkpoint/steps/replicas.ipp>
 #include <shardlib/checkpoint/steps/run_index.ipp>
 #include <shardlib/checkpoint/steps/save_job.ipp>

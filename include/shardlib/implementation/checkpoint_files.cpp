@@ -1,6 +1,5 @@
 // Storage, and the files of checkpoints. None of it needs ranks.
 
-#include <shardlib/checkpoint/disk/catalogue.ipp>
 #include <shardlib/checkpoint/disk/checkpoint_folder.ipp>
 #include <shardlib/checkpoint/disk/export_folder.ipp>
 #include <shardlib/checkpoint/disk/file_set.ipp>

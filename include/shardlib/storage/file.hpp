@@ -94,7 +94,6 @@ void write_small_file(Path const& path, std::string_view content);
 
 /// Makes a folder and its parents, and returns those that were missing, outermost first.
 std::vector<Path> make_folders(Path const& folder);
-Descriptor open_folder(Path const& path);
 
 /// Makes the folder's entries durable. EINVAL comes from file systems that have no such step.
 void sync_folder(Path const& path);

@@ -116,14 +116,9 @@ SHARDLIB_BODY std::vector<Path> make_folders(Path const& folder) {
   return made;
 }
 
-SHARDLIB_BODY Descriptor open_folder(Path const& path) {
-  Descriptor folder{::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-  if (!folder) fail_to("open the folder", path);
-  return folder;
-}
-
 SHARDLIB_BODY void sync_folder(Path const& path) {
-  Descriptor const folder = open_folder(path);
+  Descriptor const folder{::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+  if (!folder) fail_to("open the folder", path);
   if (::fsync(folder.get()) != 0 && errno != EINVAL) fail_to("flush the folder", path);
 }
 

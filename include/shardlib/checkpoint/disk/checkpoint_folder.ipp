@@ -8,7 +8,7 @@ namespace shardlib::detail {
 SHARDLIB_BODY Manifest read_manifest(Path const& folder) {
   Path const path = folder / manifest_name;
   std::string const subject = "the manifest " + quote_path(path);
-  return ManifestParser::parse(read_json_text(File::open(path), subject), subject);
+  return parse_manifest(read_json_text(File::open(path), subject), subject);
 }
 
 SHARDLIB_BODY bool is_checkpoint(Path const& folder) {

@@ -40,7 +40,9 @@ class FileSet {
   [[nodiscard]] Header const& header(std::size_t number) const;
 
   /// A file's piece of a tensor, or null.
-  [[nodiscard]] StoredPiece const* find(std::size_t number, std::string_view name) const;
+  [[nodiscard]] StoredPiece const* find(std::size_t number, std::string_view name) const {
+    return find_by_name(header(number).pieces, name);
+  }
   [[nodiscard]] std::shared_ptr<File const> open(std::size_t number) const;
 
  private:
@@ -61,6 +63,9 @@ class FileSet {
   mutable std::deque<Entry> entries_;
   mutable std::deque<std::size_t> open_;
 };
+
+/// Throws unless a piece of those files has the tensor's dtype, and lies inside it.
+void require_part_of(FileSet const& files, StoredTensor const& tensor, StoredPiece const& piece);
 
 }  // namespace shardlib::detail
 

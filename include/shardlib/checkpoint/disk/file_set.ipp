@@ -68,14 +68,6 @@ SHARDLIB_BODY FileSet::Header const& FileSet::header(std::size_t number) const {
   return made;
 }
 
-SHARDLIB_BODY StoredPiece const* FileSet::find(std::size_t number, std::string_view name) const {
-  auto const& pieces = header(number).pieces;
-  auto const found = std::ranges::lower_bound(pieces, name, {}, [](StoredPiece const& piece) {
-    return std::string_view{piece.entry.name};
-  });
-  return found != pieces.end() && found->entry.name == name ? &*found : nullptr;
-}
-
 SHARDLIB_BODY std::shared_ptr<File const> FileSet::open(std::size_t number) const {
   std::scoped_lock const lock{mutex_};
   return open_locked(number);
@@ -95,6 +87,14 @@ SHARDLIB_BODY std::shared_ptr<File const> FileSet::open_locked(std::size_t numbe
   entry.identity = file.identity();
   open_.push_back(number);
   return entry.file = std::make_shared<File const>(std::move(file));
+}
+
+SHARDLIB_BODY void require_part_of(FileSet const& files, StoredTensor const& tensor,
+                                   StoredPiece const& piece) {
+  if (piece.format_dtype == tensor.format_dtype && piece.box.fits_in(tensor.shape)) return;
+  throw FileError(quote_path(files.path(piece.file)), " holds ", piece.format_dtype, ' ', piece.box,
+                  " of ", quote(tensor.name), ", which is ", tensor.format_dtype, ' ', tensor.shape,
+                  " elsewhere. Keep the files of different models apart, or give the path of one.");
 }
 
 }  // namespace shardlib::detail

@@ -40,15 +40,15 @@ SHARDLIB_BODY void const* PieceReader::cached(Index number, Range elements) {
 }
 
 SHARDLIB_BODY void PieceReader::read_chunk(Index number, Range elements, void* out) const {
-  std::uint64_t const offset = offset_of(piece_->entry, elements.begin, dtype_);
+  std::uint64_t const offset = offset_of(*piece_, elements.begin, dtype_);
   std::size_t const bytes = bytes_of(elements.size(), dtype_);
-  if (!file_->try_read(offset, out, bytes)) refuse_cut_file(*file_, piece_->entry);
+  if (!file_->try_read(offset, out, bytes)) refuse_cut_file(*file_, *piece_);
   std::string_view const sums = piece_->checksums;
   if (sums.empty() || sums.substr(static_cast<std::size_t>(number) * checksum_digits,
                                   checksum_digits) == checksum_of(out, bytes)) {
     return;
   }
-  throw FileError(quote(piece_->entry.name), " in ", quote_path(file_->path()),
+  throw FileError(quote(piece_->name), " in ", quote_path(file_->path()),
                   " is damaged: the checksum of bytes ", offset, " to ", offset + bytes,
                   " does not match. Restore the file, or use an earlier ", "checkpoint.");
 }

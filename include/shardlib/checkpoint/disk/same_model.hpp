@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/header_entry.hpp>
+#include <shardlib/checkpoint/format/safetensors_format.hpp>
 #include <shardlib/checkpoint/options.hpp>
 #include <shardlib/storage/file.hpp>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/catalogue.hpp>
+#include <shardlib/checkpoint/disk/file_set.hpp>
 #include <shardlib/storage/staging_folder.hpp>
 #include <shardlib/tensor/piece.hpp>
 
@@ -65,7 +65,6 @@ class TensorIndex {
                                                            std::span<Box const> boxes) const;
   void open_checkpoint();
   void open_folder(bool every_file);
-  static bool has_checksums(std::span<StoredPiece const> pieces);
   void open_alone(Path const& path);
   std::size_t open_whole(Path const& path);
   void open_indexed(Path const& index);
@@ -75,8 +74,8 @@ class TensorIndex {
   std::vector<StoredTensor> tensors_;  // sorted by name
   Manifest manifest_;
   std::multimap<Index, std::size_t> by_rank_;
-  /// It is filled only for files with no manifest.
-  Catalogue catalogue_;
+  /// Each tensor's pieces, in the order of the files. It is filled only if there is no manifest.
+  std::map<std::string_view, std::vector<StoredPiece const*>> pieces_;
 };
 
 }  // namespace shardlib::detail

@@ -12,6 +12,44 @@
 
 namespace shardlib::detail {
 
+/// Throws unless the pieces hold each element of `box` once, in the tensor's dtype.
+inline void require_tiling(FileSet const& files, Path const& folder, StoredTensor const& tensor,
+                           Box const& box, std::span<StoredPiece const* const> pieces) {
+  std::uint64_t marks = 0;
+  std::uint64_t elements = 0;  // files can be made whose marks collide
+  std::vector<Box> boxes;
+  for (StoredPiece const* const piece : pieces) {
+    require_part_of(files, tensor, *piece);
+    boxes.push_back(intersection(piece->box, box));
+    marks += tiling_mark(boxes.back());
+    elements += static_cast<std::uint64_t>(boxes.back().numel());
+  }
+  if (marks == tiling_mark(box) && std::cmp_equal(elements, box.numel())) return;
+  if (auto const both = BoxIndex{boxes}.find_overlap()) {
+    throw FileError(quote_path(files.path(pieces[both->first]->file)), " and ",
+                    quote_path(files.path(pieces[both->second]->file)), " both hold elements of ",
+                    quote(tensor.name),
+                    ". Remove one, add an index, or give the path of one file.");
+  }
+  throw FileError("the files in ", quote_path(folder), " lack some elements of ",
+                  quote(tensor.name), " of shape ", tensor.shape,
+                  ". A shard is missing: restore it, or save again.");
+}
+
+/// Grows a tensor's shape until it holds the box. With no manifest, it ends where its pieces do.
+inline void reach(StoredTensor& tensor, Box const& box, Path const& file) {
+  Shape whole = tensor.shape;
+  for (int dim = 0; dim < std::min(whole.ndim(), box.sizes.ndim()); ++dim) {
+    whole[dim] = std::max(whole[dim], extent_of(box, dim).end);
+  }
+  if (is_within_limits(whole)) {
+    widen(tensor, whole);
+    if (is_within_limits(tensor.format_shape)) return;
+  }
+  throw FileError(quote_path(file), " holds ", box, " of ", quote(tensor.name),
+                  ", which takes that past the limit of 2^59 elements. Save it again.");
+}
+
 SHARDLIB_BODY TensorIndex::TensorIndex(Path const& path, bool every_file) try
     : path_{readable_path(path)} {
   std::error_code ignored;  // opening it says what is wrong
@@ -26,7 +64,14 @@ SHARDLIB_BODY TensorIndex::TensorIndex(Path const& path, bool every_file) try
   } else {
     open_alone(path_);
   }
-  tensors_ = catalogue_.infer_tensors(files_, path_);
+  tensors_.reserve(pieces_.size());
+  for (auto const& [name, pieces] : pieces_) {
+    StoredTensor& tensor = tensors_.emplace_back(stored_as(*pieces.front()));
+    if (tensor.is_too_deep) continue;
+    for (StoredPiece const* const piece : pieces)
+      reach(tensor, piece->box, files_.path(piece->file));
+    require_tiling(files_, path_, tensor, Box::whole(tensor.shape), pieces);
+  }
   for (std::size_t file = 0; file < files_.size(); ++file) {
     manifest_.values.insert(files_.header(file).notes.begin(), files_.header(file).notes.end());
   }
@@ -44,11 +89,11 @@ SHARDLIB_BODY std::string TensorIndex::identity() const {
   constexpr std::size_t most_samples = 1024;
   constexpr Index sample_bytes = 64;
   for (std::size_t i = 0; i < tensors_.size(); i += ceil_div(tensors_.size(), most_samples)) {
-    StoredPiece const& piece = *catalogue_.pieces_of(tensors_[i].name).front();
-    Range const bytes = piece.entry.bytes;
+    StoredPiece const& piece = *pieces_.at(tensors_[i].name).front();
+    Range const bytes = piece.bytes;
     Index const count = std::min(bytes.size(), sample_bytes);
     auto const file = files_.open(piece.file);
-    if (std::cmp_less(file->size(), bytes.end)) refuse_cut_file(*file, piece.entry);
+    if (std::cmp_less(file->size(), bytes.end)) refuse_cut_file(*file, piece);
     text += file->read_text(static_cast<std::uint64_t>(bytes.begin + (bytes.size() - count) / 2),
                             static_cast<std::size_t>(count));
   }
@@ -109,7 +154,7 @@ SHARDLIB_BODY void TensorIndex::require_readable_as(StoredTensor const& tensor,
 
 SHARDLIB_BODY std::vector<StoredPiece const*> TensorIndex::candidates(
     StoredTensor const& tensor, std::span<Box const> boxes) const {
-  if (!has_manifest()) return catalogue_.pieces_of(tensor.name);
+  if (!has_manifest()) return pieces_.at(tensor.name);
   std::set<std::pair<Index, Index>> spans;
   for (Box const& box : boxes) {
     if (box.numel() == 0) continue;
@@ -137,6 +182,10 @@ SHARDLIB_BODY void TensorIndex::open_checkpoint() {
   for (auto const& [name, entry] : manifest_.tensors) tensors_.push_back(entry.tensor);
 }
 
+inline bool has_checksums(std::span<StoredPiece const> pieces) {
+  return std::ranges::any_of(pieces, [](auto const& piece) { return !piece.checksums.empty(); });
+}
+
 SHARDLIB_BODY void TensorIndex::open_folder(bool every_file) {
   if (auto const index = find_index(path_)) return open_indexed(*index);
   std::vector<std::string> names{std::string{weights_name}};
@@ -151,10 +200,6 @@ SHARDLIB_BODY void TensorIndex::open_folder(bool every_file) {
   if (!names.front().starts_with("shard-")) require_whole_series(path_, names);
 }
 
-SHARDLIB_BODY bool TensorIndex::has_checksums(std::span<StoredPiece const> pieces) {
-  return std::ranges::any_of(pieces, [](auto const& piece) { return !piece.checksums.empty(); });
-}
-
 SHARDLIB_BODY void TensorIndex::open_alone(Path const& path) {
   if (!has_checksums(files_.header(open_whole(path)).pieces) ||
       rank_of_shard_file(path.filename().native()) < 0)
@@ -164,7 +209,7 @@ SHARDLIB_BODY void TensorIndex::open_alone(Path const& path) {
 
 SHARDLIB_BODY std::size_t TensorIndex::open_whole(Path const& path) {
   std::size_t const file = files_.add(path);
-  for (StoredPiece const& piece : files_.header(file).pieces) catalogue_.add(piece);
+  for (StoredPiece const& piece : files_.header(file).pieces) pieces_[piece.name].push_back(&piece);
   return file;
 }
 
@@ -184,7 +229,7 @@ SHARDLIB_BODY void TensorIndex::open_indexed(Path const& index) {
     for (std::string const& name : names) {
       StoredPiece const* const piece = files_.find(number, name);
       if (piece == nullptr) throw faulty(name, ", which does not hold it");
-      catalogue_.add(*piece);
+      pieces_[piece->name].push_back(piece);
     }
   }
 }

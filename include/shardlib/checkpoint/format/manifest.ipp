@@ -6,6 +6,7 @@
 #include <shardlib/core/json_limits.hpp>
 
 #include <algorithm>
+#include <set>
 
 namespace shardlib::detail {
 
@@ -77,150 +78,191 @@ SHARDLIB_BODY std::optional<std::uint64_t> claimed_version(std::string_view text
   return is_ours ? std::optional{version} : std::nullopt;
 }
 
-SHARDLIB_BODY Manifest ManifestParser::parse(std::string_view text, std::string const& subject) {
-  Members members = parse_members(text, subject);
-  if (checksum_of(canonical_text(members.manifest)) != members.checksum) {
-    ManifestParser{subject}.refuse("its checksum does not match");
+class ManifestParser {
+ public:
+  explicit ManifestParser(std::string subject) : subject_{std::move(subject)} {}
+
+  std::pair<Manifest, std::string> parse(std::string_view text) {
+    require_known_format(text);
+    walk_json(text, subject_, [this](JsonValue const& value) { take(value); });
+    finish_tensor();
+    if (manifest_.ranks == 0) refuse("it names no ranks");
+    return {std::move(manifest_), std::move(checksum_)};
   }
-  return std::move(members.manifest);
-}
 
-SHARDLIB_BODY ManifestParser::Members ManifestParser::parse_members(std::string_view text,
-                                                                    std::string const& subject) {
-  ManifestParser parser{subject};
-  parser.require_known_format(text);
-  walk_json(text, subject, [&](JsonValue const& value) { parser.take(value); });
-  parser.finish_tensor();
-  if (parser.manifest_.ranks == 0) parser.refuse("it names no ranks");
-  return {std::move(parser.manifest_), std::move(parser.checksum_)};
-}
-
-SHARDLIB_BODY void ManifestParser::require_known_format(std::string_view text) const {
-  std::uint64_t const version = claimed_version(text).value_or(0);
-  if (version == 0) {
-    walk_json(text, subject_, [](JsonValue const&) {});  // bad syntax is the better explanation
-    refuse("it lacks shardlib's \"format\" and \"version\"");
+  [[noreturn]] void refuse(std::string_view fault) const {
+    throw FileError(subject_, " is damaged: ", fault,
+                    ". Restore it, or use an earlier checkpoint.");
   }
-  if (version <= format_version) return;
-  throw FileError(subject_, " has the format version ", version,
-                  ", but this shardlib reads up to version ", format_version,
-                  ". Use a newer shardlib.");
-}
 
-SHARDLIB_BODY void ManifestParser::take(JsonValue const& value) {
-  if (value.path.empty()) return;
-  if (value.path.size() <= 2) finish_tensor();
-  if (value.path.size() == 1) return take_member(value);
-  if (value.path.size() == 2) return take_entry(value);
-  if (tensor_ != nullptr) return take_field(*tensor_, value);
-  take_field(*file_, value);
-}
+ private:
+  using Kind = JsonValue::Kind;
 
-SHARDLIB_BODY void ManifestParser::take_member(JsonValue const& value) {
-  std::string_view const key = value.path[0];
-  bool const is_known = value.kind == Kind::object ? is_one_of(key, {"values", "files", "tensors"})
-                        : value.kind == Kind::string
-                            ? is_one_of(key, {"format", "checksum"})
-                            : value.kind == Kind::count && is_one_of(key, {"version", "ranks"});
-  if (!is_known) refuse_member(value);
-  if (!members_.emplace(key).second) refuse_repeat(value);
-  if (key == "version") manifest_.version = value.count;
-  if (key == "ranks") manifest_.ranks = count(value);
-  if (manifest_.ranks > max_checkpoint_ranks) refuse("it has more than the limit of 2^20 ranks");
-  if (key == "checksum") checksum_ = value.text;
-}
-
-SHARDLIB_BODY void ManifestParser::take_entry(JsonValue const& value) {
-  std::string_view const section = value.path[0];
-  std::string const& name = value.path[1];
-  require_short_name(subject_, name);
-  if (value.kind != (section == "values" ? Kind::string : Kind::object)) refuse_member(value);
-  if (++entries_ > max_entries)
-    refuse(concat("it has more than the limit of ", max_entries, " values, files and tensors"));
-  if (value.text.size() > max_value_bytes)
-    refuse(concat(describe(value), " is past the limit of ", describe_bytes(max_value_bytes)));
-  if (section == "values") {
-    new_entry(manifest_.values, value) = value.text;
-  } else if (section == "tensors") {
-    tensor_ = &new_entry(manifest_.tensors, value);
-    tensor_->tensor.name = name;
-  } else if (is_plain_name(name)) {
-    file_ = &new_entry(manifest_.files, value);
-  } else {
-    refuse(concat("it names the file ", quote(name), ", which is not in its folder"));
-  }
-}
-
-SHARDLIB_BODY void ManifestParser::take_field(Manifest::FileEntry& file,
-                                              JsonValue const& value) const {
-  std::string_view const field = value.path[2];
-  if (field == "rank") {
-    file.rank = count(value);
-  } else if (field == "bytes") {
-    file.bytes = count(value);
-  } else if (field == "checksum" && value.kind == Kind::string) {
-    file.checksum = value.text;
-  } else {
-    refuse_member(value);
-  }
-}
-
-SHARDLIB_BODY void ManifestParser::take_field(Manifest::TensorEntry& entry,
-                                              JsonValue const& value) {
-  std::string_view const field = value.path[2];
-  if (is_one_of(field, {"shape", "ranks", "bands"})) {
-    if ((value.path.size() == 3) != (value.kind == Kind::array)) refuse_member(value);
-    if (value.kind == Kind::array) return;
-    auto& list = field == "shape" ? shape_ : field == "ranks" ? ranks_ : bands_;
-    if (list.size() == Shape::max_dimensions) {
-      refuse(concat(quote(entry.tensor.name), " has more than the limit of ", Shape::max_dimensions,
-                    " numbers in its ", field));
+  /// This check comes first, because a later version may mean something else by all the rest.
+  void require_known_format(std::string_view text) const {
+    std::uint64_t const version = claimed_version(text).value_or(0);
+    if (version == 0) {
+      walk_json(text, subject_, [](JsonValue const&) {});  // bad syntax is the better explanation
+      refuse("it lacks shardlib's \"format\" and \"version\"");
     }
-    list.push_back(count(value));
-  } else if (field == "dim") {
-    entry.layout.dim = count(value);
-  } else if (field == "scope" && value.text == "rank") {
-    entry.tensor.per_rank = true;
-  } else if (auto const* const row = find_format_dtype(value.text);
-             field == "dtype" && row && row->dtype) {
-    entry.tensor.dtype = *row->dtype;
-    entry.tensor.format_dtype = row->name;
-  } else {
-    refuse_member(value);
+    if (version <= format_version) return;
+    throw FileError(subject_, " has the format version ", version,
+                    ", but this shardlib reads up to version ", format_version,
+                    ". Use a newer shardlib.");
   }
-}
 
-SHARDLIB_BODY void ManifestParser::finish_tensor() {
-  if (tensor_ == nullptr) return;
-  auto& [tensor, rule] = *std::exchange(tensor_, nullptr);
-  tensor.shape = tensor.format_shape = Shape{shape_};
-  if (!is_within_limits(tensor.shape)) {
-    refuse(concat(quote(tensor.name), " has the shape ", tensor.shape,
-                  ", which overflows the limit of 2^59 elements"));
+  void take(JsonValue const& value) {
+    if (value.path.empty()) return;
+    if (value.path.size() <= 2) finish_tensor();
+    if (value.path.size() == 1) return take_member(value);
+    if (value.path.size() == 2) return take_entry(value);
+    if (tensor_ != nullptr) return take_field(*tensor_, value);
+    take_field(*file_, value);
   }
-  if (bands_.empty()) bands_ = {0, 0};
-  bool const is_sound = ranks_.size() == 2 && bands_.size() == 2 && ranks_[0] <= ranks_[1] &&
-                        rule.dim < tensor.shape.ndim() && !tensor.format_dtype.empty() &&
-                        (!tensor.per_rank || tensor.shape.ndim() > 0);
-  if (!is_sound) refuse(concat("its entry for ", quote(tensor.name), " is not sound"));
-  rule = {{ranks_[0], ranks_[1]}, rule.dim, bands_[0], bands_[1]};
-  for (auto* const list : {&shape_, &ranks_, &bands_}) list->clear();
-}
 
-SHARDLIB_BODY bool ManifestParser::is_one_of(std::string_view key,
-                                             std::initializer_list<std::string_view> keys) {
-  return std::ranges::find(keys, key) != keys.end();
-}
-
-SHARDLIB_BODY Index ManifestParser::count(JsonValue const& value) const {
-  if (value.kind != Kind::count || value.count > Shape::max_elements) {
-    refuse(concat(describe(value), " is not a whole number within the limit of 2^59"));
+  void take_member(JsonValue const& value) {
+    std::string_view const key = value.path[0];
+    bool const is_known = value.kind == Kind::object
+                              ? is_one_of(key, {"values", "files", "tensors"})
+                          : value.kind == Kind::string
+                              ? is_one_of(key, {"format", "checksum"})
+                              : value.kind == Kind::count && is_one_of(key, {"version", "ranks"});
+    if (!is_known) refuse_member(value);
+    if (!members_.emplace(key).second) refuse_repeat(value);
+    if (key == "version") manifest_.version = value.count;
+    if (key == "ranks") manifest_.ranks = count(value);
+    if (manifest_.ranks > max_checkpoint_ranks) refuse("it has more than the limit of 2^20 ranks");
+    if (key == "checksum") checksum_ = value.text;
   }
-  return static_cast<Index>(value.count);
+
+  void take_entry(JsonValue const& value) {
+    std::string_view const section = value.path[0];
+    std::string const& name = value.path[1];
+    require_short_name(subject_, name);
+    if (value.kind != (section == "values" ? Kind::string : Kind::object)) refuse_member(value);
+    if (++entries_ > max_entries)
+      refuse(concat("it has more than the limit of ", max_entries, " values, files and tensors"));
+    if (value.text.size() > max_value_bytes)
+      refuse(concat(describe(value), " is past the limit of ", describe_bytes(max_value_bytes)));
+    if (section == "values") {
+      new_entry(manifest_.values, value) = value.text;
+    } else if (section == "tensors") {
+      tensor_ = &new_entry(manifest_.tensors, value);
+      tensor_->tensor.name = name;
+    } else if (is_plain_name(name)) {
+      file_ = &new_entry(manifest_.files, value);
+    } else {
+      refuse(concat("it names the file ", quote(name), ", which is not in its folder"));
+    }
+  }
+
+  template <class Map>
+  typename Map::mapped_type& new_entry(Map& entries, JsonValue const& value) const {
+    std::size_t const before = entries.size();
+    auto& entry = entries.try_emplace(entries.end(), value.path[1])->second;  // they come sorted
+    if (entries.size() == before) refuse_repeat(value);
+    return entry;
+  }
+
+  void take_field(Manifest::FileEntry& file, JsonValue const& value) const {
+    std::string_view const field = value.path[2];
+    if (field == "rank") {
+      file.rank = count(value);
+    } else if (field == "bytes") {
+      file.bytes = count(value);
+    } else if (field == "checksum" && value.kind == Kind::string) {
+      file.checksum = value.text;
+    } else {
+      refuse_member(value);
+    }
+  }
+
+  void take_field(Manifest::TensorEntry& entry, JsonValue const& value) {
+    std::string_view const field = value.path[2];
+    if (is_one_of(field, {"shape", "ranks", "bands"})) {
+      if ((value.path.size() == 3) != (value.kind == Kind::array)) refuse_member(value);
+      if (value.kind == Kind::array) return;
+      auto& list = field == "shape" ? shape_ : field == "ranks" ? ranks_ : bands_;
+      if (list.size() == Shape::max_dimensions) {
+        refuse(concat(quote(entry.tensor.name), " has more than the limit of ",
+                      Shape::max_dimensions, " numbers in its ", field));
+      }
+      list.push_back(count(value));
+    } else if (field == "dim") {
+      entry.layout.dim = count(value);
+    } else if (field == "scope" && value.text == "rank") {
+      entry.tensor.per_rank = true;
+    } else if (auto const* const row = find_format_dtype(value.text);
+               field == "dtype" && row && row->dtype) {
+      entry.tensor.dtype = *row->dtype;
+      entry.tensor.format_dtype = row->name;
+    } else {
+      refuse_member(value);
+    }
+  }
+
+  void finish_tensor() {
+    if (tensor_ == nullptr) return;
+    auto& [tensor, rule] = *std::exchange(tensor_, nullptr);
+    tensor.shape = tensor.format_shape = Shape{shape_};
+    if (!is_within_limits(tensor.shape)) {
+      refuse(concat(quote(tensor.name), " has the shape ", tensor.shape,
+                    ", which overflows the limit of 2^59 elements"));
+    }
+    if (bands_.empty()) bands_ = {0, 0};
+    bool const is_sound = ranks_.size() == 2 && bands_.size() == 2 && ranks_[0] <= ranks_[1] &&
+                          rule.dim < tensor.shape.ndim() && !tensor.format_dtype.empty() &&
+                          (!tensor.per_rank || tensor.shape.ndim() > 0);
+    if (!is_sound) refuse(concat("its entry for ", quote(tensor.name), " is not sound"));
+    rule = {{ranks_[0], ranks_[1]}, rule.dim, bands_[0], bands_[1]};
+    for (auto* const list : {&shape_, &ranks_, &bands_}) list->clear();
+  }
+
+  static bool is_one_of(std::string_view key, std::initializer_list<std::string_view> keys) {
+    return std::ranges::find(keys, key) != keys.end();
+  }
+
+  [[nodiscard]] Index count(JsonValue const& value) const {
+    if (value.kind != Kind::count || value.count > Shape::max_elements) {
+      refuse(concat(describe(value), " is not a whole number within the limit of 2^59"));
+    }
+    return static_cast<Index>(value.count);
+  }
+
+  static std::string describe(JsonValue const& value) {
+    return "its member " + quote(join(value.path, "/").substr(0, 200));
+  }
+
+  [[noreturn]] void refuse_member(JsonValue const& value) const {
+    refuse(describe(value) + " is not one of the format's");
+  }
+
+  [[noreturn]] void refuse_repeat(JsonValue const& value) const {
+    refuse(describe(value) + " is there twice");
+  }
+
+  std::string subject_;
+  Manifest manifest_;
+  std::string checksum_;
+  std::set<std::string> members_;
+  std::size_t entries_ = 0;
+  /// The entry that is being read, and a tensor's lists so far.
+  Manifest::FileEntry* file_ = nullptr;
+  Manifest::TensorEntry* tensor_ = nullptr;
+  std::vector<Index> shape_, ranks_, bands_;
+};
+
+SHARDLIB_BODY std::pair<Manifest, std::string> parse_unverified_manifest(
+    std::string_view text, std::string const& subject) {
+  return ManifestParser{subject}.parse(text);
 }
 
-SHARDLIB_BODY void ManifestParser::refuse(std::string_view fault) const {
-  throw FileError(subject_, " is damaged: ", fault, ". Restore it, or use an earlier checkpoint.");
+SHARDLIB_BODY Manifest parse_manifest(std::string_view text, std::string const& subject) {
+  ManifestParser parser{subject};
+  auto [manifest, checksum] = parser.parse(text);
+  if (checksum_of(canonical_text(manifest)) != checksum)
+    parser.refuse("its checksum does not match");
+  return std::move(manifest);
 }
 
 }  // namespace shardlib::detail

@@ -22,8 +22,7 @@ std::string shard_file_name(Index rank, Index file, Index files);
 Index rank_of_shard_file(std::string_view name);
 
 /// A box of a tensor, in one file.
-struct StoredPiece {
-  HeaderEntry entry;
+struct StoredPiece : HeaderEntry {
   /// Where it lies in the tensor, in the units of `StoredTensor::shape`.
   Box box;
   /// A checksum for each chunk. A file that is not ours has none.

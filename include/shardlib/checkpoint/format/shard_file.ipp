@@ -34,9 +34,9 @@ SHARDLIB_BODY SafetensorsHeader shard_header(std::span<StoredPiece const> pieces
   SafetensorsHeader header{{}, {{"format", "pt"}, {"DCP_VERSION", "1.0"}}};
   std::vector<std::string> offsets;
   for (StoredPiece const& piece : pieces) {
-    HeaderEntry const& entry = header.tensors.emplace_back(piece.entry);
-    header.metadata[checksum_prefix + entry.name].assign(checksums_length(entry.bytes.size()), '0');
-    offsets.push_back(concat(json_string(entry.name), ":{\"saved_offsets\":[",
+    header.tensors.push_back(piece);
+    header.metadata[checksum_prefix + piece.name].assign(checksums_length(piece.bytes.size()), '0');
+    offsets.push_back(concat(json_string(piece.name), ":{\"saved_offsets\":[",
                              join(piece.box.offsets, ","), "]}"));
   }
   header.metadata[offsets_key] = concat('{', join(offsets, ","), '}');

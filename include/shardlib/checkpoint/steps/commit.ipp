@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/catalogue.hpp>
+#include <shardlib/checkpoint/disk/file_set.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/steps/commit.hpp>
@@ -43,8 +43,8 @@ SHARDLIB_BODY void write_manifest(Path const& folder, Draft const& draft) {
     FileSet::Header const& header = file.header(file.add(folder / name));
     manifest.files[name] = {rank, header.file_bytes, header.checksum};
     for (StoredPiece const& piece : header.pieces) {
-      auto const entry = manifest.tensors.find(piece.entry.name);
-      if (entry == manifest.tensors.end()) refuse_written(folder, piece.entry.name);
+      auto const entry = manifest.tensors.find(piece.name);
+      if (entry == manifest.tensors.end()) refuse_written(folder, piece.name);
       require_part_of(file, entry->second.tensor, piece);
       Found& own = found[entry->first];
       own.marks += tiling_mark(piece.box);

@@ -44,7 +44,6 @@ class LoadPlan {
   /// passes over the count of a tensor whose moments are not loaded.
   void keep_state_together(Listing const& listing);
   void match_values(Listing const& listing, Values const& values, LoadOptions const& options);
-  static std::string list_some(std::string_view label, std::span<std::string const> names);
   void require_same_names() const;
   void require_fit(ListedTensor const& held, StoredTensor const& stored) const;
 

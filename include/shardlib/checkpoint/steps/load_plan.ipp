@@ -2,11 +2,76 @@
 
 #include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
-#include <shardlib/checkpoint/steps/name_finder.hpp>
 
 #include <algorithm>
+#include <set>
 
 namespace shardlib::detail {
+
+/// Finds the entry of a state that a stored name leads to, under a load's `rename` and `drop`. What
+/// belongs to a tensor follows that tensor's name, and its ties.
+class NameFinder {
+ public:
+  struct Finding {
+    /// The entry's number.
+    std::optional<std::size_t> entry{};
+    bool is_passed_over = false;
+    /// It is stored under another of its owner's names, which counts only if its own is not stored.
+    bool is_by_tie = false;
+  };
+
+  explicit NameFinder(LoadOptions const& options) : options_{&options} {}
+
+  [[nodiscard]] bool is_dropped(std::string const& name) const {
+    return options_->drop && options_->drop(name);
+  }
+
+  void add(std::size_t entry, std::span<std::string const> names, Origin const& origin) {
+    for (std::string const& name : names) own_names_.emplace(name, entry);
+    for (std::string const& name : origin.plain_names) other_names_.emplace(name, entry);
+    if (!origin.pattern) return;
+    patterns_.emplace(origin.pattern->before, origin.pattern->after);
+    for (std::string const& owner : origin.pattern->owner_names)
+      other_names_.emplace(origin.pattern->with(owner), entry);
+  }
+
+  [[nodiscard]] Finding find(std::string const& stored) const {
+    std::optional<std::string> const name = renamed(stored);
+    if (!name || is_dropped(*name)) return {.is_passed_over = true};
+    Finding const direct = look_up(*name);
+    if (direct.entry && *name != stored) return direct;
+    for (auto const& [before, after] : patterns_) {
+      std::size_t const around = before.size() + after.size();
+      if (stored.size() <= around || !stored.starts_with(before) || !stored.ends_with(after))
+        continue;
+      std::string const owner = stored.substr(before.size(), stored.size() - around);
+      std::optional<std::string> const other = renamed(owner);
+      if (!other || *other == owner) continue;
+      std::string const followed = concat(before, *other, after);
+      if (is_dropped(followed)) return {.is_passed_over = true};
+      if (Finding const found = look_up(followed); found.entry) return found;
+    }
+    return direct;
+  }
+
+ private:
+  [[nodiscard]] std::optional<std::string> renamed(std::string const& name) const {
+    return options_->rename ? options_->rename(name) : name;
+  }
+
+  [[nodiscard]] Finding look_up(std::string const& name) const {
+    if (auto const own = own_names_.find(name); own != own_names_.end()) return {own->second};
+    if (auto const other = other_names_.find(name); other != other_names_.end())
+      return {.entry = other->second, .is_by_tie = true};
+    return {};
+  }
+
+  LoadOptions const* options_;
+  std::map<std::string, std::size_t> own_names_;
+  std::map<std::string, std::size_t> other_names_;
+  /// The texts that come before and after an owner's name in some entry's.
+  std::set<std::pair<std::string, std::string>> patterns_;
+};
 
 SHARDLIB_BODY LoadPlan::LoadPlan(Listing const& listing, std::span<StoredTensor const> tensors,
                                  Values const& values, LoadOptions const& options,
@@ -129,8 +194,7 @@ SHARDLIB_BODY void LoadPlan::match_values(Listing const& listing, Values const& 
   }
 }
 
-SHARDLIB_BODY std::string LoadPlan::list_some(std::string_view label,
-                                              std::span<std::string const> names) {
+inline std::string list_some(std::string_view label, std::span<std::string const> names) {
   if (names.empty()) return "";
   std::vector<std::string> shown;
   for (auto const& name : names.first(std::min<std::size_t>(names.size(), 5)))

@@ -13,7 +13,7 @@ SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
   std::vector<Piece> pieces = pieces_of(match.held->shards);
   for (TensorIndex::Overlap const& overlap : index_->locate(first, pieces)) {
     auto const file = index_->files().open(overlap.stored->file);
-    HeaderEntry const& stored = overlap.stored->entry;
+    HeaderEntry const& stored = *overlap.stored;
     if (std::cmp_less(file->size(), stored.bytes.end)) refuse_cut_file(*file, stored);
   }
   if (verifies && index_->manifest().ranks > 0) {

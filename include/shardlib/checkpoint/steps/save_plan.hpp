@@ -37,7 +37,6 @@ struct SavePlan {
 
  private:
   void split_long_files();
-  static std::vector<Piece> pieces_to_write(ListedTensor const& tensor, int rank);
 };
 
 }  // namespace shardlib::detail

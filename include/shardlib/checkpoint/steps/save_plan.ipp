@@ -7,6 +7,15 @@
 
 namespace shardlib::detail {
 
+inline std::vector<Piece> pieces_to_write(ListedTensor const& tensor, int rank) {
+  if (is_saved_whole(tensor) || tensor.shape.numel() == 0) {
+    return rank == 0 ? std::vector<Piece>{{Box::whole(tensor.shape)}} : std::vector<Piece>{};
+  }
+  std::vector<Piece> primary = pieces_of(tensor.shards);
+  std::erase_if(primary, [](Piece const& piece) { return !piece.primary; });
+  return primary;
+}
+
 SHARDLIB_BODY SavePlan::SavePlan(Listing const& listing, int rank) {
   for (std::size_t i = 0; i < listing.tensors.size(); ++i) {
     ListedTensor const& tensor = listing.tensors[i];
@@ -46,15 +55,6 @@ SHARDLIB_BODY std::vector<StoredPiece> SavePlan::pieces_in(Listing const& listin
         piece_to_store(name, listing.tensors[tensor].stored_dtype, pieces[tensor][piece].box));
   }
   return stored;
-}
-
-SHARDLIB_BODY std::vector<Piece> SavePlan::pieces_to_write(ListedTensor const& tensor, int rank) {
-  if (is_saved_whole(tensor) || tensor.shape.numel() == 0) {
-    return rank == 0 ? std::vector<Piece>{{Box::whole(tensor.shape)}} : std::vector<Piece>{};
-  }
-  std::vector<Piece> primary = pieces_of(tensor.shards);
-  std::erase_if(primary, [](Piece const& piece) { return !piece.primary; });
-  return primary;
 }
 
 }  // namespace shardlib::detail
