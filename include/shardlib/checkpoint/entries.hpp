@@ -58,10 +58,6 @@ Shard whole_shard(Array& array, Memory memory) {
 /// A value that your own functions turn into text and back.
 State value(HeldValue const& held);
 
-namespace detail {
-inline State own_value(HeldValue const& held) { return value(held); }
-}  // namespace detail
-
 /// A number, a bool or a UTF-8 string that is the same on every rank: a step count, say. It is kept
 /// in the manifest. A save reads `variable` and a load assigns to it, so it must outlive the state.
 /// With ".optional." in its name, checkpoints may have it or lack it, and an empty string is left

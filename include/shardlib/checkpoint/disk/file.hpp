@@ -1,3 +1,0 @@
-#pragma once
-
-#include <shardlib/storage/file.hpp>
