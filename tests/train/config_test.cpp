@@ -15,7 +15,7 @@ TEST_CASE("a configuration is read as people write it") {
                                  {"reduce_dtype", "torch.float32"},
                                  {"block_classes", "\"block\", my.Mlp"},
                                  {"cpu_offload", "True"},
-                                 {"backward_prefetch", "AFTER"},
+                                 {"backward_prefetch", "BackwardPrefetch.BACKWARD_POST"},
                                  {"limit_all_gathers", "3"}});
   CHECK(config.is_sharding());
   CHECK(config.options.strategy == sl::Strategy::hybrid_shard);

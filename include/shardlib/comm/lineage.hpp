@@ -4,7 +4,6 @@
 #include <shardlib/core/callback.hpp>
 #include <shardlib/core/scope.hpp>
 
-#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -25,20 +24,21 @@
 namespace shardlib {
 
 /// What one rank's groups have in common, if they were all split from one.
-struct Family {
-  /// Sharded models whose engine gives sums.
-  std::atomic<int> summing_models = 0;
-  /// Of the micro-batch that a model has last been told of, until its gradients are cleared.
-  std::atomic<float> announced_weight = 0;
-  /// Loss scalers that have given out their scale since it last adapted, and the optimizers and
-  /// clippers that use any scaler.
-  std::atomic<int> lent_scales = 0;
-  std::atomic<int> scaler_users = 0;
-
+class Family {
+ public:
   /// The object that this key names, which `make` gives unless somebody still holds one.
   std::shared_ptr<void> share(std::string const& key, Callback<std::shared_ptr<void>()> make);
 
+  /// One object that the layers above keep for as long as the family lasts. The first call makes
+  /// it.
+  [[nodiscard]] void* attachment(std::shared_ptr<void> (*make)()) {
+    std::call_once(is_attached_, [&] { attachment_ = make(); });
+    return attachment_.get();
+  }
+
  private:
+  std::once_flag is_attached_;
+  std::shared_ptr<void> attachment_;
   std::map<std::string, std::weak_ptr<void>> shared_;
   std::mutex mutex_;
 };

@@ -135,7 +135,7 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
                                        StreamRef<Place> stream) {
   status_->require_sound();
   status_->require_unspent();
-  if (!options_.gives_sums && world_.lineage().family().summing_models > 0) {
+  if (!options_.gives_sums && RankStatus::of(world_.lineage()).summing_models > 0) {
     throw UsageError(
         "a model has gives_sums, so the tables' gradients may be sums too. Set "
         "TableOptions::gives_sums to true if they are, and else to false.");
@@ -143,7 +143,7 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
   bool const has_written =
       std::exchange(status_->access, SourceStatus::Access::none) != SourceStatus::Access::none &&
       has_pending_gradients_ && blocks_.sample_rows() != rows_at_access_;
-  detail::LedgerRemark const remark{world_.lineage().family().announced_weight,
+  detail::LedgerRemark const remark{RankStatus::of(world_.lineage()).announced_weight,
                                     has_written ? 1.0F : 0.0F};
   announced_lookups_ = 0;
   detail::imply_source(world_, world_, status_->number);
@@ -166,7 +166,7 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
 
 template <class Place>
 void ShardedTables<Place>::begin_backward(bool has_data, StreamRef<Place> stream) {
-  if (blocks_.has_hooks()) status_->require_unscaled(world_.lineage().family(), true);
+  if (blocks_.has_hooks()) status_->require_unscaled(RankStatus::of(world_.lineage()), true);
   if (announced_lookups_ == 0) begin_round({has_data ? 1.0F : 0.0F}, true, stream);
   detail::imply_source(world_, world_, status_->number);
   take_from(stream);
@@ -182,7 +182,8 @@ void ShardedTables<Place>::end_backward() {
     ++weight_version_;
   }
   status_->has_gradients = has_pending_gradients_;
-  status_->may_be_scaled |= has_pending_gradients_ && world_.lineage().family().lent_scales > 0;
+  status_->may_be_scaled |=
+      has_pending_gradients_ && RankStatus::of(world_.lineage()).lent_scales > 0;
 }
 
 }  // namespace shardlib

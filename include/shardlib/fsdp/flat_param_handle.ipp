@@ -233,7 +233,7 @@ void FlatParamHandleBase<Place>::reduce(MicroBatch const& batch, StreamRef<Place
   parts.sum = Sum::growing;
   ++parts.version;
   status()->begin_pass();
-  status()->may_be_scaled |= parts.group.lineage().family().lent_scales > 0;
+  status()->may_be_scaled |= RankStatus::of(parts.group.lineage()).lent_scales > 0;
 }
 
 template <class Place>

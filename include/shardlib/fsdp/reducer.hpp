@@ -71,7 +71,7 @@ class Reducer {
   /// Collective.
   void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
     begin_pass(batch, std::nullopt, stream);
-    world_.lineage().family().announced_weight = batch.weight;
+    RankStatus::of(world_.lineage()).announced_weight = batch.weight;
   }
 
   /// Collective if it has to begin a round, of weight 1.
@@ -111,7 +111,7 @@ class Reducer {
     pool_.slot(unit).communicated.record(side_);
     usage_.end_backward(unit, factor_ != 0);
     check_.finish(unit);
-    status_.may_be_scaled |= world_.lineage().family().lent_scales > 0;
+    status_.may_be_scaled |= RankStatus::of(world_.lineage()).lent_scales > 0;
     units_[unit].is_finished = true;
     ++version_;
   }
@@ -153,7 +153,7 @@ class Reducer {
     check_.clear();
     status_.forget_gradients();
     ++version_;
-    if (has_begun()) world_.lineage().family().announced_weight = 0;
+    if (has_begun()) RankStatus::of(world_.lineage()).announced_weight = 0;
     phase_ = Phase::none;
     rounds_ = 0;
     for (UnitState& unit : units_) unit = {.flat = unit.flat, .sum = unit.sum};

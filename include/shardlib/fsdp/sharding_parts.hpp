@@ -46,18 +46,18 @@ struct ShardingParts {
       averager.undo(is_skipped, stream_from<Place>(stream));
       if (!reducer.has_begun()) averager.settle(stream_from<Place>(stream));
     };
-    family().summing_models += options().gives_sums ? 1 : 0;
+    rank_status().summing_models += options().gives_sums ? 1 : 0;
   }
 
   ~ShardingParts() {
-    family().summing_models -= options().gives_sums ? 1 : 0;
+    rank_status().summing_models -= options().gives_sums ? 1 : 0;
     last_use.try_record(side_stream());
   }
 
   [[nodiscard]] ShardingPlan const& plan() const { return set_up.plan; }
   [[nodiscard]] ShardingOptions const& options() const { return set_up.options; }
 
-  [[nodiscard]] Family& family() const { return groups.world.lineage().family(); }
+  [[nodiscard]] RankStatus& rank_status() const { return RankStatus::of(groups.world.lineage()); }
 
   /// A hash of a few elements of each master, which any optimizer changes. On a GPU it is 0.
   [[nodiscard]] std::uint64_t sample_masters() const {

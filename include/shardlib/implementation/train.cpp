@@ -2,7 +2,6 @@
 
 #include <shardlib/implementation/placed.hpp>
 #include <shardlib/train/checkpoints.ipp>
-#include <shardlib/train/optional_state.ipp>
 #include <shardlib/train/options.ipp>
 #include <shardlib/train/progress.ipp>
 #include <shardlib/train/sampler.ipp>

@@ -50,7 +50,7 @@ void LossScaler<Place>::attach(detail::NormReducer<Place>& user,
 template <class Place>
 void LossScaler<Place>::set_lent(bool is_lent) const {
   if (std::exchange(is_lent_, is_lent) != is_lent)
-    this->group().lineage().family().lent_scales += is_lent ? 1 : -1;
+    RankStatus::of(this->group().lineage()).lent_scales += is_lent ? 1 : -1;
 }
 
 template <class Place>

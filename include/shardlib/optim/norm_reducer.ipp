@@ -16,7 +16,7 @@ void NormReducer<Place>::use(LossScaler<Place>& scaler) {
   leave_scaler();
   scaler_ = &scaler;
   scaler.attach(*this, [](NormReducer& user) { user.leave_scaler(); });
-  ++this->group().lineage().family().scaler_users;
+  ++RankStatus::of(this->group().lineage()).scaler_users;
   for (auto const& source : sources_) source->is_declared_unscaled = false;
 }
 
@@ -30,7 +30,7 @@ template <class Place>
 void NormReducer<Place>::leave_scaler() {
   if (scaler_ == nullptr) return;
   std::erase(std::exchange(scaler_, nullptr)->users_, this);
-  --this->group().lineage().family().scaler_users;
+  --RankStatus::of(this->group().lineage()).scaler_users;
   voted_at_.reset();
 }
 
@@ -167,7 +167,7 @@ void NormReducer<Place>::require_unscaled(Terms const& terms) const {
       throw UsageError(
           "a clipper of these gradients has a loss scaler, but this step would not divide its "
           "scale out. Call use(scaler) on the optimizer.");
-    source->require_unscaled(this->group().lineage().family(), !source->reports_passes);
+    source->require_unscaled(RankStatus::of(this->group().lineage()), !source->reports_passes);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <shardlib/comm/group.hpp>
 #include <shardlib/tensor/shard.hpp>
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -31,6 +32,22 @@ struct HeldValue {
   std::function<std::function<void()>(std::string const&)> parse;
   /// Rank 0's text counts, and other ranks need not have the value. It holds no zero byte.
   bool is_first_ranks = false;
+};
+
+/// What all the sources and scalers of one rank of a job must know of each other.
+struct RankStatus {
+  /// That of the rank which has this group.
+  static RankStatus& of(Lineage const& group);
+
+  /// Sharded models whose engine gives sums.
+  std::atomic<int> summing_models = 0;
+  /// The weight of the micro-batch that a model has last been told of, until its gradients are
+  /// cleared.
+  std::atomic<float> announced_weight = 0;
+  /// Loss scalers that have given out their scale since it last adapted.
+  std::atomic<int> lent_scales = 0;
+  /// Optimizers and clippers that use any scaler.
+  std::atomic<int> scaler_users = 0;
 };
 
 /// An optimizer or a clipper, as the others that work on its source see it.
@@ -91,8 +108,8 @@ struct SourceStatus {
   void require_unspent() const;
 
   /// Throws if gradients that will not be unscaled may have a loss scale in them.
-  /// @param is_lent Whether a scale that is lent now may be in them.
-  void require_unscaled(Family const& family, bool is_lent) const;
+  /// With `is_lent`, a scale that is lent now may be in them too.
+  void require_unscaled(RankStatus const& rank, bool is_lent) const;
   /// The source calls this when a backward pass begins.
   void begin_pass();
   /// Decides `awaited`, after some consumers have been marked as having stepped.

@@ -20,6 +20,11 @@ SHARDLIB_BODY HeldValue detail::frozen_value(std::string name, TensorStatus& sta
   return {std::move(name), text, parse};
 }
 
+SHARDLIB_BODY RankStatus& RankStatus::of(Lineage const& group) {
+  auto const make = []() -> std::shared_ptr<void> { return std::make_shared<RankStatus>(); };
+  return *static_cast<RankStatus*>(group.family().attachment(make));
+}
+
 SHARDLIB_BODY void SourceStatus::require_own_weights(std::string_view verb) const {
   if (stand_ins == 0) return;
   throw UsageError(
@@ -42,9 +47,9 @@ SHARDLIB_BODY void SourceStatus::require_unspent() const {
   }
 }
 
-SHARDLIB_BODY void SourceStatus::require_unscaled(Family const& family, bool is_lent) const {
-  if (!may_be_scaled && (!is_lent || family.lent_scales == 0)) return;
-  if (is_declared_unscaled && family.scaler_users > 0) return;
+SHARDLIB_BODY void SourceStatus::require_unscaled(RankStatus const& rank, bool is_lent) const {
+  if (!may_be_scaled && (!is_lent || rank.lent_scales == 0)) return;
+  if (is_declared_unscaled && rank.scaler_users > 0) return;
   throw UsageError(
       "a loss scaler has given out its scale, but this update would not divide it out. Call "
       "use(scaler) on the optimizer, which cannot then be in_backward. If only another model's "

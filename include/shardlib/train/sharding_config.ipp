@@ -128,7 +128,11 @@ inline void read_options(Settings& settings, ShardingOptions& options) {
       std::vector<std::string_view> names;
       for (int value = 0; value <= static_cast<int>(last_choice(field)); ++value)
         names.push_back(to_string(static_cast<T>(value)));
-      field = static_cast<T>(setting->choice(names));
+      // PyTorch's own names follow, in the same order.
+      if constexpr (std::is_same_v<T, BackwardPrefetch>)
+        names.insert(names.end(), {"backward_pre", "backward_post", "none"});
+      field = static_cast<T>(setting->choice(names) %
+                             (static_cast<std::size_t>(last_choice(field)) + 1));
     } else {
       field = static_cast<T>(setting->count(0, most));
     }

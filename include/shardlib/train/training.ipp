@@ -1,7 +1,8 @@
 #pragma once
 
-#include <shardlib/train/optional_state.hpp>
 #include <shardlib/train/training.hpp>
+
+#include <set>
 
 namespace shardlib {
 
@@ -243,7 +244,22 @@ SHARDLIB_BODY void Training::save(std::filesystem::path const& folder, std::opti
 
 SHARDLIB_BODY void Training::load(std::filesystem::path const& folder,
                                   std::optional<ViewKind> view) {
-  detail::load_with_optional(group_, folder, state(view), {"callback.", "loss_scaler."});
+  State const all = state(view);
+  TensorFiles const files = open_tensor_files(group_, folder);
+  Listing listing;
+  group_.host().together("the state to load", [&] { listing = all.list({group_}); });
+  // The load is strict, but callbacks and the scaler may be missing on either side.
+  std::set<std::string> unmatched;
+  auto const toggle = [&](std::string const& name) {
+    bool const is_optional = name.starts_with("callback.") || name.starts_with("loss_scaler.");
+    if (is_optional && unmatched.erase(name) == 0) unmatched.insert(name);
+  };
+  for (auto const& tensor : listing.tensors) toggle(tensor.name());
+  for (auto const& held : listing.values) toggle(held.name);
+  for (auto const& tensor : files.tensors()) toggle(tensor.name);
+  for (auto const& stored : files.values()) toggle(stored.first);
+  shardlib::load(group_, files, all,
+                 {.drop = [&](auto const& name) { return unmatched.contains(name); }});
   loaded_ = folder;
   late_callbacks_.clear();
 }
