@@ -107,13 +107,15 @@ bool can_read_remote(Tensor const& tensor) {
 template <class Tensor>
 void read_remote(Tensor const& tensor, Box const& box, std::span<typename Tensor::Value> values) {
   using T = typename Tensor::Value;
-  detail::require_box(box, *tensor.shards().front().tensor, std::ssize(values));
+  std::vector<LocalShard<T const>> primary;
   for (int rank = 0; rank < tensor.group().size(); ++rank) {
     if (!detail::is_primary(tensor.spec(), rank)) continue;
-    for (auto const& shard : tensor.shards_of(rank)) {
-      detail::copy_common({box, values.data()}, {shard.box, const_cast<T*>(shard.view.data())},
-                          dtype_of<T>, [](RowCopy const& rows) { Cpu::copy_rows(rows, {}); });
-    }
+    for (auto const& shard : tensor.shards_of(rank)) primary.push_back(shard);
+  }
+  detail::require_box(box, *tensor.shards().front().tensor, std::ssize(values));
+  for (auto const& shard : primary) {
+    detail::copy_common({box, values.data()}, {shard.box, const_cast<T*>(shard.view.data())},
+                        dtype_of<T>, [](RowCopy const& rows) { Cpu::copy_rows(rows, {}); });
   }
 }
 
