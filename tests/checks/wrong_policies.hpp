@@ -4,7 +4,6 @@
 
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/fsdp/flat_param_handle.hpp>
-#include <shardlib/checkpoint/save.hpp>
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/clip.hpp>
