@@ -1,11 +1,9 @@
 #pragma once
 
-#include <shardlib/comm/group.hpp>
-#include <shardlib/embedding/tables.hpp>
+#include <shardlib/core/shape.hpp>
 
 #include <span>
 #include <string>
-#include <vector>
 
 namespace shardlib {
 
@@ -24,33 +22,4 @@ struct KeyedJagged {
   std::span<Index const> offsets{};
 };
 
-namespace detail {
-
-/// A `KeyedJagged` that has been checked against the tables.
-class CheckedBags {
- public:
-  /// Where a feature's bags start, and where the last ends. It has one entry for an idle rank.
-  [[nodiscard]] std::span<Index const> offsets_of(std::size_t feature) const;
-
-  [[nodiscard]] Index samples() const { return samples_; }
-
-  /// Checks the input and copies its offsets. It throws on this rank alone.
-  void read(Tables const& tables, KeyedJagged const& input, Index capacity);
-
- private:
-  void match_keys(Tables const& tables, std::span<std::string const> keys);
-  void read_offsets(KeyedJagged const& input);
-  void check_ids(Tables const& tables, std::size_t feature, std::span<Index const> ids) const;
-
-  /// For each feature, the index of its key in the input.
-  std::vector<std::size_t> key_of_;
-  std::vector<Index> offsets_;
-  Index samples_ = 0;
-};
-
-}  // namespace detail
 }  // namespace shardlib
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/embedding/keyed_jagged.ipp>
-#endif

@@ -7,6 +7,14 @@
 #include <memory>
 
 namespace shardlib {
+namespace detail {
+
+template <class Place>
+class Asker;
+template <class Place>
+class Owner;
+
+}  // namespace detail
 
 /// One micro-batch on its way through sharded tables. It keeps its memory from one to the next, so
 /// reuse it; to overlap the next batch with this one, use two. The tables must outlive it.
@@ -21,7 +29,11 @@ class Lookup {
   ~Lookup();
 
   /// Collective. `send_ids`, `look_up` and `return_rows` at once.
-  Embeddings<float const> forward(KeyedJagged const& input, StreamRef<Place> stream = {});
+  Embeddings<float const> forward(KeyedJagged const& input, StreamRef<Place> stream = {}) {
+    send_ids(input);
+    look_up();
+    return return_rows(stream);
+  }
 
   /// Collective. Checks the ids, and sends each to its owner. The input may then be freed. On a GPU
   /// the host waits for the side stream.
@@ -49,7 +61,22 @@ class Lookup {
   [[nodiscard]] std::size_t bytes() const;
 
  private:
-  std::unique_ptr<detail::LookupSteps<Place>> steps_;
+  /// How far the micro-batch has come. Each call needs at least the phase before its own.
+  enum class Phase : std::uint8_t { empty, sent, answered, returned, lent };
+
+  void require(Phase least, char const* call, char const* earlier) const {
+    if (phase_ < least)
+      throw UsageError("`", call, "` has nothing to work on. Call `", earlier, "` first.");
+  }
+
+  ShardedTables<Place>& tables_;
+  StreamRef<Place> side_;
+  Phase phase_ = Phase::empty;
+  /// The version of the tables' weights that the answers were read from.
+  Index answered_version_ = 0;
+  std::unique_ptr<detail::Asker<Place>> asker_;
+  std::unique_ptr<detail::Owner<Place>> owner_;
+  detail::LastUse<Place> last_use_;
 };
 
 }  // namespace shardlib

@@ -1,52 +1,89 @@
 #pragma once
 
+#include <shardlib/embedding/asker.hpp>
 #include <shardlib/embedding/lookup.hpp>
-#include <shardlib/embedding/lookup_steps.hpp>
 
 namespace shardlib {
 
 template <class Place>
 Lookup<Place>::Lookup(ShardedTables<Place>& tables)
-    : steps_{std::make_unique<detail::LookupSteps<Place>>(tables)} {}
+    : tables_{tables},
+      side_{tables.side_},
+      asker_{std::make_unique<detail::Asker<Place>>(tables.group(), tables.tables(),
+                                                    tables.layouts_, tables.routes_)},
+      owner_{std::make_unique<detail::Owner<Place>>(
+          tables.group(), tables.routes_[static_cast<std::size_t>(tables.group().rank())],
+          tables.blocks_)},
+      last_use_{tables.group().stream()} {}
 
 template <class Place>
-Lookup<Place>::~Lookup() = default;
-
-template <class Place>
-Embeddings<float const> Lookup<Place>::forward(KeyedJagged const& input, StreamRef<Place> stream) {
-  send_ids(input);
-  look_up();
-  return return_rows(stream);
+Lookup<Place>::~Lookup() {
+  last_use_.try_record(side_);
 }
 
 template <class Place>
 void Lookup<Place>::send_ids(KeyedJagged const& input) {
-  steps_->send_ids(input);
+  tables_.status_->require_sound();
+  phase_ = Phase::empty;
+  std::exception_ptr fault;
+  try {
+    asker_->write_requests(input, tables_.options_.capacity);
+  } catch (...) {
+    fault = std::current_exception();
+  }
+  tables_.imply();
+  asker_->send_requests(*owner_, fault);
+  phase_ = Phase::sent;
 }
 
 template <class Place>
 void Lookup<Place>::look_up() {
-  steps_->look_up();
+  require(Phase::sent, "look_up", "send_ids");
+  TraceSpan const span = tables_.group().trace(Activity::engine, "look_up", {}, side_);
+  owner_->answer(tables_.plan_.forward);
+  answered_version_ = tables_.weight_version_;
+  phase_ = Phase::answered;
 }
 
 template <class Place>
 Embeddings<float const> Lookup<Place>::return_rows(StreamRef<Place> stream) {
-  return steps_->return_rows(stream);
+  require(Phase::answered, "return_rows", "look_up");
+  tables_.status_->require_sound();
+  if (answered_version_ != tables_.weight_version_) look_up();
+  tables_.imply();
+  asker_->receive_answers(*owner_, tables_.plan_.forward);
+  tables_.take_from(stream);
+  float const* const output = asker_->write_output();
+  tables_.hand_to(stream);
+  phase_ = Phase::returned;
+  return {tables_.tables(), asker_->output_layout(), output};
 }
 
 template <class Place>
 Embeddings<float> Lookup<Place>::gradients(StreamRef<Place> stream) {
-  return steps_->gradients(stream);
+  require(Phase::returned, "gradients", "return_rows");
+  float* const gradient = asker_->reserve_gradient();
+  tables_.hand_to(stream);
+  Place::zero(gradient, detail::bytes_of(asker_->output_layout().size, DType::float32), stream);
+  phase_ = Phase::lent;
+  return {tables_.tables(), asker_->output_layout(), gradient};
 }
 
 template <class Place>
 void Lookup<Place>::backward(StreamRef<Place> stream) {
-  steps_->backward(stream);
+  if (phase_ == Phase::returned && (!asker_->has_data() || tables_.weighs_nothing()))
+    gradients(stream);
+  require(Phase::lent, "backward", "gradients");
+  tables_.begin_backward(asker_->has_data(), stream);
+  asker_->send_gradients(*owner_, tables_.plan_.backward);
+  owner_->log_gradients(tables_.plan_.backward, tables_.ledger_.proposed());
+  phase_ = Phase::empty;
+  tables_.end_backward();
 }
 
 template <class Place>
 std::size_t Lookup<Place>::bytes() const {
-  return steps_->bytes();
+  return asker_->bytes() + owner_->bytes();
 }
 
 }  // namespace shardlib

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <shardlib/core/callback.hpp>
 #include <shardlib/core/view.hpp>
 #include <shardlib/embedding/tables.hpp>
 
-#include <span>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 namespace shardlib {
@@ -37,14 +34,7 @@ struct OutputLayout {
   Index samples = 0;
   Index pooled_width = 0;
   Index size = 0;  ///< The floats of the whole output.
-
-  /// Lays a micro-batch out. `rows_of(feature)` is the number of ids of a feature that is not
-  /// pooled.
-  void arrange(Tables const& tables, Index sample_count, Callback<Index(std::size_t)> rows_of);
 };
-
-template <class Place>
-class LookupSteps;
 
 }  // namespace detail
 
@@ -71,7 +61,7 @@ class Embeddings {
 
  private:
   template <class>
-  friend class detail::LookupSteps;
+  friend class Lookup;
 
   Embeddings(Tables const& tables, detail::OutputLayout const& layout, T* data)
       : tables_{&tables}, layout_{&layout}, data_{data} {}
@@ -82,7 +72,3 @@ class Embeddings {
 };
 
 }  // namespace shardlib
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/embedding/lookup_output.ipp>
-#endif

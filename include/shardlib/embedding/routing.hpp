@@ -6,6 +6,7 @@
 #include <shardlib/tensor/scratch.hpp>
 
 #include <span>
+#include <string>
 #include <vector>
 
 // Note [Routing]
@@ -18,6 +19,28 @@
 // The host does all routing. Kernels only follow its indices.
 
 namespace shardlib::detail {
+
+/// A `KeyedJagged` that has been checked against the tables.
+class CheckedBags {
+ public:
+  /// Where a feature's bags start, and where the last ends. It has one entry for an idle rank.
+  [[nodiscard]] std::span<Index const> offsets_of(std::size_t feature) const;
+
+  [[nodiscard]] Index samples() const { return samples_; }
+
+  /// Checks the input and copies its offsets. It throws on this rank alone.
+  void read(Tables const& tables, KeyedJagged const& input, Index capacity);
+
+ private:
+  void match_keys(Tables const& tables, std::span<std::string const> keys);
+  void read_offsets(KeyedJagged const& input);
+  void check_ids(Tables const& tables, std::size_t feature, std::span<Index const> ids) const;
+
+  /// For each feature, the index of its key in the input.
+  std::vector<std::size_t> key_of_;
+  std::vector<Index> offsets_;
+  Index samples_ = 0;
+};
 
 /// Segments of weighted rows, as a `RowSums` reads them.
 struct Segments {
@@ -102,51 +125,8 @@ struct RoutedFeature {
 /// rows.
 void transpose(RoutedFeature const& feature, Segments& answers);
 
-/// Turns a feature's bags into requests. See Note [Routing].
-class Router {
- public:
-  void route(TableLayout const& layout, Pooling pooling, std::span<Index const> offsets,
-             KeyedJagged const& input, RoutedFeature& routed);
-
- private:
-  struct Work {
-    TableLayout const& layout;
-    Pooling pooling;
-    std::span<Index const> offsets;
-    Index const* ids;
-    float const* weights;
-    RoutedFeature& routed;
-
-    [[nodiscard]] Index bags() const { return std::ssize(offsets) - 1; }
-    [[nodiscard]] Index id_count() const { return offsets.back() - offsets.front(); }
-    [[nodiscard]] Index block_of(Index id) const {
-      return layout.block_rows < layout.rows ? id / layout.block_rows : 0;
-    }
-    [[nodiscard]] float share_of(Index bag) const {
-      return pooling == Pooling::mean ? 1 / static_cast<float>(offsets[bag + 1] - offsets[bag]) : 1;
-    }
-  };
-
-  /// Lists the distinct ids in `distinct_`, and writes each id's index there to the outputs' ids.
-  void find_distinct(Work const& work);
-
-  /// Sizes the requests from the tallies, and zeroes those so that they can serve as cursors.
-  void shape_requests(Work const& work, bool has_weights);
-  /// Makes a segment of each distinct id, and leaves the pooling to the sender.
-  void ask_for_rows(Work const& work);
-  /// Makes a segment of what each bag has in a block, so that the owners pool.
-  void ask_for_sums(Work const& work);
-
-  /// Calls `visit(block, positions)` for a bag's ids: all at once if the table has one block of
-  /// rows.
-  template <class Visit>
-  static void for_each_run(Work const& work, Index bag, Visit visit) {
-    Range const all{work.offsets[bag], work.offsets[bag + 1]};
-    if (all.empty()) return;
-    if (work.routed.requests.size() == 1) return visit(0, all);
-    for (Index k = all.begin; k < all.end; ++k) visit(work.block_of(work.ids[k]), Range{k, k + 1});
-  }
-
+/// The memory that routing works in, which is kept from one feature to the next.
+struct RoutingScratch {
   struct Tally {
     Index segments = 0;
     Index ids = 0;
@@ -154,11 +134,15 @@ class Router {
   };
 
   /// What the request to each block of rows has so far.
-  std::vector<Tally> tallies_;
-  /// An open hash table of indices into `distinct_`, with -1 for a free slot.
-  std::vector<Index> slots_;
-  std::vector<Index> distinct_;
+  std::vector<Tally> tallies;
+  /// An open hash table of indices into `distinct`, with -1 for a free slot.
+  std::vector<Index> slots;
+  std::vector<Index> distinct;
 };
+
+/// Turns a feature's bags into requests. See Note [Routing].
+void route_feature(TableLayout const& layout, Pooling pooling, std::span<Index const> offsets,
+                   KeyedJagged const& input, RoutingScratch& scratch, RoutedFeature& routed);
 
 }  // namespace shardlib::detail
 

@@ -23,13 +23,6 @@ struct TableOptions {
   std::optional<bool> gives_sums{};
 };
 
-namespace detail {
-
-template <class Place>
-class LookupSteps;
-
-}  // namespace detail
-
 /// Embedding tables that are spread over a group as a plan says. Look ids up with a `Lookup`, and
 /// update with a `SparseOptimizer`. It cannot move.
 ///
@@ -120,7 +113,8 @@ class ShardedTables {
   [[nodiscard]] bool is_claimed(std::size_t block) const { return blocks_.is_claimed(block); }
 
  private:
-  friend class detail::LookupSteps<Place>;
+  template <class>
+  friend class Lookup;
 
   /// Collective. Checks the plan and the memory, and that all ranks were given the same.
   void agree();
@@ -139,6 +133,9 @@ class ShardedTables {
   void begin_backward(bool has_data, StreamRef<Place> stream);
   void end_backward();
   /// @}
+
+  /// Comes before each collective call, to keep it apart from those of other sources.
+  void imply() const { detail::imply_source(world_, world_, status_->number); }
 
   void hand_to(StreamRef<Place> stream) {
     detail::order_after(stream, side_, handed_over_);  // it uses what the side stream has written

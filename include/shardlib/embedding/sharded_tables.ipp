@@ -146,7 +146,7 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
   detail::LedgerRemark const remark{RankStatus::of(world_.lineage()).announced_weight,
                                     has_written ? 1.0F : 0.0F};
   announced_lookups_ = 0;
-  detail::imply_source(world_, world_, status_->number);
+  imply();
   auto const entries = ledger_.propose(batch, is_assumed, remark, stream, side_);
   if (std::ranges::any_of(entries, [](auto const& entry) { return entry.remark.has_written != 0; }))
     status_->spender = SourceStatus::Spender::outside_writer;
@@ -168,7 +168,7 @@ template <class Place>
 void ShardedTables<Place>::begin_backward(bool has_data, StreamRef<Place> stream) {
   if (blocks_.has_hooks()) status_->require_unscaled(RankStatus::of(world_.lineage()), true);
   if (announced_lookups_ == 0) begin_round({has_data ? 1.0F : 0.0F}, true, stream);
-  detail::imply_source(world_, world_, status_->number);
+  imply();
   take_from(stream);
 }
 

@@ -6,7 +6,6 @@
 #include <shardlib/comm/reduction.ipp>
 #include <shardlib/embedding/dense_tables.ipp>
 #include <shardlib/embedding/lookup.ipp>
-#include <shardlib/embedding/lookup_steps.ipp>
 #include <shardlib/embedding/maybe_shard.ipp>
 #include <shardlib/embedding/sharded_tables.ipp>
 #include <shardlib/fsdp/flat_param_handle.ipp>

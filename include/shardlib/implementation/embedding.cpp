@@ -2,10 +2,7 @@
 
 #include <shardlib/embedding/dense_tables.ipp>
 #include <shardlib/embedding/gradient_log.ipp>
-#include <shardlib/embedding/keyed_jagged.ipp>
 #include <shardlib/embedding/lookup.ipp>
-#include <shardlib/embedding/lookup_output.ipp>
-#include <shardlib/embedding/lookup_steps.ipp>
 #include <shardlib/embedding/maybe_shard.ipp>
 #include <shardlib/embedding/routing.ipp>
 #include <shardlib/embedding/sharded_tables.ipp>

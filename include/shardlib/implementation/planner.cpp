@@ -1,6 +1,5 @@
 // The planner of tables.
 
 #include <shardlib/embedding/cost_model.ipp>
-#include <shardlib/embedding/partitioner.ipp>
 #include <shardlib/embedding/plan.ipp>
 #include <shardlib/embedding/planner.ipp>
