@@ -8,12 +8,16 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
+#include <vector>
 
 namespace shardlib {
 namespace detail {
 
 template <class Place>
-struct HandleParts;
+class FlatUnit;
+template <class Place>
+class Ledger;
 
 }  // namespace detail
 
@@ -41,11 +45,11 @@ class FlatParamHandleBase {
   virtual ~FlatParamHandleBase();
 
   /// Where each trained tensor lies in the flat buffer.
-  [[nodiscard]] FlatLayout const& layout() const;
+  [[nodiscard]] FlatLayout const& layout() const { return layout_.trained; }
   /// What this rank has allocated now. The two whole buffers count only while they exist.
   [[nodiscard]] MemoryUse memory() const;
   /// True from `gather` until `free`.
-  [[nodiscard]] bool is_gathered() const;
+  [[nodiscard]] bool is_gathered() const { return weights_.is_live; }
 
   /// Collective. Adds every rank's gradients, times the weight of its `batch`, to the gradient
   /// slices, and frees the whole gradient. A rank with no data gives a weight of 0.
@@ -77,13 +81,13 @@ class FlatParamHandleBase {
 
   /// These are as for `ShardedModelBase`, and serve optimizers, clippers and checkpoints.
   /// @{
-  [[nodiscard]] std::span<Shard const> shards() const;
+  [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   [[nodiscard]] std::span<Parameter const> parameters() const;
-  [[nodiscard]] Group<Place> const& group() const;
+  [[nodiscard]] Group<Place> const& group() const { return group_; }
   [[nodiscard]] Totals const* totals() const;
-  [[nodiscard]] Index gradient_version() const;
-  [[nodiscard]] bool has_pending_gradients() const;
-  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const;
+  [[nodiscard]] Index gradient_version() const { return version_; }
+  [[nodiscard]] bool has_pending_gradients() const { return sum_ != Sum::empty; }
+  [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
   /// @}
 
  protected:
@@ -101,7 +105,47 @@ class FlatParamHandleBase {
   /// @}
 
  private:
-  std::unique_ptr<detail::HandleParts<Place>> parts_;
+  /// How far the sum in the gradient slice has come since it was cleared.
+  enum class Sum : std::uint8_t { empty, growing, complete };
+
+  /// The whole weights or the whole gradient. It is live even if its unit has no elements.
+  struct Whole {
+    void drop() {
+      memory = {};
+      is_live = false;
+      ++frees;
+    }
+
+    Buffer<std::byte, Place> memory;
+    bool is_live = false;
+    Index frees = 0;
+  };
+
+  /// Orders the side stream and `stream` after each other's work so far.
+  void meet(StreamRef<Place> stream);
+  [[nodiscard]] Buffer<std::byte, Place> allocate(Index count) const {
+    return {static_cast<Index>(detail::bytes_of(count, policies_.param)), side_,
+            group_.allocator()};
+  }
+  void require_gathered(std::string_view call) const;
+  void require_at_rest(std::string_view call) const;
+  [[nodiscard]] Parameter const& accessed(TensorId id) const;
+
+  std::shared_ptr<SourceStatus> status_ = detail::guarded_status();
+  Group<Place> group_;
+  /// All communication, and the allocation of whole buffers, is on this stream.
+  StreamRef<Place> side_;
+  detail::Policies<Place> policies_;
+  detail::UnitLayout layout_;
+  std::unique_ptr<detail::FlatUnit<Place>> slices_;
+  std::unique_ptr<detail::Ledger<Place>> ledger_;
+  std::vector<Shard> shards_;
+  Whole weights_;
+  Whole gradients_;
+  Sum sum_ = Sum::empty;
+  Index version_ = 0;
+  typename Place::Event handed_over_;
+  detail::LastUse<Place> last_use_;
 };
 
 /// One unit of tensors, flattened into a buffer of which each rank keeps a slice, for an engine

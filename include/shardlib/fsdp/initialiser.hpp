@@ -7,7 +7,6 @@
 #include <shardlib/kernels/scale.hpp>
 
 #include <span>
-#include <vector>
 
 namespace shardlib::detail {
 
@@ -22,36 +21,17 @@ struct InitialValues {
   bool follows_rank_0 = false;
 };
 
-/// Gives shards their first values, on the group's stream.
-class Initialiser {
- public:
-  Initialiser(AnyGroup group, InitialValues const& from) : group_{std::move(group)}, from_{from} {}
-
-  /// Collective. Runs `fill_all`, which calls `fill`. An error on any rank is thrown on all.
-  void run(Callback<void()> fill_all) const;
-
-  /// `shard` is fp32 and in the placement's memory, unless the tensor has a dtype of its own.
-  void fill(TensorId id, Shard const& shard);
-
- private:
-  /// Asks the reader for a run of a tensor. What it leaves out of `read_` is marked as unwritten.
-  void read(TensorInfo const& tensor, Range run);
-  /// These write `values` to a shard, and the tensor's init op where they are unwritten.
-  void write_floats(TensorId id, Shard const& shard, std::span<float> values) const;
-  void write_typed(TensorId id, Shard const& shard, std::span<float const> values) const;
-
-  AnyGroup group_;
-  InitialValues from_;
-  std::vector<float> read_;
-};
+/// Gives a shard its first values, on the group's stream. `shard` is fp32 and in the placement's
+/// memory, unless the tensor has a dtype of its own. It is collective if ranks follow rank 0.
+void fill_shard(AnyGroup const& group, InitialValues const& from, TensorId id, Shard const& shard);
 
 /// Collective. Fills the slices of flat buffers, but not yet their compute copies. Init ops are
 /// compiled only for fp32 in the placement's memory, so other slices pass through such a copy.
 template <class Place>
 void initialise_slices(Group<Place> const& group, std::span<FlatSlices const* const> all,
                        InitialValues const& from) {
-  Initialiser initialiser{group, from};
-  initialiser.run([&] {
+  AnyGroup const any_group{group};
+  auto const fill_all = [&] {
     for (FlatSlices const* const slices : all) {
       Shard const& slice = slices->flat_shard();
       bool const is_staged = is_training_dtype(slice.dtype) &&
@@ -65,13 +45,16 @@ void initialise_slices(Group<Place> const& group, std::span<FlatSlices const* co
           shard.dtype = DType::float32;
           shard.memory = Place::memory;
         }
-        initialiser.fill(slices->layout().entries()[i].id, shard);
+        fill_shard(any_group, from, slices->layout().entries()[i].id, shard);
       }
       if (!is_staged) continue;
       Loops<Place>::for_each_pack(group.stream(), staged.size(),
                                   Convert{{staged.data()}, {slice.data, slice.dtype}});
     }
-  });
+  };
+  // Ranks that follow rank 0 meet at every run, and learn of errors there.
+  if (from.follows_rank_0) return fill_all();
+  group.host().together("the initial values", fill_all);
 }
 
 }  // namespace shardlib::detail

@@ -60,10 +60,14 @@ constexpr BlockCodec last_choice(BlockCodec /*type*/) { return BlockCodec::int4;
 constexpr DType last_choice(DType /*type*/) { return DType::float16; }
 
 /// The options that all ranks must share, a name and a value to a line.
-std::string describe_options(ShardingOptions const& options);
+inline SHARDLIB_NOINLINE std::string describe_options(ShardingOptions const& options) {
+  // Under `sync_module_states` rank 0's seed and values serve all ranks, so others' may differ.
+  bool const follows_rank_0 = options.sync_module_states;
+  std::string text;
+  for_each_option(options, [&](auto const& option, auto const& value) {
+    if (!follows_rank_0 || option.name != "seed") text += concat(option.name, ' ', value, '\n');
+  });
+  return text + concat("initial_values ", !follows_rank_0 && options.initial_values != nullptr);
+}
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/fsdp/option_table.ipp>
-#endif

@@ -2,6 +2,7 @@
 
 #include <shardlib/fsdp/unit_layout.hpp>
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <vector>
@@ -20,16 +21,49 @@ class PassCheck {
   }
 
   /// `repeated` is set if the only sign of a new round is that this unit has a second backward.
-  void begin_round(std::optional<std::size_t> repeated);
-  void finish(std::size_t unit);
+  void begin_round(std::optional<std::size_t> repeated) {
+    earlier_ = find();
+    // The forward of that unit alone may be a recomputation, unless its backward closed the pass.
+    is_in_doubt_ =
+        repeated && (!forwarded_ || (forwarded_ == repeated && last_finished_ != repeated));
+    for (UnitState& unit : units_) unit = {.was_visited = unit.is_visited};
+  }
+
+  void finish(std::size_t unit) {
+    units_[unit].is_visited = true;
+    units_[unit].is_abandoned = false;
+    forwarded_.reset();
+    last_finished_ = unit;
+  }
+
   void abandon(std::size_t unit) { units_[unit].is_abandoned = true; }
-  void clear();
+
+  void clear() {
+    std::ranges::fill(units_, UnitState{});
+    earlier_ = {};
+    is_in_doubt_ = false;
+  }
 
   /// Whether the current round threw before it had finished any unit.
-  [[nodiscard]] bool is_void() const;
+  [[nodiscard]] bool is_void() const {
+    return std::ranges::any_of(units_, &UnitState::is_abandoned) &&
+           std::ranges::none_of(units_, &UnitState::is_visited);
+  }
 
   /// @throws UsageError that names a unit.
-  void require_sound() const;
+  void require_sound() const {
+    auto const [fault, unit] = find();
+    if (fault == Fault::unfinished) {
+      throw UsageError("the backward of unit ", quote(layouts_[unit].name()),
+                       " threw, so a micro-batch lacks some of its gradients. Call `discard`.");
+    }
+    if (fault == Fault::none) return;
+    throw UsageError(
+        "some unit has had two backwards where ", quote(layouts_[unit].name()),
+        " has had one, so they may be of one micro-batch or of two. Call begin_backward_pass for "
+        "each micro-batch, and keep a unit that is used twice open "
+        "around the others. Call `discard` to go on.");
+  }
 
  private:
   static constexpr std::size_t several = ~std::size_t{0};
@@ -47,7 +81,14 @@ class PassCheck {
   };
 
   /// The first fault of the rounds so far, if the current one were to end here.
-  [[nodiscard]] Finding find() const;
+  [[nodiscard]] Finding find() const {
+    for (std::size_t unit = 0; earlier_.fault == Fault::none && unit < units_.size(); ++unit) {
+      if (units_[unit].is_abandoned) return {Fault::unfinished, unit};
+      if (is_in_doubt_ && units_[unit].is_visited != units_[unit].was_visited)
+        return {Fault::ambiguous, unit};
+    }
+    return earlier_;
+  }
 
   std::span<UnitLayout const> layouts_;
   std::vector<UnitState> units_;
@@ -61,7 +102,3 @@ class PassCheck {
 };
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/fsdp/pass_check.ipp>
-#endif

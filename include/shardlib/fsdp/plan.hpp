@@ -3,6 +3,8 @@
 #include <shardlib/fsdp/options.hpp>
 #include <shardlib/fsdp/unit_layout.hpp>
 
+#include <algorithm>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -14,7 +16,7 @@ struct PoolPlan {
   /// The elements of each buffer, which are those of the largest unit that uses it.
   std::vector<Index> sizes;
 
-  [[nodiscard]] Index total_size() const;
+  [[nodiscard]] Index total_size() const { return std::reduce(sizes.begin(), sizes.end()); }
 };
 
 /// All that is decided about a sharded model before anything is allocated. Unit 0 is the root.
@@ -24,7 +26,9 @@ struct ShardingPlan {
                int slices, DType param_dtype = DType::float32, bool is_offloaded = false);
 
   /// The elements of the longest slice of any unit's trained tensors.
-  [[nodiscard]] Index largest_slice() const;
+  [[nodiscard]] Index largest_slice() const {
+    return std::ranges::max(gradients.sizes) / shard_ranks;
+  }
 
   /// The units other than the root, in the order in which a pass starts them.
   [[nodiscard]] std::vector<std::size_t> order_of(Pass pass) const;
@@ -46,18 +50,6 @@ struct ShardingPlan {
   std::vector<std::size_t> unit_of;
   PoolPlan gathers;
   PoolPlan gradients;
-
- private:
-  /// Puts the root first, with the tensors that no other unit has.
-  void add_root(ModelInfo const& model, std::vector<UnitSpec>& specs);
-
-  /// A unit lies in the nearest one before it that is less deep.
-  void nest(std::vector<UnitSpec> const& specs);
-
-  /// Units of one depth take turns in up to `limit` buffers. Nested units are live together, so
-  /// each depth has buffers of its own.
-  [[nodiscard]] PoolPlan plan_pool(std::vector<UnitSpec> const& specs, std::size_t limit,
-                                   bool with_frozen) const;
 };
 
 }  // namespace shardlib::detail

@@ -4,14 +4,63 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <set>
 #include <utility>
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY Index PoolPlan::total_size() const {
-  return std::accumulate(sizes.begin(), sizes.end(), Index{0});
+/// Puts the root first, with the tensors that no other unit has. Returns each tensor's unit.
+inline std::vector<std::size_t> add_root(ModelInfo const& model, std::vector<UnitSpec>& specs) {
+  specs.insert(specs.begin(), {"root", {}, -1});
+  std::vector<std::size_t> unit_of(model.tensors().size());
+  std::set<std::string_view> names{specs.front().name};
+  for (std::size_t unit = 1; unit < specs.size(); ++unit) {
+    if (!names.insert(specs[unit].name).second || specs[unit].depth < 0) {
+      throw UsageError("unit ", quote(specs[unit].name),
+                       " needs a depth of 0 or more, and a name of its own that is not 'root'.");
+    }
+    for (TensorId const id : specs[unit].tensors) {
+      std::string const& name = model[id].name;
+      std::size_t const earlier = std::exchange(unit_of[id.index], unit);
+      if (earlier == 0 || earlier == unit) continue;
+      throw UsageError(quote(name), " is in both unit ", quote(specs[earlier].name), " and unit ",
+                       quote(specs[unit].name), ". Leave a shared tensor to the root.");
+    }
+  }
+  for (std::size_t index = 0; index < unit_of.size(); ++index) {
+    if (unit_of[index] == 0) specs.front().tensors.push_back({index});
+  }
+  return unit_of;
+}
+
+/// The units just inside each unit. A unit lies in the nearest one before it that is less deep.
+inline std::vector<std::vector<std::size_t>> nest_units(std::vector<UnitSpec> const& specs) {
+  std::vector<std::vector<std::size_t>> children(specs.size());
+  std::vector<std::size_t> open{0};
+  for (std::size_t unit = 1; unit < specs.size(); ++unit) {
+    while (specs[open.back()].depth >= specs[unit].depth) open.pop_back();
+    children[open.back()].push_back(unit);
+    open.push_back(unit);
+  }
+  return children;
+}
+
+/// Units of one depth take turns in up to `limit` buffers. Nested units are live together, so each
+/// depth has buffers of its own.
+inline PoolPlan plan_pool(std::vector<UnitSpec> const& specs, std::vector<UnitLayout> const& units,
+                          std::size_t limit, bool with_frozen) {
+  PoolPlan pool;
+  std::map<int, std::size_t> seen_at_depth;
+  std::map<std::pair<int, std::size_t>, std::size_t> numbers;
+  for (std::size_t unit = 0; unit < specs.size(); ++unit) {
+    std::pair const turn{specs[unit].depth, seen_at_depth[specs[unit].depth]++ % limit};
+    std::size_t const buffer = numbers.emplace(turn, numbers.size()).first->second;
+    pool.buffer_of.push_back(buffer);
+    pool.sizes.resize(numbers.size());
+    pool.sizes[buffer] = std::max(
+        pool.sizes[buffer], with_frozen ? units[unit].gathered_size() : units[unit].trained.size());
+  }
+  return pool;
 }
 
 SHARDLIB_BODY SHARDLIB_NOINLINE ShardingPlan::ShardingPlan(ModelInfo const& model,
@@ -30,19 +79,15 @@ SHARDLIB_BODY SHARDLIB_NOINLINE ShardingPlan::ShardingPlan(ModelInfo const& mode
     throw UsageError("buffer_dtype is ", options.buffer_dtype,
                      ". Use float32, bfloat16 or float16.");
   }
-  add_root(model, specs);
+  unit_of = add_root(model, specs);
   TensorNames const names = names_of(model);
   for (UnitSpec const& spec : specs) units.emplace_back(model, spec, slices, param_dtype, names);
-  nest(specs);
+  children = nest_units(specs);
   auto const limit = static_cast<std::size_t>(options.limit_all_gathers);
   bool const stays_gathered = options.strategy == Strategy::shard_grad_op ||
                               (options.strategy == Strategy::no_shard && !is_offloaded);
-  gradients = plan_pool(specs, limit, false);
-  gathers = plan_pool(specs, stays_gathered ? specs.size() : limit, true);
-}
-
-SHARDLIB_BODY Index ShardingPlan::largest_slice() const {
-  return std::ranges::max(gradients.sizes) / shard_ranks;
+  gradients = plan_pool(specs, units, limit, false);
+  gathers = plan_pool(specs, units, stays_gathered ? specs.size() : limit, true);
 }
 
 SHARDLIB_BODY std::vector<std::size_t> ShardingPlan::order_of(Pass pass) const {
@@ -84,54 +129,6 @@ SHARDLIB_BODY std::string ShardingPlan::describe_units() const {
     }
   }
   return text;
-}
-
-SHARDLIB_BODY void ShardingPlan::add_root(ModelInfo const& model, std::vector<UnitSpec>& specs) {
-  specs.insert(specs.begin(), {"root", {}, -1});
-  unit_of.assign(model.tensors().size(), 0);
-  std::set<std::string_view> names{specs.front().name};
-  for (std::size_t unit = 1; unit < specs.size(); ++unit) {
-    if (!names.insert(specs[unit].name).second || specs[unit].depth < 0) {
-      throw UsageError("unit ", quote(specs[unit].name),
-                       " needs a depth of 0 or more, and a name of its own that is not 'root'.");
-    }
-    for (TensorId const id : specs[unit].tensors) {
-      std::string const& name = model[id].name;
-      std::size_t const earlier = std::exchange(unit_of[id.index], unit);
-      if (earlier == 0 || earlier == unit) continue;
-      throw UsageError(quote(name), " is in both unit ", quote(specs[earlier].name), " and unit ",
-                       quote(specs[unit].name), ". Leave a shared tensor to the root.");
-    }
-  }
-  for (std::size_t index = 0; index < unit_of.size(); ++index) {
-    if (unit_of[index] == 0) specs.front().tensors.push_back({index});
-  }
-}
-
-SHARDLIB_BODY void ShardingPlan::nest(std::vector<UnitSpec> const& specs) {
-  children.resize(specs.size());
-  std::vector<std::size_t> open{0};
-  for (std::size_t unit = 1; unit < specs.size(); ++unit) {
-    while (specs[open.back()].depth >= specs[unit].depth) open.pop_back();
-    children[open.back()].push_back(unit);
-    open.push_back(unit);
-  }
-}
-
-SHARDLIB_BODY PoolPlan ShardingPlan::plan_pool(std::vector<UnitSpec> const& specs,
-                                               std::size_t limit, bool with_frozen) const {
-  PoolPlan pool;
-  std::map<int, std::size_t> seen_at_depth;
-  std::map<std::pair<int, std::size_t>, std::size_t> numbers;
-  for (std::size_t unit = 0; unit < specs.size(); ++unit) {
-    std::pair const turn{specs[unit].depth, seen_at_depth[specs[unit].depth]++ % limit};
-    std::size_t const buffer = numbers.emplace(turn, numbers.size()).first->second;
-    pool.buffer_of.push_back(buffer);
-    pool.sizes.resize(numbers.size());
-    pool.sizes[buffer] = std::max(
-        pool.sizes[buffer], with_frozen ? units[unit].gathered_size() : units[unit].trained.size());
-  }
-  return pool;
 }
 
 }  // namespace shardlib::detail

@@ -53,14 +53,9 @@ class Reducer {
         zeroes_buffers_{!options.overwrites_gradients},
         pool_{reducing_, plan, plan.gradients, dtype_, "gradient", true},
         ledger_{groups.world, mesh, options.gives_sums},
-        usage_{groups.world, plan},
+        usage_{groups.world, plan, status},
         path_{groups, plan, policies, options} {
-    std::size_t tensor = 0;
-    for (FlatUnit<Place> const& unit : units) {
-      units_.push_back({&unit.trained()});
-      for (FlatLayout::Entry const& entry : unit.trained().layout().entries())
-        usage_.share(tensor++, status.tensors[&entry.info]);
-    }
+    for (FlatUnit<Place> const& unit : units) units_.push_back({&unit.trained()});
   }
 
   void note_forward(std::size_t unit) { check_.note_forward(unit); }
@@ -99,7 +94,8 @@ class Reducer {
 
   /// Collective when it ends the last hold.
   void finish(std::size_t unit, StreamRef<Place> stream) {
-    if (is_last_hold(unit) && factor_ != 0) zero_what_sits_out(unit, stream);
+    bool const is_last_hold = pool_.is_held(unit) && pool_.slot(unit).holds == 1;
+    if (is_last_hold && factor_ != 0) zero_what_sits_out(unit, stream);
     end_hold(unit, stream);
     if (pool_.is_held(unit)) return;
     FloatArray const gradient{pool_.slot(unit).memory.data(), dtype_};
@@ -164,9 +160,6 @@ class Reducer {
     ++version_;
   }
 
-  [[nodiscard]] bool is_last_hold(std::size_t unit) {
-    return pool_.is_held(unit) && pool_.slot(unit).holds == 1;
-  }
   [[nodiscard]] bool is_lending() const { return pool_.is_any_held(); }
   /// Whether the engine has acquired this unit's gradients in the current round.
   [[nodiscard]] bool has_lent(std::size_t unit) {

@@ -2,7 +2,7 @@
 
 #include <shardlib/core/scope.hpp>
 #include <shardlib/fsdp/flat_slices.hpp>
-#include <shardlib/fsdp/options.hpp>
+#include <shardlib/fsdp/plan.hpp>
 #include <shardlib/fsdp/policies.hpp>
 #include <shardlib/fsdp/unit_view.hpp>
 #include <shardlib/tensor/source_status.hpp>
@@ -46,14 +46,14 @@ class ShardedModelBase {
   [[nodiscard]] MemoryUse memory() const;
 
   /// The dtype of the weights and gradients that the engine sees.
-  [[nodiscard]] DType param_dtype() const;
+  [[nodiscard]] DType param_dtype() const { return plan().units.front().param_dtype; }
   /// Whether the engine gives sums, and not means.
   [[nodiscard]] bool gives_sums() const { return status()->gives_sums; }
   /// How many ranks share one replica.
-  [[nodiscard]] int shard_ranks() const;
+  [[nodiscard]] int shard_ranks() const { return plan().shard_ranks; }
 
   /// The number of units, the root included.
-  [[nodiscard]] std::size_t unit_count() const;
+  [[nodiscard]] std::size_t unit_count() const { return plan().units.size(); }
   /// Unit 0, which has the tensors that the wrap policy left out.
   [[nodiscard]] static Unit root() { return {}; }
 
@@ -61,7 +61,7 @@ class ShardedModelBase {
   [[nodiscard]] FlatSlices const& handle(Unit unit) const;
 
   /// The size of what `gather_into` writes, frozen tensors included, in elements of `param_dtype`.
-  [[nodiscard]] Index gathered_size(Unit unit) const;
+  [[nodiscard]] Index gathered_size(Unit unit) const { return layouts_of(unit).gathered_size(); }
 
   /// Finds a unit by its module's prefix, or its `UnitSpec::name`. Throws `UsageError` if none has
   /// it.
@@ -90,7 +90,7 @@ class ShardedModelBase {
   void idle(Pass pass, StreamRef<Place> stream);
 
   /// Collective. `idle` within a backward pass that has begun already, with a weight of 0.
-  void idle_units(Pass pass, StreamRef<Place> stream);
+  void idle_units(Pass pass, StreamRef<Place> stream) { visit_idly(root(), pass, stream); }
 
   /// Says that this micro-batch gives a tensor no gradient, while its unit's gradients are held. A
   /// step leaves a tensor alone, with no decay, if no micro-batch of any rank gave it one. That is
@@ -167,7 +167,7 @@ class ShardedModelBase {
   /// What `LocalView` shows: each flat slice, and the buffers. The list lasts as long as the model.
   [[nodiscard]] std::span<Shard const> flat_shards() const;
   /// A text that differs whenever the flat slices mean something else.
-  [[nodiscard]] std::string flat_layout() const;
+  [[nodiscard]] std::string flat_layout() const { return plan().describe_units(); }
   /// True from the start of a backward pass until the gradients are cleared.
   [[nodiscard]] bool has_pending_gradients() const;
 
@@ -184,7 +184,9 @@ class ShardedModelBase {
                               detail::UnitLister units, detail::Policies<Place> const& policies,
                               ShardingOptions const& options);
 
-  [[nodiscard]] detail::UnitLayout const& layouts_of(Unit unit) const;
+  [[nodiscard]] detail::UnitLayout const& layouts_of(Unit unit) const {
+    return plan().units[checked(unit)];
+  }
   detail::Gathered acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream);
   detail::Gathered gather_weights(Unit unit, detail::Argument const& flat, StreamRef<Place> stream);
   void* lend_gradients(Unit unit, StreamRef<Place> stream);
@@ -197,6 +199,11 @@ class ShardedModelBase {
   /// @}
 
  private:
+  [[nodiscard]] detail::ShardingPlan const& plan() const;
+  [[nodiscard]] std::size_t checked(Unit unit) const {
+    if (unit.index < unit_count()) return unit.index;
+    throw UsageError("there is no unit ", unit.index, ". Use 0 to ", unit_count() - 1, '.');
+  }
   [[nodiscard]] Shard const& buffer_shard(TensorId tensor, DType dtype) const;
   void visit_idly(Unit unit, Pass pass, StreamRef<Place> stream);
 

@@ -19,41 +19,21 @@ MemoryUse ShardedModelBase<Place>::memory() const {
 }
 
 template <class Place>
-DType ShardedModelBase<Place>::param_dtype() const {
-  return parts_->set_up.numerics.param;
-}
-
-template <class Place>
-int ShardedModelBase<Place>::shard_ranks() const {
-  return parts_->plan().shard_ranks;
-}
-
-template <class Place>
-std::size_t ShardedModelBase<Place>::unit_count() const {
-  return parts_->units.size();
-}
-
-template <class Place>
 FlatSlices const& ShardedModelBase<Place>::handle(Unit unit) const {
-  return parts_->units[parts_->checked(unit)].trained();
-}
-
-template <class Place>
-Index ShardedModelBase<Place>::gathered_size(Unit unit) const {
-  return parts_->plan().units[parts_->checked(unit)].gathered_size();
+  return parts_->units[checked(unit)].trained();
 }
 
 template <class Place>
 Unit ShardedModelBase<Place>::unit(std::string_view name) const {
-  for (std::size_t index = 0; index < parts_->units.size(); ++index) {
-    if (parts_->plan().units[index].name() == name) return {index};
+  for (std::size_t index = 0; index < unit_count(); ++index) {
+    if (plan().units[index].name() == name) return {index};
   }
   throw UsageError("there is no unit ", detail::quote(name), ". Use a prefix that was wrapped.");
 }
 
 template <class Place>
 Unit ShardedModelBase<Place>::unit_of(TensorId tensor) const {
-  if (tensor.index < parts_->plan().unit_of.size()) return {parts_->plan().unit_of[tensor.index]};
+  if (tensor.index < plan().unit_of.size()) return {plan().unit_of[tensor.index]};
   throw UsageError("this TensorId is not from this model. Use one that its `add` returned.");
 }
 
@@ -68,11 +48,6 @@ template <class Place>
 void ShardedModelBase<Place>::idle(Pass pass, StreamRef<Place> stream) {
   if (pass == Pass::backward) begin_backward_pass({.weight = 0}, stream);
   idle_units(pass, stream);
-}
-
-template <class Place>
-void ShardedModelBase<Place>::idle_units(Pass pass, StreamRef<Place> stream) {
-  visit_idly(root(), pass, stream);
 }
 
 template <class Place>
@@ -117,16 +92,15 @@ template <class Place>
 void ShardedModelBase<Place>::prefetch(Unit unit) {
   // An open write ends on the stream of the next acquire, and only then is there anything to
   // gather.
-  if (std::size_t const index = parts_->checked(unit);
-      status()->access == SourceStatus::Access::none)
+  if (std::size_t const index = checked(unit); status()->access == SourceStatus::Access::none)
     parts_->gatherer.prefetch(index);
 }
 
 template <class Place>
 void ShardedModelBase<Place>::release(Unit unit, StreamRef<Place> stream) {
   auto const& check = parts_->access_check;
-  bool const is_intact = !check || check->take_weights(parts_->checked(unit), stream);
-  parts_->gatherer.release(parts_->checked(unit), stream);
+  bool const is_intact = !check || check->take_weights(checked(unit), stream);
+  parts_->gatherer.release(checked(unit), stream);
   if (!is_intact) check->refuse_write(unit.index);
   if (parts_->gatherer.is_held(unit.index)) return;
   parts_->prefetch(parts_->prefetcher.on_release(unit.index, parts_->reducer.has_lent(unit.index)));
@@ -134,8 +108,8 @@ void ShardedModelBase<Place>::release(Unit unit, StreamRef<Place> stream) {
 
 template <class Place>
 void ShardedModelBase<Place>::finish_backward(Unit unit, StreamRef<Place> stream) {
-  if (parts_->access_check) parts_->access_check->take_gradients(parts_->checked(unit), stream);
-  parts_->reducer.finish(parts_->checked(unit), stream);
+  if (parts_->access_check) parts_->access_check->take_gradients(checked(unit), stream);
+  parts_->reducer.finish(checked(unit), stream);
 }
 
 template <class Place>
@@ -211,11 +185,6 @@ std::span<Shard const> ShardedModelBase<Place>::flat_shards() const {
 }
 
 template <class Place>
-std::string ShardedModelBase<Place>::flat_layout() const {
-  return parts_->plan().describe_units();
-}
-
-template <class Place>
 bool ShardedModelBase<Place>::has_pending_gradients() const {
   return parts_->reducer.has_begun();
 }
@@ -248,8 +217,8 @@ MemoryUse ShardedModelBase<Place>::memory_for(Group<Place> const& world, ModelIn
 }
 
 template <class Place>
-detail::UnitLayout const& ShardedModelBase<Place>::layouts_of(Unit unit) const {
-  return parts_->plan().units[unit.index];
+detail::ShardingPlan const& ShardedModelBase<Place>::plan() const {
+  return parts_->plan();
 }
 
 template <class Place>
@@ -263,9 +232,9 @@ detail::Gathered ShardedModelBase<Place>::acquire_weights(Unit unit, Pass pass,
                                 [&] { parts_->averager.take_start(parts_->side_stream()); });
   // The root is visited again at the far end of a pass, where it says nothing of what is next.
   bool const moves_on = !parts_->gatherer.is_keeping() &&
-                        !parts_->gatherer.is_held(parts_->checked(unit)) &&
+                        !parts_->gatherer.is_held(checked(unit)) &&
                         (unit != root() || !parts_->gatherer.is_gathered(0));
-  detail::Gathered const gathered = parts_->gatherer.acquire(parts_->checked(unit), pass, stream);
+  detail::Gathered const gathered = parts_->gatherer.acquire(checked(unit), pass, stream);
   // While gradients are out, a forward is one that is being recomputed.
   Pass const real_pass = parts_->reducer.is_lending() ? Pass::backward : pass;
   if (moves_on) parts_->prefetch(parts_->prefetcher.on_acquire(unit.index, real_pass));
@@ -301,7 +270,7 @@ void ShardedModelBase<Place>::gather_codes_into(Unit unit, std::span<std::uint8_
 template <class Place>
 void* ShardedModelBase<Place>::lend_gradients(Unit unit, StreamRef<Place> stream) {
   parts_->require_fresh(stream);
-  void* const flat = parts_->reducer.acquire(parts_->checked(unit), stream);
+  void* const flat = parts_->reducer.acquire(checked(unit), stream);
   return parts_->access_check ? parts_->access_check->lend_gradients(unit.index, flat, stream)
                               : flat;
 }
@@ -340,7 +309,7 @@ void ShardedModelBase<Place>::visit_idly(Unit unit, Pass pass, StreamRef<Place> 
   bool const is_backward = pass == Pass::backward;
   if (is_backward) lend_gradients(unit, stream);
   acquire_weights(unit, pass, stream);
-  std::vector<std::size_t> const& inner = parts_->plan().children[unit.index];
+  std::vector<std::size_t> const& inner = plan().children[unit.index];
   for (std::size_t i = 0; i < inner.size(); ++i) {
     visit_idly({inner[is_backward ? inner.size() - 1 - i : i]}, pass, stream);
   }

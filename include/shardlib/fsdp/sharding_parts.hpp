@@ -2,7 +2,6 @@
 
 #include <shardlib/fsdp/access_check.hpp>
 #include <shardlib/fsdp/initialiser.hpp>
-#include <shardlib/fsdp/model_buffers.hpp>
 #include <shardlib/fsdp/prefetcher.hpp>
 #include <shardlib/fsdp/reducer.hpp>
 #include <shardlib/fsdp/set_up.hpp>
@@ -13,6 +12,29 @@
 #include <vector>
 
 namespace shardlib::detail {
+
+/// Some of a model's buffers, whole on every rank. Rank 0's are the ones that are saved.
+template <class Place>
+class ModelBuffers : public FlatSlices {
+ public:
+  /// Collective. `flat` has one slice, and must outlive this.
+  ModelBuffers(Group<Place> const& world, FlatLayout const& flat, DType dtype) : FlatSlices{flat} {
+    if (!flat.entries().empty())
+      storage_ = FlatStorage<Place>::equal(world, flat.size(), dtype, Place::memory, flat.name());
+    list_shards(0, {nullptr, {}, {}, storage_.data(), dtype, Place::memory, world.rank() == 0});
+  }
+
+  /// A buffer's shard, or null if the tensor is not among these.
+  [[nodiscard]] Shard const* find(TensorId id) const {
+    FlatLayout::Entry const* const entry = layout().find(id);
+    return entry == nullptr ? nullptr : shards().data() + (entry - layout().entries().data());
+  }
+
+  [[nodiscard]] FloatArray values() const { return {storage_.data(), flat_shard().dtype}; }
+
+ private:
+  FlatStorage<Place> storage_;
+};
 
 /// The members of a `ShardedModelBase`, which users' files need not see.
 template <class Place>
@@ -108,11 +130,6 @@ struct ShardingParts {
   /// Collective. Starts the gather that the prefetcher has asked for, if any.
   void prefetch(std::optional<std::size_t> unit) {
     if (unit) gatherer.prefetch(*unit);
-  }
-
-  [[nodiscard]] std::size_t checked(Unit unit) const {
-    if (unit.index < units.size()) return unit.index;
-    throw UsageError("there is no unit ", unit.index, ". Use 0 to ", units.size() - 1, '.');
   }
 
   [[nodiscard]] StreamRef<Place> side_stream() const { return groups.world.side_stream(); }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/fsdp/flat_unit.hpp>
-#include <shardlib/fsdp/levels.hpp>
 #include <shardlib/fsdp/plan.hpp>
+#include <shardlib/fsdp/shard_groups.hpp>
 
 #include <algorithm>
 #include <span>

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <shardlib/fsdp/levels.hpp>
 #include <shardlib/fsdp/plan.hpp>
 #include <shardlib/fsdp/policies.hpp>
+#include <shardlib/fsdp/shard_groups.hpp>
 #include <shardlib/kernels/block_codec.hpp>
 
 #include <span>

@@ -25,12 +25,14 @@ struct WriteFlags {
 template <class Place>
 class Usage {
  public:
-  /// It is ready once the group's stream has been waited for.
-  Usage(Group<Place> const& world, ShardingPlan const& plan) : world_{world}, first_of_{0} {
+  /// It is ready once the group's stream has been waited for. `status` must outlive it.
+  Usage(Group<Place> const& world, ShardingPlan const& plan, SourceStatus& status)
+      : world_{world}, first_of_{0} {
     for (UnitLayout const& unit : plan.units) {
-      first_of_.push_back(first_of_.back() + unit.trained.entries().size());
+      for (FlatLayout::Entry const& entry : unit.trained.entries())
+        tensors_.push_back({&status.tensors[&entry.info]});
+      first_of_.push_back(tensors_.size());
     }
-    tensors_.resize(first_of_.back());
     flags_ = local_buffer<std::uint8_t>(world, std::ssize(tensors_));
     Place::zero(flags_.data(), flags_.bytes(), world.stream());
   }
@@ -39,9 +41,6 @@ class Usage {
   [[nodiscard]] std::uint8_t const* flag(std::size_t tensor) const {
     return flags_.data() + tensor;
   }
-
-  /// Says where a tensor's status is kept, which must outlive this. Call it once for each tensor.
-  void share(std::size_t tensor, TensorStatus& status) { tensors_[tensor].status = &status; }
 
   void set_frozen(std::size_t tensor, bool is_frozen) {
     TensorStatus& status = *tensors_[tensor].status;

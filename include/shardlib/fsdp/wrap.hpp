@@ -30,15 +30,8 @@ concept WrapPolicy = requires(W const& policy, ModelInfo const& model) {
 
 namespace detail {
 
-class ModuleTree;
-
 /// Runs a wrap policy.
 using UnitLister = Callback<std::vector<UnitSpec>()>;
-
-/// Makes a unit of each module. A tensor goes to the innermost one that holds all of its names, so
-/// one that is tied across units moves outwards, if need be to the root.
-std::vector<UnitSpec> units_of_modules(ModelInfo const& model,
-                                       std::vector<std::string_view> const& prefixes);
 
 }  // namespace detail
 
@@ -85,11 +78,6 @@ struct BySize {
   /// Outer units come before those inside them.
   /// @throws UsageError if `min_elements` is below 1.
   [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;
-
- private:
-  /// Lists the units in a module, outer ones first, and returns the elements that they leave.
-  Index choose(detail::ModuleTree const& tree, std::size_t index,
-               std::vector<std::string_view>& prefixes) const;
 };
 
 /// A unit for each of these modules, given in the order in which their forward passes start.
@@ -107,7 +95,7 @@ struct Explicit {
   /// The units but for the root, in the order in which their forward passes start.
   std::vector<UnitSpec> list;
   /// A copy of `list`, which `FullySharded` checks.
-  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& model) const;
+  [[nodiscard]] std::vector<UnitSpec> units(ModelInfo const& /*model*/) const { return list; }
 };
 
 }  // namespace wrap

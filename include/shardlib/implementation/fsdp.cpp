@@ -5,9 +5,6 @@
 #include <shardlib/fsdp/flat_param_handle.ipp>
 #include <shardlib/fsdp/flat_slices.ipp>
 #include <shardlib/fsdp/initialiser.ipp>
-#include <shardlib/fsdp/module_tree.ipp>
-#include <shardlib/fsdp/option_table.ipp>
-#include <shardlib/fsdp/pass_check.ipp>
 #include <shardlib/fsdp/plan.ipp>
 #include <shardlib/fsdp/set_up.ipp>
 #include <shardlib/fsdp/sharding.ipp>

@@ -15,8 +15,6 @@ constexpr Memory host_memory_of = Place::memory == Memory::device ? Memory::pinn
 template <class Place>
 class FlatStorage {
  public:
-  FlatStorage() = default;
-
   /// Collective. Every rank holds `count` elements. `memory` is the placement's, or its host's.
   /// With `is_shared`, collectives move the run without staging it. Errors call the array `name`.
   static FlatStorage equal(Group<Place> const& group, Index count, DType dtype, Memory memory,
@@ -29,24 +27,6 @@ class FlatStorage {
   [[nodiscard]] void* data() const { return memory_.get(); }
 
  private:
-  /// Keeps the group alive for as long as its memory.
-  struct Owner {
-    Owner(Group<Place> const& of, bool pinned) : group{of}, is_pinned{pinned} {}
-    ~Owner() {
-      // Pinned memory is freed at once, and not in the order of a stream.
-      if (is_pinned) ignoring_errors([&] { group.synchronize(group.stream()); });
-    }
-
-    void allocate(std::size_t bytes) {
-      memory = is_pinned ? detail::allocate(host_allocator_of<Place>(), bytes, nullptr)
-                         : detail::allocate(group.allocator(), bytes, group.stream().native());
-    }
-
-    Group<Place> group;
-    bool is_pinned;
-    Allocation memory;
-  };
-
   Allocation memory_;
 };
 

@@ -2,8 +2,6 @@
 
 #include <shardlib/tensor/flat_storage.hpp>
 
-#include <memory>
-
 namespace shardlib::detail {
 
 template <class Place>
@@ -11,20 +9,29 @@ auto FlatStorage<Place>::equal(Group<Place> const& group, Index count, DType dty
                                std::string_view name, bool is_shared) -> FlatStorage {
   std::size_t const bytes = bytes_of(count, dtype);
   auto const padded = round_up(static_cast<Index>(bytes), block_size);
-  auto const owner = std::make_shared<Owner>(group, memory != Place::memory);
+  bool const is_pinned = memory != Place::memory;
+  Allocation run;
   if (is_shared) {
-    owner->memory = group.template allocate_symmetric<std::byte>(padded).share();
+    run = group.template allocate_symmetric<std::byte>(padded).share();
   } else {
-    group.host().together(name, [&] { owner->allocate(static_cast<std::size_t>(padded)); });
+    group.host().together(name, [&, size = static_cast<std::size_t>(padded)] {
+      run = is_pinned ? allocate(host_allocator_of<Place>(), size, nullptr)
+                      : allocate(group.allocator(), size, group.stream().native());
+    });
   }
-  if (owner->is_pinned) {
-    Cpu::zero(owner->memory.get(), bytes, {});
+  if (is_pinned) {
+    Cpu::zero(run.get(), bytes, {});
   } else {
-    Place::zero(owner->memory.get(), bytes, group.stream());
+    Place::zero(run.get(), bytes, group.stream());
   }
   group.synchronize(group.stream());
+  // The group outlives its memory. Pinned memory is freed at once, and not in a stream's order.
+  auto const release = [group, is_pinned, run](void* /*data*/) mutable {
+    if (is_pinned) ignoring_errors([&] { group.synchronize(group.stream()); });
+    run.reset();
+  };
   FlatStorage storage;
-  storage.memory_ = {owner, owner->memory.get()};
+  storage.memory_ = {run.get(), release};
   return storage;
 }
 
