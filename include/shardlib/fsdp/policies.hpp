@@ -85,8 +85,8 @@ struct Policies : Numerics {
 
   template <class Precision, class StatePlace>
   static Policies of() {
-    using Chosen = typename Precision::Algorithm;
-    using Algorithm = std::conditional_t<std::is_void_v<Chosen>, DefaultAlgorithm<Place>, Chosen>;
+    using Asked = typename Precision::Algorithm;
+    using Algorithm = std::conditional_t<std::is_void_v<Asked>, DefaultAlgorithm<Place>, Asked>;
     using Param = typename Precision::Param;
     using Reduce = typename Precision::Reduce;
     return {{dtype_of<Param>, dtype_of<Reduce>, std::is_same_v<Algorithm, Native>,
