@@ -105,7 +105,7 @@ TEST_CASE("a copy to pageable memory, and a host broadcast to pinned, have ended
     sl::Buffer<int, sl::Pinned> const pinned{1, {}};
     *pinned.data() = 10 + world.rank();
     state_of(world).transport->host_broadcast(sl::detail::host_call("a test"),
-                                              {pinned.data(), pinned.bytes()}, 0);
+                                              {pinned.data(), pinned.bytes()});
     CHECK(*pinned.data() == 10);
   });
 }

@@ -3,6 +3,9 @@
 #include <shardlib/comm/call.hpp>
 #include <shardlib/core/hash.hpp>
 
+#include <cstdio>
+#include <utility>
+
 namespace shardlib::detail {
 
 SHARDLIB_BODY Call host_call(std::string_view what, std::size_t bytes, int root) {
@@ -59,6 +62,16 @@ SHARDLIB_BODY std::uint64_t hash_of(Call const& call) {
 SHARDLIB_BODY void require_timeout(std::chrono::milliseconds timeout) {
   if (timeout.count() > 0) return;
   throw UsageError("the timeout is ", describe_seconds(timeout), ". Use one above zero.");
+}
+
+SHARDLIB_BODY SHARDLIB_NOINLINE void CallHistory::print_after(Failure const& failure, int rank) {
+  if (failure.kind != ErrorKind::timeout || count_ == 0 || std::exchange(has_printed_, true))
+    return;
+  std::string text = concat("shardlib: the last calls of rank ", rank, ", the newest last:\n");
+  for (std::size_t i = count_ - std::min(count_, calls_.size()); i < count_; ++i) {
+    text += concat("  rank ", rank, ": ", calls_[i % calls_.size()], '\n');
+  }
+  std::fputs(text.c_str(), stderr);
 }
 
 }  // namespace shardlib::detail

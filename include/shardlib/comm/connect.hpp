@@ -2,9 +2,7 @@
 
 #include <shardlib/comm/group.hpp>
 #include <shardlib/comm/launcher.hpp>
-#include <shardlib/comm/shm/job_settings.hpp>
 #include <shardlib/comm/start_up/messages.hpp>
-#include <shardlib/device/host_id.hpp>
 
 #include <chrono>
 #include <cstdint>
@@ -45,14 +43,6 @@ struct Arrival {
   Welcome welcome;
 };
 
-inline Group<> group_on_host(std::shared_ptr<Transport> transport, ConnectOptions const& options) {
-  return group_on_host(std::move(transport), options.allocator);
-}
-
-inline JobSettings settings_for(Launcher const& launcher, ConnectOptions const& options) {
-  return {launcher.size, options.timeout, true, 0};
-}
-
 /// Collective. `make_secret()` runs on rank 0, and only if the ranks span hosts.
 Arrival arrive_at_store(Launcher const& launcher, ConnectOptions const& options,
                         Callback<std::string()> make_secret);
@@ -71,13 +61,13 @@ inline Arrival arrive_by_mpi(Launcher const& launcher, ConnectOptions const& opt
                      world->size(),
                      ". Use the mpirun of the MPI that this program links, or srun --mpi=pmix.");
   }
-  std::vector<std::uint64_t> const hosts = host_of(*world).all_gather("the hosts", host_id());
-  auto const local_rank = std::count(hosts.begin(), hosts.begin() + world->rank(), host_id());
-  Welcome const welcome{
-      std::ranges::count(hosts, host_id()) == world->size(), static_cast<int>(local_rank), {}};
+  std::vector<std::uint64_t> const hosts = hosts_of(host_of(*world));
+  auto const own = hosts.begin() + world->rank();
+  Welcome const welcome{std::ranges::count(hosts, *own) == world->size(),
+                        static_cast<int>(std::count(hosts.begin(), own, *own)),
+                        {}};
   if (options.force_mpi || !welcome.is_one_host) return {group_over(world), welcome};
-  return {group_on_host(world->on_shared_memory(settings_for(launcher, options)), options),
-          welcome};
+  return {group_on_host(world->on_shared_memory(), options.allocator), welcome};
 }
 #else
 inline constexpr bool has_mpi = false;

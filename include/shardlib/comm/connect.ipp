@@ -10,10 +10,11 @@ namespace shardlib::detail {
 
 SHARDLIB_BODY Arrival arrive_at_store(Launcher const& launcher, ConnectOptions const& options,
                                       Callback<std::string()> make_secret) {
+  JobSettings const settings{launcher.size, options.timeout};
   if (launcher.size == 1) {
-    auto const alone = std::make_shared<ThreadJob>(std::make_shared<Mapping>(sizeof(Board)), 0,
-                                                   settings_for(launcher, options), nullptr);
-    return {group_on_host(ShmTransport::world(alone), options), {}};
+    auto const alone =
+        std::make_shared<ThreadJob>(std::make_shared<Mapping>(sizeof(Board)), 0, settings, nullptr);
+    return {group_on_host(ShmTransport::world(alone), options.allocator), {}};
   }
   if (launcher.address.empty() || launcher.port == 0) {
     throw UsageError(
@@ -25,10 +26,8 @@ SHARDLIB_BODY Arrival arrive_at_store(Launcher const& launcher, ConnectOptions c
   };
   Welcome const welcome = Meeting{launcher, options.timeout}.attend(secret);
   if (!welcome.is_one_host) return {std::nullopt, welcome};
-  return {
-      group_on_host(join_on_host(welcome.secret, launcher.rank, settings_for(launcher, options)),
-                    options),
-      welcome};
+  return {group_on_host(join_on_host(welcome.secret, launcher.rank, settings), options.allocator),
+          welcome};
 }
 
 }  // namespace shardlib::detail

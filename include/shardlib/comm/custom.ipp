@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/comm/call_history.hpp>
 #include <shardlib/comm/custom.hpp>
 #include <shardlib/comm/message_transport.hpp>
 
@@ -57,7 +56,6 @@ class CustomTransport final : public MessageTransport {
 
   void wait(Call const& call) override {
     link_->history.note(call);
-
     try {
       if (!link_->failure && sends_.size() + receives_.size() > 0) {
         link_->exchange(sends_, receives_, link_->options.timeout);

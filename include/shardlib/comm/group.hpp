@@ -217,7 +217,7 @@ class Group {
     auto const buffer = detail::argument<Place>(data, "broadcast's data");
     detail::require_rank("broadcast's root", root, size());
     auto const span = traced("broadcast", {}, stream);
-    transport().broadcast(call(Operation::broadcast, buffer, root), buffer, root, stream.native());
+    transport().broadcast(call(Operation::broadcast, buffer, root), buffer, stream.native());
   }
 
   /// The r-th of `input`'s equal runs goes to rank r. The two must not overlap.

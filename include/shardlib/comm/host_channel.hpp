@@ -4,7 +4,6 @@
 #include <shardlib/core/access.hpp>
 
 #include <algorithm>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -57,7 +56,7 @@ class HostChannel {
 
   /// Every rank's `bytes` become the root's. All give as many.
   void broadcast(std::string_view what, Incoming bytes, int root) const {
-    transport_->host_broadcast(detail::host_call(what, bytes.bytes, root), bytes, root);
+    transport_->host_broadcast(detail::host_call(what, bytes.bytes, root), bytes);
   }
 
   /// Checks that every rank has the same description. Only a hash travels when they do.
@@ -73,15 +72,19 @@ class HostChannel {
 
   explicit HostChannel(detail::Transport& transport) : transport_{&transport} {}
 
-  static std::string line_at(std::string_view text, std::size_t at);
-  void share(std::string_view what, std::optional<detail::Failure> const& failure) const;
-
   detail::Transport* transport_;
 };
+
+/// Collective. For `MeshShape::by_host`: a number for each rank, which is equal where ranks can
+/// share memory.
+std::vector<std::uint64_t> hosts_of(HostChannel const& group);
 
 namespace detail {
 
 inline HostChannel host_of(Transport& transport) { return Access::make<HostChannel>(transport); }
+
+/// Collective. Throws on every rank unless each host has room for the `bytes` of all its ranks.
+void require_memory_of_hosts(HostChannel const& host, std::string_view what, std::uint64_t bytes);
 
 }  // namespace detail
 }  // namespace shardlib

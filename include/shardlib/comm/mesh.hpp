@@ -2,19 +2,12 @@
 
 #include <shardlib/comm/group.hpp>
 #include <shardlib/comm/mesh_shape.hpp>
-#include <shardlib/device/host_id.hpp>
 
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace shardlib {
-
-/// Collective. For `MeshShape::by_host`: a number for each rank, which is equal where ranks can
-/// share memory.
-inline std::vector<std::uint64_t> hosts_of(HostChannel const& group) {
-  return group.all_gather("the search for hosts", detail::host_id());
-}
 
 /// Collective. The ranks of `world` that differ from this one only on the axis with this index.
 /// @pre `shape` has a place for each rank of `world`.

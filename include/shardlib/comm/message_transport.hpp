@@ -14,17 +14,15 @@ class MessageTransport : public Transport {
   SHARDLIB_BODY void barrier(Call const& call, NativeStream stream) override;
   SHARDLIB_BODY void all_gather(Call const& call, Outgoing in, void* out,
                                 NativeStream stream) final;
-  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, int root,
-                               NativeStream stream) final;
+  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, NativeStream stream) final;
   SHARDLIB_BODY void all_to_all(Call const& call, std::span<Outgoing const> sends,
                                 std::span<Incoming const> receives, NativeStream stream) final;
   SHARDLIB_BODY void send(Call const& call, Outgoing data, NativeStream stream) final;
   SHARDLIB_BODY void receive(Call const& call, Incoming data, NativeStream stream) final;
   SHARDLIB_BODY void host_all_gather(Call const& call, Outgoing in, void* out) final;
-  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data, int root) final;
+  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data) final;
   SHARDLIB_BODY Allocation allocate(Call const& call) final;
   SHARDLIB_BODY void require_memory(std::string_view what, std::uint64_t bytes) final;
-  [[nodiscard]] SHARDLIB_BODY std::size_t chunk_bytes() const final;
 
  protected:
   struct Settings {
@@ -51,7 +49,7 @@ class MessageTransport : public Transport {
   /// These send a message to each rank, unless the transport has a better way.
   /// @{
   SHARDLIB_BODY virtual void gather(Call const& call, Outgoing in, void* out);
-  SHARDLIB_BODY virtual void spread(Call const& call, Incoming data, int root);
+  SHARDLIB_BODY virtual void spread(Call const& call, Incoming data);
   /// @}
 
   /// Enters a call, and under `check_calls` compares it at once.
@@ -59,6 +57,10 @@ class MessageTransport : public Transport {
   void compare(Call const& call);
 
  private:
+  /// The bytes that a rank stages over all peers. What has arrived is then folded while it is still
+  /// in cache (`bench/run step`).
+  static constexpr std::size_t staged_bytes = std::size_t{4} << 20;
+
   void exchange(Call const& call, Callback<Outgoing(int)> send_to,
                 Callback<Incoming(int)> receive_from);
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <shardlib/comm/host_memory_check.hpp>
+#include <shardlib/comm/host_channel.hpp>
 #include <shardlib/comm/message_transport.hpp>
 #include <shardlib/device/cpu.hpp>
 
 namespace shardlib::detail {
 
 SHARDLIB_BODY MessageTransport::MessageTransport(int rank, int size, Settings settings)
-    : Transport{rank, size},
+    : Transport{rank, size, {settings.chunk_bytes, staged_bytes, 64 << 10}},
       settings_{std::move(settings)},
       calls_{detail::allocate(settings_.staging,
                               sizeof(SignedCall) * static_cast<std::size_t>(size), nullptr)} {}
@@ -22,10 +22,10 @@ SHARDLIB_BODY void MessageTransport::all_gather(Call const& call, Outgoing in, v
   gather(call, in, out);
 }
 
-SHARDLIB_BODY void MessageTransport::broadcast(Call const& call, Incoming data, int root,
+SHARDLIB_BODY void MessageTransport::broadcast(Call const& call, Incoming data,
                                                NativeStream /*stream*/) {
   check(call);
-  spread(call, data, root);
+  spread(call, data);
 }
 
 SHARDLIB_BODY void MessageTransport::all_to_all(Call const& call, std::span<Outgoing const> sends,
@@ -59,11 +59,11 @@ SHARDLIB_BODY void MessageTransport::host_all_gather(Call const& call, Outgoing 
   Cpu::copy(out, staged.get(), bytes, {});
 }
 
-SHARDLIB_BODY void MessageTransport::host_broadcast(Call const& call, Incoming data, int root) {
+SHARDLIB_BODY void MessageTransport::host_broadcast(Call const& call, Incoming data) {
   compare(call);
   Allocation const staged = detail::allocate(settings_.staging, data.bytes, nullptr);
   Cpu::copy(staged.get(), data.data, data.bytes, {});
-  spread(call, {staged.get(), data.bytes}, root);
+  spread(call, {staged.get(), data.bytes});
   Cpu::copy(data.data, staged.get(), data.bytes, {});
 }
 
@@ -80,13 +80,6 @@ SHARDLIB_BODY void MessageTransport::require_memory(std::string_view what, std::
   require_memory_of_hosts(host_of(*this), what, bytes);
 }
 
-SHARDLIB_BODY std::size_t MessageTransport::chunk_bytes() const {
-  // Over all peers. What has arrived is then folded while it is still in cache (`bench/run step`).
-  constexpr std::size_t staged_bytes = std::size_t{4} << 20;
-  if (settings_.chunk_bytes != 0) return round_up<std::size_t>(settings_.chunk_bytes, 8);
-  return round_up<std::size_t>(staged_bytes / static_cast<std::size_t>(size()), 64 << 10);
-}
-
 SHARDLIB_BODY void MessageTransport::gather(Call const& call, Outgoing in, void* out) {
   auto const place_of = [&](std::size_t peer) {
     return Incoming{static_cast<std::byte*>(out) + peer * in.bytes, in.bytes};
@@ -94,10 +87,10 @@ SHARDLIB_BODY void MessageTransport::gather(Call const& call, Outgoing in, void*
   exchange(call, [&](int /*peer*/) { return in; }, place_of);
 }
 
-SHARDLIB_BODY void MessageTransport::spread(Call const& call, Incoming data, int root) {
+SHARDLIB_BODY void MessageTransport::spread(Call const& call, Incoming data) {
   exchange(
-      call, [&](int /*peer*/) { return Outgoing{data.data, rank() == root ? data.bytes : 0}; },
-      [&](int peer) { return peer == root ? data : Incoming{}; });
+      call, [&](int /*peer*/) { return Outgoing{data.data, rank() == call.peer ? data.bytes : 0}; },
+      [&](int peer) { return peer == call.peer ? data : Incoming{}; });
 }
 
 SHARDLIB_BODY void MessageTransport::check(Call const& call) {

@@ -5,6 +5,7 @@
 #include <shardlib/core/callback.hpp>
 #include <shardlib/device/allocator.hpp>
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -62,10 +63,24 @@ class NativeReductions {
 
 /// Moves bytes between the ranks of one group. This is the one place where a type is erased.
 ///
-/// Arguments have been checked. `call` is the user's call, of which this may be one step.
+/// Arguments have been checked. `call` is the user's call, of which this may be one step. Its
+/// `peer` is the root of a broadcast, or the other end of a send or receive.
 class Transport {
  public:
-  Transport(int rank, int size) : rank_{rank}, size_{size}, lineage_{rank, size} {}
+  /// Sizes `chunk_bytes`: the user's hint, or else a peer's share of a total, rounded up.
+  struct ChunkRule {
+    std::size_t hint;
+    std::size_t total;
+    std::size_t multiple;
+  };
+
+  Transport(int rank, int size, ChunkRule chunk)
+      : rank_{rank},
+        size_{size},
+        chunk_bytes_{chunk.hint != 0
+                         ? round_up<std::size_t>(chunk.hint, 8)
+                         : round_up(chunk.total / static_cast<std::size_t>(size), chunk.multiple)},
+        lineage_{rank, size} {}
   Transport(Transport const&) = delete;
   Transport& operator=(Transport const&) = delete;
   virtual ~Transport() = default;
@@ -73,11 +88,13 @@ class Transport {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] CallBalance& lineage() { return lineage_; }
+  /// How much an algorithm should stage for one peer at a time. It is a multiple of 8.
+  [[nodiscard]] std::size_t chunk_bytes() const { return chunk_bytes_; }
 
   // In the order of a stream, on the placement's memory.
   virtual void barrier(Call const& call, NativeStream stream) = 0;
   virtual void all_gather(Call const& call, Outgoing in, void* out, NativeStream stream) = 0;
-  virtual void broadcast(Call const& call, Incoming data, int root, NativeStream stream) = 0;
+  virtual void broadcast(Call const& call, Incoming data, NativeStream stream) = 0;
   /// One entry for each rank. This rank's two entries may be the same memory.
   virtual void all_to_all(Call const& call, std::span<Outgoing const> sends,
                           std::span<Incoming const> receives, NativeStream stream) = 0;
@@ -91,7 +108,7 @@ class Transport {
 
   // Blocking, on host memory. These always compare their calls.
   virtual void host_all_gather(Call const& call, Outgoing in, void* out) = 0;
-  virtual void host_broadcast(Call const& call, Incoming data, int root) = 0;
+  virtual void host_broadcast(Call const& call, Incoming data) = 0;
 
   /// Waits for a stream, while watching the deadline and the other ranks.
   virtual void synchronize(NativeStream stream) = 0;
@@ -109,9 +126,6 @@ class Transport {
   /// joins none passes none, and gets null.
   virtual std::shared_ptr<Transport> split(std::span<int const> members) = 0;
 
-  /// How much an algorithm should stage for one peer at a time. A multiple of 8.
-  [[nodiscard]] virtual std::size_t chunk_bytes() const = 0;
-
   /// Tells the other ranks that this one has failed, if the transport has a way to.
   virtual void announce(Failure const& /*failure*/) {}
 
@@ -123,7 +137,10 @@ class Transport {
 
  protected:
   /// Enters an all-to-all's counts, which only its two ends know.
-  void note_counts(std::span<Outgoing const> sends, std::span<Incoming const> receives);
+  void note_counts(std::span<Outgoing const> sends, std::span<Incoming const> receives) {
+    for (std::size_t peer = 0; peer < sends.size(); ++peer)
+      lineage_.note_bytes(static_cast<int>(peer), sends[peer].bytes, receives[peer].bytes);
+  }
 
   /// Collective. Tells every rank this one's call through `gather`, which works in place in
   /// `calls`. Returns the failure if ranks differ in that call or in an earlier one. Every
@@ -137,20 +154,23 @@ class Transport {
   }
 
   /// This rank's number in the new group of a `split`.
-  [[nodiscard]] int rank_among(std::span<int const> members) const;
+  [[nodiscard]] int rank_among(std::span<int const> members) const {
+    return static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+  }
 
   /// The members of a `split` in a wider numbering, in which this group's ranks are `numbers`.
-  static std::vector<int> renumbered(std::span<int const> members, std::span<int const> numbers);
+  static std::vector<int> renumbered(std::span<int const> members, std::span<int const> numbers) {
+    std::vector<int> wider(members.size());
+    std::ranges::transform(members, wider.begin(), [&](int member) { return numbers[member]; });
+    return wider;
+  }
 
  private:
   int rank_;
   int size_;
+  std::size_t chunk_bytes_;
   CallBalance lineage_;
 };
 
 }  // namespace detail
 }  // namespace shardlib
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/comm/transport.ipp>
-#endif

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/comm/call.hpp>
-#include <shardlib/comm/call_history.hpp>
 #include <shardlib/core/awake_clock.hpp>
 
 #include <chrono>
@@ -14,12 +13,21 @@
 
 namespace shardlib::detail {
 
+/// Runs between two polls. A sleep lets others have the core, but a yield keeps a short wait short.
+inline void pause_between_polls(bool may_sleep) {
+  if (may_sleep) return std::this_thread::sleep_for(std::chrono::microseconds{50});
+  std::this_thread::yield();
+}
+
 /// Ends the process if a call into another library never returns. No exception can leave such a
 /// call, and a launcher can restart a dead process but not a stuck one. It keeps the rank's last
 /// calls, since it must print them while the thread that made them is stuck.
 class Watchdog {
  public:
   using Clock = AwakeClock;
+
+  /// How long past a deadline a call may block, or a failed process may take to exit.
+  static constexpr std::chrono::seconds grace{30};
 
   /// `find_stall` is asked now and then, on the watchdog's thread, for work that is stuck although
   /// no guarded call is. It returns a description, or nothing.
@@ -51,6 +59,7 @@ class Watchdog {
 
   void set(std::optional<Watched> const& watched);
   void watch();
+
   std::function<std::string()> find_stall_;
   std::mutex mutex_;
   std::condition_variable stop_;

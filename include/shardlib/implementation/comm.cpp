@@ -2,12 +2,10 @@
 
 #include <shardlib/comm/arguments.ipp>
 #include <shardlib/comm/call.ipp>
-#include <shardlib/comm/call_history.ipp>
 #include <shardlib/comm/connect.ipp>
 #include <shardlib/comm/custom.ipp>
 #include <shardlib/comm/group.ipp>
 #include <shardlib/comm/host_channel.ipp>
-#include <shardlib/comm/host_memory_check.ipp>
 #include <shardlib/comm/launch.ipp>
 #include <shardlib/comm/launcher.ipp>
 #include <shardlib/comm/lineage.ipp>
@@ -33,7 +31,6 @@
 #include <shardlib/comm/start_up/store_server.ipp>
 #include <shardlib/comm/start_up/tcp.ipp>
 #include <shardlib/comm/threads.ipp>
-#include <shardlib/comm/transport.ipp>
 #include <shardlib/comm/watchdog.ipp>
 #include <shardlib/implementation/placed.hpp>
 

@@ -44,14 +44,16 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
     check(watchdog_.guard(function, call, options_.timeout, invoke), function, call);
   }
 
-  /// Calls `invoke(MPI_Request*)`, which starts a request for the next `wait`. A receive gives its
-  /// `bytes`, because MPI lets a shorter message pass.
-  template <class Invoke>
-  void post(char const* function, Call const& call, Invoke invoke, int bytes = 0) {
+  /// Calls one of MPI's non-blocking functions, and keeps its request for the next `wait`.
+  template <class Function, class... Arguments>
+  void post(char const* name, Call const& call, Function function, Arguments... arguments) {
     raise_if_failed();
     require_allowed_thread();
-    check(invoke(&requests_.emplace_back(Request{MPI_REQUEST_NULL, bytes}).handle), function, call);
+    check(function(arguments..., &requests_.emplace_back().handle), name, call);
   }
+
+  /// Gives the length of the receive that was just posted, because MPI lets a shorter message pass.
+  void expect(int bytes) { requests_.back().expected_bytes = bytes; }
 
   void wait(Call const& call);
 
@@ -63,9 +65,6 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
 
  private:
   using Clock = Watchdog::Clock;
-
-  /// How long a process has to unwind and exit.
-  static constexpr std::chrono::seconds grace{30};
 
   /// MPI belongs to the process, so this one flag must too.
   SHARDLIB_PROCESS_WIDE static std::atomic<bool>& is_abandoned() {
@@ -86,8 +85,8 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
 
   MpiOptions options_;
   struct Request {
-    MPI_Request handle;
-    int expected_bytes;
+    MPI_Request handle = MPI_REQUEST_NULL;
+    int expected_bytes = 0;
   };
   std::vector<Request> requests_;
   /// Of a receive that has ended: the bytes that came, and the greater number that was expected.
@@ -107,9 +106,12 @@ class MpiAllocator final : public Allocator {
  public:
   explicit MpiAllocator(std::shared_ptr<MpiJob> job) : job_{std::move(job)} {}
 
-  SHARDLIB_BODY void* allocate(std::size_t bytes, NativeStream stream) override;
-  SHARDLIB_BODY void deallocate(void* data, std::size_t bytes,
-                                NativeStream stream) noexcept override;
+  void* allocate(std::size_t bytes, NativeStream stream) override {
+    return host_.allocate(bytes, stream);
+  }
+  void deallocate(void* data, std::size_t bytes, NativeStream stream) noexcept override {
+    if (!job_->has_stray_requests()) host_.deallocate(data, bytes, stream);
+  }
 
  private:
   std::shared_ptr<MpiJob> job_;

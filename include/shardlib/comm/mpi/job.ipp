@@ -3,7 +3,6 @@
 #include <shardlib/comm/mpi/job.hpp>
 
 #include <array>
-#include <thread>
 
 namespace shardlib::detail {
 
@@ -53,7 +52,8 @@ SHARDLIB_BODY bool MpiJob::allows_this_thread() const {
 SHARDLIB_BODY void MpiJob::wait(Call const& call) {
   raise_if_failed();
   auto const began = Clock::now();
-  while (!watchdog_.guard("MPI_Test", call, options_.timeout + grace, [&] { return poll(); })) {
+  while (!watchdog_.guard("MPI_Test", call, options_.timeout + Watchdog::grace,
+                          [&] { return poll(); })) {
     auto const waited = Clock::now() - began;
     if (waited > options_.timeout) {
       fail({ErrorKind::timeout,
@@ -62,9 +62,7 @@ SHARDLIB_BODY void MpiJob::wait(Call const& call) {
                    "other ranks and the network, set check_calls, or raise the timeout.")});
     }
     // Transfers advance only while this polls, so it sleeps only once it is plainly just waiting.
-    waited < std::chrono::milliseconds{200}
-        ? std::this_thread::yield()
-        : std::this_thread::sleep_for(std::chrono::microseconds{50});
+    pause_between_polls(waited >= std::chrono::milliseconds{200});
   }
   check(std::exchange(status_, MPI_SUCCESS), "a transfer", call);
   if (!shortfall_) return;
@@ -79,7 +77,7 @@ SHARDLIB_BODY void MpiJob::fail(Failure const& failure) {
   watchdog_.print_history_after(failure);
   if (!requests_.empty()) {
     is_abandoned() = true;
-    give_up_at_ = Clock::now() + grace;
+    give_up_at_ = Clock::now() + Watchdog::grace;
     immortal_ = shared_from_this();
   }
   failure.raise();
@@ -127,15 +125,6 @@ SHARDLIB_BODY void MpiJob::check(int status, char const* function, Call const& c
   MPI_Error_string(status, text.data(), &length);
   fail({ErrorKind::transport, concat("MPI failed in ", function, " for ", call, ": ", text.data(),
                                      ". Look for a rank that failed first, or set check_calls.")});
-}
-
-SHARDLIB_BODY void* MpiAllocator::allocate(std::size_t bytes, NativeStream stream) {
-  return host_.allocate(bytes, stream);
-}
-
-SHARDLIB_BODY void MpiAllocator::deallocate(void* data, std::size_t bytes,
-                                            NativeStream stream) noexcept {
-  if (!job_->has_stray_requests()) host_.deallocate(data, bytes, stream);
 }
 
 }  // namespace shardlib::detail

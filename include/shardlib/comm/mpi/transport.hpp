@@ -2,7 +2,6 @@
 
 #include <shardlib/comm/message_transport.hpp>
 #include <shardlib/comm/mpi/job.hpp>
-#include <shardlib/comm/shm/job.hpp>
 #include <shardlib/device/cpu.hpp>
 
 #include <algorithm>
@@ -26,7 +25,7 @@ class MpiTransport final : public MessageTransport, private NativeReductions {
   [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const { return allocator_; }
 
   /// Collective. The same ranks over shared memory, if they are all on one host.
-  std::shared_ptr<Transport> on_shared_memory(JobSettings settings);
+  std::shared_ptr<Transport> on_shared_memory();
   SHARDLIB_BODY void barrier(Call const& call, NativeStream /*stream*/) override;
   void synchronize(NativeStream /*stream*/) override { job_->raise_if_failed(); }
 
@@ -55,7 +54,7 @@ class MpiTransport final : public MessageTransport, private NativeReductions {
   void wait(Call const& call) override { job_->wait(call); }
   void fail(Failure const& failure) override { job_->fail(failure); }
   SHARDLIB_BODY void gather(Call const& call, Outgoing in, void* out) override;
-  SHARDLIB_BODY void spread(Call const& call, Incoming data, int root) override;
+  SHARDLIB_BODY void spread(Call const& call, Incoming data) override;
   [[nodiscard]] SHARDLIB_BODY bool can_reduce(DType dtype) const override;
 
   /// A reduction to each owner, since MPI's own reduce-scatter works in place at another offset.

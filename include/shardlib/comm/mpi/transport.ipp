@@ -3,7 +3,6 @@
 #include <shardlib/comm/host_channel.hpp>
 #include <shardlib/comm/mpi/transport.hpp>
 #include <shardlib/comm/shm/joined_job.hpp>
-#include <shardlib/device/host_id.hpp>
 
 #include <vector>
 
@@ -39,8 +38,7 @@ SHARDLIB_BODY std::shared_ptr<MpiTransport> MpiTransport::borrowing(
   auto const copy =
       detail::allocate(std::make_shared<MpiAllocator>(job), sizeof(MPI_Comm), nullptr);
   auto* const made = static_cast<MPI_Comm*>(copy.get());
-  job->post("MPI_Comm_idup", call,
-            [&](MPI_Request* request) { return MPI_Comm_idup(comm, made, request); });
+  job->post("MPI_Comm_idup", call, MPI_Comm_idup, comm, made);
   job->wait(call);
   return owning(job, *made);
 }
@@ -62,11 +60,10 @@ SHARDLIB_BODY MpiTransport::~MpiTransport() {
   }
 }
 
-SHARDLIB_BODY std::shared_ptr<Transport> MpiTransport::on_shared_memory(JobSettings settings) {
+SHARDLIB_BODY std::shared_ptr<Transport> MpiTransport::on_shared_memory() {
   HostChannel const host = host_of(*this);
-  std::vector<std::uint64_t> const hosts = host.all_gather("the hosts of a group", host_id());
+  std::vector<std::uint64_t> const hosts = hosts_of(host);
   if (std::ranges::count(hosts, hosts.front()) < size()) return nullptr;
-  settings.ranks = size();
   // A message may leave only when MPI is next called, and another host may be waiting for it.
   auto const outside = [job = job_] {
     int ignored = 0;
@@ -75,14 +72,13 @@ SHARDLIB_BODY std::shared_ptr<Transport> MpiTransport::on_shared_memory(JobSetti
     }
     return job->failure();
   };
-  return join_on_host(host.broadcast("the name of a job", random_job_name(), 0), rank(), settings,
-                      outside);
+  return join_on_host(host.broadcast("the name of a job", random_job_name(), 0), rank(),
+                      {size(), job_->options().timeout}, outside);
 }
 
 SHARDLIB_BODY void MpiTransport::barrier(Call const& call, NativeStream /*stream*/) {
   check(call);
-  job_->post("MPI_Ibarrier", call,
-             [&](MPI_Request* request) { return MPI_Ibarrier(comm_, request); });
+  job_->post("MPI_Ibarrier", call, MPI_Ibarrier, comm_);
   job_->wait(call);
 }
 
@@ -97,28 +93,22 @@ SHARDLIB_BODY std::shared_ptr<Transport> MpiTransport::split(std::span<int const
   if (members.empty()) return nullptr;
   auto const part = owning(job_, comm);
   if (!job_->options().shared_memory_subgroups || members.size() == 1) return part;
-  auto const local = part->on_shared_memory({0, job_->options().timeout, true, 0});
+  auto const local = part->on_shared_memory();
   return local ? local : part;
 }
 
 SHARDLIB_BODY void MpiTransport::post_send(Call const& call, Outgoing out, int peer) {
   for_each_message(out.bytes, 1, [&](std::size_t first, int count) {
-    job_->post("MPI_Isend", call, [&](MPI_Request* request) {
-      return MPI_Isend(static_cast<std::byte const*>(out.data) + first, count, MPI_BYTE, peer,
-                       tag_of(call), comm_, request);
-    });
+    job_->post("MPI_Isend", call, MPI_Isend, static_cast<std::byte const*>(out.data) + first, count,
+               MPI_BYTE, peer, tag_of(call), comm_);
   });
 }
 
 SHARDLIB_BODY void MpiTransport::post_receive(Call const& call, Incoming in, int peer) {
   for_each_message(in.bytes, 1, [&](std::size_t first, int count) {
-    job_->post(
-        "MPI_Irecv", call,
-        [&](MPI_Request* request) {
-          return MPI_Irecv(static_cast<std::byte*>(in.data) + first, count, MPI_BYTE, peer,
-                           tag_of(call), comm_, request);
-        },
-        count);
+    job_->post("MPI_Irecv", call, MPI_Irecv, static_cast<std::byte*>(in.data) + first, count,
+               MPI_BYTE, peer, tag_of(call), comm_);
+    job_->expect(count);
   });
 }
 
@@ -131,19 +121,15 @@ SHARDLIB_BODY void MpiTransport::gather(Call const& call, Outgoing in, void* out
   bool const in_place =
       in.data == static_cast<std::byte*>(out) + in.bytes * static_cast<std::size_t>(rank());
   auto const count = static_cast<int>(in.bytes);
-  job_->post("MPI_Iallgather", call, [&](MPI_Request* request) {
-    return MPI_Iallgather(in_place ? MPI_IN_PLACE : in.data, count, MPI_BYTE, out, count, MPI_BYTE,
-                          comm_, request);
-  });
+  job_->post("MPI_Iallgather", call, MPI_Iallgather, in_place ? MPI_IN_PLACE : in.data, count,
+             MPI_BYTE, out, count, MPI_BYTE, comm_);
   job_->wait(call);
 }
 
-SHARDLIB_BODY void MpiTransport::spread(Call const& call, Incoming data, int root) {
+SHARDLIB_BODY void MpiTransport::spread(Call const& call, Incoming data) {
   for_each_message(data.bytes, 1, [&](std::size_t first, int count) {
-    job_->post("MPI_Ibcast", call, [&](MPI_Request* request) {
-      return MPI_Ibcast(static_cast<std::byte*>(data.data) + first, count, MPI_BYTE, root, comm_,
-                        request);
-    });
+    job_->post("MPI_Ibcast", call, MPI_Ibcast, static_cast<std::byte*>(data.data) + first, count,
+               MPI_BYTE, call.peer, comm_);
     job_->wait(call);
   });
 }
@@ -161,11 +147,10 @@ SHARDLIB_BODY void MpiTransport::reduce_scatter(Call const& call, void const* in
         for (int owner = 0; owner < size(); ++owner) {
           void const* const from =
               static_cast<std::byte const*>(advance(in, owner * call.count, call.wire)) + first;
-          job_->post("MPI_Ireduce", call, [&](MPI_Request* request) {
-            bool const is_own = owner == rank();
-            return MPI_Ireduce(is_own && from == to ? MPI_IN_PLACE : from, is_own ? to : nullptr,
-                               count, mpi_type(call.wire), mpi_op(call.op), owner, comm_, request);
-          });
+          bool const is_own = owner == rank();
+          job_->post("MPI_Ireduce", call, MPI_Ireduce, is_own && from == to ? MPI_IN_PLACE : from,
+                     is_own ? to : nullptr, count, mpi_type(call.wire), mpi_op(call.op), owner,
+                     comm_);
         }
         job_->wait(call);
       });
@@ -174,16 +159,14 @@ SHARDLIB_BODY void MpiTransport::reduce_scatter(Call const& call, void const* in
 SHARDLIB_BODY void MpiTransport::all_reduce(Call const& call, void const* in, void* out,
                                             NativeStream /*stream*/) {
   check(call);
-  for_each_message(bytes_of(call.count, call.wire), size_of(call.wire),
-                   [&](std::size_t first, int count) {
-                     job_->post("MPI_Iallreduce", call, [&](MPI_Request* request) {
-                       return MPI_Iallreduce(
-                           in == out ? MPI_IN_PLACE : static_cast<std::byte const*>(in) + first,
-                           static_cast<std::byte*>(out) + first, count, mpi_type(call.wire),
-                           mpi_op(call.op), comm_, request);
-                     });
-                     job_->wait(call);
-                   });
+  for_each_message(
+      bytes_of(call.count, call.wire), size_of(call.wire), [&](std::size_t first, int count) {
+        job_->post("MPI_Iallreduce", call, MPI_Iallreduce,
+                   in == out ? MPI_IN_PLACE : static_cast<std::byte const*>(in) + first,
+                   static_cast<std::byte*>(out) + first, count, mpi_type(call.wire),
+                   mpi_op(call.op), comm_);
+        job_->wait(call);
+      });
 }
 
 }  // namespace shardlib::detail

@@ -14,7 +14,6 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 namespace shardlib::detail {
@@ -74,10 +73,11 @@ class NcclJob {
   void run(char const* function, ncclComm_t const& handle, Call const& call, Invoke invoke) {
     std::scoped_lock const lock{attention_};
     raise_if_failed();
-    check(watchdog_.guard(function, call, options_.timeout + grace, invoke), function, call);
+    check(watchdog_.guard(function, call, options_.timeout + Watchdog::grace, invoke), function,
+          call);
     if (handle == nullptr) return;
-    poll([&] { return status_of(handle, call) != ncclInProgress; },
-         [&] { return to_string(call); });
+    auto const describe = [&] { return to_string(call); };
+    poll([&] { return status_of(handle, describe) != ncclInProgress; }, describe);
   }
 
   /// Runs `launch`, which puts an exchange on `stream`, after the last exchange on any stream. NCCL
@@ -85,7 +85,7 @@ class NcclJob {
   template <class Launch>
   void take_turn(Cuda::StreamRef stream, Launch launch) {
     if (communicators_.size() == 1) return launch();
-    check_cuda(cudaStreamWaitEvent(stream.get(), last_exchange_.get(), 0), "cudaStreamWaitEvent");
+    stream.wait(last_exchange_);
     launch();
     last_exchange_.record(stream);
   }
@@ -101,21 +101,24 @@ class NcclJob {
  private:
   using Clock = Watchdog::Clock;
 
-  /// How long past the deadline NCCL may block before the watchdog ends the process.
-  static constexpr std::chrono::seconds grace{30};
-
   struct Tracked {
     Call call;
     Clock::time_point issued;
     Cuda::Event done;
   };
 
-  template <class Done, class Describe>
+  /// Gives what a wait is for, in words. Only an error asks.
+  using Describe = Callback<std::string()>;
+
+  template <class Done>
   void poll(Done done, Describe describe) {
     if (done()) return;
     auto const began = Clock::now();
     while (!done()) {
-      watch(describe);
+      watch_peers();
+      for (Communicator const& communicator : communicators_) {
+        if (communicator.handle != nullptr) status_of(communicator.handle, describe);
+      }
       auto const waited = Clock::now() - began;
       if (waited > options_.timeout) {
         fail({ErrorKind::timeout,
@@ -123,27 +126,13 @@ class NcclJob {
                      ", and aborted NCCL. A rank has stopped or made another call: set check_calls "
                      "to find it, or raise the timeout.")});
       }
-      // A short wait stays sharp, and a long one gives its core away.
-      waited < std::chrono::milliseconds{1}
-          ? std::this_thread::yield()
-          : std::this_thread::sleep_for(std::chrono::microseconds{50});
-    }
-  }
-
-  template <class Describe>
-  void watch(Describe describe) {
-    watch_peers();
-    for (Communicator const& communicator : communicators_) {
-      if (communicator.handle == nullptr) continue;
-      if (ncclResult_t const status = raw_status_of(communicator.handle); is_nccl_error(status)) {
-        fail_with(status, describe());
-      }
+      pause_between_polls(waited >= std::chrono::milliseconds{1});
     }
   }
 
   void watch_peers();
-  static ncclResult_t raw_status_of(ncclComm_t handle);
-  ncclResult_t status_of(ncclComm_t handle, Call const& call);
+  /// Fails the job if the communicator has an error.
+  ncclResult_t status_of(ncclComm_t handle, Describe describe);
   void check(ncclResult_t status, char const* function, Call const& call);
   [[noreturn]] void fail_with(ncclResult_t status, std::string const& where);
   [[nodiscard]] std::string oldest_unfinished() const;

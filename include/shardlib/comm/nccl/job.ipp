@@ -62,15 +62,11 @@ SHARDLIB_BODY void NcclJob::watch_peers() {
   }
 }
 
-SHARDLIB_BODY ncclResult_t NcclJob::raw_status_of(ncclComm_t handle) {
+SHARDLIB_BODY ncclResult_t NcclJob::status_of(ncclComm_t handle, Describe describe) {
   ncclResult_t status = ncclSuccess;
   ncclResult_t const asked = ncclCommGetAsyncError(handle, &status);
-  return asked == ncclSuccess ? status : asked;
-}
-
-SHARDLIB_BODY ncclResult_t NcclJob::status_of(ncclComm_t handle, Call const& call) {
-  ncclResult_t const status = raw_status_of(handle);
-  if (is_nccl_error(status)) fail_with(status, to_string(call));
+  if (asked != ncclSuccess) status = asked;
+  if (is_nccl_error(status)) fail_with(status, describe());
   return status;
 }
 
@@ -112,7 +108,7 @@ SHARDLIB_BODY std::string NcclJob::find_stall() {
   std::unique_lock const lock{attention_, std::try_to_lock};
   if (!lock || failure_) return {};
   auto const limit =
-      options_.timeout + std::min<std::chrono::milliseconds>(options_.timeout, grace);
+      options_.timeout + std::min<std::chrono::milliseconds>(options_.timeout, Watchdog::grace);
   for (seen_done_ = std::max(seen_done_, oldest_tracked()); seen_done_ < issued_; ++seen_done_) {
     Tracked const& tracked = recent_[seen_done_ % recent_.size()];
     if (Clock::now() - tracked.issued < limit) break;
@@ -127,7 +123,7 @@ SHARDLIB_BODY std::string NcclJob::find_stall() {
 
 SHARDLIB_BODY void NcclJob::abort_all() noexcept {
   if (communicators_.empty()) return;
-  watchdog_.guard("ncclCommAbort", host_call("the end of a failed job"), grace, [&] {
+  watchdog_.guard("ncclCommAbort", host_call("the end of a failed job"), Watchdog::grace, [&] {
     ncclGroupStart();
     for (Communicator& communicator : communicators_) {
       if (communicator.handle == nullptr) continue;

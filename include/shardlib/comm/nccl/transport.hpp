@@ -22,20 +22,18 @@ class NcclTransport final : public Transport, private NativeReductions {
   SHARDLIB_BODY void barrier(Call const& call, NativeStream stream) override;
   SHARDLIB_BODY void all_gather(Call const& call, Outgoing in, void* out,
                                 NativeStream stream) override;
-  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, int root,
-                               NativeStream stream) override;
+  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, NativeStream stream) override;
   SHARDLIB_BODY void all_to_all(Call const& call, std::span<Outgoing const> sends,
                                 std::span<Incoming const> receives, NativeStream stream) override;
   SHARDLIB_BODY void send(Call const& call, Outgoing data, NativeStream stream) override;
   SHARDLIB_BODY void receive(Call const& call, Incoming data, NativeStream stream) override;
   SHARDLIB_BODY void host_all_gather(Call const& call, Outgoing in, void* out) override;
-  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data, int root) override;
+  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data) override;
   SHARDLIB_BODY void synchronize(NativeStream stream) override;
   SHARDLIB_BODY Allocation allocate(Call const& call) override;
   SHARDLIB_BODY Allocation allocate_symmetric(Call const& call) override;
   SHARDLIB_BODY void require_memory(std::string_view what, std::uint64_t bytes) override;
   SHARDLIB_BODY std::shared_ptr<Transport> split(std::span<int const> members) override;
-  [[nodiscard]] SHARDLIB_BODY std::size_t chunk_bytes() const override;
 
   NativeReductions* native_reductions() override { return this; }
 

@@ -28,7 +28,7 @@ SHARDLIB_BODY std::optional<ncclDataType_t> nccl_type(DType dtype) {
 
 SHARDLIB_BODY NcclTransport::NcclTransport(std::shared_ptr<NcclCommunicator> communicator, int rank,
                                            int ranks)
-    : Transport{rank, ranks},
+    : Transport{rank, ranks, {communicator->job()->options().chunk_bytes, 64 << 20, 4096}},
       communicator_{std::move(communicator)},
       job_{*communicator_->job()},
       side_{job_.resources()->side_stream()},
@@ -54,11 +54,10 @@ SHARDLIB_BODY void NcclTransport::all_gather(Call const& call, Outgoing in, void
   });
 }
 
-SHARDLIB_BODY void NcclTransport::broadcast(Call const& call, Incoming data, int root,
-                                            NativeStream stream) {
+SHARDLIB_BODY void NcclTransport::broadcast(Call const& call, Incoming data, NativeStream stream) {
   if (size() == 1) return copy_alone(nullptr, nullptr, 0, stream);
   collective("ncclBroadcast", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
-    return ncclBroadcast(data.data, data.data, data.bytes, ncclUint8, root, comm, on);
+    return ncclBroadcast(data.data, data.data, data.bytes, ncclUint8, call.peer, comm, on);
   });
 }
 
@@ -106,13 +105,13 @@ SHARDLIB_BODY void NcclTransport::host_all_gather(Call const& call, Outgoing in,
   gather_through_device(call, in, out);
 }
 
-SHARDLIB_BODY void NcclTransport::host_broadcast(Call const& call, Incoming data, int root) {
+SHARDLIB_BODY void NcclTransport::host_broadcast(Call const& call, Incoming data) {
   compare(call);
   if (data.bytes == 0 || size() == 1) return;
   std::byte* const staged = staging(data.bytes);
-  if (rank() == root) Cuda::copy(staged, data.data, data.bytes, side_);
+  if (rank() == call.peer) Cuda::copy(staged, data.data, data.bytes, side_);
   enqueue("ncclBroadcast", call, side_, [&](ncclComm_t comm, cudaStream_t on) {
-    return ncclBroadcast(staged, staged, data.bytes, ncclUint8, root, comm, on);
+    return ncclBroadcast(staged, staged, data.bytes, ncclUint8, call.peer, comm, on);
   });
   unstage(data.data, data.bytes);
 }
@@ -166,12 +165,6 @@ SHARDLIB_BODY std::shared_ptr<Transport> NcclTransport::split(std::span<int cons
                    new_rank);
   if (members.empty()) return nullptr;
   return std::make_shared<NcclTransport>(part, new_rank, static_cast<int>(members.size()));
-}
-
-SHARDLIB_BODY std::size_t NcclTransport::chunk_bytes() const {
-  std::size_t const chosen = job_.options().chunk_bytes;
-  if (chosen != 0) return round_up<std::size_t>(chosen, 8);
-  return round_up<std::size_t>((std::size_t{64} << 20) / static_cast<std::size_t>(size()), 4096);
 }
 
 SHARDLIB_BODY Cuda::StreamRef NcclTransport::cuda_stream(NativeStream stream) {

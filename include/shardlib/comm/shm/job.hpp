@@ -1,8 +1,7 @@
 #pragma once
 
-#include <shardlib/comm/call_history.hpp>
+#include <shardlib/comm/call.hpp>
 #include <shardlib/comm/shm/board.hpp>
-#include <shardlib/comm/shm/job_settings.hpp>
 #include <shardlib/comm/shm/mapping.hpp>
 #include <shardlib/core/awake_clock.hpp>
 #include <shardlib/core/callback.hpp>
@@ -13,6 +12,14 @@
 #include <span>
 
 namespace shardlib::detail {
+
+/// All ranks of a job have the same. See `LaunchOptions`.
+struct JobSettings {
+  int ranks;
+  std::chrono::milliseconds timeout;
+  bool zero_copy = true;
+  std::size_t chunk_bytes = 0;
+};
 
 /// What a wait is for. It is consulted only when the wait is slow or fails.
 struct Awaited {
@@ -78,7 +85,6 @@ class Job {
   std::shared_ptr<Mapping> board_;
   int rank_;
   mutable CallHistory history_;
-
   JobSettings settings_;
   std::atomic<Clock::time_point> looked_{Clock::now()};
   int spin_rounds_ = settings_.ranks <= usable_cores() ? 128 : 1;

@@ -47,8 +47,8 @@ class Mailboxes {
 
   /// An empty message is still one letter.
   template <class Visit>
-  void for_each_letter(std::size_t bytes, Visit visit) const {
-    job_.raise_if_failed();
+  void for_each_letter(Call const& call, std::size_t bytes, Visit visit) const {
+    job_.begin(call);
     std::size_t first = 0;
     do {
       visit(first, std::min(letter_bytes_, bytes - first));

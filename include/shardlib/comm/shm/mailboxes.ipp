@@ -19,7 +19,7 @@ SHARDLIB_BODY Mailboxes::Mailboxes(Job& job, std::span<int const> members, int r
 SHARDLIB_BODY void Mailboxes::send(Call const& call, Outgoing message) {
   auto const peer = static_cast<std::size_t>(call.peer);
   Ring& ring = rings_[rank_];
-  for_each_letter(message.bytes, [&](std::size_t first, std::size_t bytes) {
+  for_each_letter(call, message.bytes, [&](std::size_t first, std::size_t bytes) {
     std::uint32_t const number = ring.posted.value();
     Letter& letter = ring.letters[number % ring_length];
     job_.wait_for(members_[letter.reader], letter.taken, letter.uses, call);
@@ -34,7 +34,7 @@ SHARDLIB_BODY void Mailboxes::send(Call const& call, Outgoing message) {
 
 SHARDLIB_BODY void Mailboxes::receive(Call const& call, Incoming message) {
   auto const peer = static_cast<std::size_t>(call.peer);
-  for_each_letter(message.bytes, [&](std::size_t first, std::size_t bytes) {
+  for_each_letter(call, message.bytes, [&](std::size_t first, std::size_t bytes) {
     Letter& letter = await(peer, address(rank_, ++received_[peer]), call);
     if (letter.call.count != call.count || letter.call.dtype != call.dtype) {
       job_.fail(

@@ -5,7 +5,7 @@
 #include <shardlib/comm/shm/regions.hpp>
 #include <shardlib/comm/shm/rounds.hpp>
 #include <shardlib/comm/transport.hpp>
-#include <shardlib/device/host_copy.hpp>
+#include <shardlib/device/cpu.hpp>
 
 #include <exception>
 #include <memory>
@@ -29,22 +29,20 @@ class ShmTransport final : public Transport, private PeerMemory {
 
   SHARDLIB_BODY void all_gather(Call const& call, Outgoing in, void* out,
                                 NativeStream /*stream*/) override;
-  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, int root,
-                               NativeStream /*stream*/) override;
+  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, NativeStream /*stream*/) override;
   SHARDLIB_BODY void all_to_all(Call const& call, std::span<Outgoing const> sends,
                                 std::span<Incoming const> receives,
                                 NativeStream /*stream*/) override;
   SHARDLIB_BODY void send(Call const& call, Outgoing data, NativeStream /*stream*/) override;
   SHARDLIB_BODY void receive(Call const& call, Incoming data, NativeStream /*stream*/) override;
   SHARDLIB_BODY void host_all_gather(Call const& call, Outgoing in, void* out) override;
-  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data, int root) override;
+  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data) override;
 
   void synchronize(NativeStream /*stream*/) override { job_->raise_if_failed(); }
 
   SHARDLIB_BODY Allocation allocate(Call const& call) override;
   SHARDLIB_BODY void require_memory(std::string_view what, std::uint64_t bytes) override;
   SHARDLIB_BODY std::shared_ptr<Transport> split(std::span<int const> members) override;
-  [[nodiscard]] SHARDLIB_BODY std::size_t chunk_bytes() const override;
 
   void announce(Failure const& failure) override { job_->board().report(failure); }
   void look_for_failures() override { job_->look_for_failures(); }
@@ -84,8 +82,8 @@ class ShmTransport final : public Transport, private PeerMemory {
       for (std::size_t i = 0; i < data.size(); ++i) {
         std::size_t const peer = (static_cast<std::size_t>(rank()) + i) % data.size();
         if (bytes[peer] == 0) continue;
-        void* const to = static_cast<std::byte*>(place_of(peer).data) + first;
-        if (to != data[peer]) copy_host_bytes(to, data[peer], bytes[peer]);
+        Cpu::copy(static_cast<std::byte*>(place_of(peer).data) + first, data[peer], bytes[peer],
+                  {});
       }
     };
     rounds_.exchange(call, pieces, job_->settings().zero_copy, check, copy);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/host_memory_check.hpp>
+#include <shardlib/comm/host_channel.hpp>
 #include <shardlib/comm/shm/transport.hpp>
 #include <shardlib/device/host_memory.hpp>
 
@@ -18,7 +18,9 @@ SHARDLIB_BODY std::shared_ptr<ShmTransport> ShmTransport::world(std::shared_ptr<
 
 SHARDLIB_BODY ShmTransport::ShmTransport(std::shared_ptr<Job> job, std::vector<int> members,
                                          int rank)
-    : Transport{rank, static_cast<int>(members.size())},
+    : Transport{rank,
+                static_cast<int>(members.size()),
+                {job->settings().chunk_bytes, default_slot_bytes, page_bytes()}},
       job_{std::move(job)},
       members_{std::move(members)},
       control_{share(rounds_bytes() + Mailboxes::rank_bytes() * members_.size(),
@@ -44,11 +46,12 @@ SHARDLIB_BODY void ShmTransport::all_gather(Call const& call, Outgoing in, void*
   });
 }
 
-SHARDLIB_BODY void ShmTransport::broadcast(Call const& call, Incoming data, int root,
+SHARDLIB_BODY void ShmTransport::broadcast(Call const& call, Incoming data,
                                            NativeStream /*stream*/) {
-  Outgoing const piece{data.data, rank() == root ? data.bytes : 0};
-  copy_pieces(call, {&piece, 1},
-              [&](std::size_t peer) { return std::cmp_equal(peer, root) ? data : Incoming{}; });
+  Outgoing const piece{data.data, rank() == call.peer ? data.bytes : 0};
+  copy_pieces(call, {&piece, 1}, [&](std::size_t peer) {
+    return std::cmp_equal(peer, call.peer) ? data : Incoming{};
+  });
 }
 
 SHARDLIB_BODY void ShmTransport::all_to_all(Call const& call, std::span<Outgoing const> sends,
@@ -58,12 +61,10 @@ SHARDLIB_BODY void ShmTransport::all_to_all(Call const& call, std::span<Outgoing
 }
 
 SHARDLIB_BODY void ShmTransport::send(Call const& call, Outgoing data, NativeStream /*stream*/) {
-  job_->begin(call);
   mailboxes_.send(call, data);
 }
 
 SHARDLIB_BODY void ShmTransport::receive(Call const& call, Incoming data, NativeStream /*stream*/) {
-  job_->begin(call);
   mailboxes_.receive(call, data);
 }
 
@@ -71,8 +72,8 @@ SHARDLIB_BODY void ShmTransport::host_all_gather(Call const& call, Outgoing in, 
   all_gather(call, in, out, nullptr);
 }
 
-SHARDLIB_BODY void ShmTransport::host_broadcast(Call const& call, Incoming data, int root) {
-  broadcast(call, data, root, nullptr);
+SHARDLIB_BODY void ShmTransport::host_broadcast(Call const& call, Incoming data) {
+  broadcast(call, data, nullptr);
 }
 
 SHARDLIB_BODY Allocation ShmTransport::allocate(Call const& call) {
@@ -91,12 +92,6 @@ SHARDLIB_BODY std::shared_ptr<Transport> ShmTransport::split(std::span<int const
   rounds_.meet({.operation = Operation::split});
   if (members.empty()) return nullptr;
   return std::make_shared<ShmTransport>(job_, renumbered(members, members_), rank_among(members));
-}
-
-SHARDLIB_BODY std::size_t ShmTransport::chunk_bytes() const {
-  std::size_t const chosen = job_->settings().chunk_bytes;
-  if (chosen != 0) return round_up<std::size_t>(chosen, 8);
-  return round_up(default_slot_bytes / members_.size(), page_bytes());
 }
 
 SHARDLIB_BODY void ShmTransport::read_pieces(Call const& call, std::span<Outgoing const> pieces,

@@ -44,6 +44,13 @@ inline std::string description_of(TensorInfo const& tensor, DType dtype) {
   return concat(quote(tensor.name), ' ', dtype, ' ', tensor.shape);
 }
 
+/// Checks the arguments that every call which makes a tensor has.
+inline TensorInfo info_for(shardlib_tensor* tensor, char const* name, int ndim,
+                           int64_t const* shape) {
+  required(tensor, "tensor");
+  return {required(name, "name"), shape_from(ndim, shape, "the shape")};
+}
+
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
 #pragma GCC visibility push(default)
 extern "C" {
@@ -55,8 +62,7 @@ int shardlib_tensor_create(shardlib_group group, char const* name, int dtype, in
     TensorInfo info;
     Shard own;
     on.host().together(what, [&] {
-      required(tensor, "tensor");
-      info = {required(name, "name"), shape_from(ndim, shape, "the shape")};
+      info = info_for(tensor, name, ndim, shape);
       own.dtype = dtype_named(dtype);
       own.box = Box::whole(info.shape);
       own.primary = dim != SHARDLIB_REPLICATED || on.rank() == 0;
@@ -78,8 +84,7 @@ int shardlib_tensor_from_dlpack(shardlib_group group, char const* name, int ndim
     TensorInfo info;
     Shard own;
     on.host().together(what, [&] {
-      required(tensor, "tensor");
-      info = {required(name, "name"), shape_from(ndim, shape, "the shape")};
+      info = info_for(tensor, name, ndim, shape);
       AnyView const view =
           checked_view<Place>(required(local, "local")->dl_tensor, "the local box");
       own.box = {shape_from(ndim, offsets, "the offsets"), view.shape};
