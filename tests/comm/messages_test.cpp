@@ -35,7 +35,6 @@ TEST_CASE("a store's value past the limit is refused by its length") {
 
 TEST_CASE("a launcher's variable is shown without the line end that it was given") {
   auto const lookup = [](std::string_view name) { return name == "WORLD_SIZE" ? "2\r" : nullptr; };
-  test::check_throws<sl::UsageError>(
-      [&] { static_cast<void>(sl::detail::LauncherReader{lookup}.read()); },
-      {"WORLD_SIZE is 2, but"});
+  test::check_throws<sl::UsageError>([&] { static_cast<void>(sl::detail::read_launcher(lookup)); },
+                                     {"WORLD_SIZE is 2, but"});
 }

@@ -19,7 +19,7 @@ sl::Launcher launcher_in(Environment const& variables) {
     auto const found = variables.find(name);
     return found == variables.end() ? nullptr : found->second.c_str();
   };
-  return sl::detail::LauncherReader{lookup}.read();
+  return sl::detail::read_launcher(lookup);
 }
 
 /// A listening socket on loopback, and its port.

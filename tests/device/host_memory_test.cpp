@@ -1,5 +1,5 @@
 #include <shardlib/device/buffer.hpp>
-#include <shardlib/device/host_copy.hpp>
+#include <shardlib/device/cpu.hpp>
 
 #include <cstring>
 #include <fstream>

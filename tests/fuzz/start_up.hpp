@@ -26,7 +26,7 @@ inline void run_launcher(std::string_view input) {
     return found == variables.end() ? nullptr : found->second.c_str();
   };
   sl::Launcher found;
-  auto const read = [&] { found = sl::detail::LauncherReader{lookup}.read(); };
+  auto const read = [&] { found = sl::detail::read_launcher(lookup); };
   if (!accepts<sl::UsageError>("", read)) return;
   int const local_rank = found.local_rank.value_or(0);
   int const local_size = found.local_size.value_or(found.size);

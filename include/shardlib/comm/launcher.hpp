@@ -52,49 +52,8 @@ using Variables = Callback<char const*(char const*)>;
 /// A node's entry in a list such as "2(x3),1".
 std::optional<int> slurm_tasks_on(std::string_view list, int node);
 
-/// Launchers nest, so the innermost that there can be is tried first, and gives every value.
-class LauncherReader {
- public:
-  explicit LauncherReader(Variables variables) : variables_{variables} {}
-
-  [[nodiscard]] Launcher read() const;
-
- private:
-  static constexpr int max_ranks = 1 << 20;
-
-  struct Names {
-    char const* rank;
-    char const* size;
-    char const* local_rank;
-    char const* local_size;
-  };
-
-  [[nodiscard]] std::string text(char const* name) const;
-  [[nodiscard]] bool has(char const* name) const { return !text(name).empty(); }
-
-  [[nodiscard]] int number(char const* name, int low, int high, std::string_view why = {}) const;
-  [[nodiscard]] Launcher ranks(LauncherKind kind, Names const& names) const;
-  [[nodiscard]] Launcher torchrun() const;
-
-  /// PMI_RANK would not show Hydra, since srun sets it too.
-  [[nodiscard]] bool under_mpirun() const {
-    return has("OMPI_COMM_WORLD_RANK") || has("MPI_LOCALRANKID");
-  }
-
-  [[nodiscard]] Launcher mpirun() const;
-
-  /// A batch script and an interactive shell have SLURM_PROCID too, but are no step of tasks.
-  [[nodiscard]] bool in_slurm_step() const;
-  [[nodiscard]] Launcher srun() const;
-  /// `srun --pty` gives one task a terminal, and a shell there runs each command in a process group
-  /// of its own.
-  [[nodiscard]] bool in_slurm_shell() const;
-  /// The launcher that is neither torchrun nor its variables set by hand.
-  [[nodiscard]] Launcher outer() const;
-  void require_no_other_launcher() const;
-
-  Variables variables_;
-};
+/// `find_launcher`, on these variables in place of the environment.
+Launcher read_launcher(Variables variables);
 
 }  // namespace detail
 

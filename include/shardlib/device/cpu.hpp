@@ -3,7 +3,6 @@
 #include <shardlib/core/access.hpp>
 #include <shardlib/core/vector_lanes.hpp>
 #include <shardlib/device/cpu_loops.hpp>
-#include <shardlib/device/host_copy.hpp>
 #include <shardlib/device/host_memory.hpp>
 #include <shardlib/device/placement.hpp>
 
@@ -12,6 +11,17 @@
 #include <string_view>
 
 namespace shardlib {
+namespace detail {
+
+/// A copy of this size evicts its own start from the cache, so it loses nothing by going around it.
+inline constexpr std::size_t uncached_copy_bytes = std::size_t{16} << 20;
+
+/// As `memcpy`. A large copy uses non-temporal stores, which do not read the lines that they
+/// overwrite. glibc does so only past a share of the whole socket's cache, which in a virtual
+/// machine can be hundreds of megabytes.
+void copy_host_bytes(void* to, void const* from, std::size_t bytes);
+
+}  // namespace detail
 
 /// Host memory, and kernels on the calling thread. A CPU stream runs its work before the call
 /// returns, so its events have nothing to do and cost nothing.

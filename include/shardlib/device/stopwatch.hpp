@@ -30,15 +30,16 @@ struct StopwatchOf {
 
 template <>
 struct StopwatchOf<Cpu> final : Stopwatch {
-  SHARDLIB_BODY std::size_t mark(NativeStream stream) override;
+  std::size_t mark(NativeStream /*stream*/) override {
+    marks.push_back(std::chrono::steady_clock::now());
+    return marks.size() - 1;
+  }
 
-  [[nodiscard]] SHARDLIB_BODY double microseconds_at(std::size_t mark) const override;
+  [[nodiscard]] double microseconds_at(std::size_t mark) const override {
+    return std::chrono::duration<double, std::micro>{marks[mark] - marks.front()}.count();
+  }
 
   std::vector<std::chrono::steady_clock::time_point> marks;
 };
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/device/stopwatch.ipp>
-#endif

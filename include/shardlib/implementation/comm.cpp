@@ -16,15 +16,9 @@
 #include <shardlib/comm/shm/descriptor_socket.ipp>
 #include <shardlib/comm/shm/job.ipp>
 #include <shardlib/comm/shm/joined_job.ipp>
-#include <shardlib/comm/shm/mailboxes.ipp>
 #include <shardlib/comm/shm/mapping.ipp>
 #include <shardlib/comm/shm/process_job.ipp>
-#include <shardlib/comm/shm/regions.ipp>
 #include <shardlib/comm/shm/rounds.ipp>
-#include <shardlib/comm/shm/spawn.ipp>
-#include <shardlib/comm/shm/thread_job.ipp>
-#include <shardlib/comm/shm/transport.ipp>
-#include <shardlib/comm/start_up/meeting.ipp>
 #include <shardlib/comm/start_up/messages.ipp>
 #include <shardlib/comm/start_up/store_client.ipp>
 #include <shardlib/comm/start_up/store_protocol.ipp>

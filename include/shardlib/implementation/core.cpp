@@ -8,9 +8,7 @@
 #include <shardlib/core/text.ipp>
 #include <shardlib/device/allocator.ipp>
 #include <shardlib/device/cpu.ipp>
-#include <shardlib/device/host_copy.ipp>
 #include <shardlib/device/host_id.ipp>
 #include <shardlib/device/host_memory.ipp>
-#include <shardlib/device/stopwatch.ipp>
 
 char const shardlib::detail::bodies = 0;

@@ -22,15 +22,37 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
 
   /// After a failure nothing is freed, since NCCL may not have let go of it. While an exception
   /// unwinds nothing is waited for, and the job aborts the communicator when it ends.
-  ~NcclCommunicator();
+  ~NcclCommunicator() {
+    if (!job_->has_failed() && std::uncaught_exceptions() == exceptions_at_start_) {
+      Cuda::on_device(job_->device(), [this] { close(); });
+    } else if (entry_.borrowed_from != nullptr) {
+      job_->forget(entry_);
+    }
+  }
 
   /// Non-blocking unless the options say otherwise, because only such a communicator can be aborted
   /// safely.
-  void init(ncclUniqueId const& id, int rank, int ranks);
+  void init(ncclUniqueId const& id, int rank, int ranks) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = job_->options().blocking ? 1 : 0;
+    run("ncclCommInitRankConfig", host_call("the start of NCCL"), [&](ncclComm_t /*none*/) {
+      return ncclCommInitRankConfig(&entry_.handle, ranks, id, rank, &config);
+    });
+  }
 
   /// The parent is the one that is busy until the split ends.
-  void split_from(NcclCommunicator& parent, int color, int key);
-  void borrow(ncclComm_t& handle);
+  void split_from(NcclCommunicator& parent, int color, int key) {
+    parent.run("ncclCommSplit", {.operation = Operation::split}, [&](ncclComm_t handle) {
+      return ncclCommSplit(handle, color, key, &entry_.handle, nullptr);
+    });
+    run("ncclCommSplit", {.operation = Operation::split}, [](ncclComm_t) { return ncclSuccess; });
+  }
+
+  void borrow(ncclComm_t& handle) {
+    entry_ = {handle, &handle};
+    run("ncclCommGetAsyncError", host_call("the caller's last NCCL call"),
+        [](ncclComm_t) { return ncclSuccess; });
+  }
 
   [[nodiscard]] std::shared_ptr<NcclJob> const& job() const { return job_; }
 
@@ -41,10 +63,37 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
   }
 
   /// Memory that NCCL can move without staging, or null if it has none to give.
-  Allocation allocate_registered(std::size_t bytes, Call const& call);
+  Allocation allocate_registered(std::size_t bytes, Call const& call) {
+    free_retired();
+    auto buffer = std::make_shared<Registered>();
+    if (ncclMemAlloc(&buffer->data, bytes) != ncclSuccess) {
+      static_cast<void>(cudaGetLastError());
+      job_->forget_last_error();
+      return nullptr;
+    }
+    run("ncclCommRegister", call, [&](ncclComm_t handle) {
+      return ncclCommRegister(handle, buffer->data, bytes, &buffer->registration);
+    });
+    return {buffer->data, [self = shared_from_this(), buffer](void* /*data*/) {
+              ignoring_errors([&] { self->retire(buffer); });
+            }};
+  }
 
   /// Frees the buffers that were let go, if their stream has got that far.
-  void free_retired();
+  void free_retired() {
+    auto const lock = job_->attend();
+    for (std::size_t i = retired_.size(); i-- > 0;) {
+      Registered const& buffer = *retired_[i];
+      if (!buffer.unused.has_passed()) continue;
+      run("ncclCommDeregister", host_call("the freeing of a buffer"), [&](ncclComm_t handle) {
+        ncclResult_t const status = buffer.registration == nullptr
+                                        ? ncclSuccess
+                                        : ncclCommDeregister(handle, buffer.registration);
+        return status == ncclSuccess ? ncclMemFree(buffer.data) : status;
+      });
+      retired_.erase(retired_.begin() + static_cast<std::ptrdiff_t>(i));
+    }
+  }
 
  private:
   struct Registered {
@@ -54,8 +103,24 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
   };
 
   /// `ncclMemFree` follows no stream, so the free is put off rather than waited for.
-  void retire(std::shared_ptr<Registered> const& buffer);
-  void close();
+  void retire(std::shared_ptr<Registered> const& buffer) {
+    auto const lock = job_->attend();
+    Cuda::on_device(job_->device(), [&] { buffer->unused.record(job_->resources()->stream()); });
+    retired_.push_back(buffer);
+  }
+
+  void close() {
+    if (!retired_.empty()) job_->synchronize(job_->resources()->stream());
+    free_retired();
+    if (entry_.handle != nullptr && entry_.borrowed_from == nullptr) {
+      Call const call = host_call("the end of a group");
+      run("ncclCommFinalize", call, ncclCommFinalize);
+      // Whatever it answers, the handle is gone, and must not be polled or aborted.
+      run("ncclCommDestroy", call,
+          [&](ncclComm_t) { return ncclCommDestroy(std::exchange(entry_.handle, nullptr)); });
+    }
+    job_->forget(entry_);
+  }
 
   std::shared_ptr<NcclJob> job_;
   NcclJob::Communicator& entry_;
@@ -64,7 +129,3 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
 };
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/comm/nccl/communicator.ipp>
-#endif

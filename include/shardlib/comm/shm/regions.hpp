@@ -3,7 +3,9 @@
 #include <shardlib/comm/shm/counter.hpp>
 #include <shardlib/comm/shm/mapping.hpp>
 #include <shardlib/comm/transport.hpp>
+#include <shardlib/device/host_memory.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <memory>
@@ -31,8 +33,31 @@ class Regions {
   }
 
   /// Takes a fresh mapping and returns this rank's buffer in it.
-  Allocation add(std::shared_ptr<Mapping> mapping, std::size_t bytes);
-  [[nodiscard]] std::optional<Location> locate(Outgoing piece) const;
+  Allocation add(std::shared_ptr<Mapping> mapping, std::size_t bytes) {
+    forget_released();
+    auto const region =
+        std::make_shared<Region>(std::move(mapping), ++last_number_, stride(bytes) * ranks_);
+    by_number_[region->number] = region;
+    by_address_[region->data()] = region.get();
+    std::byte* const own = region->data() + stride(bytes) * rank_;
+    prefault(own, bytes);
+    // A peer may read this buffer for as long as it holds its own, so the last rank frees them all.
+    return {own, [region, ranks = ranks_](void* /*own*/) {
+              region->released_here = true;
+              if (++region->releases() == ranks) region->mapping->discard();
+            }};
+  }
+
+  [[nodiscard]] std::optional<Location> locate(Outgoing piece) const {
+    auto const* const first = static_cast<std::byte const*>(piece.data);
+    auto const after = by_address_.upper_bound(first);
+    if (after == by_address_.begin()) return std::nullopt;
+    Region const& region = *std::prev(after)->second;
+    auto const offset =
+        reinterpret_cast<std::uintptr_t>(first) - reinterpret_cast<std::uintptr_t>(region.data());
+    if (offset + piece.bytes > region.bytes) return std::nullopt;
+    return Location{region.number, offset};
+  }
 
   [[nodiscard]] std::byte const* address(Location location) const {
     return by_number_.at(location.region)->data() + location.offset;
@@ -57,7 +82,16 @@ class Regions {
 
   static std::size_t stride(std::size_t bytes) { return round_up<std::size_t>(bytes, 64); }
 
-  void forget_released();
+  void forget_released() {
+    if (by_number_.size() < next_sweep_) return;
+    std::erase_if(by_number_, [&](auto const& entry) {
+      Region const& region = *entry.second;
+      if (!region.released_here || region.releases() % ranks_ != 0) return false;
+      by_address_.erase(region.data());
+      return true;
+    });
+    next_sweep_ = by_number_.size() + by_number_.size() / 8;  // keeps many allocations linear
+  }
 
   std::size_t rank_;
   std::size_t ranks_;
@@ -68,7 +102,3 @@ class Regions {
 };
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/comm/shm/regions.ipp>
-#endif

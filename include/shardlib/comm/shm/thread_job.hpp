@@ -21,8 +21,19 @@ class ThreadJob final : public Job {
             std::shared_ptr<std::vector<Inbox>> inboxes)
       : Job{std::move(board), rank, settings}, inboxes_{std::move(inboxes)} {}
 
-  SHARDLIB_BODY std::shared_ptr<Mapping> share(std::size_t bytes, std::span<int const> members,
-                                               Call const& call) override;
+  std::shared_ptr<Mapping> share(std::size_t bytes, std::span<int const> members,
+                                 Call const& call) override {
+    if (rank() != members.front()) {
+      wait_for(members.front(), inbox(rank()).delivered, ++taken_, call);
+      return std::move(inbox(rank()).mapping);
+    }
+    auto mapping = std::make_shared<Mapping>(bytes);
+    for (int const member : members.subspan(1)) {
+      inbox(member).mapping = mapping;
+      inbox(member).delivered.raise_to(inbox(member).delivered.value() + 1);
+    }
+    return mapping;
+  }
 
  private:
   [[nodiscard]] bool is_alive(int /*rank*/) const override { return true; }
@@ -33,7 +44,3 @@ class ThreadJob final : public Job {
 };
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/comm/shm/thread_job.ipp>
-#endif

@@ -1,15 +1,19 @@
 #pragma once
 
+#include <shardlib/comm/host_channel.hpp>
 #include <shardlib/comm/shm/job.hpp>
 #include <shardlib/comm/shm/mailboxes.hpp>
 #include <shardlib/comm/shm/regions.hpp>
 #include <shardlib/comm/shm/rounds.hpp>
 #include <shardlib/comm/transport.hpp>
 #include <shardlib/device/cpu.hpp>
+#include <shardlib/device/host_memory.hpp>
 
 #include <exception>
 #include <memory>
+#include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace shardlib::detail {
@@ -18,31 +22,90 @@ namespace shardlib::detail {
 class ShmTransport final : public Transport, private PeerMemory {
  public:
   /// Collective. The group of all ranks of a job.
-  static std::shared_ptr<ShmTransport> world(std::shared_ptr<Job> const& job);
+  static std::shared_ptr<ShmTransport> world(std::shared_ptr<Job> const& job) {
+    job->start();
+    std::vector<int> everyone(static_cast<std::size_t>(job->settings().ranks));
+    std::iota(everyone.begin(), everyone.end(), 0);
+    return std::make_shared<ShmTransport>(job, std::move(everyone), job->rank());
+  }
 
   /// Collective over `members`, which are ranks of the job and have just met.
-  ShmTransport(std::shared_ptr<Job> job, std::vector<int> members, int rank);
-  SHARDLIB_BODY ~ShmTransport() override;
+  ShmTransport(std::shared_ptr<Job> job, std::vector<int> members, int rank)
+      : Transport{rank,
+                  static_cast<int>(members.size()),
+                  {job->settings().chunk_bytes, default_slot_bytes, page_bytes()}},
+        job_{std::move(job)},
+        members_{std::move(members)},
+        control_{share(rounds_bytes() + Mailboxes::rank_bytes() * members_.size(),
+                       {.operation = Operation::split})},
+        regions_{rank, size()},
+        rounds_{*job_, members_, rank, control_->data(), chunk_bytes(), regions_},
+        mailboxes_{*job_, members_, rank, control_->data() + rounds_bytes(), chunk_bytes()} {
+    auto const self = static_cast<std::size_t>(rank);
+    std::size_t const own_bytes = rounds_bytes() / members_.size();
+    // Past the counter, which peers may be watching already.
+    prefault(control_->data() + self * own_bytes + line_bytes, own_bytes - line_bytes);
+  }
+
+  ~ShmTransport() override {
+    if (std::uncaught_exceptions() == exceptions_at_start_)
+      ignoring_errors([this] { rounds_.close(); });
+  }
 
   void barrier(Call const& call, NativeStream /*stream*/) override { rounds_.meet(call); }
   void imply(Call const& call) override { rounds_.imply(call); }
 
-  SHARDLIB_BODY void all_gather(Call const& call, Outgoing in, void* out,
-                                NativeStream /*stream*/) override;
-  SHARDLIB_BODY void broadcast(Call const& call, Incoming data, NativeStream /*stream*/) override;
-  SHARDLIB_BODY void all_to_all(Call const& call, std::span<Outgoing const> sends,
-                                std::span<Incoming const> receives,
-                                NativeStream /*stream*/) override;
-  SHARDLIB_BODY void send(Call const& call, Outgoing data, NativeStream /*stream*/) override;
-  SHARDLIB_BODY void receive(Call const& call, Incoming data, NativeStream /*stream*/) override;
-  SHARDLIB_BODY void host_all_gather(Call const& call, Outgoing in, void* out) override;
-  SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data) override;
+  void all_gather(Call const& call, Outgoing in, void* out, NativeStream /*stream*/) override {
+    copy_pieces(call, {&in, 1}, [&](std::size_t peer) {
+      return Incoming{static_cast<std::byte*>(out) + peer * in.bytes, in.bytes};
+    });
+  }
+
+  void broadcast(Call const& call, Incoming data, NativeStream /*stream*/) override {
+    Outgoing const piece{data.data, rank() == call.peer ? data.bytes : 0};
+    copy_pieces(call, {&piece, 1}, [&](std::size_t peer) {
+      return std::cmp_equal(peer, call.peer) ? data : Incoming{};
+    });
+  }
+
+  void all_to_all(Call const& call, std::span<Outgoing const> sends,
+                  std::span<Incoming const> receives, NativeStream /*stream*/) override {
+    copy_pieces(call, sends, [&](std::size_t peer) { return receives[peer]; });
+  }
+
+  void send(Call const& call, Outgoing data, NativeStream /*stream*/) override {
+    mailboxes_.send(call, data);
+  }
+
+  void receive(Call const& call, Incoming data, NativeStream /*stream*/) override {
+    mailboxes_.receive(call, data);
+  }
+
+  void host_all_gather(Call const& call, Outgoing in, void* out) override {
+    all_gather(call, in, out, nullptr);
+  }
+
+  void host_broadcast(Call const& call, Incoming data) override { broadcast(call, data, nullptr); }
 
   void synchronize(NativeStream /*stream*/) override { job_->raise_if_failed(); }
 
-  SHARDLIB_BODY Allocation allocate(Call const& call) override;
-  SHARDLIB_BODY void require_memory(std::string_view what, std::uint64_t bytes) override;
-  SHARDLIB_BODY std::shared_ptr<Transport> split(std::span<int const> members) override;
+  Allocation allocate(Call const& call) override {
+    rounds_.meet(call);
+    if (call.count == 0) return nullptr;
+    auto const bytes = static_cast<std::size_t>(call.count);
+    if (bytes > unlimited / 2 / members_.size()) throw mapping_refused(bytes);
+    return regions_.add(share(regions_.mapping_bytes(bytes), call), bytes);
+  }
+
+  void require_memory(std::string_view what, std::uint64_t bytes) override {
+    require_memory_of_hosts(host_of(*this), what, bytes);
+  }
+
+  std::shared_ptr<Transport> split(std::span<int const> members) override {
+    rounds_.meet({.operation = Operation::split});
+    if (members.empty()) return nullptr;
+    return std::make_shared<ShmTransport>(job_, renumbered(members, members_), rank_among(members));
+  }
 
   void announce(Failure const& failure) override { job_->board().report(failure); }
   void look_for_failures() override { job_->look_for_failures(); }
@@ -53,18 +116,38 @@ class ShmTransport final : public Transport, private PeerMemory {
   /// Both slots and what is read from them stay in a core's L2 cache.
   static constexpr std::size_t default_slot_bytes = 256 << 10;
 
-  SHARDLIB_BODY void read_pieces(Call const& call, std::span<Outgoing const> pieces,
-                                 Reader reader) override;
-  SHARDLIB_BODY void read_snapshots(Call const& call, Outgoing piece, Reader reader) override;
-  [[nodiscard]] SHARDLIB_BODY void const* all_buffers(void const* own) const override;
+  void read_pieces(Call const& call, std::span<Outgoing const> pieces, Reader reader) override {
+    read(call, pieces, true, reader);
+  }
+
+  void read_snapshots(Call const& call, Outgoing piece, Reader reader) override {
+    read(call, {&piece, 1}, false, reader);
+  }
+
+  [[nodiscard]] void const* all_buffers(void const* own) const override {
+    auto const location = regions_.locate({own, 0});
+    return location ? regions_.address({location->region, 0}) : nullptr;
+  }
 
   [[nodiscard]] std::size_t rounds_bytes() const {
     return Rounds::rank_bytes(members_.size(), chunk_bytes()) * members_.size();
   }
 
   /// A failure here ends the job, because the other ranks are already waiting for the memory.
-  std::shared_ptr<Mapping> share(std::size_t bytes, Call const& call);
-  void read(Call const& call, std::span<Outgoing const> pieces, bool may_expose, Reader reader);
+  std::shared_ptr<Mapping> share(std::size_t bytes, Call const& call) {
+    try {
+      if (rank() == 0 && bytes >= huge_page_bytes) require_host_memory("shared memory", bytes);
+      return job_->share(bytes, members_, call);
+    } catch (Error const&) {
+      job_->fail(Failure::current().on_rank(job_->rank()));
+    }
+  }
+
+  void read(Call const& call, std::span<Outgoing const> pieces, bool may_expose, Reader reader) {
+    rounds_.exchange(
+        call, pieces, may_expose, [](std::size_t /*peer*/, std::size_t /*bytes*/) {},
+        [&](std::size_t first, auto data, auto bytes) { reader(first, bytes[0], data.data()); });
+  }
 
   /// Copies each rank's piece to `place_of(rank)`.
   template <class PlaceOf>
@@ -99,7 +182,3 @@ class ShmTransport final : public Transport, private PeerMemory {
 };
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/comm/shm/transport.ipp>
-#endif
