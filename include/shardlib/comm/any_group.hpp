@@ -41,13 +41,13 @@ class AnyGroup {
         }} {}
 
   /// @{
-  /// As for `Group`.
+  /// These are the same as the group's own.
   [[nodiscard]] int rank() const { return transport_->rank(); }
   [[nodiscard]] int size() const { return transport_->size(); }
   [[nodiscard]] HostChannel host() const { return detail::host_of(*transport_); }
   [[nodiscard]] Lineage& lineage() const { return transport_->lineage(); }
   /// @}
-  /// The one that it was given, or the group's own.
+  /// The stream that it was given, or else the group's own.
   [[nodiscard]] NativeStream stream() const { return stream_; }
   /// Where its collectives work.
   [[nodiscard]] Memory memory() const { return memory_; }
@@ -61,7 +61,7 @@ class AnyGroup {
   /// @}
 
   /// @{
-  /// On `stream()`. With pageable memory they wait with no deadline, so synchronize first.
+  /// These copy on `stream()`. With pageable memory they have no deadline, so synchronize first.
   void copy_rows(RowCopy const& rows) const { copy_rows_(rows, stream_); }
   void copy(void* to, void const* from, std::size_t bytes) const {
     copy_rows({to, bytes, from, bytes, bytes, 1});
@@ -74,14 +74,14 @@ class AnyGroup {
         {.operation = detail::Operation::allocate, .count = static_cast<Index>(bytes)});
   }
 
-  /// For this rank alone, in `memory()`, and ready for any stream. Synchronize before freeing it.
+  /// Allocates in `memory()` for this rank alone, ready for any stream. Synchronize before freeing.
   [[nodiscard]] std::shared_ptr<void> allocate_local(std::size_t bytes) const {
     std::shared_ptr<void> memory = detail::allocate(allocator_, bytes, home_);
     synchronize(home_);
     return memory;
   }
 
-  /// For this rank alone. It is pinned if the group is on GPUs.
+  /// Allocates host memory for this rank alone. It is pinned if the group is on GPUs.
   [[nodiscard]] std::shared_ptr<void> allocate_on_host(std::size_t bytes) const {
     return detail::allocate(host_allocator_, bytes, nullptr);
   }

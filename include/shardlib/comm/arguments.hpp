@@ -72,7 +72,7 @@ inline bool overlap(Argument const& a, Argument const& b) {
          address(b) < address(a) + a.bytes();
 }
 
-/// `part` lies outside `whole`, or is exactly the run of it that starts at `first`.
+/// Throws unless `part` lies outside `whole`, or is exactly the run of it that starts at `first`.
 void require_apart_or_in_place(std::string_view call, Argument const& whole, Argument const& part,
                                Index first);
 

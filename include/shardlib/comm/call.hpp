@@ -61,7 +61,7 @@ std::string to_string(Call const& call);
 Failure calls_differ(std::uint64_t number, int rank, Call const& call, int other_rank,
                      Call const& other_call);
 
-/// Differs between any two calls.
+/// A hash of every field, by which ranks compare calls without exchanging them.
 std::uint64_t hash_of(Call const& call);
 void require_timeout(std::chrono::milliseconds timeout);
 
@@ -69,7 +69,7 @@ void require_timeout(std::chrono::milliseconds timeout);
 /// reading them side by side shows where one went another way.
 class CallHistory {
  public:
-  /// The steps of one call are noted once.
+  /// Notes a call unless it equals the last, so that the steps of one call take one place.
   void note(Call const& call) {
     if (count_ == 0 || call != calls_[(count_ - 1) % calls_.size()])
       calls_[count_++ % calls_.size()] = call;

@@ -78,7 +78,7 @@ inline constexpr bool has_mpi = false;
 }
 #endif
 
-/// Collective.
+/// Collective. Meets the other ranks through MPI where that is wanted, and else at a store.
 inline Arrival arrive(Launcher const& launcher, ConnectOptions const& options,
                       Callback<std::string()> make_secret) {
   require_timeout(options.timeout);

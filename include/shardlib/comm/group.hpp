@@ -35,7 +35,7 @@ class Group;
 
 namespace detail {
 
-/// In a handler. Gives the other ranks the cause, where they would learn only that this one failed.
+/// Call it in a `catch`. It tells the other ranks why this one failed, and not only that it did.
 template <class Place>
 void announce_current_failure(Group<Place> const& group) {
   state_of(group).transport->announce(Failure::current().on_rank(group.rank()));

@@ -17,7 +17,7 @@ namespace shardlib {
 class HostChannel {
  public:
   /// @{
-  /// The group's. These two do not communicate.
+  /// The group's rank and size. These two do not communicate.
   [[nodiscard]] int rank() const { return transport_->rank(); }
   [[nodiscard]] int size() const { return transport_->size(); }
   /// @}
@@ -51,7 +51,7 @@ class HostChannel {
     return lists;
   }
 
-  /// The root's text.
+  /// Gives every rank the root's text.
   [[nodiscard]] std::string broadcast(std::string_view what, std::string text, int root) const;
 
   /// Every rank's `bytes` become the root's. All give as many.

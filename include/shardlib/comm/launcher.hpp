@@ -49,7 +49,7 @@ namespace detail {
 /// Gives a variable's value, or null.
 using Variables = Callback<char const*(char const*)>;
 
-/// A node's entry in a list such as "2(x3),1".
+/// The count of tasks on a node, from a Slurm list such as "2(x3),1".
 std::optional<int> slurm_tasks_on(std::string_view list, int node);
 
 /// `find_launcher`, on these variables in place of the environment.

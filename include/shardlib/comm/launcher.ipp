@@ -142,7 +142,7 @@ class LauncherReader {
     return found;
   }
 
-  /// PMI_RANK would not show Hydra, since srun sets it too.
+  /// Hydra, the mpirun of MPICH, is not told by PMI_RANK, because srun sets that too.
   [[nodiscard]] bool under_mpirun() const {
     return has("OMPI_COMM_WORLD_RANK") || has("MPI_LOCALRANKID");
   }

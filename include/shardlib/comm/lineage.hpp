@@ -62,7 +62,7 @@ class Lineage {
   /// @}
   /// How many ranks are in both groups. It is unknown if they were made apart.
   [[nodiscard]] std::optional<int> ranks_shared_with(Lineage const& other) const;
-  /// In any order. Groups that were made apart can only be told by their sizes.
+  /// Whether both have the same ranks, in any order. Groups that were made apart compare by size.
   [[nodiscard]] bool has_ranks_of(Lineage const& other) const;
 
   /// Models, tables and optimizers are made collectively, so their numbers agree on every rank.
@@ -81,8 +81,8 @@ class Lineage {
   /// A step has reported that the balance is off, and applied nothing. The group may still save.
   void excuse() { is_excused_ = true; }
 
-  /// For calls that a step makes in passing. It then reports a fault itself, and the group lives
-  /// on.
+  /// Keeps the calls made within the scope from failing on the balance. A step uses it because it
+  /// reports that fault itself, after which the group lives on.
   Scope excuse_for_now() {
     return Scope{[this, before = std::exchange(is_excused_, true)] { is_excused_ = before; }};
   }

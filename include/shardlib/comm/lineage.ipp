@@ -23,7 +23,7 @@ SHARDLIB_BODY Lineage::Lineage(Lineage const& parent, std::span<int const> membe
       family_{parent.family_} {
   for (int const member : members) job_ranks_.push_back(parent.job_rank(member));
   balances_.insert(balances_.end(), parent.balances_.begin(), parent.balances_.end());
-  // Otherwise the faults of two subgroups could cancel.
+  // Each subgroup starts its hashes differently, or the faults of two could cancel.
   last_noted_ = static_cast<std::uint64_t>(job_ranks_.front());
 }
 

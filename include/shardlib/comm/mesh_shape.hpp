@@ -19,7 +19,7 @@ struct MeshAxis {
 
 /// A row-major grid of ranks with named axes. It is plain data, and a `Mesh` adds its groups.
 struct MeshShape {
-  /// Along the last one, places are consecutive.
+  /// The axes, outermost first. Places along the last one are consecutive.
   std::vector<MeshAxis> axes;
   /// The rank at each place of the grid. If it is empty, rank r is at place r.
   std::vector<int> ranks{};
@@ -33,14 +33,14 @@ struct MeshShape {
   [[nodiscard]] int size() const;
   /// The ranks along one axis. It throws as `index_of` does.
   [[nodiscard]] int size(std::string_view axis) const { return axes[index_of(axis)].size; }
-  /// The two directions of the table of ranks.
+  /// The rank at a place of the grid, and the place of a rank.
   /// @{
   [[nodiscard]] int rank_at(int place) const {
     return ranks.empty() ? place : ranks[static_cast<std::size_t>(place)];
   }
   [[nodiscard]] int place_of(int rank) const;
   /// @}
-  /// The index in `axes`.
+  /// The index in `axes` of the axis with this name.
   /// @throws UsageError if no axis has that name.
   [[nodiscard]] std::size_t index_of(std::string_view axis) const;
   /// The rank's place along the axis that has this index.

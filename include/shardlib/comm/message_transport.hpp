@@ -7,8 +7,8 @@
 
 namespace shardlib::detail {
 
-/// Builds every collective from messages between two ranks' host memory. MPI and a caller's own
-/// exchange both are one, and so check their calls alike.
+/// Builds every collective from messages between two ranks' host memory. The transports over MPI
+/// and over a caller's own exchange derive from it, and so check their calls alike.
 class MessageTransport : public Transport {
  public:
   SHARDLIB_BODY void barrier(Call const& call, NativeStream stream) override;

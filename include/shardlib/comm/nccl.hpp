@@ -25,7 +25,8 @@ ncclUniqueId new_nccl_id();
 /// interface. The variable then goes again, so that the process's children do not inherit it.
 Scope on_loopback(bool is_one_host);
 
-/// NCCL refuses two ranks with one host id and one GPU. It reads these once, at its first call.
+/// Sets the variables that let ranks share a GPU, which NCCL refuses to ranks with one host id. It
+/// reads them once, at its first call.
 void pose_as_separate_host(int rank);
 
 }  // namespace detail
@@ -46,7 +47,7 @@ Group<Cuda> borrow_nccl(ncclComm_t& comm, NcclOptions options = {});
 
 namespace detail {
 
-/// A launcher that shows each rank only its own GPU has numbered that one 0.
+/// Fills in the rank's GPU. A launcher that shows each rank only its own has numbered that one 0.
 NcclOptions on_own_gpu(NcclOptions options, int rank, int local_rank, bool is_alone_visible);
 
 /// Runs `body`, and tells a host group of its failure before NCCL is aborted, so that the other

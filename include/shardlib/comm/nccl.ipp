@@ -13,7 +13,7 @@ namespace shardlib {
 
 namespace detail {
 
-/// The library that is loaded is often not the header's, as when PyTorch brings its own.
+/// Checks the loaded library, which is often not the header's, as when PyTorch brings its own.
 inline void require_recent_nccl() {
   int version = 0;
   if (ncclGetVersion(&version) == ncclSuccess && version >= NCCL_VERSION(2, 27, 6)) return;

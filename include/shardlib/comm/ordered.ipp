@@ -79,7 +79,7 @@ class OrderedRun {
     };
   }
 
-  /// The result starts at the output's element `start`.
+  /// Reduces this rank's slice into the output, from that one's element `start` on.
   void fold_own_slice(Index start) {
     if (peers_ != nullptr) {
       offer({0, slice_});

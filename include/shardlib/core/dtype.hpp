@@ -135,7 +135,8 @@ SHARDLIB_INLINE constexpr std::size_t bytes_of(Index count, DType dtype) {
   return static_cast<std::size_t>(count) * size_of(dtype);
 }
 
-/// For what adds up many small changes, which only these two have the range and the rounding for.
+/// Throws unless the dtype is float32 or bfloat16. State adds up many small changes, and only those
+/// two have the range and the rounding for that.
 void require_state_dtype(std::string_view option, DType dtype);
 
 /// Calls `use` with a value of the type that `dtype` names.

@@ -94,8 +94,8 @@ struct Failure {
   [[noreturn]] void raise() const;
 };
 
-/// For destructors. What makes them fail has broken the device or the group for good, and the call
-/// that first met it has reported it.
+/// Runs a destructor's work and drops what it throws. Such an error has broken the device or the
+/// group for good, and the call that first met it has reported it.
 template <class Work>
 void ignoring_errors(Work work) noexcept {
   try {

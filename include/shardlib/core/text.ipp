@@ -55,8 +55,11 @@ SHARDLIB_BODY SHARDLIB_NOINLINE std::string printable(std::string_view bytes,
     auto const byte = static_cast<unsigned char>(bytes.front());
     bool const is_kept = kept.find(bytes.front()) != std::string_view::npos;
     std::size_t const length = is_kept ? 1 : detail::printable_length(bytes);
-    length > 0 ? text.append(bytes.substr(0, length))
-               : text.append({'\\', 'x', hex[byte >> 4], hex[byte & 15]});
+    if (length > 0) {
+      text += bytes.substr(0, length);
+    } else {
+      text += {'\\', 'x', hex[byte >> 4], hex[byte & 15]};
+    }
     bytes.remove_prefix(length > 0 ? length : 1);
   }
   return text;

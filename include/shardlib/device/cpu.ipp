@@ -43,7 +43,7 @@ SHARDLIB_BODY void Cpu::copy_rows(RowCopy const& copy, StreamRef /*stream*/) {
                   static_cast<std::byte const*>(copy.from) + row * copy.from_pitch, bytes);
     }
   };
-  // A column's rows are too short to bear a call each.
+  // The rows of a single column are too short for a call of memcpy each, so it is inlined.
   if (copy.row_bytes == 2) return each_row(std::integral_constant<std::size_t, 2>{});
   if (copy.row_bytes == 4) return each_row(std::integral_constant<std::size_t, 4>{});
   if (copy.row_bytes > 0) each_row(copy.row_bytes);

@@ -157,7 +157,8 @@ struct Cuda {
   static void require_accessible(void const* data, std::string_view what);
 
  private:
-  /// CUDA 11.0 promised that such a copy ends within the call. Later releases say only that it may.
+  /// Waits for a copy to pageable memory. CUDA 11.0 promised that it ends within the call, but
+  /// later releases say only that it may.
   static void finish_if_pageable(void const* to, StreamRef stream) {
     if (detail::attributes_of(to).type == cudaMemoryTypeUnregistered) stream.synchronize();
   }

@@ -8,8 +8,8 @@
 // How a GPU's threads divide the loops of loops.hpp. Nothing here needs nvcc: a `Grid` supplies
 //
 //   for_each(stream, threads, function)
-//   sum(stream, threads, function, ExactSum* sum, scratch)  and  sum_scratch_bytes(threads,
-//   function)
+//   sum(stream, threads, function, ExactSum* sum, scratch)
+//   sum_scratch_bytes(threads, function)
 
 namespace shardlib::detail {
 
@@ -52,8 +52,8 @@ struct RowThread {
   Formula formula;
 
   SHARDLIB_INLINE void operator()(Index row) const {
-    formula.is_aligned() ? formula.template row<GpuPack>(row)
-                         : formula.template row<ScalarPack>(row);
+    if (formula.is_aligned()) return formula.template row<GpuPack>(row);
+    formula.template row<ScalarPack>(row);
   }
 };
 

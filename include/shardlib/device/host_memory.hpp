@@ -28,7 +28,7 @@ std::uint64_t cgroup_room(std::string const& root, std::string group, char const
 /// Bytes that this host, or this container, can still give without swapping or killing.
 std::uint64_t free_host_memory();
 
-/// Linux grants any request and kills the process later, so ask before touching the pages.
+/// Throws unless the bytes are free. Linux would grant any request, and kill the process later.
 void require_host_memory(std::string_view what, std::uint64_t bytes);
 
 /// The error for a refused `mmap`, which usually means a limit on the address space.

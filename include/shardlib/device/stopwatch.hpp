@@ -15,7 +15,7 @@ class Stopwatch {
   virtual ~Stopwatch() = default;
   /// Returns the mark's number, counted from 0.
   virtual std::size_t mark(NativeStream stream) = 0;
-  /// Since the first mark. The stream must have passed this one.
+  /// The time from the first mark to this one, which its stream must have passed.
   [[nodiscard]] virtual double microseconds_at(std::size_t mark) const = 0;
   /// Nested ranges of the calling thread, for a vendor's profiler.
   virtual void open_range(std::string const& /*name*/) {}

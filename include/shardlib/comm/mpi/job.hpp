@@ -33,7 +33,7 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
     return give_up_at_.load() != Clock::time_point::max();
   }
 
-  /// Plain `MPI_Init` lets only its own thread call MPI.
+  /// Whether this thread may call MPI. After a plain `MPI_Init`, only the one that called it may.
   [[nodiscard]] bool allows_this_thread() const;
 
   /// Makes a call that may block, for which only the watchdog has a deadline.
@@ -89,7 +89,7 @@ class MpiJob : public std::enable_shared_from_this<MpiJob> {
     int expected_bytes = 0;
   };
   std::vector<Request> requests_;
-  /// Of a receive that has ended: the bytes that came, and the greater number that was expected.
+  /// Set by a receive that ended short: the bytes that came, and those that were expected.
   std::optional<std::pair<int, int>> shortfall_;
   int status_ = MPI_SUCCESS;
   int thread_level_ = MPI_THREAD_SERIALIZED;

@@ -30,8 +30,8 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
     }
   }
 
-  /// Non-blocking unless the options say otherwise, because only such a communicator can be aborted
-  /// safely.
+  /// Makes the communicator non-blocking unless the options say otherwise, because only that kind
+  /// can be aborted safely.
   void init(ncclUniqueId const& id, int rank, int ranks) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = job_->options().blocking ? 1 : 0;
@@ -40,7 +40,7 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
     });
   }
 
-  /// The parent is the one that is busy until the split ends.
+  /// Waits on the parent first, because NCCL marks that one as busy until the split ends.
   void split_from(NcclCommunicator& parent, int color, int key) {
     parent.run("ncclCommSplit", {.operation = Operation::split}, [&](ncclComm_t handle) {
       return ncclCommSplit(handle, color, key, &entry_.handle, nullptr);

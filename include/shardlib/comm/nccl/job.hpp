@@ -40,7 +40,7 @@ class NcclJob {
   NcclJob(NcclJob const&) = delete;
   NcclJob& operator=(NcclJob const&) = delete;
 
-  /// What is still open was left by an exception, so its peers cannot be counted on.
+  /// Aborts what is still open. An exception left that, so its peers cannot be counted on.
   ~NcclJob() { abort_all(); }
 
   [[nodiscard]] NcclOptions const& options() const { return options_; }
@@ -54,12 +54,12 @@ class NcclJob {
   /// NCCL never clears its last message, so a later error must not quote the present one.
   void forget_last_error() { stale_error_ = ncclGetLastError(nullptr); }
 
-  /// NCCL serves one thread at a time, but any thread may let go of a buffer.
+  /// Locks the job. NCCL serves one thread at a time, but any thread may let go of a buffer.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> attend() {
     return std::unique_lock{attention_};
   }
 
-  /// `ncclMemAlloc`, events and the count of free memory all go by the thread's current GPU.
+  /// Throws unless the job's GPU is the thread's current one, which allocations and events go by.
   void require_own_device() const;
 
   /// An empty place for a communicator. Its address is stable, because NCCL fills it in late.
@@ -137,15 +137,15 @@ class NcclJob {
   [[noreturn]] void fail_with(ncclResult_t status, std::string const& where);
   [[nodiscard]] std::string oldest_unfinished() const;
 
-  /// On the watchdog's thread. A host that runs ahead of a stuck collective fills the GPU's queue,
-  /// and then blocks in some launch, where it polls for nothing.
+  /// Names a call that is overdue on the GPU. The watchdog asks, because a host that runs ahead of
+  /// a stuck collective fills the GPU's queue, and then blocks in some launch without polling.
   std::string find_stall();
 
   [[nodiscard]] std::size_t oldest_tracked() const {
     return issued_ - std::min(issued_, recent_.size());
   }
 
-  /// In one NCCL group, so that every kernel is told to stop before any abort waits for the GPU.
+  /// Aborts in one NCCL group, so that every kernel is told to stop before any abort waits for it.
   void abort_all() noexcept;
 
   NcclOptions options_;

@@ -15,7 +15,7 @@
 
 namespace shardlib::detail {
 
-/// NCCL has no 16-bit integers, and its sum of two `true`s would be 2.
+/// The type to reduce in, if any. NCCL has no 16-bit integers, and would sum two `true`s to 2.
 inline std::optional<ncclDataType_t> nccl_type(DType dtype) {
   // clang-format off
   switch (dtype) {

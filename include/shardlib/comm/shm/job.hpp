@@ -54,10 +54,10 @@ class Job {
   void start();
   void wait(Counter& counter, std::uint32_t target, Awaited const& awaited);
 
-  /// A wait that one rank alone can end.
+  /// Waits for a counter that only `peer` raises.
   void wait_for(int peer, Counter& counter, std::uint32_t target, Call const& call);
 
-  /// During a wait that is not ours. With no parent to report a death, someone has to look.
+  /// Throws if a rank has failed or died. A wait for a GPU polls it, as no parent may be watching.
   void look_for_failures();
 
   /// Ends the job for every rank, and throws whatever ended it first.

@@ -38,8 +38,8 @@ class JoinedJob final : public ProcessJob {
       throw UsageError("one host cannot take ", settings.ranks, " ranks. Use up to ",
                        Board::max_ranks, '.');
     }
-    // Each was there a moment ago, so one that takes this long has died, and has no lock yet to
-    // show it.
+    // Every rank was there a moment ago, so one that takes this long has died. It holds no lock
+    // yet whose release would show that.
     auto const patience =
         std::min(settings.timeout, std::chrono::milliseconds{3000 + 50 * settings.ranks});
     return rank == 0 ? hand_out(name, settings.ranks, patience)

@@ -82,7 +82,7 @@ class Mailboxes {
     return number * Board::max_ranks + reader;
   }
 
-  /// An empty message is still one letter.
+  /// Calls `visit(first byte, bytes)` for each letter of a message. An empty one still has one.
   template <class Visit>
   void for_each_letter(Call const& call, std::size_t bytes, Visit visit) const {
     job_.begin(call);

@@ -31,9 +31,9 @@ class Rounds {
   /// A round that only compares calls.
   void meet(Call const& call);
 
-  /// A call with no round. The next one that has a round compares it, or else `close` does.
+  /// Enters a call that has no round. The next call that has one compares it, or else `close` does.
   void imply(Call const& call);
-  /// Waits for nobody: the last rank to close sees all the others' implied calls.
+  /// Compares the last implied calls. It need not wait, since the last rank to close sees them all.
   void close();
 
   /// Offers `pieces[r]` to rank r, or a single piece to all. Calls `check(rank, bytes)` for each

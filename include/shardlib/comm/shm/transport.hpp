@@ -43,7 +43,7 @@ class ShmTransport final : public Transport, private PeerMemory {
         mailboxes_{*job_, members_, rank, control_->data() + rounds_bytes(), chunk_bytes()} {
     auto const self = static_cast<std::size_t>(rank);
     std::size_t const own_bytes = rounds_bytes() / members_.size();
-    // Past the counter, which peers may be watching already.
+    // Prefaulting writes zeros, so it skips the counter, which peers may be watching already.
     prefault(control_->data() + self * own_bytes + line_bytes, own_bytes - line_bytes);
   }
 
@@ -113,7 +113,7 @@ class ShmTransport final : public Transport, private PeerMemory {
   PeerMemory* peer_memory() override { return job_->settings().zero_copy ? this : nullptr; }
 
  private:
-  /// Both slots and what is read from them stay in a core's L2 cache.
+  /// At this size a rank's two slots, and what it reads from its peers', stay in its L2 cache.
   static constexpr std::size_t default_slot_bytes = 256 << 10;
 
   void read_pieces(Call const& call, std::span<Outgoing const> pieces, Reader reader) override {

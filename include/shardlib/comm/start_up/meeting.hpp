@@ -47,8 +47,8 @@ class Meeting {
  private:
   [[nodiscard]] bool is_known_local() const { return launcher_.local_size == launcher_.size; }
 
-  /// On the named address alone, unless other hosts could not reach that. `host` becomes where rank
-  /// 0 itself should connect.
+  /// Listens on the named address alone, unless other hosts could not reach that. `host` becomes
+  /// the address that rank 0 itself should connect to.
   Descriptor listen(std::string& host) const {
     std::string why = "it has no address";
     std::vector<Endpoint> const named = resolve(host, launcher_.port, why);
@@ -75,7 +75,7 @@ class Meeting {
     return concat(prefix_, leader, '/', rank);
   }
 
-  /// Keeps a large job from swamping the store.
+  /// Sleeps longer in each round, so that a large job does not swamp the store.
   void pause(int& round) const {
     int const longest = 20 + launcher_.size / 32;
     std::this_thread::sleep_for(std::chrono::milliseconds{std::min(++round, longest)});

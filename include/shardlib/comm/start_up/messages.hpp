@@ -19,9 +19,9 @@ struct Guest {
 /// What a rank learns when all have arrived.
 struct Welcome {
   bool is_one_host = true;
-  /// Among the ranks of its host.
+  /// The rank's number among those of its host.
   int local_rank = 0;
-  /// Only rank 0 sets the secret.
+  /// What rank 0 tells everyone: the name of the job on one host, or else NCCL's id.
   std::string secret;
 };
 

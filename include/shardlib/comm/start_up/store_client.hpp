@@ -11,13 +11,13 @@ namespace shardlib::detail {
 /// A connection to torchrun's store, or to rank 0's.
 class StoreClient {
  public:
-  /// A store echoes it.
+  /// The client sends this number in its greeting, and knows a store by the echo.
   static constexpr std::uint32_t nonce = 0x5ba4d11b;
 
   /// Tries until the deadline, since the store may start last. `owner` is who serves it.
   StoreClient(std::string const& host, int port, std::string owner, Deadline deadline);
 
-  /// Over a socket that is already connected.
+  /// Greets the store over a socket that is already connected.
   StoreClient(Descriptor socket, std::string owner, Deadline deadline);
 
   void set(std::string const& key, std::string const& value) {

@@ -71,7 +71,7 @@ class StoreTable {
     std::string take_string();
   };
 
-  /// It changes nothing unless the whole request is there.
+  /// The reply to a request, or none to refuse it. Nothing changes unless the request is whole.
   std::optional<std::string> answer(StoreOpcode opcode, Cursor& cursor);
 
   std::size_t max_keys_;

@@ -31,7 +31,7 @@ struct Endpoint {
   [[nodiscard]] bool is_loopback() const;
 };
 
-/// Empty if the name is unknown, with the reason in `why`. IPv4 comes first, so that all ranks
+/// The host's addresses, or none with the reason in `why`. IPv4 comes first, so that all ranks
 /// prefer the same address.
 std::vector<Endpoint> resolve(std::string const& host, int port, std::string& why);
 
