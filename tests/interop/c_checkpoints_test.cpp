@@ -180,6 +180,9 @@ TEST_CASE(
     Owned<shardlib_run> run;
     shardlib_run_options const keeping{1, 0, "loss", {}};
     std::int64_t found = 0;
+    fails(shardlib_run_create(net.group, folder.c_str(), &keeping,
+                              world.rank() == 0 ? nullptr : &run),
+          SHARDLIB_ERROR_USAGE, {"`run` is null"});
     succeeds(shardlib_run_create(net.group, folder.c_str(), &keeping, &run));
     succeeds(shardlib_run_newest(run, &found));
     CHECK(found == -1);

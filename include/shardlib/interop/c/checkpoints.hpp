@@ -150,7 +150,8 @@ int shardlib_run_create(shardlib_group group, char const* folder,
                         shardlib_run_options const* options, shardlib_run* run) {
   return with(group, [&](Group<Place> const& on) {
     KeepOptions const keep = checked(on, folder, options);
-    create(*required(run, "run"), on, folder, keep);
+    on.host().together("the set-up of a run folder", [&] { required(run, "run"); });
+    create(*run, on, folder, keep);
   });
 }
 
