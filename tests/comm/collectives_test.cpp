@@ -246,6 +246,7 @@ TEST_CASE("the host channel spreads disagreements and errors to every rank") {
     sl::HostChannel const host = world.host();
     std::string const text(100'000, 'x');
     CHECK(host.broadcast("a test", world.rank() == 2 ? text : "", 2) == text);
+    CHECK(host.broadcast("a test", {}, 0).empty());
     test::check_throws<sl::MismatchError>(
         [&] { host.agree("a test", world.rank() == 2 ? "same\nseed 8\n" : "same\nseed 7\n"); },
         {"rank 0 has \"seed 7\"", "rank 2 has \"seed 8\""});

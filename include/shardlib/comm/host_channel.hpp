@@ -4,6 +4,7 @@
 #include <shardlib/core/access.hpp>
 
 #include <algorithm>
+#include <concepts>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -54,8 +55,10 @@ class HostChannel {
   /// Gives every rank the root's text.
   [[nodiscard]] std::string broadcast(std::string_view what, std::string text, int root) const;
 
-  /// Every rank's `bytes` become the root's. All give as many.
-  void broadcast(std::string_view what, Incoming bytes, int root) const {
+  /// Every rank's `bytes` become the root's. All give as many. It is a template so that a braced
+  /// argument, such as `{}`, always means text.
+  template <std::same_as<Incoming> Bytes>
+  void broadcast(std::string_view what, Bytes bytes, int root) const {
     transport_->host_broadcast(detail::host_call(what, bytes.bytes, root), bytes);
   }
 
