@@ -60,6 +60,7 @@ struct OwnTable {
   auto row_gradient(std::size_t /*block*/) { return log.gradient(); }
   auto totals() const { return &sums; }
   auto seed() const { return 0U; }
+  bool has_pending_gradients() const { return !log.empty(); }
   void clear_gradients(auto /*stream*/) { log.clear(); }
   void begin_access(auto /*stream*/) {}
   void end_write(auto /*stream*/) {}

@@ -24,7 +24,7 @@ Floats first_values() {
   return values;
 }
 
-/// It has only what `RowSource` asks for.
+/// It has only what `RowSource` asks for, and what guards its checkpoints.
 struct OwnTable {
   using Place = test::Place;
 
@@ -50,6 +50,7 @@ struct OwnTable {
   auto row_gradient(std::size_t /*block*/) { return log.gradient(); }
   auto totals() const { return sums.data(); }
   auto seed() const { return 0U; }
+  bool has_pending_gradients() const { return !log.empty(); }
   sl::Scope claim(auto /*tables*/, auto const& /*hook*/) { return sl::Scope{nullptr}; }
   void clear_gradients(test::Stream /*stream*/) { log.clear(); }
   void begin_access(test::Stream /*stream*/) {}
@@ -122,6 +123,22 @@ TEST_CASE("a user's own table trains as a plain loop does, and resumes on other 
     });
     begin += 2;
   }
+}
+
+TEST_CASE("a user's own table is not loaded while any rank has gradients for it") {
+  test::ScratchFolder const folder;
+  test::once_on_ranks(2, [&](test::Group& world) {
+    OwnTable table{world};
+    sl::SparseOptimizer rowwise{table, {}, {.lr = 0.5}};
+    auto const load = [&] { sl::load(world, folder.path() / "saved", sl::State{table, rowwise}); };
+    sl::save(world, folder.path() / "saved", sl::State{table, rowwise});
+    auto const ones = test::upload(world, Floats(width, 1));
+    if (world.rank() == 1) table.log.add({&table.own.begin, 1}, {ones.data(), width});
+    test::check_throws<sl::UsageError>(load, {"`step` or `discard`"});
+    sl::discard(rowwise, world.stream());
+    load();
+    CHECK(table.log.empty());
+  });
 }
 
 TEST_CASE("a log refuses rows of another block, and gradients of the wrong size") {

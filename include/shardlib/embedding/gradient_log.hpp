@@ -90,6 +90,8 @@ class GradientLog {
             uses_.empty() ? 0 : std::ssize(touched_.host)};
   }
 
+  [[nodiscard]] bool empty() const { return uses_.empty(); }
+
   void clear() {
     uses_.clear();
     arrivals_ = 0;

@@ -51,6 +51,9 @@ class RowGradientLog {
     return log_.gradient();
   }
 
+  /// Whether nothing has been added since the last `clear`.
+  [[nodiscard]] bool empty() const { return log_.empty(); }
+
   /// Drops the gradients, and keeps their memory for the next step.
   void clear() { log_.clear(); }
 
