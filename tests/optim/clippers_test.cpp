@@ -62,8 +62,9 @@ TEST_CASE("a user's clipper bounds elements and tensors, with the same bits on a
         sl::Sgd matrix{problem.fsdp, {.lr = 1, .only = sl::name_contains("matrix")}};
         sl::Sgd bias{problem.fsdp, {.lr = 1, .only = sl::name_contains("bias")}};
         problem.backward(0);
-        auto const clipper = [](StepGradients& gradients) { clip_in_every_way(gradients); };
-        CHECK(sl::step(std::tie(matrix, bias), clipper, world.stream()).read().clip_factor == 0.5);
+        CHECK(sl::step(std::tie(matrix, bias), clip_in_every_way, world.stream())
+                  .read()
+                  .clip_factor == 0.5);
         std::vector<float> const found = problem.weights();
         CHECK(test::largest_difference(found, expected) < 1e-6);
         if (ranks == 1) std::ranges::copy(found, of_one_rank.begin());

@@ -38,7 +38,6 @@ class BestState : public detail::WeightCopy<Place> {
  private:
   static constexpr double worst = std::numeric_limits<double>::max();
   [[nodiscard]] bool is_used() const override { return has_taken_; }
-  [[nodiscard]] double read_score(StreamRef<Place> stream) const;
 
   double sign_;
   /// Lower is better.

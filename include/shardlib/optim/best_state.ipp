@@ -17,14 +17,11 @@ BestState<Place>::BestState(GroupSourceRef<Place> const& source, BestStateOption
 
 template <class Place>
 bool BestState<Place>::offer(std::optional<double> metric, StreamRef<Place> stream) {
-  if (!metric) {
-    this->take(stream);
-    has_taken_ = true;
-    return true;
+  if (metric) {
+    double const score = sign_ * this->group().host().all_gather("a metric", *metric).front();
+    if (!is_finite(score) || score > this->read_state(score_, stream)) return false;
+    Place::copy(score_, &score, sizeof(score), stream);
   }
-  double const score = sign_ * this->group().host().all_gather("a metric", *metric).front();
-  if (!is_finite(score) || score > read_score(stream)) return false;
-  Place::copy(score_, &score, sizeof(score), stream);
   this->take(stream);
   has_taken_ = true;
   return true;
@@ -32,16 +29,8 @@ bool BestState<Place>::offer(std::optional<double> metric, StreamRef<Place> stre
 
 template <class Place>
 std::optional<double> BestState<Place>::metric(StreamRef<Place> stream) const {
-  double const score = read_score(stream);
+  double const score = this->read_state(score_, stream);
   return score == worst ? std::nullopt : std::optional{sign_ * score};
-}
-
-template <class Place>
-double BestState<Place>::read_score(StreamRef<Place> stream) const {
-  double score = 0;
-  this->begin_access(stream);
-  detail::read_back(this->group(), &score, score_, sizeof(score), stream);
-  return score;
 }
 
 }  // namespace shardlib

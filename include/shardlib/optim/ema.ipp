@@ -62,11 +62,7 @@ void Ema<Place>::blend(StepReport const* report, StreamRef<Place> stream) {
 
 template <class Place>
 bool Ema<Place>::is_used() const {
-  Index updates = 0;
-  this->begin_access(this->group().stream());
-  detail::read_back(this->group(), &updates, &state_->updates, sizeof(updates),
-                    this->group().stream());
-  return updates > 0;
+  return this->read_state(&state_->updates, this->group().stream()) > 0;
 }
 
 }  // namespace shardlib

@@ -164,8 +164,8 @@ constexpr bool check_clipper() {
 template <class Place>
 struct ClipperRef {
   template <class C>
-    requires(!std::is_same_v<std::remove_const_t<C>, ClipperRef>)
-  explicit ClipperRef(C& clipper) : address{const_cast<std::remove_const_t<C>*>(&clipper)} {
+  explicit ClipperRef(C& clipper)
+      : address{const_cast<void*>(reinterpret_cast<void const*>(&clipper))} {
     static_assert(check_clipper<C, Place>());
     double max_norm = 0;
     if constexpr (requires { Norm{clipper.norm()}; }) norm = clipper.norm();
@@ -178,7 +178,7 @@ struct ClipperRef {
       may_write = may_clip(clipper);
       run = [](void* at, Gradients<Place>& gradients) { gradients.clip(*static_cast<C*>(at)); };
     } else if constexpr (GradientClipper<C, Place>) {
-      run = [](void* at, Gradients<Place>& gradients) { (*static_cast<C*>(at))(gradients); };
+      run = [](void* at, Gradients<Place>& gradients) { (*reinterpret_cast<C*>(at))(gradients); };
     }
   }
 

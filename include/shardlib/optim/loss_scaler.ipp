@@ -61,9 +61,7 @@ float const* LossScaler<Place>::current(StreamRef<Place> stream) const {
 
 template <class Place>
 float LossScaler<Place>::read(StreamRef<Place> stream) const {
-  float value = 0;
-  detail::read_back(this->group(), &value, current(stream), sizeof(value), stream);
-  return value;
+  return this->read_state(&state_->scale, stream);
 }
 
 template <class Place>

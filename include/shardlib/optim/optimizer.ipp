@@ -29,9 +29,7 @@ std::vector<HeldValue> Optimizer<Place>::optional_values(std::string const& name
   std::string const prefix = detail::concat(name, detail::optional_mark);
   Index* const overflows = &this->report()->overflows_in_a_row;
   auto const count = [this, overflows] {
-    Index steps = 0;
-    this->begin_access(this->group().stream());
-    detail::read_back(this->group(), &steps, overflows, sizeof(steps), this->group().stream());
+    Index const steps = this->read_state(overflows, this->group().stream());
     return steps == 0 ? "" : detail::concat(steps);
   };
   auto const set_count = [this, overflows](std::string const& text) -> std::function<void()> {

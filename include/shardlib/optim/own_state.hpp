@@ -67,6 +67,15 @@ class OwnState {
     return *object;
   }
 
+  /// Waits for a value of the state, which is in the placement's memory.
+  template <class T>
+  [[nodiscard]] T read_state(T const* data, StreamRef<Place> stream) const {
+    T value{};
+    begin_access(stream);
+    read_back(group_, &value, data, sizeof(T), stream);
+    return value;
+  }
+
   /// Collective. Zeros in the shape of `like`, which are not listed yet.
   std::vector<Shard> mirror(std::span<Shard const> like, DType dtype, Memory memory,
                             std::string const& role);
