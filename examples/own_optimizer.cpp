@@ -6,6 +6,7 @@
 
 #include <cstdio>
 #include <optional>
+#include <vector>
 
 #include "lion.hpp"
 
@@ -22,6 +23,15 @@ struct SpikeClipper {
   }
   sl::State state() { return sl::value("mean", mean); }
 };
+
+/// Brings each tensor's norm down to 1.
+void clip_each(sl::Gradients<>& gradients) {
+  std::vector<sl::TensorInfo const*> const tensors = gradients.tensors();
+  std::vector<double> const norms = gradients.norms();  // It is empty if the step is skipped.
+  for (std::size_t i = 0; i < norms.size(); ++i) {
+    if (norms[i] > 1) gradients.scale(*tensors[i], 1 / norms[i]);
+  }
+}
 
 struct Clamp {
   float limit;
@@ -54,6 +64,8 @@ int main() {
       sl::DenseOptimizer lion{fsdp, Lion{.beta2 = 0.98F}, {.lr = 0.01, .weight_decay = 0.1}};
       backward({});
       sl::step(lion, [](sl::Gradients<>& gradients) { gradients.transform(Clamp{0.5F}); });
+      backward({});
+      sl::step(lion, clip_each);
     }
 
     sl::Sampler sampler{900};

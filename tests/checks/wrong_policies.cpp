@@ -9,6 +9,12 @@
 
 struct Nothing {};
 
+struct ByValue : sl::rules::Sgd {
+  template <class Pack>
+  static void advance(Pack /*weight*/, Pack const& /*gradient*/, Pack* /*state*/,
+                      Coefficients const& /*c*/) {}
+};
+
 void misuse(sl::Group<> const& world, sl::Model<>& model) {
   [[maybe_unused]] std::vector<float> floats(4);
   [[maybe_unused]] std::vector<int> integers(4);
@@ -61,6 +67,18 @@ void misuse(sl::Group<> const& world, sl::Model<>& model) {
   [](sl::Trainer<>& trainer) {
     trainer.clip_with([steps = 0](sl::Gradients<>&) mutable { ++steps; });
   };
+#elif CASE == 52  // std::function and std::ref would hide a clipper's `state()`
+  [](sl::Trainer<>& trainer) { trainer.clip_with(std::function<void(sl::Gradients<>&)>{}); };
+#elif CASE == 53  // a parameter source needs `Place`, `group()`
+  Nothing nothing;
+  sl::AdamW adamw{nothing};
+#elif CASE == 54  // `advance` must take its weight as `Pack&`
+  sl::DenseOptimizer optimizer{list, ByValue{}};
+#elif CASE == 55  // and `uses_state()` must be const
+  struct Changing : sl::rules::Sgd {
+    void validate(double /*weight_decay*/) {}
+  };
+  sl::DenseOptimizer optimizer{list, Changing{}};
 #elif CASE == 20  // Precision must be MixedPrecision
   sl::FlatParamHandle<sl::bf16> handle{world, model};
 #elif CASE == 21  // a frozen tensor's type needs a dtype

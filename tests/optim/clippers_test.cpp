@@ -44,6 +44,22 @@ std::vector<double> after_clipping_in_every_way(std::vector<double> weights) {
   return weights;
 }
 
+/// It is not marked to be inlined, as a newcomer's may not be.
+struct Times {
+  float factor;
+
+  template <class Pack>
+  SHARDLIB_HOST_DEVICE Pack operator()(Pack gradient, Pack /*weight*/) const {
+    return gradient * factor;
+  }
+};
+
+struct CountingClipper {
+  void operator()(StepGradients& gradients) { gradients.transform(Times{float(++calls)}); }
+
+  int calls = 1;
+};
+
 double plain_norm(std::vector<double> const& gradients) {
   double squares = 0;
   for (double const gradient : gradients) squares += gradient * gradient;
@@ -163,6 +179,47 @@ TEST_CASE("a clipper changes nothing in a step that is skipped, or if it throws"
             "needs the max norm");
     refuses([](StepGradients& gradients) { gradients.scale(sl::TensorInfo{"bias", {}}, 0.5); },
             "not one of");
+    refuses(
+        [](StepGradients& gradients) {
+          clip_in_every_way(gradients);
+          gradients.clip(sl::ClipOptions{1});
+        },
+        "no longer holds");
     CHECK(test::same_bits(problem.weights(), before));
   });
+}
+
+TEST_CASE("a Clipper borrows a named clipper") {
+  test::once_on_ranks(1, [](Group& world) {
+    TwoTensors problem{world};
+    CountingClipper counting;
+    sl::Clipper clipper{problem.fsdp, counting};
+    problem.backward(0);
+    double const norm = clipper(world.stream()).read().grad_norm;
+    CHECK(clipper(world.stream()).read().grad_norm == doctest::Approx(2 * norm));
+    CHECK(counting.calls == 3);
+  });
+}
+
+TEST_CASE("ranks whose clippers differ are found out") {
+  if (test::rank_counts().back() < 2) return;
+  for (int kind = 0; kind < 3; ++kind) {
+    auto const differing = [kind](StepGradients& gradients) {
+      int const rank = gradients.group().rank();
+      if (kind == 0) gradients.clip(sl::ClipOptions{1.0 + rank});
+      if (kind == 1) gradients.transform(Times{float(1 + rank)});
+      if (kind == 2) gradients.scale(*gradients.tensors().at(rank), 0.5);
+    };
+    auto const run = [&](Group& world) {
+      TwoTensors problem{world};
+      sl::Sgd sgd{problem.fsdp};
+      for (Index step = 0; step < 2; ++step) {
+        problem.backward(step);
+        static_cast<void>(sl::step(sgd, differing, world.stream()).read());
+      }
+    };
+    test::once_on_ranks(2, [&](Group& world) {
+      test::check_throws<sl::MismatchError>([&] { run(world); }, {"ranks"});
+    });
+  }
 }

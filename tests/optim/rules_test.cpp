@@ -81,6 +81,18 @@ struct Centred {
   }
 };
 
+struct UnnamedState : sl::rules::AdamW {
+  static constexpr std::array element_state{"exp_avg"};
+};
+
+struct TwiceNamed : sl::rules::AdamW {
+  static constexpr std::array element_state{"moment", "moment"};
+};
+
+struct FalselyTimeless : sl::rules::AdamW {
+  static constexpr bool ignores_update = true;
+};
+
 static_assert(sl::ElementRule<Lion> && sl::RowRule<Lion> && !sl::MatrixRule<Lion, test::Place>);
 static_assert(sl::MatrixRule<Centred, test::Place> && !sl::ElementRule<Centred> &&
               !sl::RowRule<Centred>);
@@ -166,7 +178,7 @@ TEST_CASE("ranks whose rules differ are refused, although the rule describes not
   if (test::rank_counts().back() < 2) return;
   test::once_on_ranks(2, [](Group& world) {
     TwoTensors problem{world};
-    for (Lion const other : {Lion{.beta1 = 0.89F}, Lion{.beta2 = 0.98F}}) {
+    for (Lion const other : {Lion{.beta1 = 0.5F}, Lion{.beta2 = 0.5F}}) {
       test::check_throws<sl::MismatchError>(
           [&] { sl::DenseOptimizer const lion{problem.fsdp, world.rank() == 0 ? Lion{} : other}; },
           {"lion with settings"});
@@ -209,5 +221,18 @@ TEST_CASE("the same Lion updates tables' rows, with groups, and a clipper cannot
     test::check_throws<sl::UsageError>([&] { sl::step(lion, by_tensor, world.stream()); },
                                        {"cannot see a table's gradient"});
     CHECK(pass() == after);
+  });
+}
+
+TEST_CASE("a rule that misstates its state or its use of the count is refused") {
+  test::once_on_ranks(1, [](Group& world) {
+    TwoTensors problem{world};
+    auto const refuses = [&](auto rule, std::string_view words) {
+      test::check_throws<sl::UsageError>([&] { sl::DenseOptimizer const made{problem.fsdp, rule}; },
+                                         {words});
+    };
+    refuses(UnnamedState{}, "writes state[1]");
+    refuses(TwiceNamed{}, "'moment' twice");
+    refuses(FalselyTimeless{}, "depends on `update`");
   });
 }

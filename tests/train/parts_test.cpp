@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/export.hpp>
 #include <shardlib/optim/sgd.hpp>
 #include <shardlib/train/trainer.hpp>
 
@@ -126,5 +127,19 @@ TEST_CASE("a trainer refuses parts that share a name, and a second clip") {
     test::check_throws<sl::UsageError>(
         [&] { sl::Trainer const twice{model.list, model.sampler, model.passes()}; },
         {"parts 0 and 1", "0matrix"});
+  });
+}
+
+TEST_CASE("a model whose own view is the local one exports and loads named tensors") {
+  test::ScratchFolder const folder;
+  test::once_on_ranks(test::rank_counts().back(), [&](Group& world) {
+    test::TwoTensors published{world, "", {.seed = 1}};
+    test::TwoTensors model{world};
+    published.fsdp.view().kind = model.fsdp.view().kind = sl::ViewKind::local;
+    sl::export_weights(world, folder.path() / "export", published.fsdp);
+    CHECK(sl::open_tensor_files(world, folder.path() / "export").tensors().size() == 2);
+    CHECK_FALSE(test::same_bits(model.weights(), published.weights()));
+    sl::load(world, folder.path() / "export", model.fsdp);
+    CHECK(test::same_bits(model.weights(), published.weights()));
   });
 }

@@ -53,8 +53,8 @@ void require_no_unknown_header(std::array<Triples, 3> const& files,
   throw sl::FileError(
       "line ", files[0].first_line, " of '", name_of(folder, 0),
       "' looks like a header, since no other triple has its names. Say which column is which, as "
-      "in --columns ",
-      sl::printable("head=" + first[0] + ",relation=" + first[1] + ",tail=" + first[2]),
+      "in --columns head=NAME,relation=NAME,tail=NAME, with each NAME one of ",
+      sl::printable(first[0] + ", " + first[1] + " and " + first[2]),
       ". If it is a triple, move it down.");
 }
 

@@ -17,7 +17,7 @@ namespace detail {
 struct ExportPlan {
   /// Collective.
   ExportPlan(AnyGroup const& group, State const& state, ExportOptions const& options)
-      : listing{agreed_listing(what, group, state)},
+      : listing{agreed_listing(what, group, state, /*allows_flat_form=*/false)},
         beside{options.files, options.files.contains(config_name), options.replaces_other_model} {
     HostChannel const host = group.host();
     host.agree(what, options.aliases ? "aliases" : "no aliases");

@@ -47,7 +47,8 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
   constexpr std::string_view what = "what is loaded";
   HostChannel const host = group.host();
   detail::TensorIndex const& index = detail::tensor_index_of(files);
-  Listing const listing = detail::agreed_listing("the state to load", group, state);
+  Listing const listing = detail::agreed_listing("the state to load", group, state,
+                                                 detail::has_flat_form(files.values()));
   detail::require_between_steps(group, listing, "load");
   detail::LoadPlan plan;
   std::string identity;

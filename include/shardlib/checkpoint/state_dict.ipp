@@ -149,7 +149,9 @@ SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const&
                                          State const& state, LoadOptions const& options) {
   constexpr std::string_view what = "the state dict to load";
   HostChannel const host = group.host();
-  Listing const listing = detail::agreed_listing(what, group, state);
+  bool const is_flat =
+      host.all_gather(what, detail::has_flat_form(dict.values) ? 1 : 0).front() != 0;
+  Listing const listing = detail::agreed_listing(what, group, state, is_flat);
   detail::require_between_steps(group, listing, "load");
   std::string contents;
   host.together(what, [&] {

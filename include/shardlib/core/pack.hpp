@@ -20,6 +20,10 @@ class Pack {
   static constexpr int width = Lanes::width;
 
   Pack() = default;
+  /// With a copy of its own, a pack is passed through memory to a function that is not inlined. In
+  /// a register, the caller and that function could disagree on the instruction set.
+  SHARDLIB_INLINE Pack(Pack const& other) : vector_{other.vector_} {}
+  Pack& operator=(Pack const&) = default;
   SHARDLIB_INLINE Pack(float value) { Lanes::broadcast(vector_, value); }
 
   template <DType Type>

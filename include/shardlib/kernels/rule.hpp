@@ -69,6 +69,21 @@ constexpr bool check_rule() {
       "`Coefficients`, `coefficients(UpdateRates) const` and a static `advance(Pack& "
       "weight, Pack const& gradient, Pack* state, Coefficients const&)`; see rules::AdamW "
       "for a model");
+  if constexpr (OptimizerRule<Rule>) {
+    using Coefficients = typename Rule::Coefficients;
+    static_assert(
+        !requires(ScalarPack* state, Coefficients c) {
+          Rule::advance(ScalarPack{}, ScalarPack{}, state, c);
+        }, "shardlib: `advance` must take its weight as `Pack&`, or it could not change it");
+    static_assert(
+        !requires(Coefficients c) { Rule::descend(ScalarPack{}, ScalarPack{}, c); },
+        "shardlib: `descend` must take its weight as `Pack&`, or it could not change it");
+    // An optional member that cannot be called as it should would be passed over in silence.
+    static_assert((!requires { &Rule::validate; } || requires(Rule const rule) { rule.validate(0.0); }) &&
+                  (!requires { &Rule::describe; } || requires(Rule const rule) { rule.describe(); }) &&
+                  (!requires { &Rule::uses_state; } || requires(Rule const rule) { rule.uses_state(); }),
+                  "shardlib: a rule's `validate(double weight_decay)`, `describe()` and `uses_state()` must be const");
+  }
   return true;
 }
 

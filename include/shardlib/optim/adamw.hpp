@@ -50,9 +50,9 @@ class AdamW : public DenseOptimizer<Place> {
 };
 
 /// The placement is the source's.
-template <ParameterSource Source, class Schedule = ConstantRate>
+template <class Source, class Schedule = ConstantRate>
 AdamW(Source&, AdamWOptions const& = {}, Schedule const& = {})
-    -> AdamW<typename Source::Place, Schedule>;
+    -> AdamW<PlaceOfSource<Source>, Schedule>;
 
 /// Collective. A dense optimizer, such as `AdamW`, over all of a source's parameters, with its
 /// state keyed by their names; or null if the source has none. See `DenseTables` for tables.

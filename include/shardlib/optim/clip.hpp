@@ -46,6 +46,12 @@ class GradientScaler : public NormReducer<Place> {
 
 }  // namespace detail
 
+/// How a `Clipper` holds what it is given. It copies a `ClipPolicy`, keeps any other temporary, and
+/// borrows a named clipper, whose state must be the one that its owner saves.
+template <class C>
+using HeldClipper =
+    std::conditional_t<ClipPolicy<std::remove_cvref_t<C>>, std::remove_cvref_t<C>, C>;
+
 /// Clips gradients in place, for an engine that has its own optimizer. With one of shardlib's, give
 /// the clip to `step` instead, which spares this pass over memory.
 ///
@@ -56,23 +62,24 @@ class Clipper : public detail::GradientScaler<Place> {
  public:
   /// `source` is any `ParameterSource`, and must outlive the clipper. It is not collective, but the
   /// host waits for the group's stream.
-  Clipper(ParameterRef<Place> const& source, Policy clip)
-      : Clipper{Parts{source}, std::move(clip)} {}
+  Clipper(ParameterRef<Place> const& source, std::type_identity_t<Policy> clip)
+      : Clipper{Parts{source}, std::forward<Policy>(clip)} {}
 
   /// Several parts under one norm: `std::tie(first, second)`. A gradient that they share counts
   /// once.
   template <class... Sources>
-  Clipper(std::tuple<Sources&...> const& parts, Policy clip)
-      : Clipper{std::apply([](auto&... each) { return Parts{each...}; }, parts), std::move(clip)} {}
+  Clipper(std::tuple<Sources&...> const& parts, std::type_identity_t<Policy> clip)
+      : Clipper{std::apply([](auto&... each) { return Parts{each...}; }, parts),
+                std::forward<Policy>(clip)} {}
 
   /// The same, for parts whose number is known only at run time.
-  Clipper(std::vector<ParameterRef<Place>> const& parts, Policy clip)
-      : Clipper::GradientScaler{parts}, clip_{std::move(clip)} {
-    static_assert(detail::check_clipper<Policy, Place>());
+  Clipper(std::vector<ParameterRef<Place>> const& parts, std::type_identity_t<Policy> clip)
+      : Clipper::GradientScaler{parts}, clip_{std::forward<Policy>(clip)} {
+    static_assert(detail::check_clipper<std::remove_reference_t<Policy>, Place>());
     detail::validate_clip(clip_);
   }
 
-  /// Its copy of the `GradientClipper`, which may have state.
+  /// The `GradientClipper`, whose `state()` a checkpoint needs if it has one.
   [[nodiscard]] Policy& policy() { return clip_; }
 
   /// Collective, and queued on `stream`. The report has the norm before clipping. If that is not
@@ -90,15 +97,16 @@ class Clipper : public detail::GradientScaler<Place> {
 
 /// The placement is the source's.
 template <ParameterSource Source, class Policy>
-Clipper(Source&, Policy) -> Clipper<typename Source::Place, Policy>;
+Clipper(Source&, Policy&&) -> Clipper<typename Source::Place, HeldClipper<Policy>>;
 
 /// The placement is the parts'.
 template <class Place, class Policy>
-Clipper(std::vector<ParameterRef<Place>>, Policy) -> Clipper<Place, Policy>;
+Clipper(std::vector<ParameterRef<Place>>, Policy&&) -> Clipper<Place, HeldClipper<Policy>>;
 
 /// The placement is the first part's.
 template <class First, class... Rest, class Policy>
-Clipper(std::tuple<First&, Rest&...>, Policy) -> Clipper<typename First::Place, Policy>;
+Clipper(std::tuple<First&, Rest&...>, Policy&&)
+    -> Clipper<typename First::Place, HeldClipper<Policy>>;
 
 }  // namespace shardlib
 

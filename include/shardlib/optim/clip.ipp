@@ -18,6 +18,7 @@ GradientScaler<Place>::GradientScaler(std::vector<ParameterRef<Place>> const& pa
       factor_{this->keep(local_buffer<float>(this->group(), 1))} {
   std::set<void const*> seen;
   for (ParameterRef<Place> const& part : parts) {
+    part.require_dense("a Clipper");
     this->join(part);
     std::vector<Parameter> own;
     for (Parameter parameter : part.parameters()) {

@@ -109,6 +109,15 @@ bool may_clip([[maybe_unused]] C const& clip) {
   }
 }
 
+template <class C>
+double max_norm_of([[maybe_unused]] C const& clip) {
+  if constexpr (requires { double{clip.max_norm}; }) {
+    return clip.max_norm;
+  } else {
+    return 0;
+  }
+}
+
 /// Text that differs between clips, made without allocating.
 inline Call::Label label_of(Norm kind, double max_norm) {
   Call::Label text{};

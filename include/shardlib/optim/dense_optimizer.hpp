@@ -169,9 +169,9 @@ class DenseOptimizer : public Optimizer<Place> {
 };
 
 /// The placement is the source's.
-template <ParameterSource Source, class Rule, class Schedule = ConstantRate>
+template <class Source, class Rule, class Schedule = ConstantRate>
 DenseOptimizer(Source&, Rule const&, DenseOptions const& = {}, Schedule const& = {})
-    -> DenseOptimizer<typename Source::Place>;
+    -> DenseOptimizer<PlaceOfSource<Source>>;
 
 }  // namespace shardlib
 

@@ -22,6 +22,7 @@ void DenseOptimizer<Place>::set_up(detail::RuleInfo const& rule,
                                    detail::RuleKernels<Place>* kernels, DenseOptions const& options,
                                    detail::AnySchedule<Place> const& schedule) {
   kernels_ = &this->keep_object(std::shared_ptr<detail::RuleKernels<Place>>{kernels});
+  this->source().require_dense("a dense optimizer");
   Group<Place> const& group = this->group();
   std::vector<Parameter> chosen;
   std::vector<Shard> masters;

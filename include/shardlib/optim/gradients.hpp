@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/hash.hpp>
 #include <shardlib/optim/clip_policy.hpp>
 #include <shardlib/tensor/shard.hpp>
 
@@ -58,15 +59,17 @@ class Gradients {
   [[nodiscard]] StreamRef<Place> stream() const { return stream_; }
   /// @}
 
-  /// The norm that was measured over all tensors, or none if the step is skipped. The host waits.
+  /// The norm that was measured over all tensors before any change, or none if the step is skipped.
+  /// The host waits.
   [[nodiscard]] std::optional<double> norm() const;
 
   /// Multiplies all gradients by a policy's factor, which is found on the device. That happens
   /// last, in the update's own pass, and the report's `clip_factor` shows it.
+  /// @throws UsageError after any other change, since the measured norm no longer holds.
   template <ClipPolicy Policy>
   void clip(Policy const& policy) {
     detail::validate_clip(policy);
-    require_measured(policy.norm());
+    begin_clip(policy.norm(), detail::max_norm_of(policy));
     shardlib::for_each(stream_, 1, detail::DecideClip<Policy>{policy, report_});
   }
 
@@ -86,7 +89,7 @@ class Gradients {
   void scale(TensorInfo const& tensor, double factor);
 
   /// Replaces each element by `formula(gradient, weight)`, in place, in the tensors that `select`
-  /// picks or in all. The formula is trivially copyable, and takes and returns `Pack`s as a rule
+  /// picks or in all. The formula holds plain values, and takes and returns `Pack`s as a rule
   /// does.
   template <class Formula>
   void transform(Formula const& formula, Selector const& select = {}) {
@@ -95,9 +98,22 @@ class Gradients {
             std::is_invocable_v<Formula const&, detail::ScalarPack, detail::ScalarPack>,
         "shardlib: a formula must be trivially copyable and have `template <class Pack> Pack "
         "operator()(Pack const& gradient, Pack const& weight) const`");
-    for (Parameter const& each : parameters()) {
-      if (!select || select(*each.master.tensor)) transform(formula, each);
+    // Ranks compare what the formula makes of gradients and weights of many sizes.
+    std::uint64_t hash = 0;
+    for (float const size : {1e-6F, -1e-3F, 0.1F, -1.0F, 10.0F, -1e3F, 1e6F}) {
+      for (float const weight : {0.01F, -1.0F}) {
+        detail::ScalarPack const result =
+            formula(detail::ScalarPack{size}, detail::ScalarPack{weight});
+        hash = detail::mix(hash, detail::bit_cast<std::uint32_t>(result.sum()));
+      }
     }
+    for (TensorInfo const* last = nullptr; Parameter const& each : parameters()) {
+      if (select && !select(*each.master.tensor)) continue;
+      if (std::exchange(last, each.master.tensor) != each.master.tensor)
+        hash = detail::mix(hash, detail::hash_text(last->name));
+      transform(formula, each);
+    }
+    note_change(hash);
   }
 
   /// For kernels of your own: this rank's shards, whose gradients are multiplied by the report's
@@ -127,15 +143,19 @@ class Gradients {
   }
 
   [[nodiscard]] StepReport read() const;
-  void require_measured(Norm norm) const;
-  /// Checks a factor, and has a later call find out if ranks gave different ones.
-  void agree_on(double factor) const;
+  /// Checks that a policy can use the norm that was measured, and that ranks have the same limit.
+  void begin_clip(Norm norm, double max_norm);
+  /// Notes a change, and has a later call find out if ranks gave different hashes of it.
+  void note_change(std::uint64_t hash);
+  /// Checks a factor, and returns a hash of it.
+  static std::uint64_t hash_of(double factor);
 
   Group<Place> const* group_;
   StreamRef<Place> stream_;
   Norm norm_;
   StepReport* report_;
   Callback<std::vector<Parameter>()> list_;
+  bool has_changed_ = false;
 };
 
 /// What `step`, `Clipper` and `Trainer` clip by: a `ClipPolicy`, or anything that can be called
@@ -167,12 +187,10 @@ struct ClipperRef {
   explicit ClipperRef(C& clipper)
       : address{const_cast<void*>(reinterpret_cast<void const*>(&clipper))} {
     static_assert(check_clipper<C, Place>());
-    double max_norm = 0;
     if constexpr (requires { Norm{clipper.norm()}; }) norm = clipper.norm();
-    if constexpr (requires { double{clipper.max_norm}; }) max_norm = clipper.max_norm;
     if constexpr (requires { bool{clipper.error_if_nonfinite}; })
       error_if_nonfinite = clipper.error_if_nonfinite;
-    label = label_of(norm, max_norm);
+    label = label_of(norm, max_norm_of(clipper));
     validate_clip(clipper);
     if constexpr (ClipPolicy<std::remove_const_t<C>>) {
       may_write = may_clip(clipper);

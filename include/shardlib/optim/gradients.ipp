@@ -23,29 +23,42 @@ std::optional<double> Gradients<Place>::norm() const {
 }
 
 template <class Place>
-void Gradients<Place>::require_measured(Norm norm) const {
-  if (norm == norm_) return;
-  throw UsageError("this clip needs the ", norm, " norm, but the step has measured the ", norm_,
-                   " norm. Give the clipper a `norm()` that returns the clip's.");
+void Gradients<Place>::begin_clip(Norm norm, double max_norm) {
+  if (norm != norm_) {
+    throw UsageError("this clip needs the ", norm, " norm, but the step has measured the ", norm_,
+                     " norm. Give the clipper a `norm()` that returns the clip's.");
+  }
+  if (has_changed_) {
+    throw UsageError(
+        "a clipper calls `clip` after it has changed the gradients, so the measured norm no longer "
+        "holds. Find the factor from `norms()`, and call `scale`.");
+  }
+  note_change(detail::bit_cast<std::uint64_t>(max_norm));
 }
 
 template <class Place>
-void Gradients<Place>::agree_on(double factor) const {
-  if (!is_finite(factor) || factor < 0)
-    throw UsageError("a clipper scales a gradient by ", factor,
-                     ". Use a finite number of 0 or more.");
-  group_->imply("a clipper's factor", detail::bit_cast<std::uint32_t>(static_cast<float>(factor)));
+void Gradients<Place>::note_change(std::uint64_t hash) {
+  has_changed_ = true;
+  group_->imply("a clipper's factor or formula", static_cast<Index>(hash >> 1));
+}
+
+template <class Place>
+std::uint64_t Gradients<Place>::hash_of(double factor) {
+  if (is_finite(factor) && factor >= 0)
+    return detail::mix(0, detail::bit_cast<std::uint32_t>(static_cast<float>(factor)));
+  throw UsageError("a clipper scales a gradient by ", factor,
+                   ". Use a finite number of 0 or more.");
 }
 
 template <class Place>
 void Gradients<Place>::scale(double factor) {
-  agree_on(factor);
+  note_change(hash_of(factor));
   shardlib::for_each(stream_, 1, detail::DecideClip<detail::FixedFactor>{{factor}, report_});
 }
 
 template <class Place>
 void Gradients<Place>::scale(TensorInfo const& tensor, double factor) {
-  agree_on(factor);
+  note_change(detail::mix(hash_of(factor), detail::hash_text(tensor.name)));
   std::vector<Parameter> const all = parameters();
   if (std::ranges::none_of(all,
                            [&](Parameter const& each) { return each.master.tensor == &tensor; }))

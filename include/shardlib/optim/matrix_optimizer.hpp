@@ -146,6 +146,9 @@ class MatrixOptimizer : public DenseOptimizer<Place> {
         "shardlib: a matrix rule also needs `transform(WholeMatrix<Place> const&) const` and a "
         "static `descend(Pack& weight, Pack const& direction, Coefficients const&)`; see "
         "rules::Muon for a model");
+    static_assert((!requires(Rule other) { other.scale(Shape{}); } || requires { rule.scale(Shape{}); }) &&
+                  (!requires(Rule other) { other.scratch(Shape{}); } || requires { rule.scratch(Shape{}); }),
+                  "shardlib: a matrix rule's `scale(Shape)` and `scratch(Shape)` must be const");
     if constexpr (MatrixRule<Rule, Place>)
       this->set_up(detail::RuleInfo{rule}, detail::new_matrix_kernels<Rule, Place>(rule, &multiply),
                    options, detail::AnySchedule<Place>{schedule});
@@ -153,8 +156,8 @@ class MatrixOptimizer : public DenseOptimizer<Place> {
 };
 
 /// The placement is the source's.
-template <ParameterSource Source, class Rule, class Multiply, class Schedule = ConstantRate>
+template <class Source, class Rule, class Multiply, class Schedule = ConstantRate>
 MatrixOptimizer(Source&, Rule const&, Multiply, DenseOptions const& = {}, Schedule const& = {})
-    -> MatrixOptimizer<typename Source::Place>;
+    -> MatrixOptimizer<PlaceOfSource<Source>>;
 
 }  // namespace shardlib

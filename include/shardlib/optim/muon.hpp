@@ -143,8 +143,8 @@ class Muon : public MatrixOptimizer<Place> {
 };
 
 /// Takes the placement from the source.
-template <ParameterSource Source, class Multiply, class Schedule = ConstantRate>
+template <class Source, class Multiply, class Schedule = ConstantRate>
 Muon(Source&, Multiply, MuonOptions const& = {}, Schedule const& = {})
-    -> Muon<typename Source::Place, Schedule>;
+    -> Muon<PlaceOfSource<Source>, Schedule>;
 
 }  // namespace shardlib

@@ -112,18 +112,26 @@ void NormReducer<Place>::leave_sources() {
 
 template <class Place>
 void NormReducer<Place>::require_counted_once(ParameterRef<Place> const& source) const {
-  if (!source.status()->is_callers_memory) return;
-  std::map<std::string_view, Index> counted;
+  if (source.status()->is_guarded && !source.status()->is_callers_memory) return;
+  std::vector<Shard> trained;
+  for (Parameter const& parameter : source.parameters()) trained.push_back(parameter.master);
+  if (trained.empty()) trained.assign(source.shards().begin(), source.shards().end());
+  std::map<std::string_view, std::pair<TensorInfo const*, Index>> counted;
+  for (Shard const& shard : trained) {
+    auto& [tensor, count] = counted[shard.tensor->name];
+    tensor = shard.tensor;
+    count += shard.primary ? shard.part.size() : 0;
+  }
   std::vector<Index> own;
-  for (Parameter const& parameter : source.parameters())
-    own.push_back(parameter.master.primary ? parameter.master.part.size() : 0);
+  for (auto const& entry : counted) own.push_back(entry.second.second);
   auto const all = source.group().host().all_gather_lists("the primary elements", own);
   if (std::ranges::any_of(all, [&](auto const& theirs) { return theirs.size() != own.size(); }))
     return;
-  for (std::size_t i = 0; i < own.size(); ++i) {
-    TensorInfo const& tensor = *source.parameters()[i].master.tensor;
-    Index& count = counted[tensor.name];
+  for (std::size_t i = 0; auto const& entry : counted) {
+    TensorInfo const& tensor = *entry.second.first;
+    Index count = 0;
     for (std::vector<Index> const& theirs : all) count += theirs[i];
+    ++i;
     if (count <= tensor.shape.numel()) continue;
     throw UsageError("ranks hold ", count, " primary elements of ", quote(tensor.name),
                      ", which has ", tensor.shape.numel(),
@@ -177,12 +185,15 @@ void NormReducer<Place>::reduce(std::size_t count, Callback<Part(std::size_t)> p
                                 Norm norm, std::string_view label, StreamRef<Place> stream) {
   ++reports_;
   float const* const scale = terms.scaler == nullptr ? nullptr : terms.scaler->current(stream);
+  Totals const* first_unit = nullptr;
   for (std::size_t i = 0; i < count; ++i) {
     auto const [reducer, source, settings] = part_at(i);
     SourceStatus const& status = *source->status();
     SharedNorm const* const shared = reducer->exchange_.share(
         measure(i), norm, label, mix(settings, scale != nullptr ? 1 : 0), stream);
     Reading reading{shared, source->totals(), nullptr, status.gives_sums, status.follows_a_model};
+    if (status.is_a_unit && first_unit == nullptr) first_unit = reading.totals;
+    if (status.is_a_unit) reading.first_unit = first_unit;
     for (std::size_t k = 0; k < count && reading.beside == nullptr; ++k) {
       ParameterRef<Place> const& other = *part_at(k).source;
       if (other.status().get() != &status && other.status()->reports_passes)

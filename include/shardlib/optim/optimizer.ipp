@@ -75,6 +75,11 @@ void Optimizer<Place>::start(detail::RuleInfo const& rule,
   std::string const name = rule.name;
   std::string text;
   this->group().host().together(what, [&] {
+    for (std::string_view const role : rule.state_names) {
+      if (std::count(rule.state_names.begin(), rule.state_names.end(), role) > 1)
+        throw UsageError("the rule ", detail::quote(name), " names ", detail::quote(role),
+                         " twice in `element_state`. Give each a name of its own.");
+    }
     std::vector<detail::GroupRates> rates;
     for (ParameterGroup const& group : groups) {
       if (!group.select) throw UsageError("a parameter group has no `select`. Give it one.");

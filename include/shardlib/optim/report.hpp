@@ -79,10 +79,11 @@ class PendingReport {
     }
     if (report.fault == StepFault::weights_differ) {
       throw UsageError(
-          "some backward passes had no begin_backward_pass, and so weighed 1 each, but another "
-          "source of this step "
-          "has other micro-batches, so it applied nothing. Call begin_backward_pass on each model "
-          "and on the tables.");
+          "the sources of this step have weighed its micro-batches differently, so it applied "
+          "nothing. Call "
+          "begin_backward_pass on each model and on the tables, and `reduce` on every "
+          "FlatParamHandle, in each "
+          "micro-batch.");
     }
     if (max_overflows_ == 0 || report.overflows_in_a_row < max_overflows_) return report;
     throw NumericError(

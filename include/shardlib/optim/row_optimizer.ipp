@@ -76,6 +76,7 @@ void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, RuleInfo rule
     static_cast<void>(claim_.emplace(claim(this->tensors, in_backward_ ? hook : nullptr)));
     return in_backward_ ? "updates in backward" : "updates in steps";
   });
+  this->require_counted_once(this->source());
 }
 
 template <class Place>

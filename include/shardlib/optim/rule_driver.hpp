@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/hash.hpp>
 #include <shardlib/kernels/rule.hpp>
 #include <shardlib/optim/host_rates.hpp>
 #include <shardlib/optim/report.hpp>
@@ -11,25 +12,52 @@
 
 namespace shardlib::detail {
 
+/// What a rule makes of some fixed gradients, as text. The updates are numbered from `first`.
+/// @throws UsageError if the rule writes more state than it names.
+template <class Rule>
+std::string probe_rule(Rule const& rule, double weight_decay, Index first) {
+  constexpr int spare = 8;
+  constexpr float untouched = 12345;
+  ScalarPack weight{1};
+  ScalarPack path{0};
+  ScalarPack state[state_count<Rule> + spare];
+  for (int k = 0; ScalarPack & each : state) each = k++ < state_count<Rule> ? 0 : untouched;
+  for (Index i = 0; i < 64; ++i) {
+    ScalarPack const gradient{static_cast<float>(i * i * 37 % 101 - 50) / 32};
+    Rule::advance(weight, gradient, state, rule.coefficients({0.01, weight_decay, first + i}));
+    path = path + weight;
+  }
+  for (int k = state_count<Rule>; k < state_count<Rule> + spare; ++k) {
+    if (bit_cast<std::uint32_t>(state[k].sum()) == bit_cast<std::uint32_t>(untouched)) continue;
+    throw UsageError("the rule ", quote(Rule::name), " writes state[", k,
+                     "], but `element_state` has ", state_count<Rule>,
+                     " names. Give it one for each.");
+  }
+  return concat(path.sum());
+}
+
 /// Checks a rule's settings for one parameter group, and returns text that differs if they do.
 template <class Rule>
 std::string describe_rule(void const* address, double weight_decay) {
-  Rule const& rule = *static_cast<Rule const*>(address);
+  Rule rule = *static_cast<Rule const*>(address);
   if constexpr (requires { rule.validate(weight_decay); }) rule.validate(weight_decay);
+  std::string text = probe_rule(rule, weight_decay, 1);
+  if constexpr (requires { requires Rule::ignores_update; }) {
+    if (text != probe_rule(rule, weight_decay, 1000))
+      throw UsageError("the rule ", quote(Rule::name),
+                       " depends on `update`. Remove its `ignores_update`.");
+  }
   if constexpr (requires { rule.describe(); }) {
     return rule.describe();
   } else {
-    // The rule's bytes may have padding, so its settings are compared by their effect.
-    ScalarPack weight{1};
-    ScalarPack path{0};
-    ScalarPack state[state_slots<Rule>]{};
-    for (Index update = 1; update <= 256; ++update) {
-      ScalarPack const gradient{static_cast<float>(update * update * 37 % 101 - 50) / 32};
-      Rule::advance(weight, gradient, state, rule.coefficients({0.01, weight_decay, update}));
-      path = path + weight;
-    }
-    std::string text = concat("with settings that give ", path.sum());
-    for (ScalarPack const& each : state) text += concat(' ', each.sum());
+    text = "with settings that give " + text;
+#if __has_builtin(__builtin_clear_padding)
+    // Not every setting shows in a few updates. Where padding can be left out, the bytes show all.
+    __builtin_clear_padding(&rule);
+    if (!std::is_empty_v<Rule>)
+      text +=
+          concat(" and hash to ", hash_text({reinterpret_cast<char const*>(&rule), sizeof(rule)}));
+#endif
     return text;
   }
 }

@@ -47,7 +47,7 @@ class Sgd : public DenseOptimizer<Place> {
 };
 
 /// The placement is the source's.
-template <ParameterSource Source, class Schedule = ConstantRate>
-Sgd(Source&, SgdOptions const& = {}, Schedule const& = {}) -> Sgd<typename Source::Place, Schedule>;
+template <class Source, class Schedule = ConstantRate>
+Sgd(Source&, SgdOptions const& = {}, Schedule const& = {}) -> Sgd<PlaceOfSource<Source>, Schedule>;
 
 }  // namespace shardlib

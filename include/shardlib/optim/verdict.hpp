@@ -18,8 +18,11 @@ struct Reading {
   bool gives_sums = false;
   /// Tables that follow a model must fit its weights even if the model assumed those too.
   bool follows_a_model = false;
+  /// For a unit of a model, the totals of the step's first unit, which must be the same.
+  Totals const* first_unit = nullptr;
 
   [[nodiscard]] SHARDLIB_HOST_DEVICE bool is_misweighed() const {
+    if (first_unit != nullptr && first_unit->weight != totals->weight) return true;
     if (beside == nullptr || beside->batches == 0 || totals->weight == 0) return false;
     if (totals->assumed == 0 || (beside->assumed != 0 && !follows_a_model)) return false;
     double const square = beside->weight * beside->weight;

@@ -159,7 +159,7 @@ class ParameterRef : public GroupSourceRef<Place> {
  public:
   /// The source must outlive it.
   template <GradientSource Source>
-  ParameterRef(Source& source) : GroupSourceRef<Place>{source} {
+  ParameterRef(Source& source) : GroupSourceRef<Place>{source}, is_dense_{ParameterSource<Source>} {
     if constexpr (ParameterSource<Source>) parameters_ = source.parameters();
   }
 
@@ -178,8 +178,36 @@ class ParameterRef : public GroupSourceRef<Place> {
   }
   /// @}
 
+  /// Throws unless it is a `ParameterSource`, as `user` needs.
+  void require_dense(std::string_view user) const {
+    if (is_dense_) return;
+    throw UsageError(
+        user, " needs dense gradients, which tables do not have. Give it their `DenseTables`.");
+  }
+
  private:
+  bool is_dense_;
   std::span<Parameter const> parameters_;
 };
+
+namespace detail {
+
+template <class Source>
+constexpr auto placement_of_parameters() {
+  static_assert(ParameterSource<Source>,
+                "shardlib: a parameter source needs `Place`, `group()`, `shards()`, "
+                "`parameters()`, `totals()`, "
+                "`begin_access`, `end_write`, `end_update` and `clear_gradients`; see "
+                "ParameterList for a model");
+  return std::type_identity<typename Source::Place>{};
+}
+
+}  // namespace detail
+
+/// The placement of a `ParameterSource`, by which optimizers are deduced. It says what any other
+/// type lacks.
+template <class Source>
+  requires(!std::is_base_of_v<SourceRef, Source>)
+using PlaceOfSource = typename decltype(detail::placement_of_parameters<Source>())::type;
 
 }  // namespace shardlib

@@ -128,6 +128,8 @@ struct SourceStatus {
   Index number = 0;
   /// Each of its backward passes belongs to a micro-batch of the model that it steps with.
   bool follows_a_model = false;
+  /// The source is one unit of a model, so the other units of its step have the same micro-batches.
+  bool is_a_unit = false;
   /// Its gradients outlast a step, and nobody has checked its `primary` flags.
   bool is_callers_memory = false;
   /// The source itself keeps its replicas equal, so a save need not compare them.

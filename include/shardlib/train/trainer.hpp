@@ -45,6 +45,12 @@ class Trainer final : public Training {
   template <class C>
   void clip_with(C&& clipper) {
     using Plain = std::remove_reference_t<C>;
+    static_assert(
+        !requires { clipper.target_type(); } &&
+            std::is_same_v<std::unwrap_ref_decay_t<C>, std::decay_t<C>>,
+        "shardlib: std::function and std::ref would hide a clipper's `state()` from the trainer; "
+        "pass "
+        "the clipper itself, which is borrowed if it has a name");
     static_assert(detail::check_clipper<Plain, Place>());
     constexpr bool has_state = requires { State{clipper.state()}; };
     static_assert(

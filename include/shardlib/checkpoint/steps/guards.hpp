@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/checkpoint/state.hpp>
 
 // What every use of a state owes to its sources. They are found from the entries that the views
@@ -13,7 +14,12 @@ inline bool is_guarded(ListedTensor const& tensor) {
 }
 
 /// Collective. Lists a state, and throws unless names are unique and all ranks list the same.
-Listing agreed_listing(std::string_view what, AnyGroup const& group, State const& state);
+Listing agreed_listing(std::string_view what, AnyGroup const& group, State const& state,
+                       bool allows_flat_form = true);
+
+/// Whether these stored values come from a local view. Other files hold tensors by their names,
+/// even for a model whose own choice is the local view.
+bool has_flat_form(Values const& values);
 
 /// Collective. Throws if a source has gradients that no step has used. `verb` is what is refused.
 void require_between_steps(AnyGroup const& group, Listing const& listing, std::string_view verb);

@@ -37,15 +37,21 @@ inline std::string describe_entries(Listing const& listing) {
 }
 
 SHARDLIB_BODY Listing agreed_listing(std::string_view what, AnyGroup const& group,
-                                     State const& state) {
+                                     State const& state, bool allows_flat_form) {
   Listing listing;
   std::string description;
   group.host().together(what, [&] {
-    listing = state.list({group});
+    listing = state.list({group, {}, allows_flat_form});
     description = describe_entries(listing);
   });
   group.host().agree(what, description);
   return listing;
+}
+
+SHARDLIB_BODY bool has_flat_form(Values const& values) {
+  return std::ranges::any_of(values, [](auto const& value) {
+    return value.first.find("flat_layout") != std::string::npos;
+  });
 }
 
 SHARDLIB_BODY void require_between_steps(AnyGroup const& group, Listing const& listing,
