@@ -223,3 +223,29 @@ TEST_CASE("ranks whose clippers differ are found out") {
     });
   }
 }
+
+TEST_CASE("a user's source whose replicas are all primary is refused") {
+  if (test::rank_counts().back() < 2) return;
+  /// It shows a replicated model, but forgets which replica counts.
+  struct AllPrimary {
+    using Place = test::Place;
+    [[nodiscard]] Group const& group() const { return model.world; }
+    [[nodiscard]] auto shards() const { return model.fsdp.shards(); }
+    [[nodiscard]] auto const& parameters() const { return listed; }
+    [[nodiscard]] auto totals() const { return model.fsdp.totals(); }
+    void begin_access(test::Stream stream) const { model.fsdp.begin_access(stream); }
+    void end_write(test::Stream stream) const { model.fsdp.end_write(stream); }
+    void end_update(test::Stream stream) const { model.fsdp.end_update(stream); }
+    void clear_gradients(test::Stream stream) const { model.fsdp.clear_gradients(stream); }
+
+    TwoTensors& model;
+    std::vector<sl::Parameter> listed{model.fsdp.parameters().begin(),
+                                      model.fsdp.parameters().end()};
+  };
+  test::once_on_ranks(2, [](Group& world) {
+    TwoTensors model{world, "", {.strategy = sl::Strategy::no_shard}};
+    AllPrimary source{model};
+    for (sl::Parameter& parameter : source.listed) parameter.master.primary = true;
+    test::check_throws<sl::UsageError>([&] { sl::Sgd const sgd{source}; }, {"primary elements"});
+  });
+}
