@@ -144,3 +144,26 @@ TEST_CASE("a C updater follows a plain loop through a resume on other ranks") {
     });
   }
 }
+
+TEST_CASE("a C updater's checkpoint keeps what was frozen") {
+  test::ScratchFolder const scratch;
+  std::string const folder = scratch.path() / "frozen";
+  test::once_on_ranks(2, [&](test::Group& world) {
+    CNet<> const net{world};
+    Owned<shardlib_updater> const updater{make_lion(net.fsdp, 0)};
+    Owned<shardlib_state> const state{net.state()};
+    succeeds(shardlib_state_add_updater(state, updater));
+    succeeds(shardlib_fsdp_set_frozen(net.fsdp, "h.1.bias"));
+    succeeds(shardlib_save(state, folder.c_str(), nullptr));
+    succeeds(shardlib_fsdp_set_frozen(net.fsdp, nullptr));
+    succeeds(shardlib_load(state, folder.c_str(), nullptr));
+
+    std::vector<float> const trained = net.whole(2);
+    std::vector<float> const frozen = net.whole(3);
+    OwnLion own{world};
+    net.backward({world.rank(), 0});
+    succeeds(shardlib_updater_step(updater, OwnLion::update, &own, nullptr, nullptr));
+    CHECK(net.whole(2) != trained);
+    CHECK(net.whole(3) == frozen);
+  });
+}

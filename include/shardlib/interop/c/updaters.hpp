@@ -45,6 +45,7 @@ class UpdaterState {
       }
     }
     status_->content = SourceStatus::Content::optimizer_state;
+    status_->optional_values = [this] { return frozen_values(); };
   }
 
   /// Parameter by parameter, and within each in the order of the roles.
@@ -56,6 +57,21 @@ class UpdaterState {
   [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
  private:
+  /// What `set_frozen` has chosen is saved with the updater, as it is with an optimizer.
+  [[nodiscard]] std::vector<HeldValue> frozen_values() const {
+    std::string const before = concat("updater", optional_mark, "frozen.");
+    auto& statuses = model_->status()->tensors;
+    std::vector<HeldValue> values;
+    for (Parameter const& parameter : model_->parameters()) {
+      TensorInfo const* const tensor = parameter.master.tensor;
+      auto const known = statuses.find(tensor);
+      if (known == statuses.end()) continue;
+      values.push_back(frozen_value(before + tensor->name, known->second));
+      status_->ownerships[values.back().name] = {tensor, before.size()};
+    }
+    return values;
+  }
+
   ShardedModelBase<Place> const* model_;
   std::optional<Zeros> memory_;
   std::deque<TensorInfo> infos_;
