@@ -46,6 +46,7 @@ struct Native {
   template <class Group, class In, class Out, class Reduce, class Stream>
   static void reduce_scatter(Group const& group, Reduction<In, Out, Reduce> const& reduction,
                              Stream stream) {
+    if (!offered<Reduce>(group)) return Ordered::reduce_scatter(group, reduction, stream);
     run(state_of(group), detail::Operation::reduce_scatter, reduction, stream);
   }
 
@@ -53,6 +54,7 @@ struct Native {
   template <class Group, class In, class Out, class Reduce, class Stream>
   static void all_reduce(Group const& group, Reduction<In, Out, Reduce> const& reduction,
                          Stream stream) {
+    if (!offered<Reduce>(group)) return Ordered::all_reduce(group, reduction, stream);
     run(state_of(group), detail::Operation::all_reduce, reduction, stream);
   }
 
@@ -60,11 +62,14 @@ struct Native {
   template <class Place, class In, class Out, class Reduce>
   static void run(detail::GroupState<Place>& group, detail::Operation operation,
                   Reduction<In, Out, Reduce> const& reduction, StreamRef<Place> stream) {
-    auto const* const native = group.transport->native_reductions();
-    if (native == nullptr || !native->can_reduce(dtype_of<Reduce>))
-      return Ordered::run(group, operation, reduction, stream);
     detail::reduce_natively(
         group, detail::ErasedReduction<Place>::template of<Reduce>(operation, reduction), stream);
+  }
+
+  template <class Reduce, class Group>
+  static bool offered(Group const& group) {
+    auto const* const native = state_of(group).transport->native_reductions();
+    return native != nullptr && native->can_reduce(dtype_of<Reduce>);
   }
 };
 

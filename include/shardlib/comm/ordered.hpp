@@ -36,8 +36,6 @@ struct Ordered {
   }
 
  private:
-  friend struct Native;
-
   template <class Place, class In, class Out, class Reduce>
   static void run(detail::GroupState<Place>& group, detail::Operation operation,
                   Reduction<In, Out, Reduce> const& reduction, StreamRef<Place> stream) {
