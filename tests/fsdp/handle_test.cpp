@@ -1,7 +1,10 @@
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/fsdp/flat_param_handle.hpp>
+#include <shardlib/optim/sgd.hpp>
 
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "support/ones.hpp"
@@ -129,6 +132,28 @@ TEST_CASE("a handle knows its memory beforehand, and holds one unit with its fro
     handle.reduce({}, world.stream());
     handle.free(world.stream());
     CHECK(handle.memory().total() == slices);
+  });
+}
+
+TEST_CASE("handles that step together must have had the same micro-batches") {
+  once_on_ranks(2, [](Group& world) {
+    Handle first{world, odd_tensors(), {.unit = sl::UnitSpec{"first", {{0}}}}};
+    Handle second{world, odd_tensors(), {.unit = sl::UnitSpec{"second", {{2}}}}};
+    sl::Sgd of_first{first, {.lr = 1}};
+    sl::Sgd of_second{second, {.lr = 1}};
+    auto const run = [&](int first_batches, int second_batches) {
+      for (int batch = 0; batch < first_batches; ++batch) give_slopes(first, batch, 1);
+      for (int batch = 0; batch < second_batches; ++batch) give_slopes(second, batch, 1);
+      return sl::step(std::tie(of_first, of_second), sl::NoClip{}, world.stream()).read();
+    };
+    std::vector<float> const before = matrix_of(first);
+    for (auto const& uneven : {std::pair{1, 0}, {0, 1}, {2, 1}}) {
+      check_throws<sl::UsageError>([&] { run(uneven.first, uneven.second); }, {"`reduce`"});
+      sl::discard(std::tie(of_first, of_second), world.stream());
+      CHECK(matrix_of(first) == before);
+    }
+    CHECK(!run(2, 2).skipped);
+    CHECK(matrix_of(first) != before);
   });
 }
 

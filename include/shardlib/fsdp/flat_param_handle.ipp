@@ -71,7 +71,7 @@ FlatParamHandleBase<Place>::FlatParamHandleBase(Group<Place> const& ranks, Model
   detail::initialise_slices<Place>(ranks, all,
                                    {model, run_init, options.seed, options.initial_values});
   ranks.reserve_scratch(policies_.scratch_bytes(layout().size()), side_);
-  status_->reports_passes = status_->keeps_replicas_equal = true;
+  status_->reports_passes = status_->keeps_replicas_equal = status_->is_a_unit = true;
   status_->number = ranks.lineage().number_a_source();
   end_write(ranks.stream());
   ranks.synchronize(ranks.stream());
