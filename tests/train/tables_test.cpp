@@ -133,6 +133,34 @@ TEST_CASE("tables that step apart are still weighed and scaled like the model") 
   });
 }
 
+TEST_CASE("tables whose backward comes before the model's are weighed like it too") {
+  once_on_ranks(2, [](Group& world) {
+    Lone model{world};
+    OneTable table{world};
+    sl::SparseOptimizer sgd{table.tables, sl::rows::Sgd{}, {.lr = 0.25}};
+    auto const run = [&](std::vector<float> const& weights, bool tells_tables = false) {
+      for (float const weight : weights) {
+        if (tells_tables) table.tables.begin_backward_pass({weight}, {});
+        table.give(1);
+        model.fsdp.begin_backward_pass({weight}, {});
+        model.backward();
+      }
+      sl::step(model.adamw, sl::NoClip{});
+      sl::step(sgd, sl::NoClip{});
+    };
+    std::vector const by_rank{world.rank() == 0 ? 1.0F : 3.0F};
+    for (auto const& unequal : {by_rank, std::vector{2.0F, 2.0F, 1.0F}}) {
+      check_throws<sl::UsageError>([&] { run(unequal); }, {"unequal weights"});
+      sl::discard(sgd);
+    }
+    run({3, 3});
+    run(by_rank, true);
+    table.give(1);  // the model sits this step out, so its last weights do not count
+    sl::step(sgd, sl::NoClip{});
+    CHECK(table.read() == 0.25);
+  });
+}
+
 TEST_CASE("an outside optimizer of tables that omits its calls is refused at the next pass") {
   once_on_ranks(2, [](Group& world) {
     OneTable table{world};

@@ -123,6 +123,10 @@ class ShardedTables {
 
   /// Collective. Enters every rank's micro-batch in the ledger, or refuses on all ranks.
   void begin_round(MicroBatch const& batch, bool is_assumed, StreamRef<Place> stream);
+  /// Compares a weight that the model gave to a micro-batch whose weight the tables assumed.
+  void note_model_weight(float weight);
+  /// Collective. Does that for the last micro-batch, if the model was told of it after the tables.
+  void compare_late_weights();
   /// Whether this rank's announced micro-batch has no data, and so needs no gradients.
   [[nodiscard]] bool weighs_nothing() const {
     return announced_lookups_ > 0 && ledger_.own_factor() == 0;
@@ -168,6 +172,11 @@ class ShardedTables {
   int announced_lookups_ = 0;
   /// The weight of a model's micro-batch during this step's first pass that was not announced.
   float model_weight_ = 0;
+  /// No model had been told a weight when this step's first pass began.
+  bool precedes_model_ = false;
+  /// `RankStatus::announcements` when the last pass began.
+  Index announcements_ = 0;
+  detail::Mirror<float, Place> late_weights_;
   ViewChoice view_;
   std::shared_ptr<SourceStatus> status_ = detail::guarded_status();
   typename Place::Event handed_over_;

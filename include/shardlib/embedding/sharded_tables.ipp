@@ -23,6 +23,7 @@ ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, Em
   status_->follows_a_model = true;
   status_->number = world.lineage().number_a_source();
   status_->gives_sums = options.gives_sums.value_or(false);
+  status_->compare_weights = [this] { compare_late_weights(); };
   agree();
   for (std::size_t table = 0; table < layouts_.size(); ++table) allocate(table);
   world.synchronize(world.stream());
@@ -152,16 +153,44 @@ void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
     status_->spender = SourceStatus::Spender::outside_writer;
   status_->require_unspent();
 
-  // A pass that is taken to weigh 1 is right only while the model's all weigh the same.
+  if (ledger_.exchanges() == 0) {
+    precedes_model_ = std::ranges::all_of(
+        entries, [](auto const& entry) { return entry.remark.model_weight == 0; });
+  }
+  announcements_ = RankStatus::of(world_.lineage()).announcements;
   for (detail::LedgerEntry const& entry : entries) {
-    if (!is_assumed || entry.weight == 0 || entry.remark.model_weight == 0) continue;
-    if (model_weight_ == 0) model_weight_ = entry.remark.model_weight;
-    status_->has_ignored_weights |= entry.remark.model_weight != model_weight_;
+    if (is_assumed && entry.weight != 0) note_model_weight(entry.remark.model_weight);
   }
   take_from(stream);  // which may still be reading the totals
   ledger_.accept(side_);
   status_->begin_pass();
   ++gradient_version_;
+}
+
+template <class Place>
+void ShardedTables<Place>::note_model_weight(float weight) {
+  // A pass that is taken to weigh 1 is right only while the model's all weigh the same.
+  if (weight == 0) return;
+  if (model_weight_ == 0) model_weight_ = weight;
+  status_->has_ignored_weights |= weight != model_weight_;
+}
+
+template <class Place>
+void ShardedTables<Place>::compare_late_weights() {
+  auto const is_assumed = [](auto const& entry) { return entry.assumed != 0 && entry.weight != 0; };
+  auto const entries = ledger_.proposed();
+  if (!has_pending_gradients_ || !precedes_model_ || world_.lineage().sources() == 1 ||
+      std::ranges::none_of(entries, is_assumed))
+    return;
+  RankStatus const& rank = RankStatus::of(world_.lineage());
+  auto const own = static_cast<std::size_t>(world_.rank());
+  late_weights_.host.assign(entries.size(), 0);
+  if (is_assumed(entries[own]) && rank.announcements != announcements_)
+    late_weights_.host[own] = rank.latest_weight;
+  std::span const all{late_weights_.upload(world_, side_), entries.size()};
+  world_.all_gather(all.subspan(own, 1), all, side_, "the model's last weights");
+  late_weights_.download(world_, side_);
+  for (float const weight : late_weights_.host) note_model_weight(weight);
 }
 
 template <class Place>

@@ -66,7 +66,9 @@ class Reducer {
   /// Collective.
   void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
     begin_pass(batch, std::nullopt, stream);
-    RankStatus::of(world_.lineage()).announced_weight = batch.weight;
+    RankStatus& rank = RankStatus::of(world_.lineage());
+    rank.announced_weight = rank.latest_weight = batch.weight;
+    ++rank.announcements;
   }
 
   /// Collective if it has to begin a round, of weight 1.

@@ -117,7 +117,9 @@ void Stepper<Place>::require_unspent(All all) {
     auto const is_of_it = [&](auto const* other) {
       return other->source_.status().get() == &status;
     };
-    if (status.has_ignored_weights && std::ranges::all_of(all, is_of_it)) {
+    bool const steps_alone = each == all.front() && std::ranges::all_of(all, is_of_it);
+    if (steps_alone && status.compare_weights) status.compare_weights();
+    if (steps_alone && status.has_ignored_weights) {
       throw UsageError(
           "the tables took each lookup's backward to weigh 1, but the model's micro-batches have "
           "unequal weights. "

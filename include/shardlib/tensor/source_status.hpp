@@ -44,6 +44,11 @@ struct RankStatus {
   /// The weight of the micro-batch that a model has last been told of, until its gradients are
   /// cleared.
   std::atomic<float> announced_weight = 0;
+  /// The same weight, which outlasts the model's step, and how many there have been.
+  /// @{
+  std::atomic<float> latest_weight = 0;
+  std::atomic<Index> announcements = 0;
+  /// @}
   /// Loss scalers that have given out their scale since it last adapted.
   std::atomic<int> lent_scales = 0;
   /// Optimizers and clippers that use any scaler.
@@ -178,6 +183,8 @@ struct SourceStatus {
   std::vector<Consumer*> consumers;
   /// Which tensors train, for a source that can freeze some.
   std::map<TensorInfo const*, TensorStatus> tensors;
+  /// Collective. Brings `has_ignored_weights` up to date, before the source steps alone.
+  std::function<void()> compare_weights;
   /// Told on the step's stream, in the placement's memory, whether the step is skipped.
   std::function<void(bool const* is_skipped, NativeStream)> hear_verdict;
 
