@@ -7,14 +7,14 @@
 namespace shardlib::detail {
 
 SHARDLIB_BODY std::vector<int> members_of_split(HostChannel const& host, int color, int key) {
-  struct Choice {
-    int color, key, rank;
-  };
-  auto choices = host.all_gather("split", Choice{color, key, host.rank()});
-  std::ranges::sort(choices, {}, [](Choice const& c) { return std::pair{c.key, c.rank}; });
+  std::vector<std::uint64_t> const choices =
+      host.all_gather("split", std::uint64_t{static_cast<std::uint32_t>(color)} << 32 |
+                                   static_cast<std::uint32_t>(key));
+  auto const key_of = [&](int rank) { return static_cast<int>(choices[rank]); };
   std::vector<int> members;
-  for (Choice const& choice : choices) {
-    if (color >= 0 && choice.color == color) members.push_back(choice.rank);
+  for (int rank = 0; color >= 0 && rank < host.size(); ++rank) {
+    if (static_cast<int>(choices[rank] >> 32) != color) continue;
+    members.insert(std::ranges::upper_bound(members, key_of(rank), {}, key_of), rank);
   }
   return members;
 }

@@ -31,10 +31,11 @@ SHARDLIB_BODY std::optional<int> Lineage::ranks_shared_with(Lineage const& other
   if (family_ != other.family_) return std::nullopt;
   if (this == &other || size_ == job_size_ || other.size_ == job_size_)
     return std::min(size_, other.size_);
-  std::vector<int> sorted = job_ranks_;
-  std::ranges::sort(sorted);
-  return static_cast<int>(std::ranges::count_if(
-      other.job_ranks_, [&](int rank) { return std::ranges::binary_search(sorted, rank); }));
+  std::vector<int> is_member(static_cast<std::size_t>(job_size_));
+  for (int const rank : job_ranks_) is_member[rank] = 1;
+  int shared = 0;
+  for (int const rank : other.job_ranks_) shared += is_member[rank];
+  return shared;
 }
 
 SHARDLIB_BODY bool Lineage::has_ranks_of(Lineage const& other) const {

@@ -4,25 +4,25 @@
 #include <shardlib/core/error.hpp>
 
 #include <algorithm>
-#include <map>
 
 namespace shardlib {
 
 SHARDLIB_BODY std::optional<MeshShape> MeshShape::by_host(
     std::span<std::uint64_t const> host_of_rank) {
-  std::map<std::uint64_t, std::size_t> row_of;
-  std::vector<std::vector<int>> rows;
-  for (int rank = 0; std::uint64_t const host : host_of_rank) {
-    std::size_t const row = row_of.emplace(host, rows.size()).first->second;
-    rows.resize(row_of.size());
-    rows[row].push_back(rank++);
-  }
-  if (rows.empty()) return std::nullopt;
-  MeshShape shape{
-      {{"host", static_cast<int>(rows.size())}, {"local", static_cast<int>(rows.front().size())}}};
-  for (std::vector<int> const& row : rows) {
-    if (row.size() != rows.front().size()) return std::nullopt;
-    shape.ranks.insert(shape.ranks.end(), row.begin(), row.end());
+  auto const count = static_cast<int>(host_of_rank.size());
+  if (count == 0) return std::nullopt;
+  auto const locals = static_cast<int>(std::ranges::count(host_of_rank, host_of_rank.front()));
+  MeshShape shape{{{"host", count / locals}, {"local", locals}}};
+  std::vector<int> is_placed(host_of_rank.size());
+  for (int first = 0; first < count; ++first) {
+    if (is_placed[first] != 0) continue;
+    std::size_t const before = shape.ranks.size();
+    for (int rank = first; rank < count; ++rank) {
+      if (host_of_rank[rank] != host_of_rank[first]) continue;
+      is_placed[rank] = 1;
+      shape.ranks.push_back(rank);
+    }
+    if (shape.ranks.size() - before != static_cast<std::size_t>(locals)) return std::nullopt;
   }
   if (std::ranges::is_sorted(shape.ranks)) shape.ranks.clear();
   return shape;

@@ -3,7 +3,6 @@
 #include <shardlib/fsdp/plan.hpp>
 
 #include <algorithm>
-#include <map>
 #include <set>
 #include <utility>
 
@@ -50,13 +49,15 @@ inline std::vector<std::vector<std::size_t>> nest_units(std::vector<UnitSpec> co
 inline PoolPlan plan_pool(std::vector<UnitSpec> const& specs, std::vector<UnitLayout> const& units,
                           std::size_t limit, bool with_frozen) {
   PoolPlan pool;
-  std::map<int, std::size_t> seen_at_depth;
-  std::map<std::pair<int, std::size_t>, std::size_t> numbers;
   for (std::size_t unit = 0; unit < specs.size(); ++unit) {
-    std::pair const turn{specs[unit].depth, seen_at_depth[specs[unit].depth]++ % limit};
-    std::size_t const buffer = numbers.emplace(turn, numbers.size()).first->second;
+    // A unit takes over the buffer of the one that is `limit` before it at its depth, if there is
+    // one.
+    std::size_t earlier = limit <= unit ? unit : 0;
+    std::size_t seen = 0;
+    while (earlier > 0 && seen < limit) seen += specs[--earlier].depth == specs[unit].depth ? 1 : 0;
+    std::size_t const buffer = seen == limit ? pool.buffer_of[earlier] : pool.sizes.size();
     pool.buffer_of.push_back(buffer);
-    pool.sizes.resize(numbers.size());
+    if (buffer == pool.sizes.size()) pool.sizes.resize(buffer + 1);
     pool.sizes[buffer] = std::max(
         pool.sizes[buffer], with_frozen ? units[unit].gathered_size() : units[unit].trained.size());
   }

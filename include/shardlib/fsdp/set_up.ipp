@@ -32,12 +32,11 @@ inline void require_sound_precision(Numerics const& numerics, ShardingOptions co
 /// and it is never called.
 inline void follow_rank_0(HostChannel const& world, std::string_view what,
                           ShardingOptions& options) {
-  struct Choice {
+  struct {
     std::uint64_t seed;
     std::uint64_t reads;
-  };
-  Choice const first =
-      world.all_gather(what, Choice{options.seed, options.initial_values ? 1U : 0U}).front();
+  } first{options.seed, options.initial_values ? 1U : 0U};
+  world.broadcast(what, Incoming{&first, sizeof(first)}, 0);
   options.seed = first.seed;
   if (world.rank() == 0) return;
   options.initial_values = nullptr;

@@ -2,7 +2,6 @@
 
 #include <shardlib/optim/clip.hpp>
 
-#include <iterator>
 #include <memory>
 #include <set>
 
@@ -62,7 +61,7 @@ PendingReport<Place> GradientScaler<Place>::clip(ClipperRef<Place> const& clippe
   auto const list = [&] {
     std::vector<Parameter> parameters;
     for (GradientMeter<Place> const& meter : work_.meters)
-      std::ranges::copy(meter.parameters(), std::back_inserter(parameters));
+      for (Parameter const& parameter : meter.parameters()) parameters.push_back(parameter);
     return parameters;
   };
   this->reduce(parts_.size(), part_at, measure, terms, clipper.norm, clipper.label.data(), stream);

@@ -34,16 +34,29 @@ DenseOptions dense_options(Options const& options) {
   return {options.lr, options.weight_decay, options.groups, options.only, options.state_dtype};
 }
 
-/// The memory of one shard's update.
-struct ShardToUpdate {
-  Parameter parameter;
-  /// The index of its tensor's plan.
-  Index tensor;
-  WeightArrays weights;
-  /// One array for each of the rule's state, in `state_dtype`.
-  std::vector<void*> state;
-  DType state_dtype;
+/// The memory that a dense optimizer's kernels work on.
+struct ShardsToUpdate {
+  std::span<Parameter const> parameters;
+  Index tensor_count;
+  /// For each name of the rule's state in turn, a shard for each parameter.
+  std::span<Shard const> state;
+  /// Gives fp32 zeros in the shape of the parameters.
+  Callback<std::vector<Shard>()> make_scratch;
 };
+
+/// Where a parameter's new weights go. Their rounding noise follows from the tensor's name and the
+/// element's place in it, so that no way of cutting it into runs changes a bit.
+inline WeightArrays weights_of(Parameter const& parameter) {
+  Shard const& master = parameter.master;
+  Index const first =
+      master.part.empty() ? 0 : master.box.global_index(master.tensor->shape, master.part.begin);
+  auto const position = static_cast<std::uint32_t>(hash_text(master.tensor->name) +
+                                                   static_cast<std::uint64_t>(first));
+  return {{master.data, master.dtype},
+          {parameter.compute, parameter.compute_dtype},
+          position,
+          parameter.codes};
+}
 
 /// The part of a dense optimizer that depends on its rule. The rest is compiled once.
 template <class Place>
@@ -51,9 +64,8 @@ class RuleKernels {
  public:
   virtual ~RuleKernels() = default;
 
-  /// Collective, and called once. `make_scratch` gives fp32 zeros in the shape of the shards.
-  virtual void prepare(Group<Place> const& group, std::span<ShardToUpdate const> shards,
-                       Index tensors, Callback<std::vector<Shard>()> make_scratch) = 0;
+  /// Collective, and called once.
+  virtual void prepare(Group<Place> const& group, ShardsToUpdate const& shards) = 0;
   virtual void update(Planning const& planning, StreamRef<Place> stream) = 0;
 };
 
@@ -63,20 +75,8 @@ class ElementKernels : public RuleKernels<Place> {
  public:
   explicit ElementKernels(Rule const& rule) : rule_{rule} {}
 
-  void prepare(Group<Place> const& group, std::span<ShardToUpdate const> shards, Index tensors,
-               Callback<std::vector<Shard>()> /*make_scratch*/) override {
-    plans_ = local_buffer<Plan>(group, tensors);
-    for (ShardToUpdate const& shard : shards) {
-      Parameter const& parameter = shard.parameter;
-      Update<Rule> task{shard.weights,
-                        {parameter.gradient, parameter.gradient_dtype},
-                        plan_of(shard),
-                        shard.state_dtype};
-      std::ranges::copy(shard.state, task.state);
-      tasks_.add(task, parameter.master.part.size());
-      encodes_ |= parameter.codes.codec != BlockCodec::none;
-    }
-    tasks_.upload(group.stream(), group.allocator());
+  void prepare(Group<Place> const& group, ShardsToUpdate const& shards) override {
+    list_tasks(group, shards, {});
   }
 
   void update(Planning const& planning, StreamRef<Place> stream) override {
@@ -92,8 +92,24 @@ class ElementKernels : public RuleKernels<Place> {
  protected:
   using Plan = UpdatePlan<typename Rule::Coefficients>;
 
-  [[nodiscard]] Plan const* plan_of(ShardToUpdate const& shard) const {
-    return plans_.data() + shard.tensor;
+  /// With `directions`, the tasks write those in place of the weights.
+  void list_tasks(Group<Place> const& group, ShardsToUpdate const& shards,
+                  std::span<Shard const> directions) {
+    plans_ = local_buffer<Plan>(group, shards.tensor_count);
+    std::span<Parameter const> const all = shards.parameters;
+    Plan const* plan = plans_.data();
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (i > 0 && all[i].master.tensor != all[i - 1].master.tensor) ++plan;
+      Update<Rule> task{weights_of(all[i]), {all[i].gradient, all[i].gradient_dtype}, plan};
+      if (!directions.empty()) task.weights = {{directions[i].data}, {}, task.weights.position};
+      for (std::size_t k = 0; k * all.size() < shards.state.size(); ++k) {
+        task.state[k] = shards.state[k * all.size() + i].data;
+        task.state_dtype = shards.state[i].dtype;
+      }
+      tasks_.add(task, all[i].master.part.size());
+      encodes_ |= all[i].codes.codec != BlockCodec::none;
+    }
+    tasks_.upload(group.stream(), group.allocator());
   }
 
   /// Runs tasks that write the masters, and with them any codes.
@@ -104,9 +120,10 @@ class ElementKernels : public RuleKernels<Place> {
   }
 
   Rule rule_;
+  /// A plan for each tensor.
+  Buffer<Plan, Place> plans_;
 
  private:
-  Buffer<Plan, Place> plans_;
   TaskTable<Update<Rule>, Place> tasks_;
   bool encodes_ = false;
 };

@@ -1,21 +1,8 @@
 #pragma once
 
-#include <shardlib/core/hash.hpp>
 #include <shardlib/optim/dense_optimizer.hpp>
 
 namespace shardlib {
-namespace detail {
-
-/// Where a shard's rounding noise starts. It follows from the tensor's name and the element's place
-/// in it, so that no way of cutting it into runs changes a bit.
-inline std::uint32_t noise_position(Shard const& shard) {
-  Index const first =
-      shard.part.empty() ? 0 : shard.box.global_index(shard.tensor->shape, shard.part.begin);
-  return static_cast<std::uint32_t>(hash_text(shard.tensor->name) +
-                                    static_cast<std::uint64_t>(first));
-}
-
-}  // namespace detail
 
 template <class Place>
 void DenseOptimizer<Place>::set_up(detail::RuleInfo const& rule,
@@ -26,8 +13,7 @@ void DenseOptimizer<Place>::set_up(detail::RuleInfo const& rule,
   Group<Place> const& group = this->group();
   std::vector<Parameter> chosen;
   std::vector<Shard> masters;
-  std::vector<detail::ShardToUpdate> shards;
-  std::vector<detail::TensorToUpdate> updated;
+  std::vector<detail::TensorToPlan> updated;
   for (Parameter const& parameter : this->source().parameters()) {
     Shard const& master = parameter.master;
     if (options.only && !options.only(*master.tensor)) continue;
@@ -35,11 +21,6 @@ void DenseOptimizer<Place>::set_up(detail::RuleInfo const& rule,
       updated.push_back({master.tensor, parameter.is_used});
     chosen.push_back(parameter);
     masters.push_back(master);
-    detail::WeightArrays const weights{{master.data, master.dtype},
-                                       {parameter.compute, parameter.compute_dtype},
-                                       detail::noise_position(master),
-                                       parameter.codes};
-    shards.push_back({parameter, std::ssize(updated) - 1, weights, {}, options.state_dtype});
   }
   meter_ =
       &this->keep_object(std::make_shared<detail::GradientMeter<Place>>(group, std::move(chosen)));
@@ -52,15 +33,17 @@ void DenseOptimizer<Place>::set_up(detail::RuleInfo const& rule,
 
   // The state lies where the masters do, which is on the host if they are offloaded.
   Memory const memory = masters.empty() ? Place::memory : masters.front().memory;
+  std::vector<Shard> state;
   for (char const* const role : rule.state_names) {
     if (!rule.uses_state) break;
-    std::vector<Shard> const state = this->mirror(masters, options.state_dtype, memory, role);
-    this->list(state, role);
-    for (std::size_t i = 0; i < shards.size(); ++i) shards[i].state.push_back(state[i].data);
+    for (Shard const& shard : this->mirror(masters, options.state_dtype, memory, role))
+      state.push_back(shard);
+    this->list(std::span{state}.last(masters.size()), role);
   }
-  kernels_->prepare(group, shards, std::ssize(updated), [&] {
+  auto const make_scratch = [&] {
     return this->mirror(masters, DType::float32, Place::memory, "direction");
-  });
+  };
+  kernels_->prepare(group, {meter_->parameters(), std::ssize(updated), state, make_scratch});
   group.synchronize(group.stream());
 }
 

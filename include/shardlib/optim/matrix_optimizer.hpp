@@ -67,9 +67,8 @@ class MatrixKernels final : public ElementKernels<Rule, Place> {
   MatrixKernels(Rule const& rule, Multiplier<Place> multiply)
       : ElementKernels<Rule, Place>{rule}, multiply_{std::move(multiply)} {}
 
-  void prepare(Group<Place> const& group, std::span<ShardToUpdate const> shards, Index tensors,
-               Callback<std::vector<Shard>()> make_scratch) override {
-    std::vector<Shard> const directions = make_scratch();
+  void prepare(Group<Place> const& group, ShardsToUpdate const& shards) override {
+    std::vector<Shard> const directions = shards.make_scratch();
     group.host().together("the set-up of an optimizer", [&] {
       if constexpr (requires { Rule::uses_products; }) {
         if (Rule::uses_products && !multiply_)
@@ -77,15 +76,13 @@ class MatrixKernels final : public ElementKernels<Rule, Place> {
       }
       require_runs_of_matrices(Rule::name, directions);
     });
-    std::vector<ShardToUpdate> first_pass{shards.begin(), shards.end()};
-    for (std::size_t i = 0; i < shards.size(); ++i)
-      first_pass[i].weights = {{directions[i].data}, {}, shards[i].weights.position};
-    ElementKernels<Rule, Place>::prepare(group, first_pass, tensors, make_scratch);
+    this->list_tasks(group, shards, directions);
 
     Rule const& rule = this->rule_;
-    for (std::size_t i = 0; i < shards.size(); ++i) {
-      Descend<Rule> task{shards[i].weights, static_cast<float const*>(directions[i].data), 1,
-                         this->plan_of(shards[i])};
+    // A matrix has one shard on each rank, so shards and plans are numbered alike.
+    for (std::size_t i = 0; i < directions.size(); ++i) {
+      Descend<Rule> task{weights_of(shards.parameters[i]),
+                         static_cast<float const*>(directions[i].data), 1, this->plans_.data() + i};
       if constexpr (requires { rule.scale(Shape{}); })
         task.scale = rule.scale(directions[i].tensor->shape);
       descents_.add(task, directions[i].part.size());

@@ -113,25 +113,25 @@ void NormReducer<Place>::leave_sources() {
 template <class Place>
 void NormReducer<Place>::require_counted_once(ParameterRef<Place> const& source) const {
   if (source.status()->is_guarded && !source.status()->is_callers_memory) return;
-  std::vector<Shard> trained;
-  for (Parameter const& parameter : source.parameters()) trained.push_back(parameter.master);
-  if (trained.empty()) trained.assign(source.shards().begin(), source.shards().end());
-  std::map<std::string_view, std::pair<TensorInfo const*, Index>> counted;
-  for (Shard const& shard : trained) {
-    auto& [tensor, count] = counted[shard.tensor->name];
-    tensor = shard.tensor;
-    count += shard.primary ? shard.part.size() : 0;
-  }
+  // A tensor's shards are listed together, and ranks list the tensors in one order.
+  std::vector<TensorInfo const*> listed;
   std::vector<Index> own;
-  for (auto const& entry : counted) own.push_back(entry.second.second);
+  auto const enter = [&](Shard const& shard) {
+    if (listed.empty() || listed.back()->name != shard.tensor->name) {
+      listed.push_back(shard.tensor);
+      own.resize(listed.size());
+    }
+    own.back() += shard.primary ? shard.part.size() : 0;
+  };
+  for (Parameter const& parameter : source.parameters()) enter(parameter.master);
+  if (listed.empty()) std::ranges::for_each(source.shards(), enter);
   auto const all = source.group().host().all_gather_lists("the primary elements", own);
   if (std::ranges::any_of(all, [&](auto const& theirs) { return theirs.size() != own.size(); }))
     return;
-  for (std::size_t i = 0; auto const& entry : counted) {
-    TensorInfo const& tensor = *entry.second.first;
+  for (std::size_t i = 0; i < listed.size(); ++i) {
+    TensorInfo const& tensor = *listed[i];
     Index count = 0;
     for (std::vector<Index> const& theirs : all) count += theirs[i];
-    ++i;
     if (count <= tensor.shape.numel()) continue;
     throw UsageError("ranks hold ", count, " primary elements of ", quote(tensor.name),
                      ", which has ", tensor.shape.numel(),

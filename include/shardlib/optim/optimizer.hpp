@@ -63,13 +63,6 @@ struct AnySchedule {
   std::function<void(RatesOfGroups const&, StreamRef<Place>)> advance;
 };
 
-/// A tensor that an optimizer is to train.
-struct TensorToUpdate {
-  TensorInfo const* tensor;
-  /// The tensor's `Parameter::is_used`.
-  std::uint8_t const* is_used = nullptr;
-};
-
 struct WriteRate {
   double lr;
   GroupRates* group;
@@ -123,7 +116,7 @@ class Optimizer : public detail::NormReducer<Place> {
 
   /// Collective, and called once. Checks the rule, puts each tensor in its group, and has the ranks
   /// compare all that. `check_rest` checks the other options, and returns them as text.
-  void start(detail::RuleInfo const& rule, std::span<detail::TensorToUpdate const> updated,
+  void start(detail::RuleInfo const& rule, std::span<detail::TensorToPlan> updated,
              detail::GroupRates own, std::span<ParameterGroup const> groups,
              detail::AnySchedule<Place> const& schedule, Callback<std::string()> check_rest);
 
@@ -141,10 +134,10 @@ class Optimizer : public detail::NormReducer<Place> {
   };
 
   /// Returns a line for each tensor.
-  std::string assign(std::span<detail::TensorToUpdate const> updated,
+  std::string assign(std::span<detail::TensorToPlan> updated,
                      std::span<ParameterGroup const> groups,
                      std::span<detail::GroupRates const> rates);
-  void list_counts(std::string const& name, std::span<detail::TensorToUpdate const> updated);
+  void list_counts(std::string const& name, std::span<detail::TensorToPlan const> updated);
   [[nodiscard]] std::vector<HeldValue> optional_values(std::string const& name);
 
   ParameterRef<Place> source_;

@@ -66,8 +66,7 @@ Optimizer<Place>::Optimizer(ParameterRef<Place> const& source)
 }
 
 template <class Place>
-void Optimizer<Place>::start(detail::RuleInfo const& rule,
-                             std::span<detail::TensorToUpdate const> updated,
+void Optimizer<Place>::start(detail::RuleInfo const& rule, std::span<detail::TensorToPlan> updated,
                              detail::GroupRates own, std::span<ParameterGroup const> groups,
                              detail::AnySchedule<Place> const& schedule,
                              Callback<std::string()> check_rest) {
@@ -105,33 +104,34 @@ void Optimizer<Place>::start(detail::RuleInfo const& rule,
 }
 
 template <class Place>
-std::string Optimizer<Place>::assign(std::span<detail::TensorToUpdate const> updated,
+std::string Optimizer<Place>::assign(std::span<detail::TensorToPlan> updated,
                                      std::span<ParameterGroup const> groups,
                                      std::span<detail::GroupRates const> rates) {
   std::string text;
-  std::vector<detail::TensorToPlan> to_plan;
-  for (auto const& [tensor, is_used] : updated) {
+  for (detail::TensorToPlan& each : updated) {
+    TensorInfo const* const tensor = each.tensor;
     std::size_t g = 0;
     while (g < groups.size() && !groups[g].select(*tensor)) ++g;
     this->tensors.push_back(tensor);
-    to_plan.push_back({static_cast<Index>(g), is_used});
+    each.group = static_cast<Index>(g);
     text += detail::concat(detail::quote(tensor->name), " with lr ", rates[g].lr,
                            " and weight_decay ", rates[g].weight_decay, '\n');
   }
   std::ranges::sort(this->tensors);
   bases_ = this->keep_copy(rates);
   now_ = this->keep_copy(rates);
-  planning_ = {this->report(), now_, this->keep_copy(std::span{std::as_const(to_plan)}), nullptr,
+  planning_ = {this->report(), now_,
+               this->keep_copy(std::span<detail::TensorToPlan const>{updated}), nullptr,
                std::ssize(updated)};
   return text;
 }
 
 template <class Place>
 void Optimizer<Place>::list_counts(std::string const& name,
-                                   std::span<detail::TensorToUpdate const> updated) {
+                                   std::span<detail::TensorToPlan const> updated) {
   planning_.counts = this->keep_copy(std::span<Index const>{std::vector<Index>(updated.size())});
   std::string const before = name + ".updates.";
-  for (Index* count = planning_.counts; detail::TensorToUpdate const& each : updated) {
+  for (Index* count = planning_.counts; detail::TensorToPlan const& each : updated) {
     this->list_scalar(before + each.tensor->name, count++);
     this->status()->ownerships[before + each.tensor->name] = {each.tensor, before.size()};
   }

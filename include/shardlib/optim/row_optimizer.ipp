@@ -57,7 +57,7 @@ template <class Place>
 void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, RuleInfo rule,
                                  SparseOptions const& options, AnySchedule<Place> const& schedule,
                                  Claim claim) {
-  std::vector<TensorToUpdate> tables;
+  std::vector<TensorToPlan> tables;
   for (std::size_t i = 0; i < shards.size(); ++i) {
     TensorInfo const* const table = shards[i].weights.tensor;
     if (options.only && !options.only(*table)) continue;

@@ -84,10 +84,12 @@ struct RuleInfo {
 
 /// What decides one tensor's update, besides the rule.
 struct TensorToPlan {
-  /// An index into the groups' rates.
-  Index group;
+  /// Only the host reads this.
+  TensorInfo const* tensor;
   /// The tensor's `Parameter::is_used`.
-  std::uint8_t const* is_used;
+  std::uint8_t const* is_used = nullptr;
+  /// An index into the groups' rates, which `Optimizer::start` finds.
+  Index group = 0;
 };
 
 /// All that an update's plans follow from. The arrays are in the placement's memory.

@@ -2,8 +2,6 @@
 
 #include <shardlib/optim/step.hpp>
 
-#include <iterator>
-
 namespace shardlib::detail {
 
 template <class Place>
@@ -39,7 +37,7 @@ void Stepper<Place>::clip(All all, ClipperRef<Place> const& clipper, Stream stre
   auto const list = [&] {
     std::vector<Parameter> parameters;
     for (Optimizer<Place> const* const each : all)
-      std::ranges::copy(each->dense_parameters(), std::back_inserter(parameters));
+      for (Parameter const& parameter : each->dense_parameters()) parameters.push_back(parameter);
     return parameters;
   };
   try {
