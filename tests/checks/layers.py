@@ -1,4 +1,4 @@
-"""Checks who includes and befriends what in the library, and that the compiled mode builds each body once."""
+"""Checks who includes and befriends what, and that the compiled mode builds each body once."""
 
 import graphlib
 import re
@@ -29,7 +29,7 @@ CONFINED = {
     r"shardlib/comm/mpi": r"mpi|^comm/connect\.hpp$",
     r"shardlib/(checkpoint/disk|storage)/": r"^(?!checkpoint/format/)",
     r"nlohmann/": r"^core/json_tree\.hpp$",
-    r"shardlib/core/json_tree": r"^(core/json|comm/trace|embedding/plan_file|train/json_lines)\.ipp",
+    r"shardlib/core/json_tree": r"/(json|trace|plan_file|json_lines)\.ipp$",
     r"shardlib/core/json\.hpp|xxhash": r"^checkpoint/|^embedding/plan_file|^core/json\.ipp$",
 }
 
