@@ -21,7 +21,7 @@ struct Unfused {
   [[nodiscard]] sl::Listing list(sl::ViewRequest const& request) const {
     sl::Listing listing = state.list(request);
     auto const found = std::ranges::find(listing.tensors, fused, &sl::ListedTensor::name);
-    sl::ListedTensor const whole = *found;
+    sl::ListedTensor const whole = std::move(*found);
     *found = whole.rows({0, 11}, "q");
     listing.tensors.push_back(whole.rows({11, 12}, "k"));
     listing.tensors.push_back(whole.rows({12, whole.shape[0]}, "v"));
@@ -245,7 +245,8 @@ TEST_CASE_FIXTURE(ScratchFolder,
         sl::load(world, path() / "saved", sl::in_view({kind}, second));
         sl::export_weights(world, path() / "export", sl::cast_to(sl::DType::bfloat16, second));
         std::string const bytes = content_of(path() / "export" / weights_file);
-        CHECK(bytes.ends_with(scales + raw(std::vector(5, sl::bf16{1.0F})) + codes));
+        CHECK(bytes.ends_with(
+            std::string{scales}.append(raw(std::vector(5, sl::bf16{1.0F}))).append(codes)));
       }
     });
   }

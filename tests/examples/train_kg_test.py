@@ -128,7 +128,7 @@ class TrainKg(unittest.TestCase):
         for path in self.folder.iterdir():
             path.write_bytes(b"Kopf\tBeziehung\tEnde\n" + path.read_bytes())
         words = "head=Kopf,relation=Beziehung,tail=Ende"
-        self.refuses((), "line 1", "train.txt", f"--columns {words}")
+        self.refuses((), "line 1", "train.txt", "--columns head=NAME,", "Kopf, Beziehung and Ende")
         self.assertEqual(self.train("--columns", words), clean)
 
     def test_columns_in_another_order_need_columns(self):

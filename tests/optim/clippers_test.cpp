@@ -49,7 +49,7 @@ struct Times {
   float factor;
 
   template <class Pack>
-  SHARDLIB_HOST_DEVICE Pack operator()(Pack gradient, Pack /*weight*/) const {
+  SHARDLIB_HOST_DEVICE Pack operator()(Pack const& gradient, Pack const& /*weight*/) const {
     return gradient * factor;
   }
 };

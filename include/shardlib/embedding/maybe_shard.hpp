@@ -25,9 +25,10 @@ struct MaybeShardOptions {
 /// Collective. Plans if need be, and shards. On one rank the tables are whole, behind the same
 /// interface, so a program that was planned for a cluster also runs alone.
 /// train/maybe_shard.hpp has the form for tables that train beside dense tensors.
-template <Placement Place>
-ShardedTables<Place> maybe_shard(Group<Place> const& world, Tables const& tables,
-                                 MaybeShardOptions const& options = {});
+// A constraint would not do: given that other form's `<Precision>`, clang makes `Group` first.
+template <class Place>
+std::enable_if_t<Placement<Place>, ShardedTables<Place>> maybe_shard(
+    Group<Place> const& world, Tables const& tables, MaybeShardOptions const& options = {});
 
 }  // namespace shardlib
 

@@ -42,9 +42,9 @@ EmbeddingPlan plan_tables(Group<Place> const& world, Tables const& tables, Plann
   return plan;
 }
 
-template <Placement Place>
-ShardedTables<Place> maybe_shard(Group<Place> const& world, Tables const& tables,
-                                 MaybeShardOptions const& options) {
+template <class Place>
+std::enable_if_t<Placement<Place>, ShardedTables<Place>> maybe_shard(
+    Group<Place> const& world, Tables const& tables, MaybeShardOptions const& options) {
   world.host().agree("the planning of tables", options.plan ? "a ready plan" : "no plan");
   EmbeddingPlan plan = options.plan ? *options.plan : plan_tables(world, tables, options.planner);
   if (world.size() == 1 && plan.ranks > 1) {

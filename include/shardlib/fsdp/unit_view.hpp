@@ -59,7 +59,7 @@ class UnitView {
 
   /// The whole buffer of the trained tensors. What its padding holds never matters.
   [[nodiscard]] std::span<T> flat() const {
-    return {static_cast<T*>(const_cast<void*>(buffers().trained)),
+    return {const_cast<T*>(static_cast<T const*>(buffers().trained)),
             static_cast<std::size_t>(layout().size())};
   }
 
@@ -83,7 +83,7 @@ class UnitView {
   [[nodiscard]] TensorView<U> view_of(TensorId id) const {
     auto const [data, info, dtype] = locate(id);
     if (dtype == shardlib::dtype_of<U>)
-      return {static_cast<U*>(const_cast<void*>(data)), info->shape};
+      return {const_cast<U*>(static_cast<U const*>(data)), info->shape};
     throw UsageError(detail::quote(info->name), " holds ", dtype, ", not ", shardlib::dtype_of<U>,
                      ". Index with a FrozenId of its type, such as `add_frozen` returns.");
   }

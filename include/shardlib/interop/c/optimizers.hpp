@@ -77,11 +77,11 @@ int shardlib_optimizer_create(shardlib_fsdp fsdp, shardlib_optimizer_options con
     auto& model = owner->source();
     shardlib_optimizer_options const given =
         options == nullptr ? shardlib_optimizer_defaults(SHARDLIB_ADAMW) : *options;
-    auto const checked = [&](auto defaults) {
+    auto const checked = [&]<class Options>(Options const& /*defaults*/) {
       return together(model.group(), optimizer_set_up, [&] {
         required(optimizer, "optimizer");
         enumerator(given.kind, SHARDLIB_SGD, "shardlib_optimizer_kind");
-        return dense_options<decltype(defaults)>(understood(given, "options"), model.shards());
+        return dense_options<Options>(understood(given, "options"), model.shards());
       });
     };
     std::unique_ptr<Optimizer<Place>> made;
