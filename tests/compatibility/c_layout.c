@@ -6,6 +6,7 @@
 /* C99 has no static_assert, but refuses an array of negative size. */
 #define PIN(condition) extern char pinned[(condition) ? 1 : -1]
 #define SIZE(type, bytes) PIN(sizeof(shardlib_##type) == (bytes))
+// NOLINTBEGIN(bugprone-sizeof-expression): the size of a field that is a pointer is meant.
 #define FIELD(type, field, offset, bytes)             \
   PIN(offsetof(shardlib_##type, field) == (offset) && \
       sizeof(((shardlib_##type*)0)->field) == (bytes))
@@ -387,3 +388,4 @@ FIELD(stored_tensor, name, 0, 8);
 FIELD(stored_tensor, shape, 8, 8);
 FIELD(stored_tensor, ndim, 16, 4);
 FIELD(stored_tensor, dtype, 20, 4);
+// NOLINTEND(bugprone-sizeof-expression)

@@ -186,7 +186,7 @@ void net_backward(sl::ShardedModel<Param, Place>& model, NetBatch const& batch) 
   model.begin_backward_pass({batch.weight()}, world.stream());
   for (std::size_t unit = net_units; unit-- > 0;) {
     model.backward({unit}, world.stream(), [&](auto weights, auto gradients) {
-      for (sl::TensorId id{0}; id.index < net_tensors.size(); ++id.index) {
+      for (sl::TensorId id{0}; id.index != net_tensors.size(); ++id.index) {
         if (weights.has(id)) batch.write(world, id.index, weights[id].data(), gradients[id].data());
       }
     });

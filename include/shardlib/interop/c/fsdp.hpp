@@ -28,7 +28,7 @@ inline Pass pass_from(int pass) { return enumerator(pass, Pass::backward, "shard
 
 inline void begin_scope(std::optional<Scope>& scope, char const* name, Callback<Scope()> begin) {
   if (scope) throw UsageError(name, " has begun already. End it first.");
-  scope.emplace(begin());
+  static_cast<void>(scope.emplace(begin()));
 }
 
 inline void end_scope(std::optional<Scope>& scope, char const* name) {

@@ -80,7 +80,7 @@ struct Object<shardlib_fsdp> {
         info{declared},
         tensors_(info.tensors().size()),
         units_(model->unit_count()) {
-    for (TensorId id{0}; id.index < tensors_.size(); ++id.index) {
+    for (TensorId id{0}; id.index != tensors_.size(); ++id.index) {
       AnyView& weights = tensors_[id.index].weights = {nullptr, info[id].shape, buffer_dtype};
       if (info.is_buffer(id)) {
         weights.data = visit_training_type(buffer_dtype, "buffer_dtype", [&](auto zero) -> void* {
