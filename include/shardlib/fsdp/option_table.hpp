@@ -16,8 +16,11 @@ enum class SetBy : std::uint8_t { code, code_or_settings };
 /// One row of the table.
 template <class T>
 struct Option {
+  /// Without an alias, nvcc hands g++ a declaration that it warns about.
+  using Member = T ShardingOptions::*;
+
   std::string_view name;
-  T ShardingOptions::* member;
+  Member member;
   SetBy set_by;
 };
 
