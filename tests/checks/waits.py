@@ -12,8 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 INCLUDE = Path(__file__).resolve().parents[2] / "include"
-WAIT = re.compile(r"^(\s*)([^/]*(?:\.wait\(|\.order\(|\border_after\().*;)(\s*//.*)?$")
-NOT_STREAMS = {"shm", "mpi", "train", "threads.ipp"}
+WAIT = re.compile(r"^(\s*)([^/]*(?:\.wait\((?!\))|\.order\(|\border_after\().*;)(\s*//.*)?$")
+NOT_STREAMS = {"shm", "mpi", "train", "thread_team.hpp"}
+# This wait orders two communicators, which is for the suites of comm/ to test.
+FOR_OTHER_SUITES = "stream.wait(last_exchange_);"
 SWITCH = """#pragma once
 #include <cstdlib>
 #include <cstring>
@@ -44,6 +46,7 @@ def mark_waits(copy: Path) -> list[str]:
         for i, line in enumerate(lines):
             # The concept only names the call, and some waits are not for streams.
             is_exempt = NOT_STREAMS & {*name.parts} or line == "  stream.wait(event);"
+            is_exempt = is_exempt or line.strip() == FOR_OTHER_SUITES
             if (found := WAIT.match(line)) and not is_exempt and "void order(" not in line:
                 sites.append(f"{name}:{i + 1}")
                 lines[i] = f'{found[1]}{{ WaitSite site{{"{sites[-1]}"}}; {found[2]} }}'
