@@ -24,8 +24,8 @@ struct Origin {
     std::string after;                     ///< The text after the owner's name.
 
     /// The entry's name for one of its owner's.
-    [[nodiscard]] std::string with(std::string_view owner) const {
-      return detail::concat(before, owner, after);
+    [[nodiscard]] std::string with(std::string_view name) const {
+      return detail::concat(before, name, after);
     }
   };
 
