@@ -26,6 +26,7 @@ std::string probe_rule(Rule const& rule, double weight_decay, Index first) {
     ScalarPack const gradient{static_cast<float>(i * i * 37 % 101 - 50) / 32};
     Rule::advance(weight, gradient, state, rule.coefficients({0.01, weight_decay, first + i}));
     path = path + weight;
+    for (int k = 0; k < state_count<Rule>; ++k) path = path + state[k];
   }
   for (int k = state_count<Rule>; k < state_count<Rule> + spare; ++k) {
     if (bit_cast<std::uint32_t>(state[k].sum()) == bit_cast<std::uint32_t>(untouched)) continue;
