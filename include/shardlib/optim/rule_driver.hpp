@@ -23,7 +23,9 @@ std::string probe_rule(Rule const& rule, double weight_decay, Index first) {
   ScalarPack state[state_count<Rule> + spare];
   for (int k = 0; ScalarPack & each : state) each = k++ < state_count<Rule> ? 0 : untouched;
   for (Index i = 0; i < 64; ++i) {
-    ScalarPack const gradient{static_cast<float>(i * i * 37 % 101 - 50) / 32};
+    // Their sizes vary, since a setting may show only beside a small gradient.
+    auto const divisor = static_cast<float>(32 << i % 16);
+    ScalarPack const gradient{static_cast<float>(i * i * 37 % 101 - 50) / divisor};
     Rule::advance(weight, gradient, state, rule.coefficients({0.01, weight_decay, first + i}));
     path = path + weight;
     for (int k = 0; k < state_count<Rule>; ++k) path = path + state[k];
