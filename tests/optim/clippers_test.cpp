@@ -185,6 +185,11 @@ TEST_CASE("a clipper changes nothing in a step that is skipped, or if it throws"
           gradients.clip(sl::ClipOptions{1});
         },
         "no longer holds");
+    problem.backward(0);
+    auto const overflowing = [](StepGradients& gradients) {
+      gradients.transform(Times{std::numeric_limits<float>::infinity()});
+    };
+    test::check_throws<sl::NumericError>([&] { step_with(overflowing); }, {"'matrix'", "NaN"});
     CHECK(test::same_bits(problem.weights(), before));
   });
 }
@@ -218,9 +223,7 @@ TEST_CASE("ranks whose clippers differ are found out") {
         static_cast<void>(sl::step(sgd, differing, world.stream()).read());
       }
     };
-    test::once_on_ranks(2, [&](Group& world) {
-      test::check_throws<sl::MismatchError>([&] { run(world); }, {"ranks"});
-    });
+    test::check_throws<sl::MismatchError>([&] { test::once_on_ranks(2, run); }, {"ranks"});
   }
 }
 

@@ -91,6 +91,7 @@ class Gradients {
   /// Replaces each element by `formula(gradient, weight)`, in place, in the tensors that `select`
   /// picks or in all. The formula holds plain values, and takes and returns `Pack`s as a rule
   /// does.
+  /// @throws NumericError if the formula gives a number that is not finite. The host waits to know.
   template <class Formula>
   void transform(Formula const& formula, Selector const& select = {}) {
     static_assert(
@@ -114,6 +115,7 @@ class Gradients {
       transform(formula, each);
     }
     note_change(hash);
+    require_finite();
   }
 
   /// For kernels of your own: this rank's shards, whose gradients are multiplied by the report's
@@ -143,6 +145,8 @@ class Gradients {
   }
 
   [[nodiscard]] StepReport read() const;
+  /// The step has been found finite before the clipper ran, so nothing later would skip it.
+  void require_finite() const;
   /// Checks that a policy can use the norm that was measured, and that ranks have the same limit.
   void begin_clip(Norm norm, double max_norm);
   /// Notes a change, and has a later call find out if ranks gave different hashes of it.

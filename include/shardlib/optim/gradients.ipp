@@ -36,6 +36,17 @@ void Gradients<Place>::begin_clip(Norm norm, double max_norm) {
 }
 
 template <class Place>
+void Gradients<Place>::require_finite() const {
+  std::vector<double> const largest = norms(Norm::max);
+  for (std::size_t i = 0; i < largest.size(); ++i) {
+    if (is_finite(largest[i])) continue;
+    throw NumericError("a clipper's formula has made the gradient of ",
+                       detail::quote(tensors()[i]->name),
+                       " infinite or NaN. Guard its divisions and roots.");
+  }
+}
+
+template <class Place>
 void Gradients<Place>::note_change(std::uint64_t hash) {
   has_changed_ = true;
   group_->imply("a clipper's factor or formula", static_cast<Index>(hash >> 1));
