@@ -23,6 +23,7 @@
 #include <shardlib/implementation/row_rules.cpp>
 #include <shardlib/implementation/tensor.cpp>
 #include <shardlib/implementation/train.cpp>
+#include <shardlib/implementation/transfer.cpp>
 
 #ifdef SHARDLIB_WITH_MPI
 #include <shardlib/implementation/mpi.cpp>

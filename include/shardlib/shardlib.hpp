@@ -30,6 +30,7 @@
 #include <shardlib/tensor/create.hpp>
 #include <shardlib/tensor/parameter_list.hpp>
 #include <shardlib/tensor/reshard.hpp>
+#include <shardlib/tensor/transfer.hpp>
 #include <shardlib/train/checkpoints.hpp>
 #include <shardlib/train/config.hpp>
 #include <shardlib/train/json_lines.hpp>

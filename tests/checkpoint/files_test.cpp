@@ -1,11 +1,11 @@
 #include <shardlib/checkpoint/disk/shard_writer.hpp>
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 #include <shardlib/core/box_geometry.hpp>
 #include <shardlib/core/json_limits.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <sys/stat.h>
 

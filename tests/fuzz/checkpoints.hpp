@@ -3,11 +3,11 @@
 #include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/shard_writer.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/format/safetensors_reader.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
 #include <array>

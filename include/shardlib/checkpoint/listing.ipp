@@ -1,9 +1,9 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/listing.hpp>
 #include <shardlib/core/box_geometry.hpp>
 #include <shardlib/core/hash.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
 #include <iterator>

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/merge.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/state.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 namespace shardlib {
 namespace detail {

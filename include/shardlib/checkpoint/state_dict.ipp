@@ -1,12 +1,12 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
 #include <shardlib/core/box_geometry.hpp>
+#include <shardlib/tensor/cast.hpp>
 #include <shardlib/tensor/redistribute.hpp>
 #include <shardlib/tensor/spec.hpp>
 
@@ -17,26 +17,6 @@
 namespace shardlib {
 
 namespace detail {
-
-/// Collective. `Redistributor::run` between dtypes, through a host copy of `to`.
-inline void move_and_cast(AnyGroup const& group, Redistributor& mover, std::string_view name,
-                          std::span<Piece const> from, DType from_dtype, std::span<Piece const> to,
-                          DType to_dtype) {
-  if (from_dtype == to_dtype) return mover.run(name, to_dtype, from, to);
-  std::vector<std::vector<std::byte>> buffers;
-  std::vector<Piece> staged;
-  for (Piece const& piece : to) {
-    staged.push_back(
-        {piece.box, buffers.emplace_back(bytes_of(piece.box.numel(), from_dtype)).data()});
-  }
-  mover.run(name, from_dtype, from, staged);
-  for (std::size_t i = 0; i < to.size(); ++i) {
-    std::vector<std::byte> converted(bytes_of(to[i].box.numel(), to_dtype));
-    cast(staged[i].data, from_dtype, converted.data(), to_dtype, to[i].box.numel());
-    group.copy(to[i].data, converted.data(), converted.size());
-  }
-  group.synchronize();
-}
 
 /// This rank's slice of a flat buffer. A replica has none, and nor has a rank whose slice is empty.
 inline std::optional<Box> primary_slice(ListedTensor const& held) {
@@ -71,7 +51,7 @@ inline StateDict::Tensor make_entry(AnyGroup const& group, ListedTensor const& h
 
 inline std::vector<Piece> pieces_of(StateDict::Tensor const& tensor) {
   if (!tensor.box) return {};
-  return {{*tensor.box, tensor.data.get(), tensor.memory}};
+  return {{*tensor.box, tensor.data.get(), tensor.dtype, tensor.memory}};
 }
 
 /// Collective. This rank's pieces of each tensor that the plan loads. They are checked before
@@ -137,8 +117,8 @@ SHARDLIB_BODY StateDict state_dict(AnyGroup const& group, State const& state) {
   for (ListedTensor const& held : listing.tensors) {
     StateDict::Tensor entry{};
     group.host().together("a state dict", [&] { entry = detail::make_entry(group, held); });
-    detail::move_and_cast(group, mover, held.name(), detail::pieces_of(held.shards), held.dtype,
-                          detail::pieces_of(entry), entry.dtype);
+    mover.run(held.name(), held.shape, held.dtype, detail::pieces_of(held.shards), entry.dtype,
+              detail::pieces_of(entry));
     if (held.view.rank0_only && group.rank() != 0) continue;
     for (std::string const& name : held.names) dict.tensors[name] = entry;
   }
@@ -180,11 +160,11 @@ SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const&
   });
   host.agree(what, plan.description());
   detail::Redistributor mover{group, options.staging_bytes};
-  std::vector<std::vector<detail::Piece>> const sources = detail::whole_sources(host, dict, plan);
+  std::vector<std::vector<Piece>> const sources = detail::whole_sources(host, dict, plan);
   detail::writing(group, listing, plan.written(), [&] {
     for (std::size_t i = 0; auto const& [held, names] : plan.matches()) {
-      detail::move_and_cast(group, mover, names.front()->name, sources[i++], names.front()->dtype,
-                            detail::pieces_of(held->shards), held->dtype);
+      mover.run(names.front()->name, held->shape, names.front()->dtype, sources[i++], held->dtype,
+                detail::pieces_of(held->shards));
     }
     plan.assign_values();
   });

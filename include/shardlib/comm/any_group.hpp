@@ -51,6 +51,8 @@ class AnyGroup {
   [[nodiscard]] NativeStream stream() const { return stream_; }
   /// Where its collectives work.
   [[nodiscard]] Memory memory() const { return memory_; }
+  /// Whether ranks can read each other's memory.
+  [[nodiscard]] bool shares_memory() const { return transport_->peer_memory() != nullptr; }
   /// How much is best staged for one peer at a time. A multiple of 8.
   [[nodiscard]] std::size_t chunk_bytes() const { return transport_->chunk_bytes(); }
 
@@ -61,8 +63,10 @@ class AnyGroup {
   /// @}
 
   /// @{
-  /// These copy on `stream()`. With pageable memory they have no deadline, so synchronize first.
+  /// These copy on `stream()`, or another. With pageable memory they have no deadline, so
+  /// synchronize first.
   void copy_rows(RowCopy const& rows) const { copy_rows_(rows, stream_); }
+  void copy_rows(RowCopy const& rows, NativeStream stream) const { copy_rows_(rows, stream); }
   void copy(void* to, void const* from, std::size_t bytes) const {
     copy_rows({to, bytes, from, bytes, bytes, 1});
   }
@@ -86,22 +90,45 @@ class AnyGroup {
     return detail::allocate(host_allocator_, bytes, nullptr);
   }
 
-  /// Collective, on `stream()` or another. An all-to-all with a run of any address for each rank.
-  /// @{
-  void all_to_all(std::span<Outgoing const> sends, std::span<Incoming const> receives, DType dtype,
-                  std::string_view label = {}) const {
-    all_to_all(sends, receives, dtype, label, stream_);
+  /// Collective. `Group::barrier`, with a label that errors show and ranks must agree on.
+  void barrier(std::string_view label, NativeStream stream) const {
+    transport_->barrier({.label = detail::Call::make_label(label)}, stream);
   }
-  void all_to_all(std::span<Outgoing const> sends, std::span<Incoming const> receives, DType dtype,
-                  std::string_view label, NativeStream stream) const {
-    transport_->all_to_all({.operation = detail::Operation::uneven_all_to_all,
-                            .dtype = dtype,
-                            .label = detail::Call::make_label(label)},
-                           sends, receives, stream);
+
+  /// One end's view of a message of bytes. An empty message is left out.
+  struct Parcel {
+    int peer = 0;           ///< Another rank of the group.
+    std::size_t bytes = 0;  ///< The peer's matching message has as many.
+  };
+
+  /// `Group::exchange`, in bytes. It checks no argument.
+  void exchange(Parcel sent, void const* out, Parcel received, void* in, std::string_view label,
+                NativeStream stream) const {
+    transport_->exchange(calls_for(sent, received, label), {out, sent.bytes}, {in, received.bytes},
+                         stream);
   }
-  /// @}
+
+  /// The same, where `pack` writes and `unpack` reads the shared memory that the messages pass
+  /// through. Each is called with the place and the number of the next bytes, which is a multiple
+  /// of 8 but for the last.
+  /// @pre shares_memory()
+  void exchange_in_place(Parcel sent, Callback<void(std::byte*, std::size_t)> pack, Parcel received,
+                         Callback<void(std::byte*, std::size_t)> unpack,
+                         std::string_view label) const {
+    transport_->peer_memory()->exchange_in_place(calls_for(sent, received, label), pack, unpack);
+  }
 
  private:
+  static detail::PairedCalls calls_for(Parcel sent, Parcel received, std::string_view label) {
+    auto const half = [&](detail::Operation operation, Parcel parcel) {
+      return detail::Call{.operation = operation,
+                          .peer = parcel.bytes > 0 ? parcel.peer : detail::PairedCalls::nobody,
+                          .count = static_cast<Index>(parcel.bytes),
+                          .label = detail::Call::make_label(label)};
+    };
+    return {half(detail::Operation::send, sent), half(detail::Operation::receive, received)};
+  }
+
   std::shared_ptr<void const> owner_;
   detail::Transport* transport_;
   NativeStream stream_;

@@ -4,6 +4,7 @@
 #include <shardlib/core/dtype.hpp>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -75,6 +76,10 @@ inline bool overlap(Argument const& a, Argument const& b) {
 /// Throws unless `part` lies outside `whole`, or is exactly the run of it that starts at `first`.
 void require_apart_or_in_place(std::string_view call, Argument const& whole, Argument const& part,
                                Index first);
+
+/// Checks the arguments of an `exchange` on this rank of a group.
+PairedCalls paired_calls(Argument const& out, std::optional<int> to, Argument const& in,
+                         std::optional<int> from, int rank, int ranks);
 
 /// Cuts `array` into one run for each rank.
 template <class Piece>

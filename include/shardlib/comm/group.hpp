@@ -54,9 +54,9 @@ std::vector<int> members_of_split(HostChannel const& host, int color, int key);
 /// `stream` has passed the call. A bad argument throws before anything is queued. After a mismatch,
 /// a timeout or the failure of a rank, every later call throws that same error.
 ///
-/// The calls that take a stream are ordered on it and, but for `synchronize`, `send` and `receive`,
-/// are collective. On CPUs they return when done, and the stream may be left out. On GPUs they
-/// return once queued.
+/// The calls that take a stream are ordered on it and, but for `synchronize`, `send`, `receive`
+/// and `exchange`, are collective. On CPUs they return when done, and the stream may be left out.
+/// On GPUs they return once queued.
 template <class Place = Cpu>
 class Group {
   static_assert(detail::check_placement<Place>());
@@ -234,7 +234,7 @@ class Group {
       state_->sends[peer] = in.part(static_cast<Index>(peer) * each, each);
       state_->receives[peer] = out.part(static_cast<Index>(peer) * each, each);
     }
-    exchange(call(Operation::all_to_all, in), in, out, stream);
+    swap_runs(call(Operation::all_to_all, in), in, out, stream);
   }
 
   /// The uneven form. The counts, one for each rank, are in host memory.
@@ -250,17 +250,18 @@ class Group {
     auto const self = static_cast<std::size_t>(rank());
     detail::require_count("what all_to_all sends to its own rank", send_counts[self],
                           receive_counts[self], "the count that it receives from itself");
-    exchange({.operation = Operation::uneven_all_to_all, .dtype = in.dtype}, in, out, stream);
+    swap_runs({.operation = Operation::uneven_all_to_all, .dtype = in.dtype}, in, out, stream);
   }
 
   /// Matches the peer's next `receive` from this rank, and may hold the stream until then. Ranks
-  /// that both send and receive should use `all_to_all`.
+  /// that both send and receive should use `exchange`.
   template <Elements Data>
   void send(Data const& data, int peer, StreamRef<Place> stream = {}) const {
     auto const buffer = detail::argument<Place>(data, "send's data");
     require_other_rank("send's peer", peer);
     auto const span = traced("send", {}, stream);
-    transport().send(call(Operation::send, buffer, peer), buffer, stream.native());
+    transport().exchange({.send = call(Operation::send, buffer, peer)}, buffer, {},
+                         stream.native());
   }
 
   /// Matches the peer's next `send` to this rank, which has the same count and dtype. Other ranks
@@ -270,7 +271,23 @@ class Group {
     auto const buffer = detail::argument<Place>(data, "receive's data");
     require_other_rank("receive's peer", peer);
     auto const span = traced("receive", {}, stream);
-    transport().receive(call(Operation::receive, buffer, peer), buffer, stream.native());
+    transport().exchange({.receive = call(Operation::receive, buffer, peer)}, {}, buffer,
+                         stream.native());
+  }
+
+  /// A `send` to one rank and a `receive` from another, or from the same, that proceed together.
+  /// So neighbours can send each other any amount at once. With no peer, that half is left out.
+  /// Both peers may be this rank, as in a ring of one.
+  template <Elements Sent, WritableElements Received>
+  void exchange(Sent const& sent, std::optional<int> to, Received&& received,
+                std::optional<int> from, StreamRef<Place> stream = {}) const {
+    auto const out = to ? detail::argument<Place>(sent, "what exchange sends") : detail::Argument{};
+    auto const in =
+        from ? detail::argument<Place>(received, "what exchange receives") : detail::Argument{};
+    detail::PairedCalls const calls = detail::paired_calls(out, to, in, from, rank(), size());
+    auto const span = traced("exchange", {}, stream);
+    if (to == rank()) return Place::copy(in.data, out.data, in.bytes(), stream);
+    transport().exchange(calls, out, in, stream.native());
   }
 
   /// Collective. Ranks of one colour form a group, ordered by key and then by rank. A rank whose
@@ -336,8 +353,8 @@ class Group {
     return Reduction<In, Out, Chosen>{in, out, count, options};
   }
 
-  void exchange(detail::Call const& signature, detail::Argument const& in,
-                detail::Argument const& out, StreamRef<Place> stream) const {
+  void swap_runs(detail::Call const& signature, detail::Argument const& in,
+                 detail::Argument const& out, StreamRef<Place> stream) const {
     if (detail::overlap(in, out)) {
       throw UsageError("all_to_all: the input and the output overlap. Keep them apart.");
     }

@@ -65,10 +65,11 @@ class Lineage {
   /// Whether both have the same ranks, in any order. Groups that were made apart compare by size.
   [[nodiscard]] bool has_ranks_of(Lineage const& other) const;
 
-  /// Models, tables and optimizers are made collectively, so their numbers agree on every rank.
+  /// These are all made collectively, so their numbers agree on every rank.
   /// @{
   Index number_a_source() { return sources_++; }
   Index number_an_optimizer() { return optimizers_++; }
+  Index number_a_transfer() { return transfers_++; }
   [[nodiscard]] Index sources() const { return sources_; }
   /// @}
 
@@ -99,6 +100,7 @@ class Lineage {
   std::uint64_t last_noted_ = 0;
   Index sources_ = 0;
   Index optimizers_ = 0;
+  Index transfers_ = 0;
   bool is_excused_ = false;
 };
 

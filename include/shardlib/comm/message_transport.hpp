@@ -17,8 +17,8 @@ class MessageTransport : public Transport {
   SHARDLIB_BODY void broadcast(Call const& call, Incoming data, NativeStream stream) final;
   SHARDLIB_BODY void all_to_all(Call const& call, std::span<Outgoing const> sends,
                                 std::span<Incoming const> receives, NativeStream stream) final;
-  SHARDLIB_BODY void send(Call const& call, Outgoing data, NativeStream stream) final;
-  SHARDLIB_BODY void receive(Call const& call, Incoming data, NativeStream stream) final;
+  SHARDLIB_BODY void exchange(PairedCalls const& calls, Outgoing out, Incoming in,
+                              NativeStream stream) final;
   SHARDLIB_BODY void host_all_gather(Call const& call, Outgoing in, void* out) final;
   SHARDLIB_BODY void host_broadcast(Call const& call, Incoming data) final;
   SHARDLIB_BODY Allocation allocate(Call const& call) final;
@@ -61,8 +61,8 @@ class MessageTransport : public Transport {
   /// in cache (`bench/run step`).
   static constexpr std::size_t staged_bytes = std::size_t{4} << 20;
 
-  void exchange(Call const& call, Callback<Outgoing(int)> send_to,
-                Callback<Incoming(int)> receive_from);
+  void with_each_peer(Call const& call, Callback<Outgoing(int)> send_to,
+                      Callback<Incoming(int)> receive_from);
 
   Settings settings_;
   /// Room for every rank's `SignedCall`.

@@ -33,19 +33,15 @@ SHARDLIB_BODY void MessageTransport::all_to_all(Call const& call, std::span<Outg
                                                 NativeStream /*stream*/) {
   check(call);
   note_counts(sends, receives);
-  exchange(call, [&](int peer) { return sends[peer]; }, [&](int peer) { return receives[peer]; });
+  with_each_peer(
+      call, [&](int peer) { return sends[peer]; }, [&](int peer) { return receives[peer]; });
 }
 
-SHARDLIB_BODY void MessageTransport::send(Call const& call, Outgoing data,
-                                          NativeStream /*stream*/) {
-  post_send(call, data, call.peer);
-  wait(call);
-}
-
-SHARDLIB_BODY void MessageTransport::receive(Call const& call, Incoming data,
-                                             NativeStream /*stream*/) {
-  post_receive(call, data, call.peer);
-  wait(call);
+SHARDLIB_BODY void MessageTransport::exchange(PairedCalls const& calls, Outgoing out, Incoming in,
+                                              NativeStream /*stream*/) {
+  if (calls.receives()) post_receive(calls.receive, in, calls.receive.peer);
+  if (calls.sends()) post_send(calls.send, out, calls.send.peer);
+  wait(calls.named());
 }
 
 SHARDLIB_BODY void MessageTransport::host_all_gather(Call const& call, Outgoing in, void* out) {
@@ -84,11 +80,11 @@ SHARDLIB_BODY void MessageTransport::gather(Call const& call, Outgoing in, void*
   auto const place_of = [&](std::size_t peer) {
     return Incoming{static_cast<std::byte*>(out) + peer * in.bytes, in.bytes};
   };
-  exchange(call, [&](int /*peer*/) { return in; }, place_of);
+  with_each_peer(call, [&](int /*peer*/) { return in; }, place_of);
 }
 
 SHARDLIB_BODY void MessageTransport::spread(Call const& call, Incoming data) {
-  exchange(
+  with_each_peer(
       call, [&](int /*peer*/) { return Outgoing{data.data, rank() == call.peer ? data.bytes : 0}; },
       [&](int peer) { return peer == call.peer ? data : Incoming{}; });
 }
@@ -105,8 +101,9 @@ SHARDLIB_BODY void MessageTransport::compare(Call const& call) {
   if (auto const failure = compare_calls(call, calls, tell_all)) fail(*failure);
 }
 
-SHARDLIB_BODY void MessageTransport::exchange(Call const& call, Callback<Outgoing(int)> send_to,
-                                              Callback<Incoming(int)> receive_from) {
+SHARDLIB_BODY void MessageTransport::with_each_peer(Call const& call,
+                                                    Callback<Outgoing(int)> send_to,
+                                                    Callback<Incoming(int)> receive_from) {
   // Each rank starts with its neighbour, so that no rank is sent to by all at once.
   for (int step = 1; step < size(); ++step) {
     int const peer = (rank() + size() - step) % size();

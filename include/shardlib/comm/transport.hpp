@@ -28,6 +28,19 @@ struct Incoming {
 
 namespace detail {
 
+/// A send and a receive that proceed together. One whose `peer` is `nobody` is left out.
+struct PairedCalls {
+  static constexpr int nobody = -1;
+
+  Call send{.operation = Operation::send, .peer = nobody};
+  Call receive{.operation = Operation::receive, .peer = nobody};
+
+  [[nodiscard]] bool sends() const { return send.peer != nobody; }
+  [[nodiscard]] bool receives() const { return receive.peer != nobody; }
+  /// The call that errors name.
+  [[nodiscard]] Call const& named() const { return receives() ? receive : send; }
+};
+
 /// The capability of a transport whose ranks can read each other's memory.
 class PeerMemory {
  public:
@@ -40,6 +53,13 @@ class PeerMemory {
 
   /// Collective. Every rank reads a snapshot of every rank's `piece`, and may overwrite its own.
   virtual void read_snapshots(Call const& call, Outgoing piece, Reader reader) = 0;
+
+  /// Writes or reads the next bytes of a message, given their place and their number. All but the
+  /// last of these windows are a multiple of 8 bytes.
+  using Window = Callback<void(std::byte*, std::size_t)>;
+
+  /// `Transport::exchange` with no copy of its own: the caller packs and unpacks the shared memory.
+  virtual void exchange_in_place(PairedCalls const& calls, Window pack, Window unpack) = 0;
 
   /// The buffers of one `allocate` lie side by side in rank order, if their size is a multiple of
   /// 64 bytes. Returns the start of them all, given this rank's.
@@ -98,8 +118,9 @@ class Transport {
   /// One entry for each rank. This rank's two entries may be the same memory.
   virtual void all_to_all(Call const& call, std::span<Outgoing const> sends,
                           std::span<Incoming const> receives, NativeStream stream) = 0;
-  virtual void send(Call const& call, Outgoing data, NativeStream stream) = 0;
-  virtual void receive(Call const& call, Incoming data, NativeStream stream) = 0;
+  /// Only the two peers take part. Neither message waits for the other.
+  virtual void exchange(PairedCalls const& calls, Outgoing out, Incoming in,
+                        NativeStream stream) = 0;
 
   /// Collective, but it moves nothing and waits for nobody. It stands for a call that ranks must
   /// all make although this transport has no work in it, and a later call finds out if they did

@@ -30,6 +30,10 @@ inline Box relative_to(Box box, Box const& frame) {
   return box;
 }
 
+/// The largest box that begins a run of the row-major elements of `box`, and lies within that run.
+/// @pre The run is not empty.
+Box first_box_of_part(Box const& box, Range part);
+
 /// Cuts the row-major elements `part` of a box into at most 2 * ndim - 1 boxes, none empty. Their
 /// elements, box after box, are those of `part` in order.
 std::vector<Box> boxes_of_part(Box const& box, Range part);

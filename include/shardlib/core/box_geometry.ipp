@@ -5,22 +5,25 @@
 
 namespace shardlib::detail {
 
+SHARDLIB_BODY Box first_box_of_part(Box const& box, Range part) {
+  Box first = box;
+  Index stride = box.numel();
+  for (int dim = 0; dim < box.sizes.ndim(); ++dim) {
+    stride /= box.sizes[dim];
+    Index const position = part.begin / stride % box.sizes[dim];
+    first.offsets[dim] += position;
+    first.sizes[dim] = 1;
+    if (part.begin % stride != 0 || stride > part.size()) continue;
+    first.sizes[dim] = std::min(part.size() / stride, box.sizes[dim] - position);
+    break;  // the dimensions inside this one stay whole
+  }
+  return first;
+}
+
 SHARDLIB_BODY std::vector<Box> boxes_of_part(Box const& box, Range part) {
   std::vector<Box> boxes;
-  for (Index first = part.begin; first < part.end; first += boxes.back().numel()) {
-    Box piece = box;
-    bool has_grown = false;  // once a dimension has, the ones inside it stay whole
-    Index stride = box.numel();
-    for (int dim = 0; dim < box.sizes.ndim() && !has_grown; ++dim) {
-      stride /= box.sizes[dim];
-      Index const position = first / stride % box.sizes[dim];
-      has_grown = first % stride == 0 && stride <= part.end - first;
-      piece.offsets[dim] += position;
-      piece.sizes[dim] =
-          has_grown ? std::min((part.end - first) / stride, box.sizes[dim] - position) : 1;
-    }
-    boxes.push_back(piece);
-  }
+  for (; part.begin < part.end; part.begin += boxes.back().numel())
+    boxes.push_back(first_box_of_part(box, part));
   return boxes;
 }
 

@@ -21,6 +21,9 @@ inline constexpr std::size_t uncached_copy_bytes = std::size_t{16} << 20;
 /// machine can be hundreds of megabytes.
 void copy_host_bytes(void* to, void const* from, std::size_t bytes);
 
+/// Copies disjoint rows with non-temporal stores. They are visible to others when it returns.
+void copy_rows_uncached(RowCopy const& copy);
+
 }  // namespace detail
 
 /// Host memory, and kernels on the calling thread. A CPU stream runs its work before the call

@@ -2,28 +2,36 @@
 
 #include <shardlib/device/cpu.hpp>
 
+#include <algorithm>
 #include <cstdint>
 
 namespace shardlib {
 
 SHARDLIB_BODY void detail::copy_host_bytes(void* to, void const* from, std::size_t bytes) {
-  auto* const out = static_cast<std::byte*>(to);
-  auto const* const in = static_cast<std::byte const*>(from);
-  std::size_t done = 0;
+  if (bytes >= uncached_copy_bytes) return copy_rows_uncached({to, bytes, from, bytes, bytes, 1});
+  std::memcpy(to, from, bytes);
+}
+
+SHARDLIB_BODY void detail::copy_rows_uncached(RowCopy const& copy) {
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-  if (bytes >= uncached_copy_bytes) {
-    using Lanes [[gnu::vector_size(16), gnu::may_alias]] = long long;
-    done = -reinterpret_cast<std::uintptr_t>(out) % sizeof(Lanes);
-    std::memcpy(out, in, done);
+  using Lanes [[gnu::vector_size(16), gnu::may_alias]] = long long;
+  std::size_t const bytes = copy.row_bytes;
+  for (std::size_t row = 0; row < copy.rows; ++row) {
+    auto* const out = static_cast<std::byte*>(copy.to) + row * copy.to_pitch;
+    auto const* const in = static_cast<std::byte const*>(copy.from) + row * copy.from_pitch;
+    std::size_t done = std::min(-reinterpret_cast<std::uintptr_t>(out) % sizeof(Lanes), bytes);
+    if (done > 0) std::memcpy(out, in, done);
     for (; done + sizeof(Lanes) <= bytes; done += sizeof(Lanes)) {
       Lanes lanes;
       std::memcpy(&lanes, in + done, sizeof(lanes));
       asm("movntdq %1, %0" : "=m"(*reinterpret_cast<Lanes*>(out + done)) : "x"(lanes));
     }
-    asm volatile("sfence" ::: "memory");  // a later release would not order these stores
+    if (done < bytes) std::memcpy(out + done, in + done, bytes - done);
   }
+  asm volatile("sfence" ::: "memory");  // a later release would not order these stores
+#else
+  Cpu::copy_rows(copy, {});
 #endif
-  std::memcpy(out + done, in + done, bytes - done);
 }
 
 SHARDLIB_BODY Cpu::StreamRef::StreamRef(Simd simd) : simd_{simd} {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/fsdp/initialiser.hpp>
+#include <shardlib/tensor/mover.hpp>
 
 #include <algorithm>
 #include <vector>
@@ -50,6 +51,20 @@ inline void write_typed(AnyGroup const& group, InitialValues const& from, Tensor
   group.copy(shard.data, bytes.data(), bytes.size());
 }
 
+/// Collective. Gives each rank the elements `own` of a tensor, out of the run that rank 0 has.
+inline std::vector<float> share_out_run(AnyGroup const& group, TensorInfo const& tensor, Range run,
+                                        std::span<float> on_rank_0, Range own) {
+  std::vector<float> values(static_cast<std::size_t>(own.size()));
+  auto const end_with = [&](Range part, float* data) {
+    Piece const first{Box::whole(tensor.shape), data, DType::float32};
+    return HeldTensor{tensor.name, tensor.shape, DType::float32, pieces_of_part(first, part)};
+  };
+  Mover{group, default_staging_bytes}.move(
+      {end_with(group.rank() == 0 ? run : Range{}, on_rank_0.data())},
+      {end_with(own, values.data())});
+  return values;
+}
+
 SHARDLIB_BODY void fill_shard(AnyGroup const& group, InitialValues const& from, TensorId id,
                               Shard const& shard) {
   constexpr std::string_view what = "rank 0's initial values";
@@ -59,24 +74,22 @@ SHARDLIB_BODY void fill_shard(AnyGroup const& group, InitialValues const& from, 
   std::vector<float> given;
   for (Index first = asked.begin; first < asked.end; first += longest_initial_run) {
     Range const run{first, std::min(asked.end, first + longest_initial_run)};
+    Shard own = shard;
+    own.part = clamp(shard.part, run);
     auto const read = [&] {
+      if (from.follows_rank_0 && group.rank() != 0) return;
       given.assign(static_cast<std::size_t>(run.size()), bit_cast<float>(unwritten_bits));
-      if (from.reader && (!from.follows_rank_0 || group.rank() == 0))
-        from.reader(*shard.tensor, run, given);
+      if (from.reader) from.reader(*shard.tensor, run, given);
     };
     auto const write_own = [&] {
-      Shard own = shard;
-      own.part = clamp(shard.part, run);
       if (own.part.empty()) return;
       own.data = advance(shard.data, own.part.begin - shard.part.begin, shard.dtype);
-      std::span const values{given.data() + (own.part.begin - run.begin),
-                             static_cast<std::size_t>(own.part.size())};
-      if (is_typed) return write_typed(group, from, id, own, values);
-      write_floats(group, from, id, own, values);
+      if (is_typed) return write_typed(group, from, id, own, given);
+      write_floats(group, from, id, own, given);
     };
     if (from.follows_rank_0) {
       group.host().together(what, read);
-      group.host().broadcast(what, Incoming{given.data(), given.size() * sizeof(float)}, 0);
+      given = share_out_run(group, *shard.tensor, run, given, own.part);
       group.host().together(what, write_own);
     } else {
       read();

@@ -8,7 +8,6 @@
 #include <shardlib/checkpoint/disk/same_model.ipp>
 #include <shardlib/checkpoint/disk/shard_writer.ipp>
 #include <shardlib/checkpoint/disk/tensor_index.ipp>
-#include <shardlib/checkpoint/format/cast.ipp>
 #include <shardlib/checkpoint/format/checksum.ipp>
 #include <shardlib/checkpoint/format/file_names.ipp>
 #include <shardlib/checkpoint/format/layout_rule.ipp>

@@ -18,5 +18,6 @@
 #include <shardlib/optim/sgd.hpp>
 #include <shardlib/optim/step.ipp>
 #include <shardlib/optim/weight_copy.ipp>
+#include <shardlib/optim/whole_matrices.ipp>
 
 SHARDLIB_INSTANTIATE_OPTIM(Cpu)

@@ -5,9 +5,6 @@
 #include <shardlib/tensor/layout_check.ipp>
 #include <shardlib/tensor/metadata.ipp>
 #include <shardlib/tensor/model.ipp>
-#include <shardlib/tensor/piece.ipp>
-#include <shardlib/tensor/redistribute.ipp>
-#include <shardlib/tensor/reshard.ipp>
 #include <shardlib/tensor/shard_placement.ipp>
 #include <shardlib/tensor/source_status.ipp>
 #include <shardlib/tensor/spec.ipp>

@@ -74,7 +74,7 @@ class MatrixKernels final : public ElementKernels<Rule, Place> {
         if (Rule::uses_products && !multiply_)
           throw UsageError(quote(Rule::name), " has no matrix product. Give it the engine's.");
       }
-      require_runs_of_matrices(Rule::name, directions);
+      require_matrices(Rule::name, directions);
     });
     this->list_tasks(group, shards, directions);
 
@@ -89,11 +89,14 @@ class MatrixKernels final : public ElementKernels<Rule, Place> {
     }
     descents_.upload(group.stream(), group.allocator());
 
-    matrices_ = std::make_unique<WholeMatrices<Place>>(group, directions);
+    matrices_ = std::make_unique<WholeMatrices>(group, directions);
+    group_ = std::make_unique<Group<Place>>(group);
     Index floats = 0;
     if constexpr (requires { rule.scratch(Shape{}); }) {
-      for (Shape const& shape : matrices_->own_shapes())
-        floats = std::max<Index>(floats, rule.scratch(shape));
+      for (std::size_t round = 0; round < matrices_->rounds(); ++round) {
+        Shape const& shape = matrices_->own_shape(round);
+        if (shape.numel() > 0) floats = std::max<Index>(floats, rule.scratch(shape));
+      }
     }
     scratch_ = local_buffer<float>(group, floats);
   }
@@ -101,17 +104,28 @@ class MatrixKernels final : public ElementKernels<Rule, Place> {
   /// Only the device knows of a skip, so the transforms run even then, on the last directions.
   void update(Planning const& planning, StreamRef<Place> stream) override {
     ElementKernels<Rule, Place>::update(planning, stream);
-    matrices_->for_each(stream, [&](float* whole, Index rows, Index columns) {
-      this->rule_.transform(
-          WholeMatrix<Place>{whole, rows, columns, scratch_.data(), multiply_, stream});
-    });
+    auto const move = [&](auto direction, std::size_t round) {
+      TraceSpan const span =
+          group_->trace(Activity::communication, "transfer", "whole matrices", stream);
+      group_->imply("the moving of whole matrices");
+      std::invoke(direction, *matrices_, round, stream.native());
+    };
+    for (std::size_t round = 0; round < matrices_->rounds(); ++round) {
+      move(&WholeMatrices::collect, round);
+      if (Shape const& shape = matrices_->own_shape(round); shape.numel() > 0) {
+        this->rule_.transform(WholeMatrix<Place>{matrices_->whole(), shape[0], shape[1],
+                                                 scratch_.data(), multiply_, stream});
+      }
+      move(&WholeMatrices::give_back, round);
+    }
     this->write_masters(descents_.list(), stream);
   }
 
  private:
   Multiplier<Place> multiply_;
   TaskTable<Descend<Rule>, Place> descents_;
-  std::unique_ptr<WholeMatrices<Place>> matrices_;
+  std::unique_ptr<Group<Place>> group_;
+  std::unique_ptr<WholeMatrices> matrices_;
   Buffer<float, Place> scratch_;
 };
 

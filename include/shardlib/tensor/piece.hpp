@@ -1,59 +1,57 @@
 #pragma once
 
 #include <shardlib/core/box_geometry.hpp>
-#include <shardlib/device/placement.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <span>
+#include <string>
 #include <vector>
 
-namespace shardlib::detail {
+namespace shardlib {
 
-/// A whole box of a tensor, contiguous in memory. Values are copied and stored by pieces, because
-/// a shard may begin and end in mid-row, and so make up several.
+/// The steps, in elements, between neighbours along each dimension of a row-major array.
+Shape row_major_strides(Shape const& sizes);
+
+/// A whole box of a tensor, and where its elements lie in memory. Values are moved and stored by
+/// pieces, because a shard may begin and end in mid-row, and so make up several.
 struct Piece {
-  Box box;
-  void* data = nullptr;
-  Memory memory = Memory::host;
-  bool primary = true;
+  Box box;                       ///< Where it lies in the tensor.
+  void* data;                    ///< The element at the box's corner.
+  DType dtype;                   ///< The type of the elements in memory.
+  Memory memory = Memory::host;  ///< Where `data` is.
+  bool primary = true;           ///< False on a replica.
+  /// The steps between neighbours along each dimension, in elements. Other strides than the
+  /// row-major ones show part of a wider array, or a transposed one. A stride of zero repeats a
+  /// value, and suits only a piece that is read.
+  Shape strides = row_major_strides(box.sizes);
+
+  /// The part of it that lies in `other`, over the same memory. That may be empty.
+  [[nodiscard]] Piece within(Box const& other) const;
+  /// Whether its elements follow each other in memory, in row-major order.
+  [[nodiscard]] bool is_contiguous() const;
 };
 
-/// The row-major elements `part` of a box, as pieces that are not empty. `first.data` is the
-/// address of the first of those elements.
-std::vector<Piece> pieces_of_part(Piece first, Range part, DType dtype);
+/// A tensor, and what this rank holds of it.
+struct HeldTensor {
+  std::string name;             ///< What matches it with a tensor at the other end of a transfer.
+  Shape shape;                  ///< The shape of the whole tensor.
+  DType dtype;                  ///< The dtype of every piece, on every rank.
+  std::vector<Piece> pieces{};  ///< There may be none.
+  std::vector<std::string> aliases{};  ///< Its other names.
+};
+
+namespace detail {
+
+/// The row-major elements `part` of a box, as pieces that are not empty. They lie end to end, from
+/// `first.data`.
+std::vector<Piece> pieces_of_part(Piece const& first, Range part);
 
 /// Cuts the shards of one tensor into pieces.
 std::vector<Piece> pieces_of(std::span<Shard const> shards);
 std::vector<Box> boxes_in(std::span<Piece const> pieces);
 
-/// Copies the elements that two pieces have in common, by calls of `copy_rows(RowCopy)`.
-template <class CopyRows>
-void copy_common(Piece const& to, Piece const& from, DType dtype, CopyRows copy_rows) {
-  Box const common = intersection(to.box, from.box);
-  Index const count = common.numel();
-  if (count == 0) return;
-  Box const in_to = relative_to(common, to.box);
-  Box const in_from = relative_to(common, from.box);
-  Index const run = std::min(run_length(in_to, to.box.sizes), run_length(in_from, from.box.sizes));
-  // Runs are evenly spaced along the innermost dimension that has more than one of them.
-  Index block = 1;
-  for (int dim = common.sizes.ndim() - 1; dim >= 0 && block <= run; --dim)
-    block *= common.sizes[dim];
-
-  auto const at = [&](Box const& inner, Piece const& piece, Index i) {
-    return inner.global_index(piece.box.sizes, i);
-  };
-  auto const pitch = [&](Box const& inner, Piece const& piece) {
-    return bytes_of(block == run ? run : at(inner, piece, run) - at(inner, piece, 0), dtype);
-  };
-  for (Index done = 0; done < count; done += block) {
-    copy_rows(RowCopy{advance(to.data, at(in_to, to, done), dtype), pitch(in_to, to),
-                      advance(from.data, at(in_from, from, done), dtype), pitch(in_from, from),
-                      bytes_of(run, dtype), static_cast<std::size_t>(block / run)});
-  }
-}
-
-}  // namespace shardlib::detail
+}  // namespace detail
+}  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/tensor/piece.ipp>

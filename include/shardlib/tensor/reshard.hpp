@@ -1,8 +1,9 @@
 #pragma once
 
 #include <shardlib/comm/any_group.hpp>
-#include <shardlib/tensor/piece.hpp>
+#include <shardlib/tensor/copier.hpp>
 #include <shardlib/tensor/sharded_tensor.hpp>
+#include <shardlib/tensor/transfer.hpp>
 
 #include <optional>
 #include <span>
@@ -12,15 +13,10 @@
 /// @file
 /// Moves a sharded tensor's values, between any layouts and with their dtype kept. Each call runs
 /// on the group's stream and returns when its result is ready. An array may be in the host's memory
-/// or in the group's. A bad argument on one rank is thrown on all.
+/// or in the group's. A bad argument on one rank is thrown on all. Each call plans anew, so use a
+/// `Transfer` for a move that repeats, for many tensors at once, or for another dtype.
 
 namespace shardlib {
-
-/// Every rank gives the same options.
-struct MoveOptions {
-  /// The most memory that a rank takes beside the source and the destination.
-  std::size_t staging_bytes = std::size_t{64} << 20;
-};
 
 namespace detail {
 
@@ -44,17 +40,18 @@ std::vector<Piece> whole_on_root(std::string_view what, Tensor const& tensor, vo
                   is_root ? "the root's is the whole tensor" : "only the root gives one");
   });
   if (!is_root || count == 0) return {};
-  return {{Box::whole(tensor.shape()), data}};
+  return {{Box::whole(tensor.shape()), data, dtype_of<typename Tensor::Value>}};
 }
 
-void move_pieces(AnyGroup const& group, std::string_view name, DType dtype,
-                 std::span<Piece const> from, std::span<Piece const> to,
-                 MoveOptions const& options);
+/// Collective. Moves the values of a tensor, whose own pieces are not looked at.
+void move_pieces(AnyGroup const& group, HeldTensor const& tensor, std::vector<Piece> from,
+                 std::vector<Piece> to, MoveOptions const& options);
 
 template <class Tensor>
-void move_pieces(Tensor const& tensor, std::span<Piece const> from, std::span<Piece const> to,
+void move_pieces(Tensor const& tensor, std::vector<Piece> from, std::vector<Piece> to,
                  MoveOptions const& options) {
-  move_pieces(tensor.group(), tensor.name(), dtype_of<typename Tensor::Value>, from, to, options);
+  move_pieces(tensor.group(), {tensor.name(), tensor.shape(), dtype_of<typename Tensor::Value>},
+              std::move(from), std::move(to), options);
 }
 
 }  // namespace detail
@@ -85,11 +82,11 @@ void fetch(Tensor const& tensor, std::optional<Box> const& box,
            std::span<typename Tensor::Value> values, MoveOptions const& options = {}) {
   HostChannel const host = tensor.group().host();
   host.agree("fetch", detail::describe(tensor));
-  std::vector<detail::Piece> to;
+  std::vector<Piece> to;
   host.together("fetch", [&] {
     if (!box) return;
     detail::require_box(*box, *tensor.shards().front().tensor, std::ssize(values));
-    to.push_back({*box, values.data()});
+    to.push_back({*box, values.data(), dtype_of<typename Tensor::Value>});
   });
   tensor.status()->require_sound();
   detail::move_pieces(tensor, detail::pieces_of(tensor.shards()), to, options);
@@ -114,8 +111,8 @@ void read_remote(Tensor const& tensor, Box const& box, std::span<typename Tensor
   }
   detail::require_box(box, *tensor.shards().front().tensor, std::ssize(values));
   for (auto const& shard : primary) {
-    detail::copy_common({box, values.data()}, {shard.box, const_cast<T*>(shard.view.data())},
-                        dtype_of<T>, [](RowCopy const& rows) { Cpu::copy_rows(rows, {}); });
+    detail::copy_on_host({box, values.data(), dtype_of<T>},
+                         {shard.box, const_cast<T*>(shard.view.data()), dtype_of<T>});
   }
 }
 

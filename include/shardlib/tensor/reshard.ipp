@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/tensor/redistribute.hpp>
+#include <shardlib/tensor/mover.hpp>
 #include <shardlib/tensor/reshard.hpp>
 
 namespace shardlib::detail {
@@ -14,10 +14,12 @@ SHARDLIB_BODY void require_box(Box const& box, TensorInfo const& tensor, Index r
                 concat("its box is ", box));
 }
 
-SHARDLIB_BODY void move_pieces(AnyGroup const& group, std::string_view name, DType dtype,
-                               std::span<Piece const> from, std::span<Piece const> to,
+SHARDLIB_BODY void move_pieces(AnyGroup const& group, HeldTensor const& tensor,
+                               std::vector<Piece> from, std::vector<Piece> to,
                                MoveOptions const& options) {
-  Redistributor{group, options.staging_bytes}.run(name, dtype, from, to);
+  Mover{group, options.staging_bytes}.move(
+      {{tensor.name, tensor.shape, tensor.dtype, std::move(from)}},
+      {{tensor.name, tensor.shape, tensor.dtype, std::move(to)}});
 }
 
 }  // namespace shardlib::detail

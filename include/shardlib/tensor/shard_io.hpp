@@ -1,14 +1,12 @@
 #pragma once
 
 #include <shardlib/comm/any_group.hpp>
-#include <shardlib/tensor/shard.hpp>
+#include <shardlib/tensor/mover.hpp>
 
 #include <algorithm>
 #include <vector>
 
 namespace shardlib::detail {
-
-inline constexpr std::size_t default_staging_bytes = std::size_t{4} << 20;
 
 /// Calls `consume(Range, void const* host)` for runs of a shard that are contiguous in the whole
 /// tensor. A shard on a device passes through a buffer of `staging_bytes`.

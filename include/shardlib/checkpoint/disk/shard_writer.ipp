@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/shard_writer.hpp>
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
 

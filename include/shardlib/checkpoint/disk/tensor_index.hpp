@@ -46,7 +46,7 @@ class TensorIndex {
 
   /// Reads row-major elements of the whole tensor.
   void read(StoredTensor const& tensor, Range range, DType dtype, void* values) const {
-    read(tensor, pieces_of_part({Box::whole(tensor.shape), values}, range, dtype), dtype);
+    read(tensor, pieces_of_part({Box::whole(tensor.shape), values, dtype}, range), dtype);
   }
 
   /// Checks that every file is there, with its size and header.

@@ -3,9 +3,9 @@
 #include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/piece_reader.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/core/box_index.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
 #include <set>
@@ -140,7 +140,7 @@ SHARDLIB_BODY void TensorIndex::check_files() const {
 }
 
 SHARDLIB_BODY void TensorIndex::check_pieces(StoredTensor const& tensor) const {
-  Piece const whole{Box::whole(tensor.shape)};
+  Piece const whole{Box::whole(tensor.shape), nullptr, tensor.dtype};
   static_cast<void>(locate(tensor, {&whole, 1}));
 }
 

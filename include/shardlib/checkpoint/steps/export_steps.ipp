@@ -2,12 +2,12 @@
 
 #include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/same_model.hpp>
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 #include <shardlib/core/hash.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <string>
 

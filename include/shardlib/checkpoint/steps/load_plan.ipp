@@ -1,7 +1,7 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/cast.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
 #include <set>

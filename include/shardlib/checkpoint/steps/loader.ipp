@@ -49,8 +49,8 @@ SHARDLIB_BODY void Loader::for_each_batch(std::span<Piece const> pieces, DType d
   for (Piece const& piece : pieces) {
     for (Range part; part.end < piece.box.numel();) {
       part = {part.end, std::min(piece.box.numel(), part.end + room - used)};
-      Piece const start{piece.box, advance(piece.data, part.begin, dtype)};
-      std::ranges::copy(pieces_of_part(start, part, dtype), std::back_inserter(batch));
+      Piece const start{piece.box, advance(piece.data, part.begin, dtype), dtype};
+      std::ranges::copy(pieces_of_part(start, part), std::back_inserter(batch));
       used = (used + part.size()) % room;
       if (used == 0) visit(std::exchange(batch, {}));
     }
@@ -67,7 +67,8 @@ SHARDLIB_BODY std::vector<Piece> Loader::stage(StoredTensor const& tensor,
   std::vector<Piece> staged;
   void* next = buffer.data();
   for (Piece const& piece : batch) {
-    staged.push_back({piece.box, std::exchange(next, advance(next, piece.box.numel(), dtype))});
+    staged.push_back(
+        {piece.box, std::exchange(next, advance(next, piece.box.numel(), dtype)), dtype});
   }
   index_->read(tensor, staged, dtype);
   return staged;

@@ -72,10 +72,12 @@ SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
     for (Piece& piece : plan_.pieces[i]) {
       if (!is_saved_whole(tensor))
         group.copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
-      piece = {piece.box, std::exchange(memory, memory + padded_bytes(piece, tensor))};
+      piece = {piece.box, std::exchange(memory, memory + padded_bytes(piece, tensor)),
+               tensor.dtype};
     }
     if (mover && is_saved_whole(tensor))
-      mover->run(tensor.name(), tensor.dtype, pieces_of(tensor.shards), plan_.pieces[i]);
+      mover->run(tensor.name(), tensor.shape, tensor.dtype, pieces_of(tensor.shards), tensor.dtype,
+                 plan_.pieces[i]);
   }
   group.synchronize();
 }
@@ -179,8 +181,8 @@ SHARDLIB_BODY void SaveJob::write_whole_file(AnyGroup const& group) const {
     for_each_window(tensor, whole, [&](Range range) {
       staging.resize(rank_ == 0 ? bytes_of(range.size(), tensor.dtype) : 0);
       mover.run(
-          tensor.name(), tensor.dtype, pieces_of(tensor.shards),
-          pieces_of_part({whole, staging.data()}, rank_ == 0 ? range : Range{}, tensor.dtype));
+          tensor.name(), tensor.shape, tensor.dtype, pieces_of(tensor.shards), tensor.dtype,
+          pieces_of_part({whole, staging.data(), tensor.dtype}, rank_ == 0 ? range : Range{}));
       on_first([&] {
         for (auto const& name : tensor.names)
           writer->write(name, range, tensor.dtype, staging.data());

@@ -9,7 +9,8 @@ namespace shardlib::detail {
 
 inline std::vector<Piece> pieces_to_write(ListedTensor const& tensor, int rank) {
   if (is_saved_whole(tensor) || tensor.shape.numel() == 0) {
-    return rank == 0 ? std::vector<Piece>{{Box::whole(tensor.shape)}} : std::vector<Piece>{};
+    return rank == 0 ? std::vector<Piece>{{Box::whole(tensor.shape), nullptr, tensor.dtype}}
+                     : std::vector<Piece>{};
   }
   std::vector<Piece> primary = pieces_of(tensor.shards);
   std::erase_if(primary, [](Piece const& piece) { return !piece.primary; });

@@ -76,36 +76,25 @@ class NcclTransport final : public Transport, private NativeReductions {
     copy_alone(receives[self].data, sends[self].data, sends[self].bytes, stream);
     if (size() == 1) return;
     collective("ncclSend and ncclRecv", call, stream, [&](ncclComm_t comm, cudaStream_t on) {
-      ncclResult_t status = ncclGroupStart();
-      if (is_nccl_error(status)) return status;
-      // Both ends skip an empty message.
-      for (int peer = 0; peer < size() && !is_nccl_error(status); ++peer) {
-        Outgoing const out = sends[static_cast<std::size_t>(peer)];
-        Incoming const in = receives[static_cast<std::size_t>(peer)];
-        if (peer == rank()) continue;
-        if (out.bytes > 0) status = ncclSend(out.data, out.bytes, ncclUint8, peer, comm, on);
-        if (in.bytes > 0 && !is_nccl_error(status)) {
-          status = ncclRecv(in.data, in.bytes, ncclUint8, peer, comm, on);
+      return in_one_group([&] {
+        ncclResult_t status = ncclSuccess;
+        for (int peer = 0; peer < size() && !is_nccl_error(status); ++peer) {
+          auto const at = static_cast<std::size_t>(peer);
+          if (peer != rank()) status = post(sends[at], peer, receives[at], peer, comm, on);
         }
-      }
-      ncclResult_t const ended = ncclGroupEnd();
-      return is_nccl_error(status) ? status : ended;
+        return status;
+      });
     });
     note_counts(sends, receives);
   }
 
-  void send(Call const& call, Outgoing data, NativeStream stream) override {
-    if (data.bytes == 0) return;
-    enqueue("ncclSend", call, cuda_stream(stream), [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclSend(data.data, data.bytes, ncclUint8, call.peer, comm, on);
-    });
-  }
-
-  void receive(Call const& call, Incoming data, NativeStream stream) override {
-    if (data.bytes == 0) return;
-    enqueue("ncclRecv", call, cuda_stream(stream), [&](ncclComm_t comm, cudaStream_t on) {
-      return ncclRecv(data.data, data.bytes, ncclUint8, call.peer, comm, on);
-    });
+  void exchange(PairedCalls const& calls, Outgoing out, Incoming in, NativeStream stream) override {
+    if (out.bytes == 0 && in.bytes == 0) return;
+    enqueue("ncclSend and ncclRecv", calls.named(), cuda_stream(stream),
+            [&](ncclComm_t comm, cudaStream_t on) {
+              return in_one_group(
+                  [&] { return post(out, calls.send.peer, in, calls.receive.peer, comm, on); });
+            });
   }
 
   void host_all_gather(Call const& call, Outgoing in, void* out) override {
@@ -190,6 +179,23 @@ class NcclTransport final : public Transport, private NativeReductions {
           "Use a stream that you have created.");
     }
     return static_cast<cudaStream_t>(stream);
+  }
+
+  /// The messages of one group proceed together, so ranks that send to each other cannot deadlock.
+  static ncclResult_t in_one_group(Callback<ncclResult_t()> post_all) {
+    if (ncclResult_t const started = ncclGroupStart(); is_nccl_error(started)) return started;
+    ncclResult_t const posted = post_all();
+    ncclResult_t const ended = ncclGroupEnd();
+    return is_nccl_error(posted) ? posted : ended;
+  }
+
+  /// Both ends skip an empty message.
+  static ncclResult_t post(Outgoing out, int to, Incoming in, int from, ncclComm_t comm,
+                           cudaStream_t stream) {
+    ncclResult_t const sent =
+        out.bytes > 0 ? ncclSend(out.data, out.bytes, ncclUint8, to, comm, stream) : ncclSuccess;
+    if (in.bytes == 0 || is_nccl_error(sent)) return sent;
+    return ncclRecv(in.data, in.bytes, ncclUint8, from, comm, stream);
   }
 
   /// Never `ncclAvg`, which rounds 1/N to the dtype and turns off NCCL's fastest kernels.

@@ -30,6 +30,12 @@ class Counter {
     if (sleepers_.load() != 0) futex(FUTEX_WAKE, INT_MAX, nullptr);
   }
 
+  /// The same, for a counter that several ranks raise.
+  void add_one() {
+    ++value_;
+    if (sleepers_.load() != 0) futex(FUTEX_WAKE, INT_MAX, nullptr);
+  }
+
   /// Sleeps until the value changes, unless it has reached `target`.
   /// @pre `at_most` is under a second.
   void sleep(std::uint32_t target, std::chrono::nanoseconds at_most) {

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <span>
 #include <vector>
 
@@ -28,36 +27,23 @@ class Mailboxes {
         letter_bytes_{std::min(chunk_bytes, sizeof(Letter::data))},
         sent_(members.size()),
         received_(members.size()) {}
-  void send(Call const& call, Outgoing message) {
-    auto const peer = static_cast<std::size_t>(call.peer);
-    Ring& ring = rings_[rank_];
-    for_each_letter(call, message.bytes, [&](std::size_t first, std::size_t bytes) {
-      std::uint32_t const number = ring.posted.value();
-      Letter& letter = ring.letters[number % ring_length];
-      job_.wait_for(members_[letter.reader], letter.taken, letter.uses, call);
-      letter.call = call;
-      letter.reader = peer;
-      ++letter.uses;
-      if (bytes > 0)
-        std::memcpy(letter.data, static_cast<char const*>(message.data) + first, bytes);
-      letter.address.store(address(peer, ++sent_[peer]), std::memory_order_release);
-      ring.posted.raise_to(number + 1);
-    });
-  }
 
-  void receive(Call const& call, Incoming message) {
-    auto const peer = static_cast<std::size_t>(call.peer);
-    for_each_letter(call, message.bytes, [&](std::size_t first, std::size_t bytes) {
-      Letter& letter = await(peer, address(rank_, ++received_[peer]), call);
-      if (letter.call.count != call.count || letter.call.dtype != call.dtype) {
-        job_.fail(
-            {ErrorKind::mismatch,
-             concat("ranks disagree: rank ", members_[peer], " called ", letter.call, ", but rank ",
-                    members_[rank_], " called ", call, ". Give both the same count and dtype.")});
-      }
-      if (bytes > 0) std::memcpy(static_cast<char*>(message.data) + first, letter.data, bytes);
-      letter.taken.raise_to(letter.uses);
-    });
+  /// Posts and takes letters as each becomes possible, so that neither message holds the other up.
+  void exchange(PairedCalls const& calls, PeerMemory::Window pack, PeerMemory::Window unpack) {
+    job_.begin(calls.named());
+    Progress out{calls.send};
+    Progress in{calls.receive};
+    Counter& bell = rings_[rank_].bell;
+    auto const is_absent = [&](int other) {
+      return (out.is_open && other == members_[next_to_post().reader] && !can_post()) ||
+             (in.is_open && other == members_[in.peer()] && next_from(in.peer()) == nullptr);
+    };
+    while (out.is_open || in.is_open) {
+      std::uint32_t const rung = bell.value();
+      bool const has_posted = out.is_open && try_post(out, pack);
+      bool const has_taken = in.is_open && try_take(in, unpack);
+      if (!has_posted && !has_taken) job_.wait(bell, rung + 1, {calls.named(), is_absent});
+    }
   }
 
  private:
@@ -65,43 +51,83 @@ class Mailboxes {
 
   struct alignas(line_bytes) Letter {
     std::atomic<std::uint64_t> address;
+    std::atomic<bool> is_unread;
     std::size_t reader;
-    /// The letter is free when it has been taken as often as it has been used.
-    std::uint32_t uses;
-    Counter taken;
     Call call;
-    alignas(line_bytes) std::byte data[32 << 10];
+    alignas(line_bytes) std::byte data[64 << 10];
   };
 
   struct Ring {
-    Counter posted;
+    /// Peers raise it when they post a letter to this rank, or take one of its own.
+    Counter bell;
     std::array<Letter, ring_length> letters;
+  };
+
+  /// How far a message has come. An empty one still has a letter, by which its ends compare calls.
+  struct Progress {
+    Call const& call;
+    bool is_open = call.peer != PairedCalls::nobody;
+    std::size_t bytes_left = bytes_of(call.count, call.dtype);
+
+    [[nodiscard]] std::size_t peer() const { return static_cast<std::size_t>(call.peer); }
   };
 
   static std::uint64_t address(std::size_t reader, std::uint64_t number) {
     return number * Board::max_ranks + reader;
   }
 
-  /// Calls `visit(first byte, bytes)` for each letter of a message. An empty one still has one.
-  template <class Visit>
-  void for_each_letter(Call const& call, std::size_t bytes, Visit visit) const {
-    job_.begin(call);
-    std::size_t first = 0;
-    do {
-      visit(first, std::min(letter_bytes_, bytes - first));
-      first += letter_bytes_;
-    } while (first < bytes);
+  [[nodiscard]] Letter& next_to_post() const {
+    return rings_[rank_].letters[posted_ % ring_length];
+  }
+  [[nodiscard]] bool can_post() const {
+    return !next_to_post().is_unread.load(std::memory_order_acquire);
   }
 
-  Letter& await(std::size_t peer, std::uint64_t wanted, Call const& call) {
-    Ring& ring = rings_[peer];
-    while (true) {
-      std::uint32_t const posted = ring.posted.value();
-      for (Letter& letter : ring.letters) {
-        if (letter.address.load(std::memory_order_acquire) == wanted) return letter;
-      }
-      job_.wait_for(members_[peer], ring.posted, posted + 1, call);
+  /// The peer's next letter to this rank, or null if that is not posted yet.
+  [[nodiscard]] Letter* next_from(std::size_t peer) const {
+    std::uint64_t const wanted = address(rank_, received_[peer] + 1);
+    for (Letter& letter : rings_[peer].letters) {
+      if (letter.address.load(std::memory_order_acquire) == wanted) return &letter;
     }
+    return nullptr;
+  }
+
+  void pass(Progress& message, Letter& letter, PeerMemory::Window visit) const {
+    std::size_t const bytes = std::min(letter_bytes_, message.bytes_left);
+    if (bytes > 0) visit(letter.data, bytes);
+    message.bytes_left -= bytes;
+    message.is_open = message.bytes_left > 0;
+  }
+
+  bool try_post(Progress& message, PeerMemory::Window pack) {
+    if (!can_post()) return false;
+    Letter& letter = next_to_post();
+    pass(message, letter, pack);
+    letter.call = message.call;
+    letter.reader = message.peer();
+    letter.is_unread.store(true, std::memory_order_relaxed);
+    letter.address.store(address(letter.reader, ++sent_[letter.reader]), std::memory_order_release);
+    ++posted_;
+    rings_[letter.reader].bell.add_one();
+    return true;
+  }
+
+  bool try_take(Progress& message, PeerMemory::Window unpack) {
+    Letter* const letter = next_from(message.peer());
+    if (letter == nullptr) return false;
+    Call const& call = message.call;
+    if (letter->call.count != call.count || letter->call.dtype != call.dtype ||
+        letter->call.label != call.label) {
+      job_.fail(
+          {ErrorKind::mismatch, concat("ranks disagree: rank ", members_[message.peer()],
+                                       " called ", letter->call, ", but rank ", members_[rank_],
+                                       " called ", call, ". Give both the same count and dtype.")});
+    }
+    pass(message, *letter, unpack);
+    ++received_[message.peer()];
+    letter->is_unread.store(false, std::memory_order_release);
+    rings_[message.peer()].bell.add_one();
+    return true;
   }
 
   Job& job_;
@@ -109,6 +135,7 @@ class Mailboxes {
   std::size_t rank_;
   Ring* rings_;
   std::size_t letter_bytes_;
+  std::uint32_t posted_ = 0;
   std::vector<std::uint64_t> sent_;
   std::vector<std::uint64_t> received_;
 };

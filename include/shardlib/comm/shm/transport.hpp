@@ -9,6 +9,7 @@
 #include <shardlib/device/cpu.hpp>
 #include <shardlib/device/host_memory.hpp>
 
+#include <cstring>
 #include <exception>
 #include <memory>
 #include <numeric>
@@ -73,12 +74,18 @@ class ShmTransport final : public Transport, private PeerMemory {
     copy_pieces(call, sends, [&](std::size_t peer) { return receives[peer]; });
   }
 
-  void send(Call const& call, Outgoing data, NativeStream /*stream*/) override {
-    mailboxes_.send(call, data);
-  }
-
-  void receive(Call const& call, Incoming data, NativeStream /*stream*/) override {
-    mailboxes_.receive(call, data);
+  void exchange(PairedCalls const& calls, Outgoing out, Incoming in,
+                NativeStream /*stream*/) override {
+    auto const* unsent = static_cast<std::byte const*>(out.data);
+    auto* unfilled = static_cast<std::byte*>(in.data);
+    mailboxes_.exchange(
+        calls,
+        [&](std::byte* letter, std::size_t bytes) {
+          std::memcpy(letter, std::exchange(unsent, unsent + bytes), bytes);
+        },
+        [&](std::byte const* letter, std::size_t bytes) {
+          std::memcpy(std::exchange(unfilled, unfilled + bytes), letter, bytes);
+        });
   }
 
   void host_all_gather(Call const& call, Outgoing in, void* out) override {
@@ -122,6 +129,10 @@ class ShmTransport final : public Transport, private PeerMemory {
 
   void read_snapshots(Call const& call, Outgoing piece, Reader reader) override {
     read(call, {&piece, 1}, false, reader);
+  }
+
+  void exchange_in_place(PairedCalls const& calls, Window pack, Window unpack) override {
+    mailboxes_.exchange(calls, pack, unpack);
   }
 
   [[nodiscard]] void const* all_buffers(void const* own) const override {

@@ -3,7 +3,6 @@
 #include <shardlib/interop/c/groups.hpp>
 #include <shardlib/interop/c/zeros.hpp>
 #include <shardlib/interop/dlpack.hpp>
-#include <shardlib/tensor/redistribute.hpp>
 #include <shardlib/tensor/reshard.hpp>
 #include <shardlib/tensor/spec.hpp>
 
@@ -122,9 +121,8 @@ int shardlib_tensor_reshard_into(shardlib_tensor from, shardlib_tensor to) {
     }
     if (from.id == to.id) return;
     CallStream const ordered{source.group, nullptr};
-    Redistributor{source.group, MoveOptions{}.staging_bytes}.run(
-        source.info.name, source.shard.dtype, pieces_of(source.shards()),
-        pieces_of(target->shards()));
+    move_pieces(source.group, {source.info.name, source.info.shape, source.shard.dtype},
+                pieces_of(source.shards()), pieces_of(target->shards()), {});
   });
 }
 

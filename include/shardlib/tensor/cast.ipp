@@ -1,6 +1,8 @@
 #pragma once
 
-#include <shardlib/checkpoint/format/cast.hpp>
+#include <shardlib/device/cpu.hpp>
+#include <shardlib/kernels/scale.hpp>
+#include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -40,27 +42,30 @@ SHARDLIB_BODY double widen_to_double(float value) {
   return bit_cast<double>(bit_cast<std::uint64_t>(subnormal) | (bits >> 31 << 63));
 }
 
-template <class Visit>
-void with_floating_type(DType dtype, Visit visit) {
-  if (dtype == DType::float32) return visit(float{});
-  if (dtype == DType::bfloat16) return visit(bf16{});
-  if (dtype == DType::float16) return visit(fp16{});
-  return visit(double{});
+template <class To, class From>
+void cast_elements(void const* from, void* to, Index count) {
+  auto const* in = static_cast<std::byte const*>(from);
+  auto* out = static_cast<std::byte*>(to);
+  for (Index i = 0; i < count; ++i, in += sizeof(From), out += sizeof(To)) {
+    From value;
+    std::memcpy(&value, in, sizeof(value));
+    To const result = cast_element<To>(value);
+    std::memcpy(out, &result, sizeof(result));
+  }
 }
 
 SHARDLIB_BODY void cast(void const* from, DType from_dtype, void* to, DType to_dtype, Index count) {
-  with_floating_type(from_dtype, [&](auto from_type) {
-    with_floating_type(to_dtype, [&](auto to_type) {
-      auto const* in = static_cast<std::byte const*>(from);
-      auto* out = static_cast<std::byte*>(to);
-      for (Index i = 0; i < count; ++i, in += sizeof(from_type), out += sizeof(to_type)) {
-        decltype(from_type) value;
-        std::memcpy(&value, in, sizeof(value));
-        auto const result = cast_element<decltype(to_type)>(value);
-        std::memcpy(out, &result, sizeof(result));
-      }
-    });
-  });
+  if (from_dtype == to_dtype) return Cpu::copy(to, from, bytes_of(count, to_dtype), {});
+  if (from_dtype == DType::float64) {
+    with_training_type(to_dtype,
+                       [&](auto type) { cast_elements<decltype(type), double>(from, to, count); });
+  } else if (to_dtype == DType::float64) {
+    with_training_type(from_dtype,
+                       [&](auto type) { cast_elements<double, decltype(type)>(from, to, count); });
+  } else {
+    for_each_pack(Cpu::StreamRef{}, count,
+                  Convert{{const_cast<void*>(from), from_dtype}, {to, to_dtype}});
+  }
 }
 
 }  // namespace shardlib::detail

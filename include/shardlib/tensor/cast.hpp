@@ -42,12 +42,12 @@ To cast_element(From value) {
   }
 }
 
-/// Converts `count` elements. The arrays need no alignment.
-/// @pre Both dtypes are floating.
+/// Converts `count` elements, or copies them if the dtypes are equal.
+/// @pre `can_cast`, and each array is aligned for its elements.
 void cast(void const* from, DType from_dtype, void* to, DType to_dtype, Index count);
 
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED
-#include <shardlib/checkpoint/format/cast.ipp>
+#include <shardlib/tensor/cast.ipp>
 #endif

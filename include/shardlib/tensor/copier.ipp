@@ -1,0 +1,267 @@
+#pragma once
+
+#include <shardlib/tensor/cast.hpp>
+#include <shardlib/tensor/copier.hpp>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+namespace shardlib::detail {
+
+/// The dimensions of a copy, in the order of the destination's memory, innermost first. Those of
+/// one element are left out, and those that continue each other at both ends are merged.
+class CopyAxes {
+ public:
+  CopyAxes(Piece const& to, Piece const& from) {
+    for (int dim = to.box.sizes.ndim() - 1; dim >= 0; --dim) {
+      if (to.box.sizes[dim] > 1) insert({to.box.sizes[dim], to.strides[dim], from.strides[dim]});
+    }
+    merge();
+    // A plane that is contiguous in the source too keeps a transposing copy within the cache.
+    for (std::size_t i = 2; i < count_; ++i) {
+      if (axes_[i].from < std::min(axes_[0].from, axes_[1].from)) std::swap(axes_[1], axes_[i]);
+    }
+  }
+
+  void for_each_plane(Piece const& to, Piece const& from,
+                      Callback<void(PlaneCopy const&)> visit) const {
+    Axis const columns = count_ > 0 ? axes_[0] : Axis{1, 1, 1};
+    Axis const rows =
+        count_ > 1 ? axes_[1] : Axis{1, columns.size * columns.to, columns.size * columns.from};
+    Index planes = 1;
+    for (std::size_t i = 2; i < count_; ++i) planes *= axes_[i].size;
+    for (Index number = 0; number < planes; ++number) {
+      PlaneCopy plane{{to.data, to.dtype, rows.to, columns.to},
+                      {from.data, from.dtype, rows.from, columns.from},
+                      rows.size,
+                      columns.size};
+      Index rest = number;
+      for (std::size_t i = 2; i < count_; rest /= axes_[i++].size) {
+        plane.to.data = advance(plane.to.data, rest % axes_[i].size * axes_[i].to, to.dtype);
+        plane.from.data =
+            advance(plane.from.data, rest % axes_[i].size * axes_[i].from, from.dtype);
+      }
+      visit(plane);
+    }
+  }
+
+ private:
+  struct Axis {
+    Index size;
+    /// The strides at the two ends.
+    Index to;
+    Index from;
+  };
+
+  void insert(Axis const& axis) {
+    std::size_t at = count_++;
+    for (; at > 0 && axes_[at - 1].to > axis.to; --at) axes_[at] = axes_[at - 1];
+    axes_[at] = axis;
+  }
+
+  void merge() {
+    std::size_t last = 0;
+    for (std::size_t i = 1; i < count_; ++i) {
+      Axis& inner = axes_[last];
+      if (axes_[i].to == inner.to * inner.size && axes_[i].from == inner.from * inner.size) {
+        inner.size *= axes_[i].size;
+      } else {
+        axes_[++last] = axes_[i];
+      }
+    }
+    count_ = std::min(count_, last + 1);
+  }
+
+  std::array<Axis, Shape::max_dimensions> axes_{};
+  std::size_t count_ = 0;
+};
+
+inline void for_each_plane(Piece const& whole_to, Piece const& whole_from,
+                           Callback<void(PlaneCopy const&)> visit) {
+  Piece const to = whole_to.within(whole_from.box);
+  Piece const from = whole_from.within(to.box);
+  if (to.box.numel() == 0 || (to.data == from.data && to.strides == from.strides)) return;
+  CopyAxes{to, from}.for_each_plane(to, from, visit);
+}
+
+/// Cuts a plane into tiles of at most `most` elements, and at most `widest` columns.
+inline void for_each_tile(PlaneCopy const& plane, Index most, Index widest,
+                          Callback<void(PlaneCopy const&)> visit) {
+  Index const width = std::min({plane.columns, widest, most});
+  Index const height = most / width;
+  for (Index row = 0; row < plane.rows; row += height) {
+    for (Index column = 0; column < plane.columns; column += width) {
+      PlaneCopy tile = plane;
+      tile.to.data = plane.to.at(row, column);
+      tile.from.data = plane.from.at(row, column);
+      tile.rows = std::min(height, plane.rows - row);
+      tile.columns = std::min(width, plane.columns - column);
+      visit(tile);
+    }
+  }
+}
+
+inline bool has_contiguous_rows(PlaneCopy const& plane) {
+  return plane.to.column_stride == 1 && plane.from.column_stride == 1;
+}
+
+/// @pre The dtypes are equal, and the rows are contiguous.
+inline RowCopy rows_of(PlaneCopy const& plane) {
+  DType const dtype = plane.to.dtype;
+  return {plane.to.data,
+          bytes_of(plane.to.row_stride, dtype),
+          plane.from.data,
+          bytes_of(plane.from.row_stride, dtype),
+          bytes_of(plane.columns, dtype),
+          static_cast<std::size_t>(plane.rows)};
+}
+
+template <std::size_t Bytes>
+void copy_each_element(PlaneCopy const& tile) {
+  constexpr auto size = static_cast<Index>(Bytes);
+  Index const to_step = tile.to.column_stride * size;
+  Index const from_step = tile.from.column_stride * size;
+  Index const columns = tile.columns;
+  for (Index row = 0; row < tile.rows; ++row) {
+    auto* const out = static_cast<std::byte*>(tile.to.at(row, 0));
+    auto const* const in = static_cast<std::byte const*>(tile.from.at(row, 0));
+    for (Index i = 0; i < columns; ++i) std::memcpy(out + i * to_step, in + i * from_step, Bytes);
+  }
+}
+
+/// A tile of so many elements stays in the first cache, at both ends and in between.
+inline constexpr Index cached_tile_elements = 1024;
+inline constexpr Index cached_tile_width = 32;
+
+/// @pre The dtypes are equal.
+inline void copy_bits_on_host(PlaneCopy const& plane, Reuse reuse) {
+  // Uncached stores are slow unless they fill whole cache lines.
+  constexpr std::size_t least_uncached_row = 256;
+  if (has_contiguous_rows(plane)) {
+    RowCopy const rows = rows_of(plane);
+    if (reuse == Reuse::late && rows.row_bytes >= least_uncached_row)
+      return copy_rows_uncached(rows);
+    return Cpu::copy_rows(rows, {});
+  }
+  constexpr std::array by_size{copy_each_element<1>, copy_each_element<2>, copy_each_element<4>,
+                               copy_each_element<8>};
+  auto const copy_tile =
+      by_size[static_cast<std::size_t>(std::countr_zero(size_of(plane.to.dtype)))];
+  for_each_tile(plane, cached_tile_elements, plane.rows == 1 ? plane.columns : cached_tile_width,
+                *copy_tile);
+}
+
+/// A plane that is converted passes through the first cache, a tile at a time. So any strides get
+/// the vector kernel, and the result can be written around the other caches.
+inline void copy_plane_on_host(PlaneCopy const& plane, Reuse reuse) {
+  if (plane.to.dtype == plane.from.dtype) return copy_bits_on_host(plane, reuse);
+  Index const widest = has_contiguous_rows(plane) ? plane.columns : cached_tile_width;
+  for_each_tile(plane, cached_tile_elements, widest, [&](PlaneCopy const& tile) {
+    alignas(64) std::array<std::uint64_t, cached_tile_elements> before;
+    alignas(64) std::array<std::uint64_t, cached_tile_elements> after;
+    auto const is_run = [&](Plane const& end) {
+      return end.column_stride == 1 && (tile.rows == 1 || end.row_stride == tile.columns);
+    };
+    Plane in = tile.from;
+    if (!is_run(in)) {
+      in = {before.data(), in.dtype, tile.columns, 1};
+      copy_bits_on_host({in, tile.from, tile.rows, tile.columns}, Reuse::soon);
+    }
+    bool const is_direct = is_run(tile.to) && reuse == Reuse::soon;
+    Plane const out = is_direct ? tile.to : Plane{after.data(), tile.to.dtype, tile.columns, 1};
+    cast(in.data, in.dtype, out.data, out.dtype, tile.rows * tile.columns);
+    if (!is_direct) copy_bits_on_host({tile.to, out, tile.rows, tile.columns}, reuse);
+  });
+}
+
+SHARDLIB_BODY void copy_on_host(Piece const& to, Piece const& from, Reuse reuse) {
+  for_each_plane(to, from, [&](PlaneCopy const& plane) { copy_plane_on_host(plane, reuse); });
+}
+
+SHARDLIB_BODY void Copier::copy(Piece const& to, Piece const& from, NativeStream stream,
+                                Reuse reuse) {
+  if (group_.memory() != Memory::device) return copy_on_host(to, from, reuse);
+  bool const is_pageable = to.memory == Memory::host || from.memory == Memory::host;
+  bool const keeps_bits = to.dtype == from.dtype;
+  bool const has_kernel =
+      kernel_ != nullptr && !is_pageable &&
+      (keeps_bits || (is_training_dtype(to.dtype) && is_training_dtype(from.dtype)));
+  // CUDA would have these copies wait for the stream with no deadline.
+  if (is_pageable || (to.memory != Memory::device && from.memory != Memory::device))
+    group_.synchronize(stream);
+  for_each_plane(to, from, [&](PlaneCopy const& plane) {
+    Plane const& in = plane.from;
+    bool const is_in_order = keeps_bits && in.column_stride > 0 &&
+                             in.row_stride > (plane.columns - 1) * in.column_stride;
+    if (is_in_order && (has_contiguous_rows(plane) || !has_kernel))
+      return copy_by_engine(plane, stream);
+    if (has_kernel) return kernel_(plane, stream);
+    copy_through_host(plane, to.memory, from.memory, stream);
+  });
+}
+
+SHARDLIB_BODY void Copier::read(Piece const& piece, DType dtype, Index window,
+                                Callback<void(Range, void const*)> consume) {
+  bool const is_in_place =
+      piece.dtype == dtype && piece.memory != Memory::device && piece.is_contiguous();
+  Index const count = piece.box.numel();
+  group_.synchronize();
+  for (Index number = 0; number * window < count; ++number) {
+    Range const run = chunk(count, window, number);
+    if (is_in_place) {
+      consume(run, advance(piece.data, run.begin, dtype));
+      continue;
+    }
+    std::size_t const words = ceil_div(bytes_of(run.size(), dtype), sizeof(std::uint64_t));
+    if (window_.size() < words) window_ = std::vector<std::uint64_t>(words);
+    for (Piece const& staged : pieces_of_part({piece.box, window_.data(), dtype}, run))
+      copy(staged, piece, group_.stream());
+    consume(run, window_.data());
+  }
+}
+
+SHARDLIB_BODY void Copier::copy_by_engine(PlaneCopy const& plane, NativeStream stream) const {
+  if (has_contiguous_rows(plane)) return group_.copy_rows(rows_of(plane), stream);
+  for (Index row = 0; row < plane.rows; ++row) {
+    auto const as_column = [&](Plane const& end) {
+      return Plane{end.at(row, 0), end.dtype, end.column_stride, 1};
+    };
+    group_.copy_rows(rows_of({as_column(plane.to), as_column(plane.from), plane.columns, 1}),
+                     stream);
+  }
+}
+
+SHARDLIB_BODY void Copier::copy_through_host(PlaneCopy const& plane, Memory to, Memory from,
+                                             NativeStream stream) {
+  constexpr Index widest = 1024;
+  auto const budget = static_cast<Index>(staging_bytes_ / 2 / sizeof(std::uint64_t));
+  Index const most = std::clamp<Index>(budget, 1, plane.rows * plane.columns);
+  if (std::ssize(staging_) < 2 * most) staging_ = std::vector<std::uint64_t>(2 * most);
+  auto const transposed = [](PlaneCopy copy) {
+    std::swap(copy.to.row_stride, copy.to.column_stride);
+    std::swap(copy.from.row_stride, copy.from.column_stride);
+    std::swap(copy.rows, copy.columns);
+    return copy;
+  };
+  for_each_tile(plane, most, plane.rows == 1 ? most : widest, [&](PlaneCopy const& tile) {
+    PlaneCopy on_host = tile;
+    if (from == Memory::device) {
+      // The tile is staged in the order of the device's memory, which the copy engine needs.
+      bool const is_by_columns = tile.rows > 1 && tile.from.row_stride < tile.from.column_stride;
+      on_host.from = {staging_.data(), tile.from.dtype, is_by_columns ? 1 : tile.columns,
+                      is_by_columns ? tile.rows : 1};
+      PlaneCopy const down{on_host.from, tile.from, tile.rows, tile.columns};
+      group_.synchronize(stream);
+      copy_by_engine(is_by_columns ? transposed(down) : down, stream);
+    }
+    if (to == Memory::device) on_host.to = {staging_.data() + most, tile.to.dtype, tile.columns, 1};
+    group_.synchronize(stream);
+    copy_plane_on_host(on_host, Reuse::soon);
+    if (to == Memory::device)
+      copy_by_engine({tile.to, on_host.to, tile.rows, tile.columns}, stream);
+  });
+}
+
+}  // namespace shardlib::detail

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <shardlib/core/scope.hpp>
+#include <shardlib/tensor/holdings.hpp>
+
+#include <map>
+
+namespace shardlib {
+
+SHARDLIB_BODY Holdings::Holdings(SourceRef const& source)
+    : tensors{detail::held_tensors_of(source.shards())} {
+  HeldSource& held = sources.emplace_back(HeldSource{source});
+  for (Shard const& shard : source.shards()) {
+    if (held.touched.empty() || held.touched.back() != shard.tensor)
+      held.touched.push_back(shard.tensor);
+  }
+  held.filled = held.touched;
+  held.is_filled = true;
+}
+
+SHARDLIB_BODY Holdings::Holdings(std::initializer_list<Holdings> parts) {
+  for (Holdings const& part : parts) add(part);
+}
+
+SHARDLIB_BODY void Holdings::add(Holdings const& other) {
+  tensors.insert(tensors.end(), other.tensors.begin(), other.tensors.end());
+  sources.insert(sources.end(), other.sources.begin(), other.sources.end());
+}
+
+namespace detail {
+
+SHARDLIB_BODY std::vector<HeldTensor> held_tensors_of(std::span<Shard const> shards) {
+  std::vector<HeldTensor> tensors;
+  std::map<std::string_view, std::size_t> positions;
+  for (Shard const& shard : shards) {
+    TensorInfo const& info = *shard.tensor;
+    auto const [position, is_new] = positions.emplace(info.name, tensors.size());
+    if (is_new) tensors.push_back({info.name, info.shape, shard.dtype, {}, info.aliases});
+    HeldTensor& tensor = tensors[position->second];
+    if (tensor.shape != info.shape || tensor.dtype != shard.dtype)
+      throw UsageError("two tensors are called ", quote(info.name), ". Give each its own name.");
+    for (Piece const& piece : pieces_of({&shard, 1})) tensor.pieces.push_back(piece);
+  }
+  return tensors;
+}
+
+SHARDLIB_BODY void begin_access(std::span<HeldSource const> sources, NativeStream stream) {
+  for (HeldSource const& held : sources) {
+    // The library always ends its writes, so the source need not watch for one that is forgotten.
+    auto const access = std::exchange(held.status->access, SourceStatus::Access::open);
+    Scope const restore{[&] { held.status->access = access; }};
+    held.source.begin_access(stream);
+  }
+}
+
+inline void mark_as_written(HeldSource const& held, NativeStream stream) {
+  if (held.touched.empty()) return;
+  SourceStatus& status = *held.status;
+  status.was_loaded = true;
+  for (TensorInfo const* const tensor : held.filled) status.spoiled.erase(tensor);
+  // The source may have been spoiled in its other form, flat or not.
+  if (held.is_filled) status.spoiled.clear();
+  for (std::size_t i = 0; status.spoiled.empty() && i < status.followers.size(); ++i)
+    status.followers[i].after_load(stream);
+}
+
+SHARDLIB_BODY void overwrite(std::span<HeldSource const> sources, NativeStream stream,
+                             std::string_view verb, Callback<void()> prepare,
+                             Callback<void()> write) {
+  for (HeldSource const& held : sources) {
+    if (!held.touched.empty()) held.status->require_own_weights(verb);
+  }
+  auto const end_write = [&] {
+    for (HeldSource const& held : sources) held.source.end_write(stream);
+  };
+  auto const allow_spoiled = [&](bool is_allowed) {
+    for (HeldSource const& held : sources) held.status->is_being_loaded = is_allowed;
+  };
+  {
+    allow_spoiled(true);
+    Scope const writing{[&] { allow_spoiled(false); }};
+    begin_access(sources, stream);
+    prepare();
+    try {
+      write();
+    } catch (...) {
+      for (HeldSource const& held : sources) {
+        if (held.status->is_guarded)
+          held.status->spoiled.insert(held.touched.begin(), held.touched.end());
+      }
+      ignoring_errors(end_write);
+      throw;
+    }
+    end_write();
+  }
+  for (HeldSource const& held : sources) mark_as_written(held, stream);
+}
+
+}  // namespace detail
+}  // namespace shardlib
