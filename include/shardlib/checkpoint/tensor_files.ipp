@@ -1,7 +1,7 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/file_reader.hpp>
 #include <shardlib/checkpoint/disk/piece_reader.hpp>
-#include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
@@ -51,7 +51,7 @@ SHARDLIB_BODY void TensorFiles::read_as(std::string_view name, Range range, DTyp
                      detail::quote_path(path()), ", of shape ", tensor.shape, ", into ", count,
                      " values. Give a range inside it, and an array of that size.");
   }
-  index_->read(tensor, range, dtype, values);
+  detail::FileReader{*index_}.read(tensor, range, dtype, values);
 }
 
 SHARDLIB_BODY void TensorFiles::verify_headers() const {

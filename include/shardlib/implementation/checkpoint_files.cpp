@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/disk/checkpoint_folder.ipp>
 #include <shardlib/checkpoint/disk/export_folder.ipp>
+#include <shardlib/checkpoint/disk/file_reader.ipp>
 #include <shardlib/checkpoint/disk/file_set.ipp>
 #include <shardlib/checkpoint/disk/model_folder.ipp>
 #include <shardlib/checkpoint/disk/piece_reader.ipp>

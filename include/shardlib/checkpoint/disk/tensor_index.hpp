@@ -41,20 +41,13 @@ class TensorIndex {
   [[nodiscard]] std::vector<Overlap> locate(StoredTensor const& tensor,
                                             std::span<Piece const> wanted) const;
 
-  /// Fills pieces in host memory, as `dtype`. Pieces that share a chunk should come in order.
-  void read(StoredTensor const& tensor, std::span<Piece const> wanted, DType dtype) const;
-
-  /// Reads row-major elements of the whole tensor.
-  void read(StoredTensor const& tensor, Range range, DType dtype, void* values) const {
-    read(tensor, pieces_of_part({Box::whole(tensor.shape), values, dtype}, range), dtype);
-  }
+  /// Use `FileReader`, whose body this has.
+  void read(StoredTensor const& tensor, Range range, DType dtype, void* values) const;
 
   /// Checks that every file is there, with its size and header.
   void check_files() const;
   /// Checks that the pieces make up the tensor.
   void check_pieces(StoredTensor const& tensor) const;
-
-  void require_readable_as(StoredTensor const& tensor, DType wanted) const;
 
  private:
   [[nodiscard]] bool has_manifest() const { return manifest_.ranks > 0; }

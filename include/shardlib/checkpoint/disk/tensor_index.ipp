@@ -1,11 +1,9 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/model_folder.hpp>
-#include <shardlib/checkpoint/disk/piece_reader.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/core/box_index.hpp>
-#include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
 #include <set>
@@ -118,20 +116,6 @@ SHARDLIB_BODY std::vector<TensorIndex::Overlap> TensorIndex::locate(
   return overlaps;
 }
 
-SHARDLIB_BODY void TensorIndex::read(StoredTensor const& tensor, std::span<Piece const> wanted,
-                                     DType dtype) const {
-  require_readable_as(tensor, dtype);
-  for (Overlap const& overlap : locate(tensor, wanted)) {
-    PieceReader reader{files_.open(overlap.stored->file), *overlap.stored, tensor.dtype};
-    for (std::size_t const i : overlap.targets) {
-      for_each_common_run(
-          overlap.stored->box, wanted[i].box, [&](Index from, Index to, Index count) {
-            reader.read({from, from + count}, dtype, advance(wanted[i].data, to, dtype));
-          });
-    }
-  }
-}
-
 SHARDLIB_BODY void TensorIndex::check_files() const {
   for (std::size_t file = 0; file < files_.size(); ++file) static_cast<void>(files_.header(file));
   for (auto const& [name, file] : manifest_.files) {
@@ -142,14 +126,6 @@ SHARDLIB_BODY void TensorIndex::check_files() const {
 SHARDLIB_BODY void TensorIndex::check_pieces(StoredTensor const& tensor) const {
   Piece const whole{Box::whole(tensor.shape), nullptr, tensor.dtype};
   static_cast<void>(locate(tensor, {&whole, 1}));
-}
-
-SHARDLIB_BODY void TensorIndex::require_readable_as(StoredTensor const& tensor,
-                                                    DType wanted) const {
-  if (can_cast(tensor.dtype, wanted)) return;
-  throw FileError(quote(tensor.name), " in ", quote_path(path_), " is stored as ",
-                  tensor.format_dtype, ", which cannot be read as ", wanted, ". ", casting_rule,
-                  ": read it as ", tensor.dtype, '.');
 }
 
 SHARDLIB_BODY std::vector<StoredPiece const*> TensorIndex::candidates(

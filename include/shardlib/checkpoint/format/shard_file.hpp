@@ -2,7 +2,7 @@
 
 #include <shardlib/checkpoint/format/safetensors_format.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
-#include <shardlib/core/box.hpp>
+#include <shardlib/tensor/piece.hpp>
 
 #include <span>
 #include <string>
@@ -29,6 +29,9 @@ struct StoredPiece : HeaderEntry {
   std::string checksums{};
   /// The file's number in its `FileSet`.
   std::size_t file = 0;
+  /// The steps between neighbours in the file, in elements. They may be any that are not negative,
+  /// and `bytes` then runs from the first element to the end of the last.
+  Shape strides = row_major_strides(box.sizes);
 };
 
 /// Describes a piece that has no place in a file yet.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/tensor_index.hpp>
+#include <shardlib/checkpoint/disk/file_reader.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
 #include <shardlib/tensor/piece.hpp>
 

@@ -30,7 +30,7 @@ SHARDLIB_BODY void Loader::fill(AnyGroup const& group, LoadPlan::Match const& ma
   DType const dtype = match.held->dtype;
   std::vector<Piece> const pieces = pieces_of(match.held->shards);
   if (std::ranges::count(pieces, Memory::device, &Piece::memory) == 0) {
-    return index_->read(*match.stored.front(), pieces, dtype);
+    return FileReader{*index_}.read(*match.stored.front(), pieces);
   }
   for_each_batch(pieces, dtype, [&](std::span<Piece const> batch) {
     std::vector<Piece> const staged = stage(*match.stored.front(), batch, dtype, staged_);
@@ -70,7 +70,7 @@ SHARDLIB_BODY std::vector<Piece> Loader::stage(StoredTensor const& tensor,
     staged.push_back(
         {piece.box, std::exchange(next, advance(next, piece.box.numel(), dtype)), dtype});
   }
-  index_->read(tensor, staged, dtype);
+  FileReader{*index_}.read(tensor, staged);
   return staged;
 }
 
