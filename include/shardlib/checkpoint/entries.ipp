@@ -31,7 +31,7 @@ struct OwnArray {
       shard.box.offsets[0] = group.rank();
       shard.box.sizes[0] = 1;
     }
-    if (!shard.part.empty()) tensor.shards.push_back(shard);
+    tensor.pieces = pieces_of({&shard, 1});
     return {{std::move(tensor)}};
   }
 };

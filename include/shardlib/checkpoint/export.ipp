@@ -73,8 +73,9 @@ SHARDLIB_BODY void export_weights(AnyGroup const& group, std::filesystem::path c
         }
       };
       TensorInfo const shown = tensor.info();
-      for (Shard shard : tensor.shards) {
-        shard.tensor = &shown;
+      for (Piece const& piece : detail::to_read(tensor, group.rank()).pieces) {
+        Shard const shard{&shown,      piece.box,    {0, piece.box.numel()}, piece.data,
+                          piece.dtype, piece.memory, piece.primary};
         if (shard.primary) detail::read_shard(group, shard, put, options.staging_bytes);
       }
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/options.hpp>
+#include <shardlib/tensor/piece.hpp>
 #include <shardlib/tensor/source_ref.hpp>
 
 #include <memory>
@@ -41,19 +42,21 @@ struct Origin {
   std::vector<std::string> plain_names{};
 };
 
-/// One tensor of a state, with this rank's shards of it.
+/// One tensor of a state, with this rank's pieces of it.
 struct ListedTensor {
   std::vector<std::string> names;  ///< The name that it is stored under, then its aliases.
   Shape shape;                     ///< The shape of the whole tensor.
-  DType dtype;                     ///< The dtype of its shards in memory.
+  DType dtype;                     ///< The dtype of its pieces in memory.
   DType stored_dtype = dtype;      ///< The dtype that it is saved in.
-  /// The shards that have elements. Their boxes lie in `shape`, and their `tensor` is the origin's.
-  std::vector<Shard> shards{};
+  /// What this rank holds of it. None is empty, and they may have any strides.
+  std::vector<Piece> pieces{};
   ViewChoice view{};         ///< Whether it is saved as shards or whole.
   bool per_rank = false;     ///< Row r is the private state of rank r.
   bool is_flat = false;      ///< It is a flat buffer of the local view.
   bool keeps_dtype = false;  ///< `cast_to` passes it over, because rounding would change the run.
   Origin origin{};           ///< The source that it came from.
+  /// If set, it is stored with one scale for each tile of this shape.
+  std::optional<Shape> scaled_tile{};
 
   /// The first of its names.
   [[nodiscard]] std::string const& name() const { return names.front(); }
@@ -103,6 +106,10 @@ namespace detail {
 
 /// Groups shards by their tensors' names.
 std::vector<ListedTensor> tensors_of(std::span<Shard const> shards);
+
+/// What a save, an export or a state dict reads of a tensor. Where the stored tensor is larger than
+/// the held one, some pieces are zeros on the host, with strides of zero.
+HeldTensor to_read(ListedTensor const& tensor, int rank);
 
 Listing list_source(SourceRef const& source, ViewRequest const& request);
 

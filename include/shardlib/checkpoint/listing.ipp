@@ -45,7 +45,7 @@ inline std::optional<std::string> follow(Origin& origin, std::string const& name
 SHARDLIB_BODY std::vector<ListedTensor> tensors_of(std::span<Shard const> shards) {
   std::vector<ListedTensor> tensors;
   std::map<std::string_view, std::size_t> positions;
-  for (Shard shard : shards) {
+  for (Shard const& shard : shards) {
     TensorInfo const& info = *shard.tensor;
     auto const [position, is_new] = positions.emplace(info.name, tensors.size());
     if (is_new) {
@@ -57,11 +57,14 @@ SHARDLIB_BODY std::vector<ListedTensor> tensors_of(std::span<Shard const> shards
     if (tensor.shape != info.shape || tensor.dtype != shard.dtype) {
       throw UsageError("two tensors are called ", quote(info.name), ". Give each its own name.");
     }
-    shard.tensor = tensor.origin.tensor;
     tensor.keeps_dtype |= shard.keeps_dtype;
-    if (!shard.part.empty()) tensor.shards.push_back(shard);
+    for (Piece const& piece : pieces_of({&shard, 1})) tensor.pieces.push_back(piece);
   }
   return tensors;
+}
+
+SHARDLIB_BODY HeldTensor to_read(ListedTensor const& tensor, int /*rank*/) {
+  return {tensor.name(), tensor.shape, tensor.dtype, tensor.pieces, tensor.info().aliases};
 }
 
 /// The local view of a model: its flat buffers, and a value that fails to load under another
@@ -137,14 +140,10 @@ SHARDLIB_BODY void check_edits(Listing& listing) {
                        ", as ", tensor.stored_dtype, ". ", casting_rule,
                        ": leave its dtype alone.");
     }
-    for (Shard const& shard : tensor.shards) {
-      if (shard.tensor != tensor.origin.tensor) {
-        throw UsageError("a view has given ", quote(tensor.name()), " the shards of another ",
-                         "tensor. Copy the listed tensor that has them, and edit the copy.");
-      }
-      if (shard.dtype == tensor.dtype && shard.box.fits_in(tensor.shape)) continue;
+    for (Piece const& piece : tensor.pieces) {
+      if (piece.dtype == tensor.dtype && piece.box.fits_in(tensor.shape)) continue;
       throw ShapeError("a view lists ", quote(tensor.name()), " as ", tensor.dtype, ' ',
-                       tensor.shape, ", but it has the shard ", shard.dtype, ' ', shard.box,
+                       tensor.shape, ", but it has the shard ", piece.dtype, ' ', piece.box,
                        ". Use `stored_dtype` to convert a tensor, and `rows` to cut one.");
     }
   }
@@ -163,22 +162,18 @@ SHARDLIB_BODY ListedTensor ListedTensor::rows(Range range, std::string new_name)
     sizes[0] = 1;
     return Range{some.begin * sizes.numel(), some.end * sizes.numel()};
   };
-  auto const shifted = [](Range some, Index by) { return Range{some.begin + by, some.end + by}; };
   ListedTensor cut = *this;
   cut.names = {std::move(new_name)};
   cut.shape[0] = range.size();
-  cut.origin.part = shifted(elements_of(range, shape), origin.part.begin);
-  cut.shards.clear();
-  for (Shard shard : shards) {
-    Range const common = detail::clamp(range, detail::extent_of(shard.box, 0));
-    Range const in_box = elements_of(shifted(common, -shard.box.offsets[0]), shard.box.sizes);
-    Range const held = detail::clamp(in_box, shard.part);
-    if (held.empty()) continue;
-    shard.data = detail::advance(shard.data, held.begin - shard.part.begin, dtype);
-    shard.part = shifted(held, -in_box.begin);
-    shard.box.offsets[0] = common.begin - range.begin;
-    shard.box.sizes[0] = common.size();
-    cut.shards.push_back(shard);
+  Range const elements = elements_of(range, shape);
+  cut.origin.part = {origin.part.begin + elements.begin, origin.part.begin + elements.end};
+  cut.pieces.clear();
+  Box kept = Box::whole(cut.shape);
+  kept.offsets[0] = range.begin;
+  for (Piece const& piece : pieces) {
+    Piece part = piece.within(kept);
+    part.box.offsets[0] -= range.begin;
+    if (part.box.numel() > 0) cut.pieces.push_back(part);
   }
   return cut;
 }

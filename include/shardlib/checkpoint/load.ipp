@@ -27,7 +27,7 @@ inline constexpr std::size_t cheap_to_verify_bytes = std::size_t{256} << 10;
 inline std::size_t bytes_to_load(LoadPlan const& plan) {
   std::size_t bytes = 0;
   for (auto const& match : plan.matches()) {
-    for (Shard const& shard : match.held->shards) bytes += bytes_of(shard.part.size(), shard.dtype);
+    for (Piece const& piece : match.held->pieces) bytes += bytes_of(piece.box.numel(), piece.dtype);
   }
   return bytes;
 }

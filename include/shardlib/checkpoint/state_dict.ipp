@@ -21,7 +21,7 @@ namespace detail {
 /// This rank's slice of a flat buffer. A replica has none, and nor has a rank whose slice is empty.
 inline std::optional<Box> primary_slice(ListedTensor const& held) {
   std::optional<Box> slice;
-  for (Piece const& piece : pieces_of(held.shards)) {
+  for (Piece const& piece : held.pieces) {
     if (!piece.primary || !std::exchange(slice, piece.box)) continue;
     throw UsageError("a rank holds several slices of ", quote(held.name()),
                      ", and a state dict has room for one. Use a ShardedView.");
@@ -117,8 +117,8 @@ SHARDLIB_BODY StateDict state_dict(AnyGroup const& group, State const& state) {
   for (ListedTensor const& held : listing.tensors) {
     StateDict::Tensor entry{};
     group.host().together("a state dict", [&] { entry = detail::make_entry(group, held); });
-    mover.run(held.name(), held.shape, held.dtype, detail::pieces_of(held.shards), entry.dtype,
-              detail::pieces_of(entry));
+    mover.run(held.name(), held.shape, held.dtype, detail::to_read(held, group.rank()).pieces,
+              entry.dtype, detail::pieces_of(entry));
     if (held.view.rank0_only && group.rank() != 0) continue;
     for (std::string const& name : held.names) dict.tensors[name] = entry;
   }
@@ -164,7 +164,7 @@ SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const&
   detail::writing(group, listing, plan.written(), [&] {
     for (std::size_t i = 0; auto const& [held, names] : plan.matches()) {
       mover.run(names.front()->name, held->shape, names.front()->dtype, sources[i++], held->dtype,
-                detail::pieces_of(held->shards));
+                held->pieces);
     }
     plan.assign_values();
   });

@@ -26,6 +26,7 @@ inline std::string describe_entries(Listing const& listing) {
         concat(quote(join(tensor.names, " = ")), ' ', tensor.dtype, ' ', tensor.shape,
                part.begin == 0 ? "" : concat(" from element ", part.begin),
                tensor.stored_dtype == tensor.dtype ? "" : concat(" as ", tensor.stored_dtype),
+               tensor.scaled_tile ? concat(" scaled by tiles of ", *tensor.scaled_tile) : "",
                views.at(static_cast<std::size_t>(tensor.view.kind)),
                tensor.view.rank0_only ? " on rank 0" : "", tensor.per_rank ? " per rank\n" : "\n");
   }

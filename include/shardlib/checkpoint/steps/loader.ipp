@@ -10,7 +10,7 @@ namespace shardlib::detail {
 
 SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
   StoredTensor const& first = *match.stored.front();
-  std::vector<Piece> pieces = pieces_of(match.held->shards);
+  std::vector<Piece> pieces = match.held->pieces;
   for (TensorIndex::Overlap const& overlap : index_->locate(first, pieces)) {
     auto const file = index_->files().open(overlap.stored->file);
     HeaderEntry const& stored = *overlap.stored;
@@ -28,7 +28,7 @@ SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
 
 SHARDLIB_BODY void Loader::fill(AnyGroup const& group, LoadPlan::Match const& match) {
   DType const dtype = match.held->dtype;
-  std::vector<Piece> const pieces = pieces_of(match.held->shards);
+  std::vector<Piece> const& pieces = match.held->pieces;
   if (std::ranges::count(pieces, Memory::device, &Piece::memory) == 0) {
     return FileReader{*index_}.read(*match.stored.front(), pieces);
   }

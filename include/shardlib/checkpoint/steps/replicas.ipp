@@ -5,8 +5,7 @@
 #include <shardlib/checkpoint/steps/replicas.hpp>
 #include <shardlib/core/hash.hpp>
 #include <shardlib/core/json.hpp>
-#include <shardlib/tensor/piece.hpp>
-#include <shardlib/tensor/shard_io.hpp>
+#include <shardlib/tensor/copier.hpp>
 
 #include <algorithm>
 #include <map>
@@ -30,7 +29,7 @@ SHARDLIB_BODY void require_covered(HostChannel const& host, Listing const& listi
     std::uint64_t balance = 0;
     for (ListedTensor const& tensor : tensors) {
       std::uint64_t own = host.rank() == 0 ? 0 - tiling_mark(Box::whole(tensor.shape)) : 0;
-      for (Piece const& piece : pieces_of(tensor.shards))
+      for (Piece const& piece : to_read(tensor, host.rank()).pieces)
         own += piece.primary ? tiling_mark(piece.box) : 0;
       balance += own * (hash_text(tensor.name()) | 1U);
     }
@@ -40,7 +39,8 @@ SHARDLIB_BODY void require_covered(HostChannel const& host, Listing const& listi
   for (ListedTensor const& tensor : listing.tensors) {
     if (is_covered({&tensor, 1})) continue;
     std::uint64_t own = 0;
-    for (Shard const& shard : tensor.shards) own += shard.primary ? shard.part.size() : 0;
+    for (Piece const& piece : to_read(tensor, host.rank()).pieces)
+      own += piece.primary ? piece.box.numel() : 0;
     throw ShapeError(
         "the primary shards of ", quote(tensor.name()), " hold ", sum_over_ranks(host, what, own),
         " elements, but must hold each of the ", tensor.shape.numel(), " of ", tensor.shape,
@@ -56,7 +56,7 @@ SHARDLIB_BODY void require_equal_replicas(AnyGroup const& group, Listing const& 
   for (std::uint32_t i = 0; i < listing.tensors.size(); ++i) {
     ListedTensor const& tensor = listing.tensors[i];
     bool const is_trusted = tensor.origin.status && tensor.origin.status->keeps_replicas_equal;
-    if (!is_trusted && !std::ranges::all_of(tensor.shards, &Shard::primary)) own.push_back(i);
+    if (!is_trusted && !std::ranges::all_of(tensor.pieces, &Piece::primary)) own.push_back(i);
   }
   std::set<std::uint32_t> replicated;
   for (auto const& theirs : host.all_gather_lists(what, own))
@@ -67,19 +67,15 @@ SHARDLIB_BODY void require_equal_replicas(AnyGroup const& group, Listing const& 
     std::uint64_t tensor, place, values;
   };
   std::vector<Digest> digests;
+  Copier copier{group, checksum_chunk_bytes};
   for (std::uint32_t const i : replicated) {
-    TensorInfo const shown = listing.tensors[i].info();
-    for (Shard shard : listing.tensors[i].shards) {
-      shard.tensor = &shown;
+    for (Piece const& piece : listing.tensors[i].pieces) {
       std::string sums;
-      read_shard(
-          group, shard,
-          [&](Range run, void const* data) {
-            sums += checksum_of(data, bytes_of(run.size(), shard.dtype));
-            sums = checksum_of(sums);
-          },
-          checksum_chunk_bytes);
-      digests.push_back({i, hash_text(concat(shard.box, shard.part)), hash_text(sums)});
+      auto const window = static_cast<Index>(checksum_chunk_bytes / size_of(piece.dtype));
+      copier.read(piece, piece.dtype, window, [&](Range run, void const* values) {
+        sums = checksum_of(sums + checksum_of(values, bytes_of(run.size(), piece.dtype)));
+      });
+      digests.push_back({i, hash_text(concat(piece.box)), hash_text(sums)});
     }
   }
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::pair<std::uint64_t, int>> first_seen;

@@ -76,8 +76,8 @@ SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
                tensor.dtype};
     }
     if (mover && is_saved_whole(tensor))
-      mover->run(tensor.name(), tensor.shape, tensor.dtype, pieces_of(tensor.shards), tensor.dtype,
-                 plan_.pieces[i]);
+      mover->run(tensor.name(), tensor.shape, tensor.dtype, to_read(tensor, rank_).pieces,
+                 tensor.dtype, plan_.pieces[i]);
   }
   group.synchronize();
 }
@@ -181,7 +181,7 @@ SHARDLIB_BODY void SaveJob::write_whole_file(AnyGroup const& group) const {
     for_each_window(tensor, whole, [&](Range range) {
       staging.resize(rank_ == 0 ? bytes_of(range.size(), tensor.dtype) : 0);
       mover.run(
-          tensor.name(), tensor.shape, tensor.dtype, pieces_of(tensor.shards), tensor.dtype,
+          tensor.name(), tensor.shape, tensor.dtype, to_read(tensor, rank_).pieces, tensor.dtype,
           pieces_of_part({whole, staging.data(), tensor.dtype}, rank_ == 0 ? range : Range{}));
       on_first([&] {
         for (auto const& name : tensor.names)

@@ -12,7 +12,7 @@ inline std::vector<Piece> pieces_to_write(ListedTensor const& tensor, int rank) 
     return rank == 0 ? std::vector<Piece>{{Box::whole(tensor.shape), nullptr, tensor.dtype}}
                      : std::vector<Piece>{};
   }
-  std::vector<Piece> primary = pieces_of(tensor.shards);
+  std::vector<Piece> primary = to_read(tensor, rank).pieces;
   std::erase_if(primary, [](Piece const& piece) { return !piece.primary; });
   return primary;
 }
