@@ -23,6 +23,8 @@ struct ExportOptions {
   /// Replace another model too, with its config and its tokenizer. An earlier export of this one is
   /// always replaced.
   bool replaces_other_model = false;
+  /// The most bytes of tensors in one file. A larger tensor gets a file of its own.
+  std::uint64_t max_file_bytes = default_max_file_bytes;
 };
 
 /// Collective. Writes a Hugging Face folder: `folder`/model.safetensors, with the same bytes for

@@ -20,6 +20,8 @@ struct MergeOptions {
   std::size_t staging_bytes = std::size_t{16} << 20;
   /// Replace another model in the folder too, as in `ExportOptions`.
   bool replaces_other_model = false;
+  /// The most bytes of tensors in one file, as in `ExportOptions`.
+  std::uint64_t max_file_bytes = default_max_file_bytes;
 };
 
 /// Writes whole tensors as a plain Hugging Face folder, with what `read_model_files` finds beside

@@ -7,6 +7,9 @@
 
 namespace shardlib {
 
+/// How many bytes of tensors an export or a merge puts in one file, unless it is told: 5 GB.
+inline constexpr std::uint64_t default_max_file_bytes = 5'000'000'000;
+
 /// What a model needs beside its weights.
 struct ModelFiles {
   /// Its configs, its tokenizer, its chat template and its own code.
