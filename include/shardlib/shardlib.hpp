@@ -3,6 +3,7 @@
 /// @file
 /// All that needs no CUDA, NCCL or MPI. A file compiles sooner if it includes only what it uses.
 
+#include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/merge.hpp>

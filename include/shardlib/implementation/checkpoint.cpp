@@ -1,6 +1,7 @@
 // Saving, loading and exporting.
 
 #include <shardlib/checkpoint/background.ipp>
+#include <shardlib/checkpoint/block_scaled.ipp>
 #include <shardlib/checkpoint/entries.ipp>
 #include <shardlib/checkpoint/export.ipp>
 #include <shardlib/checkpoint/listing.ipp>

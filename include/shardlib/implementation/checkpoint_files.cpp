@@ -7,6 +7,7 @@
 #include <shardlib/checkpoint/disk/model_folder.ipp>
 #include <shardlib/checkpoint/disk/piece_reader.ipp>
 #include <shardlib/checkpoint/disk/same_model.ipp>
+#include <shardlib/checkpoint/disk/scale_finder.ipp>
 #include <shardlib/checkpoint/disk/shard_writer.ipp>
 #include <shardlib/checkpoint/disk/tensor_index.ipp>
 #include <shardlib/checkpoint/format/checksum.ipp>
@@ -16,6 +17,7 @@
 #include <shardlib/checkpoint/format/safetensors_format.ipp>
 #include <shardlib/checkpoint/format/safetensors_reader.ipp>
 #include <shardlib/checkpoint/format/safetensors_writer.ipp>
+#include <shardlib/checkpoint/format/scaled_tiles.ipp>
 #include <shardlib/checkpoint/format/shard_file.ipp>
 #include <shardlib/checkpoint/format/stored_tensor.ipp>
 #include <shardlib/checkpoint/model_files.ipp>

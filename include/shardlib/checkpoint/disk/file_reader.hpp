@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/scale_finder.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
 #include <shardlib/tensor/mover.hpp>
 

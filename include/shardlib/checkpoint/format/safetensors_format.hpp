@@ -107,10 +107,10 @@ Item const* sort_and_find_repeat(std::vector<Item>& items) {
 
 /// The item of this name, or null.
 /// @pre The items are sorted by name.
-template <class Item>
-Item const* find_by_name(std::vector<Item> const& items, std::string_view name) {
+template <class Items>
+typename Items::value_type const* find_by_name(Items const& items, std::string_view name) {
   auto const found = std::ranges::lower_bound(
-      items, name, {}, [](Item const& item) { return std::string_view{item.name}; });
+      items, name, {}, [](auto const& item) { return std::string_view{item.name}; });
   return found != items.end() && found->name == name ? &*found : nullptr;
 }
 
