@@ -21,9 +21,9 @@ inline constexpr std::string_view scales_suffix = "_scale_inv";
 /// Whether reading the tensor as `wanted` applies scales, in place of giving its bits.
 bool dequantizes(StoredTensor const& tensor, DType wanted);
 
-/// The codes that `scales` is named after, or null.
+/// The codes whose scales would have this name, or null.
 /// @pre The tensors are sorted by name.
-StoredTensor const* codes_of(StoredTensor const& scales, std::span<StoredTensor const> tensors);
+StoredTensor const* codes_of(std::string_view name, std::span<StoredTensor const> tensors);
 
 /// The scales of the tiles that a box meets, as a box of the tensor of scales.
 Box scales_box(Box const& box, Shape const& tile);

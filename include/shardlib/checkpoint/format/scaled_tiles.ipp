@@ -16,9 +16,8 @@ SHARDLIB_BODY bool dequantizes(StoredTensor const& tensor, DType wanted) {
   return tensor.format_dtype == codes_dtype && is_floating(wanted);
 }
 
-SHARDLIB_BODY StoredTensor const* codes_of(StoredTensor const& scales,
+SHARDLIB_BODY StoredTensor const* codes_of(std::string_view name,
                                            std::span<StoredTensor const> tensors) {
-  std::string_view name = scales.name;
   if (!name.ends_with(scales_suffix)) return nullptr;
   name.remove_suffix(scales_suffix.size());
   StoredTensor const* const codes = find_by_name(tensors, name);
