@@ -12,17 +12,17 @@ write_basic_package_version_file(package/shardlibConfigVersion.cmake
   COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
 file(RELATIVE_PATH shardlib_pc_to_include
      ${CMAKE_INSTALL_FULL_DATADIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-configure_file(cmake/shardlib.pc.in package/shardlib.pc @ONLY)
-configure_file(cmake/shardlib-compiled.pc.in package/shardlib-compiled.pc @ONLY)
+foreach(module shardlib shardlib-compiled shardlib-torch-files)
+  configure_file(cmake/${module}.pc.in package/${module}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/package/${module}.pc
+          DESTINATION ${CMAKE_INSTALL_DATADIR}/pkgconfig)
+endforeach()
 
 install(DIRECTORY include/shardlib TYPE INCLUDE)
 install(FILES cmake/ShardlibCompiled.cmake cmake/ShardlibDependencies.cmake cmake/ShardlibTargets.cmake
               ${PROJECT_BINARY_DIR}/package/shardlibConfig.cmake
               ${PROJECT_BINARY_DIR}/package/shardlibConfigVersion.cmake
         DESTINATION ${shardlib_package_dir})
-install(FILES ${PROJECT_BINARY_DIR}/package/shardlib.pc
-              ${PROJECT_BINARY_DIR}/package/shardlib-compiled.pc
-        DESTINATION ${CMAKE_INSTALL_DATADIR}/pkgconfig)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_SKIP_INSTALL_ALL_DEPENDENCY ON)

@@ -5,6 +5,7 @@
 #   programs_cpu        those, and the compiled library
 #   programs_with_mpi   the same, with MPI if it was found
 #   programs_gpu        the same, on NCCL
+#   programs_torch      the readers of PyTorch's files, compiled once, if minizip was found
 #   programs_csv        libcsv, for the reader of graphs, if it was found
 
 if(TARGET shardlib::cuda)
@@ -46,6 +47,13 @@ add_library(programs_with_mpi INTERFACE)
 target_link_libraries(programs_with_mpi INTERFACE programs_cpu)
 if(TARGET shardlib_mpi)
   target_link_libraries(programs_with_mpi INTERFACE shardlib_mpi shardlib::mpi)
+endif()
+
+if(TARGET shardlib::torch_files)
+  shardlib_add_part(programs_torch ${PROJECT_SOURCE_DIR}/include torch_files.cpp)
+  target_link_libraries(programs_torch PUBLIC shardlib::minizip programs_cpu)
+else()
+  add_library(programs_torch INTERFACE)
 endif()
 
 find_path(CSV_INCLUDE_DIR csv.h)

@@ -166,8 +166,14 @@ TEST_CASE_FIXTURE(Files, "a shape whose tiling mark is zero still needs its piec
 TEST_CASE_FIXTURE(Files, "what is not a safetensors file gets a hint") {
   check_refused(path() / "absent", {"absent", "No such file"});
   check_refused(path(), {"no safetensors file"});
-  check_refused(put(path() / "pytorch_model.bin", "PK\3\4abcdefgh"), {"torch.save"});
-  check_refused(path(), {"pytorch_model.bin", "save_pretrained"});
+  check_refused(put(path() / "old.pt", "\x80\2\x8a\x0al\xfc\x9c\x46"), {"before PyTorch 1.6"});
+  check_refused(path(), {"'old.pt'", "its own path"});
+  check_refused(put(path() / "__0_0.distcp", "PK\3\4abcdefgh"), {"Give its folder"});
+  check_refused(path(), {"no .metadata"});
+  put(path() / ".metadata", "");
+  check_refused(path(), {"shardlib::torch_files"});  // which this program does not link
+  put(path() / "pytorch_model.bin", "PK\3\4abcdefgh");
+  check_refused(path(), {"pytorch_model.bin", "shardlib::torch_files"});
   REQUIRE(::mkfifo((path() / "pipe").c_str(), 0600) == 0);
   check_refused(path() / "pipe", {"not a regular file"});
   refuses("version https://git-lfs.github.com/spec/v1\noid sha256:00\n", {"git lfs pull"});

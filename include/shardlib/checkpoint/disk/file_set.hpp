@@ -1,9 +1,10 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/checkpoint_folder.hpp>
-#include <shardlib/checkpoint/format/shard_file.hpp>
+#include <shardlib/checkpoint/disk/file_header.hpp>
 #include <shardlib/storage/file.hpp>
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <mutex>
@@ -17,21 +18,25 @@ namespace shardlib::detail {
 /// Checks a file's size and checksum against the manifest. It reads no tensor's values.
 void require_listed(Path const& path, Manifest::FileEntry const& listed);
 
-/// Safetensors files whose headers are read when first needed. Only so many stay open, because a
+/// Files of tensors, whose headers are read when first needed. Only so many stay open, because a
 /// checkpoint may have thousands. Threads may share one.
 class FileSet {
  public:
-  struct Header {
-    std::string checksum;
-    Index file_bytes;
-    /// The file's pieces, sorted by name.
-    std::vector<StoredPiece> pieces;
-    /// The metadata, without the keys that describe the file itself.
-    Values notes;
-  };
+  using Header = FileHeader;
 
   /// Returns the file's number.
   std::size_t add(Path path, std::optional<Manifest::FileEntry> listed = {});
+
+  /// Adds a file of a distributed checkpoint, with what the metadata says of it, and returns that.
+  /// Each piece is ready to be read after `open_chunk`, and all are after `header`.
+  Header const& add_chunks(Path path, Header header);
+  /// Finds the values of a piece, if they lie in an archive that has not been opened yet.
+  void open_chunk(StoredPiece const& piece) const;
+
+  /// The storage that a piece of a PyTorch file lies in. It is empty for any other piece.
+  [[nodiscard]] ZipEntry storage_of(StoredPiece const& piece) const;
+  /// Whether any header that has been read is of a PyTorch file.
+  [[nodiscard]] bool has_pytorch_file() const { return has_pytorch_file_; }
 
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
   [[nodiscard]] Path const& path(std::size_t number) const { return entries_[number].path; }
@@ -55,13 +60,17 @@ class FileSet {
     std::shared_ptr<File const> file{};
     std::optional<std::pair<dev_t, ino_t>> identity{};
     std::optional<Header> header{};
+    /// Some of the header's pieces may still be whole archives.
+    bool has_closed_chunks = false;
   };
 
   std::shared_ptr<File const> open_locked(std::size_t number) const;
+  void open_chunk_locked(Header& header, StoredPiece& piece) const;
 
   mutable std::mutex mutex_;
   mutable std::deque<Entry> entries_;
   mutable std::deque<std::size_t> open_;
+  mutable std::atomic<bool> has_pytorch_file_ = false;
 };
 
 /// Throws unless a piece of those files has the tensor's dtype, and lies inside it.

@@ -26,16 +26,30 @@ SHARDLIB_BODY WeightIndex read_index(Path const& path) {
   return parse_index(read_json_text(File::open(path), subject), subject);
 }
 
+inline constexpr std::string_view torch_weights_name = "pytorch_model.bin";
+inline constexpr std::string_view torch_index_name = "pytorch_model.bin.index.json";
+
+/// The names that end so, and are not hidden.
+inline std::vector<std::string> ending_with(std::vector<std::string> names, std::string_view end) {
+  std::erase_if(names, [&](std::string const& name) {
+    return name.starts_with('.') || !name.ends_with(end);
+  });
+  return names;
+}
+
 [[noreturn]] inline void refuse_folder_without_weights(Path const& folder,
                                                        std::vector<std::string> const& names) {
-  auto const pickle = std::ranges::find_if(names, [](std::string const& name) {
-    return name.starts_with("pytorch_model") && name.ends_with(".bin");
-  });
-  if (pickle != names.end()) {
-    throw FileError(quote_path(folder), " holds ", quote(*pickle),
-                    ", a Python pickle, and no safetensors file. Download the model's "
-                    "safetensors files, or open it in transformers and call "
-                    "save_pretrained.");
+  if (!ending_with(names, distributed_suffix).empty()) {
+    throw FileError(quote_path(folder), " is a distributed checkpoint with no ",
+                    distributed_metadata_name,
+                    ". Copy that hidden file too. If there is none, the ",
+                    "save did not finish, or was made with `use_collectives` off: save again.");
+  }
+  for (char const* const suffix : {".pt", ".pth", ".bin", ".ckpt"}) {
+    if (auto const found = ending_with(names, suffix); !found.empty()) {
+      throw FileError(quote_path(folder), " holds no safetensors file, and no ", torch_weights_name,
+                      ". To read a file such as ", quote(found.front()), ", give its own path.");
+    }
   }
   bool const is_run =
       std::ranges::any_of(names, [](auto& name) { return name.starts_with("step-"); });
@@ -44,25 +58,37 @@ SHARDLIB_BODY WeightIndex read_index(Path const& path) {
                          : "Give a checkpoint, a model's folder or a safetensors file.");
 }
 
+SHARDLIB_BODY bool is_distributed_checkpoint(Path const& folder) {
+  std::error_code ignored;
+  if (!is_regular_file(folder / distributed_metadata_name, ignored)) return false;
+  return !find_index(folder) && !is_present(folder / torch_weights_name) &&
+         ending_with(list_folder(folder), safetensors_suffix).empty();
+}
+
 SHARDLIB_BODY std::optional<Path> find_index(Path const& folder) {
   if (is_present(folder / index_name)) return folder / index_name;
-  std::vector<std::string> names = list_folder(folder);
-  std::erase_if(names, [](std::string const& name) {
-    return name.starts_with('.') || !name.ends_with(".safetensors.index.json");
-  });
-  if (names.size() != 1 || is_present(folder / weights_name)) return std::nullopt;
-  return folder / names[0];
+  std::vector<std::string> const names = list_folder(folder);
+  std::vector<std::string> const indexes = ending_with(names, ".safetensors.index.json");
+  if (indexes.size() == 1 && !is_present(folder / weights_name)) return folder / indexes[0];
+  // transformers, too, takes the one file before an index.
+  if (is_present(folder / torch_index_name) && !is_present(folder / torch_weights_name) &&
+      ending_with(names, safetensors_suffix).empty())
+    return folder / torch_index_name;
+  return std::nullopt;
 }
 
 SHARDLIB_BODY std::vector<std::string> list_weight_files(Path const& folder) {
   std::vector<std::string> const names = list_folder(folder);
   std::vector<std::string> found;
-  for (std::string const& name : names) {
+  for (std::string const& name : ending_with(names, safetensors_suffix)) {
     std::string const plain = concat(name.substr(0, name.find('.')), safetensors_suffix);
     bool const is_variant = plain != name && std::ranges::binary_search(names, plain);
-    if (name.ends_with(safetensors_suffix) && !name.starts_with('.') && !is_variant)
-      found.push_back(name);
+    if (!is_variant) found.push_back(name);
   }
+  if (!found.empty()) return found;
+  if (is_present(folder / torch_weights_name)) return {std::string{torch_weights_name}};
+  found = ending_with(names, ".bin");
+  std::erase_if(found, [](std::string const& name) { return !name.starts_with("pytorch_model-"); });
   if (found.empty()) refuse_folder_without_weights(folder, names);
   return found;
 }
@@ -70,7 +96,7 @@ SHARDLIB_BODY std::vector<std::string> list_weight_files(Path const& folder) {
 SHARDLIB_BODY void require_whole_series(Path const& folder, std::vector<std::string> const& names) {
   for (std::string const& name : names) {
     std::size_t const of = name.rfind("-of-");
-    if (of == std::string::npos || of < 5 || name.size() != of + 9 + safetensors_suffix.size()) {
+    if (of == std::string::npos || of < 5 || name.rfind('.') != of + 9) {
       continue;
     }
     if ((name.substr(of - 5, 5) + name.substr(of + 4, 5)).find_first_not_of("0123456789") !=

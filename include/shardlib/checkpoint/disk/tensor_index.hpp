@@ -12,7 +12,8 @@
 
 namespace shardlib::detail {
 
-/// The tensors of a checkpoint or of any safetensors files, and where their pieces are.
+/// The tensors of a checkpoint, of any safetensors files or of PyTorch's, and where their pieces
+/// are.
 class TensorIndex {
  public:
   /// A stored piece that holds some of what is wanted.
@@ -31,9 +32,12 @@ class TensorIndex {
 
   /// For files with no manifest, `ranks` is zero and the values are the files' metadata.
   [[nodiscard]] Manifest const& manifest() const { return manifest_; }
+  /// What the objects of PyTorch's files are that are neither tensors nor values, by name.
+  [[nodiscard]] Values const& passed_over() const { return passed_over_; }
+  [[nodiscard]] bool is_from_pytorch() const { return files_.has_pytorch_file(); }
 
-  /// A checksum by which ranks compare what they load. It covers a checkpoint's manifest, or else
-  /// the headers and a sample of the values.
+  /// A checksum by which ranks compare what they load. It covers a checkpoint's manifest or
+  /// metadata, or else the headers and a sample of the values.
   [[nodiscard]] std::string identity() const;
 
   /// Finds the stored pieces that meet the wanted ones, and throws unless they cover them. It
@@ -57,8 +61,10 @@ class TensorIndex {
   [[nodiscard]] std::vector<StoredPiece const*> candidates(StoredTensor const& tensor,
                                                            std::span<Box const> boxes) const;
   void open_checkpoint();
+  void open_distributed();
   void open_folder(bool every_file);
   void open_alone(Path const& path);
+  void take_notes(FileHeader const& header);
   std::size_t open_whole(Path const& path);
   void open_indexed(Path const& index);
 
@@ -66,6 +72,9 @@ class TensorIndex {
   FileSet files_;
   std::vector<StoredTensor> tensors_;  // sorted by name
   Manifest manifest_;
+  Values passed_over_;
+  /// The checksum of a distributed checkpoint's metadata. It is empty for other files.
+  std::string metadata_checksum_;
   std::multimap<Index, std::size_t> by_rank_;
   /// Each tensor's pieces, in the order of the files. It is filled only if there is no manifest.
   std::map<std::string_view, std::vector<StoredPiece const*>> pieces_;

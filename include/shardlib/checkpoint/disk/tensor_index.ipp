@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
+#include <shardlib/checkpoint/disk/torch_reader.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/core/box_index.hpp>
 
@@ -56,6 +57,10 @@ SHARDLIB_BODY TensorIndex::TensorIndex(Path const& path, bool every_file) try
       open_checkpoint();
       return;
     }
+    if (is_distributed_checkpoint(path_)) {
+      open_distributed();
+      return;
+    }
     open_folder(every_file);
   } else if (path_.native().ends_with(".index.json")) {
     open_indexed(path_);
@@ -70,9 +75,7 @@ SHARDLIB_BODY TensorIndex::TensorIndex(Path const& path, bool every_file) try
       reach(tensor, piece->box, files_.path(piece->file));
     require_tiling(files_, path_, tensor, Box::whole(tensor.shape), pieces);
   }
-  for (std::size_t file = 0; file < files_.size(); ++file) {
-    manifest_.values.insert(files_.header(file).notes.begin(), files_.header(file).notes.end());
-  }
+  for (std::size_t file = 0; file < files_.size(); ++file) take_notes(files_.header(file));
 } catch (std::bad_alloc const&) {
   throw FileError("the headers of ", quote_path(path),
                   " do not fit in memory. Free some, or check that these are the right files.");
@@ -80,6 +83,7 @@ SHARDLIB_BODY TensorIndex::TensorIndex(Path const& path, bool every_file) try
 
 SHARDLIB_BODY std::string TensorIndex::identity() const {
   std::string text = canonical_text(manifest_);
+  if (!metadata_checksum_.empty()) return checksum_of(text + metadata_checksum_);
   for (std::size_t i = 0; !has_manifest() && i < files_.size(); ++i)
     text += files_.header(i).checksum;
   if (has_manifest()) return checksum_of(text);
@@ -109,7 +113,9 @@ SHARDLIB_BODY std::vector<TensorIndex::Overlap> TensorIndex::locate(
     require_part_of(files_, tensor, *stored);
     std::vector<std::size_t> targets = index.meeting(stored->box);
     for (std::size_t const i : targets) covering[i].push_back(stored);
-    if (!targets.empty()) overlaps.push_back({stored, std::move(targets)});
+    if (targets.empty()) continue;
+    if (is_from_pytorch()) files_.open_chunk(*stored);
+    overlaps.push_back({stored, std::move(targets)});
   }
   for (std::size_t i = 0; i < boxes.size(); ++i)
     require_tiling(files_, path_, tensor, boxes[i], covering[i]);
@@ -158,6 +164,24 @@ SHARDLIB_BODY void TensorIndex::open_checkpoint() {
   for (auto const& [name, entry] : manifest_.tensors) tensors_.push_back(entry.tensor);
 }
 
+SHARDLIB_BODY void TensorIndex::open_distributed() {
+  DistributedCheckpoint found = torch_reader_for(path_).read_distributed(path_);
+  metadata_checksum_ = std::move(found.checksum);
+  tensors_ = std::move(found.tensors);
+  for (auto& [name, listed] : found.files) {
+    FileHeader const& header = files_.add_chunks(path_ / name, std::move(listed));
+    for (StoredPiece const& piece : header.pieces) pieces_[piece.name].push_back(&piece);
+    take_notes(header);
+  }
+  for (StoredTensor const& tensor : tensors_)
+    require_tiling(files_, path_, tensor, Box::whole(tensor.shape), pieces_[tensor.name]);
+}
+
+SHARDLIB_BODY void TensorIndex::take_notes(FileHeader const& header) {
+  manifest_.values.insert(header.notes.begin(), header.notes.end());
+  passed_over_.insert(header.passed_over.begin(), header.passed_over.end());
+}
+
 inline bool has_checksums(std::span<StoredPiece const> pieces) {
   return std::ranges::any_of(pieces, [](auto const& piece) { return !piece.checksums.empty(); });
 }
@@ -177,6 +201,10 @@ SHARDLIB_BODY void TensorIndex::open_folder(bool every_file) {
 }
 
 SHARDLIB_BODY void TensorIndex::open_alone(Path const& path) {
+  if (path.filename() == distributed_metadata_name || path.native().ends_with(distributed_suffix)) {
+    throw FileError(quote_path(path), " is only one part of a distributed checkpoint. Give its ",
+                    "folder.");
+  }
   if (!has_checksums(files_.header(open_whole(path)).pieces) ||
       rank_of_shard_file(path.filename().native()) < 0)
     return;

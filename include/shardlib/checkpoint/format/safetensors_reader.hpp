@@ -13,6 +13,9 @@ namespace shardlib::detail {
 /// How many of a file's first bytes `header_length` needs, if the file has so many.
 inline constexpr std::size_t sniffed_bytes = 64;
 
+/// Whether a file that starts so is a zip archive, as `torch.save` writes.
+bool is_zip(std::string_view start);
+
 /// Refuses, by their first bytes, the things that are often found where weights were expected.
 void refuse_lookalike(std::string_view file, std::string_view start);
 [[noreturn]] void refuse_header(std::string_view file, std::string_view fault);

@@ -12,14 +12,22 @@ namespace shardlib::detail {
 /// NumPy's and PyTorch's limit. A tensor past our own is refused only when it is read.
 inline constexpr std::size_t max_format_dimensions = 64;
 
+/// A safetensors file's length may begin with any bytes, but its upper half is zero.
+inline bool has_magic(std::string_view start, std::string_view magic) {
+  return start.size() >= length_bytes && start.starts_with(magic) &&
+         start.substr(4, 4) != std::string(4, '\0');
+}
+
+SHARDLIB_BODY bool is_zip(std::string_view start) { return has_magic(start, "PK\3\4"); }
+
 SHARDLIB_BODY void refuse_lookalike(std::string_view file, std::string_view start) {
   if (start.starts_with("version https://git-lfs")) {
     throw FileError(file, " is a Git LFS pointer, not the file itself. Run `git lfs pull` there.");
   }
-  // A real file's length may begin with any bytes, but its upper half is zero.
-  if (start.size() < length_bytes || start.substr(4, 4) == std::string(4, '\0')) return;
-  if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) {
-    throw FileError(file, " looks like a file from torch.save. Convert it to safetensors.");
+  if (has_magic(start, "\x80\2")) {
+    throw FileError(file,
+                    " is a bare pickle, as torch.save wrote before PyTorch 1.6. Open it with ",
+                    "torch.load and save it again, or download the model's safetensors files.");
   }
 }
 
