@@ -19,7 +19,7 @@ add_subdirectory(gpt)
 
 add_executable(shardlib-ckpt ckpt/main.cpp)
 target_include_directories(shardlib-ckpt PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(shardlib-ckpt PRIVATE programs_cpu shardlib::cli11)
+target_link_libraries(shardlib-ckpt PRIVATE programs_cpu programs_torch shardlib::cli11)
 target_compile_options(shardlib-ckpt PRIVATE -O0)  # the library does its work
 
 add_executable(shardlib-plan plan/main.cpp)
@@ -59,7 +59,7 @@ endif()
 # The C interface, for the C programs and for examples/pytorch.
 add_library(shardlib_c SHARED c/shardlib.cpp)
 target_include_directories(shardlib_c PUBLIC ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(shardlib_c PRIVATE programs_with_mpi)
+target_link_libraries(shardlib_c PRIVATE programs_with_mpi programs_torch)
 target_compile_options(shardlib_c PRIVATE $<$<CONFIG:Release>:-O2>)
 set_target_properties(shardlib_c PROPERTIES CXX_VISIBILITY_PRESET hidden)
 

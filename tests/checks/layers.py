@@ -28,6 +28,7 @@ CONFINED = {
     r"mpi\.h": r"mpi",
     r"shardlib/comm/mpi": r"mpi|^comm/connect\.hpp$",
     r"shardlib/(checkpoint/disk|storage)/": r"^(?!checkpoint/format/)",
+    r"minizip/|shardlib/checkpoint/torch/": r"^checkpoint/torch/|^implementation/torch_files",
     r"nlohmann/": r"^core/json_tree\.hpp$",
     r"shardlib/core/json_tree": r"/(json|trace|plan_file|json_lines|scaling_config)\.ipp$",
     r"shardlib/core/json\.hpp|xxhash": r"^checkpoint/|^embedding/plan_file|^core/json\.ipp$",
@@ -86,7 +87,7 @@ def missing_from_umbrella(texts: dict[str, str], umbrella: str) -> list[str]:
         for name in own_includes(unread.pop()) - reached:
             reached.add(name)
             unread.append(texts[name])
-    apart = r"cuda|gpu|nccl|mpi|^interop/c|^implementation"
+    apart = r"cuda|gpu|nccl|mpi|^checkpoint/torch/|^interop/c|^implementation"
     return [
         f"shardlib.hpp lacks {n}" for n in sorted({*texts} - reached) if not re.search(apart, n)
     ]

@@ -1,6 +1,7 @@
 // Storage, and the files of checkpoints. None of it needs ranks.
 
 #include <shardlib/checkpoint/disk/checkpoint_folder.ipp>
+#include <shardlib/checkpoint/disk/crc_check.ipp>
 #include <shardlib/checkpoint/disk/export_folder.ipp>
 #include <shardlib/checkpoint/disk/file_reader.ipp>
 #include <shardlib/checkpoint/disk/file_set.ipp>
@@ -10,6 +11,7 @@
 #include <shardlib/checkpoint/disk/scale_finder.ipp>
 #include <shardlib/checkpoint/disk/shard_writer.ipp>
 #include <shardlib/checkpoint/disk/tensor_index.ipp>
+#include <shardlib/checkpoint/disk/torch_reader.ipp>
 #include <shardlib/checkpoint/format/checksum.ipp>
 #include <shardlib/checkpoint/format/file_names.ipp>
 #include <shardlib/checkpoint/format/layout_rule.ipp>
