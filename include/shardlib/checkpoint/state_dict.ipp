@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/format/manifest.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/checkpoint/steps/guards.hpp>
@@ -110,6 +111,7 @@ inline void require_tied_alike(AnyGroup const& group, StateDict const& dict,
 
 SHARDLIB_BODY StateDict state_dict(AnyGroup const& group, State const& state) {
   Listing const listing = detail::agreed_listing("a state dict", group, state);
+  detail::require_unscaled(listing, "a state dict");
   StateDict dict{{}, detail::agreed_values(group.host(), listing)};
   detail::begin_access(group, listing);
   detail::require_equal_replicas(group, listing);

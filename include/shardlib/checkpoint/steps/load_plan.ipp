@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/format/scaled_tiles.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
 #include <shardlib/tensor/cast.hpp>
 
@@ -132,9 +133,19 @@ SHARDLIB_BODY void LoadPlan::match_tensors(Listing const& listing,
       report_.unexpected.push_back(stored->name);
     }
   }
+  std::set<StoredTensor const*> dequantized;
   for (Match const& match : matches_) {
     if (match.stored.empty()) report_.missing.push_back(match.held->name());
+    for (StoredTensor const* const stored : match.stored) {
+      if (dequantizes(*stored, match.held->dtype)) dequantized.insert(stored);
+    }
   }
+  // Scales go with their codes, by their stored names, whatever `rename` and `drop` say of them.
+  std::erase_if(report_.unexpected, [&](std::string const& name) {
+    StoredTensor const* const codes = codes_of(name, tensors);
+    return codes != nullptr &&
+           (dequantized.contains(codes) || names.find(codes->name).is_passed_over);
+  });
   std::erase_if(matches_, [](Match const& match) { return match.stored.empty(); });
 }
 
@@ -225,7 +236,7 @@ SHARDLIB_BODY void LoadPlan::require_fit(ListedTensor const& held,
                      quote(held.name()), " has ", held.shape,
                      ". Make the model's sizes match the file's.");
   }
-  if (can_cast(stored.dtype, held.dtype)) return;
+  if (can_cast(stored.dtype, held.dtype) || dequantizes(stored, held.dtype)) return;
   throw FileError(entry, " is stored as ", stored.format_dtype, ", which cannot be loaded as ",
                   held.dtype, ". ", casting_rule, ": load it as ", stored.dtype, '.');
 }
