@@ -3,7 +3,6 @@
 #include <shardlib/checkpoint/background.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/tensor/create.hpp>
-#include <shardlib/tensor/reshard.hpp>
 
 #include <cstdlib>
 #include <deque>
@@ -28,7 +27,7 @@ struct Workload {
     }
   }
 
-  /// The yardstick of a stall and of resharding.
+  /// The yardstick of a stall.
   void copy_to(float* memory) const {
     for (Tensor const& tensor : tensors)
       memory = std::ranges::copy(tensor.local_shards()[0].view, memory).out;
@@ -74,15 +73,6 @@ void add_benchmarks(sl::Group<>& world, bench::Ranks const& ranks, Workload cons
   bench::add("copy", 3, [&](benchmark::State& state) {
     sl::Buffer<float> const memory{work.elements, {}};
     bench::time_together(state, ranks, 1, [&] { work.copy_to(memory.data()); });
-  });
-  bench::add("reshard", 3, [&](benchmark::State& state) {
-    std::deque<Tensor> columns;
-    for (Tensor const& rows : work.tensors)
-      columns.push_back(sl::empty<float>(world, sl::ChunkSpec{-1}, rows.shape()));
-    bench::time_together(state, ranks, 1, [&] {
-      for (std::size_t i = 0; i < columns.size(); ++i)
-        sl::reshard_into(work.tensors[i], columns[i]);
-    });
   });
 }
 

@@ -1,13 +1,14 @@
 """Runs workloads beside their peers, and prints a table and a line of JSON for each."""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -226,13 +227,53 @@ def collectives(runner: Runner) -> tuple[list[Row], Figures]:
     return table, ours | figures
 
 
-def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
-    # In the build folder, because the usual place for temporary files may be memory.
-    with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_FOLDER", runner.programs)) as folder:
+@contextlib.contextmanager
+def folder_on_disk(runner: Runner) -> Iterator[None]:
+    """By default it is in the build folder, because the usual temporary one may be memory."""
+    parent = os.environ.get("BENCH_FOLDER", str(runner.programs))
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
         os.environ["BENCH_FOLDER"] = folder
-        ours = {
-            f"{name}_ms": run["median_ms"] for name, run in runner.benchmark("checkpoint").items()
-        }
+        yield
+    os.environ["BENCH_FOLDER"] = parent
+
+
+def times_of(runs: dict[str, Figures]) -> Figures:
+    return {f"{name}_ms": run["median_ms"] for name, run in runs.items()}
+
+
+def transfer(runner: Runner) -> tuple[list[Row], Figures]:
+    ours = times_of(runner.benchmark("transfer"))
+    with folder_on_disk(runner):
+        for ranks in (2, 4, 8, 32):
+            ours |= times_of(runner.benchmark("transfer", ["env", f"BENCH_RANKS={ranks}"]))
+    ours |= times_of(runner.benchmark("transfer", ["env", "BENCH_PLANS=1"]))
+    if runner.has_peers:
+        ours |= runner.pytorch("transfer")
+
+    def row(title: str, name: str, rival: str = "", whose: str = "") -> Row:
+        ms, rival_ms = ours[f"{name}_ms"], ours.get(f"{rival}_ms")
+        against = (digits(rival_ms), whose, ratio(rival_ms, ms)) if rival_ms else ("", "", "")
+        return (title, digits(ms), *against)
+
+    return [
+        ("", "shardlib, ms", "against, ms", "of", "speed"),
+        row("rows to columns", "transfer", "copy", "one copy"),
+        row("", "transfer", "uncached_copy", "one copy around the caches"),
+        *([row("", "transfer", "dtensor", "DTensor")] if runner.has_peers else []),
+        row("  planning it", "plan"),
+        row("  by reshard_into, tensor by tensor", "reshard", "copy", "one copy"),
+        row("  into bf16", "bf16", "copy", "one copy"),
+        row("hand-over in bf16, 2 trainers to 2 servers", "hand_over", "copy", "one copy"),
+        row("full-view save on 2 ranks", "full_save_2"),
+        *(row(f"  on {n}", f"full_save_{n}", "full_save_2", "2 ranks") for n in (4, 8, 32)),
+        row("planning Llama 405B: flat slices to 64 servers of 8", "plan_405b_servers"),
+        row("  rows to columns", "plan_405b_columns"),
+    ], ours
+
+
+def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
+    with folder_on_disk(runner):
+        ours = times_of(runner.benchmark("checkpoint"))
         peer = runner.pytorch("checkpoint") if runner.has_peers else {}
 
     def row(title: str, key: str, rival: float | None, whose: str) -> Row:
@@ -247,13 +288,12 @@ def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
         row("", "load_ms", ours["copy_ms"], "one copy"),
         row("  with verify_first", "verified_load_ms", peer.get("load_ms"), "PyTorch"),
         row("stall of a background save", "stall_ms", ours["copy_ms"], "one copy"),
-        row("rows to columns", "reshard_ms", ours["copy_ms"], "one copy"),
     ], ours | ({"pytorch": peer} if peer else {})
 
 
 def embedding(runner: Runner) -> tuple[list[Row], Figures]:
     runs = runner.benchmark("embedding")
-    ours = {f"{name}_ms": run["median_ms"] for name, run in runs.items()}
+    ours = times_of(runs)
     peers = {}
     if runner.has_peers:
         peers = {"pytorch": runner.pytorch("embedding"), "torchrec": runner.pytorch("recommender")}
@@ -291,6 +331,7 @@ WORKLOADS: dict[str, Callable[[Runner], tuple[list[Row], Figures]]] = {
     "optimizer": optimizer,
     "gpt": gpt,
     "checkpoint": checkpoint,
+    "transfer": transfer,
     "embedding": embedding,
     "scale": scale,
     "torch": torch,

@@ -40,6 +40,7 @@ endfunction()
 
 add_short_example(minimal "step 200  loss 0\\.0000")
 add_short_example(sharded_tensors "row 4 holds 3, and row 9 holds 9")
+add_short_example(hand_over "serving 1\nserving 2\nserving 3\n")
 add_short_example(custom_policies "the trace is 7\n")
 add_short_example(own_memory "4 ranks: norm 30.0, weight 0.90\n3 ranks: norm 30.0, weight 0.80")
 add_short_example(own_optimizer "the weights went to 1\\.0\n")

@@ -4,8 +4,8 @@ shardlib_require_headers(doctest)
 # unchanged on the CPU, on the CUDA double and on a GPU.
 set(folders core device kernels comm tensor fsdp embedding optim checkpoint train interop)
 set(comm_portable collectives trace)
-set(tensor_portable sharded_tensor reshard)
-set(fsdp_portable contract training combinations features savings handle frozen)
+set(tensor_portable sharded_tensor reshard transfer)
+set(fsdp_portable contract training combinations features savings handle frozen hand_over)
 set(embedding_portable reference row_source tables)
 set(optim_portable muon optimizer averages turns rules clippers)
 set(checkpoint_portable weights save views own_view run)
@@ -16,7 +16,7 @@ set(core_cpu box_geometry callback float16 locale numbers shape text)
 set(device_cpu host_memory)
 set(kernels_cpu simd)
 set(comm_cpu messages start_up shm)
-set(tensor_cpu spec)
+set(tensor_cpu spec transfer_faults)
 set(fsdp_cpu access memory plan)
 set(embedding_cpu plan_file planner)
 set(checkpoint_cpu files manifest ownership)
@@ -87,7 +87,7 @@ target_link_libraries(cpu_backend PUBLIC test_main)
 
 foreach(folder IN LISTS folders)
   suites_of(${folder} cpu sources)
-  list(REMOVE_ITEM sources comm/collectives_test.cpp)
+  list(REMOVE_ITEM sources comm/collectives_test.cpp tensor/transfer_test.cpp)
   if(sources)
     add_suite(${folder}_test FOLDER ${folder} BACKEND cpu_backend SOURCES ${sources})
   endif()
@@ -106,19 +106,24 @@ if(NOT SHARDLIB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)  # it would count their m
   target_sources(checkpoint_test PRIVATE checkpoint/budget_test.cpp)
 endif()
 
-# Compiled once, for shared memory, a caller's transport and MPI.
+# These are compiled once, for shared memory, a caller's transport and MPI.
 add_library(cpu_collectives OBJECT comm/collectives_test.cpp)
-target_include_directories(cpu_collectives PUBLIC support/cpu)
+add_library(cpu_transfers OBJECT tensor/transfer_test.cpp)
+foreach(suite cpu_collectives cpu_transfers)
+  target_include_directories(${suite} PUBLIC support/cpu)
+  target_link_libraries(${suite} PUBLIC test_main)
+endforeach()
 target_compile_options(cpu_collectives PRIVATE -Og)
-target_link_libraries(cpu_collectives PUBLIC test_main)
+target_compile_options(cpu_transfers PRIVATE -O0)
 target_link_libraries(comm_test PRIVATE cpu_collectives)
-add_suite(comm_custom_test FOLDER comm BACKEND cpu_collectives
+target_link_libraries(tensor_test PRIVATE cpu_transfers)
+add_suite(comm_custom_test FOLDER comm BACKEND cpu_collectives cpu_transfers
           SOURCES comm/agreement_test.cpp comm/custom_test.cpp fsdp/on_cpu_test.cpp support/custom/backend.cpp)
 
 add_suite(sequences_test FOLDER optim BACKEND test_main OPTIMISATION -Og SOURCES sequences/sequences_test.cpp)
 
 if(TARGET shardlib::mpi AND NOT SHARDLIB_SANITIZE)
-  add_test_program(comm_mpi_test BACKEND cpu_collectives programs_with_mpi
+  add_test_program(comm_mpi_test BACKEND cpu_collectives cpu_transfers programs_with_mpi
                    SOURCES comm/mpi_test.cpp support/mpi/backend.cpp)
   add_dependencies(comm_tests comm_mpi_test)
   set(mpirun ${CMAKE_CURRENT_SOURCE_DIR}/support/mpi/mpirun)

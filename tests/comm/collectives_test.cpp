@@ -132,6 +132,22 @@ void check_send_and_receive(Group const& world, Index count) {
   }
 }
 
+/// Values go round a ring, and then down a line, whose ends have one peer.
+void check_exchange(Group const& world, Index count) {
+  int const next = (world.rank() + 1) % world.size();
+  int const previous = (world.rank() + world.size() - 1) % world.size();
+  auto const data = elements_of(world, count);
+  auto const expected = tabulate<float>(count, [&](Index i) { return element(previous, i); });
+  std::vector<float> const zeros(expected.size());
+  auto const heard = test::upload(world, zeros);
+  world.exchange(data, next, heard, previous, world.stream());
+  CHECK(test::download(world, heard) == expected);
+  test::upload(world, heard.data(), zeros);
+  world.exchange(data, next > 0 ? std::optional{next} : std::nullopt, heard,
+                 world.rank() > 0 ? std::optional{previous} : std::nullopt, world.stream());
+  CHECK(test::download(world, heard) == (world.rank() > 0 ? expected : zeros));
+}
+
 void check_ordered_sums(Group const& world, Index count) {
   auto const input = elements_of(world, count * world.size());
   std::span const own{input.data() + count * world.rank(), static_cast<std::size_t>(count)};
@@ -203,8 +219,45 @@ TEST_CASE("collectives move the right elements") {
       check_all_to_all(world, count);
       check_uneven_all_to_all(world, count);
       check_send_and_receive(world, count);
+      check_exchange(world, count);
       world.barrier(world.stream());
     }
+  });
+}
+
+TEST_CASE("two neighbours send each other 64 MiB at once") {
+  test::once_on_ranks(2, [](Group& world) {
+    constexpr std::size_t bytes = std::size_t{64} << 20;
+    auto const marked = [&](int rank) {
+      std::string text(bytes, 'x');
+      for (std::size_t at = 0; at < bytes; at += 4099) text[at] = static_cast<char>(at + rank);
+      return text;
+    };
+    sl::Buffer<char, test::Place> const sent{bytes, world.stream()};
+    sl::Buffer<char, test::Place> const heard{bytes, world.stream()};
+    std::string text = marked(world.rank());
+    test::Place::copy(sent.data(), text.data(), bytes, world.stream());
+    world.exchange(sent, 1 - world.rank(), heard, 1 - world.rank(), world.stream());
+    sl::detail::read_back(world, text.data(), heard.data(), bytes, world.stream());
+    CHECK((text == marked(1 - world.rank())));
+  });
+}
+
+TEST_CASE("neither half of an exchange waits for the other") {
+  test::on_ranks(3, [](Group& world) {
+    constexpr Index count = 300'001;
+    auto const data = elements_of(world, count);
+    auto const heard = test::upload(world, std::vector<float>(count));
+    if (world.rank() == 0) world.exchange(data, 1, heard, 2, world.stream());
+    if (world.rank() == 2) {
+      for (int const peer : {0, 1}) world.send(data, peer, world.stream());
+      return;
+    }
+    if (world.rank() == 1) {
+      for (int const peer : {2, 0}) world.receive(heard, peer, world.stream());
+    }
+    CHECK(test::download(world, heard) ==
+          tabulate<float>(count, [&](Index i) { return element(2 - 2 * world.rank(), i); }));
   });
 }
 
@@ -280,6 +333,13 @@ TEST_CASE("bad arguments are refused before anything is queued") {
     check_throws<sl::UsageError>([&] { world.broadcast(buffer, 2, stream); },
                                  {"root is 2", "0 to 1"});
     check_throws<sl::UsageError>([&] { world.send(buffer, world.rank(), stream); }, {"itself"});
+    int const peer = 1 - world.rank();
+    check_throws<sl::UsageError>([&] { world.exchange(run(0, 4), peer, run(3, 4), peer, stream); },
+                                 {"overlap"});
+    check_throws<sl::UsageError>(
+        [&] { world.exchange(run(0, 4), world.rank(), run(4, 4), peer, stream); }, {"both peers"});
+    check_throws<sl::UsageError>([&] { world.exchange(run(0, 4), 2, run(4, 4), peer, stream); },
+                                 {"sends to is 2"});
     std::vector<Index> const counts{3, 2};
     check_throws<sl::ShapeError>(
         [&] { world.all_to_all(run(0, 4), counts, run(10, 5), counts, stream); },

@@ -1,3 +1,5 @@
+#include <shardlib/tensor/transfer.hpp>
+
 #include <cstdlib>
 #include <new>
 
@@ -39,5 +41,21 @@ TEST_CASE("a steady step allocates nothing") {
       CHECK(warm > at_start);
       CHECK(steady == 0);
     }
+  });
+}
+
+TEST_CASE("a transfer allocates nothing when it runs") {
+  test::on_ranks(3, [](test::Group& world) {
+    test::ToyEngine<test::Bf16> from{world, {}};
+    test::ToyEngine<test::Bf16> to{world, {.strategy = sl::Strategy::no_shard}};
+    sl::Transfer transfer{world, from.fsdp, to.fsdp};
+    from.step(3, world.stream());
+    transfer.run(
+        world.stream());  // a rank's first call of some kinds makes room for all later ones
+    long const warm = allocations;
+    from.step(3, world.stream());
+    transfer.run(world.stream());
+    CHECK(allocations == warm);
+    world.synchronize(world.stream());
   });
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/tensor/create.hpp>
-#include <shardlib/tensor/shard_io.hpp>
 
 #include <numeric>
 #include <vector>
@@ -92,10 +91,14 @@ inline AnySpec random_spec(RandomShapes& random, sl::Shape const& shape, int ran
 template <class Tensor, class Visit>
 void for_each_value(Tensor const& tensor, Visit visit) {
   for (sl::Shard const& shard : tensor.shards()) {
-    sl::detail::read_shard(tensor.group(), shard, [&](sl::Range run, void const* data) {
-      auto const* const values = static_cast<typename Tensor::Value const*>(data);
-      for (Index i = 0; i < run.size(); ++i) visit(run.begin + i, values[i]);
-    });
+    using Value = typename Tensor::Value;
+    auto const values = std::make_unique<Value[]>(static_cast<std::size_t>(shard.part.size()));
+    sl::detail::read_back(tensor.group(), values.get(), shard.data,
+                          static_cast<std::size_t>(shard.part.size()) * sizeof(Value),
+                          tensor.group().stream());
+    tensor.group().synchronize(tensor.group().stream());
+    for (Index i = 0; i < shard.part.size(); ++i)
+      visit(shard.box.global_index(tensor.shape(), shard.part.begin + i), values[i]);
   }
 }
 

@@ -91,9 +91,10 @@ SHARDLIB_BODY void SourceStatus::forget_gradients() {
 }
 
 SHARDLIB_BODY void SourceStatus::refuse_spoiled() const {
-  throw UsageError(
-      "a load failed midway, so ", detail::quote((*spoiled.begin())->name),
-      " may hold a mixture of old values and new. Load a sound checkpoint into it first.");
+  throw UsageError("a load or a transfer failed midway, so ",
+                   detail::quote((*spoiled.begin())->name),
+                   " may hold a mixture of old values and new. Load a sound checkpoint into it "
+                   "first, or fill it by a transfer.");
 }
 
 SHARDLIB_BODY TensorInfo const* SourceStatus::first_with_gradient(Consumer const& consumer) const {
