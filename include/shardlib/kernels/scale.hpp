@@ -19,6 +19,17 @@ struct Convert {
     // A factor of zero drops a contribution, even one that is NaN.
     (*factor == 0 ? Pack{0} : Pack::load(from, i) * *factor).store(to, i);
   }
+
+  [[nodiscard]] bool is_usual() const {
+    return factor == nullptr && from.dtype == DType::float32 && to.dtype == DType::bfloat16;
+  }
+
+  /// `apply` over a range, for CPUs. Constant dtypes leave a loop with no branch.
+  template <class Pack>
+  __attribute__((always_inline)) void apply_usual(Index begin, Index end) const {
+    Convert const usual{{from.data, DType::float32}, {to.data, DType::bfloat16}};
+    for (Index i = begin; i < end; i += Pack::width) usual.apply<Pack>(i);
+  }
 };
 
 /// to = from, rounded stochastically. See `Pack::store_unbiased`.

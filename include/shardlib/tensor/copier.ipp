@@ -153,26 +153,35 @@ inline void copy_bits_on_host(PlaneCopy const& plane, Reuse reuse) {
                 *copy_tile);
 }
 
-/// A plane that is converted passes through the first cache, a tile at a time. So any strides get
-/// the vector kernel, and the result can be written around the other caches.
+/// The processor's own prefetching takes a while to find each row, and a conversion has too many
+/// instructions to run ahead of it.
+inline void prefetch_row(Plane const& plane, Index row, Index columns) {
+  constexpr std::size_t line = 64;
+  std::size_t const bytes = std::min<std::size_t>(bytes_of(columns, plane.dtype), 24 * line);
+  for (std::size_t at = 0; at < bytes; at += line)
+    __builtin_prefetch(static_cast<std::byte const*>(plane.at(row, 0)) + at);
+}
+
+/// Long rows are converted where they lie. Any other plane is gathered into the first cache, a tile
+/// at a time, so that it gets the vector kernel too.
 inline void copy_plane_on_host(PlaneCopy const& plane, Reuse reuse) {
   if (plane.to.dtype == plane.from.dtype) return copy_bits_on_host(plane, reuse);
-  Index const widest = has_contiguous_rows(plane) ? plane.columns : cached_tile_width;
-  for_each_tile(plane, cached_tile_elements, widest, [&](PlaneCopy const& tile) {
+  if (has_contiguous_rows(plane) && (plane.columns > cached_tile_width || plane.rows == 1)) {
+    for (Index row = 0; row < plane.rows; ++row) {
+      if (row + 1 < plane.rows) prefetch_row(plane.from, row + 1, plane.columns);
+      cast(plane.from.at(row, 0), plane.from.dtype, plane.to.at(row, 0), plane.to.dtype,
+           plane.columns);
+    }
+    return;
+  }
+  for_each_tile(plane, cached_tile_elements, cached_tile_width, [&](PlaneCopy const& tile) {
     alignas(64) std::array<std::uint64_t, cached_tile_elements> before;
     alignas(64) std::array<std::uint64_t, cached_tile_elements> after;
-    auto const is_run = [&](Plane const& end) {
-      return end.column_stride == 1 && (tile.rows == 1 || end.row_stride == tile.columns);
-    };
-    Plane in = tile.from;
-    if (!is_run(in)) {
-      in = {before.data(), in.dtype, tile.columns, 1};
-      copy_bits_on_host({in, tile.from, tile.rows, tile.columns}, Reuse::soon);
-    }
-    bool const is_direct = is_run(tile.to) && reuse == Reuse::soon;
-    Plane const out = is_direct ? tile.to : Plane{after.data(), tile.to.dtype, tile.columns, 1};
+    Plane const in{before.data(), tile.from.dtype, tile.columns, 1};
+    Plane const out{after.data(), tile.to.dtype, tile.columns, 1};
+    copy_bits_on_host({in, tile.from, tile.rows, tile.columns}, Reuse::soon);
     cast(in.data, in.dtype, out.data, out.dtype, tile.rows * tile.columns);
-    if (!is_direct) copy_bits_on_host({tile.to, out, tile.rows, tile.columns}, reuse);
+    copy_bits_on_host({tile.to, out, tile.rows, tile.columns}, Reuse::soon);
   });
 }
 

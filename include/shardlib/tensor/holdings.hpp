@@ -46,6 +46,8 @@ class Holdings {
 
   std::vector<HeldTensor> tensors;  ///< No two of them may share a name.
   std::vector<HeldSource> sources;  ///< Those that own the tensors' memory.
+  /// Memory beside the tensors' pieces, which each run zeroes if this is the destination.
+  std::vector<Piece> padding;
 };
 
 namespace detail {

@@ -25,6 +25,7 @@ SHARDLIB_BODY Holdings::Holdings(std::initializer_list<Holdings> parts) {
 SHARDLIB_BODY void Holdings::add(Holdings const& other) {
   tensors.insert(tensors.end(), other.tensors.begin(), other.tensors.end());
   sources.insert(sources.end(), other.sources.begin(), other.sources.end());
+  padding.insert(padding.end(), other.padding.begin(), other.padding.end());
 }
 
 namespace detail {
@@ -53,15 +54,13 @@ SHARDLIB_BODY void begin_access(std::span<HeldSource const> sources, NativeStrea
   }
 }
 
-inline void mark_as_written(HeldSource const& held, NativeStream stream) {
+inline void mark_as_written(HeldSource const& held) {
   if (held.touched.empty()) return;
   SourceStatus& status = *held.status;
   status.was_loaded = true;
   for (TensorInfo const* const tensor : held.filled) status.spoiled.erase(tensor);
   // The source may have been spoiled in its other form, flat or not.
   if (held.is_filled) status.spoiled.clear();
-  for (std::size_t i = 0; status.spoiled.empty() && i < status.followers.size(); ++i)
-    status.followers[i].after_load(stream);
 }
 
 SHARDLIB_BODY void overwrite(std::span<HeldSource const> sources, NativeStream stream,
@@ -93,7 +92,13 @@ SHARDLIB_BODY void overwrite(std::span<HeldSource const> sources, NativeStream s
     }
     end_write();
   }
-  for (HeldSource const& held : sources) mark_as_written(held, stream);
+  for (HeldSource const& held : sources) mark_as_written(held);
+  // A follower may itself have been written, which it must know by now.
+  for (HeldSource const& held : sources) {
+    SourceStatus const& status = *held.status;
+    if (held.touched.empty() || !status.spoiled.empty()) continue;
+    for (SourceStatus::Follower const& follower : status.followers) follower.after_load(stream);
+  }
 }
 
 }  // namespace detail

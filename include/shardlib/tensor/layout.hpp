@@ -48,9 +48,13 @@ class Layout {
   [[nodiscard]] std::vector<std::size_t> meeting(Box const& box) const {
     return index_.meeting(box);
   }
+  /// The same for the cells that a rank holds, each once.
+  [[nodiscard]] std::vector<std::size_t> held_by(int rank) const;
 
  private:
   std::vector<Cell> cells_;
+  /// Each rank with each of its cells, sorted.
+  std::vector<std::pair<int, std::size_t>> by_rank_;
   BoxIndex index_;
 };
 

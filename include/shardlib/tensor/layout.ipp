@@ -42,7 +42,21 @@ inline std::vector<Box> boxes_in(std::span<Layout::Cell const> cells) {
 }
 
 SHARDLIB_BODY Layout::Layout(std::span<Entry const> entries)
-    : cells_{cells_of(entries)}, index_{boxes_in(cells_)} {}
+    : cells_{cells_of(entries)}, index_{boxes_in(cells_)} {
+  for (std::size_t cell = 0; cell < cells_.size(); ++cell) {
+    for (Holder const& holder : cells_[cell].holders) by_rank_.emplace_back(holder.rank, cell);
+  }
+  std::ranges::sort(by_rank_);
+}
+
+SHARDLIB_BODY std::vector<std::size_t> Layout::held_by(int rank) const {
+  std::vector<std::size_t> held;
+  auto next = std::ranges::lower_bound(by_rank_, std::pair<int, std::size_t>{rank, 0});
+  for (; next != by_rank_.end() && next->first == rank; ++next) {
+    if (held.empty() || held.back() != next->second) held.push_back(next->second);
+  }
+  return held;
+}
 
 SHARDLIB_BODY std::shared_ptr<Layout const> Layout::on_one_rank(std::span<Box const> boxes,
                                                                 int rank) {

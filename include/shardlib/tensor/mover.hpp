@@ -29,6 +29,8 @@ class Mover {
   /// stream, and waits. An error of the plan is thrown on every rank, before anything is written.
   void move(std::vector<HeldTensor> from, std::vector<HeldTensor> to);
 
+  /// For copies within this rank, which then share its staging budget.
+  [[nodiscard]] Copier& copier() { return copier_; }
   /// The memory that it has allocated for messages.
   [[nodiscard]] std::size_t staging_bytes() const { return 2 * buffer_bytes_; }
 

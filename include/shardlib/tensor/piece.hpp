@@ -38,6 +38,9 @@ struct HeldTensor {
   DType dtype;                  ///< The dtype of every piece, on every rank.
   std::vector<Piece> pieces{};  ///< There may be none.
   std::vector<std::string> aliases{};  ///< Its other names.
+  /// Boxes that no rank holds. A source offers zeros for them, and a destination passes them over.
+  /// One rank lists each.
+  std::vector<Box> zeros{};
 };
 
 namespace detail {
@@ -45,6 +48,9 @@ namespace detail {
 /// The row-major elements `part` of a box, as pieces that are not empty. They lie end to end, from
 /// `first.data`.
 std::vector<Piece> pieces_of_part(Piece const& first, Range part);
+
+/// A piece that reads as zeros. It is on the host, and takes no memory.
+Piece zeros_in(Box const& box, DType dtype);
 
 /// Cuts the shards of one tensor into pieces.
 std::vector<Piece> pieces_of(std::span<Shard const> shards);

@@ -43,6 +43,12 @@ SHARDLIB_BODY std::vector<Piece> pieces_of_part(Piece const& first, Range part) 
   return pieces;
 }
 
+SHARDLIB_BODY Piece zeros_in(Box const& box, DType dtype) {
+  static constexpr std::uint64_t zero = 0;
+  return {box,  const_cast<std::uint64_t*>(&zero), dtype, Memory::host,
+          true, Shape::origin(box.sizes.ndim())};
+}
+
 SHARDLIB_BODY std::vector<Piece> pieces_of(std::span<Shard const> shards) {
   std::vector<Piece> pieces;
   for (Shard const& shard : shards) {

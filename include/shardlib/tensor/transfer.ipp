@@ -139,6 +139,8 @@ inline void require_valid_end(Holdings const& end, Memory reach, bool is_written
     claim(tensor.name);
     std::ranges::for_each(tensor.aliases, claim);
     for (Piece const& piece : tensor.pieces) require_valid_piece(tensor, piece, reach, is_written);
+    for (Box const& box : tensor.zeros)
+      require_valid_piece(tensor, zeros_in(box, tensor.dtype), reach, false);
   }
 }
 
@@ -221,6 +223,16 @@ struct ErasedTransfer::Parts {
   std::vector<LaidOutTensor> from{};
   std::vector<LaidOutTensor> to{};
   TransferPlan plan{};
+  std::vector<Piece> padding{};
+  Allocation zero{};
+
+  /// A piece that reads as zeros in the group's memory, so that a GPU's host need not wait for it.
+  [[nodiscard]] Piece zeros_for(Box const& box, DType dtype) const {
+    Piece piece = zeros_in(box, dtype);
+    piece.data = zero.get();
+    piece.memory = group.memory();
+    return piece;
+  }
 };
 
 SHARDLIB_BODY ErasedTransfer::ErasedTransfer(AnyGroup const& group, Holdings const& from,
@@ -228,11 +240,21 @@ SHARDLIB_BODY ErasedTransfer::ErasedTransfer(AnyGroup const& group, Holdings con
                                              PlaneKernel kernel)
     : parts_{std::make_shared<Parts>(
           Parts{group, from.sources, to.sources, {group, options.staging_bytes, kernel}})} {
+  Parts& parts = *parts_;
   HostChannel const host = group.host();
   host.together(transfer_set_up, [&] {
     require_valid_end(from, group.memory(), false);
     require_valid_end(to, group.memory(), true);
+    constexpr std::uint64_t zero = 0;
+    parts.zero = group.allocate_local(sizeof(zero));
+    group.copy(parts.zero.get(), &zero, sizeof(zero));
+    group.synchronize();
   });
+  parts.padding = to.padding;
+  std::vector<HeldTensor> readable = from.tensors;
+  for (HeldTensor& tensor : readable) {
+    for (Box const& box : tensor.zeros) tensor.pieces.push_back(parts.zeros_for(box, tensor.dtype));
+  }
   Catalogue const offered{host, from.tensors};
   std::vector<HeldTensor> own;
   host.together(transfer_set_up, [&] {
@@ -241,11 +263,10 @@ SHARDLIB_BODY ErasedTransfer::ErasedTransfer(AnyGroup const& group, Holdings con
   Catalogue const wanted{host, own};
   if (wanted.names().empty())
     throw UsageError("no rank gives a transfer a destination. Give it one on some rank.");
-  std::vector<HeldTensor> sources = offered.pick(wanted.names(), from.tensors);
+  std::vector<HeldTensor> sources = offered.pick(wanted.names(), readable);
   std::vector<HeldTensor> destinations = wanted.pick(wanted.names(), own);
   host.together(transfer_set_up, [&] { require_apart(sources, destinations); });
 
-  Parts& parts = *parts_;
   parts.from = exchange_layouts(host, std::move(sources));
   parts.to = exchange_layouts(host, std::move(destinations));
   host.together(transfer_set_up, [&] {
@@ -265,7 +286,11 @@ SHARDLIB_BODY void ErasedTransfer::run(NativeStream stream) {
   begin_access(parts.read, stream);
   overwrite(
       parts.written, stream, "transfer", [&] { parts.group.barrier(parts.label, stream); },
-      [&] { parts.mover.run(parts.plan, parts.from, parts.to, stream); });
+      [&] {
+        parts.mover.run(parts.plan, parts.from, parts.to, stream);
+        for (Piece const& piece : parts.padding)
+          parts.mover.copier().copy(piece, parts.zeros_for(piece.box, piece.dtype), stream);
+      });
 }
 
 SHARDLIB_BODY TransferCost ErasedTransfer::cost() const {

@@ -18,7 +18,7 @@ class Router {
 
   /// The peer is this rank itself for what it holds already.
   void find_arrivals(Visit visit) const {
-    for (std::size_t wanted = 0; wanted < to_.cells().size(); ++wanted) {
+    for (std::size_t const wanted : to_.held_by(rank_)) {
       Layout::Cell const& cell = to_.cells()[wanted];
       for (std::size_t holder = 0; holder < cell.holders.size(); ++holder) {
         if (cell.holders[holder].rank != rank_) continue;
@@ -40,9 +40,9 @@ class Router {
 
   void find_departures(Visit visit) const {
     std::map<std::size_t, std::vector<std::size_t>> offers;  // by the destination's cell
-    for (std::size_t offered = 0; offered < from_.cells().size(); ++offered) {
+    for (std::size_t const offered : from_.held_by(rank_)) {
       Layout::Cell const& cell = from_.cells()[offered];
-      if (cell.primaries == 0 || holder_on(rank_, cell) == nullptr) continue;
+      if (cell.primaries == 0) continue;
       for (std::size_t const wanted : to_.meeting(cell.box)) offers[wanted].push_back(offered);
     }
     for (auto const& [wanted, own] : offers) {
