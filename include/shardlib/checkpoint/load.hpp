@@ -12,7 +12,8 @@ namespace shardlib {
 TensorFiles open_tensor_files(AnyGroup const& group, std::filesystem::path const& path);
 
 /// Collective. Fills a state from files saved under any layout, each rank reading only what it
-/// holds. The values are ready for work on the stream.
+/// holds. Block-scaled FP8 that goes into a floating tensor is multiplied by its scales. The values
+/// are ready for work on the stream.
 ///
 /// An error on any rank is thrown on all. The state is then unchanged, or, if a value was found
 /// damaged midway, refuses all use until a load succeeds.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/loader.hpp>
@@ -52,7 +53,7 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
   detail::require_between_steps(group, listing, "load");
   detail::LoadPlan plan;
   std::string identity;
-  detail::Loader loader{index, options};
+  detail::Loader loader{group, index, options.staging_bytes, detail::scaled_tile_of(listing)};
   host.together(what, [&] {
     plan = {listing, files.tensors(), detail::values_for(listing, files), options,
             detail::quote_path(files.path())};
@@ -75,7 +76,7 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
       host.together(what, [&] {
         try {
           for (auto const& match : plan.matches()) {
-            if (detail::is_guarded(*match.held) == guarded) loader.fill(group, match);
+            if (detail::is_guarded(*match.held) == guarded) loader.fill(match);
           }
         } catch (FileError const& error) {
           throw FileError(error.message(),

@@ -29,7 +29,7 @@ struct OpenOptions {
 };
 
 /// The tensors of a checkpoint, of PyTorch's sharded safetensors, of a Hugging Face folder or of
-/// one file, read by range. It needs no ranks. Copies are cheap, and threads may share one.
+/// one file, read by range or box. It needs no ranks. Copies are cheap, and threads may share one.
 /// What it returns by pointer, span or reference lasts as long as any copy.
 class TensorFiles {
  public:
@@ -59,10 +59,16 @@ class TensorFiles {
   [[nodiscard]] StoredTensor const& at(std::string_view name) const;
 
   /// Reads the row-major elements `range` into host memory. Floating dtypes convert to each other,
-  /// and any other must match.
+  /// block-scaled FP8 converts to them, and any other must match.
   template <Element T>
   void read(std::string_view name, Range range, std::span<T> values) const {
     read_as(name, range, dtype_of<T>, values.data(), std::ssize(values));
+  }
+
+  /// The same for a box, whose elements `values` gets in row-major order.
+  template <Element T>
+  void read(std::string_view name, Box const& box, std::span<T> values) const {
+    read_as(name, box, dtype_of<T>, values.data(), std::ssize(values));
   }
 
   /// Checks that every file is there, with its size and header, and that the pieces make up their
@@ -80,6 +86,7 @@ class TensorFiles {
   friend detail::TensorIndex const& detail::tensor_index_of(TensorFiles const& files);
 
   void read_as(std::string_view name, Range range, DType dtype, void* values, Index count) const;
+  void read_as(std::string_view name, Box const& box, DType dtype, void* values, Index count) const;
   void require_no_strays() const;
 
   std::shared_ptr<detail::TensorIndex const> index_;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/file_reader.hpp>
-#include <shardlib/checkpoint/disk/piece_reader.hpp>
 #include <shardlib/checkpoint/format/checksum.hpp>
 #include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
@@ -54,6 +53,18 @@ SHARDLIB_BODY void TensorFiles::read_as(std::string_view name, Range range, DTyp
   detail::FileReader{*index_}.read(tensor, range, dtype, values);
 }
 
+SHARDLIB_BODY void TensorFiles::read_as(std::string_view name, Box const& box, DType dtype,
+                                        void* values, Index count) const {
+  StoredTensor const& tensor = at(name);
+  if (!box.fits_in(tensor.shape) || box.numel() != count) {
+    throw ShapeError("cannot read the box ", box, " of ", detail::quote(name), " in ",
+                     detail::quote_path(path()), ", of shape ", tensor.shape, ", into ", count,
+                     " values. Give a box inside it, and an array of that size.");
+  }
+  Piece const piece{box, values, dtype};
+  detail::FileReader{*index_}.read(tensor, {&piece, 1});
+}
+
 SHARDLIB_BODY void TensorFiles::verify_headers() const {
   index_->check_files();
   for (StoredTensor const& tensor : tensors()) index_->check_pieces(tensor);
@@ -68,16 +79,16 @@ SHARDLIB_BODY void TensorFiles::verify(ProgressCallback const& progress) const {
     for (auto const& piece : files.header(file).pieces) total += piece.bytes.size();
   }
   std::uint64_t done = 0;
-  std::vector<std::byte> chunk(detail::checksum_chunk_bytes);
+  auto const reach = [&](std::uint64_t bytes) {
+    if (std::exchange(done, bytes) != bytes && progress) progress(done, total);
+  };
+  detail::FileReader reader{*index_};
   for (std::size_t file = 0; file < files.size(); ++file) {
     for (detail::StoredPiece const& piece : files.header(file).pieces) {
-      DType const dtype = detail::stored_as(piece).dtype;
-      detail::PieceReader reader{files.open(file), piece, dtype};
-      detail::for_each_range({0, piece.box.numel()}, dtype, chunk.size(), [&](Range range) {
-        reader.read(range, dtype, chunk.data());
-        done += detail::bytes_of(range.size(), dtype);
-        if (progress) progress(done, total);
-      });
+      // A strided piece has more or fewer elements than its bytes could hold.
+      std::uint64_t const end = done + static_cast<std::uint64_t>(piece.bytes.size());
+      reader.verify(piece, [&](std::size_t bytes) { reach(std::min(done + bytes, end)); });
+      reach(end);
     }
   }
 }

@@ -6,10 +6,10 @@
 #include <shardlib/checkpoint/disk/file_reader.ipp>
 #include <shardlib/checkpoint/disk/file_set.ipp>
 #include <shardlib/checkpoint/disk/model_folder.ipp>
-#include <shardlib/checkpoint/disk/piece_reader.ipp>
 #include <shardlib/checkpoint/disk/same_model.ipp>
 #include <shardlib/checkpoint/disk/scale_finder.ipp>
 #include <shardlib/checkpoint/disk/shard_writer.ipp>
+#include <shardlib/checkpoint/disk/stored_tiles.ipp>
 #include <shardlib/checkpoint/disk/tensor_index.ipp>
 #include <shardlib/checkpoint/disk/torch_reader.ipp>
 #include <shardlib/checkpoint/format/checksum.ipp>

@@ -2,8 +2,9 @@
 
 #include <shardlib/checkpoint/disk/file_reader.hpp>
 #include <shardlib/checkpoint/steps/load_plan.hpp>
-#include <shardlib/tensor/piece.hpp>
+#include <shardlib/tensor/copier.hpp>
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,29 +13,32 @@ namespace shardlib::detail {
 /// One rank's reading. Nothing here is collective.
 class Loader {
  public:
-  Loader(TensorIndex const& index, LoadOptions const& options)
-      : index_{&index}, options_{&options} {}
+  /// `scaled_tile` is that of the state's own view, if it has one.
+  Loader(AnyGroup const& group, TensorIndex const& index, std::size_t staging_bytes,
+         std::optional<Shape> const& scaled_tile)
+      : index_{&index},
+        reader_{index, staging_bytes, scaled_tile},
+        copier_{group, staging_bytes / 2},
+        stream_{group.stream()},
+        batch_bytes_{staging_bytes / 4} {}
 
   /// Throws for all that can be found wrong before a write. `verifies` has it read the values too.
   void check(LoadPlan::Match const& match, bool verifies);
-  void fill(AnyGroup const& group, LoadPlan::Match const& match);
+  void fill(LoadPlan::Match const& match);
 
  private:
-  /// Cuts and groups pieces so that each batch, as `dtype`, fits in a buffer. Only if that is the
-  /// pieces' own dtype do the batches' addresses mean anything.
-  void for_each_batch(std::span<Piece const> pieces, DType dtype,
-                      Callback<void(std::span<Piece const>)> visit) const;
+  /// Throws unless two stored tensors that fill one held tensor are equal.
+  void compare(ListedTensor const& held, StoredTensor const& first, StoredTensor const& other);
 
-  /// Reads the boxes of a batch into `buffer`, end to end, and returns where they are.
-  std::vector<Piece> stage(StoredTensor const& tensor, std::span<Piece const> batch, DType dtype,
-                           std::vector<std::byte>& buffer) const;
-  void compare(LoadPlan::Match const& match, StoredTensor const& other,
-               std::span<Piece const> pieces);
+  /// Reads boxes, and lays them end to end.
+  [[nodiscard]] std::vector<std::byte> packed(StoredTensor const& tensor,
+                                              std::span<Box const> boxes, DType dtype);
 
   TensorIndex const* index_;
-  LoadOptions const* options_;
-  std::vector<std::byte> staged_;
-  std::vector<std::byte> compared_;
+  FileReader reader_;
+  Copier copier_;
+  NativeStream stream_;
+  std::size_t batch_bytes_;
 };
 
 }  // namespace shardlib::detail

@@ -5,52 +5,19 @@
 #include <algorithm>
 #include <cstring>
 #include <iterator>
+#include <utility>
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
-  StoredTensor const& first = *match.stored.front();
-  std::vector<Piece> pieces = match.held->pieces;
-  for (TensorIndex::Overlap const& overlap : index_->locate(first, pieces)) {
-    auto const file = index_->files().open(overlap.stored->file);
-    HeaderEntry const& stored = *overlap.stored;
-    if (std::cmp_less(file->size(), stored.bytes.end)) refuse_cut_file(*file, stored);
-  }
-  if (verifies && index_->manifest().ranks > 0) {
-    for_each_batch(pieces, first.dtype,
-                   [&](auto batch) { stage(first, batch, first.dtype, staged_); });
-  }
-  // Each rank compares what it is primary for, so together they compare all.
-  std::erase_if(pieces, [](Piece const& piece) { return !piece.primary; });
-  for (StoredTensor const* const other : std::span{match.stored}.subspan(1))
-    compare(match, *other, pieces);
-}
-
-SHARDLIB_BODY void Loader::fill(AnyGroup const& group, LoadPlan::Match const& match) {
-  DType const dtype = match.held->dtype;
-  std::vector<Piece> const& pieces = match.held->pieces;
-  if (std::ranges::count(pieces, Memory::device, &Piece::memory) == 0) {
-    return FileReader{*index_}.read(*match.stored.front(), pieces);
-  }
-  for_each_batch(pieces, dtype, [&](std::span<Piece const> batch) {
-    std::vector<Piece> const staged = stage(*match.stored.front(), batch, dtype, staged_);
-    for (std::size_t i = 0; i < batch.size(); ++i) {
-      group.copy(batch[i].data, staged[i].data, bytes_of(batch[i].box.numel(), dtype));
-    }
-  });
-}
-
-SHARDLIB_BODY void Loader::for_each_batch(std::span<Piece const> pieces, DType dtype,
-                                          Callback<void(std::span<Piece const>)> visit) const {
-  auto const room =
-      std::max<Index>(static_cast<Index>(options_->staging_bytes / 4 / size_of(dtype)), 1);
-  std::vector<Piece> batch;
+/// Cuts and groups the boxes of the primary pieces, so that a batch has at most `room` elements.
+inline void for_each_primary_batch(std::span<Piece const> pieces, Index room,
+                                   Callback<void(std::span<Box const>)> visit) {
+  std::vector<Box> batch;
   Index used = 0;
   for (Piece const& piece : pieces) {
-    for (Range part; part.end < piece.box.numel();) {
+    for (Range part; piece.primary && part.end < piece.box.numel();) {
       part = {part.end, std::min(piece.box.numel(), part.end + room - used)};
-      Piece const start{piece.box, advance(piece.data, part.begin, dtype), dtype};
-      std::ranges::copy(pieces_of_part(start, part), std::back_inserter(batch));
+      std::ranges::copy(boxes_of_part(piece.box, part), std::back_inserter(batch));
       used = (used + part.size()) % room;
       if (used == 0) visit(std::exchange(batch, {}));
     }
@@ -58,40 +25,54 @@ SHARDLIB_BODY void Loader::for_each_batch(std::span<Piece const> pieces, DType d
   if (!batch.empty()) visit(batch);
 }
 
-SHARDLIB_BODY std::vector<Piece> Loader::stage(StoredTensor const& tensor,
-                                               std::span<Piece const> batch, DType dtype,
-                                               std::vector<std::byte>& buffer) const {
-  std::size_t bytes = 0;
-  for (Piece const& piece : batch) bytes += bytes_of(piece.box.numel(), dtype);
-  buffer.resize(bytes);
-  std::vector<Piece> staged;
-  void* next = buffer.data();
-  for (Piece const& piece : batch) {
-    staged.push_back(
-        {piece.box, std::exchange(next, advance(next, piece.box.numel(), dtype)), dtype});
-  }
-  FileReader{*index_}.read(tensor, staged);
-  return staged;
+SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
+  StoredTensor const& first = *match.stored.front();
+  std::vector<Box> const boxes = boxes_in(match.held->pieces);
+  reader_.check(first, boxes, match.held->dtype);
+  if (verifies) reader_.verify(first, boxes);
+  for (StoredTensor const* const other : std::span{match.stored}.subspan(1))
+    compare(*match.held, first, *other);
 }
 
-SHARDLIB_BODY void Loader::compare(LoadPlan::Match const& match, StoredTensor const& other,
-                                   std::span<Piece const> pieces) {
-  StoredTensor const& first = *match.stored.front();
-  DType const dtype = first.dtype == other.dtype ? first.dtype : DType::float64;
-  for_each_batch(pieces, dtype, [&](std::span<Piece const> batch) {
-    stage(first, batch, dtype, staged_);
-    stage(other, batch, dtype, compared_);
-    if (std::memcmp(staged_.data(), compared_.data(), staged_.size()) == 0) return;
-    Index at = (std::ranges::mismatch(staged_, compared_).in1 - staged_.begin()) /
+SHARDLIB_BODY void Loader::fill(LoadPlan::Match const& match) {
+  reader_.read(*match.stored.front(), match.held->pieces, [&](Piece const& to, Piece const& from) {
+    if (to.memory == Memory::device) return copier_.copy(to, from, stream_);
+    copy_on_host(to, from, Reuse::late);
+  });
+}
+
+SHARDLIB_BODY void Loader::compare(ListedTensor const& held, StoredTensor const& first,
+                                   StoredTensor const& other) {
+  bool const compares_bits = first.dtype == other.dtype && !dequantizes(first, held.dtype);
+  DType const dtype = compares_bits ? first.dtype : DType::float64;
+  auto const room = std::max<Index>(static_cast<Index>(batch_bytes_ / size_of(dtype)), 1);
+  // Each rank compares what it is primary for, so together they compare all.
+  for_each_primary_batch(held.pieces, room, [&](std::span<Box const> batch) {
+    std::vector<std::byte> const ours = packed(first, batch, dtype);
+    std::vector<std::byte> const theirs = packed(other, batch, dtype);
+    if (std::memcmp(ours.data(), theirs.data(), ours.size()) == 0) return;
+    Index at = (std::ranges::mismatch(ours, theirs).in1 - ours.begin()) /
                static_cast<Index>(size_of(dtype));
-    for (; at >= batch.front().box.numel(); batch = batch.subspan(1))
-      at -= batch.front().box.numel();
+    for (; at >= batch.front().numel(); batch = batch.subspan(1)) at -= batch.front().numel();
     throw FileError(quote(first.name), " and ", quote(other.name), " in ",
                     quote_path(index_->path()), " differ at element ",
-                    batch.front().box.global_index(first.shape, at),
-                    ", but both load into the one tensor ", quote(match.held->name()),
+                    batch.front().global_index(first.shape, at),
+                    ", but both load into the one tensor ", quote(held.name()),
                     ". Untie them, or drop one with `rename`.");
   });
+}
+
+SHARDLIB_BODY std::vector<std::byte> Loader::packed(StoredTensor const& tensor,
+                                                    std::span<Box const> boxes, DType dtype) {
+  std::size_t bytes = 0;
+  for (Box const& box : boxes) bytes += bytes_of(box.numel(), dtype);
+  std::vector<std::byte> values(bytes);
+  std::vector<Piece> pieces;
+  void* next = values.data();
+  for (Box const& box : boxes)
+    pieces.push_back({box, std::exchange(next, advance(next, box.numel(), dtype)), dtype});
+  reader_.read(tensor, pieces);
+  return values;
 }
 
 }  // namespace shardlib::detail
