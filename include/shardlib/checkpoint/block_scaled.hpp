@@ -10,7 +10,7 @@ namespace shardlib {
 /// The same state, with the floating matrices that `select` picks exported as block-scaled FP8:
 /// E4M3 codes under their own names, and a float32 scale for each `tile` under NAME_scale_inv.
 /// Tiles lie in the last two dimensions, so a stack of matrices will do. Vectors and integers are
-/// passed over. The export's config.json records the tile.
+/// passed over, and an empty selector picks all else. The export's config.json records the tile.
 ///
 /// `load` takes the view too, though it reads such files without it. A save or a state dict refuses
 /// it, and so does any use if no matrix is picked.

@@ -22,7 +22,7 @@ struct BlockScaled {
     Listing listing = state.list(request);
     bool picks_any = false;
     for (ListedTensor& tensor : listing.tensors) {
-      if (!is_floating_matrix(tensor) || !select(tensor.info())) continue;
+      if (!is_floating_matrix(tensor) || (select && !select(tensor.info()))) continue;
       tensor.scaled_tile = tile;
       picks_any = true;
     }

@@ -24,6 +24,8 @@ LoadReport load(AnyGroup const& group, TensorFiles const& files, State const& st
                 LoadOptions const& options = {});
 
 /// The same, from a checkpoint, PyTorch's sharded safetensors, a Hugging Face folder or one file.
+/// With `shardlib::torch_files` it also takes the files of `torch.save` and of
+/// `torch.distributed.checkpoint`.
 LoadReport load(AnyGroup const& group, std::filesystem::path const& path, State const& state,
                 LoadOptions const& options = {});
 

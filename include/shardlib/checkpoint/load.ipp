@@ -53,7 +53,7 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
   detail::require_between_steps(group, listing, "load");
   detail::LoadPlan plan;
   std::string identity;
-  detail::Loader loader{group, index, options.staging_bytes, detail::scaled_tile_of(listing)};
+  detail::Loader loader{group, index, options, detail::scaled_tile_of(listing)};
   host.together(what, [&] {
     plan = {listing, files.tensors(), detail::values_for(listing, files), options,
             detail::quote_path(files.path())};

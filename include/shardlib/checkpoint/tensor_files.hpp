@@ -29,7 +29,9 @@ struct OpenOptions {
 };
 
 /// The tensors of a checkpoint, of PyTorch's sharded safetensors, of a Hugging Face folder or of
-/// one file, read by range or box. It needs no ranks. Copies are cheap, and threads may share one.
+/// one file, read by range or box. With `shardlib::torch_files` it also takes the files of
+/// `torch.save` and of `torch.distributed.checkpoint`. It needs no ranks. Copies are cheap, and
+/// threads may share one.
 /// What it returns by pointer, span or reference lasts as long as any copy.
 class TensorFiles {
  public:
@@ -46,9 +48,12 @@ class TensorFiles {
   /// A checkpoint's values, or else the metadata of the files.
   [[nodiscard]] Values const& values() const;
 
+  /// What each object of PyTorch's files is that is neither a tensor nor a plain value, by name.
+  [[nodiscard]] Values const& passed_over() const;
+
   /// How many ranks saved it. Zero unless it is one of our checkpoints, which have checksums.
   [[nodiscard]] Index saving_ranks() const;
-  /// The number of safetensors files. The manifest and side files do not count.
+  /// The number of files of tensors. The manifest and side files do not count.
   [[nodiscard]] std::size_t file_count() const;
 
   /// The tensor of this name, or null.
@@ -79,7 +84,7 @@ class TensorFiles {
   /// The same, and then reads every byte and checks it, where the files have checksums.
   void verify(ProgressCallback const& progress = {}) const;
 
-  /// Reads every byte of the safetensors files, and returns one checksum of them all, as text.
+  /// Reads every byte of the files of tensors, and returns one checksum of them all, as text.
   [[nodiscard]] std::string checksum() const;
 
  private:

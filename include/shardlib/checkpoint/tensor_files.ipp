@@ -26,6 +26,8 @@ SHARDLIB_BODY std::span<StoredTensor const> TensorFiles::tensors() const {
 
 SHARDLIB_BODY Values const& TensorFiles::values() const { return index_->manifest().values; }
 
+SHARDLIB_BODY Values const& TensorFiles::passed_over() const { return index_->passed_over(); }
+
 SHARDLIB_BODY Index TensorFiles::saving_ranks() const { return index_->manifest().ranks; }
 
 SHARDLIB_BODY std::size_t TensorFiles::file_count() const { return index_->files().size(); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/crc_check.hpp>
 #include <shardlib/checkpoint/disk/scale_finder.hpp>
 #include <shardlib/checkpoint/disk/stored_tiles.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
@@ -22,14 +23,22 @@ class FileReader {
   /// `ScaleFinder`.
   explicit FileReader(TensorIndex const& index, std::size_t staging_bytes = default_staging_bytes,
                       std::optional<Shape> const& scaled_tile = {})
-      : index_{&index}, staging_bytes_{staging_bytes}, scale_finder_{index, scaled_tile} {}
+      : index_{&index},
+        staging_bytes_{staging_bytes},
+        scale_finder_{index, scaled_tile},
+        crcs_{index} {}
 
-  /// Throws for all that would stop these boxes from being read as `dtype`, but for damaged values.
-  void check(StoredTensor const& tensor, std::span<Box const> boxes, DType dtype);
+  /// Which CRCs of PyTorch's files to check. One covers a whole storage, so no read checks it.
+  enum class Crcs : std::uint8_t { none, where_cheap, all };
+
+  /// Throws for all that would stop these boxes from being read as `dtype`, but for a damaged
+  /// chunk. It reads values only for `crcs`.
+  void check(StoredTensor const& tensor, std::span<Box const> boxes, DType dtype,
+             Crcs crcs = Crcs::none);
 
   /// Reads the chunks that the boxes meet, if they have checksums, only to check them.
   void verify(StoredTensor const& tensor, std::span<Box const> boxes);
-  /// Reads all of a stored piece, and checks any checksums. It reports each tile's bytes.
+  /// Reads all of a stored piece, and checks any checksums or CRC. It reports each tile's bytes.
   void verify(StoredPiece const& stored, Callback<void(std::size_t bytes)> report);
 
   /// Fills pieces of a tensor, all of one dtype. `copy` takes a staged tile to a piece.
@@ -57,6 +66,7 @@ class FileReader {
   TensorIndex const* index_;
   std::size_t staging_bytes_;
   ScaleFinder scale_finder_;
+  CrcCheck crcs_;
   std::vector<std::uint64_t> staged_;
   std::vector<float> dequantized_;
 };

@@ -40,17 +40,20 @@ inline std::optional<int> inner_dim_of(Box const& box, Shape const& strides) {
 }
 
 SHARDLIB_BODY void FileReader::check(StoredTensor const& tensor, std::span<Box const> boxes,
-                                     DType dtype) {
+                                     DType dtype, Crcs crcs) {
   if (std::optional<Scales> const scales = conversion(tensor, dtype)) {
     std::vector<Box> tiles;
     for (Box const& box : boxes) tiles.push_back(scales_box(box, scales->tile));
-    check(*scales->stored, tiles, scales->stored->dtype);
+    check(*scales->stored, tiles, scales->stored->dtype, crcs);
   }
-  for (TensorIndex::Overlap const& overlap : index_->locate(tensor, unplaced(boxes, dtype))) {
+  std::vector<Piece> const wanted = unplaced(boxes, dtype);
+  for (TensorIndex::Overlap const& overlap : index_->locate(tensor, wanted)) {
     auto const file = index_->files().open(overlap.stored->file);
     if (std::cmp_less(file->size(), overlap.stored->bytes.end))
       refuse_cut_file(*file, *overlap.stored);
   }
+  if (crcs != Crcs::none) crcs_.check_where_cheap(tensor, wanted);
+  if (crcs == Crcs::all) crcs_.check(tensor);
 }
 
 SHARDLIB_BODY void FileReader::verify(StoredTensor const& tensor, std::span<Box const> boxes) {
@@ -65,6 +68,7 @@ SHARDLIB_BODY void FileReader::verify(StoredTensor const& tensor, std::span<Box 
 
 SHARDLIB_BODY void FileReader::verify(StoredPiece const& stored,
                                       Callback<void(std::size_t bytes)> report) {
+  crcs_.check(stored);
   if (stored.box.numel() == 0) return;
   DType const dtype = stored_as(stored).dtype;
   auto const element_bytes = static_cast<Index>(size_of(dtype));

@@ -14,13 +14,13 @@ namespace shardlib::detail {
 class Loader {
  public:
   /// `scaled_tile` is that of the state's own view, if it has one.
-  Loader(AnyGroup const& group, TensorIndex const& index, std::size_t staging_bytes,
+  Loader(AnyGroup const& group, TensorIndex const& index, LoadOptions const& options,
          std::optional<Shape> const& scaled_tile)
-      : index_{&index},
-        reader_{index, staging_bytes, scaled_tile},
-        copier_{group, staging_bytes / 2},
-        stream_{group.stream()},
-        batch_bytes_{staging_bytes / 4} {}
+      : group_{&group},
+        index_{&index},
+        options_{&options},
+        reader_{index, options.staging_bytes, scaled_tile},
+        copier_{group, options.staging_bytes / 2} {}
 
   /// Throws for all that can be found wrong before a write. `verifies` has it read the values too.
   void check(LoadPlan::Match const& match, bool verifies);
@@ -34,11 +34,11 @@ class Loader {
   [[nodiscard]] std::vector<std::byte> packed(StoredTensor const& tensor,
                                               std::span<Box const> boxes, DType dtype);
 
+  AnyGroup const* group_;
   TensorIndex const* index_;
+  LoadOptions const* options_;
   FileReader reader_;
   Copier copier_;
-  NativeStream stream_;
-  std::size_t batch_bytes_;
 };
 
 }  // namespace shardlib::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/steps/loader.hpp>
+#include <shardlib/core/hash.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -28,7 +29,13 @@ inline void for_each_primary_batch(std::span<Piece const> pieces, Index room,
 SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
   StoredTensor const& first = *match.stored.front();
   std::vector<Box> const boxes = boxes_in(match.held->pieces);
-  reader_.check(first, boxes, match.held->dtype);
+  for (StoredTensor const* const stored : match.stored) {
+    // A storage's CRC needs all of its bytes, so the ranks share the tensors out.
+    bool const is_ours = std::cmp_equal(hash_text(stored->name) % group_->size(), group_->rank());
+    reader_.check(
+        *stored, boxes, match.held->dtype,
+        options_->verify_first && is_ours ? FileReader::Crcs::all : FileReader::Crcs::where_cheap);
+  }
   if (verifies) reader_.verify(first, boxes);
   for (StoredTensor const* const other : std::span{match.stored}.subspan(1))
     compare(*match.held, first, *other);
@@ -36,7 +43,7 @@ SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
 
 SHARDLIB_BODY void Loader::fill(LoadPlan::Match const& match) {
   reader_.read(*match.stored.front(), match.held->pieces, [&](Piece const& to, Piece const& from) {
-    if (to.memory == Memory::device) return copier_.copy(to, from, stream_);
+    if (to.memory == Memory::device) return copier_.copy(to, from, group_->stream());
     copy_on_host(to, from, Reuse::late);
   });
 }
@@ -45,7 +52,8 @@ SHARDLIB_BODY void Loader::compare(ListedTensor const& held, StoredTensor const&
                                    StoredTensor const& other) {
   bool const compares_bits = first.dtype == other.dtype && !dequantizes(first, held.dtype);
   DType const dtype = compares_bits ? first.dtype : DType::float64;
-  auto const room = std::max<Index>(static_cast<Index>(batch_bytes_ / size_of(dtype)), 1);
+  auto const room =
+      std::max<Index>(static_cast<Index>(options_->staging_bytes / 4 / size_of(dtype)), 1);
   // Each rank compares what it is primary for, so together they compare all.
   for_each_primary_batch(held.pieces, room, [&](std::span<Box const> batch) {
     std::vector<std::byte> const ours = packed(first, batch, dtype);
