@@ -1,4 +1,6 @@
 #include <shardlib/optim/muon.hpp>
+#include <shardlib/tensor/parameter_list.hpp>
+#include <shardlib/tensor/spec.hpp>
 
 #include <cmath>
 #include <numeric>
@@ -107,6 +109,29 @@ TEST_CASE(
   };
   test::on_each_rank_count([&](Group& world) { check(world, sl::Strategy::full_shard); });
   test::once_on_ranks(3, [&](Group& world) { check(world, sl::Strategy::no_shard); });
+}
+
+TEST_CASE("Muon takes a matrix that is cut by columns") {
+  test::on_ranks(3, [](Group& world) {
+    sl::Shape const shape{5, 43};
+    sl::Box const box = sl::ChunkSpec{1}.boxes(shape, world.rank(), world.size())[0];
+    std::vector<float> values(static_cast<std::size_t>(box.numel()));
+    auto const weights = test::upload(world, values);
+    auto const gradients = test::upload(world, values);
+    sl::ParameterList list{world};
+    list.add("matrix", shape, weights.data(), gradients.data(), {.box = box});
+    sl::Muon muon{list, multiply_plainly, {.lr = 0.1, .momentum = 0.9, .weight_decay = 0.5}};
+    for (Index const step : {0, 2}) {
+      for (Index i = 0; i < box.numel(); ++i)
+        values[i] = muon_gradient(step, 0, box.global_index(shape, i));
+      test::upload(world, gradients.data(), values);
+      sl::step(muon, sl::NoClip{}, world.stream());
+    }
+    std::vector<double> const expected = muon_reference(shape, 0);
+    values = test::download(world, weights);
+    for (Index i = 0; i < box.numel(); ++i)
+      CHECK(std::abs(values[i] - expected[box.global_index(shape, i)]) < 2e-5);
+  });
 }
 
 TEST_CASE("Muon refuses what is not a matrix") {

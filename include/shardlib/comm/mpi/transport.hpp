@@ -34,9 +34,12 @@ class MpiTransport final : public MessageTransport, private NativeReductions {
   NativeReductions* native_reductions() override { return this; }
 
  private:
-  /// A pair's messages have a tag of their own, so that they never match those of a collective.
+  /// A user's messages have a tag of their own, so that they never match those of a collective, or
+  /// the library's, which have a label.
   static int tag_of(Call const& call) {
-    return call.operation == Operation::send || call.operation == Operation::receive ? 1 : 0;
+    bool const is_paired =
+        call.operation == Operation::send || call.operation == Operation::receive;
+    return is_paired && call.label[0] == '\0' ? 1 : 0;
   }
 
   /// Calls `visit(first byte, elements)` for each message of a transfer. An empty one has none.
