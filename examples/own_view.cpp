@@ -1,4 +1,4 @@
-// A checkpoint view of your own: the engine has q, k and v in one matrix, and its files have three.
+// A checkpoint view of your own, which keeps only the first rows of each table of positions.
 
 #include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
@@ -7,22 +7,16 @@
 
 #include <cstdio>
 #include <string>
-#include <utility>
 
-struct Unfused {
+struct Shortened {
   sl::State state;
+  sl::Index positions;
 
   [[nodiscard]] sl::Listing list(sl::ViewRequest const& request) const {
     sl::Listing listing = state.list(request);
-    for (sl::ListedTensor const& tensor : std::exchange(listing.tensors, {})) {
-      if (!tensor.name().ends_with("qkv")) {
-        listing.tensors.push_back(tensor);
-        continue;
-      }
-      std::string const stem = tensor.name().substr(0, tensor.name().size() - 3);
-      sl::Index const rows = tensor.shape[0] / 3;
-      for (sl::Index i = 0; i < 3; ++i)
-        listing.tensors.push_back(tensor.rows({i * rows, (i + 1) * rows}, stem + "qkv"[i]));
+    for (sl::ListedTensor& tensor : listing.tensors) {
+      if (tensor.name().ends_with("positions") && tensor.shape[0] > positions)
+        tensor = tensor.slice(0, {0, positions}, tensor.name());
     }
     return listing;
   }
@@ -30,12 +24,12 @@ struct Unfused {
 
 void run(sl::Group<>& world, std::filesystem::path const& folder) {
   sl::Model model;
-  model.add("attention.qkv", {30, 10}, sl::init::Normal{});
+  model.add("positions", {30, 10}, sl::init::Normal{});
   model.add("norm", {10}, sl::init::Ones{});
   sl::FullySharded fsdp{world, model, sl::wrap::None{}};
 
-  sl::export_weights(world, folder, sl::cast_to(sl::DType::bfloat16, Unfused{fsdp}));
-  sl::load(world, folder, Unfused{fsdp});
+  sl::export_weights(world, folder, sl::cast_to(sl::DType::bfloat16, Shortened{fsdp, 12}));
+  sl::load(world, folder, Shortened{fsdp, 12});
 }
 
 /// Takes a folder for the export.

@@ -5,6 +5,7 @@
 
 #include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/export.hpp>
+#include <shardlib/checkpoint/holdings_of.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/merge.hpp>
 #include <shardlib/checkpoint/save.hpp>

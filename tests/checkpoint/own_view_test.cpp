@@ -22,9 +22,9 @@ struct Unfused {
     sl::Listing listing = state.list(request);
     auto const found = std::ranges::find(listing.tensors, fused, &sl::ListedTensor::name);
     sl::ListedTensor const whole = std::move(*found);
-    *found = whole.rows({0, 11}, "q");
-    listing.tensors.push_back(whole.rows({11, 12}, "k"));
-    listing.tensors.push_back(whole.rows({12, whole.shape[0]}, "v"));
+    *found = whole.slice(0, {0, 11}, "q");
+    listing.tensors.push_back(whole.slice(0, {11, 12}, "k"));
+    listing.tensors.push_back(whole.slice(0, {12, whole.shape[0]}, "v"));
     return listing;
   }
 };
@@ -167,10 +167,11 @@ TEST_CASE_FIXTURE(ScratchFolder, "a user's view keeps the guards of its sources"
     check_throws<sl::UsageError>(tampered([](auto& t) { t.names.clear(); }), {"no name"});
     check_throws<sl::UsageError>(tampered([](auto& t) { t.stored_dtype = sl::DType::int8; }),
                                  {"'embedding'", "int8"});
-    check_throws<sl::ShapeError>(tampered([](auto& t) { t.shape = {5, 67}; }), {"`rows`"});
-    check_throws<sl::ShapeError>(tampered([](auto& t) { t = t.rows({60, 68}, "x"); }), {"[67, 5]"});
+    check_throws<sl::ShapeError>(tampered([](auto& t) { t.shape = {5, 67}; }), {"`slice`"});
+    check_throws<sl::ShapeError>(tampered([](auto& t) { t = t.slice(0, {60, 68}, "x"); }),
+                                 {"[67, 5]"});
     check_throws<sl::MismatchError>(
-        tampered([&](auto& t) { t = t.rows({world.rank(), world.rank() + 9}, "x"); }), {"'x'"});
+        tampered([&](auto& t) { t = t.slice(0, {world.rank(), world.rank() + 9}, "x"); }), {"'x'"});
     CHECK(fs::is_empty(path()));
   });
 }

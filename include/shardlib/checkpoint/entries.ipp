@@ -19,19 +19,17 @@ struct OwnArray {
       throw UsageError(quote(name), " is on a GPU, so it needs a group of GPUs.");
     std::vector<Index> extents{whole.box.sizes.begin(), whole.box.sizes.end()};
     if (per_rank) extents.insert(extents.begin(), group.size());
-    ListedTensor tensor{.names = {name},
-                        .shape = Shape{extents},
-                        .dtype = whole.dtype,
-                        .view = request.view.value_or(ViewChoice{}),
-                        .per_rank = per_rank};
+    Shape const shape{extents};
     Shard shard = whole;
-    shard.box = Box::whole(tensor.shape);
+    shard.box = Box::whole(shape);
     shard.primary = per_rank || group.rank() == 0;
     if (per_rank) {
       shard.box.offsets[0] = group.rank();
       shard.box.sizes[0] = 1;
     }
-    tensor.pieces = pieces_of({&shard, 1});
+    ListedTensor tensor = listed({name, shape, whole.dtype, pieces_of({&shard, 1})});
+    tensor.view = request.view.value_or(ViewChoice{});
+    tensor.per_rank = per_rank;
     return {{std::move(tensor)}};
   }
 };

@@ -1,13 +1,12 @@
 #pragma once
 
+#include <shardlib/checkpoint/listed_tensor.hpp>
 #include <shardlib/checkpoint/options.hpp>
-#include <shardlib/tensor/piece.hpp>
-#include <shardlib/tensor/source_ref.hpp>
 
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 /// @file
@@ -15,66 +14,17 @@
 
 namespace shardlib {
 
-/// Where an entry of a listing came from, whatever it is called now. A view copies this with the
-/// entry and leaves it alone. That is how the source's guards reach through any view.
-struct Origin {
-  /// How an entry's name is made from its owner's, as in "adamw.updates.NAME" or "NAME.exp_avg".
-  struct Pattern {
-    std::string before;                    ///< The text before the owner's name.
-    std::vector<std::string> owner_names;  ///< The owner's name, then its aliases.
-    std::string after;                     ///< The text after the owner's name.
+/// One of the tensors that `Listing::split` makes: `"name"`, or `{"name", size}`.
+struct SplitPart {
+  /// @{
+  /// The parts that have no size share what the others leave, equally.
+  SplitPart(char const* new_name) : name{new_name} {}
+  SplitPart(std::string new_name, std::optional<Index> extent = {})
+      : name{std::move(new_name)}, size{extent} {}
+  /// @}
 
-    /// The entry's name for one of its owner's.
-    [[nodiscard]] std::string with(std::string_view name) const {
-      return detail::concat(before, name, after);
-    }
-  };
-
-  std::optional<SourceRef> source{};       ///< Empty for the caller's own value or array.
-  std::shared_ptr<SourceStatus> status{};  ///< The source's status, or null without a source.
-  std::size_t tensors_in_source = 0;       ///< How many tensors the source listed.
-  TensorInfo const* tensor = nullptr;      ///< The source's tensor that the entry shows, if any.
-  Range part{};                            ///< The row-major elements of it that are shown.
-  /// The model's tensor that the entry belongs to, as a moment does, or else null.
-  TensorInfo const* owner = nullptr;
-  std::optional<Pattern> pattern{};  ///< Set while the entry's name follows its owner's.
-  /// What renames called the entry before it followed its owner. It loads from these names too.
-  std::vector<std::string> plain_names{};
-};
-
-/// One tensor of a state, with this rank's pieces of it.
-struct ListedTensor {
-  std::vector<std::string> names;  ///< The name that it is stored under, then its aliases.
-  Shape shape;                     ///< The shape of the whole tensor.
-  DType dtype;                     ///< The dtype of its pieces in memory.
-  DType stored_dtype = dtype;      ///< The dtype that it is saved in.
-  /// What this rank holds of it. None is empty, and they may have any strides.
-  std::vector<Piece> pieces{};
-  ViewChoice view{};         ///< Whether it is saved as shards or whole.
-  bool per_rank = false;     ///< Row r is the private state of rank r.
-  bool is_flat = false;      ///< It is a flat buffer of the local view.
-  bool keeps_dtype = false;  ///< `cast_to` passes it over, because rounding would change the run.
-  Origin origin{};           ///< The source that it came from.
-  /// If set, it is stored with one scale for each tile of this shape.
-  std::optional<Shape> scaled_tile{};
-
-  /// The first of its names.
-  [[nodiscard]] std::string const& name() const { return names.front(); }
-  /// Its present names and shape, as a `Selector` takes them.
-  [[nodiscard]] TensorInfo info() const {
-    return {name(), shape, {names.begin() + 1, names.end()}};
-  }
-  /// The source's own description of it, or null if it has no source.
-  [[nodiscard]] TensorInfo const* original() const { return origin.tensor; }
-
-  /// A range of dimension 0 as a tensor of its own, over the same memory.
-  /// @throws ShapeError unless the tensor has those rows.
-  [[nodiscard]] ListedTensor rows(Range range, std::string new_name) const;
-};
-
-/// One small value of a state.
-struct ListedValue : HeldValue {
-  Origin origin{};  ///< The source that it came from.
+  std::string name;           ///< It may use the captures of the tensor's pattern.
+  std::optional<Index> size;  ///< Its extent along the dimension that is split.
 };
 
 /// All that a state holds, in an order that is the same on every rank.
@@ -88,6 +38,35 @@ struct Listing {
   /// Maps every name, and removes the entries that are left with none. What belongs to a tensor
   /// follows that tensor's name wherever `map` leaves its own as it is.
   void rename(Rename const& map);
+
+  /// @name Rules
+  /// Each takes a step from the tensors as they are held to the tensors as they are stored, and
+  /// copies no value. Their moments, averages and counts of updates follow them.
+  ///
+  /// A name is a pattern, in which `{capture}` and `*` match any text. New names may use the
+  /// captures. A rule that matches nothing or does not fit throws a UsageError or a ShapeError, and
+  /// leaves the listing as it was.
+  /// @{
+
+  /// Stores tensors under other names.
+  void rename(std::string const& name, std::string const& new_name);
+  /// Stores a tensor as several, which follow each other along `dim`.
+  void split(std::string const& name, int dim, std::vector<SplitPart> const& parts);
+  /// Stores several tensors as one, in this order along `dim`.
+  void join(std::vector<std::string> const& parts, int dim, std::string const& name);
+  /// Stores each slice along `dim` as a tensor without that dimension. `parts` has one capture
+  /// more than `name`, for the slice's number.
+  void unstack(std::string const& name, int dim, std::string const& parts);
+  /// Stores tensors that are numbered from 0 as one, with a new dimension `dim`. `parts` has one
+  /// capture more than `name`, which matches the numbers.
+  void stack(std::string const& parts, int dim, std::string const& name);
+  /// Stores a tensor with two dimensions swapped.
+  void transpose(std::string const& name, int dim, int other_dim);
+  /// Stores only the first `size` positions of `dim`. A load zeroes the rest.
+  void trim(std::string const& name, int dim, Index size);
+  /// Stores a tensor with zeros after it, up to `size` along `dim`. A load passes them over.
+  void pad(std::string const& name, int dim, Index size);
+  /// @}
 
   /// The sources of the entries, each once.
   [[nodiscard]] std::vector<SourceRef> sources() const;
@@ -104,17 +83,15 @@ struct ViewRequest {
 
 namespace detail {
 
-/// Groups shards by their tensors' names.
+/// An entry for each tensor of these shards, with no source yet.
 std::vector<ListedTensor> tensors_of(std::span<Shard const> shards);
-
-/// What a save, an export or a state dict reads of a tensor. Where the stored tensor is larger than
-/// the held one, some pieces are zeros on the host, with strides of zero.
-HeldTensor to_read(ListedTensor const& tensor, int rank);
 
 Listing list_source(SourceRef const& source, ViewRequest const& request);
 
-/// Refuses the edits of a view that would lose a guard or reach past a shard's memory. An entry
-/// that the view has named by hand stops following its owner.
+/// A part of each source of a listing, in an order that is the same on every rank.
+std::vector<Origin::Part const*> part_of_each_source(Listing const& listing);
+
+/// Refuses the edits of a view that would lose a guard or misread a piece's memory.
 void check_edits(Listing& listing);
 
 }  // namespace detail

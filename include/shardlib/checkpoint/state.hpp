@@ -79,6 +79,11 @@ class State {
 /// Using it throws a UsageError if the state has tensors and none is picked.
 State selected(State state, Selector const& select);
 
+/// The same state in the layout that `mapping` gives it, by calling the rules of a `Listing`. It
+/// serves loads, saves, exports, state dicts and transfers alike, and has no flat form. The state
+/// keeps a copy of the function, and calls it at each use.
+State mapped(State state, std::function<void(Listing&)> mapping);
+
 /// The same state under other names.
 State renamed(State state, Rename const& rename);
 

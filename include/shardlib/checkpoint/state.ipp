@@ -50,6 +50,11 @@ SHARDLIB_BODY Listing State::list(ViewRequest const& request) const {
   return all;
 }
 
+SHARDLIB_BODY State mapped(State state, std::function<void(Listing&)> mapping) {
+  if (!mapping) throw UsageError("`mapped` was given an empty function. Give it the rules.");
+  return detail::Edited<false>{std::move(state), std::move(mapping)};
+}
+
 SHARDLIB_BODY State selected(State state, Selector const& select) {
   auto const pick = [select](Listing& listing) {
     if (listing.tensors.empty()) return;
@@ -60,7 +65,7 @@ SHARDLIB_BODY State selected(State state, Selector const& select) {
     throw UsageError("a selector picks none of a state's tensors, which have names such as ",
                      detail::quote(example), ". Correct it, or leave that state out.");
   };
-  return detail::Edited<false>{std::move(state), pick};
+  return mapped(std::move(state), pick);
 }
 
 SHARDLIB_BODY State renamed(State state, Rename const& rename) {

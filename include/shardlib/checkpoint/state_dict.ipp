@@ -8,10 +8,11 @@
 #include <shardlib/checkpoint/steps/replicas.hpp>
 #include <shardlib/core/box_geometry.hpp>
 #include <shardlib/tensor/cast.hpp>
-#include <shardlib/tensor/redistribute.hpp>
+#include <shardlib/tensor/mover.hpp>
 #include <shardlib/tensor/spec.hpp>
 
 #include <algorithm>
+#include <set>
 #include <span>
 #include <utility>
 
@@ -55,34 +56,40 @@ inline std::vector<Piece> pieces_of(StateDict::Tensor const& tensor) {
   return {{*tensor.box, tensor.data.get(), tensor.dtype, tensor.memory}};
 }
 
-/// Collective. This rank's pieces of each tensor that the plan loads. They are checked before
-/// anything is written.
-inline std::vector<std::vector<Piece>> whole_sources(HostChannel const& host, StateDict const& dict,
-                                                     LoadPlan const& plan) {
-  struct Offer {
-    std::uint64_t mark;
-    Index elements;
-  };
-  std::vector<std::vector<Piece>> sources;
+inline constexpr std::string_view dict_to_load = "the state dict to load";
+
+/// Collective. The dicts' parts of each tensor that the plan loads. If any ranks have the whole of
+/// one, only the first of them offers it.
+inline std::vector<HeldTensor> offers_in(HostChannel const& host, StateDict const& dict,
+                                         LoadPlan const& plan) {
+  std::vector<HeldTensor> offers;
+  std::vector<std::uint8_t> is_whole;
   for (auto const& match : plan.matches()) {
     StoredTensor const& stored = *match.stored.front();
-    auto const own = dict.tensors.find(stored.name);
-    auto& from = sources.emplace_back(own == dict.tensors.end() ? std::vector<Piece>{}
-                                                                : pieces_of(own->second));
-    auto const offers = host.all_gather(
-        "the state dict to load",
-        from.empty() ? Offer{0, 0} : Offer{tiling_mark(from[0].box), from[0].box.numel()});
-    // If several ranks have the whole tensor, the first one's copy is used.
-    auto const owner =
-        std::ranges::find(offers, stored.shape.numel(), &Offer::elements) - offers.begin();
-    if (!from.empty()) from[0].primary = owner == host.size() || owner == host.rank();
+    HeldTensor& offer = offers.emplace_back(HeldTensor{stored.name, stored.shape, stored.dtype});
+    if (auto const own = dict.tensors.find(stored.name); own != dict.tensors.end())
+      offer.pieces = pieces_of(own->second);
+    is_whole.push_back(!offer.pieces.empty() && offer.pieces[0].box == Box::whole(stored.shape));
+  }
+  auto const all = host.all_gather_lists(dict_to_load, std::move(is_whole));
+  for (std::size_t i = 0; i < offers.size(); ++i) {
+    auto const first = std::ranges::find_if(all, [&](auto const& theirs) { return theirs[i]; });
+    if (first != all.end() && first - all.begin() != host.rank()) offers[i].pieces.clear();
+  }
+  return offers;
+}
+
+inline void require_one_dict(std::span<LaidOutTensor const> offers) {
+  std::set<Layout const*> checked;
+  for (LaidOutTensor const& offer : offers) {
+    if (!checked.insert(offer.layout.get()).second) continue;
     std::uint64_t marks = 0;
-    for (Offer const& offer : offers) marks += offer.mark;
-    if (owner < host.size() || marks == tiling_mark(Box::whole(stored.shape))) continue;
-    throw ShapeError("the ranks' state dicts do not hold each element of ", quote(stored.name),
+    for (Layout::Cell const& cell : offer.layout->cells())
+      marks += tiling_mark(cell.box) * cell.holders.size();
+    if (marks == tiling_mark(Box::whole(offer.shape))) continue;
+    throw ShapeError("the ranks' state dicts do not hold each element of ", quote(offer.name),
                      " once. Give every rank its part of one state dict.");
   }
-  return sources;
 }
 
 /// Where several of a tied tensor's names are there, this rank's parts of them must be equal.
@@ -115,21 +122,24 @@ SHARDLIB_BODY StateDict state_dict(AnyGroup const& group, State const& state) {
   StateDict dict{{}, detail::agreed_values(group.host(), listing)};
   detail::begin_access(group, listing);
   detail::require_equal_replicas(group, listing);
-  detail::Redistributor mover{group, detail::default_staging_bytes};
-  for (ListedTensor const& held : listing.tensors) {
-    StateDict::Tensor entry{};
-    group.host().together("a state dict", [&] { entry = detail::make_entry(group, held); });
-    mover.run(held.name(), held.shape, held.dtype, detail::to_read(held, group.rank()).pieces,
-              entry.dtype, detail::pieces_of(entry));
-    if (held.view.rank0_only && group.rank() != 0) continue;
-    for (std::string const& name : held.names) dict.tensors[name] = entry;
-  }
+  std::vector<HeldTensor> from;
+  std::vector<HeldTensor> to;
+  group.host().together("a state dict", [&] {
+    for (ListedTensor const& held : listing.tensors) {
+      StateDict::Tensor const entry = detail::make_entry(group, held);
+      from.push_back(detail::to_read(held, group.rank()));
+      to.push_back({held.name(), held.shape, entry.dtype, detail::pieces_of(entry)});
+      if (held.view.rank0_only && group.rank() != 0 && !entry.box) continue;
+      for (std::string const& name : held.names) dict.tensors[name] = entry;
+    }
+  });
+  detail::Mover{group, detail::default_staging_bytes}.move(std::move(from), std::move(to));
   return dict;
 }
 
 SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const& dict,
                                          State const& state, LoadOptions const& options) {
-  constexpr std::string_view what = "the state dict to load";
+  constexpr std::string_view what = detail::dict_to_load;
   HostChannel const host = group.host();
   bool const is_flat =
       host.all_gather(what, detail::has_flat_form(dict.values) ? 1 : 0).front() != 0;
@@ -161,13 +171,23 @@ SHARDLIB_BODY LoadReport load_state_dict(AnyGroup const& group, StateDict const&
     }
   });
   host.agree(what, plan.description());
-  detail::Redistributor mover{group, options.staging_bytes};
-  std::vector<std::vector<Piece>> const sources = detail::whole_sources(host, dict, plan);
+
+  // All that can be refused is planned first, so that a refusal leaves the state as it was.
+  std::vector<HeldTensor> wanted;
+  for (ListedTensor const* const held : plan.written())
+    wanted.push_back({held->name(), held->shape, held->dtype, held->pieces});
+  auto const from = detail::exchange_layouts(host, detail::offers_in(host, dict, plan));
+  auto const to = detail::exchange_layouts(host, std::move(wanted));
+  detail::require_one_dict(from);
+  detail::Mover mover{group, options.staging_bytes};
+  detail::TransferPlan moves;
+  host.together(what, [&] {
+    moves = {from, to, group.rank(), group.size()};
+    mover.reserve(moves, group.stream());
+  });
   detail::writing(group, listing, plan.written(), [&] {
-    for (std::size_t i = 0; auto const& [held, names] : plan.matches()) {
-      mover.run(names.front()->name, held->shape, names.front()->dtype, sources[i++], held->dtype,
-                held->pieces);
-    }
+    mover.run(moves, from, to, group.stream());
+    group.synchronize();
     plan.assign_values();
   });
   return plan.report();

@@ -4,8 +4,12 @@
 #include <shardlib/checkpoint/block_scaled.ipp>
 #include <shardlib/checkpoint/entries.ipp>
 #include <shardlib/checkpoint/export.ipp>
+#include <shardlib/checkpoint/holdings_of.ipp>
+#include <shardlib/checkpoint/listed_tensor.ipp>
 #include <shardlib/checkpoint/listing.ipp>
 #include <shardlib/checkpoint/load.ipp>
+#include <shardlib/checkpoint/mapping/name_pattern.ipp>
+#include <shardlib/checkpoint/mapping/rule.ipp>
 #include <shardlib/checkpoint/merge.ipp>
 #include <shardlib/checkpoint/run_folder.ipp>
 #include <shardlib/checkpoint/save.ipp>

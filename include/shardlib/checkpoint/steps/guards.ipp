@@ -1,7 +1,8 @@
 #pragma once
 
 #include <shardlib/checkpoint/steps/guards.hpp>
-#include <shardlib/core/scope.hpp>
+#include <shardlib/core/box_geometry.hpp>
+#include <shardlib/tensor/mover.hpp>
 
 #include <algorithm>
 #include <array>
@@ -9,6 +10,26 @@
 #include <set>
 
 namespace shardlib::detail {
+
+SHARDLIB_BODY bool is_guarded(ListedTensor const& tensor) {
+  return std::ranges::all_of(tensor.origin.parts, [](Origin::Part const& part) {
+    return part.status && part.status->is_guarded;
+  });
+}
+
+/// Where a mapping has put each element, or nothing if the tensor is as it is held.
+inline std::string describe_mapping(Origin const& origin) {
+  if (origin.identity.steps.empty()) return "";
+  std::string text;
+  for (Origin::Part const& part : origin.parts) {
+    text += concat(", with ", part.box, " of ", quote(part.name), " put at ", part.place.offsets,
+                   " by the dimensions [", join(part.axes), ']');
+  }
+  for (auto const& padding : origin.padding) {
+    for (Origin::Part const& part : padding->parts) text += concat(", less ", part.box);
+  }
+  return text;
+}
 
 /// What ranks must agree on, with a line for each entry.
 inline std::string describe_entries(Listing const& listing) {
@@ -21,10 +42,9 @@ inline std::string describe_entries(Listing const& listing) {
   std::string text;
   for (ListedTensor const& tensor : listing.tensors) {
     std::ranges::for_each(tensor.names, claim);
-    Range const part = tensor.origin.part;
     text +=
         concat(quote(join(tensor.names, " = ")), ' ', tensor.dtype, ' ', tensor.shape,
-               part.begin == 0 ? "" : concat(" from element ", part.begin),
+               describe_mapping(tensor.origin),
                tensor.stored_dtype == tensor.dtype ? "" : concat(" as ", tensor.stored_dtype),
                tensor.scaled_tile ? concat(" scaled by tiles of ", *tensor.scaled_tile) : "",
                views.at(static_cast<std::size_t>(tensor.view.kind)),
@@ -65,76 +85,85 @@ SHARDLIB_BODY void require_between_steps(AnyGroup const& group, Listing const& l
   });
 }
 
-SHARDLIB_BODY void begin_access(AnyGroup const& group, Listing const& listing) {
-  for (SourceRef const& source : listing.sources()) {
-    // A load always ends its write, so the source need not watch for one that is forgotten.
-    auto const status = source.status();
-    auto const access = std::exchange(status->access, SourceStatus::Access::open);
-    Scope const restore{[&] { status->access = access; }};
-    source.begin_access(group.stream());
+SHARDLIB_BODY std::vector<Origin::Padding const*> padding_of(
+    std::span<ListedTensor const* const> written) {
+  std::vector<Origin::Padding const*> all;
+  std::set<Origin::Padding const*> seen;
+  for (ListedTensor const* const tensor : written) {
+    for (auto const& padding : tensor->origin.padding) {
+      if (seen.insert(padding.get()).second) all.push_back(padding.get());
+    }
   }
-  group.synchronize();
+  return all;
 }
 
-/// A tensor is sound again once all of it is written, perhaps as several entries of a view. So is a
-/// source whose tensors all are, even if it was spoiled in its other form, flat or not.
-inline void mark_as_loaded(std::span<ListedTensor const* const> written) {
-  std::multimap<Index, ListedTensor const*> by_start;
-  for (ListedTensor const* const tensor : written) {
-    if (tensor->origin.status) by_start.emplace(tensor->origin.part.begin, tensor);
+/// The elements of some boxes that are not in `taken`.
+inline std::vector<Box> without(std::span<Box const> boxes, Box const& taken) {
+  std::vector<Box> left;
+  for (Box box : boxes) {
+    Box const common = intersection(box, taken);
+    if (common.numel() == 0) left.push_back(box);
+    for (int dim = 0; common.numel() > 0 && dim < box.sizes.ndim(); ++dim) {
+      Range const all = extent_of(box, dim);
+      Range const gone = extent_of(common, dim);
+      for (Range const side : {Range{all.begin, gone.begin}, Range{gone.end, all.end}}) {
+        box.offsets[dim] = side.begin;
+        box.sizes[dim] = side.size();
+        if (!side.empty()) left.push_back(box);
+      }
+      box.offsets[dim] = gone.begin;
+      box.sizes[dim] = gone.size();
+    }
   }
-  std::map<TensorInfo const*, Index> ends;
-  std::map<SourceStatus*, std::set<TensorInfo const*>> whole;
-  for (auto const& [start, tensor] : by_start) {
-    Origin const& origin = tensor->origin;
-    SourceStatus& status = *origin.status;
-    status.was_loaded = true;
-    Index& end = ends[origin.tensor];
-    if (start <= end) end = std::max(end, start + tensor->shape.numel());
-    if (end < origin.tensor->shape.numel()) continue;
-    status.spoiled.erase(origin.tensor);
-    whole[&status].insert(origin.tensor);
-    if (whole[&status].size() == origin.tensors_in_source) status.spoiled.clear();
+  return left;
+}
+
+SHARDLIB_BODY std::vector<HeldSource> held_sources(Listing const& listing,
+                                                   std::span<ListedTensor const* const> written) {
+  std::map<SourceStatus const*, std::map<TensorInfo const*, std::vector<Box>>> unwritten;
+  auto const write = [&](Origin::Part const& part) {
+    if (!part.source) return;
+    auto const [left, is_new] = unwritten[part.status.get()].try_emplace(part.tensor);
+    if (is_new && part.tensor->shape.numel() > 0) left->second = {Box::whole(part.tensor->shape)};
+    left->second = without(left->second, part.box);
+  };
+  for (ListedTensor const* const tensor : written)
+    std::ranges::for_each(tensor->origin.parts, write);
+  for (Origin::Padding const* const padding : padding_of(written))
+    std::ranges::for_each(padding->parts, write);
+
+  std::vector<HeldSource> sources;
+  for (Origin::Part const* const part : part_of_each_source(listing)) {
+    if (!part->source) continue;
+    HeldSource& held = sources.emplace_back(HeldSource{*part->source, part->status});
+    for (auto const& [tensor, left] : unwritten[part->status.get()]) {
+      held.touched.push_back(tensor);
+      if (left.empty()) held.filled.push_back(tensor);
+    }
+    held.is_filled = held.filled.size() == part->tensors_in_source;
   }
+  return sources;
+}
+
+SHARDLIB_BODY void begin_access(AnyGroup const& group, Listing const& listing) {
+  begin_access(held_sources(listing), group.stream());
+  group.synchronize();
 }
 
 SHARDLIB_BODY void writing(AnyGroup const& group, Listing const& listing,
                            std::span<ListedTensor const* const> written, Callback<void()> write) {
-  std::vector<std::shared_ptr<SourceStatus>> statuses;
-  for (ListedTensor const* const tensor : written) {
-    auto const& status = tensor->origin.status;
-    if (!status || std::find(statuses.rbegin(), statuses.rend(), status) != statuses.rend())
-      continue;
-    status->require_own_weights("load");
-    statuses.push_back(status);
-  }
-  std::vector<SourceRef> const sources = listing.sources();
-  auto const end_write = [&] {
-    for (SourceRef const& source : sources) source.end_write(group.stream());
-  };
-  auto const mark = [&](bool is_being_loaded) {
-    for (SourceRef const& source : sources) source.status()->is_being_loaded = is_being_loaded;
-  };
-  {
-    mark(true);
-    Scope const loading{[&] { mark(false); }};
-    begin_access(group, listing);
-    try {
-      write();
-    } catch (...) {
-      for (ListedTensor const* const tensor : written) {
-        if (is_guarded(*tensor)) tensor->origin.status->spoiled.insert(tensor->origin.tensor);
-      }
-      ignoring_errors(end_write);
-      throw;
+  auto const write_and_zero = [&] {
+    write();
+    Copier copier{group, default_staging_bytes};
+    for (Origin::Padding const* const padding : padding_of(written)) {
+      for (Piece const& piece : padding->pieces)
+        copier.copy(piece, zeros_in(piece.box, piece.dtype), group.stream());
     }
-    end_write();
-  }
-  mark_as_loaded(written);
-  for (auto const& status : statuses) {
-    for (std::size_t i = 0; status->spoiled.empty() && i < status->followers.size(); ++i)
-      status->followers[i].after_load(group.stream());
-  }
+    group.synchronize();
+  };
+  overwrite(
+      held_sources(listing, written), group.stream(), "load", [&] { group.synchronize(); },
+      write_and_zero);
 }
 
 }  // namespace shardlib::detail

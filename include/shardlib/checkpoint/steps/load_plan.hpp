@@ -18,7 +18,7 @@ class LoadPlan {
  public:
   struct Match {
     ListedTensor const* held;
-    /// What fills it. There is more than one where several of a tied tensor's names are stored.
+    /// What fills it. If there are several, as for a tied tensor's names, they must be equal.
     std::vector<StoredTensor const*> stored{};
   };
 
@@ -43,6 +43,8 @@ class LoadPlan {
   /// Refuses to load some of a tensor's moments without the rest and its count of updates, and
   /// passes over the count of a tensor whose moments are not loaded.
   void keep_state_together(Listing const& listing);
+  /// Where the parts of a cut tensor each store its count, they must be equal, as tied names must.
+  void tie_shared_counts();
   void match_values(Listing const& listing, Values const& values, LoadOptions const& options);
   void require_same_names() const;
   void require_fit(ListedTensor const& held, StoredTensor const& stored) const;

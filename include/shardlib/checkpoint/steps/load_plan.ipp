@@ -82,6 +82,7 @@ SHARDLIB_BODY LoadPlan::LoadPlan(Listing const& listing, std::span<StoredTensor 
   match_values(listing, values, options);
   if (options.strict) require_same_names();
   keep_state_together(listing);
+  tie_shared_counts();
   for (Match const& match : matches_) {
     for (StoredTensor const* const stored : match.stored) require_fit(*match.held, *stored);
   }
@@ -150,31 +151,47 @@ SHARDLIB_BODY void LoadPlan::match_tensors(Listing const& listing,
 }
 
 SHARDLIB_BODY void LoadPlan::keep_state_together(Listing const& listing) {
-  auto const key_of = [](ListedTensor const& held) {
-    return std::pair{held.origin.status.get(), held.origin.owner};
+  using Key = std::pair<SourceStatus const*, TensorInfo const*>;
+  auto const owners_of = [](ListedTensor const& held) {
+    std::vector<Key> keys;
+    for (Origin::Part const& part : held.origin.parts) {
+      if (part.owner != nullptr) keys.emplace_back(part.status.get(), part.owner);
+    }
+    return keys;
   };
-  auto const is_count = [](ListedTensor const& held) {
-    return held.origin.owner != nullptr && !is_floating(held.dtype);
-  };
-  std::map<std::pair<SourceStatus*, TensorInfo const*>, ListedTensor const*> moments;
+  std::map<Key, ListedTensor const*> moments;
   for (Match const& match : matches_) {
-    if (match.held->origin.owner != nullptr && !is_count(*match.held))
-      moments.emplace(key_of(*match.held), match.held);
+    if (match.held->origin.is_count) continue;
+    for (Key const& key : owners_of(*match.held)) moments.emplace(key, match.held);
   }
   std::set<std::string> const missing{report_.missing.begin(), report_.missing.end()};
-  std::set<std::pair<SourceStatus*, TensorInfo const*>> left_as_they_are;
+  std::set<Key> left_as_they_are;
   for (ListedTensor const& held : listing.tensors) {
-    auto const loaded = moments.find(key_of(held));
-    if (loaded == moments.end() && !is_count(held)) left_as_they_are.insert(key_of(held));
-    if (loaded == moments.end() || !missing.contains(held.name())) continue;
-    throw FileError(subject_, " gives ", quote(loaded->second->name()), " but not ",
-                    quote(held.name()),
-                    ", without which the next updates would be wrong. Map that name with `rename`, "
-                    "or `drop` both.");
+    for (Key const& key : owners_of(held)) {
+      auto const loaded = moments.find(key);
+      if (loaded == moments.end() && !held.origin.is_count) left_as_they_are.insert(key);
+      if (loaded == moments.end() || !missing.contains(held.name())) continue;
+      throw FileError(subject_, " gives ", quote(loaded->second->name()), " but not ",
+                      quote(held.name()), ", without which the next updates would be wrong. Map ",
+                      "that name with `rename`, or `drop` both.");
+    }
   }
   std::erase_if(matches_, [&](Match const& match) {
-    return is_count(*match.held) && left_as_they_are.contains(key_of(*match.held));
+    return match.held->origin.is_count &&
+           std::ranges::any_of(owners_of(*match.held),
+                               [&](Key const& key) { return left_as_they_are.contains(key); });
   });
+}
+
+SHARDLIB_BODY void LoadPlan::tie_shared_counts() {
+  std::map<TensorInfo const*, StoredTensor const*> firsts;
+  for (Match& match : matches_) {
+    if (!match.held->origin.is_count) continue;
+    for (Origin::Part const& part : match.held->origin.parts) {
+      StoredTensor const* const first = firsts.emplace(part.tensor, match.stored[0]).first->second;
+      if (std::ranges::count(match.stored, first) == 0) match.stored.push_back(first);
+    }
+  }
 }
 
 SHARDLIB_BODY void LoadPlan::match_values(Listing const& listing, Values const& values,
@@ -186,22 +203,28 @@ SHARDLIB_BODY void LoadPlan::match_values(Listing const& listing, Values const& 
     names.add(waiting.size(), {&held.name, 1}, held.origin);
     waiting.emplace(waiting.size(), &held);
   }
+  auto const parse = [&](ListedValue const& held, std::string const& name,
+                         std::string const& text) {
+    try {
+      assignments_.push_back(held.parse(text));
+    } catch (FileError const& error) {
+      throw FileError("the value ", quote(name), " in ", subject_, ' ', error.message());
+    }
+  };
   for (auto const& [name, text] : values) {
     NameFinder::Finding const found = names.find(name);
     auto const held = found.entry ? waiting.extract(*found.entry) : decltype(waiting)::node_type{};
     if (!held && !found.is_passed_over && !is_optional(name)) report_.unexpected.push_back(name);
-    try {
-      if (held) assignments_.push_back(held.mapped()->parse(text));
-    } catch (FileError const& error) {
-      throw FileError("the value ", quote(name), " in ", subject_, ' ', error.message());
-    }
+    if (held) parse(*held.mapped(), name, text);
   }
   std::set<SourceStatus const*> loaded;
-  for (Match const& match : matches_) loaded.insert(match.held->origin.status.get());
+  for (Match const& match : matches_) {
+    for (Origin::Part const& part : match.held->origin.parts) loaded.insert(part.status.get());
+  }
   for (auto const& [entry, held] : waiting) {
-    if (!held->origin.status && !is_optional(held->name)) report_.missing.push_back(held->name);
-    if (held->origin.status && loaded.contains(held->origin.status.get()))
-      assignments_.push_back(held->parse(""));
+    auto const& parts = held->origin.parts;
+    if (parts.empty() && !is_optional(held->name)) report_.missing.push_back(held->name);
+    if (!parts.empty() && loaded.contains(parts[0].status.get())) parse(*held, held->name, "");
   }
 }
 
@@ -234,7 +257,7 @@ SHARDLIB_BODY void LoadPlan::require_fit(ListedTensor const& held,
   if (stored.shape != held.shape) {
     throw ShapeError(entry, " has the shape ", stored.shape, ", but the model's ",
                      quote(held.name()), " has ", held.shape,
-                     ". Make the model's sizes match the file's.");
+                     ". Make the model's sizes match the file's, or use `mapped`.");
   }
   if (can_cast(stored.dtype, held.dtype) || dequantizes(stored, held.dtype)) return;
   throw FileError(entry, " is stored as ", stored.format_dtype, ", which cannot be loaded as ",

@@ -48,6 +48,19 @@ SHARDLIB_BODY void require_covered(HostChannel const& host, Listing const& listi
   }
 }
 
+/// Whether it stands for the counts of several tensors that are stored as one.
+inline bool is_joined_count(ListedTensor const& tensor) {
+  return tensor.origin.is_count && tensor.origin.parts.size() > 1;
+}
+
+/// Whether its sources keep its replicas equal.
+inline bool is_trusted(ListedTensor const& tensor) {
+  return !is_joined_count(tensor) &&
+         std::ranges::all_of(tensor.origin.parts, [](Origin::Part const& part) {
+           return part.status && part.status->keeps_replicas_equal;
+         });
+}
+
 SHARDLIB_BODY void require_equal_replicas(AnyGroup const& group, Listing const& listing) {
   constexpr std::string_view what = "the comparison of replicas";
   HostChannel const host = group.host();
@@ -55,8 +68,8 @@ SHARDLIB_BODY void require_equal_replicas(AnyGroup const& group, Listing const& 
   std::vector<std::uint32_t> own;
   for (std::uint32_t i = 0; i < listing.tensors.size(); ++i) {
     ListedTensor const& tensor = listing.tensors[i];
-    bool const is_trusted = tensor.origin.status && tensor.origin.status->keeps_replicas_equal;
-    if (!is_trusted && !std::ranges::all_of(tensor.pieces, &Piece::primary)) own.push_back(i);
+    if (!is_trusted(tensor) && !std::ranges::all_of(tensor.pieces, &Piece::primary))
+      own.push_back(i);
   }
   std::set<std::uint32_t> replicated;
   for (auto const& theirs : host.all_gather_lists(what, own))
@@ -84,6 +97,11 @@ SHARDLIB_BODY void require_equal_replicas(AnyGroup const& group, Listing const& 
     for (auto const& [tensor, place, values] : theirs) {
       auto const first = first_seen.try_emplace({tensor, place}, values, rank).first->second;
       if (first.first == values) continue;
+      if (first.second == rank && is_joined_count(listing.tensors[tensor])) {
+        throw UsageError(quote(listing.tensors[tensor].name()), " stands for several tensors that ",
+                         "have not had the same number of updates. Save the optimizer without ",
+                         "the rule that joins or stacks them.");
+      }
       throw MismatchError("ranks ", first.second, " and ", rank, " hold different values of ",
                           quote(listing.tensors[tensor].name()), ", which is replicated, so only ",
                           "one would be saved. Make them equal, or save it with `per_rank`.");
