@@ -377,6 +377,7 @@ FIELD(export_options, file_count, 16, 8);
 FIELD(export_options, aliases, 24, 4);
 FIELD(export_options, replaces_other_model, 28, 4);
 FIELD(export_options, staging_bytes, 32, 8);
+FIELD(export_options, max_file_bytes, 40, 8);
 
 SIZE(run_options, 80);
 FIELD(run_options, last, 0, 4);

@@ -76,6 +76,15 @@ PIN(state_prefixed, shardlib_state, char const*, shardlib_state*);
 PIN(state_renamed, shardlib_state, Rename, void*, shardlib_state*);
 PIN(state_cast_to, shardlib_state, int, shardlib_state*);
 PIN(state_viewed, shardlib_state, int, shardlib_state*);
+PIN(state_block_scaled, shardlib_state, char const*, int64_t, int64_t, shardlib_state*);
+PIN(state_rename, shardlib_state, char const*, char const*);
+PIN(state_split, shardlib_state, char const*, int, char const* const*, int64_t const*, size_t);
+PIN(state_join, shardlib_state, char const* const*, size_t, int, char const*);
+PIN(state_unstack, shardlib_state, char const*, int, char const*);
+PIN(state_stack, shardlib_state, char const*, int, char const*);
+PIN(state_transpose, shardlib_state, char const*, int, int);
+PIN(state_trim, shardlib_state, char const*, int, int64_t);
+PIN(state_pad, shardlib_state, char const*, int, int64_t);
 PIN(save_with, shardlib_state, char const*, shardlib_save_options const*, void*);
 PIN(load_with, shardlib_state, char const*, shardlib_load_options const*, void*,
     shardlib_load_report*);

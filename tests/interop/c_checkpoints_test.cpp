@@ -209,3 +209,90 @@ TEST_CASE(
           {"shardlib_state is null"});
   });
 }
+
+TEST_CASE("C maps a model by every rule, in both directions") {
+  test::ScratchFolder const scratch;
+  std::string const folder = scratch.path() / "mapped";
+  auto const add_rules = [](shardlib_state state) {
+    std::array const thirds{"head.0", "head.1", "head.2"};
+    std::array const both{"h.0.weight", "h.1.weight"};
+    std::array const uneven{"{layer}.first", "{layer}.rest"};
+    std::array<std::int64_t, 2> const sizes{7, SHARDLIB_EQUAL_SHARE};
+    succeeds(shardlib_state_split(state, "head", 0, thirds.data(), nullptr, thirds.size()));
+    succeeds(shardlib_state_stack(state, "head.{i}", 1, "heads"));
+    succeeds(shardlib_state_unstack(state, "heads", 0, "head{i}"));
+    succeeds(shardlib_state_transpose(state, "head0", 0, 1));
+    succeeds(shardlib_state_pad(state, "h.0.weight", 1, 20));
+    succeeds(shardlib_state_trim(state, "h.1.weight", 1, 20));
+    succeeds(shardlib_state_join(state, both.data(), both.size(), 0, "weights"));
+    succeeds(shardlib_state_rename(state, "h.{i}.bias", "b{i}.all"));
+    succeeds(shardlib_state_split(state, "{layer}.all", 0, uneven.data(), sizes.data(), 2));
+  };
+  test::once_on_ranks(3, [&](test::Group& world) {
+    CNet<> const first{world, seeded(1)};
+    Owned<shardlib_state> const state{first.state()};
+    add_rules(state);
+    succeeds(shardlib_export_weights(state, folder.c_str(), nullptr));
+    CHECK(names_in(folder) == Names{"b1.first", "b1.rest", "head0", "weights"});
+    Owned<shardlib_files> files;
+    succeeds(shardlib_files_open(folder.c_str(), &files));
+    auto const stored = [&](char const* name, std::int64_t position) {
+      float value = -1;
+      succeeds(shardlib_files_read(files, name, position, 1, &value));
+      return value;
+    };
+    CHECK(stored("head0", 4 * 3 + 2) == first.whole(0)[2 * 11 + 4]);
+    CHECK(stored("weights", 19) == 0);
+    CHECK(stored("weights", (7 + 2) * 20 + 3) == first.whole(2)[2 * 29 + 3]);
+    CHECK(stored("b1.rest", 59) == first.whole(3)[66]);
+
+    CNet<> const second{world, seeded(2)};
+    Owned<shardlib_state> const other{second.state()};
+    add_rules(other);
+    succeeds(shardlib_load(other, folder.c_str(), nullptr));
+    for (std::size_t id = 0; id < test::net_tensors.size(); ++id) {
+      std::vector<float> expected = first.whole(id);
+      for (std::size_t i = 0; id == 2 && i < expected.size(); ++i) {
+        if (i % 29 >= 20) expected[i] = 0;
+      }
+      CHECK(second.whole(id) == expected);
+    }
+
+    fails(shardlib_state_join(other, nullptr, 2, 0, "x"), SHARDLIB_ERROR_USAGE, {"`parts`"});
+    fails(shardlib_state_trim(other, nullptr, 0, 1), SHARDLIB_ERROR_USAGE, {"`name`"});
+    succeeds(shardlib_state_trim(other, "weights", 0, 13));
+    fails(shardlib_load(other, folder.c_str(), nullptr), SHARDLIB_ERROR_SHAPE, {"[12, 20]"});
+  });
+}
+
+TEST_CASE("C exports block-scaled weights, in several files") {
+  test::ScratchFolder const scratch;
+  std::string const folder = scratch.path() / "scaled";
+  test::once_on_ranks(2, [&](test::Group& world) {
+    CNet<> const first{world, seeded(1)};
+    Owned<shardlib_state> const state{first.state()};
+    Owned<shardlib_state> scaled;
+    fails(shardlib_state_block_scaled(state, "h.*", 0, 8, &scaled), SHARDLIB_ERROR_SHAPE,
+          {"tiles"});
+    succeeds(shardlib_state_block_scaled(state, "h.1.*", 4, 8, &scaled));
+    shardlib_file const config{"config.json", "{}", 2};
+    shardlib_export_options options{};
+    options.files = &config;
+    options.file_count = 1;
+    options.max_file_bytes = 600;
+    succeeds(shardlib_export_weights_with(scaled, folder.c_str(), &options, nullptr));
+    CHECK(std::filesystem::exists(folder + "/model.safetensors.index.json"));
+    CHECK(std::ranges::count(names_in(folder), "h.1.weight_scale_inv") == 1);
+
+    CNet<> const second{world, seeded(2)};
+    succeeds(shardlib_load(Owned<shardlib_state>{second.state()}, folder.c_str(), nullptr));
+    CHECK(second.whole(1) == first.whole(1));
+    std::vector<float> const exact = first.whole(2);
+    std::vector<float> const rounded = second.whole(2);
+    CHECK(rounded != exact);
+    // E4M3 has three bits after the point.
+    CHECK(std::ranges::equal(exact, rounded, [](float a, float b) {
+      return std::abs(a - b) <= std::abs(a) / 16 + 1e-4F;
+    }));
+  });
+}

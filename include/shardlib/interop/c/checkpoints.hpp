@@ -51,6 +51,7 @@ inline ExportOptions converted(shardlib_export_options const& given) {
   add_files(options.files, given.files, given.file_count);
   take(options.aliases, given.aliases);
   take(options.replaces_other_model, given.replaces_other_model);
+  take(options.max_file_bytes, given.max_file_bytes);
   take(options.staging_bytes, given.staging_bytes);
   return options;
 }

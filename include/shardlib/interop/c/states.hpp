@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/entries.hpp>
 #include <shardlib/checkpoint/views.hpp>
 #include <shardlib/interop/c/averages.hpp>
@@ -87,6 +88,24 @@ inline int derive(shardlib_state state, shardlib_state* result,
   return with(state, [&](StateObject& own) {
     create(*required(result, "result"), own, edit(own.entries));
   });
+}
+
+/// A copy of a name, for a rule that runs after the call has returned.
+inline std::string kept_name(char const* name, char const* argument) {
+  return required(name, argument);
+}
+
+inline std::vector<std::string> kept_names(char const* const* names, std::size_t count) {
+  std::vector<std::string> kept;
+  for (char const* const name : list_of(names, count, "parts"))
+    kept.push_back(kept_name(name, "parts[i]"));
+  return kept;
+}
+
+/// The C function that maps a state's entries by the rule that `make_rule` returns.
+template <class MakeRule>
+int add_rule(shardlib_state state, MakeRule make_rule) {
+  return with(state, [&](StateObject& own) { own.entries = mapped(own.entries, make_rule()); });
 }
 
 inline Rename rename_with(shardlib_rename rename, void* context) {
@@ -186,6 +205,78 @@ int shardlib_state_viewed(shardlib_state state, int view, shardlib_state* result
   static_assert(SHARDLIB_FULL_VIEW == static_cast<int>(ViewKind::full));
   return derive(state, result, [&](State const& all) {
     return in_view({enumerator(view, ViewKind::full, "shardlib_view")}, all);
+  });
+}
+
+int shardlib_state_block_scaled(shardlib_state state, char const* patterns, int64_t tile_rows,
+                                int64_t tile_columns, shardlib_state* result) {
+  return derive(state, result, [&](State const& all) {
+    return block_scaled(all, Patterns{patterns, "patterns"}, {tile_rows, tile_columns});
+  });
+}
+
+int shardlib_state_rename(shardlib_state state, char const* name, char const* new_name) {
+  return add_rule(state, [&] {
+    return [from = kept_name(name, "name"), to = kept_name(new_name, "new_name")](Listing& all) {
+      all.rename(from, to);
+    };
+  });
+}
+
+int shardlib_state_split(shardlib_state state, char const* name, int dim, char const* const* parts,
+                         int64_t const* sizes, size_t count) {
+  return add_rule(state, [&] {
+    std::vector<SplitPart> to;
+    for (std::string const& part : kept_names(parts, count)) {
+      Index const size = sizes == nullptr ? Index{SHARDLIB_EQUAL_SHARE} : sizes[to.size()];
+      to.emplace_back(part, size == SHARDLIB_EQUAL_SHARE ? std::nullopt : std::optional{size});
+    }
+    return [from = kept_name(name, "name"), dim, to](Listing& all) { all.split(from, dim, to); };
+  });
+}
+
+int shardlib_state_join(shardlib_state state, char const* const* parts, size_t count, int dim,
+                        char const* name) {
+  return add_rule(state, [&] {
+    return [from = kept_names(parts, count), dim, to = kept_name(name, "name")](Listing& all) {
+      all.join(from, dim, to);
+    };
+  });
+}
+
+int shardlib_state_unstack(shardlib_state state, char const* name, int dim, char const* parts) {
+  return add_rule(state, [&] {
+    return [from = kept_name(name, "name"), dim, to = kept_name(parts, "parts")](Listing& all) {
+      all.unstack(from, dim, to);
+    };
+  });
+}
+
+int shardlib_state_stack(shardlib_state state, char const* parts, int dim, char const* name) {
+  return add_rule(state, [&] {
+    return [from = kept_name(parts, "parts"), dim, to = kept_name(name, "name")](Listing& all) {
+      all.stack(from, dim, to);
+    };
+  });
+}
+
+int shardlib_state_transpose(shardlib_state state, char const* name, int dim, int other_dim) {
+  return add_rule(state, [&] {
+    return [of = kept_name(name, "name"), dim, other_dim](Listing& all) {
+      all.transpose(of, dim, other_dim);
+    };
+  });
+}
+
+int shardlib_state_trim(shardlib_state state, char const* name, int dim, int64_t size) {
+  return add_rule(state, [&] {
+    return [of = kept_name(name, "name"), dim, size](Listing& all) { all.trim(of, dim, size); };
+  });
+}
+
+int shardlib_state_pad(shardlib_state state, char const* name, int dim, int64_t size) {
+  return add_rule(state, [&] {
+    return [of = kept_name(name, "name"), dim, size](Listing& all) { all.pad(of, dim, size); };
   });
 }
 

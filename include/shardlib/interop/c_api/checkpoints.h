@@ -68,6 +68,31 @@ int shardlib_state_cast_to(shardlib_state state, int dtype, shardlib_state* resu
 /** A new state, of the same entries in a shardlib_view. */
 int shardlib_state_viewed(shardlib_state state, int view, shardlib_state* result);
 
+/** A new state, whose matrices that `patterns` pick are exported as block-scaled FP8, with a scale
+ * for each tile of that many rows and columns. See shardlib::block_scaled. */
+int shardlib_state_block_scaled(shardlib_state state, char const* patterns, int64_t tile_rows,
+                                int64_t tile_columns, shardlib_state* result);
+
+/** As a size for shardlib_state_split: an equal share of what the other parts leave. */
+enum { SHARDLIB_EQUAL_SHARE = -1 };
+
+/** @{
+ * The rules of shardlib::Listing, which map tensors as they are held to tensors as they are stored.
+ * Each changes `state` itself, and applies to the entries that it has now. In their names,
+ * `{capture}` and `*` match any text, and nothing else is special. They are not collective, and a
+ * rule that does not fit is refused when the state is used. Null `sizes` give equal parts. */
+int shardlib_state_rename(shardlib_state state, char const* name, char const* new_name);
+int shardlib_state_split(shardlib_state state, char const* name, int dim, char const* const* parts,
+                         int64_t const* sizes, size_t count);
+int shardlib_state_join(shardlib_state state, char const* const* parts, size_t count, int dim,
+                        char const* name);
+int shardlib_state_unstack(shardlib_state state, char const* name, int dim, char const* parts);
+int shardlib_state_stack(shardlib_state state, char const* parts, int dim, char const* name);
+int shardlib_state_transpose(shardlib_state state, char const* name, int dim, int other_dim);
+int shardlib_state_trim(shardlib_state state, char const* name, int dim, int64_t size);
+int shardlib_state_pad(shardlib_state state, char const* name, int dim, int64_t size);
+/** @} */
+
 /** A small file to write beside the tensors, such as config.json. */
 typedef struct shardlib_file {
   char const* name; /**< Its name within the folder. */
@@ -127,11 +152,13 @@ typedef struct shardlib_export_options {
   int aliases;              /**< Write a tied tensor under all its names, and not only the first. */
   int replaces_other_model; /**< Replace another model too, with its config and its tokenizer. */
   size_t staging_bytes;     /**< The most that one copy or one write moves. */
-  uint64_t reserved[8];     /**< Zero. Later versions put new fields here. */
+  uint64_t
+      max_file_bytes;   /**< Past this, there are several files and an index. By default, 5 GB. */
+  uint64_t reserved[7]; /**< Zero. Later versions put new fields here. */
 } shardlib_export_options;
 
 /** @{
- * Collective. Writes `folder`/model.safetensors, with whole tensors. For another dtype, export what
+ * Collective. Writes a Hugging Face folder, with whole tensors. For another dtype, export what
  * shardlib_state_cast_to gives. */
 int shardlib_export_weights(shardlib_state state, char const* folder, void* stream);
 int shardlib_export_weights_with(shardlib_state state, char const* folder,
