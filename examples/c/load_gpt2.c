@@ -10,32 +10,14 @@
 #include <string.h>
 
 #include "common.h"
+#include "gpt2_sizes.h"
 
 typedef struct Job {
   char const* published;
   char checkpoint[4096];
   char exported[4096];
-  int64_t vocabulary, positions, width, layers;
+  Gpt2Sizes sizes;
 } Job;
-
-/* The sizes are also in config.json, but the tensors tell them with no JSON parser. */
-static int read_sizes(Job* job) {
-  shardlib_files files;
-  shardlib_stored_tensor const* tensors;
-  size_t count;
-  TRY(shardlib_files_open(job->published, &files));
-  TRY(shardlib_files_tensors(files, &tensors, &count));
-  for (shardlib_stored_tensor const* tensor = tensors; tensor < tensors + count; ++tensor) {
-    if (strstr(tensor->name, ".ln_1.weight") != NULL) ++job->layers;
-    if (tensor->ndim != 2) continue;
-    if (strstr(tensor->name, "wpe.weight") != NULL) job->positions = tensor->shape[0];
-    if (strstr(tensor->name, "wte.weight") != NULL) {
-      job->vocabulary = tensor->shape[0];
-      job->width = tensor->shape[1];
-    }
-  }
-  return shardlib_files_destroy(files);
-}
 
 /* Adds a module's weight and bias. With no `inputs` it is a layer norm, whose weight is a vector.
  */
@@ -143,7 +125,7 @@ int main(int argc, char** argv) {
   Job job = {.published = argv[1]};
   snprintf(job.checkpoint, sizeof job.checkpoint, "%s/checkpoint", argv[2]);
   snprintf(job.exported, sizeof job.exported, "%s/model", argv[2]);
-  int const status = read_sizes(&job);
+  int const status = read_sizes(job.published, &job.sizes);
   if (status != SHARDLIB_OK) return exit_status(status);
   return exit_status(shardlib_launch(argc > 3 ? atoi(argv[3]) : 2, NULL, run_rank, &job));
 }
