@@ -35,13 +35,15 @@ static int add_module(shardlib_model model, char const* prefix, char const* modu
 
 /* The engine's own model, with a unit for each layer. Its names lack the files' "transformer.". */
 static int shard_gpt2(shardlib_group world, Job const* job, shardlib_fsdp* fsdp) {
-  int64_t const width = job->width;
+  int64_t const width = job->sizes.width;
   shardlib_model model;
   size_t id;
   TRY(shardlib_model_create(&model));
-  TRY(shardlib_model_add(model, "wte.weight", 2, (int64_t[]){job->vocabulary, width}, NULL, &id));
-  TRY(shardlib_model_add(model, "wpe.weight", 2, (int64_t[]){job->positions, width}, NULL, &id));
-  for (int layer = 0; layer < job->layers; ++layer) {
+  TRY(shardlib_model_add(model, "wte.weight", 2, (int64_t[]){job->sizes.vocabulary, width}, NULL,
+                         &id));
+  TRY(shardlib_model_add(model, "wpe.weight", 2, (int64_t[]){job->sizes.positions, width}, NULL,
+                         &id));
+  for (int layer = 0; layer < job->sizes.layers; ++layer) {
     char prefix[32];
     snprintf(prefix, sizeof prefix, "h.%d", layer);
     TRY(add_module(model, prefix, ".ln_1", 0, width));
@@ -98,8 +100,8 @@ static int run_evaluator(shardlib_group world, Job const* job) {
   TRY(shardlib_group_rank(world, &rank));
   TRY(shardlib_fsdp_acquire(fsdp, 0, SHARDLIB_FORWARD, NULL));
   TRY(shardlib_fsdp_weights(fsdp, 0, &embedding));
-  float const last = ((float const*)embedding)[job->vocabulary * job->width - 1];
-  if (rank == 0) printf("%d layers; wte.weight ends in %.9g\n", (int)job->layers, last);
+  float const last = ((float const*)embedding)[job->sizes.vocabulary * job->sizes.width - 1];
+  if (rank == 0) printf("%d layers; wte.weight ends in %.9g\n", (int)job->sizes.layers, last);
   TRY(shardlib_fsdp_release(fsdp, 0, NULL));
 
   shardlib_state named;
