@@ -120,6 +120,113 @@ TEST_CASE("so does a background save into a run folder that keeps only the last"
   for (int const error : {0, ENOSPC}) break_each_call(next, newest, error, false);
 }
 
+/// Exports three tensors that are all `number`, in 1, 2 or 3 files.
+void export_numbered(fs::path const& folder, int number, unsigned files,
+                     FileFaults* faults = nullptr, int ranks = 1) {
+  auto const ranks_as = faults == nullptr ? sl::RanksAs::threads : sl::RanksAs::processes;
+  sl::launch(ranks, {.ranks_as = ranks_as}, [&](sl::Group<>& world) {
+    auto const tensor = sl::full<int>(world, sl::ChunkSpec{}, {3}, number);
+    inject(faults);
+    sl::export_weights(
+        world, folder,
+        {sl::prefixed("a.", tensor), sl::prefixed("b.", tensor), sl::prefixed("c.", tensor)},
+        {.files = {{"config.json", "{}"}}, .max_file_bytes = (4 - files) * 12});
+  });
+}
+
+/// The number of the export, which must be whole.
+int exported_number(fs::path const& path) {
+  sl::TensorFiles const files{path};
+  std::vector<int> values(9);
+  for (std::size_t i = 0; i < 3; ++i) {
+    files.read(std::array{"a.tensor", "b.tensor", "c.tensor"}[i], {0, 3},
+               std::span{values}.subspan(3 * i, 3));
+  }
+  CHECK(values == std::vector(9, values[0]));
+  return values[0];
+}
+
+/// Exports 1 in `before` files, then breaks the export of 2 in `after` at each call in turn, and
+/// then exports 3 in `last`.
+void break_each_export(unsigned before, unsigned after, unsigned last, int error, int ranks = 1) {
+  SharedArray<FileFaults> const shared{1};
+  FileFaults& faults = shared[0];
+  ScratchFolder const scratch;
+  fs::path const folder = scratch.path() / "model";
+  for (unsigned const files : {before, last}) {
+    fs::path const clean = scratch.path() / (files == before ? "before" : "last");
+    put(clean / "mine.txt", "mine");
+    export_numbered(clean, files == before ? 1 : 3, files);
+  }
+  std::array<int, 3> outcomes{};
+  for (int fatal = 1, calls = 1; fatal <= calls + 1; ++fatal) {
+    INFO(before, " to ", after, " files, call ", fatal, " with error ", error);
+    fs::remove_all(folder);
+    fs::copy(scratch.path() / "before", folder);
+    faults.calls = 0;
+    std::tie(faults.fatal_call, faults.error, faults.persists) =
+        std::tuple{fatal, error, error == ENOSPC};
+    bool has_failed = false;
+    try {
+      export_numbered(folder, 2, after, &faults, ranks);
+    } catch (sl::Error const& failure) {
+      has_failed = true;
+      if (error != 0) check_message(failure.what(), {"/model", std::strerror(error)});
+    }
+    calls = std::max(calls, faults.calls.load());
+    int const found = exported_number(folder);
+    CHECK((found == 2 || (found == 1 && has_failed)));
+    ++outcomes.at(static_cast<std::size_t>(found));
+    // transformers takes this file before an index.
+    if (fs::exists(folder / weights_file)) exported_number(folder / weights_file);
+    if (has_failed && error != 0) CHECK(snapshot(folder) == snapshot(scratch.path() / "before"));
+
+    export_numbered(folder, 3, last);
+    CHECK(snapshot(folder) == snapshot(scratch.path() / "last"));
+  }
+  CHECK(outcomes[1] > 12);
+  CHECK(outcomes[2] > 2);
+}
+
+TEST_CASE("so does an export, over one of more files, of fewer or of as many") {
+  for (int const error : {0, ENOSPC}) {
+    break_each_export(1, 3, 2, error);
+    break_each_export(3, 1, 2, error);
+  }
+  break_each_export(2, 2, 1, ENOSPC, 2);
+  break_each_export(3, 2, 1, 0);
+  break_each_export(3, 3, 2, 0);
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "a transposed matrix is exported in few writes") {
+  SharedArray<FileFaults> const shared{1};
+  auto const calls_for = [&](sl::Index side) {
+    shared[0].calls = 0;
+    sl::launch(2, {.ranks_as = sl::RanksAs::processes}, [&](sl::Group<>& world) {
+      auto const matrix = sl::ones<float>(world, sl::ChunkSpec{}, {side, side});
+      inject(shared.data());
+      sl::export_weights(world, path() / std::to_string(side),
+                         sl::mapped(matrix, [](sl::Listing& all) { all.transpose("*", 0, 1); }));
+    });
+    return shared[0].calls.load();
+  };
+  CHECK(calls_for(1024) == calls_for(2) + 1);  // 4 MiB are two windows
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "what a killed first export leaves does not block the next") {
+  SharedArray<FileFaults> const shared{1};
+  export_numbered(path() / "clean", 1, 2);
+  export_numbered(path() / "counted", 1, 3, shared.data());
+  for (int fatal = 1, calls = shared[0].calls; fatal <= calls; ++fatal) {
+    fs::path const folder = path() / std::to_string(fatal);
+    shared[0].calls = 0;
+    shared[0].fatal_call = fatal;
+    sl::detail::ignoring_errors([&] { export_numbered(folder, 2, 3, shared.data()); });
+    export_numbered(folder, 1, 2);
+    CHECK(snapshot(folder) == snapshot(path() / "clean"));
+  }
+}
+
 TEST_CASE_FIXTURE(ScratchFolder,
                   "so does the publishing of one file, which keeps links and modes") {
   fs::path const file = path() / "file";
@@ -224,8 +331,9 @@ TEST_CASE_FIXTURE(ScratchFolder, "on NFS, saves of every kind are whole, and loa
       Numbered loaded{world, 0};
       sl::load(world, path() / "run/last", loaded.state());
       CHECK(loaded.number == number);
-      sl::export_weights(world, path() / "run/export", own.tensor);
-      sl::load(world, path() / "run/export", loaded.tensor);
+      sl::export_weights(world, path() / "run/export", own.state(),
+                         {.max_file_bytes = number == 1 ? 100U : 1U});
+      sl::load(world, path() / "run/export", loaded.state());
       CHECK(loaded.tensor.local_shards()[0].view.data()[0] == number);
     }
   });

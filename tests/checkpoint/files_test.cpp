@@ -338,8 +338,7 @@ TEST_CASE_FIXTURE(Files, "offsets pass 32 bits") {
         layout.prefix.size() + 4295098368);
   fs::resize_file(put(path() / weights_file, layout.prefix), layout.file_bytes);  // sparse
   float value = 5;
-  sl::detail::write_elements(File::open_to_write(path() / weights_file), layout.tensors[0],
-                             half_way, DType::float32, &value, 64);
+  File::open_to_write(path() / weights_file).write(layout.prefix.size() + 4295098368, &value, 4);
   value = 0;
   sl::TensorFiles{path()}.read("a", half_way, std::span{&value, 1});
   CHECK(value == 5);

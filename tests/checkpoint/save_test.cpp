@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/background.hpp>
 #include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/merge.hpp>
@@ -142,6 +143,49 @@ TEST_CASE_FIXTURE(ScratchFolder, "weights and moments keep their bits on 1, 8 an
   check_message(expected, {R"("format":"pt")"});
   check_message(content_of(path() / "saved/shard-00004-model-00001-of-00002.safetensors"),
                 {R"("format":"pt")"});
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "a stack of many sharded experts takes one file a rank") {
+  auto const rules = [](sl::Listing& tensors) {
+    tensors.join({"{e}.gate", "{e}.up"}, 1, "{e}.both");
+    tensors.transpose("*.both", 0, 1);
+    tensors.stack("{e}.both", 0, "experts");
+    tensors.pad("experts", 0, 21);
+  };
+  // The stack is 21 x 4 x 7, and each of the 40 matrices is 7 x 2.
+  std::vector<float> expected(21 * 4 * 7);
+  for (std::size_t i = 0; i < 20 * 4 * 7; ++i)
+    expected[i] = static_cast<float>(i % 7 * 2 + i / 7 % 2);
+  once_on_ranks(3, [&](Group& world) {
+    std::deque<sl::ShardedTensor<float, sl::ChunkSpec, Place>> matrices;
+    sl::State held;
+    for (int i = 0; i < 40; ++i) {
+      std::string const name = std::to_string(i / 2) + (i % 2 == 0 ? ".gate" : ".up");
+      matrices.push_back(
+          sl::create<float>(world, sl::ChunkSpec{}, {7, 2}, Position{}, {.name = name}));
+      held.add(matrices.back());
+    }
+    sl::State const state = sl::cast_to(sl::DType::bfloat16, sl::mapped(held, rules));
+    sl::BackgroundSaver saver{world};
+    for (std::string const name : {"sharded", "whole"}) {
+      sl::State const viewed = name == "whole" ? sl::FullView{state} : state;
+      sl::save(world, path() / name, viewed);
+      saver.save(path() / "background", viewed);
+      saver.wait();
+      CHECK(snapshot(path() / "background") == snapshot(path() / name));
+    }
+  });
+  // The padding is a box of its own, on rank 0.
+  CHECK(sl::TensorFiles{path() / "sharded"}.file_count() == 4);
+  for (char const* const name : {"sharded", "whole"}) {
+    sl::TensorFiles const files{path() / name};
+    files.verify();
+    // Each element is read alone, from just the ranks that the layout rule names.
+    std::vector<float> found(expected.size());
+    for (Index i = 0; i < std::ssize(found); ++i)
+      files.read("experts", {i, i + 1}, std::span{found.data() + i, 1});
+    CHECK(found == expected);
+  }
 }
 
 /// A checkpoint from two ranks, and a way to load it after harming it.

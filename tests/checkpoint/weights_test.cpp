@@ -230,7 +230,7 @@ TEST_CASE_FIXTURE(OldExport, "a failed export leaves the folder as it was") {
     check_throws<sl::UsageError>([&] { sl::cast_to(sl::DType::int8, tensor); }, {"int8"});
 
     rlimit const low{1000, usual.rlim_max};
-    if (is_odd) ::setrlimit(RLIMIT_FSIZE, &low);
+    if (group.rank() == 0) ::setrlimit(RLIMIT_FSIZE, &low);
     meet(group);
     check_throws<sl::FileError>(to(path(), options), {"file size limit", "1000 bytes"});
     ::setrlimit(RLIMIT_FSIZE, &usual);
@@ -244,8 +244,7 @@ TEST_CASE_FIXTURE(OldExport, "a commit that fails midway is undone, and exports 
   {
     ExportFolder folder{path()};
     check_throws<sl::FileError>([&] { ExportFolder const second{path()}; }, {"another export"});
-    for (auto const& file : options.files) folder.create(file.first).sync();
-    fs::remove(folder.create(weights_file).path());
+    for (auto const& [name, content] : options.files) folder.add_side_file(name, content);
     check_throws<sl::FileError>([&] { folder.commit(); }, {"cannot replace", weights_file});
   }
   CHECK(snapshot(path()) == before);

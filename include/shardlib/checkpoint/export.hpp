@@ -16,7 +16,7 @@ struct ExportOptions {
   SideFiles files{};
   /// Whether a tied tensor is written under all its names. transformers expects only the first.
   bool aliases = false;
-  /// The most bytes that one copy or one write moves.
+  /// About the most memory that a rank takes beside its state.
   std::size_t staging_bytes = detail::default_staging_bytes;
   /// More files, by paths within the folder, as `read_model_files` gives them.
   SideFiles nested_files{};
@@ -27,9 +27,10 @@ struct ExportOptions {
   std::uint64_t max_file_bytes = default_max_file_bytes;
 };
 
-/// Collective. Writes a Hugging Face folder: `folder`/model.safetensors, with the same bytes for
-/// any sharding, and the side files. Values go in its metadata. No rank assembles a tensor. It
-/// returns when all is durable. The folder is made if need be, and every rank must see it.
+/// Collective. Writes a Hugging Face folder: the side files, and model.safetensors or else several
+/// files with an index. Their bytes are the same for any sharding. Values go in the first one's
+/// metadata. Each file has one writer, and no rank assembles a tensor. It returns when all is
+/// durable. The folder is made if need be, and every rank must see it.
 ///
 /// An error on any rank is thrown on all, and leaves the folder as it was.
 /// @throws FileError if the folder cannot be written, holds another model, or is not the same one

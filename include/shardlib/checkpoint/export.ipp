@@ -1,17 +1,36 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/shard_writer.hpp>
+#include <shardlib/checkpoint/block_scaled.hpp>
+#include <shardlib/checkpoint/disk/weight_writer.hpp>
 #include <shardlib/checkpoint/export.hpp>
-#include <shardlib/checkpoint/format/file_names.hpp>
-#include <shardlib/checkpoint/format/shard_file.hpp>
+#include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 #include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
+#include <shardlib/checkpoint/steps/stream.hpp>
 
 namespace shardlib {
 
 namespace detail {
+
+inline std::vector<WeightEntry> weight_entries(Listing const& listing, bool aliases) {
+  std::vector<WeightEntry> entries;
+  for (std::size_t i = 0; i < listing.tensors.size(); ++i) {
+    ListedTensor const& tensor = listing.tensors[i];
+    for (std::string const& name :
+         std::span{tensor.names}.first(aliases ? tensor.names.size() : 1)) {
+      if (tensor.scaled_tile) {
+        std::ranges::move(scaled_weight_entries(name, i, tensor.shape, *tensor.scaled_tile),
+                          std::back_inserter(entries));
+      } else {
+        entries.push_back({to_store(name, tensor.shape, tensor.stored_dtype),
+                           {i, tensor.shape, tensor.stored_dtype}});
+      }
+    }
+  }
+  return entries;
+}
 
 /// What an export will write.
 struct ExportPlan {
@@ -20,21 +39,19 @@ struct ExportPlan {
       : listing{agreed_listing(what, group, state, /*allows_flat_form=*/false)},
         beside{options.files, options.files.contains(config_name), options.replaces_other_model} {
     HostChannel const host = group.host();
-    host.agree(what, options.aliases ? "aliases" : "no aliases");
+    host.agree(what, concat(options.aliases ? "aliases" : "no aliases", "\nfiles of ",
+                            options.max_file_bytes, " bytes"));
     agree_on_side_files(host, options.files, options.nested_files);
     require_covered(host, listing);
     Values const values = agreed_values(host, listing);
     host.together(what, [&] {
-      SafetensorsHeader header = plain_header(values);
-      for (ListedTensor& tensor : listing.tensors) {
-        if (!options.aliases) tensor.names.resize(1);
-        for (std::string const& name : tensor.names)
-          header.tensors.push_back(to_store(name, tensor.shape, tensor.stored_dtype));
-      }
-      layout = lay_out(std::move(header));
+      weights = {weight_entries(listing, options.aliases), values, options.max_file_bytes,
+                 scaled_tile_of(listing)};
+      if (auto const config = beside.files.find(config_name); config != beside.files.end())
+        config->second = with_scaling_of(config->second, weights);
     });
     auto const is_cast = [](ListedTensor const& tensor) {
-      return tensor.stored_dtype != tensor.dtype;
+      return tensor.stored_dtype != tensor.dtype && !tensor.scaled_tile;
     };
     if (auto const cast = std::ranges::find_if(listing.tensors, is_cast);
         cast != listing.tensors.end())
@@ -44,7 +61,7 @@ struct ExportPlan {
 
   static constexpr std::string_view what = "the tensors to export";
   Listing listing;
-  SafetensorsLayout layout;
+  WeightPlan weights;
   ExportFiles beside;
 };
 
@@ -57,42 +74,30 @@ SHARDLIB_BODY void export_weights(AnyGroup const& group, std::filesystem::path c
   detail::require_equal_replicas(group, plan.listing);
 
   auto const prepare = [&](detail::ExportFolder& staging) {
-    detail::prepare_export(staging, plan.layout, plan.beside);
+    detail::prepare_export(staging, plan.weights, plan.beside);
   };
-  auto const write = [&](detail::File const& file) {
-    Range sample;
-    for (ListedTensor const& tensor : plan.listing.tensors) {
-      auto const put = [&](Range run, void const* data) {
-        for (std::string const& name : tensor.names) {
-          detail::HeaderEntry const& stored = *detail::find_by_name(plan.layout.tensors, name);
-          detail::write_elements(file, stored, run, tensor.dtype, data, options.staging_bytes);
-          auto const first =
-              static_cast<Index>(detail::offset_of(stored, run.begin, tensor.stored_dtype));
-          if (Index const bytes = std::min<Index>(run.size(), 4096); bytes > sample.size())
-            sample = {first, first + bytes};
-        }
-      };
-      TensorInfo const shown = tensor.info();
-      for (Piece const& piece : detail::to_read(tensor, group.rank()).pieces) {
-        Shard const shard{&shown,      piece.box,    {0, piece.box.numel()}, piece.data,
-                          piece.dtype, piece.memory, piece.primary};
-        if (shard.primary) detail::read_shard(group, shard, put, options.staging_bytes);
-      }
-    }
-    return sample;
+  auto const write = [&](detail::Path const& staged) {
+    std::vector<HeldTensor> held;
+    for (ListedTensor const& tensor : plan.listing.tensors)
+      held.push_back(detail::to_read(tensor, group.rank()));
+    detail::WeightWriter writer{plan.weights, staged};
+    detail::stream_to_writers(group, std::move(held), plan.weights.streamed(),
+                              options.staging_bytes,
+                              [&](detail::Window const& window, std::byte const* values) {
+                                writer.write(window, values);
+                              });
   };
   detail::run_export(group.host(), folder, {prepare, write, &detail::ExportFolder::commit});
 }
 
 SHARDLIB_BODY void check_export_folder(AnyGroup const& group, std::filesystem::path const& folder) {
-  detail::run_export(group.host(), folder,
-                     {.prepare = [](auto& staging) { staging.create(detail::weights_name).sync(); },
-                      .write =
-                          [](detail::File const& file) {
-                            file.write(0, " ", 1);
-                            return Range{};
-                          },
-                      .finish = [](auto& /*staging*/) {}});
+  auto const prepare = [](detail::ExportFolder& staging) { staging.expect_weights({}, 0); };
+  auto const write = [&](detail::Path const& staged) {
+    group.host().together("the trial of an export", [&] {
+      detail::write_small_file(staged / detail::concat("rank-", group.rank()), " ");
+    });
+  };
+  detail::run_export(group.host(), folder, {prepare, write, [](auto& /*staging*/) {}});
 }
 
 SHARDLIB_BODY void check_export_folder(AnyGroup const& group, std::filesystem::path const& folder,
@@ -101,7 +106,7 @@ SHARDLIB_BODY void check_export_folder(AnyGroup const& group, std::filesystem::p
   detail::ExportPlan const plan{group, state, options};
   group.host().together("the folder of an export", [&] {
     if (group.rank() == 0 && !options.replaces_other_model && detail::is_present(folder))
-      detail::require_same_model(folder, plan.layout, plan.beside);
+      detail::require_same_model(folder, plan.weights, plan.beside);
   });
 }
 

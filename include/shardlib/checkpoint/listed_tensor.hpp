@@ -34,10 +34,6 @@ struct ListedTensor {
   [[nodiscard]] TensorInfo info() const {
     return {name(), shape, {names.begin() + 1, names.end()}};
   }
-  /// The source's own description of its first part, or null if it has no source.
-  [[nodiscard]] TensorInfo const* original() const {
-    return origin.parts.empty() ? nullptr : origin.parts.front().tensor;
-  }
 
   /// A range of one dimension as a tensor of its own, over the same memory. Unlike the rules of a
   /// `Listing`, it leaves the tensor's moments and averages as they are.

@@ -12,8 +12,8 @@ namespace shardlib {
 /// By default, `merge` keeps every name and dtype.
 struct MergeOptions {
   Rename rename{};  ///< Maps a tensor's stored name to the written one.
-  /// What F32, BF16, F16 and F64 tensors are written in, but for the library's scores, counts and
-  /// scales. By default each keeps its own.
+  /// What F32, BF16, F16 and F64 tensors are written in, but for the scales of FP8 weights and the
+  /// library's own scores, counts and scales. By default each keeps its own.
   std::optional<DType> dtype{};
   ProgressCallback progress{};  ///< Called on the caller's thread, after each write.
   /// About the most memory that it takes beside the headers and the side files.
@@ -22,11 +22,15 @@ struct MergeOptions {
   bool replaces_other_model = false;
   /// The most bytes of tensors in one file, as in `ExportOptions`.
   std::uint64_t max_file_bytes = default_max_file_bytes;
+  /// Write block-scaled FP8 as plain weights, with a config that says so. They are in `dtype`, or
+  /// else the one that the config states, or else bfloat16.
+  bool dequantize = false;
 };
 
 /// Writes whole tensors as a plain Hugging Face folder, with what `read_model_files` finds beside
-/// them. Values go in the file's metadata. It needs no ranks.
-/// @returns The names in their folder that were left out.
+/// them. Values go in the first file's metadata. It needs no ranks.
+/// @returns The names in their folder that were left out, and those of any values that metadata
+/// cannot hold.
 /// @throws FileError, which leaves `folder` as it was.
 std::vector<std::string> merge(TensorFiles const& files, std::filesystem::path const& folder,
                                MergeOptions const& options = {});

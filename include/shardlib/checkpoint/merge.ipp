@@ -1,13 +1,16 @@
 #pragma once
 
-#include <shardlib/checkpoint/disk/tensor_index.hpp>
-#include <shardlib/checkpoint/format/file_names.hpp>
+#include <shardlib/checkpoint/disk/file_reader.hpp>
+#include <shardlib/checkpoint/disk/weight_writer.hpp>
+#include <shardlib/checkpoint/format/safetensors_writer.hpp>
+#include <shardlib/checkpoint/format/scaled_tiles.hpp>
+#include <shardlib/checkpoint/format/scaling_config.hpp>
+#include <shardlib/checkpoint/format/shard_file.hpp>
 #include <shardlib/checkpoint/merge.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 #include <shardlib/tensor/cast.hpp>
 
 #include <algorithm>
-#include <array>
 #include <vector>
 
 namespace shardlib {
@@ -25,6 +28,16 @@ inline ModelFiles model_files_of(TensorIndex const& index) {
 inline bool is_exact_number(StoredTensor const& tensor) {
   return tensor.name.ends_with("best.score") || tensor.name.ends_with("ema.count") ||
          tensor.name.ends_with("loss_scaler.scale");
+}
+
+/// Whether the tensor scales an FP8 weight, by any convention: NAME.weight_scale_inv,
+/// NAME.weight_scale and NAME.input_scale all do.
+inline bool is_fp8_scale(StoredTensor const& tensor, TensorFiles const& files) {
+  if (codes_of(tensor.name, files.tensors()) != nullptr) return true;
+  std::size_t const last = tensor.name.rfind('.') + 1;
+  StoredTensor const* const weight = files.find(tensor.name.substr(0, last) + "weight");
+  return weight != nullptr && weight->format_dtype.starts_with("F8_") &&
+         tensor.name.find("scale", last) != std::string::npos;
 }
 
 /// An optimizer's count of a tensor's updates has that tensor's name at its end, and follows it.
@@ -52,6 +65,73 @@ inline void require_other_folder(TensorIndex const& index, Path const& folder) {
                    " could overwrite what is merged. Give another folder.");
 }
 
+/// What a merge writes of a tensor, if anything. Floats of 8 bits or fewer become `plain`, if set.
+inline std::optional<HeaderEntry> merged_entry(StoredTensor const& tensor, TensorFiles const& files,
+                                               MergeOptions const& options,
+                                               std::optional<DType> plain) {
+  std::optional<std::string> name = merged_name(tensor.name, options.rename);
+  if (!name) return std::nullopt;
+  if (StoredTensor const* const codes = codes_of(tensor.name, files.tensors())) {
+    std::optional<std::string> const owner = merged_name(codes->name, options.rename);
+    if (plain || !owner) return std::nullopt;
+    name = concat(*owner, scales_suffix);
+  }
+  if (plain && matches_any(tensor.format_dtype, "F8_* F6_* F4"))
+    return to_store(*name, tensor.shape, *plain);
+  if (options.dtype && is_floating(tensor.dtype) && !is_exact_number(tensor) &&
+      !is_fp8_scale(tensor, files))
+    return to_store(*name, tensor.shape, *options.dtype);
+  HeaderEntry entry = to_store(tensor);
+  entry.name = *name;
+  return entry;
+}
+
+/// A file of PyTorch's may have values under names that safetensors metadata reserves.
+inline Values merged_values(TensorFiles const& files) {
+  return notes_in({{}, {files.values().begin(), files.values().end()}});
+}
+
+/// Throws for whatever could not be read, but for damaged values.
+inline WeightPlan plan_merge(TensorFiles const& files, FileReader& reader, SideFiles const& beside,
+                             MergeOptions const& options) {
+  std::optional<DType> plain;
+  if (options.dequantize)
+    plain = options.dtype ? options.dtype : dtype_in_config(beside).value_or(DType::bfloat16);
+  std::vector<WeightEntry> entries;
+  for (std::size_t i = 0; i < files.tensors().size(); ++i) {
+    StoredTensor const& tensor = files.tensors()[i];
+    std::optional<HeaderEntry> entry = merged_entry(tensor, files, options, plain);
+    if (!entry) continue;
+    DType const dtype = entry->dtype.value_or(tensor.dtype);
+    reader.check(tensor, std::vector{Box::whole(tensor.shape)}, dtype);
+    entries.push_back({std::move(*entry), {i, tensor.shape, dtype}});
+  }
+  return {std::move(entries), merged_values(files), options.max_file_bytes};
+}
+
+inline void write_merged(TensorFiles const& files, FileReader& reader, WeightPlan const& plan,
+                         Path const& staged, MergeOptions const& options) {
+  std::vector<StreamedFile> const streamed = plan.streamed();
+  WindowCutter cutter{streamed, {0, std::ssize(streamed)}, options.staging_bytes / 2};
+  std::vector<std::byte> buffer = cutter.make_buffer();
+  WeightWriter writer{plan, staged};
+  for (std::uint64_t done = 0; !cutter.is_done();) {
+    Window const window = cutter.next();
+    for (Window::Part const& part : window.parts) {
+      StreamedTensor const& tensor = streamed[window.file][part.tensor];
+      StoredTensor const& stored = files.tensors()[tensor.source];
+      if (part.elements.begin == 0) {
+        reader.check(stored, std::vector{Box::whole(stored.shape)}, tensor.dtype,
+                     FileReader::Crcs::all);
+      }
+      reader.read(stored, part.elements, tensor.dtype, buffer.data() + part.offset);
+      done += bytes_of(part.elements.size(), tensor.dtype);
+    }
+    writer.write(window, buffer.data());
+    if (options.progress && !window.parts.empty()) options.progress(done, plan.total_bytes);
+  }
+}
+
 }  // namespace detail
 
 SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
@@ -61,47 +141,27 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   if (options.dtype) detail::require_cast_target(*options.dtype);
   detail::require_other_folder(index, folder);
   index.check_files();
-  detail::SafetensorsHeader header = detail::plain_header(files.values());
-  std::vector<std::pair<StoredTensor const*, std::string>> work;
-  for (StoredTensor const& tensor : files.tensors()) {
-    auto const name = detail::merged_name(tensor.name, options.rename);
-    if (!name) continue;
-    index.check_pieces(tensor);
-    bool const casts =
-        options.dtype && detail::is_floating(tensor.dtype) && !detail::is_exact_number(tensor);
-    header.tensors.push_back(casts ? detail::to_store(*name, tensor.shape, *options.dtype)
-                                   : detail::to_store(tensor));
-    header.tensors.back().name = *name;
-    work.emplace_back(&tensor, *name);
-  }
-  detail::SafetensorsLayout const layout = detail::lay_out(std::move(header));
-
   ModelFiles beside = detail::model_files_of(index);
+  detail::FileReader reader{index, options.staging_bytes / 2};
+  detail::WeightPlan const plan = detail::plan_merge(files, reader, beside.files, options);
   if (options.dtype) detail::state_dtype_in_config(beside.files, *options.dtype);
+  if (auto const config = beside.files.find(detail::config_name);
+      options.dequantize && config != beside.files.end())
+    config->second = detail::without_scaling(config->second);
   beside.files.merge(beside.nested_files);
+
   detail::ExportFolder staging{folder};
-  detail::File const file = detail::prepare_export(
-      staging, layout, {std::move(beside.files), true, options.replaces_other_model});
-  std::uint64_t done = 0;
-  std::vector<std::byte> buffer;
-  for (auto const& entry : work) {
-    StoredTensor const& tensor = *entry.first;
-    detail::HeaderEntry const& out = *detail::find_by_name(layout.tensors, entry.second);
-    DType const dtype = out.dtype.value_or(tensor.dtype);
-    detail::for_each_range(
-        {0, tensor.shape.numel()}, dtype, options.staging_bytes, [&](Range part) {
-          buffer.resize(detail::bytes_of(part.size(), dtype));
-          index.read(tensor, part, dtype, buffer.data());
-          file.write(detail::offset_of(out, part.begin, dtype), buffer.data(), buffer.size());
-          file.start_sync();
-          done += buffer.size();
-          if (options.progress) options.progress(done, layout.file_bytes - layout.prefix.size());
-        });
-  }
-  file.sync();
+  detail::prepare_export(staging, plan,
+                         {std::move(beside.files), true, options.replaces_other_model});
+  detail::write_merged(files, reader, plan,
+                       detail::ExportFolder::new_files_in(folder, staging.staging_name()), options);
   staging.commit();
   for (std::size_t i = 0; i < index.files().size(); ++i)
     std::erase(beside.left_out, index.files().path(i).filename().string());
+  Values const written = detail::merged_values(files);
+  for (auto const& value : files.values()) {
+    if (!written.contains(value.first)) beside.left_out.push_back(value.first);
+  }
   return beside.left_out;
 }
 

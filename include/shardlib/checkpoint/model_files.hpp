@@ -41,6 +41,9 @@ bool is_vocabulary(std::string_view name);
 /// The paths within `folder` of what `read_model_files` reads.
 std::vector<std::string> list_model_files(std::filesystem::path const& folder);
 
+/// The floating dtype that config.json states for the whole model, if any.
+std::optional<DType> dtype_in_config(SideFiles const& files);
+
 /// Makes any dtype that config.json states `dtype`, or transformers would cast the weights back.
 void state_dtype_in_config(SideFiles& files, DType dtype);
 

@@ -92,6 +92,25 @@ SHARDLIB_BODY std::vector<std::string> list_model_files(Path const& folder) {
   return paths;
 }
 
+inline constexpr std::array config_dtypes{DType::float32, DType::bfloat16, DType::float16,
+                                          DType::float64};
+
+SHARDLIB_BODY std::optional<DType> dtype_in_config(SideFiles const& files) {
+  auto const config = files.find(config_name);
+  if (config == files.end()) return std::nullopt;
+  std::map<std::string, DType> stated;
+  walk_json(config->second, "the model's config.json", [&](JsonValue const& value) {
+    for (DType const dtype : config_dtypes) {
+      if (value.text == to_string(dtype)) stated[join(value.path, ".")] = dtype;
+    }
+  });
+  for (char const* const key :
+       {"dtype", "torch_dtype", "text_config.dtype", "text_config.torch_dtype"}) {
+    if (stated.contains(key)) return stated[key];
+  }
+  return std::nullopt;
+}
+
 SHARDLIB_BODY void state_dtype_in_config(SideFiles& files, DType dtype) {
   auto const config = files.find(config_name);
   if (config == files.end()) return;
@@ -101,7 +120,7 @@ SHARDLIB_BODY void state_dtype_in_config(SideFiles& files, DType dtype) {
     for (std::size_t at = text.find(key); at != std::string::npos; at = text.find(key, at + 1)) {
       std::size_t const value =
           std::min(text.find_first_not_of(": \t\r\n", at + key.size()), text.size());
-      for (DType const old : {DType::float32, DType::bfloat16, DType::float16, DType::float64}) {
+      for (DType const old : config_dtypes) {
         std::string const quoted = concat('"', old, '"');
         if (text.compare(value, quoted.size(), quoted) == 0)
           text.replace(value, quoted.size(), concat('"', dtype, '"'));
@@ -126,7 +145,7 @@ SHARDLIB_BODY ModelFiles read_model_files(std::filesystem::path const& folder) {
   model.left_out = detail::list_folder(folder);
   std::erase_if(model.left_out, [&](std::string const& name) {
     return taken.contains(name) || name.starts_with('.') ||
-           detail::matches_any(name, "model*.safetensors* shard-*.safetensors");
+           detail::matches_any(name, "model*.safetensors* shard-*.safetensors *.bin.index.json");
   });
   return model;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
@@ -22,6 +23,7 @@ SHARDLIB_BODY void save(AnyGroup const& group, std::filesystem::path const& fold
 
 SHARDLIB_BODY void check_savable(AnyGroup const& group, State const& state) {
   Listing const listing = detail::agreed_listing("the state to save", group, state);
+  detail::require_unscaled(listing, "a save");
   group.host().together("the plan of a save", [&] {
     if (group.rank() != 0) return;
     detail::SavePlan const plan{listing, 0};

@@ -54,7 +54,6 @@ class File {
   [[nodiscard]] std::string read_text(std::uint64_t offset, std::size_t bytes) const;
   void write(std::uint64_t offset, void const* data, std::size_t bytes,
              std::size_t call_bytes = default_call_bytes) const;
-  void resize(std::uint64_t bytes) const;
 
   /// Has the disk start on what is written, so that `sync` finds little left. Only a hint.
   void start_sync() const { ::sync_file_range(descriptor_.get(), 0, 0, SYNC_FILE_RANGE_WRITE); }
@@ -87,6 +86,20 @@ class File {
   Path path_;
   Descriptor descriptor_;
   std::uint64_t size_limit_ = RLIM_INFINITY;
+};
+
+/// A new file that may be long. It has the disk start on every few MiB, so that the disk works
+/// while the rest is copied.
+class PacedFile {
+ public:
+  explicit PacedFile(Path path) : file_{File::create(std::move(path))} {}
+
+  void write(std::uint64_t offset, void const* data, std::size_t bytes);
+  void sync() const { file_.sync(); }
+
+ private:
+  File file_;
+  std::size_t unsynced_ = 0;
 };
 
 /// Creates a file, writes it and flushes it. For a name that readers use, see `publish_file`.

@@ -64,11 +64,6 @@ SHARDLIB_BODY void File::write(std::uint64_t offset, void const* data, std::size
   if (!transfer("write to", bytes, call_bytes, put)) fail_to("write to", path_, ENOSPC);
 }
 
-SHARDLIB_BODY void File::resize(std::uint64_t bytes) const {
-  require_within_size_limit(bytes);
-  if (::ftruncate(descriptor_.get(), static_cast<off_t>(bytes)) != 0) fail_to("extend", path_);
-}
-
 SHARDLIB_BODY File::File(Path path, int flags, std::string_view verb)
     : path_{std::move(path)},
       // Without O_NONBLOCK, opening a pipe would wait for ever.
@@ -92,6 +87,15 @@ SHARDLIB_BODY void File::require_within_size_limit(std::uint64_t end) const {
   throw FileError(quote_path(path_), " needs ", describe_bytes(end),
                   ", but the file size limit is ", describe_bytes(size_limit_),
                   ". Raise it with `ulimit -f`.");
+}
+
+SHARDLIB_BODY void PacedFile::write(std::uint64_t offset, void const* data, std::size_t bytes) {
+  constexpr std::size_t batch_bytes = std::size_t{8} << 20;
+  file_.write(offset, data, bytes);
+  unsynced_ += bytes;
+  if (unsynced_ < batch_bytes) return;
+  file_.start_sync();
+  unsynced_ = 0;
 }
 
 SHARDLIB_BODY void write_small_file(Path const& path, std::string_view content) {

@@ -5,6 +5,7 @@
 #include <shardlib/storage/file_lock.hpp>
 
 #include <optional>
+#include <span>
 
 // Note [Publishing]
 // Nothing is written under the name that readers use. What will become NAME is written in a hidden
@@ -50,13 +51,19 @@ std::optional<std::string> owner_of_leftover(std::string_view name);
 /// folder whose other files stay. See Note [Publishing].
 class StagingFolder {
  public:
-  /// What `publish_files` does, in this order. Names are relative to the target's parent.
-  struct FileChanges {
-    std::vector<std::string> removed_first;
-    /// The files that `create` made. Only the last may be large.
-    std::vector<std::string> written;
-    /// They go once the written files are durable.
-    std::vector<std::string> removed_last;
+  /// Changes that `publish_files` makes in this order, and that are durable before the next
+  /// stage's. Names are relative to the target's parent.
+  struct Stage {
+    struct Written {
+      std::string name;
+      /// Its name as a `new_file`, and that of what it replaces as an `old_file`.
+      std::string staged = name;
+      /// Where there are no hard links, no copy is kept of what it replaces.
+      bool is_large = false;
+    };
+
+    std::vector<std::string> removed{};
+    std::vector<Written> written{};
   };
 
   /// Makes the target's parent, takes the lock, and clears what killed writers left.
@@ -85,17 +92,20 @@ class StagingFolder {
   /// Where it holds a file that `publish_files` has replaced or removed.
   static Path old_file(Path const& path, std::string_view name) { return path / "old" / name; }
 
-  /// Makes an empty file for `publish_files`. The caller flushes it.
-  [[nodiscard]] File create(std::string_view name) const;
+  /// Gives a new file a second name. Where there are no hard links, that is a durable copy.
+  void duplicate(std::string_view name, std::string_view second_name) const;
 
-  /// Makes all of the changes or, on an error, none. A link is replaced, and its target stays.
-  void publish_files(FileChanges const& changes);
+  /// Makes all of the changes or, on an error, none. A link is replaced, and its target stays. If
+  /// a change cannot be undone, all is left as by a writer that was killed there.
+  /// @pre The new files are durable.
+  void publish_files(std::span<Stage const> stages);
 
  private:
-  /// A file that `publish_files` has touched, and whether there was one before.
+  /// A file that `publish_files` has touched, and where the one before it is kept, if there was
+  /// one.
   struct Change {
-    std::string name;
-    bool existed;
+    Path path;
+    Path kept;
   };
 
   /// The public constructor delegates to this, so that the destructor tidies up if it throws.
@@ -106,9 +116,9 @@ class StagingFolder {
   void replace_in_two_steps() const;
 
   /// Keeps the old file under a second name, so the first never goes missing.
-  void replace_file(std::string const& name, bool may_copy);
+  void replace_file(Stage::Written const& file);
   void remove_file(std::string const& name);
-  void roll_back() const;
+  [[nodiscard]] bool roll_back() const;
 
   Path target_;
   Path parent_;
@@ -118,7 +128,8 @@ class StagingFolder {
   std::vector<Path> made_;
   std::vector<Change> changes_;
   std::unique_ptr<FileLock> lock_;
-  bool has_become_target_ = false;
+  /// The folder has become the target, or holds what the next writer needs to tidy up.
+  bool stays_ = false;
 };
 
 }  // namespace shardlib::detail

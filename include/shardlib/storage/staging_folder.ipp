@@ -142,7 +142,7 @@ SHARDLIB_BODY StagingFolder::StagingFolder(Path target, std::string_view if_busy
 }
 
 SHARDLIB_BODY StagingFolder::~StagingFolder() {
-  if (!has_become_target_) remove_quietly(path_);
+  if (!stays_) remove_quietly(path_);
   if (!replaced_.empty()) remove_quietly(replaced_);
   lock_.reset();
   // A folder that holds anything stays, whether this or another job has put it there.
@@ -161,7 +161,7 @@ SHARDLIB_BODY void StagingFolder::publish(Callback<void(Path const&)> require_re
   bool const was_set_aside = replaces && !exchange();
   if (was_set_aside) replace_in_two_steps();
   if (!replaces) rename_entry(path_, target_);
-  has_become_target_ = true;
+  stays_ = true;
   // The old folder stays until the new one is sure to be found after a power cut.
   sync_folder(parent_);
   if (!replaces) return;
@@ -188,59 +188,64 @@ SHARDLIB_BODY void StagingFolder::replace_in_two_steps() const {
   }
 }
 
-SHARDLIB_BODY File StagingFolder::create(std::string_view name) const {
-  Path const path = new_file(path_, name);
-  make_folders(path.parent_path());
-  return File::create(path);
+inline bool try_to_link(Path const& from, Path const& to) {
+  return ::linkat(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), 0) == 0;
 }
 
-SHARDLIB_BODY void StagingFolder::publish_files(FileChanges const& changes) {
+inline void copy_entry(Path const& from, Path const& to) {
+  std::error_code error;
+  std::filesystem::copy(from, to, std::filesystem::copy_options::copy_symlinks, error);
+  if (error) fail_to("keep a copy of", from, error.value());
+}
+
+SHARDLIB_BODY void StagingFolder::duplicate(std::string_view name,
+                                            std::string_view second_name) const {
+  Path const second = new_file(path_, second_name);
+  if (try_to_link(new_file(path_, name), second)) return;
+  copy_entry(new_file(path_, name), second);
+  File::open(second).sync();
+}
+
+SHARDLIB_BODY void StagingFolder::publish_files(std::span<Stage const> stages) {
   sync_made_folders();
   try {
-    for (std::string const& name : changes.removed_first) remove_file(name);
-    for (std::string const& name : changes.written)
-      replace_file(name, &name != &changes.written.back());
-    sync_folder(parent_);
-    for (std::string const& name : changes.removed_last) remove_file(name);
-    if (!changes.removed_last.empty()) sync_folder(parent_);
+    for (Stage const& stage : stages) {
+      for (std::string const& name : stage.removed) remove_file(name);
+      for (Stage::Written const& file : stage.written) replace_file(file);
+      sync_folder(parent_);
+    }
   } catch (...) {
-    roll_back();
+    stays_ = !roll_back();
     throw;
   }
 }
 
-SHARDLIB_BODY void StagingFolder::replace_file(std::string const& name, bool may_copy) {
-  Path const target = parent_ / name;
-  Path const kept = old_file(path_, name);
-  make_folders(kept.parent_path());
+SHARDLIB_BODY void StagingFolder::replace_file(Stage::Written const& file) {
+  Path const target = parent_ / file.name;
+  Path const kept = is_present(target) ? old_file(path_, file.staged) : Path{};
   std::ranges::copy(make_folders(target.parent_path()), std::back_inserter(made_));
-  bool const existed = is_present(target);
-  if (existed && ::linkat(AT_FDCWD, target.c_str(), AT_FDCWD, kept.c_str(), 0) != 0 && may_copy) {
-    std::error_code error;  // some file systems have no hard links
-    std::filesystem::copy(target, kept, std::filesystem::copy_options::copy_symlinks, error);
-    if (error) fail_to("keep a copy of", target, error.value());
+  if (!kept.empty()) {
+    make_folders(kept.parent_path());
+    if (!try_to_link(target, kept) && !file.is_large) copy_entry(target, kept);
   }
-  move_into_place(new_file(path_, name), target);
-  changes_.push_back({name, existed});
-  if (Path{name}.has_parent_path()) sync_folder(target.parent_path());
+  move_into_place(new_file(path_, file.staged), target);
+  changes_.push_back({target, kept});
+  if (Path{file.name}.has_parent_path()) sync_folder(target.parent_path());
 }
 
 SHARDLIB_BODY void StagingFolder::remove_file(std::string const& name) {
   Path const kept = old_file(path_, name);
   make_folders(kept.parent_path());
   if (std::rename((parent_ / name).c_str(), kept.c_str()) != 0) fail_to("remove", parent_ / name);
-  changes_.push_back({name, true});
+  changes_.push_back({parent_ / name, kept});
 }
 
-SHARDLIB_BODY void StagingFolder::roll_back() const {
-  for (auto change = changes_.rbegin(); change != changes_.rend(); ++change) {
-    std::error_code ignored;
-    if (change->existed) {
-      std::filesystem::rename(old_file(path_, change->name), parent_ / change->name, ignored);
-    } else {
-      std::filesystem::remove(parent_ / change->name, ignored);
-    }
-  }
+SHARDLIB_BODY bool StagingFolder::roll_back() const {
+  // To undo the earlier changes and not a later one could mix old files with new.
+  return std::all_of(changes_.rbegin(), changes_.rend(), [](Change const& change) {
+    return (change.kept.empty() ? ::unlink(change.path.c_str())
+                                : std::rename(change.kept.c_str(), change.path.c_str())) == 0;
+  });
 }
 
 }  // namespace shardlib::detail

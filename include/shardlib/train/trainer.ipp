@@ -139,7 +139,9 @@ State Trainer<Place>::tensors(State const& kept) {
   add_numbered("ema", emas_);
 
   Listing const entries = kept.list({group(), ViewChoice{}});
-  for (ListedTensor const& tensor : entries.tensors) listed.insert(tensor.original());
+  for (ListedTensor const& tensor : entries.tensors) {
+    for (Origin::Part const& part : tensor.origin.parts) listed.insert(part.tensor);
+  }
   auto const add_unlisted = [&](SourceRef const& source) {
     std::set<std::string> names;
     for (Shard const& shard : source.shards()) {

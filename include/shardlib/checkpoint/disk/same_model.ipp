@@ -11,15 +11,15 @@
 namespace shardlib::detail {
 
 /// Whether one export of a model may have a tensor and another lack it: a tied output layer, the
-/// masks and tables that old versions of transformers saved, and a run's state.
+/// masks and tables that old versions of transformers saved, the scales of FP8, and a run's state.
 inline bool is_dispensable(std::string const& name) {
   return matches_any(
       name,
       "*lm_head.weight *.attn.bias *.masked_bias *.inv_freq *position_ids *.exp_avg* "
-      "*.momentum_buffer *.ema *.updates* ema.* loss_scaler.*");
+      "*.momentum_buffer *.ema *.updates* ema.* loss_scaler.* *_scale_inv");
 }
 
-inline std::optional<std::string> find_other_weights(TensorIndex const& old,
+inline std::optional<std::string> find_other_tensors(TensorIndex const& old,
                                                      std::span<HeaderEntry const> tensors) {
   auto const reversed = [](std::string const& name) {
     return std::string{name.rbegin(), name.rend()} + '.';
@@ -109,11 +109,35 @@ inline std::optional<std::string> find_leftover(Path const& folder, SideFiles co
       is_present(folder / config_name) && is_published(start_of(folder / config_name)) &&
       !(files.contains(config_name) && is_published(files.at(config_name)));
   std::error_code ignored;
-  auto const exported = last_write_time(folder / weights_name, ignored);
+  auto const exported = last_write_time(
+      folder / (is_present(folder / index_name) ? index_name : weights_name), ignored);
   for (std::string const& name : list_model_files(folder)) {
     if (!files.contains(name) &&
         (all_came_with_them || last_write_time(folder / name, ignored) == exported))
       return concat("holds a model with ", quote(name), ", which this one lacks");
+  }
+  return std::nullopt;
+}
+
+/// Looks at the folder's weights, however a reader would choose among them, and at the files that
+/// the new ones would replace.
+inline std::optional<std::string> find_other_weights(Path const& folder,
+                                                     WeightPlan const& weights) {
+  std::error_code ignored;
+  WeightIndex listed{{std::string{weights_name}, {}}};
+  try {
+    for (std::string_view const name : {index_name, weights_name}) {
+      if (!is_regular_file(folder / name, ignored)) continue;
+      if (auto found = find_other_tensors(TensorIndex{folder / name, false}, weights.headers()))
+        return found;
+      if (name == index_name) listed.merge(read_index(folder / name));
+    }
+  } catch (FileError const&) {
+    return "holds weights that cannot be read, and so may be another model's";
+  }
+  for (WeightPlan::File const& file : weights.files) {
+    if (!listed.contains(file.name) && is_present(folder / file.name))
+      return concat("holds the weights ", quote(file.name), ", which no index names");
   }
   return std::nullopt;
 }
@@ -126,7 +150,7 @@ SHARDLIB_BODY bool is_other_weights(std::string_view name) {
 }
 
 SHARDLIB_BODY std::optional<std::string> find_other_model(Path const& folder,
-                                                          std::span<HeaderEntry const> tensors,
+                                                          WeightPlan const& weights,
                                                           SideFiles const& files,
                                                           bool has_all_files) {
   std::error_code ignored;
@@ -134,13 +158,7 @@ SHARDLIB_BODY std::optional<std::string> find_other_model(Path const& folder,
     return is_regular_file(folder / name, ignored);
   };
   bool const has_weights = has_file(weights_name) || has_file(index_name);
-  try {
-    if (auto found =
-            has_weights ? find_other_weights(TensorIndex{folder, false}, tensors) : std::nullopt)
-      return found;
-  } catch (FileError const&) {
-    return "holds weights that cannot be read, and so may be another model's";
-  }
+  if (auto found = find_other_weights(folder, weights)) return found;
   for (std::string const& name : list_folder(folder)) {
     if (!has_weights && is_other_weights(name)) return concat("holds the weights ", quote(name));
   }

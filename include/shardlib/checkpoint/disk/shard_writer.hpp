@@ -10,16 +10,11 @@
 
 namespace shardlib::detail {
 
-/// Writes the row-major elements `range` of a tensor from host memory, with no checksums.
-/// @pre `dtype` converts to the tensor's.
-void write_elements(File const& file, HeaderEntry const& tensor, Range range, DType dtype,
-                    void const* values, std::size_t staging_bytes);
-
 /// Writes one file of a checkpoint. The header goes last, when its checksums are known.
 class ShardWriter {
  public:
   ShardWriter(Path const& path, std::span<StoredPiece const> pieces)
-      : header_{shard_header(pieces)}, layout_{lay_out(header_)}, file_{File::create(path)} {}
+      : header_{shard_header(pieces)}, layout_{lay_out(header_)}, file_{path} {}
 
   /// How many elements to pass to `write` at a time, for a buffer of about `bytes`.
   static Index window(DType from, DType stored, std::size_t bytes);
@@ -32,14 +27,10 @@ class ShardWriter {
   void finish();
 
  private:
-  /// Has the disk start on every few MiB, so that it works while the rest is copied.
-  void pace(std::size_t bytes);
-
   SafetensorsHeader header_;
   SafetensorsLayout layout_;
-  File file_;
+  PacedFile file_;
   std::vector<std::byte> converted_;
-  std::size_t unsynced_ = 0;
 };
 
 }  // namespace shardlib::detail

@@ -8,22 +8,6 @@
 
 namespace shardlib::detail {
 
-SHARDLIB_BODY void write_elements(File const& file, HeaderEntry const& tensor, Range range,
-                                  DType dtype, void const* values, std::size_t staging_bytes) {
-  DType const stored = tensor.dtype.value_or(dtype);
-  std::vector<std::byte> staging;
-  for_each_range(range, stored, staging_bytes, [&](Range piece) {
-    void const* const in = advance(values, piece.begin - range.begin, dtype);
-    std::size_t const bytes = bytes_of(piece.size(), stored);
-    if (stored != dtype) {
-      staging.resize(bytes);
-      cast(in, dtype, staging.data(), stored, piece.size());
-    }
-    file.write(offset_of(tensor, piece.begin, stored), stored == dtype ? in : staging.data(),
-               bytes);
-  });
-}
-
 SHARDLIB_BODY Index ShardWriter::window(DType from, DType stored, std::size_t bytes) {
   auto const chunk = static_cast<Index>(checksum_chunk_bytes / size_of(stored));
   return chunk * static_cast<Index>(std::max<std::size_t>(bytes / bytes_of(chunk, from), 1));
@@ -45,7 +29,6 @@ SHARDLIB_BODY void ShardWriter::write(std::string const& name, Range range, DTyp
     std::size_t const number = bytes_of(chunk.begin, stored) / checksum_chunk_bytes;
     checksums.replace(number * checksum_digits, checksum_digits, checksum_of(data, bytes));
     file_.write(offset_of(tensor, chunk.begin, stored), data, bytes);
-    pace(bytes);
   });
 }
 
@@ -53,14 +36,6 @@ SHARDLIB_BODY void ShardWriter::finish() {
   std::string const prefix = lay_out(header_).prefix;
   file_.write(0, prefix.data(), prefix.size());
   file_.sync();
-}
-
-SHARDLIB_BODY void ShardWriter::pace(std::size_t bytes) {
-  constexpr std::size_t batch_bytes = std::size_t{8} << 20;
-  unsynced_ += bytes;
-  if (unsynced_ < batch_bytes) return;
-  file_.start_sync();
-  unsynced_ = 0;
 }
 
 }  // namespace shardlib::detail

@@ -2,6 +2,7 @@
 
 #include <shardlib/core/config.hpp>
 
+#include <cstdint>
 #include <map>
 #include <string>
 #include <string_view>
@@ -27,6 +28,12 @@ bool is_plain_name(std::string const& name);
 
 /// Pads with zeros, as the numbers in the names of weight files are.
 std::string five_digits(Index number);
+
+/// Names one of a model's weight files as transformers does. `file` counts from 0.
+std::string weight_file_name(Index file, Index files);
+
+/// The text of an index, spelt as transformers spells it.
+std::string index_json(WeightIndex const& index, std::uint64_t total_bytes);
 
 /// @throws FileError that starts with `subject`.
 WeightIndex parse_index(std::string_view text, std::string const& subject);

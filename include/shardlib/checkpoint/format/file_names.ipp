@@ -24,6 +24,23 @@ SHARDLIB_BODY std::string five_digits(Index number) {
   return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
 }
 
+SHARDLIB_BODY std::string weight_file_name(Index file, Index files) {
+  if (files == 1) return std::string{weights_name};
+  return concat("model-", five_digits(file + 1), "-of-", five_digits(files), safetensors_suffix);
+}
+
+SHARDLIB_BODY std::string index_json(WeightIndex const& index, std::uint64_t total_bytes) {
+  std::map<std::string_view, std::string_view> by_tensor;
+  for (auto const& [file, names] : index) {
+    for (std::string const& name : names) by_tensor[name] = file;
+  }
+  std::vector<std::string> lines;
+  for (auto const& [name, file] : by_tensor)
+    lines.push_back(concat("    ", json_string(name), ": ", json_string(file)));
+  return concat("{\n  \"metadata\": {\n    \"total_size\": ", total_bytes,
+                "\n  },\n  \"weight_map\": {\n", join(lines, ",\n"), "\n  }\n}\n");
+}
+
 SHARDLIB_BODY WeightIndex parse_index(std::string_view text, std::string const& subject) {
   WeightIndex index;
   std::set<std::string> seen;

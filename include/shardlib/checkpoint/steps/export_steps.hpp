@@ -1,24 +1,23 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/export_folder.hpp>
-#include <shardlib/checkpoint/format/safetensors_writer.hpp>
+#include <shardlib/checkpoint/format/weight_plan.hpp>
 #include <shardlib/checkpoint/options.hpp>
 #include <shardlib/comm/host_channel.hpp>
 
 #include <functional>
 
-// The collective steps of an export. Rank 0 looks after the folder, and every rank writes its own
-// bytes of one file.
+// The collective steps of an export. Rank 0 looks after the folder, and each weight file has one
+// writer.
 
 namespace shardlib::detail {
 
 struct ExportSteps {
-  /// Runs on rank 0, and creates the weights' file and any others.
+  /// Runs on rank 0.
   std::function<void(ExportFolder&)> prepare;
-  /// Runs on every rank, with the weights' file. It returns the range of some bytes that this rank
-  /// has written, which rank 0 then reads back.
-  std::function<Range(File const&)> write;
-  /// Runs on rank 0, once every rank's bytes are durable.
+  /// Runs on every rank, with the folder to create weight files in. It is collective.
+  std::function<void(Path const&)> write;
+  /// Runs on rank 0, once every file is durable.
   std::function<void(ExportFolder&)> finish;
 };
 
@@ -33,13 +32,14 @@ struct ExportFiles {
   bool replaces_other_model = false;
 };
 
-/// Throws unless the folder holds no model, or an earlier export of this one.
-void require_same_model(Path const& folder, SafetensorsLayout const& layout,
-                        ExportFiles const& beside);
+/// A config.json that says how an export's weights are scaled, or that they are not.
+std::string with_scaling_of(std::string const& config, WeightPlan const& weights);
 
-/// Writes all but the tensors' values, and returns the weights' file.
-File prepare_export(ExportFolder& folder, SafetensorsLayout const& layout,
-                    ExportFiles const& beside);
+/// Throws unless the folder holds no model, or an earlier export of this one.
+void require_same_model(Path const& folder, WeightPlan const& weights, ExportFiles const& beside);
+
+/// Writes the side files, and makes room for the weights.
+void prepare_export(ExportFolder& folder, WeightPlan const& weights, ExportFiles const& beside);
 
 }  // namespace shardlib::detail
 

@@ -5,6 +5,7 @@
 #include <shardlib/checkpoint/steps/commit.hpp>
 #include <shardlib/checkpoint/steps/save_plan.hpp>
 #include <shardlib/storage/staging_folder.hpp>
+#include <shardlib/tensor/copier.hpp>
 
 #include <memory>
 #include <span>
@@ -44,9 +45,12 @@ class SaveJob {
 
  private:
   using Item = SavePlan::Item;
+  using Block = SavePlan::Block;
+  /// Writes all of an item.
+  using Fill = Callback<void(ShardWriter&, Item const&)>;
 
-  static std::size_t padded_bytes(Piece const& piece, ListedTensor const& tensor) {
-    return round_up<std::size_t>(bytes_of(piece.box.numel(), tensor.dtype), 64);
+  static std::size_t padded_bytes(Box const& box, ListedTensor const& tensor) {
+    return round_up<std::size_t>(bytes_of(box.numel(), tensor.dtype), 64);
   }
 
   /// Has rank 0 make the staging folder, and every rank find it. Its name is random, so finding it
@@ -57,16 +61,13 @@ class SaveJob {
     return {folder_ / name, plan_.pieces_in(listing_, items)};
   }
 
-  void write_shard_files(AnyGroup const* group) const;
+  void write_shard_files(Fill fill) const;
+  void write_file(std::string const& name, std::span<Item const> items, Fill fill) const;
+  void write_block(ShardWriter& writer, Item const& item, Copier& copier,
+                   NativeStream stream) const;
 
-  /// `group` is needed only for pieces on a device.
-  void write_file(std::string const& name, std::span<Item const> items,
-                  AnyGroup const* group) const;
-
-  /// Whole tensors stream through rank 0, a window at a time.
+  /// Whole tensors stream through rank 0. See Note [Streaming].
   void write_whole_file(AnyGroup const& group) const;
-  void for_each_window(ListedTensor const& tensor, Box const& box,
-                       Callback<void(Range)> visit) const;
 
   int rank_;
   std::size_t staging_bytes_;

@@ -1,15 +1,16 @@
 #pragma once
 
+#include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/disk/checkpoint_folder.hpp>
 #include <shardlib/checkpoint/format/file_names.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 #include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/replicas.hpp>
 #include <shardlib/checkpoint/steps/save_job.hpp>
-#include <shardlib/tensor/redistribute.hpp>
+#include <shardlib/checkpoint/steps/stream.hpp>
+#include <shardlib/tensor/mover.hpp>
 
 #include <algorithm>
-#include <optional>
 #include <vector>
 
 namespace shardlib::detail {
@@ -34,6 +35,7 @@ SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State co
     : rank_{group.rank()}, staging_bytes_{options.staging_bytes} {
   HostChannel const host = group.host();
   listing_ = agreed_listing("the state to save", group, state);
+  require_unscaled(listing_, "a save");
   require_between_steps(group, listing_, "save");
   require_covered(host, listing_);
   agree_on_side_files(host, options.files);
@@ -52,40 +54,56 @@ SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State co
 }
 
 SHARDLIB_BODY void SaveJob::write(AnyGroup const& group) const {
-  group.host().together("the writing of a checkpoint", [&] { write_shard_files(&group); });
+  group.host().together("the writing of a checkpoint", [&] {
+    Copier copier{group, staging_bytes_ / 2};
+    write_shard_files([&](ShardWriter& writer, Item const& item) {
+      write_block(writer, item, copier, group.stream());
+    });
+  });
   if (draft_.has_whole_file) write_whole_file(group);
 }
 
 SHARDLIB_BODY std::size_t SaveJob::snapshot_bytes() const {
   std::size_t bytes = 0;
-  for (std::size_t i = 0; i < plan_.pieces.size(); ++i) {
-    for (Piece const& piece : plan_.pieces[i]) bytes += padded_bytes(piece, listing_.tensors[i]);
+  for (std::size_t i = 0; i < plan_.blocks.size(); ++i) {
+    for (Block const& block : plan_.blocks[i])
+      bytes += padded_bytes(block.box, listing_.tensors[i]);
   }
   return bytes;
 }
 
 SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
-  std::optional<Redistributor> mover;
-  if (draft_.has_whole_file) mover.emplace(group, staging_bytes_);
-  for (std::size_t i = 0; i < plan_.pieces.size(); ++i) {
+  Memory const kind = group.memory() == Memory::device ? Memory::pinned : Memory::host;
+  Copier copier{group, staging_bytes_ / 2};
+  std::vector<HeldTensor> sharded;
+  std::vector<HeldTensor> whole;
+  for (std::size_t i = 0; i < plan_.blocks.size(); ++i) {
     ListedTensor const& tensor = listing_.tensors[i];
-    for (Piece& piece : plan_.pieces[i]) {
-      if (!is_saved_whole(tensor))
-        group.copy(memory, piece.data, bytes_of(piece.box.numel(), tensor.dtype));
-      piece = {piece.box, std::exchange(memory, memory + padded_bytes(piece, tensor)),
-               tensor.dtype};
+    if (is_saved_whole(tensor)) {
+      sharded.push_back(to_read(tensor, rank_));
+      whole.push_back({tensor.name(), tensor.shape, tensor.dtype});
     }
-    if (mover && is_saved_whole(tensor))
-      mover->run(tensor.name(), tensor.shape, tensor.dtype, to_read(tensor, rank_).pieces,
-                 tensor.dtype, plan_.pieces[i]);
+    for (Block& block : plan_.blocks[i]) {
+      Piece const copy{block.box, memory, tensor.dtype, kind};
+      memory += padded_bytes(block.box, tensor);
+      for (Piece const& piece : block.pieces) copier.copy(copy, piece, group.stream());
+      block.pieces = {copy};
+      if (is_saved_whole(tensor)) whole.back().pieces = {copy};
+    }
   }
+  if (draft_.has_whole_file)
+    Mover{group, staging_bytes_ / 2}.move(std::move(sharded), std::move(whole));
   group.synchronize();
 }
 
 SHARDLIB_BODY void SaveJob::write_snapshot() const {
-  write_shard_files(nullptr);
+  auto const fill = [&](ShardWriter& writer, Item const& item) {
+    Piece const& copy = plan_.blocks[item.tensor][item.block].pieces.front();
+    writer.write(item.name, {0, copy.box.numel()}, copy.dtype, copy.data);
+  };
+  write_shard_files(fill);
   if (draft_.has_whole_file && rank_ == 0)
-    write_file(std::string{weights_name}, plan_.whole_file, nullptr);
+    write_file(std::string{weights_name}, plan_.whole_file, fill);
 }
 
 SHARDLIB_BODY void SaveJob::commit() {
@@ -136,66 +154,63 @@ SHARDLIB_BODY void SaveJob::meet_in_folder(HostChannel const& host, Path const& 
   });
 }
 
-SHARDLIB_BODY void SaveJob::write_shard_files(AnyGroup const* group) const {
+SHARDLIB_BODY void SaveJob::write_shard_files(Fill fill) const {
   for (std::size_t k = 0; k < plan_.shard_files.size(); ++k) {
     write_file(shard_file_name(rank_, static_cast<Index>(k), std::ssize(plan_.shard_files)),
-               plan_.shard_files[k], group);
+               plan_.shard_files[k], fill);
   }
 }
 
 SHARDLIB_BODY void SaveJob::write_file(std::string const& name, std::span<Item const> items,
-                                       AnyGroup const* group) const {
+                                       Fill fill) const {
   ShardWriter writer = open(name, items);
-  std::vector<std::byte> staging;
-  for (Item const& item : items) {
-    ListedTensor const& tensor = listing_.tensors[item.tensor];
-    Piece const& piece = plan_.pieces[item.tensor][item.piece];
-    for_each_window(tensor, piece.box, [&](Range range) {
-      void const* values = advance(piece.data, range.begin, tensor.dtype);
-      if (piece.memory == Memory::device) {
-        staging.resize(bytes_of(range.size(), tensor.dtype));
-        group->copy(staging.data(), values, staging.size());
-        values = staging.data();
-      }
-      writer.write(item.name, range, tensor.dtype, values);
-    });
-  }
+  for (Item const& item : items) fill(writer, item);
   writer.finish();
 }
 
-SHARDLIB_BODY void SaveJob::write_whole_file(AnyGroup const& group) const {
-  auto const on_first = [&](auto work) {
-    group.host().together("the writing of whole tensors", [&] {
-      if (rank_ == 0) work();
-    });
+SHARDLIB_BODY void SaveJob::write_block(ShardWriter& writer, Item const& item, Copier& copier,
+                                        NativeStream stream) const {
+  ListedTensor const& tensor = listing_.tensors[item.tensor];
+  Block const& block = plan_.blocks[item.tensor][item.block];
+  Index const window = ShardWriter::window(tensor.dtype, tensor.stored_dtype, staging_bytes_ / 2);
+  auto const write_run = [&](Range run, void const* values) {
+    writer.write(item.name, run, tensor.dtype, values);
   };
-  std::unique_ptr<ShardWriter> writer;
-  on_first([&] {
-    writer = std::make_unique<ShardWriter>(open(std::string{weights_name}, plan_.whole_file));
-  });
-  Redistributor mover{group, staging_bytes_ / 2};
-  std::vector<std::byte> staging;
-  for (ListedTensor const& tensor : listing_.tensors) {
-    if (!is_saved_whole(tensor)) continue;
-    Box const whole = Box::whole(tensor.shape);
-    for_each_window(tensor, whole, [&](Range range) {
-      staging.resize(rank_ == 0 ? bytes_of(range.size(), tensor.dtype) : 0);
-      mover.run(
-          tensor.name(), tensor.shape, tensor.dtype, to_read(tensor, rank_).pieces, tensor.dtype,
-          pieces_of_part({whole, staging.data(), tensor.dtype}, rank_ == 0 ? range : Range{}));
-      on_first([&] {
-        for (auto const& name : tensor.names)
-          writer->write(name, range, tensor.dtype, staging.data());
-      });
-    });
+  if (block.pieces.size() == 1)
+    return copier.read(block.pieces[0], tensor.dtype, window, write_run);
+  Index const count = block.box.numel();
+  std::vector<std::byte> joined(bytes_of(std::min(window, count), tensor.dtype));
+  for (Index number = 0; number * window < count; ++number) {
+    Range const run = chunk(count, window, number);
+    for (Piece const& staged : pieces_of_part({block.box, joined.data(), tensor.dtype}, run)) {
+      for (Piece const& piece : block.pieces) copier.copy(staged, piece, stream);
+    }
+    write_run(run, joined.data());
   }
-  on_first([&] { writer->finish(); });
 }
 
-SHARDLIB_BODY void SaveJob::for_each_window(ListedTensor const& tensor, Box const& box,
-                                            Callback<void(Range)> visit) const {
-  Index const window = ShardWriter::window(tensor.dtype, tensor.stored_dtype, staging_bytes_ / 2);
-  for (Index i = 0; i * window < box.numel(); ++i) visit(chunk(box.numel(), window, i));
+SHARDLIB_BODY void SaveJob::write_whole_file(AnyGroup const& group) const {
+  std::vector<ListedTensor const*> listed;
+  std::vector<HeldTensor> held;
+  StreamedFile file;
+  for (ListedTensor const& tensor : listing_.tensors) {
+    if (!is_saved_whole(tensor)) continue;
+    DType const stored = tensor.stored_dtype;
+    file.push_back({held.size(), tensor.shape, stored, ShardWriter::window(stored, stored, 0)});
+    held.push_back(to_read(tensor, rank_));
+    listed.push_back(&tensor);
+  }
+  std::unique_ptr<ShardWriter> writer;
+  auto const write_window = [&](Window const& window, std::byte const* values) {
+    if (!writer)
+      writer = std::make_unique<ShardWriter>(open(std::string{weights_name}, plan_.whole_file));
+    for (Window::Part const& part : window.parts) {
+      for (std::string const& name : listed[part.tensor]->names)
+        writer->write(name, part.elements, file[part.tensor].dtype, values + part.offset);
+    }
+    if (window.ends_file) writer->finish();
+  };
+  stream_to_writers(group, std::move(held), {&file, 1}, staging_bytes_, write_window);
 }
 
 }  // namespace shardlib::detail

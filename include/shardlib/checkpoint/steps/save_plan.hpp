@@ -16,22 +16,29 @@ inline bool is_saved_whole(ListedTensor const& tensor) {
 
 /// What one rank writes, and into which of its files. It needs no other rank.
 struct SavePlan {
-  /// The piece `piece` of tensor `tensor`, under one of its names.
+  /// A box that this rank writes, and the pieces that make it up. One that other ranks bring has
+  /// none.
+  struct Block {
+    Box box;
+    std::vector<Piece> pieces{};
+  };
+
+  /// The block `block` of tensor `tensor`, under one of its names.
   struct Item {
     std::size_t tensor;
-    std::size_t piece;
+    std::size_t block;
     std::string name;
   };
 
   SavePlan() = default;
 
-  /// A file holds one box of a name, so a tensor's k-th piece goes in the k-th file.
+  /// A file holds one box of a name, so a tensor's k-th block goes in the k-th file.
   SavePlan(Listing const& listing, int rank);
   [[nodiscard]] std::vector<StoredPiece> pieces_in(Listing const& listing,
                                                    std::span<Item const> file) const;
 
-  /// The pieces that this rank writes, for each tensor of the listing.
-  std::vector<std::vector<Piece>> pieces;
+  /// The blocks of each tensor of the listing.
+  std::vector<std::vector<Block>> blocks;
   std::vector<std::vector<Item>> shard_files;
   std::vector<Item> whole_file;
 

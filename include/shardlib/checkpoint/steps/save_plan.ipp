@@ -4,25 +4,62 @@
 #include <shardlib/core/json_limits.hpp>
 
 #include <algorithm>
+#include <iterator>
+#include <map>
+#include <utility>
 
 namespace shardlib::detail {
 
-inline std::vector<Piece> pieces_to_write(ListedTensor const& tensor, int rank) {
-  if (is_saved_whole(tensor) || tensor.shape.numel() == 0) {
-    return rank == 0 ? std::vector<Piece>{{Box::whole(tensor.shape), nullptr, tensor.dtype}}
-                     : std::vector<Piece>{};
+/// Joins the blocks that continue each other along one dimension.
+inline void join_along(int dim, std::vector<SavePlan::Block>& blocks) {
+  // Blocks that differ only along `dim` lie on one line, and are ordered by where they start.
+  std::map<std::vector<Index>, std::map<Index, SavePlan::Block>> lines;
+  for (SavePlan::Block& block : std::exchange(blocks, {})) {
+    Box across = block.box;
+    Index const start = std::exchange(across.offsets[dim], 0);
+    across.sizes[dim] = 0;
+    std::vector<Index> line(across.offsets.begin(), across.offsets.end());
+    line.insert(line.end(), across.sizes.begin(), across.sizes.end());
+    lines[line][start] = std::move(block);
   }
-  std::vector<Piece> primary = to_read(tensor, rank).pieces;
-  std::erase_if(primary, [](Piece const& piece) { return !piece.primary; });
-  return primary;
+  for (auto& line : lines) {
+    Index end = -1;
+    for (auto& [start, block] : line.second) {
+      if (std::exchange(end, extent_of(block.box, dim).end) != start) {
+        blocks.push_back(std::move(block));
+        continue;
+      }
+      blocks.back().box.sizes[dim] += block.box.sizes[dim];
+      std::ranges::move(block.pieces, std::back_inserter(blocks.back().pieces));
+    }
+  }
+}
+
+inline std::vector<SavePlan::Block> blocks_to_write(ListedTensor const& tensor, int rank) {
+  // Each block costs a file, so those of a stack of layers or experts are joined. A few stay apart,
+  // since a block of one piece is written with no copy.
+  constexpr std::size_t few = 8;
+  std::vector<SavePlan::Block> blocks;
+  if (is_saved_whole(tensor) || tensor.shape.numel() == 0) {
+    if (rank == 0) blocks.push_back({Box::whole(tensor.shape)});
+    return blocks;
+  }
+  for (Piece const& piece : to_read(tensor, rank).pieces) {
+    if (piece.primary) blocks.push_back({piece.box, {piece}});
+  }
+  for (std::size_t before = 0; blocks.size() > few && blocks.size() != before;) {
+    before = blocks.size();
+    for (int dim = 0; dim < tensor.shape.ndim(); ++dim) join_along(dim, blocks);
+  }
+  return blocks;
 }
 
 SHARDLIB_BODY SavePlan::SavePlan(Listing const& listing, int rank) {
   for (std::size_t i = 0; i < listing.tensors.size(); ++i) {
     ListedTensor const& tensor = listing.tensors[i];
     bool const is_whole = is_saved_whole(tensor);
-    pieces.push_back(pieces_to_write(tensor, rank));
-    for (std::size_t k = 0; k < pieces[i].size(); ++k) {
+    blocks.push_back(blocks_to_write(tensor, rank));
+    for (std::size_t k = 0; k < blocks[i].size(); ++k) {
       if (!is_whole && k == shard_files.size()) shard_files.emplace_back();
       for (std::string const& name : tensor.names)
         (is_whole ? whole_file : shard_files[k]).push_back({i, k, name});
@@ -51,9 +88,9 @@ SHARDLIB_BODY void SavePlan::split_long_files() {
 SHARDLIB_BODY std::vector<StoredPiece> SavePlan::pieces_in(Listing const& listing,
                                                            std::span<Item const> file) const {
   std::vector<StoredPiece> stored;
-  for (auto const& [tensor, piece, name] : file) {
+  for (auto const& [tensor, block, name] : file) {
     stored.push_back(
-        piece_to_store(name, listing.tensors[tensor].stored_dtype, pieces[tensor][piece].box));
+        piece_to_store(name, listing.tensors[tensor].stored_dtype, blocks[tensor][block].box));
   }
   return stored;
 }

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <shardlib/checkpoint/disk/weight_writer.hpp>
+#include <shardlib/checkpoint/format/scaled_tiles.hpp>
+
+namespace shardlib::detail {
+
+SHARDLIB_BODY void WeightWriter::write(Window const& window, std::byte const* buffer) {
+  WeightPlan::File const& planned = plan_->files[window.file];
+  if (!file_) {
+    file_ = std::make_unique<PacedFile>(folder_ / planned.name);
+    written_ = 0;
+    append(planned.prefix.data(), planned.prefix.size());
+  }
+  for (Window::Part const& part : window.parts) {
+    WeightEntry const& entry = planned.entries[part.tensor];
+    void const* const values = buffer + part.offset;
+    if (entry.form == WeightEntry::Form::values) {
+      append(values, bytes_of(part.elements.size(), entry.streamed.dtype));
+    } else {
+      append_scaled(entry, part.elements, static_cast<float const*>(values));
+    }
+  }
+  if (!window.ends_file) return;
+  file_->sync();
+  file_.reset();
+}
+
+SHARDLIB_BODY void WeightWriter::append(void const* data, std::size_t bytes) {
+  file_->write(written_, data, bytes);
+  written_ += bytes;
+}
+
+SHARDLIB_BODY void WeightWriter::append_scaled(WeightEntry const& entry, Range elements,
+                                               float const* values) {
+  Shape const tile = plan_->tile.value_or(Shape{});
+  bool const is_codes = entry.form == WeightEntry::Form::codes;
+  std::string_view name = entry.header.name;
+  if (!is_codes) name.remove_suffix(scales_suffix.size());
+  for (Box const& box : boxes_of_part(Box::whole(entry.streamed.shape), elements)) {
+    codes_.resize(static_cast<std::size_t>(box.numel()));
+    scales_.resize(static_cast<std::size_t>(scales_box(box, tile).numel()));
+    quantize_tiles(name, box, tile, values, codes_.data(), scales_.data());
+    values += box.numel();
+    if (is_codes) {
+      append(codes_.data(), codes_.size());
+    } else {
+      append(scales_.data(), scales_.size() * sizeof(float));
+    }
+  }
+}
+
+}  // namespace shardlib::detail
