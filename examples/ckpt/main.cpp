@@ -1,4 +1,4 @@
-// shardlib-ckpt: looks at, checks and merges checkpoints and folders of safetensors files.
+// shardlib-ckpt: looks at, checks and merges checkpoints, safetensors files and PyTorch's files.
 
 #include <shardlib/checkpoint/merge.hpp>
 
@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "common/exit_status.hpp"
+#include "common/file_size.hpp"
 
 namespace {
 
@@ -64,6 +65,11 @@ void summarise(sl::TensorFiles const& files) {
   std::cout << '\n';
 }
 
+void list_passed_over(sl::TensorFiles const& files) {
+  for (auto const& [name, what] : files.passed_over())
+    std::cout << sl::printable(name) << ": passed over (" << sl::printable(what) << ")\n";
+}
+
 void inspect(sl::TensorFiles const& files) {
   summarise(files);
   std::size_t width = 0;
@@ -76,6 +82,7 @@ void inspect(sl::TensorFiles const& files) {
   }
   for (auto const& [name, text] : files.values())
     std::cout << sl::printable(name) << " = " << sl::printable(text) << '\n';
+  list_passed_over(files);
   files.verify_headers();
 }
 
@@ -85,9 +92,10 @@ void verify(sl::TensorFiles const& files) {
     files.verify(std::ref(progress));
   }
   summarise(files);
-  std::puts(files.saving_ranks() > 0 ? "sound: every checksum matches"
-                                     : "sound as far as can be told: with no manifest, a changed "
-                                       "value or a lost last shard may not show");
+  std::puts(files.saving_ranks() > 0
+                ? "sound: every checksum matches"
+                : "sound as far as can be told: any CRCs of PyTorch's match, but with no manifest "
+                  "a changed value in safetensors, or a lost last shard, may not show");
 }
 
 struct MergeFlags {
@@ -95,7 +103,9 @@ struct MergeFlags {
   std::string dtype;
   std::string strip_prefix;
   std::vector<std::string> drop;
+  std::uint64_t max_file_bytes = sl::default_max_file_bytes;
   bool overwrites = false;
+  bool dequantizes = false;
 };
 
 void merge(sl::TensorFiles const& files, MergeFlags const& flags) {
@@ -109,18 +119,24 @@ void merge(sl::TensorFiles const& files, MergeFlags const& flags) {
   std::vector<std::string> left_out;
   {
     ProgressLine progress{"wrote"};
-    sl::MergeOptions options{
-        .rename = rename, .progress = std::ref(progress), .replaces_other_model = flags.overwrites};
+    sl::MergeOptions options{.rename = rename,
+                             .progress = std::ref(progress),
+                             .replaces_other_model = flags.overwrites,
+                             .max_file_bytes = flags.max_file_bytes,
+                             .dequantize = flags.dequantizes};
     if (!flags.dtype.empty()) options.dtype = sl::parse_dtype(flags.dtype);
     left_out = sl::merge(files, flags.out, options);
   }
   for (std::string const& name : left_out) std::cout << "left out " << sl::printable(name) << '\n';
+  list_passed_over(files);
   std::cout << "merged into " << sl::printable(flags.out) << ": ";
   summarise(sl::TensorFiles{flags.out});
 }
 
 int run(int argc, char** argv) {
-  CLI::App app{"Works on shardlib's checkpoints, and on any folder of safetensors files."};
+  CLI::App app{
+      "Works on shardlib's checkpoints, on safetensors files, and on the files of torch.save and "
+      "torch.distributed.checkpoint."};
   app.require_subcommand(1);
   std::string in;
   MergeFlags flags;
@@ -135,6 +151,15 @@ int run(int argc, char** argv) {
   merging->add_option("--drop", flags.drop, "Leave out names that match, as in '*.exp_avg*'")
       ->allow_extra_args(false);
   merging->add_option("--strip-prefix", flags.strip_prefix, "Remove this from the start of names");
+  merging
+      ->add_option_function<std::string>(
+          "--max-file-size",
+          [&](std::string const& text) {
+            flags.max_file_bytes = examples::parse_max_file_size(text);
+          },
+          examples::max_file_size_help)
+      ->type_name("SIZE");
+  merging->add_flag("--dequantize", flags.dequantizes, "Write block-scaled FP8 as plain weights");
   merging->add_flag("--overwrite", flags.overwrites, "Replace another model in OUT");
   try {
     app.parse(argc, argv);

@@ -16,6 +16,8 @@
 #include <string>
 #include <vector>
 
+#include "common/file_size.hpp"
+
 namespace examples {
 
 /// A command line whose errors name the flag and its valid values.
@@ -118,6 +120,11 @@ class Flags {
         target.push_back(count << 10 * power);
       }
     });
+  }
+
+  void max_file_size(std::uint64_t& target) {
+    option("--max-file-size", "SIZE", max_file_size_help,
+           [&target](std::string const& text) { target = parse_max_file_size(text); });
   }
 
   /// CLI11's own conversion lets NaN through a range, wraps negatives and reads 010 as octal.

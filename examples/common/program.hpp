@@ -45,7 +45,8 @@ class LateFailure {
 };
 
 inline bool has_export(std::filesystem::path const& folder) {
-  return !folder.empty() && exists(folder / "model.safetensors");
+  return !folder.empty() &&
+         (exists(folder / "model.safetensors") || exists(folder / "model.safetensors.index.json"));
 }
 
 /// Collective. A run that has diverged must not replace an earlier export.

@@ -15,7 +15,7 @@ add_library(gpt_common STATIC
   train/sampling.cpp)
 set_target_properties(gpt_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(gpt_common PUBLIC ${examples_dir})
-target_link_libraries(gpt_common PUBLIC programs_cpu PRIVATE shardlib::cli11)
+target_link_libraries(gpt_common PUBLIC programs_torch programs_cpu PRIVATE shardlib::cli11)
 target_compile_options(gpt_common PRIVATE $<$<CONFIG:Release>:-O1>)  # it has no maths
 # These run once, and optimising them would triple their build time.
 set_source_files_properties(app/options.cpp model/config.cpp PROPERTIES COMPILE_OPTIONS -O0)

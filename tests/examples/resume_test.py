@@ -163,6 +163,16 @@ class Tool(ResumeCase):
         self.assertIn("BF16", self.succeed("inspect", merged))
         self.assertEqual(json.loads((merged / "config.json").read_text())["dtype"], "bfloat16")
 
+    def test_a_limit_on_the_size_of_files(self) -> None:
+        self.train("--max-file-size", "10KB")
+        merged = self.folder / "merged"
+        self.succeed("merge", self.export, merged, "--max-file-size", "10000")
+        self.assertIn("model.safetensors.index.json", contents(merged))
+        self.assertTrue(contents(merged) == contents(self.export))
+        for size in ("0", "0KB", "-5MB", "KB", "5 cows", "1.5GB", "1e3", "", "99999999999GB"):
+            refused = self.tool("merge", self.export, merged, "--max-file-size", size)
+            self.assert_one_error(refused, "--max-file-size")
+
     def test_errors_exit_with_1(self) -> None:
         self.train(*self.saving)
         step, out = self.run_folder / "step-3", self.folder / "out"

@@ -185,6 +185,7 @@ class CommandLine : examples::Flags {
     begin_group("Output");
     path("--export", options_.export_folder, "DIR", "Write weights that transformers opens");
     flag("--overwrite", "Let the export replace another model");
+    max_file_size(options_.max_file_bytes);
     path("--log", options_.log, "FILE", "Write a line of JSON for each step");
     path("--trace", options_.trace, "FILE", "Write a trace of the training that Perfetto opens");
     number<Index>("--eval-every", options_.evaluate_every, 1, max_steps,
@@ -314,6 +315,7 @@ class CommandLine : examples::Flags {
   void settle_output() {
     options_.overwrites = given("--overwrite");
     require_beside("--overwrite", "--export");
+    require_beside("--max-file-size", "--export");
     examples::Paths paths;
     paths.reads_data(given("--text") ? "--text" : "--tokens", options_.data.path);
     paths.reads_model("--init", options_.learner.init);

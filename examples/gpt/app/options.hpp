@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/train/checkpoints.hpp>
 
 #include <chrono>
@@ -49,6 +50,7 @@ struct Options {
   Index sample_tokens = 0;
   std::filesystem::path export_folder{};
   bool overwrites = false;
+  std::uint64_t max_file_bytes = sl::default_max_file_bytes;
   std::filesystem::path log{};
   std::filesystem::path trace{};
 };

@@ -81,7 +81,8 @@ class Run final : sl::TrainerCallback {
   [[nodiscard]] sl::ExportOptions export_options() const {
     return {.files = files_,
             .nested_files = job_.model_files.nested_files,
-            .replaces_other_model = options_.overwrites};
+            .replaces_other_model = options_.overwrites,
+            .max_file_bytes = options_.max_file_bytes};
   }
 
   /// Its dropout depends on nothing but the seed, the step and the micro-batch.
