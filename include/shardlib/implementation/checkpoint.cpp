@@ -25,4 +25,5 @@
 #include <shardlib/checkpoint/steps/run_index.ipp>
 #include <shardlib/checkpoint/steps/save_job.ipp>
 #include <shardlib/checkpoint/steps/save_plan.ipp>
+#include <shardlib/checkpoint/steps/stream.ipp>
 #include <shardlib/checkpoint/tensor_files.ipp>

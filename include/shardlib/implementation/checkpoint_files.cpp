@@ -12,6 +12,7 @@
 #include <shardlib/checkpoint/disk/stored_tiles.ipp>
 #include <shardlib/checkpoint/disk/tensor_index.ipp>
 #include <shardlib/checkpoint/disk/torch_reader.ipp>
+#include <shardlib/checkpoint/disk/weight_writer.ipp>
 #include <shardlib/checkpoint/format/checksum.ipp>
 #include <shardlib/checkpoint/format/file_names.ipp>
 #include <shardlib/checkpoint/format/layout_rule.ipp>
@@ -22,6 +23,8 @@
 #include <shardlib/checkpoint/format/scaled_tiles.ipp>
 #include <shardlib/checkpoint/format/shard_file.ipp>
 #include <shardlib/checkpoint/format/stored_tensor.ipp>
+#include <shardlib/checkpoint/format/weight_plan.ipp>
+#include <shardlib/checkpoint/format/windows.ipp>
 #include <shardlib/checkpoint/model_files.ipp>
 #include <shardlib/storage/file.ipp>
 #include <shardlib/storage/file_lock.ipp>
