@@ -8,7 +8,7 @@ set(tensor_portable sharded_tensor reshard transfer)
 set(fsdp_portable contract training combinations features savings handle frozen hand_over)
 set(embedding_portable reference row_source tables)
 set(optim_portable muon optimizer averages turns rules clippers)
-set(checkpoint_portable block_scaled weights save views own_view mapping mapping_chains run export)
+set(checkpoint_portable block_scaled weights save views own_view mapping mapping_chains mapping_state run export)
 set(train_portable trainer parts)
 set(interop_portable dlpack c c_training c_updater c_checkpoints c_tables)
 
