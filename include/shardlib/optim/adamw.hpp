@@ -46,7 +46,10 @@ class AdamW : public DenseOptimizer<Place> {
   explicit AdamW(ParameterRef<Place> const& source, AdamWOptions const& options = {},
                  Schedule const& schedule = {})
       : DenseOptimizer<Place>{source, rules::AdamW{options.beta1, options.beta2, options.eps},
-                              detail::dense_options(options), schedule} {}
+                              detail::dense_options(options), schedule} {
+    for (auto& [tensor, settings] : this->status()->settings)
+      settings.insert({{"beta1", options.beta1}, {"beta2", options.beta2}, {"eps", options.eps}});
+  }
 };
 
 /// The placement is the source's.

@@ -114,6 +114,8 @@ std::string Optimizer<Place>::assign(std::span<detail::TensorToPlan> updated,
     while (g < groups.size() && !groups[g].select(*tensor)) ++g;
     this->tensors.push_back(tensor);
     each.group = static_cast<Index>(g);
+    this->status()->settings[tensor] = {{"lr", rates[g].lr},
+                                        {"weight_decay", rates[g].weight_decay}};
     text += detail::concat(detail::quote(tensor->name), " with lr ", rates[g].lr,
                            " and weight_decay ", rates[g].weight_decay, '\n');
   }

@@ -143,6 +143,9 @@ struct SourceStatus {
   bool gives_sums = false;
   /// For each entry of a state that belongs to a tensor, that tensor.
   std::map<std::string, Ownership, std::less<>> ownerships;
+  /// For an optimizer, the options that it was made with for each of its tensors, by their names.
+  /// "lr" is the first base rate, which schedules and `set_rates` start from and never change.
+  std::map<TensorInfo const*, std::map<std::string_view, double>> settings;
   /// Lists the small values that are saved with the source, if it has any.
   std::function<std::vector<HeldValue>()> optional_values;
   /// For an optimizer, the source that it trains.
