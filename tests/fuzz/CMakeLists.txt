@@ -13,4 +13,4 @@ else()
   add_library(fuzz OBJECT EXCLUDE_FROM_ALL main.cpp)  # it gives clang-tidy its command
 endif()
 target_include_directories(fuzz PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(fuzz PRIVATE programs_cpu $<TARGET_NAME_IF_EXISTS:programs_csv>)
+target_link_libraries(fuzz PRIVATE programs_cpu programs_torch $<TARGET_NAME_IF_EXISTS:programs_csv>)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/disk/file_reader.hpp>
 #include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/shard_writer.hpp>
 #include <shardlib/checkpoint/disk/tensor_index.hpp>
@@ -55,7 +56,8 @@ inline void read_everything(sl::TensorFiles const& files, std::uint64_t bytes_on
         sl::detail::is_floating(tensor.dtype) ? sl::DType::float64 : tensor.dtype;
     std::vector<std::byte> values(sl::detail::bytes_of(count, dtype));
     for (sl::Range const range : {sl::Range{0, count}, {count / 3, count - count / 3}}) {
-      sl::detail::tensor_index_of(files).read(tensor, range, dtype, values.data());
+      sl::detail::FileReader{sl::detail::tensor_index_of(files)}.read(tensor, range, dtype,
+                                                                      values.data());
     }
     if (tensor.name != sl::detail::metadata_key)
       merged.tensors.push_back(sl::detail::to_store(tensor));

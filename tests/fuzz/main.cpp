@@ -12,15 +12,21 @@
 #include "fuzz/checkpoints.hpp"
 #include "fuzz/datasets.hpp"
 #include "fuzz/layouts.hpp"
+#include "fuzz/pytorch_files.hpp"
+#include "fuzz/scaling.hpp"
 #include "fuzz/start_up.hpp"
 
 namespace fuzz {
 namespace {
 
-constexpr std::array<Target, 9> targets{{
+constexpr std::array<Target, 13> targets{{
     {"safetensors", run_safetensors, safetensors_seeds},
     {"index", run_index, index_seeds},
     {"manifest", run_manifest, manifest_seeds},
+    {"scaling", run_scaling, scaling_seeds},
+    {"pickle", run_pickle, pickle_seeds},
+    {"torch_file", run_torch_file, torch_file_seeds},
+    {"distributed", run_distributed, distributed_seeds},
     {"placement", run_placement, placement_seeds},
     {"plan", run_plan, plan_seeds},
     {"launcher", run_launcher, launcher_seeds},

@@ -67,6 +67,19 @@ HOST_SOURCE = """#include <shardlib/train/stop_signals.hpp>
 bool is_refused();
 int main() { return is_refused() || (sl::StopSignals{}, !is_refused()); }
 """
+# Only the readers of PyTorch's files know that this is no sound archive.
+OPENER_SOURCE = """#include <shardlib/checkpoint/tensor_files.hpp>
+#include <cstdio>
+int main() try { sl::TensorFiles{"cut.pt"}; } catch (sl::FileError& e) { std::puts(e.what()); }
+"""
+CUT_ARCHIVE = b"PK\3\4 and no more"
+# The readers reach the program through a static library, from which nothing else would take them.
+OPENER = """
+add_library(opener STATIC opener.cpp)
+target_link_libraries(opener PRIVATE shardlib::{} shardlib::torch_files)
+add_executable(opens empty.cpp)
+target_link_libraries(opens PRIVATE opener)
+"""
 MIXED_MODES = "shardlib_needs_SHARDLIB_COMPILED_defined_in_every_file_or_in_none"
 NO_BODIES = "shardlib_needs_implementation_hpp_in_one_file_or_shardlib_compiled"
 HIDE_PACKAGES = "-DCMAKE_IGNORE_PATH=/usr/include;/include;/usr/local/include"
@@ -108,6 +121,9 @@ class Package(unittest.TestCase):
             shutil.copy(ROOT / "examples" / example, self.project)
         (self.project / "connect.cpp").write_text(CONNECT_SOURCE)
         (self.project / "engine.cpp").write_text(ENGINE_SOURCE)
+        (self.project / "opener.cpp").write_text(OPENER_SOURCE)
+        (self.project / "empty.cpp").touch()
+        (self.project / "cut.pt").write_bytes(CUT_ARCHIVE)
         (self.project / "host.cpp").write_text(HOST_SOURCE)
         (self.project / "umbrella.cpp").write_text("#include <shardlib/shardlib.hpp>\n")
         (self.project / "components.cpp").write_text(COMPONENTS_SOURCE)
@@ -123,16 +139,17 @@ class Package(unittest.TestCase):
 
     def build_and_run(self, program):
         run("cmake", "--build", "build", cwd=self.project)
-        return run(self.project / "build" / program)
+        return run(self.project / "build" / program, cwd=self.project)
 
     def test_the_archive_with_clang(self):
-        find = "find_package(shardlib 0.1 REQUIRED COMPONENTS nccl mpi)\n"
+        find = "find_package(shardlib 0.1 REQUIRED COMPONENTS nccl mpi torch_files)\n"
         # Its headers are shown as the user's own, so that their warnings count.
         flags = ["-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON", f"-DCMAKE_CXX_FLAGS={STRICT} -ffast-math"]
         self.configure(2 * find + MINIMAL, *flags, CXX="clang++-19")
         self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
-        self.configure(find + COMPONENTS)
+        self.configure(find + COMPONENTS + OPENER.format("shardlib"))
         self.build_and_run("components")
+        self.assertIn("cut short", self.build_and_run("opens"))
 
     def test_a_git_url_with_fast_math(self):
         flags = [f"-DCMAKE_CXX_FLAGS={STRICT} -O2 -ffast-math"]
@@ -147,7 +164,7 @@ class Package(unittest.TestCase):
         quickly += ["-DCMAKE_CUDA_ARCHITECTURES=90-virtual", "-DCMAKE_CUDA_FLAGS=-Ofc=max"]
         self.configure(find + COMPILED + COMPILED_COMPONENTS + SHARED, *quickly)
         self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
-        self.assertNotRegex(run("ldd", self.project / "build" / "program"), "mpi|nccl|cuda")
+        self.assertNotRegex(run("ldd", self.project / "build" / "program"), "mpi|nccl|cuda|zip")
         run(ROOT / "tests/support/mpi/mpirun", "-np", "1", self.project / "build" / "on_hosts")
         run(self.project / "build" / "host")
 
@@ -180,9 +197,9 @@ class Package(unittest.TestCase):
         prefix = self.top / "compiled"
         run("cmake", "--install", "build/install", "--prefix", prefix, cwd=self.source)
 
-        def ask(*question):
+        def ask(*question, module="shardlib-compiled"):
             where = str(prefix / "share" / "pkgconfig")
-            return run("pkg-config", *question, "shardlib-compiled", PKG_CONFIG_PATH=where).split()
+            return run("pkg-config", *question, module, PKG_CONFIG_PATH=where).split()
 
         def compile_to(output, *arguments):
             run("g++", "-std=c++20", *STRICT.split(), "-c", *arguments, "-o", output, cwd=prefix)
@@ -192,6 +209,16 @@ class Package(unittest.TestCase):
         compile_to("program.o", *ask("--cflags"), ROOT / "examples" / "sharded_tensors.cpp")
         run("g++", "program.o", "library.o", *ask("--libs"), cwd=prefix)
         self.assertIn("row 4 holds 3", run(prefix / "a.out"))
+
+        (prefix / "opener.cpp").write_text(OPENER_SOURCE)
+        (prefix / "cut.pt").write_bytes(CUT_ARCHIVE)
+        compile_to("opener.o", *ask("--cflags"), "opener.cpp")
+        readers = ask("--variable=source", module="shardlib-torch-files")
+        compile_to("readers.o", *ask("--cflags"), *readers)
+        libraries = ask("--libs", module="shardlib-torch-files")
+        for more, hint in ([], "shardlib::torch_files"), (["readers.o", *libraries], "cut short"):
+            run("g++", "opener.o", "library.o", *more, cwd=prefix)
+            self.assertIn(hint, run(prefix / "a.out", cwd=prefix))
 
         for flags in [], ["-Wl,--gc-sections"]:
             self.assertIn(NO_BODIES, run("g++", "program.o", *flags, cwd=prefix, fails=True))
@@ -204,10 +231,12 @@ class Package(unittest.TestCase):
         find = "find_package(shardlib REQUIRED {})".format
         add = f"add_subdirectory({self.source} shardlib)"
         no_mpi, no_cuda = (f"-DCMAKE_DISABLE_FIND_PACKAGE_{n}=ON" for n in ("MPI", "CUDAToolkit"))
+        no_zlib = "-DCMAKE_DISABLE_FIND_PACKAGE_ZLIB=ON"
         for script, flags, remedy in [
             (find("COMPONENTS mpi"), [no_mpi], "Install libopenmpi-dev"),
             (find("COMPONENTS nccl"), [no_cuda], "Install NVIDIA's cuda-toolkit"),
-            (find("COMPONENTS rocm"), [], "The components are cuda, nccl and mpi"),
+            (find("COMPONENTS rocm"), [], "The components are cuda, nccl, mpi and torch_files"),
+            (find("COMPONENTS torch_files"), [no_zlib], "Install libminizip-dev"),
             (find(""), [HIDE_PACKAGES], "Install libxxhash-dev"),
             (add, [no_mpi, "-DSHARDLIB_COMPONENTS=mpi"], "Install libopenmpi-dev"),
             (add, [HIDE_PACKAGES], "Install nlohmann-json3-dev"),

@@ -180,9 +180,4 @@ SHARDLIB_BODY std::vector<float> FileReader::read_scales(StoredTensor const& sca
   return values;
 }
 
-SHARDLIB_BODY void TensorIndex::read(StoredTensor const& tensor, Range range, DType dtype,
-                                     void* values) const {
-  FileReader{*this}.read(tensor, range, dtype, values);
-}
-
 }  // namespace shardlib::detail

@@ -45,9 +45,6 @@ class TensorIndex {
   [[nodiscard]] std::vector<Overlap> locate(StoredTensor const& tensor,
                                             std::span<Piece const> wanted) const;
 
-  /// Use `FileReader`, whose body this has.
-  void read(StoredTensor const& tensor, Range range, DType dtype, void* values) const;
-
   /// Checks that every file is there, with its size and header.
   void check_files() const;
   /// Checks that the pieces make up the tensor.

@@ -1,0 +1,171 @@
+// What PyTorch itself writes is tested by tests/examples/read_pytorch_files.py.
+
+#include <shardlib/checkpoint/pytorch_run.hpp>
+#include <shardlib/checkpoint/state_dict.hpp>
+#include <shardlib/checkpoint/torch/unpickle.hpp>
+#include <shardlib/comm/launch.hpp>
+#include <shardlib/fsdp/fully_sharded.hpp>
+#include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/sgd.hpp>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "checkpoint/torch_fixtures.hpp"
+#include "support/checks.hpp"
+
+namespace test {
+namespace {
+
+using sl::detail::concat;
+
+std::string repeated(std::string_view text, std::size_t times) {
+  std::string all;
+  for (std::size_t i = 0; i < times; ++i) all += text;
+  return all;
+}
+
+void check_bad_pickle(std::string const& pickle, std::string_view cause) {
+  check_throws<sl::FileError>([&] { sl::detail::unpickle(pickle, "p"); }, {cause});
+}
+
+struct TorchFiles : ScratchFolder {
+  [[nodiscard]] sl::TensorFiles open(std::string const& object) const {
+    return sl::TensorFiles{
+        put(path() / "a.pt", torch_file(py::pickled(object), {0, 1, 2, 3, 4, 5}))};
+  }
+  void refuses(std::string const& object, std::string_view cause) const {
+    check_throws<sl::FileError>([&] { static_cast<void>(open(object)); }, {"a.pt", cause});
+  }
+};
+
+TEST_CASE("a damaged pickle is refused for its cause") {
+  check_bad_pickle("N.", "protocol 2 to 5");
+  check_bad_pickle("\x80\6N.", "protocol 2 to 5");
+  for (auto const& [object, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"", "lacks its operands"},
+           {"N(\x85", "lacks its operands"},
+           {"NN", "middle of an object"},
+           {"t", "lacks its mark"},
+           {"h\1", "has not made"},
+           {"Nr\xff\xff\xff\x7f", "memo"},
+           {"\x8d\xff\xff\xff\xff\xff\xff\xff\xff", "ends too soon"},
+           {"cno line", "ends too soon"},
+           {"}(Nu", "has no value"},
+           {")Na", "can have none"},
+           {"]Nb", "can have none"},
+           {"\x82\1", "opcode 130"},
+           {repeated("(", 1'000'001), "limit of 1000000 unfinished"}})
+    check_bad_pickle(py::pickled(object), cause);
+  std::string const sound = py::pickled(py::tensor(0, {2}, {1}));
+  for (std::size_t length = 2; length < sound.size(); ++length)
+    check_bad_pickle(sound.substr(0, length), "ends too soon");
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "no nesting overflows the stack") {
+  std::string const deep = concat('N', repeated("\x85", 100'000));
+  refuses(deep, "limit of 64");
+  CHECK(open(py::instance("Deep", deep)).passed_over() == sl::Values{{"data", "any.Deep"}});
+  CHECK(open(concat("K\5", repeated("\x85", 64))).values().at(repeated("0.", 63) + '0') == "5");
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "a tensor stays inside its storage") {
+  constexpr sl::Index huge = sl::Index{1} << 59;
+  std::array<float, 4> values{};
+  open(py::tensor(1, {2, 1, 2}, {1, huge, 3})).read("data", {0, 4}, std::span<float>{values});
+  CHECK(values == std::array<float, 4>{1, 4, 2, 5});
+  refuses(py::tensor(2, {2, 1, 2}, {1, 1, 3}), "past the end");
+  refuses(py::tensor(-1, {1}, {1}), "past the end");
+  refuses(py::tensor(std::numeric_limits<sl::Index>::max(), {2}, {1}), "past the end");
+  refuses(py::tensor(0, {33}, {huge}), "past the end");  // the product wraps to zero
+  refuses(py::tensor(5, {2}, {-1}), "whole number");
+  refuses(py::tensor(0, {2}, {}), "strides");
+  refuses(py::tensor(0, {0, huge, huge}, {0, 0, 0}), "overflows");
+  refuses(py::dictionary(py::text(std::string(1 << 16, 'n')) + 'N'), "past the limit");
+  refuses(py::dictionary(py::text("\xff") + 'N'), "not UTF-8");
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "a long pickle is refused before it is read") {
+  fs::resize_file(put(path() / ".metadata", ""), sl::detail::max_pickle_bytes + 1);
+  check_throws<sl::FileError>([&] { sl::TensorFiles const files{path()}; }, {"past the limit"});
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "a chunk's archive is opened only by a read that needs it") {
+  DistributedFiles saved{3};
+  saved.data.resize(saved.data.size() - 1);
+  put(path() / ".metadata", saved.metadata);
+  put(path() / "f", saved.data);
+  sl::TensorFiles const files{path()};
+  CHECK(files.values() == sl::Values{{"step", "7"}});
+  std::array<float, 2> values{};
+  files.read("w", {2, 4}, std::span<float>{values});
+  CHECK(values == std::array<float, 2>{1, -1});
+  check_throws<sl::FileError>([&] { files.read("w", {3, 5}, std::span<float>{values}); },
+                              {"cut short", "'w'"});
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "a damaged storage leaves the state untouched") {
+  std::string content = torch_file(py::pickled(py::tensor(0, {3}, {1})), {1, 2, 3});
+  content[content.find(raw<float>({3}))] ^= 1;
+  put(path() / "a.pt", content);
+  sl::launch(3, [&](sl::Group<>& world) {
+    sl::Model model;
+    model.add("data", {3}, sl::init::Zeros{});
+    sl::FullySharded fsdp{world, model, sl::wrap::None{}};
+    check_throws<sl::FileError>([&] { sl::load(world, path() / "a.pt", fsdp); }, {"'data'", "CRC"});
+    sl::StateDict after = sl::state_dict(world, sl::FullView{fsdp});
+    CHECK(after.tensors.at("data").view<float>()[0] == 0);
+  });
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "a resume gives each tensor its own count, under any of its names") {
+  using namespace py;
+  std::string const pair = tensor(0, {2}, {1});
+  auto const moments = [&](std::string const& step) {
+    return dictionary(concat(text("step"), step, text("exp_avg"), tensor(2, {2}, {1}),
+                             text("exp_avg_sq"), tensor(4, {2}, {1})));
+  };
+  std::string const group = concat(text("params"), tuple(text("tied") + text("late")), text("lr"),
+                                   integer(1), text("betas"), integers({0, 0}), text("eps"),
+                                   integer(1), text("weight_decay"), integer(0));
+  std::string const optim = concat(text("state"),
+                                   dictionary(concat(text("tied"), moments(tensor(5, {}, {})),
+                                                     text("late"), moments(integer(2)))),
+                                   text("param_groups"), tuple(dictionary(group)));
+  sl::TensorFiles const files = open(dictionary(concat(
+      text("model"), dictionary(concat(text("w"), pair, text("tied"), pair, text("late"), pair)),
+      text("optim"), dictionary(optim), text("other"), pair)));
+
+  for (int const ranks : {1, 3}) {
+    sl::launch(ranks, [&](sl::Group<>& world) {
+      sl::Model model;
+      model.tie("tied", model.add("w", {2}, sl::init::Zeros{}));
+      model.add("late", {2}, sl::init::Zeros{});
+      sl::FullySharded fsdp{world, model, sl::wrap::None{}};
+      check_throws<sl::UsageError>([&] { sl::resume_from_pytorch(world, files, fsdp); },
+                                   {"no AdamW"});
+      {
+        sl::Sgd sgd{fsdp, {.lr = 1}};
+        check_throws<sl::UsageError>([&] { sl::resume_from_pytorch(world, files, {fsdp, sgd}); },
+                                     {"another optimizer"});
+      }
+      sl::AdamW adamw{fsdp, {.lr = 2, .beta1 = 0, .beta2 = 0, .eps = 1, .weight_decay = 0}};
+      auto const count = [&](std::string const& entry) {
+        return sl::state_dict(world, sl::FullView{adamw}).tensors.at(entry).view<sl::Index>()[0];
+      };
+      check_throws<sl::FileError>([&] { sl::resume_from_pytorch(world, files, {fsdp, adamw}); },
+                                  {"lr 1", "has 2", "may_differ"});
+      CHECK(count("adamw.updates") == 0);
+      CHECK(sl::resume_from_pytorch(world, files, {fsdp, adamw}, {.may_differ = {"lr"}}) == 5);
+      CHECK(count("adamw.updates") == 5);
+      CHECK(count("adamw.updates.w") == 5);
+      CHECK(count("adamw.updates.late") == 2);
+      sl::StateDict after = sl::state_dict(world, sl::FullView{adamw});
+      CHECK(after.tensors.at("w.exp_avg_sq").view<float>()[1] == 5);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace test
