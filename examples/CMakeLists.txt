@@ -56,6 +56,11 @@ add_executable(llm_c_layout llm_c_layout.cpp)
 target_link_libraries(llm_c_layout PRIVATE programs_cpu)
 target_compile_options(llm_c_layout PRIVATE -O0)  # the library does its work
 
+# It needs a checkpoint from PyTorch, so tests/examples/resume_from_pytorch.py runs it.
+add_executable(from_pytorch from_pytorch.cpp)
+target_link_libraries(from_pytorch PRIVATE programs_cpu programs_torch)
+target_compile_options(from_pytorch PRIVATE -O0)
+
 if(TARGET shardlib::nccl)
   add_executable(own_engine own_engine.cu)
   target_link_libraries(own_engine PRIVATE programs_gpu)

@@ -106,6 +106,12 @@ if(NOT SHARDLIB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)  # it would count their m
   target_sources(checkpoint_test PRIVATE checkpoint/budget_test.cpp)
 endif()
 
+# A program of its own, because checkpoint_test shows what happens without the target.
+if(TARGET shardlib::torch_files)
+  add_suite(torch_files_test FOLDER checkpoint BACKEND test_main programs_torch
+            SOURCES checkpoint/torch_files_test.cpp)
+endif()
+
 # These are compiled once, for shared memory, a caller's transport and MPI.
 add_library(cpu_collectives OBJECT comm/collectives_test.cpp)
 add_library(cpu_transfers OBJECT tensor/transfer_test.cpp)

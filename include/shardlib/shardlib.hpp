@@ -8,6 +8,7 @@
 #include <shardlib/checkpoint/holdings_of.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/merge.hpp>
+#include <shardlib/checkpoint/pytorch_run.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/comm/connect.hpp>

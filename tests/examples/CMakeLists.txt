@@ -21,6 +21,9 @@ if(TARGET programs_double)
   endforeach()
 endif()
 
+# read_pytorch_files.py runs it.
+add_test_program(reload BACKEND programs_cpu programs_torch SOURCES reload.cpp)
+
 add_test(NAME train_c COMMAND Python3::Interpreter -B -m unittest train_c_test
          WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_tests_properties(train_c PROPERTIES ENVIRONMENT "TRAINER=$<TARGET_FILE:train_c>" LABELS examples)

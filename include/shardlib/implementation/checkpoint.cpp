@@ -11,6 +11,7 @@
 #include <shardlib/checkpoint/mapping/name_pattern.ipp>
 #include <shardlib/checkpoint/mapping/rule.ipp>
 #include <shardlib/checkpoint/merge.ipp>
+#include <shardlib/checkpoint/pytorch_run.ipp>
 #include <shardlib/checkpoint/run_folder.ipp>
 #include <shardlib/checkpoint/save.ipp>
 #include <shardlib/checkpoint/state.ipp>
@@ -25,5 +26,6 @@
 #include <shardlib/checkpoint/steps/run_index.ipp>
 #include <shardlib/checkpoint/steps/save_job.ipp>
 #include <shardlib/checkpoint/steps/save_plan.ipp>
+#include <shardlib/checkpoint/steps/saved_adamw.ipp>
 #include <shardlib/checkpoint/steps/stream.ipp>
 #include <shardlib/checkpoint/tensor_files.ipp>
