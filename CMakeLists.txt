@@ -9,7 +9,7 @@ project(shardlib VERSION ${shardlib_version} LANGUAGES CXX
 set(SHARDLIB_COMPONENTS "" CACHE STRING "Those of cuda, nccl, mpi and torch_files that must be found")
 option(SHARDLIB_USE_CUDA "Offer the CUDA and NCCL targets if they are found" ON)
 option(SHARDLIB_USE_MPI "Offer the MPI target if MPI is found" ON)
-option(SHARDLIB_USE_TORCH_FILES "Offer the target that reads PyTorch's files if minizip is found" ON)
+option(SHARDLIB_USE_TORCH_FILES "Offer the target that reads PyTorch's files if libzip is found" ON)
 option(SHARDLIB_FETCH "Fetch the header-only packages that are not installed" ON)
 option(SHARDLIB_INSTALL "Make the rules that install and pack the library" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDLIB_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})

@@ -5,7 +5,7 @@
 #   programs_cpu        those, and the compiled library
 #   programs_with_mpi   the same, with MPI if it was found
 #   programs_gpu        the same, on NCCL
-#   programs_torch      the readers of PyTorch's files, compiled once, if minizip was found
+#   programs_torch      the readers of PyTorch's files, compiled once, if libzip was found
 #   programs_csv        libcsv, for the reader of graphs, if it was found
 
 if(TARGET shardlib::cuda)
@@ -51,7 +51,7 @@ endif()
 
 if(TARGET shardlib::torch_files)
   shardlib_add_part(programs_torch ${PROJECT_SOURCE_DIR}/include torch_files.cpp)
-  target_link_libraries(programs_torch PUBLIC shardlib::minizip programs_cpu)
+  target_link_libraries(programs_torch PUBLIC shardlib::libzip programs_cpu)
 else()
   add_library(programs_torch INTERFACE)
 endif()

@@ -7,7 +7,7 @@ jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
 header_packages=(nlohmann-json3-dev libxxhash-dev libdlpack-dev doctest-dev libcli11-dev)
 build_packages=(g++ cmake ninja-build ccache python3 libdnnl-dev libcsv-dev libopenmpi-dev
-  openmpi-bin libminizip-dev zlib1g-dev "${header_packages[@]}")
+  openmpi-bin libzip-dev zlib1g-dev "${header_packages[@]}")
 
 say() { printf '== %s\n' "$*" >&2; }
 

@@ -28,7 +28,7 @@ CONFINED = {
     r"mpi\.h": r"mpi",
     r"shardlib/comm/mpi": r"mpi|^comm/connect\.hpp$",
     r"shardlib/(checkpoint/disk|storage)/": r"^(?!checkpoint/format/)",
-    r"minizip/|shardlib/checkpoint/torch/": r"^checkpoint/torch/|^implementation/torch_files",
+    r"zip\.h|zlib\.h|shardlib/checkpoint/torch/": r"^checkpoint/torch/|^implementation/torch_files",
     r"nlohmann/": r"^core/json_tree\.hpp$",
     r"shardlib/core/json_tree": r"/(json|trace|plan_file|json_lines|scaling_config)\.ipp$",
     r"shardlib/core/json\.hpp|xxhash": r"^checkpoint/|^embedding/plan_file|^core/json\.ipp$",

@@ -115,7 +115,7 @@ def nesting_and_other_objects() -> None:
         "nothing": {},
         "args": argparse.Namespace(lr=1),
         "array": numpy.arange(3),
-        "others": [None, torch.float16, 2**70, {(1, 2): 3}, [0.5] * 70_000],
+        "others": [None, torch.float16, 2**70, {(1, 2): 3}],
         "opaque": [{1}, b"bytes", "\ud800"],
     }
     tensors = {f"model.{name}": tensor for name, tensor in module.state_dict().items()}
@@ -127,8 +127,9 @@ def nesting_and_other_objects() -> None:
     for protocol in 2, 3, 4, 5:
         listed = check_read(saved(content, pickle_protocol=protocol), tensors, values)
         assert "args: passed over (argparse.Namespace)" in listed, listed
-        assert listed.count(": passed over") == 10, listed
-    assert "array: passed over (numpy." in run(CKPT, "merge", "saved.pt", "merged")
+        assert listed.count(": passed over") == 9, listed
+    assert "log: passed over (a list of" in run(CKPT, "inspect", saved({"log": [0.5] * 70_000}))
+    assert "array: passed over (numpy." in run(CKPT, "merge", saved(content), "merged")
 
 
 def nothing_is_called() -> None:
@@ -213,6 +214,20 @@ def zip64() -> None:
     assert torch.equal(torch.load("many.pt")["last"], last)
     run(CKPT, "merge", "many.pt", "many")
     check_same(load_file("many/model.safetensors"), {"last": last})
+
+
+def past_4_gib() -> None:
+    """Sizes and offsets then need Zip64's fields. The file is a hole, but for what is tested."""
+    large, after = torch.empty(2**32 + 9, dtype=torch.uint8), torch.rand(5)
+    with torch.serialization.skip_data():
+        saved({"large": large, "end": large[-3:], "after": after})
+    offset_of = torch._C.PyTorchFileReader("saved.pt").get_record_offset
+    with open("saved.pt", "r+b") as file:
+        os.pwrite(file.fileno(), b"\1\2\3", offset_of("data/0") + len(large) - 3)
+        os.pwrite(file.fileno(), after.numpy().tobytes(), offset_of("data/1"))
+    run(CKPT, "merge", "saved.pt", "merged", "--drop", "large")
+    expected = {"end": torch.tensor([1, 2, 3], dtype=torch.uint8), "after": after}
+    check_same(load_file("merged/model.safetensors"), expected)
 
 
 def model_folders() -> None:
@@ -334,6 +349,7 @@ if __name__ == "__main__":
         refusals,
         damage,
         zip64,
+        past_4_gib,
         model_folders,
     ):
         with tempfile.TemporaryDirectory() as scratch:

@@ -236,7 +236,7 @@ class Package(unittest.TestCase):
             (find("COMPONENTS mpi"), [no_mpi], "Install libopenmpi-dev"),
             (find("COMPONENTS nccl"), [no_cuda], "Install NVIDIA's cuda-toolkit"),
             (find("COMPONENTS rocm"), [], "The components are cuda, nccl, mpi and torch_files"),
-            (find("COMPONENTS torch_files"), [no_zlib], "Install libminizip-dev"),
+            (find("COMPONENTS torch_files"), [no_zlib], "Install libzip-dev"),
             (find(""), [HIDE_PACKAGES], "Install libxxhash-dev"),
             (add, [no_mpi, "-DSHARDLIB_COMPONENTS=mpi"], "Install libopenmpi-dev"),
             (add, [HIDE_PACKAGES], "Install nlohmann-json3-dev"),

@@ -1,5 +1,5 @@
 // The readers of PyTorch's own files, for either mode. A program that has this file can open them,
-// and needs minizip and zlib. Its one definition is weak, so having it twice does no harm.
+// and needs libzip and zlib. Its one definition is weak, so having it twice does no harm.
 
 #include <shardlib/checkpoint/disk/torch_reader.hpp>
 #include <shardlib/checkpoint/torch/distributed.hpp>

@@ -61,6 +61,7 @@ class TorchArchive {
     if (!directory_.stored.empty()) {
       std::string const& any = directory_.stored.begin()->first;
       folder_ = any.substr(0, any.find('/') + 1);
+      require_short_name(subject_, folder_);
     }
     ZipEntry const& pickle = find_pickle(file);
     require_pickle_fits(subject_, static_cast<std::uint64_t>(pickle.bytes.size()));
@@ -159,8 +160,9 @@ class TorchArchive {
           "resolve_conj() on it before it is saved");
     }
     // A storage is ("storage", its class, its key, its device, its size).
-    ZipEntry const* const storage =
-        find(concat("data/", arguments[0][0][2].text().substr(0, max_zip_name_bytes)));
+    constexpr std::size_t longest_key = 256;  // PyTorch's are numbers
+    std::string_view const key = arguments[0][0][2].text();
+    ZipEntry const* const storage = key.size() > longest_key ? nullptr : find(concat("data/", key));
     if (!arguments[0].is(Pickle::Kind::persistent_id) || storage == nullptr)
       label.refuse_damage("its storage is missing");
     StoredPiece piece = unplaced_piece(arguments[2], dtype, label);

@@ -18,8 +18,8 @@ namespace shardlib::detail {
 
 inline constexpr int max_nesting = 64;
 /// A longer text, or a longer list of plain values, is passed over.
-inline constexpr std::size_t max_value_bytes = std::size_t{1} << 20;
-inline constexpr std::size_t max_value_list = 65'536;
+inline constexpr std::size_t max_plain_text_bytes = std::size_t{1} << 20;
+inline constexpr std::size_t max_plain_list = 65'536;
 /// Shared storages and strides of zero let tensors outgrow their file, up to this many times its
 /// size and these bytes more. Otherwise a few bytes could keep `verify` or `merge` busy for ever.
 inline constexpr std::uint64_t max_tensor_growth = 64;
@@ -38,7 +38,7 @@ inline std::optional<std::string> plain_text(Pickled object) {
   std::string_view const text = object.text();
   if (object.is(Kind::boolean)) return object.is_true() ? "true" : "false";
   if (object.is(Kind::integer)) return concat(object.integer());
-  if (object.is(Kind::text) && text.size() <= max_value_bytes && is_utf8(text))
+  if (object.is(Kind::text) && text.size() <= max_plain_text_bytes && is_utf8(text))
     return std::string{text};
   if (object.is(Kind::real)) {
     std::array<char, 32> digits{};
@@ -120,7 +120,7 @@ class Flattener {
   }
 
   static bool is_long_and_plain(Pickled items) {
-    if (items.size() <= max_value_list) return false;
+    if (items.size() <= max_plain_list) return false;
     for (std::size_t i = 0; i < items.size(); ++i) {
       if (items[i].kind() >= Kind::tuple) return false;
     }

@@ -4,43 +4,48 @@
 #include <shardlib/core/json_limits.hpp>
 #include <shardlib/storage/file.hpp>
 
-#include <minizip/unzip.h>
+#include <zip.h>
+#include <zlib.h>
 
 #include <algorithm>
-#include <array>
 #include <exception>
 #include <map>
 #include <memory>
+#include <new>
 #include <string>
 #include <utility>
 
-// Where the entries of a zip archive lie. minizip parses it, and their contents are read by range.
+// Where the entries of a zip archive lie. libzip parses it, and their contents are read by range.
 
 namespace shardlib::detail {
 
-/// PyTorch's names are a file's stem and a few characters more.
-inline constexpr std::size_t max_zip_name_bytes = 511;
+/// The most that is read of the directory and of the entries' own headers.
+inline constexpr std::uint64_t max_zip_directory_bytes = std::uint64_t{128} << 20;
 
 inline std::uint32_t extend_crc(std::uint32_t crc, void const* data, std::size_t bytes) {
   return static_cast<std::uint32_t>(::crc32_z(crc, static_cast<Bytef const*>(data), bytes));
 }
 
-/// Shows minizip a range of a file as a stream. It must not move while minizip has it.
-class ZipStream {
+/// Shows libzip a range of a file. It must outlive the archive, and not move.
+class ZipSource {
  public:
-  ZipStream(File const& file, Range bytes) : file_{&file}, bytes_{bytes} {}
+  ZipSource(File const& file, Range bytes, std::string_view subject)
+      : file_{&file}, bytes_{bytes}, subject_{subject} {}
 
-  [[nodiscard]] zlib_filefunc64_def callbacks() {
-    auto const no_error = [](void*, void*) { return 0; };
-    return {[](void* self, void const*, int) { return self; },
-            [](void* self, void*, void* out, uLong count) { return of(self).read(out, count); },
-            nullptr,
-            [](void* self, void*) { return of(self).at_; },
-            [](void* self, void*, ZPOS64_T by, int origin) { return of(self).seek(by, origin); },
-            no_error,
-            no_error,
-            this};
+  /// Null if libzip finds no sound directory.
+  [[nodiscard]] zip_t* open() {
+    auto const serve = [](void* self, void* data, zip_uint64_t length, zip_source_cmd_t command) {
+      return static_cast<ZipSource*>(self)->serve(data, length, command);
+    };
+    zip_source_t* const source = ::zip_source_function_create(serve, this, nullptr);
+    if (source == nullptr) throw std::bad_alloc{};
+    zip_t* const archive = ::zip_open_from_source(source, ZIP_RDONLY, nullptr);
+    if (archive == nullptr) ::zip_source_free(source);
+    return archive;
   }
+
+  /// The bytes of the file that libzip has read last.
+  [[nodiscard]] Range last_read() const { return last_read_; }
 
   /// An exception cannot pass through C, so one from a read waits for this call.
   void rethrow() const {
@@ -48,48 +53,59 @@ class ZipStream {
   }
 
  private:
-  struct Window {
-    ZPOS64_T begin = 0;
-    std::string bytes{};
+  [[nodiscard]] zip_uint64_t size() const { return static_cast<zip_uint64_t>(bytes_.size()); }
 
-    [[nodiscard]] bool holds(ZPOS64_T at, std::size_t count) const {
-      return at >= begin && at + count <= begin + bytes.size();
+  zip_int64_t serve(void* data, zip_uint64_t length, zip_source_cmd_t command) noexcept try {
+    switch (command) {
+      case ZIP_SOURCE_SUPPORTS:
+        return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+      case ZIP_SOURCE_READ:
+        return read(data, std::min(length, size() - at_));
+      case ZIP_SOURCE_TELL:
+        return static_cast<zip_int64_t>(at_);
+      case ZIP_SOURCE_SEEK: {
+        zip_int64_t const to = ::zip_source_seek_compute_offset(at_, size(), data, length, nullptr);
+        if (to < 0) return -1;
+        at_ = static_cast<zip_uint64_t>(to);
+        return 0;
+      }
+      case ZIP_SOURCE_STAT: {
+        auto* const facts = static_cast<zip_stat_t*>(data);
+        facts->size = size();
+        facts->valid |= ZIP_STAT_SIZE;
+        return sizeof(zip_stat_t);
+      }
+      case ZIP_SOURCE_ERROR: {
+        zip_error_t const error{ZIP_ER_READ, 0, nullptr};
+        return ::zip_error_to_data(&error, data, length);
+      }
+      default:
+        return 0;  // opening, closing and freeing need nothing
     }
-  };
-
-  static ZipStream& of(void* self) { return *static_cast<ZipStream*>(self); }
-  [[nodiscard]] ZPOS64_T size() const { return static_cast<ZPOS64_T>(bytes_.size()); }
-
-  long seek(ZPOS64_T by, int origin) {
-    if (origin == ZLIB_FILEFUNC_SEEK_CUR) by += at_;
-    if (origin == ZLIB_FILEFUNC_SEEK_END) by += size();
-    if (by > size()) return -1;
-    at_ = by;
-    return 0;
-  }
-
-  uLong read(void* out, uLong count) noexcept try {
-    constexpr std::size_t window_bytes = 512;
-    count = std::min<ZPOS64_T>(count, size() - at_);
-    if (!latest_.holds(at_, count)) std::swap(latest_, other_);
-    if (!latest_.holds(at_, count)) {
-      auto const length = std::clamp<ZPOS64_T>(window_bytes, count, size() - at_);
-      latest_ = {at_, file_->read_text(static_cast<ZPOS64_T>(bytes_.begin) + at_, length)};
-    }
-    latest_.bytes.copy(static_cast<char*>(out), count, at_ - latest_.begin);
-    at_ += count;
-    return count;
   } catch (...) {
     failure_ = std::current_exception();
-    return 0;
+    return -1;
+  }
+
+  zip_int64_t read(void* out, zip_uint64_t count) {
+    read_so_far_ += count;
+    if (read_so_far_ > max_zip_directory_bytes) {
+      throw FileError(subject_, " has a directory past the limit of ",
+                      describe_bytes(max_zip_directory_bytes), ". Save it in several parts.");
+    }
+    Index const begin = bytes_.begin + static_cast<Index>(at_);
+    last_read_ = {begin, begin + static_cast<Index>(count)};
+    if (!file_->try_read(static_cast<std::uint64_t>(begin), out, count)) return -1;
+    at_ += count;
+    return last_read_.size();
   }
 
   File const* file_;
   Range bytes_;
-  ZPOS64_T at_ = 0;
-  // minizip asks for a byte at a time, from the directory and from an entry's own header in turn.
-  Window latest_;
-  Window other_;
+  std::string_view subject_;
+  zip_uint64_t at_ = 0;
+  std::uint64_t read_so_far_ = 0;
+  Range last_read_{};
   std::exception_ptr failure_;
 };
 
@@ -103,48 +119,44 @@ struct ZipDirectory {
 /// Lists the archive that fills `bytes` of a file.
 /// @throws FileError that starts with `subject`.
 inline ZipDirectory read_zip_directory(File const& file, Range bytes, std::string_view subject) {
-  ZipStream stream{file, bytes};
+  ZipSource source{file, bytes, subject};
   auto const require = [&](bool holds, std::string_view fault) {
-    stream.rethrow();
+    source.rethrow();
     if (holds) return;
     throw FileError(subject, " is not a sound zip archive, as torch.save writes: ", fault,
                     ". Download or copy it again.");
   };
-  zlib_filefunc64_def callbacks = stream.callbacks();
-  auto const close = [](void* open) { ::unzClose(open); };
-  std::unique_ptr<void, decltype(close)> const zip{::unzOpen2_64("", &callbacks), close};
-  unz_global_info64 all{};
-  require(zip && ::unzGetGlobalInfo64(zip.get(), &all) == UNZ_OK,
-          "it has no directory at its end, so it may be cut short");
-  if (all.number_entry > max_entries) {
-    throw FileError(subject, " has ", all.number_entry, " entries, past the limit of ", max_entries,
+  std::unique_ptr<zip_t, void (*)(zip_t*)> const zip{source.open(), ::zip_discard};
+  require(zip != nullptr, "its directory is missing or damaged, so it may be cut short");
+  auto const count = static_cast<zip_uint64_t>(::zip_get_num_entries(zip.get(), 0));
+  if (count > max_entries) {
+    throw FileError(subject, " has ", count, " entries, past the limit of ", max_entries,
                     ". Save it in several parts.");
   }
 
+  // libzip does not tell where an entry lies, but it shows that by reading the first byte.
+  auto const start_of = [&](zip_uint64_t number) {
+    std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> const entry{
+        ::zip_fopen_index(zip.get(), number, 0), ::zip_fclose};
+    char first = 0;
+    require(entry && ::zip_fread(entry.get(), &first, 1) == 1 && source.last_read().size() == 1,
+            "the header of an entry is damaged");
+    return source.last_read().begin;
+  };
   ZipDirectory directory;
-  for (ZPOS64_T i = 0; i < all.number_entry; ++i) {
-    unz_file_info64 info{};
-    std::array<char, max_zip_name_bytes + 1> letters{};
-    require((i == 0 ? ::unzGoToFirstFile : ::unzGoToNextFile)(zip.get()) == UNZ_OK &&
-                ::unzGetCurrentFileInfo64(zip.get(), &info, letters.data(), letters.size(), nullptr,
-                                          0, nullptr, 0) == UNZ_OK &&
-                info.size_filename > 0 && info.size_filename <= max_zip_name_bytes,
+  for (zip_uint64_t number = 0; number < count; ++number) {
+    zip_stat_t facts{};
+    require(::zip_stat_index(zip.get(), number, ZIP_FL_ENC_RAW, &facts) == 0,
             "its directory is damaged");
-    std::string name{letters.data(), info.size_filename};
-    if (info.compression_method != 0 || (info.flag & 1) != 0) {
-      directory.encoded = std::move(name);
+    if (facts.comp_method != ZIP_CM_STORE || facts.encryption_method != ZIP_EM_NONE) {
+      directory.encoded = facts.name;
       continue;
     }
-    require(::unzOpenCurrentFile(zip.get()) == UNZ_OK, "the header of an entry is damaged");
-    ZPOS64_T const offset = ::unzGetCurrentFileZStreamPos64(zip.get());
-    auto const room = static_cast<ZPOS64_T>(bytes.size());
-    require(offset <= room && info.uncompressed_size <= room - offset &&
-                info.compressed_size == info.uncompressed_size,
+    Index const begin = facts.size == 0 ? bytes.begin : start_of(number);
+    require(facts.size == facts.comp_size && std::cmp_less_equal(facts.size, bytes.end - begin),
             "an entry runs past its end");
-    Index const begin = bytes.begin + static_cast<Index>(offset);
-    ZipEntry const entry{{begin, begin + static_cast<Index>(info.uncompressed_size)},
-                         static_cast<std::uint32_t>(info.crc)};
-    require(directory.stored.emplace(std::move(name), entry).second, "it has an entry twice");
+    ZipEntry const entry{{begin, begin + static_cast<Index>(facts.size)}, facts.crc};
+    require(directory.stored.emplace(facts.name, entry).second, "it has an entry twice");
   }
   return directory;
 }
