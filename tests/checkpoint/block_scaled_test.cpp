@@ -309,7 +309,6 @@ TEST_CASE("a config gains and loses its block scaling, and keeps all else") {
     CHECK(sl::detail::without_scaling(other) == other);
 }
 
-// EXPORTS
 TEST_CASE_FIXTURE(ScratchFolder, "a block-scaled export has the same bytes for any sharding") {
   Quantized expected{{130, 257}};
   SUBCASE("a matrix") {}

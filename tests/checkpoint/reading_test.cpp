@@ -67,7 +67,7 @@ TEST_CASE_FIXTURE(ScratchFolder, "boxes are read under any strides, within any b
     sl::Shape strides = dice.permuted_strides(whole.sizes);
     for (int dim = 0; dim < strides.ndim(); ++dim) {
       // Expanded, overlapping, stepped, and sliced from far longer rows.
-      std::array const changed{Index{0}, Index{1}, 3 * strides[dim], 2100 + dice.below(4000)};
+      std::array const changed{Index{0}, Index{1}, 3 * strides[dim], 3100 + dice.below(4000)};
       if (dice.below(2) == 0) strides[dim] = changed[static_cast<std::size_t>(dice.below(4))];
     }
     StridedFile file{path() / "storage", whole, strides};

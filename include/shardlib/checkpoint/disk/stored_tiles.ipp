@@ -12,7 +12,7 @@
 namespace shardlib::detail {
 
 /// One more call costs about as much as so many more bytes, so a shorter gap is read through.
-inline constexpr Index read_call_bytes = 8 << 10;
+inline constexpr Index read_call_bytes = 12 << 10;
 
 /// @pre There is a box.
 inline Box bounds_of(std::span<Box const> boxes) {
