@@ -9,6 +9,7 @@
 #include <shardlib/tensor/create.hpp>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -341,6 +342,33 @@ TEST_CASE_FIXTURE(ScratchFolder, "a block-scaled export has the same bytes for a
   CHECK(read_whole<float>(out, "w_scale_inv") == expected.scales);
   CHECK(same_bits(read_whole<float>(out), expected.values()));
   CHECK(sl::TensorFiles{out}.at("bias").format_dtype == "F32");
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "tiles lie in the stored tensor, under any mapping") {
+  // The engine holds each expert alone, and transposed.
+  Quantized const stored{{2, 9, 11}, {4, 3}};
+  put(path() / "in" / weights_file, stored.file());
+  Quantized again = stored;
+  std::vector<float> const values = stored.values();
+  again.quantize(values);
+  std::array<std::vector<float>, 2> held;
+  for (std::size_t i = 0; i < values.size(); ++i)
+    held[i / 99].push_back(values[i / 99 * 99 + i % 9 * 11 + i % 99 / 9]);
+  on_ranks(3, [&](Group& group) {
+    auto first = matrix(group, {11, 9}, 0, "w.0");
+    auto second = matrix(group, {11, 9}, 1, "w.1");
+    sl::State const experts = sl::mapped({first, second}, [](sl::Listing& tensors) {
+      tensors.transpose("w.*", 0, 1);
+      tensors.stack("w.{i}", 0, "w");
+    });
+    sl::State const view = sl::block_scaled(experts, {}, stored.tile);
+    sl::load(group, path() / "in", view);  // with no config, the tile is the view's
+    CHECK(holds(group, first, held[0]));
+    CHECK(holds(group, second, held[1]));
+    sl::export_weights(group, path() / "out", view);
+  });
+  CHECK(read_whole<std::uint8_t>(path() / "out") == again.codes);
+  CHECK(read_whole<float>(path() / "out", "w_scale_inv") == again.scales);
 }
 
 TEST_CASE_FIXTURE(ScratchFolder, "block scaling is refused where it cannot be honoured") {

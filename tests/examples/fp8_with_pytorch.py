@@ -42,7 +42,9 @@ def check_same(found: Tensors, expected: Tensors) -> None:
         assert (ours.dtype, ours.shape) == (tensor.dtype, tensor.shape), name
         assert torch.equal(ours.isnan(), tensor.isnan()), name
         numbers = ~tensor.isnan().flatten()
-        bits = [each.contiguous().view(torch.uint8).view(-1, each.itemsize) for each in (ours, tensor)]
+        bits = [
+            each.contiguous().view(torch.uint8).view(-1, each.itemsize) for each in (ours, tensor)
+        ]
         assert torch.equal(bits[0][numbers], bits[1][numbers]), name
 
 
@@ -64,7 +66,7 @@ def we_read_every_code(folder: Path) -> None:
     transposed = {name: tensor.mT.contiguous().mT for name, tensor in stored.items()}
     torch.save(transposed, folder / "transposed.pt")
     for source in ("codes.safetensors", "transposed.pt"):
-        for word, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        for word, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
             found = load_file(dequantized(folder / source, word) / "model.safetensors")
             check_same(found, {name: tensor.to(dtype) for name, tensor in values.items()})
 
@@ -103,7 +105,7 @@ def transformers_reads_ours(folder: Path) -> None:
     model = AutoModelForCausalLM.from_config(config)
     model.save_pretrained(folder / "model")
     run("quantize", folder / "model", folder / "model-fp8")
-    plain = dequantized(folder / "model-fp8", "fp32")
+    plain = dequantized(folder / "model-fp8", "float32")
     theirs = loaded_by_transformers(folder / "model-fp8")
     check_same(loaded_by_transformers(plain), theirs)
     for name, weight in model.state_dict().items():

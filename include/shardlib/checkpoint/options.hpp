@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/tensor/shard_io.hpp>
+#include <shardlib/tensor/mover.hpp>
 
 #include <cstddef>
 #include <functional>

@@ -161,7 +161,7 @@ class TileReader {
     auto const next = std::find_if(outer + 1, order_.rend(), can_cut);
     bool const keeps_rows = *outer == request_->inner_dim && next != order_.rend() &&
                             box.sizes[*outer] < 2 * transposed_tile_rows &&
-                            2 * cost_of(halves_of(box, *next)[1]) < 1.25 * cost_of(box);
+                            2 * cost_of(halves_of(box, *next)[1]) < 1.5 * cost_of(box);
     return keeps_rows ? *next : *outer;
   }
 
