@@ -49,6 +49,7 @@ add_short_example(flat_handle "the mean rank is 1\\.5")
 add_short_example(lora "the last loss is 0\\.000, and the adapter's file has 2 tensors")
 add_short_example(mapping "the server has the last row of v, and 0 after it")
 add_short_example(own_view "norm has 10. positions has 120")
+add_short_example(quantize "the code 126 stands for 0\\.875")
 add_short_example(own_source "weights add up to 50\\.0\n")
 add_short_example(manual "all three examples learnt")
 
