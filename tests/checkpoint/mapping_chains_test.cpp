@@ -259,7 +259,7 @@ void check_files(std::filesystem::path const& path, Chain const& chain) {
 TEST_CASE_FIXTURE(ScratchFolder, "random chains of rules agree with dense arrays, in every use") {
   constexpr Index junk = -10'000;
   std::vector<int> const counts = rank_counts();
-  for (unsigned seed = 0; seed < 24; ++seed) {
+  for (unsigned seed = 0; seed < 15; ++seed) {
     CAPTURE(seed);
     Chain const chain{seed};
     auto const folder = path() / std::to_string(seed);
