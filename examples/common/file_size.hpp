@@ -17,10 +17,12 @@ inline constexpr char const* max_file_size_help =
 inline std::uint64_t parse_max_file_size(std::string const& text) {
   std::string count = text;
   std::uint64_t bytes = 0;
-  // CLI11 would also take 0, a sign, a unit alone, and 010 as octal.
-  if (text.find_first_of("123456789") == 0 && CLI::AsSizeValue{true}(count).empty() &&
-      std::from_chars(count.data(), count.data() + count.size(), bytes).ec == std::errc{})
-    return bytes;
+  sl::detail::ignoring_errors([&] {
+    // CLI11 would also take 0, a sign, a unit alone, and 010 as octal.
+    if (text.find_first_of("123456789") == 0 && CLI::AsSizeValue{true}(count).empty())
+      std::from_chars(count.data(), count.data() + count.size(), bytes);
+  });
+  if (bytes > 0) return bytes;
   throw sl::UsageError("--max-file-size cannot be '", sl::printable(text),
                        "'. Use a whole number above 0 and a unit, such as 100KB, 1500MB or 2GiB.");
 }

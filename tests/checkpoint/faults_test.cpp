@@ -148,9 +148,11 @@ int exported_number(fs::path const& path) {
 
 /// Exports 1 in `before` files, then breaks the export of 2 in `after` at each call in turn, and
 /// then exports 3 in `last`.
-void break_each_export(unsigned before, unsigned after, unsigned last, int error, int ranks = 1) {
+void break_each_export(unsigned before, unsigned after, unsigned last, int error, int ranks = 1,
+                       bool lacks_links = false) {
   SharedArray<FileFaults> const shared{1};
   FileFaults& faults = shared[0];
+  faults.lacks_exchange = lacks_links;
   ScratchFolder const scratch;
   fs::path const folder = scratch.path() / "model";
   for (unsigned const files : {before, last}) {
@@ -192,6 +194,7 @@ TEST_CASE("so does an export, over one of more files, of fewer or of as many") {
   for (int const error : {0, ENOSPC}) {
     break_each_export(1, 3, 2, error);
     break_each_export(3, 1, 2, error);
+    break_each_export(2, 2, 3, error, 1, /*lacks_links=*/true);
   }
   break_each_export(2, 2, 1, ENOSPC, 2);
   break_each_export(3, 2, 1, 0);

@@ -124,6 +124,14 @@ int unlinkat(int folder, char const* path, int flags) {
 }
 int remove(char const* path) { return intercept("remove", false, path); }
 
+int linkat(int from_folder, char const* from, int to_folder, char const* to, int flags) {
+  if (test::FileFaults const* const faults = active; faults != nullptr && faults->lacks_exchange) {
+    errno = EPERM;
+    return -1;
+  }
+  return call_real<int>("linkat", from_folder, from, to_folder, to, flags);
+}
+
 int renameat2(int from_folder, char const* from, int to_folder, char const* to, unsigned flags) {
   if (test::FileFaults const* const faults = active;
       test::nfs::is_mounted() || (faults != nullptr && faults->lacks_exchange)) {

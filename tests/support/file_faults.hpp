@@ -18,7 +18,7 @@ struct FileFaults {
   int error;
   /// Whether every later write fails too, as on a full disk.
   bool persists;
-  /// Acts as a file system that cannot exchange two names.
+  /// Acts as a file system that cannot exchange two names, or give a file a second one.
   bool lacks_exchange;
   /// Calls wait for as long as this is set, as on a slow disk.
   std::atomic<bool> stalls;

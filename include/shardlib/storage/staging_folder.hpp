@@ -54,12 +54,15 @@ class StagingFolder {
   /// Changes that `publish_files` makes in this order, and that are durable before the next
   /// stage's. Names are relative to the target's parent.
   struct Stage {
+    /// What keeps a replaced file for an undoing, where there are no hard links. A large one is set
+    /// aside if no reader needs its name meanwhile, and is otherwise lost.
+    enum class WithoutLinks : std::uint8_t { copy, set_aside, lose };
+
     struct Written {
       std::string name;
       /// Its name as a `new_file`, and that of what it replaces as an `old_file`.
       std::string staged = name;
-      /// Where there are no hard links, no copy is kept of what it replaces.
-      bool is_large = false;
+      WithoutLinks without_links = WithoutLinks::copy;
     };
 
     std::vector<std::string> removed{};

@@ -222,11 +222,15 @@ SHARDLIB_BODY void StagingFolder::publish_files(std::span<Stage const> stages) {
 
 SHARDLIB_BODY void StagingFolder::replace_file(Stage::Written const& file) {
   Path const target = parent_ / file.name;
-  Path const kept = is_present(target) ? old_file(path_, file.staged) : Path{};
+  Path kept = is_present(target) ? old_file(path_, file.staged) : Path{};
   std::ranges::copy(make_folders(target.parent_path()), std::back_inserter(made_));
-  if (!kept.empty()) {
-    make_folders(kept.parent_path());
-    if (!try_to_link(target, kept) && !file.is_large) copy_entry(target, kept);
+  make_folders(kept.parent_path());
+  if (!kept.empty() && !try_to_link(target, kept)) {
+    if (file.without_links == Stage::WithoutLinks::copy) copy_entry(target, kept);
+    if (file.without_links == Stage::WithoutLinks::set_aside) {
+      remove_file(file.name);
+      kept.clear();
+    }
   }
   move_into_place(new_file(path_, file.staged), target);
   changes_.push_back({target, kept});

@@ -68,7 +68,8 @@ SHARDLIB_BODY void ExportFolder::commit() {
       stage_index(under_second_names(), interim_index_name, stages);
     stage_index(index_, index_name, stages);
   } else {
-    stages.back().written.push_back({.name = std::string{weights_name}, .is_large = true});
+    stages.back().written.push_back(
+        {.name = std::string{weights_name}, .without_links = Stage::WithoutLinks::lose});
   }
   // We prefer an index to model.safetensors, and transformers does the reverse.
   std::string const rival{has_index ? weights_name : index_name};
@@ -91,7 +92,8 @@ SHARDLIB_BODY void ExportFolder::stage_index(WeightIndex const& index, std::stri
   write_staged(staged, index_json(index, total_bytes_));
   stages.emplace_back();
   for (auto const& file : index)
-    stages.back().written.push_back({.name = file.first, .is_large = true});
+    stages.back().written.push_back(
+        {.name = file.first, .without_links = Stage::WithoutLinks::set_aside});
   stages.push_back({{}, {{std::string{index_name}, std::string{staged}}}});
 }
 
