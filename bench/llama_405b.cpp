@@ -114,7 +114,7 @@ void write_earlier_checkpoint(std::filesystem::path const& folder) {
   sl::detail::write_small_file(folder / "manifest.json", manifest_json(manifest));
 }
 
-void set_up(std::filesystem::path const& folder) {
+void set_up(sl::Group<> const& alone, std::filesystem::path const& folder) {
   Layout const layout{ranks_now};
   sl::Listing const listing = layout.listing(measured_rank);
   if (files_of(listing, measured_rank).empty())
@@ -122,7 +122,8 @@ void set_up(std::filesystem::path const& folder) {
   sl::detail::TensorIndex const index{folder, false};
   sl::LoadOptions const options;
   sl::detail::LoadPlan const plan{listing, index.tensors(), {}, options, "the checkpoint"};
-  sl::detail::Loader loader{index, options};
+  sl::AnyGroup const group{alone};
+  sl::detail::Loader loader{group, index, options, {}};
   for (auto const& match : plan.matches())
     loader.check(match, false);  // it throws unless the pieces are all there
   if (index.identity().empty()) throw sl::UsageError("the checkpoint has no identity.");
@@ -137,7 +138,7 @@ int main(int argc, char** argv) try {
   sl::launch(1, {.ranks_as = sl::RanksAs::processes},
              [&](auto& /*alone*/) { write_earlier_checkpoint(folder); });
   auto const began = std::chrono::steady_clock::now();
-  set_up(folder);
+  sl::launch(1, [&](sl::Group<>& alone) { set_up(alone, folder); });
   std::chrono::duration<double, std::milli> const took = std::chrono::steady_clock::now() - began;
   auto const peak =
       static_cast<double>(sl::detail::read_number("/proc/self/status", "VmHWM:").value_or(0));

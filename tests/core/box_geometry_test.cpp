@@ -51,14 +51,7 @@ TEST_CASE("parts, intersections and overlaps of random boxes match a count of th
 
     std::vector<sl::Index> expected;
     std::ranges::set_intersection(in_a, in_b, std::back_inserter(expected));
-    std::vector<sl::Index> through_a;
-    std::vector<sl::Index> through_b;
-    sl::detail::for_each_common_run(a, b, [&](sl::Index from_a, sl::Index from_b, sl::Index count) {
-      std::copy_n(in_a.begin() + from_a, count, std::back_inserter(through_a));
-      std::copy_n(in_b.begin() + from_b, count, std::back_inserter(through_b));
-    });
-    CHECK(through_a == expected);
-    CHECK(through_b == expected);
+    CHECK(positions_in(sl::detail::intersection(a, b), shape) == expected);
     CHECK(sl::detail::BoxIndex{{a, b}}.find_overlap().has_value() == !expected.empty());
     if (a.numel() > 0)
       CHECK((sl::detail::tiling_mark(a) == sl::detail::tiling_mark(b)) == (a == b));

@@ -40,14 +40,13 @@ TEST_CASE("the runs of a box list its elements in row-major order") {
       }
       if (is_inside) inside.push_back(element);
     }
-    Index const begin = below(box.numel() + 1);
-    sl::Range const part{begin, begin + below(box.numel() - begin + 1)};
     std::vector<Index> listed;
-    sl::detail::for_each_run(box, shape, part, 7, [&](sl::Range run, Index offset) {
-      CHECK(offset == std::ssize(listed));
-      CHECK(run.size() <= 7);
-      for (Index element = run.begin; element < run.end; ++element) listed.push_back(element);
-    });
-    CHECK(listed == std::vector(inside.begin() + part.begin, inside.begin() + part.end));
+    listed.reserve(inside.size());
+    for (Index i = 0; i < box.numel(); ++i) listed.push_back(box.global_index(shape, i));
+    CHECK(listed == inside);
+    if (inside.empty()) continue;
+    Index const run = sl::detail::run_length(box, shape);
+    CHECK(inside[run - 1] == inside[0] + run - 1);
+    CHECK((run == box.numel() || inside[run] > inside[0] + run));
   }
 }

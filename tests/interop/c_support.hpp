@@ -29,6 +29,7 @@ inline int destroy(shardlib_ema handle) { return shardlib_ema_destroy(handle); }
 inline int destroy(shardlib_state handle) { return shardlib_state_destroy(handle); }
 inline int destroy(shardlib_run handle) { return shardlib_run_destroy(handle); }
 inline int destroy(shardlib_files handle) { return shardlib_files_destroy(handle); }
+inline int destroy(shardlib_transfer handle) { return shardlib_transfer_destroy(handle); }
 inline int destroy(shardlib_plan handle) { return shardlib_plan_destroy(handle); }
 inline int destroy(shardlib_tables handle) { return shardlib_tables_destroy(handle); }
 inline int destroy(shardlib_lookup handle) { return shardlib_lookup_destroy(handle); }

@@ -2,7 +2,6 @@
 
 #include <shardlib/core/shape.hpp>
 
-#include <algorithm>
 #include <string>
 
 namespace shardlib {
@@ -59,19 +58,6 @@ inline Index run_length(Box const& box, Shape const& shape) {
     if (box.sizes[dim] != shape[dim]) break;
   }
   return length;
-}
-
-/// Cuts `part` of a box into runs that are contiguous in the tensor and at most `longest` long.
-/// Calls `visit(Range in the tensor, Index from the start of part)` for each, in order.
-template <class Visit>
-void for_each_run(Box const& box, Shape const& shape, Range part, Index longest, Visit visit) {
-  Index const run = run_length(box, shape);
-  for (Index local = part.begin; local < part.end;) {
-    Index const length = std::min({run - local % run, part.end - local, longest});
-    Index const global = box.global_index(shape, local);
-    visit(Range{global, global + length}, local - part.begin);
-    local += length;
-  }
 }
 
 }  // namespace detail

@@ -38,20 +38,6 @@ Box first_box_of_part(Box const& box, Range part);
 /// elements, box after box, are those of `part` in order.
 std::vector<Box> boxes_of_part(Box const& box, Range part);
 
-/// Calls `visit(position in a, position in b, count)` for each run of the intersection that is
-/// contiguous in both boxes, in row-major order.
-template <class Visit>
-void for_each_common_run(Box const& a, Box const& b, Visit visit) {
-  Box const common = intersection(a, b);
-  Box const in_a = relative_to(common, a);
-  Box const in_b = relative_to(common, b);
-  Index const count = common.numel();
-  Index const run = std::min(run_length(in_a, a.sizes), run_length(in_b, b.sizes));
-  for (Index done = 0; done < count; done += run) {
-    visit(in_a.global_index(a.sizes, done), in_b.global_index(b.sizes, done), run);
-  }
-}
-
 /// A number that adds up over boxes. Those of some boxes sum to the whole tensor's just if they
 /// hold each element once, barring a collision, so ranks can check a tiling without sharing boxes.
 std::uint64_t tiling_mark(Box const& box);

@@ -27,5 +27,6 @@
 #include <shardlib/interop/c_api/optimizers.h>
 #include <shardlib/interop/c_api/tables.h>
 #include <shardlib/interop/c_api/tensors.h>
+#include <shardlib/interop/c_api/transfers.h>
 
 #endif

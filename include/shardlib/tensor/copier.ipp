@@ -135,6 +135,18 @@ void copy_each_element(PlaneCopy const& tile) {
 inline constexpr Index cached_tile_elements = 1024;
 inline constexpr Index cached_tile_width = 32;
 
+/// Columns that lie far apart in the source share a set of the cache, and would evict each other.
+/// So those of a transposed tile are first read whole.
+template <std::size_t Bytes>
+void copy_tile(PlaneCopy const& tile) {
+  if (tile.from.row_stride != 1 || tile.rows == 1) return copy_each_element<Bytes>(tile);
+  alignas(64) std::array<std::byte, cached_tile_elements * Bytes> columns;
+  Plane const dense{columns.data(), tile.from.dtype, 1, tile.rows};
+  for (Index i = 0; i < tile.columns; ++i)
+    std::memcpy(dense.at(0, i), tile.from.at(0, i), static_cast<std::size_t>(tile.rows) * Bytes);
+  copy_each_element<Bytes>({tile.to, dense, tile.rows, tile.columns});
+}
+
 /// @pre The dtypes are equal.
 inline void copy_bits_on_host(PlaneCopy const& plane, Reuse reuse) {
   // Uncached stores are slow unless they fill whole cache lines.
@@ -145,12 +157,9 @@ inline void copy_bits_on_host(PlaneCopy const& plane, Reuse reuse) {
       return copy_rows_uncached(rows);
     return Cpu::copy_rows(rows, {});
   }
-  constexpr std::array by_size{copy_each_element<1>, copy_each_element<2>, copy_each_element<4>,
-                               copy_each_element<8>};
-  auto const copy_tile =
-      by_size[static_cast<std::size_t>(std::countr_zero(size_of(plane.to.dtype)))];
+  constexpr std::array by_size{copy_tile<1>, copy_tile<2>, copy_tile<4>, copy_tile<8>};
   for_each_tile(plane, cached_tile_elements, plane.rows == 1 ? plane.columns : cached_tile_width,
-                *copy_tile);
+                *by_size[static_cast<std::size_t>(std::countr_zero(size_of(plane.to.dtype)))]);
 }
 
 /// The processor's own prefetching takes a while to find each row, and a conversion has too many

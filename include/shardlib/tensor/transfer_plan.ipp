@@ -9,11 +9,11 @@ namespace shardlib::detail {
 
 /// Finds the routes of one batch that begin or end on one rank. Both ends of a pair find its routes
 /// in the same order: by the destination's cell, its holder, and then the source's cell.
-class Router {
+class RouteFinder {
  public:
   using Visit = Callback<void(int peer, TransferPlan::Route const&)>;
 
-  Router(LaidOutTensor const& from, Layout const& to, std::uint32_t batch, int rank)
+  RouteFinder(LaidOutTensor const& from, Layout const& to, std::uint32_t batch, int rank)
       : name_{from.name}, from_{*from.layout}, to_{to}, batch_{batch}, rank_{rank} {}
 
   /// The peer is this rank itself for what it holds already.
@@ -112,11 +112,11 @@ SHARDLIB_BODY TransferPlan::TransferPlan(std::span<LaidOutTensor const> from,
   };
   for (std::uint32_t batch = 0; batch < batches_.size(); ++batch) {
     std::size_t const first = batches_[batch].tensors.front();
-    Router const router{from[first], *to[first].layout, batch, rank};
-    router.find_arrivals([&](int peer, Route const& route) {
+    RouteFinder const finder{from[first], *to[first].layout, batch, rank};
+    finder.find_arrivals([&](int peer, Route const& route) {
       add(peer == rank ? local_ : step((rank + ranks - peer) % ranks).received, route);
     });
-    router.find_departures([&](int peer, Route const& route) {
+    finder.find_departures([&](int peer, Route const& route) {
       add(step((peer + ranks - rank) % ranks).sent, route);
     });
   }
