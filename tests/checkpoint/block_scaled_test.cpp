@@ -99,7 +99,7 @@ template <class T>
 std::vector<T> read_whole(fs::path const& path, std::string const& name = "w") {
   sl::TensorFiles const files{path};
   std::vector<T> values(static_cast<std::size_t>(files.at(name).shape.numel()));
-  files.read(name, sl::Box::whole(files.at(name).shape), std::span{values});
+  files.read_box(name, sl::Box::whole(files.at(name).shape), std::span{values});
   return values;
 }
 

@@ -141,12 +141,12 @@ TEST_CASE_FIXTURE(Positions, "a box is read, and only the chunks that it meets a
   sl::Box const corner{{0, 10, 2500}, {2, 4, 3}};
   std::vector<float> values(24);
   auto const read = [&](sl::Box const& box) {
-    return [&files, &values, box] { files.read("t", box, std::span{values}); };
+    return [&files, &values, box] { files.read_box("t", box, std::span{values}); };
   };
   check_throws<sl::ShapeError>(read({{0, 20, 0}, {2, 4, 3}}), {"'t'", "[2, 4, 3] at [0, 20, 0]"});
   check_throws<sl::ShapeError>(read({{0, 0}, {2, 12}}), {"[5, 23, 2503]"});
   check_throws<sl::ShapeError>(read({{0, 0, 0}, {1, 1, 5}}), {"24 values"});
-  files.read("t", sl::Box{{5, 0, 0}, {0, 1, 1}}, std::span<float>{});
+  files.read_box("t", sl::Box{{5, 0, 0}, {0, 1, 1}}, std::span<float>{});
 
   fs::path const last = files.path() / sl::detail::shard_file_name(1, 0, 1);
   std::string content = content_of(last);

@@ -72,7 +72,7 @@ class TensorFiles {
 
   /// The same for a box, whose elements `values` gets in row-major order.
   template <Element T>
-  void read(std::string_view name, Box const& box, std::span<T> values) const {
+  void read_box(std::string_view name, Box const& box, std::span<T> values) const {
     read_as(name, box, dtype_of<T>, values.data(), std::ssize(values));
   }
 
