@@ -1,9 +1,9 @@
-// Sources of your own, and handing their weights to a server with no file between.
+// Sources of your own, which an optimizer trains and a transfer reads.
 
-#include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/tensor/create.hpp>
+#include <shardlib/tensor/transfer.hpp>
 
 #include <algorithm>
 #include <cstdio>
@@ -47,27 +47,19 @@ struct Trainable : Weights {
 };
 static_assert(sl::ShardSource<Weights> && sl::ParameterSource<Trainable>);
 
-/// Takes one step, which moves every weight from 0 to 0.5, and returns a copy of the weights.
-sl::StateDict train(sl::Group<> const& trainers) {
-  Trainable model{trainers};
+/// Takes one step, which moves every weight from 0 to 0.5, and then gives rank 0 all of them.
+void run(sl::Group<>& world) {
+  Trainable model{world};
   sl::AdamW adamw{model, {.lr = 0.5}};
   std::ranges::fill(model.gradient, -1);
   sl::step(adamw, sl::Clip<sl::L2>{1.0});
-  return sl::state_dict(trainers, sl::cast_to(sl::DType::bfloat16, model));
-}
 
-void run(sl::Group<>& world) {
-  int const server = world.size() - 1;
-  auto const trainers = world.split(world.rank() == server ? -1 : 0);
-  auto served = sl::zeros<sl::bf16>(world, sl::ChunkSpec{0, {server}}, {100}, {.name = "weight"});
-
-  sl::StateDict const dict = trainers ? train(*trainers) : sl::StateDict{};
-  sl::load_state_dict(world, dict, served);
-
-  if (world.rank() != server) return;
+  auto served = sl::zeros<sl::bf16>(world, sl::ChunkSpec{0, {0}}, {100}, {.name = "weight"});
+  sl::Transfer{world, model, served}.run();
+  if (world.rank() != 0) return;
   float sum = 0;
   for (float const weight : served.local_shards()[0].view) sum += weight;
-  std::printf("the server's weights add up to %.1f\n", sum);
+  std::printf("the weights add up to %.1f\n", sum);
 }
 
 int main() { sl::launch(4, run); }
