@@ -119,7 +119,9 @@ TEST_CASE_FIXTURE(TorchFiles, "a damaged storage leaves the state untouched") {
   });
 }
 
-TEST_CASE_FIXTURE(TorchFiles, "a resume gives each tensor its own count, under any of its names") {
+/// A run whose tensors "tied" and "late" hold 0 and 1, with the moments 2 and 3, and 4 and 5. The
+/// first is also called "w", and has taken 5 steps.
+std::string saved_run(sl::Index steps_of_late) {
   using namespace py;
   std::string const pair = tensor(0, {2}, {1});
   auto const moments = [&](std::string const& step) {
@@ -129,14 +131,18 @@ TEST_CASE_FIXTURE(TorchFiles, "a resume gives each tensor its own count, under a
   std::string const group = concat(text("params"), tuple(text("tied") + text("late")), text("lr"),
                                    integer(1), text("betas"), integers({0, 0}), text("eps"),
                                    integer(1), text("weight_decay"), integer(0));
-  std::string const optim = concat(text("state"),
-                                   dictionary(concat(text("tied"), moments(tensor(5, {}, {})),
-                                                     text("late"), moments(integer(2)))),
-                                   text("param_groups"), tuple(dictionary(group)));
-  sl::TensorFiles const files = open(dictionary(concat(
+  std::string const optim =
+      concat(text("state"),
+             dictionary(concat(text("tied"), moments(tensor(5, {}, {})), text("late"),
+                               moments(integer(steps_of_late)))),
+             text("param_groups"), tuple(dictionary(group)));
+  return dictionary(concat(
       text("model"), dictionary(concat(text("w"), pair, text("tied"), pair, text("late"), pair)),
-      text("optim"), dictionary(optim), text("other"), pair)));
+      text("optim"), dictionary(optim), text("other"), pair));
+}
 
+TEST_CASE_FIXTURE(TorchFiles, "a resume gives each tensor its own count, under any of its names") {
+  sl::TensorFiles const files = open(saved_run(2));
   for (int const ranks : {1, 3}) {
     sl::launch(ranks, [&](sl::Group<>& world) {
       sl::Model model;
@@ -165,6 +171,28 @@ TEST_CASE_FIXTURE(TorchFiles, "a resume gives each tensor its own count, under a
       CHECK(after.tensors.at("w.exp_avg_sq").view<float>()[1] == 5);
     });
   }
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "a fused tensor resumes from parts that have taken as many steps") {
+  sl::TensorFiles const uneven = open(saved_run(2));
+  fs::remove(path() / "a.pt");
+  sl::TensorFiles const even = open(saved_run(5));
+  sl::launch(2, [&](sl::Group<>& world) {
+    sl::Model model;
+    model.add("fused", {4}, sl::init::Zeros{});
+    sl::FullySharded fsdp{world, model, sl::wrap::None{}};
+    sl::AdamW adamw{fsdp, {.lr = 1, .beta1 = 0, .beta2 = 0, .eps = 1, .weight_decay = 0}};
+    sl::State const apart = sl::mapped(
+        {fsdp, adamw}, [](sl::Listing& tensors) { tensors.split("fused", 0, {"tied", "late"}); });
+    sl::PyTorchRunOptions const options{.drop = [](auto const& name) { return name == "model.w"; }};
+    check_throws<sl::FileError>([&] { sl::resume_from_pytorch(world, uneven, apart, options); },
+                                {"another part of 'fused'"});
+    CHECK(sl::resume_from_pytorch(world, even, apart, options) == 5);
+    sl::StateDict after = sl::state_dict(world, sl::FullView{adamw});
+    CHECK(after.tensors.at("adamw.updates.fused").view<sl::Index>()[0] == 5);
+    auto const moments = after.tensors.at("fused.exp_avg").view<float>();
+    CHECK(std::vector<float>{moments.data(), moments.data() + 4} == std::vector<float>{2, 3, 2, 3});
+  });
 }
 
 }  // namespace
