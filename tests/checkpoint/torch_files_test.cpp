@@ -7,6 +7,7 @@
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/sgd.hpp>
+#include <shardlib/tensor/create.hpp>
 
 #include <algorithm>
 #include <array>
@@ -117,6 +118,40 @@ TEST_CASE_FIXTURE(TorchFiles, "a damaged storage leaves the state untouched") {
     sl::StateDict after = sl::state_dict(world, sl::FullView{fsdp});
     CHECK(after.tensors.at("data").view<float>()[0] == 0);
   });
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "ranks check the CRC of a storage that they share out") {
+  constexpr sl::Index rows = 601;
+  constexpr sl::Index columns = 499;
+  std::string const matrix = py::tensor(0, {rows, columns}, {columns, 1});
+  std::string const sound = torch_file(py::pickled(matrix), std::vector<float>(rows * columns, 1));
+  std::size_t const first = sound.find(raw<float>({1, 1}));
+  auto const load_cut_along = [&](int dim, bool is_damaged) {
+    sl::launch(3, [&](sl::Group<>& world) {
+      auto tensor = sl::zeros<float>(world, sl::ChunkSpec{dim}, {rows, columns}, {.name = "data"});
+      auto const load = [&] { sl::load(world, path() / "a.pt", tensor); };
+      auto const bytes_read = [] {
+        return sl::detail::read_number("/proc/thread-self/io", "rchar:").value_or(0);
+      };
+      std::uint64_t const before = bytes_read();
+      if (is_damaged) check_throws<sl::FileError>(load, {"'data'", "CRC"});
+      if (!is_damaged) load();
+      // A rank reads its third twice, and a little of the archive.
+      if (dim == 0 && !is_damaged) CHECK(bytes_read() - before < sound.size() * 9 / 10);
+      auto const values = tensor.local_shards()[0].view;
+      CHECK(std::ranges::count(values, is_damaged ? 0.0F : 1.0F) == values.size());
+    });
+  };
+  for (int const dim : {0, 1}) {
+    put(path() / "a.pt", sound);
+    load_cut_along(dim, false);
+    for (sl::Index const element : {sl::Index{0}, rows * columns / 2, rows * columns - 1}) {
+      std::string damaged = sound;
+      damaged[first + 4 * element] ^= 1;
+      put(path() / "a.pt", damaged);
+      load_cut_along(dim, true);
+    }
+  }
 }
 
 /// A run whose tensors "tied" and "late" hold 0 and 1, with the moments 2 and 3, and 4 and 5. The

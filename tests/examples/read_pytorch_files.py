@@ -192,7 +192,7 @@ def damage() -> None:
         flip_a_bit(Path(saved({"small": small, "large": large})), target)
         check_refused("saved.pt", "CRC")
         assert "CRC" in run(CKPT, "merge", "saved.pt", "never", status=1)
-        assert "CRC" in run(RELOAD, "saved.pt", "never", 3 if target is small else 1, status=1)
+        assert "CRC" in run(RELOAD, "saved.pt", "never", 3, status=1)
         shutil.rmtree("never", ignore_errors=True)
     os.truncate("saved.pt", 500_000)
     check_refused("saved.pt", "cut short")

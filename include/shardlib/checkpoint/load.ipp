@@ -71,6 +71,7 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
     }
   });
   host.agree(what, detail::concat("files with the checksum ", identity, '\n', plan.description()));
+  loader.settle_crcs(plan.matches());
   detail::writing(group, listing, plan.written(), [&] {
     for (bool const guarded : {true, false}) {
       host.together(what, [&] {

@@ -121,8 +121,8 @@ inline void write_merged(TensorFiles const& files, FileReader& reader, WeightPla
       StreamedTensor const& tensor = streamed[window.file][part.tensor];
       StoredTensor const& stored = files.tensors()[tensor.source];
       if (part.elements.begin == 0) {
-        reader.check(stored, std::vector{Box::whole(stored.shape)}, tensor.dtype,
-                     FileReader::Crcs::all);
+        reader.check(stored, std::vector{Box::whole(stored.shape)}, tensor.dtype);
+        reader.crcs().check(stored);
       }
       reader.read(stored, part.elements, tensor.dtype, buffer.data() + part.offset);
       done += bytes_of(part.elements.size(), tensor.dtype);

@@ -19,8 +19,6 @@ struct PyTorchRunOptions {
   std::set<std::string, std::less<>> may_differ{};
   /// Names to pass over on both sides, as the files spell them.
   std::function<bool(std::string const&)> drop{};
-  /// As in `LoadOptions`.
-  bool verify_first = false;
 };
 
 /// Collective. Fills a model and its `AdamW` from the two dictionaries of PyTorch's

@@ -127,8 +127,7 @@ SHARDLIB_BODY Index resume_from_pytorch(AnyGroup const& group, TensorFiles const
                                : stored.starts_with(options.model) && !stored.starts_with(groups);
     return is_wanted ? std::optional{stored} : std::nullopt;
   };
-  shardlib::load(group, files, named,
-                 {.rename = to_state, .drop = options.drop, .verify_first = options.verify_first});
+  shardlib::load(group, files, named, {.rename = to_state, .drop = options.drop});
   detail::write_counts(group, listing, counts);
   return steps;
 }

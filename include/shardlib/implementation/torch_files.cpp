@@ -8,7 +8,8 @@
 namespace shardlib::detail {
 
 TorchReader const& linked_torch_reader() {
-  static constexpr TorchReader reader{read_torch_file, read_distributed, open_chunk, extend_crc};
+  static constexpr TorchReader reader{read_torch_file, read_distributed, open_chunk, extend_crc,
+                                      shift_crc};
   return reader;
 }
 

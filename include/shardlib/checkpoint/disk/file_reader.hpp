@@ -28,13 +28,11 @@ class FileReader {
         scale_finder_{index, scaled_tile},
         crcs_{index} {}
 
-  /// Which CRCs of PyTorch's files to check. One covers a whole storage, so no read checks it.
-  enum class Crcs : std::uint8_t { none, where_cheap, all };
+  /// Throws for all that would stop these boxes from being read as `dtype`, but for damaged values.
+  void check(StoredTensor const& tensor, std::span<Box const> boxes, DType dtype);
 
-  /// Throws for all that would stop these boxes from being read as `dtype`, but for a damaged
-  /// chunk. It reads values only for `crcs`.
-  void check(StoredTensor const& tensor, std::span<Box const> boxes, DType dtype,
-             Crcs crcs = Crcs::none);
+  /// One CRC of PyTorch's covers a whole storage, so no read checks it. This does.
+  [[nodiscard]] CrcCheck& crcs() { return crcs_; }
 
   /// Reads the chunks that the boxes meet, if they have checksums, only to check them.
   void verify(StoredTensor const& tensor, std::span<Box const> boxes);

@@ -40,11 +40,12 @@ inline std::optional<int> inner_dim_of(Box const& box, Shape const& strides) {
 }
 
 SHARDLIB_BODY void FileReader::check(StoredTensor const& tensor, std::span<Box const> boxes,
-                                     DType dtype, Crcs crcs) {
+                                     DType dtype) {
   if (std::optional<Scales> const scales = conversion(tensor, dtype)) {
     std::vector<Box> tiles;
     for (Box const& box : boxes) tiles.push_back(scales_box(box, scales->tile));
-    check(*scales->stored, tiles, scales->stored->dtype, crcs);
+    check(*scales->stored, tiles, scales->stored->dtype);
+    crcs_.check(*scales->stored, unplaced(tiles, scales->stored->dtype));
   }
   std::vector<Piece> const wanted = unplaced(boxes, dtype);
   for (TensorIndex::Overlap const& overlap : index_->locate(tensor, wanted)) {
@@ -52,8 +53,6 @@ SHARDLIB_BODY void FileReader::check(StoredTensor const& tensor, std::span<Box c
     if (std::cmp_less(file->size(), overlap.stored->bytes.end))
       refuse_cut_file(*file, *overlap.stored);
   }
-  if (crcs != Crcs::none) crcs_.check_where_cheap(tensor, wanted);
-  if (crcs == Crcs::all) crcs_.check(tensor);
 }
 
 SHARDLIB_BODY void FileReader::verify(StoredTensor const& tensor, std::span<Box const> boxes) {

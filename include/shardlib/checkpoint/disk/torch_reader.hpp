@@ -30,6 +30,8 @@ struct TorchReader {
   /// Gives a chunk the bytes and the strides of its values, and returns their storage.
   ZipEntry (*open_chunk)(File const& file, StoredPiece& chunk);
   std::uint32_t (*extend_crc)(std::uint32_t crc, void const* data, std::size_t bytes);
+  /// What some bytes' CRC adds to that of a whole, in which so many bytes follow them.
+  std::uint32_t (*shift_crc)(std::uint32_t crc, Index bytes);
 };
 
 /// Its address is null unless the program links `shardlib::torch_files`.

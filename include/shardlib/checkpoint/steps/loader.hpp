@@ -10,7 +10,7 @@
 
 namespace shardlib::detail {
 
-/// One rank's reading. Nothing here is collective.
+/// One rank's reading. Only one call here is collective.
 class Loader {
  public:
   /// `scaled_tile` is that of the state's own view, if it has one.
@@ -24,6 +24,8 @@ class Loader {
 
   /// Throws for all that can be found wrong before a write. `verifies` has it read the values too.
   void check(LoadPlan::Match const& match, bool verifies);
+  /// Collective, after every rank's checks. See Note [Shared CRCs].
+  void settle_crcs(std::span<LoadPlan::Match const> matches);
   void fill(LoadPlan::Match const& match);
 
  private:
@@ -39,6 +41,7 @@ class Loader {
   LoadOptions const* options_;
   FileReader reader_;
   Copier copier_;
+  CrcTally tally_;
 };
 
 }  // namespace shardlib::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/checkpoint/steps/loader.hpp>
-#include <shardlib/core/hash.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -30,15 +29,29 @@ SHARDLIB_BODY void Loader::check(LoadPlan::Match const& match, bool verifies) {
   StoredTensor const& first = *match.stored.front();
   std::vector<Box> const boxes = boxes_in(match.held->pieces);
   for (StoredTensor const* const stored : match.stored) {
-    // A storage's CRC needs all of its bytes, so the ranks share the tensors out.
-    bool const is_ours = std::cmp_equal(hash_text(stored->name) % group_->size(), group_->rank());
-    reader_.check(
-        *stored, boxes, match.held->dtype,
-        options_->verify_first && is_ours ? FileReader::Crcs::all : FileReader::Crcs::where_cheap);
+    reader_.check(*stored, boxes, match.held->dtype);
+    reader_.crcs().check_share(*stored, match.held->pieces, tally_);
   }
   if (verifies) reader_.verify(first, boxes);
   for (StoredTensor const* const other : std::span{match.stored}.subspan(1))
     compare(*match.held, first, *other);
+}
+
+SHARDLIB_BODY void Loader::settle_crcs(std::span<LoadPlan::Match const> matches) {
+  if (!index_->is_from_pytorch()) return;
+  constexpr std::string_view what = "the CRCs of PyTorch's files";
+  HostChannel const host = group_->host();
+  CrcTally all;
+  for (CrcTally const& tally : host.all_gather(what, tally_)) all.add(tally);
+  host.together(what, [&] {
+    int turn = 0;
+    for (LoadPlan::Match const& match : matches) {
+      for (StoredTensor const* const stored : match.stored) {
+        if (all.is_in_doubt(stored->name) && turn++ % host.size() == host.rank())
+          reader_.crcs().check(*stored);
+      }
+    }
+  });
 }
 
 SHARDLIB_BODY void Loader::fill(LoadPlan::Match const& match) {

@@ -26,6 +26,10 @@ inline std::uint32_t extend_crc(std::uint32_t crc, void const* data, std::size_t
   return static_cast<std::uint32_t>(::crc32_z(crc, static_cast<Bytef const*>(data), bytes));
 }
 
+inline std::uint32_t shift_crc(std::uint32_t crc, Index bytes) {
+  return static_cast<std::uint32_t>(::crc32_combine(crc, 0, bytes));
+}
+
 /// Shows libzip a range of a file. It must outlive the archive, and not move.
 class ZipSource {
  public:
