@@ -42,8 +42,8 @@ void demonstrate() {
   sl::Box const corner{.offsets = {128, 254}, .sizes = {2, 3}};
   std::array<float, 6> values{};
   std::array<std::uint8_t, 6> codes{};
-  files.read<float>("q_proj.weight", corner, values);
-  files.read<std::uint8_t>("q_proj.weight", corner, codes);
+  files.read_box<float>("q_proj.weight", corner, values);
+  files.read_box<std::uint8_t>("q_proj.weight", corner, codes);
   std::printf("the code %d stands for %.3f\n", codes.back(), static_cast<double>(values.back()));
   remove_all(folder);
 }
