@@ -16,7 +16,7 @@
 #include <string>
 #include <vector>
 
-#include "common/file_size.hpp"
+#include "file_size.hpp"
 
 namespace examples {
 
