@@ -1,6 +1,8 @@
 #include <shardlib/comm/nccl.hpp>
 #include <shardlib/comm/watchdog.hpp>
 #include <shardlib/device/cuda_stopwatch.hpp>
+#include <shardlib/tensor/create.hpp>
+#include <shardlib/tensor/transfer.hpp>
 
 #include <algorithm>
 #include <chrono>
@@ -59,6 +61,37 @@ TEST_CASE("a stalled peer is a timeout that names the call that never ended") {
   };
   check_throws<sl::TimeoutError>([&] { sl::launch_cuda(2, {.timeout = 2s}, body); },
                                  {"waited 2 s for all_reduce(4 x float32, sum) for 'stuck'"});
+}
+
+TEST_CASE("a trainer that fails in a hand-over leaves a server its old weights, or none to use") {
+  enum Outcome : std::uint8_t { unknown, old_weights, refuses, new_weights, mixed };
+  test::SharedArray<Outcome> const outcomes{16};
+  for (int call = 1; call < 16 && outcomes[call - 1] != new_weights; ++call) {
+    auto const body = [&](Group& world) {
+      bool const trains = world.rank() == 0;
+      auto tensor = sl::full<float>(world, sl::ChunkSpec{0, {world.size() - 1}}, {32}, 9);
+      auto const fresh = sl::ones<float>(world, sl::ChunkSpec{0, {0}}, {32});
+      sl::Transfer transfer{world, fresh, tensor, {256}};
+      if (trains) cuda_double::fail_nccl_call(call, ncclSystemError);
+      sl::Scope const look{[&] {
+        if (trains) return;
+        outcomes[call] = refuses;
+        sl::detail::ignoring_errors([&] {
+          std::vector<float> values(32);
+          cudaMemcpy(values.data(), tensor.local_shards()[0].view.data(), 128, cudaMemcpyDefault);
+          auto const all_are = [&](float value) { return std::ranges::count(values, value) == 32; };
+          outcomes[call] = all_are(9) ? old_weights : all_are(1) ? new_weights : mixed;
+        });
+      }};
+      transfer.run(world.stream());
+      world.synchronize(world.stream());
+    };
+    sl::detail::ignoring_errors([&] { sl::launch_cuda(2, {.timeout = 20s}, body); });
+  }
+  CHECK(outcomes[1] == old_weights);
+  CHECK(std::ranges::count(outcomes, refuses) > 0);
+  CHECK(std::ranges::count(outcomes, new_weights) == 1);
+  CHECK(std::ranges::count(outcomes, mixed) == 0);
 }
 
 TEST_CASE("an error from any NCCL call, or from none, reaches every rank") {

@@ -1,3 +1,6 @@
+#include <shardlib/checkpoint/export.hpp>
+#include <shardlib/checkpoint/state_dict.hpp>
+#include <shardlib/checkpoint/tensor_files.hpp>
 #include <shardlib/tensor/transfer.hpp>
 
 #include <deque>
@@ -75,6 +78,50 @@ TEST_CASE("servers get each step's weights, and never a later one's") {
   once_on_ranks(4, [](Group& world) {
     check_hand_over(world, {0, 3}, {2, 4}, sl::Strategy::full_shard);
     check_hand_over(world, {2, 4}, {0, 3}, sl::Strategy::no_shard);
+  });
+}
+
+TEST_CASE("a hand-over in mid-step, or into gathered weights, is refused at both ends") {
+  once_on_ranks(2, [](Group& world) {
+    bool const trains = world.rank() == 0;
+    ToyEngine<ExactBf16> engine{world.split(world.rank()).value_or(world),
+                                {.seed = trains ? 1U : 2U}};
+    sl::Holdings const own{engine.fsdp};
+    sl::Transfer transfer{world, trains ? own : sl::Holdings{}, trains ? sl::Holdings{} : own};
+    auto const run = [&] { transfer.run(world.stream()); };
+    std::vector<float> const before = computed_with(engine);
+    if (trains) engine.backward(0, world.stream());
+    check_throws<sl::UsageError>(run, {"rank 0", "`discard`"});
+    if (trains) sl::discard(engine.adamw, world.stream());
+    if (trains) check_throws<sl::UsageError>(run, {"rank 1"});
+    if (!trains) {
+      auto const kept = engine.fsdp.keep_gathered();
+      check_throws<sl::UsageError>(run, {"rank 1"});
+    }
+    CHECK(computed_with(engine) == before);
+    run();
+    CHECK((computed_with(engine) == before) == trains);
+  });
+}
+
+TEST_CASE("transfers, exports and state dicts read a model's buffers from its first rank") {
+  ScratchFolder const folder;
+  once_on_ranks(3, [&](Group& world) {
+    sl::Model model;
+    model.add("matrix", {300}, sl::init::Zeros{});
+    auto const statistics = model.add_buffer("statistics", {5}, sl::init::Zeros{});
+    sl::FullySharded<ExactFp32, Place> fsdp{world, model, sl::wrap::None{}};
+    upload(world, fsdp.buffer<float>(statistics).data(),
+           std::vector(5, 10.0F + float(world.rank())));
+    auto copy = sl::zeros<float>(world, sl::ReplicatedSpec{}, {5}, {.name = "statistics"});
+    sl::Transfer{world, fsdp, copy}.run(world.stream());
+    for_each_value(copy, [](Index /*position*/, float value) { CHECK(value == 10); });
+    sl::StateDict const dict = sl::state_dict(world, sl::FullView({.offload_to_host = true}, fsdp));
+    CHECK(dict.tensors.at("statistics").view<float>()[4] == 10);
+    sl::export_weights(world, folder.path(), fsdp, {.max_file_bytes = 1200});
+    std::vector<float> exported(5);
+    sl::TensorFiles{folder.path()}.read<float>("statistics", {0, 5}, exported);
+    CHECK(exported == std::vector(5, 10.0F));
   });
 }
 

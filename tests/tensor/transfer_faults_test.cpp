@@ -51,15 +51,15 @@ TEST_CASE("a hand-over that breaks leaves a server its old weights, or none to u
   CHECK(exchanges > 3);
 }
 
-TEST_CASE("ranks that run two transfers in different orders are told so") {
-  auto const body = [](Group& world) {
-    auto const from = sl::ones<float>(world, sl::ChunkSpec{}, {4, 4});
-    auto to = sl::zeros<float>(world, sl::ChunkSpec{1}, {4, 4});
-    sl::Transfer first{world, from, to};
-    sl::Transfer second{world, from, to};
-    (world.rank() == 0 ? first : second).run();
-  };
-  check_throws<sl::MismatchError>([&] { sl::launch(2, body); }, {"transfer 0", "transfer 1"});
+TEST_CASE("a user's message that is on its way does not disturb a move") {
+  on_ranks(2, [](Group& world) {
+    std::vector<int> letter{world.rank() == 0 ? 7 : 0};
+    if (world.rank() == 0) world.send(letter, 1);
+    auto const rows = sl::create<Index>(world, sl::ChunkSpec{}, {300, 200}, Position{});
+    check_holds_positions(sl::reshard(rows, sl::ChunkSpec{1}));
+    if (world.rank() == 1) world.receive(letter, 0);
+    CHECK(letter[0] == 7);
+  });
 }
 
 TEST_CASE("a transfer that is larger than the caches is right too") {

@@ -1,3 +1,4 @@
+#include <shardlib/tensor/reshard.hpp>
 #include <shardlib/tensor/transfer.hpp>
 
 #include <array>
@@ -217,18 +218,57 @@ TEST_CASE("a transfer reads a local replica, and spreads its other reads over th
   });
 }
 
-TEST_CASE("runs on two streams do not share the staging memory at once") {
+TEST_CASE("a run is done when it returns, whatever its stream") {
   on_ranks(2, [](Group& world) {
     auto const from = sl::create<float>(world, sl::ChunkSpec{}, {40, 30}, Position{});
     auto to = sl::zeros<double>(world, sl::ChunkSpec{1}, {40, 30});
     auto halves = sl::zeros<sl::fp16>(world, sl::ChunkSpec{1}, {40, 30});
     sl::Transfer transfer{world, from, halves, {1024}};
     typename Place::Stream const other;
-    transfer.run(world.side_stream());
     transfer.run(other);
-    world.synchronize(other);
     sl::Transfer{world, halves, to}.run(world.stream());
     check_holds_positions(to);
+  });
+}
+
+TEST_CASE("a run that cannot be right is refused on every rank, and writes nothing") {
+  once_on_ranks(2, [](Group& world) {
+    auto from = sl::create<float>(world, sl::ChunkSpec{}, {4, 6}, Position{});
+    auto to = sl::zeros<float>(world, sl::ChunkSpec{1}, {4, 6});
+    sl::Transfer first{world, from, to};
+    sl::Transfer second{world, from, to};
+    check_throws<sl::MismatchError>(
+        [&] { (world.rank() == 0 ? first : second).run(world.stream()); },
+        {"rank 1 runs transfer", "same order"});
+    sl::reshard_in_place(from, sl::ChunkSpec{1});
+    check_throws<sl::UsageError>([&] { first.run(world.stream()); }, {"Make the transfer again"});
+    for_each_value(to, [](Index /*position*/, float value) { CHECK(value == 0); });
+    sl::Transfer{world, from, to}.run(world.stream());
+    check_holds_positions(to);
+  });
+}
+
+TEST_CASE("a source may repeat its values, and lie between the rows of the destination") {
+  once_on_ranks(1, [](Group& world) {
+    auto const wide = upload(world, std::vector<float>{1, 2, 0, 0, 3, 4, 0, 0});
+    auto const seen_as = [&](sl::Shape const& strides, Index first) {
+      sl::HeldTensor tensor = whole_tensor("x", {2, 2}, wide.data() + first);
+      tensor.pieces[0].strides = strides;
+      return tensor;
+    };
+    sl::Transfer{world, seen_as({4, 1}, 0), seen_as({4, 1}, 2)}.run(world.stream());
+    CHECK(download(world, wide) == std::vector<float>{1, 2, 1, 2, 3, 4, 3, 4});
+    auto const on_host = [&](sl::Shape const& strides) {
+      std::vector<double> values(4);
+      sl::HeldTensor to = whole_tensor("x", {2, 2}, values.data(), sl::DType::float64);
+      to.pieces[0].memory = sl::Memory::host;
+      sl::Transfer{world, seen_as(strides, 3), to}.run(world.stream());
+      return values;
+    };
+    CHECK(on_host({0, 0}) == std::vector<double>{2, 2, 2, 2});
+    CHECK(on_host({0, 1}) == std::vector<double>{2, 3, 2, 3});
+    CHECK(on_host({2, 0}) == std::vector<double>{2, 2, 4, 4});
+    CHECK(on_host({1, 1}) == std::vector<double>{2, 3, 3, 4});
   });
 }
 
@@ -263,6 +303,8 @@ TEST_CASE("a transfer that cannot be right is refused on every rank, and the gro
     edited = to;
     edited.pieces[0].strides[0] = 0;
     check_throws<sl::ShapeError>(into(edited), {"strides [0, 1]"});
+    edited.pieces[0].strides[0] = 2;
+    check_throws<sl::ShapeError>(into(edited), {"strides [2, 1]"});
     edited = to;
     edited.aliases = {"y"};
     check_throws<sl::UsageError>(

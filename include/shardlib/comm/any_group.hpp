@@ -90,9 +90,13 @@ class AnyGroup {
     return detail::allocate(host_allocator_, bytes, nullptr);
   }
 
-  /// Collective. `Group::barrier`, with a label that errors show and ranks must agree on.
-  void barrier(std::string_view label, NativeStream stream) const {
-    transport_->barrier({.label = detail::Call::make_label(label)}, stream);
+  /// Collective. `Group::all_gather`, in bytes. It checks no argument.
+  void all_gather(void const* in, void* out, std::size_t bytes, std::string_view label,
+                  NativeStream stream) const {
+    transport_->all_gather({.operation = detail::Operation::all_gather,
+                            .count = static_cast<Index>(bytes),
+                            .label = detail::Call::make_label(label)},
+                           {in, bytes}, out, stream);
   }
 
   /// One end's view of a message of bytes. An empty message is left out.

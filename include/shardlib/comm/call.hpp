@@ -43,6 +43,12 @@ struct Call {
   /// What the call is for. A long label keeps its end, where the number of a layer is.
   Label label{};
 
+  /// The library's own sends and receives have a label. Transports keep them apart from a user's,
+  /// which may still be on its way.
+  [[nodiscard]] bool is_users_message() const {
+    return (operation == Operation::send || operation == Operation::receive) && label[0] == '\0';
+  }
+
   static Label make_label(std::string_view text) {
     Label label{};
     text.remove_prefix(text.size() - std::min(text.size(), label.size() - 1));

@@ -172,12 +172,14 @@ struct ShardingParts {
     std::vector<FlatSlices const*> all;
     for (FlatUnit<Place> const& unit : units) unit.list(all);
     for (FlatSlices const* const slices : all) flat_shards.push_back(slices->flat_shard());
-    for (FlatSlices const* const whole : {&buffers, &averaged_buffers}) {
-      flat_shards.insert(flat_shards.end(), whole->shards().begin(), whole->shards().end());
-      all.push_back(whole);
-    }
+    all.insert(all.end(), {&buffers, &averaged_buffers});
     for (FlatSlices const* const slices : all) {
-      shards.insert(shards.end(), slices->shards().begin(), slices->shards().end());
+      for (Shard shard : slices->shards()) {
+        // The engine writes each rank's buffers.
+        shard.may_differ = slices == &buffers || slices == &averaged_buffers;
+        shards.push_back(shard);
+        if (shard.may_differ) flat_shards.push_back(shard);
+      }
       for (Parameter parameter : slices->parameters()) {
         parameter.is_used = reducer.usage().flag(parameters.size());
         parameters.push_back(parameter);

@@ -41,6 +41,8 @@ class Copier {
 
  private:
   void copy_by_engine(PlaneCopy const& plane, NativeStream stream) const;
+  /// Brings the source of a tile into the staging memory, and says how it lies there.
+  Plane download(PlaneCopy const& tile, NativeStream stream);
   void copy_through_host(PlaneCopy const& plane, Memory to, Memory from, NativeStream stream);
 
   AnyGroup group_;

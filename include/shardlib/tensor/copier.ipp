@@ -241,7 +241,8 @@ SHARDLIB_BODY void Copier::read(Piece const& piece, DType dtype, Index window,
 }
 
 SHARDLIB_BODY void Copier::copy_by_engine(PlaneCopy const& plane, NativeStream stream) const {
-  if (has_contiguous_rows(plane)) return group_.copy_rows(rows_of(plane), stream);
+  if (has_contiguous_rows(plane) && plane.from.row_stride >= plane.columns)
+    return group_.copy_rows(rows_of(plane), stream);
   for (Index row = 0; row < plane.rows; ++row) {
     auto const as_column = [&](Plane const& end) {
       return Plane{end.at(row, 0), end.dtype, end.column_stride, 1};
@@ -251,29 +252,36 @@ SHARDLIB_BODY void Copier::copy_by_engine(PlaneCopy const& plane, NativeStream s
   }
 }
 
+SHARDLIB_BODY Plane Copier::download(PlaneCopy const& tile, NativeStream stream) {
+  // The copy engine needs the order of the device's memory, and cannot repeat a value.
+  Plane const& in = tile.from;
+  Index const rows = in.row_stride == 0 ? 1 : tile.rows;
+  Index const columns = in.column_stride == 0 ? 1 : tile.columns;
+  bool const is_by_columns = columns == 1 || (rows > 1 && in.row_stride < in.column_stride);
+  Index const inner = is_by_columns ? rows : columns;
+  Index const step = is_by_columns ? in.row_stride : in.column_stride;
+  Index const pitch = is_by_columns ? in.column_stride : in.row_stride;
+  group_.synchronize(stream);
+  copy_by_engine({{staging_.data(), in.dtype, inner, 1},
+                  {in.data, in.dtype, pitch, inner == 1 ? 1 : step},
+                  rows * columns / inner,
+                  inner},
+                 stream);
+  auto const stride = [&](Index count, bool is_inner) {
+    return count == 1 ? 0 : is_inner ? 1 : inner;
+  };
+  return {staging_.data(), in.dtype, stride(rows, is_by_columns), stride(columns, !is_by_columns)};
+}
+
 SHARDLIB_BODY void Copier::copy_through_host(PlaneCopy const& plane, Memory to, Memory from,
                                              NativeStream stream) {
   constexpr Index widest = 1024;
   auto const budget = static_cast<Index>(staging_bytes_ / 2 / sizeof(std::uint64_t));
   Index const most = std::clamp<Index>(budget, 1, plane.rows * plane.columns);
   if (std::ssize(staging_) < 2 * most) staging_ = std::vector<std::uint64_t>(2 * most);
-  auto const transposed = [](PlaneCopy copy) {
-    std::swap(copy.to.row_stride, copy.to.column_stride);
-    std::swap(copy.from.row_stride, copy.from.column_stride);
-    std::swap(copy.rows, copy.columns);
-    return copy;
-  };
   for_each_tile(plane, most, plane.rows == 1 ? most : widest, [&](PlaneCopy const& tile) {
     PlaneCopy on_host = tile;
-    if (from == Memory::device) {
-      // The tile is staged in the order of the device's memory, which the copy engine needs.
-      bool const is_by_columns = tile.rows > 1 && tile.from.row_stride < tile.from.column_stride;
-      on_host.from = {staging_.data(), tile.from.dtype, is_by_columns ? 1 : tile.columns,
-                      is_by_columns ? tile.rows : 1};
-      PlaneCopy const down{on_host.from, tile.from, tile.rows, tile.columns};
-      group_.synchronize(stream);
-      copy_by_engine(is_by_columns ? transposed(down) : down, stream);
-    }
+    if (from == Memory::device) on_host.from = download(tile, stream);
     if (to == Memory::device) on_host.to = {staging_.data() + most, tile.to.dtype, tile.columns, 1};
     group_.synchronize(stream);
     copy_plane_on_host(on_host, Reuse::soon);

@@ -20,6 +20,9 @@ struct HeldSource {
   std::vector<TensorInfo const*> filled{};
   /// Those are all that the source has.
   bool is_filled = false;
+  /// The source's shards when its pieces were taken, by which a later use finds that they are
+  /// stale.
+  std::vector<Shard> shards{source.shards().begin(), source.shards().end()};
 };
 
 /// What a rank brings to one end of a `Transfer`: a source, `{several, sources}`, or `{}` for a

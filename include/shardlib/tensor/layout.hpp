@@ -5,6 +5,7 @@
 #include <shardlib/tensor/piece.hpp>
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,6 +20,7 @@ class Layout {
     Box box;
     int rank;
     bool primary = true;
+    bool may_differ = false;
   };
 
   struct Holder {
@@ -33,7 +35,9 @@ class Layout {
     /// They are in the order of their ranks.
     std::vector<Holder> holders;
     /// How many of them are primary. In a tensor that is read, that is one.
-    int primaries;
+    int primaries = 0;
+    /// If the holders' values may differ, the primary one, which alone is read.
+    std::optional<Holder> only_source{};
   };
 
   /// @pre The entries are in the order of the ranks, and within a rank in that of its pieces.

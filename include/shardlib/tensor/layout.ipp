@@ -18,18 +18,19 @@ inline std::vector<Layout::Cell> cells_of(std::span<Layout::Entry const> entries
   std::unordered_map<std::uint64_t, std::size_t> by_hash;
   std::uint32_t piece = 0;
   for (std::size_t i = 0; i < entries.size(); ++i) {
-    auto const& [box, rank, primary] = entries[i];
+    auto const& [box, rank, primary, may_differ] = entries[i];
     piece = i > 0 && entries[i - 1].rank == rank ? piece + 1 : 0;
     if (box.numel() == 0) continue;
     std::size_t at = 0;
     // Boxes whose hashes collide take the next free key.
     for (std::uint64_t key = hash_of(box.sizes, hash_of(box.offsets, 1));; ++key) {
       at = by_hash.try_emplace(key, cells.size()).first->second;
-      if (at == cells.size()) cells.push_back({box, {}, 0});
+      if (at == cells.size()) cells.push_back({box, {}});
       if (cells[at].box == box) break;
     }
     cells[at].holders.push_back({rank, piece});
     cells[at].primaries += primary ? 1 : 0;
+    if (primary && may_differ) cells[at].only_source = cells[at].holders.back();
   }
   return cells;
 }
@@ -84,7 +85,8 @@ inline std::vector<std::size_t> likely_twins(std::span<HeldTensor const> tensors
 inline bool is_cut_alike(HeldTensor const& a, HeldTensor const& b) {
   return a.shape == b.shape &&
          std::ranges::equal(a.pieces, b.pieces, [](Piece const& one, Piece const& other) {
-           return one.box == other.box && one.primary == other.primary;
+           return one.box == other.box && one.primary == other.primary &&
+                  one.may_differ == other.may_differ;
          });
 }
 
@@ -113,7 +115,7 @@ SHARDLIB_BODY std::vector<LaidOutTensor> exchange_layouts(HostChannel const& hos
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (!has_own_layout(i)) continue;
     for (Piece const& piece : tensors[i].pieces)
-      own.push_back({i, {piece.box, host.rank(), piece.primary}});
+      own.push_back({i, {piece.box, host.rank(), piece.primary, piece.may_differ}});
   }
   std::vector<std::vector<Layout::Entry>> entries(tensors.size());
   for (auto const& theirs : host.all_gather_lists(what, std::move(own))) {

@@ -24,6 +24,7 @@ struct Piece {
   /// row-major ones show part of a wider array, or a transposed one. A stride of zero repeats a
   /// value, and suits only a piece that is read.
   Shape strides = row_major_strides(box.sizes);
+  bool may_differ = false;  ///< Its replicas need not be equal, so only the primary is read.
 
   /// The part of it that lies in `other`, over the same memory. That may be empty.
   [[nodiscard]] Piece within(Box const& other) const;

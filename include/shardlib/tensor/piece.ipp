@@ -38,6 +38,7 @@ SHARDLIB_BODY std::vector<Piece> pieces_of_part(Piece const& first, Range part) 
   void* next = first.data;
   for (Box const& box : boxes_of_part(first.box, part)) {
     pieces.push_back({box, next, first.dtype, first.memory, first.primary});
+    pieces.back().may_differ = first.may_differ;
     next = advance(next, box.numel(), first.dtype);
   }
   return pieces;
@@ -52,7 +53,8 @@ SHARDLIB_BODY Piece zeros_in(Box const& box, DType dtype) {
 SHARDLIB_BODY std::vector<Piece> pieces_of(std::span<Shard const> shards) {
   std::vector<Piece> pieces;
   for (Shard const& shard : shards) {
-    Piece const first{shard.box, shard.data, shard.dtype, shard.memory, shard.primary};
+    Piece first{shard.box, shard.data, shard.dtype, shard.memory, shard.primary};
+    first.may_differ = shard.may_differ;
     for (Piece const& piece : pieces_of_part(first, shard.part)) pieces.push_back(piece);
   }
   return pieces;

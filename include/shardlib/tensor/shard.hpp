@@ -46,6 +46,9 @@ struct Shard {
   /// Its dtype is part of its meaning, as with the scales of a quantised tensor, so `cast_to`
   /// leaves it.
   bool keeps_dtype = false;
+  /// Its replicas need not be equal, as with a batch norm's statistics, so only the primary is
+  /// read.
+  bool may_differ = false;
 };
 
 /// Stands for `ShardedView`, `LocalView` or `FullView`.

@@ -48,30 +48,29 @@ class ErasedTransfer {
 /// same, overlap or be apart, and ranks may list different tensors. Replicas in the source must be
 /// equal, because any of them may be read.
 ///
-/// Move-only. On GPUs, nvcc must compile the file that makes one, with `cuda_loops.cuh`.
+/// Copies are the same transfer. On GPUs, nvcc must compile the file that makes one, with
+/// `cuda_loops.cuh`.
 template <class Place = Cpu>
 class Transfer {
  public:
-  /// Collective over `group`, which has all ranks of both ends. Their memory must stay where it is.
-  /// An error on any rank is thrown on all.
+  /// Collective over `group`, which has all ranks of both ends. An error on any rank is thrown on
+  /// all.
   /// @throws UsageError if the source lacks a name, a dtype does not convert, or the ends overlap.
   /// @throws ShapeError for a wrong shape, or unless the source holds each wanted element once.
   Transfer(Group<Place> const& group, Holdings const& from, Holdings const& to,
            MoveOptions const& options = {})
       : group_{group},
-        erased_{group, from, to, options, Place::memory == Memory::device ? launch : nullptr},
-        use_{std::make_unique<detail::LastUse<Place>>(group.stream())} {}
+        erased_{group, from, to, options, Place::memory == Memory::device ? launch : nullptr} {}
 
-  /// Collective. Copies the source's present values, in the order of `stream`. On GPUs the host
-  /// waits only if an end is in pageable memory, or converts float64.
+  /// Collective. Copies the source's present values, after the work that is on `stream`, and
+  /// returns when this rank's part is done.
   ///
-  /// Nothing is written until every rank has arrived. If a rank fails after that, the destination's
-  /// models and tensors refuse all use until they are filled again.
-  /// @throws UsageError if the destination is between a backward pass and its step.
+  /// Nothing is written until all ranks have met, and a refusal on any is thrown on all. If a
+  /// rank fails later, the destination's models and tensors refuse all use until they are filled
+  /// again.
+  /// @throws UsageError if an end is between a backward pass and its step, or has been resharded.
   void run(StreamRef<Place> stream = {}) {
     TraceSpan const span = group_.trace(Activity::communication, "transfer", {}, stream);
-    use_->order(stream);
-    Scope const used{[&] { use_->try_record(stream); }};
     erased_.run(stream.native());
   }
 
@@ -86,8 +85,6 @@ class Transfer {
 
   Group<Place> group_;
   detail::ErasedTransfer erased_;
-  /// Runs on different streams share the staging memory.
-  std::unique_ptr<detail::LastUse<Place>> use_;
 };
 
 }  // namespace shardlib

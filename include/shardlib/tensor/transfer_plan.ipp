@@ -69,7 +69,8 @@ class RouteFinder {
     Layout::Cell const& source = from_.cells()[offered];
     Layout::Cell const& destination = to_.cells()[wanted];
     Layout::Holder const& receiver = destination.holders[holder];
-    Layout::Holder const* sender = holder_on(receiver.rank, source);
+    Layout::Holder const* sender =
+        source.only_source ? &*source.only_source : holder_on(receiver.rank, source);
     std::size_t const turn = batch_ + offered + wanted * destination.holders.size() + holder;
     if (sender == nullptr) sender = &source.holders[turn % source.holders.size()];
     return {sender->rank,

@@ -34,13 +34,8 @@ class MpiTransport final : public MessageTransport, private NativeReductions {
   NativeReductions* native_reductions() override { return this; }
 
  private:
-  /// A user's messages have a tag of their own, so that they never match those of a collective, or
-  /// the library's, which have a label.
-  static int tag_of(Call const& call) {
-    bool const is_paired =
-        call.operation == Operation::send || call.operation == Operation::receive;
-    return is_paired && call.label[0] == '\0' ? 1 : 0;
-  }
+  /// A user's messages have a tag of their own, so that they never match the library's.
+  static int tag_of(Call const& call) { return call.is_users_message() ? 1 : 0; }
 
   /// Calls `visit(first byte, elements)` for each message of a transfer. An empty one has none.
   template <class Visit>

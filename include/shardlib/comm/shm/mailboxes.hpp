@@ -116,8 +116,7 @@ class Mailboxes {
     Letter* const letter = next_from(message.peer());
     if (letter == nullptr) return false;
     Call const& call = message.call;
-    if (letter->call.count != call.count || letter->call.dtype != call.dtype ||
-        letter->call.label != call.label) {
+    if (letter->call.count != call.count || letter->call.dtype != call.dtype) {
       job_.fail(
           {ErrorKind::mismatch, concat("ranks disagree: rank ", members_[message.peer()],
                                        " called ", letter->call, ", but rank ", members_[rank_],

@@ -37,11 +37,12 @@ class ShmTransport final : public Transport, private PeerMemory {
                   {job->settings().chunk_bytes, default_slot_bytes, page_bytes()}},
         job_{std::move(job)},
         members_{std::move(members)},
-        control_{share(rounds_bytes() + Mailboxes::rank_bytes() * members_.size(),
-                       {.operation = Operation::split})},
+        control_{share(rounds_bytes() + 2 * mailbox_bytes(), {.operation = Operation::split})},
         regions_{rank, size()},
         rounds_{*job_, members_, rank, control_->data(), chunk_bytes(), regions_},
-        mailboxes_{*job_, members_, rank, control_->data() + rounds_bytes(), chunk_bytes()} {
+        users_mail_{*job_, members_, rank, control_->data() + rounds_bytes(), chunk_bytes()},
+        own_mail_{*job_, members_, rank, control_->data() + rounds_bytes() + mailbox_bytes(),
+                  chunk_bytes()} {
     auto const self = static_cast<std::size_t>(rank);
     std::size_t const own_bytes = rounds_bytes() / members_.size();
     // Prefaulting writes zeros, so it skips the counter, which peers may be watching already.
@@ -78,14 +79,15 @@ class ShmTransport final : public Transport, private PeerMemory {
                 NativeStream /*stream*/) override {
     auto const* unsent = static_cast<std::byte const*>(out.data);
     auto* unfilled = static_cast<std::byte*>(in.data);
-    mailboxes_.exchange(
-        calls,
-        [&](std::byte* letter, std::size_t bytes) {
-          std::memcpy(letter, std::exchange(unsent, unsent + bytes), bytes);
-        },
-        [&](std::byte const* letter, std::size_t bytes) {
-          std::memcpy(std::exchange(unfilled, unfilled + bytes), letter, bytes);
-        });
+    (calls.named().is_users_message() ? users_mail_ : own_mail_)
+        .exchange(
+            calls,
+            [&](std::byte* letter, std::size_t bytes) {
+              std::memcpy(letter, std::exchange(unsent, unsent + bytes), bytes);
+            },
+            [&](std::byte const* letter, std::size_t bytes) {
+              std::memcpy(std::exchange(unfilled, unfilled + bytes), letter, bytes);
+            });
   }
 
   void host_all_gather(Call const& call, Outgoing in, void* out) override {
@@ -132,7 +134,7 @@ class ShmTransport final : public Transport, private PeerMemory {
   }
 
   void exchange_in_place(PairedCalls const& calls, Window pack, Window unpack) override {
-    mailboxes_.exchange(calls, pack, unpack);
+    own_mail_.exchange(calls, pack, unpack);
   }
 
   [[nodiscard]] void const* all_buffers(void const* own) const override {
@@ -142,6 +144,10 @@ class ShmTransport final : public Transport, private PeerMemory {
 
   [[nodiscard]] std::size_t rounds_bytes() const {
     return Rounds::rank_bytes(members_.size(), chunk_bytes()) * members_.size();
+  }
+
+  [[nodiscard]] std::size_t mailbox_bytes() const {
+    return Mailboxes::rank_bytes() * members_.size();
   }
 
   /// A failure here ends the job, because the other ranks are already waiting for the memory.
@@ -188,7 +194,8 @@ class ShmTransport final : public Transport, private PeerMemory {
   std::shared_ptr<Mapping> control_;
   Regions regions_;
   Rounds rounds_;
-  Mailboxes mailboxes_;
+  Mailboxes users_mail_;
+  Mailboxes own_mail_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
