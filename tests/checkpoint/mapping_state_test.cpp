@@ -162,14 +162,14 @@ TEST_CASE("counts and choices that become one must be equal") {
 
     // A transfer cannot compare them.
     Engine twin{world, {}, toy_model(2)};
-    check_throws<sl::ShapeError>(
+    check_throws<sl::UsageError>(
         [&] {
           auto const stack = [](sl::Listing& all) { all.stack("h.{i}.bias", 0, "biases"); };
           sl::Transfer const refused{
               world, sl::holdings_of(world, stacked),
               sl::holdings_of(world, sl::mapped({twin.fsdp, twin.adamw}, stack))};
         },
-        {"'adamw.updates.biases'"});
+        {"'adamw.updates.biases'", "`load_state_dict`"});
   });
 }
 

@@ -117,7 +117,13 @@ SHARDLIB_BODY ErasedTransfer::ErasedTransfer(AnyGroup const& group, Holdings con
     throw UsageError("no rank gives a transfer a destination. Give it one on some rank.");
   std::vector<HeldTensor> sources = offered.pick(wanted.names(), readable);
   std::vector<HeldTensor> destinations = wanted.pick(wanted.names(), own);
-  host.together(transfer_set_up, [&] { require_apart(sources, destinations); });
+  host.together(transfer_set_up, [&] {
+    require_apart(sources, destinations);
+    for (HeldTensor const& source : sources) {
+      if (std::ranges::count(source.pieces, true, &Piece::primary) > 1)
+        refuse_merged_counts(source);
+    }
+  });
 
   parts.from = exchange_layouts(host, std::move(sources));
   parts.to = exchange_layouts(host, std::move(destinations));

@@ -85,8 +85,6 @@ inline void require_valid_end(Holdings const& end, Memory reach, bool is_written
     claim(tensor.name);
     std::ranges::for_each(tensor.aliases, claim);
     for (Piece const& piece : tensor.pieces) require_valid_piece(tensor, piece, reach, is_written);
-    if (!is_written && std::ranges::count(tensor.pieces, true, &Piece::primary) > 1)
-      refuse_merged_counts(tensor);
     for (Box const& box : tensor.zeros)
       require_valid_piece(tensor, zeros_in(box, tensor.dtype), reach, false);
   }
