@@ -106,6 +106,7 @@ struct MergeFlags {
   std::uint64_t max_file_bytes = sl::default_max_file_bytes;
   bool overwrites = false;
   bool dequantizes = false;
+  bool keeps_values = false;
 };
 
 void merge(sl::TensorFiles const& files, MergeFlags const& flags) {
@@ -123,7 +124,8 @@ void merge(sl::TensorFiles const& files, MergeFlags const& flags) {
                              .progress = std::ref(progress),
                              .replaces_other_model = flags.overwrites,
                              .max_file_bytes = flags.max_file_bytes,
-                             .dequantize = flags.dequantizes};
+                             .dequantize = flags.dequantizes,
+                             .keeps_pytorch_values = flags.keeps_values};
     if (!flags.dtype.empty()) options.dtype = sl::parse_dtype(flags.dtype);
     left_out = sl::merge(files, flags.out, options);
   }
@@ -148,7 +150,7 @@ int run(int argc, char** argv) {
   merging->add_option("IN", in, "A folder, or one file")->required();
   merging->add_option("OUT", flags.out, "The folder to write")->required();
   merging->add_option("--dtype", flags.dtype, "Cast to float32, bfloat16, float16 or float64");
-  merging->add_option("--drop", flags.drop, "Leave out names that match, as in '*.exp_avg*'")
+  merging->add_option("--drop", flags.drop, "Leave out tensors and values, as in '*.exp_avg*'")
       ->allow_extra_args(false);
   merging->add_option("--strip-prefix", flags.strip_prefix, "Remove this from the start of names");
   merging
@@ -160,6 +162,8 @@ int run(int argc, char** argv) {
           examples::max_file_size_help)
       ->type_name("SIZE");
   merging->add_flag("--dequantize", flags.dequantizes, "Write block-scaled FP8 as plain weights");
+  merging->add_flag("--keep-values", flags.keeps_values,
+                    "Copy the numbers and strings of PyTorch's files, which may be secrets");
   merging->add_flag("--overwrite", flags.overwrites, "Replace another model in OUT");
   try {
     app.parse(argc, argv);

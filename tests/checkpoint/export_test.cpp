@@ -2,6 +2,7 @@
 #include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/merge.hpp>
+#include <shardlib/checkpoint/save.hpp>
 
 #include <cmath>
 #include <deque>
@@ -232,6 +233,121 @@ TEST_CASE_FIXTURE(ScaledExport, "a merge leaves FP8 and its scales alone, or deq
   CHECK(values_of<float>(path() / "cast", "fc.weight_scale") == std::vector{0.1F});
   check_throws<sl::FileError>([&] { sl::merge(per_tensor, path() / "x", {.dequantize = true}); },
                               {"another convention"});
+}
+
+TEST_CASE_FIXTURE(ScaledExport, "codes that are held as uint8 are written as FP8, or refused") {
+  Snapshot const before = snapshot(fp8);
+  sl::SideFiles const files = sl::read_model_files(fp8).files;
+  fs::path const out = path() / "out";
+  fs::path const saved = path() / "saved";
+  once_on_ranks(3, [&](Group& group) {
+    auto codes = sl::zeros<std::uint8_t>(group, sl::ChunkSpec{1}, {2, 5, 7}, {.name = "fc.weight"});
+    auto scales =
+        sl::zeros<float>(group, sl::ChunkSpec{2}, {2, 3, 2}, {.name = "fc.weight_scale_inv"});
+    auto bias = sl::zeros<float>(group, sl::ChunkSpec{}, {5}, {.name = "fc.bias"});
+    sl::State const state{codes, scales, bias};
+    sl::load(group, fp8, state);
+    for (bool const replaces : {false, true}) {
+      sl::export_weights(group, fp8, state,
+                         {.replaces_other_model = replaces, .max_file_bytes = 80});
+      CHECK(snapshot(fp8) == before);
+    }
+    sl::export_weights(group, out, sl::cast_to(sl::DType::bfloat16, state),
+                       {.files = files, .max_file_bytes = 80});
+    CHECK(content_of(out / series_file(1, 2)) == before.at(series_file(1, 2)));
+    sl::save(group, saved, state, {.files = files});
+
+    auto const refuses = [&](sl::State const& held, std::string const& settings,
+                             char const* cause) {
+      sl::SideFiles const beside{{"config.json", R"({"quantization_config": {)" + settings + "}}"}};
+      check_throws<sl::UsageError>([&] { sl::export_weights(group, fp8, held, {beside}); },
+                                   {"'fc.weight' is uint8", cause});
+    };
+    refuses(state, R"("quant_method": "fp8")", "do not fit");
+    refuses(state, R"("quant_method": "fp8", "fmt": "e5m2")", "'e5m2'");
+    refuses(state, R"("quant_method": "quark")", "'quark'");
+    refuses({codes, bias}, R"("quant_method": "fp8")", "no scales");
+    auto other = sl::ones<float>(group, sl::ChunkSpec{}, {1}, {.name = "fc.weight_scale"});
+    refuses({codes, other}, R"("quant_method": "compressed-tensors")", "another convention");
+  });
+  CHECK(snapshot(fp8) == before);
+  sl::merge(sl::TensorFiles{saved}, out, {.max_file_bytes = 80});
+  CHECK(snapshot(out) == before);
+  check_throws<sl::FileError>([&] { sl::merge(sl::TensorFiles{saved}, out, {.dequantize = true}); },
+                              {"would remain", "dequantize the result"});
+}
+
+TEST_CASE_FIXTURE(ScaledExport, "held codes get a config, and held exponents their dtype") {
+  once_on_ranks(1, [&](Group& group) {
+    auto codes = sl::full<std::uint8_t>(group, sl::ChunkSpec{}, {1, 1}, 0x38, {.name = "w"});
+    auto const exported = [&](auto scale, char const* config_text) {
+      auto scales =
+          sl::full<decltype(scale)>(group, sl::ChunkSpec{}, {1, 1}, scale, {.name = "w_scale_inv"});
+      sl::export_weights(group, fp8, {codes, scales},
+                         {.files = {{"config.json", config_text}}, .replaces_other_model = true});
+      CHECK(values_of<float>(fp8, "w") == std::vector{4.0F});
+      return std::string{sl::TensorFiles{fp8}.at("w_scale_inv").format_dtype};
+    };
+    CHECK(exported(4.0F, "{}") == "F32");
+    check_message(content_of(fp8 / "config.json"), {"e4m3", "128"});
+    std::uint8_t const four = 129;
+    CHECK(exported(four, R"({"quantization_config": {"quant_method": "mxfp8"}})") == "U8");
+    CHECK(exported(four, R"({"quantization_config": {"scale_fmt": "ue8m0"}})") == "F8_E8M0");
+    check_throws<sl::UsageError>([&] { exported(four, "{}"); }, {"ue8m0"});
+  });
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "a merge does not call a model plain while some of it is not") {
+  auto const refuses = [&](std::vector<Item> const& items, std::string const& method,
+                           char const* cause) {
+    put(path() / "in" / weights_file, file_with(items));
+    put(path() / "in/config.json",
+        R"({"quantization_config": {"quant_method": ")" + method + R"("}})");
+    check_throws<sl::FileError>(
+        [&] { sl::merge(sl::TensorFiles{path() / "in"}, path() / "out", {.dequantize = true}); },
+        {"cannot dequantize", cause});
+    CHECK_FALSE(fs::exists(path() / "out"));
+  };
+  Item const scales{"fc.weight_scale_inv", "F32", "[1,1]", raw<float>({2})};
+  refuses({scales, {"fc.weight", "U8", "[1,1]", "8"}}, "fp8", "would remain");
+  refuses({{"fc.weight", "I8", "[1,1]", "8"}}, "fp8", "'fc.weight' would remain");
+  refuses({scales}, "fp8", "'fc.weight_scale_inv' would remain");
+  refuses({scales, scalar("fc.input_scale", 1), {"fc.weight", "F8_E4M3", "[1,1]", "8"}}, "fp8",
+          "'fc.input_scale' would remain");
+  refuses({{"fc.qweight", "I32", "[1]", "abcd"}}, "gptq", "'gptq'");
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "a merge renames and drops values as it does tensors") {
+  int number = 7;
+  once_on_ranks(1, [&](Group& group) {
+    auto tensor = sl::ones<float>(group, sl::ChunkSpec{}, {1});
+    sl::save(group, path() / "in",
+             {tensor, sl::value("run.step", number), sl::value("run.format", number),
+              sl::value("secret", number)});
+  });
+  sl::TensorFiles const files{path() / "in"};
+  auto const rename = [](std::string const& name) -> std::optional<std::string> {
+    if (name == "secret") return std::nullopt;
+    return name.substr(name.find('.') + 1);
+  };
+  CHECK(sl::merge(files, path() / "out", {rename}) == std::vector<std::string>{"run.format"});
+  CHECK(sl::TensorFiles{path() / "out"}.values() == sl::Values{{"step", "7"}});
+  auto const to_one_name = [](std::string const& name) { return name.substr(0, 3); };
+  check_throws<sl::UsageError>([&] { sl::merge(files, path() / "out", {to_one_name}); },
+                               {"two values", "'run'"});
+}
+
+TEST_CASE_FIXTURE(ScaledExport, "nothing is written over a distributed checkpoint of PyTorch's") {
+  fs::path const theirs = put(path() / "theirs/.metadata", "pickle").parent_path();
+  Snapshot const before = snapshot(theirs);
+  check_throws<sl::FileError>(
+      [&] { sl::merge(sl::TensorFiles{fp8}, theirs, {.replaces_other_model = true}); },
+      {"is a checkpoint", ".metadata"});
+  once_on_ranks(2, [&](Group& group) {
+    check_throws<sl::FileError>([&] { write(group, theirs, {}); }, {"is a checkpoint"});
+    check_throws<sl::FileError>([&] { sl::check_export_folder(group, theirs); }, {".metadata"});
+  });
+  CHECK(snapshot(theirs) == before);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import GPT2LMHeadModel
 
@@ -40,6 +41,22 @@ def check_split(folder: Path, weights: dict[str, torch.Tensor], limit: int) -> N
     assert found == split.filename_to_tensors.keys(), found
 
 
+def check_values_stay_private(folder: Path) -> None:
+    saved, out = folder / "run.pt", folder / "public"
+    torch.save({"w": torch.ones(2), "config": {"key": "secret"}, "run": {"step": 3}}, saved)
+
+    def merge(*flags: str) -> tuple[str, dict[str, str]]:
+        command = [str(PROGRAMS / "shardlib-ckpt"), "merge", str(saved), str(out), *flags]
+        printed = subprocess.check_output(command, text=True)
+        with safe_open(out / "model.safetensors", "pt") as merged:
+            return printed, merged.metadata()
+
+    printed, metadata = merge()
+    assert metadata == {"format": "pt"} and "left out config.key" in printed, printed
+    _, metadata = merge("--keep-values", "--drop", "config.*", "--strip-prefix", "run.")
+    assert metadata == {"format": "pt", "step": "3"}, metadata
+
+
 def main(folder: Path) -> None:
     flags = (*TRAINING.split(), "--text", __file__)
     one, many, merged = folder / "one", folder / "many", folder / "merged"
@@ -62,8 +79,16 @@ def main(folder: Path) -> None:
     torch.save(model.state_dict(), old / "pytorch_model.bin")
     run("shardlib-ckpt", "merge", old, converted, "--max-file-size", "50KB")
     check_opens(converted, weights)
-    run("train_gpt", "--init", old, "--text", __file__, "--seq", 7, "--steps", 0, "--export", many)
+    from_old = ("--init", old, "--text", __file__, "--seq", 7, "--steps", 0, "--export")
+    run("train_gpt", *from_old, many)
     check_opens(many, weights)
+    command = [str(word) for word in (PROGRAMS / "train_gpt", *from_old, old)]
+    refused = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert refused.returncode == 1 and "deletes only if asked" in refused.stderr, refused.stderr
+    run("train_gpt", *from_old, old, "--overwrite")
+    check_opens(old, weights)
+    assert not list(old.glob("*.bin"))
+    check_values_stay_private(folder)
     print("transformers opens exports and merges of several files")
 
 

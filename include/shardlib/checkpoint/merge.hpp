@@ -11,7 +11,7 @@ namespace shardlib {
 
 /// By default, `merge` keeps every name and dtype.
 struct MergeOptions {
-  Rename rename{};  ///< Maps a tensor's stored name to the written one.
+  Rename rename{};  ///< Maps the stored name of a tensor or a value to the written one.
   /// What F32, BF16, F16 and F64 tensors are written in, but for the scales of FP8 weights and the
   /// library's own scores, counts and scales. By default each keeps its own.
   std::optional<DType> dtype{};
@@ -24,13 +24,16 @@ struct MergeOptions {
   std::uint64_t max_file_bytes = default_max_file_bytes;
   /// Write block-scaled FP8 as plain weights, with a config that says so. They are in `dtype`, or
   /// else the one that the config states, or else bfloat16.
+  /// It is an error if a quantised tensor or its scales would remain.
   bool dequantize = false;
+  /// Copy the values of PyTorch's files too. By default they are left out, as they may be secrets.
+  bool keeps_pytorch_values = false;
 };
 
 /// Writes whole tensors as a plain Hugging Face folder, with what `read_model_files` finds beside
 /// them. Values go in the first file's metadata. It needs no ranks.
-/// @returns The names in their folder that were left out, and those of any values that metadata
-/// cannot hold.
+/// @returns The names in their folder that were left out, and those of the values that were,
+/// unless `rename` dropped them.
 /// @throws FileError, which leaves `folder` as it was.
 std::vector<std::string> merge(TensorFiles const& files, std::filesystem::path const& folder,
                                MergeOptions const& options = {});

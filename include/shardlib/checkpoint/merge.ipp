@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/disk/file_reader.hpp>
 #include <shardlib/checkpoint/disk/weight_writer.hpp>
+#include <shardlib/checkpoint/format/held_codes.hpp>
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/format/scaled_tiles.hpp>
 #include <shardlib/checkpoint/format/scaling_config.hpp>
@@ -33,7 +34,7 @@ inline bool is_exact_number(StoredTensor const& tensor) {
 /// Whether the tensor scales an FP8 weight, by any convention: NAME.weight_scale_inv,
 /// NAME.weight_scale and NAME.input_scale all do.
 inline bool is_fp8_scale(StoredTensor const& tensor, TensorFiles const& files) {
-  if (codes_of(tensor.name, files.tensors()) != nullptr) return true;
+  if (tensor.name.ends_with(scales_suffix)) return true;
   std::size_t const last = tensor.name.rfind('.') + 1;
   StoredTensor const* const weight = files.find(tensor.name.substr(0, last) + "weight");
   return weight != nullptr && weight->format_dtype.starts_with("F8_") &&
@@ -65,15 +66,22 @@ inline void require_other_folder(TensorIndex const& index, Path const& folder) {
                    " could overwrite what is merged. Give another folder.");
 }
 
+/// The tensor whose scales these are, or null. In a checkpoint it is stored as plain bytes.
+inline StoredTensor const* scaled_by(std::string_view name, TensorFiles const& files) {
+  if (!name.ends_with(scales_suffix)) return nullptr;
+  StoredTensor const* const codes = files.find(name.substr(0, name.size() - scales_suffix.size()));
+  return codes != nullptr && codes->dtype == DType::uint8 ? codes : nullptr;
+}
+
 /// What a merge writes of a tensor, if anything. Floats of 8 bits or fewer become `plain`, if set.
 inline std::optional<HeaderEntry> merged_entry(StoredTensor const& tensor, TensorFiles const& files,
                                                MergeOptions const& options,
                                                std::optional<DType> plain) {
   std::optional<std::string> name = merged_name(tensor.name, options.rename);
   if (!name) return std::nullopt;
-  if (StoredTensor const* const codes = codes_of(tensor.name, files.tensors())) {
+  if (StoredTensor const* const codes = scaled_by(tensor.name, files)) {
     std::optional<std::string> const owner = merged_name(codes->name, options.rename);
-    if (plain || !owner) return std::nullopt;
+    if (!owner || (plain && dequantizes(*codes, *plain))) return std::nullopt;
     name = concat(*owner, scales_suffix);
   }
   if (plain && matches_any(tensor.format_dtype, "F8_* F6_* F4"))
@@ -86,14 +94,58 @@ inline std::optional<HeaderEntry> merged_entry(StoredTensor const& tensor, Tenso
   return entry;
 }
 
-/// A file of PyTorch's may have values under names that safetensors metadata reserves.
-inline Values merged_values(TensorFiles const& files) {
-  return notes_in({{}, {files.values().begin(), files.values().end()}});
+struct MergedValues {
+  Values written;
+  /// The stored names of the others, but for those that `rename` drops.
+  std::vector<std::string> left_out;
+};
+
+inline MergedValues merged_values(TensorFiles const& files, MergeOptions const& options) {
+  // A pickle holds whatever its program had at hand, such as keys and paths.
+  bool const keeps = options.keeps_pytorch_values || !tensor_index_of(files).is_from_pytorch();
+  MergedValues values;
+  for (auto const& [stored, text] : files.values()) {
+    std::optional<std::string> const name = merged_name(stored, options.rename);
+    if (!name) continue;
+    if (!keeps || is_reserved_key(*name)) {
+      values.left_out.push_back(stored);
+    } else if (!values.written.emplace(*name, text).second) {
+      throw UsageError("two values would be written as ", quote(*name), ". Rename or drop one.");
+    }
+  }
+  return values;
 }
 
-/// Throws for whatever could not be read, but for damaged values.
-inline WeightPlan plan_merge(TensorFiles const& files, FileReader& reader, SideFiles const& beside,
-                             MergeOptions const& options) {
+/// Throws unless a config of plain weights would be true of what is written.
+inline void require_dequantized(TensorFiles const& files, WeightPlan const& plan,
+                                std::string_view config) {
+  auto const refusal = [&](std::string const& cause) {
+    return FileError("cannot dequantize ", quote_path(files.path()), ": ", cause);
+  };
+  if (Quantization const stated = quantization_of(config); !stated.is_understood()) {
+    throw refusal(concat("its quant_method is ", quote(stated.method),
+                         ", and only block-scaled FP8 is understood. Merge it as it is."));
+  }
+  std::vector<HeaderEntry> const written = plan.headers();
+  if (HeaderEntry const* const left = find_quantized(written)) {
+    throw refusal(concat(quote(left->name), " would remain, since only weights that are stored as ",
+                         codes_dtype, " are converted. ",
+                         files.saving_ranks() > 0
+                             ? "A checkpoint has FP8 as uint8, so merge it as it is, and "
+                               "dequantize the result."
+                             : "Drop that tensor, or merge the model as it is."));
+  }
+  for (StreamedFile const& file : plan.streamed()) {
+    for (StreamedTensor const& tensor : file) {
+      if (StoredTensor const& stored = files.tensors()[tensor.source]; is_fp8_scale(stored, files))
+        throw refusal(concat("the scales ", quote(stored.name), " would remain. Drop them."));
+    }
+  }
+}
+
+/// Throws for whatever could not be read, but for damaged values. It makes the config agree.
+inline WeightPlan plan_merge(TensorFiles const& files, FileReader& reader, SideFiles& beside,
+                             Values const& values, MergeOptions const& options) {
   std::optional<DType> plain;
   if (options.dequantize)
     plain = options.dtype ? options.dtype : dtype_in_config(beside).value_or(DType::bfloat16);
@@ -106,7 +158,16 @@ inline WeightPlan plan_merge(TensorFiles const& files, FileReader& reader, SideF
     reader.check(tensor, std::vector{Box::whole(tensor.shape)}, dtype);
     entries.push_back({std::move(*entry), {i, tensor.shape, dtype}});
   }
-  return {std::move(entries), merged_values(files), options.max_file_bytes};
+  std::string const config = beside.contains(config_name) ? beside[config_name] : "";
+  // The files of other programs state their own dtypes.
+  std::optional<Shape> const tile =
+      files.saving_ranks() > 0 ? label_held_codes(entries, config) : std::nullopt;
+  WeightPlan plan{std::move(entries), values, options.max_file_bytes, tile};
+  if (plain) require_dequantized(files, plan, config);
+  if ((plain || tile) && beside.contains(config_name))
+    beside[config_name] = with_scaling_of(config, plan);
+  if (options.dtype) state_dtype_in_config(beside, *options.dtype);
+  return plan;
 }
 
 inline void write_merged(TensorFiles const& files, FileReader& reader, WeightPlan const& plan,
@@ -143,11 +204,9 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   index.check_files();
   ModelFiles beside = detail::model_files_of(index);
   detail::FileReader reader{index, options.staging_bytes / 2};
-  detail::WeightPlan const plan = detail::plan_merge(files, reader, beside.files, options);
-  if (options.dtype) detail::state_dtype_in_config(beside.files, *options.dtype);
-  if (auto const config = beside.files.find(detail::config_name);
-      options.dequantize && config != beside.files.end())
-    config->second = detail::without_scaling(config->second);
+  detail::MergedValues const values = detail::merged_values(files, options);
+  detail::WeightPlan const plan =
+      detail::plan_merge(files, reader, beside.files, values.written, options);
   beside.files.merge(beside.nested_files);
 
   detail::ExportFolder staging{folder};
@@ -158,10 +217,7 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   staging.commit();
   for (std::size_t i = 0; i < index.files().size(); ++i)
     std::erase(beside.left_out, index.files().path(i).filename().string());
-  Values const written = detail::merged_values(files);
-  for (auto const& value : files.values()) {
-    if (!written.contains(value.first)) beside.left_out.push_back(value.first);
-  }
+  beside.left_out.insert(beside.left_out.end(), values.left_out.begin(), values.left_out.end());
   return beside.left_out;
 }
 

@@ -15,6 +15,7 @@
 #include <shardlib/checkpoint/disk/weight_writer.ipp>
 #include <shardlib/checkpoint/format/checksum.ipp>
 #include <shardlib/checkpoint/format/file_names.ipp>
+#include <shardlib/checkpoint/format/held_codes.ipp>
 #include <shardlib/checkpoint/format/layout_rule.ipp>
 #include <shardlib/checkpoint/format/manifest.ipp>
 #include <shardlib/checkpoint/format/safetensors_format.ipp>

@@ -24,6 +24,11 @@ SHARDLIB_BODY Path ExportFolder::checked(Path const& folder) {
   revalidate(folder);
   if (is_checkpoint(folder))
     throw FileError(quote_path(folder), " is a checkpoint. Export to a folder of its own.");
+  // Readers prefer safetensors, which would hide it.
+  if (std::error_code ignored; is_regular_file(folder / distributed_metadata_name, ignored)) {
+    throw FileError(quote_path(folder), " is a checkpoint of torch.distributed.checkpoint, since ",
+                    "it has a ", distributed_metadata_name, ". Export to a folder of its own.");
+  }
   require_no_folder(folder / index_name);
   return folder;
 }

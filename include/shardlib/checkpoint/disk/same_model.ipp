@@ -160,7 +160,10 @@ SHARDLIB_BODY std::optional<std::string> find_other_model(Path const& folder,
   bool const has_weights = has_file(weights_name) || has_file(index_name);
   if (auto found = find_other_weights(folder, weights)) return found;
   for (std::string const& name : list_folder(folder)) {
-    if (!has_weights && is_other_weights(name)) return concat("holds the weights ", quote(name));
+    if (!has_weights && is_other_weights(name)) {
+      return concat("holds the weights ", quote(name),
+                    ", which an export does not update, and deletes only if asked");
+    }
   }
   for (auto const& [name, content] : files) {
     if (!has_file(name)) continue;

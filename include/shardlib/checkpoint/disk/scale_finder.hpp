@@ -20,7 +20,7 @@ class ScaleFinder {
 
   /// `tile` applies if the config states none. Without either, it is 128 by 128.
   ScaleFinder(TensorIndex const& index, std::optional<Shape> const& tile)
-      : index_{&index}, default_tile_{tile.value_or(Shape{128, 128})} {}
+      : index_{&index}, default_tile_{tile.value_or(usual_tile())} {}
 
   /// @pre The codes are E4M3.
   /// @throws FileError, which names `wanted`, unless they have scales that are understood.

@@ -17,6 +17,8 @@ namespace shardlib::detail {
 
 inline constexpr std::string_view codes_dtype = "F8_E4M3";
 inline constexpr std::string_view scales_suffix = "_scale_inv";
+/// The tile of a model that states none.
+inline Shape usual_tile() { return {128, 128}; }
 
 /// Whether reading the tensor as `wanted` applies scales, in place of giving its bits.
 bool dequantizes(StoredTensor const& tensor, DType wanted);

@@ -11,6 +11,21 @@
 
 namespace shardlib::detail {
 
+inline constexpr std::string_view own_config = "the model's config.json";
+
+/// How a config says that its model is quantised, by any method. What it does not say is empty.
+struct Quantization {
+  bool is_present = false;
+  std::string method{};
+  std::string format{};
+
+  [[nodiscard]] bool claims_block_scaling() const { return method == "fp8" || method == "mxfp8"; }
+  [[nodiscard]] bool is_understood() const { return method.empty() || claims_block_scaling(); }
+};
+
+/// An export takes any bytes as its config, so only one that mentions the subject has to parse.
+Quantization quantization_of(std::string_view config);
+
 struct ScalingConfig {
   /// It is empty if the config states none.
   std::optional<Shape> tile{};

@@ -12,7 +12,6 @@
 namespace shardlib::detail {
 
 inline constexpr char const* quantization_key = "quantization_config";
-inline constexpr std::string_view own_config = "the model's config.json";
 inline constexpr Index longest_tile_side = Index{1} << 31;
 
 inline Json parse_model_config(std::string_view config, std::string_view subject) {
@@ -40,9 +39,18 @@ inline void erase_quantization(Json& root) {
   if (member_of(root, "text_config").is_object()) root["text_config"].erase(quantization_key);
 }
 
-inline bool claims_block_scaling(Json const& quantization) {
-  Json const& method = member_of(quantization, "quant_method");
-  return method == "fp8" || method == "mxfp8";
+inline Quantization summary_of(Json const& quantization) {
+  auto const text_of = [&](char const* key) {
+    Json const& value = member_of(quantization, key);
+    return value.is_string() ? value.get<std::string>() : std::string{};
+  };
+  return {!quantization.is_null(), text_of("quant_method"), text_of("fmt")};
+}
+
+SHARDLIB_BODY Quantization quantization_of(std::string_view config) {
+  if (config.find(quantization_key) == config.npos) return {};
+  Json const root = parse_model_config(config, own_config);
+  return summary_of(quantization_in(root));
 }
 
 SHARDLIB_BODY bool is_tile(Shape const& tile) {
@@ -60,7 +68,7 @@ SHARDLIB_BODY ScalingConfig parse_scaling_config(std::string_view config,
                     " that is not an object. Mend or replace the file.");
   }
   Json const& method = member_of(quantization, "quant_method");
-  if (!method.is_null() && !claims_block_scaling(quantization)) {
+  if (!method.is_null() && !summary_of(quantization).claims_block_scaling()) {
     throw FileError(subject, " has the quant_method ", shown(method),
                     R"(, and only "fp8" and "mxfp8" are understood. Read the weights as uint8, )",
                     "and apply the scales yourself.");
@@ -129,11 +137,8 @@ SHARDLIB_BODY std::string with_scaling(std::string_view config,
 }
 
 SHARDLIB_BODY std::string without_scaling(std::string_view config) {
-  // An export takes any bytes as its config, so only one that may need the edit has to parse.
-  if (config.find(quantization_key) == config.npos || config.find("fp8\"") == config.npos)
-    return std::string{config};
+  if (!quantization_of(config).claims_block_scaling()) return std::string{config};
   Json root = parse_model_config(config, own_config);
-  if (!claims_block_scaling(quantization_in(root))) return std::string{config};
   erase_quantization(root);
   return root.dump(2) + '\n';
 }

@@ -50,6 +50,9 @@ SafetensorsHeader plain_header(Values const& values);
 /// The pieces of a file, sorted by name. `file` is its quoted path, for errors.
 std::vector<StoredPiece> pieces_in(std::string_view file, SafetensorsHeader header);
 
+/// Whether safetensors metadata has its own use for the name.
+bool is_reserved_key(std::string_view key);
+
 }  // namespace shardlib::detail
 
 #ifndef SHARDLIB_COMPILED

@@ -43,7 +43,7 @@ SHARDLIB_BODY SafetensorsHeader shard_header(std::span<StoredPiece const> pieces
   return header;
 }
 
-inline bool is_reserved_key(std::string_view key) {
+SHARDLIB_BODY bool is_reserved_key(std::string_view key) {
   return key == "format" || key.starts_with("DCP_") || key.starts_with(checksum_prefix);
 }
 

@@ -37,7 +37,7 @@ struct WeightPlan {
   WeightPlan() = default;
 
   /// Fills files in the order of the names, as transformers does in the order of a model. `values`
-  /// go in the first. `scaled_tile` is that of the entries whose form needs one.
+  /// go in the first. `scaled_tile` is for the config, and the entries whose form needs one.
   /// @throws UsageError for a limit of zero, or a name that cannot be written.
   WeightPlan(std::vector<WeightEntry> entries, Values const& values, std::uint64_t max_file_bytes,
              std::optional<Shape> const& scaled_tile = {});

@@ -35,6 +35,10 @@ struct ExportFiles {
 /// A config.json that says how an export's weights are scaled, or that they are not.
 std::string with_scaling_of(std::string const& config, WeightPlan const& weights);
 
+/// The folder's config.json if it is this model's, and otherwise "{}".
+std::string config_that_stays(Path const& folder, WeightPlan const& weights,
+                              ExportFiles const& beside);
+
 /// Throws unless the folder holds no model, or an earlier export of this one.
 void require_same_model(Path const& folder, WeightPlan const& weights, ExportFiles const& beside);
 

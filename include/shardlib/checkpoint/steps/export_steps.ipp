@@ -2,7 +2,7 @@
 
 #include <shardlib/checkpoint/disk/model_folder.hpp>
 #include <shardlib/checkpoint/disk/same_model.hpp>
-#include <shardlib/checkpoint/format/scaled_tiles.hpp>
+#include <shardlib/checkpoint/format/held_codes.hpp>
 #include <shardlib/checkpoint/format/scaling_config.hpp>
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
@@ -47,10 +47,7 @@ SHARDLIB_BODY void run_export(HostChannel const& host, Path const& path, ExportS
 SHARDLIB_BODY std::string with_scaling_of(std::string const& config, WeightPlan const& weights) {
   std::vector<HeaderEntry> const tensors = weights.headers();
   if (weights.tile) return with_scaling(config, tensors, *weights.tile);
-  auto const is_scales = [](HeaderEntry const& entry) {
-    return entry.name.ends_with(scales_suffix);
-  };
-  return std::ranges::any_of(tensors, is_scales) ? config : without_scaling(config);
+  return find_quantized(tensors) != nullptr ? config : without_scaling(config);
 }
 
 SHARDLIB_BODY void require_same_model(Path const& folder, WeightPlan const& weights,
@@ -75,14 +72,24 @@ inline std::optional<DType> main_dtype(WeightPlan const& weights) {
   return largest == nullptr ? std::nullopt : largest->dtype;
 }
 
+inline std::string config_in(Path const& folder) {
+  std::error_code ignored;
+  if (!is_regular_file(folder / config_name, ignored)) return "{}";
+  File const file = File::open(folder / config_name);
+  return file.read_text(0, file.size());
+}
+
+SHARDLIB_BODY std::string config_that_stays(Path const& folder, WeightPlan const& weights,
+                                            ExportFiles const& beside) {
+  bool const stays =
+      is_present(folder) && !find_other_model(folder, weights, beside.files, beside.is_complete);
+  return stays ? config_in(folder) : "{}";
+}
+
 /// The config.json of weights that bring none, if it must be written. The folder's own may be
 /// untrue of them, and nothing else records a tile.
 inline SideFiles corrected_config(Path const& folder, WeightPlan const& weights, bool keeps_own) {
-  SideFiles old{{config_name, "{}"}};
-  if (std::error_code ignored; keeps_own && is_regular_file(folder / config_name, ignored)) {
-    File const file = File::open(folder / config_name);
-    old[config_name] = file.read_text(0, file.size());
-  }
+  SideFiles old{{config_name, keeps_own ? config_in(folder) : "{}"}};
   SideFiles config{{config_name, with_scaling_of(old[config_name], weights)}};
   if (auto const dtype = main_dtype(weights); dtype && is_floating(*dtype))
     state_dtype_in_config(config, *dtype);
