@@ -1,5 +1,6 @@
 // What PyTorch itself writes is tested by tests/examples/read_pytorch_files.py.
 
+#include <shardlib/checkpoint/merge.hpp>
 #include <shardlib/checkpoint/pytorch_run.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/checkpoint/torch/unpickle.hpp>
@@ -25,6 +26,10 @@ std::string repeated(std::string_view text, std::size_t times) {
   std::string all;
   for (std::size_t i = 0; i < times; ++i) all += text;
   return all;
+}
+
+bool mentions(std::string const& message, std::string_view part) {
+  return message.find(part) != std::string::npos;
 }
 
 void check_bad_pickle(std::string const& pickle, std::string_view cause) {
@@ -154,23 +159,74 @@ TEST_CASE_FIXTURE(TorchFiles, "ranks check the CRC of a storage that they share 
   }
 }
 
-/// A run whose tensors "tied" and "late" hold 0 and 1, with the moments 2 and 3, and 4 and 5. The
-/// first is also called "w", and has taken 5 steps.
-std::string saved_run(sl::Index steps_of_late) {
+TEST_CASE_FIXTURE(TorchFiles, "NumPy's plain scalars are values, and the others are passed over") {
   using namespace py;
+  CHECK(open(numpy_scalar("f8", bytes(raw<double>({0.01})), "core")).values().at("data") == "0.01");
+  CHECK(open(numpy_scalar("i2", latin1("\xc3\xbe\xc3\xbf"))).values().at("data") == "-2");
+  for (std::string const& other :
+       {numpy_scalar("i2", bytes("1")), numpy_scalar("i2", bytes("123")),
+        numpy_scalar("f1", bytes("1")), numpy_scalar("i2", bytes("12"), "core", ">"),
+        numpy_scalar("c8", bytes("12345678")), numpy_scalar("u1", latin1("\xc3")),
+        numpy_scalar("u1", latin1("\xc4\x80"))})
+    CHECK(open(other).passed_over().contains("data"));
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "an object with tensors inside is left out only when that is asked") {
+  using namespace py;
+  using namespace std::string_literals;
+  std::string const pair = tensor(0, {2}, {1});
+  refuses(instance("Module", pair), "(any.Module) with tensors inside");
+  // The second object reaches its tensor only through what the search of the first has met.
+  sl::TensorFiles const files = open(
+      dictionary(concat(text("data"), pair, text("a"), instance("Loss", tuple(pair) + "q\0"s),
+                        text("b"), instance("Other", "h\0"s), text("c"), instance("Plain", "N"))));
+  CHECK(files.passed_over() == sl::Values{{"a", "any.Loss, with tensors inside"},
+                                          {"b", "any.Other, with tensors inside"},
+                                          {"c", "any.Plain"}});
+  auto const only_data = [](std::string const& stored) {
+    return stored == "data" ? std::optional{stored} : std::nullopt;
+  };
+  sl::launch(2, [&](sl::Group<>& world) {
+    auto data = sl::zeros<float>(world, sl::ChunkSpec{0}, {2}, {.name = "data"});
+    check_throws<sl::FileError>([&] { sl::load(world, files, data); },
+                                {"unexpected 'a', 'b'", "any.Other", "state_dict()", "`drop`"});
+    CHECK(sl::load(world, files, data, {.strict = false}).unexpected == std::vector{"a"s, "b"s});
+    sl::load(world, files, data, {.rename = only_data});
+    sl::load(world, files, data, {.drop = [](auto const& entry) { return entry != "data"; }});
+    CHECK(data.local_shards()[0].view[0] == static_cast<float>(world.rank()));
+  });
+  check_throws<sl::FileError>([&] { sl::merge(files, path() / "out"); }, {"'a'", "--drop"});
+  CHECK(!fs::exists(path() / "out"));
+  sl::merge(files, path() / "out", {.rename = only_data});
+  CHECK(sl::TensorFiles{path() / "out"}.tensors().size() == 1);
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "the search for tensors inside shared objects is bounded") {
+  using namespace std::string_literals;
+  std::string const shared = py::tuple(repeated("N", 100'000) + py::tensor(0, {2}, {1})) + "q\0"s;
+  refuses(py::tuple(py::instance("A", shared) + repeated(py::instance("A", "h\0"s), 1000)),
+          "past the limit");
+}
+
+/// A run whose tensors "tied" and "late" hold 0 and 1, with the moments 2 and 3, and 4 and 5. The
+/// first is also called "w", and has taken 5 steps. `settings` are added to its group.
+std::string saved_run(sl::Index steps_of_late, std::string const& settings = {},
+                      bool is_numbered = false) {
+  using namespace py;
+  std::string const tied = is_numbered ? integer(0) : text("tied");
+  std::string const late = is_numbered ? integer(1) : text("late");
   std::string const pair = tensor(0, {2}, {1});
   auto const moments = [&](std::string const& step) {
     return dictionary(concat(text("step"), step, text("exp_avg"), tensor(2, {2}, {1}),
                              text("exp_avg_sq"), tensor(4, {2}, {1})));
   };
-  std::string const group = concat(text("params"), tuple(text("tied") + text("late")), text("lr"),
-                                   integer(1), text("betas"), integers({0, 0}), text("eps"),
-                                   integer(1), text("weight_decay"), integer(0));
-  std::string const optim =
-      concat(text("state"),
-             dictionary(concat(text("tied"), moments(tensor(5, {}, {})), text("late"),
-                               moments(integer(steps_of_late)))),
-             text("param_groups"), tuple(dictionary(group)));
+  std::string const group =
+      concat(text("params"), tuple(tied + late), text("lr"), integer(1), text("betas"),
+             integers({0, 0}), text("eps"), integer(1), text("weight_decay"), integer(0), settings);
+  std::string const optim = concat(
+      text("state"),
+      dictionary(concat(tied, moments(tensor(5, {}, {})), late, moments(integer(steps_of_late)))),
+      text("param_groups"), tuple(dictionary(group)));
   return dictionary(concat(
       text("model"), dictionary(concat(text("w"), pair, text("tied"), pair, text("late"), pair)),
       text("optim"), dictionary(optim), text("other"), pair));
@@ -228,6 +284,61 @@ TEST_CASE_FIXTURE(TorchFiles, "a fused tensor resumes from parts that have taken
     auto const moments = after.tensors.at("fused.exp_avg").view<float>();
     CHECK(std::vector<float>{moments.data(), moments.data() + 4} == std::vector<float>{2, 3, 2, 3});
   });
+}
+
+/// Gives a quarter of the base rate at one step, and all of it at the others.
+struct DipAt {
+  sl::Index step;
+  double operator()(double base, sl::Index now) const { return now == step ? base / 4 : base; }
+};
+
+/// Returns the count of updates that "late" has after a resume, or else the error.
+std::string resume(sl::TensorFiles const& files, double lr, DipAt schedule,
+                   sl::PyTorchRunOptions const& options = {}) try {
+  sl::Index count = 0;
+  sl::launch(2, [&](sl::Group<>& world) {
+    sl::Model model;
+    model.tie("tied", model.add("w", {2}, sl::init::Zeros{}));
+    model.add("late", {2}, sl::init::Zeros{});
+    sl::FullySharded fsdp{world, model, sl::wrap::None{}};
+    sl::AdamW adamw{
+        fsdp, {.lr = lr, .beta1 = 0, .beta2 = 0, .eps = 1, .weight_decay = 0}, schedule};
+    sl::resume_from_pytorch(world, files, {fsdp, adamw}, options);
+    sl::StateDict after = sl::state_dict(world, sl::FullView{adamw});
+    CHECK(after.tensors.at("late.exp_avg_sq").view<float>()[1] == 5);
+    if (world.rank() == 0) count = after.tensors.at("adamw.updates.late").view<sl::Index>()[0];
+  });
+  return concat(count);
+} catch (sl::FileError const& error) {
+  return error.what();
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "a resume compares the saved rate with the schedule at that step") {
+  for (std::string const& scheduler : {py::text("initial_lr") + py::integer(4), std::string{}}) {
+    sl::TensorFiles const files = open(saved_run(2, scheduler));
+    for (sl::Index const step : {4, 5}) CHECK(resume(files, 4, {step}) == "2");
+    for (sl::Index const step : {2, 3, 6})
+      CHECK(mentions(resume(files, 4, {step}), "lr 1 after 5 steps, but this AdamW has 4"));
+    CHECK(resume(files, 4, {6}, {.may_differ = {"lr"}}) == "2");
+    CHECK((resume(files, 1, {9}) == "2") == scheduler.empty());
+  }
+}
+
+TEST_CASE_FIXTURE(TorchFiles, "a resume takes the names of numbered parameters") {
+  auto const with = [&](std::string const& settings, std::vector<std::string> const& names) {
+    return resume(open(saved_run(2, settings, true)), 1, {9}, {.parameters = names});
+  };
+  CHECK(with("", {"w", "late"}) == "2");
+  CHECK(with("", {"late", "tied"}) == "5");
+  std::string const named = py::text("param_names") + py::tuple(py::text("w") + py::text("late"));
+  CHECK(with(named, {}) == "2");
+  CHECK(with(named, {"late", "w"}) == "5");
+  CHECK(mentions(with("", {}), "2 parameters only by number"));
+  CHECK(mentions(with("", {"w"}), "Set `parameters`"));
+  CHECK(mentions(with("", {"w", "w"}), "both called 'w'"));
+  std::string const misspelt = with("", {"w", "lat"});
+  CHECK(mentions(misspelt, "`parameters`"));
+  for (char const* const lacking : {"`rename`", "`strict`"}) CHECK(!mentions(misspelt, lacking));
 }
 
 }  // namespace

@@ -72,6 +72,23 @@ inline std::string tensor(sl::Index offset, std::vector<sl::Index> const& sizes,
       'R');
 }
 
+inline std::string bytes(std::string const& value) {
+  return concat('B', low_bytes(value.size(), 4), value);
+}
+
+/// How protocol 2 writes bytes. `utf8` has a character for each.
+inline std::string latin1(std::string const& utf8) {
+  return concat(name("_codecs", "encode"), tuple(text(utf8) + text("latin1")), 'R');
+}
+
+/// `core` is "core" in NumPy 1.
+inline std::string numpy_scalar(std::string const& code, std::string const& content,
+                                std::string const& core = "_core", std::string const& order = "<") {
+  std::string const dtype =
+      concat(name("numpy", "dtype"), tuple(text(code)), 'R', tuple(integer(3) + text(order)), 'b');
+  return concat(name(concat("numpy.", core, ".multiarray"), "scalar"), tuple(dtype + content), 'R');
+}
+
 inline std::string pickled(std::string const& object) { return concat("\x80\2", object, '.'); }
 
 }  // namespace py

@@ -54,7 +54,7 @@ def check_read(path: object, tensors: Tensors, values: dict[str, str] | None = N
     tensors = {name: t.detach().clone(memory_format=plain) for name, t in tensors.items()}
     run(CKPT, "verify", path)
     with tempfile.TemporaryDirectory() as out:
-        run(CKPT, "merge", path, out)
+        run(CKPT, "merge", path, out, "--keep-values")
         check_same(load_file(f"{out}/model.safetensors"), tensors)
         with safe_open(f"{out}/model.safetensors", "pt") as merged:
             assert merged.metadata() == {"format": "pt"} | (values or {}), merged.metadata()
@@ -132,6 +132,42 @@ def nesting_and_other_objects() -> None:
     assert "array: passed over (numpy." in run(CKPT, "merge", saved(content), "merged")
 
 
+def numpy_scalars() -> None:
+    limits = [numpy.iinfo(kind + size) for kind in "iu" for size in "1248"]
+    integers = [each.dtype.type(end) for each in limits for end in (each.min, each.max)]
+    floats = [kind(-0.1) for kind in (numpy.float16, numpy.float32, numpy.float64)]
+    texts = [str(number.item()) for number in integers + floats] + ["true", "false"]
+    values = {f"n.{i}": text for i, text in enumerate(texts)}
+    numbers = [*integers, *floats, numpy.True_, numpy.False_]
+    content = {"w": torch.ones(2), "n": numbers, "complex": numpy.complex64(1)}
+    for protocol in 2, 5:
+        listed = check_read(saved(content, pickle_protocol=protocol), {"w": torch.ones(2)}, values)
+        assert "complex: passed over" in listed, listed
+
+
+def objects_with_tensors() -> None:
+    module = nn.Linear(2, 2)
+    noted: Any = collections.OrderedDict(step=1)
+    noted.scale = torch.ones(1)
+    side = {
+        "loss": nn.CrossEntropyLoss(torch.ones(3)),
+        "args": argparse.Namespace(weights=[module.bias]),
+        "generator": torch.Generator(),
+        "losses": collections.deque([torch.tensor(1.0)]),
+        "scheduler": torch.optim.lr_scheduler.StepLR(torch.optim.AdamW(module.parameters()), 2),
+        "averages": {0.999: module.state_dict()},
+        "noted": noted,
+    }
+    path = saved({"w": module.weight, "side": side})
+    listed = run(CKPT, "inspect", path)
+    assert listed.count("with tensors inside") == len(side), listed
+    assert "side.noted.step = 1" in listed, listed
+    assert "unexpected 'side.args'" in run(RELOAD, path, "never", 2, status=1)
+    assert "--drop" in run(CKPT, "merge", path, "never", "--drop", "side.a*", status=1)
+    run(CKPT, "merge", path, "merged", "--drop", "side.*")
+    check_same(load_file("merged/model.safetensors"), {"w": module.weight.detach()})
+
+
 def nothing_is_called() -> None:
     class MakesAFolder:
         def __reduce__(self) -> tuple[Any, ...]:
@@ -159,8 +195,6 @@ def refusals() -> None:
         "to_dense()": one.to_sparse(),
         "dequantize()": torch.quantize_per_tensor(one, 1.0, 0, torch.qint8),
         "meta device": nn.Parameter(one.to("meta")),
-        "(torch.nn.modules.linear.Linear) with tensors inside": nn.Linear(2, 2),
-        "(argparse.Namespace) with tensors inside": argparse.Namespace(weights=[one]),
         "resolve_conj()": one.cfloat().conj(),
         "resolve_neg()": one.cfloat().conj().imag,
         "unknown dtype 'bits8'": one.byte().view(torch.bits8),
@@ -171,6 +205,7 @@ def refusals() -> None:
         "times the file's size": torch.ones(1).expand(2**40),
     }.items():
         check_refused(saved({"w": content}), cause)
+    check_refused(saved(nn.Linear(2, 2)), "(torch.nn.modules.linear.Linear) with tensors inside")
     check_refused(saved(one, _use_new_zipfile_serialization=False), "before PyTorch 1.6")
     torch.jit.save(torch.jit.trace(nn.Linear(2, 2), one), "script.pt")
     check_refused("script.pt", "TorchScript")
@@ -345,6 +380,8 @@ if __name__ == "__main__":
         damaged_checkpoints,
         every_dtype_and_layout,
         nesting_and_other_objects,
+        numpy_scalars,
+        objects_with_tensors,
         nothing_is_called,
         refusals,
         damage,

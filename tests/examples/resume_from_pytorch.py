@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -35,16 +36,24 @@ def changed(**settings: object) -> Edit:
     return lambda optim: optim["param_groups"][1].update(settings)
 
 
+def rewound(optim: dict[str, Any]) -> None:
+    """The rate goes back with the count, or else the resume would refuse it."""
+    zeroed("step")(optim)
+    for group in optim["param_groups"]:
+        group["lr"] = group["initial_lr"] / WARMUP
+
+
 MUST_DIFFER = {
     "no first moments": zeroed("exp_avg"),
     "no second moments": zeroed("exp_avg_sq"),
-    "no step count": zeroed("step"),
+    "no step count": rewound,
 }
 MUST_BE_REFUSED: dict[str, Edit] = {
     "with beta2 0.999, but this AdamW has 0.95": changed(betas=(0.9, 0.999)),
     "with eps 1e-06": changed(eps=1e-6),
     "'0.bias' with weight_decay 0.1": changed(weight_decay=0.1),
     "with lr 0.5": changed(initial_lr=0.5),
+    "with lr 0.05 after 3 steps, but this AdamW has 0.02": changed(lr=0.05),
     "with amsgrad": changed(amsgrad=True),
     "with maximize": changed(maximize=True),
     "the weight decay of Adam": changed(decoupled_weight_decay=False, weight_decay=0.1),
@@ -63,10 +72,11 @@ def train(rank: int, folder: Path) -> None:
     for module in model[0], model[2], model:
         fully_shard(module, mesh=mesh)
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim == 2]},
-        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0},
+        {"params": [p for p in model.named_parameters() if p[1].ndim == 2]},
+        {"params": [p for p in model.named_parameters() if p[1].ndim < 2], "weight_decay": 0},
     ]
-    adamw = torch.optim.AdamW(groups, lr=0.05, betas=(0.9, 0.95), weight_decay=0.1)
+    rate = numpy.float64(0.05)  # as a sweep or a schedule from NumPy leaves it
+    adamw = torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.LambdaLR(adamw, lambda step: (step + 1) / WARMUP)
 
     def take_step(first_sample: int) -> float:
@@ -89,6 +99,8 @@ def train(rank: int, folder: Path) -> None:
     dcp.save(state(), checkpoint_id=folder / "sharded")
     dcp.save(state(flatten_optimizer_state_dict=True), checkpoint_id=folder / "flattened")
     torch.save(state(full_state_dict=True), folder / f"whole-{rank}.pt")
+    plain = {"model": model.state_dict(), "optim": adamw.state_dict()}
+    dcp.save({"app": plain}, checkpoint_id=folder / "numbered")
     for name, edit in EDITS.items():
         edited = copy.deepcopy(state())
         edit(edited["app"]["optim"])
@@ -117,7 +129,7 @@ def errors_after(checkpoint: Path) -> torch.Tensor:
 
 def main(folder: Path) -> None:
     torch.multiprocessing.start_processes(train, (folder,), RANKS, start_method="fork")
-    for name in "sharded", "flattened", "whole-0.pt":
+    for name in "sharded", "flattened", "numbered", "whole-0.pt":
         errors = errors_after(folder / name)
         print(f"from {name}: losses within {errors[0]:.1e}, weights within {errors[1]:.1e}")
         assert (errors <= TOLERANCE).all()

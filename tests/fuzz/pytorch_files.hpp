@@ -42,7 +42,13 @@ inline Seeds pickle_seeds() {
                           name("torch", "complex32"))),
              'R');
   std::string const ordered = concat(name("collections", "OrderedDict"), ")Rq\0K\1"s, untyped, 's');
-  return {pickled(matrix),
+  std::string const scalars = concat(
+      numpy_scalar("f8", bytes("12345678")), numpy_scalar("i2", latin1("\xc3\xbf\xc2\x80"), "core"),
+      numpy_scalar("f2", bytes("12")), numpy_scalar("b1", latin1("\1"), "core", "|"));
+  // Two objects share a tensor, and so do a dictionary's item and its attributes.
+  std::string const holders = concat(instance("Loss", matrix + "q\0"s), instance("Other", "h\0"s),
+                                     instance("Dict", "h\0"s), "K\1h\0s"s);
+  return {pickled(matrix), pickled(tuple(scalars)), pickled(tuple(holders)),
           pickled(dictionary(concat(text("a"), parameter, text("b"), ordered, text("c"), "h\0"s))),
           pickled(concat("]\x94(G12345678\x8f(K\1\x90", instance("Other", "C\1x"), "h\0e"s))};
 }

@@ -29,6 +29,13 @@ LoadReport load(AnyGroup const& group, TensorFiles const& files, State const& st
 LoadReport load(AnyGroup const& group, std::filesystem::path const& path, State const& state,
                 LoadOptions const& options = {});
 
+namespace detail {
+
+/// `load` for a caller that offers other options. `remedy` ends the error for unmatched names.
+LoadReport load_with_remedy(AnyGroup const& group, TensorFiles const& files, State const& state,
+                            LoadOptions const& options, std::string_view remedy);
+
+}  // namespace detail
 }  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED

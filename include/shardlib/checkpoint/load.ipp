@@ -43,41 +43,42 @@ SHARDLIB_BODY TensorFiles open_tensor_files(AnyGroup const& group,
   return *files;
 }
 
-SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, State const& state,
-                              LoadOptions const& options) {
+SHARDLIB_BODY LoadReport detail::load_with_remedy(AnyGroup const& group, TensorFiles const& files,
+                                                  State const& state, LoadOptions const& options,
+                                                  std::string_view remedy) {
   constexpr std::string_view what = "what is loaded";
   HostChannel const host = group.host();
-  detail::TensorIndex const& index = detail::tensor_index_of(files);
-  Listing const listing = detail::agreed_listing("the state to load", group, state,
-                                                 detail::has_flat_form(files.values()));
-  detail::require_between_steps(group, listing, "load");
-  detail::LoadPlan plan;
+  TensorIndex const& index = tensor_index_of(files);
+  Listing const listing =
+      agreed_listing("the state to load", group, state, has_flat_form(files.values()));
+  require_between_steps(group, listing, "load");
+  LoadPlan plan;
   std::string identity;
-  detail::Loader loader{group, index, options, detail::scaled_tile_of(listing)};
+  Loader loader{group, index, options, scaled_tile_of(listing)};
   host.together(what, [&] {
-    plan = {listing, files.tensors(), detail::values_for(listing, files), options,
-            detail::quote_path(files.path())};
+    plan = {listing, files.tensors(),          values_for(listing, files),
+            options, quote_path(files.path()), index.unread(),
+            remedy};
     // Memory that cannot refuse use after a failed load is verified before it is written. So is
     // all of a rank's share, if that is so small that reading it twice costs nothing.
-    bool const verifies =
-        options.verify_first || detail::bytes_to_load(plan) <= detail::cheap_to_verify_bytes;
+    bool const verifies = options.verify_first || bytes_to_load(plan) <= cheap_to_verify_bytes;
     for (auto const& match : plan.matches())
-      loader.check(match, verifies || !detail::is_guarded(*match.held));
+      loader.check(match, verifies || !is_guarded(*match.held));
     identity = index.identity();
     // A checkpoint that lacks a file is damaged, even if this load has no need of that one.
     for (auto const& [name, file] : index.manifest().files) {
-      if (std::cmp_equal(detail::hash_text(name) % host.size(), host.rank()))
-        detail::require_listed(files.path() / name, file);
+      if (std::cmp_equal(hash_text(name) % host.size(), host.rank()))
+        require_listed(files.path() / name, file);
     }
   });
-  host.agree(what, detail::concat("files with the checksum ", identity, '\n', plan.description()));
+  host.agree(what, concat("files with the checksum ", identity, '\n', plan.description()));
   loader.settle_crcs(plan.matches());
-  detail::writing(group, listing, plan.written(), [&] {
+  writing(group, listing, plan.written(), [&] {
     for (bool const guarded : {true, false}) {
       host.together(what, [&] {
         try {
           for (auto const& match : plan.matches()) {
-            if (detail::is_guarded(*match.held) == guarded) loader.fill(match);
+            if (is_guarded(*match.held) == guarded) loader.fill(match);
           }
         } catch (FileError const& error) {
           throw FileError(error.message(),
@@ -88,6 +89,11 @@ SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, S
     plan.assign_values();
   });
   return plan.report();
+}
+
+SHARDLIB_BODY LoadReport load(AnyGroup const& group, TensorFiles const& files, State const& state,
+                              LoadOptions const& options) {
+  return detail::load_with_remedy(group, files, state, options, detail::remedy_of_load);
 }
 
 SHARDLIB_BODY LoadReport load(AnyGroup const& group, std::filesystem::path const& path,

@@ -202,6 +202,7 @@ SHARDLIB_BODY std::vector<std::string> merge(TensorFiles const& files,
   if (options.dtype) detail::require_cast_target(*options.dtype);
   detail::require_other_folder(index, folder);
   index.check_files();
+  index.require_unread_dropped(options.rename);
   ModelFiles beside = detail::model_files_of(index);
   detail::FileReader reader{index, options.staging_bytes / 2};
   detail::MergedValues const values = detail::merged_values(files, options);

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -66,6 +67,7 @@ inline std::optional<std::string> find_parameter(SavedAdamW const& saved,
 inline StepCounts check_optimizer(Listing const& listing, SavedAdamW const& saved,
                                   PyTorchRunOptions const& options) {
   StepCounts counts;
+  std::vector<std::pair<std::string, Origin::Part const*>> resumed;
   for (ListedTensor const& tensor : listing.tensors) {
     if (!is_optimizers(tensor.origin)) continue;
     Index& most = counts[nullptr];
@@ -74,14 +76,16 @@ inline StepCounts check_optimizer(Listing const& listing, SavedAdamW const& save
     Index const steps = saved.steps_of(*parameter);
     most = std::max(most, steps);
     for (Origin::Part const& part : tensor.origin.parts) {
-      saved.require_same_updates(*parameter, part.status->settings.at(part.owner),
-                                 options.may_differ);
+      resumed.emplace_back(*parameter, &part);
       if (counts.try_emplace(part.owner, steps).first->second == steps) continue;
       throw FileError(quote(*parameter), " has taken ", steps, " steps, and another part of ",
                       quote(part.owner->name), " has taken ", counts[part.owner],
                       ". Keep them in tensors of their own.");
     }
   }
+  for (auto const& [parameter, part] : resumed)
+    saved.require_same_updates(parameter, *part->status, part->owner, counts.at(nullptr),
+                               options.may_differ);
   if (!counts.empty()) return counts;
   throw UsageError("the state to resume has no AdamW. Add it, or read the weights with `load`.");
 }
@@ -112,9 +116,11 @@ SHARDLIB_BODY Index resume_from_pytorch(AnyGroup const& group, TensorFiles const
   constexpr std::string_view what = "the run to resume";
   State const named = detail::NamedAsInPyTorch{state, &options};
   Listing const listing = detail::agreed_listing(what, group, named);
+  std::unique_ptr<detail::SavedAdamW> saved;
   detail::StepCounts counts;
   group.host().together(what, [&] {
-    counts = detail::check_optimizer(listing, {files, options.optimizer}, options);
+    saved = std::make_unique<detail::SavedAdamW>(files, options.optimizer, options.parameters);
+    counts = detail::check_optimizer(listing, *saved, options);
   });
   Index const steps = counts.at(nullptr);
   group.host().agree(what, detail::concat("a run of ", steps, " steps"));
@@ -125,9 +131,12 @@ SHARDLIB_BODY Index resume_from_pytorch(AnyGroup const& group, TensorFiles const
     bool const is_wanted = stored.starts_with(moments)
                                ? !stored.ends_with(".step")
                                : stored.starts_with(options.model) && !stored.starts_with(groups);
-    return is_wanted ? std::optional{stored} : std::nullopt;
+    if (!is_wanted || (options.drop && options.drop(stored))) return std::nullopt;
+    return saved->named(stored);
   };
-  shardlib::load(group, files, named, {.rename = to_state, .drop = options.drop});
+  detail::load_with_remedy(group, files, named, {.rename = to_state, .drop = options.drop},
+                           "Check `model` and any `parameters`, put `renamed` or `mapped` around "
+                           "the state, or pass names over with `drop`.");
   detail::write_counts(group, listing, counts);
   return steps;
 }

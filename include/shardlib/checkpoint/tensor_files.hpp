@@ -49,6 +49,7 @@ class TensorFiles {
   [[nodiscard]] Values const& values() const;
 
   /// What each object of PyTorch's files is that is neither a tensor nor a plain value, by name.
+  /// One that has tensors inside says so, and a load finds it unexpected unless it is dropped.
   [[nodiscard]] Values const& passed_over() const;
 
   /// How many ranks saved it. Zero unless it is one of our checkpoints, which have checksums.

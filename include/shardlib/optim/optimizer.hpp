@@ -48,9 +48,9 @@ struct AnySchedule {
     static_assert(RateSchedule<Schedule>,
                   "shardlib: a schedule must be trivially copyable and have `double operator()("
                   "double base, Index step) const`; see WarmupCosine for a model");
-    probe = [schedule](Index step) -> double {
+    probe = [schedule](double base, Index step) -> double {
       if constexpr (requires { schedule.validate(); }) schedule.validate();
-      return schedule(1.0, step);
+      return schedule(base, step);
     };
     advance = [schedule](RatesOfGroups const& groups, StreamRef<Place> stream) {
       shardlib::for_each(stream, 1, AdvanceSchedule<Schedule>{schedule, groups});
@@ -58,8 +58,8 @@ struct AnySchedule {
   }
 
   bool is_constant;
-  /// Validates the schedule on the host, and gives what it makes of a base rate of 1.
-  std::function<double(Index step)> probe;
+  /// Validates the schedule on the host, and gives what it makes of a base rate.
+  std::function<double(double base, Index step)> probe;
   std::function<void(RatesOfGroups const&, StreamRef<Place>)> advance;
 };
 

@@ -90,14 +90,15 @@ void Optimizer<Place>::start(detail::RuleInfo const& rule, std::span<detail::Ten
       text += detail::concat(name, ' ', rule.describe(rule.address, group.weight_decay), '\n');
     text += assign(updated, groups, rates);
     for (Index const step : {0, 1, 10, 1000, 100000})
-      text +=
-          detail::concat("a schedule that gives ", schedule.probe(step), " at step ", step, '\n');
+      text += detail::concat("a schedule that gives ", schedule.probe(1, step), " at step ", step,
+                             '\n');
     text += check_rest();
   });
   this->group().host().agree(what, text);
 
   has_schedule_ = !schedule.is_constant;
   advance_ = schedule.advance;
+  this->status()->schedule = schedule.probe;
   if (rule.uses_update) list_counts(name, updated);
   this->list_scalar(name + ".updates", &this->report()->updates);
   this->status()->optional_values = [this, name] { return optional_values(name); };

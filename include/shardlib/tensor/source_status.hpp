@@ -146,6 +146,8 @@ struct SourceStatus {
   /// For an optimizer, the options that it was made with for each of its tensors, by their names.
   /// "lr" is the first base rate, which schedules and `set_rates` start from and never change.
   std::map<TensorInfo const*, std::map<std::string_view, double>> settings;
+  /// For an optimizer, the rate that its schedule makes of a base rate at a step, counted from 0.
+  std::function<double(double base, Index step)> schedule;
   /// Lists the small values that are saved with the source, if it has any.
   std::function<std::vector<HeldValue>()> optional_values;
   /// For an optimizer, the source that it trains.

@@ -27,6 +27,8 @@ struct FileHeader {
   Values notes{};
   /// What each object is that is neither a tensor nor a plain value, by its name.
   Values passed_over{};
+  /// The names of those among them that have tensors inside.
+  std::vector<std::string> unread{};
   /// The storages that the pieces of a PyTorch file lie in, by their first bytes.
   std::map<Index, ZipEntry> storages{};
 };

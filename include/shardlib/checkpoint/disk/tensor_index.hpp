@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/disk/file_set.hpp>
+#include <shardlib/checkpoint/options.hpp>
 #include <shardlib/storage/staging_folder.hpp>
 #include <shardlib/tensor/piece.hpp>
 
@@ -34,6 +35,10 @@ class TensorIndex {
   [[nodiscard]] Manifest const& manifest() const { return manifest_; }
   /// What the objects of PyTorch's files are that are neither tensors nor values, by name.
   [[nodiscard]] Values const& passed_over() const { return passed_over_; }
+  /// Those among them that have tensors inside, which nothing may leave out in silence.
+  [[nodiscard]] Values const& unread() const { return unread_; }
+  /// Throws unless a merge's `rename` maps each of those to nothing.
+  void require_unread_dropped(Rename const& rename) const;
   [[nodiscard]] bool is_from_pytorch() const { return files_.has_pytorch_file(); }
 
   /// A checksum by which ranks compare what they load. It covers a checkpoint's manifest or
@@ -70,6 +75,7 @@ class TensorIndex {
   std::vector<StoredTensor> tensors_;  // sorted by name
   Manifest manifest_;
   Values passed_over_;
+  Values unread_;
   /// The checksum of a distributed checkpoint's metadata. It is empty for other files.
   std::string metadata_checksum_;
   std::multimap<Index, std::size_t> by_rank_;

@@ -180,6 +180,15 @@ SHARDLIB_BODY void TensorIndex::open_distributed() {
 SHARDLIB_BODY void TensorIndex::take_notes(FileHeader const& header) {
   manifest_.values.insert(header.notes.begin(), header.notes.end());
   passed_over_.insert(header.passed_over.begin(), header.passed_over.end());
+  for (std::string const& name : header.unread) unread_.emplace(name, header.passed_over.at(name));
+}
+
+SHARDLIB_BODY void TensorIndex::require_unread_dropped(Rename const& rename) const {
+  for (auto const& [name, what] : unread_) {
+    if (rename && !rename(name)) continue;
+    throw FileError(describe_unread(name, what), " To merge the rest of ", quote_path(path_),
+                    ", leave it out with --drop, or with a `rename` to nothing.");
+  }
 }
 
 inline bool has_checksums(std::span<StoredPiece const> pieces) {

@@ -30,6 +30,12 @@ using Values = std::map<std::string, std::string, std::less<>>;
 
 namespace detail {
 
+/// Two sentences on a passed-over object of PyTorch's that has tensors inside.
+inline std::string describe_unread(std::string_view name, std::string_view what) {
+  return concat("Only Python can rebuild ", quote(name), " (", what, "). If you need those, save ",
+                "its state_dict(), or plain tensors under keys that are strings.");
+}
+
 struct HeaderEntry;
 
 /// Throws for a tensor of too many dimensions. `subject` names what holds it.

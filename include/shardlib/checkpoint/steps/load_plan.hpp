@@ -12,6 +12,9 @@
 
 namespace shardlib::detail {
 
+inline constexpr std::string_view remedy_of_load =
+    "Use the model that saved it, or load with `rename`, `drop` or `strict` off.";
+
 /// Says what fills each entry of a state, and checks names, shapes and dtypes. It reads no tensor
 /// and needs no other rank.
 class LoadPlan {
@@ -24,9 +27,11 @@ class LoadPlan {
 
   LoadPlan() = default;
 
-  /// `subject` names what is stored, in errors.
+  /// `subject` names what is stored, in errors. `unread` describes stored objects whose tensors
+  /// cannot be read. `remedy` ends the error for names that do not match.
   LoadPlan(Listing const& listing, std::span<StoredTensor const> tensors, Values const& values,
-           LoadOptions const& options, std::string subject);
+           LoadOptions const& options, std::string subject, Values const& unread = {},
+           std::string_view remedy = remedy_of_load);
 
   [[nodiscard]] std::span<Match const> matches() const { return matches_; }
   [[nodiscard]] std::vector<ListedTensor const*> written() const;
@@ -46,7 +51,7 @@ class LoadPlan {
   /// Where the parts of a cut tensor each store its count, they must be equal, as tied names must.
   void tie_shared_counts();
   void match_values(Listing const& listing, Values const& values, LoadOptions const& options);
-  void require_same_names() const;
+  void require_same_names(Values const& unread, std::string_view remedy) const;
   void require_fit(ListedTensor const& held, StoredTensor const& stored) const;
 
   std::string subject_;

@@ -76,11 +76,14 @@ class NameFinder {
 
 SHARDLIB_BODY LoadPlan::LoadPlan(Listing const& listing, std::span<StoredTensor const> tensors,
                                  Values const& values, LoadOptions const& options,
-                                 std::string subject)
+                                 std::string subject, Values const& unread, std::string_view remedy)
     : subject_{std::move(subject)} {
   match_tensors(listing, tensors, options);
   match_values(listing, values, options);
-  if (options.strict) require_same_names();
+  for (auto const& [name, what] : unread) {
+    if (!NameFinder{options}.find(name).is_passed_over) report_.unexpected.push_back(name);
+  }
+  if (options.strict) require_same_names(unread, remedy);
   keep_state_together(listing);
   tie_shared_counts();
   for (Match const& match : matches_) {
@@ -237,12 +240,16 @@ inline std::string list_some(std::string_view label, std::span<std::string const
   return concat(label, join(shown), more > 0 ? concat(" and ", more, " more. ") : ". ");
 }
 
-SHARDLIB_BODY void LoadPlan::require_same_names() const {
+SHARDLIB_BODY void LoadPlan::require_same_names(Values const& unread,
+                                                std::string_view remedy) const {
   if (report_.missing.empty() && report_.unexpected.empty()) return;
-  throw FileError(subject_, " does not match what it is loaded into. ",
-                  list_some("It is missing ", report_.missing),
-                  list_some("It has the unexpected ", report_.unexpected),
-                  "Use the model that saved it, or load with `rename`, `drop` or `strict` off.");
+  auto const object =
+      report_.unexpected.empty() ? unread.end() : unread.find(report_.unexpected.back());
+  throw FileError(
+      subject_, " does not match what it is loaded into. ",
+      list_some("It is missing ", report_.missing),
+      list_some("It has the unexpected ", report_.unexpected),
+      object == unread.end() ? "" : describe_unread(object->first, object->second) + ' ', remedy);
 }
 
 SHARDLIB_BODY void LoadPlan::require_fit(ListedTensor const& held,

@@ -79,7 +79,7 @@ SHARDLIB_BODY void Loader::compare(ListedTensor const& held, StoredTensor const&
                     quote_path(index_->path()), " differ at element ",
                     batch.front().global_index(first.shape, at),
                     ", but both load into the one tensor ", quote(held.name()),
-                    ". Untie them, or drop one with `rename`.");
+                    ". Untie them, or drop one of the two names.");
   });
 }
 

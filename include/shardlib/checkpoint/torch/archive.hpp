@@ -40,12 +40,18 @@ inline std::string describe_object(Pickled object) {
     case Kind::list:
       return concat("a list of ", object.size(), " values");
     case Kind::dictionary:
-      return "a dictionary whose keys are not names or numbers";
+      return "a dictionary whose keys are not all strings or integers";
     case Kind::persistent_id:
       return "a storage";
     default:
       return "an object";
   }
+}
+
+inline bool is_distributed_tensor(Pickled object) {
+  std::string const what = describe_object(object);
+  return what.find("DTensor") != std::string::npos ||
+         what.find("ShardedTensor") != std::string::npos;
 }
 
 class TorchArchive {
@@ -109,9 +115,46 @@ class TorchArchive {
     return std::nullopt;
   }
 
-  /// Throws if passing the object over would lose tensors.
-  void require_no_tensors(Pickled object, std::string_view name) {
-    if (holds_tensors(object)) refuse_object(object, {name, subject_});
+  /// Whether passing the object over would lose tensors. What leads to none is searched only once.
+  /// The rest may be searched again for each object that shares it, which `limit` pays for.
+  bool holds_tensors(Pickled object, ExpansionLimit* limit = nullptr) {
+    std::vector<Pickle::Id> met;
+    std::size_t steps = 0;
+    auto const meet = [&](Pickled item) {
+      if (!is_searched_[item.id()]) met.push_back(item.id());
+      is_searched_[item.id()] = true;
+      ++steps;
+    };
+    meet(object);
+    for (std::size_t done = 0; done < met.size(); ++done) {
+      Pickled const next{pickle_, met[done]};
+      if (next.is(Pickle::Kind::persistent_id) ||
+          next.name_in("torch._utils").starts_with("_rebuild_")) {
+        for (Pickle::Id const id : met) is_searched_[id] = false;
+        if (limit != nullptr) limit->spend(steps);
+        return true;
+      }
+      for (std::size_t i = 0; i < next.size(); ++i) meet(next[i]);
+    }
+    return false;
+  }
+
+  /// Throws for an object with tensors inside, with the remedy for its class.
+  [[noreturn]] static void refuse_object(Pickled object, TensorLabel const& label) {
+    std::string const what = describe_object(object);
+    auto const has = [&](std::string_view part) { return what.find(part) != std::string::npos; };
+    if (has("_rebuild_sparse")) label.refuse("is a sparse tensor. Save its to_dense()");
+    if (has("_rebuild_qtensor")) label.refuse("is a quantized tensor. Save its dequantize()");
+    if (has("_rebuild_nested")) label.refuse("is a nested tensor. Save its unbind()");
+    if (has("_rebuild_meta"))
+      label.refuse("is on the meta device, so it has no values. Save it once it has some");
+    if (is_distributed_tensor(object)) {
+      label.refuse(
+          "is one rank's part of a distributed tensor. Save the state with "
+          "torch.distributed.checkpoint, or save whole tensors");
+    }
+    label.refuse(concat("is an object (", what, ") with tensors inside, which only Python can ",
+                        "rebuild. Save its state_dict(), or plain tensors in dictionaries"));
   }
 
  private:
@@ -185,41 +228,6 @@ class TorchArchive {
     piece.bytes = {storage->bytes.begin + first * dtype.bytes(),
                    storage->bytes.begin + (last + 1) * dtype.bytes()};
     return {std::move(piece), *storage};
-  }
-
-  /// Finding a tensor ends the reading, so no object needs a second search.
-  bool holds_tensors(Pickled object) {
-    std::vector<Pickled> waiting;
-    auto const meet = [&](Pickled met) {
-      if (!is_searched_[met.id()]) waiting.push_back(met);
-      is_searched_[met.id()] = true;
-    };
-    for (meet(object); !waiting.empty();) {
-      Pickled const next = waiting.back();
-      waiting.pop_back();
-      if (next.is(Pickle::Kind::persistent_id) ||
-          next.name_in("torch._utils").starts_with("_rebuild_"))
-        return true;
-      for (std::size_t i = 0; i < next.size(); ++i) meet(next[i]);
-    }
-    return false;
-  }
-
-  [[noreturn]] static void refuse_object(Pickled object, TensorLabel const& label) {
-    std::string const what = describe_object(object);
-    auto const has = [&](std::string_view part) { return what.find(part) != std::string::npos; };
-    if (has("_rebuild_sparse")) label.refuse("is a sparse tensor. Save its to_dense()");
-    if (has("_rebuild_qtensor")) label.refuse("is a quantized tensor. Save its dequantize()");
-    if (has("_rebuild_nested")) label.refuse("is a nested tensor. Save its unbind()");
-    if (has("_rebuild_meta"))
-      label.refuse("is on the meta device, so it has no values. Save it once it has some");
-    if (has("DTensor") || has("ShardedTensor")) {
-      label.refuse(
-          "is one rank's part of a distributed tensor. Save the state with "
-          "torch.distributed.checkpoint, or save whole tensors");
-    }
-    label.refuse(concat("is an object (", what, ") with tensors inside, which only Python can ",
-                        "rebuild. Save its state_dict(), or plain tensors in dictionaries"));
   }
 
   std::string subject_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/torch/archive.hpp>
+#include <shardlib/checkpoint/torch/numpy_scalar.hpp>
 #include <shardlib/core/json.hpp>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <variant>
 
 // Nested dictionaries and lists as flat names, in which the keys are joined with dots.
 
@@ -32,24 +34,29 @@ inline bool is_utf8(std::string_view text) try {
   return false;
 }
 
+template <class Number>
+std::string number_text(Number number) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), &digits.back(), number).ptr};
+}
+inline std::string number_text(bool truth) { return truth ? "true" : "false"; }
+
 /// A number, a bool or a string, as `value` would save it.
 inline std::optional<std::string> plain_text(Pickled object) {
   using Kind = Pickle::Kind;
   std::string_view const text = object.text();
-  if (object.is(Kind::boolean)) return object.is_true() ? "true" : "false";
-  if (object.is(Kind::integer)) return concat(object.integer());
+  if (object.is(Kind::boolean)) return number_text(object.is_true());
+  if (object.is(Kind::integer)) return number_text(object.integer());
   if (object.is(Kind::text) && text.size() <= max_plain_text_bytes && is_utf8(text))
     return std::string{text};
-  if (object.is(Kind::real)) {
-    std::array<char, 32> digits{};
-    return std::string{digits.data(),
-                       std::to_chars(digits.data(), &digits.back(), object.real()).ptr};
-  }
+  if (object.is(Kind::real)) return number_text(object.real());
+  if (std::optional<NumPyScalar> const scalar = numpy_scalar(object))
+    return std::visit([](auto number) { return number_text(number); }, *scalar);
   std::uint64_t seed = 0;  // these take a ninth byte for their sign
   if (!object.is(Kind::large_integer) || text.size() != sizeof(seed) + 1 || text.back() != 0)
     return std::nullopt;
   std::memcpy(&seed, text.data(), sizeof(seed));
-  return concat(seed);
+  return number_text(seed);
 }
 
 /// Names the contents of one or more archives, within one set of limits.
@@ -78,6 +85,7 @@ class Flattener {
            FileHeader& header) {
     archive_ = &archive;
     header_ = &header;
+    is_whole_file_ = !name;
     expansion_.allow_for(archive.pickle());
     tensor_bytes_left_ += max_tensor_growth * static_cast<std::uint64_t>(bytes);
     visit(archive.root(), name.value_or("data"), name ? *name + '.' : "", 0);
@@ -107,22 +115,25 @@ class Flattener {
       add_tensor(std::move(*tensor));
     } else if (items.is_sequence() && !is_long_and_plain(items)) {
       for (std::size_t i = 0; i < items.size(); ++i) descend(items[i], concat(i));
-    } else if (std::optional<std::size_t> const first = first_key(object, name)) {
+    } else if (std::optional<std::size_t> const first = first_key(object)) {
+      if (has_tensors_beside_items(object, *first)) {
+        if (depth == 0 && is_whole_file_ && *first == object.size()) refuse(object, name);
+        pass_over(name, "the attributes of " + describe_object(object), true);
+      }
       for (std::size_t i = *first; i < object.size(); i += 2)
         descend(object[i + 1], key_text(object[i]));
     } else {
-      archive_->require_no_tensors(object, name);
-      claim(name);
-      std::string what = describe_object(object);
-      expansion_.spend(what.size());
-      header_->passed_over.emplace(name, std::move(what));
+      bool const holds_tensors = archive_->holds_tensors(object, &expansion_);
+      if (holds_tensors && ((depth == 0 && is_whole_file_) || is_distributed_tensor(object)))
+        refuse(object, name);
+      pass_over(name, describe_object(object), holds_tensors);
     }
   }
 
   static bool is_long_and_plain(Pickled items) {
     if (items.size() <= max_plain_list) return false;
     for (std::size_t i = 0; i < items.size(); ++i) {
-      if (items[i].kind() >= Kind::tuple) return false;
+      if (items[i].kind() >= Kind::tuple && !numpy_scalar(items[i])) return false;
     }
     return true;
   }
@@ -133,7 +144,7 @@ class Flattener {
 
   /// Where the keys start among the items, if the object is a dictionary of any class whose keys
   /// are strings or integers.
-  std::optional<std::size_t> first_key(Pickled object, std::string const& name) {
+  static std::optional<std::size_t> first_key(Pickled object) {
     bool const is_ordered = object.callee().name_in("collections") == "OrderedDict";
     bool const is_subclass =
         object.is(Kind::instance) && (is_ordered || object.size() > Pickle::slots);
@@ -142,8 +153,28 @@ class Flattener {
     for (std::size_t i = first; i < object.size(); i += 2) {
       if (!object[i].is(Kind::text) && !object[i].is(Kind::integer)) return std::nullopt;
     }
-    for (std::size_t i = 0; i < first; ++i) archive_->require_no_tensors(object[i], name);
     return first;
+  }
+
+  bool has_tensors_beside_items(Pickled dictionary, std::size_t slots) {
+    for (std::size_t i = 0; i < slots; ++i) {
+      if (archive_->holds_tensors(dictionary[i], &expansion_)) return true;
+    }
+    return false;
+  }
+
+  [[noreturn]] void refuse(Pickled object, std::string const& name) const {
+    TorchArchive::refuse_object(object, {name, archive_->subject()});
+  }
+
+  void pass_over(std::string const& name, std::string what, bool holds_tensors) {
+    claim(name);
+    if (holds_tensors) {
+      what += ", with tensors inside";
+      header_->unread.push_back(name);
+    }
+    expansion_.spend(what.size());
+    header_->passed_over.emplace(name, std::move(what));
   }
 
   void add_tensor(TorchArchive::Tensor tensor) {
@@ -167,6 +198,7 @@ class Flattener {
   std::set<std::string> names_;
   TorchArchive* archive_ = nullptr;
   FileHeader* header_ = nullptr;
+  bool is_whole_file_ = false;
 };
 
 inline FileHeader read_torch_file(File const& file) {

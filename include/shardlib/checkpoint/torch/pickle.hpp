@@ -61,6 +61,12 @@ struct Pickle {
   Id root = none;
 };
 
+/// The integer whose two's complement is the lowest `bytes` of the bits. The others must be zero.
+inline Index sign_extended(std::uint64_t bits, std::size_t bytes) {
+  std::uint64_t const sign = bytes == 0 ? 0 : std::uint64_t{1} << (8 * bytes - 1);
+  return static_cast<Index>((bits ^ sign) - sign);
+}
+
 /// One object of a pickle. Asking it for what it lacks gives nothing or None, so a caller can reach
 /// for a value first and check once.
 class Pickled {

@@ -228,8 +228,7 @@ class Unpickler {
 
   void push_signed(std::uint64_t bytes) {
     if (bytes > sizeof(Index)) return push_text(Kind::large_integer, bytes);
-    std::uint64_t const sign = bytes == 0 ? 0 : std::uint64_t{1} << (8 * bytes - 1);
-    push_number(Kind::integer, (number(bytes) ^ sign) - sign);
+    push_number(Kind::integer, static_cast<std::uint64_t>(sign_extended(number(bytes), bytes)));
   }
 
   void push_text(Kind kind, std::uint64_t bytes) {
