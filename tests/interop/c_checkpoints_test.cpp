@@ -113,7 +113,7 @@ TEST_CASE("C exports the bytes that C++ does, in a dtype and with side files") {
     succeeds(shardlib_state_cast_to(renamed, SHARDLIB_BFLOAT16, &cast));
     std::string const published = at("published");
     shardlib_file const vocabulary{"vocab.json", "new", 3};
-    shardlib_export_options const options{published.c_str(), &vocabulary, 1, 0, 0, 0, 0, 0, {}};
+    shardlib_export_options const options{published.c_str(), &vocabulary, 1, 0, 0, 0, 0, {}};
     succeeds(shardlib_export_weights_with(cast, at("c").c_str(), &options, nullptr));
 
     sl::FullySharded<sl::FullPrecision, test::Place> model{world, test::net_model(),

@@ -1,4 +1,5 @@
 #include <shardlib/comm/launch.hpp>
+#include <shardlib/tensor/reshard.hpp>
 #include <shardlib/tensor/transfer.hpp>
 
 #include "support/layouts.hpp"
