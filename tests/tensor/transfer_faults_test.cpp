@@ -65,17 +65,17 @@ TEST_CASE("a user's message that is on its way does not disturb a move") {
 
 TEST_CASE("a transfer that is larger than the caches is right too") {
   once_on_ranks(2, [](Group& world) {
-    auto const from = sl::create<std::int32_t>(world, sl::ChunkSpec{}, {2901, 2903}, Position{});
+    auto const from = sl::create<std::int32_t>(world, sl::ChunkSpec{}, {4101, 4103}, Position{});
     auto to = sl::zeros<std::int32_t>(world, sl::ChunkSpec{1}, from.shape());
     sl::Transfer transfer{world, from, to};
-    CHECK(transfer.cost().local_bytes + transfer.cost().received_bytes > 16 << 20);
+    CHECK(transfer.cost().sent_bytes > 16 << 20);
     transfer.run();
     auto const& [view, box] = to.local_shards()[0];
     Index wrong = 0;
     std::int32_t const* value = view.data();
-    for (Index row = 0, width = box.sizes[1], first = box.offsets[1]; row < 2901; ++row) {
+    for (Index row = 0, width = box.sizes[1], first = box.offsets[1]; row < 4101; ++row) {
       for (Index column = 0; column < width; ++column)
-        wrong += *value++ != row * 2903 + first + column;
+        wrong += *value++ != row * 4103 + first + column;
     }
     CHECK(wrong == 0);
   });

@@ -15,18 +15,29 @@ SHARDLIB_BODY void detail::copy_host_bytes(void* to, void const* from, std::size
 SHARDLIB_BODY void detail::copy_rows_uncached(RowCopy const& copy) {
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
   using Lanes [[gnu::vector_size(16), gnu::may_alias]] = long long;
+  constexpr std::size_t line = 64;
+  // The processor's own prefetching is slow to find a row, and to reach another core's cache.
+  constexpr std::size_t lead = 2048;
   std::size_t const bytes = copy.row_bytes;
+  auto const* const from = static_cast<std::byte const*>(copy.from);
+  if (bytes == 0 || copy.rows == 0) return;
+  std::size_t const last = (copy.rows - 1) * copy.from_pitch + bytes - 1;
+  std::size_t const ahead = copy.rows == 1 ? lead : ceil_div(lead, bytes) * copy.from_pitch;
   for (std::size_t row = 0; row < copy.rows; ++row) {
     auto* const out = static_cast<std::byte*>(copy.to) + row * copy.to_pitch;
-    auto const* const in = static_cast<std::byte const*>(copy.from) + row * copy.from_pitch;
+    std::size_t const first = row * copy.from_pitch;
     std::size_t done = std::min(-reinterpret_cast<std::uintptr_t>(out) % sizeof(Lanes), bytes);
-    if (done > 0) std::memcpy(out, in, done);
-    for (; done + sizeof(Lanes) <= bytes; done += sizeof(Lanes)) {
-      Lanes lanes;
-      std::memcpy(&lanes, in + done, sizeof(lanes));
-      asm("movntdq %1, %0" : "=m"(*reinterpret_cast<Lanes*>(out + done)) : "x"(lanes));
+    if (done > 0) std::memcpy(out, from + first, done);
+    for (; done + line <= bytes; done += line) {
+      __builtin_prefetch(from + std::min(first + done + ahead, last));
+      SHARDLIB_UNROLL
+      for (std::size_t at = 0; at < line; at += sizeof(Lanes)) {
+        Lanes lanes;
+        std::memcpy(&lanes, from + first + done + at, sizeof(lanes));
+        asm("movntdq %1, %0" : "=m"(*reinterpret_cast<Lanes*>(out + done + at)) : "x"(lanes));
+      }
     }
-    if (done < bytes) std::memcpy(out + done, in + done, bytes - done);
+    if (done < bytes) std::memcpy(out + done, from + first + done, bytes - done);
   }
   asm volatile("sfence" ::: "memory");  // a later release would not order these stores
 #else

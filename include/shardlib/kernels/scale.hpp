@@ -10,6 +10,9 @@ struct Convert {
   FloatArray to;
   /// In the kernel's memory, so that the host need not know it. Null for a plain cast.
   float const* factor = nullptr;
+  /// As many elements that are converted next, if any. A CPU fetches them meanwhile, since its own
+  /// prefetching takes a while to find a new row, and this loop is too long to run ahead of it.
+  void const* upcoming = nullptr;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(from.data, to.data); }
 
@@ -28,7 +31,11 @@ struct Convert {
   template <class Pack>
   __attribute__((always_inline)) void apply_usual(Index begin, Index end) const {
     Convert const usual{{from.data, DType::float32}, {to.data, DType::bfloat16}};
-    for (Index i = begin; i < end; i += Pack::width) usual.apply<Pack>(i);
+    auto const* const next = static_cast<float const*>(upcoming != nullptr ? upcoming : from.data);
+    for (Index i = begin; i < end; i += Pack::width) {
+      __builtin_prefetch(next + i);
+      usual.apply<Pack>(i);
+    }
   }
 };
 

@@ -42,9 +42,11 @@ To cast_element(From value) {
   }
 }
 
-/// Converts `count` elements, or copies them if the dtypes are equal.
+/// Converts `count` elements, or copies them if the dtypes are equal. `upcoming` is as in
+/// `Convert`.
 /// @pre `can_cast`, and each array is aligned for its elements.
-void cast(void const* from, DType from_dtype, void* to, DType to_dtype, Index count);
+void cast(void const* from, DType from_dtype, void* to, DType to_dtype, Index count,
+          void const* upcoming = nullptr);
 
 }  // namespace shardlib::detail
 

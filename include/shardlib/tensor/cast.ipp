@@ -54,7 +54,8 @@ void cast_elements(void const* from, void* to, Index count) {
   }
 }
 
-SHARDLIB_BODY void cast(void const* from, DType from_dtype, void* to, DType to_dtype, Index count) {
+SHARDLIB_BODY void cast(void const* from, DType from_dtype, void* to, DType to_dtype, Index count,
+                        void const* upcoming) {
   if (from_dtype == to_dtype) return Cpu::copy(to, from, bytes_of(count, to_dtype), {});
   if (from_dtype == DType::float64) {
     with_training_type(to_dtype,
@@ -63,8 +64,9 @@ SHARDLIB_BODY void cast(void const* from, DType from_dtype, void* to, DType to_d
     with_training_type(from_dtype,
                        [&](auto type) { cast_elements<double, decltype(type)>(from, to, count); });
   } else {
-    for_each_pack(Cpu::StreamRef{}, count,
-                  Convert{{const_cast<void*>(from), from_dtype}, {to, to_dtype}});
+    for_each_pack(
+        Cpu::StreamRef{}, count,
+        Convert{{const_cast<void*>(from), from_dtype}, {to, to_dtype}, nullptr, upcoming});
   }
 }
 

@@ -162,24 +162,18 @@ inline void copy_bits_on_host(PlaneCopy const& plane, Reuse reuse) {
                 *by_size[static_cast<std::size_t>(std::countr_zero(size_of(plane.to.dtype)))]);
 }
 
-/// The processor's own prefetching takes a while to find each row, and a conversion has too many
-/// instructions to run ahead of it.
-inline void prefetch_row(Plane const& plane, Index row, Index columns) {
-  constexpr std::size_t line = 64;
-  std::size_t const bytes = std::min<std::size_t>(bytes_of(columns, plane.dtype), 24 * line);
-  for (std::size_t at = 0; at < bytes; at += line)
-    __builtin_prefetch(static_cast<std::byte const*>(plane.at(row, 0)) + at);
-}
+/// A conversion asks for its input about this far ahead (`bench/run transfer`).
+inline constexpr Index prefetched_elements = 768;
 
 /// Long rows are converted where they lie. Any other plane is gathered into the first cache, a tile
 /// at a time, so that it gets the vector kernel too.
 inline void copy_plane_on_host(PlaneCopy const& plane, Reuse reuse) {
   if (plane.to.dtype == plane.from.dtype) return copy_bits_on_host(plane, reuse);
   if (has_contiguous_rows(plane) && (plane.columns > cached_tile_width || plane.rows == 1)) {
+    Index const rows_ahead = ceil_div(prefetched_elements, plane.columns);
     for (Index row = 0; row < plane.rows; ++row) {
-      if (row + 1 < plane.rows) prefetch_row(plane.from, row + 1, plane.columns);
       cast(plane.from.at(row, 0), plane.from.dtype, plane.to.at(row, 0), plane.to.dtype,
-           plane.columns);
+           plane.columns, plane.from.at(std::min(row + rows_ahead, plane.rows - 1), 0));
     }
     return;
   }

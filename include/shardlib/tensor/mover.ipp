@@ -119,9 +119,12 @@ SHARDLIB_BODY void Mover::run(TransferPlan const& plan, std::span<LaidOutTensor 
       exchange_in_windows(step, out, in, stream);
       continue;
     }
+    // A long message goes around the caches too. Between cores that share none, that is faster by a
+    // third (`bench/run transfer`).
+    Reuse const letters = step.sent.bytes >= uncached_copy_bytes ? Reuse::late : Reuse::soon;
     auto const pack = [&](std::byte* window, std::size_t bytes) {
       out.pass(window, Memory::host, bytes,
-               [](Piece const& staged, Piece const& own) { copy_on_host(staged, own); });
+               [&](Piece const& staged, Piece const& own) { copy_on_host(staged, own, letters); });
     };
     auto const unpack = [&](std::byte* window, std::size_t bytes) {
       in.pass(window, Memory::host, bytes,
