@@ -86,7 +86,7 @@ SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
     for (Block& block : plan_.blocks[i]) {
       Piece const copy{block.box, memory, tensor.dtype, kind};
       memory += padded_bytes(block.box, tensor);
-      for (Piece const& piece : block.pieces) copier.copy(copy, piece, group.stream());
+      for (Piece const& piece : block.pieces) copier.copy(copy, piece, group.stream(), Reuse::late);
       block.pieces = {copy};
       if (is_saved_whole(tensor)) whole.back().pieces = {copy};
     }
