@@ -110,9 +110,10 @@ void read_remote(Tensor const& tensor, Box const& box, std::span<typename Tensor
     for (auto const& shard : tensor.shards_of(rank)) primary.push_back(shard);
   }
   detail::require_box(box, *tensor.shards().front().tensor, std::ssize(values));
+  Piece const to{box, values.data(), dtype_of<T>};
   for (auto const& shard : primary) {
-    detail::copy_on_host({box, values.data(), dtype_of<T>},
-                         {shard.box, const_cast<T*>(shard.view.data()), dtype_of<T>});
+    Piece const from{shard.box, const_cast<T*>(shard.view.data()), dtype_of<T>};
+    detail::copy_on_host(to, from);
   }
 }
 
