@@ -14,8 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LIBRARY = ROOT / "include/shardlib/implementation"
-# The library is checked as its two whole files, with the flags of these parts.
-WHOLES = {"mpi.cpp": "all.cpp", "kernels.cu": "all.cu"}
+# The library is checked as its whole files, with the flags of these parts.
+WHOLES = {"mpi.cpp": "all.cpp", "kernels.cu": "all.cu", "torch_files.cpp": "torch_files.cpp"}
 ON_DOUBLE = "/tests/support/double"
 # The targets whose sources other targets compile too.
 REPEATS = ["(?!comm).*_gpu_test", "kernels_fast_math_test", "waits_test"]
