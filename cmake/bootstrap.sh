@@ -65,36 +65,41 @@ pip_environment() {
 
 find_conda() { command -v micromamba mamba conda | head -n 1 || true; }
 
-# Sets `gcc13` to g++ 13: the system's, or else conda-forge's, since Debian 12 has none.
-need_gcc13() {
-  local conda
-  conda=$(find_conda)
-  if [[ -z $conda ]] || command -v g++-13 >/dev/null; then
-    gcc13=g++-13
-    need_packages g++-13
-    return
-  fi
-  gcc13=$cache/gcc13/bin/g++
-  [[ -x $gcc13 ]] && return
-  say "Installing g++ 13 into $cache/gcc13"
-  "$conda" create --quiet --yes --prefix "$cache/gcc13" --override-channels -c conda-forge gxx=13 >&2
+# conda_environment NAME PACKAGE...: the same, from conda-forge. One that lacks some is completed.
+conda_environment() {
+  local action=create
+  environment=$cache/$1
+  shift
+  [[ $(cat "$environment/requirements" 2>/dev/null) == "$*" ]] && return
+  [[ ! -d $environment/conda-meta ]] || action=install
+  say "Installing $* into $environment"
+  "$(find_conda)" $action --quiet --yes --prefix "$environment" --override-channels \
+    -c conda-forge "$@" >&2
+  echo "$*" >"$environment/requirements"
 }
 
-# Sets `torch_python` to an interpreter with PyTorch and transformers: $SHARDLIB_PYTHON, or else a
-# cached one. conda-forge's CPU build is far smaller than PyPI's, so it is preferred.
+# Sets `gcc13` to g++ 13: the system's, or else conda-forge's, since Debian 12 has none.
+need_gcc13() {
+  if [[ -z $(find_conda) ]] || command -v g++-13 >/dev/null; then
+    need_packages g++-13
+    gcc13=g++-13
+  else
+    conda_environment gcc13 gxx=13
+    gcc13=$environment/bin/g++
+  fi
+}
+
+# Sets `torch_python` to an interpreter with PyTorch, transformers and peft: $SHARDLIB_PYTHON, or else
+# a cached one. conda-forge's CPU build is far smaller than PyPI's, so it is preferred.
 need_torch() {
-  local conda
-  conda=$(find_conda)
+  local others=('transformers=5.*' peft safetensors numpy)
   if [[ -n ${SHARDLIB_PYTHON:-} ]]; then
     torch_python=$SHARDLIB_PYTHON
-  elif [[ -n $conda ]]; then
-    torch_python=$cache/torch/bin/python
-    "$torch_python" -c 'import torch, transformers' 2>/dev/null && return
-    say "Installing PyTorch into $cache/torch"
-    "$conda" create --quiet --yes --prefix "$cache/torch" --override-channels -c conda-forge \
-      python=3.12 pytorch-cpu=2.13 'transformers=5.*' safetensors numpy >&2
+  elif [[ -n $(find_conda) ]]; then
+    conda_environment torch python=3.12 pytorch-cpu=2.13 "${others[@]}"
+    torch_python=$environment/bin/python
   else
-    pip_environment torch-pip 'torch==2.13.*' 'transformers==5.*' safetensors numpy
+    pip_environment torch-pip 'torch==2.13.*' "${others[@]/=/==}"
     torch_python=$environment/bin/python
   fi
 }
