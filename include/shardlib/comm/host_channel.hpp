@@ -33,6 +33,11 @@ class HostChannel {
     return all;
   }
 
+  /// The same for bytes, of which all ranks give as many. `all` has room for every rank's.
+  void all_gather(std::string_view what, Outgoing own, void* all) const {
+    transport_->host_all_gather(detail::host_call(what, own.bytes), own, all);
+  }
+
   /// Every rank's list, in rank order. They may differ in length.
   template <class T>
   [[nodiscard]] std::vector<std::vector<T>> all_gather_lists(std::string_view what,

@@ -132,7 +132,7 @@ class Reducer {
     if (phase_ == Phase::summing) phase_ = Phase::closed;
     reduce_sums_left();
     for (UnitState& unit : units_) {
-      if (!unit.has_gradient) unit.flat->zero_gradient(side_);
+      if (!std::exchange(unit.has_gradient, true)) unit.flat->zero_gradient(side_);
     }
     usage_.publish(side_);
     completed_version_ = version_;

@@ -86,6 +86,14 @@ int shardlib_reduce_scatter(shardlib_group group, DLTensor const* input, DLTenso
   return reduce(Operation::reduce_scatter, group, input, output, op, stream);
 }
 
+int shardlib_host_all_gather(shardlib_group group, char const* what, void const* own, size_t bytes,
+                             void* all) {
+  return with(group, [&](Group<Place> const& on) {
+    on.host().all_gather(required(what, "what"), {required(own, "own"), bytes},
+                         required(all, "all"));
+  });
+}
+
 }  // extern "C"
 #pragma GCC visibility pop
 // NOLINTEND(misc-definitions-in-headers)

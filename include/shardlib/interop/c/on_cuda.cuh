@@ -43,7 +43,9 @@ inline void launch_ranks(int ranks, shardlib_group_options const* options,
 }
 
 inline Group<Cuda> connect_ranks(shardlib_group_options const* options) {
-  return connect_cuda(group_options<NcclOptions>(options));
+  auto own = group_options<NcclOptions>(options);
+  if (auto const given = or_zeros(options); given.has_device != 0) own.device = given.device;
+  return connect_cuda(own);
 }
 
 inline Group<Cuda> borrow_ranks(void* communicator, shardlib_group_options const* options) {

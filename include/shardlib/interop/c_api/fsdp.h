@@ -202,6 +202,36 @@ int shardlib_fsdp_begin_access(shardlib_fsdp fsdp, void* stream, shardlib_shard 
 /** Collective. Follows a write to the shards, and refreshes the engine's copy of the weights. */
 int shardlib_fsdp_end_write(shardlib_fsdp fsdp, void* stream);
 
+/** The arrays that a rank keeps of a tensor. A frozen one has only its values. */
+enum shardlib_shard_array {
+  SHARDLIB_VALUES = 0,
+  /** The sum, over micro-batches, of weight times mean gradient. */
+  SHARDLIB_GRADIENT = 1,
+  /** The values in `param_dtype`, which are the same memory unless that is narrower. */
+  SHARDLIB_COMPUTE_COPY = 2
+};
+
+/** Lends this rank's piece of a tensor, in one dimension, for a framework that updates it by
+ * itself. `array` is a shardlib_shard_array, and `shard` gets which elements these are. The address
+ * never changes. Use it after shardlib_fsdp_begin_access. */
+int shardlib_fsdp_shard_to_dlpack(shardlib_fsdp fsdp, size_t id, int array, shardlib_shard* shard,
+                                  DLManagedTensor** tensor);
+
+/** What a framework has written during an access, apart from gradients. */
+enum shardlib_written {
+  SHARDLIB_WROTE_NOTHING = 0,
+  SHARDLIB_WROTE_VALUES_AND_COPIES = 1,
+  SHARDLIB_WROTE_VALUES = 2
+};
+
+/** Collective. Ends an access, for a framework that decides by itself how long gradients last:
+ * later passes add to them, whatever has used them. `written` is a shardlib_written. */
+int shardlib_fsdp_end_access(shardlib_fsdp fsdp, int written, void* stream);
+
+/** Collective. For such a framework: the next pass overwrites the gradients. Call it outside an
+ * access. */
+int shardlib_fsdp_clear_gradients(shardlib_fsdp fsdp, void* stream);
+
 /** @{
  * Ends a handle. The object goes when nothing that was made from it is left. */
 int shardlib_model_destroy(shardlib_model model);

@@ -34,7 +34,11 @@ typedef struct shardlib_group_options {
   /** For shardlib_launch on CPUs. With SHARDLIB_OFF ranks copy every byte, as on a network, and
    * never read each other's memory in place. */
   int64_t zero_copy;
-  uint64_t reserved[7]; /**< Zero. Later versions put new fields here. */
+  /** For shardlib_group_connect on GPUs. Unless it is zero, this rank takes the GPU `device`, and
+   * not that of its local rank. */
+  int has_device;
+  int device;           /**< As CUDA numbers those that this process sees. */
+  uint64_t reserved[6]; /**< Zero. Later versions put new fields here. */
 } shardlib_group_options;
 
 /** Host memory that travels to or from another rank. It is never empty. */
@@ -101,6 +105,11 @@ int shardlib_all_reduce(shardlib_group group, DLTensor const* input, DLTensor co
 int shardlib_reduce_scatter(shardlib_group group, DLTensor const* input, DLTensor const* output,
                             int op, void* stream);
 /** @} */
+
+/** Collective. Gives every rank all ranks' `bytes` of host memory, in rank order, and returns when
+ * they are there. It is for small notes, on any placement. `what` names the call in errors. */
+int shardlib_host_all_gather(shardlib_group group, char const* what, void const* own, size_t bytes,
+                             void* all);
 
 /** Ends a handle. The object goes when nothing that was made from it is left. */
 int shardlib_group_destroy(shardlib_group group);

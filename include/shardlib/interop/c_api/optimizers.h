@@ -181,6 +181,32 @@ int shardlib_updater_step(shardlib_updater updater, shardlib_update update, void
 /** Collective. Clears the gradients without updating. */
 int shardlib_updater_discard(shardlib_updater updater, void* stream);
 
+/** A piece of a tensor that the caller holds with its moments, all in the device's memory, and the
+ * numbers of its next update. Here zero is a value like any other. */
+typedef struct shardlib_adamw_piece {
+  int64_t count;               /**< The length of each array. It may be 0. */
+  float* weights;              /**< The values to update. */
+  float const* gradient;       /**< It is only read. */
+  float const* gradient_scale; /**< If set, one number that multiplies the gradient. */
+  float* exp_avg;              /**< The first moment. */
+  float* exp_avg_sq;           /**< The second moment. */
+  void* copy;                  /**< If set, it gets the new weights too. */
+  int copy_dtype;              /**< Of `copy`: float32, bfloat16 or float16. */
+  int64_t update;              /**< The number of this update, from 1. */
+  double lr;                   /**< As in shardlib_optimizer_options. */
+  double weight_decay;         /**< The same. */
+  double beta1;                /**< The same. */
+  double beta2;                /**< The same. */
+  double eps;                  /**< The same. */
+  uint64_t reserved[4];        /**< Zero. Later versions put new fields here. */
+} shardlib_adamw_piece;
+
+/** AdamW's formula alone, in one pass over each piece, for a framework that keeps its optimizer's
+ * state by itself. It is not collective, and skips nothing. An error leaves all pieces untouched.
+ */
+int shardlib_adamw_update(shardlib_group group, shardlib_adamw_piece const* pieces, size_t count,
+                          void* stream);
+
 /** Keeps float16 gradients from vanishing. See shardlib::LossScaler. */
 typedef struct shardlib_scaler {
   uint64_t id; /**< Opaque. */
