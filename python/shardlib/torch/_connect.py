@@ -1,0 +1,99 @@
+"""Finds the other ranks: those of torch.distributed if it has begun, and else the launcher's."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping
+from ctypes import POINTER, c_int, c_int64, c_uint64, c_void_p
+
+import torch
+import torch.distributed as dist
+
+from shardlib import _c
+from shardlib.errors import UsageError
+
+_GroupOptions = _c.structure(
+    "group_options",
+    timeout_ms=c_int64,
+    check_calls=c_int,
+    allocator=c_void_p * 3,
+    zero_copy=c_int64,
+    has_device=c_int,
+    device=c_int,
+    reserved=c_uint64 * 6,
+)
+_group_connect = _c.Function("group_connect", POINTER(_GroupOptions), POINTER(_c.Handle))
+_group_size = _c.Function("group_size", _c.Handle, POINTER(c_int))
+
+
+def connect(device: torch.device) -> _c.Handle:
+    """Collective. On CUDA, the group is on `device`."""
+    options = _GroupOptions(timeout_ms=_timeout_ms())
+    _c.use("cuda" if device.type == "cuda" else "cpu")
+    if device.type == "cuda":
+        options.has_device = True
+        options.device = torch.cuda.current_device() if device.index is None else device.index
+    with _variables(_from_torch_distributed()):
+        group: _c.Handle = _group_connect.result(options)
+    require_same_ranks(_group_size.result(group).value)
+    return group
+
+
+def require_same_ranks(size: int) -> None:
+    """Refuses a job that torch.distributed counts otherwise. That may begin after `connect`."""
+    if _has_torch_distributed() and dist.get_world_size() != size:
+        raise UsageError(
+            f"torch.distributed has a world of {dist.get_world_size()}, but shardlib found one of "
+            f"{size}. Start the script with torchrun, and let init_process_group read its "
+            "variables. Or add this line before the first call of either, with a free port: "
+            "os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), "
+            'MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")'
+        )
+
+
+def _timeout_ms() -> int:
+    """Zero leaves the library's default."""
+    text = os.environ.get("SHARDLIB_TIMEOUT")
+    if not text:
+        return 0
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 365 * 24 * 3600:
+            return math.ceil(float(text) * 1000)
+    raise UsageError(f"SHARDLIB_TIMEOUT is '{text}'. Set it to seconds, above 0 and up to a year.")
+
+
+def _has_torch_distributed() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())
+
+
+def _from_torch_distributed() -> dict[str, str]:
+    """Its store has the port where ranks would meet, so it is described as torchrun's is."""
+    if not _has_torch_distributed() or dist.get_world_size() == 1:
+        return {}
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, dist.TCPStore):
+        return {}
+    return {
+        "RANK": str(dist.get_rank()),
+        "WORLD_SIZE": str(dist.get_world_size()),
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        # These may be of an outer launcher, and the library finds them out.
+        "LOCAL_RANK": "",
+        "LOCAL_WORLD_SIZE": "",
+    }
+
+
+@contextlib.contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)

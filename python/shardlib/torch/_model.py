@@ -1,0 +1,199 @@
+"""The parameters of one `fully_shard`, and the collective work on them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from shardlib.errors import UsageError
+from shardlib.torch._bank import Array, Bank, Dtypes, Options
+from shardlib.torch._job import Job, digest
+from shardlib.torch._ranks import Reduction
+from shardlib.torch._tensor import Sharded, wrap
+from shardlib.torch._values import Values, exchange_cuts
+from shardlib.torch._weights import Gradient, Service, Weights
+
+
+def require_trainable(name: str, dtype: torch.dtype) -> None:
+    if dtype not in (torch.float32, torch.bfloat16):
+        raise UsageError(
+            f"{name} is {dtype}, and shardlib trains only float32 and bfloat16. Call model.float() "
+            "before fully_shard, which takes a param_dtype to compute in 16 bits."
+        )
+
+
+class ShardedModel:
+    """It refers to no module, and to parameters only weakly, so it goes when they have gone.
+
+    Its methods are called at a meeting, but for `note_edit`.
+    """
+
+    def __init__(self, job: Job, options: Options) -> None:
+        self.job = job
+        self.number = job.register(self)
+        self.options = options
+        self.weights: list[Weights] = []
+        self.banks: list[Bank] = []
+        self.is_in_pass = False
+        # For each parameter, whether this rank has given it a gradient in this pass.
+        self.reached = bytearray()
+        # By order, for each parameter.
+        self.gradient_norms: dict[float, torch.Tensor] = {}
+        # A digest of the edits that this rank has made to its shards.
+        self.edits = 0
+
+    def build(self, whole_of: Callable[[Weights], torch.Tensor | None]) -> None:
+        """Makes new banks, and fills them one tensor at a time."""
+        members: dict[Dtypes | None, list[Weights]] = {}
+        for weights in self.weights:
+            members.setdefault(self._dtypes_of(weights), []).append(weights)
+        banks = [
+            Bank(self.job, [weights.declared for weights in stored], dtypes, self.options)
+            for dtypes, stored in members.items()
+        ]
+        for bank, stored in zip(banks, members.values(), strict=True):
+            runs = [bank.shard(number, Array.VALUES)[1] for number in range(len(stored))]
+            cuts = exchange_cuts(self.job, [weights.declared.shape for weights in stored], runs)
+            for number, (weights, cut) in enumerate(zip(stored, cuts, strict=True)):
+                whole = whole_of(weights)
+                weights.place(bank, number, cut, stored[bank.unit_of[number].members[0]].index)
+                weights.is_filled = False
+                if whole is not None:
+                    weights.edit("filled", overwrites=True).copy_(cut.part_of(whole))
+        self.banks = banks
+
+    def note_edit(self, name: str, how: str) -> None:
+        self.edits = digest(f"{name} {how}", self.edits)
+
+    def require_same_edits(self) -> None:
+        """Each rank edits only its own shards, so edits that differ would give a mixture."""
+        self.job.meet(
+            "a use of a sharded model",
+            f"made the edits {self.edits:08x} to its parameters and gradients",
+            "Make each edit on every rank, with the same values: average what depends on a rank's "
+            "data with slt.mean, and seed what is random alike. Read them after all have edited.",
+        )
+
+    def serve(self, service: int, subject: float) -> Any:
+        with torch.inference_mode(False), torch.no_grad():
+            if service == Service.BEGIN_PASS:
+                return self._begin_pass()
+            if service == Service.GRADIENT_NORMS:
+                return self._measure_gradients(subject)
+            weights = self.weights[int(subject)]
+            is_gather = service in (Service.GATHER_WEIGHTS, Service.GATHER_GRADIENT)
+            if is_gather or weights.bank.is_open:
+                self.require_same_edits()
+            if is_gather:
+                source = weights if service == Service.GATHER_WEIGHTS else weights.gradient
+                assert source is not None
+                return source.gather()
+            if service == Service.LEND:
+                return weights.bank.lend(weights.unit)
+            return weights.bank.hold(weights.unit, service == Service.HOLD_FOR_BACKWARD)
+
+    def adopt_gradients(self, parameters: Sequence[Sharded]) -> None:
+        """Moves gradients that the script has assigned into the shards."""
+        for parameter in parameters:
+            weights, assigned = parameter.sharded_values, parameter.grad
+            assert isinstance(weights, Weights)
+            gradient = weights.gradient
+            if assigned is None or gradient is None or _is_all_of(assigned, gradient):
+                continue
+            gradient.leave_copy()
+            parameter.grad = wrap(gradient).copy_(assigned.detach().to_dense())
+
+    def end_pass(self, has_failed: bool) -> list[Sharded]:
+        """Returns the parameters that any rank has given a gradient."""
+        for bank in self.banks:
+            if bank.dtypes is not None:
+                bank.open()
+        self.is_in_pass = False
+        by_rank = self.job.all_gather(bytes(self.reached))
+        reached = []
+        for weights, parameter, gradient in self._trained():
+            if any(flags[weights.index] for flags in by_rank):
+                gradient.is_zero = False
+                if parameter.grad is None and not has_failed:
+                    parameter.grad = wrap(gradient)
+                reached.append(parameter)
+        return reached
+
+    def _parameters(self) -> Iterator[tuple[Weights, Sharded]]:
+        for weights in self.weights:
+            if (parameter := weights.parameter()) is not None:
+                yield weights, parameter
+
+    def _trained(self) -> Iterator[tuple[Weights, Sharded, Gradient]]:
+        for weights, parameter in self._parameters():
+            if weights.gradient is not None:
+                yield weights, parameter, weights.gradient
+
+    def _dtypes_of(self, weights: Weights) -> Dtypes | None:
+        """A parameter that has ever trained keeps its master, so freezing it moves nothing."""
+        parameter, master = weights.parameter(), weights.declared.dtype
+        if weights.gradient is None and (parameter is None or not parameter.requires_grad):
+            return None
+        require_trainable(weights.name, master)
+        return Dtypes(master, weights.compute_dtype if master == torch.float32 else master)
+
+    def _begin_pass(self) -> None:
+        self.job.meet(
+            "backward()",
+            "\n".join(
+                f"{weights.name} {'trained' if parameter.requires_grad else 'frozen'}, "
+                f"with {'no' if parameter.grad is None else 'a'} gradient"
+                for weights, parameter in self._parameters()
+            ),
+            "Freeze parameters and clear gradients alike on every rank.",
+        )
+        self.require_same_edits()
+        if any(w.gradient is None and p.requires_grad for w, p in self._parameters()):
+            self._thaw()
+        self.adopt_gradients([parameter for _, parameter in self._parameters()])
+        for bank in self.banks:
+            trained = [(p.grad, g) for weights, p, g in self._trained() if weights.bank is bank]
+            accumulates = any(kept is not None for kept, _ in trained)
+            for kept, gradient in trained:
+                gradient.forget(zeroes=accumulates) if kept is None else gradient.apply_factor()
+            if trained and not accumulates:
+                bank.clear_gradients()
+        self.gradient_norms.clear()
+        self.reached = bytearray(len(self.weights))
+        self.is_in_pass = True
+
+    def _thaw(self) -> None:
+        """Frozen tensors have no room for a gradient, so the model is laid out anew."""
+        for _, _, gradient in self._trained():
+            gradient.leave_copy()
+        self.build(lambda old: old.gather().view(old.cut.shape) if old.is_filled else None)
+
+    def _measure_gradients(self, order: float) -> None:
+        """All at once, since ranks hold different tensors, and would else wait in turn."""
+        self.require_same_edits()
+        zero = torch.zeros((), device=self.job.device)
+        parts = [zero] * len(self.weights)
+        for weights in self.weights:
+            gradient = weights.gradient
+            if gradient is not None and gradient.cut.own.is_primary and gradient.local.numel():
+                parts[weights.index] = _partial_norm(gradient.local, order)
+        own = torch.stack(parts).double()
+        if order == math.inf:  # a maximum would drop a NaN
+            both = torch.stack([own.nan_to_num(0, math.inf), own.isnan().double()])
+            self.job.all_reduce(both, Reduction.MAX)
+            self.gradient_norms[order] = both[0].masked_fill(both[1] > 0, math.nan)
+        else:
+            self.job.all_reduce(own)
+            self.gradient_norms[order] = own ** (1 / order)
+
+
+def _is_all_of(tensor: torch.Tensor, values: Values) -> bool:
+    return isinstance(tensor, Sharded) and tensor.sharded_values is values and tensor.is_entire
+
+
+def _partial_norm(run: torch.Tensor, order: float) -> torch.Tensor:
+    if order == 2 and run.dtype == torch.float32:
+        return torch.dot(run, run)  # several times faster, and more exact
+    norm = torch.linalg.vector_norm(run, order, dtype=torch.float32)
+    return norm if order == math.inf else norm**order

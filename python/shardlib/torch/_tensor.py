@@ -1,0 +1,188 @@
+"""The tensors that a script sees in place of its parameters, gradients and optimizer state.
+
+They have the whole tensor's shape, and no memory. PyTorch hands each operation on one to
+`__torch_dispatch__`, in backward too, so none can read a weight that is not there.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from shardlib.errors import UsageError
+from shardlib.torch._values import Link, Values
+
+_Kind = TypeVar("_Kind", bound="Sharded")
+
+
+class Sharded(torch.Tensor):
+    """Some `Values`, or a view of them."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    # It is set by _dispatch.py, which builds on this module.
+    dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+    _link: Link
+    # A meta tensor with this one's geometry, on which views are worked out.
+    outline: torch.Tensor
+    # The dtype that the values are converted to before they are viewed.
+    read_dtype: torch.dtype
+    is_entire: bool
+    _is_alias: bool
+
+    @classmethod
+    def make(cls: type[_Kind], link: Link, outline: torch.Tensor, read_dtype: torch.dtype) -> _Kind:
+        values, offset = link.values, outline.storage_offset()
+        made: _Kind = torch.Tensor._make_wrapper_subclass(
+            cls,
+            outline.shape,
+            outline.stride(),
+            offset,
+            dtype=outline.dtype,
+            device=values.job.device,
+        )
+        made._link, made.outline, made.read_dtype, made._is_alias = link, outline, read_dtype, True
+        made.is_entire = (
+            outline.shape == values.cut.shape
+            and outline.dtype == read_dtype
+            and outline.is_contiguous()
+            and offset == 0
+        )
+        return made
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, operation: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return Sharded.dispatch(operation, args, kwargs or {})
+
+    @property
+    def sharded_values(self) -> Values:
+        return self._link.values
+
+    def viewed(self, outline: torch.Tensor) -> "Sharded":
+        if torch.is_inference_mode_enabled() and not self.is_inference():
+            with torch.inference_mode(False):  # a view shares its base's count of versions
+                return Sharded.make(self._link, outline, self.read_dtype)
+        return Sharded.make(self._link, outline, self.read_dtype)
+
+    def converted(self, dtype: torch.dtype) -> "Sharded":
+        """An alias that reads as another dtype. Writes to it reach the values unrounded."""
+        return Sharded.make(self._link, torch.empty_like(self.outline, dtype=dtype), dtype)
+
+    def over(self, flat: torch.Tensor) -> torch.Tensor:
+        """This view of the whole values."""
+        outline = self.outline
+        if outline.dtype != self.read_dtype:
+            flat = flat.view(outline.dtype)
+        return flat.as_strided(outline.shape, outline.stride(), outline.storage_offset())
+
+    def full_tensor(self) -> torch.Tensor:
+        """A plain copy, outside autograd."""
+        values = self.sharded_values
+        values.job.settle()
+        whole = self.over(values.whole().to(self.read_dtype))
+        return whole if self.is_entire else whole.clone()
+
+    # The methods below would reach for the memory without asking the dispatcher.
+
+    @property
+    def data(self) -> "Sharded":
+        return self.viewed(self.outline)
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        values = self.sharded_values
+        if isinstance(new, Sharded) and new._link is self._link and new.is_entire:
+            return
+        if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
+            raise UsageError(
+                f"{values.name} is sharded, so it cannot take another shape, dtype or device. "
+                "Make that change before fully_shard."
+            )
+        if self._is_alias:
+            raise UsageError(
+                f"`.data =` on a view of {values.name} would not reach its shards. "
+                "Edit it in place, as with `.data.copy_(...)`."
+            )
+        values.job.settle()
+        del self._link
+        values.leave_copy()  # `backup = p.data` keeps the old values, as it does in PyTorch
+        self._link = Link(values)
+        self.data.copy_(new.detach())
+
+    def data_ptr(self) -> int:
+        values = self.sharded_values
+        if values.job.is_computing and (first := values.address(self.read_dtype)) is not None:
+            return first + int(self.storage_offset() * self.itemsize)
+        raise UsageError(
+            f"{values.name} is sharded, so it has no address here. Work on a copy, from .clone()."
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.full_tensor().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False  # an edit of this copy would be lost
+        return array
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.full_tensor().__dlpack__(**options)
+
+    def __format__(self, specification: str) -> str:
+        if self.dim() == 0:
+            return format(self.item(), specification)
+        return object.__format__(self, specification)
+
+    def __repr__(self, **_options: Any) -> str:
+        """It shows no values, so that a debugger on one rank starts no collective."""
+        kind, name = type(self).__name__, self.sharded_values.name
+        return f"{kind}({name}, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def _plain_copy(self) -> torch.Tensor:
+        return self.full_tensor().requires_grad_(self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return memo.setdefault(id(self), self._plain_copy())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain_copy().__reduce_ex__(protocol)
+
+
+class ShardedParameter(Sharded, nn.Parameter):
+    """What `fully_shard` turns each parameter into. A copy of one is plain and whole."""
+
+    def _plain_copy(self) -> torch.Tensor:
+        return nn.Parameter(self.full_tensor(), self.requires_grad)
+
+
+def _owner(kind: type[_Kind], values: Values) -> _Kind:
+    outline = torch.empty(values.cut.shape, dtype=values.dtype, device="meta")
+    made = kind.make(Link(values), outline, values.dtype)
+    made._is_alias = False
+    return made
+
+
+def wrap(values: Values) -> Sharded:
+    return _owner(Sharded, values)
+
+
+def turn_into_shards(parameter: nn.Parameter, values: Values) -> None:
+    """The object stays, so whatever refers to it, such as an optimizer, follows."""
+    other = _owner(ShardedParameter, values).requires_grad_(parameter.requires_grad)
+    gradient, hooks = parameter.grad, parameter._backward_hooks
+    vars(parameter).update(vars(other))
+    parameter.__class__, other.__class__ = ShardedParameter, nn.Parameter
+    torch._C._swap_tensor_impl(parameter, other)
+    if hooks:
+        parameter._backward_hooks = hooks
+    if gradient is not None and not gradient.is_meta:
+        parameter.grad = gradient
+    if other.requires_grad:
+        other.register_hook(_refuse_earlier_graph)
+
+
+def _refuse_earlier_graph(_gradient: torch.Tensor) -> None:
+    raise UsageError("this loss was computed before fully_shard. Call fully_shard first.")

@@ -1,0 +1,202 @@
+"""A parameter's values and its gradient, which lie in a bank."""
+
+import weakref
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardlib.errors import UsageError
+from shardlib.torch._bank import Array, Bank, Declared, Unit, Written
+from shardlib.torch._job import is_in_backward
+from shardlib.torch._values import Cut, Values
+
+if TYPE_CHECKING:
+    from shardlib.torch._model import ShardedModel
+
+
+class Service(IntEnum):
+    """What one rank can ask of a model. The subject is a parameter's index, but for a norm's."""
+
+    HOLD_FOR_FORWARD = 0
+    HOLD_FOR_BACKWARD = 1
+    BEGIN_PASS = 2
+    LEND = 3
+    GATHER_WEIGHTS = 4
+    GATHER_GRADIENT = 5
+    GRADIENT_NORMS = 6
+
+
+class Weights(Values):
+    """It has memory once `place` has been called, and again after each later call."""
+
+    def __init__(
+        self,
+        model: "ShardedModel",
+        index: int,
+        names: list[str],
+        parameter: torch.Tensor,
+        compute_dtype: torch.dtype,
+    ) -> None:
+        self.job = model.job
+        self.name = f"'{names[0]}'"
+        self.link = lambda: None
+        self.model = model
+        self.index = index
+        self.declared = Declared(names, parameter.shape, parameter.dtype)
+        self.parameter = weakref.ref(parameter)
+        self.compute_dtype = compute_dtype
+        # False for a parameter of the meta device, until something has written all of it.
+        self.is_filled = True
+        # None while it lies in the bank of frozen tensors.
+        self.gradient: Gradient | None = None
+
+    def place(self, bank: Bank, number: int, cut: Cut, first_of_unit: int) -> None:
+        self.bank, self.number, self.cut = bank, number, cut
+        self.unit: Unit = bank.unit_of[number]
+        self._first_of_unit = first_of_unit
+        self._local = bank.shard(number, Array.VALUES)[0]
+        if bank.dtypes is not None:
+            self.gradient = Gradient(self, bank.shard(number, Array.GRADIENT)[0])
+            self._copy = bank.shard(number, Array.COMPUTE_COPY)[0]
+
+    @property
+    def local(self) -> torch.Tensor:
+        self._require_filled()
+        return self._local
+
+    def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
+        self.is_filled |= overwrites
+        self._begin_edit(how, Written.VALUES)
+        return self._local
+
+    def edit_with_copy(self, how: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """For a writer that also refreshes the compute copy, if there is one apart."""
+        self._begin_edit(how, Written.VALUES_AND_COPIES)
+        return self._local, None if self._copy.dtype == self.dtype else self._copy
+
+    def whole(self) -> torch.Tensor:
+        self._require_filled()
+        if self.cut.is_replicated:
+            return self.gather()
+        return self.job.ask(self.model, Service.GATHER_WEIGHTS, self.index, -self.index)
+
+    def is_at_hand(self, dtype: torch.dtype) -> bool:
+        return self.unit.is_held and self._unit_has(dtype)
+
+    def fetch(self, dtype: torch.dtype) -> None:
+        # A loop that reads and edits in turn would otherwise refresh the whole model each time.
+        if not self._unit_has(dtype) or (self.bank.is_open and not self.job.is_computing):
+            return
+        while not self.unit.is_held:
+            self._ask(Service.HOLD_FOR_BACKWARD if is_in_backward() else Service.HOLD_FOR_FORWARD)
+
+    def address(self, dtype: torch.dtype) -> int | None:
+        whole = self.read(dtype)
+        is_lasting = self.is_at_hand(dtype) and whole is self.bank.whole_weights(self.number)
+        return whole.data_ptr() if is_lasting else None
+
+    def read(self, dtype: torch.dtype) -> torch.Tensor:
+        self._require_filled()
+        self.fetch(dtype)
+        if not self.is_at_hand(dtype):
+            return self.whole().to(dtype)
+        whole = self.bank.whole_weights(self.number)
+        return whole if whole.dtype == dtype else whole.to(dtype)
+
+    def add_gradient(self, gradient: torch.Tensor) -> None:
+        """Takes this rank's own gradient, within a backward pass."""
+        while not self.model.is_in_pass:
+            self.job.ask(self.model, Service.BEGIN_PASS)
+        while not self.unit.is_lent:
+            self._ask(Service.LEND)
+        self.bank.add_gradient(self.number, gradient)
+        self.model.reached[self.index] = True
+
+    def _ask(self, service: Service) -> None:
+        """The rank that is furthest behind is served first, so that ranks fall into step."""
+        first = self._first_of_unit
+        self.job.ask(self.model, service, first, first if is_in_backward() else -first)
+
+    def _unit_has(self, dtype: torch.dtype) -> bool:
+        return self.bank.dtypes is None or self.bank.dtypes.compute in (dtype, self.dtype)
+
+    def _begin_edit(self, how: str, written: Written) -> None:
+        self._require_filled()
+        if not self.bank.is_open:
+            self.job.meet(f"an edit of {self.name}")
+            self.bank.open()
+        self.bank.written = max(self.bank.written, written)
+        self.model.note_edit(self.name, how)
+
+    def _require_filled(self) -> None:
+        if not self.is_filled:
+            raise UsageError(
+                f"{self.name} was made on the meta device, and has no values yet. Fill the model "
+                "with slt.load(folder, model), model.load_state_dict or torch.nn.init first."
+            )
+
+
+class Gradient(Values):
+    """The mean over the ranks. `parameter.grad` may be None although this holds an earlier one."""
+
+    def __init__(self, weights: Weights, local: torch.Tensor) -> None:
+        super().__init__(weights.job, f"the gradient of {weights.name}", weights.cut, local)
+        self.model = weights.model
+        self.index = weights.index
+        self.is_zero = True
+        # Clipping only sets this, so that an update can apply it without a pass of its own.
+        self._factor: torch.Tensor | None = None
+
+    @property
+    def local(self) -> torch.Tensor:
+        self.apply_factor()
+        return self._local
+
+    def apply_factor(self) -> None:
+        local, factor = self.unscaled()
+        self._factor = None
+        if factor is not None:
+            local.mul_(factor)
+
+    def unscaled(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The run, and a number that it has still to be multiplied by."""
+        if self.model.is_in_pass:
+            raise UsageError(
+                f"{self.name} is not complete until backward() has returned. Use it after that."
+            )
+        return self._local, self._factor
+
+    def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
+        if overwrites:
+            self._factor = None
+        self._note_edit(how)
+        return self.local
+
+    def scale(self, factor: torch.Tensor, how: str) -> None:
+        self.edit(how)
+        self._factor = factor.to(self.job.device, torch.float32, copy=True)
+
+    def forget(self, zeroes: bool) -> None:
+        """Without `zeroes`, the bank's next pass must overwrite the memory."""
+        self.leave_copy()
+        if zeroes and not self.is_zero:
+            self._local.zero_()
+        self.is_zero, self._factor = True, None
+
+    def whole(self) -> torch.Tensor:
+        if self.cut.is_replicated:
+            return self.gather()
+        self.unscaled()  # only this rank may be too early
+        return self.job.ask(self.model, Service.GATHER_GRADIENT, self.index, -self.index)
+
+    def norm(self, order: float) -> torch.Tensor:
+        self.unscaled()
+        if order not in self.model.gradient_norms:
+            self.job.ask(self.model, Service.GRADIENT_NORMS, order)
+        return self.model.gradient_norms[order][self.index].to(self.dtype, copy=True)
+
+    def _note_edit(self, how: str) -> None:
+        self.is_zero = False
+        self.model.gradient_norms.clear()
+        self.model.note_edit(self.name, how)
