@@ -68,3 +68,31 @@ if(TARGET shardlib_nccl)
   add_library(programs_gpu INTERFACE)
   target_link_libraries(programs_gpu INTERFACE shardlib_nccl shardlib_gpu programs_cpu shardlib::nccl)
 endif()
+
+# The programs below are both examples and parts of the Python package.
+
+function(shardlib_add_tools)
+  shardlib_require_headers(cli11)
+  set(examples ${PROJECT_SOURCE_DIR}/examples)
+
+  add_executable(shardlib-ckpt ${examples}/ckpt/main.cpp)
+  target_include_directories(shardlib-ckpt PRIVATE ${examples})
+  target_link_libraries(shardlib-ckpt PRIVATE programs_cpu programs_torch shardlib::cli11)
+  target_compile_options(shardlib-ckpt PRIVATE -O0)  # the library does its work
+
+  add_executable(shardlib-plan ${examples}/plan/main.cpp)
+  target_include_directories(shardlib-plan PRIVATE ${examples})
+  target_link_libraries(shardlib-plan PRIVATE programs_cpu shardlib::cli11)
+  target_compile_options(shardlib-plan PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
+# shardlib_add_c_library(NAME SOURCE PART): the C interface, from a source of examples/c.
+function(shardlib_add_c_library name source part)
+  add_library(${name} SHARED ${PROJECT_SOURCE_DIR}/examples/c/${source})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(${name} PRIVATE ${part} programs_torch)
+  target_compile_options(${name} PRIVATE
+                         $<$<CONFIG:Release>:$<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O2,-O2>>)
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden
+                        CUDA_VISIBILITY_PRESET hidden)
+endfunction()

@@ -69,10 +69,11 @@ macro(shardlib_define_nccl)
   endif()
   find_package(CUDAToolkit QUIET)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS}
-            PATH_SUFFIXES include)
-  # NVIDIA's wheel has only the versioned library.
+            PATH_SUFFIXES include nvidia/nccl/include)
+  # NVIDIA's wheel, which PyTorch brings, has only the versioned library.
   find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2
-               HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib)
+               HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR}
+               PATH_SUFFIXES lib nvidia/nccl/lib)
   set(nccl_version 0)
   if(EXISTS "${NCCL_INCLUDE_DIR}/nccl.h")
     file(STRINGS ${NCCL_INCLUDE_DIR}/nccl.h nccl_version REGEX "^#define NCCL_VERSION_CODE ")

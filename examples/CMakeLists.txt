@@ -17,15 +17,7 @@ else()
 endif()
 add_subdirectory(gpt)
 
-add_executable(shardlib-ckpt ckpt/main.cpp)
-target_include_directories(shardlib-ckpt PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(shardlib-ckpt PRIVATE programs_cpu programs_torch shardlib::cli11)
-target_compile_options(shardlib-ckpt PRIVATE -O0)  # the library does its work
-
-add_executable(shardlib-plan plan/main.cpp)
-target_include_directories(shardlib-plan PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(shardlib-plan PRIVATE programs_cpu shardlib::cli11)
-target_compile_options(shardlib-plan PRIVATE $<$<CONFIG:Release>:-O1>)
+shardlib_add_tools()
 
 # add_short_example(NAME OUTPUT): a program of one file, and a test that it prints this pattern.
 function(add_short_example name output)
@@ -68,12 +60,12 @@ if(TARGET shardlib::nccl)
   target_compile_options(own_engine PRIVATE -Xcompiler=-O0)
 endif()
 
-# The C interface, for the C programs and for examples/pytorch.
-add_library(shardlib_c SHARED c/shardlib.cpp)
-target_include_directories(shardlib_c PUBLIC ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(shardlib_c PRIVATE programs_with_mpi programs_torch)
-target_compile_options(shardlib_c PRIVATE $<$<CONFIG:Release>:-O2>)
-set_target_properties(shardlib_c PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# The C interface, for the C programs and for the Python package when it runs from this tree.
+shardlib_add_c_library(shardlib_c shardlib.cpp programs_with_mpi)
+if(TARGET programs_gpu)
+  shardlib_add_c_library(shardlib_c_cuda shardlib.cu programs_gpu)
+  set_target_properties(shardlib_c_cuda PROPERTIES EXCLUDE_FROM_ALL ON)  # tests/run-gpu builds it
+endif()
 
 enable_language(C)
 foreach(name train load_gpt2 llm_c_layout recommend)

@@ -1,0 +1,2 @@
+// The same as shardlib.cpp, for GPUs.
+#include <shardlib/interop/c_implementation_cuda.cuh>
