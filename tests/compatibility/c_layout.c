@@ -131,6 +131,16 @@ PIN(SHARDLIB_SHARDED_VIEW == 0);
 PIN(SHARDLIB_LOCAL_VIEW == 1);
 PIN(SHARDLIB_FULL_VIEW == 2);
 
+extern enum shardlib_shard_array any_shard_array;
+PIN(SHARDLIB_VALUES == 0);
+PIN(SHARDLIB_GRADIENT == 1);
+PIN(SHARDLIB_COMPUTE_COPY == 2);
+
+extern enum shardlib_written any_written;
+PIN(SHARDLIB_WROTE_NOTHING == 0);
+PIN(SHARDLIB_WROTE_VALUES_AND_COPIES == 1);
+PIN(SHARDLIB_WROTE_VALUES == 2);
+
 /* For 64-bit Linux. The `reserved` words are left out, since later fields take their place. */
 
 #define HANDLE(type) \
@@ -162,6 +172,8 @@ FIELD(group_options, timeout_ms, 0, 8);
 FIELD(group_options, check_calls, 8, 4);
 FIELD(group_options, allocator, 16, 24);
 FIELD(group_options, zero_copy, 40, 8);
+FIELD(group_options, has_device, 48, 4);
+FIELD(group_options, device, 52, 4);
 
 SIZE(message, 24);
 FIELD(message, peer, 0, 4);
@@ -369,6 +381,22 @@ FIELD(load_report, missing, 0, 8);
 FIELD(load_report, missing_count, 8, 8);
 FIELD(load_report, unexpected, 16, 8);
 FIELD(load_report, unexpected_count, 24, 8);
+
+SIZE(adamw_piece, 144);
+FIELD(adamw_piece, count, 0, 8);
+FIELD(adamw_piece, weights, 8, 8);
+FIELD(adamw_piece, gradient, 16, 8);
+FIELD(adamw_piece, gradient_scale, 24, 8);
+FIELD(adamw_piece, exp_avg, 32, 8);
+FIELD(adamw_piece, exp_avg_sq, 40, 8);
+FIELD(adamw_piece, copy, 48, 8);
+FIELD(adamw_piece, copy_dtype, 56, 4);
+FIELD(adamw_piece, update, 64, 8);
+FIELD(adamw_piece, lr, 72, 8);
+FIELD(adamw_piece, weight_decay, 80, 8);
+FIELD(adamw_piece, beta1, 88, 8);
+FIELD(adamw_piece, beta2, 96, 8);
+FIELD(adamw_piece, eps, 104, 8);
 
 SIZE(export_options, 104);
 FIELD(export_options, files_from, 0, 8);
