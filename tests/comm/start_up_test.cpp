@@ -83,6 +83,24 @@ TEST_CASE("the innermost launcher gives every value") {
   CHECK(!sl::detail::slurm_tasks_on("2(x3", 0));
 }
 
+TEST_CASE("mpirun's ranks on one host have a place to meet, and keep MPI if they copy their rank") {
+  Environment mpi{{"OMPI_COMM_WORLD_RANK", "1"},
+                  {"OMPI_COMM_WORLD_SIZE", "2"},
+                  {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
+                  {"PMIX_NAMESPACE", "77"}};
+  sl::Launcher const local = launcher_in(mpi);
+  CHECK((local.address == "127.0.0.1" && local.port != 0));
+  mpi["PMIX_NAMESPACE"] = "78";
+  CHECK(launcher_in(mpi).port != local.port);
+  mpi["OMPI_COMM_WORLD_LOCAL_SIZE"] = "1";
+  CHECK(launcher_in(mpi).address.empty());
+
+  mpi.insert({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}, {"MASTER_PORT", "1"}});
+  CHECK(launcher_in(mpi).offers_mpi);
+  mpi["WORLD_SIZE"] = "4";
+  CHECK(!launcher_in(mpi).offers_mpi);
+}
+
 TEST_CASE("another launcher's ranks are read or refused, and a shell under Slurm is alone") {
   sl::Launcher const pmi = launcher_in({{"PMI_RANK", "1"}, {"PMI_SIZE", "4"}});
   CHECK((pmi.rank == 1 && pmi.size == 4 && pmi.offers_mpi));

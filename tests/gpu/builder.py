@@ -61,9 +61,13 @@ def targets_in(folder: Path) -> set[str]:
     return {each["name"] for each in json.loads(reply.read_text())["configurations"][0]["targets"]}
 
 
+def target_of(program: Path) -> str:
+    return program.stem.removeprefix("lib") if program.suffix == ".so" else program.name
+
+
 def build_command(folder: Path, programs: Sequence[Path]) -> list[object]:
     keep_going = ("-k", "0") if (folder / "build.ninja").exists() else ("-k",)
-    targets = [program.name for program in programs]
+    targets = [target_of(program) for program in programs]
     return [
         "cmake",
         "--build",
@@ -110,7 +114,7 @@ class Builder:
             return
         # One unknown target would stop the whole build.
         targets = targets_in(folder)
-        known = [program for program in programs if program.name in targets]
+        known = [program for program in programs if target_of(program) in targets]
         left_out = Result(Outcome.FAILED, "CMake left it out", output=self._configuration.output)
         made = self._make(known) if known else {}
         for program in programs:

@@ -15,7 +15,7 @@ class Machine:
     description: str
     # It holds the results between commands.
     folder: Path
-    # By role, in the order of their first use. A program's name is also its CMake target.
+    # By role, in the order of their first use.
     programs: dict[str, Path]
     # Each GPU's compute capability, as in "90". The double has none.
     capabilities: tuple[str, ...] = ()
@@ -46,6 +46,7 @@ def find_gpus() -> Machine | None:
             "cpu_trainer": build / "tests/train_gpt_double",
             "bandwidth": build / "tests/gpu/bandwidth",
             "step": build / "tests/gpu/step_cuda",
+            "c_library": build / "examples/libshardlib_c_cuda.so",
         },
         tuple(capability.replace(".", "") for *_, capability in gpus),
     )

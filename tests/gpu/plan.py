@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -135,11 +136,44 @@ def several_ranks(machine: Machine, at_once: int) -> Stage:
     return Stage("ranks", checks, at_once, limit=300)
 
 
+def lack_of_pytorch_on_cuda() -> str:
+    if missing := missing_modules("torch", "transformers"):
+        return missing
+    probe = "import torch; raise SystemExit(not torch.cuda.is_available())"
+    has_gpu = subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0
+    return "" if has_gpu else f"the PyTorch of {sys.executable} finds no GPU"
+
+
+def package(machine: Machine) -> Stage:
+    """Each file of the Python package's tests, on as many of their ranks as there are GPUs."""
+    folder = ROOT / "tests/python"
+    files = [file for file in sorted(folder.glob("*_test.py")) if file.stem != "install_test"]
+    library = machine.folder / "examples/libshardlib_c_cuda.so"
+    sources = (*sorted(folder.glob("*.py")), *sorted((ROOT / "python").rglob("*.py")))
+    settings = (
+        "SHARDLIB_TEST_DEVICE=cuda",
+        f"SHARDLIB_C_LIBRARY={library}",
+        f"SHARDLIB_PYTHON={sys.executable}",
+    )
+    obstacle = "it needs a GPU" if machine.is_double else lack_of_pytorch_on_cuda()
+
+    def check(file: Path) -> Check:
+        name = file.stem.removesuffix("_test")
+        lack_of_peft = missing_modules("peft") if "import peft" in file.read_text() else ""
+        command = ("env", *settings, folder / "run", name)
+        return Check(
+            f"package/{name}", command, (library, *sources), obstacle=obstacle or lack_of_peft
+        )
+
+    return Stage("package", list(map(check, files)), at_once=min(2, CORES), limit=400)
+
+
 def stages(machine: Machine, sharing: int) -> list[Stage]:
     return [
         one_rank(machine),
         trainer(machine),
         speed(machine),
+        package(machine),
         sanitizer(machine),
         several_ranks(machine, sharing),
     ]

@@ -134,6 +134,26 @@ class ScriptTest(unittest.TestCase):
         self.assertIn("no NCCL", self.report)
         self.run_gpu(*COMM)
 
+    def test_the_package_runs_on_its_cuda_library_if_pytorch_finds_a_gpu(self) -> None:
+        self.write(
+            "CMakeLists.txt",
+            f"{PROJECT}add_custom_target(shardlib_c_cuda "
+            "COMMAND install -D /bin/true examples/libshardlib_c_cuda.so)",
+        )
+        self.write("tests/python/nets_test.py", "")
+        self.write(
+            "tests/python/run",
+            '#!/bin/sh\n[ -f "$SHARDLIB_C_LIBRARY" ] && echo $1 $SHARDLIB_TEST_DEVICE >>"$CALLS"',
+        )
+        self.write("modules/transformers.py", "")
+        modules = {"PYTHONPATH": str(self.root / "modules"), "PYTHONDONTWRITEBYTECODE": "1"}
+        self.write("modules/torch.py", "class cuda: is_available = lambda: False")
+        self.assertEqual(self.run_gpu("--only=package", **modules), [])
+        self.assertRegex(self.report, r"package/nets \| skipped .* finds no GPU")
+        self.write("modules/torch.py", "class cuda: is_available = lambda: True")
+        self.assertEqual(self.run_gpu("--only=package", **modules), ["nets cuda"])
+        self.assertIn("| package/nets | passed |", self.report)
+
     def test_a_name_that_no_step_has_is_refused(self) -> None:
         self.run_gpu("--only=bandwidth", status=2)
         self.run_gpu("--only=one-rank/comm/other", status=2)

@@ -125,11 +125,26 @@ class LauncherReader {
     return found;
   }
 
+  /// A script often copies RANK and WORLD_SIZE from its MPI launcher, for torch.distributed.
+  [[nodiscard]] bool mirrors_mpi(Launcher const& found) const {
+    auto const are_in = [&](char const* rank, char const* size) {
+      return text(rank) == concat(found.rank) && text(size) == concat(found.size);
+    };
+    return are_in("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE") ||
+           are_in("PMI_RANK", "PMI_SIZE") || are_in("PMIX_RANK", "SLURM_STEP_NUM_TASKS");
+  }
+
+  /// Below the ports that Linux gives to outgoing connections.
+  [[nodiscard]] static int port_of(std::string const& job) {
+    return 20000 + static_cast<int>(hash_text(job) % 12000);
+  }
+
   [[nodiscard]] Launcher torchrun() const {
     Launcher found =
         ranks(LauncherKind::torchrun, {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
     found.job = text("TORCHELASTIC_RUN_ID");
     found.has_store = text("TORCHELASTIC_USE_AGENT_STORE") == "True";
+    found.offers_mpi = found.job.empty() && mirrors_mpi(found);
     if (found.job.empty() && under_mpirun() && mpirun().size > found.size) {
       throw UsageError("WORLD_SIZE is ", found.size, ", but mpirun started ", mpirun().size,
                        " ranks. Unset RANK and WORLD_SIZE.");
@@ -154,6 +169,11 @@ class LauncherReader {
     Launcher found = ranks(LauncherKind::mpirun, has(open_mpi.rank) ? open_mpi : hydra);
     found.job = text("PMIX_NAMESPACE");
     found.offers_mpi = true;
+    // The ranks of one host can then meet in a program that was built without MPI.
+    if (found.local_size == found.size && !found.job.empty()) {
+      if (found.address.empty()) found.address = "127.0.0.1";
+      if (found.port == 0) found.port = port_of(found.job);
+    }
     return found;
   }
 
@@ -181,8 +201,7 @@ class LauncherReader {
     found.job = text("SLURM_JOB_ID") + '.' + text("SLURM_STEP_ID");
     found.offers_mpi = has("PMIX_RANK") || has("PMI_RANK");
     if (found.address.empty()) found.address = first_slurm_host(text("SLURM_STEP_NODELIST"));
-    // Below the ports that Linux gives to outgoing connections.
-    if (found.port == 0) found.port = 20000 + static_cast<int>(hash_text(found.job) % 12000);
+    if (found.port == 0) found.port = port_of(found.job);
     if (found.size > 1 && found.address.empty()) {
       throw UsageError("SLURM_STEP_NODELIST names no host. Set MASTER_ADDR to that of rank 0.");
     }

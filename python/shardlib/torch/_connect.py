@@ -12,6 +12,14 @@ import torch.distributed as dist
 from shardlib import _c
 from shardlib.errors import UsageError
 
+# Launchers nest, so the innermost comes first.
+_LOCAL_RANKS = (
+    "LOCAL_RANK",
+    "RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
 _GroupOptions = _c.structure(
     "group_options",
     timeout_ms=c_int64,
@@ -26,13 +34,25 @@ _group_connect = _c.Function("group_connect", POINTER(_GroupOptions), POINTER(_c
 _group_size = _c.Function("group_size", _c.Handle, POINTER(c_int))
 
 
+def own_device(device: torch.device) -> torch.device:
+    """Gives a plain "cuda" this rank's GPU, and makes that PyTorch's current one.
+
+    It is the one that the script has made current, or else that of the local rank.
+    """
+    if device.type != "cuda" or device.index is not None:
+        return device
+    if torch.cuda.current_device() == 0:
+        torch.cuda.set_device(_local_rank() % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 def connect(device: torch.device) -> _c.Handle:
     """Collective. On CUDA, the group is on `device`."""
     options = _GroupOptions(timeout_ms=_timeout_ms())
     _c.use("cuda" if device.type == "cuda" else "cpu")
     if device.type == "cuda":
         options.has_device = True
-        options.device = torch.cuda.current_device() if device.index is None else device.index
+        options.device = own_device(device).index
     with _variables(_from_torch_distributed()):
         group: _c.Handle = _group_connect.result(options)
     require_same_ranks(_group_size.result(group).value)
@@ -49,6 +69,14 @@ def require_same_ranks(size: int) -> None:
             "os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), "
             'MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")'
         )
+
+
+def _local_rank() -> int:
+    """A rank stands for it where no launcher gives one. The library refuses malformed variables."""
+    for name in _LOCAL_RANKS:
+        if os.environ.get(name, "").strip().isdecimal():
+            return int(os.environ[name])
+    return int(dist.get_rank()) if _has_torch_distributed() else 0
 
 
 def _timeout_ms() -> int:

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from shardlib.errors import KINDS, Error, MismatchError, UsageError
+from shardlib.torch._connect import own_device
 from shardlib.torch._ranks import Ranks
 
 
@@ -201,7 +202,7 @@ def start(device: torch.device | None = None) -> Job:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"shardlib cannot run on '{device}'. Use the CPU or a CUDA device.")
-        _job = Job(device)
+        _job = Job(own_device(device))
     elif device is not None and (
         device.type != _job.device.type or device.index not in (None, _job.device.index)
     ):

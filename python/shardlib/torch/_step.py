@@ -8,6 +8,7 @@ from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils
 
 from shardlib.errors import UsageError
+from shardlib.torch._connect import require_same_ranks
 from shardlib.torch._job import Job, started
 from shardlib.torch._modules import weights_of
 from shardlib.torch._tensor import Sharded, ShardedParameter, wrap
@@ -76,6 +77,7 @@ def _after_step(_optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> 
 
 def _begin_step(job: Job, optimizer: torch.optim.Optimizer) -> None:
     job.is_stepping = False
+    require_same_ranks(job.size)
     job.settle()
     parameters = parameters_of(optimizer)
     job.meet(
