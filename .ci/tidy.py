@@ -119,7 +119,8 @@ def merged(flags: dict[Path, list[str]], folder: Path) -> dict[Path, list[str]]:
 def tidy(source: Path, flags: list[str]) -> tuple[bool, set[Path]]:
     """Whether it passed, and the files that it read."""
     began = time.monotonic()
-    command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT}/.clang-tidy", str(source)]
+    # Older versions also check the system's headers, which takes them several times as long.
+    command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT}/.clang-tidy", str(source)]
     done = subprocess.run([*command, "--", *flags], capture_output=True, text=True, check=False)
     faults = done.stdout + INCLUDED_FILE.sub("", done.stderr) if done.returncode else ""
     print(f"{faults}{time.monotonic() - began:4.0f} s  {source}", flush=True)

@@ -134,8 +134,9 @@ class Run final : sl::TrainerCallback {
 
   bool resume() {
     if (!checkpoints_) return false;
-    std::optional<Index> const newest = checkpoints_->folder().newest();
-    std::string const path = checkpoints_->folder().path_of(newest.value_or(0));
+    auto& folder = checkpoints_->folder();
+    std::optional<Index> const newest = folder.newest();
+    std::string const path = folder.path_of(newest.value_or(0));
     if (newest && !options_.resumes) {
       throw sl::UsageError('\'' + path,
                            "' is from an earlier run. Add --resume to go on from it, or give "
@@ -145,7 +146,7 @@ class Run final : sl::TrainerCallback {
     // A folder that some rank cannot write in should not be found out at the first save.
     if (trainer_->step() < options_.steps &&
         !(early_stopping_ && early_stopping_->has_given_up())) {
-      checkpoints_->folder().hold();
+      folder.hold();
       sl::check_export_folder(world_, options_.checkpoint_folder);
     }
     return newest.has_value();

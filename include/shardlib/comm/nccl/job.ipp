@@ -48,10 +48,10 @@ SHARDLIB_BODY void NcclJob::synchronize(Cuda::StreamRef stream) {
 
 SHARDLIB_BODY void NcclJob::fail(Failure const& failure) {
   std::scoped_lock const lock{attention_};
-  if (!failure_) failure_ = failure;
-  watchdog_.print_history_after(*failure_);
+  Failure const& first = failure_ ? *failure_ : failure_.emplace(failure);
+  watchdog_.print_history_after(first);
   abort_all();
-  failure_->raise();
+  first.raise();
 }
 
 SHARDLIB_BODY void NcclJob::watch_peers() {
