@@ -73,6 +73,7 @@ _gradient = Function("fsdp_gradient_to_dlpack", Handle, c_size_t, _Managed)
 _mark_unused = Function("fsdp_mark_unused", Handle, c_size_t, c_void_p)
 _finish_backward = Function("fsdp_finish_backward", Handle, c_size_t, c_void_p)
 _clear_gradients = Function("fsdp_clear_gradients", Handle, c_void_p)
+_drop_gradient_pages = Function("fsdp_drop_gradient_pages", Handle)
 _shard = Function("fsdp_shard_to_dlpack", Handle, c_size_t, c_int, POINTER(Shard), _Managed)
 _begin_access = Function("fsdp_begin_access", Handle, c_void_p, POINTER(c_void_p), _Id)
 _end_access = Function("fsdp_end_access", Handle, c_int, c_void_p)
@@ -209,6 +210,9 @@ class Bank:
     def clear_gradients(self) -> None:
         self.close()
         _clear_gradients(self._handle, self.job.stream)
+
+    def drop_gradient_pages(self) -> None:
+        _drop_gradient_pages(self._handle)
 
     def lend(self, unit: Unit) -> None:
         """Makes room for a unit's whole gradients, and reduces the last unit of its depth."""

@@ -13,6 +13,7 @@ from shardlib.torch._dlpack import Lent
 
 _rank = Function("group_rank", Handle, POINTER(c_int))
 _size = Function("group_size", Handle, POINTER(c_int))
+_with_threads = Function("group_with_threads", Handle, c_int, POINTER(Handle))
 _host_all_gather = Function("host_all_gather", Handle, c_char_p, c_char_p, c_size_t, c_void_p)
 _broadcast = Function("broadcast", Handle, c_void_p, c_int, c_void_p)
 _all_reduce = Function("all_reduce", Handle, c_void_p, c_void_p, c_int, c_void_p)
@@ -27,7 +28,7 @@ class Ranks:
     """Every method is collective, and may be called only while all ranks are at one meeting."""
 
     def __init__(self, device: torch.device) -> None:
-        self.handle = connect(device)
+        self.handle = _with_threads.result(connect(device), torch.get_num_threads())
         self.device = torch.empty(0, device=device).device  # with its index, on a GPU
         self.rank: int = _rank.result(self.handle).value
         self.size: int = _size.result(self.handle).value

@@ -91,6 +91,10 @@ int shardlib_group_split(shardlib_group group, int color, int key, shardlib_grou
   });
 }
 
+int shardlib_group_with_threads(shardlib_group group, int threads, shardlib_group* result) {
+  return make_group(result, [&] { return threaded(*object_of(group), threads); });
+}
+
 int shardlib_group_rank(shardlib_group group, int* rank) {
   return with(group, [&](Group<Place> const& on) { *required(rank, "rank") = on.rank(); });
 }

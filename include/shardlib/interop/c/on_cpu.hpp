@@ -3,6 +3,7 @@
 #include <shardlib/comm/connect.hpp>
 #include <shardlib/comm/custom.hpp>
 #include <shardlib/comm/launch.hpp>
+#include <shardlib/comm/threads.hpp>
 #include <shardlib/interop/c/group_options.hpp>
 
 #include <vector>
@@ -15,10 +16,17 @@ using Place = Cpu;
 /// Where offloaded shards lie.
 using HostPlace = Cpu;
 
-struct CallStream {
-  CallStream(Group<> const& /*group*/, void* /*stream*/) {}
-  [[nodiscard]] static Cpu::StreamRef get() { return {}; }
+/// The group's own stream, which has its threads.
+class CallStream {
+ public:
+  CallStream(Group<> const& group, void* /*stream*/) : stream_{group.stream()} {}
+  [[nodiscard]] Cpu::StreamRef get() const { return stream_; }
+
+ private:
+  Cpu::StreamRef stream_;
 };
+
+inline Group<> threaded(Group<> const& group, int threads) { return with_threads(group, threads); }
 
 inline void launch_ranks(int ranks, shardlib_group_options const* options,
                          Callback<void(Group<>&)> body) {

@@ -37,6 +37,8 @@ class CallStream {
   std::optional<Cuda::Event> event_;
 };
 
+inline Group<Cuda> threaded(Group<Cuda> const& group, int /*threads*/) { return group; }
+
 inline void launch_ranks(int ranks, shardlib_group_options const* options,
                          Callback<void(Group<Cuda>&)> body) {
   launch_cuda(ranks, group_options<NcclOptions>(options), body);

@@ -81,6 +81,10 @@ int shardlib_group_from_transport(shardlib_transport const* transport,
 /** Collective. Ranks of one colour, 0 or more, form a group that is ordered by key. */
 int shardlib_group_split(shardlib_group group, int color, int key, shardlib_group* part);
 
+/** The same ranks, for models whose reductions and updates use so many of this rank's threads. It
+ * is not collective, and changes nothing on a GPU. */
+int shardlib_group_with_threads(shardlib_group group, int threads, shardlib_group* result);
+
 /** This rank's number, from 0. */
 int shardlib_group_rank(shardlib_group group, int* rank);
 /** The number of ranks. */
