@@ -124,8 +124,9 @@ def scale(runner: Runner) -> tuple[list[Row], Figures]:
     ], figures
 
 
-def token_table(ours: Figures, peer: Figures | None) -> tuple[list[Row], Figures]:
-    rows = {"shardlib": ours} | ({"FSDP2": peer} if peer else {})
+def token_table(runner: Runner, ours: Figures, *names: str) -> tuple[list[Row], Figures]:
+    peers = {name: runner.pytorch("gpt", name.lower()) for name in names if runner.has_peers}
+    rows = {"shardlib": ours} | peers
     for row in rows.values():
         row["tokens_per_s"] = 2 * 256 / row["step_ms"] * 1e3
     rates = ["tokens a second", *(digits(row["tokens_per_s"]) for row in rows.values())]
@@ -133,7 +134,7 @@ def token_table(ours: Figures, peer: Figures | None) -> tuple[list[Row], Figures
     table: list[Row] = [
         (*r, *more) for r, *more in zip(step_table(rows), rates, dtypes, strict=True)
     ]
-    return table, ours | ({"fsdp2": peer} if peer else {})
+    return table, ours | {name.lower(): peer for name, peer in peers.items()}
 
 
 def gpt(runner: Runner) -> tuple[list[Row], Figures]:
@@ -142,7 +143,7 @@ def gpt(runner: Runner) -> tuple[list[Row], Figures]:
     shares["shardlib_and_waits"] = 1 - sum(shares.values())
     parts = {f"{name}_ms": share * run["median_ms"] for name, share in shares.items()}
     ours = step_figures(run) | parts | {"bits": 16}
-    table, figures = token_table(ours, runner.pytorch("gpt", "fsdp2") if runner.has_peers else None)
+    table, figures = token_table(runner, ours, "FSDP2")
     table[2:2] = [
         (f"  {name.replace('_', ' ')}", digits(parts[f"{name}_ms"]), "", "", "", "")
         for name in shares
@@ -151,8 +152,7 @@ def gpt(runner: Runner) -> tuple[list[Row], Figures]:
 
 
 def torch(runner: Runner) -> tuple[list[Row], Figures]:
-    ours = runner.pytorch("gpt", "shardlib")
-    return token_table(ours, runner.pytorch("gpt", "fsdp2") if runner.has_peers else None)
+    return token_table(runner, runner.pytorch("gpt", "shardlib"), "FSDP2", "DDP")
 
 
 def build(_runner: Runner) -> tuple[list[Row], Figures]:
