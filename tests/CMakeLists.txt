@@ -10,7 +10,7 @@ set(embedding_portable reference row_source tables)
 set(optim_portable muon optimizer averages turns rules clippers)
 set(checkpoint_portable block_scaled weights save views own_view mapping mapping_chains mapping_state run export)
 set(train_portable trainer parts)
-set(interop_portable dlpack c c_training c_updater c_checkpoints c_transfers c_tables)
+set(interop_portable dlpack c c_training c_updater c_outside_updates c_checkpoints c_transfers c_tables)
 
 set(core_cpu box_geometry callback float16 locale numbers shape text)
 set(device_cpu host_memory)
@@ -143,6 +143,13 @@ endif()
 
 add_subdirectory(compatibility)
 add_subdirectory(fuzz)
+
+# Only pip builds this source. The target gives clang-tidy its command.
+if(TARGET shardlib::libzip)
+  add_library(late_libzip_for_tidy OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/python/late_libzip.cpp)
+  target_compile_definitions(late_libzip_for_tidy PRIVATE SHARDLIB_LIBZIP="libzip.so")
+  target_link_libraries(late_libzip_for_tidy PRIVATE programs_cpu shardlib::libzip)
+endif()
 
 if(TARGET programs_gpu)
   add_subdirectory(cuda_double)
