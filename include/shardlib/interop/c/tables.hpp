@@ -3,6 +3,7 @@
 #include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/interop/c/plans.hpp>
 #include <shardlib/interop/c/shards.hpp>
+#include <shardlib/interop/dlpack.hpp>
 
 #include <memory>
 #include <optional>
@@ -23,6 +24,9 @@ struct Object<shardlib_tables> {
 
   ShardedTables<Place> tables;
   std::vector<shardlib_shard> listed = c_shards(tables.shards());
+  /// Set if the caller takes the gradients.
+  std::optional<Scope> claim;
+  DLDevice device = dlpack_device<Place>();
 };
 
 inline MaybeShardOptions tables_options(shardlib_tables_options const& given) {

@@ -134,6 +134,27 @@ int shardlib_tables_begin_access(shardlib_tables tables, void* stream,
 int shardlib_tables_end_write(shardlib_tables tables, void* stream);
 /** @} */
 
+/** Lends a block, in one dimension, for a framework that updates it by itself. `block` counts those
+ * of shardlib_tables_begin_access, and `shard` gets where it lies. The address never changes. */
+int shardlib_tables_shard_to_dlpack(shardlib_tables tables, size_t block, shardlib_shard* shard,
+                                    DLManagedTensor** tensor);
+
+/** Keeps all the tables' gradients for the caller, from now on, in place of an optimizer. It does
+ * not communicate, but every rank must call it. */
+int shardlib_tables_keep_gradients(shardlib_tables tables);
+
+/** @{
+ * After shardlib_tables_begin_access: how many rows of a block have a gradient, and a copy of that.
+ * `rows` is int64, and gets them in rising order, counted from the block's first. `gradient` is
+ * float32, with a row for each: the sum, over micro-batches, of weight times mean gradient. */
+int shardlib_tables_count_touched_rows(shardlib_tables tables, size_t block, int64_t* count);
+int shardlib_tables_copy_gradient(shardlib_tables tables, size_t block, DLTensor const* rows,
+                                  DLTensor const* gradient, void* stream);
+/** @} */
+
+/** Collective. Drops the gradients, once `stream` has read them. */
+int shardlib_tables_clear_gradients(shardlib_tables tables, void* stream);
+
 /** One micro-batch on its way through the tables. Reuse it, since it keeps its memory. */
 typedef struct shardlib_lookup {
   uint64_t id; /**< Opaque. */
@@ -183,6 +204,12 @@ int shardlib_lookup_acquire_gradients(shardlib_lookup lookup, void* stream);
  * side by side, in the order in which they were declared. */
 int shardlib_lookup_output(shardlib_lookup lookup, char const* feature, shardlib_rows* rows);
 int shardlib_lookup_gradient(shardlib_lookup lookup, char const* feature, shardlib_rows* rows);
+/** @} */
+
+/** @{
+ * The same for all the pooled features, as a matrix that lasts until the lookup next sends ids. */
+int shardlib_lookup_output_to_dlpack(shardlib_lookup lookup, DLManagedTensor** tensor);
+int shardlib_lookup_gradient_to_dlpack(shardlib_lookup lookup, DLManagedTensor** tensor);
 /** @} */
 
 /** Collective. Sends the gradients to the owners of their rows, where they wait for the step. */
