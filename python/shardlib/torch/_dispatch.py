@@ -14,6 +14,7 @@ from shardlib.errors import UsageError
 from shardlib.torch._elementwise import checksum, is_elementwise, overwrites, run_on_shards
 from shardlib.torch._operands import Call
 from shardlib.torch._ranks import Reduction
+from shardlib.torch._table_operations import ON_TABLES
 from shardlib.torch._tensor import Sharded
 from shardlib.torch._values import Values
 
@@ -155,6 +156,11 @@ _SPECIAL: dict[Any, Handler] = {
 
 @functools.cache
 def _handler_for(operation: Any) -> Handler:
+    general = _general_handler_for(operation)
+    return _first_that_applies(ON_TABLES[operation], general) if operation in ON_TABLES else general
+
+
+def _general_handler_for(operation: Any) -> Handler:
     if operation in _SPECIAL:
         return _first_that_applies(_SPECIAL[operation], _on_whole_tensors)
     if torch.Tag.inplace_view in operation.tags or operation.overloadpacket is aten.set_:

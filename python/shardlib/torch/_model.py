@@ -10,9 +10,9 @@ from shardlib.errors import UsageError
 from shardlib.torch._bank import Array, Bank, Dtypes, Options
 from shardlib.torch._job import Job, digest
 from shardlib.torch._ranks import Reduction
-from shardlib.torch._tensor import Sharded, wrap
+from shardlib.torch._tensor import Sharded
 from shardlib.torch._values import Values, exchange_cuts
-from shardlib.torch._weights import Gradient, Service, Weights
+from shardlib.torch._weights import BankedWeights, Gradient, Service, Weights
 
 
 def require_trainable(name: str, dtype: torch.dtype) -> None:
@@ -45,8 +45,8 @@ class ShardedModel:
 
     def build(self, whole_of: Callable[[Weights], torch.Tensor | None]) -> None:
         """Makes new banks, and fills them one tensor at a time."""
-        members: dict[Dtypes | None, list[Weights]] = {}
-        for weights in self.weights:
+        members: dict[Dtypes | None, list[BankedWeights]] = {}
+        for weights in self._banked():
             members.setdefault(self._dtypes_of(weights), []).append(weights)
         banks = [
             Bank(self.job, [weights.declared for weights in stored], dtypes, self.options)
@@ -82,13 +82,14 @@ class ShardedModel:
             if service == Service.GRADIENT_NORMS:
                 return self._measure_gradients(subject)
             weights = self.weights[int(subject)]
-            is_gather = service in (Service.GATHER_WEIGHTS, Service.GATHER_GRADIENT)
-            if is_gather or weights.bank.is_open:
+            if service in (Service.GATHER_WEIGHTS, Service.GATHER_GRADIENT):
                 self.require_same_edits()
-            if is_gather:
                 source = weights if service == Service.GATHER_WEIGHTS else weights.gradient
                 assert source is not None
                 return source.gather()
+            assert isinstance(weights, BankedWeights)
+            if weights.bank.is_open:
+                self.require_same_edits()
             if service == Service.LEND:
                 return weights.bank.lend(weights.unit)
             if weights.bank.is_open and self._has_let_gradients_go(weights.bank):
@@ -104,7 +105,7 @@ class ShardedModel:
             if assigned is None or gradient is None or _is_all_of(assigned, gradient):
                 continue
             gradient.leave_copy()
-            parameter.grad = wrap(gradient).copy_(assigned.detach().to_dense())
+            parameter.grad = gradient.wrapped().copy_(assigned.detach().to_dense())
 
     def end_pass(self, has_failed: bool) -> list[Sharded]:
         """Returns the parameters that any rank has given a gradient."""
@@ -118,9 +119,12 @@ class ShardedModel:
             if any(flags[weights.index] for flags in by_rank):
                 gradient.is_zero = False
                 if parameter.grad is None and not has_failed:
-                    parameter.grad = wrap(gradient)
+                    parameter.grad = gradient.wrapped()
                 reached.append(parameter)
         return reached
+
+    def _banked(self) -> list[BankedWeights]:
+        return [weights for weights in self.weights if isinstance(weights, BankedWeights)]
 
     def _parameters(self) -> Iterator[tuple[Weights, Sharded]]:
         for weights in self.weights:
@@ -132,11 +136,17 @@ class ShardedModel:
             if weights.gradient is not None:
                 yield weights, parameter, weights.gradient
 
+    def _trained_in(self, bank: Bank | None) -> Iterator[tuple[Sharded, Gradient]]:
+        """Tables are in no bank."""
+        for weights, parameter, gradient in self._trained():
+            if bank is (weights.bank if isinstance(weights, BankedWeights) else None):
+                yield parameter, gradient
+
     def _has_let_gradients_go(self, bank: Bank) -> bool:
         """Whether no rank has a tensor that refers to one, as after `zero_grad()`."""
         if self.is_in_pass or bank.dtypes is None or self.job.device.type != "cpu":
             return False
-        is_kept = any(g.link() is not None for w, _, g in self._trained() if w.bank is bank)
+        is_kept = any(g.link() is not None for _, g in self._trained_in(bank))
         return b"\1" not in self.job.all_gather(bytes([is_kept]))
 
     def _dtypes_of(self, weights: Weights) -> Dtypes | None:
@@ -161,12 +171,12 @@ class ShardedModel:
         if any(w.gradient is None and p.requires_grad for w, p in self._parameters()):
             self._thaw()
         self.adopt_gradients([parameter for _, parameter in self._parameters()])
-        for bank in self.banks:
-            trained = [(p.grad, g) for weights, p, g in self._trained() if weights.bank is bank]
+        for bank in (*self.banks, None):
+            trained = [(p.grad, gradient) for p, gradient in self._trained_in(bank)]
             accumulates = any(kept is not None for kept, _ in trained)
             for kept, gradient in trained:
                 gradient.forget(zeroes=accumulates) if kept is None else gradient.apply_factor()
-            if trained and not accumulates:
+            if bank is not None and trained and not accumulates:
                 bank.clear_gradients()
         self.gradient_norms.clear()
         self.reached = bytearray(len(self.weights))
@@ -174,8 +184,9 @@ class ShardedModel:
 
     def _thaw(self) -> None:
         """Frozen tensors have no room for a gradient, so the model is laid out anew."""
-        for _, _, gradient in self._trained():
-            gradient.leave_copy()
+        for bank in self.banks:
+            for _, gradient in self._trained_in(bank):
+                gradient.leave_copy()
         self.build(lambda old: old.gather().view(old.cut.shape) if old.is_filled else None)
 
     def _measure_gradients(self, order: float) -> None:
@@ -185,8 +196,8 @@ class ShardedModel:
         parts = [zero] * len(self.weights)
         for weights in self.weights:
             gradient = weights.gradient
-            if gradient is not None and gradient.cut.own.is_primary and gradient.local.numel():
-                parts[weights.index] = _partial_norm(gradient.local, order)
+            if gradient is not None and gradient.cut.own.is_primary and gradient.stored.numel():
+                parts[weights.index] = _partial_norm(gradient.stored, order)
         own = torch.stack(parts).double()
         if order == math.inf:  # a maximum would drop a NaN
             both = torch.stack([own.nan_to_num(0, math.inf), own.isnan().double()])

@@ -15,8 +15,10 @@ from shardlib.torch._job import Job, start
 from shardlib.torch._model import ShardedModel
 from shardlib.torch._modules import adapt
 from shardlib.torch._step import watch_optimizers
+from shardlib.torch._table import Table
+from shardlib.torch._table_modules import divert_lookups, tables_of
 from shardlib.torch._tensor import turn_into_shards
-from shardlib.torch._weights import Weights
+from shardlib.torch._weights import BankedWeights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,6 +27,7 @@ def fully_shard(
     model: Model,
     *,
     units: Iterable[nn.Module] | None = None,
+    tables: Iterable[nn.Module] = (),
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     strategy: str = "full_shard",
@@ -36,6 +39,7 @@ def fully_shard(
 
     Args:
         units: the modules whose parameters are gathered together. By default, its blocks.
+        tables: embeddings that stay cut by rows. Only the rows that are looked up travel.
         param_dtype: what forward and backward compute in. The parameters keep their own dtype.
         reduce_dtype: what gradients are summed in. The default is float32.
         strategy: "full_shard", "shard_grad_op", "no_shard" or "hybrid_shard".
@@ -52,10 +56,13 @@ def fully_shard(
         for tensor in (*model.parameters(), *model.buffers()):
             start(None if tensor.is_meta else tensor.device)
         unit_names = names_of(model, blocks_of(model) if units is None else units, "units")
+        is_sparse_table = tables_of(model, tables)
     options = Options(unit_names, reduce_dtype or torch.float32, strategy, bool(copying_gather))
     job.meet(
         "fully_shard",
-        "\n".join([*_describe(model), f"the {options}", f"the param_dtype {param_dtype}"]),
+        "\n".join(
+            [*_describe(model, is_sparse_table), f"the {options}", f"the param_dtype {param_dtype}"]
+        ),
         "Give every rank the same model and options.",
     )
 
@@ -67,7 +74,12 @@ def fully_shard(
     for index, (parameter, own) in enumerate(names.items()):
         converts = parameter.is_floating_point() and parameter.itemsize > 1
         dtype = param_dtype if converts and parameter not in statistical else None
-        sharded.weights.append(Weights(sharded, index, own, parameter, dtype or parameter.dtype))
+        declared = (sharded, index, own, parameter, dtype or parameter.dtype)
+        sharded.weights.append(
+            Table(*declared, is_sparse_table[parameter])
+            if parameter in is_sparse_table
+            else BankedWeights(*declared)
+        )
 
     with torch.no_grad():
         parameters = list(names)
@@ -81,7 +93,8 @@ def fully_shard(
     for parameter, weights in zip(parameters, sharded.weights, strict=True):
         turn_into_shards(parameter, weights)
         nodes.append(divert_gradient(parameter, weights))
-    adapt(job, model, [model.get_submodule(name) for name in unit_names], nodes, param_dtype)
+    entries = [*map(model.get_submodule, unit_names), *divert_lookups(model)]
+    adapt(job, model, entries, nodes, param_dtype)
     watch_optimizers()
     return model
 
@@ -91,12 +104,13 @@ def _keeps_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
-def _describe(model: nn.Module) -> list[str]:
+def _describe(model: nn.Module, is_sparse_table: dict[nn.Parameter, bool]) -> list[str]:
     tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
     return [
         f"'{name}', {t.dtype} {tuple(t.shape)}"
         + (", trained" if t.requires_grad else "")
         + (", on the meta device" if t.is_meta else "")
+        + (f", a table with sparse={is_sparse_table[t]}" if t in is_sparse_table else "")
         for name, t in tensors
     ]
 

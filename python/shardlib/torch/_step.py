@@ -11,6 +11,7 @@ from shardlib.errors import UsageError
 from shardlib.torch._connect import require_same_ranks
 from shardlib.torch._job import Job, started
 from shardlib.torch._modules import weights_of
+from shardlib.torch._table_gradient import ShardedRows
 from shardlib.torch._tensor import Sharded, ShardedParameter, wrap
 from shardlib.torch._values import Values
 
@@ -20,8 +21,8 @@ def watch_optimizers() -> None:
     optimizer_module.register_optimizer_step_pre_hook(_before_step)
     optimizer_module.register_optimizer_step_post_hook(_after_step)
     # PyTorch uses its operations on lists only for the types that it has been told of.
-    optimizer_module._foreach_supported_types += [Sharded, ShardedParameter]
-    _foreach_utils._foreach_supported_types += [Sharded, ShardedParameter]
+    optimizer_module._foreach_supported_types += [Sharded, ShardedParameter, ShardedRows]
+    _foreach_utils._foreach_supported_types += [Sharded, ShardedParameter, ShardedRows]
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -165,8 +165,8 @@ def _owner(kind: type[_Kind], values: Values) -> _Kind:
     return made
 
 
-def wrap(values: Values) -> Sharded:
-    return _owner(Sharded, values)
+def wrap(values: Values, kind: type[Sharded] = Sharded) -> Sharded:
+    return _owner(kind, values)
 
 
 def turn_into_shards(parameter: nn.Parameter, values: Values) -> None:

@@ -1,4 +1,4 @@
-"""A parameter's values and its gradient, which lie in a bank."""
+"""A parameter's values and its gradient."""
 
 import weakref
 from enum import IntEnum
@@ -9,6 +9,7 @@ import torch
 from shardlib.errors import UsageError
 from shardlib.torch._bank import Array, Bank, Declared, Unit, Written
 from shardlib.torch._job import is_in_backward
+from shardlib.torch._tensor import Sharded, wrap
 from shardlib.torch._values import Cut, Values
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Service(IntEnum):
 
 
 class Weights(Values):
-    """It has memory once `place` has been called, and again after each later call."""
+    """A parameter's values. They lie in a bank, or are a table."""
 
     def __init__(
         self,
@@ -51,6 +52,48 @@ class Weights(Values):
         # None while it lies in the bank of frozen tensors.
         self.gradient: Gradient | None = None
 
+    @property
+    def local(self) -> torch.Tensor:
+        self._require_filled()
+        return self._local
+
+    def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
+        self.is_filled |= overwrites
+        self._begin_edit(how)
+        return self._local
+
+    def edit_with_copy(self, how: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """For a writer that also refreshes the compute copy, if there is one apart."""
+        return self.edit(how), None
+
+    def whole(self) -> torch.Tensor:
+        self._require_filled()
+        if self.cut.is_replicated:
+            return self.gather()
+        return self.job.ask(self.model, Service.GATHER_WEIGHTS, self.index, -self.index)
+
+    def add_gradient(self, gradient: torch.Tensor) -> None:
+        """Takes this rank's own gradient, within a backward pass."""
+        raise NotImplementedError
+
+    def _begin_edit(self, how: str) -> None:
+        raise NotImplementedError
+
+    def _join_pass(self) -> None:
+        while not self.model.is_in_pass:
+            self.job.ask(self.model, Service.BEGIN_PASS)
+
+    def _require_filled(self) -> None:
+        if not self.is_filled:
+            raise UsageError(
+                f"{self.name} was made on the meta device, and has no values yet. Fill the model "
+                "with slt.load(folder, model), model.load_state_dict or torch.nn.init first."
+            )
+
+
+class BankedWeights(Weights):
+    """It has memory once `place` has been called, and again after each later call."""
+
     def place(self, bank: Bank, number: int, cut: Cut, first_of_unit: int) -> None:
         self.bank, self.number, self.cut = bank, number, cut
         self.unit: Unit = bank.unit_of[number]
@@ -60,26 +103,9 @@ class Weights(Values):
             self.gradient = Gradient(self, bank.shard(number, Array.GRADIENT)[0])
             self._copy = bank.shard(number, Array.COMPUTE_COPY)[0]
 
-    @property
-    def local(self) -> torch.Tensor:
-        self._require_filled()
-        return self._local
-
-    def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
-        self.is_filled |= overwrites
-        self._begin_edit(how, Written.VALUES)
-        return self._local
-
     def edit_with_copy(self, how: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """For a writer that also refreshes the compute copy, if there is one apart."""
         self._begin_edit(how, Written.VALUES_AND_COPIES)
         return self._local, None if self._copy.dtype == self.dtype else self._copy
-
-    def whole(self) -> torch.Tensor:
-        self._require_filled()
-        if self.cut.is_replicated:
-            return self.gather()
-        return self.job.ask(self.model, Service.GATHER_WEIGHTS, self.index, -self.index)
 
     def is_at_hand(self, dtype: torch.dtype) -> bool:
         return self.unit.is_held and self._unit_has(dtype)
@@ -105,9 +131,7 @@ class Weights(Values):
         return whole if whole.dtype == dtype else whole.to(dtype)
 
     def add_gradient(self, gradient: torch.Tensor) -> None:
-        """Takes this rank's own gradient, within a backward pass."""
-        while not self.model.is_in_pass:
-            self.job.ask(self.model, Service.BEGIN_PASS)
+        self._join_pass()
         while not self.unit.is_lent:
             self._ask(Service.LEND)
         self.bank.add_gradient(self.number, gradient)
@@ -121,20 +145,13 @@ class Weights(Values):
     def _unit_has(self, dtype: torch.dtype) -> bool:
         return self.bank.dtypes is None or self.bank.dtypes.compute in (dtype, self.dtype)
 
-    def _begin_edit(self, how: str, written: Written) -> None:
+    def _begin_edit(self, how: str, written: Written = Written.VALUES) -> None:
         self._require_filled()
         if not self.bank.is_open:
             self.job.meet(f"an edit of {self.name}")
             self.bank.open()
         self.bank.written = max(self.bank.written, written)
         self.model.note_edit(self.name, how)
-
-    def _require_filled(self) -> None:
-        if not self.is_filled:
-            raise UsageError(
-                f"{self.name} was made on the meta device, and has no values yet. Fill the model "
-                "with slt.load(folder, model), model.load_state_dict or torch.nn.init first."
-            )
 
 
 class Gradient(Values):
@@ -153,19 +170,31 @@ class Gradient(Values):
         self.apply_factor()
         return self._local
 
+    @property
+    def stored(self) -> torch.Tensor:
+        """The run's elements in one dimension, of which zeros may be left out."""
+        return self.local
+
+    def wrapped(self) -> Sharded:
+        """What `parameter.grad` is set to."""
+        return wrap(self)
+
     def apply_factor(self) -> None:
-        local, factor = self.unscaled()
+        self.require_complete()
+        if self._factor is not None:
+            self._local.mul_(self._factor)
         self._factor = None
-        if factor is not None:
-            local.mul_(factor)
 
     def unscaled(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The run, and a number that it has still to be multiplied by."""
+        self.require_complete()
+        return self._local, self._factor
+
+    def require_complete(self) -> None:
         if self.model.is_in_pass:
             raise UsageError(
                 f"{self.name} is not complete until backward() has returned. Use it after that."
             )
-        return self._local, self._factor
 
     def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
         if overwrites:
@@ -187,11 +216,11 @@ class Gradient(Values):
     def whole(self) -> torch.Tensor:
         if self.cut.is_replicated:
             return self.gather()
-        self.unscaled()  # only this rank may be too early
+        self.require_complete()  # only this rank may be too early
         return self.job.ask(self.model, Service.GATHER_GRADIENT, self.index, -self.index)
 
     def norm(self, order: float) -> torch.Tensor:
-        self.unscaled()
+        self.require_complete()
         if order not in self.model.gradient_norms:
             self.job.ask(self.model, Service.GRADIENT_NORMS, order)
         return self.model.gradient_norms[order][self.index].to(self.dtype, copy=True)
