@@ -71,7 +71,7 @@ macro(shardlib_define_nccl)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS}
             PATH_SUFFIXES include nvidia/nccl/include)
   # NVIDIA's wheel, which PyTorch brings, has only the versioned library.
-  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR
                HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR}
                PATH_SUFFIXES lib nvidia/nccl/lib)
   set(nccl_version 0)

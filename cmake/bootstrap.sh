@@ -4,6 +4,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardlib
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+# Copies of the tree, such as the one that pip builds in the tests, then share its objects.
+export CCACHE_BASEDIR=$root
 
 header_packages=(nlohmann-json3-dev libxxhash-dev libdlpack-dev doctest-dev libcli11-dev)
 build_packages=(g++ cmake ninja-build ccache python3 libdnnl-dev libcsv-dev libopenmpi-dev

@@ -159,7 +159,7 @@ def package(machine: Machine) -> Stage:
 
     def check(file: Path) -> Check:
         name = file.stem.removesuffix("_test")
-        lack_of_peft = missing_modules("peft") if "import peft" in file.read_text() else ""
+        lack_of_peft = missing_modules("peft") if "peft" in file.read_text() else ""
         command = ("env", *settings, folder / "run", name)
         return Check(
             f"package/{name}", command, (library, *sources), obstacle=obstacle or lack_of_peft

@@ -6,6 +6,7 @@ Run it with a Python that has PyTorch. After `.ci/run tests`, ccache has most of
 import os
 import re
 import shutil
+import site
 import struct
 import subprocess
 import sys
@@ -18,7 +19,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 MPIRUN = (ROOT / "tests/support/mpi/mpirun", "-np", 2)
 # ccache finds the objects of build/ only under the same flags and relative paths.
-AS_IN_BUILD = ("-Cbuild-dir=build", "-Ccmake.define.SHARDLIB_WARNINGS_AS_ERRORS=ON")
+AS_IN_BUILD = (
+    "--config-settings=build-dir=build",
+    "--config-settings=cmake.define.SHARDLIB_WARNINGS_AS_ERRORS=ON",
+)
 ALWAYS_THERE = {"libc", "libm", "libgcc_s", "libz"}
 TRAINED = ["trained 0", "trained 1"]
 COUNT_RANKS = """
@@ -52,11 +56,14 @@ class InstallTest(unittest.TestCase):
             "OMP_NUM_THREADS": "1",
         }
         cls.repository = cls.commit_the_tree()
-        cls.call(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", "venv")
+        cls.call(sys.executable, "-m", "venv", "--without-pip", "venv")
         cls.bin = cls.top / "venv/bin"
         cls.python = cls.bin / "python"
+        (packages,) = cls.top.glob("venv/lib/python*/site-packages")
+        # Unlike --system-site-packages, this also finds a PyTorch that is itself in a venv.
+        (packages / "pytorch.pth").write_text("\n".join(site.getsitepackages()))
         cls.pip("install", *AS_IN_BUILD, f"git+{cls.repository.as_uri()}")
-        (cls.package,) = cls.top.glob("venv/lib/python*/site-packages/shardlib")
+        cls.package = packages / "shardlib"
         shutil.copy(Path(__file__).with_name("installed_job.py"), cls.top / "job.py")
 
     @classmethod
@@ -186,6 +193,7 @@ class InstallTest(unittest.TestCase):
             "no_variables": TRAINED,
             "no_variables_and_a_file": refused,
             "no_variables_and_distributed_second": refused,
+            "two_hosts_and_no_mpi": ["UsageError: .*Install shardlib from its sources"] * 2,
             "one_is_absent": [r"TimeoutError: rank 1 of 2 never arrived, in 0\.3 s"],
         }
         reports = self.call(self.python, "job.py", *ways).split("== ")[1:]

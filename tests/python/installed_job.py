@@ -88,6 +88,14 @@ def one_is_absent(rank, port, _folder):
         train()
 
 
+def two_hosts_and_no_mpi(rank, _port, _folder):
+    os.environ.update(
+        OMPI_COMM_WORLD_RANK=str(rank), OMPI_COMM_WORLD_SIZE="2", OMPI_COMM_WORLD_LOCAL_SIZE="1"
+    )
+    os.environ["SHARDLIB_C_LIBRARY"] = f"{shardlib.__path__[0]}/lib/libshardlib_c.so"
+    train()
+
+
 def run_rank(rank, way, port, folder):
     try:
         globals()[way](rank, port, folder)

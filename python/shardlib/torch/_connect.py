@@ -53,8 +53,15 @@ def connect(device: torch.device) -> _c.Handle:
     if device.type == "cuda":
         options.has_device = True
         options.device = own_device(device).index
-    with _variables(_from_torch_distributed()):
-        group: _c.Handle = _group_connect.result(options)
+    try:
+        with _variables(_from_torch_distributed()):
+            group: _c.Handle = _group_connect.result(options)
+    except UsageError as error:
+        # The library's remedy is worded for CMake.
+        remedy = "Install shardlib from its sources on a machine that has MPI"
+        if device.type == "cuda":
+            remedy = "The package's CUDA library never has it: use torchrun"
+        raise UsageError(str(error).replace("Link shardlib::mpi", remedy)) from None
     require_same_ranks(_group_size.result(group).value)
     return group
 
