@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from shardlib.errors import KINDS, Error, MismatchError, UsageError
+from shardlib.errors import KINDS, Error, MismatchError, TimeoutError, UsageError
 from shardlib.torch._connect import own_device
 from shardlib.torch._ranks import Ranks
 
@@ -57,7 +57,6 @@ class _Note(NamedTuple):
 
 
 _NOTE_FORMAT = struct.Struct("4qd")
-_MEETING = "a meeting of the ranks (does one wait in torch.distributed while another uses a model?)"
 _LIBRARIES = ("shardlib", "torch", "transformers", "peft", "contextlib")
 
 
@@ -148,7 +147,7 @@ class Job(Ranks):
         """For an appointment, returns whether all ranks have the same."""
         packed = _NOTE_FORMAT.pack(*own)
         while True:
-            distinct = set(self.all_gather(packed, _MEETING))
+            distinct = set(self._exchange_notes(packed))
             notes = [_Note(*_NOTE_FORMAT.unpack(each)) for each in distinct]
             first = min(notes, key=lambda note: (note.kind, -note.urgency, note))
             if first.kind == _REQUEST:
@@ -157,6 +156,16 @@ class Job(Ranks):
                     return result
             elif first.kind == own.kind:
                 return len(notes) == 1
+
+    def _exchange_notes(self, own: bytes) -> list[bytes]:
+        try:
+            return self.all_gather(own, "a meeting of the ranks")
+        except TimeoutError as error:
+            raise TimeoutError(
+                f"{error} This rank waited{script_line()}. If the others wait in "
+                "torch.distributed, have them run that line too, or wait in slt.barrier(). If they "
+                "need longer, set SHARDLIB_TIMEOUT."
+            ) from None
 
     def _server(self, number: int) -> Server:
         if (server := self._servers.get(number)) is None:
