@@ -1,6 +1,7 @@
 """Calls into c.h through ctypes. Each module declares the functions that it uses."""
 
 import ctypes
+import weakref
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint64, c_void_p
 from typing import Any, Literal
 
@@ -48,6 +49,12 @@ class Function:
         result = self.argument_types[-1]._type_()
         self(*arguments, result)
         return result
+
+
+def destroy_with(owner: object, destroy: Function, handle: Handle) -> None:
+    """Not at exit, when another rank may still need it."""
+    finalizer: Any = weakref.finalize(owner, destroy, handle)
+    finalizer.atexit = False
 
 
 Shard = structure(

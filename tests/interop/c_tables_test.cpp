@@ -1,4 +1,5 @@
 #include "interop/c_support.hpp"
+#include "support/foreign_tensor.hpp"
 
 namespace {
 
@@ -247,5 +248,80 @@ TEST_CASE("bad tables and bags from C on one rank are refused on all") {
     succeeds(shardlib_lookup_forward(lookup, &bags, nullptr));
     fails(shardlib_lookup_output(lookup, "films", &rows), usage, {"no feature 'films'"});
     fails(shardlib_lookup_gradient(lookup, "seen", &rows), usage, {"acquire_gradients first"});
+  });
+}
+
+TEST_CASE("a framework writes the rows of a table, and takes the gradient of those that are used") {
+  test::once_on_ranks(3, [](test::Group& world) {
+    constexpr int usage = SHARDLIB_ERROR_USAGE;
+    auto const rank = static_cast<std::size_t>(world.rank());
+    Owned<shardlib_group> const group{sl::to_c(world)};
+    Owned<shardlib_tables> tables;
+    Owned<shardlib_lookup> lookup;
+    shardlib_table declared = c_tables()[0];
+    declared.rows = 4;  // so the last rank has none
+    declared.width = 2;
+    declared.pooling = SHARDLIB_POOL_SUM;
+    succeeds(shardlib_tables_create(group, &declared, 1, nullptr, &tables));
+    succeeds(shardlib_lookup_create(tables, &lookup));
+    auto const write = [&](DLManagedTensor* lent, std::vector<float> const& values) {
+      sl::DLPackTensor const owner{lent};
+      auto const view = sl::view_of_dlpack<float, test::Place>(lent->dl_tensor);
+      REQUIRE(view.size() == std::ssize(values));
+      test::upload(world, view.data(), values);
+      world.synchronize(world.stream());
+    };
+    using ByRank = std::array<std::vector<float>, 3>;
+
+    shardlib_shard const* shards = nullptr;
+    std::size_t blocks = 0;
+    shardlib_shard shard{};
+    DLManagedTensor* lent = nullptr;
+    std::int64_t count = 0;
+    succeeds(shardlib_tables_begin_access(tables, nullptr, &shards, &blocks));
+    fails(shardlib_tables_count_touched_rows(tables, 0, &count), usage, {"keep_gradients first"});
+    fails(shardlib_tables_shard_to_dlpack(tables, 1, &shard, &lent), usage, {"no block 1"});
+    succeeds(shardlib_tables_keep_gradients(tables));
+    succeeds(shardlib_tables_shard_to_dlpack(tables, 0, &shard, &lent));
+    CHECK(shard.offsets[0] == (rank == 1 ? 2 : 0));
+    write(lent, ByRank{{{1, 2, 3, 4}, {5, 6, 7, 8}, {}}}[rank]);
+    succeeds(shardlib_tables_end_write(tables, nullptr));
+
+    std::array<sl::Index, 3> const ids{3, 0, rank == 0 ? 3 : 2};
+    std::array<sl::Index, 2> const lengths{2, 1};
+    shardlib_bags const bags{table_keys.data(), 1, 2, lengths.data(), nullptr, ids.data(), 3,
+                             nullptr,           {}};
+    succeeds(shardlib_lookup_forward(lookup, rank == 1 ? nullptr : &bags, nullptr));
+    succeeds(shardlib_lookup_output_to_dlpack(lookup, &lent));
+    CHECK(test::values_of(
+              world, sl::DLPackTensor { lent } -> dl_tensor) ==
+          ByRank{{{8, 10, 7, 8}, {}, {8, 10, 5, 6}}}[rank]);
+    succeeds(shardlib_lookup_acquire_gradients(lookup, nullptr));
+    succeeds(shardlib_lookup_gradient_to_dlpack(lookup, &lent));
+    write(lent, ByRank{{{1, 2, 4, 8}, {}, {16, 32, 64, 128}}}[rank]);
+    succeeds(shardlib_lookup_backward(lookup, nullptr));
+
+    fails(shardlib_tables_count_touched_rows(tables, 0, &count), usage, {"begin_access first"});
+    succeeds(shardlib_tables_begin_access(tables, nullptr, &shards, &blocks));
+    succeeds(shardlib_tables_count_touched_rows(tables, 0, &count));
+    auto const rows = test::upload(world, std::vector<sl::Index>(2));
+    auto const numbers = sl::to_dlpack<test::Place>(
+        sl::TensorView<sl::Index>{const_cast<sl::Index*>(rows.data()), {count}}, nullptr);
+    test::ForeignTensor const sums{
+        world, {count, 2}, std::vector<float>(static_cast<std::size_t>(2 * count))};
+    test::ForeignTensor const too_long{world, {3, 2}, std::vector<float>(6)};
+    auto const copy_into = [&](test::ForeignTensor const& room) {
+      return shardlib_tables_copy_gradient(tables, 0, &numbers->dl_tensor, &room.managed.dl_tensor,
+                                           nullptr);
+    };
+    fails(copy_into(too_long), SHARDLIB_ERROR_SHAPE, {"gradient has the shape"});
+    succeeds(copy_into(sums));
+    CHECK(test::download(world, rows.data(), count) ==
+          std::array<std::vector<sl::Index>, 3>{{{0}, {0, 1}, {}}}[rank]);
+    CHECK(test::values_of(world, sums.managed.dl_tensor) ==
+          ByRank{{{17, 34}, {64, 128, 21, 42}, {}}}[rank]);
+    succeeds(shardlib_tables_clear_gradients(tables, nullptr));
+    succeeds(shardlib_tables_count_touched_rows(tables, 0, &count));
+    CHECK(count == 0);
   });
 }

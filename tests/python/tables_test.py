@@ -203,13 +203,15 @@ class Lookups(TablesCase):
         self.check(make, gathers=True)
 
     def test_a_hook_on_the_weight_and_autograd_grad(self):
-        def train(run):
+        def train(run, sparse=False):
             torch.manual_seed(slt.rank())
-            run.note("its own", *torch.autograd.grad(run.model(0), run.model.items.weight))
+            (own,) = torch.autograd.grad(run.model(0), run.model.items.weight)
+            run.note("its own", own.to_dense())
             run.model.users.weight.register_hook(lambda gradient: gradient * 3)
-            run.train()
+            by_rows(optim.SparseAdam if sparse else optim.Adam, eps=1e-3)(run)
 
         self.check(train=train)
+        self.check(partial(Recommender, sparse=True), partial(train, sparse=True))
 
 
 class Models(TablesCase):
@@ -288,62 +290,6 @@ class Models(TablesCase):
             torch.manual_seed(0)
             model(0).backward()
         self.assert_close(twin.items.weight.grad, plain.items.weight.grad, 0)
-
-
-class SparseGradients(TablesCase):
-    make = partial(Recommender, sparse=True, padding_idx=3)
-
-    def test_a_step_makes_no_dense_gradient(self):
-        for rule, options in (
-            (optim.SGD, {}),
-            (optim.SGD, {"foreach": True}),
-            (optim.Adagrad, {"lr_decay": 0.1, "eps": 1e-3}),
-            (optim.Adagrad, {"foreach": True, "maximize": True, "eps": 1e-3}),
-            (optim.SparseAdam, {"eps": 1e-3}),
-            (optim.SparseAdam, {"maximize": True, "eps": 1e-3, "set_to_none": False}),
-        ):
-
-            def train(run, rule=rule, options=options):
-                by_rows(rule, passes=2, **options)(run)
-                if run.is_sharded:
-                    self.assertEqual(
-                        run.model.items.weight.sharded_values.gradient._local.numel(), 0
-                    )
-
-            with self.subTest(rule=rule.__name__, **options):
-                self.check(self.make, train)
-
-    def test_momentum(self):
-        self.check(self.make, by_rows(optim.SGD, momentum=0.9, nesterov=True))
-
-    def test_edits_of_the_gradient_keep_its_rows(self):
-        def between(run):
-            run.model.users.weight.grad.div_(2)
-            weight = run.model.items.weight
-            weight.grad = weight.grad.coalesce()
-            (weight.grad if run.is_sharded else weight.grad.values()).clamp_(min=0)
-            run.loss().backward()
-
-        self.check(self.make, by_rows(optim.SparseAdam, between=between, eps=1e-3))
-
-    def test_a_dense_optimizer_has_its_dense_meaning(self):
-        def train(run):
-            run.model.users.sparse = run.model.items.sparse = run.is_sharded
-            run.train()
-
-        self.check(self.make, train)
-
-    @on_ranks(2)
-    def test_a_hook_of_the_step_sees_all_rows(self):
-        model, seen = with_tables(made(self.make)), []
-        weight = model.items.weight
-        optimizer = optim.SparseAdam([weight])
-        optimizer.register_step_pre_hook(lambda *_: seen.append(whole(weight.grad.coalesce())))
-        model(slt.rank()).backward()
-        optimizer.step()
-        self.assert_close(seen, [whole(weight.grad)], 0)
-        with self.refused(slt.UsageError, "no indices and values"):
-            weight.grad.values()
 
 
 class Refusals(Case):

@@ -1,7 +1,6 @@
 """One `shardlib_fsdp`: those of a model's parameters that are stored alike."""
 
 import contextlib
-import weakref
 from collections.abc import Sequence
 from ctypes import (
     POINTER,
@@ -19,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardlib._c import Function, Handle, Shard, structure
+from shardlib._c import Function, Handle, Shard, destroy_with, structure
 from shardlib.torch._dlpack import DTYPES, borrowed
 from shardlib.torch._job import Job
 from shardlib.torch._values import Run
@@ -160,7 +159,7 @@ class Bank:
         names = [name for tensor in tensors for name in tensor.names]
         modules = [m for m in options.units if any(lies_in(name, m) for name in names)]
         self._handle = self._create(modules, options)
-        weakref.finalize(self, _destroy, self._handle).atexit = False
+        destroy_with(self, _destroy, self._handle)
         depths = [0, *(1 + sum(lies_in(inner, outer) for outer in modules) for inner in modules)]
         units = [Unit(index, depth) for index, depth in enumerate(depths)]
         self.unit_of = [units[_unit_of.result(self._handle, i).value] for i in range(len(tensors))]

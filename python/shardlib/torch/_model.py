@@ -35,9 +35,9 @@ class ShardedModel:
         self.options = options
         self.weights: list[Weights] = []
         self.banks: list[Bank] = []
-        self.is_in_pass = False
+        self.is_in_pass: bool = False
         # For each parameter, whether this rank has given it a gradient in this pass.
-        self.reached = bytearray()
+        self.reached: bytearray = bytearray()
         # By order, for each parameter.
         self.gradient_norms: dict[float, torch.Tensor] = {}
         # A digest of the edits that this rank has made to its shards.
@@ -66,11 +66,15 @@ class ShardedModel:
     def note_edit(self, name: str, how: str) -> None:
         self.edits = digest(f"{name} {how}", self.edits)
 
-    def require_same_edits(self) -> None:
-        """Each rank edits only its own shards, so edits that differ would give a mixture."""
+    def require_same_edits(self, edits: int | None = None) -> None:
+        """Each rank edits only its own shards, so edits that differ would give a mixture.
+
+        `edits` is a digest of only those that matter to the caller.
+        """
+        edits = self.edits if edits is None else edits
         self.job.meet(
             "a use of a sharded model",
-            f"made the edits {self.edits:08x} to its parameters and gradients",
+            f"made the edits {edits:08x} to its parameters and gradients",
             "Make each edit on every rank, with the same values: average what depends on a rank's "
             "data with slt.mean, and seed what is random alike. Read them after all have edited.",
         )
@@ -120,6 +124,8 @@ class ShardedModel:
                 gradient.is_zero = False
                 if parameter.grad is None and not has_failed:
                     parameter.grad = gradient.wrapped()
+                elif parameter.grad is not None:
+                    torch.autograd.graph.increment_version(parameter.grad)
                 reached.append(parameter)
         return reached
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardlib.errors import UsageError
-from shardlib.torch._job import is_in_backward
+from shardlib.torch._job import digest, is_in_backward
 from shardlib.torch._model import ShardedModel, require_trainable
 from shardlib.torch._table_gradient import TableGradient
 from shardlib.torch._table_store import Bags, Store
@@ -48,6 +48,8 @@ class Table(Weights):
         self.gradient = TableGradient(self, is_sparse)
         # What this rank brings to the service that it is waiting for.
         self._requests: dict[int, Any] = {}
+        # A digest of this table's edits. A lookup may come while other ranks edit the rest.
+        self._edits = 0
         self.is_filled = False
         if not parameter.is_meta:
             whole = parameter.detach().reshape(-1)
@@ -90,7 +92,8 @@ class Table(Weights):
         with torch.inference_mode(False), torch.no_grad():
             if service == _Service.LOOK_UP:
                 self._require_filled()
-                self.model.require_same_edits()
+                if self._store.is_open:
+                    self.model.require_same_edits(self._edits)
                 return self._store.sum_rows(request)
             if service == _Service.RETURN_GRADIENT:
                 require_trainable(self.name, self.dtype)
@@ -111,4 +114,5 @@ class Table(Weights):
         if not self._store.is_open:
             self.job.meet(f"an edit of {self.name}")
             self._store.open()
+        self._edits = digest(how, self._edits)
         self.model.note_edit(self.name, how)

@@ -1,12 +1,11 @@
 """One `shardlib_tables` with one table, which is cut by rows, and its lookup."""
 
-import weakref
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 
 import torch
 
-from shardlib._c import Function, Handle, Shard, structure
+from shardlib._c import Function, Handle, Shard, destroy_with, structure
 from shardlib.torch._dlpack import DTYPES, Lent, borrowed
 from shardlib.torch._job import Job
 from shardlib.torch._values import Run
@@ -111,10 +110,10 @@ class Store:
             self._key, *shape, DTYPES[dtype], shardings=_ROW_WISE, rule=_RULE_WITHOUT_STATE
         )
         self._tables = _create.result(job.handle, declared, 1, _TablesOptions(capacity=1 << 62))
-        weakref.finalize(self, _destroy, self._tables).atexit = False
+        destroy_with(self, _destroy, self._tables)
         _keep_gradients(self._tables)
         self._lookup = _lookup_create.result(self._tables)
-        weakref.finalize(self, _lookup_destroy, self._lookup).atexit = False
+        destroy_with(self, _lookup_destroy, self._lookup)
         shard = Shard()
         self.local = borrowed(_shard.result(self._tables, 0, shard))
         first = shard.offsets[0] * self._width
