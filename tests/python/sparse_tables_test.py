@@ -9,7 +9,7 @@ from pathlib import Path
 
 import shardlib.torch as slt
 import torch
-from harness import DEVICE, made, on_ranks, whole
+from harness import DEVICE, SCRATCH, made, on_ranks, whole
 from tables_test import Recommender, TablesCase, by_rows, with_tables
 from torch import optim
 
@@ -75,6 +75,25 @@ class SparseGradients(TablesCase):
                 optimizer.load_state_dict(state)
 
         self.check(self.make, train, gathers=True)
+
+    def test_a_run_resumes_on_more_ranks(self):
+        def start(model):
+            return model, optim.SparseAdam([model.users.weight, model.items.weight], eps=1e-3)
+
+        def step(seed, model, optimizer):
+            """All ranks have one batch, so their number does not matter."""
+            torch.manual_seed(seed)
+            model(0).backward()
+            optimizer.step()
+            model.zero_grad()
+            return model, optimizer
+
+        folder = SCRATCH / f"tables-{slt.world_size()}"
+        slt.save(folder, *step(0, *start(with_tables(made(self.make)))))
+        resumed = start(with_tables(made(self.make, seed=1)))
+        slt.load(min(SCRATCH.glob("tables-?")), *resumed)
+        plain, _ = step(1, *step(0, *start(made(self.make))))
+        self.assert_close(step(1, *resumed)[0].state_dict(), plain.state_dict(), 1e-6)
 
     def test_sparse_adam_needs_a_table(self):
         model = slt.fully_shard(made(self.make))
