@@ -17,6 +17,7 @@ from torch import nn
 
 DEVICE = torch.device(os.environ.get("SHARDLIB_TEST_DEVICE", "cpu"))
 MOST_RANKS = torch.cuda.device_count() if DEVICE.type == "cuda" else 3
+STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard")
 # A folder that all ranks of all jobs share. It is set before any test is imported.
 SCRATCH: Path
 
@@ -71,7 +72,9 @@ class Run:
         It is seeded for that rank and this call, so it may draw its own data.
         """
         self._losses += 1
-        return self._combined(loss_of or self.model)
+        loss = self._combined(loss_of or self.model)
+        torch.manual_seed(-self._losses)  # so that both runs go on to draw the same
+        return loss
 
     def mean(self, loss):
         """The mean over the ranks of what `loss` returned."""
