@@ -53,23 +53,23 @@ def _on_whole_tensors(call: Call) -> Any:
     sources = {(t.sharded_values, t.read_dtype) for t in call.sharded}
     # Gathering one unit may take the memory of another.
     copies = len(sources) > 1 and not _gather_together(call)
-    borrowed = []
+    borrowed: list[torch.Tensor] = []
 
     def read(tensor: Sharded) -> torch.Tensor:
         whole = tensor.over(tensor.sharded_values.read(tensor.read_dtype))
         borrowed.append(whole)
         return whole.clone() if copies else whole
 
-    def own(result: Any) -> Any:
-        if isinstance(result, torch.Tensor):
-            return (
-                result.clone()
-                if any(torch._C._is_alias_of(result, t) for t in borrowed)
-                else result
-            )
-        return type(result)(map(own, result)) if isinstance(result, list | tuple) else result
+    return _apart_from(borrowed, call.run(read))
 
-    return own(call.run(read))
+
+def _apart_from(borrowed: list[torch.Tensor], result: Any) -> Any:
+    if isinstance(result, torch.Tensor):
+        is_borrowed = any(torch._C._is_alias_of(result, tensor) for tensor in borrowed)
+        return result.clone() if is_borrowed else result
+    if isinstance(result, list | tuple):
+        return type(result)(_apart_from(borrowed, each) for each in result)
+    return result
 
 
 def _gather_together(call: Call) -> bool:

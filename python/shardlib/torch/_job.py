@@ -11,6 +11,7 @@ So no rank starts a collective by itself. It goes to a meeting, where each rank 
 
 import atexit
 import contextlib
+import gc
 import os
 import struct
 import sys
@@ -83,8 +84,8 @@ class Job(Ranks):
         self.depth = 0
         # An optimizer's step is running, so what is computed from shards stays sharded.
         self.is_stepping = False
-        # Each runs once, before the next use of anything sharded.
-        self.unsettled: list[Callable[[], None]] = []
+        # Set by `state_dict`. It writes edits of the tensors that were lent to the shards.
+        self.check_loans: Callable[[], None] | None = None
         # Set during a backward pass. It cleans up if that has ended in an exception.
         self.check_backward: Callable[[], None] | None = None
         self._servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
@@ -98,8 +99,8 @@ class Job(Ranks):
     def settle(self) -> None:
         if self.check_backward is not None:
             self.check_backward()
-        while self.unsettled:
-            self.unsettled.pop(0)()
+        if self.check_loans is not None and not (self.is_stepping or self.is_computing):
+            self.check_loans()
 
     def register(self, server: Server) -> int:
         """Returns its number. It is served for as long as this rank keeps it."""
@@ -142,6 +143,20 @@ class Job(Ranks):
             if report:
                 number, _, message = report.partition(" ")
                 raise KINDS[int(number)](f"on rank {rank}: {message}")
+
+    @contextlib.contextmanager
+    def apart(self, doing: str) -> Iterator[None]:
+        """The same for code that may use sharded tensors. It ends at a meeting."""
+        try:
+            yield
+        except Exception:
+            self.meet(doing)
+            with self.together():
+                raise
+        else:
+            self.meet(doing)
+            with self.together():
+                pass
 
     def _attend(self, own: _Note) -> Any:
         """For an appointment, returns whether all ranks have the same."""
@@ -196,6 +211,7 @@ class Job(Ranks):
     def _leave(self, process: int) -> None:
         """Another rank may still need this one's shards, to write the model out for example."""
         if os.getpid() == process and not hasattr(sys, "last_value"):
+            gc.disable()  # a model may be garbage by now, if it was a local of main()
             with contextlib.suppress(Error):  # the rank that goes on has the error too
                 self.meet("the end of its script")
 

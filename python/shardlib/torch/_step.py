@@ -14,6 +14,7 @@ from shardlib.torch._modules import weights_of
 from shardlib.torch._table_gradient import ShardedRows
 from shardlib.torch._tensor import Sharded, ShardedParameter, wrap
 from shardlib.torch._values import Values
+from shardlib.torch._weights import BankedWeights
 
 
 @functools.cache
@@ -55,6 +56,8 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
             "LBFGS searches along each rank's own loss, so ranks would take different steps. "
             "Use an optimizer that needs only the gradients."
         )
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        _require_tables(optimizer)
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
         _begin_step(job, optimizer)
@@ -69,6 +72,15 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
     if "closure" in kwargs:
         return args, kwargs | {"closure": evaluate}
     return (args[0], evaluate, *args[2:]), kwargs
+
+
+def _require_tables(optimizer: torch.optim.Optimizer) -> None:
+    for weights in map(weights_of, parameters_of(optimizer)):
+        if isinstance(weights, BankedWeights):
+            raise UsageError(
+                f"SparseAdam needs to know which rows of {weights.name} have a gradient, which "
+                "only a table keeps. Give its module to fully_shard in tables=[...]."
+            )
 
 
 def _after_step(_optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:

@@ -24,6 +24,8 @@ class Sharded(torch.Tensor):
     dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
     _link: Link
+    # The values' model lasts as long as a tensor refers to it.
+    _model: object
     # A meta tensor with this one's geometry, on which views are worked out.
     outline: torch.Tensor
     # The dtype that the values are converted to before they are viewed.
@@ -43,6 +45,7 @@ class Sharded(torch.Tensor):
             device=values.job.device,
         )
         made._link, made.outline, made.read_dtype, made._is_alias = link, outline, read_dtype, True
+        made._model = values.model
         made.is_entire = (
             outline.shape == values.cut.shape
             and outline.dtype == read_dtype
@@ -154,6 +157,9 @@ class Sharded(torch.Tensor):
 class ShardedParameter(Sharded, nn.Parameter):
     """What `fully_shard` turns each parameter into. A copy of one is plain and whole."""
 
+    # This hides them from autograd, which would call them before the gradient is complete.
+    _post_accumulate_grad_hooks: dict[int, Callable[[torch.Tensor], None]] | None = None
+
     def _plain_copy(self) -> torch.Tensor:
         return nn.Parameter(self.full_tensor(), self.requires_grad)
 
@@ -173,7 +179,8 @@ def turn_into_shards(parameter: nn.Parameter, values: Values) -> None:
     """The object stays, so whatever refers to it, such as an optimizer, follows."""
     other = _owner(ShardedParameter, values).requires_grad_(parameter.requires_grad)
     gradient, hooks = parameter.grad, parameter._backward_hooks
-    vars(parameter).update(vars(other))
+    later_hooks = parameter._post_accumulate_grad_hooks
+    vars(parameter).update(vars(other), _post_accumulate_grad_hooks=later_hooks)
     parameter.__class__, other.__class__ = ShardedParameter, nn.Parameter
     torch._C._swap_tensor_impl(parameter, other)
     if hooks:

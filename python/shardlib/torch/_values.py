@@ -59,6 +59,11 @@ class Values:
         self.link: Callable[[], Link | None] = lambda: None
 
     @property
+    def model(self) -> object:
+        """What has the values' memory, unless they have it themselves."""
+        return None
+
+    @property
     def dtype(self) -> torch.dtype:
         return self._local.dtype
 

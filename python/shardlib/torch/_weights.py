@@ -1,6 +1,7 @@
 """A parameter's values and its gradient."""
 
 import weakref
+from collections.abc import Callable
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,23 @@ class Service(IntEnum):
     GRADIENT_NORMS = 6
 
 
-class Weights(Values):
+class _OfModel(Values):
+    """The tensors keep the model, and this does not.
+
+    Python's collector cannot see through autograd's nodes, so a cycle behind them would outlast a
+    `gc.collect()`, and with it all the memory.
+    """
+
+    _model: "weakref.ref[ShardedModel]"
+
+    @property
+    def model(self) -> "ShardedModel":
+        model = self._model()
+        assert model is not None
+        return model
+
+
+class Weights(_OfModel):
     """A parameter's values. They lie in a bank, or are a table."""
 
     def __init__(
@@ -42,13 +59,16 @@ class Weights(Values):
         self.job = model.job
         self.name = f"'{names[0]}'"
         self.link = lambda: None
-        self.model = model
+        self._model = weakref.ref(model)
         self.index = index
         self.declared = Declared(names, parameter.shape, parameter.dtype)
         self.parameter = weakref.ref(parameter)
         self.compute_dtype = compute_dtype
-        # False for a parameter of the meta device, until something has written all of it.
+        # False on the meta device or after a failed load, until something has written all of it.
         self.is_filled = True
+        self.trained_at_first: bool = parameter.requires_grad
+        # Set while a state dict has a copy of the present values.
+        self.before_edit: Callable[[], None] | None = None
         # None while it lies in the bank of frozen tensors.
         self.gradient: Gradient | None = None
 
@@ -58,6 +78,8 @@ class Weights(Values):
         return self._local
 
     def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
+        if self.before_edit is not None:
+            self.before_edit()
         self.is_filled |= overwrites
         self._begin_edit(how)
         return self._local
@@ -86,8 +108,8 @@ class Weights(Values):
     def _require_filled(self) -> None:
         if not self.is_filled:
             raise UsageError(
-                f"{self.name} was made on the meta device, and has no values yet. Fill the model "
-                "with slt.load(folder, model), model.load_state_dict or torch.nn.init first."
+                f"{self.name} has no values: it was made on the meta device, or a load has failed. "
+                "Fill it with slt.load(folder, model), model.load_state_dict or torch.nn.init."
             )
 
 
@@ -104,6 +126,8 @@ class BankedWeights(Weights):
             self._copy = bank.shard(number, Array.COMPUTE_COPY)[0]
 
     def edit_with_copy(self, how: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self.before_edit is not None:
+            self.before_edit()
         self._begin_edit(how, Written.VALUES_AND_COPIES)
         return self._local, None if self._copy.dtype == self.dtype else self._copy
 
@@ -154,12 +178,12 @@ class BankedWeights(Weights):
         self.model.note_edit(self.name, how)
 
 
-class Gradient(Values):
+class Gradient(_OfModel):
     """The mean over the ranks. `parameter.grad` may be None although this holds an earlier one."""
 
     def __init__(self, weights: Weights, local: torch.Tensor) -> None:
         super().__init__(weights.job, f"the gradient of {weights.name}", weights.cut, local)
-        self.model = weights.model
+        self._model = weakref.ref(weights.model)
         self.index = weights.index
         self.is_zero = True
         # Clipping only sets this, so that an update can apply it without a pass of its own.
