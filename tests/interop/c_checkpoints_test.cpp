@@ -1,4 +1,5 @@
 #include <fstream>
+#include <numeric>
 
 #include "interop/c_support.hpp"
 
@@ -294,5 +295,77 @@ TEST_CASE("C exports block-scaled weights, in several files") {
     CHECK(std::ranges::equal(exact, rounded, [](float a, float b) {
       return std::abs(a - b) <= std::abs(a) / 16 + 1e-4F;
     }));
+  });
+}
+
+TEST_CASE("C saves runs that it has cut itself, and loads them as boxes on other ranks") {
+  test::ScratchFolder const scratch;
+  std::string const folder = scratch.path() / "runs";
+  std::array<std::int64_t, 2> const shape{5, 7};
+  auto const shard_of = [&](char const* name, std::vector<float>& values) {
+    shardlib_shard shard{};
+    shard.name = name;
+    shard.shape = shape.data();
+    shard.ndim = 2;
+    shard.count = std::ssize(values);
+    shard.data = values.data();
+    shard.primary = 1;
+    return shard;
+  };
+  test::once_on_ranks(3, [&](test::Group& world) {
+    Owned<shardlib_group> const group{sl::to_c(world)};
+    Owned<shardlib_state> state;
+    succeeds(shardlib_state_create(group, &state));
+    std::array<std::size_t, 4> const ends{0, 11, 11, 35};  // in mid-row, and rank 1 has nothing
+    auto const rank = static_cast<std::size_t>(world.rank());
+    std::vector<float> run(ends.at(rank + 1) - ends.at(rank));
+    std::iota(run.begin(), run.end(), static_cast<float>(ends.at(rank)));
+    shardlib_shard shard = shard_of("embed", run);
+    shard.first = 36 - shard.count;
+    fails(shardlib_state_add_shard(state, &shard, nullptr, 0), SHARDLIB_ERROR_SHAPE, {"'embed'"});
+    shard.first = static_cast<std::int64_t>(ends.at(rank));
+    fails(shardlib_state_add_shard(state, &shard, nullptr, 1), SHARDLIB_ERROR_USAGE, {"aliases"});
+    char const* const alias = "head";
+    std::int64_t step = 41;
+    succeeds(shardlib_state_add_shard(state, &shard, &alias, 1));
+    succeeds(shardlib_state_add_integer(state, "step", &step));
+    succeeds(shardlib_save(state, folder.c_str(), nullptr));
+
+    shard.name = "gap";
+    shard.primary = rank == 0 ? 0 : 1;
+    succeeds(shardlib_state_add_shard(state, &shard, nullptr, 0));
+    fails(shardlib_save(state, folder.c_str(), nullptr), SHARDLIB_ERROR_SHAPE, {"'gap'", "24"});
+  });
+
+  CHECK(names_in(folder) == Names{"embed", "head"});
+  Owned<shardlib_files> files;
+  char const* const* names = nullptr;
+  char const* const* texts = nullptr;
+  std::size_t count = 0;
+  succeeds(shardlib_files_open(folder.c_str(), &files));
+  succeeds(shardlib_files_values(files, &names, &texts, &count));
+  CHECK(Names(names, names + count) == Names{"step"});
+  CHECK(Names(texts, texts + count) == Names{"41"});
+
+  test::once_on_ranks(2, [&](test::Group& world) {
+    Owned<shardlib_group> const group{sl::to_c(world)};
+    Owned<shardlib_state> state;
+    succeeds(shardlib_state_create(group, &state));
+    std::array<std::int64_t, 2> const offsets{0, world.rank() == 0 ? 0 : 3};
+    std::array<std::int64_t, 2> const sizes{5, world.rank() == 0 ? 3 : 4};
+    std::vector<float> expected;
+    for (std::int64_t i = 0; i < sizes[0] * sizes[1]; ++i) {
+      std::int64_t const row = i / sizes[1];
+      expected.push_back(static_cast<float>(row * 7 + offsets[1] + i % sizes[1]));
+    }
+    std::vector<float> columns(expected.size());
+    shardlib_shard shard = shard_of("head", columns);
+    shard.offsets = offsets.data();
+    shard.sizes = sizes.data();
+    shardlib_load_options options{};
+    options.drop = "embed step";
+    succeeds(shardlib_state_add_shard(state, &shard, nullptr, 0));
+    succeeds(shardlib_load_with(state, folder.c_str(), &options, nullptr, nullptr));
+    CHECK(columns == expected);
   });
 }

@@ -19,10 +19,16 @@ struct Object<shardlib_files> {
                         static_cast<int>(tensor.dtype),
                         {}});
     }
+    for (auto const& [key, text] : files.values()) {
+      value_names.push_back(key.c_str());
+      value_texts.push_back(text.c_str());
+    }
   }
 
   TensorFiles files;
   std::vector<shardlib_stored_tensor> listed;
+  std::vector<char const*> value_names;
+  std::vector<char const*> value_texts;
 };
 
 // NOLINTBEGIN(misc-definitions-in-headers): only one file of a program includes these
@@ -39,6 +45,17 @@ int shardlib_files_tensors(shardlib_files files, shardlib_stored_tensor const** 
     required(count, "count");
     *required(tensors, "tensors") = own.listed.data();
     *count = own.listed.size();
+  });
+}
+
+int shardlib_files_values(shardlib_files files, char const* const** names,
+                          char const* const** texts, size_t* count) {
+  return with(files, [&](auto& own) {
+    required(texts, "texts");
+    required(count, "count");
+    *required(names, "names") = own.value_names.data();
+    *texts = own.value_texts.data();
+    *count = own.value_names.size();
   });
 }
 

@@ -82,6 +82,44 @@ inline int add_array(shardlib_state state, char const* name, DLTensor const* arr
   });
 }
 
+/// The view of a tensor that the caller has sharded.
+struct OwnShard {
+  TensorInfo tensor;
+  Shard shard;
+
+  [[nodiscard]] Listing list(ViewRequest const& request) const {
+    ListedTensor entry =
+        listed({tensor.name, tensor.shape, shard.dtype, pieces_of({&shard, 1}), tensor.aliases});
+    entry.view = request.view.value_or(ViewChoice{});
+    return {{std::move(entry)}};
+  }
+};
+
+inline OwnShard own_shard(shardlib_shard const& given, std::vector<std::string> aliases) {
+  std::string const name = required(given.name, "shard.name");
+  Shape const shape = shape_from(given.ndim, given.shape, "the shape");
+  Shard shard;
+  shard.box = Box::whole(shape);
+  if (given.offsets != nullptr || given.sizes != nullptr) {
+    shard.box = {shape_from(given.ndim, given.offsets, "the offsets"),
+                 shape_from(given.ndim, given.sizes, "the sizes")};
+  }
+  if (!shard.box.fits_in(shape) || given.first < 0 || given.count < 0 ||
+      given.count > shard.box.numel() - given.first) {
+    throw ShapeError(quote(name), " of shape ", shape, " has no ", given.count,
+                     " elements from element ", given.first, " of ", shard.box,
+                     ". Give a piece that lies within it.");
+  }
+  if (given.on_device != 0 && Place::memory != Memory::device)
+    throw UsageError(quote(name), " is on a GPU, so it needs a group of GPUs.");
+  shard.part = {given.first, given.first + given.count};
+  shard.data = given.count == 0 ? nullptr : required(given.data, "shard.data");
+  shard.dtype = dtype_named(given.dtype);
+  shard.memory = given.on_device != 0 ? Memory::device : Memory::host;
+  shard.primary = given.primary != 0;
+  return {{name, shape, std::move(aliases)}, shard};
+}
+
 /// The C function that makes a new state of what `edit` makes of a state's entries.
 inline int derive(shardlib_state state, shardlib_state* result,
                   Callback<State(State const&)> edit) {
@@ -95,10 +133,11 @@ inline std::string kept_name(char const* name, char const* argument) {
   return required(name, argument);
 }
 
-inline std::vector<std::string> kept_names(char const* const* names, std::size_t count) {
+inline std::vector<std::string> kept_names(char const* const* names, std::size_t count,
+                                           char const* argument = "parts") {
   std::vector<std::string> kept;
-  for (char const* const name : list_of(names, count, "parts"))
-    kept.push_back(kept_name(name, "parts[i]"));
+  for (char const* const name : list_of(names, count, argument))
+    kept.push_back(kept_name(name, concat(argument, "[i]").c_str()));
   return kept;
 }
 
@@ -168,6 +207,14 @@ int shardlib_state_add_replicated(shardlib_state state, char const* name, DLTens
 
 int shardlib_state_add_per_rank(shardlib_state state, char const* name, DLTensor const* array) {
   return add_array(state, name, array, true);
+}
+
+int shardlib_state_add_shard(shardlib_state state, shardlib_shard const* shard,
+                             char const* const* aliases, size_t alias_count) {
+  return with(state, [&](StateObject& own) {
+    shardlib_shard const given = understood(*required(shard, "shard"), "shard");
+    own.add(own_shard(given, kept_names(aliases, alias_count, "aliases")), nullptr);
+  });
 }
 
 int shardlib_state_add_state(shardlib_state state, shardlib_state other) {

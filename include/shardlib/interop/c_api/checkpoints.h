@@ -42,6 +42,13 @@ int shardlib_state_add_replicated(shardlib_state state, char const* name, DLTens
 int shardlib_state_add_per_rank(shardlib_state state, char const* name, DLTensor const* array);
 /** @} */
 
+/** Adds a tensor that you have sharded yourself, by this rank's piece of it. Null `offsets` and
+ * `sizes` stand for the whole tensor, so that the piece is a run of its row-major elements. The
+ * primary pieces hold each element once, and a replica equals its primary. `aliases` are the other
+ * names of a tied tensor. Only the memory at `data` must outlive the state. */
+int shardlib_state_add_shard(shardlib_state state, shardlib_shard const* shard,
+                             char const* const* aliases, size_t alias_count);
+
 /** Adds the entries that `other` has now. */
 int shardlib_state_add_state(shardlib_state state, shardlib_state other);
 
@@ -223,6 +230,11 @@ int shardlib_files_open(char const* path, shardlib_files* files);
 /** Lists the tensors in order of name. The list lasts as long as the handle. */
 int shardlib_files_tensors(shardlib_files files, shardlib_stored_tensor const** tensors,
                            size_t* count);
+
+/** Lists a checkpoint's values, or else the metadata of the files, as text in order of name. The
+ * lists last as long as the handle. */
+int shardlib_files_values(shardlib_files files, char const* const** names,
+                          char const* const** texts, size_t* count);
 
 /** Reads `count` row-major elements of a floating tensor, from `first`, into host memory. */
 int shardlib_files_read(shardlib_files files, char const* name, int64_t first, int64_t count,
