@@ -15,6 +15,7 @@ from shardlib.torch._job import Job, start
 from shardlib.torch._model import ShardedModel
 from shardlib.torch._modules import adapt
 from shardlib.torch._step import watch_optimizers
+from shardlib.torch._stored_modules import adapt_storing
 from shardlib.torch._table import Table
 from shardlib.torch._table_modules import divert_lookups, tables_of
 from shardlib.torch._tensor import turn_into_shards
@@ -93,6 +94,7 @@ def fully_shard(
     for parameter, weights in zip(parameters, sharded.weights, strict=True):
         turn_into_shards(parameter, weights)
         nodes.append(divert_gradient(parameter, weights))
+    adapt_storing(job, model)
     entries = [*map(model.get_submodule, unit_names), *divert_lookups(model)]
     adapt(job, model, entries, nodes, param_dtype)
     watch_optimizers()
