@@ -11,9 +11,11 @@ from shardlib.torch import _native_adamw, _random_state
 from shardlib.torch._arguments import Arguments, kind_of
 from shardlib.torch._job import Job, start
 from shardlib.torch._model_state import ModelLoad
+from shardlib.torch._modules import weights_of
 from shardlib.torch._notes import Kind, read_own, read_rows
 from shardlib.torch._optimizer_state import OptimizerLoad
-from shardlib.torch._store import Files, has_written, new_state
+from shardlib.torch._step import parameters_of
+from shardlib.torch._store import Files, may_have_written, new_state
 
 _DOING = "slt.load()"
 
@@ -104,13 +106,16 @@ class _Load:
                     is_touched = True
                     state.load(self._files, targets)
                 except Error as failure:
-                    is_touched = has_written(failure)
+                    is_touched = may_have_written(failure)
                     raise
             with self._job.apart(_DOING):
                 self._finish()
         except BaseException:
             for weights, is_filled in was_filled.items():
                 weights.is_filled = is_filled and not is_touched
+            for own in self._given.optimizers.values() if is_touched else ():
+                for weights in filter(None, map(weights_of, parameters_of(own.optimizer))):
+                    weights.is_filled = False
             raise
         for sharded in {weights.model for weights in was_filled}:
             if all(weights in was_filled for weights in sharded.weights):

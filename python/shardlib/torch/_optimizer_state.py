@@ -55,15 +55,17 @@ class OptimizerState:
         saved, parameters = dict(self.optimizer.state_dict()), parameters_of(self.optimizer)
         kept, groups = dict(saved.pop("state")), saved.pop("param_groups")
         numbers = [number for group in groups for number in group["params"]]
+        pending = _pending_gradients(parameters)
         small, tensors, zeros, name_of = {}, {}, [], {}
         for number, parameter in zip(numbers, parameters, strict=True):
             name = name_of[number] = self.names[parameter][0]
             own = kept.pop(number, {})
             large = {k: value for k, value in own.items() if _is_large(k, value, parameter)}
             small[name] = {k: value for k, value in own.items() if k not in large}
-            if (gradient := _pending_gradient(parameter)) is not None:
-                is_zero = not gradient.numel() or torch.linalg.vector_norm(gradient, math.inf) == 0
-                zeros.append(name) if is_zero else large.update({_GRADIENT: gradient})
+            if (gradient := pending.get(parameter)) is not None:
+                large[_GRADIENT] = gradient
+            elif parameter in pending:
+                zeros.append(name)
             for k, tensor in large.items():
                 state.add([f"{self.prefix}{name}.{k}"], tensor)
             tensors[name] = {k: tensor.dtype for k, tensor in large.items()}
@@ -175,11 +177,19 @@ def _is_large(key: Any, value: Any, parameter: torch.Tensor) -> bool:
     )
 
 
-def _pending_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    gradient = parameter.grad
-    if gradient is None or getattr(gradient, "_version_at_step", None) == gradient._version:
-        return None
-    return gradient if gradient.layout == torch.strided else gradient.to_dense()
+def _pending_gradients(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor | None]:
+    """None stands for zeros. If any is not finite, their step was skipped, and none is kept."""
+    pending = {}
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None or getattr(gradient, "_version_at_step", None) == gradient._version:
+            continue
+        dense = gradient if gradient.layout == torch.strided else gradient.to_dense()
+        largest = float(torch.linalg.vector_norm(dense, math.inf)) if dense.numel() else 0
+        if not math.isfinite(largest):
+            return {}
+        pending[parameter] = dense if largest else None
+    return pending
 
 
 def _room_like(parameter: torch.Tensor, key: str, dtype: torch.dtype) -> torch.Tensor:

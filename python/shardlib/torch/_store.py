@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardlib._c import Function, Handle, Shard, structure
+from shardlib.errors import FileError, MismatchError, ShapeError, UsageError
 from shardlib.torch._dlpack import DTYPES
 from shardlib.torch._job import Job
 from shardlib.torch._tensor import Sharded
@@ -158,9 +159,10 @@ def new_state(job: Job) -> Iterator[State]:
         _destroy(handle)
 
 
-def has_written(failure: Exception) -> bool:
+def may_have_written(failure: Exception) -> bool:
     """A load checks all that it reads before it writes, and says so if it fails after that."""
-    return "partly loaded" in str(failure)
+    is_refusal = isinstance(failure, FileError | ShapeError | UsageError | MismatchError)
+    return not is_refusal or "partly loaded" in str(failure)
 
 
 def _texts(texts: Sequence[str]) -> Any:
