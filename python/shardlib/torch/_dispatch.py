@@ -148,8 +148,6 @@ _SPECIAL: dict[Any, Handler] = {
     aten.linalg_vector_norm.default: _norm,
     aten._foreach_norm.Scalar: _norms,
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
-    # `Module.to` then assigns to `.data`, which is checked, and does not make a new parameter.
-    aten._has_compatible_shallow_copy_type.default: lambda _call: True,
     aten.detach_.default: lambda call: call.args[0],
 }
 
@@ -182,3 +180,20 @@ def _dispatch(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 Sharded.dispatch = _dispatch
+
+
+def _can_take_data(tensor: torch.Tensor, new: torch.Tensor) -> Any:
+    """`tensor.data = new` asks this, and then takes the other's memory without a dispatch."""
+    if isinstance(tensor, Sharded):
+        return True  # `Module.to` then assigns to `.data`, which is checked
+    if isinstance(new, Sharded):
+        raise UsageError(
+            f"{new.sharded_values.name} is sharded, so it has no memory to become a plain "
+            "tensor's `.data`. Assign a copy, from .clone()."
+        )
+    return aten._has_compatible_shallow_copy_type.default._op_dk(_COMPOSITE, tensor, new)
+
+
+# Only subclasses have this key, and it comes before autograd's, which would answer by itself.
+_kernels = torch.library.Library("aten", "IMPL")
+_kernels.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")

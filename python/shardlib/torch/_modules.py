@@ -28,6 +28,9 @@ class Override:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._module, self._method, *args, **kwargs)
 
+    # `Module.compile` takes only what has code.
+    __code__ = __call__.__code__
+
     def __reduce__(self) -> Any:
         return functools.partial, (
             (self._method,) if self._unbound is None else (self._unbound, self._module)

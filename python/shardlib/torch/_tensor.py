@@ -123,6 +123,12 @@ class Sharded(torch.Tensor):
             f"{values.name} is sharded, so it has no address here. Work on a copy, from .clone()."
         )
 
+    def share_memory_(self) -> "Sharded":
+        raise UsageError(
+            f"{self.sharded_values.name} is sharded, so it has no memory to share with another "
+            "process. Share a plain copy, from copy.deepcopy(model)."
+        )
+
     def numpy(self, *, force: bool = False) -> Any:
         array = self.full_tensor().requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False  # an edit of this copy would be lost
