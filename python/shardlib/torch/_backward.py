@@ -9,7 +9,7 @@ import torch
 from shardlib.errors import UsageError
 from shardlib.torch._job import Job, is_in_backward
 from shardlib.torch._model import ShardedModel
-from shardlib.torch._tensor import Sharded
+from shardlib.torch._tensor import Sharded, StandIn
 from shardlib.torch._weights import Weights
 
 
@@ -114,7 +114,7 @@ class InComputeDtype(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, parameter: Sharded, weights: Weights) -> Sharded:
         context.weights = weights
-        return parameter.converted(weights.compute_dtype)
+        return StandIn.of(parameter, weights.compute_dtype)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None]:
@@ -133,7 +133,7 @@ class LookUp(torch.autograd.Function):
     ) -> torch.Tensor:
         context.weights, context.padding = weights, padding
         context.save_for_backward(ids)
-        return torch.nn.functional.embedding(ids, parameter.converted(weights.compute_dtype))
+        return torch.nn.functional.embedding(ids, StandIn.of(parameter, weights.compute_dtype))
 
     @staticmethod
     def backward(context: Any, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -82,6 +82,8 @@ class Job(Ranks):
         super().__init__(device)
         # How many calls of sharded modules are running.
         self.depth = 0
+        # What stands for parameters until the outermost call ends, so that each has one identity.
+        self.stand_ins: dict[Any, torch.Tensor] = {}
         # An optimizer's step is running, so what is computed from shards stays sharded.
         self.is_stepping = False
         # Set by `state_dict`. It writes edits of the tensors that were lent to the shards.

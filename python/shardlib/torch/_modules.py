@@ -58,7 +58,12 @@ class ParametersInComputeDtype(Parameters):
             or not weights.job.is_computing
         ):
             return parameter
-        return InComputeDtype.apply(parameter, weights)
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        key = (parameter._link, parameter.requires_grad, modes)
+        made = weights.job.stand_ins if weights.job.depth > 0 else {}
+        if key not in made:
+            made[key] = InComputeDtype.apply(parameter, weights)
+        return made[key]
 
     def items(self) -> Any:
         return [(name, self[name]) for name in self]
@@ -82,6 +87,8 @@ def _computing(job: Job, pause: Pause) -> Iterator[None]:
         yield
     finally:
         job.depth -= 1
+        if job.depth == 0:
+            job.stand_ins.clear()
     if job.depth == 0 and not is_in_backward():
         job.pause(pause)
 

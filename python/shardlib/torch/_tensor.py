@@ -70,10 +70,6 @@ class Sharded(torch.Tensor):
                 return Sharded.make(self._link, outline, self.read_dtype)
         return Sharded.make(self._link, outline, self.read_dtype)
 
-    def converted(self, dtype: torch.dtype) -> "Sharded":
-        """An alias that reads as another dtype. Writes to it reach the values unrounded."""
-        return Sharded.make(self._link, torch.empty_like(self.outline, dtype=dtype), dtype)
-
     def over(self, flat: torch.Tensor) -> torch.Tensor:
         """This view of the whole values."""
         outline = self.outline
@@ -168,6 +164,41 @@ class ShardedParameter(Sharded, nn.Parameter):
 
     def _plain_copy(self) -> torch.Tensor:
         return nn.Parameter(self.full_tensor(), self.requires_grad)
+
+
+class StandIn(Sharded):
+    """A parameter that reads as `param_dtype`. Writes to it reach the values unrounded.
+
+    It is no leaf of autograd's graph, so it passes what concerns training on to the parameter.
+    """
+
+    _parameter: Sharded
+
+    @classmethod
+    def of(cls, parameter: Sharded, dtype: torch.dtype) -> "StandIn":
+        made = cls.make(parameter._link, torch.empty_like(parameter.outline, dtype=dtype), dtype)
+        made._parameter = parameter
+        return made
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self._parameter.grad
+
+    @grad.setter
+    def grad(self, new: torch.Tensor | None) -> None:
+        self._parameter.grad = new
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self._parameter.requires_grad)
+
+    @requires_grad.setter
+    def requires_grad(self, trains: bool) -> None:
+        self._parameter.requires_grad = trains
+
+    def requires_grad_(self, requires_grad: bool = True) -> "StandIn":
+        self.requires_grad = requires_grad
+        return self
 
 
 def _owner(kind: type[_Kind], values: Values) -> _Kind:
