@@ -179,7 +179,8 @@ def _dispatch(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return _handler_for(operation)(call)
 
 
-Sharded.dispatch = _dispatch
+# torch.compile would else trace this package in place of the model.
+Sharded.dispatch = torch._disable_dynamo(_dispatch)
 
 
 def _can_take_data(tensor: torch.Tensor, new: torch.Tensor) -> Any:
