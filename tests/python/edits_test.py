@@ -1,13 +1,16 @@
 """What a script does to its parameters and buffers, apart from training them."""
 
+import gc
 import io
 from functools import partial
 
+import harness
 import shardlib.torch as slt
 import torch
 from harness import DEVICE, Case, made, on_ranks, whole
 from nets import WIDTH, Block, Net, features
 from torch import nn
+from torch.nn.utils import prune
 
 
 class ClampedInForward(Block):
@@ -21,6 +24,11 @@ def swap_and_restore(model):
     backup = model.head.weight.data
     model.head.weight.data = torch.zeros_like(backup)
     model.head.weight.data = backup * 0.9
+
+
+def exchange_data(model):
+    first, second = (block.up.weight for block in model.blocks[:2])
+    first.data, second.data = second.data, first.data
 
 
 def set_rows(model):
@@ -74,6 +82,7 @@ class Edits(Case):
     def test_edits_after_each_step(self):
         for edit in (
             swap_and_restore,
+            exchange_data,
             set_rows,
             normalise,
             mix_blocks,
@@ -106,6 +115,19 @@ class Edits(Case):
                     torch._foreach_sub_(parameters, shifts)
                 optimizer.step()
                 optimizer.zero_grad()
+
+        self.compare(Net, train)
+
+    def test_pruning_tying_and_removing_after_sharding(self):
+        def train(run):
+            model = run.model
+            prune.l1_unstructured(model.blocks[0].up, "weight", 0.3)
+            run.train(count=1)
+            prune.remove(model.blocks[0].up, "weight")
+            model.head.weight = model.embedding.weight
+            del model.blocks[1]
+            gc.collect()
+            run.train(count=2)
 
         self.compare(Net, train)
 
@@ -247,3 +269,18 @@ class Buffers(Case):
             self.assertEqual(run.model[1].num_batches_tracked, 3)
 
         self.compare(make, train)
+
+    def test_a_cumulative_average_goes_on_after_a_resume(self):
+        def fresh():
+            return slt.fully_shard(made(partial(nn.BatchNorm1d, 1, momentum=None)))
+
+        def give(model, mean):
+            model(torch.tensor([[mean - 1.0], [mean + 1.0]], device=DEVICE))
+
+        saved, resumed = fresh(), fresh()
+        for mean in (1, 2, 3):
+            give(saved, mean)
+        slt.save(folder := harness.SCRATCH / f"average-on-{slt.world_size()}", saved)
+        slt.load(folder, resumed)
+        give(resumed, 10)
+        self.assertAlmostEqual(resumed.running_mean.item(), 4, places=6)

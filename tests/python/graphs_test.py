@@ -219,6 +219,29 @@ class Paths(Case):
 
         self.compare(Net, train)
 
+    def test_a_loss_through_an_inner_step(self):
+        def train(run):
+            def loss_of(rank):
+                named = dict(run.model.named_parameters())
+                slopes = torch.autograd.grad(run.model(rank), [*named.values()], create_graph=True)
+                stepped = {n: named[n] - 0.1 * s for n, s in zip(named, slopes, strict=True)}
+                return torch.func.functional_call(run.model, stepped, rank)
+
+            run.train(loss_of=loss_of, count=2)
+
+        self.compare(Net, train)
+
+    @on_ranks(2)
+    def test_a_compiled_block(self):
+        def train(run):
+            run.model.blocks[1].compile(backend="aot_eager")
+            run.train(count=2)
+
+        self.addCleanup(torch.compiler.reset)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Dynamo")  # as when it traces the package itself
+            self.compare(Net, train, copying_gather=True)
+
     def test_parametrizations(self):
         def make():
             net = Net()

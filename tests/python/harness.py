@@ -6,6 +6,7 @@ The tests of a `Case` run on every rank of a job of 1, then 2, then 3 ranks. Tho
 """
 
 import contextlib
+import copy
 import os
 import unittest
 from pathlib import Path
@@ -121,30 +122,30 @@ class PlainRun(Run):
 
     def __init__(self, model):
         super().__init__(model)
-        self._buffers = [
-            {
-                module: {name: b if b is None else b.clone() for name, b in module._buffers.items()}
-                for module in model.modules()
-            }
-            for _ in range(slt.world_size())
-        ]
+        self._buffers = {}
 
     def mean(self, loss):
         return loss.detach()
 
     def _combined(self, loss_of):
-        losses = []
-        for rank in range(slt.world_size()):
-            if rank != slt.rank():
-                self._swap_buffers(rank)
-            losses.append(self._loss_on(rank, loss_of))
-            if rank != slt.rank():
-                self._swap_buffers(rank)
-        return torch.stack(losses).mean()
+        losses = {}
+        # This rank comes last, so that the others' buffers start as its own are now.
+        for rank in sorted(range(slt.world_size()), key=lambda rank: rank == slt.rank()):
+            with contextlib.nullcontext() if rank == slt.rank() else self._buffers_of(rank):
+                losses[rank] = self._loss_on(rank, loss_of)
+        return torch.stack([losses[rank] for rank in sorted(losses)]).mean()
 
-    def _swap_buffers(self, rank):
-        for module, kept in self._buffers[rank].items():
-            self._buffers[rank][module], module._buffers = module._buffers, kept
+    @contextlib.contextmanager
+    def _buffers_of(self, rank):
+        own = {module: module._buffers for module in self.model.modules()}
+        for module, buffers in own.items():
+            module._buffers = copy.deepcopy(buffers) | self._buffers.get((rank, module), {})
+            self._buffers[rank, module] = module._buffers
+        try:
+            yield
+        finally:
+            for module, buffers in own.items():
+                module._buffers = buffers
 
 
 def made(make, seed=0):

@@ -6,6 +6,7 @@ from functools import partial
 
 import shardlib.torch as slt
 import torch
+import transformers.optimization
 from harness import Case, Run, made, on_ranks
 from nets import Net, tokens
 from torch import nn, optim
@@ -85,6 +86,20 @@ class Optimizers(Case):
 
     def test_one_that_a_script_has_written(self):
         self.check(Lion)
+
+    def test_the_adafactor_of_transformers(self):
+        self.check(partial(transformers.optimization.Adafactor, beta1=0.5), is_elementwise=False)
+
+    def test_steps_without_an_optimizer(self):
+        def train(run):
+            for _ in range(2):
+                run.loss().backward()
+                for parameter in run.model.parameters():
+                    parameter.grad.data = parameter.grad.data * 2
+                    parameter.data -= 0.1 * parameter.grad
+                    parameter.grad.data.zero_()
+
+        self.compare(small_net, train)
 
     def test_muon_works_on_whole_matrices(self):
         def train(run):

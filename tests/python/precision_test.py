@@ -97,6 +97,42 @@ class Precision(Case):
         model(x).sum().backward()
         self.assertEqual((model.weight.dtype, model.weight.grad.dtype), (torch.float32,) * 2)
 
+    def test_parameters_keep_their_identity_and_gradients_within_forward(self):
+        net = made(Net)
+        net.blocks[1].up.weight = net.blocks[0].up.weight
+        net.head.requires_grad_(False)
+        count, seen = len(list(net.parameters())), []
+        slt.fully_shard(net, param_dtype=torch.bfloat16)
+
+        def before(_module, _inputs):
+            self.assertEqual(len(list(net.parameters())), count)
+            net.zero_grad()
+            net.head.requires_grad_(True)
+            net.blocks[2].scale.requires_grad = False
+
+        def after(_module, _inputs, loss):
+            seen.append(torch.autograd.grad(loss, net.head.bias, retain_graph=True)[0])
+
+        net.register_forward_pre_hook(before)
+        net.register_forward_hook(after)
+        for _ in range(2):
+            torch.manual_seed(0)
+            net(0).backward()
+        self.assert_close(net.head.bias.grad, seen[1].float(), 1e-6)
+        self.assertIsNone(net.blocks[2].scale.grad)
+
+    def test_edits_within_forward_reach_the_masters_unrounded(self):
+        def edit(net, _inputs):
+            net.head.weight.data[0].zero_()
+            for kept, new in zip(*(block.parameters() for block in net.blocks[:2]), strict=True):
+                kept.data.mul_(0.999).add_(new.data, alpha=0.001)
+
+        def train(run):
+            run.model.register_forward_pre_hook(edit)
+            run.model(0)
+
+        self.compare(Net, train, param_dtype=torch.bfloat16, tolerance=1e-6)
+
     def test_a_narrow_reduction(self):
         def train(run):
             run.loss(partial(loss_in, torch.bfloat16, run)).backward()

@@ -119,6 +119,15 @@ class Parameters(Case):
         with self.refused(UsageError, "'head.weight'", ".data.copy_("):
             row.data = torch.zeros_like(row)
 
+    def test_its_memory_for_a_plain_tensor_or_another_process(self):
+        model, plain = sharded_net(), made(Net)
+        with self.refused(UsageError, "'head.bias'", ".clone()"):
+            plain.head.bias.data = model.head.bias.data
+        plain.head.bias.data = model.head.bias.data.clone()
+        self.assert_close(whole(plain.head.bias), whole(model.head.bias), 0)
+        with self.refused(UsageError, "'embedding.weight'", "copy.deepcopy(model)"):
+            model.share_memory()
+
     def test_an_address_and_an_edit_through_numpy(self):
         weight = sharded_net().head.weight
         with self.refused(UsageError, "'head.weight'", ".clone()"):

@@ -105,6 +105,15 @@ class Loop(Case):
 
         self.compare(Net, train)
 
+    @on_ranks(2)
+    def test_a_loader_that_forks_workers(self):
+        def train(run):
+            optimizer = run.optimizer()
+            for _ in torch.utils.data.DataLoader(range(2), num_workers=1):
+                run.train(optimizer, count=1)
+
+        self.compare(Net, train, copying_gather=False)
+
     def test_mean(self):
         middle = (slt.world_size() - 1) / 2
         self.assertEqual(slt.mean(slt.rank()).item(), middle)

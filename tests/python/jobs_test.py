@@ -1,4 +1,4 @@
-"""How a job ends. Each test has one of its own."""
+"""How a job starts and ends. Each test has one of its own."""
 
 import contextlib
 import gc
@@ -6,13 +6,14 @@ import os
 import signal
 import sys
 import unittest
+from functools import partial
 
 import harness
 import processes
 import shardlib.torch as slt
 import torch
 from harness import Run, made, run_job, whole
-from nets import Net
+from nets import Net, features
 
 
 def trained():
@@ -21,7 +22,7 @@ def trained():
     return run
 
 
-class Endings(unittest.TestCase):
+class Jobs(unittest.TestCase):
     def assert_fails(self, ending, *parts):
         self.assertEqual(ending.status, 1, ending.output)
         for part in parts:
@@ -138,6 +139,18 @@ class Endings(unittest.TestCase):
 
         waiting, _ = processes.run_to_the_end(script, 2)
         self.assert_fails(waiting, "shardlib.errors.TimeoutError: .*rank 1")
+
+    @unittest.skipUnless(harness.DEVICE.type == "cpu", "GPUs use no threads")
+    def test_ranks_with_threads(self):
+        def script():
+            torch.set_num_threads(2)
+            harness.connect()
+            harness.Case().compare(partial(torch.nn.Linear, 701, 601), train)
+
+        def train(run):
+            run.train(loss_of=lambda _: run.model(features(2, 701)).square().mean(), count=2)
+
+        self.assertEqual(processes.run_to_the_end(script, 2), [(0, "")] * 2)
 
     def test_a_device_that_is_not_supported(self):
         (ending,) = processes.run_to_the_end(lambda: slt.init("mps"), 1)
