@@ -78,7 +78,8 @@ def _tensors_of(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     yield from model.named_buffers()
     for prefix, module in model.named_modules():
         for name, attribute in vars(module).items():
-            if type(attribute) is torch.Tensor:
+            # `spectral_norm` keeps such an alias, and replaces it before each forward.
+            if type(attribute) is torch.Tensor and f"{name}_orig" not in module._parameters:
                 yield f"{prefix}.{name}".lstrip("."), attribute
 
 

@@ -117,9 +117,10 @@ class _Load:
                 for weights in filter(None, map(weights_of, parameters_of(own.optimizer))):
                     weights.is_filled = False
             raise
-        for sharded in {weights.model for weights in was_filled}:
-            if all(weights in was_filled for weights in sharded.weights):
-                sharded.edits = 0
+        for weights in was_filled:
+            weights.edits = 0
+            if weights.gradient is not None and self._optimizers:
+                weights.gradient.edits = 0
         self._values.missing_keys = [name for model in self._models for name in model.missing]
         self._values.unexpected_keys = [name for model in self._models for name in model.unexpected]
         return self._values

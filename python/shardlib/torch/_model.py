@@ -8,11 +8,11 @@ import torch
 
 from shardlib.errors import UsageError
 from shardlib.torch._bank import Array, Bank, Dtypes, Options
-from shardlib.torch._job import Job, digest
+from shardlib.torch._job import Job
 from shardlib.torch._ranks import Reduction
 from shardlib.torch._tensor import Sharded
 from shardlib.torch._values import Values, exchange_cuts
-from shardlib.torch._weights import BankedWeights, Gradient, Service, Weights
+from shardlib.torch._weights import BankedWeights, Gradient, Service, Weights, require_same_edits
 
 
 def require_trainable(name: str, dtype: torch.dtype) -> None:
@@ -26,7 +26,7 @@ def require_trainable(name: str, dtype: torch.dtype) -> None:
 class ShardedModel:
     """It refers to no module, and to parameters only weakly, so it goes when they have gone.
 
-    Its methods are called at a meeting, but for `note_edit`.
+    Its methods are called at a meeting.
     """
 
     def __init__(self, job: Job, options: Options) -> None:
@@ -40,8 +40,6 @@ class ShardedModel:
         self.reached: bytearray = bytearray()
         # By order, for each parameter.
         self.gradient_norms: dict[float, torch.Tensor] = {}
-        # A digest of the edits that this rank has made to its shards.
-        self.edits = 0
 
     def build(self, whole_of: Callable[[Weights], torch.Tensor | None]) -> None:
         """Makes new banks, and fills them one tensor at a time."""
@@ -63,21 +61,8 @@ class ShardedModel:
                     weights.edit("filled", overwrites=True).copy_(cut.part_of(whole))
         self.banks = banks
 
-    def note_edit(self, name: str, how: str) -> None:
-        self.edits = digest(f"{name} {how}", self.edits)
-
-    def require_same_edits(self, edits: int | None = None) -> None:
-        """Each rank edits only its own shards, so edits that differ would give a mixture.
-
-        `edits` is a digest of only those that matter to the caller.
-        """
-        edits = self.edits if edits is None else edits
-        self.job.meet(
-            "a use of a sharded model",
-            f"made the edits {edits:08x} to its parameters and gradients",
-            "Make each edit on every rank, with the same values: average what depends on a rank's "
-            "data with slt.mean, and seed what is random alike. Read them after all have edited.",
-        )
+    def require_same_edits(self) -> None:
+        require_same_edits(self.job, [*self.weights, *self._gradients()])
 
     def serve(self, service: int, subject: float) -> Any:
         with torch.inference_mode(False), torch.no_grad():
@@ -87,13 +72,13 @@ class ShardedModel:
                 return self._measure_gradients(subject)
             weights = self.weights[int(subject)]
             if service in (Service.GATHER_WEIGHTS, Service.GATHER_GRADIENT):
-                self.require_same_edits()
                 source = weights if service == Service.GATHER_WEIGHTS else weights.gradient
                 assert source is not None
+                require_same_edits(self.job, [source])
                 return source.gather()
             assert isinstance(weights, BankedWeights)
             if weights.bank.is_open:
-                self.require_same_edits()
+                require_same_edits(self.job, [w for w in self._banked() if w.bank is weights.bank])
             if service == Service.LEND:
                 return weights.bank.lend(weights.unit)
             if weights.bank.is_open and self._has_let_gradients_go(weights.bank):
@@ -131,6 +116,9 @@ class ShardedModel:
 
     def _banked(self) -> list[BankedWeights]:
         return [weights for weights in self.weights if isinstance(weights, BankedWeights)]
+
+    def _gradients(self) -> list[Gradient]:
+        return [weights.gradient for weights in self.weights if weights.gradient is not None]
 
     def _parameters(self) -> Iterator[tuple[Weights, Sharded]]:
         for weights in self.weights:
@@ -197,7 +185,7 @@ class ShardedModel:
 
     def _measure_gradients(self, order: float) -> None:
         """All at once, since ranks hold different tensors, and would else wait in turn."""
-        self.require_same_edits()
+        require_same_edits(self.job, self._gradients())
         zero = torch.zeros((), device=self.job.device)
         parts = [zero] * len(self.weights)
         for weights in self.weights:

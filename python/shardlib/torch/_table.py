@@ -13,7 +13,7 @@ from shardlib.torch._model import ShardedModel, require_trainable
 from shardlib.torch._table_gradient import TableGradient
 from shardlib.torch._table_store import Bags, Store
 from shardlib.torch._values import exchange_cuts
-from shardlib.torch._weights import Weights
+from shardlib.torch._weights import Weights, require_same_edits
 
 # The elements that are filled at a time.
 _PIECE = 1 << 20
@@ -48,8 +48,6 @@ class Table(Weights):
         self.gradient = TableGradient(self, is_sparse)
         # What this rank brings to the service that it is waiting for.
         self._requests: dict[int, Any] = {}
-        # A digest of this table's edits. A lookup may come while other ranks edit the rest.
-        self._edits = 0
         self.is_filled = False
         if not parameter.is_meta:
             whole = parameter.detach().reshape(-1)
@@ -93,7 +91,7 @@ class Table(Weights):
             if service == _Service.LOOK_UP:
                 self._require_filled()
                 if self._store.is_open:
-                    self.model.require_same_edits(self._edits)
+                    require_same_edits(self.job, [self])
                 return self._store.sum_rows(request)
             if service == _Service.RETURN_GRADIENT:
                 require_trainable(self.name, self.dtype)
@@ -114,5 +112,4 @@ class Table(Weights):
         if not self._store.is_open:
             self.job.meet(f"an edit of {self.name}")
             self._store.open()
-        self._edits = digest(how, self._edits)
-        self.model.note_edit(self.name, how)
+        self.edits = digest(how, self.edits)

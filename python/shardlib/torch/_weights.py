@@ -1,7 +1,7 @@
 """A parameter's values and its gradient."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import torch
 
 from shardlib.errors import UsageError
 from shardlib.torch._bank import Array, Bank, Declared, Unit, Written
-from shardlib.torch._job import is_in_backward
+from shardlib.torch._job import Job, digest, is_in_backward
 from shardlib.torch._tensor import Sharded, wrap
 from shardlib.torch._values import Cut, Values
 
@@ -37,12 +37,24 @@ class _OfModel(Values):
     """
 
     _model: "weakref.ref[ShardedModel]"
+    # A digest of the edits that this rank has made to its run.
+    edits = 0
 
     @property
     def model(self) -> "ShardedModel":
         model = self._model()
         assert model is not None
         return model
+
+
+def require_same_edits(job: Job, edited: Iterable[_OfModel]) -> None:
+    """At a meeting. Each rank edits only its own run, so edits that differ would give a mixture."""
+    job.meet(
+        "a use of a sharded model",
+        "\n".join(f"made the edits {each.edits:08x} to {each.name}" for each in edited),
+        "Make each edit on every rank, with the same values: average what depends on a rank's "
+        "data with slt.mean, and seed what is random alike. Read them after all have edited.",
+    )
 
 
 class Weights(_OfModel):
@@ -175,7 +187,7 @@ class BankedWeights(Weights):
             self.job.meet(f"an edit of {self.name}")
             self.bank.open()
         self.bank.written = max(self.bank.written, written)
-        self.model.note_edit(self.name, how)
+        self.edits = digest(how, self.edits)
 
 
 class Gradient(_OfModel):
@@ -252,4 +264,4 @@ class Gradient(_OfModel):
     def _note_edit(self, how: str) -> None:
         self.is_zero = False
         self.model.gradient_norms.clear()
-        self.model.note_edit(self.name, how)
+        self.edits = digest(how, self.edits)
