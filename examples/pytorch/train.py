@@ -9,8 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import binding
-import sharding
+import shardlib.torch as slt
 import torch
 import transformers
 
@@ -47,7 +46,7 @@ def parse_flags() -> argparse.Namespace:
 
 
 def model_and_tokens(flags: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]:
-    """The model has the same weights on every rank. Its tokenizer is None for bytes."""
+    """The tokenizer is None for bytes."""
     text = flags.text.read_text(encoding="utf-8-sig", errors="replace")
     torch.manual_seed(0)
     if flags.model == "llama":
@@ -63,10 +62,6 @@ def model_and_tokens(flags: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]
     if not 2 <= flags.positions <= longest:
         sys.exit(f"error: --positions must be from 2 to {longest}, for this text and model.")
     return model.train(), tokenizer, torch.tensor(ids)
-
-
-def blocks_of(model: Any) -> list[torch.nn.Module]:
-    return [each for each in model.modules() if type(each).__name__ in model._no_split_modules]
 
 
 def loss_at(
@@ -94,30 +89,34 @@ def main() -> None:
     try_outputs(flags)
     model, tokenizer, tokens = model_and_tokens(flags)
 
-    world = sharding.Group()
-    sharded = sharding.FullySharded(world, model, blocks_of(model), getattr(torch, flags.dtype))
-    optimizer = sharding.AdamW(sharded, lr=flags.lr)
+    slt.fully_shard(model, param_dtype=getattr(torch, flags.dtype))
+    optimizer = slt.AdamW(model.parameters(), lr=flags.lr)
+    done = 0
     if flags.checkpoint and flags.checkpoint.exists():
-        optimizer.load(flags.checkpoint)
+        done = slt.load(flags.checkpoint, model, optimizer)["steps"]
+        optimizer.param_groups[0]["lr"] = flags.lr
 
-    for step in range(optimizer.steps, flags.steps):
-        sharded.backward(loss_at(step, world.rank, model, tokens, flags))
-        report = optimizer.step(max_norm=1.0)
-        if world.rank == 0:
-            print(f"step {step + 1}  loss {report.loss:.6f}  norm {report.grad_norm:.6f}")
+    for step in range(done, flags.steps):
+        loss = loss_at(step, slt.rank(), model, tokens, flags)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if norm.isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+        mean = slt.mean(loss)
+        if slt.rank() == 0:
+            print(f"step {step + 1}  loss {mean:.6f}  norm {norm:.6f}")
 
     if flags.checkpoint:
-        optimizer.save(flags.checkpoint)
+        slt.save(flags.checkpoint, model, optimizer, steps=max(done, flags.steps))
     if flags.export:
-        optimizer.export_weights(flags.export)
-        for part in filter(None, [model.config, tokenizer] if world.rank == 0 else []):
-            part.save_pretrained(flags.export)
-    for each in optimizer, sharded, world:
-        each.close()
+        model.save_pretrained(flags.export)
+        if tokenizer is not None and slt.rank() == 0:
+            tokenizer.save_pretrained(flags.export)
 
 
 if __name__ == "__main__":
     try:
         main()
-    except (binding.ShardlibError, OSError, ValueError) as error:
+    except (slt.Error, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
