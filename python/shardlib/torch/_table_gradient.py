@@ -17,6 +17,8 @@ from shardlib.torch._values import Values
 from shardlib.torch._weights import Gradient, Weights
 
 _SPARSE_RULES = {f"torch.optim.{name}" for name in ("sgd", "adagrad", "sparse_adam", "_functional")}
+# PyTorch's two keep torch.compile out of each dispatch.
+_OWN_FRAMES = ("shardlib.", "torch._compile", "torch._dynamo.")
 
 
 def is_asked_by_sparse_rule() -> bool:
@@ -24,7 +26,7 @@ def is_asked_by_sparse_rule() -> bool:
     callers = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     )
-    return next((name for name in callers if not name.startswith("shardlib.")), "") in _SPARSE_RULES
+    return next((name for name in callers if not name.startswith(_OWN_FRAMES)), "") in _SPARSE_RULES
 
 
 def as_rows(values: Values, local: torch.Tensor) -> torch.Tensor:
