@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 INCLUDE = Path(__file__).resolve().parents[1] / "include"
-MODES = [], ["-DSHARDLIB_COMPILED"]
+MODES: tuple[list[str], ...] = [], ["-DSHARDLIB_COMPILED"]
 AS_MODULE = ["-fmodules", "-fno-implicit-module-maps", "-fmodule-name=headers", "-xc++"]
 AS_MODULE += ["-Xclang", "-emit-module", "-Xclang", "-fmodules-local-submodule-visibility"]
 

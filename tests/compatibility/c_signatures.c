@@ -21,7 +21,6 @@ PIN(fsdp_purge, shardlib_fsdp);
 PIN(fsdp_shard_to_dlpack, shardlib_fsdp, size_t, int, shardlib_shard*, DLManagedTensor**);
 PIN(fsdp_end_access, shardlib_fsdp, int, void*);
 PIN(fsdp_clear_gradients, shardlib_fsdp, void*);
-PIN(fsdp_drop_gradient_pages, shardlib_fsdp);
 PIN(group_with_threads, shardlib_group, int, shardlib_group*);
 PIN(adamw_update, shardlib_group, shardlib_adamw_piece const*, size_t, void*);
 PIN(host_all_gather, shardlib_group, char const*, void const*, size_t, void*);

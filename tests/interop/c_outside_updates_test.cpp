@@ -261,28 +261,6 @@ TEST_CASE("gradients outlast a framework's C accesses until it clears them") {
   }
 }
 
-TEST_CASE("C drops the pages of gradients, and of nothing else") {
-  test::once_on_ranks(1, [](test::Group& world) {
-    Owned<shardlib_group> const group{sl::to_c(world)};
-    Owned<shardlib_model> model;
-    Owned<shardlib_fsdp> fsdp;
-    std::int64_t const size = (1 << 20) + 77;  // it has a whole huge page, wherever it starts
-    std::size_t id = 0;
-    succeeds(shardlib_model_create(&model));
-    succeeds(shardlib_model_add(model, "weight", 1, &size, nullptr, &id));
-    succeeds(shardlib_fsdp_create(group, model, nullptr, &fsdp));
-    open_shards(fsdp);
-    LentShard const values{fsdp, id, SHARDLIB_VALUES};
-    LentShard const gradient{fsdp, id, SHARDLIB_GRADIENT};
-    values.fill(world, 2.0F);
-    gradient.fill(world, 3.0F);
-    succeeds(shardlib_fsdp_drop_gradient_pages(fsdp));
-    CHECK(std::ranges::count(values.read(world), 2.0F) == size);
-    bool const is_dropped = std::ranges::count(gradient.read(world), 3.0F) < size;
-    CHECK(is_dropped == (test::Place::memory == sl::Memory::host));
-  });
-}
-
 TEST_CASE("C's AdamW follows the formula on pieces of any alignment, and writes each copy") {
   test::once_on_ranks(1, [](test::Group& world) {
     for (sl::Index const skipped : {0, 3}) {

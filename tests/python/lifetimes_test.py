@@ -98,7 +98,6 @@ class SeveralModels(Case):
 
 
 def large():
-    """Each rank's slice of it has whole huge pages."""
     return nn.Linear(1999, 1801)
 
 
@@ -116,24 +115,6 @@ def bytes_in_use():
 
 
 class Memory(Case):
-    def test_large_gradients_last_for_as_long_as_the_script_refers_to_them(self):
-        def train(run):
-            loss_of, weight = partial(large_loss, run.model), run.model.weight
-            optimizer = torch.optim.SGD(run.model.parameters(), 1)
-            run.loss(loss_of).backward()
-            kept = weight.grad
-            optimizer.zero_grad()
-            run.loss(loss_of).backward()
-            run.note("what was kept", 1e3 * kept[::9])
-            del kept
-            for clears in (True, False):  # the pages go in the first forward only
-                if clears:
-                    optimizer.zero_grad()
-                run.loss(loss_of).backward()
-            run.note("the sum of two", 1e3 * weight.grad[::9])
-
-        self.compare(large, train, copying_gather=slt.world_size() == 3)
-
     def test_a_deleted_model_gives_its_memory_back(self):
         def use():
             run = Run(slt.fully_shard(made(large), param_dtype=torch.bfloat16))

@@ -9,7 +9,7 @@ import torch
 from shardlib.errors import UsageError
 from shardlib.torch._job import Job, is_in_backward
 from shardlib.torch._model import ShardedModel
-from shardlib.torch._tensor import Sharded, StandIn
+from shardlib.torch._tensor import Sharded
 from shardlib.torch._weights import Weights
 
 
@@ -72,7 +72,7 @@ def begin_pass(job: Job) -> None:
         _Pass(job)
 
 
-def _take(weights: Weights, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
+def take_gradient(weights: Weights, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
     (gradient,), parameter = gradients, weights.parameter()
     if gradient is not None and parameter is not None and parameter.requires_grad:
         if gradient.requires_grad and torch.is_grad_enabled():
@@ -93,56 +93,5 @@ def divert_gradient(parameter: torch.Tensor, weights: Weights) -> Any:
     with torch.inference_mode(False), torch.enable_grad():
         node = parameter.requires_grad_().view_as(parameter).grad_fn.next_functions[0][0]
     parameter.requires_grad_(is_trained)
-    node.register_prehook(partial(_take, weights))
+    node.register_prehook(partial(take_gradient, weights))
     return node
-
-
-def only_accumulates(context: Any, weights: Weights) -> bool:
-    """Whether nothing but `_take` would see the gradient of a function's first input."""
-    parameter = weights.parameter()
-    if parameter is None or parameter._backward_hooks or torch.is_grad_enabled():
-        return False
-    try:
-        return bool(torch._C._will_engine_execute_node(context.next_functions[0][0]))
-    except RuntimeError:  # it is how PyTorch says that torch.autograd.grad wants this gradient
-        return False
-
-
-class InComputeDtype(torch.autograd.Function):
-    """`parameter.to(dtype)`, with no conversion in either direction."""
-
-    @staticmethod
-    def forward(context: Any, parameter: Sharded, weights: Weights) -> Sharded:
-        context.weights = weights
-        return StandIn.of(parameter, weights.compute_dtype)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None]:
-        if not only_accumulates(context, context.weights):
-            return gradient.to(context.weights.dtype), None
-        _take(context.weights, (gradient,))
-        return None, None
-
-
-class LookUp(torch.autograd.Function):
-    """`F.embedding`, whose gradient is only its rows, and not a whole table of mostly zeros."""
-
-    @staticmethod
-    def forward(
-        context: Any, parameter: Sharded, weights: Weights, ids: torch.Tensor, padding: int
-    ) -> torch.Tensor:
-        context.weights, context.padding = weights, padding
-        context.save_for_backward(ids)
-        return torch.nn.functional.embedding(ids, StandIn.of(parameter, weights.compute_dtype))
-
-    @staticmethod
-    def backward(context: Any, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        weights, (ids,) = context.weights, context.saved_tensors
-        is_sparse = only_accumulates(context, weights)
-        gradient = torch.ops.aten.embedding_backward(
-            rows, ids, weights.cut.shape[0], context.padding, False, is_sparse
-        )
-        if not is_sparse:
-            return gradient.to(weights.dtype), None, None, None
-        _take(weights, (gradient,))
-        return None, None, None, None

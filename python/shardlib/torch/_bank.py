@@ -72,7 +72,6 @@ _gradient = Function("fsdp_gradient_to_dlpack", Handle, c_size_t, _Managed)
 _mark_unused = Function("fsdp_mark_unused", Handle, c_size_t, c_void_p)
 _finish_backward = Function("fsdp_finish_backward", Handle, c_size_t, c_void_p)
 _clear_gradients = Function("fsdp_clear_gradients", Handle, c_void_p)
-_drop_gradient_pages = Function("fsdp_drop_gradient_pages", Handle)
 _shard = Function("fsdp_shard_to_dlpack", Handle, c_size_t, c_int, POINTER(Shard), _Managed)
 _begin_access = Function("fsdp_begin_access", Handle, c_void_p, POINTER(c_void_p), _Id)
 _end_access = Function("fsdp_end_access", Handle, c_int, c_void_p)
@@ -210,9 +209,6 @@ class Bank:
         self.close()
         _clear_gradients(self._handle, self.job.stream)
 
-    def drop_gradient_pages(self) -> None:
-        _drop_gradient_pages(self._handle)
-
     def lend(self, unit: Unit) -> None:
         """Makes room for a unit's whole gradients, and reduces the last unit of its depth."""
         self.close()
@@ -227,17 +223,27 @@ class Bank:
 
     def add_gradient(self, index: int, gradient: torch.Tensor) -> None:
         """Of a unit that is lent."""
-        if index not in self._whole_gradients:
-            whole = borrowed(_gradient.result(self._handle, index))
-            self._whole_gradients[index] = whole.view(self._tensors[index].shape)
-        total = self._whole_gradients[index]
-        is_blank = index in self._blank
-        self._blank.discard(index)
+        total, is_blank = self._total_to_write(index)
         if gradient.layout == torch.strided:
             total.copy_(gradient) if is_blank else total.add_(gradient)
         else:  # a row that comes many times is summed in fp32, and rounded once
             summed = gradient.float().to_sparse_coo().coalesce().to(total.dtype)
             (total.zero_() if is_blank else total).add_(summed)
+
+    def add_product(self, index: int, left: torch.Tensor, right: torch.Tensor) -> None:
+        """The same for a product, which is computed in the buffer that is reduced."""
+        if self.dtypes is None or left.dtype != self.dtypes.compute:
+            return self.add_gradient(index, left.mm(right))
+        total, is_blank = self._total_to_write(index)
+        torch.mm(left, right, out=total) if is_blank else total.addmm_(left, right)
+
+    def _total_to_write(self, index: int) -> tuple[torch.Tensor, bool]:
+        if index not in self._whole_gradients:
+            whole = borrowed(_gradient.result(self._handle, index))
+            self._whole_gradients[index] = whole.view(self._tensors[index].shape)
+        is_blank = index in self._blank
+        self._blank.discard(index)
+        return self._whole_gradients[index], is_blank
 
     def _create(self, modules: Sequence[str], options: Options) -> Handle:
         """Tensors are declared flat, under a prefix that keeps any unit from being the root."""

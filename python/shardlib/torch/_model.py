@@ -81,8 +81,6 @@ class ShardedModel:
                 require_same_edits(self.job, [w for w in self._banked() if w.bank is weights.bank])
             if service == Service.LEND:
                 return weights.bank.lend(weights.unit)
-            if weights.bank.is_open and self._has_let_gradients_go(weights.bank):
-                weights.bank.drop_gradient_pages()
             return weights.bank.hold(weights.unit, service == Service.HOLD_FOR_BACKWARD)
 
     def adopt_gradients(self, parameters: Sequence[Sharded]) -> None:
@@ -135,13 +133,6 @@ class ShardedModel:
         for weights, parameter, gradient in self._trained():
             if bank is (weights.bank if isinstance(weights, BankedWeights) else None):
                 yield parameter, gradient
-
-    def _has_let_gradients_go(self, bank: Bank) -> bool:
-        """Whether no rank has a tensor that refers to one, as after `zero_grad()`."""
-        if self.is_in_pass or bank.dtypes is None or self.job.device.type != "cpu":
-            return False
-        is_kept = any(g.link() is not None for _, g in self._trained_in(bank))
-        return b"\1" not in self.job.all_gather(bytes([is_kept]))
 
     def _dtypes_of(self, weights: Weights) -> Dtypes | None:
         """A parameter that has ever trained keeps its master, so freezing it moves nothing."""

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from shardlib.errors import UsageError
-from shardlib.torch._backward import InComputeDtype, LookUp
 from shardlib.torch._job import Job, Pause, is_in_backward
+from shardlib.torch._shortcuts import InComputeDtype, LookUp, Project, is_plain_autograd
 from shardlib.torch._tensor import ShardedParameter
-from shardlib.torch._weights import Weights
+from shardlib.torch._weights import BankedWeights, Weights
 
 
 class Override:
@@ -103,11 +103,20 @@ def _in_dtype(argument: Any, dtype: torch.dtype) -> Any:
 
 
 def _call(
-    job: Job, dtype: torch.dtype | None, _module: nn.Module, call: Any, /, *args: Any, **kwargs: Any
+    job: Job,
+    dtype: torch.dtype | None,
+    is_entry: bool,
+    _module: nn.Module,
+    call: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    if dtype is not None:
+    if dtype is not None and (is_entry or job.depth == 0):
         args = _in_dtype(args, dtype)
         kwargs = {name: _in_dtype(argument, dtype) for name, argument in kwargs.items()}
+    elif dtype is not None:  # the rest may be in fp32 on purpose, as a router's weights are
+        args = (*_in_dtype(args[:1], dtype), *args[1:])
     if job.depth > 0:
         return call(*args, **kwargs)
     with _computing(job, Pause.FORWARD):
@@ -134,6 +143,24 @@ def _embed(module: nn.Embedding, forward: Any, /, input: torch.Tensor) -> Any:
     return LookUp.apply(parameter, weights, input, padding)
 
 
+def _project(module: nn.Linear, forward: Any, /, input: torch.Tensor) -> Any:
+    parameter = dict.get(module._parameters, "weight")
+    weights = weights_of(parameter)
+    if not (
+        isinstance(weights, BankedWeights)
+        and parameter.requires_grad
+        and torch.is_grad_enabled()
+        and type(input) is torch.Tensor
+        and (input.dtype, input.layout) == (weights.compute_dtype, torch.strided)
+        and input.numel() > 0
+        and parameter.dim() == 2
+        and is_plain_autograd(input)
+    ):
+        return forward(input)
+    rows = Project.apply(parameter, weights, input.reshape(-1, input.shape[-1]), module.bias)
+    return rows.view(*input.shape[:-1], rows.shape[1])
+
+
 def require_all_sharded(root: nn.Module) -> None:
     for prefix, module in root.named_modules():
         for name, parameter in dict.items(module._parameters):
@@ -153,6 +180,7 @@ def adapt(
     param_dtype: torch.dtype | None,
 ) -> None:
     entries = {root, *units}
+    shortcuts = {nn.Embedding.forward: _embed, nn.Linear.forward: _project}
     for module in root.modules():
         owned = [w for w in map(weights_of, module._parameters.values()) if w is not None]
         converts = any(weights.compute_dtype != weights.dtype for weights in owned)
@@ -161,9 +189,11 @@ def adapt(
             kept.nodes = nodes
             module._parameters = kept
         if module in entries or converts:
-            Override(module, "_call_impl", functools.partial(_call, job, param_dtype))
+            Override(
+                module, "_call_impl", functools.partial(_call, job, param_dtype, module in entries)
+            )
         if callable(getattr(type(module), "generate", None)):
             Override(module, "generate", functools.partial(_generate, job))
-        if type(module).forward is nn.Embedding.forward and "forward" not in vars(module):
-            Override(module, "forward", _embed)
+        if type(module).forward in shortcuts and "forward" not in vars(module):
+            Override(module, "forward", shortcuts[type(module).forward])
     Override(root, "_call_impl", _call_root)

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 from shardlib.errors import UsageError
-from shardlib.torch._backward import begin_pass, only_accumulates
+from shardlib.torch._backward import begin_pass
 from shardlib.torch._checks import names_of
 from shardlib.torch._modules import Override, weights_of
+from shardlib.torch._shortcuts import only_accumulates
 from shardlib.torch._table import Table
 from shardlib.torch._table_store import Bags
 from shardlib.torch._tensor import Sharded

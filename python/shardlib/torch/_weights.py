@@ -167,10 +167,18 @@ class BankedWeights(Weights):
         return whole if whole.dtype == dtype else whole.to(dtype)
 
     def add_gradient(self, gradient: torch.Tensor) -> None:
+        self._reach()
+        self.bank.add_gradient(self.number, gradient)
+
+    def add_product(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        """Takes the gradient `left @ right`."""
+        self._reach()
+        self.bank.add_product(self.number, left, right)
+
+    def _reach(self) -> None:
         self._join_pass()
         while not self.unit.is_lent:
             self._ask(Service.LEND)
-        self.bank.add_gradient(self.number, gradient)
         self.model.reached[self.index] = True
 
     def _ask(self, service: Service) -> None:

@@ -4,10 +4,7 @@
 #include <shardlib/kernels/update.hpp>
 #include <shardlib/optim/rules.hpp>
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <memory>
 #include <span>
 
 // For a framework that keeps gradients and optimizer state by its own rules, as PyTorch does.
@@ -34,13 +31,6 @@ inline Shard shard_array(Fsdp const& own, TensorId id, int array) {
     shard.dtype = trained->compute_dtype;
   }
   return shard;
-}
-
-/// Only whole huge pages go, since small ones would take longer to fault in again than to reduce.
-inline void give_pages_back(void* data, std::size_t bytes) {
-  constexpr std::size_t huge_page = 2 << 20;
-  if (std::align(huge_page, huge_page, data, bytes) != nullptr)
-    ::madvise(data, bytes / huge_page * huge_page, MADV_DONTNEED);
 }
 
 /// An update whose plan travels with the launch, since the host has made it.
@@ -137,18 +127,6 @@ int shardlib_fsdp_clear_gradients(shardlib_fsdp fsdp, void* stream) {
     SourceStatus::Access const access = model.status()->access;
     model.clear_gradients(on);
     model.status()->access = access;
-  });
-}
-
-int shardlib_fsdp_drop_gradient_pages(shardlib_fsdp fsdp) {
-  return with(fsdp, [](Fsdp& own) {
-    ShardedModelBase<Place> const& model = *own.model;
-    if (Place::memory != Memory::host || model.parameters().empty()) return;
-    DType const dtype = model.parameters().front().gradient_dtype;
-    for (Unit unit; unit.index < model.unit_count(); ++unit.index) {
-      FlatSlices const& slices = model.handle(unit);
-      give_pages_back(slices.gradient_slice(), bytes_of(slices.layout().slice_size(), dtype));
-    }
   });
 }
 

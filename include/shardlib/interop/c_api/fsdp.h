@@ -232,11 +232,6 @@ int shardlib_fsdp_end_access(shardlib_fsdp fsdp, int written, void* stream);
  * access. */
 int shardlib_fsdp_clear_gradients(shardlib_fsdp fsdp, void* stream);
 
-/** Says, during an access, that no rank needs the gradients' values any more. A CPU rank gives
- * their pages back until they are next written, which leaves room for the activations of a forward.
- */
-int shardlib_fsdp_drop_gradient_pages(shardlib_fsdp fsdp);
-
 /** @{
  * Ends a handle. The object goes when nothing that was made from it is left. */
 int shardlib_model_destroy(shardlib_model model);

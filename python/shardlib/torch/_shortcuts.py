@@ -1,0 +1,103 @@
+"""Functions that hand a parameter's gradient to its shards by a shorter way than autograd's.
+
+Each takes the usual way whenever something else would see that gradient.
+"""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from shardlib.torch._backward import begin_pass, take_gradient
+from shardlib.torch._tensor import Sharded, StandIn
+from shardlib.torch._weights import BankedWeights, Weights
+
+
+def only_accumulates(context: Any, weights: Weights) -> bool:
+    """Whether nothing but `take_gradient` would see the gradient of a function's first input."""
+    parameter = weights.parameter()
+    if parameter is None or parameter._backward_hooks or torch.is_grad_enabled():
+        return False
+    try:
+        return bool(torch._C._will_engine_execute_node(context.next_functions[0][0]))
+    except RuntimeError:  # it is how PyTorch says that torch.autograd.grad wants this gradient
+        return False
+
+
+class InComputeDtype(torch.autograd.Function):
+    """`parameter.to(dtype)`, with no conversion in either direction."""
+
+    @staticmethod
+    def forward(context: Any, parameter: Sharded, weights: Weights) -> Sharded:
+        context.weights = weights
+        return StandIn.of(parameter, weights.compute_dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None]:
+        if not only_accumulates(context, context.weights):
+            return gradient.to(context.weights.dtype), None
+        take_gradient(context.weights, (gradient,))
+        return None, None
+
+
+class LookUp(torch.autograd.Function):
+    """`F.embedding`, whose gradient is only its rows, and not a whole table of mostly zeros."""
+
+    @staticmethod
+    def forward(
+        context: Any, parameter: Sharded, weights: Weights, ids: torch.Tensor, padding: int
+    ) -> torch.Tensor:
+        context.weights, context.padding = weights, padding
+        context.save_for_backward(ids)
+        return functional.embedding(ids, StandIn.of(parameter, weights.compute_dtype))
+
+    @staticmethod
+    def backward(context: Any, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        weights, (ids,) = context.weights, context.saved_tensors
+        is_sparse = only_accumulates(context, weights)
+        gradient = torch.ops.aten.embedding_backward(
+            rows, ids, weights.cut.shape[0], context.padding, False, is_sparse
+        )
+        if not is_sparse:
+            return gradient.to(weights.dtype), None, None, None
+        take_gradient(weights, (gradient,))
+        return None, None, None, None
+
+
+class Project(torch.autograd.Function):
+    """`F.linear` of a matrix, whose weight's gradient needs no memory of its own and no copy."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        parameter: Sharded,
+        weights: BankedWeights,
+        inputs: torch.Tensor,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        context.weights = weights
+        context.save_for_backward(inputs, parameter)  # so that an edit before backward is noticed
+        return functional.linear(inputs, StandIn.of(parameter, inputs.dtype), bias)
+
+    @staticmethod
+    def backward(context: Any, outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        weights, (inputs, _) = context.weights, context.saved_tensors
+        parameter, of_weight, of_inputs = weights.parameter(), None, None
+        if context.needs_input_grad[2]:
+            of_inputs = outputs.mm(InComputeDtype.apply(parameter, weights))
+        if not only_accumulates(context, weights):
+            of_weight = outputs.t().mm(inputs).to(weights.dtype)
+        elif parameter.requires_grad:
+            begin_pass(weights.job)
+            weights.add_product(outputs.t(), inputs)
+        return of_weight, None, of_inputs, outputs.sum(0) if context.needs_input_grad[3] else None
+
+
+def is_plain_autograd(inputs: torch.Tensor) -> bool:
+    """Whether no mode is on that these functions would need rules for."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_autocast_enabled(inputs.device.type)
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
