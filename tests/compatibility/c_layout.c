@@ -133,8 +133,7 @@ PIN(SHARDLIB_FULL_VIEW == 2);
 
 extern enum shardlib_shard_array any_shard_array;
 PIN(SHARDLIB_VALUES == 0);
-PIN(SHARDLIB_GRADIENT == 1);
-PIN(SHARDLIB_COMPUTE_COPY == 2);
+PIN(SHARDLIB_COMPUTE_COPY == 1);
 
 extern enum shardlib_written any_written;
 PIN(SHARDLIB_WROTE_NOTHING == 0);

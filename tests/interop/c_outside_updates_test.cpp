@@ -43,24 +43,60 @@ void open_shards(shardlib_fsdp fsdp) {
   succeeds(shardlib_fsdp_begin_access(fsdp, nullptr, &shards, &count));
 }
 
-/// How far this rank's gradients are from the weighted sum of all ranks' at `steps`.
-double error_of_gradients(CNet<> const& net, std::vector<std::vector<float>> const& weights,
-                          std::vector<int> const& steps) {
-  double worst = 0;
-  for (std::size_t id = 0; id < weights.size(); ++id) {
-    LentShard const lent{net.fsdp, id, SHARDLIB_GRADIENT};
-    auto i = static_cast<std::size_t>(lent.shard.first);
-    for (double rest : lent.read(net.world)) {
-      for (int const step : steps) {
-        for (NetBatch batch{0, step}; batch.rank < net.world.size(); ++batch.rank)
-          rest -= batch.weight() * batch.gradient(id, i, weights[id][i]);
-      }
-      if (!(std::abs(rest) <= worst)) worst = std::abs(rest);
-      ++i;
+/// A framework's own gradient slices for a `CNet`.
+class OwnGradients {
+ public:
+  explicit OwnGradients(CNet<> const& net) : net_{net} {
+    succeeds(shardlib_fsdp_free_gradient_shards(net.fsdp));
+    for (std::size_t unit = 0; unit < test::net_units; ++unit) {
+      auto const size = static_cast<std::size_t>(place_of(unit).size);
+      slices_.push_back(test::upload(net.world, std::vector<float>(size, 77)));
     }
+    net.world.synchronize(net.world.stream());
   }
-  return worst;
-}
+
+  void backward(NetBatch const& batch, bool adds) {
+    net_.backward(batch, [&](std::size_t unit) {
+      return shardlib_fsdp_finish_backward_into(net_.fsdp, unit, slices_[unit].data(), adds ? 1 : 0,
+                                                nullptr);
+    });
+  }
+
+  /// How far they are from the weighted sum of all ranks' at `steps`.
+  [[nodiscard]] double error(std::vector<std::vector<float>> const& weights,
+                             std::vector<int> const& steps) {
+    double worst = 0;
+    for (std::size_t id = 0; id < weights.size(); ++id) {
+      shardlib_shard const shard = LentShard{net_.fsdp, id, SHARDLIB_VALUES}.shard;
+      float* const run = slices_[std::min(id, test::net_units - 1)].data() + place_of(id).offset;
+      auto i = static_cast<std::size_t>(shard.first);
+      for (double rest : test::download(net_.world, run, shard.count)) {
+        for (int const step : steps) {
+          for (NetBatch batch{0, step}; batch.rank < net_.world.size(); ++batch.rank)
+            rest -= batch.weight() * batch.gradient(id, i, weights[id][i]);
+        }
+        if (!(std::abs(rest) <= worst)) worst = std::abs(rest);
+        ++i;
+      }
+    }
+    return worst;
+  }
+
+ private:
+  struct InSlice {
+    std::int64_t size = 0;
+    std::int64_t offset = 0;
+  };
+
+  [[nodiscard]] InSlice place_of(std::size_t id) const {
+    InSlice place;
+    succeeds(shardlib_fsdp_gradient_slice(net_.fsdp, id, &place.size, &place.offset));
+    return place;
+  }
+
+  CNet<> const& net_;
+  std::vector<sl::Buffer<float, test::Place>> slices_;
+};
 
 /// A caller's arrays for shardlib_adamw_update.
 struct AdamWArrays {
@@ -157,14 +193,14 @@ TEST_CASE("C gathers the ranks' notes on the host") {
   }
 }
 
-TEST_CASE("C lends a rank's values, gradient and copy of each tensor") {
+TEST_CASE("C lends a rank's values and copy of each tensor") {
   for (int const ranks : {1, 3}) {
     test::once_on_ranks(ranks, [&](test::Group& world) {
       CNet<sl::bf16> net{world};
       std::vector<float> const whole = net.whole(1);
       std::span const listed = net.shards();
       for (std::size_t id = 0; id < listed.size(); ++id) {
-        for (auto const array : {SHARDLIB_VALUES, SHARDLIB_GRADIENT, SHARDLIB_COMPUTE_COPY}) {
+        for (auto const array : {SHARDLIB_VALUES, SHARDLIB_COMPUTE_COPY}) {
           LentShard const lent{net.fsdp, id, array};
           DLTensor const& tensor = lent.tensor->dl_tensor;
           CHECK(lent.shard.name == test::net_tensors.at(id).name);
@@ -200,7 +236,7 @@ TEST_CASE("C lends only the values of a frozen tensor") {
 
     shardlib_shard shard{};
     DLManagedTensor* tensor = nullptr;
-    fails(shardlib_fsdp_shard_to_dlpack(fsdp, id, SHARDLIB_GRADIENT, &shard, &tensor),
+    fails(shardlib_fsdp_shard_to_dlpack(fsdp, id, SHARDLIB_COMPUTE_COPY, &shard, &tensor),
           SHARDLIB_ERROR_USAGE, {"codes", "SHARDLIB_VALUES"});
     fails(shardlib_fsdp_shard_to_dlpack(fsdp, id, 3, &shard, &tensor), SHARDLIB_ERROR_USAGE,
           {"shardlib_shard_array"});
@@ -217,6 +253,7 @@ TEST_CASE("the engine sees what a framework has written in a C access") {
       shardlib_fsdp_options options{};
       options.copying_gather = ranks == 3 ? 1 : 0;
       CNet<sl::bf16> const net{world, options};
+      succeeds(shardlib_fsdp_free_gradient_shards(net.fsdp));
       std::size_t const size = net.whole(1).size();
       open_shards(net.fsdp);
       LentShard const values{net.fsdp, 1, SHARDLIB_VALUES};
@@ -239,26 +276,52 @@ TEST_CASE("the engine sees what a framework has written in a C access") {
   }
 }
 
-TEST_CASE("gradients outlast a framework's C accesses until it clears them") {
+TEST_CASE("C reduces into a framework's slices, and adds to them for as long as it asks") {
   for (int const ranks : {1, 3}) {
     test::once_on_ranks(ranks, [&](test::Group& world) {
       CNet<> const net{world};
+      OwnGradients gradients{net};
       std::vector<std::vector<float>> const weights{net.whole(0), net.whole(1), net.whole(2),
                                                     net.whole(3)};
       std::vector<int> steps;
       for (int const written : {SHARDLIB_WROTE_NOTHING, SHARDLIB_WROTE_VALUES_AND_COPIES,
                                 SHARDLIB_WROTE_VALUES, SHARDLIB_WROTE_NOTHING}) {
-        net.backward({world.rank(), steps.emplace_back(static_cast<int>(steps.size()))});
+        int const step = steps.emplace_back(static_cast<int>(steps.size()));
+        gradients.backward({world.rank(), step}, step > 0);
         open_shards(net.fsdp);
-        CHECK(error_of_gradients(net, weights, steps) < 1e-4);
+        CHECK(gradients.error(weights, steps) < 1e-4);
         succeeds(shardlib_fsdp_end_access(net.fsdp, written, nullptr));
       }
-      succeeds(shardlib_fsdp_clear_gradients(net.fsdp, nullptr));
-      net.backward({world.rank(), 7});
+      gradients.backward({world.rank(), 7}, false);
       open_shards(net.fsdp);
-      CHECK(error_of_gradients(net, weights, {7}) < 1e-4);
+      CHECK(gradients.error(weights, {7}) < 1e-4);
     });
   }
+}
+
+TEST_CASE("C keeps a model's own gradient shards and a framework's apart") {
+  test::once_on_ranks(1, [](test::Group& world) {
+    auto const refused = [](int status, std::string_view part) {
+      fails(status, SHARDLIB_ERROR_USAGE, {part});
+    };
+    CNet<> const net{world};
+    refused(shardlib_fsdp_finish_backward_into(net.fsdp, 0, nullptr, 0, nullptr), "its own");
+    refused(shardlib_fsdp_end_access(net.fsdp, SHARDLIB_WROTE_NOTHING, nullptr), "end_write");
+    Owned<shardlib_optimizer> optimizer;
+    succeeds(shardlib_optimizer_create(net.fsdp, nullptr, &optimizer));
+    refused(shardlib_fsdp_free_gradient_shards(net.fsdp), "an optimizer");
+    optimizer.reset();
+
+    succeeds(shardlib_fsdp_free_gradient_shards(net.fsdp));
+    shardlib_optimizer later{};
+    shardlib_updater updater{};
+    refused(shardlib_optimizer_create(net.fsdp, nullptr, &later), "has freed");
+    refused(shardlib_updater_create(net.fsdp, nullptr, &updater), "has freed");
+    refused(shardlib_fsdp_begin_no_sync(net.fsdp), "no_sync");
+    succeeds(shardlib_fsdp_acquire_gradients(net.fsdp, 0, nullptr));
+    refused(shardlib_fsdp_finish_backward(net.fsdp, 0, nullptr), "finish_backward_into");
+    refused(shardlib_fsdp_finish_backward_into(net.fsdp, 0, nullptr, 0, nullptr), "null");
+  });
 }
 
 TEST_CASE("C's AdamW follows the formula on pieces of any alignment, and writes each copy") {

@@ -127,6 +127,13 @@ struct CNet {
   }
 
   void backward(NetBatch const& batch) const {
+    backward(batch,
+             [&](std::size_t unit) { return shardlib_fsdp_finish_backward(fsdp, unit, nullptr); });
+  }
+
+  /// `finish` ends a unit's backward, and returns its status.
+  template <class Finish>
+  void backward(NetBatch const& batch, Finish const& finish) const {
     succeeds(shardlib_fsdp_begin_backward_pass(fsdp, batch.weight(), nullptr, nullptr));
     for (std::size_t unit = net_units; unit-- > 0;) {
       succeeds(shardlib_fsdp_acquire_gradients(fsdp, unit, nullptr));
@@ -139,7 +146,7 @@ struct CNet {
         batch.write(world, id, static_cast<Param const*>(weights), static_cast<Param*>(gradient));
       }
       succeeds(shardlib_fsdp_release(fsdp, unit, nullptr));
-      succeeds(shardlib_fsdp_finish_backward(fsdp, unit, nullptr));
+      succeeds(finish(unit));
     }
   }
 

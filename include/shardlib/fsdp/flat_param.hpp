@@ -122,6 +122,13 @@ class FlatParam : public FlatSlices {
         AddWeighted{static_cast<float*>(gradient_.data()), false, {}, 0, 1});
   }
 
+  /// Frees the gradient slice, in the order of the group's stream.
+  void free_gradient() {
+    gradient_ = {};
+    gradient_slice_ = nullptr;
+    for (Parameter& parameter : parameters_) parameter.gradient = nullptr;
+  }
+
   /// A hash of the compute copy, or 0 if the master serves as that. The host waits for `stream`.
   [[nodiscard]] std::uint64_t fingerprint(StreamRef<Place> stream) const {
     std::span<std::byte const> rest =

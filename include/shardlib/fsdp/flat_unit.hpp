@@ -30,6 +30,7 @@ class FlatUnit {
   }
 
   [[nodiscard]] FlatParam<Place> const& trained() const { return trained_; }
+  void free_gradient() { trained_.free_gradient(); }
 
   /// Appends the unit's flat buffers, the trained one first.
   void list(std::vector<FlatSlices const*>& all) const {

@@ -59,11 +59,11 @@ class GradientPath {
     first.reserve_scratch(first_scratch_bytes(plan, policies, options), side_);
   }
 
-  /// Collective. `whole` is in the parameter dtype, or in fp32.
-  void reduce(std::size_t unit, FloatArray whole, FlatParam<Place> const& flat,
+  /// Collective. `whole` is in the parameter dtype, or in fp32. `slice` gets the result.
+  void reduce(std::size_t unit, FloatArray whole, FlatParam<Place> const& flat, void* slice,
               Ledger<Place> const& ledger, bool accumulate) {
     FlatLayout const& layout = flat.layout();
-    FloatArray const shard{flat.gradient_slice(), flat.format().gradient_dtype};
+    FloatArray const shard{slice, flat.format().gradient_dtype};
     bool const is_direct = sum_.size() == 0;
     std::span<float> const out{is_direct ? static_cast<float*>(shard.data) : sum_.data(),
                                static_cast<std::size_t>(layout.slice_size())};

@@ -60,6 +60,7 @@ class Reducer {
 
   void note_forward(std::size_t unit) { check_.note_forward(unit); }
 
+  [[nodiscard]] bool syncs() const { return syncs_; }
   /// Says whether the rounds that begin from now on send their gradients. Returns what it was.
   bool set_syncs(bool syncs) { return std::exchange(syncs_, syncs); }
 
@@ -114,6 +115,14 @@ class Reducer {
     ++version_;
   }
 
+  /// `finish`, into a slice of the caller's.
+  void finish_into(std::size_t unit, void* slice, bool adds, StreamRef<Place> stream) {
+    pool_.require_held(unit, "finish_backward_into");
+    units_[unit].outside_slice = slice;
+    units_[unit].has_gradient = adds;
+    finish(unit, stream);
+  }
+
   /// Ends a hold without reducing.
   void abandon(std::size_t unit, StreamRef<Place> stream) {
     end_hold(unit, stream);
@@ -132,7 +141,7 @@ class Reducer {
     if (phase_ == Phase::summing) phase_ = Phase::closed;
     reduce_sums_left();
     for (UnitState& unit : units_) {
-      if (!std::exchange(unit.has_gradient, true)) unit.flat->zero_gradient(side_);
+      if (!unit.has_gradient && !status_.has_outside_gradients) unit.flat->zero_gradient(side_);
     }
     usage_.publish(side_);
     completed_version_ = version_;
@@ -184,6 +193,8 @@ class Reducer {
     FlatParam<Place> const* flat;
     /// Its whole fp32 sum, once `no_sync` has been used.
     float* sum = nullptr;
+    /// Where its reduction goes, once the gradient shards have been freed.
+    void* outside_slice = nullptr;
     /// The current round has had its backward.
     bool is_finished = false;
     /// Its gradient slice holds something of this step.
@@ -290,8 +301,10 @@ class Reducer {
   void reduce(UnitState& unit, FloatArray whole) {
     if (unit.flat->layout().size() > 0) {
       imply_source(world_, world_, status_.number);
-      path_.reduce(static_cast<std::size_t>(&unit - units_.data()), whole, *unit.flat, ledger_,
-                   unit.has_gradient);
+      void* const slice =
+          status_.has_outside_gradients ? unit.outside_slice : unit.flat->gradient_slice();
+      path_.reduce(static_cast<std::size_t>(&unit - units_.data()), whole, *unit.flat, slice,
+                   ledger_, unit.has_gradient);
     }
     unit.has_gradient = true;
   }

@@ -135,6 +135,16 @@ class ShardedModelBase {
   /// that `stream` has written to the shards, beside the engine's next work.
   void finish_backward(Unit unit, StreamRef<Place> stream);
 
+  /// Frees the gradient shards for good, for a framework that keeps gradients in its own memory and
+  /// updates the masters by itself. Every rank calls it, before any backward pass. The model then
+  /// takes no optimizer, no clipper and no `no_sync`.
+  void free_gradient_shards();
+
+  /// `finish_backward` for such a model. The reduction overwrites `slice`, or with `adds` is added
+  /// to it. That has `handle(unit).layout().slice_size()` elements of `gradient_dtype`, aligned to
+  /// 64 bytes, and is the model's until the next `begin_access`.
+  void finish_backward_into(Unit unit, void* slice, bool adds, StreamRef<Place> stream);
+
   /// The masters, the frozen tensors and the buffers. The list lasts as long as the model.
   [[nodiscard]] std::span<Shard const> shards() const;
   /// The masters with their gradients, as a `ParameterSource`. The list lasts as long as the model.

@@ -3,6 +3,7 @@
 #include <shardlib/fsdp/sharding.hpp>
 #include <shardlib/fsdp/sharding_parts.hpp>
 
+#include <cstdint>
 #include <vector>
 
 namespace shardlib {
@@ -14,6 +15,10 @@ template <class Place>
 MemoryUse ShardedModelBase<Place>::memory() const {
   MemoryUse use = parts_->set_up.memory(false);
   use.gather_buffers = parts_->gatherer.bytes();
+  if (status()->has_outside_gradients) {
+    if (use.offloaded > 0) use.offloaded -= use.gradients;
+    use.gradients = 0;
+  }
   use.gradient_buffers += parts_->reducer.sum_bytes();
   return use;
 }
@@ -72,6 +77,8 @@ void ShardedModelBase<Place>::set_frozen(Selector const& select) {
 
 template <class Place>
 Scope ShardedModelBase<Place>::no_sync() {
+  if (status()->has_outside_gradients)
+    throw UsageError("no_sync needs the gradient shards, which are freed. Reduce every pass.");
   return Scope{
       [this, before = parts_->reducer.set_syncs(false)] { parts_->reducer.set_syncs(before); }};
 }
@@ -108,8 +115,36 @@ void ShardedModelBase<Place>::release(Unit unit, StreamRef<Place> stream) {
 
 template <class Place>
 void ShardedModelBase<Place>::finish_backward(Unit unit, StreamRef<Place> stream) {
+  if (status()->has_outside_gradients)
+    throw UsageError("the gradient shards are freed. Call finish_backward_into.");
   if (parts_->access_check) parts_->access_check->take_gradients(checked(unit), stream);
   parts_->reducer.finish(checked(unit), stream);
+}
+
+template <class Place>
+void ShardedModelBase<Place>::free_gradient_shards() {
+  if (!status()->consumers.empty() || status()->passes > 0 || !parts_->reducer.syncs()) {
+    throw UsageError(
+        "an optimizer, a clipper, no_sync or a backward pass has the gradient shards. Free them "
+        "right after the model is made.");
+  }
+  for (auto& unit : parts_->units) unit.free_gradient();
+  for (Parameter& parameter : parts_->parameters) parameter.gradient = nullptr;
+  status()->has_outside_gradients = true;
+}
+
+template <class Place>
+void ShardedModelBase<Place>::finish_backward_into(Unit unit, void* slice, bool adds,
+                                                   StreamRef<Place> stream) {
+  if (!status()->has_outside_gradients)
+    throw UsageError("the model has its own gradient shards. Call free_gradient_shards first.");
+  if (handle(unit).layout().size() > 0) {
+    if (slice == nullptr || reinterpret_cast<std::uintptr_t>(slice) % 64 != 0)
+      throw UsageError("the gradient slice is null or not aligned. Align it to 64 bytes.");
+    Place::require_accessible(slice, "the gradient slice");
+  }
+  if (parts_->access_check) parts_->access_check->take_gradients(unit.index, stream);
+  parts_->reducer.finish_into(unit.index, slice, adds, stream);
 }
 
 template <class Place>

@@ -91,6 +91,8 @@ NormReducer<Place>::~NormReducer() {
 template <class Place>
 void NormReducer<Place>::join(ParameterRef<Place> const& source) {
   require_same_ranks(this->group(), source.group());
+  if (source.status()->has_outside_gradients)
+    throw UsageError("the model has freed its gradient shards. Update it yourself, or keep them.");
   if (std::ranges::count(sources_, source.status()) > 0) return;
   sources_.push_back(source.status());
   source.status()->consumers.push_back(this);

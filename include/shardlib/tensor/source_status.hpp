@@ -137,6 +137,8 @@ struct SourceStatus {
   bool is_a_unit = false;
   /// Its gradients outlast a step, and nobody has checked its `primary` flags.
   bool is_callers_memory = false;
+  /// Its gradients are reduced into the caller's memory, so no optimizer can reach them.
+  bool has_outside_gradients = false;
   /// The source itself keeps its replicas equal, so a save need not compare them.
   bool keeps_replicas_equal = false;
   /// The engine gives sums over a micro-batch, and not means.

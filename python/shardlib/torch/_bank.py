@@ -1,7 +1,7 @@
 """One `shardlib_fsdp`: those of a model's parameters that are stored alike."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import (
     POINTER,
     c_char_p,
@@ -70,8 +70,9 @@ _begin_round = Function("fsdp_begin_backward_pass", Handle, c_float, c_void_p, c
 _acquire_gradients = Function("fsdp_acquire_gradients", Handle, c_size_t, c_void_p)
 _gradient = Function("fsdp_gradient_to_dlpack", Handle, c_size_t, _Managed)
 _mark_unused = Function("fsdp_mark_unused", Handle, c_size_t, c_void_p)
-_finish_backward = Function("fsdp_finish_backward", Handle, c_size_t, c_void_p)
-_clear_gradients = Function("fsdp_clear_gradients", Handle, c_void_p)
+_free_gradient_shards = Function("fsdp_free_gradient_shards", Handle)
+_gradient_slice = Function("fsdp_gradient_slice", Handle, c_size_t, _Extent, _Extent)
+_reduce_into = Function("fsdp_finish_backward_into", Handle, c_size_t, c_void_p, c_int, c_void_p)
 _shard = Function("fsdp_shard_to_dlpack", Handle, c_size_t, c_int, POINTER(Shard), _Managed)
 _begin_access = Function("fsdp_begin_access", Handle, c_void_p, POINTER(c_void_p), _Id)
 _end_access = Function("fsdp_end_access", Handle, c_int, c_void_p)
@@ -81,8 +82,7 @@ class Array(IntEnum):
     """`shardlib_shard_array`."""
 
     VALUES = 0
-    GRADIENT = 1
-    COMPUTE_COPY = 2
+    COMPUTE_COPY = 1
 
 
 class Written(IntEnum):
@@ -124,6 +124,9 @@ class Unit:
     members: list[int] = field(default_factory=list)
     is_held: bool = False
     is_lent: bool = False
+    # This rank's slice of its gradients. It is PyTorch's memory, which activations can reuse.
+    slice_size: int = 0
+    gradients: torch.Tensor | None = None
 
 
 def lies_in(name: str, module: str) -> bool:
@@ -164,8 +167,7 @@ class Bank:
         self.unit_of = [units[_unit_of.result(self._handle, i).value] for i in range(len(tensors))]
         for index, unit in enumerate(self.unit_of):
             unit.members.append(index)
-        if dtypes is not None:  # an empty round makes the gradients zeros, to which passes add
-            self._begin_round()
+        _free_gradient_shards(self._handle)
         self.open()
 
     def shard(self, index: int, array: Array) -> tuple[torch.Tensor, Run]:
@@ -205,9 +207,27 @@ class Bank:
             self._whole_weights[index] = self._typed(index, whole)
         return self._whole_weights[index]
 
-    def clear_gradients(self) -> None:
-        self.close()
-        _clear_gradients(self._handle, self.job.stream)
+    def gradient_offset(self, index: int) -> int:
+        """Where this rank's run starts in `gradients_of` its unit."""
+        size = c_int64()
+        offset: int = _gradient_slice.result(self._handle, index, size).value
+        self.unit_of[index].slice_size = size.value
+        return offset
+
+    def gradients_of(
+        self, unit: Unit, make: Callable[..., torch.Tensor] = torch.zeros
+    ) -> torch.Tensor:
+        if unit.gradients is None:
+            assert self.dtypes is not None
+            with torch.inference_mode(False):
+                unit.gradients = make(
+                    unit.slice_size, dtype=self.dtypes.master, device=self.job.device
+                )
+        return unit.gradients
+
+    def free_gradients(self) -> None:
+        for unit in self.unit_of:
+            unit.gradients = None
 
     def lend(self, unit: Unit) -> None:
         """Makes room for a unit's whole gradients, and reduces the last unit of its depth."""
@@ -298,6 +318,7 @@ class Bank:
         assert self._reduced is not None
         for index in self._blank.intersection(unit.members):
             _mark_unused(self._handle, index, self.job.stream)
-        _finish_backward(self._handle, unit.index, self.job.stream)
+        adds, total = unit.gradients is not None, self.gradients_of(unit, torch.empty)
+        _reduce_into(self._handle, unit.index, total.data_ptr(), adds, self.job.stream)
         self._reduced.add(unit)
         unit.is_lent = False

@@ -81,6 +81,8 @@ class ShardedModel:
                 require_same_edits(self.job, [w for w in self._banked() if w.bank is weights.bank])
             if service == Service.LEND:
                 return weights.bank.lend(weights.unit)
+            if weights.bank.is_open and not self.is_in_pass:
+                self._free_unwanted_gradients(weights.bank)
             return weights.bank.hold(weights.unit, service == Service.HOLD_FOR_BACKWARD)
 
     def adopt_gradients(self, parameters: Sequence[Sharded]) -> None:
@@ -134,6 +136,16 @@ class ShardedModel:
             if bank is (weights.bank if isinstance(weights, BankedWeights) else None):
                 yield parameter, gradient
 
+    def _free_unwanted_gradients(self, bank: Bank) -> None:
+        """`zero_grad()` cannot do it, because another rank may still ask for them."""
+        gradients = [gradient for _, gradient in self._trained_in(bank)]
+        is_kept = any(gradient.link() is not None for gradient in gradients)
+        if gradients and b"\1" not in self.job.all_gather(bytes([is_kept])):
+            for gradient in gradients:
+                gradient.forget(zeroes=False)
+            self.gradient_norms.clear()
+            bank.free_gradients()
+
     def _dtypes_of(self, weights: Weights) -> Dtypes | None:
         """A parameter that has ever trained keeps its master, so freezing it moves nothing."""
         parameter, master = weights.parameter(), weights.declared.dtype
@@ -162,7 +174,7 @@ class ShardedModel:
             for kept, gradient in trained:
                 gradient.forget(zeroes=accumulates) if kept is None else gradient.apply_factor()
             if bank is not None and trained and not accumulates:
-                bank.clear_gradients()
+                bank.free_gradients()
         self.gradient_norms.clear()
         self.reached = bytearray(len(self.weights))
         self.is_in_pass = True
@@ -181,8 +193,10 @@ class ShardedModel:
         parts = [zero] * len(self.weights)
         for weights in self.weights:
             gradient = weights.gradient
-            if gradient is not None and gradient.cut.own.is_primary and gradient.stored.numel():
-                parts[weights.index] = _partial_norm(gradient.stored, order)
+            if gradient is None or gradient.is_zero or not gradient.cut.own.is_primary:
+                continue
+            if (stored := gradient.stored).numel():
+                parts[weights.index] = _partial_norm(stored, order)
         own = torch.stack(parts).double()
         if order == math.inf:  # a maximum would drop a NaN
             both = torch.stack([own.nan_to_num(0, math.inf), own.isnan().double()])

@@ -144,7 +144,7 @@ def _embed(module: nn.Embedding, forward: Any, /, input: torch.Tensor) -> Any:
 
 
 def _project(module: nn.Linear, forward: Any, /, input: torch.Tensor) -> Any:
-    parameter = dict.get(module._parameters, "weight")
+    parameter: Any = dict.get(module._parameters, "weight")
     weights = weights_of(parameter)
     if not (
         isinstance(weights, BankedWeights)

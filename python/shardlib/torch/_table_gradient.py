@@ -53,7 +53,8 @@ class TableGradient(Gradient):
     _sums: torch.Tensor | None
 
     def __init__(self, table: Weights, is_sparse: bool) -> None:
-        super().__init__(table, torch.empty(0, dtype=table.dtype, device=table.job.device))
+        super().__init__(table)
+        self._local = torch.empty(0, dtype=table.dtype, device=table.job.device)
         self.is_sparse = is_sparse
         self._clear()
 
@@ -109,9 +110,6 @@ class TableGradient(Gradient):
         other._local = -self._local if self._sums is None else self._local.new_empty(0)
         other._sums = None if self._sums is None else -self._sums
         return other
-
-    def unscaled(self) -> tuple[torch.Tensor, None]:
-        return self.local, None
 
     def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
         if overwrites:

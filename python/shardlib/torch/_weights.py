@@ -134,7 +134,7 @@ class BankedWeights(Weights):
         self._first_of_unit = first_of_unit
         self._local = bank.shard(number, Array.VALUES)[0]
         if bank.dtypes is not None:
-            self.gradient = Gradient(self, bank.shard(number, Array.GRADIENT)[0])
+            self.gradient = BankedGradient(self)
             self._copy = bank.shard(number, Array.COMPUTE_COPY)[0]
 
     def edit_with_copy(self, how: str) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -201,18 +201,17 @@ class BankedWeights(Weights):
 class Gradient(_OfModel):
     """The mean over the ranks. `parameter.grad` may be None although this holds an earlier one."""
 
-    def __init__(self, weights: Weights, local: torch.Tensor) -> None:
-        super().__init__(weights.job, f"the gradient of {weights.name}", weights.cut, local)
+    def __init__(self, weights: Weights) -> None:
+        self.job, self.cut, self.index = weights.job, weights.cut, weights.index
+        self.name = f"the gradient of {weights.name}"
+        self.link = lambda: None
         self._model = weakref.ref(weights.model)
-        self.index = weights.index
+        self._dtype = weights.dtype
         self.is_zero = True
-        # Clipping only sets this, so that an update can apply it without a pass of its own.
-        self._factor: torch.Tensor | None = None
 
     @property
-    def local(self) -> torch.Tensor:
-        self.apply_factor()
-        return self._local
+    def dtype(self) -> torch.dtype:
+        return self._dtype
 
     @property
     def stored(self) -> torch.Tensor:
@@ -223,16 +222,12 @@ class Gradient(_OfModel):
         """What `parameter.grad` is set to."""
         return wrap(self)
 
-    def apply_factor(self) -> None:
-        self.require_complete()
-        if self._factor is not None:
-            self._local.mul_(self._factor)
-        self._factor = None
-
     def unscaled(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The run, and a number that it has still to be multiplied by."""
-        self.require_complete()
-        return self._local, self._factor
+        return self.local, None
+
+    def apply_factor(self) -> None:
+        """Multiplies the run by that number now."""
 
     def require_complete(self) -> None:
         if self.model.is_in_pass:
@@ -241,21 +236,12 @@ class Gradient(_OfModel):
             )
 
     def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
-        if overwrites:
-            self._factor = None
         self._note_edit(how)
         return self.local
 
-    def scale(self, factor: torch.Tensor, how: str) -> None:
-        self.edit(how)
-        self._factor = factor.to(self.job.device, torch.float32, copy=True)
-
     def forget(self, zeroes: bool) -> None:
-        """Without `zeroes`, the bank's next pass must overwrite the memory."""
-        self.leave_copy()
-        if zeroes and not self.is_zero:
-            self._local.zero_()
-        self.is_zero, self._factor = True, None
+        """Without `zeroes`, the caller frees the memory."""
+        raise NotImplementedError
 
     def whole(self) -> torch.Tensor:
         if self.cut.is_replicated:
@@ -273,3 +259,43 @@ class Gradient(_OfModel):
         self.is_zero = False
         self.model.gradient_norms.clear()
         self.edits = digest(how, self.edits)
+
+
+class BankedGradient(Gradient):
+    """A run of its unit's slice, which is allocated when something needs it."""
+
+    def __init__(self, weights: BankedWeights) -> None:
+        super().__init__(weights)
+        self._bank, self._unit = weights.bank, weights.unit
+        self._offset = weights.bank.gradient_offset(weights.number)
+        # Clipping only sets this, so that an update can apply it without a pass of its own.
+        self._factor: torch.Tensor | None = None
+
+    @property
+    def local(self) -> torch.Tensor:
+        self.apply_factor()
+        return self.unscaled()[0]
+
+    def unscaled(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        self.require_complete()
+        start, own = self._offset, self.cut.own
+        run = self._bank.gradients_of(self._unit)[start : start + own.stop - own.start]
+        return run, self._factor
+
+    def apply_factor(self) -> None:
+        if self._factor is not None:
+            self.unscaled()[0].mul_(self._factor)
+        self._factor = None
+
+    def scale(self, factor: torch.Tensor, how: str) -> None:
+        self.require_complete()
+        self.apply_factor()
+        self._note_edit(how)
+        self._factor = factor.to(self.job.device, torch.float32, copy=True)
+
+    def forget(self, zeroes: bool) -> None:
+        self.leave_copy()
+        self._factor = None
+        if zeroes and not self.is_zero:
+            self.local.zero_()
+        self.is_zero = True

@@ -11,24 +11,26 @@
 
 namespace shardlib::detail::c {
 
+inline Parameter const& trained_parameter(Fsdp const& own, TensorId id) {
+  std::string const& name = own.info[id].name;
+  for (Parameter const& parameter : own.model->handle(own.model->unit_of(id)).parameters()) {
+    if (parameter.master.tensor->name == name) return parameter;
+  }
+  throw UsageError(quote(name), " is not trained. Ask only for its SHARDLIB_VALUES.");
+}
+
 inline Shard shard_array(Fsdp const& own, TensorId id, int array) {
   enumerator(array, SHARDLIB_COMPUTE_COPY, "shardlib_shard_array");
   std::string const& name = own.info[id].name;
-  auto const is_of_tensor = [&](Shard const& shard) { return shard.tensor->name == name; };
-  Shard shard = *std::ranges::find_if(own.model->shards(), is_of_tensor);
-  std::span const parameters = own.model->parameters();
-  auto const trained = std::ranges::find_if(parameters, is_of_tensor, &Parameter::master);
+  Shard shard = *std::ranges::find_if(own.model->shards(),
+                                      [&](Shard const& each) { return each.tensor->name == name; });
   if (array == SHARDLIB_VALUES) return shard;
-  if (trained == parameters.end())
-    throw UsageError(quote(name), " is not trained. Ask only for its SHARDLIB_VALUES.");
-  if (array == SHARDLIB_GRADIENT) {
-    shard.data = trained->gradient;
-    shard.dtype = trained->gradient_dtype;
-  } else if (trained->codes.codec != BlockCodec::none) {
+  Parameter const& trained = trained_parameter(own, id);
+  if (trained.codes.codec != BlockCodec::none)
     throw UsageError(quote(name), " has codes in place of a copy. Leave gather_codec zero.");
-  } else if (trained->compute != nullptr) {
-    shard.data = trained->compute;
-    shard.dtype = trained->compute_dtype;
+  if (trained.compute != nullptr) {
+    shard.data = trained.compute;
+    shard.dtype = trained.compute_dtype;
   }
   return shard;
 }
@@ -111,22 +113,34 @@ int shardlib_fsdp_shard_to_dlpack(shardlib_fsdp fsdp, size_t id, int array, shar
   });
 }
 
-int shardlib_fsdp_end_access(shardlib_fsdp fsdp, int written, void* stream) {
-  return with_source(fsdp, stream, [&](auto& model, auto on) {
-    enumerator(written, SHARDLIB_WROTE_VALUES, "shardlib_written");
-    if (written == SHARDLIB_WROTE_VALUES) model.end_write(on);
-    if (written == SHARDLIB_WROTE_VALUES_AND_COPIES) model.end_update(on);
-    model.status()->access = SourceStatus::Access::none;
-    model.status()->spender = SourceStatus::Spender::none;
+int shardlib_fsdp_free_gradient_shards(shardlib_fsdp fsdp) {
+  return with(fsdp, [](Fsdp& own) { own.model->free_gradient_shards(); });
+}
+
+int shardlib_fsdp_gradient_slice(shardlib_fsdp fsdp, size_t id, int64_t* size, int64_t* offset) {
+  return with(fsdp, [&](Fsdp& own) {
+    Shard const& master = trained_parameter(own, {id}).master;
+    FlatSlices const& slices = own.model->handle(own.model->unit_of({id}));
+    required(size, "size");
+    *required(offset, "offset") = slices.offset_of(master);
+    *size = slices.layout().slice_size();
   });
 }
 
-int shardlib_fsdp_clear_gradients(shardlib_fsdp fsdp, void* stream) {
-  return with_source(fsdp, stream, [](auto& model, auto on) {
-    // Clearing takes an unannounced write for granted, which this caller never makes.
-    SourceStatus::Access const access = model.status()->access;
+int shardlib_fsdp_finish_backward_into(shardlib_fsdp fsdp, size_t unit, void* slice, int adds,
+                                       void* stream) {
+  return with(fsdp, [&](Fsdp& own) { own.finish_backward_into({unit}, slice, adds != 0, stream); });
+}
+
+int shardlib_fsdp_end_access(shardlib_fsdp fsdp, int written, void* stream) {
+  return with_source(fsdp, stream, [&](auto& model, auto on) {
+    enumerator(written, SHARDLIB_WROTE_VALUES, "shardlib_written");
+    if (!model.status()->has_outside_gradients)
+      throw UsageError("the model has its own gradient shards. Call shardlib_fsdp_end_write.");
     model.clear_gradients(on);
-    model.status()->access = access;
+    if (written == SHARDLIB_WROTE_VALUES) model.end_write(on);
+    if (written == SHARDLIB_WROTE_VALUES_AND_COPIES) model.end_update(on);
+    model.status()->access = SourceStatus::Access::none;
   });
 }
 

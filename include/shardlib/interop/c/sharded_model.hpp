@@ -127,6 +127,11 @@ struct Object<shardlib_fsdp> {
     --units_[unit.index].gradient_holds;
   }
 
+  void finish_backward_into(Unit unit, void* slice, bool adds, void* stream) {
+    model->finish_backward_into(unit, slice, adds, CallStream{model->group(), stream}.get());
+    --units_[unit.index].gradient_holds;
+  }
+
   [[nodiscard]] AnyView weights(TensorId id) const {
     int const holds = units_[model->unit_of(id).index].weight_holds;
     if (holds == 0 && !info.is_buffer(id)) refuse_absent(id, "shardlib_fsdp_acquire");

@@ -205,10 +205,8 @@ int shardlib_fsdp_end_write(shardlib_fsdp fsdp, void* stream);
 /** The arrays that a rank keeps of a tensor. A frozen one has only its values. */
 enum shardlib_shard_array {
   SHARDLIB_VALUES = 0,
-  /** The sum, over micro-batches, of weight times mean gradient. */
-  SHARDLIB_GRADIENT = 1,
   /** The values in `param_dtype`, which are the same memory unless that is narrower. */
-  SHARDLIB_COMPUTE_COPY = 2
+  SHARDLIB_COMPUTE_COPY = 1
 };
 
 /** Lends this rank's piece of a tensor, in one dimension, for a framework that updates it by
@@ -217,20 +215,31 @@ enum shardlib_shard_array {
 int shardlib_fsdp_shard_to_dlpack(shardlib_fsdp fsdp, size_t id, int array, shardlib_shard* shard,
                                   DLManagedTensor** tensor);
 
-/** What a framework has written during an access, apart from gradients. */
+/** Frees the gradient shards for good, for a framework that keeps gradients in its own memory.
+ * Every rank calls it, before any backward pass. The model then takes no optimizer and no no_sync.
+ */
+int shardlib_fsdp_free_gradient_shards(shardlib_fsdp fsdp);
+
+/** How many elements the gradient slice of a trained tensor's unit has, and at which of them this
+ * rank's piece of that tensor starts. */
+int shardlib_fsdp_gradient_slice(shardlib_fsdp fsdp, size_t id, int64_t* size, int64_t* offset);
+
+/** Collective. shardlib_fsdp_finish_backward for such a model. The sum over the ranks of weight
+ * times gradient overwrites `slice`, or with `adds` is added to it. That is in `gradient_dtype` and
+ * aligned to 64 bytes, and is the model's until the next shardlib_fsdp_begin_access. */
+int shardlib_fsdp_finish_backward_into(shardlib_fsdp fsdp, size_t unit, void* slice, int adds,
+                                       void* stream);
+
+/** What a framework has written during an access. */
 enum shardlib_written {
   SHARDLIB_WROTE_NOTHING = 0,
   SHARDLIB_WROTE_VALUES_AND_COPIES = 1,
   SHARDLIB_WROTE_VALUES = 2
 };
 
-/** Collective. Ends an access, for a framework that decides by itself how long gradients last:
- * later passes add to them, whatever has used them. `written` is a shardlib_written. */
+/** Collective. Ends an access to a model whose gradient shards are freed, and its backward passes
+ * so far. `written` is a shardlib_written. */
 int shardlib_fsdp_end_access(shardlib_fsdp fsdp, int written, void* stream);
-
-/** Collective. For such a framework: the next pass overwrites the gradients. Call it outside an
- * access. */
-int shardlib_fsdp_clear_gradients(shardlib_fsdp fsdp, void* stream);
 
 /** @{
  * Ends a handle. The object goes when nothing that was made from it is left. */
