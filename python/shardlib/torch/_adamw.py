@@ -1,5 +1,6 @@
 """AdamW in one pass over memory."""
 
+import mmap
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
@@ -12,6 +13,8 @@ from shardlib.errors import UsageError
 from shardlib.torch._dlpack import DTYPES
 from shardlib.torch._job import started
 from shardlib.torch._modules import weights_of
+from shardlib.torch._tensor import wrap
+from shardlib.torch._values import Values
 from shardlib.torch._weights import Weights
 
 _Piece = structure(
@@ -35,6 +38,7 @@ _Piece = structure(
 _update = Function("adamw_update", Handle, POINTER(_Piece), c_size_t, c_void_p)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_LEAST_MAPPED_BYTES = 1 << 20
 
 
 class AdamW(torch.optim.AdamW):
@@ -83,7 +87,7 @@ class AdamW(torch.optim.AdamW):
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
             for key in (*_MOMENTS, "max_exp_avg_sq") if group["amsgrad"] else _MOMENTS:
-                state[key] = torch.zeros_like(parameter)
+                state[key] = _new_moment(parameter)
         return state
 
 
@@ -93,6 +97,19 @@ def _weights_of(parameter: torch.Tensor) -> Weights:
             "slt.AdamW has a parameter that is not sharded. Call slt.fully_shard(model) first."
         )
     return weights
+
+
+def _new_moment(parameter: torch.Tensor) -> torch.Tensor:
+    """A CPU maps it apart, since on the heap it would take the room that activations have left."""
+    weights = _weights_of(parameter)
+    local = weights.local
+    if parameter.dim() == 0:
+        return torch.zeros_like(parameter)
+    if local.is_cpu and local.nbytes >= _LEAST_MAPPED_BYTES:
+        run = torch.frombuffer(mmap.mmap(-1, local.nbytes, mmap.MAP_PRIVATE), dtype=local.dtype)
+    else:
+        run = torch.zeros_like(local)
+    return wrap(Values(weights.job, f"a moment of {weights.name}", weights.cut, run))
 
 
 def _suits_kernel(weights: Weights, state: dict[str, Any], group: dict[str, Any]) -> bool:

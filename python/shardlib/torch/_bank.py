@@ -1,7 +1,7 @@
 """One `shardlib_fsdp`: those of a model's parameters that are stored alike."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import (
     POINTER,
     c_char_p,
@@ -24,6 +24,8 @@ from shardlib.torch._job import Job
 from shardlib.torch._values import Run
 
 STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard")
+# A CPU keeps gradient slices up to this size. Faulting them in again would slow a small model most.
+_KEPT_BYTES = 32 << 20
 
 _FsdpOptions = structure(
     "fsdp_options",
@@ -127,6 +129,7 @@ class Unit:
     # This rank's slice of its gradients. It is PyTorch's memory, which activations can reuse.
     slice_size: int = 0
     gradients: torch.Tensor | None = None
+    has_gradients: bool = False
 
 
 def lies_in(name: str, module: str) -> bool:
@@ -214,20 +217,17 @@ class Bank:
         self.unit_of[index].slice_size = size.value
         return offset
 
-    def gradients_of(
-        self, unit: Unit, make: Callable[..., torch.Tensor] = torch.zeros
-    ) -> torch.Tensor:
-        if unit.gradients is None:
-            assert self.dtypes is not None
-            with torch.inference_mode(False):
-                unit.gradients = make(
-                    unit.slice_size, dtype=self.dtypes.master, device=self.job.device
-                )
-        return unit.gradients
+    def gradients_of(self, unit: Unit) -> torch.Tensor:
+        total, holds_sum = self._slice_to_write(unit)
+        return total if holds_sum else total.zero_()
 
     def free_gradients(self) -> None:
         for unit in self.unit_of:
-            unit.gradients = None
+            unit.has_gradients = False
+            if (total := unit.gradients) is not None and (
+                total.is_cuda or total.nbytes > _KEPT_BYTES
+            ):
+                unit.gradients = None
 
     def lend(self, unit: Unit) -> None:
         """Makes room for a unit's whole gradients, and reduces the last unit of its depth."""
@@ -264,6 +264,16 @@ class Bank:
         is_blank = index in self._blank
         self._blank.discard(index)
         return self._whole_gradients[index], is_blank
+
+    def _slice_to_write(self, unit: Unit) -> tuple[torch.Tensor, bool]:
+        if unit.gradients is None:
+            assert self.dtypes is not None
+            with torch.inference_mode(False):
+                unit.gradients = torch.empty(
+                    unit.slice_size, dtype=self.dtypes.master, device=self.job.device
+                )
+        holds_sum, unit.has_gradients = unit.has_gradients, True
+        return unit.gradients, holds_sum
 
     def _create(self, modules: Sequence[str], options: Options) -> Handle:
         """Tensors are declared flat, under a prefix that keeps any unit from being the root."""
@@ -318,7 +328,7 @@ class Bank:
         assert self._reduced is not None
         for index in self._blank.intersection(unit.members):
             _mark_unused(self._handle, index, self.job.stream)
-        adds, total = unit.gradients is not None, self.gradients_of(unit, torch.empty)
+        total, adds = self._slice_to_write(unit)
         _reduce_into(self._handle, unit.index, total.data_ptr(), adds, self.job.stream)
         self._reduced.add(unit)
         unit.is_lent = False

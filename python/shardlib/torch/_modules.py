@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -143,22 +144,47 @@ def _embed(module: nn.Embedding, forward: Any, /, input: torch.Tensor) -> Any:
     return LookUp.apply(parameter, weights, input, padding)
 
 
-def _project(module: nn.Linear, forward: Any, /, input: torch.Tensor) -> Any:
-    parameter: Any = dict.get(module._parameters, "weight")
-    weights = weights_of(parameter)
+def _project(
+    is_transposed: bool, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    weight: Any = dict.get(module._parameters, "weight")
+    bias: Any = dict.get(module._parameters, "bias", False)
+    weights = weights_of(weight)
+    inputs: Any = args[0] if len(args) == 1 and not kwargs else None
     if not (
-        isinstance(weights, BankedWeights)
-        and parameter.requires_grad
+        type(inputs) is torch.Tensor
+        and isinstance(weights, BankedWeights)
+        and (bias is None or (weights_of(bias) and bias.dtype == weight.dtype))
+        and weight.requires_grad
         and torch.is_grad_enabled()
-        and type(input) is torch.Tensor
-        and (input.dtype, input.layout) == (weights.compute_dtype, torch.strided)
-        and input.numel() > 0
-        and parameter.dim() == 2
-        and is_plain_autograd(input)
+        and (inputs.dtype, inputs.layout) == (weights.compute_dtype, torch.strided)
+        and inputs.numel() > 0
+        and weight.dim() == 2
+        and is_plain_autograd(inputs)
     ):
-        return forward(input)
-    rows = Project.apply(parameter, weights, input.reshape(-1, input.shape[-1]), module.bias)
-    return rows.view(*input.shape[:-1], rows.shape[1])
+        return forward(*args, **kwargs)
+    rows = Project.apply(weight, bias, inputs.reshape(-1, inputs.shape[-1]), is_transposed)
+    return rows.view(*inputs.shape[:-1], rows.shape[1])
+
+
+# By the function that a module's class has as its `forward`.
+_SHORTCUTS: dict[str, Callable[..., Any]] = {
+    "torch.nn.modules.sparse.Embedding.forward": _embed,
+    "torch.nn.modules.linear.Linear.forward": functools.partial(_project, False),
+    "transformers.pytorch_utils.Conv1D.forward": functools.partial(_project, True),
+}
+
+
+def _shortcut_for(module: nn.Module) -> Callable[..., Any] | None:
+    """A forward that the script has replaced or wrapped has none."""
+    forward = type(module).forward
+    if (
+        "forward" in vars(module)
+        or not inspect.isfunction(forward)
+        or hasattr(forward, "__wrapped__")
+    ):
+        return None
+    return _SHORTCUTS.get(f"{forward.__module__}.{forward.__qualname__}")
 
 
 def require_all_sharded(root: nn.Module) -> None:
@@ -180,7 +206,6 @@ def adapt(
     param_dtype: torch.dtype | None,
 ) -> None:
     entries = {root, *units}
-    shortcuts = {nn.Embedding.forward: _embed, nn.Linear.forward: _project}
     for module in root.modules():
         owned = [w for w in map(weights_of, module._parameters.values()) if w is not None]
         converts = any(weights.compute_dtype != weights.dtype for weights in owned)
@@ -194,6 +219,6 @@ def adapt(
             )
         if callable(getattr(type(module), "generate", None)):
             Override(module, "generate", functools.partial(_generate, job))
-        if type(module).forward in shortcuts and "forward" not in vars(module):
-            Override(module, "forward", shortcuts[type(module).forward])
+        if (shortcut := _shortcut_for(module)) is not None:
+            Override(module, "forward", shortcut)
     Override(root, "_call_impl", _call_root)

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from shardlib.torch._backward import begin_pass, take_gradient
 from shardlib.torch._tensor import Sharded, StandIn
-from shardlib.torch._weights import BankedWeights, Weights
+from shardlib.torch._values import Values
+from shardlib.torch._weights import Weights
 
 
 def only_accumulates(context: Any, weights: Weights) -> bool:
@@ -70,27 +71,41 @@ class Project(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
-        parameter: Sharded,
-        weights: BankedWeights,
+        weight: Sharded,
+        bias: Sharded | None,
         inputs: torch.Tensor,
-        bias: torch.Tensor | None,
+        is_transposed: bool,
     ) -> torch.Tensor:
-        context.weights = weights
-        context.save_for_backward(inputs, parameter)  # so that an edit before backward is noticed
-        return functional.linear(inputs, StandIn.of(parameter, inputs.dtype), bias)
+        context.weights, context.is_transposed = weight.sharded_values, is_transposed
+        context.save_for_backward(inputs, weight)  # so that an edit before backward is noticed
+        # The bias is copied, since it may lie in another unit.
+        added = None if bias is None else _whole(bias.sharded_values, inputs.dtype).clone()
+        matrix = _whole(context.weights, inputs.dtype)
+        return functional.linear(inputs, matrix.t() if is_transposed else matrix, added)
 
     @staticmethod
     def backward(context: Any, outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """Autograd converts what is returned to each parameter's dtype."""
         weights, (inputs, _) = context.weights, context.saved_tensors
-        parameter, of_weight, of_inputs = weights.parameter(), None, None
+        weight, of_weight, of_inputs = weights.parameter(), None, None
         if context.needs_input_grad[2]:
-            of_inputs = outputs.mm(InComputeDtype.apply(parameter, weights))
-        if not only_accumulates(context, weights):
-            of_weight = outputs.t().mm(inputs).to(weights.dtype)
-        elif parameter.requires_grad:
+            if torch.is_grad_enabled():
+                matrix = InComputeDtype.apply(weight, weights)
+            else:
+                matrix = _whole(weights, outputs.dtype)
+            of_inputs = outputs.mm(matrix.t() if context.is_transposed else matrix)
+        left, right = (inputs.t(), outputs) if context.is_transposed else (outputs.t(), inputs)
+        if context.needs_input_grad[0] and not only_accumulates(context, weights):
+            of_weight = left.mm(right)
+        elif context.needs_input_grad[0] and weight.requires_grad:
             begin_pass(weights.job)
-            weights.add_product(outputs.t(), inputs)
-        return of_weight, None, of_inputs, outputs.sum(0) if context.needs_input_grad[3] else None
+            weights.add_product(left, right)
+        return of_weight, outputs.sum(0) if context.needs_input_grad[1] else None, of_inputs, None
+
+
+def _whole(values: Values, dtype: torch.dtype) -> torch.Tensor:
+    values.job.settle()
+    return values.read(dtype).view(values.cut.shape)
 
 
 def is_plain_autograd(inputs: torch.Tensor) -> bool:

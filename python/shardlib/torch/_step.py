@@ -40,7 +40,8 @@ def shard_state(optimizer: torch.optim.Optimizer) -> None:
             if not isinstance(kept, torch.Tensor) or kept.shape != parameter.shape:
                 continue
             if isinstance(kept, Sharded):
-                if kept.is_entire and kept.sharded_values.cut == values.cut:
+                cut = kept.sharded_values.cut
+                if kept.is_entire and (cut is values.cut or cut == values.cut):
                     continue
                 kept = kept.full_tensor()
             run = values.cut.part_of(kept.to_dense()).to(parameter.device, copy=True)

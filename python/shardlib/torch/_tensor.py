@@ -176,7 +176,8 @@ class StandIn(Sharded):
 
     @classmethod
     def of(cls, parameter: Sharded, dtype: torch.dtype) -> "StandIn":
-        made = cls.make(parameter._link, torch.empty_like(parameter.outline, dtype=dtype), dtype)
+        outline = torch.empty(parameter.shape, dtype=dtype, device="meta")
+        made = cls.make(parameter._link, outline, dtype)
         made._parameter = parameter
         return made
 
