@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/pytorch/train.py --text book.t
 """
 
 import argparse
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -29,6 +30,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def rate(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError("use a finite number, 0 or more")
+    return float(text)
+
+
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True)
@@ -38,7 +45,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--batch", type=positive, default=2, help="samples on each rank")
     parser.add_argument("--positions", type=positive, default=64)
-    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--lr", type=rate, default=1e-4)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--checkpoint", type=Path, help="resumes from it, and saves to it")
     parser.add_argument("--export", type=Path, help="a folder that transformers can load")

@@ -167,7 +167,8 @@ void check_adamw_pieces(test::Group const& world, sl::Index skipped, bool is_pla
   auto const first = static_cast<std::size_t>(skipped);
   int wrong = 0;
   for (std::size_t i = first; i < values.size(); ++i) {
-    double const expected = after_three_updates(piece, values[i], values[i] / (is_plain ? 1 : 4));
+    double const expected =
+        after_three_updates(piece, values[i], values[i] * (is_plain ? 1 : 0.25));
     auto const rounded = static_cast<float>(static_cast<Copy>(weights[i]));
     if (!(std::abs(weights[i] - expected) < 1e-6)) ++wrong;
     if (static_cast<float>(copies[i - first]) != rounded) ++wrong;

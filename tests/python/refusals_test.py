@@ -192,7 +192,7 @@ class Training(Case):
         before = whole(model.head.weight)
         with self.refused(UsageError, "shape (29,)", "fully_shard on its module too"):
             torch.optim.SGD([*model.parameters(), plain.head.bias], 1).step()
-        with self.refused(UsageError, "slt.fully_shard(model) first"):
+        with self.refused(UsageError, "Call slt.fully_shard(model)"):
             slt.AdamW(plain.parameters()).step()
         self.assert_close(whole(model.head.weight), before, 0)
 

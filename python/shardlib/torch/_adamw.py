@@ -57,7 +57,10 @@ class AdamW(torch.optim.AdamW):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
+        """`foreach` and `fused` choose among PyTorch's kernels, so they change nothing here."""
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -94,7 +97,8 @@ class AdamW(torch.optim.AdamW):
 def _weights_of(parameter: torch.Tensor) -> Weights:
     if (weights := weights_of(parameter)) is None:
         raise UsageError(
-            "slt.AdamW has a parameter that is not sharded. Call slt.fully_shard(model) first."
+            "slt.AdamW has a parameter that is not sharded. Call slt.fully_shard(model) once the "
+            "model is complete, with any adapters, and before the first step."
         )
     return weights
 

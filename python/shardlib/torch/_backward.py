@@ -20,6 +20,7 @@ class _Pass:
         job.meet("backward()")
         self._job = job
         self._is_over = self._has_failed = False
+        self._hooks: list[Any] = []
         job.check_backward = self._check
         self._await_end()
 
@@ -41,8 +42,7 @@ class _Pass:
         if (outer := torch._C._current_autograd_node()) is not None:
             # This was the inner graph of a reentrant checkpoint, so the pass goes on.
             following = [node for node, _ in outer.next_functions if node is not None]
-            for node in following:
-                node.register_prehook(self._await_end)
+            self._hooks += [node.register_prehook(self._await_end) for node in following]
             if following:
                 return
         for parameter in self._finish("the end of backward()"):
@@ -57,6 +57,8 @@ class _Pass:
     def _finish(self, doing: str) -> list[Sharded]:
         self._job.meet(doing)
         self._is_over, self._job.check_backward = True, None
+        while self._hooks:
+            self._hooks.pop().remove()
         with torch.inference_mode(False), torch.no_grad():
             return [
                 parameter

@@ -1,5 +1,6 @@
 """What `fully_shard` refuses, before it changes anything."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
@@ -12,6 +13,7 @@ from shardlib.torch._model import require_trainable
 from shardlib.torch._tensor import Sharded
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_REPLICATING = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def check_options(strategy: str, **dtypes: torch.dtype | None) -> None:
@@ -42,7 +44,7 @@ def check_model(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         _check_parameter(f"'{name}'", parameter)
     for name, module in model.named_modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if isinstance(module, _REPLICATING):
             raise UsageError(
                 f"fully_shard takes the place of {type(module).__name__}. Remove that."
             )
@@ -54,6 +56,21 @@ def check_model(model: nn.Module) -> None:
                 "weight.renorm_(2, 0, max_norm) under torch.no_grad() after each step."
             )
     _check_apart(model)
+
+
+@functools.cache
+def watch_wrappers() -> None:
+    nn.modules.module.register_module_module_registration_hook(_check_wrapper)
+
+
+def _check_wrapper(outer: nn.Module, _name: str, inner: nn.Module | None) -> None:
+    if not isinstance(outer, _REPLICATING) or inner is None:
+        return
+    if any(isinstance(parameter, Sharded) for parameter in inner.parameters()):
+        raise UsageError(
+            f"fully_shard takes the place of {type(outer).__name__}. Remove that, or what adds it: "
+            "accelerate's prepare and transformers' Trainer do on several ranks."
+        )
 
 
 def _check_parameter(name: str, parameter: nn.Parameter) -> None:

@@ -1,7 +1,8 @@
 """Runs PyTorch's operations on sharded tensors.
 
-Any operation is right on whole tensors, which is the last resort. Three kinds avoid that: views
-need no values, operations on single elements run on each rank's own, and norms are sums of parts.
+The last resort is to run one on whole tensors, which is right if its schema says what it writes.
+Three kinds avoid that: views need no values, operations on single elements run on each rank's own,
+and norms are sums of parts.
 """
 
 import functools
@@ -15,7 +16,7 @@ from shardlib.torch._elementwise import checksum, is_elementwise, overwrites, ru
 from shardlib.torch._operands import Call
 from shardlib.torch._ranks import Reduction
 from shardlib.torch._table_operations import ON_TABLES
-from shardlib.torch._tensor import Sharded
+from shardlib.torch._tensor import Sharded, all_of
 from shardlib.torch._values import Values
 
 aten = torch.ops.aten
@@ -86,9 +87,7 @@ def _edit_whole_tensors(call: Call, written: dict[Values, Sharded]) -> Any:
         for values, tensor in written.items()
     }
     result = call.run(
-        lambda t: t.over(wholes[t.sharded_values])
-        if t.sharded_values in wholes
-        else t.full_tensor()
+        lambda t: t.over(wholes[t.sharded_values]) if t.sharded_values in wholes else t.unrounded()
     )
     for values, whole in wholes.items():
         if torch.Tag.nondeterministic_seeded in call.operation.tags:  # ranks' seeds may differ
@@ -109,14 +108,8 @@ def _first_that_applies(*handlers: Handler) -> Handler:
 
 
 def _norm_of(tensor: torch.Tensor, order: float, dtype: torch.dtype | None) -> torch.Tensor:
-    if (
-        isinstance(tensor, Sharded)
-        and tensor.is_entire
-        and tensor.dtype == tensor.sharded_values.dtype
-        and dtype in (None, tensor.dtype)
-        and order > 0
-    ):
-        return tensor.sharded_values.norm(float(order))
+    if (values := all_of(tensor)) is not None and dtype in (None, tensor.dtype) and order > 0:
+        return values.norm(float(order))
     whole = tensor.full_tensor() if isinstance(tensor, Sharded) else tensor
     return torch.linalg.vector_norm(whole, order, dtype=dtype)
 
@@ -144,10 +137,45 @@ def _unscale(call: Call) -> Any:
     return None
 
 
+def _collective(call: Call) -> Any:
+    raise UsageError(
+        f"{call.sharded[0].sharded_values.name} is sharded, so torch.distributed cannot take it. "
+        "Remove that line, and any division by the count of ranks: all ranks have the same "
+        "parameters already, and a gradient is their mean."
+    )
+
+
+def _check_statistics(call: Call) -> Any:
+    """These operations write the running statistics, although their schemas do not say so."""
+    mean = call.get("running_mean")
+    is_updated = call.get("training") is not False and call.get("use_input_stats") is not False
+    if isinstance(mean, Sharded) and is_updated:
+        raise UsageError(
+            f"{mean.sharded_values.name} holds running statistics, which each rank updates by "
+            "itself. Make it a buffer, with register_buffer."
+        )
+    return NotImplemented
+
+
+def _check_copy(call: Call) -> Any:
+    target, source = call.args[:2]
+    is_rounded = isinstance(target, Sharded) and target.read_dtype != target.sharded_values.dtype
+    if is_rounded and type(source) is torch.Tensor and source.dtype == target.read_dtype:
+        raise UsageError(
+            f"this would round {target.sharded_values.name} to {source.dtype}, in which forward "
+            "sees it. Compute the new values from `.data`, and write them to `.data`."
+        )
+    return NotImplemented
+
+
 _SPECIAL: dict[Any, Handler] = {
     aten.linalg_vector_norm.default: _norm,
     aten._foreach_norm.Scalar: _norms,
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+    aten.copy_.default: _first_that_applies(_check_copy, run_on_shards, _on_whole_tensors),
+    # A flag on a view would be lost, so these give copies.
+    aten._conj.default: _on_whole_tensors,
+    aten._neg_view.default: _on_whole_tensors,
     aten.detach_.default: lambda call: call.args[0],
 }
 
@@ -163,9 +191,13 @@ def _general_handler_for(operation: Any) -> Handler:
         return _first_that_applies(_SPECIAL[operation], _on_whole_tensors)
     if torch.Tag.inplace_view in operation.tags or operation.overloadpacket is aten.set_:
         return _reshaped_in_place
+    if operation.namespace == "c10d":
+        return _collective
     if operation.is_view:
         return _decomposed if operation.has_kernel_for_dispatch_key(_COMPOSITE) else _view
     name = operation.overloadpacket.__name__
+    if ("batch_norm" in name or "instance_norm" in name) and "backward" not in name:
+        return _first_that_applies(_check_statistics, _on_whole_tensors)
     needs_no_values = name.endswith("_like") or name.startswith("new_")
     last = _from_shape if needs_no_values else _on_whole_tensors
     return _first_that_applies(run_on_shards, last) if is_elementwise(operation) else last

@@ -5,6 +5,7 @@ elsewhere it may go on to meet a rank's own data.
 """
 
 import functools
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ def is_elementwise(operation: Any) -> bool:
     name = operation.overloadpacket.__name__
     if operation.namespace != "aten" or torch.Tag.nondeterministic_seeded in operation.tags:
         return False
+    if not all("Tensor" in str(result.type) for result in operation._schema.returns):
+        return False  # `equal` has the tag too
     plain_name = name.removeprefix("_foreach_").removesuffix("_")
     if torch.Tag.pointwise in operation.tags or plain_name in _UNTAGGED:
         return True
@@ -52,10 +55,8 @@ def checksum(tensor: torch.Tensor) -> str:
 def run_on_shards(call: Call) -> Any:
     """Returns NotImplemented if the call needs whole tensors."""
     job = call.job
-    if not (call.signature.written or job.is_stepping) or call.get("device") not in (
-        None,
-        job.device,
-    ):
+    stays_here = call.get("device") in (None, job.device)
+    if not ((call.signature.written or job.is_stepping) and stays_here):
         return NotImplemented
     rows = _rows_of(call)
     leads = [_lead_of(call, row) for row in rows]
@@ -67,15 +68,14 @@ def run_on_shards(call: Call) -> Any:
             lead.scale(factor, how)
         return call.returned(None)
 
-    local_rows = [
-        _localised(call, row, lead) for row, lead in zip(rows, leads, strict=True) if lead
-    ]
-    result = call.run_named(_joined(call, local_rows))
+    localised = [_localised(call, row, lead) for row, lead in zip(rows, leads, strict=True) if lead]
+    result = call.run_named(_joined(call, [local for local, _ in localised]))
     if call.signature.written:
         return call.returned(result)
+    hows = [how for _, how in localised]
     if isinstance(result, torch.Tensor):
-        return _sharded_like(leads[0], result)
-    return [*map(_sharded_like, leads * (len(result) // len(leads)), result)]
+        return _sharded_like(leads[0], hows[0], result)
+    return [*map(_sharded_like, cycle(leads), cycle(hows), result)]
 
 
 def _is_listed(argument: Any) -> bool:
@@ -141,7 +141,7 @@ def _lead_of(call: Call, row: dict[str, Any]) -> Values | None:
     shape = lead.cut.shape
     fits = (
         all(_is_cut_like(each, lead) for each in written or candidates[:1])
-        and (written or len(shape) > 0)
+        and (len(shape) > 0 or (written and "out" not in operands))
         and all(each.layout == torch.strided for each in operands.values())
         and all(_broadcasts_to(each.shape, shape) for each in operands.values())
     )
@@ -158,30 +158,33 @@ def _broadcasts_to(own: torch.Size, shape: torch.Size) -> bool:
 def _describe(argument: Any) -> str:
     if not isinstance(argument, torch.Tensor):
         return repr(argument)
-    if argument.dim() > 0:
-        return checksum(argument)
-    return repr(argument.item()) if argument.is_cpu else ""  # the host must not wait for a GPU
+    return checksum(argument) if argument.dim() > 0 else repr(argument.item())
 
 
-def _localised(call: Call, row: dict[str, Any], lead: Values) -> dict[str, Any]:
+def _localised(call: Call, row: dict[str, Any], lead: Values) -> tuple[dict[str, Any], str]:
+    """Returns this rank's arguments, and words that differ if the ranks' operands do."""
     local, operands = dict(row), _operands(row)
     written = [name for name in operands if name in call.signature.written]
-    how = [str(call.operation)]
+    words = [str(call.operation)]
     for name, each in row.items():
         if name in written:
             continue
         if name in operands and _is_cut_like(each, lead):
-            local[name] = each.sharded_values.local.to(each.dtype)
+            values = each.sharded_values
+            local[name] = values.local if written else values.local.to(each.dtype)
+            words.append(str(values.edits))
             continue
-        plain = each.full_tensor() if isinstance(each, Sharded) else each
+        plain = each.unrounded() if isinstance(each, Sharded) else each
         local[name] = lead.cut.part_of(plain) if name in operands and plain.dim() > 0 else plain
-        if written:
-            how.append(_describe(plain))
+        words.append(_describe(plain))
+    how = " ".join(words)
     for name in written:
-        local[name] = row[name].sharded_values.edit(" ".join(how), overwrites(call.operation))
-    return local
+        local[name] = row[name].sharded_values.edit(how, overwrites(call.operation))
+    return local, how
 
 
-def _sharded_like(lead: Values | None, local: torch.Tensor) -> Sharded:
+def _sharded_like(lead: Values | None, how: str, local: torch.Tensor) -> Sharded:
     assert lead is not None
-    return wrap(Values(lead.job, "an optimizer's state", lead.cut, local))
+    values = Values(lead.job, "an optimizer's state", lead.cut, local)
+    values.edit(how)
+    return wrap(values)

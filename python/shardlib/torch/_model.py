@@ -10,7 +10,7 @@ from shardlib.errors import UsageError
 from shardlib.torch._bank import Array, Bank, Dtypes, Options
 from shardlib.torch._job import Job
 from shardlib.torch._ranks import Reduction
-from shardlib.torch._tensor import Sharded
+from shardlib.torch._tensor import Sharded, all_of, trade_places
 from shardlib.torch._values import Values, exchange_cuts
 from shardlib.torch._weights import BankedWeights, Gradient, Service, Weights, require_same_edits
 
@@ -38,6 +38,10 @@ class ShardedModel:
         self.is_in_pass: bool = False
         # For each parameter, whether this rank has given it a gradient in this pass.
         self.reached: bytearray = bytearray()
+        # The parameters that had a gradient when this pass began.
+        self._continued: set[int] = set()
+        # Until the next pass, another rank may save it although this one's optimizer has gone.
+        self.stepped_state: set[Values] = set()
         # By order, for each parameter.
         self.gradient_norms: dict[float, torch.Tensor] = {}
 
@@ -85,16 +89,26 @@ class ShardedModel:
                 self._free_unwanted_gradients(weights.bank)
             return weights.bank.hold(weights.unit, service == Service.HOLD_FOR_BACKWARD)
 
-    def adopt_gradients(self, parameters: Sequence[Sharded]) -> None:
+    def adopt_gradients(self, parameters: Sequence[Sharded], accumulates: bool = False) -> None:
         """Moves gradients that the script has assigned into the shards."""
         for parameter in parameters:
             weights, assigned = parameter.sharded_values, parameter.grad
             assert isinstance(weights, Weights)
             gradient = weights.gradient
-            if assigned is None or gradient is None or _is_all_of(assigned, gradient):
+            if assigned is None or gradient is None or all_of(assigned) is gradient:
                 continue
+            is_plain = type(assigned) is torch.Tensor and not assigned.requires_grad
+            if accumulates and is_plain and assigned._base is not None:
+                raise UsageError(
+                    f"{gradient.name} is a view of another tensor, which backward() cannot add "
+                    "to. Leave `grad` None, or assign a clone."
+                )
             gradient.leave_copy()
-            parameter.grad = gradient.wrapped().copy_(assigned.detach().to_dense())
+            adopted = gradient.wrapped().copy_(assigned.detach().to_dense())
+            if accumulates and is_plain and assigned.layout == torch.strided:
+                trade_places(assigned, adopted)  # the script may have kept it, to read the sum
+                adopted = assigned
+            parameter.grad = adopted
 
     def end_pass(self, has_failed: bool) -> list[Sharded]:
         """Returns the parameters that any rank has given a gradient."""
@@ -108,6 +122,11 @@ class ShardedModel:
             if any(flags[weights.index] for flags in by_rank):
                 gradient.is_zero = False
                 if parameter.grad is None and not has_failed:
+                    if weights.index in self._continued:
+                        raise UsageError(
+                            f"{gradient.name} was cleared during backward(), which was adding to "
+                            "it. Clear it before or after that call."
+                        )
                     parameter.grad = gradient.wrapped()
                 elif parameter.grad is not None:
                     torch.autograd.graph.increment_version(parameter.grad)
@@ -167,7 +186,8 @@ class ShardedModel:
         self.require_same_edits()
         if any(w.gradient is None and p.requires_grad for w, p in self._parameters()):
             self._thaw()
-        self.adopt_gradients([parameter for _, parameter in self._parameters()])
+        self.adopt_gradients([parameter for _, parameter in self._parameters()], accumulates=True)
+        self._continued = {w.index for w, p in self._parameters() if p.grad is not None}
         for bank in (*self.banks, None):
             trained = [(p.grad, gradient) for p, gradient in self._trained_in(bank)]
             accumulates = any(kept is not None for kept, _ in trained)
@@ -176,15 +196,24 @@ class ShardedModel:
             if bank is not None and trained and not accumulates:
                 bank.free_gradients()
         self.gradient_norms.clear()
+        self.stepped_state.clear()
         self.reached = bytearray(len(self.weights))
         self.is_in_pass = True
 
     def _thaw(self) -> None:
         """Frozen tensors have no room for a gradient, so the model is laid out anew."""
+        links = {}
         for bank in self.banks:
-            for _, gradient in self._trained_in(bank):
+            for parameter, gradient in self._trained_in(bank):
+                if all_of(parameter.grad) is gradient:
+                    links[gradient.index] = gradient.link()
                 gradient.leave_copy()
         self.build(lambda old: old.gather().view(old.cut.shape) if old.is_filled else None)
+        for index, link in links.items():
+            moved = self.weights[index].gradient
+            assert link is not None and moved is not None
+            moved.edit("moved").copy_(moved.cut.part_of(link.values.gather().view(moved.cut.shape)))
+            link.point_at(moved)
 
     def _measure_gradients(self, order: float) -> None:
         """All at once, since ranks hold different tensors, and would else wait in turn."""
@@ -205,10 +234,6 @@ class ShardedModel:
         else:
             self.job.all_reduce(own)
             self.gradient_norms[order] = own ** (1 / order)
-
-
-def _is_all_of(tensor: torch.Tensor, values: Values) -> bool:
-    return isinstance(tensor, Sharded) and tensor.sharded_values is values and tensor.is_entire
 
 
 def _partial_norm(run: torch.Tensor, order: float) -> torch.Tensor:

@@ -12,7 +12,7 @@ from shardlib.torch._dlpack import DTYPES
 from shardlib.torch._modules import weights_of
 from shardlib.torch._published import match
 from shardlib.torch._store import Files, State
-from shardlib.torch._tensor import Sharded
+from shardlib.torch._tensor import Sharded, all_of
 from shardlib.torch._weights import Weights
 
 _MOST_DIMENSIONS = 7
@@ -27,8 +27,7 @@ def prefix_of(key: str, first: str) -> str:
 
 def weights_behind(tensor: Any) -> Weights | None:
     """If the tensor is all of a sharded parameter."""
-    values = tensor.sharded_values if isinstance(tensor, Sharded) and tensor.is_entire else None
-    return values if isinstance(values, Weights) and values.dtype == tensor.dtype else None
+    return values if isinstance(values := all_of(tensor), Weights) else None
 
 
 class ModelState:

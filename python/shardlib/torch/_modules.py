@@ -4,38 +4,17 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from shardlib.errors import UsageError
 from shardlib.torch._job import Job, Pause, is_in_backward
-from shardlib.torch._shortcuts import InComputeDtype, LookUp, Project, is_plain_autograd
-from shardlib.torch._tensor import ShardedParameter
+from shardlib.torch._override import Override
+from shardlib.torch._shortcuts import InComputeDtype, LookUp, Project, can_take_shortcuts
+from shardlib.torch._tensor import ShardedParameter, StandIn
 from shardlib.torch._weights import BankedWeights, Weights
-
-
-class Override:
-    """Takes the place of one module's method, and calls `around(module, method, *arguments)`."""
-
-    def __init__(self, module: nn.Module, name: str, around: Callable[..., Any]) -> None:
-        self._module, self._around = module, around
-        self._method = getattr(module, name)
-        self._unbound = None if name in vars(module) else getattr(type(module), name)
-        functools.update_wrapper(self, self._method, updated=())
-        setattr(module, name, self)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._module, self._method, *args, **kwargs)
-
-    # `Module.compile` takes only what has code.
-    __code__ = __call__.__code__
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (
-            (self._method,) if self._unbound is None else (self._unbound, self._module)
-        )
 
 
 class Parameters(dict[str, Any]):
@@ -45,6 +24,12 @@ class Parameters(dict[str, Any]):
 
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(dict.items(self))
+
+    def copy(self) -> NoReturn:
+        raise UsageError(
+            "a module that is put together from a sharded one's attributes would still run that "
+            "one. Use torch.func.functional_call, or copy.deepcopy."
+        )
 
 
 class ParametersInComputeDtype(Parameters):
@@ -59,12 +44,20 @@ class ParametersInComputeDtype(Parameters):
             or not weights.job.is_computing
         ):
             return parameter
+        if not can_take_shortcuts():
+            return parameter.to(weights.compute_dtype)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         key = (parameter._link, parameter.requires_grad, modes)
         made = weights.job.stand_ins if weights.job.depth > 0 else {}
         if key not in made:
             made[key] = InComputeDtype.apply(parameter, weights)
         return made[key]
+
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        """`functional_call` puts back what it has taken out."""
+        super().__setitem__(
+            name, parameter.parameter if isinstance(parameter, StandIn) else parameter
+        )
 
     def items(self) -> Any:
         return [(name, self[name]) for name in self]
@@ -106,14 +99,14 @@ def _in_dtype(argument: Any, dtype: torch.dtype) -> Any:
 def _call(
     job: Job,
     dtype: torch.dtype | None,
-    is_entry: bool,
+    converts_all: bool,
     _module: nn.Module,
     call: Any,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if dtype is not None and (is_entry or job.depth == 0):
+    if dtype is not None and converts_all:
         args = _in_dtype(args, dtype)
         kwargs = {name: _in_dtype(argument, dtype) for name, argument in kwargs.items()}
     elif dtype is not None:  # the rest may be in fp32 on purpose, as a router's weights are
@@ -138,7 +131,8 @@ def _call_root(root: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _embed(module: nn.Embedding, forward: Any, /, input: torch.Tensor) -> Any:
     parameter = dict.get(module._parameters, "weight")
     weights = weights_of(parameter)
-    if weights is None or module.scale_grad_by_freq or module.max_norm is not None:
+    has_options = module.scale_grad_by_freq or module.max_norm is not None
+    if weights is None or has_options or not can_take_shortcuts():
         return forward(input)
     padding = -1 if module.padding_idx is None else module.padding_idx
     return LookUp.apply(parameter, weights, input, padding)
@@ -160,7 +154,8 @@ def _project(
         and (inputs.dtype, inputs.layout) == (weights.compute_dtype, torch.strided)
         and inputs.numel() > 0
         and weight.dim() == 2
-        and is_plain_autograd(inputs)
+        and can_take_shortcuts()
+        and not torch.is_autocast_enabled(inputs.device.type)
     ):
         return forward(*args, **kwargs)
     rows = Project.apply(weight, bias, inputs.reshape(-1, inputs.shape[-1]), is_transposed)
@@ -175,16 +170,17 @@ _SHORTCUTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _shortcut_for(module: nn.Module) -> Callable[..., Any] | None:
+def _shortcut_for(forward: Any) -> Callable[..., Any] | None:
     """A forward that the script has replaced or wrapped has none."""
-    forward = type(module).forward
-    if (
-        "forward" in vars(module)
-        or not inspect.isfunction(forward)
-        or hasattr(forward, "__wrapped__")
-    ):
+    if not inspect.ismethod(forward) or hasattr(forward, "__wrapped__"):
         return None
-    return _SHORTCUTS.get(f"{forward.__module__}.{forward.__qualname__}")
+    return _SHORTCUTS.get(f"{forward.__module__}.{getattr(forward, '__qualname__', '')}")
+
+
+def _forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (shortcut := _shortcut_for(forward)) is None:  # its class has changed since
+        return forward(*args, **kwargs)
+    return shortcut(module, forward, *args, **kwargs)
 
 
 def require_all_sharded(root: nn.Module) -> None:
@@ -214,11 +210,14 @@ def adapt(
             kept.nodes = nodes
             module._parameters = kept
         if module in entries or converts:
-            Override(
-                module, "_call_impl", functools.partial(_call, job, param_dtype, module in entries)
-            )
+            converts_all = module in entries or type(module).__module__.startswith("torch.nn.")
+            Override(module, "_call_impl", functools.partial(_call, job, param_dtype, converts_all))
         if callable(getattr(type(module), "generate", None)):
             Override(module, "generate", functools.partial(_generate, job))
-        if (shortcut := _shortcut_for(module)) is not None:
-            Override(module, "forward", shortcut)
-    Override(root, "_call_impl", _call_root)
+        if _shortcut_for(module.forward) is not None:
+            Override(module, "forward", _forward)
+        if isinstance(module, nn.RNNBase):  # it would move the weights into one buffer for cuDNN
+            Override(module, "flatten_parameters", lambda _module, _flatten: None)
+    # Scripts also call this directly.
+    Override(root, "forward", functools.partial(_call, job, param_dtype, True))
+    Override(root, "forward", _call_root)

@@ -10,7 +10,8 @@ from shardlib.errors import UsageError
 from shardlib.torch._backward import divert_gradient
 from shardlib.torch._bank import Options
 from shardlib.torch._blocks import blocks_of
-from shardlib.torch._checks import check_model, check_options, names_of
+from shardlib.torch._checks import check_model, check_options, names_of, watch_wrappers
+from shardlib.torch._elementwise import checksum
 from shardlib.torch._job import Job, start
 from shardlib.torch._model import ShardedModel
 from shardlib.torch._modules import adapt
@@ -88,7 +89,7 @@ def fully_shard(
         for buffer in model.buffers():
             if not buffer.is_meta and buffer.layout == torch.strided and job.size > 1:
                 first = _as_on_rank_0(job, buffer)
-                if first is not None and not torch.equal(first, buffer):
+                if first is not None and checksum(first) != checksum(buffer):
                     buffer.copy_(first)
     nodes = []
     for parameter, weights in zip(parameters, sharded.weights, strict=True):
@@ -97,7 +98,8 @@ def fully_shard(
     adapt_storing(job, model)
     entries = [*map(model.get_submodule, unit_names), *divert_lookups(model)]
     adapt(job, model, entries, nodes, param_dtype)
-    watch_optimizers()
+    watch_optimizers(model)
+    watch_wrappers()
     return model
 
 

@@ -1,6 +1,6 @@
 """Functions that hand a parameter's gradient to its shards by a shorter way than autograd's.
 
-Each takes the usual way whenever something else would see that gradient.
+Each takes the usual way if the parameter has a hook, or the gradient is wanted by another call.
 """
 
 from typing import Any
@@ -14,15 +14,20 @@ from shardlib.torch._values import Values
 from shardlib.torch._weights import Weights
 
 
+def _is_accumulated(context: Any) -> bool | None:
+    """Of a function's first input. It is None if `torch.autograd.grad` wants that gradient."""
+    try:
+        return bool(torch._C._will_engine_execute_node(context.next_functions[0][0]))
+    except RuntimeError:
+        return None
+
+
 def only_accumulates(context: Any, weights: Weights) -> bool:
     """Whether nothing but `take_gradient` would see the gradient of a function's first input."""
     parameter = weights.parameter()
     if parameter is None or parameter._backward_hooks or torch.is_grad_enabled():
         return False
-    try:
-        return bool(torch._C._will_engine_execute_node(context.next_functions[0][0]))
-    except RuntimeError:  # it is how PyTorch says that torch.autograd.grad wants this gradient
-        return False
+    return bool(_is_accumulated(context))
 
 
 class InComputeDtype(torch.autograd.Function):
@@ -57,7 +62,12 @@ class LookUp(torch.autograd.Function):
         weights, (ids,) = context.weights, context.saved_tensors
         is_sparse = only_accumulates(context, weights)
         gradient = torch.ops.aten.embedding_backward(
-            rows, ids, weights.cut.shape[0], context.padding, False, is_sparse
+            rows.reshape(-1, weights.cut.shape[1]),
+            ids.reshape(-1),
+            weights.cut.shape[0],
+            context.padding,
+            False,
+            is_sparse,
         )
         if not is_sparse:
             return gradient.to(weights.dtype), None, None, None
@@ -78,6 +88,8 @@ class Project(torch.autograd.Function):
     ) -> torch.Tensor:
         context.weights, context.is_transposed = weight.sharded_values, is_transposed
         context.save_for_backward(inputs, weight)  # so that an edit before backward is noticed
+        # After `weight.data = ...`, PyTorch's backward has the old values if it saved a view.
+        context.link = None if is_transposed else weight.sharded_values.link()
         # The bias is copied, since it may lie in another unit.
         added = None if bias is None else _whole(bias.sharded_values, inputs.dtype).clone()
         matrix = _whole(context.weights, inputs.dtype)
@@ -89,17 +101,19 @@ class Project(torch.autograd.Function):
         weights, (inputs, _) = context.weights, context.saved_tensors
         weight, of_weight, of_inputs = weights.parameter(), None, None
         if context.needs_input_grad[2]:
-            if torch.is_grad_enabled():
+            values = weights if context.link is None else context.link.values
+            if torch.is_grad_enabled() and values is weights:
                 matrix = InComputeDtype.apply(weight, weights)
             else:
-                matrix = _whole(weights, outputs.dtype)
+                matrix = _whole(values, outputs.dtype)
             of_inputs = outputs.mm(matrix.t() if context.is_transposed else matrix)
         left, right = (inputs.t(), outputs) if context.is_transposed else (outputs.t(), inputs)
-        if context.needs_input_grad[0] and not only_accumulates(context, weights):
+        if only_accumulates(context, weights):
+            if weight.requires_grad:
+                begin_pass(weights.job)
+                weights.add_product(left, right)
+        elif _is_accumulated(context) is not False:
             of_weight = left.mm(right)
-        elif context.needs_input_grad[0] and weight.requires_grad:
-            begin_pass(weights.job)
-            weights.add_product(left, right)
         return of_weight, outputs.sum(0) if context.needs_input_grad[1] else None, of_inputs, None
 
 
@@ -108,11 +122,10 @@ def _whole(values: Values, dtype: torch.dtype) -> torch.Tensor:
     return values.read(dtype).view(values.cut.shape)
 
 
-def is_plain_autograd(inputs: torch.Tensor) -> bool:
-    """Whether no mode is on that these functions would need rules for."""
+def can_take_shortcuts() -> bool:
+    """Whether no transform is on that these functions would need rules for."""
     return not (
-        torch.compiler.is_compiling()
-        or torch.is_autocast_enabled(inputs.device.type)
-        or torch._C._are_functorch_transforms_active()
+        torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
     )

@@ -17,7 +17,7 @@ from shardlib.errors import UsageError
 from shardlib.torch._elementwise import checksum
 from shardlib.torch._job import Job, Pause
 from shardlib.torch._modules import weights_of
-from shardlib.torch._tensor import Sharded
+from shardlib.torch._tensor import Sharded, trade_places
 from shardlib.torch._weights import Weights
 
 
@@ -96,9 +96,7 @@ class _Loan:
             if alias.sharded_values is not self.weights:  # `.data =` has left it the old values
                 self._own_uses = self._uses()
                 continue
-            vars(plain).update(vars(alias))
-            plain.__class__, alias.__class__ = Sharded, torch.Tensor
-            torch._C._swap_tensor_impl(plain, alias)
+            trade_places(plain, alias)
 
 
 class _Lender:

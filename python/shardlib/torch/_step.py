@@ -1,24 +1,33 @@
 """Runs any `torch.optim` optimizer on the shards, through PyTorch's hooks around every step."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils
 
 from shardlib.errors import UsageError
 from shardlib.torch._connect import require_same_ranks
 from shardlib.torch._job import Job, started
-from shardlib.torch._modules import weights_of
+from shardlib.torch._modules import require_all_sharded, weights_of
 from shardlib.torch._table_gradient import ShardedRows
 from shardlib.torch._tensor import Sharded, ShardedParameter, wrap
 from shardlib.torch._values import Values
-from shardlib.torch._weights import BankedWeights
+from shardlib.torch._weights import BankedWeights, Weights
+
+_roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def watch_optimizers(root: nn.Module) -> None:
+    _roots.add(root)
+    _add_hooks()
 
 
 @functools.cache
-def watch_optimizers() -> None:
+def _add_hooks() -> None:
     optimizer_module.register_optimizer_step_pre_hook(_before_step)
     optimizer_module.register_optimizer_step_post_hook(_after_step)
     # PyTorch uses its operations on lists only for the types that it has been told of.
@@ -49,8 +58,11 @@ def shard_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    job = started()
-    if job is None or not any(isinstance(p, Sharded) for p in parameters_of(optimizer)):
+    job, parameters = started(), parameters_of(optimizer)
+    if job is None or not any(isinstance(p, Sharded) for p in parameters):
+        for root in _roots:
+            if not set(parameters).isdisjoint(root.parameters()):
+                require_all_sharded(root)
         return None
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError(
@@ -64,9 +76,9 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
         _begin_step(job, optimizer)
         return None
 
-    def evaluate() -> Any:
+    def evaluate(*arguments: Any, **options: Any) -> Any:
         job.is_stepping = False
-        loss = closure()
+        loss = closure(*arguments, **options)
         _begin_step(job, optimizer)
         return loss
 
@@ -84,9 +96,16 @@ def _require_tables(optimizer: torch.optim.Optimizer) -> None:
             )
 
 
-def _after_step(_optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-    if (job := started()) is not None:
-        job.is_stepping = False
+def _after_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+    if (job := started()) is None:
+        return
+    job.is_stepping = False
+    for parameter in parameters_of(optimizer):
+        weights = weights_of(parameter)
+        for kept in optimizer.state.get(parameter, {}).values():
+            if weights is not None and isinstance(kept, Sharded):
+                kept.sharded_values.make_known()
+                weights.model.stepped_state.add(kept.sharded_values)
 
 
 def _begin_step(job: Job, optimizer: torch.optim.Optimizer) -> None:
@@ -103,6 +122,7 @@ def _begin_step(job: Job, optimizer: torch.optim.Optimizer) -> None:
     models: dict[Any, list[Any]] = {}
     for parameter in parameters:
         if (weights := weights_of(parameter)) is not None:
+            _require_no_twin(weights)
             models.setdefault(weights.model, []).append(parameter)
         elif parameter.grad is not None:
             raise UsageError(
@@ -118,14 +138,28 @@ def _begin_step(job: Job, optimizer: torch.optim.Optimizer) -> None:
     job.is_stepping = True
 
 
+def _require_no_twin(weights: Weights) -> None:
+    """An exchange of two parameters' data passes, since it parts them again."""
+    link = weights.link()
+    if link is not None and (twin := link.twin()) is not None and twin.values.model is not None:
+        raise UsageError(
+            f"`.data =` cannot tie {weights.name} to {twin.values.name}, since both are sharded. "
+            "Tie them before fully_shard, or for a copy write `.data.copy_(...)`."
+        )
+
+
+def _plain(setting: Any) -> Any:
+    return setting.item() if isinstance(setting, torch.Tensor) else setting
+
+
 def _describe(optimizer: torch.optim.Optimizer) -> list[str]:
     lines = [f"a {type(optimizer).__name__}"]
     for number, group in enumerate(optimizer.param_groups):
         lines += [
-            f"{key}={setting!r} in group {number}"
+            f"{key}={_plain(setting)} in group {number}"
             for key, setting in group.items()
             if isinstance(setting, int | float | tuple)
-            or (isinstance(setting, torch.Tensor) and setting.is_cpu and setting.numel() == 1)
+            or (isinstance(setting, torch.Tensor) and setting.numel() == 1)
         ]
         lines += [
             f"{'no' if parameter.grad is None else 'a'} gradient for "

@@ -6,7 +6,7 @@ from torch import nn
 
 from shardlib.torch._blanks import replace_meta_buffers, to_empty
 from shardlib.torch._job import Job
-from shardlib.torch._modules import Override
+from shardlib.torch._override import Override
 from shardlib.torch._pretrained import savers_of, saves_on_this_rank
 from shardlib.torch._state_dict import load_own_tensors, state_dict
 

@@ -10,7 +10,8 @@ from torch.nn import functional
 from shardlib.errors import UsageError
 from shardlib.torch._backward import begin_pass
 from shardlib.torch._checks import names_of
-from shardlib.torch._modules import Override, weights_of
+from shardlib.torch._modules import weights_of
+from shardlib.torch._override import Override
 from shardlib.torch._shortcuts import only_accumulates
 from shardlib.torch._table import Table
 from shardlib.torch._table_store import Bags

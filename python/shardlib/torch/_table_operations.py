@@ -17,15 +17,10 @@ from shardlib.torch._table_gradient import (
     is_asked_by_sparse_rule,
     sparse_rows,
 )
-from shardlib.torch._tensor import Sharded, wrap
+from shardlib.torch._tensor import all_of, wrap
 from shardlib.torch._values import Values
 
 aten = torch.ops.aten
-
-
-def _all_of(tensor: Any) -> Values | None:
-    is_all = isinstance(tensor, Sharded) and tensor.is_entire
-    return tensor.sharded_values if is_all and tensor.dtype == tensor.sharded_values.dtype else None
 
 
 def _is_own_rows(tensor: Any) -> bool:
@@ -35,7 +30,7 @@ def _is_own_rows(tensor: Any) -> bool:
 
 def _add(call: Call) -> Any:
     target, other = call.args
-    values, gradient, alpha = _all_of(target), _all_of(other), call.get("alpha")
+    values, gradient, alpha = all_of(target), all_of(other), call.get("alpha")
     if values is None:
         return NotImplemented
     if (
@@ -53,7 +48,7 @@ def _add(call: Call) -> Any:
 
 
 def _mask(call: Call) -> Any:
-    values, mask = _all_of(call.args[0]), call.args[1]
+    values, mask = all_of(call.args[0]), call.args[1]
     if values is None or not _is_own_rows(mask):
         return NotImplemented
     rows = mask._indices()[0]
@@ -62,14 +57,14 @@ def _mask(call: Call) -> Any:
 
 
 def _negate(call: Call) -> Any:
-    gradient = _all_of(call.args[0])
+    gradient = all_of(call.args[0])
     if not isinstance(gradient, TableGradient) or not is_asked_by_sparse_rule():
         return NotImplemented
     return gradient.negated().wrapped()
 
 
 def _scale(call: Call) -> Any:
-    gradient, number = _all_of(call.args[0]), call.args[1]
+    gradient, number = all_of(call.args[0]), call.args[1]
     if not isinstance(gradient, TableGradient) or not isinstance(number, int | float):
         return NotImplemented
     call.operation(gradient.edit_stored(f"{call.operation} {number}"), number)
@@ -80,7 +75,7 @@ def _fill(call: Call) -> Any:
     """`nn.Embedding` zeroes its padding row so, and `zero_grad` a gradient that it keeps."""
     view, *numbers = call.args
     values, how = view.sharded_values, f"{call.operation} {numbers}"
-    if isinstance(gradient := _all_of(view), TableGradient) and not numbers:
+    if isinstance(gradient := all_of(view), TableGradient) and not numbers:
         gradient.zero(how)
     elif isinstance(values, Table) and view.is_contiguous() and view.dtype == values.dtype:
         start, count = view.storage_offset(), view.numel()
@@ -94,7 +89,7 @@ def _fill(call: Call) -> Any:
 
 def _draw(call: Call) -> Any:
     tensor, *rest = call.args
-    if not isinstance(table := _all_of(tensor), Table):
+    if not isinstance(table := all_of(tensor), Table):
         return NotImplemented
     call.job.meet(f"a random edit of {table.name}")
     like = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -107,7 +102,7 @@ def _draw(call: Call) -> Any:
 def _first_state(call: Call) -> Any:
     """Adagrad makes its sums before any step."""
     tensor, value = call.args
-    if not isinstance(table := _all_of(tensor), Table) or not is_asked_by_sparse_rule():
+    if not isinstance(table := all_of(tensor), Table) or not is_asked_by_sparse_rule():
         return NotImplemented
     size = table.cut.own.stop - table.cut.own.start
     local = torch.full((size,), value, dtype=tensor.dtype, device=tensor.device)

@@ -4,6 +4,7 @@ They have the whole tensor's shape, and no memory. PyTorch hands each operation 
 `__torch_dispatch__`, in backward too, so none can read a weight that is not there.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -84,6 +85,11 @@ class Sharded(torch.Tensor):
         whole = self.over(values.whole().to(self.read_dtype))
         return whole if self.is_entire else whole.clone()
 
+    def unrounded(self) -> torch.Tensor:
+        """The same in the values' own dtype, for an edit of other values."""
+        is_converted = self.dtype == self.read_dtype != self.sharded_values.dtype
+        return self.over(self.sharded_values.whole()) if is_converted else self.full_tensor()
+
     # The methods below would reach for the memory without asking the dispatcher.
 
     @property
@@ -110,6 +116,8 @@ class Sharded(torch.Tensor):
         values.leave_copy()  # `backup = p.data` keeps the old values, as it does in PyTorch
         self._link = Link(values)
         self.data.copy_(new.detach())
+        if isinstance(new, Sharded):
+            self._link.twin, new._link.twin = weakref.ref(new._link), weakref.ref(self._link)
 
     def data_ptr(self) -> int:
         values = self.sharded_values
@@ -172,30 +180,53 @@ class StandIn(Sharded):
     It is no leaf of autograd's graph, so it passes what concerns training on to the parameter.
     """
 
-    _parameter: Sharded
+    parameter: Sharded
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.autograd.grad:  # a shortcut has used the parameter, and not this
+            outputs, inputs = args
+            args = outputs, [t.parameter if isinstance(t, StandIn) else t for t in inputs]
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
 
     @classmethod
     def of(cls, parameter: Sharded, dtype: torch.dtype) -> "StandIn":
         outline = torch.empty(parameter.shape, dtype=dtype, device="meta")
         made = cls.make(parameter._link, outline, dtype)
-        made._parameter = parameter
+        made.parameter = parameter
         return made
 
     @property
+    def data(self) -> Sharded:
+        """It is unrounded, since scripts use it to compute a parameter's next values."""
+        return self.parameter.data
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        self.parameter.data = new
+
+    @property
     def grad(self) -> torch.Tensor | None:
-        return self._parameter.grad
+        return self.parameter.grad
 
     @grad.setter
     def grad(self, new: torch.Tensor | None) -> None:
-        self._parameter.grad = new
+        self.parameter.grad = new
 
     @property
     def requires_grad(self) -> bool:
-        return bool(self._parameter.requires_grad)
+        return bool(self.parameter.requires_grad)
 
     @requires_grad.setter
     def requires_grad(self, trains: bool) -> None:
-        self._parameter.requires_grad = trains
+        self.parameter.requires_grad = trains
+
+    def register_hook(self, hook: Any) -> Any:
+        return self.parameter.register_hook(hook)
 
     def requires_grad_(self, requires_grad: bool = True) -> "StandIn":
         self.requires_grad = requires_grad
@@ -213,14 +244,24 @@ def wrap(values: Values, kind: type[Sharded] = Sharded) -> Sharded:
     return _owner(kind, values)
 
 
+def all_of(tensor: Any) -> Values | None:
+    """The values, if the tensor is all of them in their own dtype."""
+    is_all = isinstance(tensor, Sharded) and tensor.is_entire
+    return tensor.sharded_values if is_all and tensor.dtype == tensor.sharded_values.dtype else None
+
+
+def trade_places(plain: torch.Tensor, sharded: Sharded) -> None:
+    """The script's object becomes the sharded tensor, so whatever refers to it follows."""
+    vars(plain).update(vars(sharded))
+    plain.__class__, sharded.__class__ = type(sharded), type(plain)
+    torch._C._swap_tensor_impl(plain, sharded)
+
+
 def turn_into_shards(parameter: nn.Parameter, values: Values) -> None:
-    """The object stays, so whatever refers to it, such as an optimizer, follows."""
     other = _owner(ShardedParameter, values).requires_grad_(parameter.requires_grad)
     gradient, hooks = parameter.grad, parameter._backward_hooks
-    later_hooks = parameter._post_accumulate_grad_hooks
-    vars(parameter).update(vars(other), _post_accumulate_grad_hooks=later_hooks)
-    parameter.__class__, other.__class__ = ShardedParameter, nn.Parameter
-    torch._C._swap_tensor_impl(parameter, other)
+    other._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+    trade_places(parameter, other)
     if hooks:
         parameter._backward_hooks = hooks
     if gradient is not None and not gradient.is_meta:

@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from shardlib.torch._job import Job
+from shardlib.torch._job import Job, digest
 
 
 class Run(NamedTuple):
@@ -47,9 +47,13 @@ def exchange_cuts(job: Job, shapes: Sequence[torch.Size], own: Sequence[Run]) ->
 class Values:
     """This rank's run of a tensor, such as an optimizer's moment.
 
-    Other ranks cannot tell which one a rank means, so all must read it together. The subclasses
-    for weights and gradients can be read by one rank alone.
+    Until `make_known`, other ranks cannot tell which one a rank means, so all read it together.
     """
+
+    # A digest of the edits that have made this rank's run.
+    edits = 0
+    # Its number as a server, if it is one.
+    number = 0
 
     def __init__(self, job: Job, name: str, cut: Cut, local: torch.Tensor) -> None:
         self.job = job
@@ -74,6 +78,7 @@ class Values:
 
     def edit(self, how: str, overwrites: bool = False) -> torch.Tensor:
         """The run, to write. Every rank makes the same edits, and says `how` in the same words."""
+        self.edits = digest(how, self.edits)
         return self.local
 
     def scale(self, factor: torch.Tensor, how: str) -> None:
@@ -92,8 +97,21 @@ class Values:
 
     def whole(self) -> torch.Tensor:
         """The same at any time."""
-        if not self.cut.is_replicated:
-            self.job.meet(f"a read of {self.name}")
+        if self.cut.is_replicated:
+            return self.gather()
+        return self.job.ask(self, 0) if self.number else self.serve(0, 0)
+
+    def make_known(self) -> None:
+        """Every rank calls it alike. One rank can then read it alone, to save it for example."""
+        if not self.number and self.model is None:
+            self.number = self.job.register(self)
+
+    def serve(self, _service: int, _subject: float) -> Any:
+        self.job.meet(
+            f"a read of {self.name}",
+            f"made the edits {self.edits:08x} to it",
+            "Make each edit on every rank, with the same values.",
+        )
         return self.gather()
 
     def is_at_hand(self, dtype: torch.dtype) -> bool:
@@ -131,6 +149,8 @@ class Link:
 
     def __init__(self, values: Values) -> None:
         self.point_at(values)
+        # Set by `a.data = b.data`, after which PyTorch would have the two in one memory.
+        self.twin: Callable[[], Link | None] = lambda: None
 
     def point_at(self, values: Values) -> None:
         self.values = values

@@ -37,8 +37,6 @@ class _OfModel(Values):
     """
 
     _model: "weakref.ref[ShardedModel]"
-    # A digest of the edits that this rank has made to its run.
-    edits = 0
 
     @property
     def model(self) -> "ShardedModel":
@@ -252,7 +250,8 @@ class Gradient(_OfModel):
     def norm(self, order: float) -> torch.Tensor:
         self.require_complete()
         if order not in self.model.gradient_norms:
-            self.job.ask(self.model, Service.GRADIENT_NORMS, order)
+            # It comes last, since a clip goes on to edit what another rank may still want to read.
+            self.job.ask(self.model, Service.GRADIENT_NORMS, order, -len(self.model.weights))
         return self.model.gradient_norms[order][self.index].to(self.dtype, copy=True)
 
     def _note_edit(self, how: str) -> None:

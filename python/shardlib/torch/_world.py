@@ -1,7 +1,10 @@
 """What a script needs to know of the ranks, under any launcher."""
 
+import numbers
+
 import torch
 
+from shardlib.errors import UsageError
 from shardlib.torch._job import start
 
 
@@ -32,6 +35,10 @@ def barrier() -> None:
 def mean(value: torch.Tensor | float) -> torch.Tensor:
     """The mean over the ranks, such as of their losses, outside autograd. Every rank calls it."""
     job = start()
+    if not isinstance(value, torch.Tensor | numbers.Real):
+        raise UsageError(
+            f"slt.mean cannot take a {type(value).__name__}. Give a tensor or a number."
+        )
     given = torch.as_tensor(value).detach()
     total = given.to(job.device, torch.float64, copy=True).contiguous()
     job.meet("slt.mean()", f"the shape {tuple(total.shape)}", "Give the same on every rank.")
