@@ -1,5 +1,6 @@
 """AdamW in one pass over memory."""
 
+import contextlib
 import mmap
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
@@ -110,7 +111,10 @@ def _new_moment(parameter: torch.Tensor) -> torch.Tensor:
     if parameter.dim() == 0:
         return torch.zeros_like(parameter)
     if local.is_cpu and local.nbytes >= _LEAST_MAPPED_BYTES:
-        run = torch.frombuffer(mmap.mmap(-1, local.nbytes, mmap.MAP_PRIVATE), dtype=local.dtype)
+        pages = mmap.mmap(-1, local.nbytes, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel may have no huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        run = torch.frombuffer(pages, dtype=local.dtype)
     else:
         run = torch.zeros_like(local)
     return wrap(Values(weights.job, f"a moment of {weights.name}", weights.cut, run))
