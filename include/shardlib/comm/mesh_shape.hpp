@@ -29,6 +29,11 @@ struct MeshShape {
   /// @param host_of_rank Any number that is equal for the ranks of one host, and for no others.
   static std::optional<MeshShape> by_host(std::span<std::uint64_t const> host_of_rank);
 
+  /// Such as "'data' of 4, 'tensor' of 2".
+  [[nodiscard]] std::string describe() const;
+  /// @throws ShapeError unless the axes have names of their own, and make a grid of `count` ranks.
+  void require_ranks(int count) const;
+
   /// The number of ranks.
   [[nodiscard]] int size() const;
   /// The ranks along one axis. It throws as `index_of` does.

@@ -28,6 +28,24 @@ SHARDLIB_BODY std::optional<MeshShape> MeshShape::by_host(
   return shape;
 }
 
+SHARDLIB_BODY std::string MeshShape::describe() const {
+  std::string text;
+  for (MeshAxis const& axis : axes)
+    text += detail::concat(text.empty() ? "" : ", ", detail::quote(axis.name), " of ", axis.size);
+  return text;
+}
+
+SHARDLIB_BODY void MeshShape::require_ranks(int count) const {
+  Index places = 1;
+  for (MeshAxis const& axis : axes) {
+    places = std::clamp<Index>(places * axis.size, 0, Index{count} + 1);
+    if (std::ranges::count(axes, axis.name, &MeshAxis::name) > 1) places = 0;
+  }
+  if (places == count) return;
+  throw ShapeError("the axes ", describe(), " do not make a mesh of ", count,
+                   " ranks. Give each a name of its own, and sizes whose product is that.");
+}
+
 SHARDLIB_BODY int MeshShape::size() const {
   return axes.empty() ? 1 : axes.front().size * stride(0);
 }

@@ -109,13 +109,13 @@ class BufferAverager {
     has_start_ = true;
   }
 
-  /// Collective. `had_data` has 1 or 0 for each rank.
+  /// Collective. `had_data` points at 1 if this rank has had data, and else at 0.
   void average(float const* had_data, StreamRef<Place> stream) {
     if (count_ == 0) return;
     BufferSums const sums{sums_.data(), count_};
-    shardlib::for_each(stream, count_,
-                       OfferBuffers{values_, (has_start_ ? start_ : before_).data(),
-                                    had_data + world_.rank(), sums});
+    shardlib::for_each(
+        stream, count_,
+        OfferBuffers{values_, (has_start_ ? start_ : before_).data(), had_data, sums});
     world_.all_reduce(sums_, sums_, {.label = "the buffers"}, stream);
     shardlib::for_each(
         stream, count_,

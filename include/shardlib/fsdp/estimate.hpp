@@ -24,9 +24,11 @@ struct Deployment {
   bool offloads = false;
   /// The ranks of a host can read each other's memory, as those of `launch` can.
   bool shares_memory = false;
+  /// The axes of a mesh of `ranks`. With none, they are all data ranks.
+  std::vector<MeshAxis> axes{};
 };
 
-/// What each rank of a sharded model would hold.
+/// What each rank of a sharded model would hold, or on a mesh the rank that holds most.
 struct ShardingEstimate {
   MemoryUse memory;  ///< What `FullySharded::memory` would report.
   int shard_ranks;   ///< How many ranks share one replica.

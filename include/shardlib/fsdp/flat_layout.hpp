@@ -16,6 +16,8 @@ namespace shardlib {
 /// Each tensor starts on a multiple of 64 elements and each slice is a multiple of 64 long, so a
 /// 64-element block of a tensor has one owner however many ranks there are. Tensors that have a
 /// dtype of their own share a buffer whose elements are bytes.
+///
+/// On a mesh the buffer holds a rank's local tensors, each at the same offset on every rank.
 class FlatLayout {
  public:
   /// Where one tensor lies. An entry lasts as long as the layout.
@@ -25,21 +27,43 @@ class FlatLayout {
     TensorId id;
     TensorInfo info;
     /// @}
-    /// The elements of the flat buffer that the tensor takes.
+    /// The elements of the flat buffer that the local tensor takes.
     Range range;
     /// The dtype that `Model::add_frozen` gave the tensor. `range` then counts bytes.
     std::optional<DType> own_dtype{};
+    /// How the tensor lies on `grid()`, and what the buffer holds of it: without a mesh, all.
+    /// @{
+    std::vector<AxisLayout> layouts{};
+    LocalTensor local{};
+    /// @}
+
+    /// How often the local tensor's parts take turns in memory: once, unless it joins them along an
+    /// inner dimension.
+    [[nodiscard]] Index outer_rows() const {
+      Index rows = 1;
+      for (int dim = 0; dim < local.joined_dim; ++dim) rows *= local.shape[dim];
+      return rows;
+    }
   };
 
   /// Tensors keep the model's order. It never communicates, and keeps no reference to `model`.
+  /// The local tensors are those of one `place` on `grid`, which has a mesh's axes but for the data
+  /// axes.
   /// @throws UsageError if `slices` is below 1, a tensor is listed twice, or only some of the
   /// tensors have a dtype of their own.
-  FlatLayout(ModelInfo const& model, UnitSpec unit, int slices);
+  FlatLayout(ModelInfo const& model, UnitSpec unit, int slices, MeshShape grid = {}, int place = 0);
 
   /// The name of the unit.
   [[nodiscard]] std::string const& name() const { return name_; }
   /// The tensors in order of id, which is their order in the buffer.
   [[nodiscard]] std::span<Entry const> entries() const { return entries_; }
+  /// What the constructor was given.
+  /// @{
+  [[nodiscard]] MeshShape const& grid() const { return grid_; }
+  [[nodiscard]] int place() const { return place_; }
+  /// @}
+  /// The elements up to the end of the last tensor, at the place where that is largest.
+  [[nodiscard]] Index used_size() const { return used_size_; }
   /// The number of slices.
   [[nodiscard]] int slices() const { return slices_; }
   /// The elements of one slice, padding included.
@@ -49,7 +73,7 @@ class FlatLayout {
   /// A rank's elements of the buffer. `rank` counts among those that share the unit.
   [[nodiscard]] Range slice(int rank) const { return detail::chunk(size(), slice_size_, rank); }
 
-  /// The row-major elements of a tensor that lie in a rank's slice.
+  /// The row-major elements of a local tensor that lie in a rank's slice.
   [[nodiscard]] Range part(Entry const& entry, int rank) const;
 
   /// A tensor's entry, or null if the tensor is not in this buffer.
@@ -62,6 +86,9 @@ class FlatLayout {
  private:
   std::string name_;
   int slices_;
+  MeshShape grid_;
+  int place_;
+  Index used_size_ = 0;
   Index slice_size_ = 0;
   std::vector<Entry> entries_;
 };

@@ -12,11 +12,11 @@ inline Index width_in_buffer(std::optional<DType> own_dtype) {
 
 }  // namespace detail
 
-SHARDLIB_BODY FlatLayout::FlatLayout(ModelInfo const& model, UnitSpec unit, int slices)
-    : name_{std::move(unit.name)}, slices_{slices} {
+SHARDLIB_BODY FlatLayout::FlatLayout(ModelInfo const& model, UnitSpec unit, int slices,
+                                     MeshShape grid, int place)
+    : name_{std::move(unit.name)}, slices_{slices}, grid_{std::move(grid)}, place_{place} {
   if (slices < 1) throw UsageError("cannot cut a unit into ", slices, " slices. Use 1 or more.");
   std::ranges::sort(unit.tensors);
-  Index end = 0;
   for (TensorId const id : unit.tensors) {
     std::optional<DType> const dtype = model.own_dtype_of(id);
     if (!entries_.empty() && entries_.back().id == id) {
@@ -28,11 +28,21 @@ SHARDLIB_BODY FlatLayout::FlatLayout(ModelInfo const& model, UnitSpec unit, int 
                        detail::quote(model[id].name),
                        " has a dtype of its own. Give each kind its own layout.");
     }
-    Index const begin = detail::round_up(end, detail::block_size);
-    end = begin + model[id].shape.numel() * detail::width_in_buffer(dtype);
-    entries_.push_back({id, model[id], {begin, end}, dtype});
+    // With one place, a fused tensor's segments lie side by side as in the whole.
+    auto const layouts = grid_.size() > 1 ? model.layouts_of(id) : std::span<AxisLayout const>{};
+    LocalTensor local = detail::local_tensor(model[id], layouts, grid_, place);
+    Index const begin = detail::round_up(used_size_, detail::block_size);
+    auto const end_of = [&](LocalTensor const& held) {
+      return begin + held.shape.numel() * detail::width_in_buffer(dtype);
+    };
+    Range const range{begin, end_of(local)};
+    // No place has a larger share than the first.
+    used_size_ =
+        place == 0 ? range.end : end_of(detail::local_tensor(model[id], layouts, grid_, 0));
+    entries_.push_back(
+        {id, model[id], range, dtype, {layouts.begin(), layouts.end()}, std::move(local)});
   }
-  slice_size_ = detail::round_up(detail::ceil_div<Index>(end, slices), detail::block_size);
+  slice_size_ = detail::round_up(detail::ceil_div<Index>(used_size_, slices), detail::block_size);
 }
 
 SHARDLIB_BODY Range FlatLayout::part(Entry const& entry, int rank) const {

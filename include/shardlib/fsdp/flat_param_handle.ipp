@@ -16,6 +16,11 @@ inline UnitLayout handle_layout(int ranks, ModelInfo const& model, Numerics cons
                                 FlatParamOptions const& options) {
   UnitSpec const unit = options.unit.value_or(whole_model(model, "root"));
   for (TensorId const id : unit.tensors) {
+    if (ranks > 1 && !model.layouts_of(id).empty()) {
+      throw UsageError(quote(model[id].name), " is placed on the axis ",
+                       quote(axis_of(model.layouts_of(id).front())),
+                       ", and a FlatParamHandle has no mesh. Use FullySharded.");
+    }
     if (!model.is_buffer(id)) continue;
     throw UsageError(quote(model[id].name),
                      " is a buffer, and a FlatParamHandle holds only what is sharded. List the "

@@ -15,11 +15,19 @@ class FlatSlices {
   /// Where each tensor lies in the whole buffer.
   [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
 
-  /// This rank's shard of each tensor, in the order of the layout. Many are empty.
+  /// This rank's shards, in the order of the layout. Many are empty. A tensor has one, unless a
+  /// mesh splits it segment by segment.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
+  /// Those of one of the layout's entries, of which there is at least one.
+  [[nodiscard]] std::span<Shard const> shards_of(FlatLayout::Entry const& entry) const;
+  /// The part of its local tensor that one of `shards()` lies in.
+  [[nodiscard]] LocalTensor::Part const& part_of(Shard const& shard) const {
+    return *parts_.data()[&shard - shards_.data()];
+  }
   /// The same shards with their gradients. Frozen tensors have none.
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
-  /// The slice as a shard of one flat tensor, which has no padding at its end.
+  /// The slice as a shard of one flat tensor, which has no padding at its end. On a mesh that has
+  /// a row for each model place.
   [[nodiscard]] Shard const& flat_shard() const { return flat_shard_; }
 
   /// This rank's `layout().slice_size()` elements, in `master_dtype` and `gradient_dtype`. They are
@@ -46,8 +54,14 @@ class FlatSlices {
   /// @}
 
  private:
+  /// Lists the row-major elements `held` of a local tensor, which lie from `first.data` on.
+  void list_runs(FlatLayout::Entry const& entry, Range held, Shard const& first);
+
   FlatLayout const* layout_;
   std::vector<Shard> shards_;
+  std::vector<LocalTensor::Part const*> parts_;
+  /// Where each entry's shards start, and at the end the count of all.
+  std::vector<std::size_t> first_shards_{0};
   /// It is on the heap, so that `flat_shard_` keeps pointing at it when this moves.
   std::unique_ptr<TensorInfo const> flat_info_;
   Shard flat_shard_;

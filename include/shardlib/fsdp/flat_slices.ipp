@@ -2,6 +2,9 @@
 
 #include <shardlib/fsdp/flat_slices.hpp>
 
+#include <algorithm>
+#include <utility>
+
 namespace shardlib {
 
 SHARDLIB_BODY Index FlatSlices::offset_of(Shard const& shard) const {
@@ -9,25 +12,65 @@ SHARDLIB_BODY Index FlatSlices::offset_of(Shard const& shard) const {
          static_cast<Index>(size_of(flat_shard_.dtype));
 }
 
+SHARDLIB_BODY std::span<Shard const> FlatSlices::shards_of(FlatLayout::Entry const& entry) const {
+  auto const index = static_cast<std::size_t>(&entry - layout_->entries().data());
+  return shards().subspan(first_shards_[index], first_shards_[index + 1] - first_shards_[index]);
+}
+
 SHARDLIB_BODY void FlatSlices::list_shards(int rank, Shard const& slice) {
   Range const held = layout_->slice(rank);
-  Range const used{0, layout_->entries().empty() ? 0 : layout_->entries().back().range.end};
-  flat_info_ =
-      std::make_unique<TensorInfo const>(TensorInfo{layout_->name() + ".flat_param", {used.end}});
-  auto const shard_of = [&](TensorInfo const& tensor, Range part) {
-    Shard shard = slice;
-    shard.tensor = &tensor;
-    shard.box = Box::whole(tensor.shape);
-    shard.part = part;
-    return shard;
-  };
-  flat_shard_ = shard_of(*flat_info_, detail::clamp(held, used));
+  Index const used = layout_->used_size();
+  Index const places = layout_->grid().size();
+  flat_info_ = std::make_unique<TensorInfo const>(
+      TensorInfo{layout_->name() + ".flat_param", places == 1 ? Shape{used} : Shape{places, used}});
+  flat_shard_ = slice;
+  flat_shard_.tensor = flat_info_.get();
+  flat_shard_.box = places == 1 ? Box::whole({used}) : Box{{layout_->place(), 0}, {1, used}};
+  flat_shard_.part = detail::clamp(held, {0, used});
   for (FlatLayout::Entry const& entry : layout_->entries()) {
-    Shard& shard = shards_.emplace_back(shard_of(entry.info, layout_->part(entry, rank)));
+    Shard first = slice;
+    first.tensor = &entry.info;
     Index const offset = detail::clamp(entry.range, held).begin - held.begin;
-    shard.data = detail::advance(slice.data, offset, slice.dtype);
-    shard.dtype = entry.own_dtype.value_or(slice.dtype);
-    shard.keeps_dtype = entry.own_dtype.has_value();
+    first.data = detail::advance(slice.data, offset, slice.dtype);
+    first.dtype = entry.own_dtype.value_or(slice.dtype);
+    first.keeps_dtype = entry.own_dtype.has_value();
+    list_runs(entry, layout_->part(entry, rank), first);
+    first_shards_.push_back(shards_.size());
+  }
+}
+
+SHARDLIB_BODY void FlatSlices::list_runs(FlatLayout::Entry const& entry, Range held,
+                                         Shard const& first) {
+  LocalTensor const& local = entry.local;
+  // The box's elements start at `start` in the local tensor, and the shard has those in `run`.
+  auto const add = [&](LocalTensor::Part const& part, Box const& box, Index start, Range run) {
+    Shard& shard = shards_.emplace_back(first);
+    shard.box = box;
+    shard.part = {run.begin - start, run.end - start};
+    shard.data = detail::advance(first.data, run.begin - held.begin, first.dtype);
+    shard.primary &= part.primary;
+    parts_.push_back(&part);
+  };
+  if (local.parts.size() == 1) return add(local.parts.front(), local.parts.front().box, 0, held);
+  if (held.empty()) return add(local.parts.front(), local.parts.front().box, held.begin, held);
+
+  Index const row_size = local.shape.numel() / entry.outer_rows();
+  for (Index row = held.begin / row_size; row * row_size < held.end; ++row) {
+    Index start = row * row_size;
+    for (LocalTensor::Part const& part : local.parts) {
+      Box box = part.box;
+      for (Index dim = local.joined_dim - 1, rest = row; dim >= 0; --dim) {
+        Index const extent = std::exchange(box.sizes[static_cast<int>(dim)], 1);
+        box.offsets[static_cast<int>(dim)] += std::exchange(rest, rest / extent) % extent;
+      }
+      Range const run = detail::clamp({start, start + box.numel()}, held);
+      // A norm counts its blocks from a shard's start, so they must not depend on where slices end.
+      Index const aligned = std::min(detail::round_up(run.begin, detail::block_size), run.end);
+      for (Range const each : {Range{run.begin, aligned}, Range{aligned, run.end}}) {
+        if (!each.empty()) add(part, box, start, each);
+      }
+      start += box.numel();
+    }
   }
 }
 

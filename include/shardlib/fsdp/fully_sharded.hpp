@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/fsdp/mesh_roles.hpp>
 #include <shardlib/fsdp/sharding.hpp>
 
 #include <span>
@@ -139,21 +140,47 @@ class FullySharded : public ShardedModel<typename detail::Checked<Precision, Pla
   template <class Wrap, class... Inits>
   FullySharded(Group<Place> const& world, Model<Inits...> const& model, Wrap const& wrap,
                ShardingOptions const& options = {})
-      : FullySharded::ShardedModel{world,
-                                   model,
-                                   detail::UnitsOf<Wrap>{wrap, model},
-                                   detail::Policies<Place>::template of<Precision, StatePlace>(),
-                                   options,
-                                   detail::InitsOf<Place, Inits...>{model, world.stream()}} {}
+      : FullySharded{world, detail::MeshRoles::only_data(world.size()), model, wrap, options} {}
 
-  /// What each rank would allocate, found without allocating. It communicates only to find the
+  /// Collective. The same on a mesh: each rank's engine sees the local tensors that `Model::place`
+  /// gives it, and those are sharded over the options' `data_axes`.
+  /// @throws UsageError if a layout cannot work, or an axis has no tensor and is no data axis.
+  template <class Wrap, class... Inits>
+  FullySharded(Mesh<Place> const& mesh, Model<Inits...> const& model, Wrap const& wrap,
+               ShardingOptions const& options = {})
+      : FullySharded{mesh.world(), mesh.shape(), model, wrap, options} {}
+
+  /// What this rank would allocate, found without allocating. It communicates only to find the
   /// ranks of a host, for `hybrid_shard` without `shard_ranks`.
+  /// @{
   template <class Wrap>
   static MemoryUse memory_needed(Group<Place> const& world, ModelInfo const& model,
                                  Wrap const& wrap, ShardingOptions const& options = {}) {
-    return FullySharded::memory_for(world, model, detail::UnitsOf<Wrap>{wrap, model},
-                                    detail::Policies<Place>::template of<Precision, StatePlace>(),
-                                    options);
+    return FullySharded::memory_for(world, detail::MeshRoles::only_data(world.size()), model,
+                                    detail::UnitsOf<Wrap>{wrap, model}, policies(), options);
+  }
+  template <class Wrap>
+  static MemoryUse memory_needed(Mesh<Place> const& mesh, ModelInfo const& model, Wrap const& wrap,
+                                 ShardingOptions const& options = {}) {
+    return FullySharded::memory_for(mesh.world(), mesh.shape(), model,
+                                    detail::UnitsOf<Wrap>{wrap, model}, policies(), options);
+  }
+  /// @}
+
+ private:
+  template <class Wrap, class... Inits>
+  FullySharded(Group<Place> const& world, MeshShape const& mesh, Model<Inits...> const& model,
+               Wrap const& wrap, ShardingOptions const& options)
+      : FullySharded::ShardedModel{world,
+                                   mesh,
+                                   model,
+                                   detail::UnitsOf<Wrap>{wrap, model},
+                                   policies(),
+                                   options,
+                                   detail::InitsOf<Place, Inits...>{model, world.stream()}} {}
+
+  static detail::Policies<Place> policies() {
+    return detail::Policies<Place>::template of<Precision, StatePlace>();
   }
 };
 

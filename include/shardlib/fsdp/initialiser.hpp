@@ -7,6 +7,7 @@
 #include <shardlib/kernels/scale.hpp>
 
 #include <span>
+#include <vector>
 
 namespace shardlib::detail {
 
@@ -21,9 +22,11 @@ struct InitialValues {
   bool follows_rank_0 = false;
 };
 
-/// Gives a shard its first values, on the group's stream. `shard` is fp32 and in the placement's
-/// memory, unless the tensor has a dtype of its own. It is collective if ranks follow rank 0.
-void fill_shard(AnyGroup const& group, InitialValues const& from, TensorId id, Shard const& shard);
+/// Gives a tensor's shards their first values, on the group's stream. They are fp32 and in the
+/// placement's memory, unless the tensor has a dtype of its own. It is collective if ranks follow
+/// rank 0.
+void fill_shards(AnyGroup const& group, InitialValues const& from, TensorId id,
+                 std::span<Shard const> shards);
 
 /// Collective. Fills the slices of flat buffers, but not yet their compute copies. Init ops are
 /// compiled only for fp32 in the placement's memory, so other slices pass through such a copy.
@@ -38,14 +41,17 @@ void initialise_slices(Group<Place> const& group, std::span<FlatSlices const* co
                              (slice.dtype != DType::float32 || slice.memory != Place::memory);
       auto const staged = local_buffer<float>(group, is_staged ? slices->layout().slice_size() : 0);
       Place::zero(staged.data(), staged.bytes(), group.stream());
-      for (std::size_t i = 0; i < slices->shards().size(); ++i) {
-        Shard shard = slices->shards()[i];
-        if (is_staged) {
-          shard.data = staged.data() + slices->offset_of(shard);
-          shard.dtype = DType::float32;
-          shard.memory = Place::memory;
+      for (FlatLayout::Entry const& entry : slices->layout().entries()) {
+        std::vector<Shard> shards;
+        for (Shard shard : slices->shards_of(entry)) {
+          if (is_staged) {
+            shard.data = staged.data() + slices->offset_of(shard);
+            shard.dtype = DType::float32;
+            shard.memory = Place::memory;
+          }
+          shards.push_back(shard);
         }
-        fill_shard(any_group, from, slices->layout().entries()[i].id, shard);
+        fill_shards(any_group, from, entry.id, shards);
       }
       if (!is_staged) continue;
       Loops<Place>::for_each_pack(group.stream(), staged.size(),

@@ -4,6 +4,7 @@
 #include <shardlib/tensor/mover.hpp>
 
 #include <algorithm>
+#include <ranges>
 #include <vector>
 
 namespace shardlib::detail {
@@ -15,6 +16,43 @@ inline constexpr std::uint32_t unwritten_bits = 0x7fd1b0a7;
 
 inline bool is_unwritten(float const& value) {
   return bit_cast<std::uint32_t>(value) == unwritten_bits;
+}
+
+/// Visits a shard's elements run by run: where they lie in the tensor, and how far into the shard.
+inline void for_each_run(Shard const& shard, Callback<void(Range, Index)> visit) {
+  Shape const& shape = shard.tensor->shape;
+  for (Index first = shard.part.begin; first < shard.part.end;) {
+    Index const length = run_length(shard.box, shape);
+    Index const count = std::min(length - first % length, shard.part.end - first);
+    Index const global = shard.box.global_index(shape, first);
+    visit({global, global + count}, first - shard.part.begin);
+    first += count;
+  }
+}
+
+/// The elements `part` of a shard's box, as a shard.
+inline Shard narrowed(Shard shard, Range part) {
+  shard.data = advance(shard.data, part.begin - shard.part.begin, shard.dtype);
+  shard.part = part;
+  return shard;
+}
+
+/// The elements of a shard that lie in a run of its tensor.
+inline Shard within_run(Shard const& shard, Range run) {
+  auto const first_from = [&](Index global) {
+    auto const elements = std::views::iota(shard.part.begin, shard.part.end);
+    auto const is_before = [&](Index i) {
+      return shard.box.global_index(shard.tensor->shape, i) < global;
+    };
+    return shard.part.begin +
+           static_cast<Index>(std::ranges::partition_point(elements, is_before) - elements.begin());
+  };
+  return narrowed(shard, {first_from(run.begin), first_from(run.end)});
+}
+
+inline std::vector<float> unwritten_values(Index count) {
+  std::vector<float> values(static_cast<std::size_t>(count), bit_cast<float>(unwritten_bits));
+  return values;
 }
 
 /// Writes `values` to an fp32 shard, and the tensor's init op where they are unwritten.
@@ -37,7 +75,11 @@ inline void write_floats(AnyGroup const& group, InitialValues const& from, Tenso
 inline void write_typed(AnyGroup const& group, InitialValues const& from, TensorId id,
                         Shard const& shard, std::span<float const> values) {
   std::vector<std::byte> bytes(bytes_of(shard.part.size(), shard.dtype));
-  from.model.make_frozen_values(id, shard.part, from.seed, bytes);
+  for_each_run(shard, [&](Range run, Index at) {
+    from.model.make_frozen_values(
+        id, run, from.seed,
+        std::span{bytes}.subspan(bytes_of(at, shard.dtype), bytes_of(run.size(), shard.dtype)));
+  });
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (is_unwritten(values[i])) continue;
     if (!is_training_dtype(shard.dtype)) {
@@ -51,49 +93,76 @@ inline void write_typed(AnyGroup const& group, InitialValues const& from, Tensor
   group.copy(shard.data, bytes.data(), bytes.size());
 }
 
-/// Collective. Gives each rank the elements `own` of a tensor, out of the run that rank 0 has.
-inline std::vector<float> share_out_run(AnyGroup const& group, TensorInfo const& tensor, Range run,
-                                        std::span<float> on_rank_0, Range own) {
-  std::vector<float> values(static_cast<std::size_t>(own.size()));
-  auto const end_with = [&](Range part, float* data) {
-    Piece const first{Box::whole(tensor.shape), data, DType::float32};
-    return HeldTensor{tensor.name, tensor.shape, DType::float32, pieces_of_part(first, part)};
-  };
-  Mover{group, default_staging_bytes}.move(
-      {end_with(group.rank() == 0 ? run : Range{}, on_rank_0.data())},
-      {end_with(own, values.data())});
-  return values;
+inline void write_given(AnyGroup const& group, InitialValues const& from, TensorId id,
+                        Shard const& shard, std::span<float> values) {
+  if (from.model.own_dtype_of(id)) return write_typed(group, from, id, shard, values);
+  write_floats(group, from, id, shard, values);
 }
 
-SHARDLIB_BODY void fill_shard(AnyGroup const& group, InitialValues const& from, TensorId id,
-                              Shard const& shard) {
+/// Collective. Rank 0 reads a run of a tensor, and each rank writes what its shards have of that.
+inline void fill_from_rank_0(AnyGroup const& group, InitialValues const& from, TensorId id,
+                             std::span<Shard const> shards, Range run) {
   constexpr std::string_view what = "rank 0's initial values";
-  bool const is_typed = from.model.own_dtype_of(id).has_value();
-  if (!from.reader && !is_typed) return from.run_init(id, shard, from.seed);
-  Range const asked = from.follows_rank_0 ? Range{0, shard.tensor->shape.numel()} : shard.part;
-  std::vector<float> given;
-  for (Index first = asked.begin; first < asked.end; first += longest_initial_run) {
-    Range const run{first, std::min(asked.end, first + longest_initial_run)};
-    Shard own = shard;
-    own.part = clamp(shard.part, run);
-    auto const read = [&] {
-      if (from.follows_rank_0 && group.rank() != 0) return;
-      given.assign(static_cast<std::size_t>(run.size()), bit_cast<float>(unwritten_bits));
-      if (from.reader) from.reader(*shard.tensor, run, given);
-    };
-    auto const write_own = [&] {
-      if (own.part.empty()) return;
-      own.data = advance(shard.data, own.part.begin - shard.part.begin, shard.dtype);
-      if (is_typed) return write_typed(group, from, id, own, given);
-      write_floats(group, from, id, own, given);
-    };
-    if (from.follows_rank_0) {
-      group.host().together(what, read);
-      given = share_out_run(group, *shard.tensor, run, given, own.part);
-      group.host().together(what, write_own);
+  TensorInfo const& tensor = *shards.front().tensor;
+  std::vector<float> read = unwritten_values(group.rank() == 0 ? run.size() : 0);
+  group.host().together(what, [&] {
+    if (group.rank() == 0) from.reader(tensor, run, read);
+  });
+  auto const on_host = [&](Box const& box, Range part, float* data) {
+    return Shard{&tensor, box, part, data};
+  };
+  std::vector<Shard> own;
+  Index count = 0;
+  for (Shard const& shard : shards) {
+    if (Shard const inside = within_run(shard, run); !inside.part.empty()) {
+      own.push_back(inside);
+      count += inside.part.size();
+    }
+  }
+  std::vector<float> values(static_cast<std::size_t>(count));
+  std::vector<Shard> staged;
+  for (float* next = values.data(); Shard const& shard : own)
+    staged.push_back(on_host(shard.box, shard.part, std::exchange(next, next + shard.part.size())));
+  Shard const source = on_host(Box::whole(tensor.shape), read.empty() ? Range{} : run, read.data());
+  Mover{group, default_staging_bytes}.move(
+      {{tensor.name, tensor.shape, DType::float32, pieces_of({&source, 1})}},
+      {{tensor.name, tensor.shape, DType::float32, pieces_of(staged)}});
+  group.host().together(what, [&] {
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      write_given(
+          group, from, id, own[i],
+          {static_cast<float*>(staged[i].data), static_cast<std::size_t>(own[i].part.size())});
+    }
+  });
+}
+
+inline void fill_from_host(AnyGroup const& group, InitialValues const& from, TensorId id,
+                           Shard const& shard) {
+  std::vector<float> values = unwritten_values(shard.part.size());
+  if (from.reader) {
+    for_each_run(shard, [&](Range run, Index at) {
+      from.reader(*shard.tensor, run, {values.data() + at, static_cast<std::size_t>(run.size())});
+    });
+  }
+  write_given(group, from, id, shard, values);
+}
+
+SHARDLIB_BODY void fill_shards(AnyGroup const& group, InitialValues const& from, TensorId id,
+                               std::span<Shard const> shards) {
+  auto const in_runs = [](Range all, auto const& visit) {
+    for (Index first = all.begin; first < all.end; first += longest_initial_run)
+      visit(Range{first, std::min(all.end, first + longest_initial_run)});
+  };
+  if (from.follows_rank_0) {
+    return in_runs({0, shards.front().tensor->shape.numel()},
+                   [&](Range run) { fill_from_rank_0(group, from, id, shards, run); });
+  }
+  for (Shard const& shard : shards) {
+    if (from.reader || from.model.own_dtype_of(id)) {
+      in_runs(shard.part,
+              [&](Range part) { fill_from_host(group, from, id, narrowed(shard, part)); });
     } else {
-      read();
-      write_own();
+      from.run_init(id, shard, from.seed);
     }
   }
 }

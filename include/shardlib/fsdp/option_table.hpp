@@ -26,7 +26,8 @@ struct Option {
 
 /// Calls `visit(Option<T>, field)` for each field of `fields` that has the name of an option.
 /// `fields` is a `ShardingOptions`, or a C struct that mirrors some of it. `initial_values` has no
-/// row, because a callback can be neither printed, parsed nor cast.
+/// row, because a callback can be neither printed, parsed nor cast, and `data_axes` go with the
+/// mesh.
 template <class Fields, class Visit>
 void for_each_option(Fields& fields, Visit visit) {
 #define SHARDLIB_OPTION(name, set_by)                                                          \
@@ -70,6 +71,7 @@ inline SHARDLIB_NOINLINE std::string describe_options(ShardingOptions const& opt
   for_each_option(options, [&](auto const& option, auto const& value) {
     if (!follows_rank_0 || option.name != "seed") text += concat(option.name, ' ', value, '\n');
   });
+  for (std::string const& axis : options.data_axes) text += concat("data axis ", quote(axis), '\n');
   return text + concat("initial_values ", !follows_rank_0 && options.initial_values != nullptr);
 }
 

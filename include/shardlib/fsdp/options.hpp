@@ -7,7 +7,9 @@
 #include <array>
 #include <functional>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace shardlib {
 
@@ -71,7 +73,7 @@ struct ShardingOptions {
   /// What is sharded. The engine's calls are the same under every strategy.
   Strategy strategy = Strategy::full_shard;
   /// Under `hybrid_shard`, how many consecutive ranks share a replica. Zero means the ranks
-  /// of a host.
+  /// of a host, or of the last of several `data_axes`.
   int shard_ranks = 0;
   /// The init ops draw their random values from this seed and each tensor's name.
   std::uint64_t seed = 0;
@@ -118,6 +120,10 @@ struct ShardingOptions {
   /// and a write to weights throws. It costs two whole models on each rank, and the host waits for
   /// each unit. AddressSanitizer turns it on for CPUs, and then stops at the faulty access itself.
   bool check_access = false;
+  /// On a mesh, the axes whose ranks see different micro-batches. The options above count only the
+  /// ranks along these, in the mesh's order. With none given it is the axis "data", if there is
+  /// one.
+  std::vector<std::string> data_axes{};
 };
 
 /// A unit's number. The root is 0, and the others follow in the wrap policy's order.

@@ -21,9 +21,10 @@ struct PoolPlan {
 
 /// All that is decided about a sharded model before anything is allocated. Unit 0 is the root.
 struct ShardingPlan {
-  /// `slices` ranks share one replica of the model.
+  /// `cutting.slices` ranks share one replica of the model.
   ShardingPlan(ModelInfo const& model, std::vector<UnitSpec> specs, ShardingOptions const& options,
-               int slices, DType param_dtype = DType::float32, bool is_offloaded = false);
+               Cutting const& cutting, DType param_dtype = DType::float32,
+               bool is_offloaded = false);
 
   /// The elements of the longest slice of any unit's trained tensors.
   [[nodiscard]] Index largest_slice() const {

@@ -67,11 +67,11 @@ inline PoolPlan plan_pool(std::vector<UnitSpec> const& specs, std::vector<UnitLa
 SHARDLIB_BODY SHARDLIB_NOINLINE ShardingPlan::ShardingPlan(ModelInfo const& model,
                                                            std::vector<UnitSpec> specs,
                                                            ShardingOptions const& options,
-                                                           int slices, DType param_dtype,
-                                                           bool is_offloaded)
-    : shard_ranks{slices},
-      buffers{layout_of_kind(model, whole_model(model, "buffers"), 1, TensorRole::buffer)},
-      averaged_buffers{layout_of_kind(model, whole_model(model, "averaged_buffers"), 1,
+                                                           Cutting const& cutting,
+                                                           DType param_dtype, bool is_offloaded)
+    : shard_ranks{cutting.slices},
+      buffers{layout_of_kind(model, whole_model(model, "buffers"), {}, TensorRole::buffer)},
+      averaged_buffers{layout_of_kind(model, whole_model(model, "averaged_buffers"), {},
                                       TensorRole::averaged_buffer)} {
   if (options.limit_all_gathers < 1) {
     throw UsageError("limit_all_gathers is ", options.limit_all_gathers, ". Use 1 or more.");
@@ -82,7 +82,7 @@ SHARDLIB_BODY SHARDLIB_NOINLINE ShardingPlan::ShardingPlan(ModelInfo const& mode
   }
   unit_of = add_root(model, specs);
   TensorNames const names = names_of(model);
-  for (UnitSpec const& spec : specs) units.emplace_back(model, spec, slices, param_dtype, names);
+  for (UnitSpec const& spec : specs) units.emplace_back(model, spec, cutting, param_dtype, names);
   children = nest_units(specs);
   auto const limit = static_cast<std::size_t>(options.limit_all_gathers);
   bool const stays_gathered = options.strategy == Strategy::shard_grad_op ||
@@ -108,7 +108,7 @@ SHARDLIB_BODY std::vector<std::size_t> ShardingPlan::order_of(Pass pass) const {
 }
 
 SHARDLIB_BODY SHARDLIB_NOINLINE std::string ShardingPlan::describe() const {
-  std::string text;
+  std::string text = concat(shard_ranks, " ranks share a replica\n");
   for (std::size_t unit = 0; unit < units.size(); ++unit) {
     text += concat("unit ", quote(units[unit].name()), " in buffer ", gradients.buffer_of[unit],
                    '\n', units[unit].describe());
@@ -125,9 +125,12 @@ SHARDLIB_BODY std::string ShardingPlan::describe_units() const {
         text += concat((unit.*kind).name(), ' ', entry.info.name, ' ', join(entry.info.shape, "x"),
                        ' ', entry.range.begin);
         if (auto const dtype = entry.own_dtype) text += concat(' ', *dtype);
-        text += '\n';
+        text += describe_layouts(entry.layouts) + '\n';
       }
     }
+  }
+  for (MeshAxis const& axis : units.front().trained.grid().axes) {
+    if (axis.size > 1) text += concat("axis ", quote(axis.name), " of ", axis.size, '\n');
   }
   return text;
 }

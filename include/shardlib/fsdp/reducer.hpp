@@ -2,10 +2,12 @@
 
 #include <shardlib/fsdp/gatherer.hpp>
 #include <shardlib/fsdp/gradient_path.hpp>
+#include <shardlib/fsdp/model_places.hpp>
 #include <shardlib/fsdp/pass_check.hpp>
 #include <shardlib/fsdp/usage.hpp>
 
 #include <algorithm>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -40,9 +42,9 @@ template <class Place>
 class Reducer {
  public:
   /// Collective.
-  Reducer(ShardGroups<Place> const& groups, MeshShape const& mesh, ShardingPlan const& plan,
-          std::span<FlatUnit<Place> const> units, Policies<Place> const& policies,
-          ShardingOptions const& options, SourceStatus& status)
+  Reducer(ShardGroups<Place> const& groups, MeshRoles const& roles, MeshShape const& mesh,
+          ShardingPlan const& plan, std::span<FlatUnit<Place> const> units,
+          Policies<Place> const& policies, ShardingOptions const& options, SourceStatus& status)
       : status_{status},
         plan_{plan},
         check_{plan.units},
@@ -52,10 +54,12 @@ class Reducer {
         dtype_{policies.param},
         zeroes_buffers_{!options.overwrites_gradients},
         pool_{reducing_, plan, plan.gradients, dtype_, "gradient", true},
-        ledger_{groups.world, mesh, options.gives_sums},
+        ledger_{groups.data, mesh, options.gives_sums},
         usage_{groups.world, plan, status},
         path_{groups, plan, policies, options} {
     for (FlatUnit<Place> const& unit : units) units_.push_back({&unit.trained()});
+    if (roles.model.size() > 1)
+      places_ = std::make_unique<ModelPlaces<Place>>(world_, roles, plan, units, policies);
   }
 
   void note_forward(std::size_t unit) { check_.note_forward(unit); }
@@ -102,6 +106,7 @@ class Reducer {
     end_hold(unit, stream);
     if (pool_.is_held(unit)) return;
     FloatArray const gradient{pool_.slot(unit).memory.data(), dtype_};
+    if (places_) places_->finish_unit(unit, gradient.data, factor_ != 0);
     if (phase_ == Phase::summing) {
       add_to_sum(units_[unit], gradient, factor_);
     } else {
@@ -143,6 +148,7 @@ class Reducer {
     for (UnitState& unit : units_) {
       if (!unit.has_gradient && !status_.has_outside_gradients) unit.flat->zero_gradient(side_);
     }
+    if (places_) places_->complete(ledger_.totals());
     usage_.publish(side_);
     completed_version_ = version_;
     return true;
@@ -158,6 +164,7 @@ class Reducer {
     ledger_.clear();
     usage_.clear();
     check_.clear();
+    if (places_) places_->clear();
     status_.forget_gradients();
     ++version_;
     if (has_begun()) RankStatus::of(world_.lineage()).announced_weight = 0;
@@ -228,6 +235,7 @@ class Reducer {
     if (rounds_ == 1 && check_.is_void()) clear(stream);  // only its weight was entered
 
     open_round(batch, inferred_from ? Start::inferred : Start::announced, syncs_, stream);
+    if (places_) places_->begin_pass(batch);
     status_.begin_pass();
     check_.begin_round(is_guessed ? inferred_from : std::nullopt);
   }
@@ -321,6 +329,8 @@ class Reducer {
   Ledger<Place> ledger_;
   Usage<Place> usage_;
   GradientPath<Place> path_;
+  /// Null unless the mesh has more than its data axes.
+  std::unique_ptr<ModelPlaces<Place>> places_;
   std::vector<UnitState> units_;
   Buffer<float, Place> sums_;
   bool syncs_ = true;

@@ -4,6 +4,7 @@
 #include <shardlib/fsdp/flat_unit.hpp>
 #include <shardlib/fsdp/gradient_path.hpp>
 #include <shardlib/fsdp/option_table.hpp>
+#include <shardlib/fsdp/partial_sums.hpp>
 #include <shardlib/fsdp/staged_gather.hpp>
 
 #include <span>
@@ -15,18 +16,19 @@ namespace shardlib::detail {
 struct SetUp {
   ShardingOptions options;
   Numerics numerics;
-  /// The axes are "replicate" and "shard".
+  MeshRoles roles;
+  /// The data ranks, on the axes "replicate" and "shard".
   MeshShape mesh;
   ShardingPlan plan;
 
   /// It needs no ranks. `host_of_rank` matters only if the options shard by host.
-  static SetUp make(int ranks, std::span<std::uint64_t const> host_of_rank, ModelInfo const& model,
-                    std::vector<UnitSpec> units, Numerics const& numerics,
+  static SetUp make(MeshShape const& ranks, int rank, std::span<std::uint64_t const> host_of_rank,
+                    ModelInfo const& model, std::vector<UnitSpec> units, Numerics const& numerics,
                     ShardingOptions const& options);
 
   /// Collective. Every rank has the same set-up, or else every rank throws.
-  static SetUp agreed(HostChannel const& world, ModelInfo const& model, UnitLister units,
-                      Numerics const& numerics, ShardingOptions options);
+  static SetUp agreed(HostChannel const& world, MeshShape const& ranks, ModelInfo const& model,
+                      UnitLister units, Numerics const& numerics, ShardingOptions options);
 
   /// What `make` needs to know of hosts. It is collective if the options shard by host.
   static std::vector<std::uint64_t> hosts_for(HostChannel const& world,

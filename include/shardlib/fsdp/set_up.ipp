@@ -28,6 +28,36 @@ inline void require_sound_precision(Numerics const& numerics, ShardingOptions co
   }
 }
 
+/// An update encodes a shard's blocks as it writes them, so no block may span two shards.
+inline void require_whole_blocks(ShardingPlan const& plan) {
+  for (UnitLayout const& unit : plan.units) {
+    for (FlatLayout::Entry const& entry : unit.trained.entries()) {
+      if (entry.local.parts.size() == 1 || entry.range.empty()) continue;
+      for (LocalTensor::Part const& part : entry.local.parts) {
+        Index const run = part.box.numel() / entry.outer_rows();
+        if (run % block_size == 0) continue;
+        throw UsageError("gather_codec encodes blocks of ", block_size, " elements, but ",
+                         quote(entry.info.name), ',', describe_layouts(entry.layouts),
+                         ", gives a rank a run of ", run,
+                         ". Declare its segments as tensors of their own, or use no codec.");
+      }
+    }
+  }
+}
+
+/// The data ranks that have this rank's local tensors, as `mesh_for` arranges them.
+inline MeshShape data_mesh(MeshRoles const& roles, std::span<std::uint64_t const> host_of_rank,
+                           ShardingOptions options) {
+  if (shards_by_host(options) && roles.data.axes.size() > 1)
+    options.shard_ranks = roles.data.axes.back().size;
+  std::vector<std::uint64_t> hosts;
+  if (shards_by_host(options)) {
+    for (int const rank : roles.data_ranks())
+      hosts.push_back(host_of_rank[static_cast<std::size_t>(rank)]);
+  }
+  return mesh_for(options, roles.data.size(), hosts);
+}
+
 /// Collective. Takes rank 0's seed. Other ranks keep a reader only as a sign that rank 0 has one,
 /// and it is never called.
 inline void follow_rank_0(HostChannel const& world, std::string_view what,
@@ -43,29 +73,39 @@ inline void follow_rank_0(HostChannel const& world, std::string_view what,
   if (first.reads != 0) options.initial_values = [](auto&&... /*unused*/) {};
 }
 
-SHARDLIB_BODY SHARDLIB_NOINLINE SetUp
-SetUp::make(int ranks, std::span<std::uint64_t const> host_of_rank, ModelInfo const& model,
-            std::vector<UnitSpec> units, Numerics const& numerics, ShardingOptions const& options) {
-  MeshShape const mesh = mesh_for(options, ranks, host_of_rank);
+SHARDLIB_BODY SHARDLIB_NOINLINE SetUp SetUp::make(MeshShape const& ranks, int rank,
+                                                  std::span<std::uint64_t const> host_of_rank,
+                                                  ModelInfo const& model,
+                                                  std::vector<UnitSpec> units,
+                                                  Numerics const& numerics,
+                                                  ShardingOptions const& options) {
+  MeshRoles const roles{ranks, rank, model, options};
+  MeshShape const mesh = data_mesh(roles, host_of_rank, options);
   require_sound_precision(numerics, options, mesh);
-  return {options, numerics, mesh,
-          ShardingPlan{model, std::move(units), options, mesh.size("shard"), numerics.param,
-                       numerics.is_offloaded}};
+  SetUp made{options, numerics, roles, mesh,
+             ShardingPlan{model,
+                          std::move(units),
+                          options,
+                          {mesh.size("shard"), roles.model, roles.model_place},
+                          numerics.param,
+                          numerics.is_offloaded}};
+  if (options.gather_codec != BlockCodec::none) require_whole_blocks(made.plan);
+  return made;
 }
 
 SHARDLIB_BODY SHARDLIB_NOINLINE SetUp SetUp::agreed(HostChannel const& world,
-                                                    ModelInfo const& model, UnitLister units,
-                                                    Numerics const& numerics,
+                                                    MeshShape const& ranks, ModelInfo const& model,
+                                                    UnitLister units, Numerics const& numerics,
                                                     ShardingOptions options) {
   constexpr std::string_view what = "the set-up of FullySharded";
   world.agree(what, numerics.describe() + describe_options(options));
   if (options.sync_module_states) follow_rank_0(world, what, options);
   std::vector<std::uint64_t> const hosts = hosts_for(world, options);
   std::optional<SetUp> made;
-  world.together(what,
-                 [&] { made = make(world.size(), hosts, model, units(), numerics, options); });
+  world.together(
+      what, [&] { made = make(ranks, world.rank(), hosts, model, units(), numerics, options); });
   SetUp set_up = std::move(made).value();  // NOLINT(bugprone-unchecked-optional-access)
-  world.agree(what, set_up.plan.describe());
+  world.agree(what, set_up.roles.describe() + set_up.plan.describe());
   return set_up;
 }
 
@@ -89,7 +129,8 @@ SHARDLIB_BODY MemoryUse SetUp::memory(bool in_place) const {
       .gather_buffers = (in_place ? 0 : bytes_of(plan.gathers.total_size(), numerics.param)) +
                         staged_gather_bytes(plan, options, numerics.param),
       .gradient_buffers = bytes_of(plan.gradients.total_size(), numerics.param) +
-                          gradient_path_bytes(mesh, plan, numerics, options),
+                          gradient_path_bytes(mesh, plan, numerics, options) +
+                          partial_sums_bytes(plan, numerics),
       .model_buffers =
           bytes_of(plan.buffers.size() + plan.averaged_buffers.size(), options.buffer_dtype) +
           averager_bytes(plan.averaged_buffers.size())};

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/mesh.hpp>
-#include <shardlib/fsdp/options.hpp>
+#include <shardlib/fsdp/mesh_roles.hpp>
 
 #include <algorithm>
 #include <span>
@@ -102,11 +102,15 @@ struct Levels {
 /// The groups that a sharded model communicates in: this rank's lines through its mesh.
 template <class Place>
 struct ShardGroups {
-  /// Collective. `mesh` is from `mesh_for`.
-  ShardGroups(Group<Place> const& all, MeshShape const& mesh, ShardingOptions const& options)
+  /// Collective. `mesh` is from `mesh_for`, for the data ranks.
+  ShardGroups(Group<Place> const& all, MeshRoles const& roles, MeshShape const& mesh,
+              ShardingOptions const& options)
       : world{all},
-        shard{line_along(all, mesh, mesh.index_of("shard"))},
-        replicate{line_along(all, mesh, mesh.index_of("replicate"))},
+        data{roles.model.size() == 1
+                 ? all
+                 : all.split(roles.model_place, roles.data_place).value_or(all)},
+        shard{line_along(data, mesh, mesh.index_of("shard"))},
+        replicate{line_along(data, mesh, mesh.index_of("replicate"))},
         levels{shard, options},
         model_number{all.lineage().number_a_source()} {}
 
@@ -117,6 +121,8 @@ struct ShardGroups {
   }
 
   Group<Place> world;
+  /// The ranks that have this one's local tensors. `shard` and `replicate` are lines through them.
+  Group<Place> data;
   Group<Place> shard;
   Group<Place> replicate;
   /// The ranks of `shard`, by host.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/mesh.hpp>
 #include <shardlib/core/scope.hpp>
 #include <shardlib/fsdp/flat_slices.hpp>
 #include <shardlib/fsdp/plan.hpp>
@@ -19,6 +20,7 @@
 // - gatherer.hpp makes units whole, when prefetcher.hpp says so. See Note [A unit's states] there.
 // - reducer.hpp takes the engine's gradients, and gradient_path.hpp carries them to their owners.
 //   See Note [Rounds] in the former.
+// - model_places.hpp joins the ranks that share a micro-batch. See Note [Meshes] in mesh_roles.hpp.
 
 namespace shardlib {
 namespace detail {
@@ -70,6 +72,9 @@ class ShardedModelBase {
   /// The unit to acquire for a tensor. Throws `UsageError` if the model has no such id.
   [[nodiscard]] Unit unit_of(TensorId tensor) const;
 
+  /// What this rank's engine sees of a tensor. It lasts as long as the model.
+  [[nodiscard]] LocalTensor const& local(TensorId tensor) const;
+
   /// A buffer, which the engine may read and write at any time. Its address never changes. A step
   /// averages buffers on the step's stream.
   /// @throws UsageError unless `T` is the buffer dtype.
@@ -81,7 +86,8 @@ class ShardedModelBase {
 
   /// Collective. Gives the weight and loss of the micro-batch whose backward pass comes next. The
   /// loss is read on `stream`. Without this call each pass weighs 1, and a new one begins when a
-  /// unit has its second backward; where that is in doubt, the step throws.
+  /// unit has its second backward; where that is in doubt, the step throws. Ranks that share a
+  /// micro-batch each give the weight and the loss of all of it.
   void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream);
 
   /// Collective. Stands in for a pass on a rank that has no data. It matches ranks that visit each
@@ -137,7 +143,7 @@ class ShardedModelBase {
 
   /// Frees the gradient shards for good, for a framework that keeps gradients in its own memory and
   /// updates the masters by itself. Every rank calls it, before any backward pass. The model then
-  /// takes no optimizer, no clipper and no `no_sync`.
+  /// takes no optimizer, no clipper and no `no_sync`. All of its ranks must be data ranks.
   void free_gradient_shards();
 
   /// `finish_backward` for such a model. The reduction overwrites `slice`, or with `adds` is added
@@ -149,8 +155,11 @@ class ShardedModelBase {
   [[nodiscard]] std::span<Shard const> shards() const;
   /// The masters with their gradients, as a `ParameterSource`. The list lasts as long as the model.
   [[nodiscard]] std::span<Parameter const> parameters() const;
-  /// The group that it was made with: all ranks, whatever the strategy.
+  /// All of its ranks, whatever the strategy and the mesh. The norm and the skip span them.
   [[nodiscard]] Group<Place> const& group() const;
+  /// The ranks along the data axes, one for each micro-batch of a round. This rank's number there
+  /// picks its data. Without a mesh it is `group()`.
+  [[nodiscard]] Group<Place> const& data_group() const;
   /// The weight and loss of the step so far, at a fixed address in the placement's memory. Read
   /// them after `begin_access`, on that stream.
   [[nodiscard]] Totals const* totals() const;
@@ -187,11 +196,12 @@ class ShardedModelBase {
  protected:
   /// These are the untyped forms of the members of `FullySharded` and `ShardedModel`.
   /// @{
-  ShardedModelBase(Group<Place> const& world, ModelInfo const& model, detail::UnitLister units,
-                   detail::Policies<Place> const& policies, ShardingOptions const& options,
-                   detail::InitRunner run_init);
-  static MemoryUse memory_for(Group<Place> const& world, ModelInfo const& model,
-                              detail::UnitLister units, detail::Policies<Place> const& policies,
+  ShardedModelBase(Group<Place> const& world, MeshShape const& mesh, ModelInfo const& model,
+                   detail::UnitLister units, detail::Policies<Place> const& policies,
+                   ShardingOptions const& options, detail::InitRunner run_init);
+  static MemoryUse memory_for(Group<Place> const& world, MeshShape const& mesh,
+                              ModelInfo const& model, detail::UnitLister units,
+                              detail::Policies<Place> const& policies,
                               ShardingOptions const& options);
 
   [[nodiscard]] detail::UnitLayout const& layouts_of(Unit unit) const {

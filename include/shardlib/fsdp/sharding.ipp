@@ -43,6 +43,16 @@ Unit ShardedModelBase<Place>::unit_of(TensorId tensor) const {
 }
 
 template <class Place>
+LocalTensor const& ShardedModelBase<Place>::local(TensorId tensor) const {
+  detail::UnitLayout const& unit = layouts_of(unit_of(tensor));
+  for (FlatLayout const* const layout :
+       {&unit.frozen, &unit.typed, &plan().buffers, &plan().averaged_buffers}) {
+    if (FlatLayout::Entry const* const entry = layout->find(tensor)) return entry->local;
+  }
+  return unit.trained[tensor].local;
+}
+
+template <class Place>
 void ShardedModelBase<Place>::begin_backward_pass(MicroBatch const& batch,
                                                   StreamRef<Place> stream) {
   parts_->require_fresh(stream);
@@ -66,9 +76,11 @@ void ShardedModelBase<Place>::set_frozen(Selector const& select) {
   std::vector<bool> chosen;
   std::string names;
   group().host().together(what, [&] {
-    for (Parameter const& parameter : parts_->parameters) {
-      chosen.push_back(select && select(*parameter.master.tensor));
-      if (chosen.back()) names += detail::quote(parameter.master.tensor->name) + '\n';
+    for (detail::UnitLayout const& unit : plan().units) {
+      for (FlatLayout::Entry const& entry : unit.trained.entries()) {
+        chosen.push_back(select && select(entry.info));
+        if (chosen.back()) names += detail::quote(entry.info.name) + '\n';
+      }
     }
   });
   group().host().agree(what, names);
@@ -123,6 +135,10 @@ void ShardedModelBase<Place>::finish_backward(Unit unit, StreamRef<Place> stream
 
 template <class Place>
 void ShardedModelBase<Place>::free_gradient_shards() {
+  if (data_group().size() != group().size()) {
+    throw UsageError("the model axes of the mesh (", parts_->set_up.roles.model.describe(),
+                     ") need the gradient shards. Keep them, and update through `parameters()`.");
+  }
   if (!status()->consumers.empty() || status()->passes > 0 || !parts_->reducer.syncs()) {
     throw UsageError(
         "an optimizer, a clipper, no_sync or a backward pass has the gradient shards. Free them "
@@ -163,6 +179,11 @@ Group<Place> const& ShardedModelBase<Place>::group() const {
 }
 
 template <class Place>
+Group<Place> const& ShardedModelBase<Place>::data_group() const {
+  return parts_->groups.data;
+}
+
+template <class Place>
 Totals const* ShardedModelBase<Place>::totals() const {
   return parts_->reducer.ledger().totals();
 }
@@ -183,7 +204,8 @@ void ShardedModelBase<Place>::begin_access(StreamRef<Place> stream) {
     detail::order_after(stream, parts_->side_stream(), parts_->side_done);
   }
   parts_->reducer.settle(stream);
-  if (has_trained) parts_->averager.average(parts_->reducer.ledger().had_data(), stream);
+  if (has_trained)
+    parts_->averager.average(parts_->reducer.ledger().had_data() + data_group().rank(), stream);
   if (status()->access == SourceStatus::Access::none)
     parts_->masters_at_access = parts_->sample_masters();
   status()->access = SourceStatus::Access::open;
@@ -225,13 +247,13 @@ bool ShardedModelBase<Place>::has_pending_gradients() const {
 }
 
 template <class Place>
-ShardedModelBase<Place>::ShardedModelBase(Group<Place> const& world, ModelInfo const& model,
-                                          detail::UnitLister units,
+ShardedModelBase<Place>::ShardedModelBase(Group<Place> const& world, MeshShape const& mesh,
+                                          ModelInfo const& model, detail::UnitLister units,
                                           detail::Policies<Place> const& policies,
                                           ShardingOptions const& options,
                                           detail::InitRunner run_init) {
   detail::Policies<Place> const offered = policies.offered_by(world);
-  auto set_up = detail::SetUp::agreed(world.host(), model, units, offered, options);
+  auto set_up = detail::SetUp::agreed(world.host(), mesh, model, units, offered, options);
   MemoryUse const use = set_up.memory(set_up.gathers_in_place(world.shares_memory()));
   world.require_memory("the model", use.total() - use.offloaded);
   parts_ = std::make_unique<detail::ShardingParts<Place>>(world, model, std::move(set_up), offered,
@@ -241,13 +263,13 @@ ShardedModelBase<Place>::ShardedModelBase(Group<Place> const& world, ModelInfo c
 }
 
 template <class Place>
-MemoryUse ShardedModelBase<Place>::memory_for(Group<Place> const& world, ModelInfo const& model,
-                                              detail::UnitLister units,
+MemoryUse ShardedModelBase<Place>::memory_for(Group<Place> const& world, MeshShape const& mesh,
+                                              ModelInfo const& model, detail::UnitLister units,
                                               detail::Policies<Place> const& policies,
                                               ShardingOptions const& options) {
   auto const draft =
-      detail::SetUp::make(world.size(), detail::SetUp::hosts_for(world.host(), options), model,
-                          units(), policies.offered_by(world), options);
+      detail::SetUp::make(mesh, world.rank(), detail::SetUp::hosts_for(world.host(), options),
+                          model, units(), policies.offered_by(world), options);
   return draft.memory(draft.gathers_in_place(world.shares_memory()));
 }
 

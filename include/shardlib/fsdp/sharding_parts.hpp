@@ -43,14 +43,14 @@ struct ShardingParts {
   ShardingParts(Group<Place> const& world, ModelInfo const& model, SetUp agreed,
                 Policies<Place> const& policies, InitRunner run_init)
       : set_up{std::move(agreed)},
-        groups{world, set_up.mesh, options()},
+        groups{world, set_up.roles, set_up.mesh, options()},
         units{make_units()},
         buffers{world, plan().buffers, options().buffer_dtype},
         averaged_buffers{world, plan().averaged_buffers, options().buffer_dtype},
         averager{world, averaged_buffers.values(), plan().averaged_buffers.size()},
         gatherer{groups, plan(), units, options(),
                  set_up.gathers_in_place(groups.shard.shares_memory())},
-        reducer{groups, set_up.mesh, plan(), units, policies, options(), *status},
+        reducer{groups, set_up.roles, set_up.mesh, plan(), units, policies, options(), *status},
         prefetcher{plan(), options()},
         last_use{world.stream()} {
     // The reader may refer to the caller's objects, so it is not kept.
@@ -173,6 +173,7 @@ struct ShardingParts {
     for (FlatUnit<Place> const& unit : units) unit.list(all);
     for (FlatSlices const* const slices : all) flat_shards.push_back(slices->flat_shard());
     all.insert(all.end(), {&buffers, &averaged_buffers});
+    std::size_t trained = 0;
     for (FlatSlices const* const slices : all) {
       for (Shard shard : slices->shards()) {
         // The engine writes each rank's buffers.
@@ -181,7 +182,9 @@ struct ShardingParts {
         if (shard.may_differ) flat_shards.push_back(shard);
       }
       for (Parameter parameter : slices->parameters()) {
-        parameter.is_used = reducer.usage().flag(parameters.size());
+        if (!parameters.empty() && parameters.back().master.tensor != parameter.master.tensor)
+          ++trained;
+        parameter.is_used = reducer.usage().flag(trained);
         parameters.push_back(parameter);
       }
     }

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace shardlib::detail {
@@ -23,24 +24,34 @@ TensorNames names_of(ModelInfo const& model);
 /// A unit that has every tensor of the model.
 UnitSpec whole_model(ModelInfo const& model, std::string name);
 
+/// How tensors are cut: into the local ones of a place on the model axes, and those into slices.
+struct Cutting {
+  Cutting(int count = 1, MeshShape axes = {}, int own = 0)
+      : slices{count}, grid{std::move(axes)}, place{own} {}
+
+  int slices;
+  MeshShape grid;
+  int place;
+};
+
 /// Lays out those of a unit's tensors that have this role, and have or lack a dtype of their own.
-FlatLayout layout_of_kind(ModelInfo const& model, UnitSpec unit, int slices, TensorRole role,
-                          bool is_typed = false);
+FlatLayout layout_of_kind(ModelInfo const& model, UnitSpec unit, Cutting const& cutting,
+                          TensorRole role, bool is_typed = false);
 
 /// A line for each tensor, with all that ranks must agree on.
 std::string describe_tensors(FlatLayout const& layout, TensorRole role);
 
 /// A unit's three flat buffers. When the unit is gathered into one place, they lie in this order.
 struct UnitLayout {
-  /// One whole tensor of a gathered unit.
+  /// One local tensor of a gathered unit.
   struct Located {
     void const* data;
-    TensorInfo const* info;
+    FlatLayout::Entry const* entry;
     DType dtype;
   };
 
   /// It leaves out the unit's buffers, which are never sharded.
-  UnitLayout(ModelInfo const& model, UnitSpec const& unit, int slices, DType param,
+  UnitLayout(ModelInfo const& model, UnitSpec const& unit, Cutting const& cutting, DType param,
              TensorNames all_names);
 
   [[nodiscard]] std::string const& name() const { return trained.name(); }

@@ -19,13 +19,13 @@ SHARDLIB_BODY UnitSpec whole_model(ModelInfo const& model, std::string name) {
   return all;
 }
 
-SHARDLIB_BODY FlatLayout layout_of_kind(ModelInfo const& model, UnitSpec unit, int slices,
-                                        TensorRole role, bool is_typed) {
+SHARDLIB_BODY FlatLayout layout_of_kind(ModelInfo const& model, UnitSpec unit,
+                                        Cutting const& cutting, TensorRole role, bool is_typed) {
   std::erase_if(unit.tensors, [&](TensorId id) {
     return model.role_of(id) != role || model.own_dtype_of(id).has_value() != is_typed;
   });
   if (role == TensorRole::frozen) unit.name += is_typed ? ".typed" : ".frozen";
-  return {model, std::move(unit), slices};
+  return {model, std::move(unit), cutting.slices, cutting.grid, cutting.place};
 }
 
 SHARDLIB_BODY std::string describe_tensors(FlatLayout const& layout, TensorRole role) {
@@ -35,17 +35,17 @@ SHARDLIB_BODY std::string describe_tensors(FlatLayout const& layout, TensorRole 
                    quote(entry.info.name), ' ', entry.info.shape);
     if (auto const dtype = entry.own_dtype) text += concat(" of ", *dtype);
     for (std::string const& alias : entry.info.aliases) text += " tied to " + quote(alias);
-    text += '\n';
+    text += describe_layouts(entry.layouts) + '\n';
   }
   return text;
 }
 
-SHARDLIB_BODY UnitLayout::UnitLayout(ModelInfo const& model, UnitSpec const& unit, int slices,
-                                     DType param, TensorNames all_names)
+SHARDLIB_BODY UnitLayout::UnitLayout(ModelInfo const& model, UnitSpec const& unit,
+                                     Cutting const& cutting, DType param, TensorNames all_names)
     : param_dtype{param},
-      trained{layout_of_kind(model, unit, slices, TensorRole::trained)},
-      frozen{layout_of_kind(model, unit, slices, TensorRole::frozen)},
-      typed{layout_of_kind(model, unit, slices, TensorRole::frozen, true)},
+      trained{layout_of_kind(model, unit, cutting, TensorRole::trained)},
+      frozen{layout_of_kind(model, unit, cutting, TensorRole::frozen)},
+      typed{layout_of_kind(model, unit, cutting, TensorRole::frozen, true)},
       names{std::move(all_names)} {}
 
 SHARDLIB_BODY Index UnitLayout::gathered_size() const {
@@ -82,14 +82,14 @@ SHARDLIB_BODY UnitLayout::Located UnitLayout::locate(Gathered const& buffers, Te
                                                      bool with_frozen) const {
   if (with_frozen) {
     if (auto const* const entry = frozen.find(id))
-      return {advance(buffers.frozen, entry->range.begin, param_dtype), &entry->info, param_dtype};
+      return {advance(buffers.frozen, entry->range.begin, param_dtype), entry, param_dtype};
     if (auto const* const entry = typed.find(id)) {
-      return {advance(buffers.typed, entry->range.begin, DType::uint8), &entry->info,
+      return {advance(buffers.typed, entry->range.begin, DType::uint8), entry,
               entry->own_dtype.value_or(DType::uint8)};
     }
   }
   FlatLayout::Entry const& entry = trained_entry(id);
-  return {advance(buffers.trained, entry.range.begin, param_dtype), &entry.info, param_dtype};
+  return {advance(buffers.trained, entry.range.begin, param_dtype), &entry, param_dtype};
 }
 
 }  // namespace shardlib::detail

@@ -20,8 +20,8 @@ struct LentUnit {
 
 }  // namespace detail
 
-/// A unit's whole tensors, by id: its weights if `T` is const, and otherwise its gradients. It
-/// borrows flat buffers, and is cheap to copy.
+/// A unit's whole tensors, by id: its weights if `T` is const, and otherwise its gradients. On a
+/// mesh they are this rank's local tensors. It borrows flat buffers, and is cheap to copy.
 template <class T>
 class UnitView {
   static constexpr bool has_frozen = std::is_const_v<T>;
@@ -30,7 +30,7 @@ class UnitView {
   /// An untyped address, which is const if `T` is.
   using Address = std::conditional_t<has_frozen, void const*, void*>;
 
-  /// A tensor in its original shape, valid as long as the buffers are.
+  /// A tensor in its original shape, or on a mesh its local one, valid as long as the buffers are.
   /// @throws UsageError unless the view `has` the tensor, with elements of this type.
   /// @{
   TensorView<T> operator[](TensorId id) const { return view_of<T>(id); }
@@ -53,6 +53,10 @@ class UnitView {
   [[nodiscard]] Address address_of(TensorId id) const { return const_cast<void*>(locate(id).data); }
   [[nodiscard]] DType dtype_of(TensorId id) const { return locate(id).dtype; }
   /// @}
+
+  /// Where the view's elements of a tensor lie in the whole one.
+  /// @throws UsageError unless the view `has` the tensor.
+  [[nodiscard]] LocalTensor const& local(TensorId id) const { return locate(id).entry->local; }
 
   /// Where the trained tensors lie in `flat()`.
   [[nodiscard]] FlatLayout const& layout() const { return lent_.layout->trained; }
@@ -81,10 +85,11 @@ class UnitView {
 
   template <class U>
   [[nodiscard]] TensorView<U> view_of(TensorId id) const {
-    auto const [data, info, dtype] = locate(id);
+    auto const [data, entry, dtype] = locate(id);
     if (dtype == shardlib::dtype_of<U>)
-      return {const_cast<U*>(static_cast<U const*>(data)), info->shape};
-    throw UsageError(detail::quote(info->name), " holds ", dtype, ", not ", shardlib::dtype_of<U>,
+      return {const_cast<U*>(static_cast<U const*>(data)), entry->local.shape};
+    throw UsageError(detail::quote(entry->info.name), " holds ", dtype, ", not ",
+                     shardlib::dtype_of<U>,
                      ". Index with a FrozenId of its type, such as `add_frozen` returns.");
   }
 

@@ -3,6 +3,7 @@
 #include <shardlib/implementation/placed.hpp>
 #include <shardlib/tensor/flat_storage.ipp>
 #include <shardlib/tensor/layout_check.ipp>
+#include <shardlib/tensor/mesh_layout.ipp>
 #include <shardlib/tensor/metadata.ipp>
 #include <shardlib/tensor/model.ipp>
 #include <shardlib/tensor/shard_placement.ipp>

@@ -2,7 +2,7 @@
 
 #include <shardlib/core/callback.hpp>
 #include <shardlib/tensor/init.hpp>
-#include <shardlib/tensor/shard.hpp>
+#include <shardlib/tensor/mesh_layout.hpp>
 
 #include <array>
 #include <compare>
@@ -109,6 +109,19 @@ class ModelInfo {
   /// and keep its optimizer state, use `FullySharded::set_frozen`.
   void freeze(TensorId tensor);
 
+  /// Says how a tensor lies along one axis of a mesh. Call it once for each axis that concerns it.
+  /// @throws UsageError if that cannot work on any mesh, or would split a buffer.
+  void place(TensorId tensor, AxisLayout const& layout);
+  /// The same for each tensor so far whose name or alias is `prefix`, or starts with it and a dot.
+  void place(std::string_view prefix, AxisLayout const& layout);
+
+  /// What `place` has said of a tensor.
+  [[nodiscard]] std::span<AxisLayout const> layouts_of(TensorId tensor) const;
+
+  /// What the engine on one rank of a mesh sees of a tensor. It needs no ranks.
+  /// @throws UsageError if the tensor's layouts cannot work on that mesh.
+  [[nodiscard]] LocalTensor local(TensorId tensor, MeshShape const& mesh, int rank) const;
+
   /// The role that the tensor was added with, unless it has been frozen since.
   [[nodiscard]] TensorRole role_of(TensorId tensor) const;
   /// Whether the tensor is a buffer, averaged or not.
@@ -144,6 +157,7 @@ class ModelInfo {
     std::optional<DType> dtype{};
     std::function<void(RandomKey, Range, std::span<std::byte>)> make_values{};
     /// @}
+    std::vector<AxisLayout> layouts{};  ///< See `layouts_of`.
   };
 
   /// Adds a tensor for `Model`, which keeps its init op.

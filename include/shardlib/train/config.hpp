@@ -9,10 +9,10 @@
 namespace shardlib {
 
 /// Collective. Makes the `FullySharded` that a configuration names, for an engine that computes in
-/// `Param`.
+/// `Param`. `world` is a `Group` or a `Mesh`.
 /// @throws UsageError if `Param` is not the configuration's `param_dtype`.
-template <class Param, class Place, class... Inits>
-std::unique_ptr<ShardedModel<Param, Place>> make_sharded(Group<Place> const& world,
+template <class Param, class Place, template <class> class Ranks, class... Inits>
+std::unique_ptr<ShardedModel<Param, Place>> make_sharded(Ranks<Place> const& world,
                                                          Model<Inits...> const& model,
                                                          ShardingConfig const& config) {
   using Made = std::unique_ptr<ShardedModel<Param, Place>>;
@@ -39,8 +39,8 @@ std::unique_ptr<ShardedModel<Param, Place>> make_sharded(Group<Place> const& wor
 
 /// Collective. Makes the model that a configuration names, and returns the result of
 /// `body(ShardedModel<Param, Place>&)`. The body is compiled for float, bf16 and fp16.
-template <class Place, class... Inits, class Body>
-auto with_sharded(Group<Place> const& world, Model<Inits...> const& model,
+template <class Place, template <class> class Ranks, class... Inits, class Body>
+auto with_sharded(Ranks<Place> const& world, Model<Inits...> const& model,
                   ShardingConfig const& config, Body&& body) {
   return detail::with_training_type(config.param_dtype, [&](auto param) {
     return body(*make_sharded<decltype(param)>(world, model, config));

@@ -77,8 +77,8 @@ class Trainer final : public Training {
  private:
   using Parts = std::vector<ShardedModelBase<Place>*>;
 
-  /// Returns their group.
-  static Group<Place> const& check(Parts const& parts, TrainerOptions const& options);
+  /// Returns their group and their data group.
+  static std::pair<AnyGroup, AnyGroup> check(Parts const& parts, TrainerOptions const& options);
   void make_optimizers(OptimizerChoice<Place> const& choice);
   void require_no_clip() const;
   [[nodiscard]] LossScaler<Place>* scaler() const;

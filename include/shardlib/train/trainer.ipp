@@ -52,7 +52,8 @@ template <class Place>
 Trainer<Place>::~Trainer() {}
 
 template <class Place>
-Group<Place> const& Trainer<Place>::check(Parts const& parts, TrainerOptions const& options) {
+std::pair<AnyGroup, AnyGroup> Trainer<Place>::check(Parts const& parts,
+                                                    TrainerOptions const& options) {
   if (parts.empty() || std::ranges::count(parts, nullptr) > 0)
     throw UsageError("a part of the trainer's model is null, or it has none. Give it one.");
   std::map<std::string_view, std::size_t> part_of;
@@ -62,6 +63,10 @@ Group<Place> const& Trainer<Place>::check(Parts const& parts, TrainerOptions con
       throw UsageError("use_amp is off, but the model computes in ", part.param_dtype(),
                        ". Make it with FullPrecision, or turn use_amp on.");
     }
+    if (!part.data_group().lineage().has_ranks_of(parts.front()->data_group().lineage()))
+      throw UsageError(
+          "the model's parts have different data ranks, but share their micro-batches. Make them "
+          "on one mesh, with the same data_axes.");
     if (part.gives_sums() != parts.front()->gives_sums())
       throw UsageError("the model's parts differ in gives_sums, but share one loss. Set it alike.");
     for (Shard const& shard : parts[i]->shards()) {
@@ -72,7 +77,7 @@ Group<Place> const& Trainer<Place>::check(Parts const& parts, TrainerOptions con
                        ", so they could not be saved together. Give each part names of its own.");
     }
   }
-  return parts.front()->group();
+  return {parts.front()->group(), parts.front()->data_group()};
 }
 
 template <class Place>

@@ -13,6 +13,7 @@
 #include <functional>
 #include <limits>
 #include <optional>
+#include <utility>
 #include <vector>
 
 namespace shardlib {
@@ -74,6 +75,8 @@ class Training {
 
   /// The model's group, with the stream that the passes are queued on.
   [[nodiscard]] AnyGroup const& group() const { return group_; }
+  /// The model's `data_group()`, whose ranks each take their own micro-batches.
+  [[nodiscard]] AnyGroup const& data_group() const { return data_group_; }
   /// Steps so far, skipped ones and those before a resume included. It is the same on every rank.
   [[nodiscard]] Index step() const { return step_; }
   /// The running epoch, from 0.
@@ -117,8 +120,10 @@ class Training {
   template <class>
   friend class Trainer;
 
-  Training(AnyGroup group, Sampler& sampler, Passes passes, TrainerOptions options)
-      : group_{std::move(group)},
+  Training(std::pair<AnyGroup, AnyGroup> groups, Sampler& sampler, Passes passes,
+           TrainerOptions options)
+      : group_{std::move(groups.first)},
+        data_group_{std::move(groups.second)},
         sampler_{&sampler},
         passes_{std::move(passes)},
         options_{std::move(options)} {}
@@ -177,7 +182,8 @@ class Training {
   bool take_step();
 
   [[nodiscard]] Batch own_batch(Sampler& sampler, Index round) const {
-    return {sampler.batch(round, group_.rank()), step_, round * group_.size() + group_.rank()};
+    return {sampler.batch(round, data_group_.rank()), step_,
+            round * data_group_.size() + data_group_.rank()};
   }
 
   /// If it throws, the step's gradients and samples are given back, so that `train` can be called
@@ -197,6 +203,7 @@ class Training {
   void notify(void (TrainerCallback::*hook)(Training&));
 
   AnyGroup group_;
+  AnyGroup data_group_;
   Sampler* sampler_;
   Passes passes_;
   TrainerOptions options_;

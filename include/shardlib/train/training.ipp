@@ -30,14 +30,16 @@ SHARDLIB_BODY double Training::evaluate(Index samples, Forward const& forward) {
   Sampler order{samples, {.micro_batch = sampler_->options().micro_batch, .shuffle = false}};
   Totals sum{0, 0};
   with_averaged_weights([&] {
-    Index const rounds = order.begin_step(samples, group_.size());
+    Index const rounds = order.begin_step(samples, data_group_.size());
     for (Index round = 0; round < rounds; ++round) {
       Totals const own = evaluate(own_batch(order, round), forward);
-      for (Totals const& part : group_.host().all_gather("the losses of an evaluation", own)) {
+      for (Totals const& part : data_group_.host().all_gather("the losses of an evaluation", own)) {
         sum = {sum.weight + part.weight, sum.loss + part.loss};
       }
     }
   });
+  // Callbacks decide by this, so the model places of a mesh must not differ even by rounding.
+  sum = group_.host().all_gather("the loss of an evaluation", sum).front();
   return sum.weight == 0 ? not_a_number : sum.loss / sum.weight;
 }
 
@@ -64,7 +66,7 @@ SHARDLIB_BODY std::optional<Index> Training::last_step() const {
 
 SHARDLIB_BODY Index Training::global_batch() const {
   if (options_.global_batch > 0) return options_.global_batch;
-  return options_.accumulation * sampler_->options().micro_batch * group_.size();
+  return options_.accumulation * sampler_->options().micro_batch * data_group_.size();
 }
 
 SHARDLIB_BODY std::optional<Index> Training::find_end_of_epochs() const {
@@ -156,7 +158,7 @@ SHARDLIB_BODY void Training::run_epoch() {
 SHARDLIB_BODY void Training::run_passes() {
   std::pair const start{sampler_->epoch_, sampler_->position_};
   try {
-    Index const rounds = sampler_->begin_step(global_batch(), group_.size());
+    Index const rounds = sampler_->begin_step(global_batch(), data_group_.size());
     for (Index round = 0; round < rounds; ++round) {
       Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
       accumulate(own_batch(*sampler_, round));
