@@ -68,7 +68,7 @@ if(TARGET programs_gpu)
 endif()
 
 enable_language(C)
-foreach(name train load_gpt2 llm_c_layout recommend)
+foreach(name train load_gpt2 llm_c_layout recommend mesh)
   add_executable(${name}_c c/${name}.c)
   target_link_libraries(${name}_c PRIVATE shardlib_c shardlib_checks)
   set_target_properties(${name}_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)

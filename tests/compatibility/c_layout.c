@@ -140,6 +140,11 @@ PIN(SHARDLIB_WROTE_NOTHING == 0);
 PIN(SHARDLIB_WROTE_VALUES_AND_COPIES == 1);
 PIN(SHARDLIB_WROTE_VALUES == 2);
 
+extern enum shardlib_layout_kind any_layout_kind;
+PIN(SHARDLIB_LAYOUT_SPLIT == 0);
+PIN(SHARDLIB_LAYOUT_REPLICATED == 1);
+PIN(SHARDLIB_LAYOUT_PARTIAL_GRADIENT == 2);
+
 /* For 64-bit Linux. The `reserved` words are left out, since later fields take their place. */
 
 #define HANDLE(type) \
@@ -160,6 +165,7 @@ HANDLE(scaler);
 HANDLE(ema);
 HANDLE(run);
 HANDLE(files);
+HANDLE(mesh);
 
 SIZE(allocator, 24);
 FIELD(allocator, context, 0, 8);
@@ -215,6 +221,38 @@ FIELD(fsdp_options, gather_codec, 92, 4);
 FIELD(fsdp_options, gradient_codec, 96, 4);
 FIELD(fsdp_options, ranks_per_host, 100, 4);
 FIELD(fsdp_options, host_copy, 104, 8);
+FIELD(fsdp_options, data_axes, 112, 8);
+FIELD(fsdp_options, data_axis_count, 120, 8);
+
+SIZE(mesh_axis, 16);
+FIELD(mesh_axis, name, 0, 8);
+FIELD(mesh_axis, size, 8, 4);
+
+SIZE(segment, 56);
+FIELD(segment, size, 0, 8);
+FIELD(segment, block, 8, 8);
+FIELD(segment, repeated, 16, 8);
+
+SIZE(layout, 72);
+FIELD(layout, axis, 0, 8);
+FIELD(layout, kind, 8, 4);
+FIELD(layout, dim, 12, 4);
+FIELD(layout, segments, 16, 8);
+FIELD(layout, segment_count, 24, 8);
+FIELD(layout, groups, 32, 8);
+
+SIZE(local_part, 56);
+FIELD(local_part, offsets, 0, 8);
+FIELD(local_part, sizes, 8, 8);
+FIELD(local_part, has_copies, 16, 4);
+FIELD(local_part, primary, 20, 4);
+
+SIZE(local_tensor, 64);
+FIELD(local_tensor, shape, 0, 8);
+FIELD(local_tensor, ndim, 8, 4);
+FIELD(local_tensor, joined_dim, 12, 4);
+FIELD(local_tensor, parts, 16, 8);
+FIELD(local_tensor, part_count, 24, 8);
 
 SIZE(optimizer_options, 120);
 FIELD(optimizer_options, kind, 0, 4);

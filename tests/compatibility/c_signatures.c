@@ -23,6 +23,16 @@ PIN(fsdp_end_access, shardlib_fsdp, int, void*);
 PIN(fsdp_free_gradient_shards, shardlib_fsdp);
 PIN(fsdp_gradient_slice, shardlib_fsdp, size_t, int64_t*, int64_t*);
 PIN(fsdp_finish_backward_into, shardlib_fsdp, size_t, void*, int, void*);
+PIN(mesh_create, shardlib_group, shardlib_mesh_axis const*, size_t, shardlib_mesh*);
+PIN(mesh_along, shardlib_mesh, char const*, shardlib_group*);
+PIN(mesh_coordinate, shardlib_mesh, char const*, int*);
+PIN(mesh_destroy, shardlib_mesh);
+PIN(even_share, int64_t, int, int, int64_t*, int64_t*);
+PIN(model_place, shardlib_model, size_t, shardlib_layout const*);
+PIN(fsdp_create_on_mesh, shardlib_mesh, shardlib_model, shardlib_fsdp_options const*,
+    shardlib_fsdp*);
+PIN(fsdp_data_group, shardlib_fsdp, shardlib_group*);
+PIN(fsdp_local, shardlib_fsdp, size_t, shardlib_local_tensor*);
 PIN(group_with_threads, shardlib_group, int, shardlib_group*);
 PIN(adamw_update, shardlib_group, shardlib_adamw_piece const*, size_t, void*);
 PIN(host_all_gather, shardlib_group, char const*, void const*, size_t, void*);

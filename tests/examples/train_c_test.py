@@ -85,6 +85,9 @@ class TrainC(unittest.TestCase):
     def test_tables_learn_beside_an_optimizer_of_its_own(self):
         self.assertEqual(run("recommend_c").stdout, "after 50 updates the loss is 0.000\n")
 
+    def test_a_model_on_a_mesh_learns(self):
+        self.assertEqual(run("mesh_c").stdout, "rank 0 has 4 of 7 rows, and the loss is 0.000\n")
+
 
 class LoadGpt2(unittest.TestCase):
     def test_the_weights_pass_through_a_training_checkpoint_unchanged(self):

@@ -24,6 +24,7 @@
 #include <shardlib/interop/c_api/common.h>
 #include <shardlib/interop/c_api/fsdp.h>
 #include <shardlib/interop/c_api/groups.h>
+#include <shardlib/interop/c_api/meshes.h>
 #include <shardlib/interop/c_api/optimizers.h>
 #include <shardlib/interop/c_api/tables.h>
 #include <shardlib/interop/c_api/tensors.h>

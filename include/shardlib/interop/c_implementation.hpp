@@ -7,6 +7,7 @@
 #include <shardlib/interop/c/collectives.hpp>
 #include <shardlib/interop/c/files.hpp>
 #include <shardlib/interop/c/fsdp.hpp>
+#include <shardlib/interop/c/meshes.hpp>
 #include <shardlib/interop/c/outside_tables.hpp>
 #include <shardlib/interop/c/outside_updates.hpp>
 #include <shardlib/interop/c/transfers.hpp>

@@ -52,7 +52,9 @@ _FsdpOptions = structure(
     gradient_codec=c_int,
     ranks_per_host=c_int,
     host_copy=c_int64,
-    reserved=c_uint64 * 8,
+    data_axes=c_void_p,
+    data_axis_count=c_size_t,
+    reserved=c_uint64 * 6,
 )
 
 _Id, _Extent, _Managed = POINTER(c_size_t), POINTER(c_int64), POINTER(c_void_p)

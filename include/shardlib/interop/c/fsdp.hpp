@@ -43,17 +43,8 @@ extern "C" {
 int shardlib_fsdp_create(shardlib_group group, shardlib_model model,
                          shardlib_fsdp_options const* options, shardlib_fsdp* fsdp) {
   return with(group, [&](Group<Place> const& world) {
-    std::shared_ptr<Object<shardlib_model>> tensors;
-    ModelMaker make = nullptr;
-    ShardingOptions checked;
-    world.host().together("the set-up of FullySharded", [&] {
-      tensors = object_of(model);
-      required(fsdp, "fsdp");
-      shardlib_fsdp_options const given = or_zeros(options);
-      make = maker_for(given);
-      checked = sharding_options(given, *tensors);
-    });
-    create(*fsdp, make(world, *tensors, checked), *tensors, checked.buffer_dtype);
+    ModelRequest const request{world, model, options, fsdp};
+    request.make({world, MeshRoles::only_data(world.size()).axes});
   });
 }
 

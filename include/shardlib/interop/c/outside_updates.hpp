@@ -22,6 +22,11 @@ inline Parameter const& trained_parameter(Fsdp const& own, TensorId id) {
 inline Shard shard_array(Fsdp const& own, TensorId id, int array) {
   enumerator(array, SHARDLIB_COMPUTE_COPY, "shardlib_shard_array");
   std::string const& name = own.info[id].name;
+  if (own.model->local(id).parts.size() > 1) {
+    throw UsageError(quote(name),
+                     " is split in segments, so a rank may have several pieces of it. Take them "
+                     "from the list that shardlib_fsdp_begin_access gives.");
+  }
   Shard shard = *std::ranges::find_if(own.model->shards(),
                                       [&](Shard const& each) { return each.tensor->name == name; });
   if (array == SHARDLIB_VALUES) return shard;

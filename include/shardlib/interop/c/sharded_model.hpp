@@ -32,6 +32,9 @@ inline ShardingOptions sharding_options(shardlib_fsdp_options const& given,
       take(options.*option.member, value);
     }
   });
+  for (char const* const axis :
+       list_of(given.data_axes, given.data_axis_count, "options.data_axes"))
+    options.data_axes.emplace_back(required(axis, "options.data_axes[i]"));
   if (given.initial_values == nullptr) return options;
   options.initial_values = [given, &model](TensorInfo const& tensor, Range range,
                                            std::span<float> values) {
@@ -45,14 +48,14 @@ inline ShardingOptions sharding_options(shardlib_fsdp_options const& given,
 }
 
 using AnyModel = std::unique_ptr<ShardedModelBase<Place>>;
-using ModelMaker = AnyModel (*)(Group<Place> const&, Object<shardlib_model> const&,
+using ModelMaker = AnyModel (*)(Mesh<Place> const&, Object<shardlib_model> const&,
                                 ShardingOptions const&);
 
 template <class Precision, class StatePlace>
-AnyModel make_model(Group<Place> const& world, Object<shardlib_model> const& model,
+AnyModel make_model(Mesh<Place> const& mesh, Object<shardlib_model> const& model,
                     ShardingOptions const& options) {
   Model<> const& tensors = model;
-  return std::make_unique<FullySharded<Precision, Place, StatePlace>>(world, tensors, model.units,
+  return std::make_unique<FullySharded<Precision, Place, StatePlace>>(mesh, tensors, model.units,
                                                                       options);
 }
 
@@ -81,7 +84,12 @@ struct Object<shardlib_fsdp> {
         tensors_(info.tensors().size()),
         units_(model->unit_count()) {
     for (TensorId id{0}; id.index != tensors_.size(); ++id.index) {
-      AnyView& weights = tensors_[id.index].weights = {nullptr, info[id].shape, buffer_dtype};
+      LocalTensor const& local = model->local(id);
+      for (LocalTensor::Part const& part : local.parts) {
+        tensors_[id.index].parts.push_back(
+            {part.box.offsets.begin(), part.box.sizes.begin(), part.has_copies, part.primary, {}});
+      }
+      AnyView& weights = tensors_[id.index].weights = {nullptr, local.shape, buffer_dtype};
       if (info.is_buffer(id)) {
         weights.data = visit_training_type(buffer_dtype, "buffer_dtype", [&](auto zero) -> void* {
           return model->buffer<decltype(zero)>(id).data();
@@ -93,6 +101,12 @@ struct Object<shardlib_fsdp> {
   }
 
   [[nodiscard]] ShardedModelBase<Place>& source() const { return *model; }
+
+  [[nodiscard]] shardlib_local_tensor local(TensorId id) const {
+    LocalTensor const& own = model->local(id);
+    std::span const parts = tensors_[id.index].parts;
+    return {own.shape.begin(), own.shape.ndim(), own.joined_dim, parts.data(), parts.size(), {}};
+  }
 
   void acquire(Unit unit, Pass pass, void* stream) {
     visit_typed([&](auto& typed) {
@@ -145,7 +159,7 @@ struct Object<shardlib_fsdp> {
                        ", and has no gradient. Ask only for those of trained tensors.");
     }
     if (holds == 0) refuse_absent(id, "shardlib_fsdp_acquire_gradients");
-    return {tensors_[id.index].gradient, info[id].shape, model->param_dtype()};
+    return {tensors_[id.index].gradient, tensors_[id.index].weights.shape, model->param_dtype()};
   }
 
   /// The end of `keep_gathered` frees what is lent, and cannot refuse.
@@ -171,6 +185,7 @@ struct Object<shardlib_fsdp> {
   struct LentTensor {
     AnyView weights{};
     void* gradient = nullptr;
+    std::vector<shardlib_local_part> parts;
   };
 
   struct LentUnit {
@@ -196,5 +211,33 @@ struct Object<shardlib_fsdp> {
 };
 
 using Fsdp = Object<shardlib_fsdp>;
+
+/// The arguments of a call that makes a sharded model.
+class ModelRequest {
+ public:
+  /// Collective. If any rank's arguments are bad, every rank throws.
+  ModelRequest(Group<Place> const& world, shardlib_model model,
+               shardlib_fsdp_options const* options, shardlib_fsdp* result)
+      : result_{result} {
+    world.host().together("the set-up of FullySharded", [&] {
+      tensors_ = object_of(model);
+      required(result, "fsdp");
+      shardlib_fsdp_options const given = or_zeros(options);
+      maker_ = maker_for(given);
+      options_ = sharding_options(given, *tensors_);
+    });
+  }
+
+  /// Collective.
+  void make(Mesh<Place> const& mesh) const {
+    create(*result_, maker_(mesh, *tensors_, options_), *tensors_, options_.buffer_dtype);
+  }
+
+ private:
+  shardlib_fsdp* result_;
+  std::shared_ptr<Object<shardlib_model>> tensors_;
+  ModelMaker maker_ = nullptr;
+  ShardingOptions options_;
+};
 
 }  // namespace shardlib::detail::c

@@ -16,6 +16,17 @@
 
 namespace shardlib::detail::c {
 
+/// A model's parameters, parted into the run of each tensor.
+inline std::vector<std::span<Parameter const>> pieces_by_tensor(std::span<Parameter const> all) {
+  std::vector<std::span<Parameter const>> runs;
+  for (auto first = all.begin(); first != all.end(); first += std::ssize(runs.back())) {
+    runs.emplace_back(first, std::find_if(first, all.end(), [&](Parameter const& each) {
+                        return each.master.tensor != first->master.tensor;
+                      }));
+  }
+  return runs;
+}
+
 /// fp32 arrays that are sharded like a model's masters. It is a `ShardSource`, of "TENSOR.ROLE".
 class UpdaterState {
  public:
@@ -25,30 +36,28 @@ class UpdaterState {
   UpdaterState(ShardedModelBase<Place> const& model, std::span<std::string const> roles)
       : model_{&model} {
     constexpr Index alignment = 64;
+    auto const tensors = pieces_by_tensor(model.parameters());
+    auto const room_for = [](std::span<Parameter const> pieces) {
+      Index count = 0;
+      for (Parameter const& piece : pieces) count += piece.master.part.size();
+      return round_up(count, alignment);
+    };
     Index count = 0;
-    Memory memory = Place::memory;
-    for (Parameter const& parameter : model.parameters()) {
-      count += round_up(parameter.master.part.size(), alignment) * std::ssize(roles);
-      memory = parameter.master.memory;
-    }
-    auto* next = static_cast<float*>(
+    for (std::span const pieces : tensors) count += room_for(pieces) * std::ssize(roles);
+    Memory const memory = tensors.empty() ? Place::memory : tensors.front().front().master.memory;
+    auto* array = static_cast<float*>(
         memory_
             .emplace(model.group(), bytes_of(count, DType::float32), memory, "an updater's state")
             .data());
-    for (Parameter const& parameter : model.parameters()) {
-      TensorInfo const* const owner = parameter.master.tensor;
-      for (std::string const& role : roles) {
-        Shard& shard = shards_.emplace_back(parameter.master);
-        shard.tensor = &infos_.emplace_back(TensorInfo{owner->name + '.' + role, owner->shape});
-        shard.data = std::exchange(next, next + round_up(shard.part.size(), alignment));
-        status_->ownerships[shard.tensor->name] = {owner};
-      }
+    for (std::span const pieces : tensors) {
+      for (std::string const& role : roles)
+        list(pieces, role, std::exchange(array, array + room_for(pieces)));
     }
     status_->content = SourceStatus::Content::optimizer_state;
     status_->optional_values = [this] { return frozen_values(); };
   }
 
-  /// Parameter by parameter, and within each in the order of the roles.
+  /// Tensor by tensor, then role by role, and then piece by piece.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   /// The host waits for every write, so there is nothing to order a stream after.
   void begin_access(StreamRef<Place> /*stream*/) const {}
@@ -57,13 +66,25 @@ class UpdaterState {
   [[nodiscard]] std::shared_ptr<SourceStatus> const& status() const { return status_; }
 
  private:
+  /// Lists one role's state of a tensor, whose pieces follow each other in `array`.
+  void list(std::span<Parameter const> pieces, std::string const& role, float* array) {
+    TensorInfo const* const owner = pieces.front().master.tensor;
+    infos_.push_back({owner->name + '.' + role, owner->shape});
+    status_->ownerships[infos_.back().name] = {owner};
+    for (Parameter const& piece : pieces) {
+      Shard& shard = shards_.emplace_back(piece.master);
+      shard.tensor = &infos_.back();
+      shard.data = std::exchange(array, array + shard.part.size());
+    }
+  }
+
   /// What `set_frozen` has chosen is saved with the updater, as it is with an optimizer.
   [[nodiscard]] std::vector<HeldValue> frozen_values() const {
     std::string const before = concat("updater", optional_mark, "frozen.");
     auto& statuses = model_->status()->tensors;
     std::vector<HeldValue> values;
-    for (Parameter const& parameter : model_->parameters()) {
-      TensorInfo const* const tensor = parameter.master.tensor;
+    for (std::span const pieces : pieces_by_tensor(model_->parameters())) {
+      TensorInfo const* const tensor = pieces.front().master.tensor;
       auto const known = statuses.find(tensor);
       if (known == statuses.end()) continue;
       values.push_back(frozen_value(before + tensor->name, known->second));
@@ -118,7 +139,6 @@ struct Object<shardlib_updater> {
         clip_{clip},
         meter_{source(), ClipOptions{0, clip.kind, clip.error_if_nonfinite}},
         is_used_(source().parameters().size(), 1) {
-    auto moment = state.shards().begin();
     for (Parameter const& parameter : source().parameters()) {
       Shard const& master = parameter.master;
       shardlib_parameter& made = all_.emplace_back();
@@ -127,8 +147,15 @@ struct Object<shardlib_updater> {
       made.count = master.part.size();
       made.weights = static_cast<float*>(master.data);
       made.gradient = static_cast<float const*>(parameter.gradient);
-      for (std::size_t k = 0; k < roles.size(); ++k)
-        made.state[k] = static_cast<float*>((moment++)->data);
+    }
+    auto moment = state.shards().begin();
+    std::span<shardlib_parameter> rest = all_;
+    for (std::span const pieces : pieces_by_tensor(source().parameters())) {
+      for (std::size_t k = 0; k < roles.size(); ++k) {
+        for (shardlib_parameter& made : rest.first(pieces.size()))
+          made.state[k] = static_cast<float*>((moment++)->data);
+      }
+      rest = rest.subspan(pieces.size());
     }
     used_.reserve(all_.size());
   }

@@ -101,7 +101,8 @@ typedef struct shardlib_fsdp_options {
   int gives_sums;           /**< The engine gives sums, not means. */
   uint64_t seed;            /**< Keys the init ops. */
   /** If set, it writes `count` row-major elements from `first` into host memory, and returns 0. The
-   * init op fills what it leaves unwritten. It is called only during shardlib_fsdp_create. */
+   * init op fills what it leaves unwritten. It is called only while the model is created. On a
+   * mesh too, elements are counted in the whole tensor. */
   int (*initial_values)(void* context, size_t id, int64_t first, int64_t count, float* values);
   void* context;         /**< Passed to `initial_values`. */
   uint64_t check_access; /**< For testing an engine: catch writes to weights, and reads after a
@@ -119,7 +120,10 @@ typedef struct shardlib_fsdp_options {
   int gradient_codec; /**< A shardlib_codec, for gradients. */
   int ranks_per_host; /**< If set, gathers and reductions have two levels. */
   int64_t host_copy;  /**< With two levels, each host keeps what has crossed to it. */
-  uint64_t reserved[8]; /**< Zero. Later versions put new fields here. */
+  /** On a mesh, the axes whose ranks see different micro-batches. By default it is "data". */
+  char const* const* data_axes;
+  size_t data_axis_count; /**< The length of `data_axes`. */
+  uint64_t reserved[6];   /**< Zero. Later versions put new fields here. */
 } shardlib_fsdp_options;
 
 /** Collective. Each rank allocates and initialises its own slices. The model is not kept. */
@@ -140,7 +144,8 @@ int shardlib_fsdp_release(shardlib_fsdp fsdp, size_t unit, void* stream);
 
 /** Collective. Gives the weight of the next micro-batch, such as its count of tokens, or 0 for no
  * data. `loss` is null, or its mean loss in the device's memory, which is read when the stream gets
- * here. Call it once for each micro-batch. */
+ * here. Call it once for each micro-batch. Ranks that share one each give the figures of all of it.
+ */
 int shardlib_fsdp_begin_backward_pass(shardlib_fsdp fsdp, float weight, float const* loss,
                                       void* stream);
 
@@ -159,7 +164,8 @@ int shardlib_fsdp_idle(shardlib_fsdp fsdp, int pass, void* stream);
 /** @{
  * A whole tensor, whose unit or its gradients must be acquired, unless it is a buffer. The address
  * holds this tensor only during an acquire. It never changes, except under keep_gathered and after
- * a purge. Weights must not be written. */
+ * a purge. Weights must not be written. On a mesh it is the array that shardlib_fsdp_local
+ * describes. */
 int shardlib_fsdp_weights(shardlib_fsdp fsdp, size_t id, void** data);
 int shardlib_fsdp_gradient(shardlib_fsdp fsdp, size_t id, void** data);
 /** @} */
@@ -195,7 +201,8 @@ int shardlib_fsdp_purge(shardlib_fsdp fsdp);
 
 /** Collective. Lists this rank's piece of every tensor, which work on `stream` may then read and
  * write until the next pass. The list lasts as long as the model. To train with an optimizer of
- * your own, use a shardlib_updater instead. */
+ * your own, use a shardlib_updater instead. A tensor that is split in segments may have several
+ * pieces, which follow each other. */
 int shardlib_fsdp_begin_access(shardlib_fsdp fsdp, void* stream, shardlib_shard const** shards,
                                size_t* count);
 
@@ -211,13 +218,14 @@ enum shardlib_shard_array {
 
 /** Lends this rank's piece of a tensor, in one dimension, for a framework that updates it by
  * itself. `array` is a shardlib_shard_array, and `shard` gets which elements these are. The address
- * never changes. Use it after shardlib_fsdp_begin_access. */
+ * never changes. Use it after shardlib_fsdp_begin_access. It refuses a tensor that is split in
+ * several segments. */
 int shardlib_fsdp_shard_to_dlpack(shardlib_fsdp fsdp, size_t id, int array, shardlib_shard* shard,
                                   DLManagedTensor** tensor);
 
 /** Frees the gradient shards for good, for a framework that keeps gradients in its own memory.
  * Every rank calls it, before any backward pass. The model then takes no optimizer and no no_sync.
- */
+ * All of its ranks must be data ranks. */
 int shardlib_fsdp_free_gradient_shards(shardlib_fsdp fsdp);
 
 /** How many elements the gradient slice of a trained tensor's unit has, and at which of them this

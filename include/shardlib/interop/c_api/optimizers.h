@@ -152,9 +152,10 @@ typedef struct shardlib_parameter {
   uint64_t reserved[4];              /**< Zero. Later versions put new fields here. */
 } shardlib_parameter;
 
-/** Updates `count` tensors in the order of `stream`. `update` counts the updates, from 1. Every
+/** Updates `count` pieces in the order of `stream`. `update` counts the updates, from 1. Every
  * rank gets the same tensors, so it may make collective calls. Frozen and unused ones are left out.
- */
+ * A tensor that is split in segments comes as one or more pieces in a row, and ranks differ in how
+ * many. */
 typedef void (*shardlib_update)(void* context, shardlib_parameter const* parameters, size_t count,
                                 int64_t update, void* stream);
 
