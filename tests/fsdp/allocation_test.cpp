@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <new>
 
-#include "support/toy_engine.hpp"
+#include "support/mesh_engine.hpp"
 
 // This replaces the allocation functions of the whole test program.
 
@@ -41,6 +41,21 @@ TEST_CASE("a steady step allocates nothing") {
       CHECK(warm > at_start);
       CHECK(steady == 0);
     }
+  });
+}
+
+TEST_CASE("a steady step on a mesh allocates nothing") {
+  test::on_ranks(4, [](test::Group& world) {
+    test::MeshEngine<test::Bf16> engine{test::mesh_of(world, 2), {}, test::mesh_model(1)};
+    sl::AdamW adamw{engine.fsdp, {}};
+    auto const allocations_after_a_step = [&] {
+      engine.passes();
+      static_cast<void>(sl::step(adamw, sl::Clip<sl::L2>{1}, world.stream()).read());
+      return allocations;
+    };
+    long const warm = allocations_after_a_step();
+    long const later = allocations_after_a_step();
+    CHECK(later == warm);
   });
 }
 

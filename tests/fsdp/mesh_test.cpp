@@ -33,14 +33,11 @@ double train(MeshEngine<Precision>& engine, bool with_no_sync = false) {
 }
 
 template <class Precision = ExactFp32>
-Outcome on_one_rank(sl::Model<> const& model, sl::ShardingOptions const& options = {}) {
-  Outcome outcome;
-  once_on_ranks(1, [&](Group& alone) {
-    MeshEngine<Precision> engine{{alone, {}}, options, model};
-    outcome.norm = train(engine);
-    outcome.weights = wholes_of(alone, engine.fsdp);
-  });
-  return outcome;
+Outcome on_one_rank(Group const& world, sl::Model<> const& model,
+                    sl::ShardingOptions const& options = {}) {
+  MeshEngine<Precision> engine{alone_in(world), options, model};
+  double const norm = train(engine);
+  return {wholes_of(engine.fsdp.group(), engine.fsdp), norm};
 }
 
 /// The back ends differ in how many ranks they can start.
@@ -53,8 +50,8 @@ TEST_CASE("any mesh trains to the bits of one rank, replicas included") {
        {std::array{1, 2, 2}, {2, 2, 3}, {1, 4, 2}, {2, 3, 1}, {2, 4, 1}, {3, 2, 1}}) {
     CAPTURE(tensor);
     sl::Model<> const model = mesh_model(kv_heads);
-    Outcome const expected = on_one_rank<ExactBf16>(model);
     on_ranks_if_there_are(data * tensor, [&, degree = tensor](Group& world) {
+      Outcome const expected = on_one_rank<ExactBf16>(world, model);
       MeshEngine<ExactBf16> engine{mesh_of(world, degree), {}, model};
       CHECK(train(engine) == doctest::Approx(expected.norm).epsilon(1e-6));
       check_held(world, engine.fsdp, expected.weights);
@@ -63,26 +60,26 @@ TEST_CASE("any mesh trains to the bits of one rank, replicas included") {
 }
 
 TEST_CASE("at one tensor degree, the norm has the same bits on any number of data ranks") {
-  std::vector<double> norms;
-  for (int const data : {1, 2, 3}) {
+  for (int const data : {2, 3}) {
     on_ranks_if_there_are(2 * data, [&](Group& world) {
-      MeshEngine<> engine{mesh_of(world, 2), {}, mesh_model(1)};
+      Mesh const mesh = mesh_of(world, 2);
+      MeshEngine<> engine{mesh, {}, mesh_model(1)};
+      MeshEngine<> one_data_rank{mesh_of(mesh.along("tensor"), 2), {}, mesh_model(1)};
       double const norm = train(engine);
-      if (world.rank() == 0) norms.push_back(norm);
+      CHECK(norm == train(one_data_rank));
     });
-    CHECK(norms.back() == norms.front());
   }
 }
 
 TEST_CASE("every strategy and saving works on a mesh") {
   sl::Model<> const model = mesh_model(1);
-  Outcome const expected = on_one_rank(model);
   std::vector<sl::ShardingOptions> const all{
       {.strategy = Strategy::shard_grad_op, .copying_gather = true},
       {.strategy = Strategy::no_shard},
       {.strategy = Strategy::hybrid_shard, .check_access = true},
       {.ranks_per_host = 1}};
   on_ranks(4, [&](Group& world) {
+    Outcome const expected = on_one_rank(world, model);
     Mesh const mesh{world, {{"tensor", 2}, {"data", 2}}};
     for (sl::ShardingOptions const& options : all) {
       MeshEngine<> engine{mesh, options, model};
@@ -99,7 +96,7 @@ TEST_CASE("every strategy and saving works on a mesh") {
                         model};
     CHECK(engine.fsdp.shard_ranks() == 2);
     train(engine);
-    check_held(world, engine.fsdp, expected.weights, 1e-4F);
+    check_held(world, engine.fsdp, on_one_rank(world, model).weights, 1e-4F);
   });
 }
 
@@ -109,8 +106,8 @@ TEST_CASE("two model axes split two dimensions") {
   model.place("h.0.qkv", sl::Split{"other", 1});
   model.place("h.0.qkv_by_column", sl::Split{"other", 0});
   model.place("h.1", sl::PartialGradient{"other"});
-  Outcome const expected = on_one_rank(model);
   on_ranks(4, [&](Group& world) {
+    Outcome const expected = on_one_rank(world, model);
     MeshEngine<> engine{{world, {{"other", 2}, {"tensor", 2}}}, {}, model};
     CHECK(train(engine) == doctest::Approx(expected.norm).epsilon(1e-6));
     check_held(world, engine.fsdp, expected.weights);
@@ -122,8 +119,8 @@ TEST_CASE("a gather codec works where segments are whole blocks, and is refused 
   sl::Model<> model;
   model.mark("fused", "Block");
   model.place(model.add("fused", {3, 384}, sl::init::Normal{}), sl::Split{"tensor", 1, {256, 128}});
-  Outcome const expected = on_one_rank(model, coded);
   once_on_ranks(4, [&](Group& world) {
+    Outcome const expected = on_one_rank(world, model, coded);
     MeshEngine<> engine{mesh_of(world, 2), coded, model};
     train(engine);
     check_held(world, engine.fsdp, expected.weights);
@@ -147,14 +144,11 @@ TEST_CASE("first values are those of one rank, from init ops and from readers") 
        std::vector<sl::ShardingOptions>{{.seed = 3},
                                         {.initial_values = reader},
                                         {.initial_values = reader, .sync_module_states = true}}) {
-    Wholes expected;
-    once_on_ranks(1, [&](Group& alone) {
-      MeshEngine<> engine{{alone, {}}, options, model};
-      expected = wholes_of(alone, engine.fsdp);
-    });
-    // The two halves of a matrix differ.
-    CHECK(expected.at("embedding")[0] != expected.at("embedding")[106 * 3]);
     once_on_ranks(4, [&](Group& world) {
+      MeshEngine<> whole{alone_in(world), options, model};
+      Wholes const expected = wholes_of(whole.fsdp.group(), whole.fsdp);
+      // The two halves of a matrix differ.
+      CHECK(expected.at("embedding")[0] != expected.at("embedding")[318]);
       MeshEngine<> engine{mesh_of(world, 2), options, model};
       check_held(world, engine.fsdp, expected);
     });
@@ -191,10 +185,10 @@ TEST_CASE("replicas stay equal where the engine's rounding varies, and more than
     give(fsdp, is_last ? 2 : 1);
     check_refused({"'norm'", "'tensor'", "PartialGradient"});
     give(fsdp, 1, {.weight = is_last ? 2.0F : 1.0F});
-    check_refused({"weights that add up to 1 and 2"});
+    check_refused({"weights that add up to 2 and 3"});
     auto const loss = upload(world, std::vector{1 + place});
     give(fsdp, 1, {.loss = loss.data()});
-    check_refused({"losses that add up to 1 and 2"});
+    check_refused({"losses that add up to 2 and 4"});
 
     for (int i = 0; i < 10; ++i) {
       give(fsdp, 1 + place * 1e-4F);
@@ -218,7 +212,9 @@ TEST_CASE("ranks that come to weigh one micro-batch differently do not step") {
       CHECK(sl::step(adamw, sl::Clip<sl::L2>{1}, world.stream()).read().total_weight == 1);
     }
   };
-  check_throws<sl::MismatchError>([&] { once_on_ranks(2, run); }, {"the weight of a micro-batch"});
+  check_throws<sl::MismatchError>(
+      [&] { once_on_ranks(2, run); },
+      {Place::memory == sl::Memory::host ? "the weight of a micro-batch" : "applied nothing"});
 }
 
 TEST_CASE("a mesh or a layout that cannot work is refused on every rank") {
@@ -230,6 +226,8 @@ TEST_CASE("a mesh or a layout that cannot work is refused on every rank") {
     };
     check_refused({{"tensor", 3}}, {}, {"'h.0.qkv'", "'tensor'", "2 groups"});
     check_refused({{"data", 3}}, {}, {"'embedding'", "'tensor'", "no such axis"});
+    check_throws<sl::UsageError>([&] { MeshEngine<>{{mesh_of(world, 3).along("data"), {}}}; },
+                                 {"no such axis"});
     check_refused({{"dp", 3}, {"tensor", 1}}, {}, {"'dp'", "data_axes"});
     check_refused({{"data", 3}, {"tensor", 1}}, {.data_axes = {"dp"}}, {"no axis 'dp'"});
     check_refused({{"data", 3}, {"tensor", 1}}, {.data_axes = {"data", "tensor"}},

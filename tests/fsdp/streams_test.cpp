@@ -7,7 +7,7 @@
 
 #include "cuda_double/control.hpp"
 #include "support/bags.hpp"
-#include "support/toy_engine.hpp"
+#include "support/mesh_engine.hpp"
 
 // On the double only. Each scenario spreads its calls over streams, and runs with each stream
 // starved in turn, so that every wait in the library is the only thing between some pair of
@@ -262,6 +262,51 @@ TEST_CASE("a steady step never waits, reads or allocates, and launches by units,
     };
     CHECK(launches(4, 0) == launches(4, 50));
     CHECK(launches(8, 0) - launches(4, 0) == 4 * 6);  // two gathers and a reduction of four steps
+  });
+}
+
+TEST_CASE("a step on a mesh keeps its order on any streams, and after the first never waits") {
+  auto const train = [](test::MeshEngine<>& engine, test::Stream for_steps) {
+    sl::AdamW adamw{engine.fsdp, {}};
+    auto const step = [&] {
+      engine.passes(2);
+      sl::step(adamw, sl::Clip<sl::L2>{1e9}, for_steps);
+      return cuda_double::counters();
+    };
+    auto const first = step();
+    auto const second = step();
+    CHECK(second.host_waits == first.host_waits);
+    CHECK(second.allocations == first.allocations);
+  };
+  with_each_stream_starved([&](Group& world, Streams& streams) {
+    test::MeshEngine<> whole{test::alone_in(world), {}, test::mesh_model(1, 1)};
+    train(whole, world.stream());
+    test::Wholes const expected = test::wholes_of(whole.fsdp.group(), whole.fsdp);
+    test::MeshEngine<> engine{test::mesh_of(world, 2), {}, test::mesh_model(1, 1)};
+    world.synchronize(world.stream());
+    engine.stream = streams[0];
+    train(engine, streams[1]);
+    test::check_held(world, engine.fsdp, expected);
+  });
+}
+
+TEST_CASE("offload on a mesh gives the same weights, and a steady step never waits") {
+  test::once_on_ranks(2, [](Group& world) {
+    auto const train = [&](auto& engine) {
+      sl::AdamW adamw{engine.fsdp, {}};
+      std::size_t waits = 0;
+      for (int step = 0; step < 2; ++step) {
+        waits = cuda_double::counters().host_waits;
+        engine.passes(2);
+        sl::step(adamw, sl::Clip<sl::L2>{1}, world.stream());
+      }
+      CHECK(cuda_double::counters().host_waits == waits);
+    };
+    test::MeshEngine<> plain{test::mesh_of(world, 2)};
+    test::MeshEngine<test::ExactFp32, sl::Pinned> offloaded{test::mesh_of(world, 2)};
+    train(plain);
+    train(offloaded);
+    test::check_held(world, offloaded.fsdp, test::wholes_of(world, plain.fsdp));
   });
 }
 

@@ -20,6 +20,11 @@ inline Mesh mesh_of(Group const& world, int tensor) {
   return {world, {{"data", world.size() / tensor}, {"tensor", tensor}}};
 }
 
+/// Collective. A mesh of this rank alone, on which it can find the answer by itself.
+inline Mesh alone_in(Group const& world) {
+  return {world.split(world.rank()).value_or(world), {{"tensor", 1}, {"other", 1}}};
+}
+
 /// It has every kind of layout on the axis "tensor". Each key-value head has three query heads.
 inline sl::Model<> mesh_model(Index kv_heads = 2, Index head = 5) {
   sl::init::Normal const normal{0, 0.5};
@@ -61,7 +66,7 @@ struct MeshBackward {
   }
 };
 
-template <class Precision = ExactFp32>
+template <class Precision = ExactFp32, class StatePlace = Place>
 class MeshEngine {
  public:
   using Param = typename Precision::Param;
@@ -107,7 +112,7 @@ class MeshEngine {
     }
   }
 
-  sl::FullySharded<Precision, Place> fsdp;
+  sl::FullySharded<Precision, Place, StatePlace> fsdp;
   Stream stream;
 
  private:

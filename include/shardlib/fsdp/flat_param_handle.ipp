@@ -3,6 +3,7 @@
 #include <shardlib/fsdp/flat_param_handle.hpp>
 #include <shardlib/fsdp/flat_unit.hpp>
 #include <shardlib/fsdp/initialiser.hpp>
+#include <shardlib/fsdp/mesh_roles.hpp>
 #include <shardlib/tensor/ledger.hpp>
 
 #include <utility>
@@ -12,21 +13,17 @@ namespace shardlib {
 namespace detail {
 
 /// Lays out the tensors that a `FlatParamHandle` is to hold, in a slice for each rank.
-inline UnitLayout handle_layout(int ranks, ModelInfo const& model, Numerics const& numerics,
-                                FlatParamOptions const& options) {
+inline UnitLayout handle_layout(int slices, Lineage const& ranks, ModelInfo const& model,
+                                Numerics const& numerics, FlatParamOptions const& options) {
   UnitSpec const unit = options.unit.value_or(whole_model(model, "root"));
   for (TensorId const id : unit.tensors) {
-    if (ranks > 1 && !model.layouts_of(id).empty()) {
-      throw UsageError(quote(model[id].name), " is placed on the axis ",
-                       quote(axis_of(model.layouts_of(id).front())),
-                       ", and a FlatParamHandle has no mesh. Use FullySharded.");
-    }
+    require_axes(model, id, {}, ranks);
     if (!model.is_buffer(id)) continue;
     throw UsageError(quote(model[id].name),
                      " is a buffer, and a FlatParamHandle holds only what is sharded. List the "
                      "other tensors in the option `unit`.");
   }
-  return {model, unit, ranks, numerics.param, names_of(model)};
+  return {model, unit, slices, numerics.param, names_of(model)};
 }
 
 /// The most that a rank of a `FlatParamHandle` holds.
@@ -44,8 +41,9 @@ UnitLayout agreed_handle_layout(Group<Place> const& ranks, ModelInfo const& mode
                                 Numerics const& numerics, FlatParamOptions const& options) {
   constexpr std::string_view what = "the set-up of FlatParamHandle";
   std::vector<UnitLayout> made;
-  ranks.host().together(
-      what, [&] { made.push_back(handle_layout(ranks.size(), model, numerics, options)); });
+  ranks.host().together(what, [&] {
+    made.push_back(handle_layout(ranks.size(), ranks.lineage(), model, numerics, options));
+  });
   ranks.host().agree(what, concat(numerics.describe(), "seed ", options.seed, "\ninitial_values ",
                                   bool{options.initial_values}, "\nunit ",
                                   quote(made.front().name()), '\n', made.front().describe()));
@@ -91,8 +89,9 @@ template <class Place>
 MemoryUse FlatParamHandleBase<Place>::memory_for(Group<Place> const& ranks, ModelInfo const& model,
                                                  detail::Policies<Place> const& policies,
                                                  FlatParamOptions const& options) {
-  return detail::handle_peak(detail::handle_layout(ranks.size(), model, policies, options),
-                             policies.offered_by(ranks));
+  return detail::handle_peak(
+      detail::handle_layout(ranks.size(), ranks.lineage(), model, policies, options),
+      policies.offered_by(ranks));
 }
 
 template <class Place>

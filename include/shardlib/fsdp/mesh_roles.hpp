@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/comm/lineage.hpp>
 #include <shardlib/fsdp/options.hpp>
 #include <shardlib/tensor/model.hpp>
 
@@ -45,6 +46,12 @@ struct MeshRoles {
   /// The rank's place in the grid of some of the mesh's axes.
   [[nodiscard]] int place_in(MeshShape const& part, int rank) const;
 };
+
+/// A job of one rank needs no mesh. In any other, a tensor that is placed on an axis which the
+/// ranks lack would be held whole, although its engine may expect a share.
+/// @throws UsageError that names the tensor and the axis.
+void require_axes(ModelInfo const& model, TensorId tensor, MeshShape const& mesh,
+                  Lineage const& ranks);
 
 }  // namespace shardlib::detail
 

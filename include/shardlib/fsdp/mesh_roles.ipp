@@ -27,6 +27,18 @@ inline std::set<std::string> axes_in_use(ModelInfo const& model, MeshShape const
   return used;
 }
 
+SHARDLIB_BODY void require_axes(ModelInfo const& model, TensorId tensor, MeshShape const& mesh,
+                                Lineage const& ranks) {
+  for (AxisLayout const& layout : model.layouts_of(tensor)) {
+    if (ranks.job_size() == 1 ||
+        std::ranges::count(mesh.axes, axis_of(layout), &MeshAxis::name) > 0)
+      continue;
+    throw UsageError(quote(model[tensor].name), " is placed on the axis ", quote(axis_of(layout)),
+                     ", but its ranks have no such axis. Give FullySharded a Mesh that has it, if "
+                     "only of size 1.");
+  }
+}
+
 SHARDLIB_BODY MeshRoles::MeshRoles(MeshShape whole, int rank, ModelInfo const& declared,
                                    ShardingOptions const& options)
     : mesh{std::move(whole)} {

@@ -253,6 +253,10 @@ ShardedModelBase<Place>::ShardedModelBase(Group<Place> const& world, MeshShape c
                                           ShardingOptions const& options,
                                           detail::InitRunner run_init) {
   detail::Policies<Place> const offered = policies.offered_by(world);
+  world.host().together("the mesh of FullySharded", [&] {
+    for (std::size_t id = 0; id < model.tensors().size(); ++id)
+      detail::require_axes(model, {id}, mesh, world.lineage());
+  });
   auto set_up = detail::SetUp::agreed(world.host(), mesh, model, units, offered, options);
   MemoryUse const use = set_up.memory(set_up.gathers_in_place(world.shares_memory()));
   world.require_memory("the model", use.total() - use.offloaded);
