@@ -5,31 +5,14 @@
 #include <cmath>
 #include <numeric>
 
+#include "support/plain_product.hpp"
 #include "support/toy_engine.hpp"
 
 namespace {
 
 using test::Group;
 using test::Index;
-
-struct MultiplyElement {
-  sl::MatrixProduct p;
-
-  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
-    Index const row = i / p.columns;
-    Index const column = i % p.columns;
-    float sum = 0;
-    for (Index k = 0; k < p.depth; ++k) {
-      sum += p.a[p.a_is_transposed ? k * p.rows + row : row * p.depth + k] *
-             p.b[p.b_is_transposed ? column * p.depth + k : k * p.columns + column];
-    }
-    p.c[i] = sum;
-  }
-};
-
-void multiply_plainly(sl::MatrixProduct const& product, test::Stream stream) {
-  sl::for_each(stream, product.rows * product.columns, MultiplyElement{product});
-}
+using test::multiply_plainly;
 
 /// X <- a X + b (X X') X + c (X X')^2 X, five times, on a matrix of norm 1.
 std::vector<double> orthogonalised(std::vector<double> x, std::size_t columns) {

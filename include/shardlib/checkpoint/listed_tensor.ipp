@@ -25,7 +25,7 @@ SHARDLIB_BODY ListedTensor listed(HeldTensor tensor) {
   for (Piece const& piece : tensor.pieces) {
     auto const first = reinterpret_cast<std::uintptr_t>(piece.data);
     part.memory = {std::min(part.memory.first, first),
-                   std::max(part.memory.second, first + bytes_of(piece.box.numel(), piece.dtype))};
+                   std::max(part.memory.second, first + bytes_of(reach_of(piece), piece.dtype))};
   }
   tensor.aliases.insert(tensor.aliases.begin(), std::move(tensor.name));
   return {.names = std::move(tensor.aliases),

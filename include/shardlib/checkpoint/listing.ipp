@@ -58,21 +58,21 @@ SHARDLIB_BODY std::vector<ListedTensor> tensors_of(std::span<Shard const> shards
 }
 
 /// The local view of a model: its flat buffers, and a value that fails to load under another
-/// wrapping.
+/// wrapping or other model axes.
 inline Listing list_flat_form(SourceRef const& source) {
   std::string const layout = concat(hash_text(source.flat_layout()));
   auto const check = [layout](std::string const& saved) -> std::function<void()> {
     if (saved == layout) return [] {};
-    throw FileError("shows that the local view was saved with another model or wrapping. Load it ",
-                    "with that one, and save a ShardedView, which loads with any.");
+    throw FileError("shows that the local view was saved with another model or wrapping, or ",
+                    "with other model axes in its mesh. Load it with those, and save a ",
+                    "ShardedView, which loads with any.");
   };
   Listing listing{tensors_of(source.flat_shards()),
                   {{{"flat_layout", [layout] { return layout; }, check}}}};
   // What is among the ordinary shards too, such as a model's buffer, is not flat.
   std::set<std::string_view> ordinary;
   for (Shard const& shard : source.shards()) ordinary.insert(shard.tensor->name);
-  for (ListedTensor& tensor : listing.tensors)
-    tensor.is_flat = tensor.shape.ndim() == 1 && !ordinary.contains(tensor.name());
+  for (ListedTensor& tensor : listing.tensors) tensor.is_flat = !ordinary.contains(tensor.name());
   return listing;
 }
 

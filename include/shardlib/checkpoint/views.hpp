@@ -18,8 +18,8 @@ struct ShardedView : State {
   ShardedView(std::initializer_list<State> states) : State(in_view({ViewKind::sharded}, states)) {}
 };
 
-/// A model as its units' flat buffers, which load only under the same wrapping. A source that has
-/// no flat form appears as in `ShardedView`.
+/// A model as its units' flat buffers, which load only under the same wrapping, and on a mesh with
+/// the same model axes. A source that has no flat form appears as in `ShardedView`.
 struct LocalView : State {
   /// Takes sources or states. One that is already in a view keeps that.
   LocalView(std::initializer_list<State> states) : State(in_view({ViewKind::local}, states)) {}

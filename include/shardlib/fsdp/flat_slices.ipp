@@ -49,6 +49,7 @@ SHARDLIB_BODY void FlatSlices::list_runs(FlatLayout::Entry const& entry, Range h
     shard.part = {run.begin - start, run.end - start};
     shard.data = detail::advance(first.data, run.begin - held.begin, first.dtype);
     shard.primary &= part.primary;
+    shard.shares_allocation = true;
     parts_.push_back(&part);
   };
   if (local.parts.size() == 1) return add(local.parts.front(), local.parts.front().box, 0, held);

@@ -63,6 +63,7 @@ struct ShardingParts {
     status->reports_passes = status->keeps_replicas_equal = true;
     status->number = groups.model_number;
     status->gives_sums = options().gives_sums;
+    status->ranks_per_batch = set_up.roles.model.size();
     status->hear_verdict = [this](bool const* is_skipped, NativeStream stream) {
       if (!reducer.has_begun() && averager.lacks_start()) return;
       averager.undo(is_skipped, stream_from<Place>(stream));

@@ -14,6 +14,7 @@
 #include <shardlib/optim/optimizer.ipp>
 #include <shardlib/optim/own_state.ipp>
 #include <shardlib/optim/parameter_group.ipp>
+#include <shardlib/optim/parameter_runs.ipp>
 #include <shardlib/optim/row_optimizer.ipp>
 #include <shardlib/optim/sgd.hpp>
 #include <shardlib/optim/step.ipp>

@@ -40,8 +40,8 @@ struct Update {
   }
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
-    // The state is always aligned.
-    return are_aligned(weights.master.data, gradient.data, weights.compute.data);
+    // All arrays of the state are aligned alike.
+    return are_aligned(weights.master.data, gradient.data, weights.compute.data, state[0]);
   }
 
   template <class Pack>
@@ -94,7 +94,7 @@ struct Descend {
   }
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
-    return are_aligned(weights.master.data, weights.compute.data);
+    return are_aligned(weights.master.data, weights.compute.data, direction);
   }
 
   template <class Pack>

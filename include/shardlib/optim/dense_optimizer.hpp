@@ -2,6 +2,7 @@
 
 #include <shardlib/kernels/update.hpp>
 #include <shardlib/optim/gradient_meter.hpp>
+#include <shardlib/optim/parameter_runs.hpp>
 #include <shardlib/optim/step.hpp>
 
 #include <memory>
@@ -37,26 +38,13 @@ DenseOptions dense_options(Options const& options) {
 /// The memory that a dense optimizer's kernels work on.
 struct ShardsToUpdate {
   std::span<Parameter const> parameters;
+  UpdateRuns runs;
   Index tensor_count;
   /// For each name of the rule's state in turn, a shard for each parameter.
   std::span<Shard const> state;
   /// Gives fp32 zeros in the shape of the parameters.
   Callback<std::vector<Shard>()> make_scratch;
 };
-
-/// Where a parameter's new weights go. Their rounding noise follows from the tensor's name and the
-/// element's place in it, so that no way of cutting it into runs changes a bit.
-inline WeightArrays weights_of(Parameter const& parameter) {
-  Shard const& master = parameter.master;
-  Index const first =
-      master.part.empty() ? 0 : master.box.global_index(master.tensor->shape, master.part.begin);
-  auto const position = static_cast<std::uint32_t>(hash_text(master.tensor->name) +
-                                                   static_cast<std::uint64_t>(first));
-  return {{master.data, master.dtype},
-          {parameter.compute, parameter.compute_dtype},
-          position,
-          parameter.codes};
-}
 
 /// The part of a dense optimizer that depends on its rule. The rest is compiled once.
 template <class Place>
@@ -96,19 +84,18 @@ class ElementKernels : public RuleKernels<Place> {
   void list_tasks(Group<Place> const& group, ShardsToUpdate const& shards,
                   std::span<Shard const> directions) {
     plans_ = local_buffer<Plan>(group, shards.tensor_count);
-    std::span<Parameter const> const all = shards.parameters;
-    Plan const* plan = plans_.data();
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      if (i > 0 && all[i].master.tensor != all[i - 1].master.tensor) ++plan;
-      Update<Rule> task{weights_of(all[i]), {all[i].gradient, all[i].gradient_dtype}, plan};
-      if (!directions.empty()) task.weights = {{directions[i].data}, {}, task.weights.position};
-      for (std::size_t k = 0; k * all.size() < shards.state.size(); ++k) {
-        task.state[k] = shards.state[k * all.size() + i].data;
-        task.state_dtype = shards.state[i].dtype;
+    std::size_t const count = shards.parameters.size();
+    for (ParameterRun const& run : shards.runs.tasks) {
+      Update<Rule> task{run.weights, run.gradient, plans_.data() + run.tensor};
+      if (!directions.empty()) task.weights = {{run.in(directions)}, {}, run.weights.position};
+      for (std::size_t k = 0; k * count < shards.state.size(); ++k) {
+        task.state[k] = run.in(shards.state.subspan(k * count, count));
+        task.state_dtype = shards.state.front().dtype;
       }
-      tasks_.add(task, all[i].master.part.size());
-      encodes_ |= all[i].codes.codec != BlockCodec::none;
+      tasks_.add(task, run.count);
+      encodes_ |= run.weights.codes.codec != BlockCodec::none;
     }
+    encoded_later_ = shards.runs.encoded_later;
     tasks_.upload(group.stream(), group.allocator());
   }
 
@@ -117,6 +104,10 @@ class ElementKernels : public RuleKernels<Place> {
   void write_masters(TaskList<Task> const& tasks, StreamRef<Place> stream) const {
     if (encodes_) return Loops<Place>::for_each_pack_then_block(stream, tasks);
     Loops<Place>::for_each_pack(stream, tasks);
+    for (ParameterRun const& run : encoded_later_) {
+      Loops<Place>::for_each_row(stream, ceil_div(run.count, block_size),
+                                 EncodeBlocks{run.weights.master, run.weights.codes});
+    }
   }
 
   Rule rule_;
@@ -126,6 +117,7 @@ class ElementKernels : public RuleKernels<Place> {
  private:
   TaskTable<Update<Rule>, Place> tasks_;
   bool encodes_ = false;
+  std::vector<ParameterRun> encoded_later_;
 };
 
 /// The compiled mode has this ready for the stock rules, so a program compiles none of their

@@ -43,7 +43,11 @@ void DenseOptimizer<Place>::set_up(detail::RuleInfo const& rule,
   auto const make_scratch = [&] {
     return this->mirror(masters, DType::float32, Place::memory, "direction");
   };
-  kernels_->prepare(group, {meter_->parameters(), std::ssize(updated), state, make_scratch});
+  kernels_->prepare(group, {meter_->parameters(),
+                            {meter_->parameters(), options.state_dtype},
+                            std::ssize(updated),
+                            state,
+                            make_scratch});
   group.synchronize(group.stream());
 }
 

@@ -2,6 +2,7 @@
 
 #include <shardlib/core/hash.hpp>
 #include <shardlib/optim/clip_policy.hpp>
+#include <shardlib/optim/parameter_runs.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <optional>
@@ -108,11 +109,11 @@ class Gradients {
         hash = detail::mix(hash, detail::bit_cast<std::uint32_t>(result.sum()));
       }
     }
-    for (TensorInfo const* last = nullptr; Parameter const& each : parameters()) {
-      if (select && !select(*each.master.tensor)) continue;
-      if (std::exchange(last, each.master.tensor) != each.master.tensor)
-        hash = detail::mix(hash, detail::hash_text(last->name));
-      transform(formula, each);
+    for (std::span<Parameter const> const shards : by_tensor()) {
+      TensorInfo const& tensor = *shards.front().master.tensor;
+      if (select && !select(tensor)) continue;
+      hash = detail::mix(hash, detail::hash_text(tensor.name));
+      transform_shards(formula, shards);
     }
     note_change(hash);
     require_finite();
@@ -128,22 +129,27 @@ class Gradients {
  private:
   friend struct detail::Access;
 
+  struct Listed {
+    std::vector<Parameter> parameters;
+    std::vector<std::span<Parameter const>> by_tensor{};
+  };
+
   Gradients(Group<Place> const& group, StreamRef<Place> stream, Norm norm, StepReport* report,
             Callback<std::vector<Parameter>()> list)
       : group_{&group}, stream_{stream}, norm_{norm}, report_{report}, list_{list} {}
 
   template <class Formula>
-  void transform(Formula const& formula, Parameter const& parameter) {
-    Shard const& master = parameter.master;
-    shardlib::for_each_pack(
-        stream_, master.part.size(),
-        detail::TransformGradient<Formula>{formula,
-                                           {parameter.gradient, parameter.gradient_dtype},
-                                           {master.data, master.dtype},
-                                           parameter.is_used,
-                                           report_});
+  void transform_shards(Formula const& formula, std::span<Parameter const> shards) {
+    for (detail::ParameterRun const& run : detail::runs_of(shards)) {
+      shardlib::for_each_pack(
+          stream_, run.count,
+          detail::TransformGradient<Formula>{formula, run.gradient, run.weights.master,
+                                             shards[run.parameter].is_used, report_});
+    }
   }
 
+  /// The parameters of each tensor. They are listed once, since a fused tensor may have thousands.
+  [[nodiscard]] std::span<std::span<Parameter const> const> by_tensor() const;
   [[nodiscard]] StepReport read() const;
   /// The step has been found finite before the clipper ran, so nothing later would skip it.
   void require_finite() const;
@@ -159,6 +165,8 @@ class Gradients {
   Norm norm_;
   StepReport* report_;
   Callback<std::vector<Parameter>()> list_;
+  /// Null until `by_tensor` is called. Copies of this share it.
+  mutable std::shared_ptr<Listed const> listed_;
   bool has_changed_ = false;
 };
 

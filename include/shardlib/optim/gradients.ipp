@@ -69,41 +69,49 @@ void Gradients<Place>::scale(double factor) {
 template <class Place>
 void Gradients<Place>::scale(TensorInfo const& tensor, double factor) {
   note_change(detail::mix(hash_of(factor), detail::hash_text(tensor.name)));
-  std::vector<Parameter> const all = parameters();
-  if (std::ranges::none_of(all,
-                           [&](Parameter const& each) { return each.master.tensor == &tensor; }))
-    throw UsageError(
-        "a clipper scales ", detail::quote(tensor.name),
-        ", which is not one of the step's `tensors()`. Pass one of those, and no copy.");
-  for (Parameter const& each : all) {
-    if (each.master.tensor == &tensor && factor != 1) transform(detail::FixedFactor{factor}, each);
+  bool is_found = false;
+  for (std::span<Parameter const> const shards : by_tensor()) {
+    if (shards.front().master.tensor != &tensor) continue;
+    if (factor != 1) transform_shards(detail::FixedFactor{factor}, shards);
+    is_found = true;
   }
+  if (is_found) return;
+  throw UsageError("a clipper scales ", detail::quote(tensor.name),
+                   ", which is not one of the step's `tensors()`. Pass one of those, and no copy.");
+}
+
+template <class Place>
+std::span<std::span<Parameter const> const> Gradients<Place>::by_tensor() const {
+  if (listed_) return listed_->by_tensor;
+  auto const listed = std::make_shared<Listed>(Listed{parameters()});
+  std::span<Parameter const> const all = listed->parameters;
+  for (auto first = all.begin(), next = first; first != all.end(); first = next) {
+    while (next != all.end() && next->master.tensor == first->master.tensor) ++next;
+    listed->by_tensor.emplace_back(first, next);
+  }
+  listed_ = listed;
+  return listed->by_tensor;
 }
 
 template <class Place>
 std::vector<TensorInfo const*> Gradients<Place>::tensors() const {
   std::vector<TensorInfo const*> all;
-  for (Parameter const& each : parameters()) {
-    if (all.empty() || all.back() != each.master.tensor) all.push_back(each.master.tensor);
-  }
+  for (std::span<Parameter const> const shards : by_tensor())
+    all.push_back(shards.front().master.tensor);
   return all;
 }
 
 template <class Place>
 std::vector<double> Gradients<Place>::norms(Norm kind) const {
-  std::vector<Parameter> const all = parameters();
+  auto const all = by_tensor();
   StepReport const report = read();
   if (report.skipped) return {};
   std::vector<detail::ExactSum> own;
-  for (auto first = all.begin(); first != all.end();) {
-    auto const last = std::find_if(first, all.end(), [&](Parameter const& each) {
-      return each.master.tensor != first->master.tensor;
-    });
-    detail::GradientMeter<Place> meter{*group_, {first, last}, kind};
+  for (std::span<Parameter const> const shards : all) {
+    detail::GradientMeter<Place> meter{*group_, {shards.begin(), shards.end()}, kind};
     group_->synchronize(group_->stream());
     detail::read_back(*group_, &own.emplace_back(), meter.measure(kind, stream_),
                       sizeof(detail::ExactSum), stream_);
-    first = last;
   }
   std::vector<detail::ExactSum> sums(own.size());
   for (auto const& theirs : group_->host().all_gather_lists("the norms of tensors", own)) {

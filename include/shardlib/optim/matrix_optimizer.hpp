@@ -79,13 +79,12 @@ class MatrixKernels final : public ElementKernels<Rule, Place> {
     this->list_tasks(group, shards, directions);
 
     Rule const& rule = this->rule_;
-    // A matrix has one shard on each rank, so shards and plans are numbered alike.
-    for (std::size_t i = 0; i < directions.size(); ++i) {
-      Descend<Rule> task{weights_of(shards.parameters[i]),
-                         static_cast<float const*>(directions[i].data), 1, this->plans_.data() + i};
+    for (ParameterRun const& run : shards.runs.tasks) {
+      Descend<Rule> task{run.weights, static_cast<float const*>(run.in(directions)), 1,
+                         this->plans_.data() + run.tensor};
       if constexpr (requires { rule.scale(Shape{}); })
-        task.scale = rule.scale(directions[i].tensor->shape);
-      descents_.add(task, directions[i].part.size());
+        task.scale = rule.scale(directions[run.parameter].tensor->shape);
+      descents_.add(task, run.count);
     }
     descents_.upload(group.stream(), group.allocator());
 

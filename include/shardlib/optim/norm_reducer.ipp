@@ -196,10 +196,12 @@ void NormReducer<Place>::reduce(std::size_t count, Callback<Part(std::size_t)> p
     Reading reading{shared, source->totals(), nullptr, status.gives_sums, status.follows_a_model};
     if (status.is_a_unit && first_unit == nullptr) first_unit = reading.totals;
     if (status.is_a_unit) reading.first_unit = first_unit;
-    for (std::size_t k = 0; k < count && reading.beside == nullptr; ++k) {
+    for (std::size_t k = 0; k < count; ++k) {
       ParameterRef<Place> const& other = *part_at(k).source;
-      if (other.status().get() != &status && other.status()->reports_passes)
-        reading.beside = other.totals();
+      if (other.status().get() == &status || !other.status()->reports_passes) continue;
+      if (reading.beside == nullptr) reading.beside = other.totals();
+      if (other.status()->ranks_per_batch > status.ranks_per_batch)
+        reading.on_mesh = other.totals();
     }
     shardlib::for_each(stream, 1, AddReading{reading, norm, scale, i == 0, tally_});
   }

@@ -44,8 +44,9 @@ std::vector<HeldValue> Optimizer<Place>::optional_values(std::string const& name
                                 {prefix + "overflows", count, set_count}};
 
   // What is frozen is the optimizer's state, so that weights alone never bring it into another run.
-  for (Parameter const& parameter : source_.parameters()) {
+  for (TensorInfo const* last = nullptr; Parameter const& parameter : source_.parameters()) {
     TensorInfo const* const tensor = parameter.master.tensor;
+    if (std::exchange(last, tensor) == tensor) continue;
     auto const known = source_.status()->tensors.find(tensor);
     if (known == source_.status()->tensors.end() ||
         !std::ranges::binary_search(this->tensors, tensor))

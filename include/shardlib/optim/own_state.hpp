@@ -76,7 +76,8 @@ class OwnState {
     return value;
   }
 
-  /// Collective. Zeros in the shape of `like`, which are not listed yet.
+  /// Collective. Zeros in the shape of `like`, which are not listed yet. Shards that lie end to end
+  /// there do so here too, and any other starts on a whole block.
   std::vector<Shard> mirror(std::span<Shard const> like, DType dtype, Memory memory,
                             std::string const& role);
 

@@ -13,15 +13,19 @@ OwnState<Place>::OwnState(Group<Place> const& group) : group_{group}, last_use_{
 template <class Place>
 std::vector<Shard> OwnState<Place>::mirror(std::span<Shard const> like, DType dtype, Memory memory,
                                            std::string const& role) {
-  Index count = 0;
-  for (Shard const& shard : like) count += round_up(shard.part.size(), block_size);
+  std::vector<Index> starts;
+  Index end = 0;
+  for (std::size_t i = 0; i < like.size(); ++i) {
+    starts.push_back(i > 0 && runs_on(like[i - 1], like[i]) ? end : round_up(end, block_size));
+    end = starts.back() + like[i].part.size();
+  }
+  Index const count = round_up(end, block_size);
   auto const& storage = keep_object(std::make_shared<FlatStorage<Place>>(
       FlatStorage<Place>::uneven(group_, count, dtype, memory, "the state '" + role + '\'')));
   bytes_ += bytes_of(count, dtype);
   std::vector<Shard> mirrored;
-  void* next = storage.data();
   for (Shard shard : like) {
-    shard.data = std::exchange(next, advance(next, round_up(shard.part.size(), block_size), dtype));
+    shard.data = advance(storage.data(), starts[mirrored.size()], dtype);
     shard.dtype = dtype;
     shard.memory = memory;
     mirrored.push_back(shard);

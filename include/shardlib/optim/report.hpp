@@ -83,7 +83,9 @@ class PendingReport {
           "nothing. Call "
           "begin_backward_pass on each model and on the tables, and `reduce` on every "
           "FlatParamHandle, in each "
-          "micro-batch.");
+          "micro-batch. Beside a model on a mesh, a source that takes all ranks for data ranks "
+          "must count each micro-batch once: give it a weight of 0 on all but one of the ranks "
+          "that share it.");
     }
     if (max_overflows_ == 0 || report.overflows_in_a_row < max_overflows_) return report;
     throw NumericError(

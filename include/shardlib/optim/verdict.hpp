@@ -20,9 +20,19 @@ struct Reading {
   bool follows_a_model = false;
   /// For a unit of a model, the totals of the step's first unit, which must be the same.
   Totals const* first_unit = nullptr;
+  /// The totals of a source of the step whose micro-batches are each shared by more ranks.
+  Totals const* on_mesh = nullptr;
+
+  /// Whether it has counted a micro-batch again for each of the ranks that share it.
+  [[nodiscard]] SHARDLIB_HOST_DEVICE bool counts_otherwise() const {
+    if (on_mesh == nullptr || on_mesh->batches == 0 || totals->batches == 0) return false;
+    // Ranks may each give a share of a weight, and those are rounded to floats.
+    return ::fabs(totals->weight - on_mesh->weight) > 1e-6 * on_mesh->weight;
+  }
 
   [[nodiscard]] SHARDLIB_HOST_DEVICE bool is_misweighed() const {
     if (first_unit != nullptr && first_unit->weight != totals->weight) return true;
+    if (counts_otherwise()) return true;
     if (beside == nullptr || beside->batches == 0 || totals->weight == 0) return false;
     if (totals->assumed == 0 || (beside->assumed != 0 && !follows_a_model)) return false;
     double const square = beside->weight * beside->weight;

@@ -8,7 +8,7 @@
 
 namespace shardlib::detail {
 
-/// Throws unless each tensor is a matrix, of which this rank has one shard.
+/// Throws unless each tensor is a matrix.
 void require_matrices(std::string_view rule, std::span<Shard const> shards);
 
 /// Makes each of some sharded fp32 matrices whole on one rank, and sends the result back.
@@ -17,7 +17,7 @@ void require_matrices(std::string_view rule, std::span<Shard const> shards);
 /// as much to do. A rank needs room for one.
 class WholeMatrices {
  public:
-  /// Collective. There is one shard for each matrix.
+  /// Collective. The shards are those of a source, so every rank lists every matrix.
   WholeMatrices(AnyGroup const& group, std::span<Shard const> shards);
 
   [[nodiscard]] std::size_t rounds() const { return rounds_.size(); }

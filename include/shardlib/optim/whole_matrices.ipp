@@ -1,22 +1,19 @@
 #pragma once
 
 #include <shardlib/optim/whole_matrices.hpp>
+#include <shardlib/tensor/holdings.hpp>
 
 #include <algorithm>
 
 namespace shardlib::detail {
 
 SHARDLIB_BODY void require_matrices(std::string_view rule, std::span<Shard const> shards) {
-  for (TensorInfo const* last = nullptr; Shard const& shard : shards) {
+  for (Shard const& shard : shards) {
     TensorInfo const& tensor = *shard.tensor;
     if (tensor.shape.ndim() != 2) {
       throw UsageError(quote(rule), " updates matrices, but ", quote(tensor.name),
                        " has the shape ", tensor.shape,
                        ". Leave it to another optimizer, with `only`.");
-    }
-    if (std::exchange(last, &tensor) == &tensor) {
-      throw UsageError(quote(rule), " needs a rank's part of ", quote(tensor.name),
-                       " in one shard. Give each rank one box of it.");
     }
   }
 }
@@ -37,10 +34,8 @@ inline std::vector<std::size_t> by_cost(std::span<LaidOutTensor const> matrices)
 
 SHARDLIB_BODY WholeMatrices::WholeMatrices(AnyGroup const& group, std::span<Shard const> shards)
     : mover_{group, std::size_t{64} << 20} {
-  std::vector<HeldTensor> held;
-  for (Shard const& shard : shards)
-    held.push_back({shard.tensor->name, shard.tensor->shape, shard.dtype, pieces_of({&shard, 1})});
-  std::vector<LaidOutTensor> const matrices = exchange_layouts(group.host(), std::move(held));
+  std::vector<LaidOutTensor> const matrices =
+      exchange_layouts(group.host(), held_tensors_of(shards));
 
   Index most_elements = 0;
   for (int turn = 0; std::size_t const position : by_cost(matrices)) {

@@ -33,14 +33,17 @@ namespace detail {
 SHARDLIB_BODY std::vector<HeldTensor> held_tensors_of(std::span<Shard const> shards) {
   std::vector<HeldTensor> tensors;
   std::map<std::string_view, std::size_t> positions;
-  for (Shard const& shard : shards) {
+  for (auto next = shards.begin(); next != shards.end();) {
+    auto const first = next;
+    Shard const& shard = *first;
     TensorInfo const& info = *shard.tensor;
+    while (next != shards.end() && next->tensor == &info && next->dtype == shard.dtype) ++next;
     auto const [position, is_new] = positions.emplace(info.name, tensors.size());
     if (is_new) tensors.push_back({info.name, info.shape, shard.dtype, {}, info.aliases});
     HeldTensor& tensor = tensors[position->second];
     if (tensor.shape != info.shape || tensor.dtype != shard.dtype)
       throw UsageError("two tensors are called ", quote(info.name), ". Give each its own name.");
-    for (Piece const& piece : pieces_of({&shard, 1})) tensor.pieces.push_back(piece);
+    for (Piece const& piece : pieces_of({first, next})) tensor.pieces.push_back(piece);
   }
   return tensors;
 }

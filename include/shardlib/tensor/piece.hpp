@@ -53,7 +53,12 @@ std::vector<Piece> pieces_of_part(Piece const& first, Range part);
 /// A piece that reads as zeros. It is on the host, and takes no memory.
 Piece zeros_in(Box const& box, DType dtype);
 
-/// Cuts the shards of one tensor into pieces.
+/// The elements from a piece's first to the end of its last, gaps included.
+/// @pre It is not empty.
+Index reach_of(Piece const& piece);
+
+/// Cuts the shards of one tensor into pieces. Those that share an allocation make few, however many
+/// they are: rows that lie a constant distance apart become one piece, with strides.
 std::vector<Piece> pieces_of(std::span<Shard const> shards);
 std::vector<Box> boxes_in(std::span<Piece const> pieces);
 

@@ -2,6 +2,9 @@
 
 #include <shardlib/tensor/piece.hpp>
 
+#include <unordered_map>
+#include <utility>
+
 namespace shardlib {
 
 SHARDLIB_BODY Shape row_major_strides(Shape const& sizes) {
@@ -50,12 +53,61 @@ SHARDLIB_BODY Piece zeros_in(Box const& box, DType dtype) {
           true, Shape::origin(box.sizes.ndim())};
 }
 
+SHARDLIB_BODY Index reach_of(Piece const& piece) {
+  Index reach = 1;
+  for (int dim = 0; dim < piece.strides.ndim(); ++dim)
+    reach += (piece.box.sizes[dim] - 1) * piece.strides[dim];
+  return reach;
+}
+
+/// The box that would make `box` one longer along `dim`.
+inline Box row_after(Box box, int dim) {
+  box.offsets[dim] += std::exchange(box.sizes[dim], 1);
+  return box;
+}
+
+/// Makes `row` the last of `rows` along `dim`, if it lies where that would, and says whether it
+/// did.
+inline bool append_row(Piece& rows, Piece const& row, int dim) {
+  Index const count = rows.box.sizes[dim];
+  Index const distance = (static_cast<std::byte*>(row.data) - static_cast<std::byte*>(rows.data)) /
+                         static_cast<Index>(size_of(row.dtype));
+  Shape strides = row.strides;
+  strides[dim] = rows.strides[dim];
+  bool const fits = count == 1 ? distance >= reach_of(rows) : distance == count * strides[dim];
+  if (!fits || row.box != row_after(rows.box, dim) || strides != rows.strides ||
+      row.primary != rows.primary)
+    return false;
+  rows.strides[dim] = distance / count;
+  ++rows.box.sizes[dim];
+  return true;
+}
+
+/// Joins the pieces of one allocation that are rows along `dim`.
+inline void join_rows(std::vector<Piece>& pieces, int dim) {
+  std::unordered_map<std::uint64_t, std::size_t> by_next_row;
+  for (Piece const& piece : std::exchange(pieces, {})) {
+    auto const earlier = by_next_row.extract(tiling_mark(piece.box));
+    bool const is_joined = earlier && append_row(pieces[earlier.mapped()], piece, dim);
+    if (!is_joined) pieces.push_back(piece);
+    std::size_t const at = is_joined ? earlier.mapped() : pieces.size() - 1;
+    by_next_row[tiling_mark(row_after(pieces[at].box, dim))] = at;
+  }
+}
+
 SHARDLIB_BODY std::vector<Piece> pieces_of(std::span<Shard const> shards) {
   std::vector<Piece> pieces;
-  for (Shard const& shard : shards) {
-    Piece first{shard.box, shard.data, shard.dtype, shard.memory, shard.primary};
-    first.may_differ = shard.may_differ;
-    for (Piece const& piece : pieces_of_part(first, shard.part)) pieces.push_back(piece);
+  for (auto shard = shards.begin(); shard != shards.end();) {
+    Piece first{shard->box, shard->data, shard->dtype, shard->memory, shard->primary};
+    first.may_differ = shard->may_differ;
+    Range part = shard->part;
+    while (++shard != shards.end() && runs_on(shard[-1], *shard) && shard->box == first.box &&
+           shard->part.begin == part.end && shard->primary == first.primary)
+      part.end = shard->part.end;
+    for (Piece const& piece : pieces_of_part(first, part)) pieces.push_back(piece);
+  }
+  if (shards.size() > 1 && std::ranges::all_of(shards, &Shard::shares_allocation)) {
+    for (int dim = shards.front().box.sizes.ndim() - 2; dim >= 0; --dim) join_rows(pieces, dim);
   }
   return pieces;
 }

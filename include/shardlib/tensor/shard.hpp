@@ -49,7 +49,20 @@ struct Shard {
   /// Its replicas need not be equal, as with a batch norm's statistics, so only the primary is
   /// read.
   bool may_differ = false;
+  /// It lies in one allocation with the rank's other shards of the tensor, as the segments of a
+  /// fused tensor do, so one kernel or one copy may span several of them.
+  bool shares_allocation = false;
 };
+
+namespace detail {
+
+/// Whether `next` has more of the same tensor, and starts in memory where `shard` ends.
+inline bool runs_on(Shard const& shard, Shard const& next) {
+  return next.shares_allocation && next.tensor == shard.tensor &&
+         next.data == advance(shard.data, shard.part.size(), shard.dtype);
+}
+
+}  // namespace detail
 
 /// Stands for `ShardedView`, `LocalView` or `FullView`.
 enum class ViewKind : std::uint8_t { sharded, local, full };
@@ -69,7 +82,8 @@ struct ViewChoice {
 /// Anything that holds shards: a sharded tensor, a model, an optimizer.
 ///
 /// `shards()` lists every tensor on every rank, in the same order, with an empty shard where the
-/// rank holds none of it. The list and its addresses last as long as the source.
+/// rank holds none of it. A tensor may have several shards, which follow each other in the list,
+/// and ranks may differ in how many. The list and its addresses last as long as the source.
 ///
 /// After `begin_access(stream)`, work on that stream may read and write the shards. After a write,
 /// `end_write(stream)` refreshes whatever is derived from them. Both are collective. A reader makes

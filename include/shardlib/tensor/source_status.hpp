@@ -143,6 +143,8 @@ struct SourceStatus {
   bool keeps_replicas_equal = false;
   /// The engine gives sums over a micro-batch, and not means.
   bool gives_sums = false;
+  /// How many ranks work on each micro-batch together, which is 1 unless a mesh has model axes.
+  int ranks_per_batch = 1;
   /// For each entry of a state that belongs to a tensor, that tensor.
   std::map<std::string, Ownership, std::less<>> ownerships;
   /// For an optimizer, the options that it was made with for each of its tensors, by their names.

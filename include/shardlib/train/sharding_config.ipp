@@ -180,6 +180,7 @@ ShardingConfig::parse(std::map<std::string, std::string> const& entries) {
   if (auto const shards = settings.take("use")) config.use = shards->flag();
   if (auto const offload = settings.take("cpu_offload")) config.cpu_offload = offload->flag();
   detail::read_precision_and_options(settings, config);
+  if (auto const axes = settings.take("data_axes")) config.options.data_axes = axes->list();
   detail::read_wrapping(settings, config);
   if (auto const type = settings.take("state_dict_type")) {
     // Both triples are in the order of `ViewKind`.

@@ -80,6 +80,7 @@ class Trainer final : public Training {
   /// Returns their group and their data group.
   static std::pair<AnyGroup, AnyGroup> check(Parts const& parts, TrainerOptions const& options);
   void make_optimizers(OptimizerChoice<Place> const& choice);
+  void require_batches_counted_once() const;
   void require_no_clip() const;
   [[nodiscard]] LossScaler<Place>* scaler() const;
   void with_averages_from(std::size_t part, Callback<void()> work);

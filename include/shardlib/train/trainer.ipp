@@ -38,6 +38,7 @@ Trainer<Place>::Trainer(Parts parts, std::type_identity_t<OptimizerChoice<Place>
   if (optimizers_.empty()) make_optimizers(optimizers);
   if (std::ranges::count(optimizers_, nullptr) > 0 || optimizers_.empty())
     throw UsageError("an optimizer of the trainer is null, or it has none. Give it one.");
+  require_batches_counted_once();
   bool has_fp16 = false;
   for (ShardedModelBase<Place>* const part : parts_) {
     if (options.ema) emas_.push_back(std::make_unique<Ema<Place>>(*part, *options.ema));
@@ -91,6 +92,22 @@ void Trainer<Place>::make_optimizers(OptimizerChoice<Place> const& choice) {
     for (auto& made : choice.make(*part, made_with))
       optimizers_.push_back(own_optimizers_.emplace_back(std::move(made)).get());
   }
+}
+
+template <class Place>
+void Trainer<Place>::require_batches_counted_once() const {
+  int const sharers = parts_.front()->status()->ranks_per_batch;
+  // A step compares the weights of its sources, so one that is on the mesh vouches for the rest.
+  auto const is_on_mesh = [&](Optimizer<Place> const* each) {
+    return each->source().status()->ranks_per_batch == sharers;
+  };
+  if (!optimizer().source().status()->reports_passes ||
+      std::ranges::any_of(optimizers_, is_on_mesh))
+    return;
+  throw UsageError("the model gives each micro-batch to ", sharers,
+                   " of its ranks, but the sources of the trainer's optimizers do not, so they "
+                   "would count it wrongly. Give the model an optimizer too, and `set_frozen` "
+                   "what is not to train.");
 }
 
 template <class Place>
