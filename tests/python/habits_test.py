@@ -53,6 +53,16 @@ class Rotated(nn.Module):
         return self.call(self.inner, x, 1000.5 + torch.arange(WIDTH, device=DEVICE)).square().sum()
 
 
+def cloned(module, copy_of):
+    """As meta-learning makes one: its parameters are computed from the original's."""
+    clone = module.__new__(type(module))
+    clone.__dict__ = copy_of(vars(module))
+    clone._parameters = module._parameters.copy()
+    clone._parameters.update({n: 0.5 * p for n, p in module.named_parameters(recurse=False)})
+    clone._modules = {name: cloned(child, copy_of) for name, child in module._modules.items()}
+    return clone
+
+
 class Autograd(Case):
     def test_a_complex_view_of_a_parameter(self):
         self.compare(partial(Net, block=Spectral))
@@ -142,6 +152,23 @@ class Copies(Case):
 
         self.compare(lambda: nn.Linear(WIDTH, 5), train)
 
+    def test_a_clone_of_the_attributes_runs_its_own_parameters(self):
+        def train(run):
+            for copy_of in (
+                lambda attributes: attributes.copy(),
+                lambda attributes: dict(attributes.items()),
+                lambda attributes: {**attributes},
+                copy.copy,
+            ):
+                clone = cloned(run.model, copy_of)
+                run.note("its state", clone.state_dict()["head.weight"])
+                run.train(loss_of=clone, count=1)
+
+        def shard(net, **options):
+            return slt.fully_shard(net, tables=[net.embedding], **options)
+
+        self.compare(Net, train, shard=shard, copying_gather=False)
+
     def test_one_rank_saves_the_optimizer_as_pytorch_does(self):
         def train(run):
             optimizer = run.optimizer()
@@ -213,9 +240,16 @@ class Refusals(Case):
         with self.refused(slt.UsageError, "register_buffer"):
             functional.batch_norm(features(), norm.bias, norm.weight, training=True)
 
-    def test_a_clone_of_a_modules_attributes(self):
-        with self.refused(slt.UsageError, "functional_call"):
-            self.net.head._parameters.copy()
+    def test_another_class_on_a_modules_very_attributes(self):
+        head, x = self.net.head, features()
+        attributes, expected = vars(head), head(x)
+        self.assert_close(head(x), expected, 0)
+        other = nn.Identity()
+        other.__dict__ = attributes
+        with self.refused(slt.UsageError, "Identity", "`__dict__.copy()`"):
+            other(x)
+        other.__dict__ = attributes.copy()
+        self.assert_close([other(x), head(x)], [x, expected], 0)
 
     @on_ranks(2, 3)
     def test_a_step_that_uses_a_ranks_own_loss(self):

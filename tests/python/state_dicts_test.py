@@ -1,15 +1,20 @@
 """`state_dict` and `load_state_dict`, which must mean what they mean for a plain model."""
 
 import copy
+import ctypes
 import io
 import pickle
+import unittest
+from unittest import mock
 
 import harness
+import numpy
 import shardlib.torch as slt
 import torch
 from harness import DEVICE, Case, made, on_ranks, whole
 from nets import Net
 from safetensors.torch import load_file, save_file
+from shardlib.torch import _state_dict
 from torch import nn
 
 
@@ -127,3 +132,59 @@ class StateDicts(Case):
             other.to_empty(device="meta")
         self.assert_close(whole(net.head.bias), whole(made(tied_net).head.bias), 0)
         self.assert_close(kept, made(tied_net).state_dict(), 0)
+
+
+@unittest.skipUnless(DEVICE.type == "cpu", "NumPy has only host memory")
+class Arrays(Case):
+    def test_edits_reach_the_model_after_any_number_of_uses(self):
+        def script(run):
+            net, state = run.model, run.model.state_dict()
+            arrays = [
+                net.state_dict()["blocks.0.up.weight"].detach()[1].numpy(),
+                numpy.from_dlpack(state["blocks.1.up.weight"]),
+                numpy.asarray(state["head.bias"])[::2],
+            ]
+            for _ in range(3):
+                run.loss()
+                for array in arrays:
+                    array += 0.25
+                if slt.rank() == 0:
+                    run.note("read alone", net.head.bias)
+                slt.barrier()
+            arrays.pop()[0] = 3
+            del state
+            run.train()
+
+        self.compare(tied_net, script)
+
+    def test_an_edit_of_an_outdated_one_is_refused(self):
+        run = harness.Run(slt.fully_shard(made(Net)))
+        array = run.model.state_dict()["head.weight"].numpy()
+        run.train(count=2)
+        array[0] = 0
+        with self.refused(slt.UsageError, "'head.weight' from state_dict()"):
+            run.loss()
+
+    def test_an_edit_at_a_bare_address_is_not_lost(self):
+        net = slt.fully_shard(made(Net))
+        bias = net.state_dict()["head.bias"]
+        first = ctypes.c_float.from_address(bias.data_ptr())
+        net(0)
+        first.value = 7
+        del bias
+        self.assertEqual(net.head.bias[0].item(), 7)
+
+    def test_only_what_has_an_array_and_is_used_takes_a_checksum(self):
+        net = slt.fully_shard(made(Net))
+        state = net.state_dict()
+        torch.save(state, io.BytesIO())
+        array = state["head.bias"].numpy()
+        net(0)
+        with mock.patch.object(_state_dict, "checksum", wraps=_state_dict.checksum) as checksum:
+            net.head.weight.sum()
+            self.assertEqual(checksum.call_count, 0)
+            net(0)
+            self.assertEqual(checksum.call_count, 1)
+            del array
+            net(0), net(0)
+            self.assertEqual(checksum.call_count, 2)

@@ -3,6 +3,7 @@
 from shardlib.errors import Error, FileError, MismatchError, UsageError
 from shardlib.torch import _dispatch  # noqa: F401  It gives sharded tensors their operations.
 from shardlib.torch._adamw import AdamW
+from shardlib.torch._drift import per_rank
 from shardlib.torch._load import Loaded, load
 from shardlib.torch._save import save
 from shardlib.torch._shard import fully_shard
@@ -20,6 +21,7 @@ __all__ = [
     "init",
     "load",
     "mean",
+    "per_rank",
     "rank",
     "save",
     "world_size",

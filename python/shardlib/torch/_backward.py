@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardlib.errors import UsageError
+from shardlib.torch._drift import drift_watch_of
 from shardlib.torch._job import Job, is_in_backward
 from shardlib.torch._model import ShardedModel
 from shardlib.torch._tensor import Sharded
@@ -45,6 +46,7 @@ class _Pass:
             self._hooks += [node.register_prehook(self._await_end) for node in following]
             if following:
                 return
+        drift_watch_of(self._job).after_backward()
         for parameter in self._finish("the end of backward()"):
             for hook in (parameter._post_accumulate_grad_hooks or {}).values():
                 hook(parameter)

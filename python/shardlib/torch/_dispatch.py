@@ -207,7 +207,7 @@ def _dispatch(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     call = Call(operation, args, kwargs)
     if not call.sharded:  # one row of a list, which has only plain tensors
         return operation(*args, **kwargs)
-    call.job.settle()
+    call.job.settle(tensor.sharded_values for tensor in call.sharded)
     return _handler_for(operation)(call)
 
 

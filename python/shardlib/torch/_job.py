@@ -18,7 +18,7 @@ import sys
 import traceback
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
@@ -87,7 +87,7 @@ class Job(Ranks):
         # An optimizer's step is running, so what is computed from shards stays sharded.
         self.is_stepping = False
         # Set by `state_dict`. It writes edits of the tensors that were lent to the shards.
-        self.check_loans: Callable[[], None] | None = None
+        self.check_loans: Callable[[Iterable[object] | None], None] | None = None
         # Set during a backward pass. It cleans up if that has ended in an exception.
         self.check_backward: Callable[[], None] | None = None
         self._servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
@@ -98,11 +98,12 @@ class Job(Ranks):
     def is_computing(self) -> bool:
         return not self.is_stepping and (self.depth > 0 or is_in_backward())
 
-    def settle(self) -> None:
+    def settle(self, used: Iterable[object] | None = None) -> None:
+        """Comes before a use of any sharded values, or only of those that are `used`."""
         if self.check_backward is not None:
             self.check_backward()
         if self.check_loans is not None and not (self.is_stepping or self.is_computing):
-            self.check_loans()
+            self.check_loans(used)
 
     def register(self, server: Server) -> int:
         """Returns its number. It is served for as long as this rank keeps it."""

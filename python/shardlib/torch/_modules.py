@@ -4,12 +4,13 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardlib.errors import UsageError
+from shardlib.torch._drift import drift_watch_of
 from shardlib.torch._job import Job, Pause, is_in_backward
 from shardlib.torch._override import Override
 from shardlib.torch._shortcuts import InComputeDtype, LookUp, Project, can_take_shortcuts
@@ -25,11 +26,10 @@ class Parameters(dict[str, Any]):
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(dict.items(self))
 
-    def copy(self) -> NoReturn:
-        raise UsageError(
-            "a module that is put together from a sharded one's attributes would still run that "
-            "one. Use torch.func.functional_call, or copy.deepcopy."
-        )
+    def copy(self) -> "Parameters":
+        other = type(self)(dict.items(self))
+        other.nodes = self.nodes
+        return other
 
 
 class ParametersInComputeDtype(Parameters):
@@ -84,6 +84,7 @@ def _computing(job: Job, pause: Pause) -> Iterator[None]:
         if job.depth == 0:
             job.stand_ins.clear()
     if job.depth == 0 and not is_in_backward():
+        drift_watch_of(job).after_use()
         job.pause(pause)
 
 
@@ -113,6 +114,7 @@ def _call(
         args = (*_in_dtype(args[:1], dtype), *args[1:])
     if job.depth > 0:
         return call(*args, **kwargs)
+    drift_watch_of(job).before_forward((args, kwargs))
     with _computing(job, Pause.FORWARD):
         return call(*args, **kwargs)
 

@@ -11,6 +11,7 @@ from shardlib.torch._backward import divert_gradient
 from shardlib.torch._bank import Options
 from shardlib.torch._blocks import blocks_of
 from shardlib.torch._checks import check_model, check_options, names_of, watch_wrappers
+from shardlib.torch._drift import drift_watch_of
 from shardlib.torch._elementwise import checksum
 from shardlib.torch._job import Job, start
 from shardlib.torch._model import ShardedModel
@@ -98,6 +99,7 @@ def fully_shard(
     adapt_storing(job, model)
     entries = [*map(model.get_submodule, unit_names), *divert_lookups(model)]
     adapt(job, model, entries, nodes, param_dtype)
+    drift_watch_of(job)
     watch_optimizers(model)
     watch_wrappers()
     return model

@@ -118,7 +118,7 @@ class Project(torch.autograd.Function):
 
 
 def _whole(values: Values, dtype: torch.dtype) -> torch.Tensor:
-    values.job.settle()
+    values.job.settle([values])
     return values.read(dtype).view(values.cut.shape)
 
 

@@ -8,6 +8,7 @@ alias of its parameter.
 
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,11 +27,16 @@ class _Loan:
 
     Its memory is marked as copy-on-write, with no other owner. PyTorch clears that mark at any
     access that could write, even through `.data`, so an untouched copy is checked at no cost.
+    An array of NumPy or DLPack clears it only when it is made. So the mark is not set again while
+    anything that could be one has the memory, and meanwhile each check takes a checksum.
     """
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.is_current = True
+        self.is_edited = False
+        # Whether its mark was ever cleared, and whether it has been left so.
+        self._was_opened = self._is_exposed = False
         self._whole = weights.whole()
         self._checksum = checksum(self._whole)
         self._storage = self._whole.untyped_storage()
@@ -52,20 +58,32 @@ class _Loan:
             self._lent[geometry] = weakref.ref(plain), alias.viewed(alias.outline)
         return plain
 
-    def write_through(self) -> None:
+    @property
+    def is_costly_to_check(self) -> bool:
+        return self._is_exposed and self.is_held
+
+    def look_for_edits(self) -> None:
         if not self.is_current:
             self._lent.clear()
-        if torch._C._is_cow_tensor(self._whole):
+        # A bare address has no holder to be seen, so the last check never trusts a second mark.
+        if torch._C._is_cow_tensor(self._whole) and (self.is_held or not self._was_opened):
             return
         before, self._checksum = self._checksum, checksum(self._whole)
-        self._mark()
-        if self._checksum == before:
+        self.is_edited |= self._checksum != before
+        self._was_opened, self._is_exposed = True, self._has_other_holders()
+        if not self._is_exposed:
+            self._mark()
+
+    def write_through(self) -> None:
+        if not self.is_edited:
             return
+        self.is_edited = False
         weights = self.weights
         if not self.is_current:
             raise UsageError(
-                f"a view of {weights.name} from state_dict() was edited after the parameter had "
-                "changed. Edit the parameter itself, or for a copy use .clone()."
+                f"a view or an array of {weights.name} from state_dict() was edited, but the "
+                "parameter has changed since that was taken. Edit the parameter itself, or for a "
+                "copy use .clone()."
             )
         weights.before_edit = None
         run = weights.cut.part_of(self._whole.view(weights.cut.shape))
@@ -78,6 +96,15 @@ class _Loan:
 
     def _uses(self) -> int:
         return int(torch._C._storage_Use_Count(self._storage._cdata))
+
+    def _has_other_holders(self) -> bool:
+        """An array holds a tensor of its own, or one that was lent."""
+        lent = [
+            plain
+            for reference, alias in self._lent.values()
+            if (plain := reference()) is not None and self._stands_for(plain, alias)
+        ]
+        return self._uses() > self._own_uses + len(lent) or any(t._use_count() > 1 for t in lent)
 
     def _mark(self) -> None:
         if not (self._whole.is_cpu and self._whole.is_shared()):
@@ -137,12 +164,23 @@ class _Lender:
         if is_shared_work and not self._job.is_computing:
             self._job.pause(Pause.FORWARD)  # another rank may lack a copy that this one has kept
 
-    def _check(self) -> None:
+    def _check(self, used: Iterable[object] | None) -> None:
         if self._is_listing or not self._loans:
             return
+        wanted = None if used is None else set(used)
+        put_off = []
         with torch.inference_mode(False):
             for loan in self._loans:
-                loan.write_through()
+                can_wait = wanted is not None and loan.weights not in wanted
+                if can_wait and loan.is_costly_to_check:
+                    put_off.append(loan)
+                else:
+                    loan.look_for_edits()
+            if any(loan.is_edited for loan in self._loans):
+                for loan in put_off:  # all ranks must write their edits in one order
+                    loan.look_for_edits()
+                for loan in self._loans:
+                    loan.write_through()
         kept = []
         for loan in self._loans:
             kept.append(loan) if loan.is_held else loan.end()

@@ -11,6 +11,7 @@ from torch.utils import _foreach_utils
 
 from shardlib.errors import UsageError
 from shardlib.torch._connect import require_same_ranks
+from shardlib.torch._drift import drift_watch_of
 from shardlib.torch._job import Job, started
 from shardlib.torch._modules import require_all_sharded, weights_of
 from shardlib.torch._table_gradient import ShardedRows
@@ -63,6 +64,8 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
         for root in _roots:
             if not set(parameters).isdisjoint(root.parameters()):
                 require_all_sharded(root)
+        if job is not None and _roots:
+            drift_watch_of(job).before_step(parameters)
         return None
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError(

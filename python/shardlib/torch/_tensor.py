@@ -81,7 +81,7 @@ class Sharded(torch.Tensor):
     def full_tensor(self) -> torch.Tensor:
         """A plain copy, outside autograd."""
         values = self.sharded_values
-        values.job.settle()
+        values.job.settle([values])
         whole = self.over(values.whole().to(self.read_dtype))
         return whole if self.is_entire else whole.clone()
 
@@ -111,7 +111,7 @@ class Sharded(torch.Tensor):
                 f"`.data =` on a view of {values.name} would not reach its shards. "
                 "Edit it in place, as with `.data.copy_(...)`."
             )
-        values.job.settle()
+        values.job.settle([values])
         del self._link
         values.leave_copy()  # `backup = p.data` keeps the old values, as it does in PyTorch
         self._link = Link(values)
