@@ -147,6 +147,7 @@ TEST_CASE("first values are those of one rank, from init ops and from readers") 
     once_on_ranks(4, [&](Group& world) {
       MeshEngine<> whole{alone_in(world), options, model};
       Wholes const expected = wholes_of(whole.fsdp.group(), whole.fsdp);
+      CHECK(whole.fsdp.local(*model.find("h.0.qkv")).range(0, 2) == sl::Range{40, 50});
       // The two halves of a matrix differ.
       CHECK(expected.at("embedding")[0] != expected.at("embedding")[318]);
       MeshEngine<> engine{mesh_of(world, 2), options, model};

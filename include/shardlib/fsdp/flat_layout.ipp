@@ -28,8 +28,7 @@ SHARDLIB_BODY FlatLayout::FlatLayout(ModelInfo const& model, UnitSpec unit, int 
                        detail::quote(model[id].name),
                        " has a dtype of its own. Give each kind its own layout.");
     }
-    // With one place, a fused tensor's segments lie side by side as in the whole.
-    auto const layouts = grid_.size() > 1 ? model.layouts_of(id) : std::span<AxisLayout const>{};
+    std::span<AxisLayout const> const layouts = model.layouts_of(id);
     LocalTensor local = detail::local_tensor(model[id], layouts, grid_, place);
     Index const begin = detail::round_up(used_size_, detail::block_size);
     auto const end_of = [&](LocalTensor const& held) {

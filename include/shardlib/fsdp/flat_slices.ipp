@@ -52,6 +52,9 @@ SHARDLIB_BODY void FlatSlices::list_runs(FlatLayout::Entry const& entry, Range h
     shard.shares_allocation = true;
     parts_.push_back(&part);
   };
+  // With one place, the parts lie side by side just as in the whole tensor.
+  if (layout_->grid().size() == 1)
+    return add(local.parts.front(), Box::whole(local.shape), 0, held);
   if (local.parts.size() == 1) return add(local.parts.front(), local.parts.front().box, 0, held);
   if (held.empty()) return add(local.parts.front(), local.parts.front().box, held.begin, held);
 

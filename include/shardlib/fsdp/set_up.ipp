@@ -89,7 +89,8 @@ SHARDLIB_BODY SHARDLIB_NOINLINE SetUp SetUp::make(MeshShape const& ranks, int ra
                           {mesh.size("shard"), roles.model, roles.model_place},
                           numerics.param,
                           numerics.is_offloaded}};
-  if (options.gather_codec != BlockCodec::none) require_whole_blocks(made.plan);
+  if (options.gather_codec != BlockCodec::none && roles.model.size() > 1)
+    require_whole_blocks(made.plan);
   return made;
 }
 
