@@ -12,10 +12,11 @@ if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND OpenMP_CXX_FOUND)
   target_compile_options(examples_onednn INTERFACE -fno-math-errno -fno-trapping-math)
   add_subdirectory(kg)
 else()
-  message(WARNING "shardlib: train_gpt and train_kg are left out. They need oneDNN (libdnnl-dev) "
-                  "and OpenMP.")
+  message(WARNING "shardlib: train_gpt, train_llama and train_kg are left out. They need oneDNN "
+                  "(libdnnl-dev) and OpenMP.")
 endif()
-add_subdirectory(gpt)
+add_subdirectory(lm)
+add_trainer(gpt)
 
 shardlib_add_tools()
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Turns UTF-8 text into the little-endian uint16 ids that `train_gpt --tokens` reads.
+"""Turns UTF-8 text into the ids that `train_gpt` and `train_llama` read with --tokens.
 
+They are bare uint16, or for a tokenizer of more than 65,536 ids, uint32 after llm.c's header.
 It needs `pip install transformers`.
 """
 
@@ -17,6 +18,13 @@ def overwrites(output: Path, text: Path, tokenizer: Path) -> bool:
     kinds = {".json", ".txt", ".model", ".jinja", ".safetensors"}
     inputs = [text, *(path for path in tokenizer.glob("*") if path.suffix in kinds)]
     return output.exists() and any(output.samefile(path) for path in inputs)
+
+
+def packed(ids: list[int], vocabulary: int) -> bytes:
+    if vocabulary <= 1 << 16:
+        return struct.pack(f"<{len(ids)}H", *ids)
+    header = struct.pack("<3I", 20240801, 7, len(ids)).ljust(1024, b"\0")
+    return header + struct.pack(f"<{len(ids)}I", *ids)
 
 
 def main() -> None:
@@ -37,9 +45,9 @@ def main() -> None:
         text = arguments.text.read_bytes().decode()
         tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if not 0 <= max(ids, default=-1) < 1 << 16:
-            sys.exit("error: there are no ids, or some exceed uint16. Use a GPT-2 tokenizer.")
-        partial.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
+        if not ids:
+            sys.exit(f"error: {arguments.text} gives no tokens. Check the text and the tokenizer.")
+        partial.write_bytes(packed(ids, max(len(tokenizer), max(ids) + 1)))
         partial.replace(arguments.output)
     except (OSError, ValueError) as error:
         partial.unlink(missing_ok=True)

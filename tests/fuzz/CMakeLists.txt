@@ -1,7 +1,7 @@
 option(SHARDLIB_OPTIMISE_FUZZERS "Build the fuzzers to run fast, which takes far longer" OFF)
 
 if(SHARDLIB_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
-  set(data gpt/data/dataset.cpp gpt/data/token_file.cpp kg/data/csv_file.cpp kg/data/graph.cpp
+  set(data lm/data/dataset.cpp lm/data/token_file.cpp kg/data/csv_file.cpp kg/data/graph.cpp
            kg/data/triples_file.cpp)
   list(TRANSFORM data PREPEND ${PROJECT_SOURCE_DIR}/examples/)
   add_executable(fuzz EXCLUDE_FROM_ALL main.cpp ${data})

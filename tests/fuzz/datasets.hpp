@@ -8,27 +8,27 @@
 #include <vector>
 
 #include "fuzz/target.hpp"
-#include "gpt/data/dataset.hpp"
 #include "kg/data/graph.hpp"
+#include "lm/data/dataset.hpp"
 
 // The examples' training data.
 
 namespace fuzz {
 
 /// The sanitizer cannot see a read past a mapped file's end, so tokens are compared with the input.
-inline void read_samples(fs::path const& path, std::string_view input, gpt::TokenFormat format,
+inline void read_samples(fs::path const& path, std::string_view input, lm::TokenFormat format,
                          int vocabulary) {
   constexpr sl::Index positions = 3;
-  gpt::Dataset const data{{path, format}, positions, vocabulary};
-  std::size_t const width = format == gpt::TokenFormat::text ? 1 : 2;
+  lm::Dataset const data{{path, format}, positions, vocabulary};
+  std::size_t const width = data.file().token_bytes();
   std::size_t const header = input.size() - width * data.file().size();
-  require(header == 0 || (header == 1024 && width == 2), "all but a header is tokens");
+  require(header == 0 || (header == 1024 && width > 1), "all but a header is tokens");
   require(data.training_samples() > 0, "there is something to train on");
   for (sl::Index sample = 0; sample < data.training_samples() + data.held_out_samples(); ++sample) {
-    std::array<gpt::Token, positions + 1> storage{};
+    std::array<lm::Token, positions + 1> storage{};
     std::size_t at = header + width * sample * positions;
-    for (gpt::Token const token : data.read({&sample, 1}, 0, storage).tokens) {
-      gpt::Token expected = 0;
+    for (lm::Token const token : data.read({&sample, 1}, 0, storage).tokens) {
+      lm::Token expected = 0;
       input.copy(reinterpret_cast<char*>(&expected), width, std::exchange(at, at + width));
       require(at <= input.size() && token == expected, "a token is the file's");
       require(token < vocabulary, "a token is in the vocabulary");
@@ -39,8 +39,8 @@ inline void read_samples(fs::path const& path, std::string_view input, gpt::Toke
 inline void run_tokens(std::string_view input) {
   static Scratch const folder{"tokens"};
   fs::path const path = put(folder / "tokens", input);
-  for (auto const format : {gpt::TokenFormat::text, gpt::TokenFormat::ids}) {
-    for (int const vocabulary : {128, 50257}) {
+  for (auto const format : {lm::TokenFormat::text, lm::TokenFormat::ids}) {
+    for (int const vocabulary : {128, 50257, 128256}) {
       accepts<sl::FileError>(path.native(), [&] { read_samples(path, input, format, vocabulary); });
     }
   }
@@ -50,7 +50,11 @@ inline Seeds token_seeds() {
   std::string const ids = test::raw<std::uint16_t>({464, 2068, 7586, 21831, 13, 50256, 0, 1});
   std::vector<std::int32_t> header{20240520, 1, 8};  // llm.c's
   header.resize(256);
-  return {"Text of a few samples.\n", ids, test::raw(header) + ids};
+  std::vector<std::int32_t> wide_header{20240801, 7, 5};
+  wide_header.resize(256);
+  std::string const wide = test::raw<std::uint32_t>({128000, 791, 4062, 70000, 13});
+  return {"Text of a few samples.\n", ids, test::raw(header) + ids, wide,
+          test::raw(wide_header) + wide};
 }
 
 /// The input is the three files and the value of `--columns`, parted by form feeds. The last file

@@ -1,11 +1,13 @@
-#include "gpt/cpu/device.hpp"
 #include "gpt/cpu/learner.hpp"
-#include "gpt/train/sharded_learner.hpp"
+#include "gpt/engine/engine.hpp"
+#include "lm/cpu/device.hpp"
+#include "lm/train/sharded_learner.hpp"
 
-namespace gpt {
+namespace lm::gpt {
 
-std::unique_ptr<Learner> make_cpu_learner(sl::Group<> const& world, LearnerOptions const& options) {
-  return make_learner<CpuDevice>(world, options);
+std::unique_ptr<Learner> make_cpu_learner(sl::Group<> const& world, Config const& config,
+                                          LearnerOptions const& options) {
+  return make_learner<Engine, CpuDevice>(world, config, options);
 }
 
-}  // namespace gpt
+}  // namespace lm::gpt

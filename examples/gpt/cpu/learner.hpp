@@ -4,11 +4,13 @@
 
 #include <memory>
 
-#include "gpt/train/learner.hpp"
+#include "gpt/model/config.hpp"
+#include "lm/train/learner.hpp"
 
-namespace gpt {
+namespace lm::gpt {
 
 /// Collective. Use the learner on the thread that made it.
-std::unique_ptr<Learner> make_cpu_learner(sl::Group<> const& world, LearnerOptions const& options);
+std::unique_ptr<Learner> make_cpu_learner(sl::Group<> const& world, Config const& config,
+                                          LearnerOptions const& options);
 
-}  // namespace gpt
+}  // namespace lm::gpt

@@ -1,34 +1,14 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
 #include <vector>
 
-#include "gpt/engine/batch.hpp"
+#include "gpt/engine/embedding.hpp"
 #include "gpt/engine/layer_norm.hpp"
 #include "gpt/model/config.hpp"
+#include "lm/engine/memory.hpp"
 
-namespace gpt {
-
-/// Cuts arrays from one allocation. Without one, it only counts the bytes.
-class Arena {
- public:
-  explicit Arena(std::byte* memory = nullptr) : memory_{memory} {}
-
-  template <class T>
-  T* take(Index count) {
-    constexpr Index alignment = 256;
-    std::byte* const start = memory_ == nullptr ? nullptr : memory_ + bytes_;
-    bytes_ += (count * Index{sizeof(T)} + alignment - 1) / alignment * alignment;
-    return reinterpret_cast<T*>(start);
-  }
-
-  [[nodiscard]] Index bytes() const { return bytes_; }
-
- private:
-  std::byte* memory_;
-  Index bytes_ = 0;
-};
+namespace lm::gpt {
 
 /// What a layer norm keeps. Its input is a point of the residual stream, which is fp32.
 template <class T>
@@ -43,25 +23,18 @@ struct NormActivations {
   T* output = nullptr;
 };
 
-/// What a block keeps for its backward pass. Attention's probabilities grow with the square of the
-/// sequence, so they are computed again from each row's peak and sum.
+/// What a block keeps for its backward pass.
 template <class T>
 struct BlockActivations {
   BlockActivations(Arena& arena, Config const& config, Index rows)
       : attention_norm{arena, rows, config.width},
-        queries_keys_values{arena.take<T>(rows * 3 * config.width)},
-        score_peak{arena.take<float>(rows * config.heads)},
-        score_sum{arena.take<float>(rows * config.heads)},
-        attended{arena.take<T>(rows * config.width)},
+        attention{arena, rows, config.heads, config.heads, config.head_width()},
         perceptron_norm{arena, rows, config.width},
         inner{arena.take<T>(rows * config.inner_width)},
         activated{arena.take<T>(rows * config.inner_width)} {}
 
   NormActivations<T> attention_norm;
-  T* queries_keys_values;
-  float* score_peak;
-  float* score_sum;
-  T* attended;
+  AttentionActivations<T> attention;
   NormActivations<T> perceptron_norm;
   /// Before the bias.
   T* inner;
@@ -71,9 +44,9 @@ struct BlockActivations {
 /// All the memory of a forward and a backward pass over `rows` tokens.
 template <class T>
 struct Activations {
-  Activations(Arena& arena, Config const& config, Index rows, Index positions) {
-    Index const widest = std::max(3 * config.width, config.inner_width);
-    Index const score_count = rows * config.heads * positions;
+  Activations(Arena& arena, Config const& config, Index rows, Index positions)
+      : scratch{arena, rows, std::max(3 * config.width, config.inner_width), config.heads,
+                positions} {
     slots = arena.take<Slot>(rows);
     for (int layer = 0; layer < config.layers; ++layer) blocks.emplace_back(arena, config, rows);
     final_norm = {arena, rows, config.width};
@@ -83,14 +56,9 @@ struct Activations {
     loss = arena.take<float>(1);
     logit_gradient = arena.take<T>(rows * config.vocabulary);
     residual_gradient = arena.take<float>(rows * config.width);
-    product = arena.take<float>(rows * widest);
-    operand = arena.take<T>(rows * widest);
-    scores = arena.take<float>(score_count);
-    probabilities = arena.take<T>(score_count);
-    probability_gradient = arena.take<float>(score_count);
-    row_values = arena.take<float>(rows * std::max(2, config.heads));
   }
 
+  Scratch<T> scratch;
   Slot* slots;
   std::vector<BlockActivations<T>> blocks;
   NormActivations<T> final_norm;
@@ -100,16 +68,6 @@ struct Activations {
   float* loss;
   T* logit_gradient;
   float* residual_gradient;
-
-  // Scratch space, which every layer reuses.
-  /// The result of the latest matrix product.
-  float* product;
-  /// A gradient that is about to enter a matrix product.
-  T* operand;
-  float* scores;
-  T* probabilities;
-  float* probability_gradient;
-  float* row_values;
 };
 
-}  // namespace gpt
+}  // namespace lm::gpt

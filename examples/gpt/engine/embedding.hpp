@@ -3,10 +3,21 @@
 #include <utility>
 #include <vector>
 
-#include "gpt/engine/batch.hpp"
-#include "gpt/engine/device.hpp"
+#include "lm/engine/batch.hpp"
+#include "lm/engine/device.hpp"
 
-namespace gpt {
+namespace lm::gpt {
+
+/// One position of a batch, as the device reads it.
+struct Slot {
+  static constexpr std::int32_t none = -1;
+
+  Token input;
+  Token target;
+  /// Slots with the same input form a chain. One thread sums it, so no atomics are needed.
+  std::int32_t next_alike;
+  bool starts_chain;
+};
 
 /// Turns batches into slots, on the host.
 class SlotWriter {
@@ -70,4 +81,4 @@ struct TokenTableBackward {
   }
 };
 
-}  // namespace gpt
+}  // namespace lm::gpt

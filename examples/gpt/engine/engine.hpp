@@ -1,42 +1,50 @@
 #pragma once
 
+#include <shardlib/comm/mesh.hpp>
 #include <shardlib/fsdp/unit_view.hpp>
 
 #include <algorithm>
 #include <cmath>
 
 #include "gpt/engine/activations.hpp"
-#include "gpt/engine/attention.hpp"
 #include "gpt/engine/embedding.hpp"
+#include "gpt/engine/gelu.hpp"
 #include "gpt/engine/layer_norm.hpp"
 #include "gpt/engine/loss.hpp"
 #include "gpt/model/tensors.hpp"
+#include "lm/engine/attention.hpp"
 
-namespace gpt {
+namespace lm::gpt {
 
 /// GPT-2's forward and backward passes, a piece at a time. It knows nothing of sharding: each piece
 /// borrows the whole tensors that it needs, and writes every element of their gradients.
 template <class Device, class T>
 class Engine {
  public:
+  using Place = typename Device::Place;
+  using Config = gpt::Config;
+  using Tensors = gpt::Tensors;
   using Weights = sl::UnitView<T const>;
   using Gradients = sl::UnitView<T>;
 
   /// The size of the memory that the constructor takes.
-  static Index bytes_needed(Config const& config, Index samples, Index positions) {
+  static Index bytes_needed(Config const& config, PassShape const& shape) {
     Arena counter;
-    Activations<T> const unused{counter, config, samples * positions, positions};
+    Activations<T> const unused{counter, config, shape.samples * shape.positions, shape.positions};
     return counter.bytes();
   }
 
+  /// What it allocates itself.
+  static Index bytes_beside(Config const& /*config*/, PassShape const& /*shape*/) { return 0; }
+
   /// The device, the tensors and the arena's memory must outlive the engine.
-  Engine(Device& device, Config const& config, Tensors const& tensors, Arena arena, Index samples,
-         Index positions)
+  Engine(sl::Mesh<Place> const& /*mesh*/, Device& device, Config const& config,
+         Tensors const& tensors, Arena arena, PassShape const& shape)
       : device_{device},
         config_{config},
         tensors_{tensors},
-        memory_{arena, config, samples * positions, positions},
-        slot_writer_{samples * positions, config.vocabulary} {}
+        memory_{arena, config, shape.samples * shape.positions, shape.positions},
+        slot_writer_{shape.samples * shape.positions, config.vocabulary} {}
 
   // The forward pass, in order.
 
@@ -50,7 +58,7 @@ class Engine {
         rows(), width(),
         Embed<T>{memory_.slots, weights[tensors_.token_embedding].data(),
                  weights[tensors_.position_embedding].data(), input_of(0), positions_, width()});
-    drop(device_, dropout_at(0, embedding_site), input_of(0), rows(), width());
+    drop(device_, dropout_.at(0, Dropout::embedding), input_of(0), rows(), width());
   }
 
   void block(int layer, Weights weights) {
@@ -59,10 +67,10 @@ class Engine {
     float* const middle = kept.perceptron_norm.state.input;
 
     normalise(kept.attention_norm, block.attention_norm, weights);
-    linear(kept.attention_norm.output, block.attention_in, weights, memory_.product);
+    linear(kept.attention_norm.output, block.attention_in, weights, memory_.scratch.product);
     attention(layer).forward();
-    linear(kept.attended, block.attention_out, weights, middle);
-    join(middle, input_of(layer), dropout_at(layer, attention_site));
+    linear(kept.attention.attended, block.attention_out, weights, middle);
+    join(middle, input_of(layer), dropout_.at(layer, Dropout::attention));
 
     normalise(kept.perceptron_norm, block.perceptron_norm, weights);
     multiply(device_, per_token(kept.perceptron_norm.output, width()),
@@ -71,7 +79,7 @@ class Engine {
                 Activate<T>{kept.inner, weights[block.perceptron_in.bias].data(), kept.activated,
                             config_.inner_width});
     linear(kept.activated, block.perceptron_out, weights, input_of(layer + 1));
-    join(input_of(layer + 1), middle, dropout_at(layer, perceptron_site));
+    join(input_of(layer + 1), middle, dropout_.at(layer, Dropout::perceptron));
   }
 
   /// The mean over the batch's targets, in the device's memory.
@@ -98,8 +106,8 @@ class Engine {
     Matrix<T> const gradient = per_token(memory_.logit_gradient, config_.vocabulary);
     multiply(device_, gradient.transposed(), per_token(memory_.final_norm.output, width()),
              gradients[tensors_.output].data());
-    multiply(device_, gradient, matrix(weights[tensors_.output]), memory_.product);
-    zero(memory_.residual_gradient, rows() * width());
+    multiply(device_, gradient, matrix(weights[tensors_.output]), memory_.scratch.product);
+    zero(device_, memory_.residual_gradient, rows() * width());
     normalise_backward(memory_.final_norm, tensors_.final_norm, weights, gradients);
   }
 
@@ -107,41 +115,38 @@ class Engine {
     Block const& block = tensors_.blocks[layer];
     BlockActivations<T> const& kept = memory_.blocks[layer];
 
-    join_backward(dropout_at(layer, perceptron_site));
+    join_backward(dropout_.at(layer, Dropout::perceptron));
     linear_backward(kept.activated, block.perceptron_out, weights, gradients);
-    device_.map(rows(), config_.inner_width,
-                ActivateBackward<T>{kept.inner, weights[block.perceptron_in.bias].data(),
-                                    memory_.product, memory_.operand, config_.inner_width});
+    device_.map(
+        rows(), config_.inner_width,
+        ActivateBackward<T>{kept.inner, weights[block.perceptron_in.bias].data(),
+                            memory_.scratch.product, memory_.scratch.operand, config_.inner_width});
     linear_backward(kept.perceptron_norm.output, block.perceptron_in, weights, gradients);
     normalise_backward(kept.perceptron_norm, block.perceptron_norm, weights, gradients);
 
-    join_backward(dropout_at(layer, attention_site));
-    linear_backward(kept.attended, block.attention_out, weights, gradients);
-    attention(layer).backward();
+    join_backward(dropout_.at(layer, Dropout::attention));
+    linear_backward(kept.attention.attended, block.attention_out, weights, gradients);
+    attention(layer).backward(memory_.scratch.operand);
     linear_backward(kept.attention_norm.output, block.attention_in, weights, gradients);
     normalise_backward(kept.attention_norm, block.attention_norm, weights, gradients);
   }
 
   void embed_backward(Gradients gradients) {
     float* const gradient = memory_.residual_gradient;
-    drop(device_, dropout_at(0, embedding_site), gradient, rows(), width());
+    drop(device_, dropout_.at(0, Dropout::embedding), gradient, rows(), width());
 
     sl::TensorView<T> const tokens = gradients[tensors_.token_embedding];
-    if (!config_.tied) zero(tokens.data(), tokens.size());
+    if (!config_.tied) zero(device_, tokens.data(), tokens.size());
     device_.map(rows(), width(),
                 TokenTableBackward<T>{memory_.slots, gradient, tokens.data(), width()});
 
     sl::TensorView<T> const positions = gradients[tensors_.position_embedding];
     auto const used = static_cast<int>(positions_ * width());
     device_.sum_columns(samples_, used, Read<float>{gradient, used}, positions.data());
-    zero(positions.data() + used, positions.size() - used);
+    zero(device_, positions.data() + used, positions.size() - used);
   }
 
  private:
-  using Place = typename Device::Place;
-
-  enum DropoutSite { embedding_site, probability_site, attention_site, perceptron_site };
-
   [[nodiscard]] Index rows() const { return samples_ * positions_; }
   [[nodiscard]] int width() const { return config_.width; }
 
@@ -149,18 +154,10 @@ class Engine {
     return {data, rows(), columns};
   }
 
-  static Matrix<T> matrix(sl::TensorView<T const> const& tensor) {
-    return {tensor.data(), tensor.shape()[0], tensor.shape()[1]};
-  }
-
   /// The residual stream before a block, or after the last one.
   [[nodiscard]] float* input_of(int layer) const {
     return layer < config_.layers ? memory_.blocks[layer].attention_norm.state.input
                                   : memory_.final_norm.state.input;
-  }
-
-  [[nodiscard]] Dropout dropout_at(int layer, DropoutSite site) const {
-    return dropout_.fork(layer).fork(site);
   }
 
   [[nodiscard]] Softmax predictions() const {
@@ -170,18 +167,10 @@ class Engine {
   [[nodiscard]] Attention<Device, T> attention(int layer) const {
     double scale = config_.scales_by_head_width ? 1 / std::sqrt(config_.head_width()) : 1;
     if (config_.scales_by_layer) scale /= layer + 1;
-    HeadLayout const layout{samples_, positions_, config_.heads, config_.head_width()};
-    return {device_,
-            memory_,
-            layer,
-            layout,
-            static_cast<float>(scale),
-            dropout_at(layer, probability_site)};
-  }
-
-  template <class Element>
-  void zero(Element* data, Index count) {
-    Place::zero(data, count * sizeof(Element), device_.stream());
+    HeadLayout const layout{samples_, positions_, config_.heads, config_.heads,
+                            config_.head_width()};
+    return {device_, memory_.scratch,           memory_.blocks[layer].attention,
+            layout,  static_cast<float>(scale), dropout_.at(layer, Dropout::probabilities)};
   }
 
   void compute_logits(sl::Range tokens, Weights weights) {
@@ -202,9 +191,9 @@ class Engine {
                           Gradients gradients) {
     NormBackward<T> const norm{.state = kept.state,
                                .weight = weights[layer.weight].data(),
-                               .output_gradient = memory_.product,
-                               .shift = memory_.row_values,
-                               .stretch = memory_.row_values + rows(),
+                               .output_gradient = memory_.scratch.product,
+                               .shift = memory_.scratch.row_values,
+                               .stretch = memory_.scratch.row_values + rows(),
                                .residual_gradient = memory_.residual_gradient};
     layer_norm_backward(device_, rows(), norm, gradients[layer.weight].data(),
                         gradients[layer.bias].data());
@@ -221,12 +210,12 @@ class Engine {
   void linear_backward(T const* input, Layer layer, Weights weights, Gradients gradients) {
     Matrix<T> const weight = matrix(weights[layer.weight]);
     auto const outputs = static_cast<int>(weight.columns);
-    Matrix<T> const gradient = per_token(memory_.operand, outputs);
+    Matrix<T> const gradient = per_token(memory_.scratch.operand, outputs);
     device_.sum_columns(rows(), outputs, Read<T>{gradient.data, outputs},
                         gradients[layer.bias].data());
     multiply(device_, per_token(input, weight.rows).transposed(), gradient,
              gradients[layer.weight].data());
-    multiply(device_, gradient, weight.transposed(), memory_.product);
+    multiply(device_, gradient, weight.transposed(), memory_.scratch.product);
   }
 
   /// Turns a branch's output into the next point of the residual stream.
@@ -238,8 +227,8 @@ class Engine {
   /// Leaves the gradient of the branch's output in `operand`.
   void join_backward(Dropout const& dropout) {
     device_.map(rows(), width(),
-                Cast<float, T>{memory_.residual_gradient, memory_.operand, width()});
-    drop(device_, dropout, memory_.operand, rows(), width());
+                Cast<float, T>{memory_.residual_gradient, memory_.scratch.operand, width()});
+    drop(device_, dropout, memory_.scratch.operand, rows(), width());
   }
 
   Device& device_;
@@ -253,4 +242,4 @@ class Engine {
   Dropout dropout_;
 };
 
-}  // namespace gpt
+}  // namespace lm::gpt

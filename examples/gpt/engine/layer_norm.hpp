@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "gpt/engine/pointwise.hpp"
+#include "lm/engine/pointwise.hpp"
 
-namespace gpt {
+namespace lm::gpt {
 
 /// A layer norm's input, and what its forward pass finds out about each row.
 struct NormState {
@@ -136,4 +136,4 @@ void layer_norm_backward(Device& device, Index rows, NormBackward<T> const& norm
   device.map(rows, width, norm);
 }
 
-}  // namespace gpt
+}  // namespace lm::gpt

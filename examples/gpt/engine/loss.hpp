@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "gpt/engine/batch.hpp"
-#include "gpt/engine/softmax.hpp"
+#include "gpt/engine/embedding.hpp"
+#include "lm/engine/softmax.hpp"
 
-namespace gpt {
+namespace lm::gpt {
 
 /// The mean cross-entropy, reduced as a single row with a column for each target.
 struct MeanLoss {
@@ -43,4 +43,4 @@ struct LossBackward {
   }
 };
 
-}  // namespace gpt
+}  // namespace lm::gpt

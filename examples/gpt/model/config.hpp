@@ -1,28 +1,16 @@
 #pragma once
 
-#include <shardlib/core/config.hpp>
 #include <shardlib/core/dtype.hpp>
 
 #include <filesystem>
 #include <string>
 
-namespace gpt {
+#include "lm/model/sizes.hpp"
 
-using sl::Index;
+namespace lm::gpt {
 
 /// The architecture of a GPT-2. The defaults are those of the model with 124M parameters.
-struct Config {
-  // Within these limits, no size of a tensor overflows.
-  static constexpr int max_layers = 1 << 12;
-  static constexpr int max_width = 1 << 14;
-  static constexpr int max_positions = 1 << 16;
-  static constexpr int max_vocabulary = 1 << 20;
-
-  int vocabulary = 50257;
-  int positions = 1024;
-  int layers = 12;
-  int heads = 12;
-  int width = 768;
+struct Config : Sizes {
   /// The width inside each block's perceptron.
   int inner_width = 4 * width;
   double norm_epsilon = 1e-5;
@@ -46,4 +34,4 @@ Config read_config(std::filesystem::path const& file);
 std::string config_json(Config const& config, double dropout, sl::DType dtype,
                         std::filesystem::path const& original);
 
-}  // namespace gpt
+}  // namespace lm::gpt

@@ -3,7 +3,7 @@
 
 #include "gpt/model/tensors.hpp"
 
-namespace gpt {
+namespace lm::gpt {
 namespace {
 
 constexpr double weight_deviation = 0.02;
@@ -34,7 +34,7 @@ struct Declarer {
     // Each block adds to the residual stream twice, and the sum should not grow with depth.
     double const residual_deviation = weight_deviation / std::sqrt(2.0 * config.layers);
     Index const width = config.width;
-    model.mark(name, Tensors::block_kind);
+    model.mark(name, block_kind);
     return {norm(name + ".ln_1"),
             linear(name + ".attn.c_attn", width, 3 * width),
             linear(name + ".attn.c_proj", width, width, residual_deviation),
@@ -52,11 +52,11 @@ Tensors::Tensors(Config const& config, bool is_loaded) {
   token_embedding = declare.matrix(root + "wte.weight", config.vocabulary, config.width);
   position_embedding = declare.matrix(root + "wpe.weight", config.positions, config.width);
   for (int layer = 0; layer < config.layers; ++layer) {
-    blocks.push_back(declare.block(root + "h." + std::to_string(layer)));
+    blocks.push_back(declare.block(std::string{block_prefix} + std::to_string(layer)));
   }
   final_norm = declare.norm(root + "ln_f");
   output = config.tied ? model.tie("lm_head.weight", token_embedding)
                        : declare.matrix("lm_head.weight", config.vocabulary, config.width);
 }
 
-}  // namespace gpt
+}  // namespace lm::gpt

@@ -6,7 +6,7 @@
 
 #include "gpt/model/config.hpp"
 
-namespace gpt {
+namespace lm::gpt {
 
 /// A linear layer, whose weight is [inputs, outputs], or a layer norm.
 struct Layer {
@@ -25,8 +25,8 @@ struct Block {
 
 /// GPT-2's tensors, under the names that transformers gives them.
 struct Tensors {
-  static constexpr char const* block_kind = "Block";
   static constexpr std::string_view prefix = "transformer.";
+  static constexpr std::string_view block_prefix = "transformer.h.";
 
   /// A model that `is_loaded` from files skips the drawing of random values.
   Tensors(Config const& config, bool is_loaded);
@@ -40,4 +40,4 @@ struct Tensors {
   sl::TensorId output;
 };
 
-}  // namespace gpt
+}  // namespace lm::gpt

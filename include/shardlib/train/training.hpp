@@ -43,6 +43,11 @@ class Training {
   /// Adds to what is saved and loaded. What `state` refers to must outlive the trainer's use.
   void keep(State const& state) { kept_.add(state); }
 
+  /// Saves and loads the model, with its moments and averages, as `mapped` would under these rules.
+  /// Call it before any load. A mapped model has no flat form, so a local view is then a sharded
+  /// one.
+  void store_as(std::function<void(Listing&)> mapping) { mapping_ = std::move(mapping); }
+
   /// Collective. Trains until `epochs` or `max_steps` in all, counting those before a resume, and
   /// returns `losses()`. `steps_per_epoch` cuts each epoch short. A skipped step counts as a step,
   /// but does not advance the schedule.
@@ -209,6 +214,7 @@ class Training {
   TrainerOptions options_;
   std::vector<TrainerCallback*> callbacks_;
   State kept_;
+  std::function<void(Listing&)> mapping_;
   /// The checkpoint that was loaded, until the next step, and the callbacks that have been added
   /// since.
   std::filesystem::path loaded_;

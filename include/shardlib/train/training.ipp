@@ -47,7 +47,7 @@ SHARDLIB_BODY State Training::state(std::optional<ViewKind> view) {
   State kept = kept_;
   for (TrainerCallback* const callback : callbacks_)
     kept.add(prefixed("callback.", callback->state()));
-  State all{tensors(kept),
+  State all{mapping_ ? mapped(tensors(kept), mapping_) : tensors(kept),
             sampler_->state(),
             value("trainer.step", step_),
             value("trainer.step_in_epoch", step_in_epoch_),

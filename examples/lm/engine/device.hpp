@@ -1,0 +1,85 @@
+#pragma once
+
+#include <shardlib/core/dtype.hpp>
+#include <shardlib/core/view.hpp>
+
+#include <compare>
+#include <type_traits>
+
+// What the engine asks of a device. `CpuDevice` and `CudaDevice` each have `Place`, `stream()` and:
+//
+//   multiply(product, a, b, c)               c = a b
+//   map(rows, columns, formula)              calls formula(row)(column)
+//   reduce_rows<Op>(rows, columns, formula)  combines formula(row)(column) along each row, then
+//                                            calls formula.finish(row, result)
+//   sum_columns(rows, columns, formula, out) out[column] = the sum of formula(row)(column)
+//
+// A formula does what a row's elements share, and returns the function for one of them. A CPU
+// vectorises that function, and a GPU gives each element a thread. Every sum has a fixed order.
+
+namespace lm {
+
+using sl::Index;
+
+/// A row is reduced as this many interleaved partial results, which are then combined.
+inline constexpr int lanes = 64;
+
+struct Sum {
+  static constexpr float identity = 0;
+  SHARDLIB_INLINE static float combine(float a, float b) { return a + b; }
+};
+
+struct Max {
+  static constexpr float identity = -3.4e38F;
+  SHARDLIB_INLINE static float combine(float a, float b) { return a > b ? a : b; }
+};
+
+/// `count` products of dense row-major matrices, [rows, depth] by [depth, columns], summed in fp32.
+struct Product {
+  Index count;
+  Index rows;
+  Index columns;
+  Index depth;
+  bool a_is_transposed;
+  bool b_is_transposed;
+  sl::DType input;
+  /// The input's, or fp32.
+  sl::DType output;
+
+  // NOLINTNEXTLINE(modernize-use-nullptr): the 0 is in the compiler's own comparison
+  friend auto operator<=>(Product const&, Product const&) = default;
+};
+
+/// `count` matrices, one after another.
+template <class T>
+struct Matrix {
+  T const* data;
+  Index rows;
+  Index columns;
+  Index count = 1;
+  bool is_transposed = false;
+
+  [[nodiscard]] Matrix transposed() const { return {data, columns, rows, count, !is_transposed}; }
+};
+
+template <class T>
+Matrix<T> matrix(sl::TensorView<T const> const& tensor) {
+  return {tensor.data(), tensor.shape()[0], tensor.shape()[1]};
+}
+
+template <class Device, class T>
+void zero(Device& device, T* data, Index count) {
+  if (count > 0) Device::Place::zero(data, count * sizeof(T), device.stream());
+}
+
+/// Any size may be 0, as where a rank's share of a tensor is empty.
+template <class Device, class T, class Out>
+void multiply(Device& device, Matrix<T> const& a, Matrix<T> const& b, Out* c) {
+  Index const results = a.count * a.rows * b.columns;
+  if (results == 0 || a.columns == 0) return zero(device, c, results);
+  device.multiply({a.count, a.rows, b.columns, a.columns, a.is_transposed, b.is_transposed,
+                   sl::dtype_of<T>, sl::dtype_of<Out>},
+                  a.data, b.data, c);
+}
+
+}  // namespace lm

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <shardlib/core/config.hpp>
+
+namespace lm {
+
+using sl::Index;
+
+/// The kind of module that every model marks its blocks as.
+inline constexpr char const* block_kind = "Block";
+/// The axis of the mesh along which a model may be split.
+inline constexpr char const* tensor_axis = "tensor";
+
+/// The sizes that every model has.
+struct Sizes {
+  // Within these limits, no size of a tensor overflows.
+  static constexpr int max_layers = 1 << 12;
+  static constexpr int max_width = 1 << 14;
+  static constexpr int max_positions = 1 << 16;
+  static constexpr int max_vocabulary = 1 << 20;
+
+  int vocabulary = 50257;
+  int positions = 1024;
+  int layers = 12;
+  int heads = 12;
+  int width = 768;
+};
+
+}  // namespace lm
