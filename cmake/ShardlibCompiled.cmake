@@ -17,8 +17,8 @@ function(shardlib_define_compiled include_dir)
   if(NOT TARGET shardlib::compiled)
     shardlib_add_part(shardlib_cpu ${include_dir}  # the longest first
       checkpoint.cpp checkpoint_files.cpp comm.cpp optim.cpp fsdp.cpp embedding.cpp row_rules.cpp
-      json.cpp planner.cpp train.cpp transfer.cpp tensor.cpp reductions.cpp core.cpp
-      interop.cpp)
+      json.cpp planner.cpp parallel.cpp train.cpp transfer.cpp tensor.cpp reductions.cpp
+      core.cpp interop.cpp)
     add_library(shardlib::compiled INTERFACE IMPORTED GLOBAL)
     target_link_libraries(shardlib::compiled INTERFACE shardlib_cpu)
   endif()

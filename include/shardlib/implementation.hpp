@@ -18,6 +18,7 @@
 #include <shardlib/implementation/interop.cpp>
 #include <shardlib/implementation/json.cpp>
 #include <shardlib/implementation/optim.cpp>
+#include <shardlib/implementation/parallel.cpp>
 #include <shardlib/implementation/planner.cpp>
 #include <shardlib/implementation/reductions.cpp>
 #include <shardlib/implementation/row_rules.cpp>

@@ -14,6 +14,7 @@ LAYERS = {
     "storage": 2,
     "tensor": 3,
     "fsdp": 4,
+    "parallel": 4,
     "embedding": 4,
     "optim": 4,
     "checkpoint": 4,

@@ -58,11 +58,13 @@ struct __attribute__((aligned(Bytes), may_alias)) RawBytes {
 };
 
 /// Turns the bits of floats into those of -1, 0 or 1. `Words` is one word, or a vector of them.
-template <class Words>
-SHARDLIB_INLINE void keep_sign(Words& bits) {
-  Words const is_nonzero = ((bits & 0x7fffffffU) + 0x7fffffffU) >> 31;
-  bits = ((bits & 0x80000000U) | 0x3f800000U) & (0U - is_nonzero);
-}
+struct KeepSign {
+  template <class Words>
+  SHARDLIB_INLINE static void edit(Words& bits) {
+    Words const is_nonzero = ((bits & 0x7fffffffU) + 0x7fffffffU) >> 31;
+    bits = ((bits & 0x80000000U) | 0x3f800000U) & (0U - is_nonzero);
+  }
+};
 
 /// Turns the bits of floats into unsigned numbers that order as the floats do.
 template <class Words>
@@ -97,10 +99,11 @@ struct ScalarLanes {
     for (int i = 0; i < Width; ++i) a.lane[i] = ieee::sqrt(a.lane[i]);
   }
 
-  SHARDLIB_INLINE static void sign(Vector& a) {
+  template <class Bits>
+  SHARDLIB_INLINE static void edit_bits(Vector& a) {
     for (int i = 0; i < Width; ++i) {
       auto bits = bit_cast<std::uint32_t>(a.lane[i]);
-      keep_sign(bits);
+      Bits::edit(bits);
       a.lane[i] = bit_cast<float>(bits);
     }
   }

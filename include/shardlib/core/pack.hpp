@@ -94,11 +94,7 @@ class Pack {
 
   [[nodiscard]] SHARDLIB_INLINE Pack abs() const { return larger_magnitude(0); }
   /// -1, 0 or 1.
-  [[nodiscard]] SHARDLIB_INLINE Pack sign() const {
-    Pack result = *this;
-    Lanes::sign(result.vector_);
-    return result;
-  }
+  [[nodiscard]] SHARDLIB_INLINE Pack sign() const { return with_bits<KeepSign>(); }
   /// These compare bits, so that the compiler's flags change nothing. -0 is below 0.
   /// @{
   [[nodiscard]] SHARDLIB_INLINE Pack max(Pack const& other) const {
@@ -125,6 +121,15 @@ class Pack {
   [[nodiscard]] SHARDLIB_INLINE Pack sqrt() const {
     Pack result = *this;
     Lanes::sqrt(result.vector_);
+    return result;
+  }
+
+  /// This, after `Bits::edit(words)` has changed its bits. `words` is one word, or a vector of
+  /// them.
+  template <class Bits>
+  [[nodiscard]] SHARDLIB_INLINE Pack with_bits() const {
+    Pack result = *this;
+    Lanes::template edit_bits<Bits>(result.vector_);
     return result;
   }
 

@@ -50,9 +50,9 @@ __attribute__((always_inline)) inline void copy_vector(To* to, From const* from)
   Target static void add(Vector& a, Vector const& b) { a += b; pin(a); }                          \
   Target static void subtract(Vector& a, Vector const& b) { a -= b; pin(a); }                     \
   Target static void multiply(Vector& a, Vector const& b) { a *= b; pin(a); }                     \
-  Target static void sign(Vector& a) {                                                            \
+  template <class Bits> Target static void edit_bits(Vector& a) {                                 \
     auto bits = reinterpret_cast<Words>(a);                                                       \
-    keep_sign(bits);                                                                              \
+    Bits::edit(bits);                                                                             \
     a = reinterpret_cast<Vector>(bits);                                                           \
   }                                                                                               \
   Target static void keep_larger(Vector& a, Vector const& b) {                                    \

@@ -24,6 +24,10 @@
 #include <shardlib/optim/row_optimizer.ipp>
 #include <shardlib/optim/step.ipp>
 #include <shardlib/optim/weight_copy.ipp>
+#include <shardlib/parallel/cross_entropy.ipp>
+#include <shardlib/parallel/lookup.ipp>
+#include <shardlib/parallel/redistribute.ipp>
+#include <shardlib/parallel/sampler.ipp>
 #include <shardlib/tensor/flat_storage.ipp>
 #include <shardlib/train/trainer.ipp>
 
@@ -33,6 +37,7 @@ SHARDLIB_INSTANTIATE_REDUCTIONS(Cuda)
 SHARDLIB_INSTANTIATE_COMM(Cuda)
 SHARDLIB_INSTANTIATE_TENSOR(Cuda)
 SHARDLIB_INSTANTIATE_FSDP(Cuda)
+SHARDLIB_INSTANTIATE_PARALLEL(Cuda)
 SHARDLIB_INSTANTIATE_OPTIM(Cuda)
 SHARDLIB_INSTANTIATE_EMBEDDING(Cuda)
 SHARDLIB_INSTANTIATE_TRAIN(Cuda)

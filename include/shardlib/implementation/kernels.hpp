@@ -7,7 +7,10 @@
 #include <shardlib/fsdp/staged_scatter.hpp>
 #include <shardlib/fsdp/usage.hpp>
 #include <shardlib/implementation/placed.hpp>
+#include <shardlib/kernels/cross_entropy.hpp>
 #include <shardlib/kernels/row_codec.hpp>
+#include <shardlib/kernels/token_draw.hpp>
+#include <shardlib/kernels/token_lookup.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/clip.hpp>
 #include <shardlib/optim/ema.hpp>
@@ -45,6 +48,8 @@
   SHARDLIB_KERNEL(linkage, AdaptScale) \
   SHARDLIB_KERNEL(linkage, AddReading) \
   SHARDLIB_KERNEL(linkage, AdvanceSchedule<ConstantRate>) \
+  SHARDLIB_KERNEL(linkage, AverageLosses) \
+  SHARDLIB_KERNEL(linkage, ChooseCandidates) \
   SHARDLIB_KERNEL(linkage, CodeRows) \
   SHARDLIB_KERNEL(linkage, Conclude) \
   SHARDLIB_KERNEL(linkage, CountOverflow) \
@@ -58,8 +63,11 @@
   SHARDLIB_KERNEL(linkage, InitElement<bf16, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<float, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<fp16, TableInit>) \
+  SHARDLIB_KERNEL(linkage, JoinSummaries) \
+  SHARDLIB_KERNEL(linkage, LinkTokens) \
   SHARDLIB_KERNEL(linkage, MarkSkipped) \
   SHARDLIB_KERNEL(linkage, NarrowFactor) \
+  SHARDLIB_KERNEL(linkage, NominateInTiles) \
   SHARDLIB_KERNEL(linkage, OfferBuffers) \
   SHARDLIB_KERNEL(linkage, PackThread<AddWeighted>) \
   SHARDLIB_KERNEL(linkage, PackThread<Combine>) \
@@ -71,9 +79,14 @@
   SHARDLIB_KERNEL(linkage, PlanBlend) \
   SHARDLIB_KERNEL(linkage, PlanUpdates<rules::Muon>) \
   SHARDLIB_KERNEL(linkage, PutCheck) \
+  SHARDLIB_KERNEL(linkage, RowThread<AddTokenGradients>) \
   SHARDLIB_KERNEL(linkage, RowThread<EncodeBlocks>) \
+  SHARDLIB_KERNEL(linkage, RowThread<LookUpTokens>) \
   SHARDLIB_KERNEL(linkage, RowThread<MeasureRows>) \
+  SHARDLIB_KERNEL(linkage, RowThread<SumTiles>) \
+  SHARDLIB_KERNEL(linkage, RowThread<WriteLogitGradients>) \
   SHARDLIB_KERNEL(linkage, RowThread<WriteRowSums>) \
+  SHARDLIB_KERNEL(linkage, SummariseTokens) \
   SHARDLIB_KERNEL(linkage, TaskThread<Blend>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Convert>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Descend<rules::Muon>>) \

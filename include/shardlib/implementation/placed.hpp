@@ -48,6 +48,15 @@
   template class ShardedModelBase<Place>; \
   }
 
+#define SHARDLIB_INSTANTIATE_PARALLEL(Place) \
+  namespace shardlib { \
+  template void detail::redistribute( \
+      detail::RedistributorState<Place>&, detail::ErasedMove<Place> const&, StreamRef<Place>); \
+  template class SplitLookup<Place>; \
+  template class SplitCrossEntropy<Place>; \
+  template class SplitSampler<Place>; \
+  }
+
 #define SHARDLIB_INSTANTIATE_OPTIM(Place) \
   namespace shardlib { \
   template class detail::OwnState<Place>; \

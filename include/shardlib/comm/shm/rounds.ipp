@@ -116,10 +116,11 @@ SHARDLIB_BODY Failure Rounds::implied_calls_differ(std::size_t one, std::size_t 
       ErrorKind::mismatch,
       concat("ranks disagree after call ", calls_, " of their group: ranks ", members_[one],
              " and ", members_[other],
-             " have gathered different units, or ended a step differently. The last such call of "
-             "rank ",
+             " have gathered different units, laid an activation out differently, or ended a step "
+             "differently. The last such call of rank ",
              members_[rank_], " was ", last_implied_,
-             ". Every rank must run each pass or `idle` for it, except inside `keep_gathered`.")};
+             ". Every rank must give the same layouts, and must run each pass or `idle` for it, "
+             "except inside `keep_gathered`.")};
 }
 
 }  // namespace shardlib::detail

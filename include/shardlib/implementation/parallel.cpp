@@ -1,0 +1,11 @@
+// parallel/, on CPUs.
+
+#include <shardlib/implementation/placed.hpp>
+#include <shardlib/parallel/cross_entropy.ipp>
+#include <shardlib/parallel/lookup.ipp>
+#include <shardlib/parallel/redistribute.ipp>
+#include <shardlib/parallel/redistribution.ipp>
+#include <shardlib/parallel/sampler.ipp>
+#include <shardlib/parallel/vocabulary.ipp>
+
+SHARDLIB_INSTANTIATE_PARALLEL(Cpu)
