@@ -50,6 +50,17 @@ class Flags {
 
   [[nodiscard]] bool given(char const* name) const { return app_.count(name) > 0; }
 
+  /// The flags that were given under a heading, with their values, each word after a space.
+  [[nodiscard]] std::string given_in(std::string const& heading) const {
+    std::string words;
+    for (CLI::Option const* const option : app_.get_options()) {
+      if (option->get_group() != heading || option->count() == 0) continue;
+      words += ' ' + option->get_name();
+      if (option->get_expected_min() > 0) words += ' ' + option->results().back();
+    }
+    return words;
+  }
+
   void flag(char const* name, std::string const& help) {
     app_.add_flag(name, help)->group(group_);
     values_[name] = [this, name] { return given(name) ? "on" : "off"; };

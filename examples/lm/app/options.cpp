@@ -1,17 +1,15 @@
 #include <algorithm>
-#include <map>
 #include <string>
 #include <vector>
 
 #include "common/flags.hpp"
 #include "common/paths.hpp"
 #include "lm/app/options.hpp"
+#include "lm/app/sharding_flags.hpp"
 
 namespace lm {
 namespace {
 
-/// A micro-batch's weight is its count of tokens, which a float holds exactly up to this.
-constexpr Index max_micro_batch_tokens = Index{1} << 24;
 constexpr Index max_steps = 1'000'000'000;
 constexpr Index default_evaluation_tokens = Index{1} << 17;
 
@@ -30,8 +28,6 @@ class CommandLine : examples::Flags {
     declare_optimizer();
     declare_ranks();
     declare_sharding();
-    declare_savings();
-
     declare_checkpoints();
     declare_output();
   }
@@ -137,42 +133,10 @@ class CommandLine : examples::Flags {
   }
 
   void declare_sharding() {
-    begin_group("Sharding");
-    std::vector<std::string> const dtypes{"float32", "bfloat16", "float16"};
-    setting("--strategy", "sharding_strategy", "full_shard",
-            {"full_shard", "shard_grad_op", "no_shard", "hybrid_shard"}, "What is sharded");
-    number("--shard-ranks", shard_ranks_, 1, 1 << 20,
-           "Ranks to a replica under hybrid_shard; by default a host's")
-        ->default_str("");
-    setting("--param-dtype", "param_dtype", "float32", dtypes, "For compute");
-    setting("--reduce-dtype", "reduce_dtype", "float32", dtypes,
-            "For sums of gradients across ranks");
-    choice("--wrap", wrap_, {"block", "size", "none"}, "Which blocks are units");
-    number("--min-num-params", min_num_params_, Index{1}, sl::Shape::max_elements,
-           "For --wrap size");
-    setting("--backward-prefetch", "backward_prefetch", "before", {"before", "after", "off"},
-            "When the next unit is gathered");
-    flag("--no-forward-prefetch", "Gather each unit only when forward needs it");
-    number("--limit-all-gathers", live_units_, 1, 1 << 20, "Units that can be gathered at once");
-    flag("--cpu-offload", "On GPUs, keep weights, gradients and optimizer state in host memory");
-    flag("--no-sync", "Reduce once a step, at the cost of a whole fp32 gradient on each rank");
-    flag("--copying-gather", "Copy gathered weights on CPUs too, for hosts with NUMA nodes");
-  }
-
-  void declare_savings() {
-    begin_group("Less memory and traffic");
-    std::vector<std::string> const dtypes{"float32", "bfloat16"};
-    setting("--master-dtype", "master_dtype", "float32", dtypes,
-            "With bfloat16 parameters, bfloat16 keeps no master copy");
-    setting("--gradient-dtype", "gradient_dtype", "float32", dtypes, "Of the gradient shards");
-    choice("--state-dtype", state_dtype_, dtypes, "Of the optimizer's moments");
-    setting("--gather-codec", "gather_codec", "none", {"none", "int8", "fp8"},
-            "How weights travel");
-    setting("--gradient-codec", "gradient_codec", "none", {"none", "int8", "int4"},
-            "How gradients travel");
+    sharding_.declare(*this);
     number("--ranks-per-host", ranks_per_host_, 1, 1 << 20, "Gather and reduce in two levels")
         ->default_str("");
-    flag("--host-copy", "Keep gathered weights within each host for backward");
+    flag("--no-sync", "Reduce once a step, at the cost of a whole fp32 gradient on each rank");
   }
 
   void declare_checkpoints() {
@@ -258,7 +222,7 @@ class CommandLine : examples::Flags {
   void settle_optimizer() {
     sl::TrainerOptions& trainer = options_.trainer;
     options_.learner.uses_muon = optimizer_ == "muon";
-    trainer.state_dtype = sl::parse_dtype(state_dtype_);
+    trainer.state_dtype = sharding_.state_dtype();
     trainer.clip.kind = norm_ == "l1" ? sl::Norm::l1 : norm_ == "l2" ? sl::Norm::l2 : sl::Norm::max;
     trainer.use_warmup_cosine = schedule_ == "cosine";
     if (given("--ema")) trainer.ema = {.decay = ema_decay_};
@@ -294,22 +258,10 @@ class CommandLine : examples::Flags {
   }
 
   void settle_sharding() {
-    settings_["auto_wrap_policy"] = wrap_ == "block" ? "transformer" : wrap_;
-    settings_["block_classes"] = block_kind;
-    sl::ShardingConfig& config = options_.learner.sharding = sl::ShardingConfig::parse(settings_);
-    config.min_num_params = min_num_params_;
-    config.cpu_offload = given("--cpu-offload");
-    config.options.shard_ranks = shard_ranks_;
-    config.options.forward_prefetch = !given("--no-forward-prefetch");
-    config.options.limit_all_gathers = live_units_;
-    config.options.copying_gather = given("--copying-gather");
-    config.options.ranks_per_host = ranks_per_host_;
-    config.options.host_copy = given("--host-copy");
+    options_.learner.sharding = sharding_.config(*this);
+    options_.learner.sharding.options.ranks_per_host = ranks_per_host_;
     require_beside("--host-copy", "--ranks-per-host");
     options_.trainer.no_sync = given("--no-sync");
-    if (given("--min-num-params") && config.wrap != sl::WrapKind::by_size) {
-      throw sl::UsageError("--min-num-params is for wrapping by size. Add --wrap size.");
-    }
   }
 
   void settle_checkpoints() {
@@ -339,12 +291,6 @@ class CommandLine : examples::Flags {
     paths.require_apart();
   }
 
-  /// A choice that is passed on as text, to `ShardingConfig`.
-  void setting(char const* name, char const* key, char const* preset,
-               std::vector<std::string> const& choices, std::string const& help) {
-    choice(name, settings_[key] = preset, choices, help);
-  }
-
   Hardware hardware_;
   Architecture& model_;
   Sizes fresh_{.layers = 4, .heads = 4, .width = 128};
@@ -352,18 +298,13 @@ class CommandLine : examples::Flags {
   std::string schedule_ = "constant";
   std::string transport_ = hardware_ == Hardware::cpu ? "threads" : "processes";
   std::string optimizer_ = "adamw";
-  std::string state_dtype_ = "float32";
   std::string norm_ = "l2";
-  std::string wrap_ = "block";
   std::string view_ = "sharded";
-  std::map<std::string, std::string> settings_;
+  ShardingFlags sharding_;
   Index warmup_steps_ = 0;
-  Index min_num_params_ = sl::ShardingConfig{}.min_num_params;
   double ema_decay_ = 0;
   int ranks_ = 1;
-  int shard_ranks_ = 0;
   int ranks_per_host_ = 0;
-  int live_units_ = sl::ShardingOptions{}.limit_all_gathers;
   int timeout_seconds_ = 600;
 };
 

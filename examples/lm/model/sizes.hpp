@@ -10,6 +10,8 @@ using sl::Index;
 inline constexpr char const* block_kind = "Block";
 /// The axis of the mesh along which a model may be split.
 inline constexpr char const* tensor_axis = "tensor";
+/// A micro-batch's weight is its count of tokens, which a float holds exactly up to this.
+inline constexpr Index max_micro_batch_tokens = Index{1} << 24;
 
 /// The sizes that every model has.
 struct Sizes {
