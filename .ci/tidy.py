@@ -19,7 +19,7 @@ WHOLES = {"mpi.cpp": "all.cpp", "kernels.cu": "all.cu", "torch_files.cpp": "torc
 ON_DOUBLE = "/tests/support/double"
 # The targets whose sources other targets compile too.
 REPEATS = ["(?!comm).*_gpu_test", "kernels_fast_math_test", "waits_test"]
-REPEATS += ["train_gpt_cuda", "own_engine", "bandwidth", "step_cuda"]
+REPEATS += ["train_(gpt|llama)_cuda", "own_engine", "bandwidth", "step_cuda"]
 # These cannot share a file: they have a back end or macros of their own.
 LONERS = {"custom_test.cpp", "mixed_test.cpp", "mpi_test.cpp", "components.cpp"}
 PROGRAMS = re.compile(r"/(examples|bench|tests/fuzz|tests/compatibility)/")

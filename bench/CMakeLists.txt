@@ -23,6 +23,7 @@ add_benchmark(llama_405b)
 target_compile_options(llama_405b_bench PRIVATE $<$<CONFIG:Release>:-O1>)
 if(TARGET gpt_cpu)
   add_benchmark(gpt gpt_cpu)
+  add_benchmark(llama llama_cpu)
 endif()
 
 if(TARGET shardlib::mpi)

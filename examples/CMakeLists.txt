@@ -17,6 +17,7 @@ else()
 endif()
 add_subdirectory(lm)
 add_trainer(gpt)
+add_trainer(llama)
 
 shardlib_add_tools()
 

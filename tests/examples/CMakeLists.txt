@@ -8,7 +8,10 @@ function(add_on_double name source)
 endfunction()
 
 if(TARGET programs_double)
-  add_on_double(train_gpt_double examples/gpt/cuda/main.cu gpt_model lm_common programs_with_mpi)
+  foreach(name gpt llama)
+    add_on_double(train_${name}_double examples/${name}/cuda/main.cu ${name}_model lm_common
+                  programs_with_mpi)
+  endforeach()
   add_on_double(own_engine_double examples/own_engine.cu)
   add_test(NAME own_engine_double COMMAND own_engine_double 3)
   set_tests_properties(own_engine_double PROPERTIES LABELS cuda-double

@@ -239,7 +239,7 @@ class Engine {
   // Of the current batch.
   Index samples_ = 0;
   Index positions_ = 0;
-  Dropout dropout_;
+  Dropouts dropout_;
 };
 
 }  // namespace lm::gpt

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/core/random.hpp>
+#include <shardlib/parallel/activation_key.hpp>
 
 #include "lm/engine/device.hpp"
 
@@ -46,28 +46,27 @@ struct Add {
   }
 };
 
-/// Which rows of a larger array an array has: runs of `run` rows from `first` on, with `gap` rows
-/// left out between them.
-struct RowPlaces {
-  Index first = 0;
-  Index run = 1;
-  Index gap = 0;
-
-  SHARDLIB_INLINE Index operator()(Index row) const { return first + row + row / run * gap; }
-};
-
 /// One place where values are dropped. The backward pass draws the same mask again from the key.
 struct Dropout {
   enum Site { embedding, probabilities, attention, perceptron };
 
+  float rate;
+  sl::ActivationKey key;
+};
+
+/// All the dropout of one micro-batch.
+struct Dropouts {
   float rate = 0;
   sl::RandomKey key{};
-  /// A value is dropped by its place in the whole activation, so no mask depends on how that is
-  /// split.
-  RowPlaces rows{};
 
-  [[nodiscard]] Dropout at(int layer, Site site, RowPlaces const& own = {}) const {
-    return {rate, key.fork(layer).fork(site), own};
+  [[nodiscard]] Dropout at(int layer, Dropout::Site site) const {
+    return {rate, sl::ActivationKey{key.fork(layer).fork(site)}};
+  }
+
+  /// For a rank that holds only a run of one dimension. It drops what the whole would.
+  [[nodiscard]] Dropout at(int layer, Dropout::Site site, sl::Shape const& whole, int dim,
+                           sl::Range held) const {
+    return {rate, {key.fork(layer).fork(site), whole, dim, held}};
   }
 };
 
@@ -78,8 +77,8 @@ struct Drop {
   int width;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
-    return [this, at = row * width, place = dropout.rows(row) * width](int column) {
-      bool const is_kept = dropout.key.uniform(place + column) >= dropout.rate;
+    return [this, at = row * width](int column) {
+      bool const is_kept = dropout.key.uniform(at + column) >= dropout.rate;
       values[at + column] = T(is_kept ? values[at + column] / (1 - dropout.rate) : 0.F);
     };
   }

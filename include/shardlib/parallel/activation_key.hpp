@@ -16,6 +16,9 @@ namespace shardlib {
 /// kernel may hold a copy.
 class ActivationKey {
  public:
+  /// For an activation that this rank holds all of.
+  explicit ActivationKey(RandomKey const& key) : key_{key} {}
+
   /// For an activation of the whole `shape`. The addends of a partial one share their values.
   template <class Place>
   ActivationKey(Group<Place> const& group, RandomKey const& key, Shape const& shape,

@@ -1,0 +1,172 @@
+#include <shardlib/core/error.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "llama/model/config.hpp"
+#include "lm/model/settings.hpp"
+
+// Where a setting is absent, the default is that of transformers for the family.
+
+namespace lm::llama {
+namespace {
+
+enum class Family : std::uint8_t { llama, qwen2, qwen3 };
+
+/// A config may allow more positions than any sample has.
+constexpr int max_context = 1 << 30;
+
+Settings settings_in(std::filesystem::path const& file) { return {file, "model"}; }
+
+Family family_of(Settings const& settings) {
+  return static_cast<Family>(settings.require_one_of("model_type", {"llama", "qwen2", "qwen3"}));
+}
+
+Config sizes_of(Settings const& settings) {
+  Family const family = family_of(settings);
+  bool const is_llama = family == Family::llama;
+  Config config{{
+      .vocabulary = settings.size("vocab_size", is_llama ? 32000 : 151936, Sizes::max_vocabulary),
+      .positions = settings.size("max_position_embeddings", is_llama ? 2048 : 32768, max_context),
+      .layers = settings.size("num_hidden_layers", 32, Sizes::max_layers),
+      .heads = settings.size("num_attention_heads", 32, Sizes::max_width),
+      .width = settings.size("hidden_size", 4096, Sizes::max_width),
+  }};
+  bool const groups_by_default = !is_llama && !settings.is_null("num_key_value_heads");
+  config.kv_heads =
+      settings.size("num_key_value_heads", groups_by_default ? 32 : config.heads, Sizes::max_width);
+  if (config.heads % config.kv_heads != 0) {
+    settings.refuse("num_key_value_heads",
+                    "a divisor of num_attention_heads, " + std::to_string(config.heads));
+  }
+  config.head_width = settings.size("head_dim", family == Family::qwen3 ? 128 : config.head_width,
+                                    Sizes::max_width);
+  config.inner_width =
+      settings.size("intermediate_size", is_llama ? 11008 : 22016, 4 * Sizes::max_width);
+  config.has_attention_out_bias = family != Family::qwen2 && settings.flag("attention_bias", false);
+  config.has_attention_in_bias = family == Family::qwen2 || config.has_attention_out_bias;
+  config.has_perceptron_biases = is_llama && settings.flag("mlp_bias", false);
+  config.has_head_norms = family == Family::qwen3;
+  config.tied = settings.flag("tie_word_embeddings", false);
+  return config;
+}
+
+/// transformers 4 writes `rope_theta` beside `rope_scaling`, and 5 writes both as
+/// `rope_parameters`.
+Rotation rotation_of(Settings const& settings, int positions) {
+  Settings const scaling = settings.within("rope_scaling");
+  Settings const rope = scaling.empty() ? settings.within("rope_parameters") : scaling;
+  rope.require_one_of("partial_rotary_factor", {1});
+  rope.require_one_of("full_attention", {nullptr});
+  Rotation rotation{.base = rope.positive("rope_theta", settings.positive("rope_theta", 1e4))};
+  enum Type { plain, linear, llama3 };
+  auto const type = rope.require_one_of(rope.has("rope_type") ? "rope_type" : "type",
+                                        {"default", "linear", "llama3"});
+  if (type == plain) return rotation;
+  constexpr double required = 0;
+  rotation.factor = rope.positive("factor", required);
+  if (type == linear) return rotation;
+  char const* const original = "original_max_position_embeddings";
+  rotation.original_positions =
+      (settings.has(original) ? settings : rope).size(original, positions, max_context);
+  rotation.low_turns = rope.positive("low_freq_factor", required);
+  rotation.high_turns = rope.positive("high_freq_factor", required);
+  if (rotation.high_turns > rotation.low_turns) return rotation;
+  rope.refuse("high_freq_factor", "above low_freq_factor");
+}
+
+void refuse_what_is_not_computed(Settings const& settings) {
+  settings.require_one_of("hidden_act", {"silu", "swish"});
+  settings.require_one_of("quantization_config", {nullptr});
+  settings.require_one_of("partial_rotary_factor", {1});
+  settings.require_one_of("rope_interleaved", {false});
+  settings.require_one_of("is_causal", {true});
+  settings.require_one_of("use_sliding_window", {false});
+  for (std::string const& type : settings.names("layer_types")) {
+    if (type != "full_attention") settings.refuse("layer_types", "all \"full_attention\"");
+  }
+}
+
+}  // namespace
+
+// In fp32, as transformers does, since a long sample magnifies the last bit of a frequency.
+std::vector<float> Rotation::frequencies(int head_width) const {
+  std::vector<float> all;
+  for (int column = 0; column < head_width; column += 2) {
+    float const power = static_cast<float>(column) / static_cast<float>(head_width);
+    float const plain = 1 / std::pow(static_cast<float>(base), power);
+    double const turns = plain / (2 * std::numbers::pi) * original_positions;
+    double const kept = original_positions == 0
+                            ? 0
+                            : std::clamp((turns - low_turns) / (high_turns - low_turns), 0.0, 1.0);
+    all.push_back(static_cast<float>((1 - kept) * plain / factor + kept * plain));
+  }
+  return all;
+}
+
+std::string describe_arithmetic(Config const& config) {
+  Rotation const& rotation = config.rotation;
+  SettingList settings{{"head_dim", config.head_width},
+                       {"rms_norm_eps", config.norm_epsilon},
+                       {"rope_theta", rotation.base},
+                       {"tie_word_embeddings", config.tied}};
+  if (config.padding_id) settings.emplace_back("pad_token_id", *config.padding_id);
+  if (rotation.factor != 1) {
+    settings.insert(settings.end(),
+                    {{"factor", rotation.factor},
+                     {"low_freq_factor", rotation.low_turns},
+                     {"high_freq_factor", rotation.high_turns},
+                     {"original_max_position_embeddings", rotation.original_positions}});
+  }
+  return describe(settings);
+}
+
+Config read_sizes(std::filesystem::path const& file) { return sizes_of(settings_in(file)); }
+
+Config read_config(std::filesystem::path const& file) {
+  Settings const settings = settings_in(file);
+  Config config = sizes_of(settings);
+  refuse_what_is_not_computed(settings);
+  if (config.head_width % 2 != 0) settings.refuse("head_dim", "even");
+  config.norm_epsilon = settings.positive("rms_norm_eps", 1e-6);
+  config.rotation = rotation_of(settings, config.positions);
+  config.attention_dropout = settings.fraction("attention_dropout", 0);
+  if (settings.has("pad_token_id")) {
+    // PyTorch counts a negative one from the end.
+    int const id = settings.integer("pad_token_id", 0, -config.vocabulary, config.vocabulary - 1);
+    config.padding_id = id < 0 ? id + config.vocabulary : id;
+  }
+  return config;
+}
+
+std::string config_json(Config const& config, sl::DType dtype,
+                        std::filesystem::path const& original) {
+  Settings const settings = !original.empty()
+                                ? settings_in(original)
+                                : Settings{{{"model_type", "llama"},
+                                            {"vocab_size", config.vocabulary},
+                                            {"max_position_embeddings", config.positions},
+                                            {"num_hidden_layers", config.layers},
+                                            {"num_attention_heads", config.heads},
+                                            {"num_key_value_heads", config.kv_heads},
+                                            {"head_dim", config.head_width},
+                                            {"hidden_size", config.width},
+                                            {"intermediate_size", config.inner_width},
+                                            {"hidden_act", "silu"},
+                                            {"rms_norm_eps", config.norm_epsilon},
+                                            {"rope_theta", config.rotation.base},
+                                            {"tie_word_embeddings", config.tied},
+                                            {"bos_token_id", nullptr},
+                                            {"eos_token_id", nullptr}}};
+  constexpr std::array types{"llama", "qwen2", "qwen3"};
+  constexpr std::array classes{"LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"};
+  auto const family = static_cast<std::size_t>(family_of(settings));
+  return settings.with({{"model_type", types.at(family)},
+                        {"architectures", std::vector<std::string>{classes.at(family)}},
+                        {"dtype", std::string{to_string(dtype)}},
+                        {"torch_dtype", std::string{to_string(dtype)}}});
+}
+
+}  // namespace lm::llama
