@@ -48,15 +48,12 @@ struct Run {
   sl::AdamW<Place> adamw;
 };
 
-/// What one rank has after some steps.
-Wholes after(int steps, Index kv_heads = 2) {
-  Wholes wholes;
-  once_on_ranks(1, [&](Group& alone) {
-    Run run{alone, 1, kv_heads};
-    for (int step = 0; step < steps; ++step) run.step();
-    wholes = wholes_of(alone, run.engine.fsdp);
-    wholes.merge(wholes_of(alone, run.adamw));
-  });
+/// Collective. What one rank has after some steps.
+Wholes after(Group const& world, int steps, Index kv_heads = 2) {
+  Run run{alone_in(world).world(), 1, kv_heads};
+  for (int step = 0; step < steps; ++step) run.step();
+  Wholes wholes = wholes_of(run.world, run.engine.fsdp);
+  wholes.merge(wholes_of(run.world, run.adamw));
   return wholes;
 }
 
@@ -68,8 +65,6 @@ std::vector<float> stored(fs::path const& folder, std::string const& name) {
 }
 
 TEST_CASE_FIXTURE(ScratchFolder, "a run that is saved on a mesh goes on alike on any other") {
-  Wholes const saved = after(1);
-  Wholes const next = after(2);
   once_on_ranks(4, [&](Group& world) {
     Run run{world, 2};
     run.engine.fsdp.set_frozen({});
@@ -83,23 +78,24 @@ TEST_CASE_FIXTURE(ScratchFolder, "a run that is saved on a mesh goes on alike on
     // Each row of a segment is a shard, but only the two ends of a slice make more pieces.
     for (sl::HeldTensor const& tensor : sl::Holdings{run.engine.fsdp, run.adamw}.tensors)
       CHECK(tensor.pieces.size() <= (tensor.shape.ndim() == 3 ? 9 : 5));
+    Wholes const saved = after(world, 1);
+    for (auto const& [name, values] : saved) CHECK(stored(path() / "sharded", name) == values);
+    CHECK(stored(path() / "narrow", "stack.2").back() ==
+          float{sl::bf16{saved.at("stack.2").back()}});
   });
-  for (auto const& [name, values] : saved) CHECK(stored(path() / "sharded", name) == values);
-  CHECK(stored(path() / "narrow", "stack.2").back() == float{sl::bf16{saved.at("stack.2").back()}});
   for (auto const& [ranks, tensor, folder] :
        {std::tuple{1, 1, "sharded"}, {4, 4, "sharded"}, {3, 1, "background"}, {2, 2, "full"}}) {
     once_on_ranks(ranks, [&](Group& world) {
       Run run{world, tensor};
       sl::load(world, path() / folder, run.state());
-      run.check(saved);
+      run.check(after(world, 1));
       run.step();
-      run.check(next);
+      run.check(after(world, 2));
     });
   }
 }
 
 TEST_CASE_FIXTURE(ScratchFolder, "a local checkpoint needs the same model axes") {
-  Wholes const saved = after(1);
   once_on_ranks(4, [&](Group& world) {
     Run run{world, 2};
     run.step();
@@ -114,13 +110,13 @@ TEST_CASE_FIXTURE(ScratchFolder, "a local checkpoint needs the same model axes")
   once_on_ranks(2, [&](Group& world) {
     Run run{world, 2};
     sl::load(world, path() / "local", sl::LocalView{run.state()});
-    run.check(saved);
+    run.check(after(world, 1));
   });
 }
 
 TEST_CASE("state dicts and transfers take a run from one mesh to another") {
-  Wholes const expected = after(1);
   once_on_ranks(4, [&](Group& world) {
+    Wholes const expected = after(world, 1);
     Run run{world, 2};
     run.step();
     for (sl::ViewKind const kind :
@@ -147,13 +143,13 @@ sl::State unfused(sl::State state) {
 }
 
 TEST_CASE_FIXTURE(ScratchFolder, "every tensor degree exports one rank's files, and loads them") {
-  Wholes const expected = after(1, 1);
   for (auto const& [ranks, tensor] : {std::pair{1, 1}, {4, 2}, {3, 3}, {4, 4}}) {
     fs::path const folder = path() / std::to_string(tensor);
     once_on_ranks(ranks, [&](Group& world) {
       auto const scaled = [](Run& run) {
         return sl::block_scaled(unfused(run.engine.fsdp), {}, {4, 8});
       };
+      Wholes const expected = after(world, 1, 1);
       Run run{world, tensor, 1};
       run.step();
       sl::export_weights(world, folder / "plain", unfused(run.engine.fsdp));
@@ -166,14 +162,14 @@ TEST_CASE_FIXTURE(ScratchFolder, "every tensor degree exports one rank's files, 
       sl::export_weights(world, folder / "dequantized", run.engine.fsdp);
       sl::load(world, folder / "plain", unfused(run.engine.fsdp));
       run.check(expected);
+      std::vector<float> const& qkv = expected.at("h.1.qkv");
+      CHECK(stored(folder / "plain", "h.1.k") == std::vector(&qkv[15 * 13], &qkv[20 * 13]));
+      CHECK(stored(path() / "run", "h.1.v_by_column.exp_avg")[2] ==
+            expected.at("h.1.qkv_by_column.exp_avg")[2 * 25 + 20]);
     });
     CHECK(snapshot(folder) == snapshot(path() / "1"));
     CHECK(sl::TensorFiles{folder / "plain"}.at("embedding").shape == sl::Shape{211, 3});
   }
-  std::vector<float> const& qkv = expected.at("h.1.qkv");
-  CHECK(stored(path() / "4/plain", "h.1.k") == std::vector(&qkv[15 * 13], &qkv[20 * 13]));
-  CHECK(stored(path() / "run", "h.1.v_by_column.exp_avg")[2] ==
-        expected.at("h.1.qkv_by_column.exp_avg")[2 * 25 + 20]);
 }
 
 }  // namespace checkpoint_mesh_test

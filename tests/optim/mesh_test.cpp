@@ -82,19 +82,16 @@ TEST_CASE("on a mesh, optimizers, averages and clippers give one rank's bits, ro
         {3, 3, 1, float32, bfloat16},
         {4, 4, 1, bfloat16, float32}}) {
     sl::Model<> const model = mesh_model(kv_heads);
-    Wholes expected;
-    std::vector<double> norms;
-    once_on_ranks(1, [&](Group& alone) {
-      Everything one{{alone, {}}, model, master, state};
-      one.for_each_source([&](auto& source) { expected.merge(wholes_of(alone, source)); });
-      norms = one.norms;
-    });
     once_on_ranks(ranks, [&](Group& world) {
+      Mesh const alone = alone_in(world);
+      Everything one{alone, model, master, state};
+      Wholes expected;
+      one.for_each_source([&](auto& source) { expected.merge(wholes_of(alone.world(), source)); });
       Everything all{mesh_of(world, tensor), model, master, state};
       all.for_each_source([&](auto& source) { check_held(world, source, expected); });
       CHECK(all.norms.size() == model.tensors().size());
       for (std::size_t i = 0; i < all.norms.size(); ++i)
-        CHECK(all.norms[i] == doctest::Approx(norms.at(i)).epsilon(1e-6));
+        CHECK(all.norms[i] == doctest::Approx(one.norms.at(i)).epsilon(1e-6));
       // The many shards of a fused tensor are not padded apart.
       CHECK(all.best.state_bytes() <= all.engine.fsdp.memory().gradients);
     });
