@@ -113,9 +113,9 @@ constexpr std::size_t count_fields() {
 
 }  // namespace
 
-TEST_CASE("the table of options has a row for every field but initial_values") {
+TEST_CASE("the table of options has a row for every field but initial_values and data_axes") {
   sl::ShardingOptions const options;
-  std::set<void const*> fields{&options.initial_values};
+  std::set<void const*> fields{&options.initial_values, &options.data_axes};
   sl::detail::for_each_option(
       options, [&](auto const& /*option*/, auto const& field) { fields.insert(&field); });
   CHECK(fields.size() == count_fields<sl::ShardingOptions>());
