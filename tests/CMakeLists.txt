@@ -2,10 +2,11 @@ shardlib_require_headers(doctest)
 
 # Each folder has one program. Its `portable` suites use only support/harness.hpp, so they run
 # unchanged on the CPU, on the CUDA double and on a GPU.
-set(folders core device kernels comm tensor fsdp embedding optim checkpoint train interop)
+set(folders core device kernels comm tensor fsdp parallel embedding optim checkpoint train interop)
 set(comm_portable collectives trace)
 set(tensor_portable sharded_tensor reshard transfer)
 set(fsdp_portable contract training combinations features savings handle frozen hand_over mesh)
+set(parallel_portable redistribute vocabulary)
 set(embedding_portable reference row_source tables)
 set(optim_portable muon optimizer averages turns rules clippers mesh)
 set(checkpoint_portable block_scaled weights save views own_view mapping mapping_chains mapping_state run export mesh)
@@ -23,16 +24,18 @@ set(checkpoint_cpu files manifest ownership reading stream)
 set(train_cpu config maybe_shard mesh resume tables sampler)
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   list(APPEND fsdp_cpu allocation)
+  list(APPEND parallel_cpu allocation)
   list(APPEND checkpoint_cpu faults)
 endif()
 
 set(comm_gpu nccl)
 set(comm_double nccl nccl_faults)
 set(fsdp_double access allocation streams)
+set(parallel_double allocation streams)
 
 option(SHARDLIB_SHORT_SUITES "Leave out the suites that train, which an emulator takes long over" OFF)
 if(SHARDLIB_SHORT_SUITES)
-  foreach(folder tensor fsdp embedding optim checkpoint train interop)
+  foreach(folder tensor fsdp parallel embedding optim checkpoint train interop)
     unset(${folder}_portable)
   endforeach()
 endif()
@@ -41,6 +44,9 @@ endif()
 function(suites_of folder backend sources)
   set(names ${${folder}_portable} ${${folder}_${backend}})
   list(TRANSFORM names REPLACE ".+" "${folder}/\\0_test.cpp")
+  if(allocation IN_LIST ${folder}_${backend})
+    list(APPEND names support/counted_new.cpp)
+  endif()
   set(${sources} ${names} PARENT_SCOPE)
 endfunction()
 
@@ -186,7 +192,7 @@ if(TARGET programs_gpu)
 
   # checks/waits.py writes the marked headers, and builds this header-only.
   add_test_program(waits_test BACKEND on_double doctest_main shardlib::shardlib
-                   SOURCES fsdp/streams_test.cpp support/double/backend.cpp)
+                   SOURCES fsdp/streams_test.cpp parallel/streams_test.cpp support/double/backend.cpp)
   set_target_properties(waits_test PROPERTIES EXCLUDE_FROM_ALL ON)
   target_include_directories(waits_test BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/marked support/cuda)
 

@@ -1,43 +1,18 @@
 #include <shardlib/tensor/transfer.hpp>
 
-#include <cstdlib>
-#include <new>
-
-#include "support/mesh_engine.hpp"
-
-// This replaces the allocation functions of the whole test program.
-
-namespace {
-
-thread_local long allocations = 0;
-
-void* counted(std::size_t bytes, std::size_t alignment) {
-  if (!test::is_inside_backend()) ++allocations;
-  void* const data = std::aligned_alloc(alignment, sl::detail::round_up(bytes + 1, alignment));
-  return data != nullptr ? data : throw std::bad_alloc{};
-}
-
-}  // namespace
-
-// clang-format off
-void* operator new(std::size_t bytes) { return counted(bytes, alignof(std::max_align_t)); }
-void* operator new(std::size_t bytes, std::align_val_t to) { return counted(bytes, std::size_t(to)); }
-[[gnu::noinline]] void operator delete(void* data) noexcept { std::free(data); }
-[[gnu::noinline]] void operator delete(void* data, std::size_t) noexcept { std::free(data); }
-[[gnu::noinline]] void operator delete(void* data, std::align_val_t) noexcept { std::free(data); }
-[[gnu::noinline]] void operator delete(void* data, std::size_t, std::align_val_t) noexcept { std::free(data); }
-// clang-format on
+#include "support/counted_new.hpp"
+#include "support/toy_engine.hpp"
 
 TEST_CASE("a steady step allocates nothing") {
   test::on_ranks(3, [](test::Group& world) {
     for (auto const strategy :
          {sl::Strategy::full_shard, sl::Strategy::shard_grad_op, sl::Strategy::no_shard}) {
-      long const at_start = allocations;
+      long const at_start = test::allocations();
       test::ToyEngine<test::Bf16> engine{world, {.strategy = strategy}};
       engine.step(4, world.stream());
-      long const warm = allocations;
+      long const warm = test::allocations();
       for (int step = 0; step < 3; ++step) static_cast<void>(engine.step(4, world.stream()).read());
-      long const steady = allocations - warm;
+      long const steady = test::allocations() - warm;
       CHECK(warm > at_start);
       CHECK(steady == 0);
     }
@@ -53,8 +28,8 @@ TEST_CASE("a steady step on a mesh allocates nothing") {
       static_cast<void>(sl::step(adamw, sl::Clip<sl::L2>{1}, world.stream()).read());
       return allocations;
     };
-    long const warm = allocations_after_a_step();
-    long const later = allocations_after_a_step();
+    long const warm = test::allocations() _after_a_step();
+    long const later = test::allocations() _after_a_step();
     CHECK(later == warm);
   });
 }
@@ -67,10 +42,10 @@ TEST_CASE("a transfer allocates nothing when it runs") {
     from.step(3, world.stream());
     transfer.run(
         world.stream());  // a rank's first call of some kinds makes room for all later ones
-    long const warm = allocations;
+    long const warm = test::allocations();
     from.step(3, world.stream());
     transfer.run(world.stream());
-    CHECK(allocations == warm);
+    CHECK(test::allocations() == warm);
     world.synchronize(world.stream());
   });
 }

@@ -7,7 +7,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 CORES = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0)))
-SUITES = ("comm", "tensor", "fsdp", "optim", "checkpoint", "embedding", "train", "interop")
+SUITES = (
+    "comm",
+    "tensor",
+    "fsdp",
+    "parallel",
+    "optim",
+    "checkpoint",
+    "embedding",
+    "train",
+    "interop",
+)
 
 
 @dataclass(frozen=True)

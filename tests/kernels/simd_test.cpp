@@ -1,4 +1,5 @@
 #include <shardlib/device/task_table.hpp>
+#include <shardlib/kernels/cross_entropy.hpp>
 #include <shardlib/kernels/fold.hpp>
 #include <shardlib/kernels/norm.hpp>
 #include <shardlib/kernels/scale.hpp>
@@ -235,4 +236,24 @@ TEST_CASE("non-finite values are told by their bits") {
   CHECK(!sl::is_finite(std::bit_cast<float>(std::uint32_t{infinity})));
   CHECK(!sl::is_finite(ExactSum::of(std::bit_cast<float>(infinity + 1)).value()));
   CHECK(sl::is_finite(std::bit_cast<float>(infinity - 1)));
+}
+
+TEST_CASE("exponentials are accurate, and every instruction set sums them alike") {
+  double worst = 0;
+  for (int step = 0; step <= 60000; ++step) {
+    float const x = static_cast<float>(step) / -1000;
+    if (x < -60) continue;
+    worst = std::max(worst, std::abs(exponential(ScalarPack{x}).sum() / std::exp(double{x}) - 1));
+  }
+  CHECK(worst < 3e-7);
+  CHECK(exponential(ScalarPack{-61}).sum() == 0);
+
+  std::vector<float> logits = noise(1);
+  for (float& logit : logits) logit *= 40;
+  check_paths_agree([&](CpuStream stream) {
+    std::vector<Exponentials> sums(2);
+    CpuLoops::for_each_row(
+        stream, 2, SumTiles{{logits.data()}, odd_count, {odd_count, reduced_tile}, sums.data()});
+    return sums;
+  });
 }

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <shardlib/parallel/cross_entropy.hpp>
+#include <shardlib/parallel/lookup.hpp>
+#include <shardlib/parallel/redistribute.hpp>
+#include <shardlib/parallel/sampler.hpp>
+
+#include "support/harness.hpp"
+
+namespace test {
+
+/// Makes every call of parallel/, on 3 ranks and with uneven shares.
+struct SteadyStep {
+  static constexpr sl::SplitVocabulary vocabulary{15, 7};
+
+  explicit SteadyStep(Group const& world)
+      : group{world},
+        ids{upload(world, std::vector{3, 14, 3, 0, 9, 9, 7})},
+        memory{upload(world, std::vector<float>(200, 1))} {}
+
+  void run() {
+    using namespace sl::layout;
+    Stream const stream = group.stream();
+    sl::Shape const shape{7, 5};
+    auto const array = [&](Index slot, sl::ActivationLayout how) {
+      return sl::TensorView{memory.data() + 40 * slot, how.box(shape, group.rank(), 3).sizes};
+    };
+    sl::TensorView const table{memory.data() + 160, {5, 5}};
+    lookup.forward(table, ids, array(0, partial), stream);
+    for (auto const from : {partial, split(0), split(1)}) {
+      for (auto const to : {replicated, split(0), split(1)})
+        redistribute(array(0, from), array(1, to), {shape, from, to, from == partial}, stream);
+    }
+    auto const logits = array(2, replicated);
+    sampler.draw(logits, ids, {.temperature = 1}, stream);
+    loss.forward(logits, ids, {.mean = memory.data() + 199}, stream);
+    loss.backward(logits, logits, {}, stream);
+    lookup.backward(ids, logits, table, {}, stream);
+  }
+
+  Group group;
+  sl::Buffer<int, Place> ids;
+  sl::Buffer<float, Place> memory;
+  sl::Redistributor<Place> redistribute{group};
+  sl::SplitLookup<Place> lookup{group, vocabulary, {.width = 5}};
+  sl::SplitCrossEntropy<Place> loss{group, vocabulary};
+  sl::SplitSampler<Place> sampler{group, vocabulary};
+};
+
+}  // namespace test

@@ -1,0 +1,39 @@
+#include "cuda_double/control.hpp"
+#include "parallel/steady_step.hpp"
+
+// On the double only.
+
+TEST_CASE("steady calls on activations never make the host wait") {
+  test::once_on_ranks(3, [](test::Group& world) {
+    test::SteadyStep step{world};
+    step.run();
+    world.synchronize(world.stream());
+    auto const before = cuda_double::counters();
+    step.run();
+    auto const after = cuda_double::counters();
+    CHECK(after.launches > before.launches);
+    CHECK(after.host_waits == before.host_waits);
+    CHECK(after.device_to_host_copies == before.device_to_host_copies);
+    CHECK(after.allocations == before.allocations);
+
+    step.loss.forward(sl::TensorView{step.memory.data(), {7, 5}}, step.ids, {}, world.stream());
+    CHECK(cuda_double::counters().collectives == after.collectives + 1);
+  });
+}
+
+TEST_CASE("a cross-entropy's backward may have a stream of its own") {
+  test::once_on_ranks(2, [](test::Group& world) {
+    sl::SplitCrossEntropy loss{world, {4, 1}};
+    auto const logits = test::upload(world, std::vector{1.0F, 1.0F});
+    auto const gradient = test::upload(world, std::vector{0.0F, 0.0F});
+    auto const target = test::upload(world, std::vector{0});
+    world.synchronize(world.stream());
+    sl::Cuda::Stream const slow;
+    cuda_double::set_schedule(cuda_double::Schedule::eager);
+    cuda_double::starve(slow.get());
+    loss.forward(logits, target, {}, slow);
+    loss.backward(logits, gradient, {}, world.stream());
+    CHECK(test::download(world, gradient)[1] == 0.25F);
+    world.synchronize(slow);
+  });
+}
