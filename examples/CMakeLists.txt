@@ -45,6 +45,7 @@ add_short_example(mapping "the server has the last row of v, and 0 after it")
 add_short_example(own_view "norm has 10. positions has 120")
 add_short_example(quantize "the code 126 stands for 0\\.875")
 add_short_example(own_source "weights add up to 50\\.0\n")
+add_short_example(tensor_parallel "fell from 6\\... to 0\\.0., as on one rank")
 add_short_example(manual "all three examples learnt")
 
 add_executable(llm_c_layout llm_c_layout.cpp)

@@ -11,7 +11,7 @@ set(embedding_portable reference row_source tables)
 set(optim_portable muon optimizer averages turns rules clippers mesh)
 set(checkpoint_portable block_scaled weights save views own_view mapping mapping_chains mapping_state run export mesh)
 set(train_portable trainer parts)
-set(interop_portable dlpack c c_training c_meshes c_updater c_outside_updates c_checkpoints c_transfers c_tables)
+set(interop_portable dlpack c c_training c_meshes c_activations c_updater c_outside_updates c_checkpoints c_transfers c_tables)
 
 set(core_cpu box_geometry callback float16 locale numbers shape text)
 set(device_cpu host_memory)

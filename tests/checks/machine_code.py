@@ -16,6 +16,9 @@ HOT_KERNELS = {
     "measure": ("NormBlocks", ("LD.?.E.128",)),
     "update": ("TaskThread.*AdamW", ("LD.?.E.128", "ST.?.E.128")),
     "encode": ("FollowThread.*AdamW", ("LD.?.E.128", "ST.?.E.128")),
+    "lookup": ("LookUpTokens", ("LDG.E.128", "STG.E.128")),
+    "cross-entropy": ("SumTiles", ("LDG.E.128",)),
+    "its gradient": ("WriteLogitGradients", ("LDG.E.128", "STG.E.128")),
     "decode": ("DecodeSlices", ("LDG.E.64", "STG.E.128")),
     "reduce codes": ("FoldDecoded", ("LDG.E.64", "STG.E.128")),
 }

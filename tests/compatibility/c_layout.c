@@ -145,6 +145,11 @@ PIN(SHARDLIB_LAYOUT_SPLIT == 0);
 PIN(SHARDLIB_LAYOUT_REPLICATED == 1);
 PIN(SHARDLIB_LAYOUT_PARTIAL_GRADIENT == 2);
 
+extern enum shardlib_activation_layout any_activation_layout;
+PIN(SHARDLIB_ACTIVATION_REPLICATED == 1);
+PIN(SHARDLIB_ACTIVATION_SPLIT == 2);
+PIN(SHARDLIB_ACTIVATION_PARTIAL == 3);
+
 /* For 64-bit Linux. The `reserved` words are left out, since later fields take their place. */
 
 #define HANDLE(type) \
@@ -166,6 +171,10 @@ HANDLE(ema);
 HANDLE(run);
 HANDLE(files);
 HANDLE(mesh);
+HANDLE(redistributor);
+HANDLE(split_lookup);
+HANDLE(cross_entropy);
+HANDLE(split_sampler);
 
 SIZE(allocator, 24);
 FIELD(allocator, context, 0, 8);
@@ -253,6 +262,26 @@ FIELD(local_tensor, ndim, 8, 4);
 FIELD(local_tensor, joined_dim, 12, 4);
 FIELD(local_tensor, parts, 16, 8);
 FIELD(local_tensor, part_count, 24, 8);
+
+SIZE(redistribution, 64);
+FIELD(redistribution, shape, 0, 8);
+FIELD(redistribution, ndim, 8, 4);
+FIELD(redistribution, from, 12, 4);
+FIELD(redistribution, from_dim, 16, 4);
+FIELD(redistribution, to, 20, 4);
+FIELD(redistribution, to_dim, 24, 4);
+FIELD(redistribution, accumulate, 28, 4);
+
+SIZE(vocabulary, 56);
+FIELD(vocabulary, size, 0, 8);
+FIELD(vocabulary, max_tokens, 8, 8);
+FIELD(vocabulary, share, 16, 8);
+
+SIZE(random_key, 64);
+FIELD(random_key, seed, 0, 8);
+FIELD(random_key, name, 8, 8);
+FIELD(random_key, forks, 16, 8);
+FIELD(random_key, fork_count, 24, 8);
 
 SIZE(optimizer_options, 120);
 FIELD(optimizer_options, kind, 0, 4);

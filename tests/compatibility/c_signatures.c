@@ -5,6 +5,7 @@
 
 #define PIN(name, ...) int (*const pinned_##name)(__VA_ARGS__) = shardlib_##name
 
+typedef DLTensor const* Array;
 typedef int (*Work)(void*);
 typedef double (*Rate)(void*, double);
 typedef char const* (*Rename)(void*, char const*);
@@ -33,6 +34,25 @@ PIN(fsdp_create_on_mesh, shardlib_mesh, shardlib_model, shardlib_fsdp_options co
     shardlib_fsdp*);
 PIN(fsdp_data_group, shardlib_fsdp, shardlib_group*);
 PIN(fsdp_local, shardlib_fsdp, size_t, shardlib_local_tensor*);
+PIN(redistributor_create, shardlib_group, shardlib_redistributor*);
+PIN(redistribute, shardlib_redistributor, Array, Array, shardlib_redistribution const*, void*);
+PIN(redistributor_destroy, shardlib_redistributor);
+PIN(split_lookup_create, shardlib_group, shardlib_vocabulary const*, int64_t, int64_t const*,
+    shardlib_split_lookup*);
+PIN(split_lookup_forward, shardlib_split_lookup, Array, Array, Array, void*);
+PIN(split_lookup_backward, shardlib_split_lookup, Array, Array, Array, int, void*);
+PIN(split_lookup_destroy, shardlib_split_lookup);
+PIN(cross_entropy_create, shardlib_group, shardlib_vocabulary const*, int64_t, int64_t const*,
+    shardlib_cross_entropy*);
+PIN(cross_entropy_forward, shardlib_cross_entropy, Array, Array, float*, Array, void*);
+PIN(cross_entropy_backward, shardlib_cross_entropy, Array, Array, float const*, Array, void*);
+PIN(cross_entropy_destroy, shardlib_cross_entropy);
+PIN(split_sampler_create, shardlib_group, shardlib_vocabulary const*, shardlib_split_sampler*);
+PIN(split_sampler_draw, shardlib_split_sampler, Array, int64_t, Array, float,
+    shardlib_random_key const*, void*);
+PIN(split_sampler_destroy, shardlib_split_sampler);
+PIN(activation_uniform, shardlib_group, shardlib_random_key const*, int, int64_t const*, int,
+    int64_t, int64_t, Array, void*);
 PIN(group_with_threads, shardlib_group, int, shardlib_group*);
 PIN(adamw_update, shardlib_group, shardlib_adamw_piece const*, size_t, void*);
 PIN(host_all_gather, shardlib_group, char const*, void const*, size_t, void*);

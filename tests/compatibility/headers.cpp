@@ -32,6 +32,11 @@
 #include <shardlib/optim/muon.hpp>
 #include <shardlib/optim/sgd.hpp>
 #include <shardlib/optim/sparse_optimizer.hpp>
+#include <shardlib/parallel/activation_key.hpp>
+#include <shardlib/parallel/cross_entropy.hpp>
+#include <shardlib/parallel/lookup.hpp>
+#include <shardlib/parallel/redistribute.hpp>
+#include <shardlib/parallel/sampler.hpp>
 #include <shardlib/tensor/create.hpp>
 #include <shardlib/tensor/model.hpp>
 #include <shardlib/tensor/parameter_list.hpp>

@@ -21,6 +21,10 @@ inline void fails(int status, int expected, std::initializer_list<std::string_vi
 
 inline int destroy(shardlib_group handle) { return shardlib_group_destroy(handle); }
 inline int destroy(shardlib_mesh handle) { return shardlib_mesh_destroy(handle); }
+inline int destroy(shardlib_redistributor handle) { return shardlib_redistributor_destroy(handle); }
+inline int destroy(shardlib_split_lookup handle) { return shardlib_split_lookup_destroy(handle); }
+inline int destroy(shardlib_cross_entropy handle) { return shardlib_cross_entropy_destroy(handle); }
+inline int destroy(shardlib_split_sampler handle) { return shardlib_split_sampler_destroy(handle); }
 inline int destroy(shardlib_model handle) { return shardlib_model_destroy(handle); }
 inline int destroy(shardlib_fsdp handle) { return shardlib_fsdp_destroy(handle); }
 inline int destroy(shardlib_optimizer handle) { return shardlib_optimizer_destroy(handle); }

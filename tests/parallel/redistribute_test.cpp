@@ -91,8 +91,8 @@ void check_move(Group const& group, sl::Redistribution const& move) {
 TEST_CASE("every layout becomes every other, with even, uneven and empty shares") {
   on_each_rank_count([](Group& world) {
     Index const ranks = world.size();
-    for (sl::Shape const& shape : {sl::Shape{2 * ranks, ranks, 37 * ranks}, sl::Shape{7, 2, 11},
-                                   sl::Shape{1, 13, 1}, sl::Shape{3, 0, 2}}) {
+    for (sl::Shape const& shape : {sl::Shape{2 * ranks, ranks, 40 / ranks * ranks},
+                                   sl::Shape{7, 2, 11}, sl::Shape{1, 13, 1}, sl::Shape{3, 0, 2}}) {
       for (auto const from : every_layout) {
         for (auto const to : every_layout) check_move<float, float>(world, {shape, from, to});
       }

@@ -22,7 +22,7 @@ constexpr double no_number = std::numeric_limits<double>::quiet_NaN();
 Doubles sixteenths(Index count, Index seed) {
   Doubles values(count);
   for (Index i = 0; i < count; ++i)
-    values[i] = static_cast<double>(sl::RandomKey{}.fork(seed).bits(i) % 129) / 16 - 4;
+    values[i] = static_cast<double>(sl::detail::mix(seed << 32, i) % 129) / 16 - 4;
   return values;
 }
 

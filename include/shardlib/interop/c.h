@@ -20,6 +20,7 @@
 #define SHARDLIB_INTEROP_C_H
 
 #include <shardlib/core/version.h>
+#include <shardlib/interop/c_api/activations.h>
 #include <shardlib/interop/c_api/checkpoints.h>
 #include <shardlib/interop/c_api/common.h>
 #include <shardlib/interop/c_api/fsdp.h>

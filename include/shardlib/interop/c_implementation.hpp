@@ -3,6 +3,7 @@
 /// @file
 /// Defines the functions of c.h for CPUs. Include it in one C++ file of a program.
 
+#include <shardlib/interop/c/activations.hpp>
 #include <shardlib/interop/c/checkpoints.hpp>
 #include <shardlib/interop/c/collectives.hpp>
 #include <shardlib/interop/c/files.hpp>

@@ -94,7 +94,7 @@ void SplitCrossEntropy<Place>::find_gradient(detail::Argument const& logits,
                                              detail::Argument const& gradient,
                                              LogitGradientOptions const& options,
                                              StreamRef<Place> stream) {
-  if (!last_ || last_->logits != logits.data) {
+  if (!last_ || (logits.count > 0 && last_->logits != logits.data)) {
     throw UsageError(
         "a cross-entropy's backward needs the logits of its last forward, at the same address and "
         "not yet overwritten. Call forward first, with one SplitCrossEntropy for each micro-batch "
