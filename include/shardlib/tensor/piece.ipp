@@ -95,14 +95,19 @@ inline void join_rows(std::vector<Piece>& pieces, int dim) {
   }
 }
 
+/// Whether two shards could be one.
+inline bool goes_on_in_box(Shard const& shard, Shard const& next) {
+  return runs_on(shard, next) && next.box == shard.box && next.part.begin == shard.part.end &&
+         next.primary == shard.primary;
+}
+
 SHARDLIB_BODY std::vector<Piece> pieces_of(std::span<Shard const> shards) {
   std::vector<Piece> pieces;
   for (auto shard = shards.begin(); shard != shards.end();) {
     Piece first{shard->box, shard->data, shard->dtype, shard->memory, shard->primary};
     first.may_differ = shard->may_differ;
     Range part = shard->part;
-    while (++shard != shards.end() && runs_on(shard[-1], *shard) && shard->box == first.box &&
-           shard->part.begin == part.end && shard->primary == first.primary)
+    for (++shard; shard != shards.end() && goes_on_in_box(shard[-1], *shard); ++shard)
       part.end = shard->part.end;
     for (Piece const& piece : pieces_of_part(first, part)) pieces.push_back(piece);
   }
