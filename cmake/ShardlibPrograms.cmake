@@ -71,6 +71,24 @@ endif()
 
 # The programs below are both examples and parts of the Python package.
 
+# shardlib_add_model(NAME): NAME_model, the config and the tensors of examples/NAME, with no engine.
+function(shardlib_add_model name)
+  set(examples ${PROJECT_SOURCE_DIR}/examples)
+  if(NOT TARGET lm_settings)
+    add_library(lm_settings STATIC ${examples}/lm/model/settings.cpp)
+    target_include_directories(lm_settings PUBLIC ${examples})
+    target_link_libraries(lm_settings PUBLIC programs_cpu)
+    target_compile_options(lm_settings PRIVATE -O0)  # it runs once
+  endif()
+  if(NOT TARGET ${name}_model)
+    add_library(${name}_model STATIC
+                ${examples}/${name}/model/config.cpp ${examples}/${name}/model/tensors.cpp)
+    set_target_properties(${name}_model PROPERTIES UNITY_BUILD ON)
+    target_link_libraries(${name}_model PUBLIC lm_settings)
+    target_compile_options(${name}_model PRIVATE -O0)
+  endif()
+endfunction()
+
 function(shardlib_add_tools)
   shardlib_require_headers(cli11)
   set(examples ${PROJECT_SOURCE_DIR}/examples)
@@ -80,10 +98,11 @@ function(shardlib_add_tools)
   target_link_libraries(shardlib-ckpt PRIVATE programs_cpu programs_torch shardlib::cli11)
   target_compile_options(shardlib-ckpt PRIVATE -O0)  # the library does its work
 
-  add_executable(shardlib-plan ${examples}/plan/main.cpp)
-  target_include_directories(shardlib-plan PRIVATE ${examples})
-  target_link_libraries(shardlib-plan PRIVATE programs_cpu shardlib::cli11)
-  target_compile_options(shardlib-plan PRIVATE $<$<CONFIG:Release>:-O1>)
+  shardlib_add_model(llama)
+  add_executable(shardlib-plan ${examples}/plan/main.cpp ${examples}/plan/request.cpp)
+  set_target_properties(shardlib-plan PROPERTIES UNITY_BUILD ON)
+  target_link_libraries(shardlib-plan PRIVATE llama_model shardlib::cli11)
+  target_compile_options(shardlib-plan PRIVATE -O0)
 endfunction()
 
 # shardlib_add_c_library(NAME SOURCE PART): the C interface, from a source of examples/c.

@@ -1,9 +1,3 @@
-cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH examples_dir)
-
-add_library(lm_settings STATIC model/settings.cpp)
-target_include_directories(lm_settings PUBLIC ${examples_dir})
-target_link_libraries(lm_settings PUBLIC programs_cpu)
-
 # All that is the same for every model and device: the data, the flags and the loop.
 add_library(lm_common STATIC
   app/options.cpp
@@ -17,8 +11,8 @@ add_library(lm_common STATIC
 set_target_properties(lm_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(lm_common PUBLIC programs_torch lm_settings PRIVATE shardlib::cli11)
 target_compile_options(lm_common PRIVATE $<$<CONFIG:Release>:-O1>)  # it has no maths
-# These run once, and optimising them would triple their build time.
-set_source_files_properties(app/options.cpp model/settings.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# It runs once, and optimising it would triple its build time.
+set_source_files_properties(app/options.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 if(TARGET examples_onednn)
   add_library(lm_cpu STATIC cpu/device.cpp cpu/multiplier.cpp)
@@ -40,10 +34,7 @@ endif()
 # add_trainer(NAME): from the folder examples/NAME, the libraries NAME_model and NAME_cpu, and the
 # programs train_NAME and train_NAME_cuda.
 function(add_trainer name)
-  add_library(${name}_model STATIC ${name}/model/config.cpp ${name}/model/tensors.cpp)
-  set_target_properties(${name}_model PROPERTIES UNITY_BUILD ON)
-  target_link_libraries(${name}_model PUBLIC lm_settings)
-  target_compile_options(${name}_model PRIVATE -O0)  # it runs once
+  shardlib_add_model(${name})
 
   if(TARGET lm_cpu)
     add_library(${name}_cpu STATIC ${name}/cpu/learner.cpp)

@@ -1,136 +1,74 @@
 // shardlib-plan: the memory, traffic and time of each way to shard a model on a cluster.
 
 #include <cstdio>
+#include <numeric>
 #include <optional>
-#include <tuple>
 
 #include "common/exit_status.hpp"
-#include "common/flags.hpp"
-#include "plan/estimate.hpp"
+#include "plan/meshes.hpp"
+#include "plan/picture.hpp"
 
 namespace plan {
 namespace {
 
-constexpr int max_ranks = 1 << 20;
-
-struct Request {
-  Shapes shapes;
-  sl::Tables tables;
-  Cluster cluster;
-};
-
-/// Such as "1000000x64,5000x128".
-sl::Tables tables_from(std::string const& list) {
-  sl::Tables tables;
-  std::istringstream items{list};
-  for (std::string item; std::getline(items, item, ',');) {
-    sl::Table table{"table " + std::to_string(tables.all().size() + 1), 0, 0};
-    char const* const end = item.data() + item.size();
-    char const* const cross = std::from_chars(item.data(), end, table.rows).ptr;
-    // A number that is missing or too large leaves its zero.
-    if (cross == end || *cross != 'x' || std::from_chars(cross + 1, end, table.width).ptr != end ||
-        table.rows == 0 || table.width == 0) {
-      throw sl::UsageError("--tables has '", item,
-                           "'. Give ROWSxWIDTH, such as 1000000x64, with commas between tables.");
-    }
-    tables.add(table);
+void print_heading(Request const& request) {
+  Cluster const& cluster = request.mesh.cluster;
+  sl::Model<> const& model = request.shapes.placed(false);
+  std::printf("%lld parameters in %zu tensors, on %d x %d ranks with %.2f GiB each%s\n",
+              static_cast<long long>(model.numel()), model.tensors().size(), cluster.hosts,
+              cluster.devices, cluster.memory - cluster.set_aside,
+              request.batches ? "" : " beside activations");
+  if (auto const& batches = request.batches) {
+    std::printf("Activations are train_llama's, for micro-batches of %lld x %lld tokens.\n",
+                static_cast<long long>(batches->micro_batch),
+                static_cast<long long>(batches->positions));
   }
-  return tables;
+  if (request.shapes.left_out > 0) {
+    std::printf(
+        "\n%.0f elements of integer tensors are left out. If those are quantised weights, give the "
+        "unquantised model.\n",
+        request.shapes.left_out);
+  }
+  std::printf("\nOn the mesh %s:\n", request.mesh.name().c_str());
 }
 
-std::optional<Request> read_request(int argc, char const* const* argv) {
-  examples::Flags flags{
-      "Estimates the memory, traffic and time of each way to shard a model, under AdamW."};
-  std::filesystem::path model;
-  std::filesystem::path tables;
-  Cluster cluster;
-  flags.begin_group("Model");
-  flags
-      .path("--model", model, "PATH",
-            "A safetensors folder or file, or a GPT-2 or Llama config.json")
-      ->required();
-  flags.path("--tables", tables, "LIST", "fp32 embedding tables, as ROWSxWIDTH,ROWSxWIDTH");
-  flags.number<Index>("--micro-batch-tokens", cluster.tokens, 1, 1 << 30,
-                      "In one device's micro-batch");
-  flags
-      .number("--activations", cluster.activations, 0.0, 1e6,
-              "GiB of a device to leave free; by default 15%")
-      ->default_str("");
-  flags.begin_group("Cluster");
-  flags.number("--hosts", cluster.hosts, 1, max_ranks, "How many");
-  flags.number("--ranks-per-host", cluster.devices, 1, 1024, "One for each device");
-  flags.flag("--cpu", "The ranks are CPUs, which share memory and overlap nothing");
-  flags.number("--memory", cluster.memory, 1e-3, 1e6, "GiB on a device");
-  flags.number("--memory-bandwidth", cluster.memory_bandwidth, 1e-3, 1e9, "GB/s of that memory");
-  flags.number("--host-bandwidth", cluster.host_bandwidth, 1e-3, 1e9,
-               "GB/s from a device to others of its host");
-  flags.number("--network-bandwidth", cluster.network_bandwidth, 1e-3, 1e9,
-               "GB/s from a device to other hosts");
-  flags.number("--teraflops", cluster.teraflops, 1e-6, 1e9, "That a device sustains in bf16");
-  if (!flags.read(argc, argv)) return std::nullopt;
-
-  cluster.is_cpu = flags.given("--cpu");
-  if (!flags.given("--activations")) cluster.activations = 0.15 * cluster.memory;
-  if (cluster.activations >= cluster.memory)
-    throw sl::UsageError("--activations leaves none of --memory. Lower it.");
-  if (cluster.hosts > max_ranks / cluster.devices)
-    throw sl::UsageError("that is past the limit of 2^20 ranks. Lower --hosts.");
-  return Request{read_shapes(model), tables_from(tables), cluster};
-}
-
-std::vector<Estimate> estimates_for(Shapes const& shapes, sl::Tables const& tables,
-                                    Cluster const& cluster) {
-  std::vector<Estimate> all;
-  for (Choice const& choice : choices_for(cluster))
-    all.push_back(estimate(shapes, tables, cluster, choice));
-  return all;
-}
-
-/// What fits, then what rounds least, then what is fastest. Within 2% of that time, what is
-/// smallest.
-Estimate best_of(std::vector<Estimate> const& all) {
-  auto const merit = [](Estimate const& e) {
-    return std::tuple{e.shortfall, e.choice.is_lossy(), e.seconds};
-  };
-  Estimate const fastest = std::ranges::min(all, {}, merit);
-  return std::ranges::min(all, {}, [&](Estimate const& e) {
-    return std::tuple{e.shortfall, e.choice.is_lossy(), e.seconds > 1.02 * fastest.seconds,
-                      e.memory()};
-  });
-}
-
-void print_table(std::vector<Estimate> const& all) {
-  std::printf("%-28s%-48s%-18s%s\n", "", "GiB on a rank", "GB sent in a step", "  estimated");
-  std::printf("%-18s%-9s%8s%8s%8s%8s%8s%8s%9s%10s%11s  %s\n", "strategy", "precision", "weights",
-              "grads", "AdamW", "buffers", "tables", "total", "in host", "network", "seconds",
-              "fits");
+void print_table(std::vector<Estimate> const& all, bool counts_activations) {
+  std::printf("%-28s%-*s%-18s%s\n", "", counts_activations ? 56 : 48, "GiB on a rank",
+              "GB sent in a step", "  estimated");
+  std::printf("%-18s%-9s%8s%8s%8s%8s%8s%s%8s%9s%10s%11s  %s\n", "strategy", "precision", "weights",
+              "grads", "AdamW", "buffers", "tables", counts_activations ? "  activ." : "", "total",
+              "in host", "network", "seconds", "fits");
   for (Estimate const& e : all) {
     std::printf("%-18s%-9s", e.choice.strategy.c_str(), e.choice.precision.c_str());
-    for (double const bytes :
-         {e.weights, e.gradients, e.optimizer, e.buffers, e.tables, e.memory()})
+    for (double const bytes : {e.weights, e.gradients, e.optimizer, e.buffers, e.tables})
       std::printf(" %7.2f", bytes / gibibyte);
-    std::printf(" %8.2f %9.2f %10.3f  %s\n", e.within_host / 1e9, e.between_hosts / 1e9, e.seconds,
-                e.shortfall > 0 ? "no" : "yes");
+    if (counts_activations) std::printf(" %7.2f", e.activations / gibibyte);
+    std::printf(" %7.2f %8.2f %9.2f %10.3f  %s\n", e.memory() / gibibyte, e.within_host / 1e9,
+                e.between_hosts / 1e9, e.seconds, e.shortfall > 0 ? "no" : "yes");
   }
 }
 
-/// The fewest hosts on which the model fits, and how. More hosts take less of a rank's memory, so
-/// it doubles them until it does, and then bisects.
-std::optional<std::pair<int, Choice>> smallest_cluster(Request const& request, bool may_be_lossy) {
-  Cluster cluster = request.cluster;
+/// The fewest hosts on which the model fits with the same tensor axis, and how. More hosts take
+/// less of a rank's memory, so it doubles them until it does, and then bisects.
+std::optional<Estimate> smallest_cluster(Request const& request, bool may_be_lossy) {
+  Mesh mesh = request.mesh;
+  // Hosts are added in steps that keep tensor lines and replicas whole.
+  int const devices = mesh.cluster.devices;
+  int const replica = mesh.tensor * std::max(request.flagged.sharding.options.shard_ranks, 1);
+  int const step = replica / std::gcd(replica, devices);
   auto const best_with = [&](sl::Tables const& tables) {
-    std::vector<Estimate> all = estimates_for(request.shapes, tables, cluster);
+    std::vector<Estimate> all = estimates_for(request, mesh, tables);
     std::erase_if(all, [&](Estimate const& e) { return e.choice.is_lossy() && !may_be_lossy; });
     return best_of(all);
   };
   // Planning tables on very many ranks is slow, so that waits until the rest fits.
-  auto const best_on = [&](int hosts) {
-    cluster.hosts = hosts;
+  auto const best_on = [&](int steps) {
+    mesh.cluster.hosts = steps * step;
     Estimate const dense = best_with({});
     return dense.shortfall > 0 ? dense : best_with(request.tables);
   };
-  int const most = max_ranks / cluster.devices;
-  int too_few = cluster.hosts;
+  int const most = max_ranks / devices / step;
+  int too_few = mesh.cluster.hosts / step;
   int enough = std::min(2 * too_few, most);
   for (; best_on(enough).shortfall > 0; enough = std::min(2 * enough, most)) {
     if (enough == most) return std::nullopt;
@@ -140,24 +78,29 @@ std::optional<std::pair<int, Choice>> smallest_cluster(Request const& request, b
     int const middle = (too_few + enough) / 2;
     (best_on(middle).shortfall > 0 ? too_few : enough) = middle;
   }
-  return std::pair{enough, best_on(enough).choice};
+  return best_on(enough);
+}
+
+std::string name_of(Choice const& choice) {
+  return choice.strategy + (choice.precision == "as given" ? " " : " in ") + choice.precision;
 }
 
 void print_smallest_cluster(Request const& request) {
-  auto const print = [&](char const* opening, std::pair<int, Choice> const& found) {
-    std::printf("%s has %d hosts of %d devices, with %s in %s.\n", opening, found.first,
-                request.cluster.devices, found.second.strategy.c_str(),
-                found.second.precision.c_str());
+  auto const print = [&](char const* opening, Estimate const& found) {
+    std::printf("%s has %d hosts of %d devices, with %s.\n", opening, found.mesh.cluster.hosts,
+                found.mesh.cluster.devices, name_of(found.choice).c_str());
   };
   auto const smallest = smallest_cluster(request, true);
   if (!smallest) {
-    std::puts(
-        "No number of hosts would do, since each rank holds whole units. Use smaller units or "
-        "larger devices.");
+    std::printf(
+        "No number of hosts would do, since each rank holds whole units%s. Use %s or "
+        "larger devices.\n",
+        request.batches ? " and its activations" : "",
+        request.batches ? "more tensor ranks, a smaller micro-batch" : "smaller units");
     return;
   }
   print("The smallest cluster that would do", *smallest);
-  if (!smallest->second.is_lossy()) return;
+  if (!smallest->choice.is_lossy() || !request.tries_other_choices) return;
   if (auto const exact = smallest_cluster(request, false)) {
     print("That rounds more. The smallest for exact training", *exact);
   } else {
@@ -165,32 +108,64 @@ void print_smallest_cluster(Request const& request) {
   }
 }
 
-bool report(Request const& request) {
-  Cluster const& cluster = request.cluster;
-  std::printf(
-      "%lld parameters in %zu tensors, on %d x %d ranks with %.2f GiB each beside activations\n\n",
-      static_cast<long long>(request.shapes.model.numel()), request.shapes.model.tensors().size(),
-      cluster.hosts, cluster.devices, cluster.memory - cluster.activations);
-  if (request.shapes.left_out > 0) {
-    std::printf(
-        "%.0f elements of integer tensors are left out. If those are quantised weights, give the "
-        "unquantised model.\n\n",
-        request.shapes.left_out);
-  }
-  std::vector<Estimate> const all = estimates_for(request.shapes, request.tables, cluster);
-  print_table(all);
-  Estimate const best = best_of(all);
-  if (best.shortfall == 0) {
-    std::printf("\nRecommended: %s in %s%s.\n", best.choice.strategy.c_str(),
-                best.choice.precision.c_str(),
+void print_recommendation(Request const& request, Estimate const& best) {
+  if (best.shortfall > 0) {
+    std::printf("\nNothing fits. The closest, %s, is short by %.2f GiB on a rank.\n",
+                name_of(best.choice).c_str(), best.shortfall / gibibyte);
+    print_smallest_cluster(request);
+  } else if (request.tries_other_choices) {
+    std::printf("\nRecommended: %s%s.\n", name_of(best.choice).c_str(),
                 best.choice.is_lossy() ? ", which rounds more, since nothing exact fits" : "");
-    return true;
   }
-  std::printf("\nNothing fits. The closest, %s in %s, is short by %.2f GiB on a rank.\n",
-              best.choice.strategy.c_str(), best.choice.precision.c_str(),
-              best.shortfall / gibibyte);
-  print_smallest_cluster(request);
-  return false;
+}
+
+/// The flags that make train_llama do what was estimated, and what its fullest rank then reports.
+void print_run(Request const& request, Batches const& batches, Estimate const& run) {
+  constexpr double mebibyte = 1 << 20;
+  Mesh const& mesh = run.mesh;
+  std::string flags =
+      sl::detail::concat(" --ranks ", mesh.cluster.ranks(), " --tensor ", mesh.tensor,
+                         mesh.sequence_parallel ? " --sequence-parallel" : "", " --seq ",
+                         batches.positions, " --micro-batch ", batches.micro_batch,
+                         " --global-batch ", batches.samples_of_step(mesh), run.choice.flags);
+  if (run.choice.has_two_levels)
+    flags += " --ranks-per-host " + std::to_string(mesh.data_ranks_per_host());
+  if (request.average_decay) flags += sl::detail::concat(" --ema ", *request.average_decay);
+  std::printf("  train_llama%s%s\n", mesh.cluster.is_cpu ? "" : "_cuda", flags.c_str());
+  std::printf(
+      "  memory: %.1f MiB (state %.1f, buffers %.1f, activations %.1f) on the fullest rank\n",
+      (run.state() + run.buffers + run.activations) / mebibyte, run.state() / mebibyte,
+      run.buffers / mebibyte, run.activations / mebibyte);
+}
+
+std::optional<Estimate> suggest_mesh(Request const& request) {
+  std::vector<Candidate> const candidates = candidates_for(request);
+  std::optional<Estimate> suggested = suggestion_among(candidates);
+  print_meshes(candidates, suggested);
+  if (!suggested) {
+    std::puts("None of those fits.");
+    return std::nullopt;
+  }
+  std::printf("Suggested mesh: %s, with %s.\n", suggested->mesh.name().c_str(),
+              name_of(suggested->choice).c_str());
+  if (request.batches) print_run(request, *request.batches, *suggested);
+  return suggested;
+}
+
+/// Returns whether anything fits on the mesh that was asked for.
+bool report(Request const& request) {
+  std::vector<Estimate> const all = estimates_for(request, request.mesh, request.tables);
+  Estimate const best = best_of(all);
+  print_heading(request);
+  print_table(all, request.batches.has_value());
+  print_recommendation(request, best);
+  if (request.batches) {
+    std::puts("\nWith the flags as given:");
+    print_run(request, *request.batches, estimate(request, request.mesh, request.flagged, {}));
+  }
+  auto const suggested = request.shapes.llama ? suggest_mesh(request) : std::nullopt;
+  print_picture(request.shapes, request.names_mesh ? best : suggested.value_or(best));
+  return best.shortfall == 0;
 }
 
 }  // namespace

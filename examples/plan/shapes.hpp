@@ -4,7 +4,6 @@
 #include <shardlib/checkpoint/model_files.hpp>
 #include <shardlib/checkpoint/tensor_files.hpp>
 #include <shardlib/core/json.hpp>
-#include <shardlib/fsdp/wrap.hpp>
 #include <shardlib/storage/file.hpp>
 
 #include <strings.h>
@@ -14,6 +13,8 @@
 #include <map>
 #include <optional>
 #include <string>
+
+#include "llama/model/tensors.hpp"
 
 // A model's names and shapes, from its files.
 
@@ -111,21 +112,48 @@ class Config {
   std::map<std::string, Member, std::less<>> members_;
 };
 
+/// A model whose tensors can be split, as train_llama declares and places them.
+struct Llama {
+  explicit Llama(std::filesystem::path const& file)
+      : config{lm::llama::read_sizes(file)}, plain{config, true}, sequence_parallel{plain} {
+    plain.place(false);
+    sequence_parallel.place(true);
+    try {
+      lm::llama::read_config(file);
+    } catch (sl::FileError const& error) {
+      refusal = error.message();
+    }
+  }
+
+  lm::llama::Config config;
+  lm::llama::Tensors plain;
+  lm::llama::Tensors sequence_parallel;
+  /// Why train_llama cannot run it.
+  std::optional<std::string> refusal;
+};
+
 struct Shapes {
-  /// Each block is a unit.
-  sl::Model<> model;
-  sl::wrap::ByName blocks;
+  /// Its blocks are marked. It is empty for a Llama.
+  sl::Model<> whole;
+  std::optional<Llama> llama;
   /// The elements of tensors that are not floating.
   double left_out = 0;
 
+  [[nodiscard]] sl::Model<> const& placed(bool sequence_parallel) const {
+    if (!llama) return whole;
+    return (sequence_parallel ? llama->sequence_parallel : llama->plain).model;
+  }
+
   void add(std::string const& prefix, std::initializer_list<sl::Shape> shapes) {
     for (sl::Shape const& shape : shapes)
-      model.add(prefix + '.' + std::to_string(model.tensors().size()), shape, sl::init::Empty{});
+      whole.add(prefix + '.' + std::to_string(whole.tensors().size()), shape, sl::init::Empty{});
   }
 
   void add_blocks(Index count, std::initializer_list<sl::Shape> shapes) {
-    for (Index block = 0; block < count; ++block)
-      add(blocks.prefixes.emplace_back(std::to_string(block)), shapes);
+    for (Index block = 0; block < count; ++block) {
+      whole.mark(std::to_string(block), lm::block_kind);
+      add(std::to_string(block), shapes);
+    }
   }
 };
 
@@ -160,35 +188,17 @@ inline Shapes gpt2(Config const& config) {
   return shapes;
 }
 
-inline Shapes llama(Config const& config) {
-  Index const width = config.size("hidden_size");
-  Index const inner = config.size("intermediate_size");
-  Index const vocabulary = config.size("vocab_size", {}, max_vocabulary);
-  Index const heads = config.has("head_dim")
-                          ? config.size("num_attention_heads", {}, 1 << 12)
-                          : config.divisor("num_attention_heads", {}, width, "hidden_size");
-  Index const head = config.size("head_dim", width / heads, 1 << 10);
-  Index const keys =
-      head * config.divisor("num_key_value_heads", heads, heads, "num_attention_heads");
-  Index const attention_bias =
-      config.flag("attention_bias", false) ? heads * head + 2 * keys + width : 0;
-  Index const perceptron_bias = config.flag("mlp_bias", false) ? 2 * inner + width : 0;
-  Shapes shapes;
-  shapes.add("top", {{vocabulary, width}, {width}});
-  if (!config.flag("tie_word_embeddings", false)) shapes.add("top", {{vocabulary, width}});
-  shapes.add_blocks(config.size("num_hidden_layers", {}, max_layers), {{heads * head, width},
-                                                                       {keys, width},
-                                                                       {keys, width},
-                                                                       {width, heads * head},
-                                                                       {inner, width},
-                                                                       {inner, width},
-                                                                       {width, inner},
-                                                                       {width},
-                                                                       {width}});
-  for (std::string const& block : shapes.blocks.prefixes) {
-    if (attention_bias + perceptron_bias > 0)
-      shapes.add(block, {{attention_bias + perceptron_bias}});
+inline Shapes llama(Config const& config, std::filesystem::path const& file) {
+  // transformers has defaults for these, but a plan for another model would mislead.
+  for (char const* const key : {"hidden_size", "intermediate_size", "num_hidden_layers",
+                                "num_attention_heads", "vocab_size"})
+    static_cast<void>(config.size(key, {}, max_vocabulary));
+  if (config.text("model_type") == "llama" && !config.has("head_dim")) {
+    static_cast<void>(
+        config.divisor("num_attention_heads", {}, config.size("hidden_size"), "hidden_size"));
   }
+  Shapes shapes;
+  shapes.llama.emplace(file);
   return shapes;
 }
 
@@ -201,22 +211,23 @@ inline Shapes from_headers(std::filesystem::path const& path) {
       shapes.left_out += static_cast<double>(tensor.format_shape.numel());
       continue;
     }
-    shapes.model.add(tensor.name, tensor.format_shape, sl::init::Empty{});
+    shapes.whole.add(tensor.name, tensor.format_shape, sl::init::Empty{});
     for (std::size_t start = 0, dot = 0; (dot = tensor.name.find('.', start)) != std::string::npos;
          start = dot + 1) {
       if (dot == start || tensor.name.find_first_not_of("0123456789", start) != dot) continue;
-      shapes.blocks.prefixes.push_back(tensor.name.substr(0, dot));
+      shapes.whole.mark(tensor.name.substr(0, dot), lm::block_kind);
       break;
     }
   }
-  if (shapes.model.numel() > 0) return shapes;
+  if (shapes.whole.numel() > 0) return shapes;
   throw sl::FileError('\'' + sl::printable(path.native()),
                       "' has no floating weights. Give its config.json.");
 }
 
-inline std::optional<Shapes> from_config(Config const& config) {
-  if (config.text("model_type") == "gpt2") return gpt2(config);
-  if (config.text("model_type") == "llama") return llama(config);
+inline std::optional<Shapes> from_config(Config const& config, std::filesystem::path const& file) {
+  std::string const type = config.text("model_type");
+  if (type == "gpt2") return gpt2(config);
+  if (type == "llama" || type == "qwen2" || type == "qwen3") return llama(config, file);
   return std::nullopt;
 }
 
@@ -236,10 +247,11 @@ inline Shapes read_shapes(std::filesystem::path const& path) {
   if (!is_config) return from_headers(path);
   Config const config{file};
   std::optional<std::string> const& extension = config.find_extension();
-  if (auto shapes = extension ? std::nullopt : from_config(config)) return std::move(*shapes);
+  if (auto shapes = extension ? std::nullopt : from_config(config, file)) return std::move(*shapes);
   if (is_folder && has_weights(path)) return from_headers(path);
   if (extension) config.refuse_extension(*extension);
-  config.refuse("model_type", "\"gpt2\" or \"llama\", or give the model's safetensors folder");
+  config.refuse("model_type",
+                R"("gpt2", "llama", "qwen2" or "qwen3", or give the model's safetensors folder)");
 }
 
 }  // namespace plan

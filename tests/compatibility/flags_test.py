@@ -32,7 +32,8 @@ TRAIN_KG = """
 """
 PLAN = """
     --model --tables --micro-batch-tokens --activations --hosts --ranks-per-host --cpu --memory
-    --memory-bandwidth --host-bandwidth --network-bandwidth --teraflops
+    --memory-bandwidth --host-bandwidth --network-bandwidth --teraflops --tensor --mesh
+    --sequence-parallel --ranks --seq --micro-batch --global-batch --ema --two-levels --strategy
 """
 COLLECTIVES = """
     --sizes --dtypes=float32|bfloat16|float16 --ranks --transport=shm|copy|mpi|nccl --adopted

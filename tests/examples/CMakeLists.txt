@@ -35,6 +35,15 @@ add_test(NAME shardlib-plan COMMAND Python3::Interpreter -B -m unittest plan_tes
          WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_tests_properties(shardlib-plan PROPERTIES ENVIRONMENT "PLAN=$<TARGET_FILE:shardlib-plan>" LABELS examples)
 
+foreach(trainer train_llama train_llama_double)
+  if(TARGET ${trainer})
+    add_test(NAME shardlib-plan.${trainer} COMMAND Python3::Interpreter -B -m unittest plan_memory_test
+             WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+    set_tests_properties(shardlib-plan.${trainer} PROPERTIES LABELS examples TIMEOUT 600
+      ENVIRONMENT "PLAN=$<TARGET_FILE:shardlib-plan>;TRAINER=$<TARGET_FILE:${trainer}>")
+  endif()
+endforeach()
+
 function(add_trainer_tests program label)
   if(NOT TARGET ${program})
     return()

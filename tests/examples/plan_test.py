@@ -19,6 +19,17 @@ LLAMA_405B = {
     "vocab_size": 128256,
     "tie_word_embeddings": False,
 }
+UNEVEN = {
+    "model_type": "llama",
+    "hidden_size": 150,
+    "intermediate_size": 401,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 1999,
+    "tie_word_embeddings": True,
+}
 
 
 def plan(config, *flags, name="config.json", beside=None):
@@ -37,10 +48,29 @@ def row(output, strategy, precision):
     return [float(word) for word in line[1].split()]
 
 
+def verdicts(output):
+    """What is said of each mesh."""
+    return dict(re.findall(r"^(data=\S+(?: \+sequence)?) +(?:.*\d  )?(.*)$", output, re.MULTILINE))
+
+
+def picture(output):
+    """The cells of each line, by its label."""
+    lines = [[cell.strip() for cell in line.split("|")] for line in output.splitlines()]
+    return {line[0]: [cell for cell in line[1:] if cell] for line in lines if len(line) > 1}
+
+
 class Plan(unittest.TestCase):
     def test_parameters_are_those_that_the_models_are_known_to_have(self):
         self.assertIn("124439808 parameters", plan({"model_type": "gpt2"})[1])
         self.assertIn("405853388800 parameters", plan(LLAMA_405B, "--hosts", 2048)[1])
+
+    def test_a_model_that_train_llama_refuses_is_planned(self):
+        for change in {"rope_scaling": {"rope_type": "yarn"}}, {"hidden_size": 32768}:
+            config = LLAMA_405B | change
+            self.assertEqual(plan(config, "--hosts", 2048, "--tensor", 8)[0], 0)
+            status, output = plan(config, "--seq", 128)
+            self.assertEqual(status, 1)
+            self.assertRegex(output, f"--micro-batch-tokens.*{next(iter(change))}")
 
     def test_a_config_with_experts_is_not_taken_for_a_dense_one(self):
         for key in "num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank":
@@ -114,3 +144,85 @@ class Plan(unittest.TestCase):
         self.assertIn(", n_head is", plan({"model_type": "gpt2", "n_embd": 770, "n_head": 12})[1])
         for tables in "5", "5x", "9" * 20 + "x3":
             self.assertIn(f"--tables has '{tables}'", plan(LLAMA_405B, "--tables", tables)[1])
+
+
+class Meshes(unittest.TestCase):
+    def test_tensor_ranks_are_suggested_only_for_a_reason(self):
+        def suggested(*flags):
+            output = plan(LLAMA_405B, "--hosts", 128, *flags)[1]
+            return re.search(r"Suggested mesh: data=\d+,tensor=(\d+)", output)[1], verdicts(output)
+
+        degree, said = suggested()
+        self.assertEqual((degree, said["data=1024,tensor=1"]), ("1", "suggested"))
+        degree, said = suggested("--memory", 30)
+        self.assertEqual(degree, "4")
+        self.assertRegex(said["data=512,tensor=2 +sequence"], r"short by \d")
+        # Few tokens cannot hide the gathers, and few samples leave data ranks idle.
+        degree, said = suggested("--micro-batch-tokens", 512)
+        self.assertGreater(int(degree), 1)
+        self.assertRegex(said["data=1024,tensor=1"], r"\d+% slower")
+        flags = "--memory", 1000, "--seq", 2048, "--micro-batch", 4, "--global-batch"
+        self.assertEqual([suggested(*flags, samples)[0] for samples in (4096, 1024)], ["1", "4"])
+
+    def test_what_cannot_work_or_leaves_a_host_is_not_suggested(self):
+        flags = "--hosts", 256, "--ranks-per-host", 12, "--tensor", 16, "--memory", 12
+        status, output = plan(LLAMA_405B, *flags)
+        said = verdicts(output)
+        self.assertEqual(status, 0)
+        self.assertRegex(said["data=256,tensor=12 +sequence"], "cannot work.* 8 key-value heads")
+        self.assertEqual(said["data=192,tensor=16"], "its tensor axis leaves a host")
+        self.assertNotIn("Suggested", output)
+
+    def test_traffic_along_the_tensor_axis(self):
+        output = plan(LLAMA_405B, "--mesh", "data=1,tensor=8", "--micro-batch-tokens", 100)[1]
+        # Each of two passes has 253 all-reduces of 800 rows, in fp32.
+        sent = 2 * 253 * 800 * 16384 * 4 * 2 * 7 / 8
+        self.assertEqual(row(output, "full_shard", "mixed")[6:8], [round(sent / 1e9, 2), 0])
+
+    def test_the_smallest_cluster_keeps_the_tensor_axis_whole(self):
+        flags = "--ranks-per-host", 4, "--tensor", 8, "--memory", 40
+        output = plan(LLAMA_405B, *flags, "--hosts", 2)[1]
+        hosts = int(re.search(r"would do has (\d+) hosts", output)[1])
+        statuses = [plan(LLAMA_405B, *flags, "--hosts", n)[0] for n in (hosts - 2, hosts)]
+        self.assertEqual(statuses, [2, 0])
+
+    def test_the_picture_shows_uneven_shares(self):
+        drawn = picture(plan(UNEVEN, "--cpu", "--mesh", "tensor=4,data=2")[1])
+        self.assertEqual(drawn["query heads"], ["0-1", "2", "3-4", "5"])
+        self.assertEqual(drawn["key-value heads"], ["0", "0", "1", "1"])
+        self.assertEqual(drawn["MLP units"], ["0-100", "101-200", "201-300", "301-400"])
+        self.assertEqual(drawn["vocabulary"], ["0-499", "500-999", "1000-1499", "1500-1998"])
+        self.assertEqual(
+            drawn["data 1: slice 1 of 2"], ["rank 4", "rank 5", "rank 6", "rank 7", "host 0"]
+        )
+
+    def test_the_picture_of_thousands_of_ranks_is_small(self):
+        flags = "--mesh", "data=2048,tensor=8", "--strategy", "hybrid_shard", "--shard-ranks", 64
+        drawn = picture(plan(LLAMA_405B, *flags)[1])
+        self.assertLess(len(drawn), 16)
+        self.assertEqual(
+            drawn["data 2047: slice 63 of 64"][3:], ["rank 16379", "...", "rank 16383", "host 2047"]
+        )
+
+    def test_bad_flags_are_named(self):
+        for flags, words in [
+            ("--mesh data=2,pipeline=4", "--mesh has 'pipeline=4'"),
+            ("--mesh data=2,data=4", "--mesh has 'data=4'"),
+            ("--mesh data=0", "--mesh has 'data=0'"),
+            ("--mesh tensor", "--mesh has 'tensor'"),
+            ("--mesh data=1048576,tensor=1048576", "past the limit"),
+            ("--mesh tensor=2 --tensor 2", "excludes"),
+            ("--mesh data=2,tensor=2 --ranks 8", "--mesh has 4 ranks, but --ranks is 8"),
+            ("--mesh data=3 --hosts 2", "cannot lay 3 ranks out"),
+            ("--ranks 12", "--ranks-per-host"),
+            ("--tensor 3", "3 does not divide the 8 ranks"),
+            ("--cpu --ranks 3 --tensor 3", "2 key-value heads"),
+            ("--seq 4096", "the model's 2048 positions"),
+            ("--seq 64 --micro-batch-tokens 64", "excludes"),
+            ("--master-dtype bfloat16", "master_dtype"),
+            ("--host-copy", "--two-levels"),
+        ]:
+            status, output = plan(UNEVEN, *flags.split())
+            self.assertEqual(status, 1, flags)
+            self.assertRegex(output, f"^error: .*{re.escape(words)}")
+        self.assertIn("Leave out the tensor axis", plan({"model_type": "gpt2"}, "--tensor", 2)[1])

@@ -37,11 +37,7 @@ class Llama final : public Architecture {
   void read(std::filesystem::path const& file) override { config = read_config(file); }
 
   void require_trainable(int tensor_ranks, bool has_dropout_flag) const override {
-    if (tensor_ranks > config.kv_heads && tensor_ranks % config.kv_heads != 0) {
-      throw sl::UsageError("--tensor ", tensor_ranks, " is more than the model's ", config.kv_heads,
-                           " key-value heads, and no multiple of them. Use at most that many, or "
-                           "a multiple.");
-    }
+    require_degree(config, tensor_ranks);
     if (config.attention_dropout == 0 || has_dropout_flag) return;
     throw sl::UsageError("the model's attention_dropout is ", config.attention_dropout,
                          ", but only --dropout drops here. Give that a rate, or 0.");

@@ -24,15 +24,22 @@ Family family_of(Settings const& settings) {
   return static_cast<Family>(settings.require_one_of("model_type", {"llama", "qwen2", "qwen3"}));
 }
 
-Config sizes_of(Settings const& settings) {
+struct Limits {
+  int vocabulary = Sizes::max_vocabulary;
+  int layers = Sizes::max_layers;
+  int width = Sizes::max_width;
+  int inner_width = 4 * Sizes::max_width;
+};
+
+Config sizes_of(Settings const& settings, Limits const& most) {
   Family const family = family_of(settings);
   bool const is_llama = family == Family::llama;
   Config config{{
-      .vocabulary = settings.size("vocab_size", is_llama ? 32000 : 151936, Sizes::max_vocabulary),
+      .vocabulary = settings.size("vocab_size", is_llama ? 32000 : 151936, most.vocabulary),
       .positions = settings.size("max_position_embeddings", is_llama ? 2048 : 32768, max_context),
-      .layers = settings.size("num_hidden_layers", 32, Sizes::max_layers),
+      .layers = settings.size("num_hidden_layers", 32, most.layers),
       .heads = settings.size("num_attention_heads", 32, Sizes::max_width),
-      .width = settings.size("hidden_size", 4096, Sizes::max_width),
+      .width = settings.size("hidden_size", 4096, most.width),
   }};
   bool const groups_by_default = !is_llama && !settings.is_null("num_key_value_heads");
   config.kv_heads =
@@ -44,7 +51,7 @@ Config sizes_of(Settings const& settings) {
   config.head_width = settings.size("head_dim", family == Family::qwen3 ? 128 : config.head_width,
                                     Sizes::max_width);
   config.inner_width =
-      settings.size("intermediate_size", is_llama ? 11008 : 22016, 4 * Sizes::max_width);
+      settings.size("intermediate_size", is_llama ? 11008 : 22016, most.inner_width);
   config.has_attention_out_bias = family != Family::qwen2 && settings.flag("attention_bias", false);
   config.has_attention_in_bias = family == Family::qwen2 || config.has_attention_out_bias;
   config.has_perceptron_biases = is_llama && settings.flag("mlp_bias", false);
@@ -123,11 +130,23 @@ std::string describe_arithmetic(Config const& config) {
   return describe(settings);
 }
 
-Config read_sizes(std::filesystem::path const& file) { return sizes_of(settings_in(file)); }
+void require_degree(Config const& config, int tensor_ranks) {
+  if (tensor_ranks > config.kv_heads && tensor_ranks % config.kv_heads != 0) {
+    throw sl::UsageError("--tensor ", tensor_ranks, " is more than the model's ", config.kv_heads,
+                         " key-value heads, and no multiple of them. Use at most that many, or "
+                         "a multiple.");
+  }
+}
+
+Config read_sizes(std::filesystem::path const& file) {
+  return sizes_of(
+      settings_in(file),
+      {.vocabulary = 1 << 28, .layers = 10'000, .width = 1 << 20, .inner_width = 1 << 20});
+}
 
 Config read_config(std::filesystem::path const& file) {
   Settings const settings = settings_in(file);
-  Config config = sizes_of(settings);
+  Config config = sizes_of(settings, {});
   refuse_what_is_not_computed(settings);
   if (config.head_width % 2 != 0) settings.refuse("head_dim", "even");
   config.norm_epsilon = settings.positive("rms_norm_eps", 1e-6);

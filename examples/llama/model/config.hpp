@@ -51,7 +51,11 @@ struct Config : Sizes {
 /// The settings that no tensor's shape shows, but for the heads and the dropout.
 std::string describe_arithmetic(Config const& config);
 
-/// Reads from a transformers config.json only what decides the tensors' shapes.
+/// @throws sl::UsageError unless that many ranks can share out the heads.
+void require_degree(Config const& config, int tensor_ranks);
+
+/// Reads from a transformers config.json only what decides the tensors' shapes. They may be larger
+/// than the engine takes.
 /// @throws sl::FileError if it is unreadable, or is not of one of the three families.
 Config read_sizes(std::filesystem::path const& file);
 

@@ -218,8 +218,8 @@ enum shardlib_shard_array {
 
 /** Lends this rank's piece of a tensor, in one dimension, for a framework that updates it by
  * itself. `array` is a shardlib_shard_array, and `shard` gets which elements these are. The address
- * never changes. Use it after shardlib_fsdp_begin_access. It refuses a tensor that is split in
- * several segments. */
+ * never changes. Use it after shardlib_fsdp_begin_access. It refuses a tensor that is placed
+ * with several segments. */
 int shardlib_fsdp_shard_to_dlpack(shardlib_fsdp fsdp, size_t id, int array, shardlib_shard* shard,
                                   DLManagedTensor** tensor);
 
