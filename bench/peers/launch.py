@@ -1,12 +1,23 @@
 """Runs a peer's ranks. PyTorch's meet through a file."""
 
 import argparse
+import contextlib
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """The kernel deals a bound port to nobody else, yet rank 0 may listen on it while we do not."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def main() -> None:
@@ -27,11 +38,9 @@ def main() -> None:
         "PEER_DEVICE": options.device,
         "PEER_SIZE": "small" if options.small else "full",
     }
-    with tempfile.TemporaryDirectory() as folder:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            free_port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         meeting = {"STORE_FILE": f"{folder}/store"}
-        meeting |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port)}  # for shardlib's
+        meeting |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}  # for shardlib's
         ranks = [
             subprocess.Popen(command, env=os.environ | settings | meeting | {"RANK": str(rank)})
             for rank in range(options.ranks)
