@@ -60,6 +60,22 @@ endfunction()
 add_trainer_tests(train_gpt examples)
 add_trainer_tests(train_gpt_double cuda-double)
 
+function(add_llama_tests program twin label)
+  if(NOT TARGET ${program})
+    return()
+  endif()
+  foreach(suite ${ARGN})
+    add_test(NAME ${program}.${suite} COMMAND Python3::Interpreter -B -m unittest llama_${suite}_test
+             WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+    set_tests_properties(${program}.${suite} PROPERTIES
+      ENVIRONMENT "TRAINER=$<TARGET_FILE:${program}>;GPT_TRAINER=$<TARGET_FILE:${twin}>;HAS_MPI=$<TARGET_EXISTS:shardlib::mpi>"
+      LABELS ${label} TIMEOUT 600)
+  endforeach()
+endfunction()
+
+add_llama_tests(train_llama train_gpt examples input launch mesh resume)
+add_llama_tests(train_llama_double train_gpt_double cuda-double launch mesh)
+
 if(TARGET train_gpt)
   foreach(suite every_step outputs)
     add_test(NAME train_gpt.${suite} COMMAND Python3::Interpreter -B -m unittest ${suite}_test

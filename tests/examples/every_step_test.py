@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainer_case import TrainerCase
 
-GPT_FEATURES = (
+LM_FEATURES = (
     (),
     ("--dropout", 0.2, "--param-dtype", "bfloat16", "--no-sync"),
     ("--schedule", "cosine", "--warmup", 2, "--clip", 0.1, "--clip-norm", "max"),
@@ -48,7 +48,7 @@ def files_under(folder: Path) -> dict[str, bytes]:
     }
 
 
-class EveryStep(TrainerCase):
+class EveryStepCase(TrainerCase):
     def setUp(self) -> None:
         super().setUp()
         self.out = self.folder / "out"
@@ -83,8 +83,10 @@ class EveryStep(TrainerCase):
             }
             self.assertEqual(differing, set(), f"after a stop at step {stop}")
 
+
+class EveryStep(EveryStepCase):
     def test_train_gpt(self) -> None:
-        for flags in GPT_FEATURES:
+        for flags in LM_FEATURES:
             with self.subTest(flags=flags):
                 self.check(self.command("--ranks", 2, "--steps", 6, *flags))
 

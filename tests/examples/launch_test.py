@@ -10,7 +10,7 @@ import unittest
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer_case import ON_GPU, TRAINER, Completed, TrainerCase, contents
+from trainer_case import ON_GPU, TRAINER, Completed, TrainerCase, contents, free_port
 
 MPIRUN = Path(__file__).parents[1] / "support" / "mpi" / "mpirun"
 TWO_HOSTS = Path(__file__).with_name("two_hosts.sh")
@@ -19,11 +19,6 @@ HAS_HOSTS = subprocess.run([TWO_HOSTS, "true"], capture_output=True, check=False
 ENDLESS = ("--steps", 10**9)
 
 Rank = subprocess.Popen[str]
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class LaunchCase(TrainerCase):
@@ -73,21 +68,28 @@ class LaunchCase(TrainerCase):
             self.assertLess(time.monotonic(), deadline, "training never began")
             time.sleep(0.01)
 
+    def assert_all_fail(self, ranks: Sequence[Rank], *phrases: str) -> None:
+        for rank in ranks:
+            self.assert_one_error(self.finish(rank), *phrases)
+
+    def check_every_launcher(self, size: int, *flags: object) -> None:
+        expected = self.export_of(self.start("--ranks", size, *flags))
+        by_hand = [self.start_rank(rank, size, *flags) for rank in reversed(range(size))]
+        self.assertTrue(self.export_of(*by_hand) == expected)
+
+        step = {"SLURM_STEP_NUM_TASKS": size, "SLURM_STEP_TASKS_PER_NODE": size, "SLURM_STEP_ID": 0}
+        job = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_NODELIST": "localhost", **step}
+        tasks = [self.start(*flags, SLURM_PROCID=n, SLURM_LOCALID=n, **job) for n in range(size)]
+        self.assertTrue(self.export_of(*tasks) == expected)
+
+        for transport in ((), ("--transport", "mpi"))[: HAS_MPI * (1 if ON_GPU else 2)]:
+            ranks = self.start(*flags, *transport, under=(MPIRUN, "-np", size))
+            self.assertTrue(self.export_of(ranks) == expected)
+
 
 class OneHost(LaunchCase):
     def test_every_launcher_gives_the_same_bits(self) -> None:
-        expected = self.export_of(self.start("--ranks", 3))
-        by_hand = [self.start_rank(rank, 3) for rank in (2, 1, 0)]
-        self.assertTrue(self.export_of(*by_hand) == expected)
-
-        step = {"SLURM_STEP_NUM_TASKS": 3, "SLURM_STEP_TASKS_PER_NODE": 3, "SLURM_STEP_ID": 0}
-        job = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_NODELIST": "localhost"}
-        tasks = [self.start(SLURM_PROCID=n, SLURM_LOCALID=n, **step, **job) for n in range(3)]
-        self.assertTrue(self.export_of(*tasks) == expected)
-
-        for flags in ((), ("--transport", "mpi"))[: HAS_MPI * (1 if ON_GPU else 2)]:
-            ranks = self.start(*flags, under=(MPIRUN, "-np", 3))
-            self.assertTrue(self.export_of(ranks) == expected)
+        self.check_every_launcher(3)
 
     @unittest.skipUnless(TRAINER.endswith("_double"), "only the double can pose as several hosts")
     def test_a_rank_takes_the_only_gpu_that_it_sees(self) -> None:
@@ -112,10 +114,6 @@ class OneHost(LaunchCase):
                 time.sleep(0.01)
             stray.sendall(junk)
         self.assertIn("config.json", self.export_of(self.start_rank(1, 2), first))
-
-    def assert_all_fail(self, ranks: Sequence[Rank], *phrases: str) -> None:
-        for rank in ranks:
-            self.assert_one_error(self.finish(rank), *phrases)
 
     def test_a_port_in_use(self) -> None:
         with socket.create_server(("127.0.0.1", self.port)):

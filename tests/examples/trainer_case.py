@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 TRAINER = os.environ["TRAINER"]
-ON_GPU = Path(TRAINER).name != "train_gpt"
+ON_GPU = TRAINER.endswith(("_cuda", "_double"))
 
 # No size divides by another, or by a number of ranks.
 SEQ = 7
-MODEL = ("--layers", 3, "--heads", 3, "--width", 15)
 BATCHES = ("--seq", SEQ, "--micro-batch", 2, "--global-batch", 11)
 BRIEF = ("--steps", 3, "--sample-tokens", 4)
 
@@ -30,12 +29,12 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
-def pack_ids(ids: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(ids)}H", *ids)
+def pack_ids(ids: Sequence[int], kind: str = "H") -> bytes:
+    return struct.pack(f"<{len(ids)}{kind}", *ids)
 
 
-def llmc_header(count: int, version: int = 1) -> bytes:
-    return struct.pack("<3i", 20240520, version, count).ljust(1024, b"\0")
+def llmc_header(count: int, version: int = 1, magic: int = 20240520) -> bytes:
+    return struct.pack("<3i", magic, version, count).ljust(1024, b"\0")
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -66,6 +65,8 @@ def contents(folder: Path) -> dict[str, bytes]:
 class TrainerCase(unittest.TestCase):
     """Each test has a folder of its own, with a small text in it."""
 
+    fresh_model: Sequence[object] = ("--layers", 3, "--heads", 3, "--width", 15)
+
     def setUp(self) -> None:
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
@@ -80,7 +81,7 @@ class TrainerCase(unittest.TestCase):
 
     def command(self, *flags: object) -> list[str]:
         """The flags, after defaults for whatever they leave open."""
-        model = () if "--init" in flags else MODEL
+        model = () if "--init" in flags else self.fresh_model
         data = () if "--tokens" in flags else ("--text", self.text)
         outputs = ("--log", self.log, "--export", self.export)
         sharing = ("--share-gpu",) if ON_GPU else ()

@@ -52,6 +52,7 @@ def find_gpus() -> Machine | None:
             **{suite: build / f"tests/gpu/{suite}_gpu_test" for suite in SUITES},
             "mixed": build / "tests/gpu/mixed_test",
             "trainer": build / "examples/train_gpt_cuda",
+            "llama_trainer": build / "examples/train_llama_cuda",
             # It computes on the CPU, and unlike train_gpt it needs no oneDNN.
             "cpu_trainer": build / "tests/train_gpt_double",
             "bandwidth": build / "tests/gpu/bandwidth",
@@ -71,6 +72,7 @@ def the_double() -> Machine:
         {
             **{suite: build / f"tests/{suite}_double_test" for suite in SUITES},
             "trainer": build / "tests/train_gpt_double",
+            "llama_trainer": build / "tests/train_llama_double",
             "cpu_trainer": build / "examples/train_gpt",
             "bandwidth": build / "tests/bandwidth_double",
             "step": build / "tests/step_cuda_double",

@@ -61,9 +61,15 @@ def against_cpu(name: str, machine: Machine, variant: str, *flags: object) -> Ch
 
 
 def against_pytorch(name: str, machine: Machine, *flags: object) -> Check:
-    comparison = ROOT / "tests/examples/compare_with_pytorch.py"
-    command = script(comparison, machine.programs["trainer"], *flags)
-    return Check(name, command, obstacle=missing_modules("torch", "transformers"), has_figures=True)
+    folder = ROOT / "tests/examples"
+    trainers = machine.programs["trainer"], machine.programs["llama_trainer"]
+    return Check(
+        name,
+        script(folder / "compare_with_pytorch.py", *trainers, *flags),
+        reads=(folder / "compared_models.py", folder / "pytorch_reference.py"),
+        obstacle=missing_modules("torch", "transformers"),
+        has_figures=True,
+    )
 
 
 def one_rank(machine: Machine) -> Stage:
@@ -131,7 +137,7 @@ def several_ranks(machine: Machine, at_once: int) -> Stage:
             )
             for suite in SUITES
         ),
-        against_pytorch("ranks/gpt/pytorch", machine, "--max-ranks=2", *sharing),
+        against_pytorch("ranks/pytorch", machine, "--max-ranks=2", *sharing),
     ]
     return Stage("ranks", checks, at_once, limit=300)
 

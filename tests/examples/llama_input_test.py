@@ -1,0 +1,178 @@
+"""What train_llama reads and what it refuses. The variable GPT_TRAINER names train_gpt."""
+
+import json
+import os
+import random
+import re
+import subprocess
+
+from llama_case import SEQUENCE, LlamaCase, mesh
+from trainer_case import (
+    SEQ,
+    TRAINER,
+    contents,
+    llmc_header,
+    pack_ids,
+    read_tensors,
+    write_tensors,
+)
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def wide_header(count: int, version: int = 7) -> bytes:
+    return llmc_header(count, version, magic=20240801)
+
+
+class Flags(LlamaCase):
+    def test_it_has_every_flag_of_train_gpt(self) -> None:
+        def flags_of(program: str) -> set[str]:
+            text = subprocess.check_output([program, "--help"], text=True)
+            return set(re.findall(r"^ +(--[a-z-]+)", text, re.MULTILINE))
+
+        gpt = flags_of(os.environ["GPT_TRAINER"])
+        self.assertGreater(len(gpt), 50)
+        own = {"--tensor", SEQUENCE, "--kv-heads", "--head-dim", "--inner"}
+        self.assertEqual(flags_of(TRAINER), gpt | own)
+
+    def test_refusals(self) -> None:
+        for flags, *phrases in (
+            (("--tensor", 0), "--tensor", "from 1 to"),
+            (("--tensor", 4), "--tensor 4", "2"),
+            (mesh(1, 3), "--tensor 3", "2 key-value heads"),
+            (("--kv-heads", 4), "--kv-heads 4", "6"),
+            (("--head-dim", 5), "--head-dim", "even"),
+            (("--heads", 4), "--heads 4", "--width 18"),
+            (("--init", self.folder, "--inner", 8), "--init", "--inner"),
+            (("--layers", 4000, "--width", 15000, "--inner", 60000, "--tensor", 2), "are free"),
+        ):
+            self.assert_refused(flags, *phrases)
+
+    def test_the_order_of_the_data_is_that_of_one_rank(self) -> None:
+        # With frozen weights and one sample a step, a loss identifies its sample.
+        one_by_one = ("--lr", 0, "--global-batch", 1, "--steps", 12)
+        losses = [step["loss"] for step in self.result(*one_by_one).steps]
+        self.train("--lr", 0, "--global-batch", 4, "--micro-batch", 1, *mesh(3, 2))
+        for k, step in enumerate(self.steps()):
+            self.assertAlmostEqual(step["loss"], sum(losses[4 * k : 4 * k + 4]) / 4, places=5)
+
+
+class WideIds(LlamaCase):
+    def test_the_widths_agree(self) -> None:
+        ids = list(self.text.read_bytes())
+        narrow, wide = pack_ids(ids), wide_header(len(ids)) + pack_ids(ids, "I")
+        first, second = (
+            self.outcome("--tokens", self.write("ids", data), "--vocab", 211)
+            for data in (narrow, wide)
+        )
+        self.assertTrue(first == second)
+
+    def test_ids_past_16_bits_find_their_own_rows(self) -> None:
+        # Turning the vocabulary and the ids round alike leaves the loss as it was.
+        size, row_bytes, model = 2**16 + 301, 4 * 6, self.folder / "model"
+        ids = random.Random(1).choices(range(300), k=4 * SEQ)
+        flags = ("--steps", 1, "--global-batch", 2, "--sample-tokens", 0, *mesh(1, 2))
+        low = ("--tokens", self.write("low", llmc_header(len(ids)) + pack_ids(ids)))
+        self.train(*low, *flags, "--vocab", size, "--width", 6, "--lr", 0, "--export", model)
+        (expected,) = self.steps()
+
+        tensors = read_tensors(model)
+        shape, values = tensors[EMBEDDING]
+        rows = [values[at : at + row_bytes] for at in range(0, len(values), row_bytes)]
+        write_tensors(model, tensors | {EMBEDDING: (shape, b"".join(reversed(rows)))})
+        high = pack_ids([size - 1 - each for each in ids], "I")
+        for data in high, wide_header(len(ids)) + high:
+            self.train("--init", model, "--tokens", self.write("high", data), *flags)
+            for key in "loss", "grad_norm":
+                self.assertAlmostEqual(self.steps()[0][key] / expected[key], 1, delta=1e-5)
+
+    def test_refusals(self) -> None:
+        ids = [1] * 40 + [2**16 + 1] + [1] * 9
+        wide = pack_ids(ids, "I")
+        for data, vocabulary, phrase in (
+            (wide_header(50) + wide, 211, "token 65537 at position 40"),
+            (wide_header(50) + wide[:-4] + b"\xff" * 4, 70_000, "token 4294967295 at position 49"),
+            (wide_header(51) + wide, 70_000, "header promises 1228"),
+            (wide_header(50, version=1) + wide, 70_000, "version 7"),
+            (pack_ids([5] * 50, "I"), 211, "32-bit"),
+            (pack_ids(ids, "Q"), 70_000, "64-bit"),
+        ):
+            self.assert_refused(
+                ("--tokens", self.write("ids", data), "--vocab", vocabulary), phrase
+            )
+
+
+class Folders(LlamaCase):
+    def setUp(self) -> None:
+        super().setUp()
+        self.model = self.folder / "model"
+        self.train("--steps", 0, "--export", self.model)
+        self.init = ("--init", self.model, "--tensor", 2)
+        self.config = json.loads((self.model / "config.json").read_text())
+
+    def change(self, settings: dict[str, object]) -> None:
+        (self.model / "config.json").write_text(json.dumps(self.config | settings))
+
+    def test_what_is_not_implemented_is_refused_by_name(self) -> None:
+        window = {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 4}
+        for settings, *phrases in (
+            ({"model_type": "mistral"}, "model_type", "mistral"),
+            ({"hidden_act": "gelu"}, "hidden_act", "gelu"),
+            ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling", "dynamic"),
+            ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_scaling", "yarn"),
+            ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters", "longrope"),
+            ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+            ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+            ({"rope_interleaved": True}, "rope_interleaved"),
+            ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+            ({"attention_dropout": 0.1}, "attention_dropout", "--dropout"),
+            (window | {"max_window_layers": 1}, "sliding"),
+            (window | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ):
+            with self.subTest(settings=settings):
+                self.change(settings)
+                self.assert_refused(self.init, *phrases)
+
+    def test_a_bad_config(self) -> None:
+        self.assert_refused((*self.init, "--seq", SEQ + 1), "7 positions")
+        for settings, *phrases in (
+            ({"num_hidden_layers": "2"}, "num_hidden_layers"),
+            ({"num_attention_heads": 0}, "num_attention_heads"),
+            ({"num_key_value_heads": 4}, "num_key_value_heads"),
+            ({"head_dim": 5}, "head_dim"),
+            ({"head_dim": 2**31}, "head_dim"),
+            ({"rms_norm_eps": -1}, "rms_norm_eps"),
+            ({"pad_token_id": 256}, "pad_token_id"),
+            ({"rope_scaling": "llama3"}, "rope_scaling"),
+            ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "freq_factor"),
+            ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
+            ({"num_hidden_layers": 3}, "missing", "model.layers.2."),
+            ({"num_hidden_layers": 1}, "unexpected", "model.layers.1."),
+            ({"intermediate_size": 30}, "mlp", "30"),
+            ({"num_key_value_heads": 6}, "k_proj"),
+            ({"tie_word_embeddings": False}, "missing", "lm_head.weight"),
+            ({"attention_bias": True}, "missing", "_proj.bias"),
+            ({"model_type": "qwen3"}, "missing", "_norm.weight"),
+        ):
+            with self.subTest(settings=settings):
+                self.change(settings)
+                self.assert_refused(self.init, *phrases)
+
+    def test_bad_weights(self) -> None:
+        tensors = read_tensors(self.model)
+        shape, values = tensors[EMBEDDING]
+        write_tensors(self.model, tensors | {"lm_head.weight": (shape, bytes(len(values)))})
+        self.assert_refused(self.init, "lm_head.weight", "differ")
+        del tensors["model.layers.1.self_attn.v_proj.weight"]
+        write_tensors(self.model, tensors)
+        self.assert_refused(self.init, "missing", "model.layers.1.self_attn.v_proj.weight")
+
+    def test_what_older_programs_stored_beside_the_weights(self) -> None:
+        expected, tensors = read_tensors(self.model), read_tensors(self.model)
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = [2], bytes(8)
+        tensors["lm_head.weight"] = tensors[EMBEDDING]
+        write_tensors(self.model, tensors)
+        (self.model / "tokenizer.json").write_text("{}")
+        self.train(*self.init, "--ranks", 4, "--steps", 0)
+        self.assertTrue(read_tensors(self.export) == expected)
+        self.assertEqual(contents(self.export)["tokenizer.json"], b"{}")
