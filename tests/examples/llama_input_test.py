@@ -95,7 +95,7 @@ class WideIds(LlamaCase):
             (wide_header(51) + wide, 70_000, "header promises 1228"),
             (wide_header(50, version=1) + wide, 70_000, "version 7"),
             (pack_ids([5] * 50, "I"), 211, "32-bit"),
-            (pack_ids(ids, "Q"), 70_000, "64-bit"),
+            (pack_ids(random.Random(1).choices(range(151_643), k=50), "Q"), 151_936, "64-bit"),
         ):
             self.assert_refused(
                 ("--tokens", self.write("ids", data), "--vocab", vocabulary), phrase
@@ -114,7 +114,6 @@ class Folders(LlamaCase):
         (self.model / "config.json").write_text(json.dumps(self.config | settings))
 
     def test_what_is_not_implemented_is_refused_by_name(self) -> None:
-        window = {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 4}
         for settings, *phrases in (
             ({"model_type": "mistral"}, "model_type", "mistral"),
             ({"hidden_act": "gelu"}, "hidden_act", "gelu"),
@@ -123,11 +122,12 @@ class Folders(LlamaCase):
             ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters", "longrope"),
             ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
             ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+            ({"is_causal": False}, "is_causal"),
             ({"rope_interleaved": True}, "rope_interleaved"),
             ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
             ({"attention_dropout": 0.1}, "attention_dropout", "--dropout"),
-            (window | {"max_window_layers": 1}, "sliding"),
-            (window | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+            ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+            ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ):
             with self.subTest(settings=settings):
                 self.change(settings)

@@ -15,7 +15,7 @@ class Launch(LlamaCase, LaunchCase):
         self.assert_all_fail(ranks, "--tensor 2", "3")
 
     def test_ranks_that_disagree(self) -> None:
-        for flags, phrase in (("--tensor", 1), "tensor"), ((SEQUENCE,), "sequence"):
+        for flags, phrase in (("--tensor", 1), "tensor"), ((SEQUENCE,), "partial gradient"):
             first = self.start_rank(0, 2, "--tensor", 2)
             self.assert_all_fail([first, self.start_rank(1, 2, "--tensor", 2, *flags)], phrase)
 

@@ -68,6 +68,7 @@ class LikeOneRank(LlamaCase):
             (1e-4, "--clip-norm", "l1", "--schedule", "cosine", "--warmup", 1),
             (1e-4, "--clip-norm", "max", "--clip", 0.01, "--threads", 2),
             (3e-2, "--param-dtype", "bfloat16"),
+            (3e-2, "--width", 192, "--gather-codec", "int8", "--gradient-codec", "int8"),
             (1e-2, "--param-dtype", "float16", "--loss-scale", 2**22, "--steps", 8),
         ):
             meshes = runnable(mesh(1, 4), mesh(2, 4, SEQUENCE))
