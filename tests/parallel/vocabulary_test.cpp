@@ -41,7 +41,8 @@ Doubles doubles_in(Group const& group, sl::Buffer<T, Place> const& array) {
   return values;
 }
 
-void check_close(Doubles const& found, Doubles const& expected, double relative, double absolute) {
+void check_all_near(Doubles const& found, Doubles const& expected, double relative,
+                    double absolute) {
   CHECK(found.size() == expected.size());
   for (std::size_t i = 0; i < found.size(); ++i) {
     if (std::abs(found[i] - expected[i]) <= absolute + relative * std::abs(expected[i])) continue;
@@ -92,11 +93,12 @@ void check_lookup(Group const& group, Index size, Index width, bool accumulates)
 }
 
 TEST_CASE("a lookup gives this rank's rows and zeros, and its backward adds repeated ids") {
-  on_each_rank_count([](Group& world) {
+  auto const check = [](Group& world) {
     check_lookup<float, float, Index>(world, 211, 19, false);
     check_lookup<sl::bf16, float, int>(world, 2500, 24, true);
     check_lookup<float, sl::fp16, int>(world, 2, 4104, true);
-  });
+  };
+  for (int const ranks : rank_counts()) once_on_ranks(ranks, check);
 }
 
 struct LossCase {
@@ -163,10 +165,10 @@ void check_loss(Group const& group, LossCase const& given, double tolerance) {
   loss.backward(logits, gradient, {scale.data(), weights}, group.stream());
 
   Doubles const found = doubles_in(group, losses);
-  check_close(found, plain.losses, 3e-7, 3e-7);
-  check_close(doubles_in(group, mean), {plain.mean}, 3e-7, 0);
-  check_close(doubles_in(group, gradient), columns_of(plain.gradient, given.size, share, pitch, 0),
-              tolerance, 1e-7);
+  check_all_near(found, plain.losses, 3e-7, 3e-7);
+  check_all_near(doubles_in(group, mean), {plain.mean}, 3e-7, 0);
+  check_all_near(doubles_in(group, gradient),
+                 columns_of(plain.gradient, given.size, share, pitch, 0), tolerance, 1e-7);
   for (Doubles const& theirs : group.host().all_gather_lists("losses", found))
     CHECK(same_bits(theirs, found));
 }
@@ -224,7 +226,7 @@ TEST_CASE("draws follow the softmax, and are one rank's at every degree") {
         rows.insert(rows.end(), {0, -infinity, 2 * std::log(3), 2 * std::log(6)});
       Doubles shares(4);
       for (Index const id : drawn(world, rows, 4, 2)) shares.at(id) += 1.0 / 2000;
-      check_close(shares, {0.1, 0, 0.3, 0.6}, 0.05, 0.02);
+      check_all_near(shares, {0.1, 0, 0.3, 0.6}, 0.05, 0.02);
       CHECK(shares[1] == 0);
     });
   }
@@ -245,14 +247,15 @@ TEST_CASE("an id outside the vocabulary is an error or a NaN on every rank, and 
     sl::SplitVocabulary const padded{5, 1, sl::even_share(6, world.rank(), 2)};
     sl::SplitLookup lookup{world, padded, {.width = 1}};
     sl::SplitCrossEntropy loss{world, padded};
-    auto const check_loss_of = [&](auto error, Index target, std::string_view message) {
+    auto const check_loss_of = [&]<class Error>(Error const& /*kind*/, Index target,
+                                                std::string_view message) {
       auto const logits = upload_as<float>(world, {1, 2, 3});
       auto const mean = upload_as<float>(world, {0});
       auto const both = [&] {
         loss.forward(logits, upload(world, std::vector{target}), {mean.data()}, stream);
         loss.backward(logits, logits, {}, stream);
       };
-      check_flagged<decltype(error)>(world, both, message, {mean.data(), logits.data()});
+      check_flagged<Error>(world, both, message, {mean.data(), logits.data()});
     };
     for (Index const id : {Index{-1}, Index{5}, (Index{1} << 32) + 1}) {
       auto const ids = upload(world, std::vector{id});

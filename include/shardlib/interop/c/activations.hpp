@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <variant>
@@ -61,9 +62,12 @@ struct Object<shardlib_split_sampler> : OnAxis<SplitSampler<Place>> {
 template <class... Types>
 std::variant<std::span<Types>...> one_of(DLTensor const* tensor, char const* name) {
   AnyView const view = array_of(tensor, name);
-  std::variant<std::span<Types>...> elements;
-  if (((view.dtype == dtype_of<Types> && (elements = elements_of<Types>(view), true)) || ...))
-    return elements;
+  std::optional<std::variant<std::span<Types>...>> elements;
+  auto const try_as = [&](auto zero) {
+    if (view.dtype == dtype_of<decltype(zero)>) elements = elements_of<decltype(zero)>(view);
+  };
+  (try_as(Types{}), ...);
+  if (elements) return *elements;
   throw UsageError("`", name, "` is ", view.dtype, ". Use one of ",
                    join(std::array{dtype_of<Types>...}), '.');
 }
