@@ -74,7 +74,7 @@ function(add_llama_tests program twin label)
 endfunction()
 
 add_llama_tests(train_llama train_gpt examples input launch mesh resume)
-add_llama_tests(train_llama_double train_gpt_double cuda-double launch mesh)
+add_llama_tests(train_llama_double train_gpt_double cuda-double launch mesh resume)
 
 if(TARGET train_gpt)
   foreach(suite every_step outputs)

@@ -68,11 +68,15 @@ class LikeOneRank(LlamaCase):
             (1e-4, "--clip-norm", "l1", "--schedule", "cosine", "--warmup", 1),
             (1e-4, "--clip-norm", "max", "--clip", 0.01, "--threads", 2),
             (3e-2, "--param-dtype", "bfloat16"),
-            (3e-2, "--width", 192, "--gather-codec", "int8", "--gradient-codec", "int8"),
             (1e-2, "--param-dtype", "float16", "--loss-scale", 2**22, "--steps", 8),
         ):
             meshes = runnable(mesh(1, 4), mesh(2, 4, SEQUENCE))
             self.assert_like_one_rank(meshes, *flags, tolerance=tolerance)
+
+    def test_codecs(self) -> None:
+        codecs = ("--gather-codec", "int8", "--gradient-codec", "int8")
+        model = ("--width", 64, "--heads", 4, "--layers", 1)
+        self.assert_like_one_rank([mesh(2, 2)], *model, *codecs, tolerance=3e-2)
 
     def test_the_first_weights_and_the_sample(self) -> None:
         flags = ("--steps", 0, "--sample-tokens", 2 * SEQ)

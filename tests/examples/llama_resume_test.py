@@ -3,7 +3,7 @@
 import shutil
 
 from every_step_test import EveryStepCase
-from llama_case import SEQUENCE, LlamaCase, mesh
+from llama_case import SEQUENCE, LlamaCase, mesh, runnable
 from resume_test import ResumeCase
 
 # The relative error that another order of sums may cause, and the flags.
@@ -25,10 +25,11 @@ class Resume(LlamaCase, ResumeCase):
                 saved = self.result(*flags, *mesh(2, 2, SEQUENCE))
                 shutil.rmtree(self.run_folder)
                 unbroken = self.result(*flags, *mesh(2, 2, SEQUENCE), "--steps", 6)
-                for layout in mesh(3, 2, SEQUENCE), mesh(1, 1), mesh(2, 1), mesh(1, 4):
+                for layout in runnable(mesh(3, 2, SEQUENCE), mesh(1, 1), mesh(2, 1), mesh(1, 4)):
                     shutil.rmtree(self.run_folder / "step-6")
                     self.assertTrue(self.result(*flags, *layout).weights == saved.weights, layout)
                     resumed = self.result(*flags, *layout, "--steps", 6)
+                    # Where only the data ranks have changed, no bit may.
                     self.assert_close(resumed, unbroken, 0 if SEQUENCE in layout else tolerance)
 
     def test_a_checkpoint_can_start_a_new_run(self) -> None:
