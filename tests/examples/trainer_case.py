@@ -17,6 +17,7 @@ ON_GPU = TRAINER.endswith(("_cuda", "_double"))
 
 # No size divides by another, or by a number of ranks.
 SEQ = 7
+MODEL = ("--layers", 3, "--heads", 3, "--width", 15)
 BATCHES = ("--seq", SEQ, "--micro-batch", 2, "--global-batch", 11)
 BRIEF = ("--steps", 3, "--sample-tokens", 4)
 
@@ -65,7 +66,7 @@ def contents(folder: Path) -> dict[str, bytes]:
 class TrainerCase(unittest.TestCase):
     """Each test has a folder of its own, with a small text in it."""
 
-    fresh_model: Sequence[object] = ("--layers", 3, "--heads", 3, "--width", 15)
+    fresh_model: Sequence[object] = MODEL
 
     def setUp(self) -> None:
         scratch = tempfile.TemporaryDirectory()
