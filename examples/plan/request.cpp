@@ -182,17 +182,18 @@ class CommandLine : examples::Flags {
 
   void settle_batches() {
     bool const has_batches = given("--seq") || given("--micro-batch") || given("--global-batch");
-    if (!request_.shapes.llama || request_.shapes.llama->refusal) {
+    std::optional<Llama> const& llama = request_.shapes.llama;
+    if (!llama || llama->refusal) {
       if (!has_batches) return;
       throw sl::UsageError(
           "--seq and the batches are for a model that train_llama runs, so give "
           "--micro-batch-tokens and --activations instead. Here, ",
-          request_.shapes.llama ? *request_.shapes.llama->refusal : "it is no Llama or Qwen.");
+          llama ? llama->refusal.value_or("") : "it is no Llama or Qwen.");
     }
     if (given("--micro-batch-tokens") ||
         (given_in(trainer_group).empty() && request_.tries_other_choices))
       return;
-    Index const positions = request_.shapes.llama->config.positions;
+    Index const positions = llama->config.positions;
     if (given("--seq") && batches_.positions > positions) {
       throw sl::UsageError("--seq ", batches_.positions, " is more than the model's ", positions,
                            " positions. Use that many or fewer.");
