@@ -52,6 +52,7 @@ class Engine {
         tensors_{tensors},
         shape_{shape},
         memory_{arena, config, shape},
+        addends_{mesh.along(tensor_axis).template allocate<float>(sizes().rows * width())},
         redistribute_{mesh.along(tensor_axis)},
         lookup_{mesh.along(tensor_axis),
                 split_vocabulary(config, shape),
@@ -74,8 +75,9 @@ class Engine {
       host_tokens_[rows() + row] = batch.tokens[row + row / positions_ + 1];
     }
     Place::copy(memory_.tokens, host_tokens_.data(), 2 * rows() * sizeof(Token), stream());
-    lookup_.forward(weights[tensors_.token_embedding], inputs(), all_rows(product()), stream());
-    sum_into_own_rows(input_of(0));
+    lookup_.forward(weights[tensors_.token_embedding], inputs(), all_rows(addends()), stream());
+    device_.map(own_rows().size(), width(),
+                Cast<float, float>{sum_into_own_rows(), input_of(0), width()});
     drop_own_rows(input_of(0), 0, Dropout::embedding);
   }
 
@@ -90,8 +92,8 @@ class Engine {
     if (config_.has_head_norms) normalise_heads(layer, weights);
     rotate(product(), 1);
     attention(layer).forward();
-    finish_branch(kept.attention.attended, block.attention_out, weights, middle);
-    join(middle, input_of(layer), layer, Dropout::attention);
+    finish_branch(kept.attention.attended, block.attention_out, weights);
+    join(input_of(layer), middle, layer, Dropout::attention);
 
     normalise(kept.perceptron_norm, block.perceptron_norm, weights);
     if (block.perceptron_in.bias) {
@@ -101,8 +103,8 @@ class Engine {
       project(kept.perceptron_norm.output, weights[block.perceptron_in.weight], kept.inner);
     }
     device_.map(rows(), inner, Gate<T>{kept.inner, kept.gated, inner});
-    finish_branch(kept.gated, block.perceptron_out, weights, input_of(layer + 1));
-    join(input_of(layer + 1), middle, layer, Dropout::perceptron);
+    finish_branch(kept.gated, block.perceptron_out, weights);
+    join(middle, input_of(layer + 1), layer, Dropout::perceptron);
   }
 
   /// The mean over the batch's targets, in the device's memory.
@@ -131,7 +133,7 @@ class Engine {
     cross_entropy_.backward(per_word(memory_.logits), per_word(memory_.logit_gradient),
                             {.scale = scale}, stream());
     linear_backward(memory_.final_norm.output, {tensors_.output, std::nullopt},
-                    memory_.logit_gradient, weights, gradients);
+                    memory_.logit_gradient, addends(), weights, gradients);
     zero(device_, own_part(memory_.residual_gradient), own_rows().size() * width());
     normalise_backward(memory_.final_norm, tensors_.final_norm, weights, gradients);
   }
@@ -144,18 +146,21 @@ class Engine {
     int const fused = sizes().fused_width;
 
     join_backward(layer, Dropout::perceptron);
-    linear_backward(kept.gated, block.perceptron_out, operand, weights, gradients);
+    linear_backward(kept.gated, block.perceptron_out, operand, product(), weights, gradients);
     device_.map(rows(), inner, GateBackward<T>{kept.inner, product(), operand, inner});
-    linear_backward(kept.perceptron_norm.output, block.perceptron_in, operand, weights, gradients);
+    linear_backward(kept.perceptron_norm.output, block.perceptron_in, operand, addends(), weights,
+                    gradients);
     normalise_backward(kept.perceptron_norm, block.perceptron_norm, weights, gradients);
 
     join_backward(layer, Dropout::attention);
-    linear_backward(kept.attention.attended, block.attention_out, operand, weights, gradients);
+    linear_backward(kept.attention.attended, block.attention_out, operand, product(), weights,
+                    gradients);
     attention(layer).backward(memory_.head_gradient);
     rotate(memory_.head_gradient, -1);
     if (config_.has_head_norms) normalise_heads_backward(layer, weights, gradients);
     device_.map(rows(), fused, Cast<float, T>{memory_.head_gradient, operand, fused});
-    linear_backward(kept.attention_norm.output, block.attention_in, operand, weights, gradients);
+    linear_backward(kept.attention_norm.output, block.attention_in, operand, addends(), weights,
+                    gradients);
     normalise_backward(kept.attention_norm, block.attention_norm, weights, gradients);
   }
 
@@ -175,6 +180,7 @@ class Engine {
   [[nodiscard]] Index rows() const { return samples_ * positions_; }
   [[nodiscard]] sl::Range own_rows() const { return own_rows_of(rows(), shape_); }
   [[nodiscard]] float* product() const { return memory_.scratch.product; }
+  [[nodiscard]] float* addends() { return addends_.data(); }
   [[nodiscard]] float epsilon() const { return static_cast<float>(config_.norm_epsilon); }
 
   template <class U>
@@ -194,10 +200,12 @@ class Engine {
         .input;
   }
 
-  /// Sums the ranks' addends in `product`.
-  void sum_into_own_rows(float* own) {
-    redistribute_(all_rows(product()), array(own, own_rows().size() * width()),
+  /// Sums the ranks' addends in place, and returns this rank's rows.
+  float* sum_into_own_rows() {
+    float* const own = own_part(addends());
+    redistribute_(all_rows(addends()), array(own, own_rows().size() * width()),
                   {{rows(), width()}, sl::layout::partial, residual_layout(shape_)}, stream());
+    return own;
   }
 
   /// Fills in the other ranks' rows.
@@ -279,12 +287,11 @@ class Engine {
     gather_rows(kept.output);
   }
 
-  /// Takes an addend of the output's gradient from `product`, and adds the input's gradient to the
+  /// Takes the output's gradient from `addends`, and adds the input's gradient to the
   /// residual stream's.
   void normalise_backward(NormActivations<T> const& kept, sl::TensorId weight, Weights weights,
                           Gradients gradients) {
-    float* const gradient = own_part(product());
-    sum_into_own_rows(gradient);
+    float* const gradient = sum_into_own_rows();
     NormBackward<T> const norm{state_of(kept), weights[weight].data(), gradient,
                                memory_.scratch.row_values};
     rms_norm_backward(device_, norm, gradients[weight].data());
@@ -311,16 +318,14 @@ class Engine {
     add_bias(layer, weights, product(), rows());
   }
 
-  /// A branch's second linear layer.
-  void finish_branch(T const* input, Layer const& layer, Weights weights, float* own) {
-    project(input, weights[layer.weight], product());
-    sum_into_own_rows(own);
-    add_bias(layer, weights, own, own_rows().size());
+  /// A branch's second linear layer. It leaves the output in the rank's own rows of `addends`.
+  void finish_branch(T const* input, Layer const& layer, Weights weights) {
+    project(input, weights[layer.weight], addends());
+    add_bias(layer, weights, sum_into_own_rows(), own_rows().size());
   }
 
-  /// Leaves the input's gradient, or an addend of it, in `product`.
   void linear_backward(T const* input, Layer const& layer, T const* output_gradient,
-                       Weights weights, Gradients gradients) {
+                       float* input_gradient, Weights weights, Gradients gradients) {
     Matrix<T> const weight = matrix(weights[layer.weight]);
     auto const outputs = static_cast<int>(weight.rows);
     Matrix<T> const gradient{output_gradient, rows(), outputs};
@@ -330,13 +335,14 @@ class Engine {
     }
     multiply(device_, gradient.transposed(), Matrix<T>{input, rows(), weight.columns},
              gradients[layer.weight].data());
-    multiply(device_, gradient, weight, product());
+    multiply(device_, gradient, weight, input_gradient);
   }
 
-  /// Turns a branch's output into the next point of the residual stream.
-  void join(float* branch, float const* residual, int layer, Dropout::Site site) {
+  /// Adds a branch's output to one point of the residual stream, which gives the next.
+  void join(float const* before, float* after, int layer, Dropout::Site site) {
+    float* const branch = own_part(addends());
     drop_own_rows(branch, layer, site);
-    device_.map(own_rows().size(), width(), Add<float>{branch, residual, width(), width()});
+    device_.map(own_rows().size(), width(), Join{before, branch, after, width()});
   }
 
   /// Leaves every row of the gradient of the branch's output in `operand`.
@@ -353,6 +359,8 @@ class Engine {
   Tensors const& tensors_;
   PassShape shape_;
   Activations<T> memory_;
+  /// The group's own memory, which it sums without a copy.
+  sl::Buffer<float, Place> addends_;
   sl::Redistributor<Place> redistribute_;
   sl::SplitLookup<Place> lookup_;
   sl::SplitCrossEntropy<Place> cross_entropy_;

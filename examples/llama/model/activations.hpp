@@ -137,10 +137,11 @@ inline std::size_t redistribution_bytes(Config const& config, PassShape const& s
                            shape.tensor_ranks, sl::DType::float32, sl::DType::float32);
 }
 
-/// What the library's calls over the activations allocate.
+/// What the engine takes from its group: the addends of a branch, and the library's scratch.
 inline Index library_bytes(Config const& config, PassShape const& shape) {
   sl::SplitVocabulary const vocabulary = split_vocabulary(config, shape);
-  return static_cast<Index>(redistribution_bytes(config, shape) +
+  return static_cast<Index>(vocabulary.max_tokens * config.width * sizeof(float) +
+                            redistribution_bytes(config, shape) +
                             sl::lookup_bytes(vocabulary, shape.tensor_ranks) +
                             sl::cross_entropy_bytes(vocabulary, shape.tensor_ranks));
 }

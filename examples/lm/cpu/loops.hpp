@@ -19,6 +19,17 @@
 namespace lm::cpu {
 
 template <class Formula>
+concept HasDeadColumns = requires(Formula const& formula) { formula.live_columns(Index{}); };
+
+/// They are rounded up to whole vectors of 16-bit values.
+template <class Formula>
+int columns_to_compute(Formula const& formula, Index row, int columns) {
+  if constexpr (HasDeadColumns<Formula>)
+    return std::min((formula.live_columns(row) + 31) / 32 * 32, columns);
+  return columns;
+}
+
+template <class Formula>
 struct MapRows {
   Formula formula;
   int columns;
@@ -26,8 +37,13 @@ struct MapRows {
   void operator()(sl::Range rows) const {
     for (Index row = rows.begin; row < rows.end; ++row) {
       auto const element = formula(row);
+      int const computed = columns_to_compute(formula, row, columns);
       LM_INDEPENDENT_ITERATIONS
-      for (int column = 0; column < columns; ++column) element(column);
+      for (int column = 0; column < computed; ++column) element(column);
+      if constexpr (HasDeadColumns<Formula>) {
+        auto const blank = formula.blank(row);
+        for (int column = computed; column < columns; ++column) blank(column);
+      }
     }
   }
 };
@@ -42,8 +58,9 @@ struct ReduceRows {
       auto const term = formula(row);
       alignas(64) float partial[lanes];
       std::ranges::fill(partial, Op::identity);
-      for (int first = 0; first < columns; first += lanes) {
-        int const count = std::min(columns - first, int{lanes});
+      int const computed = columns_to_compute(formula, row, columns);
+      for (int first = 0; first < computed; first += lanes) {
+        int const count = std::min(computed - first, int{lanes});
         LM_INDEPENDENT_ITERATIONS
         for (int i = 0; i < count; ++i) partial[i] = Op::combine(partial[i], term(first + i));
       }

@@ -96,9 +96,10 @@ Index TokenFile::bytes_of_bare_ids(int vocabulary) const {
   }
   // The upper half of a wider id is zero, or nearly so for the largest vocabularies.
   Index const upper = std::max(largest[1], largest[3]);
-  bool const looks_wider = bytes_.size() % 4 == 0 && start.size() >= 32 && largest[0] != 0 &&
+  bool const can_tell = start.size() >= 32 && largest[0] != 0;
+  bool const looks_wider = can_tell && bytes_.size() % 4 == 0 &&
                            upper <= (std::min(largest[0], largest[2]) > 255 ? 7 : 0);
-  if (looks_wider && largest[2] == 0) {
+  if (can_tell && bytes_.size() % 8 == 0 && largest[2] == 0 && largest[3] == 0) {
     throw sl::FileError(
         "'", name_,
         "' looks like 64-bit ids. Write it with astype('<u2').tofile, "

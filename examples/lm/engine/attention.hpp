@@ -42,7 +42,7 @@ class Attention {
     multiply(device_, attended_gradient, kept(values).transposed(), scratch_.probability_gradient);
     drop(device_, dropout_, scratch_.probability_gradient, rows(), positions());
     ExpectedGradient const expected{softmax_, scratch_.probability_gradient, scratch_.row_values};
-    softmax_backward(device_, rows(), SoftmaxBackward<T>{expected, scratch_.probabilities});
+    softmax_backward(device_, rows(), expected, scratch_.probabilities);
 
     Matrix<T> const score_gradient = per_group(scratch_.probabilities, positions());
     multiply(device_, score_gradient, kept(keys), gradient_of(queries));

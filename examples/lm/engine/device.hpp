@@ -16,6 +16,9 @@
 //
 // A formula does what a row's elements share, and returns the function for one of them. A CPU
 // vectorises that function, and a GPU gives each element a thread. Every sum has a fixed order.
+//
+// A formula may say that a row has only `live_columns(row)`. A device may then leave the others out
+// of a reduction, and in a map call `blank(row)(column)` for them, which has the same result.
 
 namespace lm {
 

@@ -46,6 +46,19 @@ struct Add {
   }
 };
 
+struct Join {
+  float const* first;
+  float const* second;
+  float* sum;
+  int width;
+
+  SHARDLIB_INLINE auto operator()(Index row) const {
+    return [this, at = row * width](int column) {
+      sum[at + column] = first[at + column] + second[at + column];
+    };
+  }
+};
+
 /// One place where values are dropped. The backward pass draws the same mask again from the key.
 struct Dropout {
   enum Site { embedding, probabilities, attention, perceptron };

@@ -8,7 +8,7 @@ namespace lm {
 /// The softmax of each row of `scale * scores`. Once `measure` has found each row's peak and sum,
 /// any probability can be computed alone.
 struct Softmax {
-  float const* scores;
+  float* scores;
   float* peak;
   float* sum;
   int width;
@@ -16,11 +16,19 @@ struct Softmax {
   /// The scores are square matrices, and what lies right of their diagonals has probability 0.
   bool is_causal = false;
 
+  [[nodiscard]] SHARDLIB_INLINE int live_columns(Index row) const {
+    return is_causal ? static_cast<int>(row % width) + 1 : width;
+  }
+
+  template <class T>
+  [[nodiscard]] auto zeros(T* values, Index row) const {
+    return [out = values + row * width](int column) { out[column] = T(0.F); };
+  }
+
   [[nodiscard]] SHARDLIB_INLINE auto masked(Index row) const {
-    int const last = is_causal ? static_cast<int>(row % width) : width;
-    return [in = scores + row * width, last](int column) {
+    return [in = scores + row * width, live = live_columns(row)](int column) {
       float const score = in[column];
-      return column <= last ? score : float{Max::identity};
+      return column < live ? score : float{Max::identity};
     };
   }
 
@@ -37,18 +45,14 @@ struct Softmax {
   }
 };
 
-struct SoftmaxPeak {
-  Softmax softmax;
-
-  SHARDLIB_INLINE auto operator()(Index row) const { return softmax.masked(row); }
-  SHARDLIB_INLINE void finish(Index row, float peak) const { softmax.peak[row] = peak; }
+struct SoftmaxPeak : Softmax {
+  SHARDLIB_INLINE auto operator()(Index row) const { return masked(row); }
+  SHARDLIB_INLINE void finish(Index row, float largest) const { peak[row] = largest; }
 };
 
-struct SoftmaxSum {
-  Softmax softmax;
-
-  SHARDLIB_INLINE auto operator()(Index row) const { return softmax.unnormalised(row); }
-  SHARDLIB_INLINE void finish(Index row, float sum) const { softmax.sum[row] = sum; }
+struct SoftmaxSum : Softmax {
+  SHARDLIB_INLINE auto operator()(Index row) const { return unnormalised(row); }
+  SHARDLIB_INLINE void finish(Index row, float total) const { sum[row] = total; }
 };
 
 template <class Device>
@@ -57,48 +61,53 @@ void measure(Device& device, Index rows, Softmax const& softmax) {
   device.template reduce_rows<Sum>(rows, softmax.width, SoftmaxSum{softmax});
 }
 
+/// They also replace the scores, unrounded, for the two formulas below.
 template <class T>
-struct WriteProbabilities {
-  Softmax softmax;
+struct WriteProbabilities : Softmax {
   T* output;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
-    return [probability = softmax.probabilities(row), out = output + row * softmax.width](
-               int column) { out[column] = T(probability(column)); };
+    return [probability = probabilities(row), exact = scores + row * width,
+            out = output + row * width](int column) {
+      float const value = probability(column);
+      exact[column] = value;
+      out[column] = T(value);
+    };
   }
+  [[nodiscard]] auto blank(Index row) const { return zeros(output, row); }
 };
 
 /// The mean of a row's gradients, weighted by its probabilities.
-struct ExpectedGradient {
-  Softmax softmax;
+struct ExpectedGradient : Softmax {
   float const* gradient;
   float* expected;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
-    return [probability = softmax.probabilities(row), in = gradient + row * softmax.width](
-               int column) { return probability(column) * in[column]; };
+    return [probability = scores + row * width, in = gradient + row * width](int column) {
+      return probability[column] * in[column];
+    };
   }
-  SHARDLIB_INLINE void finish(Index row, float sum) const { expected[row] = sum; }
+  SHARDLIB_INLINE void finish(Index row, float total) const { expected[row] = total; }
 };
 
 template <class T>
-struct SoftmaxBackward {
-  ExpectedGradient of;
+struct SoftmaxBackward : ExpectedGradient {
   T* score_gradient;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
-    return [this, probability = of.softmax.probabilities(row), expected = of.expected[row],
-            at = row * of.softmax.width](int column) {
-      float const excess = of.gradient[at + column] - expected;
-      score_gradient[at + column] = T(of.softmax.scale * probability(column) * excess);
+    return [this, mean = expected[row], at = row * width](int column) {
+      float const excess = gradient[at + column] - mean;
+      score_gradient[at + column] = T(scale * scores[at + column] * excess);
     };
   }
+  [[nodiscard]] auto blank(Index row) const { return zeros(score_gradient, row); }
 };
 
 template <class Device, class T>
-void softmax_backward(Device& device, Index rows, SoftmaxBackward<T> const& backward) {
-  device.template reduce_rows<Sum>(rows, backward.of.softmax.width, backward.of);
-  device.map(rows, backward.of.softmax.width, backward);
+void softmax_backward(Device& device, Index rows, ExpectedGradient const& expected,
+                      T* score_gradient) {
+  device.template reduce_rows<Sum>(rows, expected.width, expected);
+  device.map(rows, expected.width, SoftmaxBackward<T>{expected, score_gradient});
 }
 
 }  // namespace lm
