@@ -26,9 +26,10 @@ struct Softmax {
   }
 
   [[nodiscard]] SHARDLIB_INLINE auto masked(Index row) const {
-    return [in = scores + row * width, live = live_columns(row)](int column) {
+    // With integers GCC would cut the loop in two there, and leave the ends of both scalar.
+    return [in = scores + row * width, live = static_cast<float>(live_columns(row))](int column) {
       float const score = in[column];
-      return column < live ? score : float{Max::identity};
+      return static_cast<float>(column) < live ? score : float{Max::identity};
     };
   }
 
