@@ -44,6 +44,12 @@ void add_lm_step(char const* name, sl::Group<> const& world, Ranks const& ranks,
     if (trainer->report().updates != state.iterations() + 1)
       state.SkipWithError("a step was skipped");
     state.counters["pss_mib"] = ranks.largest(proportional_mib());
+
+    // A trace of three more steps shows how much of the library's share is collectives and waits.
+    auto const trace = learner->trace("/dev/null");
+    trainer->train(1, 1, trainer->step() + 3);
+    sl::TraceSummary const summary = trace->finish();
+    state.counters["communication_share"] = summary.exposed_seconds.front() / summary.seconds;
   });
 }
 
