@@ -75,7 +75,7 @@ class LikeOneRank(LlamaCase):
 
     def test_codecs(self) -> None:
         codecs = ("--gather-codec", "int8", "--gradient-codec", "int8")
-        model = ("--width", 64, "--heads", 4, "--layers", 1)
+        model = ("--width", 24, "--heads", 4, "--layers", 1)
         self.assert_like_one_rank([mesh(2, 2)], *model, *codecs, tolerance=3e-2)
 
     def test_the_first_weights_and_the_sample(self) -> None:

@@ -114,18 +114,26 @@ TEST_CASE("two model axes split two dimensions") {
   });
 }
 
-TEST_CASE("a gather codec works where segments are whole blocks, and is refused elsewhere") {
-  sl::ShardingOptions const coded{.gather_codec = sl::BlockCodec::int8};
-  sl::Model<> model;
-  model.mark("fused", "Block");
-  model.place(model.add("fused", {3, 384}, sl::init::Normal{}), sl::Split{"tensor", 1, {256, 128}});
+TEST_CASE("an update encodes fused tensors just as a refresh does") {
   once_on_ranks(4, [&](Group& world) {
-    Outcome const expected = on_one_rank(world, model, coded);
-    MeshEngine<> engine{mesh_of(world, 2), coded, model};
-    train(engine);
-    check_held(world, engine.fsdp, expected.weights);
-    check_throws<sl::UsageError>([&] { MeshEngine<>{mesh_of(world, 2), coded}; },
-                                 {"gather_codec", "'h.0.qkv'", "'tensor'"});
+    for (sl::DType const master : {sl::DType::float32, sl::DType::bfloat16}) {
+      MeshEngine<ExactBf16> engine{mesh_of(world, 2),
+                                   {.master_dtype = master, .gather_codec = sl::BlockCodec::int8},
+                                   mesh_model(1)};
+      auto const seen = [&] {
+        std::vector<sl::bf16> all;
+        engine.fsdp.forward({1}, engine.stream,
+                            [&](auto weights) { all = download(world, weights.flat()); });
+        return all;
+      };
+      auto const first = seen();
+      train(engine);
+      auto const updated = seen();
+      engine.fsdp.begin_access(engine.stream);
+      engine.fsdp.end_write(engine.stream);
+      auto const refreshed = seen();
+      CHECK((same_bits(updated, refreshed) && !same_bits(updated, first)));
+    }
   });
 }
 

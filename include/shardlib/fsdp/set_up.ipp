@@ -28,23 +28,6 @@ inline void require_sound_precision(Numerics const& numerics, ShardingOptions co
   }
 }
 
-/// An update encodes a shard's blocks as it writes them, so no block may span two shards.
-inline void require_whole_blocks(ShardingPlan const& plan) {
-  for (UnitLayout const& unit : plan.units) {
-    for (FlatLayout::Entry const& entry : unit.trained.entries()) {
-      if (entry.local.parts.size() == 1 || entry.range.empty()) continue;
-      for (LocalTensor::Part const& part : entry.local.parts) {
-        Index const run = part.box.numel() / entry.outer_rows();
-        if (run % block_size == 0) continue;
-        throw UsageError("gather_codec encodes blocks of ", block_size, " elements, but ",
-                         quote(entry.info.name), ',', describe_layouts(entry.layouts),
-                         ", gives a rank a run of ", run,
-                         ". Declare its segments as tensors of their own, or use no codec.");
-      }
-    }
-  }
-}
-
 /// The data ranks that have this rank's local tensors, as `mesh_for` arranges them.
 inline MeshShape data_mesh(MeshRoles const& roles, std::span<std::uint64_t const> host_of_rank,
                            ShardingOptions options) {
@@ -82,16 +65,13 @@ SHARDLIB_BODY SHARDLIB_NOINLINE SetUp SetUp::make(MeshShape const& ranks, int ra
   MeshRoles const roles{ranks, rank, model, options};
   MeshShape const mesh = data_mesh(roles, host_of_rank, options);
   require_sound_precision(numerics, options, mesh);
-  SetUp made{options, numerics, roles, mesh,
-             ShardingPlan{model,
-                          std::move(units),
-                          options,
-                          {mesh.size("shard"), roles.model, roles.model_place},
-                          numerics.param,
-                          numerics.is_offloaded}};
-  if (options.gather_codec != BlockCodec::none && roles.model.size() > 1)
-    require_whole_blocks(made.plan);
-  return made;
+  return {options, numerics, roles, mesh,
+          ShardingPlan{model,
+                       std::move(units),
+                       options,
+                       {mesh.size("shard"), roles.model, roles.model_place},
+                       numerics.param,
+                       numerics.is_offloaded}};
 }
 
 SHARDLIB_BODY SHARDLIB_NOINLINE SetUp SetUp::agreed(HostChannel const& world,

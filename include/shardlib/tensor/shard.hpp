@@ -114,6 +114,7 @@ struct Parameter {
   /// gradient is then not read, and the step leaves the tensor and its optimizer state alone.
   std::uint8_t const* is_used = nullptr;
   /// With a codec, an update also encodes the master here. Zeros then pad it to whole blocks.
+  /// Shards that lie end to end in one allocation are encoded as one, from the first one's codes.
   BlockCodes codes{};
 };
 
