@@ -26,10 +26,10 @@ TEST_CASE("a steady step on a mesh allocates nothing") {
     auto const allocations_after_a_step = [&] {
       engine.passes();
       static_cast<void>(sl::step(adamw, sl::Clip<sl::L2>{1}, world.stream()).read());
-      return allocations;
+      return test::allocations();
     };
-    long const warm = test::allocations() _after_a_step();
-    long const later = test::allocations() _after_a_step();
+    long const warm = allocations_after_a_step();
+    long const later = allocations_after_a_step();
     CHECK(later == warm);
   });
 }

@@ -164,15 +164,19 @@ TEST_CASE("first values are those of one rank, from init ops and from readers") 
   }
 }
 
-/// One backward pass of a model with one tensor of 70 elements.
-void give(sl::FullySharded<ExactFp32, Place>& fsdp, float gradient,
-          sl::MicroBatch const& batch = {}) {
+/// Fills the gradient of a model's first tensor, of which each rank has 70 elements.
+void give_to_first(sl::FullySharded<ExactFp32, Place>& fsdp, float gradient) {
   Group const& world = fsdp.group();
-  fsdp.begin_backward_pass(batch, world.stream());
   fsdp.backward(fsdp.root(), world.stream(), [&](auto /*weights*/, auto gradients) {
     upload(world, gradients[sl::TensorId{0}].data(), std::vector<float>(70, gradient));
     world.synchronize(world.stream());
   });
+}
+
+void give(sl::FullySharded<ExactFp32, Place>& fsdp, float gradient,
+          sl::MicroBatch const& batch = {}) {
+  fsdp.begin_backward_pass(batch, fsdp.group().stream());
+  give_to_first(fsdp, gradient);
 }
 
 TEST_CASE("replicas stay equal where the engine's rounding varies, and more than that is refused") {
@@ -210,9 +214,32 @@ TEST_CASE("replicas stay equal where the engine's rounding varies, and more than
   });
 }
 
+TEST_CASE("a missing PartialGradient is found when its tensor first has a gradient") {
+  sl::Model<> model;
+  model.place(model.add("late", {70}, sl::init::Ones{}), sl::Replicated{"tensor"});
+  sl::TensorId const other = model.add("other", {1}, sl::init::Ones{});
+  once_on_ranks(2, [&](Group& world) {
+    for (bool const is_frozen : {false, true}) {
+      sl::FullySharded<ExactFp32, Place> fsdp{mesh_of(world, 2), model, sl::wrap::None{}};
+      sl::AdamW adamw{fsdp, {}};
+      auto const step = [&](float late) {
+        auto const gradients = fsdp.acquire_gradients(fsdp.root(), world.stream());
+        upload(world, gradients[other].data(), {1.0F});
+        give_to_first(fsdp, late);
+        fsdp.finish_backward(fsdp.root(), world.stream());
+        static_cast<void>(sl::step(adamw, sl::Clip<sl::L2>{1}, world.stream()).read());
+      };
+      if (is_frozen) fsdp.set_frozen([](auto const& tensor) { return tensor.name == "late"; });
+      for (int i = 0; i < (is_frozen ? 5 : 1); ++i) step(0);
+      fsdp.set_frozen({});
+      check_throws<sl::UsageError>([&] { step(static_cast<float>(world.rank())); }, {"'late'"});
+    }
+  });
+}
+
 TEST_CASE("ranks that come to weigh one micro-batch differently do not step") {
   sl::Model<> model;
-  model.place(model.add("norm", {70}, sl::init::Ones{}), sl::PartialGradient{"tensor"});
+  model.place(model.add("split", {140}, sl::init::Ones{}), sl::Split{"tensor", 0});
   auto const run = [&](Group& world) {
     sl::FullySharded<ExactFp32, Place> fsdp{mesh_of(world, 2), model, sl::wrap::None{}};
     sl::AdamW adamw{fsdp, {}};
@@ -223,7 +250,24 @@ TEST_CASE("ranks that come to weigh one micro-batch differently do not step") {
   };
   check_throws<sl::MismatchError>(
       [&] { once_on_ranks(2, run); },
-      {Place::memory == sl::Memory::host ? "the weight of a micro-batch" : "applied nothing"});
+      {Place::memory == sl::Memory::host ? "the weights of shared micro-batches"
+                                         : "applied nothing"});
+}
+
+TEST_CASE("replicas start equal even if a reader answers each rank otherwise") {
+  once_on_ranks(4, [&](Group& world) {
+    sl::RangeReader const reader = [&](auto const&, sl::Range, std::span<float> values) {
+      std::ranges::fill(values, static_cast<float>(world.rank()));
+    };
+    sl::Model<> model;
+    model.place(model.add("norm", {70}, sl::init::Ones{}), sl::PartialGradient{"tensor"});
+    sl::FullySharded<ExactFp32, Place> fsdp{
+        mesh_of(world, 2),
+        model,
+        sl::wrap::None{},
+        {.strategy = Strategy::no_shard, .initial_values = reader}};
+    check_held(world, fsdp, {{"norm", std::vector<float>(70, 0)}});
+  });
 }
 
 TEST_CASE("a mesh or a layout that cannot work is refused on every rank") {
@@ -237,6 +281,7 @@ TEST_CASE("a mesh or a layout that cannot work is refused on every rank") {
     check_refused({{"data", 3}}, {}, {"'embedding'", "'tensor'", "no such axis"});
     check_throws<sl::UsageError>([&] { MeshEngine<>{{mesh_of(world, 3).along("data"), {}}}; },
                                  {"no such axis"});
+    check_refused({{"a", 3}, {"b", 1}, {"tensor", 1}}, {.data_axes = {"b", "a"}}, {"'a'", "order"});
     check_refused({{"dp", 3}, {"tensor", 1}}, {}, {"'dp'", "data_axes"});
     check_refused({{"data", 3}, {"tensor", 1}}, {.data_axes = {"dp"}}, {"no axis 'dp'"});
     check_refused({{"data", 3}, {"tensor", 1}}, {.data_axes = {"data", "tensor"}},

@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "support/mailroom.hpp"
-#include "support/toy_engine.hpp"
+#include "support/mesh_engine.hpp"
 
 // What only CPU ranks can show.
 
@@ -68,5 +68,20 @@ TEST_CASE("a rank's threads change no bit") {
     };
     CHECK(trained(3) == trained(1));
     test::check_throws<sl::UsageError>([&] { sl::with_threads(world, 0); }, {"0 threads"});
+  });
+}
+
+TEST_CASE("a mesh on a caller's transport trains to the bits of one rank") {
+  test::once_on_ranks(4, [](test::Group& world) {
+    test::MeshEngine<> alone{test::alone_in(world), {}, test::mesh_model(1)};
+    test::MeshEngine<> split{test::mesh_of(world, 2), {}, test::mesh_model(1)};
+    for (auto* const engine : {&alone, &split}) {
+      sl::AdamW adamw{engine->fsdp, {}};
+      for (int step = 0; step < 2; ++step) {
+        engine->passes();
+        sl::step(adamw, sl::Clip<sl::L2>{1e9});
+      }
+    }
+    test::check_held(world, split.fsdp, test::wholes_of(alone.fsdp.group(), alone.fsdp));
   });
 }

@@ -28,6 +28,10 @@ struct InitialValues {
 void fill_shards(AnyGroup const& group, InitialValues const& from, TensorId id,
                  std::span<Shard const> shards);
 
+/// Collective. Gives each replica the values of its primary, on the group's stream. A function that
+/// gives first values may draw them from a generator, and so answer each rank otherwise.
+void copy_primaries(AnyGroup const& group, std::span<Shard const> shards);
+
 /// Collective. Fills the slices of flat buffers, but not yet their compute copies. Init ops are
 /// compiled only for fp32 in the placement's memory, so other slices pass through such a copy.
 template <class Place>

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <shardlib/fsdp/initialiser.hpp>
+#include <shardlib/tensor/holdings.hpp>
 #include <shardlib/tensor/mover.hpp>
 
 #include <algorithm>
+#include <functional>
 #include <ranges>
 #include <vector>
 
@@ -165,6 +167,15 @@ SHARDLIB_BODY void fill_shards(AnyGroup const& group, InitialValues const& from,
       from.run_init(id, shard, from.seed);
     }
   }
+}
+
+SHARDLIB_BODY void copy_primaries(AnyGroup const& group, std::span<Shard const> shards) {
+  std::vector<HeldTensor> primaries = held_tensors_of(shards);
+  std::vector<HeldTensor> replicas = primaries;
+  for (HeldTensor& tensor : primaries) std::erase_if(tensor.pieces, std::not_fn(&Piece::primary));
+  for (HeldTensor& tensor : replicas) std::erase_if(tensor.pieces, std::mem_fn(&Piece::primary));
+  group.synchronize();
+  Mover{group, default_staging_bytes}.move(std::move(primaries), std::move(replicas));
 }
 
 }  // namespace shardlib::detail

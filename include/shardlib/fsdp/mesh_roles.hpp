@@ -18,7 +18,7 @@
 // - `PartialSums` adds the addends of a gradient, before its unit is reduced over the data axes.
 // - `ReplicaGradients` gives every copy of a tensor the gradient of the first, before a step. So
 //   copies stay equal bit for bit, even if the engine or the network adds in varying orders.
-// - `ReplicaCheck` refuses a first step in which copies' gradients differ by more than rounding,
+// - `ReplicaCheck` refuses an early step in which copies' gradients differ by more than rounding,
 //   since that copying would hide a `PartialGradient` that was left out.
 
 namespace shardlib::detail {

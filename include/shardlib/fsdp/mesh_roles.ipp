@@ -43,15 +43,22 @@ SHARDLIB_BODY MeshRoles::MeshRoles(MeshShape whole, int rank, ModelInfo const& d
                                    ShardingOptions const& options)
     : mesh{std::move(whole)} {
   std::vector<std::string> data_axes = options.data_axes;
-  for (std::string const& axis : data_axes) static_cast<void>(mesh.index_of(axis));
+  for (std::size_t next = 0; std::string const& axis : data_axes) {
+    std::size_t const index = mesh.index_of(axis);
+    if (index < std::exchange(next, index + 1))
+      throw UsageError(
+          "data_axes has ", quote(axis),
+          " twice or out of turn. List them in the order of the mesh: ", mesh.describe(), '.');
+  }
   if (data_axes.empty()) data_axes = {"data"};
   std::set<std::string> const used = axes_in_use(declared, mesh, data_axes);
   for (MeshAxis const& axis : mesh.axes) {
     bool const is_data = std::ranges::count(data_axes, axis.name) > 0;
     if (!is_data && axis.size > 1 && !used.contains(axis.name)) {
-      throw UsageError("no tensor is placed on the axis ", quote(axis.name),
-                       ", and it is not one of data_axes. Add it to those if its ranks see "
-                       "different micro-batches, or else say with `Model::place` how tensors lie.");
+      throw UsageError(
+          "no tensor is placed on the axis ", quote(axis.name),
+          ", and it is not one of data_axes. Add it to those if its ranks see "
+          "different micro-batches, or else place a tensor on it, if only as Replicated.");
     }
     (is_data ? data : model).axes.push_back(axis);
   }

@@ -18,35 +18,36 @@ class ModelPlaces {
  public:
   /// Collective.
   ModelPlaces(Group<Place> const& world, MeshRoles const& roles, ShardingPlan const& plan,
-              std::span<FlatUnit<Place> const> units, Policies<Place> const& policies)
+              std::span<FlatUnit<Place> const> units, Policies<Place> const& policies,
+              SourceStatus& status)
       : group_{world.split(roles.data_place, roles.model_place).value_or(world)},
         side_{world.side_stream()},
         sums_{group_, plan, policies},
         replicas_{world, trained_slices(units)},
-        check_{{world, side_}, group_, plan} {}
+        check_{{world, side_}, group_, plan, status} {}
 
-  /// Collective. A step divides by one total weight, so the places must weigh alike.
-  void begin_pass(MicroBatch const& batch) const {
-    // The check can say more than a mismatch of calls does.
-    if (check_.is_done())
-      group_.imply("the weight of a micro-batch", bit_cast<std::uint32_t>(batch.weight));
+  void begin_pass(MicroBatch const& batch, bool is_first) {
+    if (is_first) check_.begin_step();
+    weights_ = mix(is_first ? 0 : weights_, bit_cast<std::uint32_t>(batch.weight));
   }
 
   /// Collective. Makes whole the gradients that the engine has written for a unit.
   void finish_unit(std::size_t unit, void* gradients, bool has_data) {
-    if (has_data && !check_.is_done()) check_.note(unit, gradients);
+    if (has_data) check_.note(unit, gradients);
     sums_.add_up(unit, gradients);
   }
 
   /// Collective. It follows the step's last reduction.
   void complete(Totals const* totals) {
-    if (!check_.is_done()) check_.require_agreement(totals);
+    check_.require_agreement(totals);
+    // A step divides by one total weight, so the places must weigh alike. Shared memory compares
+    // that at the group's next call, of which there might be none.
+    group_.imply("the weights of shared micro-batches", static_cast<Index>(weights_ >> 1));
+    if (group_.shares_memory()) group_.barrier(side_);
     TraceSpan const span =
         group_.trace(Activity::communication, "transfer", "the gradients of replicas", side_);
     replicas_.copy(side_.native());
   }
-
-  void clear() { check_.clear(); }
 
  private:
   static std::vector<FlatSlices const*> trained_slices(std::span<FlatUnit<Place> const> units) {
@@ -60,6 +61,8 @@ class ModelPlaces {
   PartialSums<Place> sums_;
   ReplicaGradients replicas_;
   ReplicaCheck check_;
+  /// A hash of the weights of this step's micro-batches.
+  std::uint64_t weights_ = 0;
 };
 
 }  // namespace shardlib::detail

@@ -120,9 +120,8 @@ struct ShardingOptions {
   /// and a write to weights throws. It costs two whole models on each rank, and the host waits for
   /// each unit. AddressSanitizer turns it on for CPUs, and then stops at the faulty access itself.
   bool check_access = false;
-  /// On a mesh, the axes whose ranks see different micro-batches. The options above count only the
-  /// ranks along these, in the mesh's order. With none given it is the axis "data", if there is
-  /// one.
+  /// On a mesh, the axes whose ranks see different micro-batches, in the mesh's order. With none
+  /// given it is "data", if there is such an axis. The options above count only those ranks.
   std::vector<std::string> data_axes{};
 };
 

@@ -59,7 +59,7 @@ class Reducer {
         path_{groups, plan, policies, options} {
     for (FlatUnit<Place> const& unit : units) units_.push_back({&unit.trained()});
     if (roles.model.size() > 1)
-      places_ = std::make_unique<ModelPlaces<Place>>(world_, roles, plan, units, policies);
+      places_ = std::make_unique<ModelPlaces<Place>>(world_, roles, plan, units, policies, status);
   }
 
   void note_forward(std::size_t unit) { check_.note_forward(unit); }
@@ -164,7 +164,6 @@ class Reducer {
     ledger_.clear();
     usage_.clear();
     check_.clear();
-    if (places_) places_->clear();
     status_.forget_gradients();
     ++version_;
     if (has_begun()) RankStatus::of(world_.lineage()).announced_weight = 0;
@@ -235,7 +234,7 @@ class Reducer {
     if (rounds_ == 1 && check_.is_void()) clear(stream);  // only its weight was entered
 
     open_round(batch, inferred_from ? Start::inferred : Start::announced, syncs_, stream);
-    if (places_) places_->begin_pass(batch);
+    if (places_) places_->begin_pass(batch, rounds_ == 1);
     status_.begin_pass();
     check_.begin_round(is_guessed ? inferred_from : std::nullopt);
   }

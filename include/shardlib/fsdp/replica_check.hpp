@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/any_group.hpp>
 #include <shardlib/fsdp/plan.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <array>
 #include <vector>
@@ -11,15 +12,17 @@ namespace shardlib::detail {
 /// Finds model places that differ where they must agree: in the gradient of a replicated tensor, or
 /// in the weight or loss of their micro-batches. See Note [Meshes].
 ///
-/// That is a fault of the program, which shows at once. Looking makes the host wait, so it ends
-/// with the first step whose gradients are finite and not all zero.
+/// That is a fault of the program, which shows as soon as a tensor has a gradient. Looking makes
+/// the host wait, so a tensor is looked at only in its steps 1, 2, 4, 8 and so on, and only until
+/// its gradient has been finite and not all zero.
 class ReplicaCheck {
  public:
-  /// `model` has the ranks of one data place. The plan must outlive this. Reads wait for the stream
-  /// of `world`.
-  ReplicaCheck(AnyGroup world, AnyGroup model, ShardingPlan const& plan);
+  /// `model` has the ranks of one data place. The plan and the status must outlive this. Reads wait
+  /// for the stream of `world`.
+  ReplicaCheck(AnyGroup world, AnyGroup model, ShardingPlan const& plan, SourceStatus& status);
 
-  [[nodiscard]] bool is_done() const { return is_done_; }
+  /// Chooses what to look at in this step, alike on every rank.
+  void begin_step();
 
   /// Takes in a unit's whole gradients.
   void note(std::size_t unit, void const* gradients);
@@ -27,8 +30,6 @@ class ReplicaCheck {
   /// Collective. `totals` is in the placement's memory.
   /// @throws UsageError on every rank, with the tensor and the axis.
   void require_agreement(Totals const* totals);
-
-  void clear();
 
  private:
   /// Sums of a gradient's elements under random signs. Those of two gradients differ by about as
@@ -41,8 +42,13 @@ class ReplicaCheck {
   struct Replica {
     std::size_t unit;
     FlatLayout::Entry const* entry;
+    TensorStatus const* status;
     /// The model axes along which its gradients are to be equal.
-    std::vector<std::size_t> axes;
+    std::vector<std::size_t> axes{};
+    /// The steps in which it was not frozen.
+    std::uint64_t steps = 0;
+    bool is_due = false;
+    bool is_proven = false;
   };
 
   void compare(std::span<std::vector<Sketch> const> places) const;
@@ -53,7 +59,7 @@ class ReplicaCheck {
   DType dtype_;
   std::vector<Replica> replicas_;
   std::vector<Sketch> sketches_;
-  bool is_done_ = false;
+  bool are_totals_proven_ = false;
 };
 
 }  // namespace shardlib::detail

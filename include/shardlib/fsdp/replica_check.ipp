@@ -4,6 +4,7 @@
 #include <shardlib/fsdp/replica_check.hpp>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -26,14 +27,15 @@ inline void require_same_totals(std::span<Totals const> places, DType dtype) {
   }
 }
 
-SHARDLIB_BODY ReplicaCheck::ReplicaCheck(AnyGroup world, AnyGroup model, ShardingPlan const& plan)
+SHARDLIB_BODY ReplicaCheck::ReplicaCheck(AnyGroup world, AnyGroup model, ShardingPlan const& plan,
+                                         SourceStatus& status)
     : world_{std::move(world)},
       model_{std::move(model)},
       grid_{plan.units.front().trained.grid()},
       dtype_{plan.units.front().param_dtype} {
   for (std::size_t unit = 0; unit < plan.units.size(); ++unit) {
     for (FlatLayout::Entry const& entry : plan.units[unit].trained.entries()) {
-      Replica replica{unit, &entry, {}};
+      Replica replica{unit, &entry, &status.tensors[&entry.info]};
       for (std::size_t axis = 0; axis < grid_.axes.size(); ++axis) {
         auto const layout = std::ranges::find(entry.layouts, grid_.axes[axis].name, axis_of);
         if (grid_.axes[axis].size > 1 &&
@@ -43,17 +45,23 @@ SHARDLIB_BODY ReplicaCheck::ReplicaCheck(AnyGroup world, AnyGroup model, Shardin
       if (!replica.axes.empty()) replicas_.push_back(std::move(replica));
     }
   }
-  clear();
+  sketches_.resize(replicas_.size());
 }
 
-SHARDLIB_BODY void ReplicaCheck::clear() {
-  if (!is_done_) sketches_.assign(replicas_.size(), {});
+SHARDLIB_BODY void ReplicaCheck::begin_step() {
+  std::ranges::fill(sketches_, Sketch{});
+  for (Replica& replica : replicas_) {
+    bool const waits = !replica.is_proven && !replica.status->is_frozen;
+    replica.steps += waits ? 1 : 0;
+    replica.is_due = waits && std::has_single_bit(replica.steps);
+  }
 }
 
 SHARDLIB_BODY void ReplicaCheck::note(std::size_t unit, void const* gradients) {
   constexpr Index longest_run = Index{1} << 20;
   std::vector<std::byte> host;
   for (Replica const& replica : std::ranges::equal_range(replicas_, unit, {}, &Replica::unit)) {
+    if (!replica.is_due) continue;
     Sketch& sketch = sketches_.data()[&replica - replicas_.data()];
     Range const range = replica.entry->range;
     world_.synchronize();
@@ -102,22 +110,35 @@ SHARDLIB_BODY void ReplicaCheck::compare(std::span<std::vector<Sketch> const> pl
 
 SHARDLIB_BODY void ReplicaCheck::require_agreement(Totals const* totals) {
   constexpr std::string_view what = "the gradients of replicas";
+  if (are_totals_proven_ && std::ranges::none_of(replicas_, &Replica::is_due)) return;
   Totals own{};
   world_.synchronize();
   world_.copy(&own, totals, sizeof(own));
   std::vector<Totals> const sums = model_.host().all_gather(what, own);
   auto const places = model_.host().all_gather_lists(what, sketches_);
-  world_.host().together(what, [&] {
-    require_same_totals(sums, dtype_);
-    compare(places);
-  });
-  double squares = 0;
-  for (Sketch const& sketch : sketches_) squares += sketch.squares;
+  try {
+    world_.host().together(what, [&] {
+      require_same_totals(sums, dtype_);
+      compare(places);
+    });
+  } catch (UsageError const&) {
+    // A program that discards this step and goes on is refused in the next one too.
+    for (Replica& replica : replicas_) replica.steps = 0;
+    throw;
+  }
+  are_totals_proven_ = true;
+
   enum class Evidence : std::uint8_t { none, some, overflowed };
-  Evidence const seen = !is_finite(squares)                ? Evidence::overflowed
-                        : squares > 0 || replicas_.empty() ? Evidence::some
-                                                           : Evidence::none;
-  is_done_ = std::ranges::max(world_.host().all_gather(what, seen)) == Evidence::some;
+  std::vector<Evidence> seen;
+  for (Sketch const& sketch : sketches_) {
+    seen.push_back(!is_finite(sketch.squares) ? Evidence::overflowed
+                   : sketch.squares > 0       ? Evidence::some
+                                              : Evidence::none);
+  }
+  for (std::vector<Evidence> const& theirs : world_.host().all_gather_lists(what, seen)) {
+    for (std::size_t i = 0; i < seen.size(); ++i) seen[i] = std::max(seen[i], theirs[i]);
+  }
+  for (std::size_t i = 0; i < seen.size(); ++i) replicas_[i].is_proven |= seen[i] == Evidence::some;
 }
 
 }  // namespace shardlib::detail

@@ -58,6 +58,13 @@ struct ShardingParts {
     initialise_slices<Place>(
         world, list_shards(),
         {model, run_init, options().seed, reader, reader && options().sync_module_states});
+    bool const asks_each_rank = reader && !options().sync_module_states;
+    std::vector<Shard> drawn = shards;
+    std::erase_if(drawn, [&](Shard const& shard) {
+      return shard.may_differ || !(asks_each_rank || shard.keeps_dtype);
+    });
+    bool const has_replicas = groups.replicate.size() > 1 || set_up.roles.model.size() > 1;
+    if (has_replicas && !drawn.empty()) copy_primaries(world, drawn);
     if (AccessCheck<Place>::is_wanted(options()))
       access_check = std::make_unique<AccessCheck<Place>>(world, plan(), policies.param);
     status->reports_passes = status->keeps_replicas_equal = true;
