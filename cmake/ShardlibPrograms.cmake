@@ -98,10 +98,11 @@ function(shardlib_add_tools)
   target_link_libraries(shardlib-ckpt PRIVATE programs_cpu programs_torch shardlib::cli11)
   target_compile_options(shardlib-ckpt PRIVATE -O0)  # the library does its work
 
+  shardlib_add_model(gpt)
   shardlib_add_model(llama)
   add_executable(shardlib-plan ${examples}/plan/main.cpp ${examples}/plan/request.cpp)
   set_target_properties(shardlib-plan PROPERTIES UNITY_BUILD ON)
-  target_link_libraries(shardlib-plan PRIVATE llama_model shardlib::cli11)
+  target_link_libraries(shardlib-plan PRIVATE gpt_model llama_model shardlib::cli11)
   target_compile_options(shardlib-plan PRIVATE -O0)
 endfunction()
 

@@ -2,6 +2,7 @@
 
 #include <shardlib/train/training.hpp>
 
+#include <functional>
 #include <iostream>
 #include <sstream>
 
@@ -21,14 +22,16 @@ class RunRecord {
     return {sl::value(data_name, saved_data_), sl::value(settings_name, saved_settings_)};
   }
 
-  /// Collective. Loads a checkpoint, and has rank 0 name each setting that has changed.
+  /// Collective. Loads a checkpoint, and has rank 0 name each setting that has changed. Before
+  /// anything is printed, `check` may refuse what was loaded.
   /// @throws sl::UsageError for other data, unless `allows_new_data`.
   void resume(sl::Training& training, std::string const& path, sl::ViewKind view,
-              bool allows_new_data) {
+              bool allows_new_data, std::function<void()> const& check = nullptr) {
     training.load(path, view);
     std::string const data = std::exchange(saved_data_, data_);
     std::istringstream earlier{std::exchange(saved_settings_, settings_)};
     if (data != data_ && !allows_new_data) refuse_new_data(path, data, data_);
+    if (check) check();
     if (training.group().rank() != 0) return;
     std::cout << "resumed from " << sl::printable(path) << '\n';
     if (data != data_)

@@ -7,6 +7,7 @@ add_library(lm_common STATIC
   data/token_file.cpp
   model/folder.cpp
   train/loop.cpp
+  train/origin.cpp
   train/sampling.cpp)
 set_target_properties(lm_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(lm_common PUBLIC programs_torch lm_settings PRIVATE shardlib::cli11)

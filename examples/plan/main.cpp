@@ -1,6 +1,7 @@
 // shardlib-plan: the memory, traffic and time of each way to shard a model on a cluster.
 
 #include <cstdio>
+#include <functional>
 #include <numeric>
 #include <optional>
 
@@ -22,6 +23,9 @@ void print_heading(Request const& request) {
     std::printf("Activations are train_llama's, for micro-batches of %lld x %lld tokens.\n",
                 static_cast<long long>(batches->micro_batch),
                 static_cast<long long>(batches->positions));
+    if (cluster.set_aside > 0)
+      std::printf("Beside them, %.2f GiB of a device stay free: see --activations.\n",
+                  cluster.set_aside);
   }
   if (request.shapes.left_out > 0) {
     std::printf(
@@ -49,30 +53,39 @@ void print_table(std::vector<Estimate> const& all, bool counts_activations) {
 }
 
 /// The fewest hosts on which the model fits with the same tensor axis, and how. More hosts take
-/// less of a rank's memory, so it doubles them until it does, and then bisects.
+/// less of a rank's memory, so it doubles them until it does, and then bisects. It gives up
+/// once a doubling has helped no choice.
 std::optional<Estimate> smallest_cluster(Request const& request, bool may_be_lossy) {
   Mesh mesh = request.mesh;
   // Hosts are added in steps that keep tensor lines and replicas whole.
   int const devices = mesh.cluster.devices;
   int const replica = mesh.tensor * std::max(request.flagged.sharding.options.shard_ranks, 1);
   int const step = replica / std::gcd(replica, devices);
-  auto const best_with = [&](sl::Tables const& tables) {
+  auto const all_on = [&](int steps, sl::Tables const& tables) {
+    mesh.cluster.hosts = steps * step;
     std::vector<Estimate> all = estimates_for(request, mesh, tables);
     std::erase_if(all, [&](Estimate const& e) { return e.choice.is_lossy() && !may_be_lossy; });
-    return best_of(all);
+    return all;
   };
   // Planning tables on very many ranks is slow, so that waits until the rest fits.
   auto const best_on = [&](int steps) {
-    mesh.cluster.hosts = steps * step;
-    Estimate const dense = best_with({});
-    return dense.shortfall > 0 ? dense : best_with(request.tables);
+    Estimate const dense = best_of(all_on(steps, {}));
+    return dense.shortfall > 0 ? dense : best_of(all_on(steps, request.tables));
   };
   int const most = max_ranks / devices / step;
   int too_few = mesh.cluster.hosts / step;
   int enough = std::min(2 * too_few, most);
-  for (; best_on(enough).shortfall > 0; enough = std::min(2 * enough, most)) {
+  for (std::vector<Estimate> before;; enough = std::min(2 * enough, most)) {
+    std::vector<Estimate> dense = all_on(enough, {});
+    if (best_of(dense).shortfall == 0) {
+      if (best_of(all_on(enough, request.tables)).shortfall == 0) break;
+    } else if (std::ranges::equal(dense, before, std::greater_equal{}, &Estimate::shortfall,
+                                  &Estimate::shortfall)) {
+      return std::nullopt;
+    }
     if (enough == most) return std::nullopt;
     too_few = enough;
+    before = std::move(dense);
   }
   while (enough - too_few > 1) {
     int const middle = (too_few + enough) / 2;
@@ -92,6 +105,12 @@ void print_smallest_cluster(Request const& request) {
   };
   auto const smallest = smallest_cluster(request, true);
   if (!smallest) {
+    sl::Strategy const strategy = request.flagged.sharding.options.strategy;
+    if (strategy == sl::Strategy::hybrid_shard || strategy == sl::Strategy::no_shard) {
+      std::puts(
+          "No number of hosts would do, since more only add replicas. Use --strategy full_shard.");
+      return;
+    }
     std::printf(
         "No number of hosts would do, since each rank holds whole units%s. Use %s or "
         "larger devices.\n",
@@ -123,15 +142,26 @@ void print_recommendation(Request const& request, Estimate const& best) {
 void print_run(Request const& request, Batches const& batches, Estimate const& run) {
   constexpr double mebibyte = 1 << 20;
   Mesh const& mesh = run.mesh;
-  std::string flags =
-      sl::detail::concat(" --ranks ", mesh.cluster.ranks(), " --tensor ", mesh.tensor,
-                         mesh.sequence_parallel ? " --sequence-parallel" : "", " --seq ",
-                         batches.positions, " --micro-batch ", batches.micro_batch,
-                         " --global-batch ", batches.samples_of_step(mesh), run.choice.flags);
+  std::string flags = sl::detail::concat(
+      " --tensor ", mesh.tensor, mesh.sequence_parallel ? " --sequence-parallel" : "", " --seq ",
+      batches.positions, " --micro-batch ", batches.micro_batch, " --global-batch ",
+      batches.samples_of_step(mesh), run.choice.flags);
   if (run.choice.has_two_levels)
     flags += " --ranks-per-host " + std::to_string(mesh.data_ranks_per_host());
   if (request.average_decay) flags += sl::detail::concat(" --ema ", *request.average_decay);
-  std::printf("  train_llama%s%s\n", mesh.cluster.is_cpu ? "" : "_cuda", flags.c_str());
+  // The trainer wants to be told what becomes of a model's own dropout.
+  if (request.shapes.llama && request.shapes.llama->config.attention_dropout > 0)
+    flags += " --dropout 0";
+  Cluster const& cluster = mesh.cluster;
+  char const* const program = cluster.is_cpu ? "train_llama" : "train_llama_cuda";
+  if (cluster.hosts == 1) {
+    std::printf("  %s --ranks %d%s\n", program, cluster.ranks(), flags.c_str());
+  } else {
+    std::string const devices =
+        cluster.is_cpu ? "--mpi=pmix" : "--gpus-per-node " + std::to_string(cluster.devices);
+    std::printf("  srun --nodes %d --ntasks-per-node %d %s %s%s\n", cluster.hosts, cluster.devices,
+                devices.c_str(), program, flags.c_str());
+  }
   std::printf(
       "  memory: %.1f MiB (state %.1f, buffers %.1f, activations %.1f) on the fullest rank\n",
       (run.state() + run.buffers + run.activations) / mebibyte, run.state() / mebibyte,

@@ -80,7 +80,7 @@ class CommandLine : examples::Flags {
     number<Index>("--micro-batch-tokens", request_.tokens, 1, 1 << 30,
                   "In a micro-batch, for each device that works on it");
     number("--activations", cluster().set_aside, 0.0, 1e6,
-           "GiB of a device to leave free; by default 15%, unless they are counted")
+           "GiB of a device to leave free; by default 15%, or none with --seq")
         ->default_str("");
   }
 
@@ -175,9 +175,8 @@ class CommandLine : examples::Flags {
                            cluster().ranks(), " ranks. Use a divisor, or change the cluster.");
     }
     if (request_.shapes.llama || (mesh.tensor == 1 && !mesh.sequence_parallel)) return;
-    throw sl::UsageError(
-        "only a Llama, Qwen2 or Qwen3 config.json says how tensors are split. Leave out the tensor "
-        "axis and --sequence-parallel.");
+    throw sl::UsageError("cannot split this model's tensors, since ", request_.shapes.why_no_llama,
+                         ". Leave out the tensor axis and --sequence-parallel.");
   }
 
   void settle_batches() {
@@ -188,7 +187,7 @@ class CommandLine : examples::Flags {
       throw sl::UsageError(
           "--seq and the batches are for a model that train_llama runs, so give "
           "--micro-batch-tokens and --activations instead. Here, ",
-          llama ? llama->refusal.value_or("") : "it is no Llama or Qwen.");
+          llama ? llama->refusal.value_or("") : request_.shapes.why_no_llama + '.');
     }
     if (given("--micro-batch-tokens") ||
         (given_in(trainer_group).empty() && request_.tries_other_choices))
@@ -211,7 +210,8 @@ class CommandLine : examples::Flags {
   }
 
   void settle_memory() {
-    if (!given("--activations") && !request_.batches) cluster().set_aside = 0.15 * cluster().memory;
+    // The trainer's default samples are too short to show what a real run needs.
+    if (!given("--activations") && !given("--seq")) cluster().set_aside = 0.15 * cluster().memory;
     if (cluster().set_aside >= cluster().memory)
       throw sl::UsageError("--activations leaves none of --memory. Lower it.");
   }

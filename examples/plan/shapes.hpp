@@ -10,11 +10,12 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 
+#include "gpt/model/tensors.hpp"
 #include "llama/model/tensors.hpp"
+#include "lm/model/settings.hpp"
 
 // A model's names and shapes, from its files.
 
@@ -22,95 +23,36 @@ namespace plan {
 
 using sl::Index;
 
-/// With these, no model passes the library's limit of elements.
-inline constexpr Index max_size = 1 << 20;
-inline constexpr Index max_layers = 10'000;
-inline constexpr Index max_vocabulary = 1 << 28;
-
-/// The top-level members of a config.json.
-class Config {
- public:
-  explicit Config(std::filesystem::path const& file)
-      : subject_{'\'' + sl::printable(file.native()) + '\''} {
-    std::string const text = sl::detail::read_json_text(sl::detail::File::open(file), subject_);
-    sl::detail::walk_json(text, subject_, [&](sl::detail::JsonValue const& value) {
-      if (value.path.empty() || value.kind == Kind::null) return;
-      if (!extension_ && is_extension(value)) extension_ = value.path[0];
-      if (value.path.size() == 1)
-        members_[value.path[0]] = {value.kind, std::string{value.text}, value.count};
-    });
-  }
-
-  [[nodiscard]] Index size(char const* key, std::optional<Index> fallback = {},
-                           Index most = max_size) const {
-    auto const found = members_.find(key);
-    if (found == members_.end() && fallback) return *fallback;
-    if (found == members_.end() || found->second.kind != Kind::count || found->second.count == 0 ||
-        std::cmp_greater(found->second.count, most)) {
-      refuse(key, "a whole number from 1 to " + std::to_string(most));
-    }
-    return static_cast<Index>(found->second.count);
-  }
-
-  /// A size that divides `whole`, which is `whole_key`.
-  [[nodiscard]] Index divisor(char const* key, std::optional<Index> fallback, Index whole,
-                              char const* whole_key) const {
-    Index const part = size(key, fallback);
-    if (whole % part == 0) return part;
-    refuse(key, "a number that divides " + std::string{whole_key} + ", " + std::to_string(whole));
-  }
-
-  [[nodiscard]] bool has(char const* key) const { return members_.contains(key); }
-
-  [[nodiscard]] bool flag(char const* key, bool fallback) const {
-    auto const found = members_.find(key);
-    if (found != members_.end() && found->second.text != "true" && found->second.text != "false")
-      refuse(key, "true or false");
-    return found == members_.end() ? fallback : found->second.text == "true";
-  }
-
-  [[nodiscard]] std::string text(char const* key) const {
-    return members_.contains(key) ? members_.at(key).text : "";
-  }
-
+/// What a config.json of any model says of its kind.
+struct ModelKind {
+  std::string type;
   /// A key that adds tensors to the plain model, or changes their shapes.
-  [[nodiscard]] std::optional<std::string> const& find_extension() const { return extension_; }
-
-  [[noreturn]] void refuse_extension(std::string const& key) const {
-    throw sl::FileError(subject_, " has ", key,
-                        ", so its tensors are not those of a plain GPT-2 or Llama. Give the "
-                        "model's safetensors folder, whose headers show them all.");
-  }
-
-  [[noreturn]] void refuse(char const* key, std::string const& expected) const {
-    throw sl::FileError("in ", subject_, ", ", key,
-                        members_.contains(key) ? " is not valid" : " is missing", ". Set it to ",
-                        expected, '.');
-  }
-
- private:
-  using Kind = sl::detail::JsonValue::Kind;
-  struct Member {
-    Kind kind;
-    std::string text;
-    std::uint64_t count;
-  };
-
-  static bool is_extension(sl::detail::JsonValue const& value) {
-    using sl::detail::matches_any;
-    if (value.text == "false" || value.number == 0.0) return false;
-    if (value.path[0] == "architectures")
-      return !value.text.empty() && !matches_any(value.text, "*ForCausalLM *LMHeadModel GPT2Model");
-    return matches_any(
-        value.path.back(),
-        "*expert* *moe* *lora_rank* *cross_attention* vision_config audio_config text_config "
-        "*nextn* *_head_dim block_configs multi_query* *_per_layer auto_map");
-  }
-
-  std::optional<std::string> extension_;
-  std::string subject_;
-  std::map<std::string, Member, std::less<>> members_;
+  std::optional<std::string> extension;
 };
+
+inline bool is_extension(sl::detail::JsonValue const& value) {
+  using sl::detail::matches_any;
+  if (value.text == "false" || value.number == 0.0) return false;
+  if (value.path[0] == "architectures")
+    return !value.text.empty() && !matches_any(value.text, "*ForCausalLM *LMHeadModel GPT2Model");
+  if (value.path[0] == "per_layer_config") return value.path.size() > 1;
+  return matches_any(
+      value.path.back(),
+      "*expert* *moe* *lora_rank* *cross_attention* vision_config audio_config text_config "
+      "*nextn* *_head_dim block_configs multi_query* *_per_layer auto_map");
+}
+
+inline ModelKind kind_in(std::filesystem::path const& file, std::string const& subject) {
+  using sl::detail::JsonValue;
+  ModelKind kind;
+  std::string const text = sl::detail::read_json_text(sl::detail::File::open(file), subject);
+  sl::detail::walk_json(text, subject, [&](JsonValue const& value) {
+    if (value.path.empty() || value.kind == JsonValue::Kind::null) return;
+    if (!kind.extension && is_extension(value)) kind.extension = value.path[0];
+    if (value.path.size() == 1 && value.path[0] == "model_type") kind.type = value.text;
+  });
+  return kind;
+}
 
 /// A model whose tensors can be split, as train_llama declares and places them.
 struct Llama {
@@ -119,7 +61,7 @@ struct Llama {
     plain.place(false);
     sequence_parallel.place(true);
     try {
-      lm::llama::read_config(file);
+      config = lm::llama::read_config(file);
     } catch (sl::FileError const& error) {
       refusal = error.message();
     }
@@ -138,65 +80,32 @@ struct Shapes {
   std::optional<Llama> llama;
   /// The elements of tensors that are not floating.
   double left_out = 0;
+  /// Why there is no `llama`, as a clause.
+  std::string why_no_llama = "it has no Llama, Qwen2 or Qwen3 config.json";
 
   [[nodiscard]] sl::Model<> const& placed(bool sequence_parallel) const {
     if (!llama) return whole;
     return (sequence_parallel ? llama->sequence_parallel : llama->plain).model;
   }
-
-  void add(std::string const& prefix, std::initializer_list<sl::Shape> shapes) {
-    for (sl::Shape const& shape : shapes)
-      whole.add(prefix + '.' + std::to_string(whole.tensors().size()), shape, sl::init::Empty{});
-  }
-
-  void add_blocks(Index count, std::initializer_list<sl::Shape> shapes) {
-    for (Index block = 0; block < count; ++block) {
-      whole.mark(std::to_string(block), lm::block_kind);
-      add(std::to_string(block), shapes);
-    }
-  }
 };
 
-inline Shapes gpt2(Config const& config) {
-  Index const width = config.size("hidden_size", config.size("n_embd", 768));
-  Index const inner = config.size("n_inner", 4 * width);
-  for (char const* const heads : {"n_head", "num_attention_heads"})
-    static_cast<void>(config.divisor(heads, 1, width, "the width"));
-  Index const vocabulary = config.size("vocab_size", 50257, max_vocabulary);
+inline Shapes gpt2(std::filesystem::path const& file) {
   Shapes shapes;
-  shapes.add("top", {{vocabulary, width},
-                     {config.size("max_position_embeddings",
-                                  config.size("n_positions", 1024, max_vocabulary), max_vocabulary),
-                      width},
-                     {width},
-                     {width}});
-  if (!config.flag("tie_word_embeddings", true)) shapes.add("top", {{vocabulary, width}});
-  shapes.add_blocks(
-      config.size("num_hidden_layers", config.size("n_layer", 12, max_layers), max_layers),
-      {{width},
-       {width},
-       {width, 3 * width},
-       {3 * width},
-       {width, width},
-       {width},
-       {width},
-       {width},
-       {width, inner},
-       {inner},
-       {inner, width},
-       {width}});
+  shapes.whole = lm::gpt::Tensors{lm::gpt::read_sizes(file), true}.model;
   return shapes;
 }
 
-inline Shapes llama(Config const& config, std::filesystem::path const& file) {
+inline Shapes llama(std::filesystem::path const& file, std::string const& type) {
+  lm::Settings const settings{file, "model"};
   // transformers has defaults for these, but a plan for another model would mislead.
   for (char const* const key : {"hidden_size", "intermediate_size", "num_hidden_layers",
-                                "num_attention_heads", "vocab_size"})
-    static_cast<void>(config.size(key, {}, max_vocabulary));
-  if (config.text("model_type") == "llama" && !config.has("head_dim")) {
-    static_cast<void>(
-        config.divisor("num_attention_heads", {}, config.size("hidden_size"), "hidden_size"));
+                                "num_attention_heads", "vocab_size"}) {
+    if (!settings.has(key)) settings.refuse(key, "given");
   }
+  int const width = settings.size("hidden_size", 0, lm::planning_limits.width);
+  if (type == "llama" && !settings.has("head_dim") &&
+      width % settings.size("num_attention_heads", 0, lm::Sizes::max_width) != 0)
+    settings.refuse("num_attention_heads", "a divisor of hidden_size, " + std::to_string(width));
   Shapes shapes;
   shapes.llama.emplace(file);
   return shapes;
@@ -224,13 +133,6 @@ inline Shapes from_headers(std::filesystem::path const& path) {
                       "' has no floating weights. Give its config.json.");
 }
 
-inline std::optional<Shapes> from_config(Config const& config, std::filesystem::path const& file) {
-  std::string const type = config.text("model_type");
-  if (type == "gpt2") return gpt2(config);
-  if (type == "llama" || type == "qwen2" || type == "qwen3") return llama(config, file);
-  return std::nullopt;
-}
-
 inline bool has_weights(std::filesystem::path const& folder) {
   return std::any_of(std::filesystem::directory_iterator{folder}, {},
                      [](auto const& entry) { return entry.path().extension() == ".safetensors"; });
@@ -245,13 +147,26 @@ inline Shapes read_shapes(std::filesystem::path const& path) {
                                    : ::strcasecmp(file.extension().c_str(), ".json") == 0 &&
                                          !file.native().ends_with(".index.json");
   if (!is_config) return from_headers(path);
-  Config const config{file};
-  std::optional<std::string> const& extension = config.find_extension();
-  if (auto shapes = extension ? std::nullopt : from_config(config, file)) return std::move(*shapes);
-  if (is_folder && has_weights(path)) return from_headers(path);
-  if (extension) config.refuse_extension(*extension);
-  config.refuse("model_type",
-                R"("gpt2", "llama", "qwen2" or "qwen3", or give the model's safetensors folder)");
+  std::string const subject = '\'' + sl::printable(file.native()) + '\'';
+  auto const [type, extension] = kind_in(file, subject);
+  if (!extension && type == "gpt2") return gpt2(file);
+  if (!extension && (type == "llama" || type == "qwen2" || type == "qwen3"))
+    return llama(file, type);
+  if (is_folder && has_weights(path)) {
+    Shapes shapes = from_headers(path);
+    if (extension)
+      shapes.why_no_llama =
+          "its config.json has " + *extension + ", so it is no plain Llama or Qwen";
+    return shapes;
+  }
+  if (extension) {
+    throw sl::FileError(subject, " has ", *extension,
+                        ", so its tensors are not those of a plain GPT-2 or Llama. Give the "
+                        "model's safetensors folder, whose headers show them all.");
+  }
+  throw sl::FileError("in ", subject, ", model_type is ", type.empty() ? "missing" : "not valid",
+                      R"(. Set it to "gpt2", "llama", "qwen2" or "qwen3", or give the model's )",
+                      "safetensors folder.");
 }
 
 }  // namespace plan

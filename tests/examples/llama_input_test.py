@@ -42,7 +42,8 @@ class Flags(LlamaCase):
             (mesh(1, 3), "--tensor 3", "2 key-value heads"),
             (("--kv-heads", 4), "--kv-heads 4", "6"),
             (("--head-dim", 5), "--head-dim", "even"),
-            (("--heads", 4), "--heads 4", "--width 18"),
+            (("--heads", 4), "--heads 4", "--width 18", "transformers"),
+            (mesh(2, 2, "--strategy", "hybrid_shard", "--shard-ranks", 4), "2 data ranks"),
             (("--init", self.folder, "--inner", 8), "--init", "--inner"),
             (("--layers", 4000, "--width", 15000, "--inner", 60000, "--tensor", 2), "are free"),
         ):
@@ -64,6 +65,15 @@ class WideIds(LlamaCase):
         first, second = (
             self.outcome("--tokens", self.write("ids", data), "--vocab", 211)
             for data in (narrow, wide)
+        )
+        self.assertTrue(first == second)
+
+    def test_a_large_vocabulary_takes_bare_16_bit_ids(self) -> None:
+        ids = random.Random(1).choices(range(60_000), k=201)
+        flags = ("--vocab", 70_000, "--width", 6, "--steps", 1, "--sample-tokens", 0)
+        first, second = (
+            self.outcome("--tokens", self.write("ids", header + pack_ids(ids)), *flags)
+            for header in (b"", llmc_header(len(ids)))
         )
         self.assertTrue(first == second)
 
@@ -89,7 +99,13 @@ class WideIds(LlamaCase):
     def test_refusals(self) -> None:
         ids = [1] * 40 + [2**16 + 1] + [1] * 9
         wide = pack_ids(ids, "I")
+        large = pack_ids(random.Random(1).choices(range(2_000_000), k=99), "I")
         for data, vocabulary, phrase in (
+            (wide[:-2], 70_000, "32-bit ids, but its 198 bytes"),
+            (large[:-2], 70_000, "32-bit ids, but its 394 bytes"),
+            (large, 70_000, "outside the vocabulary"),
+            (wide + b"\x10\x27" * 2, 70_000, "at position 50"),
+            (pack_ids([5] * 50, "I")[:-2], 211, "32-bit"),
             (wide_header(50) + wide, 211, "token 65537 at position 40"),
             (wide_header(50) + wide[:-4] + b"\xff" * 4, 70_000, "token 4294967295 at position 49"),
             (wide_header(51) + wide, 70_000, "header promises 1228"),
@@ -116,6 +132,10 @@ class Folders(LlamaCase):
     def test_what_is_not_implemented_is_refused_by_name(self) -> None:
         for settings, *phrases in (
             ({"model_type": "mistral"}, "model_type", "mistral"),
+            ({"model_type": None}, "model_type is null"),
+            ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+            ({"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+            ({"sliding_window": SEQ - 1}, "sliding_window"),
             ({"hidden_act": "gelu"}, "hidden_act", "gelu"),
             ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling", "dynamic"),
             ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_scaling", "yarn"),
@@ -133,6 +153,11 @@ class Folders(LlamaCase):
                 self.change(settings)
                 self.assert_refused(self.init, *phrases)
 
+    def test_settings_that_change_nothing_are_taken(self) -> None:
+        tokenizer = {"AutoTokenizer": ["own.Tokenizer", None]}
+        self.change({"sliding_window": SEQ, "per_layer_config": {}, "auto_map": tokenizer})
+        self.train(*self.init, "--ranks", 2, "--steps", 0)
+
     def test_a_bad_config(self) -> None:
         self.assert_refused((*self.init, "--seq", SEQ + 1), "7 positions")
         for settings, *phrases in (
@@ -148,9 +173,9 @@ class Folders(LlamaCase):
             ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
             ({"num_hidden_layers": 3}, "missing", "model.layers.2."),
             ({"num_hidden_layers": 1}, "unexpected", "model.layers.1."),
-            ({"intermediate_size": 30}, "mlp", "30"),
+            ({"intermediate_size": 30}, "mlp", "30", "config.json describes"),
             ({"num_key_value_heads": 6}, "k_proj"),
-            ({"tie_word_embeddings": False}, "missing", "lm_head.weight"),
+            ({"tie_word_embeddings": False}, "missing", "lm_head.weight", "tie_word_embeddings"),
             ({"attention_bias": True}, "missing", "_proj.bias"),
             ({"model_type": "qwen3"}, "missing", "_norm.weight"),
         ):
@@ -162,7 +187,7 @@ class Folders(LlamaCase):
         tensors = read_tensors(self.model)
         shape, values = tensors[EMBEDDING]
         write_tensors(self.model, tensors | {"lm_head.weight": (shape, bytes(len(values)))})
-        self.assert_refused(self.init, "lm_head.weight", "differ")
+        self.assert_refused(self.init, "lm_head.weight", "differ", "tie_word_embeddings")
         del tensors["model.layers.1.self_attn.v_proj.weight"]
         write_tensors(self.model, tensors)
         self.assert_refused(self.init, "missing", "model.layers.1.self_attn.v_proj.weight")

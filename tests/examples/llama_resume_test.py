@@ -1,5 +1,6 @@
 """A run of train_llama that was saved on one mesh goes on on another."""
 
+import json
 import shutil
 
 from every_step_test import EveryStepCase
@@ -36,6 +37,18 @@ class Resume(LlamaCase, ResumeCase):
         expected = self.outcome(*self.saving, *mesh(1, 4))[2]
         start = ("--init", self.run_folder / "step-3", "--steps", 0)
         self.assertTrue(self.outcome(*start, *mesh(2, 2))[2] == expected)
+
+    def test_the_config_is_the_checkpoints(self) -> None:
+        model = self.folder / "model"
+        self.train("--steps", 0, "--export", model)
+        config = json.loads((model / "config.json").read_text())
+        config |= {"eos_token_id": 5, "max_position_embeddings": 9}
+        (model / "config.json").write_text(json.dumps(config))
+        self.train("--init", model, *self.saving)
+        for length, positions in (7, 9), (11, 11):
+            self.train(*self.saving, "--seq", length, "--allow-new-data", "--overwrite")
+            exported = json.loads((self.export / "config.json").read_text())
+            self.assertEqual(exported, config | {"max_position_embeddings": positions})
 
     def test_another_model_is_refused(self) -> None:
         self.train(*self.saving, *mesh(1, 2))

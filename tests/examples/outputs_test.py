@@ -68,8 +68,14 @@ class Outputs(TrainerCase):
         self.train(*new, *self.saving, "--export", self.folder / "later", "--steps", 4)
         self.assertIn("tokenizer.json", contents(self.folder / "later"))
         config = json.loads((self.export / "config.json").read_text())
+        (self.export / "config.json").write_text(json.dumps({**config, "eos_token_id": 5}))
+        (self.export / "tokenizer.json").write_text("[]")
+        self.train("--init", self.export, *new, *self.saving, "--steps", 4)
+        self.assertTrue(contents(self.folder / "new") == contents(self.folder / "later"))
         (self.export / "config.json").write_text(json.dumps({**config, "layer_norm_epsilon": 0.1}))
-        self.assert_refused(("--init", self.export, *new, *self.saving), "own --init")
+        done = self.attempt("--init", self.export, *new, *self.saving)
+        self.assert_one_error(done, "layer_norm_epsilon is 1e-05", "but 0.1", "own --init")
+        self.assertNotIn("resumed from", done.stdout)
 
     def test_a_last_step_that_diverges_replaces_no_export(self) -> None:
         self.train()

@@ -106,10 +106,11 @@ class BesideTheTrainer(unittest.TestCase):
         )
 
     def test_the_suggested_flags_run_and_fit(self):
-        output = plan(UNEVEN, *DEVICE, "--ranks", 4, "--seq", 256, "--memory", 0.04)[1]
+        config = UNEVEN | {"attention_dropout": 0.1}
+        output = plan(config, *DEVICE, "--ranks", 4, "--seq", 256, "--memory", 0.04)[1]
         flags = re.search(r"Suggested mesh.*\n  train_llama\w* (.*)", output)[1]
         self.assertIn("--sequence-parallel", flags)
         self.assertLess(figures(output)[1][0], 0.04 * 1024)
         with tempfile.TemporaryDirectory() as name:
-            write_model(Path(name), UNEVEN)
+            write_model(Path(name), config)
             self.assert_reports(figures(output)[1], Path(name), flags.split())

@@ -79,6 +79,7 @@ class Plan(unittest.TestCase):
             self.assertIn(key, output)
         for key, value in (
             ("ffn_config", {"moe_num_experts": 8}),
+            ("per_layer_config", {"0": {"intermediate_size": 8}}),
             ("architectures", ["LlamaForSequenceClassification"]),
         ):
             self.assertIn(f"has {key}", plan({**LLAMA_405B, key: value})[1])
@@ -105,6 +106,20 @@ class Plan(unittest.TestCase):
         self.assertIn("would do has", plan(LLAMA_405B, "--ranks-per-host", 1, "--memory", 72)[1])
         self.assertIn("No number of hosts", plan(LLAMA_405B, "--memory", 16)[1])
 
+    def test_more_replicas_are_no_remedy(self):
+        status, output = plan(LLAMA_405B, "--hosts", 8, "--strategy", "hybrid_shard")
+        self.assertEqual(status, 2)
+        self.assertRegex(output, "No number of hosts.*full_shard")
+
+    def test_only_a_given_sample_length_ends_the_reserve(self):
+        for flag, value, room in ("--ranks", 8, 68), ("--micro-batch", 1, 68), ("--seq", 64, 80):
+            self.assertIn(f"with {room}.00 GiB each", plan(UNEVEN, flag, value)[1])
+
+    def test_several_hosts_get_a_launcher(self):
+        output = plan(LLAMA_405B, "--hosts", 256, "--seq", 64)[1]
+        self.assertRegex(output, "srun --nodes 256 --ntasks-per-node 8 .*train_llama_cuda --tensor")
+        self.assertNotIn("--ranks ", output)
+
     def test_headers_give_the_shapes_and_the_blocks(self):
         tensors = {"embedding": "F8_E4M3", "packed": "U8", "0.weight": "BF16", "1.weight": "BF16"}
         header, end = {}, 0
@@ -114,13 +129,16 @@ class Plan(unittest.TestCase):
         text = json.dumps(header).encode()
         content = struct.pack("<Q", len(text)) + text + bytes(end)
 
-        def beside(config):
-            return plan(content, name="model.safetensors", beside=config)[1]
+        def beside(config, *flags):
+            return plan(content, *flags, name="model.safetensors", beside=config)[1]
 
         for config in None, {"model_type": "bert"}:
             self.assertIn("30 parameters in 3 tensors", beside(config))
             self.assertIn("10 elements of integer tensors are left out", beside(config))
         self.assertIn("124439808 parameters", beside({"model_type": "gpt2"}))
+        custom = UNEVEN | {"auto_map": {"AutoModel": "own.Model"}}
+        for flag in "--tensor", "--seq":
+            self.assertIn("config.json has auto_map", beside(custom, flag, 2))
 
     def test_a_file_as_an_editor_saves_it_reads_the_same(self):
         text = json.dumps(LLAMA_405B, indent=1).replace("\n", "\r\n") + "\r\n\r\n"

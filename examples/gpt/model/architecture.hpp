@@ -11,20 +11,24 @@ class Gpt2 final : public Architecture {
 
   [[nodiscard]] std::string family() const override { return "GPT-2"; }
 
-  void make_fresh(Sizes const& sizes) override { config = {sizes}; }
+  void make_fresh(Sizes const& sizes) override {
+    require_whole_heads(sizes, "");
+    config = {sizes};
+  }
+
   void read(std::filesystem::path const& file) override { config = read_config(file); }
 
   [[nodiscard]] Sizes const& sizes() const override { return config; }
   [[nodiscard]] Index parameters() const override { return Tensors{config, true}.model.numel(); }
-  [[nodiscard]] std::string arithmetic() const override { return describe_arithmetic(config); }
+  [[nodiscard]] Arithmetic arithmetic() const override { return describe_arithmetic(config); }
 
-  [[nodiscard]] std::string arithmetic_in(std::filesystem::path const& file) const override {
+  [[nodiscard]] Arithmetic arithmetic_in(std::filesystem::path const& file) const override {
     return describe_arithmetic(read_config(file));
   }
 
-  [[nodiscard]] std::string config_json(double dropout, sl::DType dtype,
+  [[nodiscard]] std::string config_json(RunFacts const& run,
                                         std::filesystem::path const& original) const override {
-    return gpt::config_json(config, dropout, dtype, original);
+    return gpt::config_json(config, run, original);
   }
 
   /// Old versions saved the masks, and left the prefix out.

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <shardlib/core/dtype.hpp>
-
 #include <filesystem>
 #include <string>
 
@@ -23,15 +21,19 @@ struct Config : Sizes {
 };
 
 /// The settings that no tensor's shape shows, but for the heads.
-std::string describe_arithmetic(Config const& config);
+Arithmetic describe_arithmetic(Config const& config);
 
-/// Reads a transformers config.json.
+/// Reads from a transformers config.json only what decides the tensors' shapes. They may be larger
+/// than the engine takes.
+/// @throws sl::FileError if it is unreadable.
+Config read_sizes(std::filesystem::path const& file);
+
+/// Reads all of it.
 /// @throws sl::FileError if it is unreadable, or asks for what the engine does not compute.
 Config read_config(std::filesystem::path const& file);
 
-/// The config.json for weights of that dtype. Settings that `Config` lacks come from `original`, if
-/// any.
-std::string config_json(Config const& config, double dropout, sl::DType dtype,
+/// Settings that `Config` and the run lack come from `original`, if any.
+std::string config_json(Config const& config, RunFacts const& run,
                         std::filesystem::path const& original);
 
 }  // namespace lm::gpt

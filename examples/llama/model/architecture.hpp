@@ -21,6 +21,7 @@ class Llama final : public Architecture {
   }
 
   void make_fresh(Sizes const& sizes) override {
+    require_whole_heads(sizes, ", and transformers opens no such Llama, whatever its --head-dim");
     config = {sizes};
     if (kv_heads_ > 0) config.kv_heads = kv_heads_;
     if (head_width_ > 0) config.head_width = head_width_;
@@ -45,15 +46,15 @@ class Llama final : public Architecture {
 
   [[nodiscard]] Sizes const& sizes() const override { return config; }
   [[nodiscard]] Index parameters() const override { return Tensors{config, true}.model.numel(); }
-  [[nodiscard]] std::string arithmetic() const override { return describe_arithmetic(config); }
+  [[nodiscard]] Arithmetic arithmetic() const override { return describe_arithmetic(config); }
 
-  [[nodiscard]] std::string arithmetic_in(std::filesystem::path const& file) const override {
+  [[nodiscard]] Arithmetic arithmetic_in(std::filesystem::path const& file) const override {
     return describe_arithmetic(read_config(file));
   }
 
-  [[nodiscard]] std::string config_json(double /*dropout*/, sl::DType dtype,
+  [[nodiscard]] std::string config_json(RunFacts const& run,
                                         std::filesystem::path const& original) const override {
-    return llama::config_json(config, dtype, original);
+    return llama::config_json(config, run, original);
   }
 
   /// Old versions saved the frequencies, and a model without a head has no prefix.

@@ -21,22 +21,21 @@ constexpr int max_context = 1 << 30;
 Settings settings_in(std::filesystem::path const& file) { return {file, "model"}; }
 
 Family family_of(Settings const& settings) {
+  if (!settings.has("model_type")) settings.refuse("model_type", R"("llama", "qwen2" or "qwen3")");
   return static_cast<Family>(settings.require_one_of("model_type", {"llama", "qwen2", "qwen3"}));
 }
 
-struct Limits {
-  int vocabulary = Sizes::max_vocabulary;
-  int layers = Sizes::max_layers;
-  int width = Sizes::max_width;
-  int inner_width = 4 * Sizes::max_width;
-};
+int positions_of(Settings const& settings) {
+  return settings.size("max_position_embeddings",
+                       family_of(settings) == Family::llama ? 2048 : 32768, max_context);
+}
 
-Config sizes_of(Settings const& settings, Limits const& most) {
+Config sizes_of(Settings const& settings, SizeLimits const& most) {
   Family const family = family_of(settings);
   bool const is_llama = family == Family::llama;
   Config config{{
       .vocabulary = settings.size("vocab_size", is_llama ? 32000 : 151936, most.vocabulary),
-      .positions = settings.size("max_position_embeddings", is_llama ? 2048 : 32768, max_context),
+      .positions = positions_of(settings),
       .layers = settings.size("num_hidden_layers", 32, most.layers),
       .heads = settings.size("num_attention_heads", 32, Sizes::max_width),
       .width = settings.size("hidden_size", 4096, most.width),
@@ -84,7 +83,19 @@ Rotation rotation_of(Settings const& settings, int positions) {
   rope.refuse("high_freq_factor", "above low_freq_factor");
 }
 
+/// A Qwen has a window only with `use_sliding_window`, but a Llama's cache always keeps to it.
+void require_window_over(Settings const& settings, int positions) {
+  if (family_of(settings) == Family::llama &&
+      settings.size("sliding_window", positions, max_context) < positions)
+    settings.refuse("sliding_window",
+                    "null, or at least the " + std::to_string(positions) + " positions");
+}
+
 void refuse_what_is_not_computed(Settings const& settings) {
+  for (char const* const key : {"AutoConfig", "AutoModel", "AutoModelForCausalLM"})
+    settings.within("auto_map").require_one_of(key, {nullptr});
+  if (!settings.within("per_layer_config").empty()) settings.refuse("per_layer_config", "null");
+  require_window_over(settings, positions_of(settings));
   settings.require_one_of("hidden_act", {"silu", "swish"});
   settings.require_one_of("quantization_config", {nullptr});
   settings.require_one_of("partial_rotary_factor", {1});
@@ -113,7 +124,7 @@ std::vector<float> Rotation::frequencies(int head_width) const {
   return all;
 }
 
-std::string describe_arithmetic(Config const& config) {
+Arithmetic describe_arithmetic(Config const& config) {
   Rotation const& rotation = config.rotation;
   SettingList settings{{"head_dim", config.head_width},
                        {"rms_norm_eps", config.norm_epsilon},
@@ -139,9 +150,7 @@ void require_degree(Config const& config, int tensor_ranks) {
 }
 
 Config read_sizes(std::filesystem::path const& file) {
-  return sizes_of(
-      settings_in(file),
-      {.vocabulary = 1 << 28, .layers = 10'000, .width = 1 << 20, .inner_width = 1 << 20});
+  return sizes_of(settings_in(file), planning_limits);
 }
 
 Config read_config(std::filesystem::path const& file) {
@@ -160,7 +169,7 @@ Config read_config(std::filesystem::path const& file) {
   return config;
 }
 
-std::string config_json(Config const& config, sl::DType dtype,
+std::string config_json(Config const& config, RunFacts const& run,
                         std::filesystem::path const& original) {
   Settings const settings = !original.empty()
                                 ? settings_in(original)
@@ -179,13 +188,15 @@ std::string config_json(Config const& config, sl::DType dtype,
                                             {"tie_word_embeddings", config.tied},
                                             {"bos_token_id", nullptr},
                                             {"eos_token_id", nullptr}}};
-  constexpr std::array types{"llama", "qwen2", "qwen3"};
   constexpr std::array classes{"LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"};
   auto const family = static_cast<std::size_t>(family_of(settings));
-  return settings.with({{"model_type", types.at(family)},
+  // A run that is resumed without --init may have longer samples than it had.
+  int const positions = std::max(positions_of(settings), run.positions);
+  require_window_over(settings, positions);
+  return settings.with({{"max_position_embeddings", positions},
                         {"architectures", std::vector<std::string>{classes.at(family)}},
-                        {"dtype", std::string{to_string(dtype)}},
-                        {"torch_dtype", std::string{to_string(dtype)}}});
+                        {"dtype", std::string{to_string(run.dtype)}},
+                        {"torch_dtype", std::string{to_string(run.dtype)}}});
 }
 
 }  // namespace lm::llama

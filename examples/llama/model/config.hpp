@@ -1,7 +1,5 @@
 #pragma once
 
-#include <shardlib/core/dtype.hpp>
-
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -49,7 +47,7 @@ struct Config : Sizes {
 };
 
 /// The settings that no tensor's shape shows, but for the heads and the dropout.
-std::string describe_arithmetic(Config const& config);
+Arithmetic describe_arithmetic(Config const& config);
 
 /// @throws sl::UsageError unless that many ranks can share out the heads.
 void require_degree(Config const& config, int tensor_ranks);
@@ -63,8 +61,8 @@ Config read_sizes(std::filesystem::path const& file);
 /// @throws sl::FileError also if it asks for what the engine does not compute.
 Config read_config(std::filesystem::path const& file);
 
-/// The config.json for weights of that dtype: `original`, or if that is empty a fresh model's.
-std::string config_json(Config const& config, sl::DType dtype,
+/// The config.json for that run: `original`, or if that is empty a fresh model's.
+std::string config_json(Config const& config, RunFacts const& run,
                         std::filesystem::path const& original);
 
 }  // namespace lm::llama

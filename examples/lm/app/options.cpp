@@ -185,10 +185,6 @@ class CommandLine : examples::Flags {
   }
 
   void settle_fresh_model() {
-    if (fresh_.width % fresh_.heads != 0) {
-      throw sl::UsageError("--heads ", fresh_.heads, " does not divide --width ", fresh_.width,
-                           ". Make the width a multiple of the heads.");
-    }
     if (given("--text") && !given("--vocab")) fresh_.vocabulary = 256;
     fresh_.positions = static_cast<int>(options_.learner.positions);
     model_.make_fresh(fresh_);

@@ -54,6 +54,11 @@ struct Options {
   std::uint64_t max_file_bytes = sl::default_max_file_bytes;
   std::filesystem::path log{};
   std::filesystem::path trace{};
+
+  [[nodiscard]] RunFacts facts() const {
+    return {learner.sharding.options.master_dtype, static_cast<int>(learner.positions),
+            learner.init.empty() ? std::optional<double>{dropout} : std::nullopt};
+  }
 };
 
 /// It also settles the model. It returns nothing if it has printed the help.

@@ -16,8 +16,7 @@ sl::ModelFiles model_files_for(Options const& options, Architecture const& model
   sl::ModelFiles files =
       is_fresh || !writes_them ? sl::ModelFiles{} : sl::read_model_files(learner.init);
   files.files[config_file] =
-      model.config_json(options.dropout, learner.sharding.options.master_dtype,
-                        is_fresh ? "" : learner.init / config_file);
+      model.config_json(options.facts(), is_fresh ? "" : learner.init / config_file);
   return files;
 }
 

@@ -39,11 +39,11 @@ std::string describe_flags(Job const& job) {
   std::ostringstream text;
   text << std::boolalpha << describe_data(job) << "\nfirst weights with the checksum "
        << job.weights_checksum << '\n'
-       << options.settings << "--heads " << job.model.sizes().heads << '\n'
-       << job.model.arithmetic() << "\nno --init " << options.learner.init.empty()
-       << "\nno --export " << options.export_folder.empty() << "\nno --checkpoint "
-       << options.checkpoint_folder.empty() << "\n--resume " << options.resumes << "\nno --trace "
-       << options.trace.empty();
+       << options.settings << "--heads " << job.model.sizes().heads;
+  for (auto const& [key, value] : job.model.arithmetic()) text << '\n' << key << ' ' << value;
+  text << "\nno --init " << options.learner.init.empty() << "\nno --export "
+       << options.export_folder.empty() << "\nno --checkpoint " << options.checkpoint_folder.empty()
+       << "\n--resume " << options.resumes << "\nno --trace " << options.trace.empty();
   return text.str();
 }
 

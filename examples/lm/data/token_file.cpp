@@ -39,6 +39,17 @@ bool are_32_bit_ids(std::span<std::uint8_t const> bytes, int vocabulary) {
   return true;
 }
 
+/// Whether large uint16 are common at even places and rare at odd ones, as they are in 32-bit ids
+/// of any vocabulary, even if some are damaged. In 16-bit ids, the two are alike.
+bool has_small_upper_halves(std::span<std::uint8_t const> bytes) {
+  Index const pairs = std::ssize(bytes) / 4;
+  return std::ranges::any_of(std::array{0, 15, 255}, [&](int small) {
+    std::array<Index, 2> large{};
+    for (Index i = 0; i < 2 * pairs; ++i) large[i % 2] += number_at(bytes, 2, i) > small ? 1 : 0;
+    return large[0] >= std::max<Index>(pairs / 4, 24) && 8 * large[1] < large[0];
+  });
+}
+
 [[noreturn]] void cannot_read(std::string const& name, std::string const& reason) {
   throw sl::FileError("cannot read '", name, "': ", reason, ". Give a file of training data.");
 }
@@ -50,7 +61,12 @@ TokenFile::TokenFile(std::filesystem::path const& path, TokenFormat format, int 
   map(path);
   if (format == TokenFormat::text || skip_header()) return;
   token_bytes_ = bytes_of_bare_ids(vocabulary);
-  if (bytes_.size() % 2 == 0) return;
+  if (std::ssize(bytes_) % token_bytes_ == 0) return;
+  if (token_bytes_ == 4) {
+    throw sl::FileError("'", name_, "' looks like 32-bit ids, but its ", bytes_.size(),
+                        " bytes end within one. Copy or tokenise it again, or write it with "
+                        "llm.c's header if it is right.");
+  }
   throw sl::FileError("'", name_, "' has an odd number of bytes, so it is not whole uint16 ids. ",
                       "Tokenise it again, or use --text for plain text.");
 }
@@ -97,16 +113,16 @@ Index TokenFile::bytes_of_bare_ids(int vocabulary) const {
   // The upper half of a wider id is zero, or nearly so for the largest vocabularies.
   Index const upper = std::max(largest[1], largest[3]);
   bool const can_tell = start.size() >= 32 && largest[0] != 0;
-  bool const looks_wider = can_tell && bytes_.size() % 4 == 0 &&
-                           upper <= (std::min(largest[0], largest[2]) > 255 ? 7 : 0);
-  if (can_tell && bytes_.size() % 8 == 0 && largest[2] == 0 && largest[3] == 0) {
+  bool const looks_wider = can_tell && upper <= (std::min(largest[0], largest[2]) > 255 ? 7 : 0);
+  if (can_tell && largest[2] == 0 && largest[3] == 0) {
     throw sl::FileError(
         "'", name_,
         "' looks like 64-bit ids. Write it with astype('<u2').tofile, "
         "or '<u4' for a vocabulary above 65536, or with llm.c's header if it is right.");
   }
-  if (vocabulary > 1 << 16 && bytes_.size() % 4 == 0)
-    return looks_wider || are_32_bit_ids(start, vocabulary) ? 4 : 2;
+  if (vocabulary > 1 << 16)
+    return looks_wider || has_small_upper_halves(start) || are_32_bit_ids(start, vocabulary) ? 4
+                                                                                             : 2;
   if (!looks_wider) return 2;
   throw sl::FileError("'", name_,
                       "' looks like 32-bit ids, since every other uint16 in it is empty, "

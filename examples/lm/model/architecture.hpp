@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/listing.hpp>
-#include <shardlib/core/dtype.hpp>
+#include <shardlib/core/error.hpp>
 
 #include <filesystem>
 #include <functional>
@@ -43,19 +43,24 @@ class Architecture {
 
   [[nodiscard]] virtual Sizes const& sizes() const = 0;
   [[nodiscard]] virtual Index parameters() const = 0;
-  /// The settings that no tensor's shape shows, but for the heads: this model's, or those of a
-  /// config.json.
-  [[nodiscard]] virtual std::string arithmetic() const = 0;
-  [[nodiscard]] virtual std::string arithmetic_in(std::filesystem::path const& file) const = 0;
+  /// This model's, or that of a config.json.
+  [[nodiscard]] virtual Arithmetic arithmetic() const = 0;
+  [[nodiscard]] virtual Arithmetic arithmetic_in(std::filesystem::path const& file) const = 0;
 
-  /// The config.json for weights of that dtype. What the model does not know comes from
-  /// `original`, if any.
-  [[nodiscard]] virtual std::string config_json(double dropout, sl::DType dtype,
+  /// What neither the model nor the run knows comes from `original`, if any.
+  [[nodiscard]] virtual std::string config_json(RunFacts const& run,
                                                 std::filesystem::path const& original) const = 0;
   /// What transformers calls a stored tensor today, or nothing if it is no weight.
   [[nodiscard]] virtual std::optional<std::string> weight_name(std::string const& stored) const = 0;
   /// The rules from the held tensors to transformers', or null if they are the same.
   [[nodiscard]] virtual std::function<void(sl::Listing&)> mapping() const { return nullptr; }
+
+ protected:
+  static void require_whole_heads(Sizes const& fresh, char const* reason) {
+    if (fresh.width % fresh.heads == 0) return;
+    throw sl::UsageError("--heads ", fresh.heads, " does not divide --width ", fresh.width, reason,
+                         ". Make the width a multiple of the heads.");
+  }
 };
 
 }  // namespace lm

@@ -55,7 +55,11 @@ struct Settings::Tree {
   }
 };
 
-std::string describe(SettingList const& settings) { return json_of(settings).dump(); }
+std::map<std::string, std::string> describe(SettingList const& settings) {
+  std::map<std::string, std::string> described;
+  for (auto const& [key, value] : settings) described[key] = json_of(value).dump();
+  return described;
+}
 
 Settings::Settings(std::filesystem::path const& file, std::string family)
     : file_{sl::printable(file.native())}, family_{std::move(family)} {

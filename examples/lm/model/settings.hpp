@@ -2,11 +2,14 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
 #include <variant>
 #include <vector>
+
+#include "lm/model/sizes.hpp"
 
 namespace lm {
 
@@ -14,8 +17,20 @@ using Setting =
     std::variant<std::nullptr_t, bool, int, double, std::string, std::vector<std::string>>;
 using SettingList = std::vector<std::pair<std::string, Setting>>;
 
-/// As one line of JSON.
-std::string describe(SettingList const& settings);
+/// Each value as JSON, by its key.
+std::map<std::string, std::string> describe(SettingList const& settings);
+
+/// The largest sizes that a config may give. The defaults are what the engines take.
+struct SizeLimits {
+  int vocabulary = Sizes::max_vocabulary;
+  int positions = Sizes::max_positions;
+  int layers = Sizes::max_layers;
+  int width = Sizes::max_width;
+  int inner_width = 4 * Sizes::max_width;
+};
+
+/// For a model that is only declared. With these, none passes the library's limit of elements.
+inline constexpr SizeLimits planning_limits{1 << 28, 1 << 28, 10'000, 1 << 20, 1 << 22};
 
 /// A config.json, or an object within one. A setting that is absent or null has the `fallback`, and
 /// one of the wrong kind is an `sl::FileError` that names it.

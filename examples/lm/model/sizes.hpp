@@ -1,6 +1,11 @@
 #pragma once
 
 #include <shardlib/core/config.hpp>
+#include <shardlib/core/dtype.hpp>
+
+#include <map>
+#include <optional>
+#include <string>
 
 namespace lm {
 
@@ -26,6 +31,19 @@ struct Sizes {
   int layers = 12;
   int heads = 12;
   int width = 768;
+};
+
+/// A model's settings that no tensor's shape shows, but for the heads: each as JSON, by its key.
+using Arithmetic = std::map<std::string, std::string>;
+
+/// What a config.json says of the run that writes it.
+struct RunFacts {
+  /// Of the weights.
+  sl::DType dtype;
+  /// Of a sample.
+  int positions;
+  /// A run with --init leaves the model's own rates.
+  std::optional<double> dropout;
 };
 
 }  // namespace lm

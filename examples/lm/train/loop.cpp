@@ -12,6 +12,7 @@
 #include "common/run_record.hpp"
 #include "lm/app/summary.hpp"
 #include "lm/train/loop.hpp"
+#include "lm/train/origin.hpp"
 #include "lm/train/sampling.hpp"
 
 namespace lm {
@@ -69,7 +70,7 @@ class Run final : sl::TrainerCallback {
     auto const name_of = [this](std::string const& stored) {
       return is_run_state(stored) ? std::nullopt : job_.model.weight_name(stored);
     };
-    sl::load(world_, options_.learner.init, weights(), {.rename = name_of});
+    loading_init([&] { sl::load(world_, options_.learner.init, weights(), {.rename = name_of}); });
   }
 
   void finish() {
@@ -133,14 +134,14 @@ class Run final : sl::TrainerCallback {
     trainer_->keep(record_.state());
   }
 
-  /// A run that is resumed without its --init still has that model's tokenizer.
   void inherit_files() {
-    if (!options_.resumes || !options_.learner.init.empty()) return;
+    if (!options_.resumes) return;
     sl::RunFolder folder{world_, options_.checkpoint_folder};
     std::optional<Index> const newest = folder.newest();
     if (!newest) return;
-    world_.host().together("the model's files", [&] {
-      files_.merge(sl::read_model_files(folder.path_of(*newest)).files);
+    resuming([&] {
+      world_.host().together("the model's files",
+                             [&] { files_ = files_after_resume(job_, folder.path_of(*newest)); });
     });
   }
 
@@ -165,30 +166,24 @@ class Run final : sl::TrainerCallback {
   }
 
   void resume_from(std::string const& path) {
-    try {
+    resuming([&] {
       record_.resume(*trainer_, path, options_.checkpoints.view.value_or(sl::ViewKind::sharded),
-                     options_.allows_new_data);
-    } catch (sl::FileError const& error) {
-      throw sl::FileError("cannot resume: ", error.message(),
-                          " Here, use the run's own flags for the model, --optimizer, --ema and "
-                          "--view, or move that "
-                          "checkpoint out of the folder.");
-    }
+                     options_.allows_new_data, [&] { require_same_run(path); });
+    });
+    if (reports() && trainer_->step() > options_.steps)
+      std::cout << "note: that is already past --steps.\n";
+  }
+
+  void require_same_run(std::string const& path) {
     if (heads_ != job_.model.sizes().heads) {
       throw sl::UsageError('\'' + path, "' has ", heads_, " heads, but this model has ",
                            job_.model.sizes().heads, ". Resume with the model's own flags.");
     }
-    world_.host().together("the model's config", [&] {
-      std::string const was = job_.model.arithmetic_in(std::filesystem::path{path} / config_file);
-      if (std::string const is = job_.model.arithmetic(); is != was)
-        throw sl::UsageError('\'' + path, "' has ", was, ", but this model has ", is,
-                             ". Resume with the run's own --init.");
-    });
+    world_.host().together("the model's config",
+                           [&] { require_same_arithmetic(job_.model, path); });
     std::string const earlier_order = std::exchange(data_order_, describe_data_order(job_));
     if (earlier_order != data_order_ && !options_.allows_new_data)
       examples::RunRecord::refuse_new_data(path, earlier_order, data_order_);
-    if (reports() && trainer_->step() > options_.steps)
-      std::cout << "note: that is already past --steps.\n";
   }
 
   void open_log(bool has_resumed) {

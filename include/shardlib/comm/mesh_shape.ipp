@@ -4,6 +4,7 @@
 #include <shardlib/core/error.hpp>
 
 #include <algorithm>
+#include <unordered_map>
 
 namespace shardlib {
 
@@ -13,16 +14,20 @@ SHARDLIB_BODY std::optional<MeshShape> MeshShape::by_host(
   if (count == 0) return std::nullopt;
   auto const locals = static_cast<int>(std::ranges::count(host_of_rank, host_of_rank.front()));
   MeshShape shape{{{"host", count / locals}, {"local", locals}}};
-  std::vector<int> is_placed(host_of_rank.size());
-  for (int first = 0; first < count; ++first) {
-    if (is_placed[first] != 0) continue;
-    std::size_t const before = shape.ranks.size();
-    for (int rank = first; rank < count; ++rank) {
-      if (host_of_rank[rank] != host_of_rank[first]) continue;
-      is_placed[rank] = 1;
-      shape.ranks.push_back(rank);
-    }
-    if (shape.ranks.size() - before != static_cast<std::size_t>(locals)) return std::nullopt;
+  if (count % locals != 0) return std::nullopt;
+  // Each host has a run of places, in the order of the hosts' first ranks.
+  struct Places {
+    int next;
+    int end;
+  };
+  std::unordered_map<std::uint64_t, Places> places_of_host;
+  shape.ranks.resize(host_of_rank.size());
+  for (int rank = 0; rank < count; ++rank) {
+    int const taken = static_cast<int>(places_of_host.size()) * locals;
+    Places& places =
+        places_of_host.try_emplace(host_of_rank[rank], Places{taken, taken + locals}).first->second;
+    if (places.next == places.end || places.next == count) return std::nullopt;
+    shape.ranks[places.next++] = rank;
   }
   if (std::ranges::is_sorted(shape.ranks)) shape.ranks.clear();
   return shape;

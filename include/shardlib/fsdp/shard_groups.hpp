@@ -39,7 +39,7 @@ inline MeshShape mesh_for(ShardingOptions const& options, int ranks,
   }
   if (options.shard_ranks < 0 || ranks % options.shard_ranks != 0) {
     throw UsageError("shard_ranks is ", options.shard_ranks, ", which does not divide the ", ranks,
-                     " ranks. Use a divisor, or 0 for the ranks of a host.");
+                     " data ranks. Use a divisor, or 0 for the ranks of a host.");
   }
   return shared_by(options.shard_ranks);
 }
