@@ -1,6 +1,7 @@
 """train_llama learns on any mesh what it learns on one rank."""
 
 import itertools
+import math
 import random
 import shutil
 import unittest
@@ -73,10 +74,17 @@ class LikeOneRank(LlamaCase):
             meshes = runnable(mesh(1, 4), mesh(2, 4, SEQUENCE))
             self.assert_like_one_rank(meshes, *flags, tolerance=tolerance)
 
-    def test_codecs(self) -> None:
+    def test_codecs_cost_no_more_accuracy_than_at_degree_1(self) -> None:
+        """A rank encodes blocks of its own share, so two degrees round differently."""
         codecs = ("--gather-codec", "int8", "--gradient-codec", "int8")
-        model = ("--width", 24, "--heads", 4, "--layers", 1)
-        self.assert_like_one_rank([mesh(2, 2)], *model, *codecs, tolerance=3e-2)
+        model = ("--width", 42, "--head-dim", 8)
+        exact = self.result(*model).weights
+
+        def error(*flags: object) -> float:
+            found = self.result(*model, *codecs, *flags).weights
+            return math.hypot(*(math.dist(found[name], exact[name]) for name in exact))
+
+        self.assertLess(error(*mesh(2, 2)), 1.5 * error(*mesh(2, 1)))
 
     def test_the_first_weights_and_the_sample(self) -> None:
         flags = ("--steps", 0, "--sample-tokens", 2 * SEQ)
