@@ -139,7 +139,7 @@ TEST_CASE("an update encodes fused tensors just as a refresh does") {
 
 TEST_CASE("first values are those of one rank, from init ops and from readers") {
   sl::Model<> model = mesh_model();
-  model.freeze(*model.find("h.1.qkv_by_column"));
+  model.freeze(model.find("h.1.qkv_by_column").value_or(sl::TensorId{}));
   model.place(model.add_frozen<float>("typed", {9, 10}, sl::init::Normal{}),
               sl::Split{"tensor", 1, {4, 6}});
   sl::RangeReader const reader = [](sl::TensorInfo const&, sl::Range range,
@@ -155,7 +155,8 @@ TEST_CASE("first values are those of one rank, from init ops and from readers") 
     once_on_ranks(4, [&](Group& world) {
       MeshEngine<> whole{alone_in(world), options, model};
       Wholes const expected = wholes_of(whole.fsdp.group(), whole.fsdp);
-      CHECK(whole.fsdp.local(*model.find("h.0.qkv")).range(0, 2) == sl::Range{40, 50});
+      CHECK(whole.fsdp.local(model.find("h.0.qkv").value_or(sl::TensorId{})).range(0, 2) ==
+            sl::Range{40, 50});
       // The two halves of a matrix differ.
       CHECK(expected.at("embedding")[0] != expected.at("embedding")[318]);
       MeshEngine<> engine{mesh_of(world, 2), options, model};

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <ranges>
 #include <vector>
 
 namespace shardlib::detail {
@@ -42,12 +41,13 @@ inline Shard narrowed(Shard shard, Range part) {
 /// The elements of a shard that lie in a run of its tensor.
 inline Shard within_run(Shard const& shard, Range run) {
   auto const first_from = [&](Index global) {
-    auto const elements = std::views::iota(shard.part.begin, shard.part.end);
-    auto const is_before = [&](Index i) {
-      return shard.box.global_index(shard.tensor->shape, i) < global;
-    };
-    return shard.part.begin +
-           static_cast<Index>(std::ranges::partition_point(elements, is_before) - elements.begin());
+    Range left = shard.part;
+    while (!left.empty()) {
+      Index const middle = left.begin + left.size() / 2;
+      bool const is_before = shard.box.global_index(shard.tensor->shape, middle) < global;
+      left = is_before ? Range{middle + 1, left.end} : Range{left.begin, middle};
+    }
+    return left.begin;
   };
   return narrowed(shard, {first_from(run.begin), first_from(run.end)});
 }
