@@ -1,7 +1,7 @@
 #include <shardlib/tensor/transfer.hpp>
 
 #include "support/counted_new.hpp"
-#include "support/toy_engine.hpp"
+#include "support/mesh_engine.hpp"
 
 TEST_CASE("a steady step allocates nothing") {
   test::on_ranks(3, [](test::Group& world) {
