@@ -37,6 +37,9 @@ struct Config : Sizes {
   bool has_head_norms = false;
   /// Whether the output layer uses the token embedding as its weight.
   bool tied = true;
+  /// How many perceptrons a block chooses from for each token, or 0 if it has just one.
+  int experts = 0;
+  int experts_per_token = 2;
 
   // No tensor's shape shows these.
   double norm_epsilon = 1e-5;

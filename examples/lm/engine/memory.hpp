@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <vector>
 
 // The parts of an engine's memory that are the same for every model.
 
@@ -20,6 +21,20 @@ struct PassShape {
   int tensor_place = 0;
   int tensor_ranks = 1;
   bool sequence_parallel = false;
+  /// How many grains the model is cut into, or 0.
+  int grains = 0;
+  /// Among the ranks that share out the experts.
+  int expert_place = 0;
+  int expert_ranks = 1;
+  /// For each stage of the model, how many micro-batches may await their backward pass at once.
+  /// The stages of other ranks have 0.
+  std::vector<int> slots{1};
+};
+
+/// Where one stage keeps one micro-batch's activations, from its forward pass to its backward.
+struct Slot {
+  int stage = 0;
+  int index = 0;
 };
 
 /// Cuts arrays from one allocation. Without one, it only counts the bytes.

@@ -13,7 +13,9 @@ using sl::Index;
 
 /// The kind of module that every model marks its blocks as.
 inline constexpr char const* block_kind = "Block";
-/// The axis of the mesh along which a model may be split.
+/// The axes of the mesh along which a model may be split.
+inline constexpr char const* pipeline_axis = "pipeline";
+inline constexpr char const* expert_axis = "expert";
 inline constexpr char const* tensor_axis = "tensor";
 /// A micro-batch's weight is its count of tokens, which a float holds exactly up to this.
 inline constexpr Index max_micro_batch_tokens = Index{1} << 24;
