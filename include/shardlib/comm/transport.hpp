@@ -61,6 +61,13 @@ class PeerMemory {
   /// `Transport::exchange` with no copy of its own: the caller packs and unpacks the shared memory.
   virtual void exchange_in_place(PairedCalls const& calls, Window pack, Window unpack) = 0;
 
+  /// Reads or writes other ranks' arrays, given the address of each rank's.
+  using Visitor = Callback<void(std::span<std::byte* const>)>;
+
+  /// Collective. If every rank's array lies in the group's own memory, calls `visit` and returns
+  /// true once all ranks have done so. Otherwise it returns false on every rank.
+  virtual bool visit_in_place(Call const& call, Incoming own, Visitor visit) = 0;
+
   /// The buffers of one `allocate` lie side by side in rank order, if their size is a multiple of
   /// 64 bytes. Returns the start of them all, given this rank's.
   [[nodiscard]] virtual void const* all_buffers(void const* own) const = 0;

@@ -2,6 +2,7 @@
 
 #include <shardlib/implementation/placed.hpp>
 #include <shardlib/parallel/cross_entropy.ipp>
+#include <shardlib/parallel/expert_routing.ipp>
 #include <shardlib/parallel/lookup.ipp>
 #include <shardlib/parallel/redistribute.ipp>
 #include <shardlib/parallel/redistribution.ipp>

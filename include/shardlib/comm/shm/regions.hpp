@@ -59,7 +59,7 @@ class Regions {
     return Location{region.number, offset};
   }
 
-  [[nodiscard]] std::byte const* address(Location location) const {
+  [[nodiscard]] std::byte* address(Location location) const {
     return by_number_.at(location.region)->data() + location.offset;
   }
 

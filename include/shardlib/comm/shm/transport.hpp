@@ -137,6 +137,22 @@ class ShmTransport final : public Transport, private PeerMemory {
     own_mail_.exchange(calls, pack, unpack);
   }
 
+  bool visit_in_place(Call const& call, Incoming own, Visitor visit) override {
+    // An empty array has an offset but no region, and one in other memory has neither.
+    Regions::Location const location =
+        own.bytes == 0 ? Regions::Location{0, 1}
+                       : regions_.locate({own.data, own.bytes}).value_or(Regions::Location{});
+    all_gather(call, {&location, sizeof(location)}, locations_.data(), nullptr);
+    for (std::size_t peer = 0; peer < members_.size(); ++peer) {
+      auto const [region, offset] = locations_[peer];
+      if (region == 0 && offset == 0) return false;
+      addresses_[peer] = region == 0 ? nullptr : regions_.address(locations_[peer]);
+    }
+    visit(addresses_);
+    rounds_.meet(call);
+    return true;
+  }
+
   [[nodiscard]] void const* all_buffers(void const* own) const override {
     auto const location = regions_.locate({own, 0});
     return location ? regions_.address({location->region, 0}) : nullptr;
@@ -196,6 +212,9 @@ class ShmTransport final : public Transport, private PeerMemory {
   Rounds rounds_;
   Mailboxes users_mail_;
   Mailboxes own_mail_;
+  /// An entry for each rank, kept so that a visit allocates nothing.
+  std::vector<Regions::Location> locations_{members_.size()};
+  std::vector<std::byte*> addresses_{members_.size()};
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
