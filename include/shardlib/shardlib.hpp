@@ -34,6 +34,7 @@
 #include <shardlib/parallel/cross_entropy.hpp>
 #include <shardlib/parallel/experts.hpp>
 #include <shardlib/parallel/lookup.hpp>
+#include <shardlib/parallel/pipeline.hpp>
 #include <shardlib/parallel/redistribute.hpp>
 #include <shardlib/parallel/sampler.hpp>
 #include <shardlib/tensor/create.hpp>

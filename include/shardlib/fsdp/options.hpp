@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/core/dtype.hpp>
+#include <shardlib/core/pass.hpp>
 #include <shardlib/kernels/block_codec.hpp>
 #include <shardlib/tensor/shard.hpp>
 
@@ -132,9 +133,6 @@ struct Unit {
   /// Compares the numbers alone, whichever model they came from.
   friend bool operator==(Unit, Unit) = default;
 };
-
-/// Tells `acquire` which unit to prefetch next, and `idle` what to stand in for.
-enum class Pass : std::uint8_t { forward, backward };
 
 /// The bytes that a sharded model takes on one rank.
 struct MemoryUse {

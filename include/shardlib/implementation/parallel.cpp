@@ -4,6 +4,7 @@
 #include <shardlib/parallel/cross_entropy.ipp>
 #include <shardlib/parallel/expert_routing.ipp>
 #include <shardlib/parallel/lookup.ipp>
+#include <shardlib/parallel/pipeline_schedule.ipp>
 #include <shardlib/parallel/redistribute.ipp>
 #include <shardlib/parallel/redistribution.ipp>
 #include <shardlib/parallel/sampler.ipp>

@@ -5,6 +5,8 @@
 #include <shardlib/optim/ema.hpp>
 #include <shardlib/optim/loss_scaler.hpp>
 #include <shardlib/optim/schedule.hpp>
+#include <shardlib/parallel/pipeline_schedule.hpp>
+#include <shardlib/parallel/stage_work.hpp>
 #include <shardlib/train/stop_signals.hpp>
 
 #include <functional>
@@ -13,7 +15,8 @@
 
 namespace shardlib {
 
-/// The micro-batch that a pass is to work on. It is never empty.
+/// The micro-batch that a pass is to work on. It is empty only if the model `has_experts()`: a rank
+/// with no data then runs both passes with no tokens, since it must serve the others.
 struct Batch {
   /// Numbers in the data set, valid until the next micro-batch.
   std::span<Index const> samples{};
@@ -23,12 +26,27 @@ struct Batch {
   Index number = 0;
   /// If set, in the placement's memory: backward multiplies the gradient of the loss by it.
   float const* loss_scale = nullptr;
+  /// For a model of several stages: which to run, where to keep its activations, and its messages.
+  StageWork work{};
 };
 
 /// Runs the model's units on a batch, and gives its weight and its unscaled loss. With a weight of
 /// 0, no backward follows. Past the end of data of unknown length, call `idle` and give a weight of
-/// 0.
+/// 0. If the model `has_experts()`, the backward follows even then, and nothing idles.
 using Forward = std::function<MicroBatch(Batch const&)>;
+
+/// Says that each call of a pass runs one stage, the batch's `work.stage`. Every stage's forward
+/// gives the micro-batch's weight, and only the last a loss. Other micro-batches come between a
+/// forward and its backward, so keep what the backward needs by `work.slot`.
+struct ByStage {
+  /// The most bytes that one stage gives another for a micro-batch.
+  std::size_t capacity = 0;
+  /// The bytes that cross from stage `boundary` to the next in forward, or back in backward. Every
+  /// rank is asked about every boundary, but never about an empty batch. By default, `capacity`.
+  std::function<std::size_t(Batch const&, int boundary, Pass)> bytes{};
+  /// `Passes::idle` for one stage. By default it is the model's `idle`.
+  std::function<void(int stage, Pass)> idle{};
+};
 
 /// The user's maths, queued on the trainer's stream.
 struct Passes {
@@ -39,6 +57,8 @@ struct Passes {
   /// Stands in for a pass that has no data or no weight. By default it is the model's `idle`. Give
   /// one if the passes leave units out, or make other collective calls such as lookups.
   std::function<void(Pass)> idle{};
+  /// Required for a model of several stages, and allowed for any.
+  std::optional<ByStage> by_stage{};
 };
 
 /// Every rank gives the same options.
@@ -79,6 +99,14 @@ struct TrainerOptions {
   std::optional<EmaOptions> ema{};
   /// Stop when one of these signals arrives. It must outlive the trainer.
   StopSignals const* stop_signals = nullptr;
+
+  /// The order of a staged model's passes. It is called once, with `rounds` micro-batches. The
+  /// default is plain 1F1B where each rank has one stage.
+  std::function<PipelineSchedule(PipelineShape const&)> pipeline_schedule = interleaved_one_f_one_b;
+
+  /// The micro-batches that each of `data_ranks` runs in a full step, given the sampler's
+  /// `micro_batch`. With it an engine can find its schedule's `slots` before there is a trainer.
+  [[nodiscard]] Index rounds(Index micro_batch, int data_ranks) const;
 };
 
 namespace detail {

@@ -4,7 +4,14 @@
 
 #include <algorithm>
 
-namespace shardlib::detail {
+namespace shardlib {
+
+SHARDLIB_BODY Index TrainerOptions::rounds(Index micro_batch, int data_ranks) const {
+  if (global_batch <= 0) return accumulation;
+  return detail::ceil_div<Index>(detail::ceil_div(global_batch, micro_batch), data_ranks);
+}
+
+namespace detail {
 
 SHARDLIB_BODY std::function<double(double, Index)> schedule_for(TrainerOptions const& options,
                                                                 bool optimizer_has_one,
@@ -24,4 +31,5 @@ SHARDLIB_BODY std::function<double(double, Index)> schedule_for(TrainerOptions c
   return cosine;
 }
 
-}  // namespace shardlib::detail
+}  // namespace detail
+}  // namespace shardlib
