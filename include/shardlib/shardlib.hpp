@@ -33,6 +33,7 @@
 #include <shardlib/parallel/activation_key.hpp>
 #include <shardlib/parallel/cross_entropy.hpp>
 #include <shardlib/parallel/experts.hpp>
+#include <shardlib/parallel/grains.hpp>
 #include <shardlib/parallel/lookup.hpp>
 #include <shardlib/parallel/pipeline.hpp>
 #include <shardlib/parallel/redistribute.hpp>

@@ -11,6 +11,7 @@
 #include <shardlib/kernels/row_codec.hpp>
 #include <shardlib/kernels/token_draw.hpp>
 #include <shardlib/kernels/token_lookup.hpp>
+#include <shardlib/kernels/tree_sum.hpp>
 #include <shardlib/optim/adamw.hpp>
 #include <shardlib/optim/clip.hpp>
 #include <shardlib/optim/ema.hpp>
@@ -76,6 +77,7 @@
   SHARDLIB_KERNEL(linkage, PackThread<FoldDecoded>) \
   SHARDLIB_KERNEL(linkage, PackThread<Narrow>) \
   SHARDLIB_KERNEL(linkage, PackThread<TransformGradient<FixedFactor>>) \
+  SHARDLIB_KERNEL(linkage, PackThread<TreeSum>) \
   SHARDLIB_KERNEL(linkage, PlanBlend) \
   SHARDLIB_KERNEL(linkage, PlanUpdates<rules::Muon>) \
   SHARDLIB_KERNEL(linkage, PutCheck) \

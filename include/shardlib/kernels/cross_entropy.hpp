@@ -30,7 +30,7 @@ struct Exponentials {
   }
 };
 
-/// What one rank, or all of them together, know of a token.
+/// What one grain, or all of them together, know of a token.
 struct TokenSummary {
   static constexpr std::int32_t ignored = -1;
   static constexpr std::int32_t outside = -2;
@@ -39,7 +39,7 @@ struct TokenSummary {
 
   float peak;
   float sum;
-  /// Zero on a rank that lacks it.
+  /// Zero in a grain that lacks it.
   float target_logit;
   /// An id, or one of the above.
   std::int32_t target;
@@ -107,7 +107,7 @@ struct SumTiles {
   }
 };
 
-/// Writes what this rank knows of each token.
+/// Writes what one grain knows of each token.
 struct SummariseTokens {
   HeldIds vocabulary;
   TokenIds targets;
@@ -132,20 +132,20 @@ struct SummariseTokens {
   }
 };
 
-/// Joins the ranks' summaries, which all ranks do alike.
+/// Joins the grains' summaries, which all ranks do alike.
 struct JoinSummaries {
-  TokenSummary const* of_ranks;
+  TokenSummary const* of_grains;
   Index tokens;
-  int ranks;
+  int grains;
   TokenSummary* joined;
   /// It may be null.
   float* losses;
 
   SHARDLIB_HOST_DEVICE void operator()(Index token) const {
-    auto const all = Exponentials::of_all(of_ranks + token, ranks, tokens);
-    TokenSummary summary{all.peak, all.sum, 0, of_ranks[token].target};
-    for (int rank = 0; rank < ranks; ++rank) {
-      TokenSummary const& part = of_ranks[rank * tokens + token];
+    auto const all = Exponentials::of_all(of_grains + token, grains, tokens);
+    TokenSummary summary{all.peak, all.sum, 0, of_grains[token].target};
+    for (int grain = 0; grain < grains; ++grain) {
+      TokenSummary const& part = of_grains[grain * tokens + token];
       summary.target_logit = ieee::add(summary.target_logit, part.target_logit);
       if (part.target != summary.target) summary.target = TokenSummary::disputed;
     }
@@ -168,8 +168,9 @@ struct AverageLosses {
   /// One for each thread, and then the sum of them all.
   Total* totals;
   bool finishes;
-  /// It may be null.
+  /// Either may be null.
   float* mean;
+  float* sum;
 
   SHARDLIB_HOST_DEVICE void operator()(Index thread) const {
     if (finishes) return finish();
@@ -186,6 +187,7 @@ struct AverageLosses {
     for (Index i = 0; i < threads; ++i)
       all = {all.loss + totals[i].loss, all.tokens + totals[i].tokens};
     totals[threads] = all;
+    if (sum != nullptr) *sum = static_cast<float>(all.loss);
     if (mean == nullptr) return;
     *mean = all.tokens == 0 ? 0 : static_cast<float>(all.loss / static_cast<double>(all.tokens));
   }
@@ -199,6 +201,7 @@ struct WriteLogitGradients {
   FloatArray logits;
   FloatArray gradient;
   TokenSummary const* joined;
+  /// It is null for the gradient of the sum.
   AverageLosses::Total const* total;
   /// Either may be null.
   float const* loss_gradients;
@@ -233,7 +236,7 @@ struct WriteLogitGradients {
   [[nodiscard]] SHARDLIB_INLINE float loss_gradient(Index token) const {
     float const factor = scale == nullptr ? 1 : *scale;
     if (loss_gradients != nullptr) return ieee::multiply(factor, loss_gradients[token]);
-    return ieee::divide(factor, static_cast<float>(total->tokens));
+    return total == nullptr ? factor : ieee::divide(factor, static_cast<float>(total->tokens));
   }
 
   struct Scaled {

@@ -62,9 +62,9 @@ struct NominateInTiles {
 };
 
 struct ChooseCandidates {
-  /// [ranks, rows, tiles_per_row]
+  /// [grains, rows, tiles_per_row]
   Candidate const* candidates;
-  int ranks;
+  int grains;
   Index rows;
   Index tiles_per_row;
   void* ids;
@@ -72,9 +72,9 @@ struct ChooseCandidates {
 
   SHARDLIB_HOST_DEVICE void operator()(Index row) const {
     Candidate best;
-    for (int rank = 0; rank < ranks; ++rank) {
+    for (int grain = 0; grain < grains; ++grain) {
       for (Index tile = 0; tile < tiles_per_row; ++tile)
-        best.meet(candidates[(rank * rows + row) * tiles_per_row + tile]);
+        best.meet(candidates[(grain * rows + row) * tiles_per_row + tile]);
     }
     if (are_wide) {
       static_cast<std::int64_t*>(ids)[row] = best.id;

@@ -20,17 +20,18 @@ class ActivationKey {
   explicit ActivationKey(RandomKey const& key) : key_{key} {}
 
   /// For an activation of the whole `shape`. The addends of a partial one share their values.
+  /// `grains` is as for its `Redistributor`.
   template <class Place>
   ActivationKey(Group<Place> const& group, RandomKey const& key, Shape const& shape,
-                ActivationLayout layout)
+                ActivationLayout layout, int grains = 0)
       : key_{key} {
-    Box const held = layout.box(shape, group.rank(), group.size());
+    Box const held = layout.box(shape, group.rank(), group.size(), grains);
     if (layout.kind != ActivationLayout::Kind::split) return;
     Index const begin = held.offsets[layout.dim];
     *this = {key, shape, layout.dim, {begin, begin + held.sizes[layout.dim]}};
   }
 
-  /// For any run of one dimension, such as this rank's attention heads.
+  /// For any run of one dimension, such as one grain's attention heads.
   /// @throws ShapeError unless the shape has that run.
   ActivationKey(RandomKey const& key, Shape const& shape, int dim, Range held) : key_{key} {
     if (dim < 0 || dim >= shape.ndim() || held.begin < 0 || held.size() < 0 ||

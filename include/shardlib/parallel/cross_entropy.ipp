@@ -2,6 +2,9 @@
 
 #include <shardlib/parallel/cross_entropy.hpp>
 
+#include <algorithm>
+#include <tuple>
+
 namespace shardlib {
 
 template <class Place>
@@ -11,32 +14,38 @@ SplitCrossEntropy<Place>::SplitCrossEntropy(Group<Place> const& group,
     : group_{group},
       vocabulary_{group.host(), vocabulary, "a SplitCrossEntropy",
                   detail::concat("ignored ", options.ignored)},
+      pitch_{options.pitch},
       ignored_{options.ignored},
       starts_{vocabulary_.widest, group.size()} {
   group.host().together("a SplitCrossEntropy",
-                        [&] { pitch_ = vocabulary_.pitch_or_share(options.pitch); });
+                        [&] { std::ignore = vocabulary_.pitch_of(0, pitch_); });
   scratch_.reserve(group, starts_.end);
 }
 
 template <class Place>
-void SplitCrossEntropy<Place>::check(detail::Argument const& logits,
+void SplitCrossEntropy<Place>::check(detail::GrainArguments const& logits,
                                      detail::Argument const& targets,
                                      CrossEntropyResults const& results) const {
   vocabulary_.require_room("a cross-entropy", targets.count);
-  detail::require_count("the array of logits", logits.count, targets.count * pitch_,
-                        "a row of this rank's columns, or of the pitch, for each target");
-  std::span const mean_span{results.mean, results.mean != nullptr ? 1U : 0U};
-  auto const mean = detail::argument<Place>(mean_span, "the mean loss");
+  vocabulary_.require_logits("the array of logits", logits, targets.count, pitch_);
   auto const losses = detail::argument<Place>(results.losses, "the array of losses");
   if (losses.count > 0)
     detail::require_count("the array of losses", losses.count, targets.count,
                           "one for each target");
-  detail::require_apart("the mean loss", mean, {logits, targets, losses});
-  detail::require_apart("the array of losses", losses, {logits, targets});
+  auto const check_total = [&](float* total, std::string_view what, detail::Argument const& other) {
+    std::span const one{total, total != nullptr ? 1U : 0U};
+    auto const written = detail::argument<Place>(one, what);
+    detail::require_apart(what, written, {targets, losses, other});
+    detail::require_apart(what, written, logits);
+    return written;
+  };
+  check_total(results.sum, "the sum of the losses", check_total(results.mean, "the mean loss", {}));
+  detail::require_apart("the array of losses", losses, {targets});
+  detail::require_apart("the array of losses", losses, logits);
 }
 
 template <class Place>
-void SplitCrossEntropy<Place>::find_losses(detail::Argument const& logits,
+void SplitCrossEntropy<Place>::find_losses(detail::GrainArguments const& logits,
                                            detail::Argument const& targets,
                                            CrossEntropyResults const& results,
                                            StreamRef<Place> stream) {
@@ -45,32 +54,39 @@ void SplitCrossEntropy<Place>::find_losses(detail::Argument const& logits,
   check(logits, targets, results);
   last_.reset();
   Index const tokens = targets.count;
+  int const grains = detail::LargestShare{vocabulary_.widest, group_.size()}.grains;
   scratch_.use(stream, [&](std::byte* memory) {
     auto* const totals = reinterpret_cast<AverageLosses::Total*>(memory);
     auto* const joined = reinterpret_cast<TokenSummary*>(memory + starts_.joined);
     auto* const of_ranks = reinterpret_cast<TokenSummary*>(memory + starts_.of_ranks);
     auto* const of_tiles = reinterpret_cast<detail::Exponentials*>(memory + starts_.of_tiles);
-    TokenSummary* const own = of_ranks + tokens * group_.rank();
-    detail::Tiles const tiles{vocabulary_.ids.held.size(), detail::reduced_tile};
-
-    detail::Loops<Place>::for_each_row(
-        stream, tokens * tiles.per_row,
-        detail::SumTiles{detail::as_floats(logits), pitch_, tiles, of_tiles});
+    TokenSummary* const own = of_ranks + tokens * grains * group_.rank();
+    // A rank that has fewer grains than the first adds an empty one, which changes no bit.
+    for (int k = 0; k < grains; ++k) {
+      int const source = std::min(k, logits.size() - 1);
+      detail::FloatArray const values = detail::as_floats(logits[source]);
+      Index const pitch = vocabulary_.pitch_of(source, pitch_);
+      detail::HeldIds const ids = vocabulary_.ids_of(k);
+      detail::Tiles const tiles{ids.held.size(), detail::reduced_tile};
+      detail::Loops<Place>::for_each_row(stream, tokens * tiles.per_row,
+                                         detail::SumTiles{values, pitch, tiles, of_tiles});
+      shardlib::for_each(stream, tokens,
+                         detail::SummariseTokens{ids, detail::as_ids(targets), ignored_, values,
+                                                 pitch, of_tiles, tiles.per_row, own + tokens * k});
+    }
+    group_.all_gather(own, of_ranks, tokens * grains * Index{sizeof(TokenSummary)}, DType::uint8,
+                      stream, "a cross-entropy, 16 bytes a token");
+    float* const losses = results.losses.empty() ? nullptr : results.losses.data();
     shardlib::for_each(
         stream, tokens,
-        detail::SummariseTokens{vocabulary_.ids, detail::as_ids(targets), ignored_,
-                                detail::as_floats(logits), pitch_, of_tiles, tiles.per_row, own});
-    group_.all_gather(own, of_ranks, tokens * Index{sizeof(TokenSummary)}, DType::uint8, stream,
-                      "a cross-entropy, 16 bytes a token");
-    float* const losses = results.losses.empty() ? nullptr : results.losses.data();
-    shardlib::for_each(stream, tokens,
-                       detail::JoinSummaries{of_ranks, tokens, group_.size(), joined, losses});
+        detail::JoinSummaries{of_ranks, tokens, group_.size() * grains, joined, losses});
     if (!on_gpu) require_sound(joined, targets);
     shardlib::for_each(stream, AverageLosses::threads,
-                       AverageLosses{joined, tokens, totals, false, nullptr});
-    shardlib::for_each(stream, 1, AverageLosses{joined, tokens, totals, true, results.mean});
+                       AverageLosses{joined, tokens, totals, false, nullptr, nullptr});
+    shardlib::for_each(stream, 1,
+                       AverageLosses{joined, tokens, totals, true, results.mean, results.sum});
   });
-  last_ = {tokens, logits.data};
+  last_ = {tokens, logits, results.sum != nullptr};
 }
 
 template <class Place>
@@ -85,16 +101,18 @@ void SplitCrossEntropy<Place>::require_sound(detail::TokenSummary const* joined,
                           ". Give all ranks of the axis the same tokens.");
     }
     throw UsageError("token ", token, " has the target ", own, ". Use an id from 0 to ",
-                     vocabulary_.ids.size - 1, ", or ", ignored_, " to ignore the token.");
+                     vocabulary_.widest.size - 1, ", or ", ignored_, " to ignore the token.");
   }
 }
 
 template <class Place>
-void SplitCrossEntropy<Place>::find_gradient(detail::Argument const& logits,
-                                             detail::Argument const& gradient,
-                                             LogitGradientOptions const& options,
-                                             StreamRef<Place> stream) {
-  if (!last_ || (logits.count > 0 && last_->logits != logits.data)) {
+void SplitCrossEntropy<Place>::check_backward(detail::GrainArguments const& logits,
+                                              detail::GrainArguments const& gradient,
+                                              LogitGradientOptions const& options) const {
+  auto const is_same = [](detail::Argument const& now, detail::Argument const& before) {
+    return now.count == 0 || now.data == before.data;
+  };
+  if (!last_ || !std::ranges::equal(logits, last_->logits, is_same)) {
     throw UsageError(
         "a cross-entropy's backward needs the logits of its last forward, at the same address and "
         "not yet overwritten. Call forward first, with one SplitCrossEntropy for each micro-batch "
@@ -103,25 +121,42 @@ void SplitCrossEntropy<Place>::find_gradient(detail::Argument const& logits,
   Index const tokens = last_->tokens;
   auto const of_losses = detail::argument<Place>(options.loss_gradients, "the losses' gradient");
   if (options.scale != nullptr) Place::require_accessible(options.scale, "the loss scale");
-  detail::require_count("the array of logits", logits.count, tokens * pitch_, "as in forward");
-  detail::require_count("the logits' gradient", gradient.count, logits.count, "as many as they");
+  vocabulary_.require_logits("the array of logits", logits, tokens, pitch_);
+  vocabulary_.require_logits("the logits' gradient", gradient, tokens, pitch_);
   if (of_losses.count > 0)
     detail::require_count("the losses' gradient", of_losses.count, tokens, "one for each target");
-  detail::require_apart_or_in_place("a cross-entropy's backward", logits, gradient, 0);
-  detail::require_apart("the logits' gradient", gradient, {of_losses});
+  for (int k = 0; k < logits.size(); ++k) {
+    detail::require_apart_or_in_place("a cross-entropy's backward", logits[k], gradient[k], 0);
+    for (int other = 0; other < logits.size(); ++other) {
+      if (other != k) detail::require_apart("the logits' gradient", gradient[k], {logits[other]});
+    }
+  }
+  detail::require_each_apart("the logits' gradient", gradient, {of_losses});
+}
 
-  detail::Tiles const tiles{pitch_, detail::written_tile(on_gpu)};
+template <class Place>
+void SplitCrossEntropy<Place>::find_gradient(detail::GrainArguments const& logits,
+                                             detail::GrainArguments const& gradient,
+                                             LogitGradientOptions const& options,
+                                             StreamRef<Place> stream) {
+  check_backward(logits, gradient, options);
+  Forward const forward = *last_;  // NOLINT(bugprone-unchecked-optional-access): checked above
   scratch_.use(stream, [&](std::byte* memory) {
     auto const* const totals = reinterpret_cast<detail::AverageLosses::Total*>(memory);
-    detail::Loops<Place>::for_each_row(
-        stream, tokens * tiles.per_row,
-        detail::WriteLogitGradients{
-            vocabulary_.ids, tiles, detail::as_floats(logits), detail::as_floats(gradient),
-            reinterpret_cast<detail::TokenSummary*>(memory + starts_.joined),
-            totals + detail::AverageLosses::threads,
-            of_losses.count > 0 ? options.loss_gradients.data() : nullptr, options.scale});
+    for (int k = 0; k < logits.size(); ++k) {
+      detail::Tiles const tiles{vocabulary_.pitch_of(k, pitch_), detail::written_tile(on_gpu)};
+      detail::Loops<Place>::for_each_row(
+          stream, forward.tokens * tiles.per_row,
+          detail::WriteLogitGradients{
+              vocabulary_.ids_of(k), tiles, detail::as_floats(logits[k]),
+              detail::as_floats(gradient[k]),
+              reinterpret_cast<detail::TokenSummary*>(memory + starts_.joined),
+              forward.is_sum ? nullptr : totals + detail::AverageLosses::threads,
+              options.loss_gradients.empty() ? nullptr : options.loss_gradients.data(),
+              options.scale});
+      if (detail::overlap(logits[k], gradient[k])) last_.reset();
+    }
   });
-  if (detail::overlap(logits, gradient)) last_.reset();
 }
 
 }  // namespace shardlib

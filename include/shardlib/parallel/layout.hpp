@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/core/box.hpp>
-#include <shardlib/tensor/mesh_layout.hpp>
+#include <shardlib/parallel/grains.hpp>
 
 #include <cstdint>
 
@@ -15,16 +15,17 @@ struct ActivationLayout {
   /// There is no default, so a layout that is left out of some options does not compile.
   constexpr explicit ActivationLayout(Kind how, int split_dim = 0) : kind{how}, dim{split_dim} {}
 
-  /// What one of `ranks` holds of an activation of that shape, as a dense row-major array.
+  /// What one of `ranks` holds of an activation of that shape, as a dense row-major array. With
+  /// `grains`, a share is made of whole grains.
   /// @throws ShapeError if the shape lacks the dimension that is split.
-  [[nodiscard]] Box box(Shape const& shape, int rank, int ranks) const {
+  [[nodiscard]] Box box(Shape const& shape, int rank, int ranks, int grains = 0) const {
     Box held = Box::whole(shape);
     if (kind != Kind::split) return held;
     if (dim < 0 || dim >= shape.ndim()) {
       throw ShapeError("cannot split an activation of the shape ", shape, " on dimension ", dim,
                        ". Count its dimensions from 0, the outermost.");
     }
-    Range const share = even_share(shape[dim], rank, ranks);
+    Range const share = HeldGrains{grains, rank, ranks}.share(shape[dim]);
     held.offsets[dim] = share.begin;
     held.sizes[dim] = share.size();
     return held;
@@ -43,10 +44,10 @@ namespace layout {
 /// Every rank holds all of it.
 inline constexpr ActivationLayout replicated{ActivationLayout::Kind::replicated};
 
-/// Every rank holds an addend, which has the whole shape.
+/// Every rank holds an addend for each of its grains, which has the whole shape.
 inline constexpr ActivationLayout partial{ActivationLayout::Kind::partial};
 
-/// Each rank holds an `even_share` of one dimension, which may be empty.
+/// Each rank holds an `even_share` of one dimension, or of its grains. It may be empty.
 [[nodiscard]] constexpr ActivationLayout split(int dim) {
   return ActivationLayout{ActivationLayout::Kind::split, dim};
 }
@@ -60,23 +61,26 @@ struct Cut {
   Index outer = 1;
   Index extent = 1;
   Index inner = 1;
+  int grains = 0;
 
   Cut() = default;
-  Cut(Shape const& shape, int dim) : extent{shape[dim]} {
+  Cut(Shape const& shape, int dim, int grain_count = 0) : extent{shape[dim]}, grains{grain_count} {
     for (int before = 0; before < dim; ++before) outer *= shape[before];
     for (int after = dim + 1; after < shape.ndim(); ++after) inner *= shape[after];
   }
 
   [[nodiscard]] Index count(int rank, int ranks) const {
-    return outer * even_share(extent, rank, ranks).size() * inner;
+    return outer * HeldGrains{grains, rank, ranks}.share(extent).size() * inner;
   }
   /// Where a rank's first element lies in the whole.
   [[nodiscard]] Index start(int rank, int ranks) const {
-    return even_share(extent, rank, ranks).begin * inner;
+    return HeldGrains{grains, rank, ranks}.share(extent).begin * inner;
   }
   /// Whether each share is one run of the whole.
   [[nodiscard]] bool has_runs() const { return outer == 1; }
-  [[nodiscard]] bool has_equal_runs(int ranks) const { return has_runs() && extent % ranks == 0; }
+  [[nodiscard]] bool has_equal_runs(int ranks) const {
+    return has_runs() && count(0, ranks) * ranks == extent * inner;
+  }
 };
 
 }  // namespace detail

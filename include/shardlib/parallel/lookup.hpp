@@ -24,8 +24,8 @@ struct TableGradientOptions {
 
 /// The memory that a `SplitLookup` takes on each of `ranks`.
 [[nodiscard]] inline std::size_t lookup_bytes(SplitVocabulary const& vocabulary, int ranks) {
-  return detail::bytes_of(detail::longest_share(vocabulary, ranks) + vocabulary.max_tokens,
-                          DType::int32);
+  return detail::bytes_of(
+      detail::LargestShare{vocabulary, ranks}.longest_grain + vocabulary.max_tokens, DType::int32);
 }
 
 /// Looks tokens up in a table whose rows are split over the ranks of one axis.
@@ -44,24 +44,26 @@ class SplitLookup {
               SplitLookupOptions const& options);
 
   /// `table` is this rank's rows. `output` gets a row for each id, and zeros for other ranks' ids,
-  /// so it is partial.
-  template <Elements Table, Elements Ids, WritableElements Out>
+  /// so it is partial. Under grains, each grain has a table and an addend of its own.
+  template <ElementsByGrain Table, Elements Ids, WritableElementsByGrain Out>
   void forward(Table const& table, Ids const& ids, Out&& output,
                StreamRef<Place> stream = {}) const {
-    look_up(detail::floats<Place>(table, "a lookup's table"),
+    look_up(detail::floats_by_grain<Place>(table, vocabulary_.grains(), "a lookup's table"),
             detail::integers<Place>(ids, "a lookup's ids"),
-            detail::floats<Place>(output, "a lookup's output"), stream);
+            detail::floats_by_grain<Place>(output, vocabulary_.grains(), "a lookup's output"),
+            stream);
   }
 
   /// Finds the gradient of this rank's rows from the output's, which is replicated. The tokens that
   /// share an id are added in their order, in fp32.
-  template <Elements Ids, Elements Gradient, WritableElements TableGradient>
+  template <Elements Ids, Elements Gradient, WritableElementsByGrain TableGradient>
   void backward(Ids const& ids, Gradient const& output_gradient, TableGradient&& table_gradient,
                 TableGradientOptions const& options = {}, StreamRef<Place> stream = {}) {
     add_up(detail::integers<Place>(ids, "a lookup's ids"),
            detail::floats<Place>(output_gradient, "the gradient of a lookup's output"),
-           detail::floats<Place>(table_gradient, "the gradient of a lookup's table"), options,
-           stream);
+           detail::floats_by_grain<Place>(table_gradient, vocabulary_.grains(),
+                                          "the gradient of a lookup's table"),
+           options, stream);
   }
 
   /// As `lookup_bytes` says.
@@ -70,13 +72,13 @@ class SplitLookup {
  private:
   static constexpr bool on_gpu = Place::memory == Memory::device;
 
-  void look_up(detail::Argument const& table, detail::Argument const& ids,
-               detail::Argument const& output, StreamRef<Place> stream) const;
+  void look_up(detail::GrainArguments const& tables, detail::Argument const& ids,
+               detail::GrainArguments const& outputs, StreamRef<Place> stream) const;
   void add_up(detail::Argument const& ids, detail::Argument const& gradient,
-              detail::Argument const& table_gradient, TableGradientOptions const& options,
+              detail::GrainArguments const& table_gradients, TableGradientOptions const& options,
               StreamRef<Place> stream);
-  void check(detail::Argument const& table, detail::Argument const& ids,
-             detail::Argument const& rows) const;
+  void check(detail::GrainArguments const& tables, detail::Argument const& ids) const;
+  void require_rows(detail::Argument const& rows, detail::Argument const& ids) const;
 
   detail::AgreedVocabulary vocabulary_;
   SplitLookupOptions options_;

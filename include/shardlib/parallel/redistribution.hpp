@@ -19,16 +19,20 @@ struct Redistribution {
 };
 
 /// The scratch that a `Redistributor` needs for a move on each of `ranks`. It needs none between
-/// partial, replicated and an even split of the outermost dimension, or on one rank.
+/// partial, replicated and an even split of the outermost dimension, or on one rank. With
+/// `grains`, a sum over several ranks needs about two activations, and more rows never need less.
 /// @throws ShapeError if the shape lacks a dimension that is split.
 [[nodiscard]] std::size_t scratch_bytes(Redistribution const& move, int ranks, DType input,
-                                        DType output);
+                                        DType output, int grains = 0);
 
 namespace detail {
 
 /// Throws unless the arrays suit the move on this rank.
-void check_redistribution(Redistribution const& move, Argument const& in, Argument const& out,
-                          int rank, int ranks);
+void check_redistribution(Redistribution const& move, GrainArguments const& inputs,
+                          Argument const& out, int rank, int ranks, int grains);
+
+/// How a sum of grains is shared out among the ranks that finish it.
+Cut cut_of_sum(Redistribution const& move, int grains);
 
 /// The scratch of a move holds what is sent, and after it what is received.
 struct StagedBytes {
@@ -36,13 +40,14 @@ struct StagedBytes {
   std::size_t received = 0;
 };
 
-StagedBytes staged_bytes(Redistribution const& move, int ranks, DType input, DType output);
+StagedBytes staged_bytes(Redistribution const& move, int ranks, DType input, DType output,
+                         int grains);
 
 /// Names a move in traces and errors, without allocating. Ranks compare it, and only a label's end
 /// is kept, so it ends with a hash of all that they must agree on.
 class MoveLabel {
  public:
-  MoveLabel(Redistribution const& move, DType input, DType output);
+  MoveLabel(Redistribution const& move, DType input, DType output, int grains = 0);
 
   [[nodiscard]] std::string_view text() const { return {text_.data(), size_}; }
 

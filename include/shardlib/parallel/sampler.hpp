@@ -20,8 +20,8 @@ struct DrawOptions {
 
 /// The memory that a `SplitSampler` takes on each of `ranks`.
 [[nodiscard]] inline std::size_t sampler_bytes(SplitVocabulary const& vocabulary, int ranks) {
-  Index const longest = detail::longest_share(vocabulary, ranks);
-  return detail::buffer_bytes<detail::Candidate>(detail::ceil_div(longest, detail::reduced_tile) *
+  detail::LargestShare const largest{vocabulary, ranks};
+  return detail::buffer_bytes<detail::Candidate>(largest.tiles_per_grain() * largest.grains *
                                                  vocabulary.max_tokens * ranks);
 }
 
@@ -39,10 +39,10 @@ class SplitSampler {
   ///
   /// A row that has a NaN, or nothing above minus infinity, gets -1. CPUs then throw a
   /// `NumericError` on every rank.
-  template <Elements Logits, WritableElements Ids>
+  template <ElementsByGrain Logits, WritableElements Ids>
   void draw(Logits const& logits, Ids&& ids, DrawOptions const& options = {},
             StreamRef<Place> stream = {}) {
-    choose(detail::floats<Place>(logits, "a draw's logits"),
+    choose(detail::floats_by_grain<Place>(logits, vocabulary_.grains(), "a draw's logits"),
            detail::integers<Place>(ids, "a draw's ids"), options, stream);
   }
 
@@ -50,7 +50,7 @@ class SplitSampler {
   [[nodiscard]] std::size_t bytes() const { return candidates_.bytes(); }
 
  private:
-  void choose(detail::Argument const& logits, detail::Argument const& ids,
+  void choose(detail::GrainArguments const& logits, detail::Argument const& ids,
               DrawOptions const& options, StreamRef<Place> stream);
 
   Group<Place> group_;

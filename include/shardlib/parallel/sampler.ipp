@@ -2,6 +2,8 @@
 
 #include <shardlib/parallel/sampler.hpp>
 
+#include <algorithm>
+
 namespace shardlib {
 
 template <class Place>
@@ -11,33 +13,40 @@ SplitSampler<Place>::SplitSampler(Group<Place> const& group, SplitVocabulary con
 }
 
 template <class Place>
-void SplitSampler<Place>::choose(detail::Argument const& logits, detail::Argument const& ids,
+void SplitSampler<Place>::choose(detail::GrainArguments const& logits, detail::Argument const& ids,
                                  DrawOptions const& options, StreamRef<Place> stream) {
   Index const rows = ids.count;
-  Index const pitch = vocabulary_.pitch_or_share(options.pitch);
   vocabulary_.require_room("a draw", rows);
-  detail::require_count("the array of logits", logits.count, rows * pitch,
-                        "a row of this rank's columns, or of the pitch, for each id");
-  detail::require_apart("a draw's array of ids", ids, {logits});
+  vocabulary_.require_logits("the array of logits", logits, rows, options.pitch);
+  detail::require_apart("a draw's array of ids", ids, logits);
   if (!is_finite(options.temperature) || options.temperature < 0)
     throw UsageError("the temperature is ", options.temperature, ". Use 0 or more.");
 
-  // Every rank has as many tiles as the one with the longest share.
-  Index const longest = detail::longest_share(vocabulary_.widest, group_.size());
-  detail::Tiles const tiles{vocabulary_.ids.held.size(), detail::reduced_tile,
-                            detail::ceil_div(longest, detail::reduced_tile)};
-  Index const count = rows * tiles.per_row;
+  // Every rank has as many grains and tiles as the one with the largest share. The rest are empty.
+  detail::LargestShare const largest{vocabulary_.widest, group_.size()};
+  Index const per_row = largest.tiles_per_grain();
+  Index const count = rows * per_row;
   detail::TokenIds const drawn = detail::as_ids(ids);
   candidates_.use(stream, [&](std::byte* memory) {
     auto* const all = reinterpret_cast<detail::Candidate*>(memory);
-    detail::Candidate* const own = all + count * group_.rank();
-    shardlib::for_each(stream, count,
-                       detail::NominateInTiles{vocabulary_.ids, detail::as_floats(logits), pitch,
-                                               tiles, options.temperature, options.key, own});
-    group_.all_gather(own, all, count, DType::uint64, stream, "a draw from split logits");
+    detail::Candidate* const own = all + count * largest.grains * group_.rank();
+    for (int k = 0; k < largest.grains; ++k) {
+      detail::HeldIds const held = vocabulary_.ids_of(k);
+      int const source = std::min(k, logits.size() - 1);
+      shardlib::for_each(stream, count,
+                         detail::NominateInTiles{held,
+                                                 detail::as_floats(logits[source]),
+                                                 vocabulary_.pitch_of(source, options.pitch),
+                                                 {held.held.size(), detail::reduced_tile, per_row},
+                                                 options.temperature,
+                                                 options.key,
+                                                 own + count * k});
+    }
+    group_.all_gather(own, all, count * largest.grains, DType::uint64, stream,
+                      "a draw from split logits");
     shardlib::for_each(stream, rows,
-                       detail::ChooseCandidates{all, group_.size(), rows, tiles.per_row, ids.data,
-                                                drawn.are_wide});
+                       detail::ChooseCandidates{all, group_.size() * largest.grains, rows, per_row,
+                                                ids.data, drawn.are_wide});
   });
   for (Index row = 0; Place::memory != Memory::device && row < rows; ++row) {
     if (drawn[row] != detail::Candidate::none) continue;

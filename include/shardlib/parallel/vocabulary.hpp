@@ -3,12 +3,14 @@
 #include <shardlib/comm/arguments.hpp>
 #include <shardlib/comm/host_channel.hpp>
 #include <shardlib/kernels/tokens.hpp>
+#include <shardlib/parallel/grains.hpp>
 
 #include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 namespace shardlib {
 
@@ -21,6 +23,9 @@ struct SplitVocabulary {
   /// follow each other in rank order. What they hold past `size` is padding, which no id names and
   /// whose logits count as minus infinity. To find bytes, give the longest run.
   std::optional<Range> share{};
+  /// `Model::grains()`. Unless it is 0, each run is whole grains of all the rows, padding included.
+  /// Each grain has a table and logits of its own, and no result depends on the degree.
+  int grains = 0;
 };
 
 namespace detail {
@@ -33,30 +38,52 @@ struct AgreedVocabulary {
 
   /// Throws if there are too many.
   void require_room(std::string_view call, Index tokens) const;
-  /// The step from one token's logits to the next's, where 0 stands for the share.
-  [[nodiscard]] Index pitch_or_share(Index pitch) const;
+  /// The step from one token's logits to the next's in a grain, where 0 stands for dense rows.
+  [[nodiscard]] Index pitch_of(int k, Index pitch) const;
+  /// Throws unless each grain has logits for that many tokens.
+  void require_logits(std::string_view what, GrainArguments const& logits, Index tokens,
+                      Index pitch) const;
+  /// The ids of this rank's k-th grain. Past its last grain there are none.
+  [[nodiscard]] HeldIds ids_of(int k) const;
+  [[nodiscard]] int grains() const { return static_cast<int>(runs.size()); }
   /// Throws if an id in host memory is outside the vocabulary.
   void require_known(TokenIds tokens, Index count) const;
 
-  HeldIds ids{};
-  /// This rank's rows or columns, with their padding.
-  Index share = 0;
+  /// The rows or columns of each of this rank's grains, with their padding.
+  std::vector<Range> runs;
   /// With the longest share of any rank, so that it gives all ranks the same bytes.
   SplitVocabulary widest;
 };
 
-/// @throws UsageError if its sizes are out of range.
-Index longest_share(SplitVocabulary const& vocabulary, int ranks);
+/// What sizes the scratch on every rank.
+struct LargestShare {
+  /// @throws UsageError if its sizes are out of range.
+  LargestShare(SplitVocabulary const& vocabulary, int ranks);
+
+  [[nodiscard]] Index tiles_per_grain() const { return ceil_div(longest_grain, reduced_tile); }
+
+  int grains;
+  Index longest_grain;
+};
 
 /// Throws if `written` overlaps any of the others.
 void require_apart(std::string_view what, Argument const& written,
                    std::initializer_list<Argument> others);
+void require_apart(std::string_view what, Argument const& written, GrainArguments const& others);
+/// The same for each grain's array, which must also lie apart from the other grains'.
+void require_each_apart(std::string_view what, GrainArguments const& written,
+                        std::initializer_list<Argument> others);
+
+template <class Place, class Arrays>
+GrainArguments floats_by_grain(Arrays& arrays, int count, std::string_view what) {
+  static_assert(TrainingFloat<std::remove_const_t<GrainElement<Arrays>>>,
+                "shardlib: tables, logits and their gradients are float, bf16 or fp16");
+  return by_grain<Place>(arrays, count, what);
+}
 
 template <class Place, class Array>
 Argument floats(Array& array, std::string_view what) {
-  static_assert(TrainingFloat<std::remove_const_t<ElementOf<Array>>>,
-                "shardlib: tables, logits and their gradients are float, bf16 or fp16");
-  return argument<Place>(array, what);
+  return floats_by_grain<Place>(array, 1, what)[0];
 }
 
 template <class Place, class Array>
