@@ -38,7 +38,8 @@ namespace detail {
 /// Call it in a `catch`. It tells the other ranks why this one failed, and not only that it did.
 template <class Place>
 void announce_current_failure(Group<Place> const& group) {
-  state_of(group).transport->announce(Failure::current().on_rank(group.rank()));
+  state_of(group).transport->announce(
+      Failure::current().on_rank(group.lineage().job_rank(group.rank())));
 }
 
 /// Collective. The ranks of this one's new group, in their new order.

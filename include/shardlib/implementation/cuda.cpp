@@ -26,6 +26,7 @@
 #include <shardlib/optim/weight_copy.ipp>
 #include <shardlib/parallel/cross_entropy.ipp>
 #include <shardlib/parallel/lookup.ipp>
+#include <shardlib/parallel/pipeline.ipp>
 #include <shardlib/parallel/redistribute.ipp>
 #include <shardlib/parallel/sampler.ipp>
 #include <shardlib/tensor/flat_storage.ipp>

@@ -57,6 +57,7 @@
   template class SplitLookup<Place>; \
   template class SplitCrossEntropy<Place>; \
   template class SplitSampler<Place>; \
+  template class Pipeline<Place>; \
   }
 
 #define SHARDLIB_INSTANTIATE_OPTIM(Place) \

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
-#include <shardlib/parallel/pipeline_schedule.hpp>
+#include <shardlib/parallel/pipeline_plan.hpp>
+#include <shardlib/parallel/pipeline_simulation.hpp>
 #include <shardlib/parallel/stage_work.hpp>
 
 #include <cstddef>
@@ -13,10 +14,6 @@ namespace shardlib {
 /// gradient in `Pass::backward`. Boundary b lies between stages b and b + 1. Every rank of the line
 /// is asked about every boundary, and gives the same answer, which may be 0.
 using MessageBytes = Callback<std::size_t(Index micro_batch, int boundary, Pass pass)>;
-
-/// The buffers that a `Pipeline` allocates at a place, in bytes. It needs no ranks.
-[[nodiscard]] std::size_t pipeline_bytes(PipelineSchedule const& schedule, int place,
-                                         std::size_t capacity);
 
 /// Runs a schedule on one line of ranks: it calls the engine, and moves activations and their
 /// gradients between the stages. A run allocates nothing, and never makes a GPU's host wait.
@@ -61,3 +58,7 @@ class Pipeline {
 };
 
 }  // namespace shardlib
+
+#ifndef SHARDLIB_COMPILED
+#include <shardlib/parallel/pipeline.ipp>
+#endif

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/core/error.hpp>
+#include <shardlib/parallel/pipeline_rounds.hpp>
 #include <shardlib/parallel/pipeline_schedule.hpp>
 
 #include <algorithm>
@@ -9,15 +10,6 @@
 namespace shardlib {
 namespace detail {
 
-SHARDLIB_BODY std::optional<PipelineAction> source_of(PipelineAction const& action,
-                                                      PipelineShape const& shape) {
-  auto const [pass, stage, micro_batch] = action;
-  if (pass == Pass::forward && stage == 0) return std::nullopt;
-  if (pass == Pass::forward) return PipelineAction{pass, stage - 1, micro_batch};
-  if (stage + 1 == shape.stages) return PipelineAction{Pass::forward, stage, micro_batch};
-  return PipelineAction{pass, stage + 1, micro_batch};
-}
-
 inline void require_pipeline_shape(PipelineShape const& shape) {
   if (shape.places < 1 || shape.stages < shape.places || shape.micro_batches < 0) {
     throw UsageError(
@@ -25,7 +17,7 @@ inline void require_pipeline_shape(PipelineShape const& shape) {
         shape.micro_batches,
         " micro-batches. Give it a place, a stage for each place, and no negative count.");
   }
-  static_cast<void>(Shape{2, shape.stages, shape.micro_batches});  // it refuses an overflow
+  static_cast<void>(Shape{2, shape.stages, shape.micro_batches}.numel());  // it refuses an overflow
 }
 
 /// A place's actions of one pass. Micro-batches go in `groups` of nearly equal size, and a group
@@ -50,7 +42,7 @@ inline std::vector<PipelineAction> actions_by_group(PipelineShape const& shape, 
 /// Each place runs `lead(place)` forwards, then a forward and a backward in turn, then the rest.
 template <class Lead>
 PipelineSchedule alternating_schedule(PipelineShape const& shape, Index groups, Lead lead) {
-  std::vector<std::vector<PipelineAction>> lists(shape.places);
+  PipelineActions lists(shape.places);
   for (int place = 0; place < shape.places; ++place) {
     auto const forwards = actions_by_group(shape, place, Pass::forward, groups);
     auto const backwards = actions_by_group(shape, place, Pass::backward, groups);
@@ -78,13 +70,8 @@ inline PipelineSchedule staggered_schedule(PipelineShape const& shape, Index sta
 
 }  // namespace detail
 
-SHARDLIB_BODY std::string to_string(PipelineAction const& action) {
-  return detail::concat(action.pass == Pass::forward ? "the forward" : "the backward", " of stage ",
-                        action.stage, " for micro-batch ", action.micro_batch);
-}
-
 SHARDLIB_BODY PipelineSchedule::PipelineSchedule(PipelineShape const& shape,
-                                                 std::vector<std::vector<PipelineAction>> actions)
+                                                 PipelineActions actions)
     : shape_{shape}, actions_{std::move(actions)} {
   detail::require_pipeline_shape(shape);
   if (std::ssize(actions_) != shape.places) {
@@ -92,7 +79,7 @@ SHARDLIB_BODY PipelineSchedule::PipelineSchedule(PipelineShape const& shape,
                      " lists of actions. Give one for each place.");
   }
   require_each_action_once();
-  require_no_deadlock();
+  detail::rounds_of(shape, actions_, detail::Stride::one_action);  // it refuses a deadlock
   assign_slots();
 }
 
@@ -124,33 +111,6 @@ SHARDLIB_BODY void PipelineSchedule::require_each_action_once() const {
   }
 }
 
-SHARDLIB_BODY void PipelineSchedule::require_no_deadlock() const {
-  detail::ByAction<bool> is_done{shape_};
-  std::vector<std::size_t> next(actions_.size());
-  // What a place waits for once it has run all that it can.
-  std::vector<std::optional<PipelineAction>> awaited(actions_.size());
-  for (bool has_moved = true; std::exchange(has_moved, false);) {
-    for (std::size_t place = 0; place < actions_.size(); ++place) {
-      for (; next[place] < actions_[place].size(); ++next[place]) {
-        PipelineAction const& action = actions_[place][next[place]];
-        awaited[place] = detail::source_of(action, shape_);
-        if (awaited[place] && !is_done[*awaited[place]]) break;
-        awaited[place].reset();
-        is_done[action] = has_moved = true;
-      }
-    }
-  }
-  std::string waits;
-  for (std::size_t place = 0; place < actions_.size(); ++place) {
-    if (std::optional<PipelineAction> const& source = awaited[place]) {
-      waits += detail::concat(" At place ", place, ", ", actions_[place][next[place]],
-                              " waits for ", *source, '.');
-    }
-  }
-  if (waits.empty()) return;
-  throw UsageError("the schedule would deadlock.", waits, " Move an awaited action earlier.");
-}
-
 SHARDLIB_BODY void PipelineSchedule::assign_slots() {
   std::vector<detail::NumberPool> pools(shape_.stages);
   slot_of_.resize(shape_.stages * shape_.micro_batches);
@@ -162,11 +122,6 @@ SHARDLIB_BODY void PipelineSchedule::assign_slots() {
     }
   }
   for (detail::NumberPool const& pool : pools) slots_.push_back(pool.count());
-}
-
-SHARDLIB_BODY std::span<PipelineAction const> PipelineSchedule::actions(int place) const {
-  if (place >= 0 && place < shape_.places) return actions_[place];
-  throw UsageError("the schedule has no place ", place, ". Use 0 to ", shape_.places - 1, '.');
 }
 
 SHARDLIB_BODY int PipelineSchedule::slots(int stage) const {
