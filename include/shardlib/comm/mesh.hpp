@@ -39,7 +39,7 @@ class Mesh {
   /// @}
 
   /// Whether the calls that take an axis accept this name.
-  [[nodiscard]] bool has(std::string_view axis) const;
+  [[nodiscard]] bool has(std::string_view axis) const { return shape_.has(axis); }
 
   /// This rank's place along an axis.
   [[nodiscard]] int coordinate(std::string_view axis) const {

@@ -2,8 +2,6 @@
 
 #include <shardlib/comm/mesh.hpp>
 
-#include <algorithm>
-
 namespace shardlib {
 
 template <class Place>
@@ -13,11 +11,6 @@ Mesh<Place>::Mesh(Group<Place> const& world, std::vector<MeshAxis> axes)
   shape_.require_ranks(world.size());
   for (std::size_t axis = 0; axis < shape_.axes.size(); ++axis)
     lines_.push_back(line_along(world, shape_, axis));
-}
-
-template <class Place>
-bool Mesh<Place>::has(std::string_view axis) const {
-  return std::ranges::count(shape_.axes, axis, &MeshAxis::name) > 0;
 }
 
 }  // namespace shardlib

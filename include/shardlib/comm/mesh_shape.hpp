@@ -34,6 +34,8 @@ struct MeshShape {
   /// @throws ShapeError unless the axes have names of their own, and make a grid of `count` ranks.
   void require_ranks(int count) const;
 
+  /// Whether an axis has this name.
+  [[nodiscard]] bool has(std::string_view axis) const;
   /// The number of ranks.
   [[nodiscard]] int size() const;
   /// The ranks along one axis. It throws as `index_of` does.

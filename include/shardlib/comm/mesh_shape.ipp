@@ -51,6 +51,10 @@ SHARDLIB_BODY void MeshShape::require_ranks(int count) const {
                    " ranks. Give each a name of its own, and sizes whose product is that.");
 }
 
+SHARDLIB_BODY bool MeshShape::has(std::string_view axis) const {
+  return std::ranges::count(axes, axis, &MeshAxis::name) > 0;
+}
+
 SHARDLIB_BODY int MeshShape::size() const {
   return axes.empty() ? 1 : axes.front().size * stride(0);
 }

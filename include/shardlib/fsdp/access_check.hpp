@@ -1,7 +1,8 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
-#include <shardlib/fsdp/plan.hpp>
+#include <shardlib/fsdp/lent_unit.hpp>
+#include <shardlib/fsdp/tensor_class.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -32,40 +33,51 @@ class AccessCheck {
            (Place::memory == Memory::host && __asan_poison_memory_region != nullptr);
   }
 
-  AccessCheck(Group<Place> const& group, ShardingPlan const& plan, DType dtype)
-      : group_{group}, plan_{plan} {
-    auto const make = [&](FlatLayout const& layout, DType element) {
-      return Loan{
-          local_buffer<std::byte>(group, static_cast<Index>(bytes_of(layout.size(), element)))};
+  AccessCheck(Group<Place> const& group, std::span<TensorClass const> classes, DType dtype)
+      : group_{group}, plan_{classes.front().plan}, units_(plan_.units.size()) {
+    auto const make = [&](Index count, DType element) {
+      return Loan{local_buffer<std::byte>(group, static_cast<Index>(bytes_of(count, element)))};
     };
-    for (UnitLayout const& unit : plan.units) {
-      units_.push_back({make(unit.trained, dtype), make(unit.frozen, dtype),
-                        make(unit.typed, DType::uint8), make(unit.trained, dtype)});
+    for (TensorClass const& each : classes) {
+      for (std::size_t index = 0; UnitLayout const& unit : each.plan.units) {
+        units_[index++].push_back({make(unit.trained.size(), dtype),
+                                   make(unit.frozen.size(), dtype),
+                                   make(unit.typed.size(), DType::uint8),
+                                   make(each.sources * unit.trained.size(), dtype)});
+      }
     }
     group.synchronize(group.stream());
   }
   AccessCheck(AccessCheck const&) = delete;
   AccessCheck& operator=(AccessCheck const&) = delete;
   ~AccessCheck() {
-    for (UnitLoans const& unit : units_) {
-      for (Loan const* const loan : {&unit.trained, &unit.frozen, &unit.typed, &unit.gradients})
-        mark(*loan, __asan_unpoison_memory_region);
+    for (std::vector<Loans> const& unit : units_) {
+      for (Loans const& each : unit) {
+        for (Loan const* const loan : {&each.trained, &each.frozen, &each.typed, &each.gradients})
+          mark(*loan, __asan_unpoison_memory_region);
+      }
     }
   }
 
-  Gathered lend_weights(std::size_t unit, Gathered real, StreamRef<Place> stream) {
-    return {lend(units_[unit].trained, real.trained, stream),
-            lend(units_[unit].frozen, real.frozen, stream),
-            lend(units_[unit].typed, real.typed, stream)};
+  LentUnit lend_weights(std::size_t unit, LentUnit lent, StreamRef<Place> stream) {
+    for (Loans& each : units_[unit]) {
+      Gathered& real = &each == units_[unit].data() ? lent.buffers : lent.expert_buffers;
+      real = {lend(each.trained, real.trained, stream), lend(each.frozen, real.frozen, stream),
+              lend(each.typed, real.typed, stream)};
+    }
+    return lent;
   }
 
   /// Returns whether the weights are as they were lent.
   [[nodiscard]] bool take_weights(std::size_t unit, StreamRef<Place> stream) {
     bool is_intact = true;
-    for (Loan* const loan : {&units_[unit].trained, &units_[unit].frozen, &units_[unit].typed}) {
-      if (!loan->end_hold()) continue;
-      is_intact &= on_host(*loan, loan->copy.data(), stream) == on_host(*loan, loan->real, stream);
-      retire(*loan, stream);
+    for (Loans& each : units_[unit]) {
+      for (Loan* const loan : {&each.trained, &each.frozen, &each.typed}) {
+        if (!loan->end_hold()) continue;
+        is_intact &=
+            on_host(*loan, loan->copy.data(), stream) == on_host(*loan, loan->real, stream);
+        retire(*loan, stream);
+      }
     }
     return is_intact;
   }
@@ -77,15 +89,21 @@ class AccessCheck {
                      "between `begin_access` and `end_write`.");
   }
 
-  void* lend_gradients(std::size_t unit, void* real, StreamRef<Place> stream) {
-    return lend(units_[unit].gradients, real, stream);
+  LentUnit lend_gradients(std::size_t unit, LentUnit lent, StreamRef<Place> stream) {
+    for (Loans& each : units_[unit]) {
+      Gathered& real = &each == units_[unit].data() ? lent.buffers : lent.expert_buffers;
+      real.trained = lend(each.gradients, real.trained, stream);
+    }
+    return lent;
   }
 
   void take_gradients(std::size_t unit, StreamRef<Place> stream) {
-    Loan& loan = units_[unit].gradients;
-    if (!loan.end_hold()) return;
-    Place::copy(const_cast<void*>(loan.real), loan.copy.data(), loan.copy.bytes(), stream);
-    retire(loan, stream);
+    for (Loans& each : units_[unit]) {
+      Loan& loan = each.gradients;
+      if (!loan.end_hold()) continue;
+      Place::copy(const_cast<void*>(loan.real), loan.copy.data(), loan.copy.bytes(), stream);
+      retire(loan, stream);
+    }
   }
 
  private:
@@ -98,7 +116,8 @@ class AccessCheck {
     /// Returns whether that was the last hold.
     bool end_hold() { return std::exchange(holds, std::max(holds - 1, 0)) == 1; }
   };
-  struct UnitLoans {
+  /// Those of one class of a unit.
+  struct Loans {
     Loan trained;
     Loan frozen;
     Loan typed;
@@ -137,7 +156,7 @@ class AccessCheck {
 
   Group<Place> group_;
   ShardingPlan const& plan_;
-  std::vector<UnitLoans> units_;
+  std::vector<std::vector<Loans>> units_;
   std::string host_;
 };
 

@@ -16,10 +16,15 @@ class BufferPool {
  public:
   static constexpr std::size_t no_unit = ~std::size_t{0};
 
-  struct Slot {
+  /// The memory of one class of tensors.
+  struct Room {
     Buffer<std::byte, Place> memory;
     /// The size of `memory`, unless that has been freed.
     Index bytes = 0;
+  };
+
+  struct Slot {
+    std::vector<Room> rooms;
     /// The unit whose data it holds.
     std::size_t unit = no_unit;
     /// How many acquires of that unit have not been released.
@@ -28,38 +33,44 @@ class BufferPool {
     typename Place::Event communicated;
   };
 
-  /// Collective. Without `with_memory` the pool only keeps the books, so that an engine meets the
-  /// same rules on every transport. `role` names the pool in errors.
-  BufferPool(Group<Place> const& group, ShardingPlan const& plan, PoolPlan const& pool, DType dtype,
-             std::string_view role, bool with_memory)
-      : group_{group},
-        layouts_{plan.units},
-        buffer_of_{pool.buffer_of},
-        role_{role},
-        slots_(pool.sizes.size()) {
-    for (std::size_t i = 0; with_memory && i < slots_.size(); ++i) {
-      slots_[i].bytes = static_cast<Index>(bytes_of(pool.sizes[i], dtype));
-      allocate(slots_[i]);
+  /// It has no memory until classes are added. `role` names the pool in errors.
+  BufferPool(ShardingPlan const& plan, PoolPlan const& pool, std::string_view role)
+      : plan_{plan}, buffer_of_{pool.buffer_of}, role_{role}, slots_(pool.sizes.size()) {}
+
+  /// Collective. Gives each slot a room, with so many bytes for each element that `pool` counts.
+  /// With none the pool only keeps the books, so that an engine meets the same rules on every
+  /// transport.
+  void add_class(Group<Place> const& group, PoolPlan const& pool, std::size_t element_bytes) {
+    groups_.push_back(group);
+    for (std::size_t i = 0; i < slots_.size(); ++i) {
+      slots_[i].rooms.push_back({{}, pool.sizes[i] * static_cast<Index>(element_bytes)});
+      allocate(slots_[i].rooms.back(), group);
     }
   }
 
   Slot& slot(std::size_t unit) { return slots_[buffer_of_[unit]]; }
 
-  /// A unit's buffer. It is collective if the memory has been freed, and must be allocated again.
-  void* memory_for(std::size_t unit) {
-    allocate(slot(unit));
-    return slot(unit).memory.data();
+  /// A unit's buffer for a class. It is collective if the memory has been freed, and must be
+  /// allocated again.
+  void* memory_for(std::size_t unit, std::size_t of_class) {
+    Room& room = slot(unit).rooms[of_class];
+    allocate(room, groups_[of_class]);
+    return room.memory.data();
   }
 
   /// The bytes that are allocated now.
   [[nodiscard]] std::size_t bytes() const {
     std::size_t sum = 0;
-    for (Slot const& each : slots_) sum += each.memory.bytes();
+    for (Slot const& each : slots_) {
+      for (Room const& room : each.rooms) sum += room.memory.bytes();
+    }
     return sum;
   }
 
   /// Whether no two units share a buffer.
-  [[nodiscard]] bool is_roomy() const { return slots_.size() == buffer_of_.size(); }
+  [[nodiscard]] bool is_roomy() const {
+    return std::ssize(slots_) == std::ranges::count(plan_.is_own, true);
+  }
 
   [[nodiscard]] bool is_any_held() const {
     return std::ranges::any_of(slots_, [](Slot const& slot) { return slot.holds > 0; });
@@ -103,19 +114,21 @@ class BufferPool {
   /// @pre None is held.
   void free_memory() {
     forget_contents();
-    for (Slot& slot : slots_) slot.memory = {};
+    for (Slot& slot : slots_) {
+      for (Room& room : slot.rooms) room.memory = {};
+    }
   }
 
  private:
-  void allocate(Slot& slot) const {
-    if (slot.memory.size() != slot.bytes)
-      slot.memory = group_.template allocate_symmetric<std::byte>(slot.bytes);
+  static void allocate(Room& room, Group<Place> const& group) {
+    if (room.memory.size() != room.bytes)
+      room.memory = group.template allocate_symmetric<std::byte>(room.bytes);
   }
 
-  [[nodiscard]] std::string name(std::size_t unit) const { return quote(layouts_[unit].name()); }
+  [[nodiscard]] std::string name(std::size_t unit) const { return quote(plan_.units[unit].name()); }
 
-  Group<Place> group_;
-  std::span<UnitLayout const> layouts_;
+  ShardingPlan const& plan_;
+  std::vector<Group<Place>> groups_;
   std::span<std::size_t const> buffer_of_;
   std::string_view role_;
   std::vector<Slot> slots_;

@@ -3,6 +3,7 @@
 #include <shardlib/fsdp/options.hpp>
 #include <shardlib/fsdp/wrap.hpp>
 
+#include <optional>
 #include <vector>
 
 namespace shardlib {
@@ -26,9 +27,11 @@ struct Deployment {
   bool shares_memory = false;
   /// The axes of a mesh of `ranks`. With none, they are all data ranks.
   std::vector<MeshAxis> axes{};
+  /// The rank to estimate for. By default it is the one that holds most.
+  std::optional<int> rank{};
 };
 
-/// What each rank of a sharded model would hold, or on a mesh the rank that holds most.
+/// What a rank of a sharded model would hold.
 struct ShardingEstimate {
   MemoryUse memory;  ///< What `FullySharded::memory` would report.
   int shard_ranks;   ///< How many ranks share one replica.
@@ -39,7 +42,7 @@ struct ShardingEstimate {
 /// Lays a model out as `FullySharded` would, with no ranks and no allocation, so it can plan for
 /// any cluster. `units` come from a wrap policy's `units(model)`.
 /// @throws UsageError where the constructor of `FullySharded` would.
-ShardingEstimate estimate_sharding(ModelInfo const& model, std::vector<UnitSpec> units,
+ShardingEstimate estimate_sharding(ModelInfo const& model, std::vector<UnitSpec> const& units,
                                    Deployment const& deployment,
                                    ShardingOptions const& options = {});
 

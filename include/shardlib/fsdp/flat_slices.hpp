@@ -16,7 +16,7 @@ class FlatSlices {
   [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
 
   /// This rank's shards, in the order of the layout. Many are empty. A tensor has one, unless a
-  /// mesh splits it segment by segment.
+  /// mesh splits it segment by segment, or it is cut into grains.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
   /// Those of one of the layout's entries, of which there is at least one.
   [[nodiscard]] std::span<Shard const> shards_of(FlatLayout::Entry const& entry) const;
@@ -26,8 +26,7 @@ class FlatSlices {
   }
   /// The same shards with their gradients. Frozen tensors have none.
   [[nodiscard]] std::span<Parameter const> parameters() const { return parameters_; }
-  /// The slice as a shard of one flat tensor, which has no padding at its end. On a mesh that has
-  /// a row for each model place.
+  /// The slice as a shard of one flat tensor, of the layout's `joint_shape()`.
   [[nodiscard]] Shard const& flat_shard() const { return flat_shard_; }
 
   /// This rank's `layout().slice_size()` elements, in `master_dtype` and `gradient_dtype`. They are
@@ -54,8 +53,8 @@ class FlatSlices {
   /// @}
 
  private:
-  /// Lists the row-major elements `held` of a local tensor, which lie from `first.data` on.
-  void list_runs(FlatLayout::Entry const& entry, Range held, Shard const& first);
+  /// Lists the row-major elements `held` of an array, which lie from `first.data` on.
+  void list_runs(FlatLayout::Array const& array, Range held, Shard const& first);
 
   FlatLayout const* layout_;
   std::vector<Shard> shards_;

@@ -19,29 +19,33 @@ SHARDLIB_BODY std::span<Shard const> FlatSlices::shards_of(FlatLayout::Entry con
 
 SHARDLIB_BODY void FlatSlices::list_shards(int rank, Shard const& slice) {
   Range const held = layout_->slice(rank);
-  Index const used = layout_->used_size();
-  Index const places = layout_->grid().size();
   flat_info_ = std::make_unique<TensorInfo const>(
-      TensorInfo{layout_->name() + ".flat_param", places == 1 ? Shape{used} : Shape{places, used}});
+      TensorInfo{layout_->name() + ".flat_param", layout_->joint_shape()});
   flat_shard_ = slice;
   flat_shard_.tensor = flat_info_.get();
-  flat_shard_.box = places == 1 ? Box::whole({used}) : Box{{layout_->place(), 0}, {1, used}};
-  flat_shard_.part = detail::clamp(held, {0, used});
+  flat_shard_.box = layout_->joint_box();
+  flat_shard_.part = detail::clamp(held, {0, layout_->used_size()});
   for (FlatLayout::Entry const& entry : layout_->entries()) {
     Shard first = slice;
     first.tensor = &entry.info;
-    Index const offset = detail::clamp(entry.range, held).begin - held.begin;
-    first.data = detail::advance(slice.data, offset, slice.dtype);
     first.dtype = entry.own_dtype.value_or(slice.dtype);
     first.keeps_dtype = entry.own_dtype.has_value();
-    list_runs(entry, layout_->part(entry, rank), first);
+    for (std::size_t i = 0; i < entry.arrays.size(); ++i) {
+      Range const part = layout_->part(entry, rank, i);
+      bool const is_last_chance =
+          i + 1 == entry.arrays.size() && shards_.size() == first_shards_.back();
+      if (part.empty() && !is_last_chance) continue;
+      Index const offset = detail::clamp(entry.arrays[i].range, held).begin - held.begin;
+      first.data = detail::advance(slice.data, offset, slice.dtype);
+      list_runs(entry.arrays[i], part, first);
+    }
     first_shards_.push_back(shards_.size());
   }
 }
 
-SHARDLIB_BODY void FlatSlices::list_runs(FlatLayout::Entry const& entry, Range held,
+SHARDLIB_BODY void FlatSlices::list_runs(FlatLayout::Array const& array, Range held,
                                          Shard const& first) {
-  LocalTensor const& local = entry.local;
+  LocalTensor const& local = array.local;
   // The box's elements start at `start` in the local tensor, and the shard has those in `run`.
   auto const add = [&](LocalTensor::Part const& part, Box const& box, Index start, Range run) {
     Shard& shard = shards_.emplace_back(first);
@@ -52,13 +56,16 @@ SHARDLIB_BODY void FlatSlices::list_runs(FlatLayout::Entry const& entry, Range h
     shard.shares_allocation = true;
     parts_.push_back(&part);
   };
-  // With one place, the parts lie side by side just as in the whole tensor.
-  if (layout_->grid().size() == 1)
+  auto const is_like_first = [&](LocalTensor::Part const& part) {
+    return part.has_copies == local.parts.front().has_copies;
+  };
+  // If they are all here, the parts lie side by side just as in the whole tensor.
+  if (local.shape == first.tensor->shape && std::ranges::all_of(local.parts, is_like_first))
     return add(local.parts.front(), Box::whole(local.shape), 0, held);
   if (local.parts.size() == 1) return add(local.parts.front(), local.parts.front().box, 0, held);
   if (held.empty()) return add(local.parts.front(), local.parts.front().box, held.begin, held);
 
-  Index const row_size = local.shape.numel() / entry.outer_rows();
+  Index const row_size = local.shape.numel() / array.outer_rows();
   for (Index row = held.begin / row_size; row * row_size < held.end; ++row) {
     Index start = row * row_size;
     for (LocalTensor::Part const& part : local.parts) {

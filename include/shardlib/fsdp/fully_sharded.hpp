@@ -60,39 +60,34 @@ class ShardedModel : public ShardedModelBase<Place> {
   /// `keep_gathered`, the addresses change only with a `purge`.
   /// @throws UsageError if a live unit has this one's buffer.
   [[nodiscard]] Weights acquire(Unit unit, Pass pass, StreamRef<Place> stream) {
-    return view_of<Weights>(unit, this->acquire_weights(unit, pass, stream));
+    return detail::Access::make<Weights>(this->acquire_weights(unit, pass, stream));
   }
 
   /// Collective. Gathers into the caller's memory, of `gathered_size(unit)` elements, in the order
   /// of `stream`. The view needs no release, and does not follow later changes to the weights.
   Weights gather_into(Unit unit, std::span<Param> flat, StreamRef<Place> stream) {
     auto const memory = detail::argument<Place>(flat, "gather_into's memory");
-    return view_of<Weights>(unit, this->gather_weights(unit, memory, stream));
+    return detail::Access::make<Weights>(this->gather_weights(unit, memory, stream));
   }
 
   /// Where this micro-batch's gradients go, for work queued on `stream` until the matching
   /// `finish_backward`. It is collective if it has to begin a backward pass.
   /// @throws UsageError if a live unit has this one's buffer.
   [[nodiscard]] Gradients acquire_gradients(Unit unit, StreamRef<Place> stream) {
-    return view_of<Gradients>(unit, {this->lend_gradients(unit, stream)});
+    return detail::Access::make<Gradients>(this->lend_gradients(unit, stream));
   }
 
  protected:
   using ShardedModelBase<Place>::ShardedModelBase;
 
  private:
-  template <class View>
-  [[nodiscard]] View view_of(Unit unit, detail::Gathered const& buffers) const {
-    return detail::Access::make<View>(detail::LentUnit{&this->layouts_of(unit), buffers});
-  }
-
   template <class Compute>
   void with_weights(Unit unit, Pass pass, StreamRef<Place> stream, Compute&& compute) {
     Weights const weights = acquire(unit, pass, stream);
     try {
       TraceSpan const span =
           this->group().trace(Activity::engine, pass == Pass::forward ? "forward" : "backward",
-                              weights.layout().name(), stream);
+                              this->name_of(unit), stream);
       std::forward<Compute>(compute)(weights);
     } catch (...) {
       this->cancel_prefetch(unit);

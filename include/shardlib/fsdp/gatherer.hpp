@@ -1,10 +1,9 @@
 #pragma once
 
 #include <shardlib/fsdp/buffer_pool.hpp>
-#include <shardlib/fsdp/flat_unit.hpp>
-#include <shardlib/fsdp/shard_groups.hpp>
+#include <shardlib/fsdp/class_slices.hpp>
+#include <shardlib/fsdp/lent_unit.hpp>
 #include <shardlib/fsdp/staged_gather.hpp>
-#include <shardlib/tensor/source_status.hpp>
 
 #include <algorithm>
 #include <memory>
@@ -46,19 +45,19 @@ template <class Place>
 class Gatherer {
  public:
   /// Collective.
-  Gatherer(ShardGroups<Place> const& groups, ShardingPlan const& plan,
-           std::span<FlatUnit<Place> const> units, ShardingOptions const& options, bool in_place)
+  Gatherer(MeshGroups<Place> const& groups, std::span<ClassSlices<Place> const> classes)
       : groups_{groups},
-        group_{groups.shard},
-        side_{group_.side_stream()},
-        plan_{plan},
-        units_{units},
-        options_{options},
-        dtype_{plan.units.front().param_dtype},
-        in_place_{in_place},
-        pool_{group_, plan, plan.gathers, dtype_, "gather", !in_place},
-        addresses_(units.size()) {
-    if (stages_gathers(options)) staged();
+        side_{groups.world.side_stream()},
+        plan_{classes.front().kind.plan},
+        dtype_{plan_.units.front().param_dtype},
+        pool_{plan_, plan_.gathers, "gather"},
+        addresses_(plan_.units.size()) {
+    for (ClassSlices<Place> const& slices : classes) {
+      pool_.add_class(slices.groups.shard, slices.kind.plan.gathers,
+                      slices.gathers_in_place ? 0 : size_of(dtype_));
+      classes_.push_back({&slices, classes_.size()});
+      if (stages_gathers(slices.kind.options)) staged(classes_.back());
+    }
   }
 
   [[nodiscard]] bool is_keeping() const { return is_keeping_; }
@@ -68,26 +67,31 @@ class Gatherer {
 
   /// The bytes that are allocated for gathers now, without those of `keep_all`.
   [[nodiscard]] std::size_t bytes() const {
-    return pool_.bytes() + (staged_ ? staged_->bytes() : 0);
+    std::size_t sum = pool_.bytes();
+    for (Class const& each : classes_) sum += each.staged ? each.staged->bytes() : 0;
+    return sum;
   }
 
   /// Collective. Does nothing if a live unit has the buffer.
   void prefetch(std::size_t unit) {
     if (is_keeping_ || is_gathered(unit) || pool_.is_blocked(unit)) return;
     auto& slot = pool_.slot(unit);
-    if (!in_place_ && plan_.units[unit].gathered_size() > 0) {
-      gather(unit, pool_.memory_for(unit));
-      slot.communicated.record(side_);
-    } else if (plan_.units[unit].gathered_size() > 0 && group_.size() > 1) {
-      // A network would gather here, so ranks that differ must not pass on shared memory.
-      imply_source(group_, groups_.world, groups_.model_number);
-      group_.imply_all_gather(plan_.units[unit].name());
+    for (Class& each : classes_) {
+      if (each.layout(unit).gathered_size() == 0) continue;
+      if (!each.is_in_place()) {
+        gather(each, unit, pool_.memory_for(unit, each.number));
+        slot.communicated.record(side_);
+      } else if (each.group().size() > 1) {
+        // A network would gather here, so ranks that differ must not pass on shared memory.
+        groups_.imply_model(each.group());
+        each.group().imply_all_gather(each.layout(unit).name());
+      }
     }
     slot.unit = unit;
   }
 
   /// Collective, unless all units are kept.
-  Gathered acquire(std::size_t unit, Pass pass, StreamRef<Place> stream) {
+  LentUnit acquire(std::size_t unit, Pass pass, StreamRef<Place> stream) {
     auto& slot = pool_.slot(unit);
     if (!is_keeping_) {
       pool_.require_unblocked(unit);
@@ -96,10 +100,14 @@ class Gatherer {
       ++slot.holds;
       if (pass == Pass::forward) addresses_[unit] = Address::promised;
     }
-    TraceSpan const span = group_.trace_wait(plan_.units[unit].name(), stream);
-    stream.wait(in_place_ || is_keeping_ ? written_ : slot.communicated);  // the engine reads it
-    if (in_place_) return units_[unit].in_place();
-    return plan_.units[unit].split(kept_.empty() ? slot.memory.data() : kept_[unit].data());
+    TraceSpan const span = groups_.world.trace_wait(plan_.units[unit].name(), stream);
+    return lend(unit, [&](Class const& each) {
+      // The engine reads it.
+      stream.wait(each.is_in_place() || is_keeping_ ? written_ : slot.communicated);
+      if (each.is_in_place()) return each.slices->units[unit].in_place();
+      auto const& memory = each.kept.empty() ? slot.rooms[each.number].memory : each.kept[unit];
+      return each.layout(unit).split(memory.data());
+    });
   }
 
   void release(std::size_t unit, StreamRef<Place> stream) {
@@ -111,42 +119,54 @@ class Gatherer {
   }
 
   /// Collective.
-  Gathered gather_into(std::size_t unit, void* flat, StreamRef<Place> stream) {
-    for_caller(stream, [&] { gather(unit, flat); });
-    return plan_.units[unit].split(flat);
+  LentUnit gather_into(std::size_t unit, void* flat, StreamRef<Place> stream) {
+    return lend(unit, [&](Class& each) {
+      void* const own =
+          std::exchange(flat, advance(flat, each.layout(unit).gathered_size(), dtype_));
+      for_caller(stream, [&] { gather(each, unit, own); });
+      return each.layout(unit).split(own);
+    });
   }
 
   /// Collective.
-  /// @pre There is a codec.
+  /// @pre There is a codec, and the unit has no experts.
   void gather_codes_into(std::size_t unit, void* codes, void* scales, StreamRef<Place> stream) {
-    for_caller(stream, [&] { staged().gather_codes(unit, units_[unit].trained(), codes, scales); });
+    Class& dense = classes_.front();
+    for_caller(stream, [&] {
+      staged(dense).gather_codes(unit, dense.slices->units[unit].trained(), codes, scales);
+    });
   }
 
   /// Collective over `world`. Gathers every unit, until `stop_keeping`.
   void keep_all(HostChannel const& world) {
     require_at_rest("keep_gathered");
-    std::vector<Buffer<std::byte, Place>> kept;
+    std::vector<Buffers> kept(classes_.size());
     world.together("keep_gathered", [&] {
-      for (std::size_t unit = 0; !in_place_ && !pool_.is_roomy() && unit < units_.size(); ++unit) {
-        auto const bytes = static_cast<Index>(bytes_of(plan_.units[unit].gathered_size(), dtype_));
-        kept.emplace_back(bytes, side_, group_.allocator());
+      for (Class const& each : classes_) {
+        if (each.is_in_place() || pool_.is_roomy()) continue;
+        for (UnitLayout const& unit : each.slices->kind.plan.units) {
+          auto const bytes = static_cast<Index>(bytes_of(unit.gathered_size(), dtype_));
+          kept[each.number].emplace_back(bytes, side_, groups_.world.allocator());
+        }
       }
     });
-    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
-      if (kept.empty()) {
-        prefetch(unit);
-      } else {
-        gather(unit, kept[unit].data());
+    bool const uses_pool =
+        std::ranges::all_of(kept, [](Buffers const& own) { return own.empty(); });
+    for (std::size_t unit = 0; unit < plan_.units.size(); ++unit) {
+      if (!plan_.is_own[unit]) continue;
+      if (uses_pool) prefetch(unit);
+      for (Class& each : classes_) {
+        if (!kept[each.number].empty()) gather(each, unit, kept[each.number][unit].data());
       }
     }
     written_.record(side_);
-    kept_ = std::move(kept);
+    for (Class& each : classes_) each.kept = std::move(kept[each.number]);
     is_keeping_ = true;
   }
 
   /// The buffers are freed on the side stream, which has waited for each release.
   void stop_keeping() noexcept {
-    kept_.clear();
+    for (Class& each : classes_) each.kept.clear();
     is_keeping_ = false;
   }
 
@@ -159,9 +179,10 @@ class Gatherer {
   /// needed.
   void purge() {
     require_at_rest("purge");
-    for_caller(group_.stream(), [] {});  // the frees are queued there, behind gathers and readers
+    // The frees are queued on that stream, behind gathers and readers.
+    for_caller(groups_.world.stream(), [] {});
     pool_.free_memory();
-    staged_.reset();
+    for (Class& each : classes_) each.staged.reset();
     std::ranges::replace(addresses_, Address::promised, Address::freed);
   }
 
@@ -178,7 +199,9 @@ class Gatherer {
   void end_write(StreamRef<Place> stream) {
     require_at_rest("the shards cannot be written yet");
     pool_.forget_contents();
-    if (staged_) staged_->forget_copies();
+    for (Class const& each : classes_) {
+      if (each.staged) each.staged->forget_copies();
+    }
     order_after(side_, stream, written_);  // gathers read what was written
     meet_peers(stream);
   }
@@ -186,6 +209,34 @@ class Gatherer {
  private:
   /// Whether the engine may have saved pointers into a unit since the weights last changed.
   enum class Address : std::uint8_t { unpromised, promised, freed };
+
+  using Buffers = std::vector<Buffer<std::byte, Place>>;
+
+  /// What gathers one class of tensors.
+  struct Class {
+    ClassSlices<Place> const* slices;
+    std::size_t number;
+    /// Null unless gathers are staged, and also from a purge until the next gather.
+    std::unique_ptr<StagedGather<Place>> staged{};
+    /// A buffer for each unit, while all are kept and the pool cannot hold them all.
+    Buffers kept{};
+
+    [[nodiscard]] bool is_in_place() const { return slices->gathers_in_place; }
+    [[nodiscard]] Group<Place> const& group() const { return slices->groups.shard; }
+    [[nodiscard]] UnitLayout const& layout(std::size_t unit) const {
+      return slices->kind.plan.units[unit];
+    }
+  };
+
+  /// `whole(Class&)` says where a class has the unit.
+  template <class Whole>
+  LentUnit lend(std::size_t unit, Whole const& whole) {
+    LentUnit lent{&plan_.units[unit], whole(classes_.front())};
+    if (classes_.size() == 1) return lent;
+    lent.expert_layout = &classes_.back().layout(unit);
+    lent.expert_buffers = whole(classes_.back());
+    return lent;
+  }
 
   void require_same_address(std::size_t unit) const {
     if (addresses_[unit] != Address::freed) return;
@@ -200,38 +251,36 @@ class Gatherer {
   }
 
   /// Collective if it has to allocate.
-  StagedGather<Place>& staged() {
-    if (!staged_)
-      staged_ = std::make_unique<StagedGather<Place>>(groups_.levels, plan_, options_, dtype_);
-    return *staged_;
+  StagedGather<Place>& staged(Class& each) {
+    if (!each.staged) {
+      each.staged = std::make_unique<StagedGather<Place>>(
+          each.slices->groups.levels, each.slices->kind.plan, each.slices->kind.options, dtype_);
+    }
+    return *each.staged;
   }
 
   void meet_peers(StreamRef<Place> stream) const {
-    if (in_place_ && group_.size() > 1) group_.barrier(stream);
+    for (Class const& each : classes_) {
+      if (each.is_in_place() && each.group().size() > 1) each.group().barrier(stream);
+    }
   }
 
-  void gather(std::size_t unit, void* memory) {
-    imply_source(group_, groups_.world, groups_.model_number);
-    if (!stages_gathers(options_)) return units_[unit].gather(memory, side_);
-    staged().gather(unit, units_[unit].trained(), memory);
-    units_[unit].gather_frozen(memory, side_);
+  void gather(Class& each, std::size_t unit, void* memory) {
+    FlatUnit<Place> const& slices = each.slices->units[unit];
+    groups_.imply_model(each.group());
+    if (!stages_gathers(each.slices->kind.options)) return slices.gather(memory, side_);
+    staged(each).gather(unit, slices.trained(), memory);
+    slices.gather_frozen(memory, side_);
   }
 
-  ShardGroups<Place> const& groups_;
-  Group<Place> group_;
+  MeshGroups<Place> const& groups_;
   StreamRef<Place> side_;
   ShardingPlan const& plan_;
-  std::span<FlatUnit<Place> const> units_;
-  ShardingOptions const& options_;
   DType dtype_;
-  bool in_place_;
   BufferPool<Place> pool_;
+  std::vector<Class> classes_;
   std::vector<Address> addresses_;
-  /// Null unless gathers are staged, and also from a purge until the next gather.
-  std::unique_ptr<StagedGather<Place>> staged_;
   bool is_keeping_ = false;
-  /// A buffer for each unit, while all are kept and the pool cannot hold them all.
-  std::vector<Buffer<std::byte, Place>> kept_;
   typename Place::Event written_;
   typename Place::Event handed_over_;
 };

@@ -3,7 +3,6 @@
 #include <shardlib/fsdp/flat_unit.hpp>
 #include <shardlib/fsdp/shard_groups.hpp>
 #include <shardlib/fsdp/staged_scatter.hpp>
-#include <shardlib/tensor/ledger.hpp>
 
 #include <algorithm>
 #include <memory>
@@ -38,6 +37,15 @@ inline std::size_t gradient_path_bytes(MeshShape const& mesh, ShardingPlan const
          ScatterSizes{plan, options}.bytes(numerics.param);
 }
 
+/// What a reduction multiplies each contribution by, in the placement's memory.
+struct PathWeights {
+  /// Along this rank's row of the mesh, and down its column.
+  float const* of_shards;
+  float const* of_replicas;
+  /// It keys any rounding.
+  std::uint32_t round;
+};
+
 /// Carries a whole unit's gradient to its slices, on the side stream: first among the ranks that
 /// share a replica, and then across the replicas.
 template <class Place>
@@ -46,11 +54,11 @@ class GradientPath {
   /// Collective.
   GradientPath(ShardGroups<Place> const& groups, ShardingPlan const& plan,
                Policies<Place> const& policies, ShardingOptions const& options)
-      : groups_{groups}, policies_{policies}, side_{groups.world.side_stream()} {
+      : groups_{groups}, policies_{policies}, side_{groups.holders.side_stream()} {
     if (groups.is_hybrid())
       replica_mean_ = groups.replicate.template allocate_symmetric<float>(plan.largest_slice());
     if (reduces_indirectly(policies, options))
-      sum_ = groups.world.template allocate_symmetric<float>(plan.largest_slice());
+      sum_ = groups.holders.template allocate_symmetric<float>(plan.largest_slice());
     if (stages_reductions(options)) {
       staged_ = std::make_unique<StagedScatter<Place>>(groups.levels, plan, policies, options);
     }
@@ -61,7 +69,7 @@ class GradientPath {
 
   /// Collective. `whole` is in the parameter dtype, or in fp32. `slice` gets the result.
   void reduce(std::size_t unit, FloatArray whole, FlatParam<Place> const& flat, void* slice,
-              Ledger<Place> const& ledger, bool accumulate) {
+              PathWeights const& weights, bool accumulate) {
     FlatLayout const& layout = flat.layout();
     FloatArray const shard{slice, flat.format().gradient_dtype};
     bool const is_direct = sum_.size() == 0;
@@ -69,9 +77,9 @@ class GradientPath {
                                static_cast<std::size_t>(layout.slice_size())};
     if (accumulate && !is_direct) load(out, shard);
 
-    ReduceOptions const along{.weights = ledger.shard_weights(), .label = layout.name()};
+    ReduceOptions const along{.weights = weights.of_shards, .label = layout.name()};
     ReduceOptions const down{
-        .accumulate = accumulate, .weights = ledger.replica_weights(), .label = layout.name()};
+        .accumulate = accumulate, .weights = weights.of_replicas, .label = layout.name()};
     if (groups_.replicate.size() == 1) {
       scatter(unit, whole, out, {along.op, accumulate, along.weights, along.label});
     } else if (groups_.shard.size() == 1) {
@@ -86,7 +94,7 @@ class GradientPath {
       return Place::copy(shard.data, out.data(), out.size_bytes(), side_);
     auto const position = static_cast<std::uint32_t>(layout.slice(groups_.shard.rank()).begin);
     Loops<Place>::for_each_pack(side_, layout.slice_size(),
-                                Narrow{out.data(), shard, position, ledger.exchanges()});
+                                Narrow{out.data(), shard, position, weights.round});
   }
 
   [[nodiscard]] std::size_t widened_bytes() const { return staged_ ? staged_->widened_bytes() : 0; }

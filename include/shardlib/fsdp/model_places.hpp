@@ -1,11 +1,12 @@
 #pragma once
 
-#include <shardlib/fsdp/flat_unit.hpp>
-#include <shardlib/fsdp/mesh_roles.hpp>
+#include <shardlib/fsdp/class_slices.hpp>
 #include <shardlib/fsdp/partial_sums.hpp>
+#include <shardlib/fsdp/pipeline_places.hpp>
 #include <shardlib/fsdp/replica_check.hpp>
 #include <shardlib/fsdp/replica_gradients.hpp>
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -17,29 +18,43 @@ template <class Place>
 class ModelPlaces {
  public:
   /// Collective.
-  ModelPlaces(Group<Place> const& world, MeshRoles const& roles, ShardingPlan const& plan,
-              std::span<FlatUnit<Place> const> units, Policies<Place> const& policies,
+  ModelPlaces(MeshGroups<Place> const& groups, MeshRoles const& roles,
+              std::span<ClassSlices<Place> const> classes, Policies<Place> const& policies,
               SourceStatus& status)
-      : group_{world.split(roles.data_place, roles.model_place).value_or(world)},
-        side_{world.side_stream()},
-        sums_{group_, plan, policies},
-        replicas_{world, trained_slices(units)},
-        check_{{world, side_}, group_, plan, status} {}
-
-  void begin_pass(MicroBatch const& batch, bool is_first) {
-    if (is_first) check_.begin_step();
-    weights_ = mix(is_first ? 0 : weights_, bit_cast<std::uint32_t>(batch.weight));
+      : group_{groups.stage.split(roles.data_place, roles.model_place).value_or(groups.stage)},
+        side_{groups.world.side_stream()},
+        replicas_{groups.world, trained_slices(classes)} {
+    for (ClassSlices<Place> const& each : classes) {
+      classes_.push_back({{group_, each.kind.plan, policies},
+                          {{groups.world, side_}, group_, roles.model, each.kind.plan, status},
+                          each.kind.sources});
+    }
+    OwnStages const& stages = classes.front().kind.plan.stages;
+    if (stages.count > 1)
+      pipeline_.emplace(groups.world, groups.pipeline(), stages, trained_slices(classes));
   }
 
-  /// Collective. Makes whole the gradients that the engine has written for a unit.
-  void finish_unit(std::size_t unit, void* gradients, bool has_data) {
-    if (has_data) check_.note(unit, gradients);
-    sums_.add_up(unit, gradients);
+  void begin_pass(int stage, MicroBatch const& batch, bool is_first) {
+    for (Class& each : classes_) {
+      if (is_first) each.check.begin_step();
+    }
+    weights_ = mix(is_first ? 0 : weights_, bit_cast<std::uint32_t>(batch.weight));
+    if (pipeline_) pipeline_->begin_pass(stage, batch, is_first);
+  }
+
+  /// Collective. Makes whole the gradients that the engine has written for a class of a unit.
+  void finish_unit(std::size_t of_class, std::size_t unit, void* gradients, bool has_data) {
+    Class& each = classes_[of_class];
+    if (has_data) each.check.note(unit, gradients, each.sources);
+    each.sums.add_up(unit, gradients);
   }
 
   /// Collective. It follows the step's last reduction.
-  void complete(Totals const* totals) {
-    check_.require_agreement(totals);
+  void complete(Totals* totals) {
+    for (Class& each : classes_) {
+      if (group_.size() > 1) each.check.require_agreement(totals);
+    }
+    if (pipeline_) pipeline_->complete(totals);
     // A step divides by one total weight, so the places must weigh alike. Shared memory compares
     // that at the group's next call, of which there might be none.
     group_.imply("the weights of shared micro-batches", static_cast<Index>(weights_ >> 1));
@@ -50,17 +65,27 @@ class ModelPlaces {
   }
 
  private:
-  static std::vector<FlatSlices const*> trained_slices(std::span<FlatUnit<Place> const> units) {
+  struct Class {
+    PartialSums<Place> sums;
+    ReplicaCheck check;
+    int sources;
+  };
+
+  static std::vector<FlatSlices const*> trained_slices(
+      std::span<ClassSlices<Place> const> classes) {
     std::vector<FlatSlices const*> slices;
-    for (FlatUnit<Place> const& unit : units) slices.push_back(&unit.trained());
+    for (ClassSlices<Place> const& each : classes) {
+      for (FlatUnit<Place> const& unit : each.units) slices.push_back(&unit.trained());
+    }
     return slices;
   }
 
+  /// The ranks of this one's data place and stage.
   Group<Place> group_;
   StreamRef<Place> side_;
-  PartialSums<Place> sums_;
   ReplicaGradients replicas_;
-  ReplicaCheck check_;
+  std::vector<Class> classes_;
+  std::optional<PipelinePlaces<Place>> pipeline_;
   /// A hash of the weights of this step's micro-batches.
   std::uint64_t weights_ = 0;
 };

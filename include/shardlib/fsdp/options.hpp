@@ -122,7 +122,8 @@ struct ShardingOptions {
   /// each unit. AddressSanitizer turns it on for CPUs, and then stops at the faulty access itself.
   bool check_access = false;
   /// On a mesh, the axes whose ranks see different micro-batches, in the mesh's order. With none
-  /// given it is "data", if there is such an axis. The options above count only those ranks.
+  /// given they are "data" and "expert", where there are such axes. The options above count only
+  /// those ranks.
   std::vector<std::string> data_axes{};
 };
 

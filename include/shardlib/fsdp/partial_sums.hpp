@@ -27,9 +27,12 @@ struct Addends {
 inline std::map<std::vector<int>, Addends> addends_of(FlatLayout const& layout) {
   std::map<std::vector<int>, Addends> all;
   for (FlatLayout::Entry const& entry : layout.entries()) {
-    Index const outer = entry.outer_rows();
+    // A model that is cut into grains has no addends.
+    FlatLayout::Array const& array = entry.arrays.front();
+    if (!entry.is_held()) continue;
+    Index const outer = array.outer_rows();
     Index first = entry.range.begin;
-    for (LocalTensor::Part const& part : entry.local.parts) {
+    for (LocalTensor::Part const& part : array.local.parts) {
       Index const length = outer == 0 ? 0 : part.box.numel() / outer;
       Index const begin = std::exchange(first, first + length);
       if (std::ranges::all_of(part.addends, [](int count) { return count == 1; })) continue;
@@ -64,7 +67,8 @@ inline std::size_t partial_sums_bytes(ShardingPlan const& plan, Numerics const& 
 template <class Place>
 class PartialSums {
  public:
-  /// Collective. `model` has the ranks of one data place, in the order of their model places.
+  /// Collective. `model` has the ranks of one data place and stage, in the order of their model
+  /// places.
   PartialSums(Group<Place> const& model, ShardingPlan const& plan, Policies<Place> const& policies)
       : policies_{policies}, side_{model.side_stream()} {
     Index const most = most_addends(plan);
@@ -76,8 +80,7 @@ class PartialSums {
     for (UnitLayout const& unit : plan.units) {
       std::vector<Sum>& sums = units_.emplace_back();
       for (auto& [sharers, addends] : addends_of(unit.trained)) {
-        if (!made.contains(sharers))
-          made.emplace(sharers, group_of(model, unit.trained.grid(), sharers));
+        if (!made.contains(sharers)) made.emplace(sharers, group_of(model, unit.trained, sharers));
         Group<Place> const& group = made.at(sharers);
         group.reserve_scratch(policies.scratch_bytes(addends.size), side_);
         if (addends.size > 0) sums.push_back({group, std::move(addends), unit.name()});
@@ -106,12 +109,13 @@ class PartialSums {
   };
 
   /// Collective. This rank with its neighbours, of which each axis has as many as `sharers` says.
-  static Group<Place> group_of(Group<Place> const& model, MeshShape const& grid,
+  static Group<Place> group_of(Group<Place> const& model, FlatLayout const& layout,
                                std::vector<int> const& sharers) {
+    MeshShape const& grid = layout.grid();
     int color = 0;
     int size = 1;
     for (std::size_t axis = 0; axis < sharers.size(); ++axis) {
-      color = color * grid.axes[axis].size + grid.coordinate(model.rank(), axis) / sharers[axis];
+      color = color * grid.axes[axis].size + grid.coordinate(layout.place(), axis) / sharers[axis];
       size *= sharers[axis];
     }
     return size == model.size() ? model : model.split(color).value_or(model);

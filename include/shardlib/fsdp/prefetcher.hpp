@@ -12,9 +12,8 @@ namespace shardlib::detail {
 /// and the first pass corrects it. The root, unit 0, comes before all.
 class VisitOrder {
  public:
-  /// `guess` has each unit but the root.
-  explicit VisitOrder(std::vector<std::size_t> guess)
-      : order_{std::move(guess)}, position_of_(order_.size() + 1) {
+  VisitOrder(ShardingPlan const& plan, Pass pass)
+      : order_{plan.order_of(pass)}, position_of_(plan.units.size()) {
     order_.insert(order_.begin(), 0);
     for (std::size_t position = 0; position < order_.size(); ++position)
       position_of_[order_[position]] = position;
@@ -51,8 +50,8 @@ class Prefetcher {
   Prefetcher(ShardingPlan const& plan, ShardingOptions const& options)
       : plan_{plan},
         options_{options},
-        forward_{plan.order_of(Pass::forward)},
-        backward_{plan.order_of(Pass::backward)},
+        forward_{plan, Pass::forward},
+        backward_{plan, Pass::backward},
         waits_for_release_(plan.units.size()) {}
 
   /// A pass has moved on to this unit.

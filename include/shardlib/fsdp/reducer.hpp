@@ -1,7 +1,8 @@
 #pragma once
 
-#include <shardlib/fsdp/gatherer.hpp>
-#include <shardlib/fsdp/gradient_path.hpp>
+#include <shardlib/fsdp/buffer_pool.hpp>
+#include <shardlib/fsdp/class_gradients.hpp>
+#include <shardlib/fsdp/lent_unit.hpp>
 #include <shardlib/fsdp/model_places.hpp>
 #include <shardlib/fsdp/pass_check.hpp>
 #include <shardlib/fsdp/usage.hpp>
@@ -19,6 +20,10 @@
 // when the engine acquires gradients that the current round cannot take: because there is no round,
 // because it is closed, or because it has had that unit already. `PassCheck` refuses the step where
 // such a guess is in doubt.
+//
+// In a pipeline a round is the backward pass of one stage, among the ranks that have it. A rank
+// with several stages meets each micro-batch in several rounds, and only its last stage's enter the
+// totals.
 //
 // The current round is in one of these phases:
 //
@@ -42,24 +47,27 @@ template <class Place>
 class Reducer {
  public:
   /// Collective.
-  Reducer(ShardGroups<Place> const& groups, MeshRoles const& roles, MeshShape const& mesh,
-          ShardingPlan const& plan, std::span<FlatUnit<Place> const> units,
-          Policies<Place> const& policies, ShardingOptions const& options, SourceStatus& status)
+  Reducer(MeshGroups<Place> const& groups, MeshRoles const& roles,
+          std::span<TensorClass const> planned, std::span<ClassSlices<Place> const> slices,
+          Policies<Place> const& policies, SourceStatus& status)
       : status_{status},
-        plan_{plan},
-        check_{plan.units},
-        world_{groups.world},
-        reducing_{groups.reducing()},
+        plan_{planned.front().plan},
+        check_{plan_.units},
+        groups_{groups},
         side_{groups.world.side_stream()},
         dtype_{policies.param},
-        zeroes_buffers_{!options.overwrites_gradients},
-        pool_{reducing_, plan, plan.gradients, dtype_, "gradient", true},
-        ledger_{groups.data, mesh, options.gives_sums},
-        usage_{groups.world, plan, status},
-        path_{groups, plan, policies, options} {
-    for (FlatUnit<Place> const& unit : units) units_.push_back({&unit.trained()});
-    if (roles.model.size() > 1)
-      places_ = std::make_unique<ModelPlaces<Place>>(world_, roles, plan, units, policies, status);
+        zeroes_buffers_{!planned.front().options.overwrites_gradients},
+        pool_{plan_, plan_.gradients, "gradient"},
+        ledger_{groups.data, planned.front().mesh, planned.front().options.gives_sums},
+        usage_{groups.world, planned, status},
+        is_finished_(plan_.units.size()) {
+    for (ClassSlices<Place> const& each : slices) {
+      pool_.add_class(each.groups.reducing(), each.kind.plan.gradients,
+                      bytes_of(each.kind.sources, dtype_));
+      classes_.emplace_back(groups, each, ledger_, policies, status);
+    }
+    if (roles.model.size() > 1 || plan_.stages.count > 1)
+      places_ = std::make_unique<ModelPlaces<Place>>(groups, roles, slices, policies, status);
   }
 
   void note_forward(std::size_t unit) { check_.note_forward(unit); }
@@ -69,62 +77,74 @@ class Reducer {
   bool set_syncs(bool syncs) { return std::exchange(syncs_, syncs); }
 
   /// Collective.
-  void begin_round(MicroBatch const& batch, StreamRef<Place> stream) {
-    begin_pass(batch, std::nullopt, stream);
-    RankStatus& rank = RankStatus::of(world_.lineage());
+  /// @pre The rank has that stage.
+  void begin_round(int stage, MicroBatch const& batch, StreamRef<Place> stream) {
+    if (batch.loss != nullptr && stage != plan_.stages.count - 1) {
+      throw UsageError("stage ", stage, " has given a loss, but the step reports that of stage ",
+                       plan_.stages.count - 1, ". Give the others only the weight.");
+    }
+    begin_pass(stage, batch, std::nullopt, stream);
+    RankStatus& rank = RankStatus::of(groups_.world.lineage());
     rank.announced_weight = rank.latest_weight = batch.weight;
     ++rank.announcements;
   }
 
+  /// The stage of a pass that names none.
+  [[nodiscard]] int only_stage() const {
+    if (plan_.stages.last() == plan_.stages.place) return plan_.stages.place;
+    throw UsageError("this rank has several of the model's ", plan_.stages.count,
+                     " stages, so a micro-batch would count once for each. Give "
+                     "begin_backward_pass and idle the stage that each pass is of.");
+  }
+
   /// Collective if it has to begin a round, of weight 1.
-  void* acquire(std::size_t unit, StreamRef<Place> stream) {
+  LentUnit acquire(std::size_t unit, StreamRef<Place> stream) {
     auto& slot = pool_.slot(unit);
     if (!pool_.is_held(unit)) {
       pool_.require_unblocked(unit);
-      if (!is_open() || units_[unit].is_finished) infer_round(unit, stream);
-      await(slot.communicated, layout(unit).name(), stream);
-
-      if (zeroes_buffers_ && factor_ != 0) {
-        Place::zero(slot.memory.data(), bytes_of(layout(unit).size(), dtype_), stream);
+      if (!is_open() || is_finished_[unit]) infer_round(unit, stream);
+      await(slot.communicated, plan_.units[unit].name(), stream);
+      for (std::size_t i = 0; zeroes_buffers_ && i < classes_.size(); ++i) {
+        Index const count = classes_[i].sources() * classes_[i].layout(unit).size();
+        if (factor_of(i) != 0) Place::zero(buffer(unit, i).data, bytes_of(count, dtype_), stream);
       }
       slot.unit = unit;
     }
     ++slot.holds;
-    return slot.memory.data();
+    return lent(unit);
   }
 
   void mark_unused(std::size_t unit, TensorId tensor) {
     pool_.require_held(unit, "mark_unused");
-    FlatLayout::Entry const& entry = plan_.units[unit].trained_entry(tensor);
-    usage_.pass_over(unit, static_cast<std::size_t>(&entry - layout(unit).entries().data()));
+    usage_.pass_over(lent(unit).entry_of(tensor, false).id);
   }
 
   /// Collective when it ends the last hold.
   void finish(std::size_t unit, StreamRef<Place> stream) {
-    bool const is_last_hold = pool_.is_held(unit) && pool_.slot(unit).holds == 1;
-    if (is_last_hold && factor_ != 0) zero_what_sits_out(unit, stream);
+    if (pool_.is_held(unit) && pool_.slot(unit).holds == 1) zero_what_sits_out(unit, stream);
     end_hold(unit, stream);
     if (pool_.is_held(unit)) return;
-    FloatArray const gradient{pool_.slot(unit).memory.data(), dtype_};
-    if (places_) places_->finish_unit(unit, gradient.data, factor_ != 0);
-    if (phase_ == Phase::summing) {
-      add_to_sum(units_[unit], gradient, factor_);
-    } else {
-      reduce(units_[unit], gradient);
+    for (std::size_t i = 0; i < classes_.size(); ++i) {
+      if (places_) places_->finish_unit(i, unit, buffer(unit, i).data, factor_of(i) != 0);
+      if (phase_ == Phase::summing) {
+        classes_[i].add_to_sum(unit, buffer(unit, i), factor_of(i));
+      } else {
+        classes_[i].reduce(unit, buffer(unit, i), stage_);
+      }
     }
     pool_.slot(unit).communicated.record(side_);
-    usage_.end_backward(unit, factor_ != 0);
+    usage_.end_backward(unit, stage_, factor_ != 0);
     check_.finish(unit);
-    status_.may_be_scaled |= RankStatus::of(world_.lineage()).lent_scales > 0;
-    units_[unit].is_finished = true;
+    status_.may_be_scaled |= RankStatus::of(groups_.world.lineage()).lent_scales > 0;
+    is_finished_[unit] = true;
     ++version_;
   }
 
   /// `finish`, into a slice of the caller's.
+  /// @pre There is one class.
   void finish_into(std::size_t unit, void* slice, bool adds, StreamRef<Place> stream) {
     pool_.require_held(unit, "finish_backward_into");
-    units_[unit].outside_slice = slice;
-    units_[unit].has_gradient = adds;
+    classes_.front().redirect(unit, slice, adds);
     finish(unit, stream);
   }
 
@@ -132,7 +152,7 @@ class Reducer {
   void abandon(std::size_t unit, StreamRef<Place> stream) {
     end_hold(unit, stream);
     if (pool_.is_held(unit)) return;
-    usage_.end_backward(unit, false);
+    usage_.end_backward(unit, stage_, false);
     check_.abandon(unit);
   }
 
@@ -145,9 +165,7 @@ class Reducer {
     if (ledger_.holds_back()) open_round({.weight = 0}, Start::announced, true, stream);
     if (phase_ == Phase::summing) phase_ = Phase::closed;
     reduce_sums_left();
-    for (UnitState& unit : units_) {
-      if (!unit.has_gradient && !status_.has_outside_gradients) unit.flat->zero_gradient(side_);
-    }
+    for (ClassGradients<Place>& each : classes_) each.complete();
     if (places_) places_->complete(ledger_.totals());
     usage_.publish(side_);
     completed_version_ = version_;
@@ -166,13 +184,14 @@ class Reducer {
     check_.clear();
     status_.forget_gradients();
     ++version_;
-    if (has_begun()) RankStatus::of(world_.lineage()).announced_weight = 0;
+    if (has_begun()) RankStatus::of(groups_.world.lineage()).announced_weight = 0;
     phase_ = Phase::none;
     rounds_ = 0;
-    for (UnitState& unit : units_) unit = {.flat = unit.flat, .sum = unit.sum};
+    std::fill(is_finished_.begin(), is_finished_.end(), false);
+    for (ClassGradients<Place>& each : classes_) each.clear();
   }
 
-  void set_frozen(std::size_t tensor, bool is_frozen) {
+  void set_frozen(TensorId tensor, bool is_frozen) {
     usage_.set_frozen(tensor, is_frozen);
     ++version_;
   }
@@ -180,7 +199,7 @@ class Reducer {
   [[nodiscard]] bool is_lending() const { return pool_.is_any_held(); }
   /// Whether the engine has acquired this unit's gradients in the current round.
   [[nodiscard]] bool has_lent(std::size_t unit) {
-    return pool_.is_held(unit) || units_[unit].is_finished;
+    return pool_.is_held(unit) || is_finished_[unit];
   }
   /// It changes whenever the gradients may have.
   [[nodiscard]] Index version() const { return version_; }
@@ -188,44 +207,49 @@ class Reducer {
   [[nodiscard]] Ledger<Place> const& ledger() const { return ledger_; }
   [[nodiscard]] Usage<Place> const& usage() const { return usage_; }
   /// The bytes that `no_sync` has added.
-  [[nodiscard]] std::size_t sum_bytes() const { return sums_.bytes() + path_.widened_bytes(); }
+  [[nodiscard]] std::size_t sum_bytes() const {
+    std::size_t sum = 0;
+    for (ClassGradients<Place> const& each : classes_) sum += each.sum_bytes();
+    return sum;
+  }
 
  private:
   /// See Note [Rounds].
   enum class Phase : std::uint8_t { none, reducing, summing, closed };
   enum class Start : std::uint8_t { announced, inferred };
 
-  struct UnitState {
-    FlatParam<Place> const* flat;
-    /// Its whole fp32 sum, once `no_sync` has been used.
-    float* sum = nullptr;
-    /// Where its reduction goes, once the gradient shards have been freed.
-    void* outside_slice = nullptr;
-    /// The current round has had its backward.
-    bool is_finished = false;
-    /// Its gradient slice holds something of this step.
-    bool has_gradient = false;
-    /// Its whole sum holds something that has not been reduced.
-    bool has_sum = false;
-  };
-
   /// Whether the current round can take more units.
   [[nodiscard]] bool is_open() const {
     return phase_ == Phase::reducing || phase_ == Phase::summing;
   }
 
-  [[nodiscard]] FlatLayout const& layout(std::size_t unit) const {
-    return units_[unit].flat->layout();
+  /// What this round's gradients of a class are multiplied by. They are not read if that is 0.
+  [[nodiscard]] float factor_of(std::size_t of_class) const {
+    return classes_[of_class].is_of_experts() ? 1 : factor_;
+  }
+
+  [[nodiscard]] FloatArray buffer(std::size_t unit, std::size_t of_class) {
+    return {pool_.memory_for(unit, of_class), dtype_};
+  }
+
+  [[nodiscard]] LentUnit lent(std::size_t unit) {
+    LentUnit whole{
+        .layout = &plan_.units[unit], .buffers = {buffer(unit, 0).data}, .stage = stage_};
+    if (classes_.size() == 1) return whole;
+    whole.expert_layout = &classes_.back().unit_layout(unit);
+    whole.expert_buffers = {buffer(unit, 1).data};
+    whole.sources = classes_.back().sources();
+    return whole;
   }
 
   void await(typename Place::Event const& reduced, std::string_view unit,
              StreamRef<Place> stream) const {
-    TraceSpan const span = reducing_.trace_wait(unit, stream);
+    TraceSpan const span = groups_.world.trace_wait(unit, stream);
     stream.wait(reduced);  // the buffer's last reduction reads what the engine will overwrite
   }
 
   /// `inferred_from` is the unit whose backward begins the round, unless the engine announced it.
-  void begin_pass(MicroBatch const& batch, std::optional<std::size_t> inferred_from,
+  void begin_pass(int stage, MicroBatch const& batch, std::optional<std::size_t> inferred_from,
                   StreamRef<Place> stream) {
     bool const is_guessed = is_open() && start_ == Start::inferred;
     pool_.require_none_held("a new backward pass cannot begin");
@@ -233,42 +257,53 @@ class Reducer {
     status_.require_unspent();
     if (rounds_ == 1 && check_.is_void()) clear(stream);  // only its weight was entered
 
+    stage_ = stage;
     open_round(batch, inferred_from ? Start::inferred : Start::announced, syncs_, stream);
-    if (places_) places_->begin_pass(batch, rounds_ == 1);
+    if (places_) places_->begin_pass(stage, batch, rounds_ == 1);
+    if (plan_.stages.places > 1) usage_.reach_all();
     status_.begin_pass();
     check_.begin_round(is_guessed ? inferred_from : std::nullopt);
   }
 
   void open_round(MicroBatch const& batch, Start start, bool syncs, StreamRef<Place> stream) {
-    if (!syncs && sums_.size() == 0) allocate_sums();
+    for (ClassGradients<Place>& each : classes_) {
+      if (!syncs) each.prepare_sums();
+    }
     if (!ledger_.holds_back()) reduce_sums_left();
     Phase const phase = syncs && !ledger_.holds_back() ? Phase::reducing : Phase::summing;
-    if (syncs) imply_source(world_, world_, status_.number);
-    ledger_.add(batch, start == Start::inferred, syncs, stream, side_);
+    if (syncs) groups_.imply_model(groups_.stage);
+    ledger_.add(batch, start == Start::inferred, syncs, stream, side_,
+                stage_ != plan_.stages.last());
     phase_ = phase;
     start_ = start;
     factor_ = ledger_.factor_of(batch);
-    for (UnitState& unit : units_) unit.is_finished = false;
+    std::fill(is_finished_.begin(), is_finished_.end(), false);
     ++rounds_;
     ++version_;
   }
 
   void infer_round(std::size_t unit, StreamRef<Place> stream) {
     if (has_begun() && start_ == Start::announced && factor_ != 0) {
-      throw UsageError("unit ", quote(layout(unit).name()),
+      throw UsageError("unit ", quote(plan_.units[unit].name()),
                        " has already been reduced in this backward pass. Call begin_backward_pass "
                        "for each micro-batch, and sum all uses of a unit under one acquire.");
     }
-    begin_pass({}, unit, stream);
+    begin_pass(only_stage(), {}, unit, stream);
   }
 
-  /// Zeroes the gradients of tensors that are unused or frozen for now, so that whatever the engine
-  /// has left there does not join other micro-batches' gradients.
+  /// Zeroes the gradients of tensors that are unused, frozen for now or of another stage, so that
+  /// whatever lies there does not join other micro-batches' gradients.
   void zero_what_sits_out(std::size_t unit, StreamRef<Place> stream) {
-    for (std::size_t i = 0; FlatLayout::Entry const& entry : layout(unit).entries()) {
-      if (!usage_.sits_out(unit, i++)) continue;
-      Place::zero(advance(pool_.slot(unit).memory.data(), entry.range.begin, dtype_),
-                  bytes_of(entry.range.size(), dtype_), stream);
+    for (std::size_t i = 0; i < classes_.size(); ++i) {
+      FlatLayout const& layout = classes_[i].layout(unit);
+      for (FlatLayout::Entry const& entry : layout.entries()) {
+        if (factor_of(i) == 0 || !usage_.sits_out(entry.id, stage_)) continue;
+        for (int source = 0; source < classes_[i].sources(); ++source) {
+          Place::zero(
+              advance(buffer(unit, i).data, source * layout.size() + entry.range.begin, dtype_),
+              bytes_of(entry.range.size(), dtype_), stream);
+        }
+      }
     }
   }
 
@@ -278,60 +313,23 @@ class Reducer {
     order_after(side_, stream, handed_over_);  // the reduction reads what the engine wrote
   }
 
-  void allocate_sums() {
-    Index count = 0;
-    for (UnitState const& unit : units_) count += unit.flat->layout().size();
-    reducing_.require_memory("no_sync", bytes_of(count, DType::float32));
-    sums_ = reducing_.template allocate_symmetric<float>(count);
-    float* next = sums_.data();
-    for (UnitState& unit : units_)
-      unit.sum = std::exchange(next, next + unit.flat->layout().size());
-  }
-
-  /// In a round that syncs, the sum becomes this rank's mean, and travels as any gradient does.
-  void add_to_sum(UnitState& unit, FloatArray gradient, float factor) {
-    bool const syncs = !ledger_.holds_back();
-    float const divisor = syncs && ledger_.own_factor() != 0 ? ledger_.own_factor() : 1;
-    Loops<Place>::for_each_pack(side_, unit.flat->layout().size(),
-                                AddWeighted{unit.sum, unit.has_sum, gradient, factor, divisor});
-    unit.has_sum = !syncs;
-    if (syncs) reduce(unit, {unit.sum});
-  }
-
-  /// Reduces the `no_sync` sums of units that the last pass skipped, so that they are not lost.
   void reduce_sums_left() {
-    for (UnitState& unit : units_) {
-      if (unit.has_sum) add_to_sum(unit, {}, 0);
-    }
-  }
-
-  void reduce(UnitState& unit, FloatArray whole) {
-    if (unit.flat->layout().size() > 0) {
-      imply_source(world_, world_, status_.number);
-      void* const slice =
-          status_.has_outside_gradients ? unit.outside_slice : unit.flat->gradient_slice();
-      path_.reduce(static_cast<std::size_t>(&unit - units_.data()), whole, *unit.flat, slice,
-                   ledger_, unit.has_gradient);
-    }
-    unit.has_gradient = true;
+    for (ClassGradients<Place>& each : classes_) each.reduce_sums_left();
   }
 
   SourceStatus& status_;
   ShardingPlan const& plan_;
   PassCheck check_;
-  Group<Place> world_;
-  Group<Place> reducing_;
+  MeshGroups<Place> const& groups_;
   StreamRef<Place> side_;
   DType dtype_;
   bool zeroes_buffers_;
   BufferPool<Place> pool_;
   Ledger<Place> ledger_;
   Usage<Place> usage_;
-  GradientPath<Place> path_;
-  /// Null unless the mesh has more than its data axes.
+  std::vector<ClassGradients<Place>> classes_;
+  /// Null unless there are model axes or stages.
   std::unique_ptr<ModelPlaces<Place>> places_;
-  std::vector<UnitState> units_;
-  Buffer<float, Place> sums_;
   bool syncs_ = true;
   Index version_ = 0;
   Index completed_version_ = 0;
@@ -342,6 +340,9 @@ class Reducer {
   // The current round.
   Phase phase_ = Phase::none;
   Start start_ = Start::inferred;
+  int stage_ = 0;
+  /// For each unit, whether it has had its backward.
+  std::vector<bool> is_finished_;
   /// What this rank's gradients are multiplied by. It is 0 if the rank has no data.
   float factor_ = 1;
 

@@ -17,15 +17,16 @@ namespace shardlib::detail {
 /// its gradient has been finite and not all zero.
 class ReplicaCheck {
  public:
-  /// `model` has the ranks of one data place. The plan and the status must outlive this. Reads wait
-  /// for the stream of `world`.
-  ReplicaCheck(AnyGroup world, AnyGroup model, ShardingPlan const& plan, SourceStatus& status);
+  /// `model` has the ranks of one data place and stage, which form `grid`. The plan and the status
+  /// must outlive this. Reads wait for the stream of `world`.
+  ReplicaCheck(AnyGroup world, AnyGroup model, MeshShape grid, ShardingPlan const& plan,
+               SourceStatus& status);
 
   /// Chooses what to look at in this step, alike on every rank.
   void begin_step();
 
-  /// Takes in a unit's whole gradients.
-  void note(std::size_t unit, void const* gradients);
+  /// Takes in a unit's whole gradients, from each of so many sources.
+  void note(std::size_t unit, void const* gradients, int sources);
 
   /// Collective. `totals` is in the placement's memory.
   /// @throws UsageError on every rank, with the tensor and the axis.
@@ -41,6 +42,7 @@ class ReplicaCheck {
 
   struct Replica {
     std::size_t unit;
+    FlatLayout const* layout;
     FlatLayout::Entry const* entry;
     TensorStatus const* status;
     /// The model axes along which its gradients are to be equal.
@@ -51,6 +53,7 @@ class ReplicaCheck {
     bool is_proven = false;
   };
 
+  void take_in(Sketch& sketch, void const* gradient, Range range) const;
   void compare(std::span<std::vector<Sketch> const> places) const;
 
   AnyGroup world_;

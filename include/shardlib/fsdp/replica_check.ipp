@@ -27,15 +27,15 @@ inline void require_same_totals(std::span<Totals const> places, DType dtype) {
   }
 }
 
-SHARDLIB_BODY ReplicaCheck::ReplicaCheck(AnyGroup world, AnyGroup model, ShardingPlan const& plan,
-                                         SourceStatus& status)
+SHARDLIB_BODY ReplicaCheck::ReplicaCheck(AnyGroup world, AnyGroup model, MeshShape grid,
+                                         ShardingPlan const& plan, SourceStatus& status)
     : world_{std::move(world)},
       model_{std::move(model)},
-      grid_{plan.units.front().trained.grid()},
+      grid_{std::move(grid)},
       dtype_{plan.units.front().param_dtype} {
   for (std::size_t unit = 0; unit < plan.units.size(); ++unit) {
     for (FlatLayout::Entry const& entry : plan.units[unit].trained.entries()) {
-      Replica replica{unit, &entry, &status.tensors[&entry.info]};
+      Replica replica{unit, &plan.units[unit].trained, &entry, &status.tensors[&entry.info]};
       for (std::size_t axis = 0; axis < grid_.axes.size(); ++axis) {
         auto const layout = std::ranges::find(entry.layouts, grid_.axes[axis].name, axis_of);
         if (grid_.axes[axis].size > 1 &&
@@ -57,25 +57,32 @@ SHARDLIB_BODY void ReplicaCheck::begin_step() {
   }
 }
 
-SHARDLIB_BODY void ReplicaCheck::note(std::size_t unit, void const* gradients) {
+SHARDLIB_BODY void ReplicaCheck::take_in(Sketch& sketch, void const* gradient, Range range) const {
   constexpr Index longest_run = Index{1} << 20;
   std::vector<std::byte> host;
+  for (Index first = range.begin; first < range.end; first += longest_run) {
+    Index const count = std::min(longest_run, range.end - first);
+    host.resize(bytes_of(count, dtype_));
+    world_.copy(host.data(), advance(gradient, first, dtype_), host.size());
+    std::uint64_t signs = 0;
+    for (Index i = 0; i < count; ++i) {
+      if (i % 16 == 0) signs = RandomKey{}.bits(first + i);
+      double const value = ScalarPack::load(FloatArray{host.data(), dtype_}, i).sum();
+      sketch.squares += value * value;
+      for (double& sum : sketch.sums)
+        sum += (std::exchange(signs, signs >> 1) & 1U) != 0 ? value : -value;
+    }
+  }
+}
+
+SHARDLIB_BODY void ReplicaCheck::note(std::size_t unit, void const* gradients, int sources) {
   for (Replica const& replica : std::ranges::equal_range(replicas_, unit, {}, &Replica::unit)) {
     if (!replica.is_due) continue;
-    Sketch& sketch = sketches_.data()[&replica - replicas_.data()];
-    Range const range = replica.entry->range;
     world_.synchronize();
-    for (Index first = 0; first < range.size(); first += longest_run) {
-      Index const count = std::min(longest_run, range.size() - first);
-      host.resize(bytes_of(count, dtype_));
-      world_.copy(host.data(), advance(gradients, range.begin + first, dtype_), host.size());
-      std::uint64_t signs = 0;
-      for (Index i = 0; i < count; ++i) {
-        if (i % 16 == 0) signs = RandomKey{}.bits(first + i);
-        double const value = ScalarPack::load(FloatArray{host.data(), dtype_}, i).sum();
-        sketch.squares += value * value;
-        for (double& sum : sketch.sums)
-          sum += (std::exchange(signs, signs >> 1) & 1U) != 0 ? value : -value;
+    for (int source = 0; source < sources; ++source) {
+      for (FlatLayout::Array const& array : replica.entry->arrays) {
+        take_in(sketches_.data()[&replica - replicas_.data()],
+                advance(gradients, source * replica.layout->size(), dtype_), array.range);
       }
     }
   }

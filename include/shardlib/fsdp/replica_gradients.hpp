@@ -8,7 +8,12 @@
 
 namespace shardlib::detail {
 
-/// Gives each copy of a tensor on the model axes the gradient of the first. See Note [Meshes].
+/// This rank's shards of a tensor's gradient, of those parts that `takes` accepts. It may edit
+/// them.
+std::vector<Shard> gradient_shards(FlatSlices const& unit, FlatLayout::Entry const& entry,
+                                   Callback<bool(LocalTensor::Part const&, Shard&)> takes);
+
+/// Gives each copy of a tensor on the mesh the gradient of the first. See Note [Meshes].
 class ReplicaGradients {
  public:
   /// Collective. `units` are the slices of each unit's trained tensors.

@@ -1,11 +1,6 @@
 #pragma once
 
-#include <shardlib/fsdp/buffer_averager.hpp>
-#include <shardlib/fsdp/flat_unit.hpp>
-#include <shardlib/fsdp/gradient_path.hpp>
-#include <shardlib/fsdp/option_table.hpp>
-#include <shardlib/fsdp/partial_sums.hpp>
-#include <shardlib/fsdp/staged_gather.hpp>
+#include <shardlib/fsdp/tensor_class.hpp>
 
 #include <span>
 #include <vector>
@@ -17,14 +12,12 @@ struct SetUp {
   ShardingOptions options;
   Numerics numerics;
   MeshRoles roles;
-  /// The data ranks, on the axes "replicate" and "shard".
-  MeshShape mesh;
-  ShardingPlan plan;
+  std::vector<TensorClass> classes;
 
   /// It needs no ranks. `host_of_rank` matters only if the options shard by host.
   static SetUp make(MeshShape const& ranks, int rank, std::span<std::uint64_t const> host_of_rank,
-                    ModelInfo const& model, std::vector<UnitSpec> units, Numerics const& numerics,
-                    ShardingOptions const& options);
+                    ModelInfo const& model, std::vector<UnitSpec> const& units,
+                    Numerics const& numerics, ShardingOptions const& options);
 
   /// Collective. Every rank has the same set-up, or else every rank throws.
   static SetUp agreed(HostChannel const& world, MeshShape const& ranks, ModelInfo const& model,
@@ -34,11 +27,19 @@ struct SetUp {
   static std::vector<std::uint64_t> hosts_for(HostChannel const& world,
                                               ShardingOptions const& options);
 
-  /// Whether the slices of a unit form one array, so that nothing needs gathering.
-  [[nodiscard]] bool gathers_in_place(bool ranks_share_memory) const;
-  [[nodiscard]] SliceFormat format(bool primary = true) const;
-  /// What each rank allocates at the start.
-  [[nodiscard]] MemoryUse memory(bool in_place) const;
+  /// That of the first class. The units, their buffers and their stages are the same in each.
+  [[nodiscard]] ShardingPlan const& plan() const { return classes.front().plan; }
+  /// A tensor of that unit, whatever its class and its role.
+  [[nodiscard]] FlatLayout::Entry const& entry_of(std::size_t unit, TensorId tensor) const;
+
+  /// What this rank allocates at the start, given whether the ranks that share a class's units can
+  /// read each other's memory.
+  /// @{
+  [[nodiscard]] MemoryUse memory_if(Callback<bool(TensorClass const&)> shares_memory) const;
+  [[nodiscard]] MemoryUse memory(bool shares_memory) const {
+    return memory_if([=](TensorClass const& /*each*/) { return shares_memory; });
+  }
+  /// @}
 };
 
 }  // namespace shardlib::detail

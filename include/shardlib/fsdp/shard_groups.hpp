@@ -2,8 +2,10 @@
 
 #include <shardlib/comm/mesh.hpp>
 #include <shardlib/fsdp/mesh_roles.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <algorithm>
+#include <optional>
 #include <span>
 
 namespace shardlib::detail {
@@ -99,20 +101,55 @@ struct Levels {
   Group<Place> across;
 };
 
-/// The groups that a sharded model communicates in: this rank's lines through its mesh.
+/// Collective. The ranks of `world` that give the same `color`, in the order of their `key`. If
+/// every rank knows that this `is_all` of them in order, no new group is made.
+template <class Place>
+Group<Place> ranks_with(Group<Place> const& world, int color, int key, bool is_all) {
+  return is_all ? world : world.split(color, key).value_or(world);
+}
+
+/// The groups of a sharded model that are the same for all of its tensors.
+template <class Place>
+struct MeshGroups {
+  /// Collective.
+  MeshGroups(Group<Place> const& all, MeshRoles const& roles)
+      : world{all},
+        stage{ranks_with(all, roles.pipeline.place, all.rank(), roles.pipeline.size == 1)},
+        data{ranks_with(stage, roles.model_place, roles.data_place,
+                        roles.model.size() == 1 && std::ranges::is_sorted(roles.data_ranks()))},
+        model_number{all.lineage().number_a_source()} {}
+
+  /// This rank's line along the pipeline. Most models never need it, so the first call makes it,
+  /// and is collective.
+  [[nodiscard]] Group<Place> const& pipeline() const {
+    if (!pipeline_) pipeline_ = ranks_with(world, stage.rank(), world.rank(), stage.size() == 1);
+    return *pipeline_;
+  }
+
+  /// Comes before a collective call of `group`, which another model's might match.
+  void imply_model(Group<Place> const& group) const { imply_source(group, world, model_number); }
+
+  Group<Place> world;
+  /// The ranks that have this one's place in the pipeline, which make their passes together.
+  Group<Place> stage;
+  /// The ranks that differ from this one only on the data axes.
+  Group<Place> data;
+  /// The model's number among the sources of `world`, which keeps its calls apart from theirs.
+  Index model_number;
+
+ private:
+  mutable std::optional<Group<Place>> pipeline_;
+};
+
+/// The groups that one class of tensors is gathered and reduced in.
 template <class Place>
 struct ShardGroups {
-  /// Collective. `mesh` is from `mesh_for`, for the data ranks.
-  ShardGroups(Group<Place> const& all, MeshRoles const& roles, MeshShape const& mesh,
-              ShardingOptions const& options)
-      : world{all},
-        data{roles.model.size() == 1
-                 ? all
-                 : all.split(roles.model_place, roles.data_place).value_or(all)},
-        shard{line_along(data, mesh, mesh.index_of("shard"))},
-        replicate{line_along(data, mesh, mesh.index_of("replicate"))},
-        levels{shard, options},
-        model_number{all.lineage().number_a_source()} {}
+  /// Collective. `mesh` seats the ranks that hold the same local tensors.
+  ShardGroups(Group<Place> const& all, MeshShape const& mesh, ShardingOptions const& options)
+      : holders{all},
+        shard{line_along(all, mesh, mesh.index_of("shard"))},
+        replicate{line_along(all, mesh, mesh.index_of("replicate"))},
+        levels{shard, options} {}
 
   [[nodiscard]] bool is_hybrid() const { return shard.size() > 1 && replicate.size() > 1; }
   /// The group in which a unit's gradients first meet.
@@ -120,15 +157,12 @@ struct ShardGroups {
     return shard.size() > 1 ? shard : replicate;
   }
 
-  Group<Place> world;
-  /// The ranks that have this one's local tensors. `shard` and `replicate` are lines through them.
-  Group<Place> data;
+  /// `shard` and `replicate` are lines through these.
+  Group<Place> holders;
   Group<Place> shard;
   Group<Place> replicate;
   /// The ranks of `shard`, by host.
   Levels<Place> levels;
-  /// The model's number among the sources of `world`, which keeps its calls apart from theirs.
-  Index model_number;
 };
 
 }  // namespace shardlib::detail

@@ -16,10 +16,11 @@
 // How the parts of this folder fit together:
 //
 // - wrap.hpp cuts a model into units, and set_up.hpp plans their layouts, buffers and memory.
+// - tensor_class.hpp parts experts from the other tensors. See Note [Classes] there.
 // - flat_unit.hpp stores a rank's slices of one unit, and initialiser.hpp fills them.
 // - gatherer.hpp makes units whole, when prefetcher.hpp says so. See Note [A unit's states] there.
-// - reducer.hpp takes the engine's gradients, and gradient_path.hpp carries them to their owners.
-//   See Note [Rounds] in the former.
+// - reducer.hpp takes the engine's gradients, class_gradients.hpp weights them, and
+//   gradient_path.hpp carries them to their owners. See Note [Rounds] in the first.
 // - model_places.hpp joins the ranks that share a micro-batch. See Note [Meshes] in mesh_roles.hpp.
 
 namespace shardlib {
@@ -54,16 +55,35 @@ class ShardedModelBase {
   /// How many ranks share one replica.
   [[nodiscard]] int shard_ranks() const { return plan().shard_ranks; }
 
+  /// The model's `grains()` and `stages()`.
+  /// @{
+  [[nodiscard]] int grains() const { return plan().grains; }
+  [[nodiscard]] int stages() const { return plan().stages.count; }
+  /// @}
+  /// Whether this rank runs that stage.
+  [[nodiscard]] bool has_stage(int stage) const { return plan().stages.has(stage); }
+  /// Whether a unit has a tensor of that stage, which must then visit it.
+  [[nodiscard]] bool has_stage(Unit unit, int stage) const {
+    return plan().is_at(checked(unit), stage);
+  }
+  /// Whether experts are shared out among data ranks. A rank with no data must then still make its
+  /// passes, with no tokens and a weight of 0, to serve the others.
+  [[nodiscard]] bool has_experts() const;
+  /// How many gradients of each expert a pass gives: one, or with grains one for the tokens of each
+  /// rank along the experts' axis.
+  [[nodiscard]] int gradient_sources() const;
+
   /// The number of units, the root included.
   [[nodiscard]] std::size_t unit_count() const { return plan().units.size(); }
   /// Unit 0, which has the tensors that the wrap policy left out.
   [[nodiscard]] static Unit root() { return {}; }
 
   /// This rank's slices of a unit's trained tensors. They last as long as the model.
+  /// @throws UsageError if some are experts on several ranks, which have slices of their own.
   [[nodiscard]] FlatSlices const& handle(Unit unit) const;
 
   /// The size of what `gather_into` writes, frozen tensors included, in elements of `param_dtype`.
-  [[nodiscard]] Index gathered_size(Unit unit) const { return layouts_of(unit).gathered_size(); }
+  [[nodiscard]] Index gathered_size(Unit unit) const;
 
   /// Finds a unit by its module's prefix, or its `UnitSpec::name`. Throws `UsageError` if none has
   /// it.
@@ -72,8 +92,9 @@ class ShardedModelBase {
   /// The unit to acquire for a tensor. Throws `UsageError` if the model has no such id.
   [[nodiscard]] Unit unit_of(TensorId tensor) const;
 
-  /// What this rank's engine sees of a tensor. It lasts as long as the model.
-  [[nodiscard]] LocalTensor const& local(TensorId tensor) const;
+  /// What this rank's engine sees of a tensor, or of one of its grains. It lasts as long as the
+  /// model.
+  [[nodiscard]] LocalTensor const& local(TensorId tensor, Index own_grain = 0) const;
 
   /// A buffer, which the engine may read and write at any time. Its address never changes. A step
   /// averages buffers on the step's stream.
@@ -90,13 +111,26 @@ class ShardedModelBase {
   /// micro-batch each give the weight and the loss of all of it.
   void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream);
 
+  /// Collective among the ranks of a stage. The same for that stage's backward pass of a
+  /// micro-batch, which a rank with several stages must name. Every stage gives the weight, and
+  /// only the last the loss.
+  void begin_backward_pass(int stage, MicroBatch const& batch, StreamRef<Place> stream);
+
   /// Collective. Stands in for a pass on a rank that has no data. It matches ranks that visit each
   /// unit once, inside the unit around it: in order in forward, and in reverse in backward. For any
   /// other order, make the usual calls with a micro-batch of weight 0.
+  /// With a stage, they visit just the units that have it.
+  /// @throws UsageError if the model `has_experts`.
+  /// @{
   void idle(Pass pass, StreamRef<Place> stream);
+  void idle(int stage, Pass pass, StreamRef<Place> stream);
+  /// @}
 
   /// Collective. `idle` within a backward pass that has begun already, with a weight of 0.
-  void idle_units(Pass pass, StreamRef<Place> stream) { visit_idly(root(), pass, stream); }
+  /// @{
+  void idle_units(Pass pass, StreamRef<Place> stream);
+  void idle_units(int stage, Pass pass, StreamRef<Place> stream);
+  /// @}
 
   /// Says that this micro-batch gives a tensor no gradient, while its unit's gradients are held. A
   /// step leaves a tensor alone, with no decay, if no micro-batch of any rank gave it one. That is
@@ -160,6 +194,9 @@ class ShardedModelBase {
   /// The ranks along the data axes, one for each micro-batch of a round. This rank's number there
   /// picks its data. Without a mesh it is `group()`.
   [[nodiscard]] Group<Place> const& data_group() const;
+  /// The ranks along the pipeline, of which the one numbered p has the stages p, p + P and so on.
+  /// Unless there are several stages, the first call is collective.
+  [[nodiscard]] Group<Place> const& pipeline_group() const;
   /// The weight and loss of the step so far, at a fixed address in the placement's memory. Read
   /// them after `begin_access`, on that stream.
   [[nodiscard]] Totals const* totals() const;
@@ -186,7 +223,7 @@ class ShardedModelBase {
   /// What `LocalView` shows: each flat slice, and the buffers. The list lasts as long as the model.
   [[nodiscard]] std::span<Shard const> flat_shards() const;
   /// A text that differs whenever the flat slices mean something else.
-  [[nodiscard]] std::string flat_layout() const { return plan().describe_units(); }
+  [[nodiscard]] std::string flat_layout() const;
   /// True from the start of a backward pass until the gradients are cleared.
   [[nodiscard]] bool has_pending_gradients() const;
 
@@ -204,12 +241,12 @@ class ShardedModelBase {
                               detail::Policies<Place> const& policies,
                               ShardingOptions const& options);
 
-  [[nodiscard]] detail::UnitLayout const& layouts_of(Unit unit) const {
-    return plan().units[checked(unit)];
+  [[nodiscard]] std::string_view name_of(Unit unit) const {
+    return plan().units[checked(unit)].name();
   }
-  detail::Gathered acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream);
-  detail::Gathered gather_weights(Unit unit, detail::Argument const& flat, StreamRef<Place> stream);
-  void* lend_gradients(Unit unit, StreamRef<Place> stream);
+  detail::LentUnit acquire_weights(Unit unit, Pass pass, StreamRef<Place> stream);
+  detail::LentUnit gather_weights(Unit unit, detail::Argument const& flat, StreamRef<Place> stream);
+  detail::LentUnit lend_gradients(Unit unit, StreamRef<Place> stream);
   /// @}
 
   /// These two serve the way out of an exception, where no collective may start.
@@ -224,8 +261,12 @@ class ShardedModelBase {
     if (unit.index < unit_count()) return unit.index;
     throw UsageError("there is no unit ", unit.index, ". Use 0 to ", unit_count() - 1, '.');
   }
+  /// The same, for a unit that the engine visits.
+  [[nodiscard]] std::size_t own(Unit unit) const;
+  void require_stage(int stage) const;
+  void require_no_experts() const;
   [[nodiscard]] Shard const& buffer_shard(TensorId tensor, DType dtype) const;
-  void visit_idly(Unit unit, Pass pass, StreamRef<Place> stream);
+  void visit_idly(Unit unit, int stage, Pass pass, StreamRef<Place> stream);
 
   std::unique_ptr<detail::ShardingParts<Place>> parts_;
   ViewChoice view_;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <shardlib/fsdp/access_check.hpp>
+#include <shardlib/fsdp/buffer_averager.hpp>
+#include <shardlib/fsdp/gatherer.hpp>
 #include <shardlib/fsdp/initialiser.hpp>
 #include <shardlib/fsdp/prefetcher.hpp>
 #include <shardlib/fsdp/reducer.hpp>
@@ -13,21 +15,24 @@
 
 namespace shardlib::detail {
 
-/// Some of a model's buffers, whole on every rank. Rank 0's are the ones that are saved.
+/// Some of a model's buffers, whole on every rank of their stages. The first's are saved.
 template <class Place>
 class ModelBuffers : public FlatSlices {
  public:
   /// Collective. `flat` has one slice, and must outlive this.
-  ModelBuffers(Group<Place> const& world, FlatLayout const& flat, DType dtype) : FlatSlices{flat} {
+  ModelBuffers(MeshGroups<Place> const& groups, FlatLayout const& flat, DType dtype)
+      : FlatSlices{flat} {
     if (!flat.entries().empty())
-      storage_ = FlatStorage<Place>::equal(world, flat.size(), dtype, Place::memory, flat.name());
-    list_shards(0, {nullptr, {}, {}, storage_.data(), dtype, Place::memory, world.rank() == 0});
+      storage_ =
+          FlatStorage<Place>::equal(groups.world, flat.size(), dtype, Place::memory, flat.name());
+    list_shards(0,
+                {nullptr, {}, {}, storage_.data(), dtype, Place::memory, groups.stage.rank() == 0});
   }
 
   /// A buffer's shard, or null if the tensor is not among these.
   [[nodiscard]] Shard const* find(TensorId id) const {
     FlatLayout::Entry const* const entry = layout().find(id);
-    return entry == nullptr ? nullptr : shards().data() + (entry - layout().entries().data());
+    return entry == nullptr || !entry->is_held() ? nullptr : shards_of(*entry).data();
   }
 
   [[nodiscard]] FloatArray values() const { return {storage_.data(), flat_shard().dtype}; }
@@ -43,14 +48,13 @@ struct ShardingParts {
   ShardingParts(Group<Place> const& world, ModelInfo const& model, SetUp agreed,
                 Policies<Place> const& policies, InitRunner run_init)
       : set_up{std::move(agreed)},
-        groups{world, set_up.roles, set_up.mesh, options()},
-        units{make_units()},
-        buffers{world, plan().buffers, options().buffer_dtype},
-        averaged_buffers{world, plan().averaged_buffers, options().buffer_dtype},
-        averager{world, averaged_buffers.values(), plan().averaged_buffers.size()},
-        gatherer{groups, plan(), units, options(),
-                 set_up.gathers_in_place(groups.shard.shares_memory())},
-        reducer{groups, set_up.roles, set_up.mesh, plan(), units, policies, options(), *status},
+        groups{world, set_up.roles},
+        classes{make_classes()},
+        buffers{groups, plan().buffers, options().buffer_dtype},
+        averaged_buffers{groups, plan().averaged_buffers, options().buffer_dtype},
+        averager{groups.stage, averaged_buffers.values(), plan().averaged_buffers.size()},
+        gatherer{groups, classes},
+        reducer{groups, set_up.roles, set_up.classes, classes, policies, *status},
         prefetcher{plan(), options()},
         last_use{world.stream()} {
     // The reader may refer to the caller's objects, so it is not kept.
@@ -63,14 +67,15 @@ struct ShardingParts {
     std::erase_if(drawn, [&](Shard const& shard) {
       return shard.may_differ || !(asks_each_rank || shard.keeps_dtype);
     });
-    bool const has_replicas = groups.replicate.size() > 1 || set_up.roles.model.size() > 1;
+    bool const has_replicas = dense().groups.replicate.size() > 1 || set_up.roles.sharers() > 1;
     if (has_replicas && !drawn.empty()) copy_primaries(world, drawn);
     if (AccessCheck<Place>::is_wanted(options()))
-      access_check = std::make_unique<AccessCheck<Place>>(world, plan(), policies.param);
+      access_check = std::make_unique<AccessCheck<Place>>(world, set_up.classes, policies.param);
     status->reports_passes = status->keeps_replicas_equal = true;
     status->number = groups.model_number;
     status->gives_sums = options().gives_sums;
-    status->ranks_per_batch = set_up.roles.model.size();
+    status->ranks_per_batch = set_up.roles.sharers();
+    rank_status().batch_sharers = list_sharers();
     status->hear_verdict = [this](bool const* is_skipped, NativeStream stream) {
       if (!reducer.has_begun() && averager.lacks_start()) return;
       averager.undo(is_skipped, stream_from<Place>(stream));
@@ -84,7 +89,8 @@ struct ShardingParts {
     last_use.try_record(side_stream());
   }
 
-  [[nodiscard]] ShardingPlan const& plan() const { return set_up.plan; }
+  [[nodiscard]] ShardingPlan const& plan() const { return set_up.plan(); }
+  [[nodiscard]] ClassSlices<Place> const& dense() const { return classes.front(); }
   [[nodiscard]] ShardingOptions const& options() const { return set_up.options; }
 
   [[nodiscard]] RankStatus& rank_status() const { return RankStatus::of(groups.world.lineage()); }
@@ -117,16 +123,16 @@ struct ShardingParts {
 
     enum class Finding : std::uint8_t { untouched, written, stale };
     Finding own = sample_masters() != masters_at_access ? Finding::written : Finding::untouched;
-    for (FlatUnit<Place> const& unit : units) {
-      std::uint64_t const before = looks ? unit.trained().fingerprint(stream) : 0;
-      unit.trained().refresh(stream);
-      if (looks && unit.trained().fingerprint(stream) != before) own = Finding::stale;
+    for (FlatParam<Place> const* const flat : trained) {
+      std::uint64_t const before = looks ? flat->fingerprint(stream) : 0;
+      flat->refresh(stream);
+      if (looks && flat->fingerprint(stream) != before) own = Finding::stale;
     }
     gatherer.end_write(stream);
     status->access = SourceStatus::Access::none;
     if (!looks) return;
-    Finding const found =
-        std::ranges::max(groups.shard.host().all_gather("whether the weights were written", own));
+    Finding const found = std::ranges::max(
+        dense().groups.shard.host().all_gather("whether the weights were written", own));
     if (found != Finding::untouched && reducer.has_begun())
       status->spender = SourceStatus::Spender::outside_writer;
     if (found != Finding::stale) return;
@@ -144,14 +150,16 @@ struct ShardingParts {
 
   std::shared_ptr<SourceStatus> status = guarded_status();
   SetUp set_up;
-  ShardGroups<Place> groups;
-  std::vector<FlatUnit<Place>> units;
+  MeshGroups<Place> groups;
+  std::vector<ClassSlices<Place>> classes;
   ModelBuffers<Place> buffers;
   ModelBuffers<Place> averaged_buffers;
   BufferAverager<Place> averager;
   Gatherer<Place> gatherer;
   Reducer<Place> reducer;
   Prefetcher prefetcher;
+  /// Each class's slices of each unit's trained tensors.
+  std::vector<FlatParam<Place> const*> trained;
   std::vector<Parameter> parameters;
   std::vector<Shard> shards;
   std::vector<Shard> flat_shards;
@@ -164,24 +172,38 @@ struct ShardingParts {
   LastUse<Place> last_use;
 
  private:
-  [[nodiscard]] std::vector<FlatUnit<Place>> make_units() const {
-    std::vector<FlatUnit<Place>> made;
-    made.reserve(plan().units.size());
-    for (UnitLayout const& layout : plan().units) {
-      // Replicas take turns at being primary, which spreads the work of measuring and saving.
-      bool const primary = std::ssize(made) % groups.replicate.size() == groups.replicate.rank();
-      made.emplace_back(groups.shard, layout, set_up.format(primary));
+  [[nodiscard]] std::vector<ClassSlices<Place>> make_classes() const {
+    std::vector<ClassSlices<Place>> made;
+    made.reserve(set_up.classes.size());
+    for (TensorClass const& each : set_up.classes) {
+      made.emplace_back(ranks_with(groups.data, set_up.roles.experts.place, groups.data.rank(),
+                                   !each.is_of_experts),
+                        each, set_up.numerics);
     }
     return made;
+  }
+
+  [[nodiscard]] std::vector<int> list_sharers() const {
+    MeshRoles const& roles = set_up.roles;
+    std::vector<int> ranks;
+    for (int rank = 0; rank < groups.world.size(); ++rank) {
+      if (roles.place_in(roles.data, rank) == roles.data_place)
+        ranks.push_back(groups.world.lineage().job_rank(rank));
+    }
+    return ranks;
   }
 
   /// Fills the lists of shards and parameters, and returns the flat buffers that they are in.
   std::vector<FlatSlices const*> list_shards() {
     std::vector<FlatSlices const*> all;
-    for (FlatUnit<Place> const& unit : units) unit.list(all);
+    for (ClassSlices<Place> const& each : classes) {
+      for (FlatUnit<Place> const& unit : each.units) {
+        unit.list(all);
+        trained.push_back(&unit.trained());
+      }
+    }
     for (FlatSlices const* const slices : all) flat_shards.push_back(slices->flat_shard());
     all.insert(all.end(), {&buffers, &averaged_buffers});
-    std::size_t trained = 0;
     for (FlatSlices const* const slices : all) {
       for (Shard shard : slices->shards()) {
         // The engine writes each rank's buffers.
@@ -189,11 +211,12 @@ struct ShardingParts {
         shards.push_back(shard);
         if (shard.may_differ) flat_shards.push_back(shard);
       }
-      for (Parameter parameter : slices->parameters()) {
-        if (!parameters.empty() && parameters.back().master.tensor != parameter.master.tensor)
-          ++trained;
-        parameter.is_used = reducer.usage().flag(trained);
-        parameters.push_back(parameter);
+    }
+    for (FlatParam<Place> const* const flat : trained) {
+      auto next = flat->parameters().begin();
+      for (FlatLayout::Entry const& entry : flat->layout().entries()) {
+        for (std::size_t left = flat->shards_of(entry).size(); left > 0; --left)
+          parameters.emplace_back(*next++).is_used = reducer.usage().flag(entry.id);
       }
     }
     return all;

@@ -66,7 +66,9 @@ class StagedScatter {
     std::vector<Index> ends;
     for (UnitLayout const& unit : plan.units) {
       first_ends_.push_back(ends.size());
-      for (FlatLayout::Entry const& entry : unit.trained.entries()) ends.push_back(entry.range.end);
+      for (FlatLayout::Entry const& entry : unit.trained.entries()) {
+        for (FlatLayout::Array const& array : entry.arrays) ends.push_back(array.range.end);
+      }
     }
     first_ends_.push_back(ends.size());
     ends_ = local_buffer<Index>(levels.across, std::ssize(ends));

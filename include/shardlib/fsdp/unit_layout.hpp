@@ -32,6 +32,9 @@ struct Cutting {
   int slices;
   MeshShape grid;
   int place;
+  /// If set, it is only for the tensors that are split along this axis, or only for the others.
+  std::string expert_axis{};
+  bool is_for_experts = false;
 };
 
 /// Lays out those of a unit's tensors that have this role, and have or lack a dtype of their own.
@@ -43,13 +46,6 @@ std::string describe_tensors(FlatLayout const& layout, TensorRole role);
 
 /// A unit's three flat buffers. When the unit is gathered into one place, they lie in this order.
 struct UnitLayout {
-  /// One local tensor of a gathered unit.
-  struct Located {
-    void const* data;
-    FlatLayout::Entry const* entry;
-    DType dtype;
-  };
-
   /// It leaves out the unit's buffers, which are never sharded.
   UnitLayout(ModelInfo const& model, UnitSpec const& unit, Cutting const& cutting, DType param,
              TensorNames all_names);
@@ -61,10 +57,10 @@ struct UnitLayout {
   [[nodiscard]] Gathered split(void const* memory) const;
   [[nodiscard]] std::string describe() const;
 
+  /// A tensor's entry in any of the three, or null.
+  [[nodiscard]] FlatLayout::Entry const* find(TensorId id) const;
   /// @throws UsageError that names the tensor, if it is frozen or in another unit.
   [[nodiscard]] FlatLayout::Entry const& trained_entry(TensorId id) const;
-  /// @throws UsageError as `trained_entry` does. Frozen tensors are found only `with_frozen`.
-  [[nodiscard]] Located locate(Gathered const& buffers, TensorId id, bool with_frozen) const;
 
   DType param_dtype;
   FlatLayout trained;

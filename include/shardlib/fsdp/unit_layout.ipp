@@ -22,8 +22,11 @@ SHARDLIB_BODY UnitSpec whole_model(ModelInfo const& model, std::string name) {
 SHARDLIB_BODY FlatLayout layout_of_kind(ModelInfo const& model, UnitSpec unit,
                                         Cutting const& cutting, TensorRole role, bool is_typed) {
   std::erase_if(unit.tensors, [&](TensorId id) {
-    return model.role_of(id) != role || model.own_dtype_of(id).has_value() != is_typed;
+    bool const is_expert = split_along(model.layouts_of(id), cutting.expert_axis) != nullptr;
+    return model.role_of(id) != role || model.own_dtype_of(id).has_value() != is_typed ||
+           is_expert != cutting.is_for_experts;
   });
+  if (cutting.is_for_experts) unit.name += ".experts";
   if (role == TensorRole::frozen) unit.name += is_typed ? ".typed" : ".frozen";
   return {model, std::move(unit), cutting.slices, cutting.grid, cutting.place};
 }
@@ -78,18 +81,11 @@ SHARDLIB_BODY FlatLayout::Entry const& UnitLayout::trained_entry(TensorId id) co
                    "in the one around them, and a buffer comes from `buffer`.");
 }
 
-SHARDLIB_BODY UnitLayout::Located UnitLayout::locate(Gathered const& buffers, TensorId id,
-                                                     bool with_frozen) const {
-  if (with_frozen) {
-    if (auto const* const entry = frozen.find(id))
-      return {advance(buffers.frozen, entry->range.begin, param_dtype), entry, param_dtype};
-    if (auto const* const entry = typed.find(id)) {
-      return {advance(buffers.typed, entry->range.begin, DType::uint8), entry,
-              entry->own_dtype.value_or(DType::uint8)};
-    }
+SHARDLIB_BODY FlatLayout::Entry const* UnitLayout::find(TensorId id) const {
+  for (FlatLayout const* const layout : {&trained, &frozen, &typed}) {
+    if (FlatLayout::Entry const* const entry = layout->find(id)) return entry;
   }
-  FlatLayout::Entry const& entry = trained_entry(id);
-  return {advance(buffers.trained, entry.range.begin, param_dtype), &entry, param_dtype};
+  return nullptr;
 }
 
 }  // namespace shardlib::detail

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
-#include <shardlib/fsdp/plan.hpp>
+#include <shardlib/fsdp/tensor_class.hpp>
 #include <shardlib/tensor/source_status.hpp>
 
 #include <algorithm>
@@ -21,52 +21,60 @@ struct WriteFlags {
   SHARDLIB_HOST_DEVICE void operator()(Index i) const { flags[i] = bits[i / 64] >> (i % 64) & 1U; }
 };
 
-/// Which trained tensors have a gradient in this step. They are numbered unit by unit.
+/// Which trained tensors have a gradient in this step.
 template <class Place>
 class Usage {
  public:
   /// It is ready once the group's stream has been waited for. `status` must outlive it.
-  Usage(Group<Place> const& world, ShardingPlan const& plan, SourceStatus& status)
-      : world_{world}, first_of_{0} {
-    for (UnitLayout const& unit : plan.units) {
-      for (FlatLayout::Entry const& entry : unit.trained.entries())
-        tensors_.push_back({&status.tensors[&entry.info]});
-      first_of_.push_back(tensors_.size());
+  Usage(Group<Place> const& world, std::span<TensorClass const> classes, SourceStatus& status)
+      : world_{world},
+        tensors_(classes.front().plan.unit_of.size()),
+        of_unit_(classes.front().plan.units.size()) {
+    for (TensorClass const& each : classes) {
+      for (std::size_t unit = 0; unit < of_unit_.size(); ++unit) {
+        for (FlatLayout::Entry const& entry : each.plan.units[unit].trained.entries()) {
+          tensors_[entry.id.index] = {&entry, &status.tensors[&entry.info]};
+          of_unit_[unit].push_back(entry.id.index);
+        }
+      }
     }
     flags_ = local_buffer<std::uint8_t>(world, std::ssize(tensors_));
     Place::zero(flags_.data(), flags_.bytes(), world.stream());
   }
 
   /// The tensor's `Parameter::is_used`, in the placement's memory.
-  [[nodiscard]] std::uint8_t const* flag(std::size_t tensor) const {
-    return flags_.data() + tensor;
+  [[nodiscard]] std::uint8_t const* flag(TensorId tensor) const {
+    return flags_.data() + tensor.index;
   }
 
-  void set_frozen(std::size_t tensor, bool is_frozen) {
-    TensorStatus& status = *tensors_[tensor].status;
+  void set_frozen(TensorId tensor, bool is_frozen) {
+    TensorStatus& status = *tensors_[tensor.index].status;
     status.is_frozen = is_frozen;
     status.was_ever_chosen = true;
     status.is_newly_set = true;
   }
 
-  /// Whether the unit's current backward gives this entry no gradient.
-  [[nodiscard]] bool sits_out(std::size_t unit, std::size_t entry) const {
-    return tensors_[first_of_[unit] + entry].sits_out();
+  /// Whether the current backward of its unit, for that stage, gives a tensor no gradient.
+  [[nodiscard]] bool sits_out(TensorId tensor, int stage) const {
+    return tensors_[tensor.index].sits_out(stage);
   }
 
-  /// The unit's current backward will give this entry no gradient.
-  void pass_over(std::size_t unit, std::size_t entry) {
-    tensors_[first_of_[unit] + entry].is_passed_over = true;
-  }
+  /// The current backward of its unit will give a tensor no gradient.
+  void pass_over(TensorId tensor) { tensors_[tensor.index].is_passed_over = true; }
 
   /// A backward that `counts` has used every tensor of the unit that did not sit out.
-  void end_backward(std::size_t unit, bool counts) {
-    for (std::size_t i = first_of_[unit]; i < first_of_[unit + 1]; ++i) {
-      Tensor& tensor = tensors_[i];
-      tensor.is_used |= counts && !tensor.sits_out();
-      tensor.status->is_reached |= !tensor.status->is_frozen;
+  void end_backward(std::size_t unit, int stage, bool counts) {
+    for (std::size_t const index : of_unit_[unit]) {
+      Tensor& tensor = tensors_[index];
+      tensor.is_used |= counts && !tensor.sits_out(stage);
+      tensor.reach();
       tensor.is_passed_over = false;
     }
+  }
+
+  /// Ranks must agree on what is reached, and a stage cannot know which units the others visit.
+  void reach_all() {
+    for (Tensor const& tensor : tensors_) tensor.reach();
   }
 
   /// Collective. A tensor is used if any rank has used it.
@@ -85,23 +93,33 @@ class Usage {
   }
 
   void clear() {
-    for (Tensor& tensor : tensors_)
-      tensor.is_used = tensor.status->is_reached = tensor.status->is_newly_set = false;
+    for (Tensor& tensor : tensors_) {
+      if (tensor.status != nullptr)
+        tensor.is_used = tensor.status->is_reached = tensor.status->is_newly_set = false;
+    }
   }
 
  private:
   struct Tensor {
-    [[nodiscard]] bool sits_out() const { return is_passed_over || status->is_frozen; }
+    [[nodiscard]] bool sits_out(int stage) const {
+      return is_passed_over || status->is_frozen || !entry->is_at(stage);
+    }
+    void reach() const {
+      if (status != nullptr) status->is_reached |= !status->is_frozen;
+    }
 
+    /// Both are null unless it is trained.
+    FlatLayout::Entry const* entry = nullptr;
     TensorStatus* status = nullptr;
     bool is_used = false;
     bool is_passed_over = false;
   };
 
   Group<Place> world_;
-  /// The number of each unit's first tensor, and at the end the count of all.
-  std::vector<std::size_t> first_of_;
+  /// By id.
   std::vector<Tensor> tensors_;
+  /// The ids of each unit's trained tensors.
+  std::vector<std::vector<std::size_t>> of_unit_;
   Buffer<std::uint8_t, Place> flags_;
 };
 

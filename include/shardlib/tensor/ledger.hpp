@@ -120,11 +120,12 @@ class Ledger {
   }
 
   /// Enters this rank's micro-batch, and with `exchanges` is collective: it then tells the other
-  /// ranks, on `side`, of this one and of those held back before it.
+  /// ranks, on `side`, of this one and of those held back before it. A pass that `is_repeat`
+  /// is weighted, but stays out of the totals, because another stage's counts the micro-batch.
   void add(MicroBatch const& batch, bool is_assumed, bool exchanges, StreamRef<Place> stream,
-           StreamRef<Place> side) {
+           StreamRef<Place> side, bool is_repeat = false) {
     require_weight(batch.weight, world_.rank());
-    write(batch, is_assumed, {}, stream, side);
+    write(is_repeat ? MicroBatch{0} : batch, factor_of(batch), is_assumed, {}, stream, side);
     holds_back_ = !exchanges;
     if (exchanges) {
       exchange(side);
@@ -139,7 +140,7 @@ class Ledger {
   std::span<LedgerEntry const> propose(MicroBatch const& batch, bool is_assumed,
                                        LedgerRemark remark, StreamRef<Place> stream,
                                        StreamRef<Place> side) {
-    write(batch, is_assumed, remark, batch.loss != nullptr ? stream : side, side);
+    write(batch, factor_of(batch), is_assumed, remark, batch.loss != nullptr ? stream : side, side);
     exchange(side);
     proposed_.resize(static_cast<std::size_t>(world_.size()));
     read_back(world_, proposed_.data(), entries_.data(), entries_.bytes(), side);
@@ -175,7 +176,7 @@ class Ledger {
   [[nodiscard]] float const* replica_weights() const { return replica_weights_.data(); }
   /// For each rank, 1 if it has had data since the gradients were cleared, and else 0.
   [[nodiscard]] float const* had_data() const { return had_data_.data(); }
-  [[nodiscard]] Totals const* totals() const { return totals_.data(); }
+  [[nodiscard]] Totals* totals() const { return totals_.data(); }
   /// Every rank's entry in the round that was last proposed, in host memory.
   [[nodiscard]] std::span<LedgerEntry const> proposed() const { return proposed_; }
   /// The sum of their weights.
@@ -192,15 +193,15 @@ class Ledger {
                      ". Use a finite number, or 0 for no data.");
   }
 
-  void write(MicroBatch const& batch, bool is_assumed, LedgerRemark remark, StreamRef<Place> stream,
-             StreamRef<Place> side) {
+  void write(MicroBatch const& batch, float factor, bool is_assumed, LedgerRemark remark,
+             StreamRef<Place> stream, StreamRef<Place> side) {
     if (batch.loss != nullptr) Place::require_accessible(batch.loss, "a micro-batch's loss");
     stream.wait(folded_);  // the last round may still be using this rank's entry
     shardlib::for_each(stream, 1,
-                       WriteLedgerEntry{batch, factor_of(batch), holds_back_, is_assumed, remark,
+                       WriteLedgerEntry{batch, factor, holds_back_, is_assumed, remark,
                                         entries_.data() + world_.rank()});
     order_after(side, stream, written_);  // the exchange sends that entry
-    own_factor_ = (holds_back_ ? own_factor_ : 0) + factor_of(batch);
+    own_factor_ = (holds_back_ ? own_factor_ : 0) + factor;
   }
 
   void exchange(StreamRef<Place> side) {

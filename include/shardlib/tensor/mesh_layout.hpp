@@ -6,6 +6,7 @@
 
 #include <span>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -62,8 +63,16 @@ struct PartialGradient {
   std::string axis;  ///< Its name in the mesh.
 };
 
+/// One stage of a pipeline uses the tensor. Stage s lies at place s mod P of an axis of P ranks, so
+/// a rank may have several. A tied tensor is placed at each stage that uses it, and the library
+/// sums their gradients.
+struct At {
+  std::string axis;  ///< Its name in the mesh.
+  int stage = 0;     ///< Counted from 0, in the order of the forward pass.
+};
+
 /// How a tensor lies along one axis of a mesh.
-using AxisLayout = std::variant<Split, Replicated, PartialGradient>;
+using AxisLayout = std::variant<Split, Replicated, PartialGradient, At>;
 
 /// The name of the axis that a layout is about.
 [[nodiscard]] std::string const& axis_of(AxisLayout const& layout);
@@ -78,6 +87,8 @@ struct LocalTensor {
     bool has_copies = false;
     bool primary = true;
     /// @}
+    /// Whether it is the first among the ranks of its own place in the pipeline.
+    bool primary_in_stage = true;
     /// For each axis of the mesh, how many neighbours' gradients add up to the whole one.
     std::vector<int> addends{};
   };
@@ -85,6 +96,7 @@ struct LocalTensor {
   Shape shape;              ///< Of the dense array.
   int joined_dim = 0;       ///< The dimension along which the parts follow each other.
   std::vector<Part> parts;  ///< One for each segment, in order.
+  bool is_held = true;      ///< False if only other ranks' stages use it. It is then empty.
 
   /// The positions of the whole tensor that a segment's part has along `dim`.
   [[nodiscard]] Range range(int dim, std::size_t segment = 0) const {
@@ -98,13 +110,36 @@ struct LocalTensor {
 
 namespace detail {
 
+/// What `ModelInfo::cut_into_grains` has said. Without that call, the count is 0.
+struct Grains {
+  std::string axis{};
+  int count = 0;
+};
+
+/// The places of a pipeline that hold a tensor, each once, in the order of its stages. A tensor
+/// that has no stage is at every place.
+std::vector<int> places_holding(std::span<AxisLayout const> layouts, int places);
+/// The stages that a tensor is placed at, in rising order.
+std::vector<int> stages_of(std::span<AxisLayout const> layouts);
+/// Whether a stage is among those, or there are none. It allocates nothing.
+bool is_at(std::span<AxisLayout const> layouts, int stage);
+/// How a tensor is split along an axis, or null.
+Split const* split_along(std::span<AxisLayout const> layouts, std::string_view axis);
+
+/// Throws unless a tensor with this layout can have the same bits at every degree.
+void check_grains(TensorInfo const& tensor, AxisLayout const& layout, Grains const& grains);
+
 /// Throws unless `added` suits the tensor and its `earlier` layouts, whatever the mesh.
 void check_layout(TensorInfo const& tensor, std::span<AxisLayout const> earlier,
                   AxisLayout const& added);
 
+/// A rank's grains of a tensor. It has one, unless the tensor is split along the grains' axis.
 /// @throws UsageError if the layouts cannot work on this mesh.
-LocalTensor local_tensor(TensorInfo const& tensor, std::span<AxisLayout const> layouts,
-                         MeshShape const& mesh, int rank);
+std::vector<LocalTensor> local_grains(TensorInfo const& tensor, std::span<AxisLayout const> layouts,
+                                      Grains const& grains, MeshShape const& mesh, int rank);
+
+/// @throws UsageError unless `grain` is one of the `count` that a rank has of a tensor.
+std::size_t checked_grain(TensorInfo const& tensor, Index grain, std::size_t count);
 
 /// All that ranks must agree on, in a line with no end. Checkpoints keep its hash.
 std::string describe_layouts(std::span<AxisLayout const> layouts);

@@ -3,6 +3,7 @@
 #include <shardlib/tensor/mesh_layout.hpp>
 
 #include <algorithm>
+#include <utility>
 
 namespace shardlib {
 
@@ -24,6 +25,8 @@ SHARDLIB_BODY Index LocalTensor::global_index(Shape const& whole, Index local) c
 }
 
 namespace detail {
+
+inline constexpr int most_stages = 1 << 16;
 
 inline std::vector<Segment> segments_of(Split const& split, Shape const& shape) {
   return split.segments.empty() ? std::vector<Segment>{shape[split.dim]} : split.segments;
@@ -62,13 +65,76 @@ inline void check_split(TensorInfo const& tensor, Split const& split) {
                 " of dimension ", split.dim, ". Give the size of each of the joined tensors.");
 }
 
+SHARDLIB_BODY std::vector<int> stages_of(std::span<AxisLayout const> layouts) {
+  std::vector<int> stages;
+  for (AxisLayout const& layout : layouts) {
+    auto const* const at = std::get_if<At>(&layout);
+    if (at != nullptr && std::ranges::count(stages, at->stage) == 0) stages.push_back(at->stage);
+  }
+  std::ranges::sort(stages);
+  return stages;
+}
+
+SHARDLIB_BODY bool is_at(std::span<AxisLayout const> layouts, int stage) {
+  bool has_stage = false;
+  for (AxisLayout const& layout : layouts) {
+    auto const* const at = std::get_if<At>(&layout);
+    if (at != nullptr && at->stage == stage) return true;
+    has_stage |= at != nullptr;
+  }
+  return !has_stage;
+}
+
+SHARDLIB_BODY std::vector<int> places_holding(std::span<AxisLayout const> layouts, int places) {
+  std::vector<int> const stages = stages_of(layouts);
+  std::vector<int> holders;
+  for (int place = 0; stages.empty() && place < places; ++place) holders.push_back(place);
+  for (int const stage : stages) {
+    if (std::ranges::count(holders, stage % places) == 0) holders.push_back(stage % places);
+  }
+  return holders;
+}
+
+SHARDLIB_BODY Split const* split_along(std::span<AxisLayout const> layouts, std::string_view axis) {
+  auto const layout = std::ranges::find(layouts, axis, axis_of);
+  return layout == layouts.end() ? nullptr : std::get_if<Split>(&*layout);
+}
+
+SHARDLIB_BODY void check_grains(TensorInfo const& tensor, AxisLayout const& layout,
+                                Grains const& grains) {
+  if (grains.count == 0) return;
+  if (std::holds_alternative<PartialGradient>(layout)) {
+    refuse_layout(tensor, axis_of(layout),
+                  "the model has grains, and each rank's addend would be rounded by itself. Sum "
+                  "the grains' addends in order, write the whole gradient, and leave the tensor "
+                  "replicated.");
+  }
+  auto const* const split = std::get_if<Split>(&layout);
+  if (split == nullptr) return;
+  if (split->axis != grains.axis && (split->dim != 0 || is_fused(*split))) {
+    refuse_layout(tensor, split->axis, "the model has its grains along ", quote(grains.axis),
+                  ", so any other axis can only share out experts. Split it along that one.");
+  }
+  bool const has_groups =
+      split->groups > 1 || std::ranges::any_of(split->segments, &Segment::repeats);
+  if (split->axis != grains.axis || !has_groups || grains.count <= split->groups) return;
+  refuse_layout(tensor, split->axis, "a grain holds whole groups, such as key-value heads, and ",
+                grains.count, " grains are more than its ", split->groups, ". Use at most ",
+                split->groups, '.');
+}
+
 SHARDLIB_BODY void check_layout(TensorInfo const& tensor, std::span<AxisLayout const> earlier,
                                 AxisLayout const& added) {
   std::string const& axis = axis_of(added);
   auto const* const split = std::get_if<Split>(&added);
   if (split != nullptr) check_split(tensor, *split);
+  auto const* const at = std::get_if<At>(&added);
+  if (at != nullptr && (at->stage < 0 || at->stage >= most_stages)) {
+    refuse_layout(tensor, axis, "there is no stage ", at->stage, ". Use 0 to ", most_stages - 1,
+                  '.');
+  }
   for (AxisLayout const& layout : earlier) {
-    if (axis_of(layout) == axis)
+    if (axis_of(layout) == axis && (at == nullptr || !std::holds_alternative<At>(layout)))
       refuse_layout(tensor, axis, "it is on that axis already. Place it once on each.");
     auto const* const other = std::get_if<Split>(&layout);
     if (split == nullptr || other == nullptr) continue;
@@ -125,39 +191,87 @@ inline void apply_split(LocalTensor& local, TensorInfo const& tensor, Split cons
   local.parts = std::move(parts);
 }
 
-SHARDLIB_BODY LocalTensor local_tensor(TensorInfo const& tensor,
-                                       std::span<AxisLayout const> layouts, MeshShape const& mesh,
-                                       int rank) {
-  for (AxisLayout const& layout : layouts) {
-    // With one rank, every axis has the size 1 whatever it is called.
-    if (mesh.size() == 1 || std::ranges::count(mesh.axes, axis_of(layout), &MeshAxis::name) > 0)
-      continue;
-    refuse_layout(tensor, axis_of(layout),
-                  "the ranks have no such axis. Make them a Mesh that has it, if only of size 1.");
+/// Leaves a local tensor only at the places of its stages.
+inline void apply_stages(LocalTensor& local, std::span<AxisLayout const> layouts, int place,
+                         int places) {
+  std::vector<int> const holders = places_holding(layouts, places);
+  local.is_held = std::ranges::count(holders, place) > 0;
+  for (LocalTensor::Part& part : local.parts) {
+    part.has_copies |= holders.size() > 1;
+    part.primary &= place == holders.front();
+    if (!local.is_held && local.shape.ndim() > 0) part.box.sizes[0] = 0;
   }
+  if (local.is_held) return;
+  if (local.shape.ndim() == 0) local.shape = {0};
+  local.shape[0] = 0;
+}
+
+/// A rank's tensor if the axis of the grains had a place for each, and the rank were at `grain`.
+inline LocalTensor local_grain(TensorInfo const& tensor, std::span<AxisLayout const> layouts,
+                               Grains const& grains, MeshShape const& mesh, int rank, int grain) {
   LocalTensor local{tensor.shape, 0, {{Box::whole(tensor.shape)}}};
   local.parts.front().addends.assign(mesh.axes.size(), 1);
+  auto const split_at = [&](Split const& split, std::size_t axis, int place, int places) {
+    bool const is_cut = grains.count > 0 && split.axis == grains.axis;
+    apply_split(local, tensor, split, axis, is_cut ? grain : place, is_cut ? grains.count : places);
+  };
+  std::pair pipeline{0, 1};
   for (std::size_t axis = 0; axis < mesh.axes.size(); ++axis) {
     auto const layout = std::ranges::find(layouts, mesh.axes[axis].name, axis_of);
     int const place = mesh.coordinate(rank, axis);
     int const places = mesh.axes[axis].size;
     if (layout != layouts.end() && std::holds_alternative<Split>(*layout)) {
-      apply_split(local, tensor, std::get<Split>(*layout), axis, place, places);
-      continue;
-    }
-    for (LocalTensor::Part& part : local.parts) {
-      part.has_copies |= places > 1;
-      part.primary &= place == 0;
-      if (layout != layouts.end() && std::holds_alternative<PartialGradient>(*layout))
-        part.addends[axis] = places;
+      split_at(std::get<Split>(*layout), axis, place, places);
+    } else if (layout != layouts.end() && std::holds_alternative<At>(*layout)) {
+      pipeline = {place, places};
+    } else {
+      for (LocalTensor::Part& part : local.parts) {
+        part.has_copies |= places > 1;
+        part.primary &= place == 0;
+        if (layout != layouts.end() && std::holds_alternative<PartialGradient>(*layout))
+          part.addends[axis] = places;
+      }
     }
   }
   for (AxisLayout const& layout : layouts) {
     auto const* const split = std::get_if<Split>(&layout);
-    if (split != nullptr && std::ranges::count(mesh.axes, split->axis, &MeshAxis::name) == 0)
-      apply_split(local, tensor, *split, 0, 0, 1);
+    if (split != nullptr && !mesh.has(split->axis)) split_at(*split, 0, 0, 1);
   }
+  for (LocalTensor::Part& part : local.parts) part.primary_in_stage = part.primary;
+  apply_stages(local, layouts, pipeline.first, pipeline.second);
   return local;
+}
+
+SHARDLIB_BODY std::vector<LocalTensor> local_grains(TensorInfo const& tensor,
+                                                    std::span<AxisLayout const> layouts,
+                                                    Grains const& grains, MeshShape const& mesh,
+                                                    int rank) {
+  for (AxisLayout const& layout : layouts) {
+    // With one rank, every axis has the size 1 whatever it is called.
+    if (mesh.size() == 1 || mesh.has(axis_of(layout))) continue;
+    refuse_layout(tensor, axis_of(layout),
+                  "the ranks have no such axis. Make them a Mesh that has it, if only of size 1.");
+  }
+  Range own{0, 1};
+  if (grains.count > 0 && split_along(layouts, grains.axis) != nullptr) {
+    int const places = mesh.has(grains.axis) ? mesh.size(grains.axis) : 1;
+    if (places > grains.count) {
+      refuse_layout(tensor, grains.axis, "the axis has ", places, " ranks, but the model has only ",
+                    grains.count, " grains for them. Use fewer ranks there, or more grains.");
+    }
+    own = even_share(grains.count,
+                     places == 1 ? 0 : mesh.coordinate(rank, mesh.index_of(grains.axis)), places);
+  }
+  std::vector<LocalTensor> all;
+  for (Index grain = own.begin; grain < own.end; ++grain)
+    all.push_back(local_grain(tensor, layouts, grains, mesh, rank, static_cast<int>(grain)));
+  return all;
+}
+
+SHARDLIB_BODY std::size_t checked_grain(TensorInfo const& tensor, Index grain, std::size_t count) {
+  if (grain >= 0 && static_cast<std::size_t>(grain) < count) return static_cast<std::size_t>(grain);
+  throw UsageError("this rank has no grain ", grain, " of ", quote(tensor.name),
+                   ". Count its own grains, from 0 to ", count - 1, '.');
 }
 
 SHARDLIB_BODY std::string describe_layouts(std::span<AxisLayout const> layouts) {
@@ -167,6 +281,8 @@ SHARDLIB_BODY std::string describe_layouts(std::span<AxisLayout const> layouts) 
       text += concat(" split on dimension ", split->dim, " in ", split->groups, " groups");
       for (Segment const& segment : split->segments)
         text += concat(' ', segment.size, '/', segment.block, segment.repeats ? " repeated" : "");
+    } else if (auto const* const at = std::get_if<At>(&layout)) {
+      text += concat(" at stage ", at->stage);
     } else {
       text += std::holds_alternative<Replicated>(layout) ? " replicated" : " partial gradient";
     }

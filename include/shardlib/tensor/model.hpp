@@ -109,7 +109,8 @@ class ModelInfo {
   /// and keep its optimizer state, use `FullySharded::set_frozen`.
   void freeze(TensorId tensor);
 
-  /// Says how a tensor lies along one axis of a mesh. Call it once for each axis that concerns it.
+  /// Says how a tensor lies along one axis of a mesh. Call it once for each axis that concerns it,
+  /// or with `At` once for each stage that uses it.
   /// @throws UsageError if that cannot work on any mesh, or would split a buffer.
   void place(TensorId tensor, AxisLayout const& layout);
   /// The same for each tensor so far whose name or alias is `prefix`, or starts with it and a dot.
@@ -118,9 +119,29 @@ class ModelInfo {
   /// What `place` has said of a tensor.
   [[nodiscard]] std::span<AxisLayout const> layouts_of(TensorId tensor) const;
 
-  /// What the engine on one rank of a mesh sees of a tensor. It needs no ranks.
+  /// Asks for the same bits on any mesh. Tensors that are split along `axis` are cut into `count`
+  /// grains whatever its size, each of them what one rank of an axis of `count` would hold. A rank
+  /// has an `even_share` of the grains, and sees each as an array of its own.
+  /// @throws UsageError if a tensor has fewer groups than that, or a `PartialGradient`.
+  void cut_into_grains(std::string axis, int count);
+  /// What that call was given. Without it they are 0 and empty.
+  /// @{
+  [[nodiscard]] int grains() const { return grains_.count; }
+  [[nodiscard]] std::string const& grain_axis() const { return grains_.axis; }
+  /// @}
+
+  /// One more than the last stage that a tensor is placed `At`, and their axis. Without any they
+  /// are 1 and empty.
+  /// @{
+  [[nodiscard]] int stages() const { return stages_; }
+  [[nodiscard]] std::string const& stage_axis() const { return stage_axis_; }
+  /// @}
+
+  /// What the engine on one rank of a mesh sees of a tensor, or of one of the rank's grains of it,
+  /// counted from 0. It needs no ranks.
   /// @throws UsageError if the tensor's layouts cannot work on that mesh.
-  [[nodiscard]] LocalTensor local(TensorId tensor, MeshShape const& mesh, int rank) const;
+  [[nodiscard]] LocalTensor local(TensorId tensor, MeshShape const& mesh, int rank,
+                                  Index grain = 0) const;
 
   /// The role that the tensor was added with, unless it has been frozen since.
   [[nodiscard]] TensorRole role_of(TensorId tensor) const;
@@ -164,6 +185,7 @@ class ModelInfo {
   TensorId declare(std::string name, Shape const& shape, Declaration declaration);
 
  private:
+  void place_all(std::span<TensorId const> tensors, AxisLayout const& layout);
   void claim(std::string const& name, TensorId tensor);
   [[nodiscard]] std::size_t checked(TensorId tensor) const;
 
@@ -172,6 +194,9 @@ class ModelInfo {
   std::vector<Mark> marks_;
   std::map<std::string, TensorId, std::less<>> ids_;
   Index numel_ = 0;
+  detail::Grains grains_;
+  int stages_ = 1;
+  std::string stage_axis_;
 };
 
 /// An array of named tensors, each with its init op. List your own init ops as `UserInits`.

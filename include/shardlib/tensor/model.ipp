@@ -20,15 +20,31 @@ SHARDLIB_BODY void ModelInfo::freeze(TensorId tensor) {
   declarations_[tensor.index].role = TensorRole::frozen;
 }
 
-SHARDLIB_BODY void ModelInfo::place(TensorId tensor, AxisLayout const& layout) {
-  TensorInfo const& info = (*this)[tensor];
-  if (is_buffer(tensor) && std::holds_alternative<Split>(layout)) {
-    throw UsageError("cannot split ", detail::quote(info.name), " along the axis ",
-                     detail::quote(axis_of(layout)),
-                     ": a buffer is whole on every rank. Leave it so, or use `add_frozen`.");
+SHARDLIB_BODY void ModelInfo::place_all(std::span<TensorId const> tensors,
+                                        AxisLayout const& layout) {
+  auto const* const at = std::get_if<At>(&layout);
+  if (at != nullptr && !stage_axis_.empty() && at->axis != stage_axis_) {
+    throw UsageError("the model has stages along ", detail::quote(stage_axis_), " and now along ",
+                     detail::quote(at->axis), ". Use one axis for the pipeline.");
   }
-  detail::check_layout(info, layouts_of(tensor), layout);
-  declarations_[tensor.index].layouts.push_back(layout);
+  for (TensorId const tensor : tensors) {
+    TensorInfo const& info = (*this)[tensor];
+    if (is_buffer(tensor) && std::holds_alternative<Split>(layout)) {
+      throw UsageError("cannot split ", detail::quote(info.name), " along the axis ",
+                       detail::quote(axis_of(layout)),
+                       ": a buffer is whole on every rank. Leave it so, or use `add_frozen`.");
+    }
+    detail::check_layout(info, layouts_of(tensor), layout);
+    detail::check_grains(info, layout, grains_);
+  }
+  for (TensorId const tensor : tensors) declarations_[tensor.index].layouts.push_back(layout);
+  if (at == nullptr) return;
+  stage_axis_ = at->axis;
+  stages_ = std::max(stages_, at->stage + 1);
+}
+
+SHARDLIB_BODY void ModelInfo::place(TensorId tensor, AxisLayout const& layout) {
+  place_all({&tensor, 1}, layout);
 }
 
 SHARDLIB_BODY void ModelInfo::place(std::string_view prefix, AxisLayout const& layout) {
@@ -43,25 +59,34 @@ SHARDLIB_BODY void ModelInfo::place(std::string_view prefix, AxisLayout const& l
     throw UsageError("the model has no tensor under ", detail::quote(prefix),
                      ". Add a module's tensors before you place it.");
   }
-  std::size_t placed = 0;
-  try {
-    for (; placed < inside.size(); ++placed) place(inside[placed], layout);
-  } catch (...) {
-    while (placed > 0) declarations_[inside[--placed].index].layouts.pop_back();
-    throw;
+  place_all(inside, layout);
+}
+
+SHARDLIB_BODY void ModelInfo::cut_into_grains(std::string axis, int count) {
+  constexpr int most = 1 << 10;
+  if (count < 1 || count > most)
+    throw UsageError("cannot cut a model into ", count, " grains. Use 1 to ", most, '.');
+  detail::Grains grains{std::move(axis), count};
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    for (AxisLayout const& layout : declarations_[index].layouts)
+      detail::check_grains(tensors_[index], layout, grains);
   }
+  grains_ = std::move(grains);
 }
 
 SHARDLIB_BODY std::span<AxisLayout const> ModelInfo::layouts_of(TensorId tensor) const {
   return declarations_[checked(tensor)].layouts;
 }
 
-SHARDLIB_BODY LocalTensor ModelInfo::local(TensorId tensor, MeshShape const& mesh, int rank) const {
+SHARDLIB_BODY LocalTensor ModelInfo::local(TensorId tensor, MeshShape const& mesh, int rank,
+                                           Index grain) const {
   if (std::ranges::any_of(mesh.axes, [](MeshAxis const& axis) { return axis.size < 1; }))
     throw UsageError("an axis of the mesh has no ranks. Give each a size of 1 or more.");
   if (rank < 0 || rank >= mesh.size())
     throw UsageError("the mesh has no rank ", rank, ". Use 0 to ", mesh.size() - 1, '.');
-  return detail::local_tensor((*this)[tensor], layouts_of(tensor), mesh, rank);
+  std::vector<LocalTensor> all =
+      detail::local_grains((*this)[tensor], layouts_of(tensor), grains_, mesh, rank);
+  return std::move(all[detail::checked_grain((*this)[tensor], grain, all.size())]);
 }
 
 SHARDLIB_BODY TensorRole ModelInfo::role_of(TensorId tensor) const {
