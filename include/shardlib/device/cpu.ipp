@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/uncached.hpp>
 #include <shardlib/device/cpu.hpp>
 
 #include <algorithm>
@@ -14,8 +15,7 @@ SHARDLIB_BODY void detail::copy_host_bytes(void* to, void const* from, std::size
 
 SHARDLIB_BODY void detail::copy_rows_uncached(RowCopy const& copy) {
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-  using Lanes [[gnu::vector_size(16), gnu::may_alias]] = long long;
-  constexpr std::size_t line = 64;
+  constexpr std::size_t line = uncached_line_bytes;
   // The processor's own prefetching is slow to find a row, and to reach another core's cache.
   constexpr std::size_t lead = 2048;
   std::size_t const bytes = copy.row_bytes;
@@ -26,20 +26,15 @@ SHARDLIB_BODY void detail::copy_rows_uncached(RowCopy const& copy) {
   for (std::size_t row = 0; row < copy.rows; ++row) {
     auto* const out = static_cast<std::byte*>(copy.to) + row * copy.to_pitch;
     std::size_t const first = row * copy.from_pitch;
-    std::size_t done = std::min(-reinterpret_cast<std::uintptr_t>(out) % sizeof(Lanes), bytes);
+    std::size_t done = std::min(-reinterpret_cast<std::uintptr_t>(out) % access_bytes, bytes);
     if (done > 0) std::memcpy(out, from + first, done);
     for (; done + line <= bytes; done += line) {
       __builtin_prefetch(from + std::min(first + done + ahead, last));
-      SHARDLIB_UNROLL
-      for (std::size_t at = 0; at < line; at += sizeof(Lanes)) {
-        Lanes lanes;
-        std::memcpy(&lanes, from + first + done + at, sizeof(lanes));
-        asm("movntdq %1, %0" : "=m"(*reinterpret_cast<Lanes*>(out + done + at)) : "x"(lanes));
-      }
+      copy_line_uncached(out + done, from + first + done);
     }
     if (done < bytes) std::memcpy(out + done, from + first + done, bytes - done);
   }
-  asm volatile("sfence" ::: "memory");  // a later release would not order these stores
+  finish_uncached_stores();
 #else
   Cpu::copy_rows(copy, {});
 #endif

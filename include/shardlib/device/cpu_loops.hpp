@@ -133,6 +133,15 @@ struct CpuLoops {
     });
   }
 
+  static std::size_t sort_scratch_bytes(KeySort const& /*work*/) { return 0; }
+
+  template <class Stream>
+  static std::int32_t const* sort(Stream /*stream*/, KeySort const& work,
+                                  std::span<std::byte> /*scratch*/) {
+    sort_on_host(work);
+    return work.spare_values;
+  }
+
  private:
   static constexpr Index widest_pack = 16;
 
@@ -178,6 +187,7 @@ struct CpuLoops {
     template <class Pack>
     __attribute__((always_inline)) void run() const {
       for (Index i = rows.begin; i < rows.end; ++i) formula.template row<Pack>(i);
+      if constexpr (requires { formula.finish(); }) formula.finish();
     }
   };
 

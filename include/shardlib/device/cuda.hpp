@@ -199,6 +199,11 @@ struct CudaGrid {
   template <class Function, class Place = Cuda>
   static void sum(cudaStream_t stream, Index threads, Function const& function, ExactSum* sum,
                   std::span<std::byte> scratch);
+  template <class Place = Cuda>
+  static std::size_t sort_scratch_bytes(KeySort const& work);
+  template <class Place = Cuda>
+  static std::int32_t const* sort(cudaStream_t stream, KeySort const& work,
+                                  std::span<std::byte> scratch);
 };
 
 template <class Function, class Place>
@@ -215,6 +220,17 @@ template <class Function, class Place>
 void CudaGrid::sum(cudaStream_t stream, Index threads, Function const& function, ExactSum* sum,
                    std::span<std::byte> scratch) {
   KernelLauncher<Place>::sum(stream, threads, function, sum, scratch);
+}
+
+template <class Place>
+std::size_t CudaGrid::sort_scratch_bytes(KeySort const& work) {
+  return KernelLauncher<Place>::sort_scratch_bytes(work);
+}
+
+template <class Place>
+std::int32_t const* CudaGrid::sort(cudaStream_t stream, KeySort const& work,
+                                   std::span<std::byte> scratch) {
+  return KernelLauncher<Place>::sort(stream, work, scratch);
 }
 
 template <>

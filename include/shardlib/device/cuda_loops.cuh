@@ -2,6 +2,8 @@
 
 #include <shardlib/device/cuda.hpp>
 
+#include <cub/device/device_histogram.cuh>
+#include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_reduce.cuh>
 #include <cuda/std/functional>
 #include <cuda_runtime.h>
@@ -9,7 +11,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 // The only header that launches kernels. Include it in each nvcc file that computes on `Cuda`.
@@ -50,6 +54,22 @@ struct CubGrid {
     reduce(stream, threads, function, sum, scratch);
   }
 
+  // These are templates so that only a file that sorts compiles CUB's kernels.
+  template <class Sort>
+  static std::size_t sort_scratch_bytes(Sort const& work) {
+    cub::DoubleBuffer<std::int32_t> values;
+    return std::max(count_keys(nullptr, work, {}), sort_pairs(nullptr, work, values, {}));
+  }
+
+  template <class Sort>
+  static std::int32_t const* sort(cudaStream_t stream, Sort const& work,
+                                  std::span<std::byte> scratch) {
+    count_keys(stream, work, scratch);
+    cub::DoubleBuffer<std::int32_t> values{work.values, work.spare_values};
+    sort_pairs(stream, work, values, scratch);
+    return values.Current();
+  }
+
  private:
   /// Without scratch, CUB only says how much it needs, which is never zero.
   template <class Function>
@@ -60,6 +80,30 @@ struct CubGrid {
                    scratch.data(), bytes, thrust::counting_iterator<Index>{0}, sum, threads,
                    cuda::std::plus<>{}, function, ExactSum{}, stream),
                "cub::DeviceReduce::TransformReduce");
+    return bytes;
+  }
+
+  template <class Sort>
+  static std::size_t count_keys(cudaStream_t stream, Sort const& work,
+                                std::span<std::byte> scratch) {
+    std::size_t bytes = scratch.size();
+    check_cuda(
+        cub::DeviceHistogram::HistogramEven(scratch.data(), bytes, work.keys, work.counts,
+                                            work.kinds + 1, 0, work.kinds, work.size, stream),
+        "cub::DeviceHistogram::HistogramEven");
+    return bytes;
+  }
+
+  template <class Sort>
+  static std::size_t sort_pairs(cudaStream_t stream, Sort const& work,
+                                cub::DoubleBuffer<std::int32_t>& values,
+                                std::span<std::byte> scratch) {
+    std::size_t bytes = scratch.size();
+    cub::DoubleBuffer<std::int32_t> keys{work.keys, work.spare_keys};
+    auto const bits = static_cast<int>(std::bit_width(static_cast<unsigned>(work.kinds - 1)));
+    check_cuda(cub::DeviceRadixSort::SortPairs(scratch.data(), bytes, keys, values, work.size, 0,
+                                               bits, stream),
+               "cub::DeviceRadixSort::SortPairs");
     return bytes;
   }
 };

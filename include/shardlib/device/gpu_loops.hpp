@@ -10,6 +10,8 @@
 //   for_each(stream, threads, function)
 //   sum(stream, threads, function, ExactSum* sum, scratch)
 //   sum_scratch_bytes(threads, function)
+//   sort(stream, key_sort, scratch)
+//   sort_scratch_bytes(key_sort)
 
 namespace shardlib::detail {
 
@@ -123,6 +125,16 @@ struct GpuLoops {
   static void sum_blocks(Stream stream, TaskList<Formula> const& list, ExactSum* sum,
                          std::span<std::byte> scratch) {
     Grid::sum(stream.get(), list.block_count, BlockThread<Formula>{list}, sum, scratch);
+  }
+
+  static std::size_t sort_scratch_bytes(KeySort const& work) {
+    return Grid::sort_scratch_bytes(work);
+  }
+
+  template <class Stream>
+  static std::int32_t const* sort(Stream stream, KeySort const& work,
+                                  std::span<std::byte> scratch) {
+    return Grid::sort(stream.get(), work, scratch);
   }
 };
 

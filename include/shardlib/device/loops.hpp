@@ -2,6 +2,7 @@
 
 #include <shardlib/core/exact_sum.hpp>
 #include <shardlib/core/pack.hpp>
+#include <shardlib/device/key_sort.hpp>
 
 #include <cstdint>
 #include <type_traits>
@@ -15,9 +16,11 @@
 //   for_each_row(stream, count, formula)     calls formula.row<Pack>(i), which walks a row
 //   sum_blocks(stream, tasks, sum, scratch)  the exact sum of formula.block<Pack>(i), or of
 //                                            short_block(i, n)
+//   sort(stream, key_sort, scratch)          counts and sorts, and returns the sorted values
 //
 // A formula is trivially copyable, and its `is_aligned()` says whether 16-byte accesses are safe.
 // It may offer CPUs a faster `apply_usual<Pack>(begin, end)`, for when `is_usual()`.
+// A CPU's thread calls a formula's `finish()`, if it has one, after the last of its rows.
 
 namespace shardlib {
 namespace detail {

@@ -25,6 +25,7 @@
 #include <shardlib/optim/step.ipp>
 #include <shardlib/optim/weight_copy.ipp>
 #include <shardlib/parallel/cross_entropy.ipp>
+#include <shardlib/parallel/experts.ipp>
 #include <shardlib/parallel/lookup.ipp>
 #include <shardlib/parallel/pipeline.ipp>
 #include <shardlib/parallel/redistribute.ipp>

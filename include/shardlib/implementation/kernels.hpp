@@ -8,6 +8,7 @@
 #include <shardlib/fsdp/usage.hpp>
 #include <shardlib/implementation/placed.hpp>
 #include <shardlib/kernels/cross_entropy.hpp>
+#include <shardlib/kernels/expert_rows.hpp>
 #include <shardlib/kernels/row_codec.hpp>
 #include <shardlib/kernels/token_draw.hpp>
 #include <shardlib/kernels/token_lookup.hpp>
@@ -47,6 +48,7 @@
   SHARDLIB_RULE_KERNELS(linkage, rules::AdamW) \
   SHARDLIB_RULE_KERNELS(linkage, rules::Sgd) \
   SHARDLIB_KERNEL(linkage, AdaptScale) \
+  SHARDLIB_KERNEL(linkage, AddChoiceProducts) \
   SHARDLIB_KERNEL(linkage, AddReading) \
   SHARDLIB_KERNEL(linkage, AdvanceSchedule<ConstantRate>) \
   SHARDLIB_KERNEL(linkage, AverageLosses) \
@@ -56,6 +58,7 @@
   SHARDLIB_KERNEL(linkage, CountOverflow) \
   SHARDLIB_KERNEL(linkage, DecideClip<ClipOptions>) \
   SHARDLIB_KERNEL(linkage, DecideClip<FixedFactor>) \
+  SHARDLIB_KERNEL(linkage, FileChoices) \
   SHARDLIB_KERNEL(linkage, FindFactors) \
   SHARDLIB_KERNEL(linkage, FindMeanFactors) \
   SHARDLIB_KERNEL(linkage, FinishNorm) \
@@ -65,6 +68,8 @@
   SHARDLIB_KERNEL(linkage, InitElement<float, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<fp16, TableInit>) \
   SHARDLIB_KERNEL(linkage, JoinSummaries) \
+  SHARDLIB_KERNEL(linkage, KeyChoices) \
+  SHARDLIB_KERNEL(linkage, LandKeys) \
   SHARDLIB_KERNEL(linkage, LinkTokens) \
   SHARDLIB_KERNEL(linkage, MarkSkipped) \
   SHARDLIB_KERNEL(linkage, NarrowFactor) \
@@ -85,6 +90,9 @@
   SHARDLIB_KERNEL(linkage, RowThread<EncodeBlocks>) \
   SHARDLIB_KERNEL(linkage, RowThread<LookUpTokens>) \
   SHARDLIB_KERNEL(linkage, RowThread<MeasureRows>) \
+  SHARDLIB_KERNEL(linkage, RowThread<MultiplyChoices>) \
+  SHARDLIB_KERNEL(linkage, RowThread<SpreadTokens>) \
+  SHARDLIB_KERNEL(linkage, RowThread<SumChoices>) \
   SHARDLIB_KERNEL(linkage, RowThread<SumTiles>) \
   SHARDLIB_KERNEL(linkage, RowThread<WriteLogitGradients>) \
   SHARDLIB_KERNEL(linkage, RowThread<WriteRowSums>) \
@@ -102,6 +110,9 @@
   SHARDLIB_KERNEL(linkage, WriteRate) \
   SHARDLIB_KERNEL(linkage, WriteUnmeasured) \
   SHARDLIB_KERNEL(linkage, ZeroPadding) \
+  linkage template std::size_t CudaGrid::sort_scratch_bytes(KeySort const&); \
+  linkage template std::int32_t const* CudaGrid::sort(cudaStream_t, KeySort const&, \
+                                                      std::span<std::byte>); \
   linkage template std::size_t CudaGrid::sum_scratch_bytes(Index, BlockThread<NormBlocks> const&); \
   linkage template void CudaGrid::sum(cudaStream_t, Index, BlockThread<NormBlocks> const&, \
                                       ExactSum*, std::span<std::byte>); \

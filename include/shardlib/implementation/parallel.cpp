@@ -2,7 +2,9 @@
 
 #include <shardlib/implementation/placed.hpp>
 #include <shardlib/parallel/cross_entropy.ipp>
-#include <shardlib/parallel/expert_routing.ipp>
+#include <shardlib/parallel/dispatch_options.ipp>
+#include <shardlib/parallel/expert_keys.ipp>
+#include <shardlib/parallel/experts.ipp>
 #include <shardlib/parallel/lookup.ipp>
 #include <shardlib/parallel/pipeline.ipp>
 #include <shardlib/parallel/pipeline_plan.ipp>

@@ -54,6 +54,7 @@
       detail::RedistributorState<Place>&, detail::ErasedMove<Place> const&, StreamRef<Place>); \
   template void detail::sum_locally<Place>( \
       detail::GrainArguments const&, detail::Argument const&, StreamRef<Place>); \
+  template class ExpertDispatcher<Place>; \
   template class SplitLookup<Place>; \
   template class SplitCrossEntropy<Place>; \
   template class SplitSampler<Place>; \

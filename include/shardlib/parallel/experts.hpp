@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <optional>
 #include <string_view>
 #include <type_traits>
 
@@ -16,11 +15,6 @@ struct TokenSumOptions {
   /// Add the sum to what the output holds, such as a residual, instead of overwriting it.
   bool accumulate = false;
 };
-
-/// The placement's memory that an `ExpertDispatcher` takes on each of `ranks`. On a GPU it has
-/// CUB's scratch besides, which is small beside this and depends on the device.
-/// @throws UsageError if a size is out of range.
-[[nodiscard]] std::size_t dispatcher_bytes(DispatchOptions const& options, int ranks);
 
 /// Takes each token to its top k experts, which the ranks of a group share out, and brings their
 /// results back. No token is dropped, and nothing is scaled by the number of ranks.
@@ -63,8 +57,8 @@ class ExpertDispatcher {
     route_ids(routing, detail::integers<Place>(ids, "a routing's ids"), stream);
   }
 
-  /// Copies each of `tokens` into the `rows` of its experts. A layer that is recomputed may
-  /// dispatch again with the same routing.
+  /// Copies each of `tokens` into the `rows` of its experts, and zeroes the padding. A layer that
+  /// is recomputed may dispatch again with the same routing.
   template <Elements Tokens, WritableElements Rows>
   void dispatch(ExpertRouting<Place> const& routing, Tokens const& tokens, Rows&& rows,
                 StreamRef<Place> stream = {}) {
@@ -96,7 +90,8 @@ class ExpertDispatcher {
     add_up(routing, arrays, options, stream);
   }
 
-  /// Finds the gradients of combine's results and of its weights from that of its output.
+  /// Finds the gradients of combine's results and of its weights from that of its output. The
+  /// padding of `result_gradient` gets zeros.
   template <Elements Gradient, Elements Weights, Elements Kept, WritableElements ResultGradient,
             WritableElements WeightGradient>
   void combine_backward(ExpertRouting<Place> const& routing, Gradient const& output_gradient,
@@ -125,15 +120,7 @@ class ExpertDispatcher {
   }
 
  private:
-  /// The arguments of a call, without their types.
-  struct Arrays {
-    std::string_view call;
-    detail::Argument tokens;
-    detail::Argument rows;
-    std::optional<detail::Argument> weights{};
-    std::optional<detail::Argument> kept{};
-    std::optional<detail::Argument> weight_gradient{};
-  };
+  using Arrays = detail::ExpertArrays;
   class State;
 
   template <class Array>

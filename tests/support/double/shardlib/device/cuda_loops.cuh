@@ -34,6 +34,20 @@ struct DoubleGrid {
     });
   }
 
+  static std::size_t sort_scratch_bytes(KeySort const& /*work*/) { return 1; }
+
+  /// Like CUB, it leaves nothing of use in the other arrays.
+  static std::int32_t const* sort(cudaStream_t stream, KeySort const& work,
+                                  std::span<std::byte> scratch) {
+    launch(stream, [=] {
+      scratch.front() = {};
+      sort_on_host(work);
+      for (auto* const used : {work.keys, work.spare_keys, work.values})
+        std::fill_n(used, work.size, -1);
+    });
+    return work.spare_values;
+  }
+
  private:
   template <class Kernel>
   static void launch(cudaStream_t stream, Kernel const& kernel) {
