@@ -63,6 +63,7 @@ class _Result(unittest.TestResult):
         if isinstance(test, harness.Case):
             slt.barrier()
         gc.collect()
+        gc.freeze()  # what is left is mostly modules, which tests import late
         if self._is_verbose and self._rank == 0:
             print(f"{time.process_time() - self._start:6.2f} s  {test.id()}", flush=True)
 
