@@ -89,7 +89,8 @@ void break_each_call(Saver const& save, std::function<fs::path(fs::path const&)>
   CHECK(outcomes[2] > 2);
 }
 
-TEST_CASE("a save that fails or is killed at any call leaves the old checkpoint or the new") {
+TEST_CASE("a save that fails or is killed at any call leaves the old checkpoint or the new" *
+          doctest::test_suite("sweeps")) {
   Saver const overwrite = [](sl::Group<>& world, fs::path const& folder, int number) {
     Numbered own{world, number};
     sl::save(world, folder / "last", own.state(), {.files = {{"config.json", "{}"}}});
@@ -102,7 +103,8 @@ TEST_CASE("a save that fails or is killed at any call leaves the old checkpoint 
   }
 }
 
-TEST_CASE("so does a background save into a run folder that keeps only the last") {
+TEST_CASE("so does a background save into a run folder that keeps only the last" *
+          doctest::test_suite("sweeps")) {
   Saver const next = [](sl::Group<>& world, fs::path const& folder, int number) {
     Numbered own{world, number};
     sl::RunFolder run{world, folder, {.last = 1}};
@@ -190,7 +192,8 @@ void break_each_export(unsigned before, unsigned after, unsigned last, int error
   CHECK(outcomes[2] > 2);
 }
 
-TEST_CASE("so does an export, over one of more files, of fewer or of as many") {
+TEST_CASE("so does an export, over one of more files, of fewer or of as many" *
+          doctest::test_suite("sweeps")) {
   for (int const error : {0, ENOSPC}) {
     break_each_export(1, 3, 2, error);
     break_each_export(3, 1, 2, error);

@@ -12,7 +12,12 @@ using test::Group;
 using test::Index;
 
 /// Empty, odd, a multiple of every rank count's blocks, and longer than a staging window.
-constexpr Index collective_counts[] = {0, 1, 20, 1013, 7680, 70'001};
+/// The checks' work grows with the cube of the ranks, so the last is for up to five.
+std::vector<Index> collective_counts(Group const& world) {
+  std::vector<Index> counts{0, 1, 20, 1013, 7680};
+  if (world.size() <= 5) counts.push_back(70'001);
+  return counts;
+}
 
 template <class T, class Value>
 std::vector<T> tabulate(Index count, Value value) {
@@ -212,7 +217,7 @@ void check_weights(Group const& world) {
 
 TEST_CASE("collectives move the right elements") {
   test::on_each_rank_count([](Group& world) {
-    for (Index const count : collective_counts) {
+    for (Index const count : collective_counts(world)) {
       CAPTURE(count);
       check_all_gather(world, count);
       check_broadcast(world, count);
@@ -263,7 +268,7 @@ TEST_CASE("neither half of an exchange waits for the other") {
 
 TEST_CASE("Ordered is a strict left fold, and Native is close to it") {
   test::on_each_rank_count([](Group& world) {
-    for (Index const count : collective_counts) {
+    for (Index const count : collective_counts(world)) {
       CAPTURE(count);
       check_ordered_sums(world, count);
       check_native_sums(world, count);
