@@ -64,9 +64,18 @@ if(CSV_INCLUDE_DIR AND CSV_LIBRARY)
   target_link_libraries(programs_csv INTERFACE ${CSV_LIBRARY})
 endif()
 
+option(SHARDLIB_CUDA_IS_ONLY_BUILT "No GPU will run the CUDA programs, so build them quickly" OFF)
+add_library(cuda_optimisation INTERFACE)
+if(SHARDLIB_CUDA_IS_ONLY_BUILT)
+  # The library's kernels and this benchmark stay optimised, since a test reads their machine code.
+  target_compile_options(cuda_optimisation INTERFACE
+    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<NOT:$<STREQUAL:$<TARGET_PROPERTY:NAME>,bandwidth>>>:-Xcompiler=-O0;-Ofc=max>")
+endif()
+
 if(TARGET shardlib_nccl)
   add_library(programs_gpu INTERFACE)
-  target_link_libraries(programs_gpu INTERFACE shardlib_nccl shardlib_gpu programs_cpu shardlib::nccl)
+  target_link_libraries(programs_gpu INTERFACE shardlib_nccl shardlib_gpu programs_cpu shardlib::nccl
+                        cuda_optimisation)
 endif()
 
 # The programs below are both examples and parts of the Python package.

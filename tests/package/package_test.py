@@ -11,17 +11,20 @@ from itertools import permutations
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+# It builds the library that pkg-config names, which spares a build only for its sake.
+NEWER_GCC = os.environ.get("NEWER_GCC", "g++")
 STRICT = "-Wall -Wextra -Wpedantic -Werror"
 VERSION_CHECK = """#include <shardlib/core/shape.hpp>
 static_assert(SHARDLIB_VERSION >= 1000);
 int main() { return sl::Shape{2, 3}.numel() != 6; }
 """
-# Two files that include everything show a definition that is not inline.
 MINIMAL = """
-add_executable(program minimal.cpp umbrella.cpp)
+add_executable(program minimal.cpp)
 target_link_libraries(program PRIVATE shardlib::shardlib)
 target_compile_options(program PRIVATE -include shardlib/shardlib.hpp)
 """
+# Two files that include everything show a definition that is not inline.
+SECOND_FILE = "target_sources(program PRIVATE umbrella.cpp)\n"
 COMPONENTS = """
 add_executable(components components.cpp)
 target_link_libraries(components PRIVATE shardlib::nccl shardlib::mpi)
@@ -145,7 +148,7 @@ class Package(unittest.TestCase):
         find = "find_package(shardlib 0.1 REQUIRED COMPONENTS nccl mpi torch_files)\n"
         # Its headers are shown as the user's own, so that their warnings count.
         flags = ["-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON", f"-DCMAKE_CXX_FLAGS={STRICT} -ffast-math"]
-        self.configure(2 * find + MINIMAL, *flags, CXX="clang++-19")
+        self.configure(2 * find + MINIMAL + SECOND_FILE, *flags, CXX="clang++-19")
         self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
         self.configure(find + COMPONENTS + OPENER.format("shardlib"))
         self.build_and_run("components")
@@ -156,7 +159,7 @@ class Package(unittest.TestCase):
         self.configure(self.fetch() + MINIMAL, *flags, "-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON")
         self.assertIn("step 200 loss 0.0000", self.build_and_run("program"))
         objects = {path.name for path in (self.project / "build").rglob("*.o")}
-        self.assertEqual(objects, {"minimal.cpp.o", "umbrella.cpp.o"})
+        self.assertEqual(objects, {"minimal.cpp.o"})
 
     def test_the_compiled_mode_of_the_archive(self):
         find = "enable_language(CUDA)\nfind_package(shardlib REQUIRED COMPONENTS nccl mpi)\n"
@@ -202,13 +205,19 @@ class Package(unittest.TestCase):
             return run("pkg-config", *question, module, PKG_CONFIG_PATH=where).split()
 
         def compile_to(output, *arguments):
-            run("g++", "-std=c++20", *STRICT.split(), "-c", *arguments, "-o", output, cwd=prefix)
+            flags = "-std=c++20", *STRICT.split(), "-Wshadow", "-idirafter", "/usr/include"
+            run(NEWER_GCC, *flags, "-c", *arguments, "-o", output, cwd=prefix)
+
+        # The system's g++ links, since one from conda does not see the system's libraries.
+        def link(*arguments, **options):
+            runtime = run(NEWER_GCC, "-print-file-name=libstdc++.a")
+            return run("g++", *arguments, runtime, cwd=prefix, **options)
 
         self.assertTrue(Path(*ask("--variable=cuda_source")).is_file())
         compile_to("library.o", *ask("--cflags"), *ask("--variable=source"))
-        compile_to("program.o", *ask("--cflags"), ROOT / "examples" / "sharded_tensors.cpp")
-        run("g++", "program.o", "library.o", *ask("--libs"), cwd=prefix)
-        self.assertIn("row 4 holds 3", run(prefix / "a.out"))
+        compile_to("program.o", *ask("--cflags"), ROOT / "examples" / "manual.cpp")
+        link("program.o", "library.o", *ask("--libs"))
+        self.assertIn("all three examples learnt", run(prefix / "a.out", cwd=prefix))
 
         (prefix / "opener.cpp").write_text(OPENER_SOURCE)
         (prefix / "cut.pt").write_bytes(CUT_ARCHIVE)
@@ -217,15 +226,15 @@ class Package(unittest.TestCase):
         compile_to("readers.o", *ask("--cflags"), *readers)
         libraries = ask("--libs", module="shardlib-torch-files")
         for more, hint in ([], "shardlib::torch_files"), (["readers.o", *libraries], "cut short"):
-            run("g++", "opener.o", "library.o", *more, cwd=prefix)
+            link("opener.o", "library.o", *more)
             self.assertIn(hint, run(prefix / "a.out", cwd=prefix))
 
         for flags in [], ["-Wl,--gc-sections"]:
-            self.assertIn(NO_BODIES, run("g++", "program.o", *flags, cwd=prefix, fails=True))
+            self.assertIn(NO_BODIES, link("program.o", *flags, fails=True))
         (prefix / "other.cpp").write_text("#include <shardlib/core/shape.hpp>\n")
         compile_to("other.o", f"-I{prefix}/include", "other.cpp")
         for objects in permutations(["other.o", "program.o", "library.o"]):
-            self.assertIn(MIXED_MODES, run("g++", *objects, cwd=prefix, fails=True))
+            self.assertIn(MIXED_MODES, link(*objects, fails=True))
 
     def test_what_is_missing_is_named(self):
         find = "find_package(shardlib REQUIRED {})".format
