@@ -81,13 +81,13 @@ class Flags {
     });
   }
 
-  void choice(char const* name, std::string& target, std::vector<std::string> const& choices,
-              std::string const& help) {
+  CLI::Option* choice(char const* name, std::string& target,
+                      std::vector<std::string> const& choices, std::string const& help) {
     values_[name] = [&target] { return target; };
-    option(name, "NAME", help + ": " + sl::detail::join(choices),
-           [=, &target](std::string const& text) {
-             target = choices[place_among(choices, name, text)];
-           })
+    return option(name, "NAME", help + ": " + sl::detail::join(choices),
+                  [=, &target](std::string const& text) {
+                    target = choices[place_among(choices, name, text)];
+                  })
         ->default_str(target);
   }
 

@@ -24,8 +24,10 @@ struct Rotation {
   [[nodiscard]] std::vector<float> frequencies(int head_width) const;
 };
 
-/// The architecture of a Llama, a Qwen2 or a Qwen3.
+/// The architecture of a Llama, a Qwen2, a Qwen3 or a Mixtral.
 struct Config : Sizes {
+  static constexpr int max_experts = 1 << 10;
+
   int kv_heads = heads;
   int head_width = width / heads;
   /// The width of the gate, and of what it lets through, in each block's perceptron.
@@ -54,10 +56,12 @@ Arithmetic describe_arithmetic(Config const& config);
 
 /// @throws sl::UsageError unless that many ranks can share out the heads.
 void require_degree(Config const& config, int tensor_ranks);
+/// @throws sl::UsageError unless that many grains can.
+void require_grains(Config const& config, int grains);
 
 /// Reads from a transformers config.json only what decides the tensors' shapes. They may be larger
 /// than the engine takes.
-/// @throws sl::FileError if it is unreadable, or is not of one of the three families.
+/// @throws sl::FileError if it is unreadable, or is not of one of the four families.
 Config read_sizes(std::filesystem::path const& file);
 
 /// Reads all of it.
