@@ -34,6 +34,7 @@
 #include <shardlib/optim/sparse_optimizer.hpp>
 #include <shardlib/parallel/activation_key.hpp>
 #include <shardlib/parallel/cross_entropy.hpp>
+#include <shardlib/parallel/grains.hpp>
 #include <shardlib/parallel/lookup.hpp>
 #include <shardlib/parallel/redistribute.hpp>
 #include <shardlib/parallel/sampler.hpp>

@@ -3,6 +3,7 @@
 #include <shardlib/kernels/fold.hpp>
 #include <shardlib/kernels/norm.hpp>
 #include <shardlib/kernels/scale.hpp>
+#include <shardlib/kernels/tree_sum.hpp>
 #include <shardlib/kernels/update.hpp>
 #include <shardlib/optim/rules.hpp>
 
@@ -255,5 +256,27 @@ TEST_CASE("exponentials are accurate, and every instruction set sums them alike"
     CpuLoops::for_each_row(
         stream, 2, SumTiles{{logits.data()}, odd_count, {odd_count, reduced_tile}, sums.data()});
     return sums;
+  });
+}
+
+TEST_CASE("every instruction set keeps to a sum's tree, and to the sign of a zero") {
+  std::vector<std::vector<float>> terms{noise(1), noise(2), noise(3), noise(4)};
+  std::vector<float> expected(odd_count);
+  for (auto& term : terms) term[7] = std::bit_cast<float>(0x80000000U);
+  for (Index i = 0; i < odd_count; ++i) {
+    expected[i] =
+        ieee::add(ieee::add(terms[0][i], terms[1][i]), ieee::add(terms[2][i], terms[3][i]));
+  }
+  check_paths_agree([&](CpuStream stream) {
+    std::vector<float> out(odd_count);
+    TreeSum sum{{out.data()}};
+    for (auto const& term : terms) {
+      sum.push(term.data());
+      for (int size = sum.count; size % 2 == 0; size /= 2) sum.add_last_two();
+    }
+    CpuLoops::for_each_pack(stream, odd_count, sum);
+    CHECK(test::same_bits(out, expected));
+    CHECK(std::bit_cast<std::uint32_t>(out[7]) == 0x80000000U);
+    return out;
   });
 }

@@ -31,6 +31,8 @@ struct SteadyStep {
       for (auto const to : {replicated, split(0), split(1)})
         redistribute(array(0, from), array(1, to), {shape, from, to, from == partial}, stream);
     }
+    auto const addend = [&](int k) { return array(k, partial); };
+    in_grains(addend, array(2, replicated), {shape, partial, replicated}, stream);
     auto const logits = array(2, replicated);
     sampler.draw(logits, ids, {.temperature = 1}, stream);
     loss.forward(logits, ids, {.mean = memory.data() + 199}, stream);
@@ -42,6 +44,7 @@ struct SteadyStep {
   sl::Buffer<int, Place> ids;
   sl::Buffer<float, Place> memory;
   sl::Redistributor<Place> redistribute{group};
+  sl::Redistributor<Place> in_grains{group, 5};
   sl::SplitLookup<Place> lookup{group, vocabulary, {.width = 5}};
   sl::SplitCrossEntropy<Place> loss{group, vocabulary};
   sl::SplitSampler<Place> sampler{group, vocabulary};

@@ -25,6 +25,9 @@ struct Exponentials {
     for (Index i = 0; i < count; ++i) {
       Part const& part = parts[i * stride];
       total += (exponential(part.peak - top) * part.sum).sum();
+#ifndef __CUDA_ARCH__
+      SHARDLIB_PIN(total);  // fast-math could regroup the parts by their count, which a degree sets
+#endif
     }
     return {top.sum(), static_cast<float>(total)};
   }
