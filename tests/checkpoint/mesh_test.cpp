@@ -9,7 +9,7 @@
 #include <shardlib/tensor/transfer.hpp>
 
 #include "checkpoint/fixtures.hpp"
-#include "support/mesh_engine.hpp"
+#include "support/staged_engine.hpp"
 
 namespace checkpoint_mesh_test {
 
@@ -93,6 +93,38 @@ TEST_CASE_FIXTURE(ScratchFolder, "a run that is saved on a mesh goes on alike on
       run.check(after(world, 2));
     });
   }
+}
+
+TEST_CASE_FIXTURE(ScratchFolder, "with grains, a run changes its mesh and keeps its bits") {
+  struct Leg {
+    Leg(Group const& world, Degrees const& degrees)
+        : engine{mesh_with(world, degrees), staged_model(2, 4)}, adamw{engine.fsdp, {.lr = 0.1}} {}
+    void step() {
+      engine.passes();
+      sl::step(adamw, sl::Clip<sl::L2>{1}, engine.stream);
+    }
+    sl::State state() { return {engine.fsdp, adamw}; }
+
+    StagedEngine engine;
+    sl::AdamW<Place> adamw;
+  };
+  once_on_ranks(4, [&](Group& world) {
+    Leg unbroken{alone_in(world).world(), {1, 1, 1, 1}};
+    for (int step = 0; Degrees const& degrees : {Degrees{2, 1, 2, 1}, {1, 1, 1, 4}, {2, 2, 1, 1}}) {
+      Leg leg{world, degrees};
+      if (step > 0) sl::load(world, path() / std::to_string(step), leg.state());
+      leg.step();
+      unbroken.step();
+      sl::save(world, path() / std::to_string(++step), leg.state());
+      fs::path const local = path() / ("local" + std::to_string(step));
+      sl::save(world, local, sl::LocalView{leg.state()});
+      Leg again{world, degrees};
+      sl::load(world, local, sl::LocalView{again.state()});
+      Group const& alone = unbroken.engine.fsdp.group();
+      check_held(world, again.engine.fsdp, wholes_of(alone, unbroken.engine.fsdp));
+      check_held(world, again.adamw, wholes_of(alone, unbroken.adamw));
+    }
+  });
 }
 
 TEST_CASE_FIXTURE(ScratchFolder, "a local checkpoint needs the same model axes") {
