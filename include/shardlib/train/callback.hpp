@@ -16,7 +16,8 @@ class TrainerCallback {
   virtual void train_begin(Training& /*training*/) {}
   /// Before an epoch's first step, or the first with which a call of `train` goes on in it.
   virtual void epoch_begin(Training& /*training*/) {}
-  /// Around each micro-batch, on a rank that has one.
+  /// Around each micro-batch, on a rank that has one. In a pipeline, several have begun at once,
+  /// and all end after the step's last backward, when every stage knows their losses.
   /// @{
   virtual void batch_begin(Training& /*training*/) {}
   virtual void batch_end(Training& /*training*/) {}

@@ -18,7 +18,7 @@ namespace shardlib {
 /// The micro-batch that a pass is to work on. It is empty only if the model `has_experts()`: a rank
 /// with no data then runs both passes with no tokens, since it must serve the others.
 struct Batch {
-  /// Numbers in the data set, valid until the next micro-batch.
+  /// Numbers in the data set, valid until the next micro-batch, or the next stage.
   std::span<Index const> samples{};
   /// The steps before this one.
   Index step = 0;
@@ -67,7 +67,7 @@ struct TrainerOptions {
   Index accumulation = 1;
   /// If set, the samples in a step instead. The run then does not depend on the number of ranks.
   Index global_batch = 0;
-  /// Run all of a step's rounds but the last under `no_sync`.
+  /// Run all of a step's rounds but the last under `no_sync`, and in a pipeline all of them.
   bool no_sync = false;
   /// Mixed precision: an fp16 model gets a loss scaler. Off, the model must be fp32.
   bool use_amp = true;

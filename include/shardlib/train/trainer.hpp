@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/fsdp/fully_sharded.hpp>
+#include <shardlib/parallel/pipeline.hpp>
 #include <shardlib/train/optimizer_choice.hpp>
 #include <shardlib/train/training.hpp>
 
@@ -12,6 +13,12 @@
 #include <vector>
 
 namespace shardlib {
+namespace detail {
+
+template <class Place>
+class PlacedStageLoop;
+
+}  // namespace detail
 
 /// A training loop around the user's forward and backward passes, on the stream of the model's
 /// group. Most of its members are `Training`'s. What it is given must outlive it.
@@ -72,6 +79,9 @@ class Trainer final : public Training {
     return emas_.empty() ? nullptr : emas_.at(part).get();
   }
 
+  /// What runs a model of several stages, or else null. Borrow it for forwards of your own.
+  [[nodiscard]] Pipeline<Place>* pipeline() const;
+
   void with_averaged_weights(Callback<void()> work) override;
 
  private:
@@ -80,6 +90,9 @@ class Trainer final : public Training {
   /// Returns their group and their data group.
   static std::pair<AnyGroup, AnyGroup> check(Parts const& parts, TrainerOptions const& options);
   void make_optimizers(OptimizerChoice<Place> const& choice);
+  /// Collective.
+  void make_pipeline();
+  [[nodiscard]] PipelineSchedule make_schedule() const;
   void require_batches_counted_once() const;
   void require_no_clip() const;
   [[nodiscard]] LossScaler<Place>* scaler() const;
@@ -87,8 +100,10 @@ class Trainer final : public Training {
 
   State tensors(State const& kept) override;
   [[nodiscard]] ViewKind own_view() const override { return parts_.front()->view().kind; }
-  void idle(Pass pass) override;
-  void begin_backward(MicroBatch const& batch) override;
+  [[nodiscard]] detail::StageLoop* stage_loop() const override;
+  [[nodiscard]] bool has_experts() const override;
+  void idle(int stage, Pass pass) override;
+  void begin_backward(int stage, MicroBatch const& batch) override;
   [[nodiscard]] Index backward_passes() const override;
   void discard() override;
   Scope no_sync() override;
@@ -109,6 +124,7 @@ class Trainer final : public Training {
   std::unique_ptr<LossScaler<Place>> own_scaler_;
   typename OptimizerChoice<Place>::Made own_optimizers_;
   std::vector<std::unique_ptr<Ema<Place>>> emas_;
+  std::unique_ptr<detail::PlacedStageLoop<Place>> stage_loop_;
   /// Set by `clip_with`.
   std::function<PendingReport<Place>()> clipped_step_;
 };

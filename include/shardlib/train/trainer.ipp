@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/train/stage_loop.hpp>
 #include <shardlib/train/trainer.hpp>
 
 #include <algorithm>
@@ -39,6 +40,7 @@ Trainer<Place>::Trainer(Parts parts, std::type_identity_t<OptimizerChoice<Place>
   if (std::ranges::count(optimizers_, nullptr) > 0 || optimizers_.empty())
     throw UsageError("an optimizer of the trainer is null, or it has none. Give it one.");
   require_batches_counted_once();
+  if (parts_.front()->stages() > 1) make_pipeline();
   bool has_fp16 = false;
   for (ShardedModelBase<Place>* const part : parts_) {
     if (options.ema) emas_.push_back(std::make_unique<Ema<Place>>(*part, *options.ema));
@@ -68,6 +70,13 @@ std::pair<AnyGroup, AnyGroup> Trainer<Place>::check(Parts const& parts,
       throw UsageError(
           "the model's parts have different data ranks, but share their micro-batches. Make them "
           "on one mesh, with the same data_axes.");
+    if (part.stages() != parts.front()->stages() ||
+        (part.stages() > 1 &&
+         !part.pipeline_group().lineage().has_ranks_of(parts.front()->pipeline_group().lineage())))
+      throw UsageError(
+          "the model's parts differ in their stages, but share one schedule. Place each on the "
+          "same "
+          "axis, with the same last stage.");
     if (part.gives_sums() != parts.front()->gives_sums())
       throw UsageError("the model's parts differ in gives_sums, but share one loss. Set it alike.");
     for (Shard const& shard : parts[i]->shards()) {
@@ -92,6 +101,58 @@ void Trainer<Place>::make_optimizers(OptimizerChoice<Place> const& choice) {
     for (auto& made : choice.make(*part, made_with))
       optimizers_.push_back(own_optimizers_.emplace_back(std::move(made)).get());
   }
+}
+
+template <class Place>
+void Trainer<Place>::make_pipeline() {
+  constexpr std::string_view what = "a pipeline's schedule";
+  std::optional<PipelineSchedule> schedule;
+  group().host().together(what, [&] { schedule = make_schedule(); });
+  // Ranks of other lines meet this one inside its actions, so they must run them in one order too.
+  group().host().agree(what, schedule.value().describe());
+  stage_loop_ = std::make_unique<detail::PlacedStageLoop<Place>>(
+      parts_.front()->pipeline_group(), std::move(schedule).value(), passes_.by_stage.value());
+}
+
+template <class Place>
+PipelineSchedule Trainer<Place>::make_schedule() const {
+  PipelineShape const shape{parts_.front()->pipeline_group().size(), parts_.front()->stages(),
+                            options().rounds(sampler_->options().micro_batch, data_group().size())};
+  if (!passes_.by_stage || (passes_.idle && !passes_.by_stage->idle)) {
+    throw UsageError("the model has ", shape.stages,
+                     " stages, but its passes are for the whole of it. Have them run "
+                     "`batch.work.stage`, set their `by_stage`, and give any `idle` there.");
+  }
+  if (!options().pipeline_schedule)
+    throw UsageError("pipeline_schedule is empty. Give one, or leave the default.");
+  PipelineSchedule schedule = options().pipeline_schedule(shape);
+  if (schedule.shape() != shape) {
+    throw UsageError("pipeline_schedule was asked for ", shape.places, " places, ", shape.stages,
+                     " stages and ", shape.micro_batches,
+                     " micro-batches, but has given others. Use the shape that it gets.");
+  }
+  if (!schedule.has_rising_backwards() &&
+      std::ranges::any_of(parts_, [](auto const* part) { return part->grains() > 0; })) {
+    throw UsageError(
+        "the model has grains, but a stage of the schedule runs its backwards out of order, so the "
+        "bits would depend on the mesh. Run them in rising order of micro-batch.");
+  }
+  return schedule;
+}
+
+template <class Place>
+Pipeline<Place>* Trainer<Place>::pipeline() const {
+  return stage_loop_ ? &stage_loop_->pipeline() : nullptr;
+}
+
+template <class Place>
+detail::StageLoop* Trainer<Place>::stage_loop() const {
+  return stage_loop_.get();
+}
+
+template <class Place>
+bool Trainer<Place>::has_experts() const {
+  return std::ranges::any_of(parts_, &ShardedModelBase<Place>::has_experts);
 }
 
 template <class Place>
@@ -183,21 +244,22 @@ State Trainer<Place>::tensors(State const& kept) {
 }
 
 template <class Place>
-void Trainer<Place>::idle(Pass pass) {
+void Trainer<Place>::idle(int stage, Pass pass) {
   if (pass == Pass::forward) {
-    for (ShardedModelBase<Place>* const part : parts_) part->idle(pass, stream_);
+    for (ShardedModelBase<Place>* const part : parts_) part->idle(stage, pass, stream_);
     return;
   }
   // A rank with data begins every part's pass before it visits any, and goes through them
   // backwards.
-  begin_backward({.weight = 0});
+  begin_backward(stage, {.weight = 0});
   for (auto part = parts_.rbegin(); part != parts_.rend(); ++part)
-    (*part)->idle_units(pass, stream_);
+    (*part)->idle_units(stage, pass, stream_);
 }
 
 template <class Place>
-void Trainer<Place>::begin_backward(MicroBatch const& batch) {
-  for (ShardedModelBase<Place>* const part : parts_) part->begin_backward_pass(batch, stream_);
+void Trainer<Place>::begin_backward(int stage, MicroBatch const& batch) {
+  for (ShardedModelBase<Place>* const part : parts_)
+    part->begin_backward_pass(stage, batch, stream_);
 }
 
 template <class Place>

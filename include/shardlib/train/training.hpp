@@ -22,6 +22,8 @@ namespace detail {
 /// The name under which checkpoints keep the validation loss. It is NaN between validations.
 inline constexpr char const* validation_loss_name = "trainer.validation_loss";
 
+class StageLoop;
+
 }  // namespace detail
 
 template <class Place>
@@ -56,7 +58,8 @@ class Training {
                                    std::optional<Index> steps_per_epoch = {});
 
   /// Collective. The weighted mean loss over samples 0 to `samples` - 1, each counted once, and
-  /// with the averaged weights if there are any. It is the same on any number of ranks.
+  /// with the averaged weights if there are any. It is the same on any number of ranks, and on
+  /// every stage. `forward` runs one stage at a time if the trainer's own passes do.
   double evaluate(Index samples, Forward const& forward);
 
   /// Collective. Runs `work` with the averaged weights in the model, or with its own if there are
@@ -139,8 +142,11 @@ class Training {
   /// The state of the model, its optimizers and what they train, except for what `kept` has.
   virtual State tensors(State const& kept) = 0;
   [[nodiscard]] virtual ViewKind own_view() const = 0;
-  virtual void idle(Pass pass) = 0;
-  virtual void begin_backward(MicroBatch const& batch) = 0;
+  /// It is null for a model of one stage.
+  [[nodiscard]] virtual detail::StageLoop* stage_loop() const = 0;
+  [[nodiscard]] virtual bool has_experts() const = 0;
+  virtual void idle(int stage, Pass pass) = 0;
+  virtual void begin_backward(int stage, MicroBatch const& batch) = 0;
   [[nodiscard]] virtual Index backward_passes() const = 0;
   virtual void discard() = 0;
   virtual Scope no_sync() = 0;
@@ -194,14 +200,22 @@ class Training {
   /// If it throws, the step's gradients and samples are given back, so that `train` can be called
   /// again.
   void run_passes();
-  void accumulate(Batch const& own);
+  void run_rounds(Index rounds);
+  void run_stages(Index rounds, detail::StageLoop& stages);
 
-  void stand_in(Pass pass) {
-    if (passes_.idle) return passes_.idle(pass);
-    idle(pass);
-  }
+  /// Makes a batch the one that passes and hooks get.
+  void take_up(Batch const& own);
+  void notify_of_batch(void (TrainerCallback::*hook)(Training&));
 
-  Totals evaluate(Batch const& own, Forward const& forward);
+  /// These run the user's pass, or what stands in for it.
+  /// @{
+  MicroBatch run_forward(Batch const& own, Forward const& forward);
+  void run_backward(Batch const& own, MicroBatch const& result);
+  /// @}
+  void stand_in(int stage, Pass pass);
+
+  /// Collective over the data group. Adds a round's micro-batches in their order.
+  void add_round(Totals& sum, MicroBatch const& own);
 
   /// Collective.
   bool agree_on_stopping();

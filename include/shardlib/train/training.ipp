@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/train/stage_loop.hpp>
 #include <shardlib/train/training.hpp>
 
 #include <set>
@@ -31,15 +32,20 @@ SHARDLIB_BODY double Training::evaluate(Index samples, Forward const& forward) {
   Totals sum{0, 0};
   with_averaged_weights([&] {
     Index const rounds = order.begin_step(samples, data_group_.size());
-    for (Index round = 0; round < rounds; ++round) {
-      Totals const own = evaluate(own_batch(order, round), forward);
-      for (Totals const& part : data_group_.host().all_gather("the losses of an evaluation", own)) {
-        sum = {sum.weight + part.weight, sum.loss + part.loss};
-      }
-    }
+    auto const batch_of = [&](Index round) { return own_batch(order, round); };
+    detail::StageLoop* const stages = stage_loop();
+    auto const tally = [&](Batch const& own) {
+      MicroBatch const result = run_forward(own, forward);
+      if (stages == nullptr || own.work.stage + 1 == stages->shape().stages) add_round(sum, result);
+      return result;
+    };
+    if (stages != nullptr) return stages->evaluate(rounds, batch_of, tally);
+    for (Index round = 0; round < rounds; ++round) tally(batch_of(round));
   });
-  // Callbacks decide by this, so the model places of a mesh must not differ even by rounding.
-  sum = group_.host().all_gather("the loss of an evaluation", sum).front();
+  // Callbacks decide by this, so the model places of a mesh must not differ even by rounding. Only
+  // the ranks of the last stage have a weight, and the first of them speaks for all.
+  sum = std::ranges::max(group_.host().all_gather("the loss of an evaluation", sum), {},
+                         &Totals::weight);
   return sum.weight == 0 ? not_a_number : sum.loss / sum.weight;
 }
 
@@ -159,9 +165,10 @@ SHARDLIB_BODY void Training::run_passes() {
   std::pair const start{sampler_->epoch_, sampler_->position_};
   try {
     Index const rounds = sampler_->begin_step(global_batch(), data_group_.size());
-    for (Index round = 0; round < rounds; ++round) {
-      Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
-      accumulate(own_batch(*sampler_, round));
+    if (detail::StageLoop* const stages = stage_loop()) {
+      run_stages(rounds, *stages);
+    } else {
+      run_rounds(rounds);
     }
     notify(&TrainerCallback::step_begin);
     if (schedule_) schedule([&](double base) { return schedule_(base, report_.updates); });
@@ -195,34 +202,79 @@ SHARDLIB_BODY bool Training::take_step() {
   return true;
 }
 
-SHARDLIB_BODY void Training::accumulate(Batch const& own) {
-  if (own.samples.empty()) {
-    stand_in(Pass::forward);
-    return stand_in(Pass::backward);
+SHARDLIB_BODY void Training::run_rounds(Index rounds) {
+  for (Index round = 0; round < rounds; ++round) {
+    Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
+    take_up(own_batch(*sampler_, round));
+    notify_of_batch(&TrainerCallback::batch_begin);
+    micro_batch_ = run_forward(batch_, passes_.forward);
+    run_backward(batch_, micro_batch_);
+    notify_of_batch(&TrainerCallback::batch_end);
   }
-  batch_ = own;
-  batch_.loss_scale = loss_scale();
-  notify(&TrainerCallback::batch_begin);
-  micro_batch_ = passes_.forward(batch_);
-  if (micro_batch_.weight == 0) {
-    stand_in(Pass::backward);
-  } else {
-    begin_backward(micro_batch_);
-    Index const passes = backward_passes();
-    passes_.backward(batch_);
-    if (backward_passes() != passes)
-      throw UsageError(
-          "`backward` has begun a backward pass of the model, so its weight would count twice. "
-          "Leave begin_backward_pass to the trainer.");
-  }
-  notify(&TrainerCallback::batch_end);
 }
 
-SHARDLIB_BODY Totals Training::evaluate(Batch const& own, Forward const& forward) {
-  if (own.samples.empty()) stand_in(Pass::forward);
-  MicroBatch const result = own.samples.empty() ? MicroBatch{0} : forward(own);
-  if (result.weight == 0) return {0, 0};
-  return {result.weight, (gives_sums() ? 1.0 : result.weight) * read(result.loss)};
+SHARDLIB_BODY void Training::run_stages(Index rounds, detail::StageLoop& stages) {
+  auto const batch_of = [&](Index round) { return own_batch(*sampler_, round); };
+  auto const forward = [&](Batch const& own) {
+    take_up(own);
+    if (stages.is_ranks_first(own.work.stage)) notify_of_batch(&TrainerCallback::batch_begin);
+    return run_forward(batch_, passes_.forward);
+  };
+  auto const backward = [&](Batch const& own, MicroBatch const& result) {
+    Scope const mode = options_.no_sync ? no_sync() : Scope{nullptr};
+    take_up(own);
+    run_backward(batch_, result);
+  };
+  stages.train(rounds, batch_of, forward, backward);
+  // Only now does every stage know the losses.
+  for (Index round = 0; round < rounds; ++round) {
+    take_up(batch_of(round));
+    micro_batch_ = {.loss = stages.loss_of(round)};
+    notify_of_batch(&TrainerCallback::batch_end);
+  }
+}
+
+SHARDLIB_BODY void Training::take_up(Batch const& own) {
+  batch_ = own;
+  batch_.loss_scale = loss_scale();
+}
+
+SHARDLIB_BODY void Training::notify_of_batch(void (TrainerCallback::*hook)(Training&)) {
+  if (!batch_.samples.empty()) notify(hook);
+}
+
+SHARDLIB_BODY MicroBatch Training::run_forward(Batch const& own, Forward const& forward) {
+  if (!own.samples.empty()) return forward(own);
+  if (has_experts()) {
+    forward(own);
+  } else {
+    stand_in(own.work.stage, Pass::forward);
+  }
+  return {.weight = 0};
+}
+
+SHARDLIB_BODY void Training::run_backward(Batch const& own, MicroBatch const& result) {
+  if (result.weight == 0 && !has_experts()) return stand_in(own.work.stage, Pass::backward);
+  begin_backward(own.work.stage, result);
+  Index const passes = backward_passes();
+  passes_.backward(own);
+  if (backward_passes() == passes) return;
+  throw UsageError(
+      "`backward` has begun a backward pass of the model, so its weight would count twice. "
+      "Leave begin_backward_pass to the trainer.");
+}
+
+SHARDLIB_BODY void Training::stand_in(int stage, Pass pass) {
+  if (passes_.by_stage && passes_.by_stage->idle) return passes_.by_stage->idle(stage, pass);
+  if (passes_.idle) return passes_.idle(pass);
+  idle(stage, pass);
+}
+
+SHARDLIB_BODY void Training::add_round(Totals& sum, MicroBatch const& own) {
+  Totals const entry{own.weight,
+                     own.weight == 0 ? 0 : (gives_sums() ? 1.0 : own.weight) * read(own.loss)};
+  for (Totals const& part : data_group_.host().all_gather("the losses of an evaluation", entry))
+    sum = {sum.weight + part.weight, sum.loss + part.loss};
 }
 
 SHARDLIB_BODY bool Training::agree_on_stopping() {
