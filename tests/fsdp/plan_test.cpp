@@ -141,7 +141,7 @@ TEST_CASE("prefetching guesses from the nesting, and learns from the first pass"
   ShardingPlan const plan{model, sl::wrap::ByName{{"a", "a.x", "a.y", "b"}}.units(model), {}, 2};
   CHECK(plan.order_of(sl::Pass::forward) == std::vector<std::size_t>{1, 2, 3, 4});
   CHECK(plan.order_of(sl::Pass::backward) == std::vector<std::size_t>{4, 1, 3, 2});
-  sl::detail::VisitOrder order{plan.order_of(sl::Pass::forward)};
+  sl::detail::VisitOrder order{plan, sl::Pass::forward};
   for (std::size_t const unit : {0, 3, 1, 3, 4, 2, 1, 2}) order.visit(unit);
   CHECK((order.after(0) == 3 && order.after(3) == 1 && order.after(1) == 4 && !order.after(2)));
 }

@@ -19,7 +19,7 @@ struct Deployment {
   DType param_dtype = DType::float32;
   DType reduce_dtype = DType::float32;
   /// @}
-  /// Reductions are `Native`, which is the default on GPUs.
+  /// Reductions are `Native`, which is the default on GPUs. A model with grains ignores it.
   bool reduces_natively = false;
   /// The shards are offloaded from a GPU to pinned memory.
   bool offloads = false;

@@ -53,10 +53,11 @@ SHARDLIB_BODY ShardingEstimate estimate_sharding(ModelInfo const& model,
   };
   ShardingEstimate most{};
   for (int const rank : detail::ranks_to_estimate(model, mesh, deployment.rank)) {
-    auto const set_up = detail::SetUp::make(mesh, rank, hosts, model, units,
-                                            {deployment.param_dtype, deployment.reduce_dtype,
-                                             deployment.reduces_natively, deployment.offloads},
-                                            options);
+    auto const set_up = detail::SetUp::make(
+        mesh, rank, hosts, model, units,
+        {deployment.param_dtype, deployment.reduce_dtype,
+         deployment.reduces_natively && model.grains() == 0, deployment.offloads},
+        options);
     MemoryUse const memory = set_up.memory_if(shares_memory);
     if (memory.total() < most.memory.total()) continue;
     most = {memory, set_up.plan().shard_ranks,

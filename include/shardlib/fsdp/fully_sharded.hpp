@@ -152,13 +152,13 @@ class FullySharded : public ShardedModel<typename detail::Checked<Precision, Pla
   static MemoryUse memory_needed(Group<Place> const& world, ModelInfo const& model,
                                  Wrap const& wrap, ShardingOptions const& options = {}) {
     return FullySharded::memory_for(world, detail::MeshRoles::only_data(world.size()), model,
-                                    detail::UnitsOf<Wrap>{wrap, model}, policies(), options);
+                                    detail::UnitsOf<Wrap>{wrap, model}, policies(model), options);
   }
   template <class Wrap>
   static MemoryUse memory_needed(Mesh<Place> const& mesh, ModelInfo const& model, Wrap const& wrap,
                                  ShardingOptions const& options = {}) {
     return FullySharded::memory_for(mesh.world(), mesh.shape(), model,
-                                    detail::UnitsOf<Wrap>{wrap, model}, policies(), options);
+                                    detail::UnitsOf<Wrap>{wrap, model}, policies(model), options);
   }
   /// @}
 
@@ -170,12 +170,15 @@ class FullySharded : public ShardedModel<typename detail::Checked<Precision, Pla
                                    mesh,
                                    model,
                                    detail::UnitsOf<Wrap>{wrap, model},
-                                   policies(),
+                                   policies(model),
                                    options,
                                    detail::InitsOf<Place, Inits...>{model, world.stream()}} {}
 
-  static detail::Policies<Place> policies() {
-    return detail::Policies<Place>::template of<Precision, StatePlace>();
+  /// A model with grains asks for the same bits, so its default algorithm is `Ordered` on GPUs too.
+  static detail::Policies<Place> policies(ModelInfo const& model) {
+    using Policies = detail::Policies<Place>;
+    return model.grains() > 0 ? Policies::template of<Precision, StatePlace, Ordered>()
+                              : Policies::template of<Precision, StatePlace>();
   }
 };
 

@@ -83,10 +83,10 @@ struct Policies : Numerics {
     return offered;
   }
 
-  template <class Precision, class StatePlace>
+  template <class Precision, class StatePlace, class Default = DefaultAlgorithm<Place>>
   static Policies of() {
     using Asked = typename Precision::Algorithm;
-    using Algorithm = std::conditional_t<std::is_void_v<Asked>, DefaultAlgorithm<Place>, Asked>;
+    using Algorithm = std::conditional_t<std::is_void_v<Asked>, Default, Asked>;
     using Param = typename Precision::Param;
     using Reduce = typename Precision::Reduce;
     return {{dtype_of<Param>, dtype_of<Reduce>, std::is_same_v<Algorithm, Native>,

@@ -38,7 +38,7 @@ inline void require_same_bits(Numerics const& numerics, ShardingOptions const& o
     throw UsageError("the model is cut into grains, for the same bits on any mesh, but ", what,
                      " gives bits that depend on the ranks. ", remedy, ", or do without grains.");
   };
-  refuse_if(numerics.is_native, "Native", "Name Ordered in the MixedPrecision");
+  refuse_if(numerics.is_native, "Native", "Take it out of the MixedPrecision");
   refuse_if(options.strategy == Strategy::hybrid_shard, "hybrid_shard", "Use full_shard");
   refuse_if(has_two_levels(options), "ranks_per_host", "Leave it at 0");
   refuse_if(options.gradient_codec != BlockCodec::none, "a gradient_codec", "Use none");
@@ -48,10 +48,15 @@ inline void require_same_bits(Numerics const& numerics, ShardingOptions const& o
 /// The data ranks, as `mesh_for` arranges them.
 inline MeshShape data_mesh(MeshRoles const& roles, std::span<int const> ranks,
                            std::span<std::uint64_t const> host_of_rank, ShardingOptions options) {
-  std::vector<MeshAxis> axes = roles.data.axes;
-  if (roles.experts.size == 1)
-    std::erase_if(axes, [&](MeshAxis const& axis) { return axis.name == roles.experts.name; });
-  if (shards_by_host(options) && axes.size() > 1) options.shard_ranks = axes.back().size;
+  // The experts' axis is carved out of the last of the others, and is no level of its own.
+  std::vector<std::string> levels = options.data_axes;
+  std::erase(levels, roles.experts.name);
+  if (shards_by_host(options) && levels.size() > 1) {
+    options.shard_ranks = 1;
+    for (std::size_t axis = roles.data.index_of(levels.back()); axis < roles.data.axes.size();
+         ++axis)
+      options.shard_ranks *= roles.data.axes[axis].size;
+  }
   std::vector<std::uint64_t> hosts;
   if (shards_by_host(options)) {
     for (int const rank : ranks) hosts.push_back(host_of_rank[static_cast<std::size_t>(rank)]);
