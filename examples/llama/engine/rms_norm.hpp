@@ -111,7 +111,7 @@ struct NormStretch {
 };
 
 template <class Device, class T>
-void rms_norm_backward(Device& device, NormBackward<T> const& norm, T* weight_gradient) {
+void rms_norm_backward(Device& device, NormBackward<T> const& norm, float* weight_gradient) {
   TokenRows const& rows = norm.state.rows;
   device.sum_columns(rows.count(), rows.width, NormWeightGradient{norm.state, norm.gradient},
                      weight_gradient);

@@ -66,7 +66,7 @@ class Attention {
 
   /// A row for each query.
   [[nodiscard]] Matrix<T> per_group(T const* data, Index columns) const {
-    return {data, rows() / groups(), columns, groups()};
+    return {data, layout_.heads / layout_.kv_heads * layout_.positions, columns, groups()};
   }
 
   [[nodiscard]] Matrix<T> kept(Part part) const {

@@ -4,6 +4,7 @@
 #include <shardlib/core/view.hpp>
 
 #include <compare>
+#include <span>
 #include <type_traits>
 
 // What the engine asks of a device. `CpuDevice` and `CudaDevice` each have `Place`, `stream()` and:
@@ -68,6 +69,11 @@ struct Matrix {
 template <class T>
 Matrix<T> matrix(sl::TensorView<T const> const& tensor) {
   return {tensor.data(), tensor.shape()[0], tensor.shape()[1]};
+}
+
+template <class T>
+std::span<T> array(T* data, Index count) {
+  return {data, static_cast<std::size_t>(count)};
 }
 
 template <class Device, class T>

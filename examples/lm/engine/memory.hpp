@@ -12,6 +12,8 @@ namespace lm {
 
 using sl::Index;
 
+constexpr Index round_up(Index value, Index step) { return (value + step - 1) / step * step; }
+
 /// What, beside the model, decides how much memory a rank's passes need.
 struct PassShape {
   /// The largest micro-batch.
@@ -29,6 +31,9 @@ struct PassShape {
   /// For each stage of the model, how many micro-batches may await their backward pass at once.
   /// The stages of other ranks have 0.
   std::vector<int> slots{1};
+  /// How many times the rows of even routing a rank's experts have room for. With 0, they have room
+  /// for any routing.
+  double expert_capacity = 0;
 };
 
 /// Where one stage keeps one micro-batch's activations, from its forward pass to its backward.
@@ -40,13 +45,15 @@ struct Slot {
 /// Cuts arrays from one allocation. Without one, it only counts the bytes.
 class Arena {
  public:
+  /// A product may choose its kernel by its arrays' alignment, so all have this one, in bytes.
+  static constexpr Index alignment = 256;
+
   explicit Arena(std::byte* memory = nullptr) : memory_{memory} {}
 
   template <class T>
   T* take(Index count) {
-    constexpr Index alignment = 256;
     std::byte* const start = memory_ == nullptr ? nullptr : memory_ + bytes_;
-    bytes_ += (count * Index{sizeof(T)} + alignment - 1) / alignment * alignment;
+    bytes_ += round_up(count * Index{sizeof(T)}, alignment);
     return reinterpret_cast<T*>(start);
   }
 
