@@ -25,11 +25,12 @@ void add_lm_step(char const* name, sl::Group<> const& world, Ranks const& ranks,
       for (sl::Index drawn = 0; lm::Token & token : tokens) {
         token = static_cast<lm::Token>(key.bits(drawn++) % config.vocabulary);
       }
-      return learner->forward({tokens, options.positions}, 0);
+      return learner->forward({tokens, options.positions}, 0, batch.work);
     };
     sl::Sampler sampler{std::nullopt, {.micro_batch = options.samples}};
     auto const trainer = learner->trainer(
-        sampler, {forward, [&](sl::Batch const& batch) { learner->backward(batch.loss_scale); }},
+        sampler,
+        {forward, [&](sl::Batch const& batch) { learner->backward(batch.loss_scale, batch.work); }},
         {.clip = {1}, .lr = 1e-4, .weight_decay = 0.1, .use_warmup_cosine = false});
     auto const step = [&] { trainer->train(1, 1, trainer->step() + 1); };
     step();

@@ -36,16 +36,19 @@ class RunRecord {
     std::cout << "resumed from " << sl::printable(path) << '\n';
     if (data != data_)
       std::cout << "note: the data was " << sl::printable(data) << ", and is " << data_ << ".\n";
-    std::string const now = '\n' + settings_;
     for (std::string line; std::getline(earlier, line);) {
       std::size_t const name = line.find(' ') + 1;
-      std::size_t const at = now.find('\n' + line.substr(0, name));
-      if (at == std::string::npos) continue;
-      std::string const value = now.substr(at + 1 + name, now.find('\n', at + 1) - (at + 1 + name));
-      if (value == line.substr(name)) continue;
+      std::string const value = value_in(settings_, line.substr(0, name - 1));
+      if (value.empty() || value == line.substr(name)) continue;
       std::cout << "note: " << sl::printable(line.substr(0, name) + "was " + line.substr(name))
                 << ", and is " << value << " now.\n";
     }
+  }
+
+  /// The value that a flag had in the run that saved a checkpoint. It is empty if that is unknown.
+  static std::string saved_setting(sl::TensorFiles const& checkpoint, std::string const& flag) {
+    auto const settings = checkpoint.values().find(settings_name);
+    return settings == checkpoint.values().end() ? "" : value_in(settings->second, flag);
   }
 
   [[noreturn]] static void refuse_new_data(std::string const& path, std::string const& was,
@@ -58,6 +61,13 @@ class RunRecord {
  private:
   static constexpr char const* data_name = "run.optional.data";
   static constexpr char const* settings_name = "run.optional.settings";
+
+  static std::string value_in(std::string const& settings, std::string const& flag) {
+    std::size_t const line = ('\n' + settings).find('\n' + flag + ' ');
+    if (line == std::string::npos) return "";
+    std::size_t const start = line + flag.size() + 1;
+    return settings.substr(start, settings.find('\n', start) - start);
+  }
 
   std::string data_;
   std::string settings_;

@@ -6,6 +6,7 @@ add_library(lm_common STATIC
   data/dataset.cpp
   data/token_file.cpp
   model/folder.cpp
+  train/learner.cpp
   train/loop.cpp
   train/origin.cpp
   train/sampling.cpp)

@@ -48,12 +48,16 @@ class Engine {
 
   // The forward pass, in order.
 
-  void embed(Batch const& batch, float dropout_rate, Weights weights) {
+  /// It has one stage, and keeps one micro-batch.
+  void begin_forward(Slot /*slot*/, Batch const& batch, float dropout_rate) {
     samples_ = batch.samples();
     positions_ = batch.positions;
     dropout_ = {dropout_rate, batch.key};
     std::span const slots = slot_writer_.write(batch);
     Place::copy(memory_.slots, slots.data(), slots.size_bytes(), device_.stream());
+  }
+
+  void embed(Weights weights) {
     device_.map(
         rows(), width(),
         Embed<T>{memory_.slots, weights[tensors_.token_embedding].data(),

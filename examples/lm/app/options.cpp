@@ -1,11 +1,14 @@
 #include <algorithm>
+#include <bit>
 #include <string>
 #include <vector>
 
 #include "common/flags.hpp"
 #include "common/paths.hpp"
+#include "lm/app/mesh_flags.hpp"
 #include "lm/app/options.hpp"
 #include "lm/app/sharding_flags.hpp"
+#include "lm/model/stages.hpp"
 
 namespace lm {
 namespace {
@@ -27,6 +30,7 @@ class CommandLine : examples::Flags {
     declare_batches();
     declare_optimizer();
     declare_ranks();
+    if (model_.splits_tensors()) mesh_.declare(*this, options_.learner);
     declare_sharding();
     declare_checkpoints();
     declare_output();
@@ -36,7 +40,7 @@ class CommandLine : examples::Flags {
     if (!read(argc, argv)) return std::nullopt;
     settle_data();
     given("--init") ? settle_loaded_model() : settle_fresh_model();
-    model_.require_trainable(options_.learner.tensor_ranks, given("--dropout"));
+    model_.require_trainable(given("--dropout"));
     settle_batches();
     settle_optimizer();
     settle_ranks();
@@ -52,7 +56,9 @@ class CommandLine : examples::Flags {
                                   "--gather-codec", "--gradient-codec", "--no-sync",
                                   "--eval-every",   "--eval-samples",   "--patience"});
     if (options_.trainer.use_warmup_cosine) options_.settings += settings({"--steps"});
-    if (model_.splits_tensors()) options_.settings += settings({"--tensor", "--sequence-parallel"});
+    if (model_.splits_tensors()) mesh_.settle(*this, options_);
+    require_layout(options_, model_);
+    if (options_.ranks) options_.learner.require_mesh_of(*options_.ranks);
     return options_;
   }
 
@@ -78,8 +84,10 @@ class CommandLine : examples::Flags {
     number("--vocab", fresh_.vocabulary, 1, Sizes::max_vocabulary,
            "Of a fresh model; 256 with --text")
         ->excludes(init);
-    for (auto const& [name, size, limit, help] : model_.size_flags())
-      number(name, *size, 1, limit, help)->default_str("")->excludes(init);
+    for (auto const& [name, size, limit, help, instead] : model_.size_flags()) {
+      auto* const option = number(name, *size, 1, limit, help)->default_str("");
+      if (instead == nullptr) option->excludes(init);
+    }
     number("--dropout", options_.dropout, 0.F, 0.99F, "On embeddings, attention and both branches");
     number("--seed", options_.learner.seed, std::uint64_t{0}, ~std::uint64_t{0},
            "For initial weights, shuffling, dropout and the sample");
@@ -120,11 +128,6 @@ class CommandLine : examples::Flags {
     number("--ranks", ranks_, 1, 1024,
            "How many to start; by default those of torchrun, mpirun or srun, or one")
         ->default_str("");
-    if (model_.splits_tensors()) {
-      number("--tensor", options_.learner.tensor_ranks, 1, 1024,
-             "How many of them split the layers, and work on each micro-batch together");
-      flag("--sequence-parallel", "Have those split the tokens too, between the layers");
-    }
     choice("--transport", transport_, {"threads", "processes", "mpi"},
            "What --ranks are, or mpi to use that even within a host");
     number("--threads", options_.learner.threads, 1, 1024, "For each CPU rank");
@@ -192,6 +195,11 @@ class CommandLine : examples::Flags {
 
   void settle_loaded_model() {
     LearnerOptions& learner = options_.learner;
+    for (Architecture::SizeFlag const& flag : model_.size_flags()) {
+      if (given(flag.name))
+        throw sl::UsageError("--init excludes ", flag.name, ", which is for a fresh model. ",
+                             flag.instead);
+    }
     model_.read(learner.init / config_file);
     if (!given("--lr")) options_.trainer.lr = 1e-4;
     int const positions = model_.sizes().positions;
@@ -222,6 +230,13 @@ class CommandLine : examples::Flags {
     trainer.clip.kind = norm_ == "l1" ? sl::Norm::l1 : norm_ == "l2" ? sl::Norm::l2 : sl::Norm::max;
     trainer.use_warmup_cosine = schedule_ == "cosine";
     if (given("--ema")) trainer.ema = {.decay = ema_decay_};
+    // A model with experts gives sums over the tokens, which are that much larger than means.
+    if (model_.experts() > 0 && !given("--loss-scale")) {
+      auto const tokens =
+          static_cast<unsigned>(options_.learner.samples * options_.learner.positions);
+      float& scale = trainer.loss_scaler.initial_scale;
+      scale = std::max(1.F, scale / static_cast<float>(std::bit_ceil(tokens)));
+    }
     require_beside("--patience", "--eval-every");
     if (!trainer.use_warmup_cosine) {
       if (warmup_steps_ == 0) return;
@@ -233,11 +248,7 @@ class CommandLine : examples::Flags {
   }
 
   void settle_ranks() {
-    if (given("--ranks")) {
-      options_.ranks = ranks_;
-      options_.learner.require_mesh_of(ranks_);
-    }
-    options_.learner.sequence_parallel = model_.splits_tensors() && given("--sequence-parallel");
+    if (given("--ranks")) options_.ranks = ranks_;
     options_.timeout = std::chrono::seconds{timeout_seconds_};
     options_.ranks_are_processes = transport_ == "processes";
     options_.forces_mpi = transport_ == "mpi";
@@ -296,6 +307,7 @@ class CommandLine : examples::Flags {
   std::string optimizer_ = "adamw";
   std::string norm_ = "l2";
   std::string view_ = "sharded";
+  MeshFlags mesh_;
   ShardingFlags sharding_;
   Index warmup_steps_ = 0;
   double ema_decay_ = 0;
@@ -304,7 +316,42 @@ class CommandLine : examples::Flags {
   int timeout_seconds_ = 600;
 };
 
+/// Each of these adds or rounds gradients in a way that depends on the mesh.
+void require_ordered_gradients(Options const& options) {
+  sl::ShardingOptions const& sharding = options.learner.sharding.options;
+  for (auto const& [flag, is_used] :
+       {std::pair{"--no-sync", options.trainer.no_sync},
+        {"--strategy hybrid_shard", sharding.strategy == sl::Strategy::hybrid_shard},
+        {"--ranks-per-host", sharding.ranks_per_host > 0},
+        {"--gradient-codec", sharding.gradient_codec != sl::BlockCodec::none},
+        {"--gradient-dtype bfloat16", sharding.gradient_dtype != sl::DType::float32}}) {
+    if (!is_used) continue;
+    throw sl::UsageError(flag, " gives other bits on another mesh, which --grains is there to ",
+                         "prevent. Leave it out, or use --grains 0.");
+  }
+}
+
 }  // namespace
+
+void require_layout(Options const& options, Architecture const& model) {
+  LearnerOptions const& learner = options.learner;
+  if (learner.expert_ranks > std::max(model.experts(), 1)) {
+    throw sl::UsageError(
+        "--expert ", learner.expert_ranks,
+        " is the number of ranks that share out the experts, but ", "the model has ",
+        model.experts() == 0 ? "none" : "only " + std::to_string(model.experts()),
+        learner.init.empty() ? ". Lower it, or give the model more with --experts N."
+                             : ". Lower it, or give --init a Mixtral that has more.");
+  }
+  if (learner.grains > 0 && learner.tensor_ranks > learner.grains) {
+    throw sl::UsageError("--tensor ", learner.tensor_ranks, " is more than --grains ",
+                         learner.grains,
+                         ", and each rank holds whole grains. Lower --tensor, or raise --grains.");
+  }
+  model.require_divisible(learner.tensor_ranks, learner.grains);
+  static_cast<void>(Stages{model.sizes().layers, learner.stages()});
+  if (learner.grains > 0) require_ordered_gradients(options);
+}
 
 std::optional<Options> parse_options(int argc, char const* const* argv, Hardware hardware,
                                      Architecture& model) {

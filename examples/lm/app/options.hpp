@@ -26,6 +26,8 @@ struct Options {
   std::chrono::seconds timeout{600};
 
   LearnerOptions learner{};
+  /// As --grains gave them.
+  std::optional<int> grains{};
   DataOptions data{};
   float dropout = 0;
   sl::TrainerOptions trainer{.global_batch = 16,
@@ -60,6 +62,9 @@ struct Options {
             learner.init.empty() ? std::optional<double>{dropout} : std::nullopt};
   }
 };
+
+/// @throws sl::UsageError unless the model, the mesh, the grains and the sharding suit each other.
+void require_layout(Options const& options, Architecture const& model);
 
 /// It also settles the model. It returns nothing if it has printed the help.
 /// @throws sl::Error for a bad flag, or a bad config.json under --init.

@@ -1,9 +1,11 @@
+#include <algorithm>
 #include <iomanip>
 #include <iostream>
 #include <sstream>
 #include <string>
 
 #include "lm/app/summary.hpp"
+#include "lm/model/stages.hpp"
 
 namespace lm {
 namespace {
@@ -19,6 +21,38 @@ std::string mebibytes(std::size_t bytes) {
 std::string counted(Index count, std::string const& noun) {
   return std::to_string(count) + ' ' + noun + (count == 1 ? "" : "s");
 }
+
+/// It is empty if all ranks are data ranks.
+std::string describe_mesh(LearnerOptions const& learner, int ranks) {
+  int const data = learner.data_ranks(ranks) / learner.expert_ranks;
+  if (data == ranks) return "";
+  std::ostringstream text;
+  text << " (";
+  if (learner.pipeline_ranks > 1) text << learner.pipeline_ranks << " pipeline x ";
+  text << data << " data";
+  if (learner.expert_ranks > 1) text << " x " << learner.expert_ranks << " expert";
+  if (learner.tensor_ranks > 1) {
+    text << " x " << learner.tensor_ranks << " tensor"
+         << (learner.sequence_parallel ? ", sequence parallel" : "");
+  }
+  return text.str() + ')';
+}
+
+void print_pipeline(Job const& job, Index rounds) {
+  LearnerOptions const& learner = job.options.learner;
+  std::cout << "pipeline: " << schedule_names.at(static_cast<std::size_t>(learner.schedule)) << ", "
+            << learner.stages() << " stages of";
+  Stages const stages{job.model.sizes().layers, learner.stages()};
+  for (int stage = 0; stage < stages.count(); ++stage)
+    std::cout << (stage == 0 ? " " : " + ") << stages.layers_of(stage).size();
+  std::cout << " layers, " << rounds << (rounds == 1 ? " micro-batch" : " micro-batches")
+            << " a step\n";
+  if (rounds >= learner.pipeline_ranks) return;
+  std::cout << "note: with fewer micro-batches than ranks, a pipeline is idle most of the time. "
+               "Lower --micro-batch or raise --global-batch to fill it.\n";
+}
+
+std::size_t total_of(Footprint const& rank) { return rank.state + rank.buffers + rank.activations; }
 
 }  // namespace
 
@@ -43,7 +77,8 @@ std::string describe_flags(Job const& job) {
   for (auto const& [key, value] : job.model.arithmetic()) text << '\n' << key << ' ' << value;
   text << "\nno --init " << options.learner.init.empty() << "\nno --export "
        << options.export_folder.empty() << "\nno --checkpoint " << options.checkpoint_folder.empty()
-       << "\n--resume " << options.resumes << "\nno --trace " << options.trace.empty();
+       << "\n--resume " << options.resumes << "\nno --trace " << options.trace.empty()
+       << "\n--grains " << (options.grains ? std::to_string(*options.grains) : "unset");
   return text.str();
 }
 
@@ -53,24 +88,23 @@ void print_job(Job const& job, int ranks) {
   Sizes const& sizes = job.model.sizes();
   std::cout << "model: " << counted(sizes.layers, "layer") << ", " << counted(sizes.heads, "head")
             << ", width " << sizes.width << ", vocabulary " << sizes.vocabulary << ", "
+            << (job.model.experts() > 0 ? counted(job.model.experts(), "expert") + ", " : "")
             << job.model.parameters() << " parameters\n";
   std::cout << "data: " << counted(job.dataset.training_samples(), "sample") << " of "
             << counted(learner.positions, "token") << " to train on, "
             << job.dataset.held_out_samples() << " held out\n";
-  int const data_ranks = ranks / learner.tensor_ranks;
-  std::cout << "ranks: " << ranks;
-  if (learner.tensor_ranks > 1) {
-    std::cout << " (" << data_ranks << " data x " << learner.tensor_ranks << " tensor"
-              << (learner.sequence_parallel ? ", sequence parallel)" : ")");
-  }
-  std::cout << ", " << to_string(learner.sharding.options.strategy) << ", "
+  std::cout << "ranks: " << ranks << describe_mesh(learner, ranks) << ", "
+            << to_string(learner.sharding.options.strategy) << ", "
             << to_string(learner.sharding.param_dtype) << " parameters, "
-            << to_string(learner.sharding.reduce_dtype) << " reductions\n";
-  Index const micro_batches =
-      (options.trainer.global_batch + learner.samples - 1) / learner.samples;
+            << to_string(learner.sharding.reduce_dtype) << " reductions"
+            << (learner.grains > 0 ? ", " + counted(learner.grains, "grain") : "") << '\n';
+  int const data_ranks = learner.data_ranks(ranks);
+  if (learner.pipeline_ranks > 1)
+    print_pipeline(job, options.trainer.rounds(learner.samples, data_ranks));
+  Index const micro_batches = options.trainer.rounds(learner.samples, 1);
   if (micro_batches < data_ranks) {
     std::cout << "note: a step has work for only "
-              << counted(micro_batches * learner.tensor_ranks, "rank")
+              << counted(micro_batches * (ranks / data_ranks), "rank")
               << ". Lower --micro-batch or raise --global-batch to use them all.\n";
   }
   if (!job.model_files.left_out.empty() && !options.export_folder.empty()) {
@@ -83,15 +117,18 @@ void print_job(Job const& job, int ranks) {
   }
 }
 
-void print_memory(std::span<Footprint const> ranks) {
+void print_memory(Job const& job, std::span<Footprint const> ranks) {
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     Footprint const& own = ranks[rank];
-    std::cout << "rank " << rank
-              << " memory: " << mebibytes(own.state + own.buffers + own.activations)
-              << " MiB (state " << mebibytes(own.state) << ", buffers " << mebibytes(own.buffers)
-              << ", activations " << mebibytes(own.activations) << "); unsharded "
-              << mebibytes(own.unsharded) << " MiB\n";
+    std::cout << "rank " << rank << " memory: " << mebibytes(total_of(own)) << " MiB (state "
+              << mebibytes(own.state) << ", buffers " << mebibytes(own.buffers) << ", activations "
+              << mebibytes(own.activations) << "); unsharded " << mebibytes(own.unsharded)
+              << " MiB\n";
   }
+  if (job.options.learner.pipeline_ranks == 1 && job.options.learner.expert_ranks == 1) return;
+  auto const most = std::ranges::max_element(ranks, {}, total_of);
+  std::cout << "most memory: " << mebibytes(total_of(*most)) << " MiB, on rank "
+            << most - ranks.begin() << '\n';
 }
 
 void print_ending(sl::Training const& training, Index skipped, Index steps) {

@@ -14,7 +14,7 @@ std::string describe_data(Job const& job);
 std::string describe_flags(Job const& job);
 
 void print_job(Job const& job, int ranks);
-void print_memory(std::span<Footprint const> ranks);
+void print_memory(Job const& job, std::span<Footprint const> ranks);
 
 void print_ending(sl::Training const& training, Index skipped, Index steps);
 void print_held_out_loss(Job const& job, Index samples, double loss);

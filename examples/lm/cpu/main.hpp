@@ -17,7 +17,9 @@ int train_on_cpus(int argc, char const* const* argv) {
     Options const& options = job.options;
     auto const run = [&](sl::Group<>& ranks) {
       sl::Group<> const world = sl::with_threads(ranks, options.learner.threads);
-      train(job, *make_cpu_learner(world, model.config, options.learner), world);
+      train(job, world, [&](LearnerOptions const& settled) {
+        return make_cpu_learner(world, model.config, settled);
+      });
     };
     if (!options.ranks) return sl::connect({options.timeout, options.forces_mpi}, run);
     auto const kind = options.ranks_are_processes ? sl::RanksAs::processes : sl::RanksAs::threads;

@@ -18,7 +18,9 @@ int train_on_gpus(int argc, char const* const* argv) {
     Options const& options = job.options;
     sl::NcclOptions const nccl{.timeout = options.timeout, .share_device = options.shares_gpu};
     auto const run = [&](sl::Group<sl::Cuda>& world) {
-      train(job, *make_learner<Engine, CudaDevice>(world, model.config, options.learner), world);
+      train(job, world, [&](LearnerOptions const& settled) {
+        return make_learner<Engine, CudaDevice>(world, model.config, settled);
+      });
     };
     options.ranks ? sl::launch_cuda(*options.ranks, nccl, run) : sl::connect_cuda(nccl, run);
   });

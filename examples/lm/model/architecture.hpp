@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/listing.hpp>
+#include <shardlib/checkpoint/tensor_files.hpp>
 #include <shardlib/core/error.hpp>
 
 #include <filesystem>
@@ -23,13 +24,18 @@ class Architecture {
     int* size;
     int limit;
     char const* help;
+    /// What someone who gives it beside --init may have meant.
+    char const* instead = nullptr;
   };
+
+  /// The rules from the held tensors to stored ones, or null if they are the same.
+  using Mapping = std::function<void(sl::Listing&)>;
 
   virtual ~Architecture() = default;
 
   /// Such as "GPT-2".
   [[nodiscard]] virtual std::string family() const = 0;
-  /// Whether its engine can share a micro-batch between ranks.
+  /// Whether its engine can share a micro-batch between ranks, by tensors and by stages.
   [[nodiscard]] virtual bool splits_tensors() const { return false; }
   virtual std::vector<SizeFlag> size_flags() { return {}; }
 
@@ -38,10 +44,14 @@ class Architecture {
   /// Reads a config.json.
   /// @throws sl::FileError if it is unreadable, or asks for what the engine does not compute.
   virtual void read(std::filesystem::path const& file) = 0;
-  /// @throws sl::UsageError if it cannot be trained on so many, or needs a --dropout.
-  virtual void require_trainable(int /*tensor_ranks*/, bool /*has_dropout_flag*/) const {}
+  /// @throws sl::UsageError if it needs a --dropout.
+  virtual void require_trainable(bool /*has_dropout_flag*/) const {}
+  /// @throws sl::UsageError if its layers cannot be split among so many ranks, or grains.
+  virtual void require_divisible(int /*tensor_ranks*/, int /*grains*/) const {}
 
   [[nodiscard]] virtual Sizes const& sizes() const = 0;
+  /// In each block, or 0.
+  [[nodiscard]] virtual int experts() const { return 0; }
   [[nodiscard]] virtual Index parameters() const = 0;
   /// This model's, or that of a config.json.
   [[nodiscard]] virtual Arithmetic arithmetic() const = 0;
@@ -50,10 +60,14 @@ class Architecture {
   /// What neither the model nor the run knows comes from `original`, if any.
   [[nodiscard]] virtual std::string config_json(RunFacts const& run,
                                                 std::filesystem::path const& original) const = 0;
-  /// What transformers calls a stored tensor today, or nothing if it is no weight.
+  /// What a stored tensor is published as today, or nothing if it is no weight.
   [[nodiscard]] virtual std::optional<std::string> weight_name(std::string const& stored) const = 0;
-  /// The rules from the held tensors to transformers', or null if they are the same.
-  [[nodiscard]] virtual std::function<void(sl::Listing&)> mapping() const { return nullptr; }
+  /// To the tensors as they are published.
+  [[nodiscard]] virtual Mapping mapping() const { return nullptr; }
+  /// To the tensors as these files have them, once `weight_name` has renamed them.
+  [[nodiscard]] virtual Mapping mapping_to(sl::TensorFiles const& /*files*/) const {
+    return mapping();
+  }
 
  protected:
   static void require_whole_heads(Sizes const& fresh, char const* reason) {

@@ -4,6 +4,7 @@
 #include <shardlib/train/config.hpp>
 #include <shardlib/train/trainer.hpp>
 
+#include <array>
 #include <cstddef>
 #include <filesystem>
 #include <memory>
@@ -13,6 +14,11 @@
 #include "lm/model/sizes.hpp"
 
 namespace lm {
+
+enum class Schedule : std::uint8_t { gpipe, one_f_one_b, interleaved };
+
+/// As --pipeline-schedule has them.
+inline constexpr std::array schedule_names{"gpipe", "1f1b", "interleaved"};
 
 /// Every rank gives the same options.
 struct LearnerOptions {
@@ -29,13 +35,22 @@ struct LearnerOptions {
   /// How many ranks work on each micro-batch together.
   int tensor_ranks = 1;
   bool sequence_parallel = false;
+  /// How many ranks share out the layers.
+  int pipeline_ranks = 1;
+  Schedule schedule = Schedule::one_f_one_b;
+  /// The stages on each of them, if the schedule is interleaved.
+  int pipeline_chunks = 2;
+  /// How many of the data ranks share out the experts.
+  int expert_ranks = 1;
+  /// How many grains the model is cut into, or 0.
+  int grains = 0;
 
-  void require_mesh_of(int ranks) const {
-    if (ranks % tensor_ranks == 0) return;
-    throw sl::UsageError("--tensor ", tensor_ranks,
-                         " does not divide the number of ranks, which is ", ranks,
-                         ". Make --ranks, or the launcher's, a multiple of it.");
-  }
+  void require_mesh_of(int ranks) const;
+  /// How many of these ranks take micro-batches of their own.
+  [[nodiscard]] int data_ranks(int ranks) const { return ranks / pipeline_ranks / tensor_ranks; }
+  /// Those that the pipeline asks for.
+  [[nodiscard]] int stages() const;
+  [[nodiscard]] sl::PipelineSchedule schedule_for(sl::PipelineShape const& shape) const;
 };
 
 /// In bytes, on one rank.
@@ -54,16 +69,21 @@ class Learner {
  public:
   virtual ~Learner() = default;
 
-  /// Collective. A trainer of this model, whose passes should call the next two.
-  virtual std::unique_ptr<sl::Training> trainer(sl::Sampler& sampler, sl::Passes const& passes,
-                                                sl::TrainerOptions const& options) = 0;
-  virtual sl::MicroBatch forward(Batch const& batch, float dropout) = 0;
-  virtual void backward(float const* loss_scale) = 0;
+  /// Collective, and called once. A trainer of this model, whose passes should call the next two.
+  virtual std::unique_ptr<sl::Training> trainer(sl::Sampler& sampler, sl::Passes passes,
+                                                sl::TrainerOptions options) = 0;
+  /// Each runs the stage that the trainer's batch names.
+  virtual sl::MicroBatch forward(Batch const& batch, float dropout, sl::StageWork const& work) = 0;
+  virtual void backward(float const* loss_scale, sl::StageWork const& work) = 0;
 
-  /// Collective. Within the scope, the ranks of any one place on the data axis can `predict` alone.
+  /// Collective. Within the scope, the ranks that `predicts` can call `next_token` without the
+  /// rest.
   virtual sl::Scope keep_gathered() = 0;
-  /// The first `logits.size()` logits of the token that follows `position` in the first sample.
-  virtual void predict(Batch const& batch, Index position, std::span<float> logits) = 0;
+  /// Whether this rank is among the first that have the whole model between them. Rank 0 is.
+  [[nodiscard]] virtual bool predicts() const = 0;
+  /// What `draw` makes of the first `choices` logits that follow `position` in the first sample.
+  virtual Token next_token(Batch const& batch, Index position, Index choices,
+                           sl::Callback<Token(std::span<float>)> draw) = 0;
 
   /// As the engine holds them.
   virtual sl::State weights() = 0;

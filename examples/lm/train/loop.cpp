@@ -30,11 +30,11 @@ class Run final : sl::TrainerCallback {
         sampler_{job.dataset.training_samples(),
                  {options_.learner.samples, options_.data.shuffles, options_.learner.seed,
                   sl::Remainder::run_on, /*accepts_other_order=*/true}},
-        trainer_{
-            learner.trainer(sampler_,
-                            {[this](auto const& batch) { return forward(batch); },
-                             [this](auto const& batch) { learner_.backward(batch.loss_scale); }},
-                            options_.trainer)} {}
+        trainer_{learner.trainer(
+            sampler_,
+            {[this](auto const& batch) { return forward(batch); },
+             [this](auto const& batch) { learner_.backward(batch.loss_scale, batch.work); }},
+            options_.trainer)} {}
 
   void from_start_to_end() {
     if (mapping_) trainer_->store_as(mapping_);
@@ -60,17 +60,22 @@ class Run final : sl::TrainerCallback {
  private:
   [[nodiscard]] bool reports() const { return world_.rank() == 0; }
 
-  /// As transformers stores them.
-  sl::State weights() {
-    return mapping_ ? sl::mapped(learner_.weights(), mapping_) : learner_.weights();
+  sl::State weights_as(Architecture::Mapping const& mapping) {
+    return mapping ? sl::mapped(learner_.weights(), mapping) : learner_.weights();
   }
+
+  /// As they are published.
+  sl::State weights() { return weights_as(mapping_); }
 
   /// A checkpoint's weights can start a new run too.
   void load_first_weights() {
     auto const name_of = [this](std::string const& stored) {
       return is_run_state(stored) ? std::nullopt : job_.model.weight_name(stored);
     };
-    loading_init([&] { sl::load(world_, options_.learner.init, weights(), {.rename = name_of}); });
+    loading_init([&] {
+      sl::TensorFiles const files = sl::open_tensor_files(world_, options_.learner.init);
+      sl::load(world_, files, weights_as(job_.model.mapping_to(files)), {.rename = name_of});
+    });
   }
 
   void finish() {
@@ -87,7 +92,7 @@ class Run final : sl::TrainerCallback {
       export_weights();
     }
     if (reports()) print_held_out_loss(job_, held_out_, loss);
-    std::vector<Token> const tokens = sample(job_, learner_, trainer_->data_group().rank() == 0);
+    std::vector<Token> const tokens = sample(job_, learner_);
     if (reports()) print_sample(job_, tokens);
   }
 
@@ -102,13 +107,14 @@ class Run final : sl::TrainerCallback {
   sl::MicroBatch forward(sl::Batch const& drawn) {
     Batch batch = job_.dataset.read(drawn.samples, 0, storage_);
     batch.key = sl::RandomKey{options_.learner.seed, "dropout"}.fork(drawn.step).fork(drawn.number);
-    return learner_.forward(batch, options_.dropout);
+    return learner_.forward(batch, options_.dropout, drawn.work);
   }
 
   sl::Forward held_out_forward() {
     return [this](sl::Batch const& drawn) {
       return learner_.forward(
-          job_.dataset.read(drawn.samples, job_.dataset.training_samples(), storage_), 0);
+          job_.dataset.read(drawn.samples, job_.dataset.training_samples(), storage_), 0,
+          drawn.work);
     };
   }
 
@@ -203,7 +209,7 @@ class Run final : sl::TrainerCallback {
     auto const memory = world_.host().all_gather("memory", learner_.footprint());
     if (!reports()) return;
     print_job(job_, world_.size());
-    print_memory(memory);
+    print_memory(job_, memory);
   }
 
   void export_weights() {
@@ -228,7 +234,7 @@ class Run final : sl::TrainerCallback {
   std::optional<sl::EarlyStopping> early_stopping_;
   std::optional<sl::Checkpoints> checkpoints_;
   std::optional<sl::JsonLines> log_;
-  std::function<void(sl::Listing&)> mapping_ = job_.model.mapping();
+  Architecture::Mapping mapping_ = job_.model.mapping();
   sl::SideFiles files_ = job_.model_files.files;
   Index skipped_ = 0;
   // Checkpoints keep these. The heads are the one size that no tensor's shape shows.
@@ -239,10 +245,11 @@ class Run final : sl::TrainerCallback {
 
 }  // namespace
 
-void train(Job const& job, Learner& learner, sl::AnyGroup const& world) {
+void train(Job job, sl::AnyGroup const& world, MakeLearner const& make_learner) {
   // Under a launcher, each rank has had a command line and files of its own.
   world.host().agree("the flags", describe_flags(job));
-  Run{job, learner, world}.from_start_to_end();
+  if (job.model.splits_tensors()) settle_grains(job.options, job.model, world);
+  Run{job, *make_learner(job.options.learner), world}.from_start_to_end();
 }
 
 }  // namespace lm

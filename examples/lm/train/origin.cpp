@@ -1,8 +1,10 @@
 #include <shardlib/core/error.hpp>
 
 #include <algorithm>
+#include <charconv>
 #include <string>
 
+#include "common/run_record.hpp"
 #include "lm/train/origin.hpp"
 
 namespace lm {
@@ -19,6 +21,21 @@ std::string_view without_options(std::string_view message) {
   std::string_view const remedy = message.substr(last + 2);
   bool const names_one = remedy.find('`') != std::string_view::npos || remedy.starts_with("Untie");
   return names_one ? message.substr(0, last + 1) : message;
+}
+
+/// Collective. Those of the newest checkpoint, if there is one and it had any.
+int saved_grains(std::filesystem::path const& checkpoints, sl::AnyGroup const& world) {
+  sl::RunFolder folder{world, checkpoints};
+  std::optional<Index> const newest = folder.newest();
+  if (!newest) return 0;
+  std::string text;
+  resuming([&] {
+    text = examples::RunRecord::saved_setting(sl::open_tensor_files(world, folder.path_of(*newest)),
+                                              "--grains");
+  });
+  int grains = 0;
+  std::from_chars(text.data(), text.data() + text.size(), grains);
+  return grains;
 }
 
 }  // namespace
@@ -53,9 +70,24 @@ void require_same_arithmetic(Architecture const& model, std::filesystem::path co
     for (auto const& [key, value] : *either) {
       if (value_in(was, key) == value_in(is, key)) continue;
       throw sl::UsageError(key, " is ", value_in(was, key), " in '", checkpoint.native(), "', but ",
-                           value_in(is, key), " in this model. Resume with the run's own --init.");
+                           value_in(is, key), " in this model. Resume with the run's own --init",
+                           ", or its flags for a fresh model.");
     }
   }
+}
+
+void settle_grains(Options& options, Architecture const& model, sl::AnyGroup const& world) {
+  int& grains = options.learner.grains;
+  if (options.resumes && !options.grains) {
+    grains = saved_grains(options.checkpoint_folder, world);
+    try {
+      require_layout(options, model);
+    } catch (sl::UsageError const& error) {
+      throw sl::UsageError("the run was saved with --grains ", grains, ", and keeps them unless ",
+                           "told otherwise. But ", error.message());
+    }
+  }
+  options.settings += "--grains " + std::to_string(grains) + '\n';
 }
 
 void loading_init(std::function<void()> const& load) {

@@ -17,6 +17,10 @@ sl::SideFiles files_after_resume(Job const& job, std::filesystem::path const& ch
 /// @throws sl::UsageError with a setting that the checkpoint's config.json, if any, has otherwise.
 void require_same_arithmetic(Architecture const& model, std::filesystem::path const& checkpoint);
 
+/// Collective. A run that resumes without --grains keeps those that it had.
+/// @throws sl::UsageError if the other flags do not suit them.
+void settle_grains(Options& options, Architecture const& model, sl::AnyGroup const& world);
+
 /// These run a load. The library's errors advise a programmer, so they get a trainer's remedy.
 void loading_init(std::function<void()> const& load);
 void resuming(std::function<void()> const& load);

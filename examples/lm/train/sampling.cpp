@@ -23,31 +23,32 @@ Token draw(std::span<float> logits, float uniform) {
 }
 
 /// Attention is causal, so the padding changes nothing.
-void predict_next(Learner& learner, std::span<Token const> tokens, Index max_positions,
-                  std::span<float> logits) {
+Token continuation(Learner& learner, std::span<Token const> tokens, Index max_positions,
+                   Index choices, float uniform) {
   Index const used = std::min<Index>(std::ssize(tokens), max_positions);
   Index const positions =
       std::min((used + context_step - 1) / context_step * context_step, max_positions);
   std::vector<Token> context(positions + 1);
   std::ranges::copy(tokens.last(used), context.begin());
-  learner.predict({context, positions}, used - 1, logits);
+  return learner.next_token({context, positions}, used - 1, choices,
+                            [&](std::span<float> logits) { return draw(logits, uniform); });
 }
 
 }  // namespace
 
-std::vector<Token> sample(Job const& job, Learner& learner, bool draws) {
+std::vector<Token> sample(Job const& job, Learner& learner) {
   Options const& options = job.options;
   if (options.sample_tokens == 0) return {};
   sl::Scope const gathered = learner.keep_gathered();
-  if (!draws) return {};
+  if (!learner.predicts()) return {};
   int const vocabulary = job.model.sizes().vocabulary;
   bool const is_text = options.data.format == TokenFormat::text;
-  std::vector<float> logits(is_text ? std::min(vocabulary, 256) : vocabulary);
+  Index const choices = is_text ? std::min(vocabulary, 256) : vocabulary;
   sl::RandomKey const key{options.learner.seed, "sample"};
   std::vector<Token> tokens{job.dataset.file()[0]};
   for (Index i = 1; i < options.sample_tokens; ++i) {
-    predict_next(learner, tokens, options.learner.positions, logits);
-    tokens.push_back(draw(logits, key.uniform(i)));
+    tokens.push_back(
+        continuation(learner, tokens, options.learner.positions, choices, key.uniform(i)));
   }
   return tokens;
 }

@@ -7,8 +7,8 @@
 
 namespace lm {
 
-/// Collective. Each rank that `draws` continues the file's first token, and all get the same. The
-/// others lend their shards once, and get nothing.
-std::vector<Token> sample(Job const& job, Learner& learner, bool draws);
+/// Collective. Each rank that `predicts` continues the file's first token, and all get the same.
+/// The others lend their shards once, and get nothing.
+std::vector<Token> sample(Job const& job, Learner& learner);
 
 }  // namespace lm
