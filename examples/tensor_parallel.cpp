@@ -17,6 +17,10 @@
 #include <filesystem>
 #include <vector>
 
+#include "common/plain_matrix.hpp"
+
+using plain::Matrix;
+using plain::whole;
 using sl::Index;
 using sl::layout::partial;
 using sl::layout::replicated;
@@ -32,29 +36,8 @@ constexpr Index tokens = 10;
 
 // The engine's own maths.
 
-struct Matrix {
-  float const* data;
-  Index rows;
-  Index columns;
-  Index row_step = columns;
-  Index column_step = 1;
-
-  [[nodiscard]] Matrix t() const { return {data, columns, rows, column_step, row_step}; }
-  float operator()(Index i, Index j) const { return data[i * row_step + j * column_step]; }
-};
-
 Matrix by_token(Floats const& values) {
   return {values.data(), tokens, std::ssize(values) / tokens};
-}
-Matrix whole(sl::TensorView<float const> w) { return {w.data(), w.shape()[0], w.shape()[1]}; }
-
-Floats operator*(Matrix const& a, Matrix const& b) {
-  Floats product(a.rows * b.columns);
-  for (Index at = 0; at < std::ssize(product); ++at) {
-    for (Index k = 0; k < a.columns; ++k)
-      product[at] += a(at / b.columns, k) * b(k, at % b.columns);
-  }
-  return product;
 }
 
 /// The mean of a * b over the row that has element `at`.
