@@ -11,6 +11,7 @@ from pathlib import Path
 # Patterns in the mangled names, and the instructions that each kernel must have.
 HOT_KERNELS = {
     "reduce": ("FoldSum", ("LDG.E.128", "STG.E.128")),
+    "sum of grains": ("TreeSum", ("LDG.E.128", "STG.E.128")),
     "cast": ("PackThread.*Convert", ("LDG.E.128", "STG.E.128")),
     "cast of a list": ("TaskThread.*Convert", ("LD.?.E.128", "ST.?.E.128")),
     "measure": ("NormBlocks", ("LD.?.E.128",)),
