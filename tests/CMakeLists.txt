@@ -6,7 +6,7 @@ set(folders core device kernels comm tensor fsdp parallel embedding optim checkp
 set(comm_portable collectives trace)
 set(tensor_portable sharded_tensor reshard transfer)
 set(fsdp_portable contract training combinations features savings handle frozen hand_over mesh stages)
-set(parallel_portable grains redistribute vocabulary)
+set(parallel_portable expert_training experts grains redistribute vocabulary)
 set(embedding_portable reference row_source tables)
 set(optim_portable muon optimizer averages turns rules clippers mesh)
 set(checkpoint_portable block_scaled weights save views own_view mapping mapping_chains mapping_state run export mesh)
@@ -19,6 +19,7 @@ set(kernels_cpu simd)
 set(comm_cpu messages start_up shm)
 set(tensor_cpu mesh_layout spec transfer_faults)
 set(fsdp_cpu access memory plan)
+set(parallel_cpu expert_host)
 set(embedding_cpu plan_file planner)
 set(checkpoint_cpu files manifest ownership reading stream)
 set(parallel_cpu traffic)
@@ -138,7 +139,8 @@ add_suite(sequences_test FOLDER optim BACKEND test_main OPTIMISATION -Og SOURCES
 
 if(TARGET shardlib::mpi AND NOT SHARDLIB_SANITIZE)
   add_test_program(comm_mpi_test BACKEND cpu_collectives cpu_transfers programs_with_mpi
-                   SOURCES comm/mpi_test.cpp parallel/grains_test.cpp support/mpi/backend.cpp)
+                   SOURCES comm/mpi_test.cpp parallel/experts_test.cpp parallel/grains_test.cpp
+                           support/mpi/backend.cpp)
   add_dependencies(comm_tests comm_mpi_test)
   set(mpirun ${CMAKE_CURRENT_SOURCE_DIR}/support/mpi/mpirun)
   add_test(NAME comm_mpi_test COMMAND ${mpirun} -np 5 $<TARGET_FILE:comm_mpi_test>)

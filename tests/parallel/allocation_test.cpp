@@ -8,6 +8,7 @@ TEST_CASE("steady calls on activations allocate nothing") {
     step.run();
     world.synchronize(world.stream());
     long const warm = test::allocations();
+    step.route();
     step.run();
     long const steady = test::allocations() - warm;
     CHECK(warm > at_start);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/parallel/cross_entropy.hpp>
+#include <shardlib/parallel/experts.hpp>
 #include <shardlib/parallel/lookup.hpp>
 #include <shardlib/parallel/redistribute.hpp>
 #include <shardlib/parallel/sampler.hpp>
@@ -16,7 +17,9 @@ struct SteadyStep {
   explicit SteadyStep(Group const& world)
       : group{world},
         ids{upload(world, std::vector{3, 14, 3, 0, 9, 9, 7})},
-        memory{upload(world, std::vector<float>(200, 1))} {}
+        memory{upload(world, std::vector<float>(200, 1))} {
+    route();
+  }
 
   void run() {
     using namespace sl::layout;
@@ -38,6 +41,22 @@ struct SteadyStep {
     loss.forward(logits, ids, {.mean = memory.data() + 199}, stream);
     loss.backward(logits, logits, {}, stream);
     lookup.backward(ids, logits, table, {}, stream);
+    use_experts(logits, staged_rows);
+    use_experts(logits, shared_rows);
+  }
+
+  /// It is apart from `run`, since the host waits in it.
+  void route() { dispatcher.route(routing, choices, group.stream()); }
+
+  void use_experts(sl::TensorView<float> tokens, sl::Buffer<float, Place> const& rows) {
+    Stream const stream = group.stream();
+    std::span const kept{memory.data(), 35};
+    std::span const weights{memory.data() + 160, 7};
+    dispatcher.dispatch(routing, tokens, rows, stream);
+    dispatcher.combine_and_keep(routing, rows, weights, tokens, kept, {}, stream);
+    dispatcher.combine_backward(routing, tokens, weights, kept, rows,
+                                std::span{memory.data() + 40, 7}, stream);
+    dispatcher.dispatch_backward(routing, rows, tokens, {}, stream);
   }
 
   Group group;
@@ -48,6 +67,11 @@ struct SteadyStep {
   sl::SplitLookup<Place> lookup{group, vocabulary, {.width = 5}};
   sl::SplitCrossEntropy<Place> loss{group, vocabulary};
   sl::SplitSampler<Place> sampler{group, vocabulary};
+  sl::ExpertDispatcher<Place> dispatcher{group, {4, 1, 5, 7, 21}};
+  sl::ExpertRouting<Place> routing = dispatcher.make_routing();
+  sl::Buffer<int, Place> choices = upload(group, std::vector{3, 1, 3, 0, 2, 2, 1});
+  sl::Buffer<float, Place> staged_rows{105, group.stream()};
+  sl::Buffer<float, Place> shared_rows = group.allocate<float>(105);
 };
 
 }  // namespace test

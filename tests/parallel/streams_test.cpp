@@ -18,6 +18,9 @@ TEST_CASE("steady calls on activations never make the host wait") {
 
     step.loss.forward(sl::TensorView{step.memory.data(), {7, 5}}, step.ids, {}, world.stream());
     CHECK(cuda_double::counters().collectives == after.collectives + 1);
+
+    step.route();
+    CHECK(cuda_double::counters().device_to_host_copies == after.device_to_host_copies + 1);
   });
 }
 
@@ -34,6 +37,23 @@ TEST_CASE("a cross-entropy's backward may have a stream of its own") {
     loss.forward(logits, target, {}, slow);
     loss.backward(logits, gradient, {}, world.stream());
     CHECK(test::download(world, gradient)[1] == 0.25F);
+    world.synchronize(slow);
+  });
+}
+
+TEST_CASE("a dispatch may have another stream than its routing") {
+  test::once_on_ranks(1, [](test::Group& world) {
+    sl::ExpertDispatcher dispatcher{world, {2, 1, 1, 2, 2}};
+    sl::ExpertRouting routing = dispatcher.make_routing();
+    auto const tokens = test::upload(world, std::vector{1.0F, 2.0F});
+    auto const rows = test::upload(world, std::vector{0.0F, 0.0F});
+    auto const crossed = test::upload(world, std::vector{1, 0});
+    dispatcher.route(routing, test::upload(world, std::vector{0, 1}), world.stream());
+    world.synchronize(world.stream());
+    sl::Cuda::Stream const slow;
+    dispatcher.route(routing, crossed, slow);  // the lazy schedule leaves its last kernels queued
+    dispatcher.dispatch(routing, tokens, rows, world.stream());
+    CHECK(test::download(world, rows) == std::vector{2.0F, 1.0F});
     world.synchronize(slow);
   });
 }
