@@ -54,21 +54,42 @@ struct WidestPack<Pack<Lanes>> {
   using Type = Pack<BlockLanes<Lanes>>;
 };
 
+/// A CPU's own prefetching is slow to find each row, and an expert's next row follows this one.
+template <class Pack>
+SHARDLIB_INLINE void fetch_ahead([[maybe_unused]] FloatArray block) {
+#ifndef __CUDA_ARCH__
+  if constexpr (Pack::width == block_size) {
+    constexpr std::size_t lead = 4096;  // chosen by bench/experts.cpp
+    for (std::size_t at = 0; at < bytes_of(block_size, block.dtype); at += uncached_line_bytes)
+      __builtin_prefetch(static_cast<char const*>(block.data) + lead + at);
+  }
+#endif
+}
+
 SHARDLIB_INLINE void copy_block_uncached(FloatArray to, void const* from) {
   for (std::size_t at = 0; at < bytes_of(block_size, to.dtype); at += uncached_line_bytes)
     copy_line_uncached(static_cast<char*>(to.data) + at, static_cast<char const*>(from) + at);
 }
 
 template <class Pack>
-SHARDLIB_INLINE void put(Pack const& values, FloatArray to, Index i, bool is_uncached) {
+SHARDLIB_INLINE void put_pack(Pack const& values, FloatArray to, bool is_uncached) {
   if constexpr (Pack::width == block_size) {
     if (is_uncached) {
       RowBlock block;
       values.store(FloatArray{block.values, to.dtype}, 0);
-      return copy_block_uncached(from_element(to, i), block.values);
+      return copy_block_uncached(to, block.values);
     }
   }
-  values.store(to, i);
+  values.store(to, 0);
+}
+
+/// `put_pack` for values that are just as they were loaded, whose bytes may then need no rounding.
+template <class Pack>
+SHARDLIB_INLINE void put_loaded(Pack const& values, FloatArray from, FloatArray to,
+                                bool is_uncached) {
+  if (Pack::width == block_size && is_uncached && from.dtype == to.dtype)
+    return copy_block_uncached(to, from.data);
+  put_pack(values, to, is_uncached);
 }
 
 /// The experts' side of this rank's choices.
@@ -117,8 +138,20 @@ struct InToken {
 
 template <class Pack, class Formula>
 SHARDLIB_INLINE void apply_to_token(Index tile, Formula const& formula) {
-  apply_to<typename WidestPack<Pack>::Type>(formula.tiles.columns_of(tile),
-                                            InToken<Formula>{formula, formula.tiles.row_of(tile)});
+  using Widest = typename WidestPack<Pack>::Type;
+  Range const columns = formula.tiles.columns_of(tile);
+  InToken<Formula> in_token{formula, formula.tiles.row_of(tile)};
+  DType& of_tokens = in_token.formula.tokens.dtype;
+  DType& of_experts = in_token.formula.chosen.array.dtype;
+  if constexpr (Widest::width == block_size) {
+    // In bf16 a CPU cannot branch on dtypes and keep up with memory, so this copy of the loop
+    // has them as constants.
+    if (of_tokens == DType::bfloat16 && of_experts == DType::bfloat16) {
+      of_tokens = of_experts = DType::bfloat16;
+      return apply_to<Widest>(columns, in_token);
+    }
+  }
+  apply_to<Widest>(columns, in_token);
 }
 
 /// Writes each token, times a weight, to the row of each of its choices.
@@ -131,14 +164,14 @@ struct SpreadTokens : TokenRows {
   template <class Pack>
   SHARDLIB_INLINE void apply(Index token, Index i) const {
     FloatArray const from = from_element(tokens, token * tiles.columns + i);
+    fetch_ahead<Pack>(from);
+    Pack const values = Pack::load(from, 0);
     for (Index at = token * top_k; at < (token + 1) * top_k; ++at) {
-      FloatArray const to = chosen.of(choices[at], tiles.columns);
-      if (Pack::width == block_size && is_uncached && weights == nullptr &&
-          to.dtype == from.dtype) {
-        copy_block_uncached(from_element(to, i), from.data);
+      FloatArray const to = from_element(chosen.of(choices[at], tiles.columns), i);
+      if (weights == nullptr) {
+        put_loaded(values, from, to, is_uncached);
       } else {
-        float const weight = weights == nullptr ? 1 : weights[choices[at].given];
-        put(Pack::load(from, 0) * weight, to, i, is_uncached);
+        put_pack(values * weights[choices[at].given], to, is_uncached);
       }
     }
   }
@@ -147,11 +180,11 @@ struct SpreadTokens : TokenRows {
 /// Writes to each token the sum of its choices' rows, each times a weight, in their order.
 struct SumChoices : TokenRows {
   bool accumulates;
-  /// Unless it is null, it gets the rows too, in sorted order.
-  FloatArray kept;
+  /// Unless it is null, it gets the rows too, in their dtype and in sorted order.
+  void* kept;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
-    return TokenRows::is_aligned() && are_aligned(kept.data);
+    return TokenRows::is_aligned() && are_aligned(kept);
   }
 
   template <class Pack>
@@ -164,13 +197,18 @@ struct SumChoices : TokenRows {
     Pack sum{0};
     for (Index at = token * top_k; at < (token + 1) * top_k; ++at) {
       ExpertChoice const choice = choices[at];
-      Pack const values = Pack::load(chosen.of(choice, tiles.columns), i);
-      if (kept.data != nullptr) put(values, kept, choice.sorted * tiles.columns + i, is_uncached);
+      FloatArray const from = from_element(chosen.of(choice, tiles.columns), i);
+      fetch_ahead<Pack>(from);
+      Pack const values = Pack::load(from, 0);
+      if (kept != nullptr) {
+        FloatArray const to = from_element({kept, from.dtype}, choice.sorted * tiles.columns + i);
+        put_loaded(values, from, to, is_uncached);
+      }
       sum = sum + values * (weights == nullptr ? 1 : weights[choice.given]);
     }
-    Index const to = token * tiles.columns + i;
-    if (accumulates) sum = Pack::load(tokens, to) + sum;
-    put(sum, tokens, to, is_uncached && !accumulates);
+    FloatArray const to = from_element(tokens, token * tiles.columns + i);
+    if (accumulates) sum = Pack::load(to, 0) + sum;
+    put_pack(sum, to, is_uncached && !accumulates);
   }
 };
 

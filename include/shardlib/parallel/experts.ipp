@@ -58,16 +58,16 @@ class ExpertDispatcher<Place>::State {
   void add_up(Routing const& routing, Arrays const& arrays, bool accumulates,
               StreamRef<Place> stream) {
     check(routing, arrays);
-    detail::FloatArray const kept{arrays.kept ? arrays.kept->data : nullptr, arrays.rows.dtype};
-    auto const read = [&](detail::ChosenRows const& chosen, detail::FloatArray copy) {
+    void* const kept = arrays.kept ? arrays.kept->data : nullptr;
+    auto const read = [&](detail::ChosenRows const& chosen, void* copy) {
       launch(routing, detail::SumChoices{token_rows(routing, arrays, chosen), accumulates, copy},
              stream);
     };
     if (reach_in_place(routing, arrays, [&](auto const& chosen) { read(chosen, kept); })) return;
     staging_.use(stream, [&](std::byte* staging) {
-      void* const sorted = arrays.kept ? kept.data : staging;
+      void* const sorted = kept != nullptr ? kept : staging;
       take_turns(routing, arrays, sorted, Way::to_tokens, stream);
-      read({{sorted, arrays.rows.dtype}}, {});
+      read({{sorted, arrays.rows.dtype}}, nullptr);
     });
   }
 
