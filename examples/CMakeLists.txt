@@ -48,7 +48,7 @@ add_short_example(own_source "weights add up to 50\\.0\n")
 add_short_example(tensor_parallel "fell from 6\\... to 0\\.0., as on one rank")
 add_short_example(pipeline "3 of 27.* to 0\\.0., as on one rank\n.*24 of 48.* as on one rank")
 add_short_example(grains "to [01]\\.., with the same bits on each mesh")
-add_short_example(experts "fell from 1\\... to 0\\.0., as on one rank")
+add_short_example(experts "fell from 0\\.9. to 0\\.0., as on one rank")
 add_short_example(manual "all three examples learnt")
 
 add_executable(llm_c_layout llm_c_layout.cpp)

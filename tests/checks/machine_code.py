@@ -20,6 +20,8 @@ HOT_KERNELS = {
     "lookup": ("LookUpTokens", ("LDG.E.128", "STG.E.128")),
     "cross-entropy": ("SumTiles", ("LDG.E.128",)),
     "its gradient": ("WriteLogitGradients", ("LDG.E.128", "STG.E.128")),
+    "dispatch": ("SpreadTokens", ("LD.?.E.128", "ST.?.E.128")),
+    "combine": ("SumChoices", ("LD.?.E.128", "ST.?.E.128")),
     "decode": ("DecodeSlices", ("LDG.E.64", "STG.E.128")),
     "reduce codes": ("FoldDecoded", ("LDG.E.64", "STG.E.128")),
 }
