@@ -40,8 +40,8 @@ def measure() -> dict[str, float]:
     ids = torch.rand(TOKENS, EXPERTS).topk(TOP_K).indices
     weights = torch.full((TOKENS, TOP_K), 1 / TOP_K, requires_grad=True)
 
-    def train() -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(layer(tokens, ids, weights), (tokens, weights), tokens)
+    def train() -> None:
+        torch.autograd.grad(layer(tokens, ids, weights), (tokens, weights), tokens)
 
     with torch.no_grad():
         assert torch.equal(layer(tokens, ids, weights), tokens)
