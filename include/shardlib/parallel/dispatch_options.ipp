@@ -115,13 +115,14 @@ SHARDLIB_BODY void require_fit(ExpertArrays const& arrays, DispatchOptions const
       Need{"the weights' gradients", arrays.weight_gradient, choices}};
   for (Need const& need : needs) {
     if (!need.array) continue;
-    if (need.array->count != need.count) {
-      throw ShapeError(need.name, " of ", arrays.call, " have ", need.array->count,
+    Argument const array = *need.array;
+    if (array.count != need.count) {
+      throw ShapeError(need.name, " of ", arrays.call, " have ", array.count,
                        " elements, but the routing's ", choices / options.top_k, " tokens need ",
                        need.count, '.');
     }
     for (Need const& earlier : std::span{needs.data(), &need}) {
-      if (!earlier.array || !overlap(*earlier.array, *need.array)) continue;
+      if (!earlier.array || !overlap(*earlier.array, array)) continue;
       throw UsageError(need.name, " of ", arrays.call, " overlap ", earlier.name,
                        ". Keep them apart.");
     }
