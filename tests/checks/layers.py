@@ -94,9 +94,14 @@ def missing_from_umbrella(texts: dict[str, str], umbrella: str) -> list[str]:
     ]
 
 
+def header_of(name: str) -> str:
+    """The bodies of a.hpp lie in a.ipp, and those of a long class also in a.part.ipp."""
+    return name.split(".")[0] + ".hpp"
+
+
 def cycles(texts: dict[str, str]) -> list[str]:
     """In a cycle, whether a file compiles depends on which of them a program includes first."""
-    graph = {n: own_includes(text) - {n.replace(".ipp", ".hpp")} for n, text in texts.items()}
+    graph = {n: own_includes(text) - {header_of(n)} for n, text in texts.items()}
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
@@ -107,9 +112,11 @@ def cycles(texts: dict[str, str]) -> list[str]:
 def misplaced_bodies(texts: dict[str, str]) -> list[str]:
     faults = []
     parts = {n: own_includes(text) for n, text in texts.items() if n.startswith("implementation/")}
-    for name in (name for name in texts if name.endswith(".ipp")):
-        guarded = f"#ifndef SHARDLIB_COMPILED\n#include <shardlib/{name}>\n#endif\n"
-        if not texts[name.replace(".ipp", ".hpp")].endswith(guarded):
+    bodies = sorted(name for name in texts if name.endswith(".ipp"))
+    for name in bodies:
+        own = (f"#include <shardlib/{n}>\n" for n in bodies if header_of(n) == header_of(name))
+        guarded = f"#ifndef SHARDLIB_COMPILED\n{''.join(own)}#endif\n"
+        if not texts[header_of(name)].endswith(guarded):
             faults.append(f"the header of {name} must end with:\n{guarded}")
         builders = [part for part, included in parts.items() if name in included]
         if not builders:

@@ -276,4 +276,5 @@ class ShardedModelBase {
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/fsdp/sharding.ipp>
+#include <shardlib/fsdp/sharding.passes.ipp>
 #endif

@@ -2,7 +2,6 @@
 
 #include <shardlib/fsdp/sharding.hpp>
 #include <shardlib/fsdp/sharding_parts.hpp>
-#include <shardlib/fsdp/sharding_passes.ipp>
 
 #include <cstdint>
 #include <vector>

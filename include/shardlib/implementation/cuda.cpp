@@ -10,6 +10,7 @@
 #include <shardlib/embedding/sharded_tables.ipp>
 #include <shardlib/fsdp/flat_param_handle.ipp>
 #include <shardlib/fsdp/sharding.ipp>
+#include <shardlib/fsdp/sharding.passes.ipp>
 #include <shardlib/implementation/kernels.hpp>
 #include <shardlib/optim/best_state.ipp>
 #include <shardlib/optim/clip.ipp>

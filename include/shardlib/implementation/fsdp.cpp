@@ -12,6 +12,7 @@
 #include <shardlib/fsdp/replica_gradients.ipp>
 #include <shardlib/fsdp/set_up.ipp>
 #include <shardlib/fsdp/sharding.ipp>
+#include <shardlib/fsdp/sharding.passes.ipp>
 #include <shardlib/fsdp/tensor_class.ipp>
 #include <shardlib/fsdp/unit_layout.ipp>
 #include <shardlib/fsdp/wrap.ipp>

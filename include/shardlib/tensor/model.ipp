@@ -63,7 +63,7 @@ SHARDLIB_BODY void ModelInfo::place(std::string_view prefix, AxisLayout const& l
 }
 
 SHARDLIB_BODY void ModelInfo::cut_into_grains(std::string axis, int count) {
-  constexpr int most = 1 << 10;
+  constexpr int most = 64;
   if (count < 1 || count > most)
     throw UsageError("cannot cut a model into ", count, " grains. Use 1 to ", most, '.');
   detail::Grains grains{std::move(axis), count};
