@@ -6,6 +6,7 @@
 #include <shardlib/parallel/redistribute.hpp>
 #include <shardlib/parallel/sampler.hpp>
 
+#include "parallel/pipeline_relay.hpp"
 #include "support/harness.hpp"
 
 namespace test {
@@ -43,6 +44,8 @@ struct SteadyStep {
     lookup.backward(ids, logits, table, {}, stream);
     use_experts(logits, staged_rows);
     use_experts(logits, shared_rows);
+    relay.run(4, true, stream);
+    relay.run(5, false, stream);
   }
 
   /// It is apart from `run`, since the host waits in it.
@@ -72,6 +75,7 @@ struct SteadyStep {
   sl::Buffer<int, Place> choices = upload(group, std::vector{3, 1, 3, 0, 2, 2, 1});
   sl::Buffer<float, Place> staged_rows{105, group.stream()};
   sl::Buffer<float, Place> shared_rows = group.allocate<float>(105);
+  Relay relay = relay_on(group, sl::interleaved_one_f_one_b({3, 6, 4}));
 };
 
 }  // namespace test

@@ -57,3 +57,18 @@ TEST_CASE("a dispatch may have another stream than its routing") {
     world.synchronize(slow);
   });
 }
+
+TEST_CASE("a pipeline's runs may have streams of their own") {
+  test::once_on_ranks(1, [](test::Group& world) {
+    test::Relay relay = test::relay_on(world, sl::gpipe({1, 2, 2}));
+    world.synchronize(world.stream());
+    sl::Cuda::Stream const slow;
+    cuda_double::set_schedule(cuda_double::Schedule::eager);
+    cuda_double::starve(slow.get());
+    relay.run(2, false, slow);
+    relay.run(2, true, world.stream());
+    world.synchronize(world.stream());
+    world.synchronize(slow);
+    relay.check(2, true);
+  });
+}

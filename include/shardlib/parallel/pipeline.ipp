@@ -147,15 +147,16 @@ class Pipeline<Place>::Runner {
 
   void guarded(Run const& run, MessageBytes bytes, StreamRef<Place> stream,
                Callback<void()> instructions) {
-    if (is_broken_) {
+    if (is_running_) {
       throw UsageError(
-          "an earlier run of this pipeline threw, and left messages half way. Start the job again "
-          "from a checkpoint.");
+          "an earlier run of this pipeline has not ended. Begin none from inside an action, and "
+          "after one has thrown, start the job again from a checkpoint.");
     }
     if (run.micro_batches < 0)
       throw UsageError("a run has ", run.micro_batches, " micro-batches. Use 0 or more.");
     Index const signature = signature_of(run, bytes);
     last_use_.order(stream);
+    is_running_ = true;
     try {
       // Ranks that differ here would otherwise learn of it only by a deadline.
       line_.imply("the count and sizes of a pipeline's messages", signature);
@@ -163,10 +164,11 @@ class Pipeline<Place>::Runner {
       instructions();
     } catch (...) {
       last_use_.try_record(stream);
-      is_broken_ = shape().places > 1;
-      if (is_broken_) detail::announce_current_failure(line_);
+      is_running_ = shape().places > 1;  // its messages are left half way
+      if (is_running_) detail::announce_current_failure(line_);
       throw;
     }
+    is_running_ = false;
     last_use_.record(stream);
   }
 
@@ -207,7 +209,7 @@ class Pipeline<Place>::Runner {
   detail::PipelinePlan plan_;
   Buffer<std::byte, Place> memory_;
   detail::LastUse<Place> last_use_{line_.stream()};
-  bool is_broken_ = false;
+  bool is_running_ = false;
 };
 
 template <class Place>

@@ -59,6 +59,11 @@ PipelineSchedule alternating_schedule(PipelineShape const& shape, Index groups, 
 
 /// 1F1B, in which each place runs `stagger` more forwards ahead than the next.
 inline PipelineSchedule staggered_schedule(PipelineShape const& shape, Index stagger) {
+  if (shape.places == 1) {  // it waits for nobody, so it finishes a micro-batch before the next
+    PipelineActions lists = gpipe(shape).actions();
+    std::ranges::stable_sort(lists.front(), {}, &PipelineAction::micro_batch);
+    return {shape, std::move(lists)};
+  }
   // A group smaller than the ring would leave places idle, so the others share the remainder.
   Index const groups = std::max<Index>(shape.micro_batches / shape.places, 1);
   Index const to_last_chunk =
