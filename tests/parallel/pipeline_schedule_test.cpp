@@ -43,7 +43,10 @@ TEST_CASE("the stock schedules idle as their formulas say, for any number of mic
         CHECK(plain.slots(stage) == std::min<Index>(places - stage, count));
       for (int const chunks : {1, 2, 3}) {
         check_idle_time(sl::gpipe({places, chunks * places, count}));
-        check_idle_time(sl::interleaved_one_f_one_b({places, chunks * places, count}));
+        auto const interleaved = sl::interleaved_one_f_one_b({places, chunks * places, count});
+        check_idle_time(interleaved);
+        for (int stage = 0; stage < chunks * places; ++stage)
+          CHECK(interleaved.slots(stage) <= (count % places == 0 ? 2 : 3) * places);
         CHECK(sl::one_f_one_b({places, chunks * places + 1, count}).has_rising_backwards());
       }
     }

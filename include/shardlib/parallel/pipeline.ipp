@@ -37,7 +37,7 @@ class Pipeline<Place>::Runner {
       return action && action->micro_batch < micro_batches;
     };
     auto const message = [&](Writer const& writer) {
-      return is_run(writer) ? message_of(*writer, plan_.buffer_of[*writer], bytes) : Message{};
+      return is_run(writer) ? message_of(writer, plan_.buffer_of[*writer], bytes) : Message{};
     };
     guarded({micro_batches, true}, bytes, stream, [&] {
       for (auto const& [action, sent, received] : plan_.program) {
