@@ -22,10 +22,11 @@ std::string spelt(sl::PipelineSchedule const& schedule, int place) {
 /// hold it up. With fewer, the first micro-batch sets the pace.
 void check_idle_time(sl::PipelineSchedule const& schedule) {
   auto const [places, stages, count] = schedule.shape();
-  Index const turns = count >= places ? count * (stages / places) + places - 1 : stages + count - 1;
+  Index const busy = count * (stages / places);
+  Index const turns = count >= places ? busy + places - 1 : stages + count - 1;
   for (sl::PipelineCosts const& costs : {sl::PipelineCosts{}, {1, 1}, {2, 7}}) {
     double const turn = costs.forward + costs.backward;
-    std::vector const idle(places, turn * static_cast<double>(turns - count * (stages / places)));
+    std::vector const idle(places, turn * static_cast<double>(turns - busy));
     CHECK(sl::simulate(schedule, costs).idle == idle);
     CHECK(sl::simulate_run(schedule, costs).idle == idle);
   }

@@ -106,12 +106,12 @@ void Trainer<Place>::make_optimizers(OptimizerChoice<Place> const& choice) {
 template <class Place>
 void Trainer<Place>::make_pipeline() {
   constexpr std::string_view what = "a pipeline's schedule";
-  std::optional<PipelineSchedule> schedule;
+  PipelineSchedule schedule = gpipe({});
   group().host().together(what, [&] { schedule = make_schedule(); });
   // Ranks of other lines meet this one inside its actions, so they must run them in one order too.
-  group().host().agree(what, schedule.value().describe());
+  group().host().agree(what, schedule.describe());
   stage_loop_ = std::make_unique<detail::PlacedStageLoop<Place>>(
-      parts_.front()->pipeline_group(), std::move(schedule).value(), passes_.by_stage.value());
+      parts_.front()->pipeline_group(), std::move(schedule), passes_.by_stage.value_or(ByStage{}));
 }
 
 template <class Place>
