@@ -49,7 +49,7 @@ class Engine {
   // The forward pass, in order.
 
   /// It has one stage, and keeps one micro-batch.
-  void begin_forward(Slot /*slot*/, Batch const& batch, float dropout_rate) {
+  void begin_forward(lm::Slot /*slot*/, Batch const& batch, float dropout_rate) {
     samples_ = batch.samples();
     positions_ = batch.positions;
     dropout_ = {dropout_rate, batch.key};

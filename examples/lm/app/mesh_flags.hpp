@@ -28,6 +28,10 @@ class MeshFlags {
     flags.number("--expert", learner.expert_ranks, 1, most,
                  "How many of the data ranks share out a Mixtral's experts");
     flags
+        .number("--expert-capacity", learner.expert_capacity, 1.0, 1e6,
+                "Give their buffers room for this many times even routing; by default for any")
+        ->default_str("");
+    flags
         .number("--grains", learner.grains, 0, most,
                 "Cut the layers into this many, for the same bits on any mesh; by default none, "
                 "or a resumed run's")
@@ -51,8 +55,9 @@ class MeshFlags {
                             flags.given("--host-copy");
     if (learner.pipeline_ranks > 1 && !has_chosen)
       learner.sharding.options.strategy = sl::Strategy::shard_grad_op;
-    options.settings += flags.settings({"--tensor", "--sequence-parallel", "--pipeline",
-                                        "--pipeline-schedule", "--pipeline-chunks", "--expert"});
+    options.settings +=
+        flags.settings({"--tensor", "--sequence-parallel", "--pipeline", "--pipeline-schedule",
+                        "--pipeline-chunks", "--expert", "--expert-capacity"});
   }
 
  private:

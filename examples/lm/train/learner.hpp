@@ -42,6 +42,8 @@ struct LearnerOptions {
   int pipeline_chunks = 2;
   /// How many of the data ranks share out the experts.
   int expert_ranks = 1;
+  /// As in `PassShape`.
+  double expert_capacity = 0;
   /// How many grains the model is cut into, or 0.
   int grains = 0;
 
@@ -82,6 +84,7 @@ class Learner {
   /// Whether this rank is among the first that have the whole model between them. Rank 0 is.
   [[nodiscard]] virtual bool predicts() const = 0;
   /// What `draw` makes of the first `choices` logits that follow `position` in the first sample.
+  /// Ranks that only lend their experts get 0.
   virtual Token next_token(Batch const& batch, Index position, Index choices,
                            sl::Callback<Token(std::span<float>)> draw) = 0;
 

@@ -249,7 +249,12 @@ void train(Job job, sl::AnyGroup const& world, MakeLearner const& make_learner) 
   // Under a launcher, each rank has had a command line and files of its own.
   world.host().agree("the flags", describe_flags(job));
   if (job.model.splits_tensors()) settle_grains(job.options, job.model, world);
-  Run{job, *make_learner(job.options.learner), world}.from_start_to_end();
+  try {
+    Run{job, *make_learner(job.options.learner), world}.from_start_to_end();
+  } catch (sl::ShapeError const& error) {
+    if (error.message().find("raise the capacity") == std::string_view::npos) throw;
+    throw sl::ShapeError(error.message(), " Here, raise --expert-capacity or leave it out.");
+  }
 }
 
 }  // namespace lm

@@ -86,12 +86,16 @@ class ShardedLearner final : public Learner {
 
   Token next_token(Batch const& batch, Index position, Index choices,
                    sl::Callback<Token(std::span<float>)> draw) override {
+    // One rank's tokens cannot overfill the experts, however they are routed.
+    bool const only_lends = place_on(expert_axis) > 0;
+    Batch const own = only_lends ? Batch{{}, batch.positions} : batch;
     float const* logits = nullptr;
     auto const predict = [&](sl::StageWork const& work) {
-      logits = run_forward(batch, 0, work,
-                           [&](auto root) { return engine_->logits_after(position, root); });
+      logits = run_forward(own, 0, work, [&](auto root) {
+        return only_lends ? nullptr : engine_->logits_after(position, root);
+      });
     };
-    auto const bytes = [&](Index, int, sl::Pass) { return message_bytes(batch.targets()); };
+    auto const bytes = [&](Index, int, sl::Pass) { return message_bytes(own.targets()); };
     pipeline_ == nullptr ? predict({}) : pipeline_->run_forward(1, bytes, predict, stream_);
     world_.synchronize(stream_);  // it has a deadline, which the copy lacks
     Token token = 0;
@@ -173,7 +177,8 @@ class ShardedLearner final : public Learner {
             .grains = options_.grains,
             .expert_place = place_on(expert_axis),
             .expert_ranks = options_.expert_ranks,
-            .slots = slots};
+            .slots = slots,
+            .expert_capacity = options_.expert_capacity};
   }
 
   /// Of the residual stream or its gradient, between two stages.
