@@ -17,6 +17,10 @@ def of_limit(limit_ms: float, ms: float) -> str:
     return f"{100 * limit_ms / ms:.0f}% reached"
 
 
+def aim(title: str, found: str, is_met: bool) -> Row:
+    return (f"aim: {title}", found, "met" if is_met else "missed", "", "", "")
+
+
 def print_table(table: list[Row]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *cells in table:

@@ -1,7 +1,7 @@
 """The rows of the `llama` workload that time dispatch and combine."""
 
 from runner import Figures, Runner
-from table import Row, digits, of_limit, ratio
+from table import Row, aim, digits, of_limit, ratio
 
 LEAST_SHARE_OF_LIMIT = 0.7
 LEAST_SPEED = 4
@@ -17,9 +17,6 @@ def dispatch_and_combine(runner: Runner) -> tuple[list[Row], Figures]:
     def row(title: str, key: str, peers_key: str) -> Row:
         against = (digits(peer[peers_key]), ratio(peer[peers_key], ours[key])) if peer else ("", "")
         return (title, digits(ours[key]), *against, "", "")
-
-    def aim(title: str, found: str, is_met: bool) -> Row:
-        return (f"aim: {title}", found, "met" if is_met else "missed", "", "", "")
 
     ms = ours["forward_ms"]
     limit = f"the limit, at {bytes_per_ms / 1e6:.1f} GB/s a rank"

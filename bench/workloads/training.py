@@ -6,6 +6,8 @@ import tempfile
 from runner import Figures, Runner, mpirun, output_of
 from table import Row, digits, of_limit, ratio
 
+from workloads.experts import dispatch_and_combine
+
 # What one of two ranks must read plus write. docs/performance.md derives these.
 GPT2_PARAMETERS = 124_439_808
 STEP_BYTES = 23 * GPT2_PARAMETERS
@@ -181,7 +183,8 @@ def llama(runner: Runner) -> tuple[list[Row], Figures]:
     for axis, peer, least in LLAMA_SPEEDS if runner.has_peers else ():
         own_ms, peer_ms = figures[axis]["step_ms"], figures[axis][peer.lower()]["step_ms"]
         aims.append(aim(f"aim: {least}x {peer}", ratio(peer_ms, own_ms), peer_ms >= least * own_ms))
-    return [*by_data, *by_tensor, *aims], figures
+    experts, figures["experts"] = dispatch_and_combine(runner)
+    return [*by_data, *by_tensor, *aims, *experts], figures
 
 
 def torch(runner: Runner) -> tuple[list[Row], Figures]:
