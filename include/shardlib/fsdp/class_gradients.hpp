@@ -161,6 +161,11 @@ class ClassGradients {
   }
 
   void reduce_into(std::size_t unit, FloatArray whole, void* slice, bool& has_gradient) {
+    if (sources() > 1 && path_.can_fold(whole.dtype)) {
+      groups_.imply_model(groups_.stage);
+      return path_.fold(whole, sources(), layout(unit).size(), slice, weights_of(0).of_shards,
+                        std::exchange(has_gradient, true));
+    }
     for (int source = 0; source < sources() && layout(unit).size() > 0; ++source) {
       groups_.imply_model(groups_.stage);
       path_.reduce(unit,

@@ -97,6 +97,24 @@ class GradientPath {
                                 Narrow{out.data(), shard, position, weights.round});
   }
 
+  /// The same for gradients that follow each other in `whole`, with a weight for each. It takes one
+  /// pass, and gives the bits of reducing them one by one.
+  /// @pre `can_fold(whole.dtype)`
+  void fold(FloatArray whole, int count, Index size, void* slice, float const* weights,
+            bool accumulate) const {
+    policies_.for_dtype(whole.dtype)
+        .fold({.count = count,
+               .slots = static_cast<std::byte const*>(whole.data),
+               .slot_bytes = bytes_of(size, whole.dtype)},
+              slice, size, {.accumulate = accumulate, .weights = weights}, side_);
+  }
+
+  /// Whether a gradient reaches its slice without travelling or being rounded.
+  [[nodiscard]] bool can_fold(DType dtype) const {
+    return groups_.holders.size() == 1 && sum_.size() == 0 && !staged_ &&
+           (policies_.reduce == DType::float32 || policies_.reduce == dtype);
+  }
+
   [[nodiscard]] std::size_t widened_bytes() const { return staged_ ? staged_->widened_bytes() : 0; }
 
  private:

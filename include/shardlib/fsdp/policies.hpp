@@ -66,6 +66,8 @@ struct Policies : Numerics {
   struct Reductions {
     Reduction reduce_scatter;
     Reduction all_reduce;
+    /// Adds contributions that all lie on this rank.
+    void (*fold)(Contributions const&, void* out, Index, ReduceOptions const&, StreamRef<Place>);
   };
 
   /// For inputs in the parameter dtype, and for inputs in fp32.
@@ -91,8 +93,10 @@ struct Policies : Numerics {
     using Reduce = typename Precision::Reduce;
     return {{dtype_of<Param>, dtype_of<Reduce>, std::is_same_v<Algorithm, Native>,
              StatePlace::memory != Place::memory},
-            {scatter<Algorithm, Reduce, Param>, all<Algorithm, Reduce, Param>},
-            {scatter<Algorithm, Reduce, float>, all<Algorithm, Reduce, float>}};
+            {scatter<Algorithm, Reduce, Param>, all<Algorithm, Reduce, Param>,
+             fold<Place, dtype_of<Param>, DType::float32>},
+            {scatter<Algorithm, Reduce, float>, all<Algorithm, Reduce, float>,
+             fold<Place, DType::float32, DType::float32>}};
   }
 
  private:
