@@ -133,7 +133,7 @@ class ExpertBranch {
   [[nodiscard]] sl::Range padded_rows(Index expert, int source) const {
     sl::Range const rows =
         experts_.sources > 1 ? routing_.rows(expert, source) : routing_.rows(expert);
-    return {rows.begin, round_up(rows.end, Extents::expert_row_step)};
+    return {rows.begin, round_up(rows.end, context_.memory.sizes.dispatch.alignment)};
   }
 
   /// One with no rows is visited too, since its gradient must be written.

@@ -179,18 +179,21 @@ Index arena_bytes(Config const& config, PassShape const& shape) {
   return counter.bytes();
 }
 
-/// The most scratch that a sum over the tensor axis needs.
+/// The most scratch that a move along the tensor axis needs.
 inline std::size_t redistribution_bytes(Config const& config, Extents const& sizes,
                                         PassShape const& shape) {
-  auto const bytes = [&](sl::Shape const& whole, sl::ActivationLayout to) {
-    return sl::scratch_bytes({whole, sl::layout::partial, to}, shape.tensor_ranks,
-                             sl::DType::float32, sl::DType::float32, shape.grains);
+  using sl::layout::partial, sl::layout::replicated;
+  auto const bytes = [&](sl::Redistribution const& move) {
+    return sl::scratch_bytes(move, shape.tensor_ranks, sl::DType::float32, sl::DType::float32,
+                             shape.grains);
   };
   // Rows that do not divide by the ranks need more, so a sample less may be the worst.
-  return std::max({bytes({sizes.rows, sizes.width}, sizes.residual_layout),
-                   bytes({sizes.rows - shape.positions, sizes.width}, sizes.residual_layout),
-                   bytes({sizes.expert_rows, sizes.width}, sl::layout::replicated),
-                   bytes({config.head_width}, sl::layout::replicated)});
+  return std::max(
+      {bytes({{sizes.rows, sizes.width}, partial, sizes.residual_layout}),
+       bytes({{sizes.rows - shape.positions, sizes.width}, partial, sizes.residual_layout}),
+       bytes({{sizes.expert_rows, sizes.width}, partial, replicated}),
+       bytes({{std::max(config.width, config.head_width)}, partial, replicated}),
+       bytes({{config.vocabulary}, sl::layout::split(0), replicated})});
 }
 
 inline sl::DispatchOptions dispatch_options(Extents const& sizes, sl::DType dtype) {

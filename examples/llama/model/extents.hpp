@@ -16,9 +16,6 @@ namespace lm::llama {
 
 /// What one rank works on, and the sizes of its activations for the largest micro-batch.
 struct Extents {
-  /// An expert's rows come in multiples of this, because each new shape costs a CPU new code.
-  static constexpr Index expert_row_step = 16;
-
   Extents(Config const& config, PassShape const& shape)
       : stages{config.layers, static_cast<int>(shape.slots.size())},
         residual_layout{shape.sequence_parallel ? sl::layout::split(0) : sl::layout::replicated},
@@ -71,12 +68,15 @@ struct Extents {
       capacity = static_cast<Index>(
           std::min(std::ceil(shape.expert_capacity * even), static_cast<double>(capacity)));
     }
+    // Each new shape costs a CPU new code, so an expert's rows come in steps. A sixteenth of a
+    // micro-batch's even share wastes little, and is the same on any mesh.
+    Index const step = round_up(std::max<Index>(rows * top_k / config.experts / 16, 1), 16);
     dispatch = {.experts = config.experts,
                 .top_k = top_k,
                 .width = width,
                 .max_tokens = rows,
                 .capacity = capacity,
-                .alignment = expert_row_step};
+                .alignment = step};
     expert_rows = perceptron_rows = sl::expert_buffer_rows(dispatch, shape.expert_ranks);
   }
 };
