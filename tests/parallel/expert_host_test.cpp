@@ -9,9 +9,11 @@
 TEST_CASE("dispatch and combine have the same bits in every instruction set") {
   test::once_on_ranks(1, [](test::Group& world) {
     auto const run = [&](sl::Simd simd) {
-      return test::ExpertCheck<sl::bf16, float>{
-          world, {.width = 4181, .base_tokens = 1}, test::Stream{simd}}
-          .run();
+      test::Stream const stream{simd};
+      test::check_experts(world, {.width = 4181, .base_tokens = 1, .accumulates = true}, stream);
+      test::check_experts(world, {.experts = 19, .top_k = 17, .width = 70}, stream);
+      return test::check_experts<sl::bf16, sl::bf16, sl::bf16>(
+          world, {.width = 600, .accumulates = true}, stream);
     };
     std::vector<float> const scalar = run(sl::Simd::scalar);
     for (sl::Simd const simd : {sl::Simd::portable, sl::Simd::avx2, sl::Simd::avx512}) {
@@ -23,28 +25,28 @@ TEST_CASE("dispatch and combine have the same bits in every instruction set") {
 TEST_CASE("rows that are too many for the caches are written around them") {
   sl::launch(2, [](sl::Group<>& world) {
     constexpr sl::Index tokens = 64;
-    constexpr sl::Index width = (1 << 15) + 4;
-    sl::ExpertDispatcher dispatcher{world, {2, 2, width, tokens, 2 * tokens}};
+    constexpr sl::Index width = (1 << 16) + 8;
+    sl::ExpertDispatcher dispatcher{world, {2, 2, width, tokens, 2 * tokens, sl::DType::bfloat16}};
     sl::ExpertRouting routing = dispatcher.make_routing();
     std::vector<int> ids(2 * tokens);
     for (sl::Index i = 0; i < tokens; ++i) ids[2 * i + i % 2] = 1;
-    std::vector<float> x(tokens * width);
-    for (sl::Index i = 0; float& value : x) value = static_cast<float>(i++ + world.rank());
+    sl::Buffer<sl::bf16> const x{tokens * width, {}};
+    for (int i = world.rank(); sl::bf16 & value : x)
+      value.bits = static_cast<std::uint16_t>(0x3000 + i++ % 8191);
     std::vector<float> const halves(2 * tokens, 0.5F);
-    std::vector<float> unread = halves;
-    sl::Buffer<float> const y{tokens * width, {}};
-    sl::Buffer<float> const kept{2 * y.size(), {}};
-    auto const rows = world.allocate<float>(kept.size());
+    sl::Buffer<sl::bf16> const y{x.size(), {}};
+    sl::Buffer<sl::bf16> const kept{2 * x.size(), {}};
+    auto const rows = world.allocate<sl::bf16>(kept.size());
 
     dispatcher.route(routing, ids);
     dispatcher.dispatch(routing, x, rows);
     dispatcher.combine_and_keep(routing, rows, halves, y, kept);
     CHECK(std::memcmp(x.data(), y.data(), y.bytes()) == 0);
     CHECK(std::memcmp(x.data(), kept.data() + y.size(), y.bytes()) == 0);
-    dispatcher.combine_backward(routing, x, halves, kept, rows, unread);
-    sl::Cpu::zero(y.data(), y.bytes(), {});
-    dispatcher.dispatch_backward(routing, rows, y);
-    CHECK(std::memcmp(x.data(), y.data(), y.bytes()) == 0);
+    dispatcher.combine_backward(routing, x, halves, kept, rows, std::vector<float>(halves.size()));
+    sl::Buffer<float> const wide{x.size(), {}};
+    dispatcher.dispatch_backward(routing, rows, wide);
+    CHECK(std::equal(x.begin(), x.end(), wide.begin()));
   });
 }
 

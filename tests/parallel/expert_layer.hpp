@@ -44,8 +44,8 @@ struct ExpertLayer {
   }
 };
 
-/// Runs every call with rows of one dtype and results of another, and checks it by plain loops.
-template <class Row, class Result>
+/// Runs every call with the given dtypes of rows, results and sums, and checks it by plain loops.
+template <class Row, class Result, class Sum>
 class ExpertCheck {
  public:
   ExpertCheck(Group const& world, ExpertLayer const& layer, Stream stream)
@@ -67,14 +67,14 @@ class ExpertCheck {
     auto const results = experts_side<Result>();
     upload(world_, results.data(), results_of(download(world_, rows)));
     auto const kept = upload(world_, std::vector<Result>(choices_ * layer_.width));
-    auto const output = upload(world_, std::vector<float>(elements_, 1));
+    auto const output = upload(world_, std::vector<Sum>(elements_, Sum{1.0F}));
     sl::TokenSumOptions const options{layer_.accumulates};
     dispatcher_.combine_and_keep(routing_, results, weights, output, kept, options, stream_);
     check_sums(output, true);
-    upload(world_, output.data(), std::vector<float>(elements_, 1));
+    upload(world_, output.data(), std::vector<Sum>(elements_, Sum{1.0F}));
     dispatcher_.combine(routing_, results, weights, output, options, stream_);
     check_sums(output, true);
-    upload(world_, output.data(), std::vector<float>(elements_, 1));
+    upload(world_, output.data(), std::vector<Sum>(elements_, Sum{1.0F}));
     dispatcher_.dispatch_backward(routing_, results, output, options, stream_);
     check_sums(output, false);
 
@@ -168,7 +168,7 @@ class ExpertCheck {
   }
 
   /// Each product and each sum is found in double precision, and then rounded once.
-  void check_sums(sl::Buffer<float, Place> const& output, bool is_weighted) const {
+  void check_sums(sl::Buffer<Sum, Place> const& output, bool is_weighted) const {
     std::vector<float> wanted(static_cast<std::size_t>(elements_));
     for (Index token = 0; token < layer_.tokens(rank_); ++token) {
       std::vector<std::pair<Index, Index>> by_expert;
@@ -184,7 +184,7 @@ class ExpertCheck {
         if (layer_.accumulates) wanted[i] += 1;
       }
     }
-    CHECK(same_bits(download(world_, output), wanted));
+    CHECK(same_bits(download(world_, output), std::vector<Sum>(wanted.begin(), wanted.end())));
   }
 
   [[nodiscard]] std::vector<float> checked_weight_gradient(std::vector<float> found) const {
@@ -219,9 +219,10 @@ class ExpertCheck {
   std::vector<Arrival> arrivals_;
 };
 
-template <class Row = sl::bf16, class Result = float>
-std::vector<float> check_experts(Group const& world, ExpertLayer const& layer) {
-  return ExpertCheck<Row, Result>{world, layer, world.stream()}.run();
+template <class Row = sl::bf16, class Result = float, class Sum = float>
+std::vector<float> check_experts(Group const& world, ExpertLayer const& layer,
+                                 std::optional<Stream> stream = {}) {
+  return ExpertCheck<Row, Result, Sum>{world, layer, stream.value_or(world.stream())}.run();
 }
 
 }  // namespace test

@@ -12,7 +12,7 @@ TEST_CASE("dispatch, combine and their backwards match plain loops, with one ran
     test::check_experts(world, {});
     test::check_experts(world, {.experts = 11, .alignment = 4, .is_in_groups_memory = false});
     test::check_experts(world, {.top_k = 1, .only_expert = 4, .accumulates = true});
-    test::check_experts<sl::fp16, sl::fp16>(world, {.width = 72, .alignment = 3});
+    test::check_experts<sl::fp16, sl::fp16, sl::fp16>(world, {.width = 72, .alignment = 3});
 
     test::ExpertLayer const wide{.width = 584, .base_tokens = 2};
     std::vector<float> const weight_gradient = test::check_experts(world, wide);

@@ -9,7 +9,7 @@
 
 namespace shardlib::detail {
 
-inline constexpr std::size_t uncached_line_bytes = 64;
+inline constexpr int uncached_line_bytes = 64;
 
 /// Copies one line, to a multiple of 16 bytes.
 SHARDLIB_INLINE void copy_line_uncached(void* to, void const* from) {
