@@ -12,6 +12,8 @@
 
 namespace lm::llama {
 
+// NOLINTBEGIN(bugprone-unchecked-optional-access): `value` throws for a piece of another stage
+
 /// Llama's and Mixtral's forward and backward passes over one stage, a piece at a time. Each piece
 /// borrows the local tensors that it needs, and writes every element of their gradients. A pass
 /// with no tokens only serves the other ranks with this one's experts.
@@ -270,5 +272,7 @@ class Engine {
   /// Of the pass that is under way.
   Slot slot_;
 };
+
+// NOLINTEND(bugprone-unchecked-optional-access)
 
 }  // namespace lm::llama

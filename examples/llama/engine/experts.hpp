@@ -119,6 +119,7 @@ class ExpertBranch {
 
   template <class U>
   [[nodiscard]] Linear<U> router(sl::UnitView<U> const& tensors) const {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a block with experts has one
     return {tensors[block_.router.value()]};
   }
 

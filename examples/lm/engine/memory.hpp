@@ -25,8 +25,7 @@ struct PassShape {
   bool sequence_parallel = false;
   /// How many grains the model is cut into, or 0.
   int grains = 0;
-  /// Among the ranks that share out the experts.
-  int expert_place = 0;
+  /// How many ranks share out the experts.
   int expert_ranks = 1;
   /// For each stage of the model, how many micro-batches may await their backward pass at once.
   /// The stages of other ranks have 0.

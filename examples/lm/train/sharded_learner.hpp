@@ -175,7 +175,6 @@ class ShardedLearner final : public Learner {
             .tensor_ranks = options_.tensor_ranks,
             .sequence_parallel = options_.sequence_parallel,
             .grains = options_.grains,
-            .expert_place = place_on(expert_axis),
             .expert_ranks = options_.expert_ranks,
             .slots = slots,
             .expert_capacity = options_.expert_capacity};
