@@ -57,13 +57,19 @@ PipelineSchedule alternating_schedule(PipelineShape const& shape, Index groups, 
   return {shape, std::move(lists)};
 }
 
+/// A lone place waits for nobody, so it finishes each micro-batch before the next.
+inline PipelineSchedule serial_schedule(PipelineShape const& shape) {
+  std::vector<PipelineAction> list;
+  for (Index i = 0; i < shape.micro_batches; ++i) {
+    for (int stage = 0; stage < shape.stages; ++stage) list.push_back({Pass::forward, stage, i});
+    for (int stage = shape.stages; stage-- > 0;) list.push_back({Pass::backward, stage, i});
+  }
+  return {shape, {list}};
+}
+
 /// 1F1B, in which each place runs `stagger` more forwards ahead than the next.
 inline PipelineSchedule staggered_schedule(PipelineShape const& shape, Index stagger) {
-  if (shape.places == 1) {  // it waits for nobody, so it finishes a micro-batch before the next
-    PipelineActions lists = gpipe(shape).actions();
-    std::ranges::stable_sort(lists.front(), {}, &PipelineAction::micro_batch);
-    return {shape, std::move(lists)};
-  }
+  if (shape.places == 1) return serial_schedule(shape);
   // A group smaller than the ring would leave places idle, so the others share the remainder.
   Index const groups = std::max<Index>(shape.micro_batches / shape.places, 1);
   Index const to_last_chunk =
