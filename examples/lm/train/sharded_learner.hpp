@@ -3,7 +3,6 @@
 #include <shardlib/optim/muon.hpp>
 
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "lm/engine/device.hpp"
@@ -39,7 +38,8 @@ class ShardedLearner final : public Learner {
     Index const rounds = options.rounds(options_.samples, fsdp_->data_group().size());
     shape_ = shape_under(options_.schedule_for({options_.pipeline_ranks, stages_.count(), rounds}));
     allocate_activations();
-    engine_.emplace(mesh_, device_, config_, tensors_, Arena{activations_.data()}, shape_);
+    engine_ = std::make_unique<Passes>(mesh_, device_, config_, tensors_,
+                                       Arena{activations_.data()}, shape_);
     if (stages_.count() > 1) passes.by_stage = messages();
 
     std::vector<sl::Optimizer<Place>*> given;
@@ -311,7 +311,7 @@ class ShardedLearner final : public Learner {
   // The rest comes with the trainer, whose schedule says how many micro-batches a stage keeps.
   PassShape shape_;
   sl::Buffer<std::byte, Place> activations_;
-  std::optional<Passes> engine_;
+  std::unique_ptr<Passes> engine_;
   /// The trainer's. It is null for one stage.
   sl::Pipeline<Place>* pipeline_ = nullptr;
   std::unique_ptr<sl::Optimizer<Place>> adamw_;
