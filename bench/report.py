@@ -34,6 +34,7 @@ BARS = [
     ("The same inside PyTorch, against FSDP2", "torch", "fsdp2", "step_ms"),
     ("Llama on 2 data ranks, against FSDP2", "llama.data", "fsdp2", "step_ms"),
     ("Llama on 2 tensor ranks, against DTensor", "llama.tensor", "dtensor", "step_ms"),
+    ("Llama on 2 stages, against PyTorch", "llama.pipeline", "pipelining", "step_ms"),
     ("All-gather of 64 MiB, against Open MPI", "collectives", "open_mpi", "all_gather_64MiB_ms"),
     ("All-reduce of 64 MiB, against Open MPI", "collectives", "open_mpi", "all_reduce_64MiB_ms"),
     ("Dispatch and combine, against PyTorch", "llama.experts", "pytorch", "forward_ms"),

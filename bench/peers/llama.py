@@ -1,4 +1,4 @@
-"""The `llama` workload on transformers' Llama, at 512 tokens a step: llama.py fsdp2|dtensor.
+"""The `llama` workload on transformers' Llama: llama.py fsdp2|dtensor|pipelining.
 
 Each contender has the fastest settings that were found for it. docs/performance.md lists the rest.
 """
@@ -11,6 +11,7 @@ import common
 import torch
 import torch.distributed as dist
 import training
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -34,6 +35,8 @@ CONFIG = LlamaConfig(
     use_cache=False,
     attn_implementation="sdpa",
 )
+
+MICRO_BATCHES_OF_A_PIPELINE = 4
 
 # An input that is made a DTensor once has its gradient reduced once, and not for each projection.
 BLOCK_PLAN = {
@@ -89,9 +92,56 @@ def on_dtensor(model: Any) -> dict[str, float]:
         return training.time_steps(model, optimizer, CONFIG.vocab_size, data_ranks=1, clip=clip)
 
 
+def cut_to_stage(model: Any, is_first: bool) -> None:
+    """Leaves half of the blocks, and the embedding or else the last norm and the head."""
+    body, half = model.model, CONFIG.num_hidden_layers // 2
+    body.layers = body.layers[:half] if is_first else body.layers[half:]
+    if is_first:
+        body.norm = model.lm_head = torch.nn.Identity()
+    else:
+        body.embed_tokens = torch.nn.Identity()
+    whole = model.forward
+    model.forward = lambda x: whole(**{"input_ids" if is_first else "inputs_embeds": x}).logits
+
+
+def on_pipelining(model: Any) -> dict[str, float]:
+    is_first = dist.get_rank() == 0
+    cut_to_stage(model, is_first)
+    # On one data rank FSDP2 only keeps bf16 weights beside the masters, which beats autocast.
+    alone = dist.init_device_mesh("cpu", (common.RANKS, 1), mesh_dim_names=("stage", "data"))
+    training.shard_with_fsdp2(model, model.model.layers, alone["data"], reshard_after_forward=False)
+    tied = (model.model.embed_tokens if is_first else model.lm_head).weight
+    stage = PipelineStage(model, dist.get_rank(), common.RANKS, common.DEVICE)
+
+    def loss_of(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+    schedule = Schedule1F1B(stage, MICRO_BATCHES_OF_A_PIPELINE, loss_of)
+    optimizer = adamw(model.parameters())
+    counted = [p for p in model.parameters() if is_first or p is not tied]
+
+    def step() -> None:
+        shape = MICRO_BATCHES_OF_A_PIPELINE, training.POSITIONS + 1
+        tokens = torch.randint(CONFIG.vocab_size, shape)
+        if is_first:
+            schedule.step(tokens[:, :-1].contiguous())
+        else:
+            schedule.step(target=tokens[:, 1:].contiguous(), return_outputs=False)
+        # The package leaves a tied tensor, and the norm of all stages, to its user.
+        dist.all_reduce(tied.grad.to_local())
+        squares = torch.nn.utils.get_total_norm([p.grad for p in counted], foreach=True) ** 2
+        dist.all_reduce(squares.to_local())
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, squares.sqrt(), foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return training.figures_of(step)
+
+
 def measure() -> dict[str, float]:
     torch.manual_seed(0)
-    return {"fsdp2": on_fsdp2, "dtensor": on_dtensor}[sys.argv[1]](LlamaForCausalLM(CONFIG))
+    peers = {"fsdp2": on_fsdp2, "dtensor": on_dtensor, "pipelining": on_pipelining}
+    return peers[sys.argv[1]](LlamaForCausalLM(CONFIG))
 
 
 common.run(measure)

@@ -14,8 +14,8 @@ DTYPE = torch.bfloat16 if HAS_BF16 else torch.float32
 POSITIONS = 256
 
 
-def shard_with_fsdp2(model: Any, blocks: Iterable[Any], **options: object) -> None:
-    mesh = dist.init_device_mesh("cpu", (common.RANKS,))
+def shard_with_fsdp2(model: Any, blocks: Iterable[Any], mesh: Any = None, **options: object) -> None:
+    mesh = mesh or dist.init_device_mesh("cpu", (common.RANKS,))
     precision = MixedPrecisionPolicy(DTYPE, torch.float32)
     for unit in [*blocks, model]:
         fully_shard(unit, mesh=mesh, mp_policy=precision, **options)
@@ -27,6 +27,11 @@ def compute_under_autocast(model: Any) -> None:
 
 def clip(model: Any) -> None:
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+
+
+def figures_of(step: Callable[[], None]) -> dict[str, float]:
+    step_ms = common.median_ms(step, 5)
+    return {"step_ms": step_ms, "peak_mib": common.peak_mib(), "bits": 8 * DTYPE.itemsize}
 
 
 def time_steps(
@@ -46,5 +51,4 @@ def time_steps(
         optimizer.step()
         optimizer.zero_grad()
 
-    step_ms = common.median_ms(step, 5)
-    return {"step_ms": step_ms, "peak_mib": common.peak_mib(), "bits": 8 * DTYPE.itemsize}
+    return figures_of(step)

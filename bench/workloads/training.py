@@ -15,10 +15,19 @@ OPTIMIZER_BYTES = 17 * GPT2_PARAMETERS
 LION_BYTES = 13 * GPT2_PARAMETERS
 
 TOKENS_IN_A_STEP = 2 * 256
+TOKENS_IN_A_PIPELINES_STEP = 4 * 256
 PARTS = ("products", "other_maths", "shardlib_and_waits")
-# The aims: an axis, its peer and the least multiple of the peer's speed; and a share of the step.
-LLAMA_SPEEDS = (("data", "FSDP2", 3), ("tensor", "DTensor", 2))
+# The aims: an axis, its peer and the least multiple of the peer's speed; and shares of the step.
+LLAMA_SPEEDS = (("data", "FSDP2", 3), ("tensor", "DTensor", 2), ("pipeline", "pipelining", 1.5))
 LLAMA_LIBRARY_SHARE = 0.1
+COST_OF_GRAINS = 0.1
+LLAMA_MESHES = {
+    "data": "2 data ranks",
+    "tensor": "2 tensor ranks",
+    "sequence": "with sequence parallelism",
+    "pipeline": "2 stages",
+    "mixtral": "a Mixtral on 2 expert ranks",
+}
 
 
 def step_figures(run: Figures) -> Figures:
@@ -125,21 +134,21 @@ def optimizer(runner: Runner) -> tuple[list[Row], Figures]:
     ], figures
 
 
-def token_rates(table: list[Row], rows: dict[str, Figures]) -> list[Row]:
+def token_rates(table: list[Row], rows: dict[str, Figures], tokens: int) -> list[Row]:
     """Adds two columns to a table that has a heading, and then a line for each of `rows`."""
     for row in rows.values():
-        row["tokens_per_s"] = TOKENS_IN_A_STEP / row["step_ms"] * 1e3
+        row["tokens_per_s"] = tokens / row["step_ms"] * 1e3
     rates = ["tokens a second", *(digits(row["tokens_per_s"]) for row in rows.values())]
     dtypes = ["dtype", *("bf16" if row["bits"] == 16 else "fp32" for row in rows.values())]
     return [(*line, *more) for line, *more in zip(table, rates, dtypes, strict=True)]
 
 
 def token_table(
-    runner: Runner, script: str, ours: dict[str, Figures], *names: str
+    runner: Runner, script: str, ours: dict[str, Figures], *names: str, tokens: int = TOKENS_IN_A_STEP
 ) -> tuple[list[Row], Figures]:
     """Returns the peers' figures too. Speeds are measured against the first peer's."""
     peers = {name: runner.pytorch(script, name.lower()) for name in names if runner.has_peers}
-    table = token_rates(step_table(ours | peers, names[0]), ours | peers)
+    table = token_rates(step_table(ours | peers, names[0]), ours | peers, tokens)
     return table, {name.lower(): peer for name, peer in peers.items()}
 
 
@@ -164,27 +173,44 @@ def gpt(runner: Runner) -> tuple[list[Row], Figures]:
     return table, ours | peers
 
 
+def aim(title: str, found: str, is_met: bool) -> Row:
+    return (f"aim: {title}", found, "met" if is_met else "missed", "", "", "")
+
+
+def cost_of_grains(runs: dict[str, Figures]) -> tuple[list[Row], Figures]:
+    table: list[Row] = [("", "ms a step", "with 4 grains", "their cost", "", "")]
+    costs = {}
+    for name, title in LLAMA_MESHES.items():
+        plain_ms, cut_ms = runs[name]["median_ms"], runs[f"{name}/grains"]["median_ms"]
+        costs[name] = cut_ms / plain_ms - 1
+        table.append((title, digits(plain_ms), digits(cut_ms), f"{costs[name]:+.1%}", "", ""))
+    most = max(costs.values())
+    verdict = aim(f"grains cost {COST_OF_GRAINS:.0%} at most", f"{most:+.1%}", most <= COST_OF_GRAINS)
+    return [*table, verdict], costs
+
+
 def llama(runner: Runner) -> tuple[list[Row], Figures]:
     runs = runner.benchmark("llama")
-    data, tensor, sequence = (trainer_figures(runs[n]) for n in ("data", "tensor", "sequence"))
-    by_data, fsdp2 = token_table(runner, "llama", {"shardlib, 2 data ranks": data}, "FSDP2")
-    ours = {"shardlib, 2 tensor ranks": tensor, "with sequence parallelism": sequence}
-    by_tensor, dtensor = token_table(runner, "llama", ours, "DTensor")
-    by_data[2:2], by_tensor[2:2] = part_rows(data), part_rows(tensor)
-    tensor["library_share"] = tensor["shardlib_and_waits_ms"] / tensor["step_ms"]
-
-    def aim(title: str, found: str, is_met: bool) -> Row:
-        return (title, found, "met" if is_met else "missed", "", "", "")
-
-    share = tensor["library_share"]
-    title = f"aim: shardlib under {LLAMA_LIBRARY_SHARE:.0%} of the tensor step"
-    aims = [aim(title, f"{share:.1%}", share < LLAMA_LIBRARY_SHARE)]
-    figures = {"data": data | fsdp2, "tensor": tensor | dtensor, "sequence": sequence}
-    for axis, peer, least in LLAMA_SPEEDS if runner.has_peers else ():
-        own_ms, peer_ms = figures[axis]["step_ms"], figures[axis][peer.lower()]["step_ms"]
-        aims.append(aim(f"aim: {least}x {peer}", ratio(peer_ms, own_ms), peer_ms >= least * own_ms))
+    figures = {name: trainer_figures(runs[name]) for name in LLAMA_MESHES}
+    table, aims = [], []
+    for axis, peer, least in LLAMA_SPEEDS:
+        ours = {f"shardlib, {LLAMA_MESHES[axis]}": figures[axis]}
+        if axis == "tensor":
+            ours[LLAMA_MESHES["sequence"]] = figures["sequence"]
+        tokens = TOKENS_IN_A_PIPELINES_STEP if axis == "pipeline" else TOKENS_IN_A_STEP
+        rows, peers = token_table(runner, "llama", ours, peer, tokens=tokens)
+        table += [*rows[:2], *part_rows(figures[axis]), *rows[2:]]
+        figures[axis] |= peers
+        for other in peers.values():
+            speed = other["step_ms"] / figures[axis]["step_ms"]
+            aims.append(aim(f"{least}x {peer}", f"{speed:.2f}x", speed >= least))
+    tensor = figures["tensor"]
+    share = tensor["library_share"] = tensor["shardlib_and_waits_ms"] / tensor["step_ms"]
+    title = f"shardlib under {LLAMA_LIBRARY_SHARE:.0%} of the tensor step"
+    aims.append(aim(title, f"{share:.1%}", share < LLAMA_LIBRARY_SHARE))
+    grains, figures["cost_of_grains"] = cost_of_grains(runs)
     experts, figures["experts"] = dispatch_and_combine(runner)
-    return [*by_data, *by_tensor, *aims, *experts], figures
+    return [*table, *aims, *grains, *experts], figures
 
 
 def torch(runner: Runner) -> tuple[list[Row], Figures]:

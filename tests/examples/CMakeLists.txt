@@ -73,8 +73,8 @@ function(add_llama_tests program twin label)
   endforeach()
 endfunction()
 
-add_llama_tests(train_llama train_gpt examples input launch mesh resume)
-add_llama_tests(train_llama_double train_gpt_double cuda-double launch mesh resume)
+add_llama_tests(train_llama train_gpt examples axes grains input launch mesh resume)
+add_llama_tests(train_llama_double train_gpt_double cuda-double axes grains launch mesh resume)
 
 if(TARGET train_gpt)
   foreach(suite every_step outputs)

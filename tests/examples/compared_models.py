@@ -1,19 +1,19 @@
 """The tiny models that compare_with_pytorch.py trains, and the layouts on which it does."""
 
 import copy
-import itertools
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from llama_meshes import TAKES_ALL, Flags, mesh, meshes, ranks_of
 from transformers import AutoConfig
 
 # From the most ranks that there may be, and whether they are GPUs', to each run's flags.
-Layouts = Callable[[int, bool], list[str]]
+Layouts = Callable[[int, bool], list[Flags]]
 
 
 @dataclass
@@ -31,7 +31,7 @@ def gpt(**settings: object) -> Any:
 
 
 def strategies(*pairs: tuple[int, str]) -> Layouts:
-    return lambda most, _: [f"--ranks {min(n, most)} --strategy {name}" for n, name in pairs]
+    return lambda most, _: [("--ranks", min(n, most), "--strategy", name) for n, name in pairs]
 
 
 GPT_MODELS = (
@@ -55,13 +55,15 @@ GPT_MODELS = (
 )
 
 
-def llama(kind: str, width: int, heads: int, key_value_heads: int, **settings: object) -> Any:
+def llama(
+    kind: str, width: int, heads: int, key_value_heads: int, layers: int = 2, **settings: object
+) -> Any:
     return AutoConfig.for_model(
         kind,
         vocab_size=211,
         hidden_size=width,
         intermediate_size=53,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=key_value_heads,
         max_position_embeddings=256,
@@ -69,20 +71,23 @@ def llama(kind: str, width: int, heads: int, key_value_heads: int, **settings: o
     )
 
 
-def meshes(tensor: tuple[int, ...] = (2, 4), data: tuple[int, ...] = (1, 2, 3)) -> Layouts:
-    """One rank and every mesh. A GPU's rank is slow to start, so there only the largest are run."""
+def on_meshes(*named: Flags, grains: int, layers: int = 2, **degrees: Sequence[int]) -> Layouts:
+    """One rank, the `named` meshes and those of `degrees`; then some of them with grains."""
 
-    def layouts(most: int, on_gpu: bool) -> list[str]:
-        fitting = [
-            f"--ranks {degree * ranks} --tensor {degree}{sequence}"
-            for degree, sequence, ranks in itertools.product(
-                tensor, ("", " --sequence-parallel"), data
-            )
-            if (degree * ranks == most if on_gpu else degree * ranks <= most)
-        ]
-        if on_gpu and fitting:
-            return list(dict.fromkeys((fitting[0], fitting[-1])))
-        return ["--ranks 1", *fitting]
+    def layouts(most: int, on_gpu: bool) -> list[Flags]:
+        def largest(candidates: list[Flags]) -> list[Flags]:
+            """A GPU's rank is slow to start, so there only the most involved mesh is run."""
+            return sorted([mesh(1, 1), *candidates], key=lambda m: (ranks_of(m), len(m)))[-1:]
+
+        plain = meshes(**degrees, layers=layers, most=most)
+        whole_grains = [degree for degree in degrees.get("tensor", (1, 2, 4)) if degree <= grains]
+        cut = meshes(**degrees | {"tensor": whole_grains or (1,)}, layers=layers, most=most)
+        if on_gpu:
+            plain, cut = largest(plain), largest(cut)
+        else:
+            plain = [mesh(1, 1), *(flags for flags in named if ranks_of(flags) <= most), *plain]
+            cut = [mesh(1, 1), *(cut if TAKES_ALL else cut[-3:])]
+        return list(dict.fromkeys([*plain, *((*flags, "--grains", grains) for flags in cut)]))
 
     return layouts
 
@@ -99,23 +104,33 @@ LLAMA_3_ROPE = {
 SMOLLM2 = {"is_llama_config": True, "rope_interleaved": False, "rms_norm_eps": 1e-5}
 
 LLAMA_MODELS = (
-    # No degree divides the key-value heads.
+    # No degree divides the key-value heads, or the layers.
     Compared(
-        "Llama 3", llama("llama", 45, 15, 5, head_dim=14, rope_parameters=LLAMA_3_ROPE), meshes()
+        "Llama 3",
+        llama("llama", 45, 15, 5, layers=5, head_dim=14, rope_parameters=LLAMA_3_ROPE),
+        on_meshes(grains=4, layers=5),
     ),
     # At degree 4, two ranks share a key-value head and its three query heads.
     Compared(
         "SmolLM2",
-        llama("llama", 36, 6, 2, tie_word_embeddings=True, rope_theta=100_000, **SMOLLM2),
-        meshes(),
+        llama("llama", 36, 6, 2, layers=5, tie_word_embeddings=True, rope_theta=100_000, **SMOLLM2),
+        on_meshes(grains=2, layers=5),
         stored_as=torch.bfloat16,
     ),
-    Compared("Qwen2", llama("qwen2", 42, 7, 1, tie_word_embeddings=True), meshes()),
-    Compared("Qwen3", llama("qwen3", 37, 6, 2, head_dim=10, rope_theta=1e6), meshes()),
+    Compared(
+        "Qwen2",
+        llama("qwen2", 42, 7, 1, tie_word_embeddings=True),
+        on_meshes(grains=1, tensor=(2, 4)),
+    ),
+    Compared(
+        "Qwen3",
+        llama("qwen3", 37, 6, 2, head_dim=10, rope_theta=1e6),
+        on_meshes(grains=2, tensor=(2, 4)),
+    ),
     Compared(
         "Qwen3 with fewer heads than ranks",
         llama("qwen3", 23, 2, 2, head_dim=6, attention_bias=True, tie_word_embeddings=True),
-        meshes(tensor=(4,), data=(1,)),
+        on_meshes(grains=2, tensor=(4,), data=(1,), pipeline=(1,)),
     ),
     Compared(
         "unusual Llama",
@@ -128,9 +143,32 @@ LLAMA_MODELS = (
             rms_norm_eps=1e-3,
             rope_parameters={"rope_type": "linear", "rope_theta": 100.0, "factor": 2.5},
         ),
-        meshes(tensor=(2, 3, 6), data=(2,)),
+        on_meshes(grains=3, tensor=(2, 3, 6), data=(2,)),
     ),
-    Compared("Qwen2 under Muon", llama("qwen2", 36, 6, 2), meshes(data=(2,)), optimizer="muon"),
+    Compared(
+        "Qwen2 under Muon",
+        llama("qwen2", 36, 6, 2),
+        on_meshes(grains=2, tensor=(2, 4), data=(2,)),
+        optimizer="muon",
+    ),
+    # Four ranks do not divide the experts.
+    Compared(
+        "Mixtral",
+        llama("mixtral", 32, 8, 4, layers=5, num_local_experts=6),
+        on_meshes(mesh(1, 2, pipeline=2, expert=2), grains=4, layers=5, expert=(1, 2, 4)),
+    ),
+    Compared(
+        "tied Mixtral with three experts a token",
+        llama(
+            *("mixtral", 21, 3, 3),
+            head_dim=6,
+            num_local_experts=5,
+            num_experts_per_tok=3,
+            tie_word_embeddings=True,
+        ),
+        on_meshes(grains=2, tensor=(1, 2), data=(1, 2), expert=(2, 4)),
+        stored_as=torch.bfloat16,
+    ),
 )
 
 
@@ -144,8 +182,8 @@ def as_transformers_4_wrote(config: dict[str, Any]) -> dict[str, Any]:
         rope["type"] = rope.pop("rope_type")
     old["torch_dtype"] = old.pop("dtype")
     old.pop("layer_types", None)
-    if old.get("head_dim") == old["hidden_size"] / old["num_attention_heads"]:
-        del old["head_dim"]
+    if old.get("head_dim") in (None, old["hidden_size"] / old["num_attention_heads"]):
+        old.pop("head_dim", None)
     if "use_sliding_window" in old:
         old |= {"sliding_window": 16, "max_window_layers": 1}
     return old

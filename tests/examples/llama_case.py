@@ -5,18 +5,18 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
+from llama_meshes import Flags, ranks_of
 from trainer_case import ON_GPU, TrainerCase, read_tensors
 
-SEQUENCE = "--sequence-parallel"
+GRAINS = ("--grains", 4)
+# No pipeline divides the layers, no four grains the key-value heads, and no four ranks the experts.
+DEEP = ("--layers", 5, "--width", 20, "--heads", 10, "--kv-heads", 5)
+MIXTRAL = (*DEEP, "--experts", 6)
 
 
-def mesh(data: int, tensor: int, *more: object) -> tuple[object, ...]:
-    return ("--ranks", data * tensor, "--tensor", tensor, *more)
-
-
-def runnable(*meshes: tuple[Any, ...]) -> list[tuple[object, ...]]:
+def runnable(*meshes: Flags) -> list[Flags]:
     """Those that the device has the ranks for."""
-    return [flags for flags in meshes if not ON_GPU or flags[1] <= 4]
+    return [flags for flags in meshes if not ON_GPU or ranks_of(flags) <= 4]
 
 
 @dataclass
@@ -51,7 +51,7 @@ class LlamaCase(TrainerCase):
             self.assertLessEqual(error, tolerance, name)
 
     def assert_like_one_rank(
-        self, meshes: list[tuple[object, ...]], *flags: object, tolerance: float = 1e-4
+        self, meshes: list[Flags], *flags: object, tolerance: float = 1e-4
     ) -> None:
         expected = self.result(*flags)
         for layout in meshes:

@@ -6,7 +6,8 @@ import random
 import re
 import subprocess
 
-from llama_case import SEQUENCE, LlamaCase, mesh
+from llama_case import DEEP, GRAINS, MIXTRAL, LlamaCase
+from llama_meshes import SEQUENCE, mesh, scheduled
 from trainer_case import (
     SEQ,
     TRAINER,
@@ -32,7 +33,9 @@ class Flags(LlamaCase):
 
         gpt = flags_of(os.environ["GPT_TRAINER"])
         self.assertGreater(len(gpt), 50)
-        own = {"--tensor", SEQUENCE, "--kv-heads", "--head-dim", "--inner"}
+        own = {"--tensor", SEQUENCE, "--kv-heads", "--head-dim", "--inner", "--grains"}
+        own |= {"--pipeline", "--pipeline-schedule", "--pipeline-chunks"}
+        own |= {"--expert", "--experts", "--experts-per-token"}
         self.assertEqual(flags_of(TRAINER), gpt | own)
 
     def test_refusals(self) -> None:
@@ -48,6 +51,33 @@ class Flags(LlamaCase):
             (("--layers", 4000, "--width", 15000, "--inner", 60000, "--tensor", 2), "are free"),
         ):
             self.assert_refused(flags, *phrases)
+
+    def test_refusals_of_pipelines_and_experts(self) -> None:
+        for flags, *phrases in (
+            (("--pipeline", 0), "--pipeline", "from 1 to"),
+            ((*DEEP, "--pipeline", 3), "--pipeline 3", "2"),
+            (mesh(1, 1, pipeline=3), "--pipeline 3", "2 layers"),
+            (("--pipeline", 2, *scheduled("interleaved")), "4 stages", "2 layers"),
+            (("--pipeline", 2, *scheduled("zero-bubble")), "zero-bubble", "gpipe"),
+            (("--pipeline", 2, "--pipeline-chunks", 2), "--pipeline-chunks", "interleaved"),
+            (("--expert", 2), "--expert 2", "experts"),
+            ((*MIXTRAL, "--expert", 2, "--tensor", 2), "--expert 2", "--tensor 2"),
+            ((*MIXTRAL, "--experts-per-token", 7), "--experts-per-token 7", "6"),
+            (("--experts-per-token", 2), "--experts"),
+        ):
+            self.assert_refused(flags, *phrases)
+
+    def test_what_would_spoil_the_same_bits_is_refused(self) -> None:
+        self.assert_refused(GRAINS, "--grains 4", "2 key-value heads")
+        for flags, phrase in (
+            (mesh(1, 5), "--tensor 5"),
+            (("--no-sync",), "sync"),
+            (("--strategy", "hybrid_shard", "--shard-ranks", 1), "hybrid_shard"),
+            (("--ranks", 4, "--ranks-per-host", 2), "host"),
+            (("--gradient-codec", "int8"), "codec"),
+            (("--gradient-dtype", "bfloat16"), "gradient"),
+        ):
+            self.assert_refused((*DEEP, *GRAINS, *flags), "grains", phrase)
 
     def test_the_order_of_the_data_is_that_of_one_rank(self) -> None:
         # With frozen weights and one sample a step, a loss identifies its sample.

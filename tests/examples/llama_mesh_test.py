@@ -6,7 +6,8 @@ import random
 import shutil
 import unittest
 
-from llama_case import SEQUENCE, LlamaCase, mesh, runnable
+from llama_case import LlamaCase, runnable
+from llama_meshes import SEQUENCE, mesh
 from trainer_case import ON_GPU, SEQ, pack_ids, read_tensors
 
 

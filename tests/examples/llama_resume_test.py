@@ -4,7 +4,8 @@ import json
 import shutil
 
 from every_step_test import EveryStepCase
-from llama_case import SEQUENCE, LlamaCase, mesh, runnable
+from llama_case import LlamaCase, runnable
+from llama_meshes import SEQUENCE, mesh
 from resume_test import ResumeCase
 
 # The relative error that another order of sums may cause, and the flags.

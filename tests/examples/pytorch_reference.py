@@ -4,6 +4,7 @@ import json
 import struct
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, save
 from transformers import AutoModelForCausalLM
 
 # No size divides by another, or by a number of ranks. The steps run past the end of an epoch.
@@ -73,6 +74,13 @@ def block_matrices(model: Any) -> dict[torch.Tensor, list[torch.Tensor]]:
     return matrices
 
 
+def as_published(model: Any) -> dict[str, torch.Tensor]:
+    """transformers holds a Mixtral's experts stacked, and saves them apart under other names."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return load(Path(folder, "model.safetensors").read_bytes())
+
+
 def run_pytorch(model: Any, tokens: torch.Tensor, uses_muon: bool) -> Run:
     fused = block_matrices(model) if uses_muon else {}
     hidden = {part for parts in fused.values() for part in parts}
@@ -100,7 +108,7 @@ def run_pytorch(model: Any, tokens: torch.Tensor, uses_muon: bool) -> Run:
         model.zero_grad()
     assert max(norms) > CLIP, "clipping must take part"
     held_out = held_out_loss(model, tokens)
-    return Run(losses, norms, held_out, held_out, dict(model.named_parameters()))
+    return Run(losses, norms, held_out, held_out, as_published(model))
 
 
 def run_trainer(command: Sequence[object], tokens: torch.Tensor, folder: Path) -> Run:
@@ -132,8 +140,13 @@ def run_trainer(command: Sequence[object], tokens: torch.Tensor, folder: Path) -
         [step["grad_norm"] for step in steps],
         float(output.split("held-out loss:")[1].split()[0]),
         held_out_loss(reopened, tokens),
-        load_file(folder / "export" / "model.safetensors"),
+        load((folder / "export" / "model.safetensors").read_bytes()),
     )
+
+
+def have_same_bits(first: Run, second: Run) -> bool:
+    numbers = [(run.losses, run.norms, run.held_out_loss) for run in (first, second)]
+    return numbers[0] == numbers[1] and save(first.weights) == save(second.weights)
 
 
 def meaningful_part(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -66,7 +66,9 @@ def against_pytorch(name: str, machine: Machine, *flags: object) -> Check:
     return Check(
         name,
         script(folder / "compare_with_pytorch.py", *trainers, *flags),
-        reads=(folder / "compared_models.py", folder / "pytorch_reference.py"),
+        reads=tuple(
+            folder / f"{name}.py" for name in ("compared_models", "llama_meshes", "pytorch_reference")
+        ),
         obstacle=missing_modules("torch", "transformers"),
         has_figures=True,
     )
