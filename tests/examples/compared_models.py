@@ -202,4 +202,7 @@ def write_starts(compared: Compared, model: Any, folder: Path) -> list[Path]:
     (old / "config.json").write_text(json.dumps(as_transformers_4_wrote(config)))
     rope = AutoConfig.from_pretrained(old).rope_parameters
     assert rope.items() >= model.config.rope_parameters.items(), "the two forms must mean the same"
-    return [new, old]
+    if model.config.model_type != "mixtral":
+        return [new, old]
+    stored.save_pretrained(folder / "stacked", save_original_format=False)
+    return [new, old, folder / "stacked"]

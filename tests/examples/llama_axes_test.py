@@ -21,8 +21,12 @@ class Pipelines(LlamaCase):
     @unittest.skipIf(ON_GPU, "the schedule does not depend on the device")
     def test_a_layer_to_each_stage_and_three_stages_to_a_rank(self) -> None:
         chunks = (*scheduled("interleaved"), "--pipeline-chunks", 3)
-        layouts = [mesh(1, 1, pipeline=6), mesh(2, 1, *chunks, pipeline=2), mesh(1, 1, *chunks)]
+        layouts = [mesh(1, 1, pipeline=6), mesh(2, 1, *chunks, pipeline=2)]
         self.assert_like_one_rank(layouts, "--layers", 6, "--global-batch", 13)
+
+    def test_stages_that_have_only_the_embedding_or_the_head(self) -> None:
+        layouts = [mesh(1, 1, pipeline=3), mesh(1, 2, SEQUENCE, *scheduled("interleaved"), pipeline=2)]
+        self.assert_like_one_rank(layouts)
 
     def test_a_tied_embedding_stays_one_tensor(self) -> None:
         # A checkpoint has one copy of it, so a resume would change another that strayed.
@@ -40,7 +44,7 @@ class Pipelines(LlamaCase):
             events = json.loads(trace.read_text())["traceEvents"]
             found = ["", ""]
             for event in sorted(events, key=lambda event: event.get("ts", 0)):
-                if "stage" in event["name"]:
+                if event["name"] in ("forward", "backward") and "micro-batch" in str(event):
                     found[event["pid"]] += event["name"][0].upper()
             self.assertEqual(found, expected)
 

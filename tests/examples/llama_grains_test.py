@@ -96,5 +96,5 @@ class OnCpus(GrainsCase, ResumeCase):
     def test_a_resume_keeps_the_grains(self) -> None:
         expected = self.outcome(*DEEP, *GRAINS, "--steps", 4)
         self.train(*DEEP, *GRAINS, *self.saving, "--steps", 2)
-        self.assert_refused((*DEEP, *self.saving, "--grains", 2), "grains", "4")
         self.assertTrue(self.outcome(*DEEP, *self.saving, *mesh(1, 2), "--steps", 4) == expected)
+        self.assertIn("--grains was 4, and is 2", self.train(*DEEP, *self.saving, "--grains", 2))

@@ -56,11 +56,13 @@ class Flags(LlamaCase):
         for flags, *phrases in (
             (("--pipeline", 0), "--pipeline", "from 1 to"),
             ((*DEEP, "--pipeline", 3), "--pipeline 3", "2"),
-            (mesh(1, 1, pipeline=3), "--pipeline 3", "2 layers"),
-            (("--pipeline", 2, *scheduled("interleaved")), "4 stages", "2 layers"),
+            (mesh(1, 1, pipeline=5), "5 stages", "2 layers"),
+            (mesh(1, 1, *scheduled("interleaved"), pipeline=3), "6 stages", "2 layers"),
             (("--pipeline", 2, *scheduled("zero-bubble")), "zero-bubble", "gpipe"),
             (("--pipeline", 2, "--pipeline-chunks", 2), "--pipeline-chunks", "interleaved"),
-            (("--expert", 2), "--expert 2", "experts"),
+            (("--expert", 2), "--expert 2", "none"),
+            (("--experts", 3, *mesh(1, 1, expert=4)), "--expert 4", "only 3"),
+            (("--init", self.folder, "--experts", 2), "--init", "use --expert"),
             ((*MIXTRAL, "--expert", 2, "--tensor", 2), "--expert 2", "--tensor 2"),
             ((*MIXTRAL, "--experts-per-token", 7), "--experts-per-token 7", "6"),
             (("--experts-per-token", 2), "--experts"),
@@ -69,15 +71,15 @@ class Flags(LlamaCase):
 
     def test_what_would_spoil_the_same_bits_is_refused(self) -> None:
         self.assert_refused(GRAINS, "--grains 4", "2 key-value heads")
-        for flags, phrase in (
-            (mesh(1, 5), "--tensor 5"),
-            (("--no-sync",), "sync"),
-            (("--strategy", "hybrid_shard", "--shard-ranks", 1), "hybrid_shard"),
-            (("--ranks", 4, "--ranks-per-host", 2), "host"),
-            (("--gradient-codec", "int8"), "codec"),
-            (("--gradient-dtype", "bfloat16"), "gradient"),
+        for flags in (
+            ("--tensor", 5, "--ranks", 5),
+            ("--no-sync",),
+            ("--strategy", "hybrid_shard", "--shard-ranks", 1),
+            ("--ranks-per-host", 2, "--ranks", 4),
+            ("--gradient-codec", "int8"),
+            ("--gradient-dtype", "bfloat16"),
         ):
-            self.assert_refused((*DEEP, *GRAINS, *flags), "grains", phrase)
+            self.assert_refused((*DEEP, *GRAINS, *flags), "--grains", flags[0])
 
     def test_the_order_of_the_data_is_that_of_one_rank(self) -> None:
         # With frozen weights and one sample a step, a loss identifies its sample.
@@ -178,6 +180,8 @@ class Folders(LlamaCase):
             ({"attention_dropout": 0.1}, "attention_dropout", "--dropout"),
             ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
             ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+            ({"model_type": "mixtral", "router_jitter_noise": 0.01}, "router_jitter_noise"),
+            ({"model_type": "mixtral", "output_router_logits": True}, "output_router_logits"),
         ):
             with self.subTest(settings=settings):
                 self.change(settings)
@@ -208,6 +212,8 @@ class Folders(LlamaCase):
             ({"tie_word_embeddings": False}, "missing", "lm_head.weight", "tie_word_embeddings"),
             ({"attention_bias": True}, "missing", "_proj.bias"),
             ({"model_type": "qwen3"}, "missing", "_norm.weight"),
+            ({"model_type": "mixtral"}, "missing", "block_sparse_moe"),
+            ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
         ):
             with self.subTest(settings=settings):
                 self.change(settings)
