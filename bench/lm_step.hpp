@@ -2,6 +2,7 @@
 
 #include <shardlib/core/random.hpp>
 
+#include <string>
 #include <vector>
 
 #include "lm/cpu/device.hpp"
@@ -11,13 +12,13 @@
 namespace bench {
 
 /// A whole bf16 training step of one of the examples' language models, on random tokens. Each data
-/// rank has one micro-batch. The library's share is all of rank 0's time outside the engine's own
+/// rank has `micro_batches`. The library's share is all of rank 0's time outside the engine's own
 /// maths, waits for the other rank included.
 template <class Config>
-void add_lm_step(char const* name, sl::Group<> const& world, Ranks const& ranks,
-                 Config const& config, lm::LearnerOptions options) {
+void add_lm_step(std::string const& name, sl::Group<> const& world, Ranks const& ranks,
+                 Config const& config, lm::LearnerOptions options, sl::Index micro_batches = 1) {
   options.sharding.param_dtype = sl::DType::bfloat16;
-  add(name, 7, [&world, &ranks, config, options](benchmark::State& state) {
+  add(name, 7, [&world, &ranks, config, options, micro_batches](benchmark::State& state) {
     auto const learner = make_cpu_learner(world, config, options);
     std::vector<lm::Token> tokens(options.samples * (options.positions + 1));
     auto const forward = [&](sl::Batch const& batch) {
@@ -31,7 +32,11 @@ void add_lm_step(char const* name, sl::Group<> const& world, Ranks const& ranks,
     auto const trainer = learner->trainer(
         sampler,
         {forward, [&](sl::Batch const& batch) { learner->backward(batch.loss_scale, batch.work); }},
-        {.clip = {1}, .lr = 1e-4, .weight_decay = 0.1, .use_warmup_cosine = false});
+        {.accumulation = micro_batches,
+         .clip = {1},
+         .lr = 1e-4,
+         .weight_decay = 0.1,
+         .use_warmup_cosine = false});
     auto const step = [&] { trainer->train(1, 1, trainer->step() + 1); };
     step();
     lm::CpuDevice::Seconds const before = lm::CpuDevice::seconds();

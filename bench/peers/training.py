@@ -14,7 +14,9 @@ DTYPE = torch.bfloat16 if HAS_BF16 else torch.float32
 POSITIONS = 256
 
 
-def shard_with_fsdp2(model: Any, blocks: Iterable[Any], mesh: Any = None, **options: object) -> None:
+def shard_with_fsdp2(
+    model: Any, blocks: Iterable[Any], mesh: Any = None, **options: object
+) -> None:
     mesh = mesh or dist.init_device_mesh("cpu", (common.RANKS,))
     precision = MixedPrecisionPolicy(DTYPE, torch.float32)
     for unit in [*blocks, model]:

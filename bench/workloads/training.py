@@ -4,7 +4,7 @@ import json
 import tempfile
 
 from runner import Figures, Runner, mpirun, output_of
-from table import Row, digits, of_limit, ratio
+from table import Row, aim, digits, of_limit, ratio
 
 from workloads.experts import dispatch_and_combine
 
@@ -144,7 +144,11 @@ def token_rates(table: list[Row], rows: dict[str, Figures], tokens: int) -> list
 
 
 def token_table(
-    runner: Runner, script: str, ours: dict[str, Figures], *names: str, tokens: int = TOKENS_IN_A_STEP
+    runner: Runner,
+    script: str,
+    ours: dict[str, Figures],
+    *names: str,
+    tokens: int = TOKENS_IN_A_STEP,
 ) -> tuple[list[Row], Figures]:
     """Returns the peers' figures too. Speeds are measured against the first peer's."""
     peers = {name: runner.pytorch(script, name.lower()) for name in names if runner.has_peers}
@@ -173,10 +177,6 @@ def gpt(runner: Runner) -> tuple[list[Row], Figures]:
     return table, ours | peers
 
 
-def aim(title: str, found: str, is_met: bool) -> Row:
-    return (f"aim: {title}", found, "met" if is_met else "missed", "", "", "")
-
-
 def cost_of_grains(runs: dict[str, Figures]) -> tuple[list[Row], Figures]:
     table: list[Row] = [("", "ms a step", "with 4 grains", "their cost", "", "")]
     costs = {}
@@ -185,7 +185,9 @@ def cost_of_grains(runs: dict[str, Figures]) -> tuple[list[Row], Figures]:
         costs[name] = cut_ms / plain_ms - 1
         table.append((title, digits(plain_ms), digits(cut_ms), f"{costs[name]:+.1%}", "", ""))
     most = max(costs.values())
-    verdict = aim(f"grains cost {COST_OF_GRAINS:.0%} at most", f"{most:+.1%}", most <= COST_OF_GRAINS)
+    verdict = aim(
+        f"grains cost {COST_OF_GRAINS:.0%} at most", f"{most:+.1%}", most <= COST_OF_GRAINS
+    )
     return [*table, verdict], costs
 
 

@@ -12,7 +12,14 @@ from pathlib import Path
 import torch
 from compared_models import GPT_MODELS, LLAMA_MODELS, Compared, write_starts
 from llama_meshes import MOST_RANKS
-from pytorch_reference import have_same_bits, make_model, make_tokens, relative_errors, run_pytorch, run_trainer
+from pytorch_reference import (
+    have_same_bits,
+    make_model,
+    make_tokens,
+    relative_errors,
+    run_pytorch,
+    run_trainer,
+)
 from transformers.utils import logging
 
 TOLERANCE = 1e-4

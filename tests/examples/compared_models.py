@@ -62,7 +62,8 @@ def llama(
         kind,
         vocab_size=211,
         hidden_size=width,
-        intermediate_size=53,
+        # transformers' grouped products need rows that are a multiple of 16 bytes.
+        intermediate_size=52 if kind == "mixtral" else 53,
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=key_value_heads,
@@ -160,7 +161,7 @@ LLAMA_MODELS = (
     Compared(
         "tied Mixtral with three experts a token",
         llama(
-            *("mixtral", 21, 3, 3),
+            *("mixtral", 36, 3, 3),
             head_dim=6,
             num_local_experts=5,
             num_experts_per_tok=3,

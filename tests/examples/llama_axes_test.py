@@ -25,7 +25,10 @@ class Pipelines(LlamaCase):
         self.assert_like_one_rank(layouts, "--layers", 6, "--global-batch", 13)
 
     def test_stages_that_have_only_the_embedding_or_the_head(self) -> None:
-        layouts = [mesh(1, 1, pipeline=3), mesh(1, 2, SEQUENCE, *scheduled("interleaved"), pipeline=2)]
+        layouts = [
+            mesh(1, 1, pipeline=3),
+            mesh(1, 2, SEQUENCE, *scheduled("interleaved"), pipeline=2),
+        ]
         self.assert_like_one_rank(layouts)
 
     def test_a_tied_embedding_stays_one_tensor(self) -> None:
@@ -44,7 +47,7 @@ class Pipelines(LlamaCase):
             events = json.loads(trace.read_text())["traceEvents"]
             found = ["", ""]
             for event in sorted(events, key=lambda event: event.get("ts", 0)):
-                if event["name"] in ("forward", "backward") and "micro-batch" in str(event):
+                if event["name"].startswith(("forward stage", "backward stage")):
                     found[event["pid"]] += event["name"][0].upper()
             self.assertEqual(found, expected)
 
@@ -59,6 +62,12 @@ class Experts(LlamaCase):
         one_token = ("--seq", 1, "--global-batch", 1, "--experts-per-token", 2)
         layouts = runnable(mesh(1, 1, expert=4), mesh(2, 2, SEQUENCE, pipeline=2, expert=2))
         self.assert_like_one_rank(layouts, *MIXTRAL, "--layers", 2, *one_token)
+
+    def test_a_capacity_changes_no_bit_or_is_an_error(self) -> None:
+        flags = (*MIXTRAL, "--layers", 2, *mesh(1, 1, expert=3))
+        self.assertTrue(self.outcome(*flags, "--expert-capacity", 2.5) == self.outcome(*flags))
+        alike = ("--text", self.write("alike", b"a" * 200))
+        self.assert_refused((*flags, *alike, "--expert-capacity", 1), "raise --expert-capacity")
 
     def test_first_weights_differ_between_experts_but_not_between_meshes(self) -> None:
         flags = (*MIXTRAL, "--steps", 0)

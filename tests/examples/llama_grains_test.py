@@ -89,7 +89,7 @@ class OnCpus(GrainsCase, ResumeCase):
             ("--optimizer", "muon", "--clip-norm", "l1", "--clip", 0.1),
             ("--param-dtype", "float16", "--loss-scale", 2**20, "--steps", 5),
             (*BF16, "--master-dtype", "bfloat16", "--state-dtype", "bfloat16"),
-            (*BF16, "--reduce-dtype", "bfloat16", "--threads", 2),
+            (*BF16, "--reduce-dtype", "bfloat16"),
         ):
             self.assert_same_bits(layouts, *MIXTRAL, "--layers", 2, *flags)
 

@@ -35,7 +35,7 @@ class Flags(LlamaCase):
         self.assertGreater(len(gpt), 50)
         own = {"--tensor", SEQUENCE, "--kv-heads", "--head-dim", "--inner", "--grains"}
         own |= {"--pipeline", "--pipeline-schedule", "--pipeline-chunks"}
-        own |= {"--expert", "--experts", "--experts-per-token"}
+        own |= {"--expert", "--expert-capacity", "--experts", "--experts-per-token"}
         self.assertEqual(flags_of(TRAINER), gpt | own)
 
     def test_refusals(self) -> None:
@@ -191,6 +191,13 @@ class Folders(LlamaCase):
         tokenizer = {"AutoTokenizer": ["own.Tokenizer", None]}
         self.change({"sliding_window": SEQ, "per_layer_config": {}, "auto_map": tokenizer})
         self.train(*self.init, "--ranks", 2, "--steps", 0)
+
+    def test_a_mixtrals_sliding_window_limits_the_samples(self) -> None:
+        self.train("--experts", 2, "--steps", 0, "--export", self.model, "--overwrite")
+        self.config = json.loads((self.model / "config.json").read_text())
+        self.change({"sliding_window": SEQ - 1})
+        self.assert_refused(self.init, "--seq 7", "6")
+        self.train(*self.init, "--ranks", 2, "--seq", SEQ - 1, "--steps", 0)
 
     def test_a_bad_config(self) -> None:
         self.assert_refused((*self.init, "--seq", SEQ + 1), "7 positions")

@@ -28,7 +28,7 @@ class Launch(LlamaCase, LaunchCase):
     def test_ranks_that_disagree(self) -> None:
         for shared, own, phrase in (
             (("--tensor", 2), ("--tensor", 1), "tensor"),
-            (("--tensor", 2), (SEQUENCE,), "partial gradient"),
+            (("--tensor", 2), (SEQUENCE,), SEQUENCE),
             (("--pipeline", 2), scheduled("gpipe"), "gpipe"),
             (("--experts", 4, "--expert", 2), ("--experts-per-token", 3), "rank 1"),
         ):

@@ -67,7 +67,8 @@ def against_pytorch(name: str, machine: Machine, *flags: object) -> Check:
         name,
         script(folder / "compare_with_pytorch.py", *trainers, *flags),
         reads=tuple(
-            folder / f"{name}.py" for name in ("compared_models", "llama_meshes", "pytorch_reference")
+            folder / f"{name}.py"
+            for name in ("compared_models", "llama_meshes", "pytorch_reference")
         ),
         obstacle=missing_modules("torch", "transformers"),
         has_figures=True,
