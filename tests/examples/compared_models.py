@@ -87,8 +87,9 @@ def on_meshes(*named: Flags, grains: int, layers: int = 2, **degrees: Sequence[i
             plain, cut = largest(plain), largest(cut)
         else:
             plain = [mesh(1, 1), *(flags for flags in named if ranks_of(flags) <= most), *plain]
-            cut = [mesh(1, 1), *(cut if TAKES_ALL else cut[-3:])]
-        return list(dict.fromkeys([*plain, *((*flags, "--grains", grains) for flags in cut)]))
+            cut = cut if TAKES_ALL else cut[-3:]
+        cut = [(*flags, "--grains", grains) for flags in (mesh(1, 1), *cut)]
+        return list(dict.fromkeys([*plain, *cut]))
 
     return layouts
 

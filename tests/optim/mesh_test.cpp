@@ -156,6 +156,37 @@ TEST_CASE("a norm spans the tensor axis, and counts a replica once") {
   });
 }
 
+TEST_CASE("a norm spans the stages and the experts, and counts what both places hold once") {
+  for (bool const is_staged : {true, false}) {
+    once_on_ranks(2, [is_staged](Group& world) {
+      sl::Model model;
+      sl::TensorId const shared = model.add("shared", {1}, sl::init::Ones{});
+      std::vector<sl::TensorId> own;
+      for (int stage = 0; is_staged && stage < 2; ++stage) {
+        own.push_back(model.add("own." + std::to_string(stage), {1}, sl::init::Ones{}));
+        for (sl::TensorId const id : {own.back(), shared})
+          model.place(id, sl::At{"pipeline", stage});
+      }
+      if (!is_staged) {
+        own.assign(2, model.add("experts", {2, 1}, sl::init::Ones{}));
+        model.place(own[0], sl::Split{"expert", 0});
+      }
+      Mesh const mesh{world, {{"data", 1}, {is_staged ? "pipeline" : "expert", 2}}};
+      sl::FullySharded<ExactFp32, Place> fsdp{mesh, model, sl::wrap::None{}, {.gives_sums = true}};
+      sl::Sgd<Place> sgd{fsdp, {.lr = 1}};
+      for (auto const& [addend, norm] : {std::pair{0.F, 5.F}, {6.F, 13.F}}) {
+        // Stages share one micro-batch, and the ranks of an expert axis each have their own.
+        fsdp.begin_backward_pass({.weight = is_staged ? 1.F : 0.5F}, world.stream());
+        fsdp.backward({}, world.stream(), [&, addend = addend](auto /*weights*/, auto gradients) {
+          upload(world, gradients[own[world.rank()]].data(), {world.rank() == 0 ? 3.F : 4.F});
+          upload(world, gradients[shared].data(), {addend});
+        });
+        CHECK(sl::step(sgd, sl::NoClip{}, world.stream()).read().grad_norm == norm);
+      }
+    });
+  }
+}
+
 TEST_CASE("a NaN on one tensor rank has every rank skip everything, and lower its scale") {
   once_on_ranks(4, [](Group& world) {
     Pair pair{world};
