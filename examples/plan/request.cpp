@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "common/flags.hpp"
+#include "lm/app/mesh_flags.hpp"
 #include "lm/app/sharding_flags.hpp"
 #include "plan/request.hpp"
 
@@ -37,11 +38,12 @@ std::map<std::string, int> axes_from(std::vector<std::string> const& items) {
     std::string const axis = item.substr(0, item.find('='));
     char const* const end = item.data() + item.size();
     int size = 0;
-    if ((axis != "data" && axis != lm::tensor_axis) || axis == item ||
+    if (!sl::detail::matches_any(axis, "pipeline data expert tensor") || axis == item ||
         std::from_chars(item.data() + axis.size() + 1, end, size).ptr != end || size < 1 ||
         size > max_ranks || !sizes.emplace(axis, size).second) {
-      throw sl::UsageError("--mesh has '", item, "'. Give the axes data and tensor at most once ",
-                           "each, with 1 to ", max_ranks, " ranks, as in data=4,tensor=2.");
+      throw sl::UsageError("--mesh has '", item, "'. Give the axes pipeline, data, expert and ",
+                           "tensor at most once each, with 1 to ", max_ranks,
+                           " ranks, as in data=4,tensor=2.");
     }
   }
   return sizes;
@@ -60,11 +62,12 @@ class CommandLine : examples::Flags {
 
   std::optional<Request> parse(int argc, char const* const* argv) {
     if (!read(argc, argv)) return std::nullopt;
-    settle_ranks();
     settle_choice();
+    settle_axes();
+    settle_ranks();
     request_.shapes = read_shapes(model_);
     request_.tables = tables_from(tables_);
-    settle_mesh();
+    require_mesh();
     settle_batches();
     settle_memory();
     return std::move(request_);
@@ -74,7 +77,8 @@ class CommandLine : examples::Flags {
   void declare_model() {
     begin_group("Model");
     path("--model", model_, "PATH",
-         "A safetensors folder or file, or a GPT-2, Llama or Qwen config.json")
+         "A safetensors folder or file; a GPT-2, Llama, Qwen, Mixtral or DeepSeek-V3 config.json; "
+         "or deepseek-v3")
         ->required();
     path("--tables", tables_, "LIST", "fp32 embedding tables, as ROWSxWIDTH,ROWSxWIDTH");
     number<Index>("--micro-batch-tokens", request_.tokens, 1, 1 << 30,
@@ -100,13 +104,13 @@ class CommandLine : examples::Flags {
   }
 
   void declare_mesh() {
-    begin_group("Mesh");
-    auto* const tensor = number("--tensor", request_.mesh.tensor, 1, max_ranks,
-                                "How many ranks split the layers; the rest are data ranks");
-    list("--mesh", "The sizes of the axes, as data=4,tensor=2", [this](auto const& items) {
-      axes_ = axes_from(items);
-    })->excludes(tensor);
-    flag("--sequence-parallel", "Tensor ranks split the tokens too, between the layers");
+    mesh_.declare(*this, trainer_.learner);
+    list("--mesh", "The sizes of the axes, as pipeline=2,data=4,expert=8,tensor=2",
+         [this](auto const& items) { axes_ = axes_from(items); })
+        ->excludes("--pipeline", "--expert", "--tensor");
+    number<Index>("--micro-batches", request_.micro_batches, 1, 1 << 24,
+                  "In a step, for each data rank; by default 1, or 4 for each rank of a pipeline")
+        ->default_str("");
   }
 
   void declare_run() {
@@ -118,18 +122,46 @@ class CommandLine : examples::Flags {
                   "Samples in one pass of one data rank")
         ->excludes("--micro-batch-tokens");
     number<Index>("--global-batch", global_batch_, 1, 1'000'000'000,
-                  "Samples in a step; by default a micro-batch for each data rank")
+                  "Samples in a step; by default those of --micro-batches")
         ->default_str("")
-        ->excludes("--micro-batch-tokens");
+        ->excludes("--micro-batch-tokens", "--micro-batches");
     number("--ema", ema_decay_, 0.0, 0.999999, "Keep an average with this decay")->default_str("");
+  }
+
+  /// The trainer's own code reads its flags, so that they have its defaults.
+  void settle_axes() {
+    lm::LearnerOptions& learner = trainer_.learner;
+    for (auto const& [axis, size] : {std::pair{lm::pipeline_axis, &learner.pipeline_ranks},
+                                     {lm::expert_axis, &learner.expert_ranks},
+                                     {lm::tensor_axis, &learner.tensor_ranks}}) {
+      if (axes_.contains(axis)) *size = axes_[axis];
+    }
+    Choice& choice = request_.flagged;
+    learner.sharding = choice.sharding;
+    mesh_.settle(*this, trainer_);
+    choice.sharding = learner.sharding;
+    choice.strategy = to_string(choice.sharding.options.strategy);
+    request_.mesh = {
+        .cluster = cluster(),
+        .pipeline = learner.pipeline_ranks,
+        .expert = learner.expert_ranks,
+        .tensor = learner.tensor_ranks,
+        .sequence_parallel = learner.sequence_parallel,
+        .schedule = learner.schedule,
+        .chunks = learner.schedule == lm::Schedule::interleaved ? learner.pipeline_chunks : 1,
+        .grains = learner.grains,
+        .expert_capacity = learner.expert_capacity};
+    request_.names_mesh =
+        given("--pipeline") || given("--expert") || given("--tensor") || given("--mesh");
+    if (learner.pipeline_ranks > 1 && !given("--micro-batches"))
+      request_.micro_batches = Index{4} * learner.pipeline_ranks;
   }
 
   /// --ranks and --mesh give a total. Unless the flags say how, it lies on as few hosts as it can.
   void settle_ranks() {
     cluster().is_cpu = given("--cpu");
-    if (axes_.contains(lm::tensor_axis)) request_.mesh.tensor = axes_[lm::tensor_axis];
-    Index const total =
-        axes_.contains("data") ? Index{axes_["data"]} * request_.mesh.tensor : ranks_;
+    Index const copy = std::min(request_.mesh.copy_ranks(), Index{max_ranks} + 1);
+    Index const total = axes_.contains("data") ? axes_["data"] * copy : ranks_;
     if (given("--ranks") && total != ranks_)
       throw sl::UsageError("--mesh has ", total, " ranks, but --ranks is ", ranks_, ". Drop one.");
     if (total > max_ranks)
@@ -156,7 +188,6 @@ class CommandLine : examples::Flags {
     Choice& choice = request_.flagged;
     choice.sharding = sharding_.config(*this);
     choice.state_dtype = sharding_.state_dtype();
-    choice.strategy = to_string(choice.sharding.options.strategy);
     choice.precision = "as given";
     choice.has_two_levels = given("--two-levels");
     require_beside("--host-copy", "--two-levels");
@@ -166,33 +197,33 @@ class CommandLine : examples::Flags {
     if (given("--ema")) request_.average_decay = ema_decay_;
   }
 
-  void settle_mesh() {
-    Mesh& mesh = request_.mesh;
-    mesh.sequence_parallel = given("--sequence-parallel");
-    request_.names_mesh = given("--tensor") || given("--mesh");
-    if (cluster().ranks() % mesh.tensor != 0) {
-      throw sl::UsageError("a tensor axis of ", mesh.tensor, " does not divide the ",
-                           cluster().ranks(), " ranks. Use a divisor, or change the cluster.");
+  void require_mesh() const {
+    Mesh const& mesh = request_.mesh;
+    if (!mesh.divides_ranks()) {
+      throw sl::UsageError("a mesh whose pipeline, expert and tensor axes multiply to ",
+                           mesh.copy_ranks(), " does not divide the ", mesh.cluster.ranks(),
+                           " ranks. Use a divisor, or change the cluster.");
     }
-    if (request_.shapes.llama || (mesh.tensor == 1 && !mesh.sequence_parallel)) return;
-    throw sl::UsageError("cannot split this model's tensors, since ", request_.shapes.why_no_llama,
-                         ". Leave out the tensor axis and --sequence-parallel.");
+    bool const is_whole = mesh.copy_ranks() == 1 && !mesh.sequence_parallel && mesh.grains == 0;
+    if (request_.shapes.decoder || is_whole) return;
+    throw sl::UsageError("cannot split this model, since ", request_.shapes.why_no_decoder,
+                         ". Leave out the tensor axis and the other flags of a mesh.");
   }
 
   void settle_batches() {
     bool const has_batches = given("--seq") || given("--micro-batch") || given("--global-batch");
-    std::optional<Llama> const& llama = request_.shapes.llama;
-    if (!llama || llama->refusal) {
-      if (!has_batches) return;
+    std::optional<Decoder> const& decoder = request_.shapes.decoder;
+    if (!has_batches && (!decoder || decoder->refusal)) return;
+    if (!decoder || (decoder->refusal && !decoder->deepseek)) {
       throw sl::UsageError(
           "--seq and the batches are for a model that train_llama runs, so give "
           "--micro-batch-tokens and --activations instead. Here, ",
-          llama ? llama->refusal.value_or("") : request_.shapes.why_no_llama + '.');
+          decoder ? decoder->refusal.value_or("") : request_.shapes.why_no_decoder + '.');
     }
     if (given("--micro-batch-tokens") ||
         (given_in(trainer_group).empty() && request_.tries_other_choices))
       return;
-    Index const positions = llama->config.positions;
+    Index const positions = decoder->config.positions;
     if (given("--seq") && batches_.positions > positions) {
       throw sl::UsageError("--seq ", batches_.positions, " is more than the model's ", positions,
                            " positions. Use that many or fewer.");
@@ -219,6 +250,8 @@ class CommandLine : examples::Flags {
   Cluster& cluster() { return request_.mesh.cluster; }
 
   Request request_;
+  lm::Options trainer_;
+  lm::MeshFlags mesh_;
   lm::ShardingFlags sharding_;
   std::filesystem::path model_;
   std::filesystem::path tables_;

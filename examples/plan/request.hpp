@@ -3,55 +3,16 @@
 #include <shardlib/embedding/planner.hpp>
 #include <shardlib/train/sharding_config.hpp>
 
-#include <algorithm>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "plan/shapes.hpp"
 
 // What is to be planned: a model, a cluster, and whatever has been chosen already.
 
 namespace plan {
-
-inline constexpr double gibibyte = 1 << 30;
-inline constexpr int max_ranks = 1 << 20;
-
-/// The hardware to plan for. Sizes are in GiB, bandwidths are in GB/s, and all are for one device.
-struct Cluster {
-  int hosts = 1;
-  int devices = 8;
-  double memory = 80;
-  /// What is left free, for activations that are not counted.
-  double set_aside = 0;
-  double memory_bandwidth = 2500;
-  double host_bandwidth = 300;
-  double network_bandwidth = 45;
-  double teraflops = 400;
-  bool is_cpu = false;
-
-  [[nodiscard]] int ranks() const { return hosts * devices; }
-};
-
-/// A cluster's ranks as data ranks by tensor ranks. Those of a tensor line are consecutive.
-struct Mesh {
-  Cluster cluster;
-  int tensor = 1;
-  bool sequence_parallel = false;
-
-  [[nodiscard]] int data() const { return cluster.ranks() / tensor; }
-  [[nodiscard]] int data_ranks_per_host() const { return std::max(cluster.devices / tensor, 1); }
-  [[nodiscard]] bool has_lines_within_hosts() const { return cluster.devices % tensor == 0; }
-
-  [[nodiscard]] sl::MeshShape shape() const {
-    return {{{"data", data()}, {lm::tensor_axis, tensor}}};
-  }
-
-  /// As --mesh takes it.
-  [[nodiscard]] std::string name() const {
-    return sl::detail::concat("data=", data(), ",tensor=", tensor,
-                              sequence_parallel ? " +sequence" : "");
-  }
-};
 
 /// One strategy and precision to estimate.
 struct Choice {
@@ -74,12 +35,7 @@ struct Choice {
 struct Batches {
   Index positions = 64;
   Index micro_batch = 4;
-  /// By default each data rank has one micro-batch.
   std::optional<Index> global_batch{};
-
-  [[nodiscard]] Index samples_of_step(Mesh const& mesh) const {
-    return global_batch.value_or(micro_batch * mesh.data());
-  }
 };
 
 struct Request {
@@ -94,6 +50,38 @@ struct Request {
   /// What the trainers' flags for sharding say, or would say if none is given.
   Choice flagged{};
   bool tries_other_choices = true;
+  /// Of each data rank of the mesh that was asked for, unless there is a global batch.
+  Index micro_batches = 1;
+
+  /// Whether the activations are those of a run that train_llama can make.
+  [[nodiscard]] bool is_a_run() const {
+    return batches && shapes.decoder && !shapes.decoder->refusal;
+  }
+
+  /// Of a micro-batch.
+  [[nodiscard]] Index pass_tokens(Mesh const& on) const {
+    return batches ? batches->micro_batch * batches->positions : tokens * on.tensor;
+  }
+
+  /// A longer pipeline has fewer data ranks, so each of them gets more micro-batches.
+  [[nodiscard]] double step_tokens(Mesh const& on) const {
+    if (batches && batches->global_batch) return real(*batches->global_batch * batches->positions);
+    Index const rounds = (micro_batches * on.pipeline + mesh.pipeline - 1) / mesh.pipeline;
+    return real(rounds * on.data_ranks()) * real(pass_tokens(on));
+  }
+
+  /// For the first place on the tensor and expert axes, which has the largest share of everything.
+  [[nodiscard]] lm::PassShape pass_on(Mesh const& on, std::vector<int> slots) const {
+    Index const samples = batches ? batches->micro_batch : 1;
+    return {.samples = samples,
+            .positions = pass_tokens(on) / samples,
+            .tensor_ranks = on.tensor,
+            .sequence_parallel = on.sequence_parallel,
+            .grains = on.grains,
+            .expert_ranks = on.expert,
+            .slots = std::move(slots),
+            .expert_capacity = on.expert_capacity};
+  }
 };
 
 /// Parses the command line, and reads the model. There is no result if it has printed the help.

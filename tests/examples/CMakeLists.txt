@@ -31,7 +31,7 @@ add_test(NAME train_c COMMAND Python3::Interpreter -B -m unittest train_c_test
          WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_tests_properties(train_c PROPERTIES ENVIRONMENT "TRAINER=$<TARGET_FILE:train_c>" LABELS examples)
 
-add_test(NAME shardlib-plan COMMAND Python3::Interpreter -B -m unittest plan_test
+add_test(NAME shardlib-plan COMMAND Python3::Interpreter -B -m unittest plan_test plan_axes_test
          WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_tests_properties(shardlib-plan PROPERTIES ENVIRONMENT "PLAN=$<TARGET_FILE:shardlib-plan>" LABELS examples)
 

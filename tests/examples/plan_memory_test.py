@@ -1,5 +1,6 @@
 """The memory that shardlib-plan foresees, beside what $TRAINER then reports."""
 
+import itertools
 import json
 import math
 import re
@@ -25,10 +26,14 @@ def write_model(folder, config):
         "self_attn.k_proj": [keys, width],
         "self_attn.v_proj": [keys, width],
         "self_attn.o_proj": [width, queries],
-        "mlp.gate_proj": [inner, width],
-        "mlp.up_proj": [inner, width],
-        "mlp.down_proj": [width, inner],
     }
+    perceptron = [inner, width], [inner, width], [width, inner]
+    if experts := config.get("num_local_experts"):
+        block["block_sparse_moe.gate"] = [experts, width]
+        names = [f"block_sparse_moe.experts.{n}.w{i}" for n in range(experts) for i in (1, 3, 2)]
+    else:
+        names = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    block |= dict(zip(names, itertools.cycle(perceptron)))
     if config["model_type"] == "qwen3":
         block |= {"self_attn.q_norm": [head], "self_attn.k_norm": [head]}
     shapes = {"model.embed_tokens": [config["vocab_size"], width], "model.norm": [width]}
@@ -61,7 +66,7 @@ class BesideTheTrainer(unittest.TestCase):
         reported = max(figures(done.stdout))
         self.assertGreater(reported[0], 4)  # so that rounding to 0.1 hides little
         for own, real in zip(planned, reported, strict=True):
-            self.assertAlmostEqual(own, real, delta=max(0.05 * real, 0.11), msg=done.stdout)
+            self.assertAlmostEqual(own, real, delta=0.11, msg=done.stdout)
 
     def check(self, config, runs):
         with tempfile.TemporaryDirectory() as name:
@@ -92,6 +97,28 @@ class BesideTheTrainer(unittest.TestCase):
     def test_head_norms_and_an_untied_head(self):
         qwen = UNEVEN | {"model_type": "qwen3", "tie_word_embeddings": False}
         self.check(qwen, ["--ranks 4 --tensor 2 --sequence-parallel --seq 101 --micro-batch 1"])
+
+    def test_pipelines_and_grains(self):
+        self.check(
+            UNEVEN,
+            [
+                "--ranks 2 --pipeline 2 --global-batch 12 --pipeline-schedule gpipe",
+                "--ranks 4 --pipeline 2 --global-batch 32 --pipeline-schedule interleaved",
+                "--ranks 4 --pipeline 4 --global-batch 8 --strategy full_shard",
+                "--ranks 1 --grains 2 --param-dtype bfloat16",
+            ],
+        )
+
+    def test_experts(self):
+        mixtral = {"model_type": "mixtral", "num_local_experts": 3, "tie_word_embeddings": False}
+        runs = [
+            "--ranks 4 --expert 2 --param-dtype bfloat16",
+            "--ranks 3 --expert 3 --expert-capacity 1.5",
+            "--ranks 4 --expert 2 --tensor 2 --sequence-parallel --grains 2",
+        ]
+        if DEVICE:
+            runs.append("--ranks 8 --expert 2 --pipeline 2 --tensor 2 --global-batch 24")
+        self.check(UNEVEN | mixtral, runs)
 
     @unittest.skipUnless(DEVICE, "the double has few devices")
     def test_many_ranks(self):

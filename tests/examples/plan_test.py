@@ -30,6 +30,42 @@ UNEVEN = {
     "vocab_size": 1999,
     "tie_word_embeddings": True,
 }
+MIXTRAL_8X7B = {
+    "model_type": "mixtral",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "vocab_size": 32000,
+}
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"},
+    "ep_size": 1,
+    "first_k_dense_replace": 3,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "kv_lora_rank": 512,
+    "max_position_embeddings": 163840,
+    "moe_intermediate_size": 2048,
+    "moe_layer_freq": 1,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_attention_heads": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 61,
+    "num_nextn_predict_layers": 1,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "v_head_dim": 128,
+    "vocab_size": 129280,
+}
 
 
 def plan(config, *flags, name="config.json", beside=None):
@@ -50,7 +86,9 @@ def row(output, strategy, precision):
 
 def verdicts(output):
     """What is said of each mesh."""
-    return dict(re.findall(r"^(data=\S+(?: \+sequence)?) +(?:.*\d  )?(.*)$", output, re.MULTILINE))
+    return dict(
+        re.findall(r"^(\S*data=\S+(?: \+sequence)?) +(?:.*\d  )?(.*)$", output, re.MULTILINE)
+    )
 
 
 def picture(output):
@@ -168,7 +206,7 @@ class Meshes(unittest.TestCase):
     def test_tensor_ranks_are_suggested_only_for_a_reason(self):
         def suggested(*flags):
             output = plan(LLAMA_405B, "--hosts", 128, *flags)[1]
-            return re.search(r"Suggested mesh: data=\d+,tensor=(\d+)", output)[1], verdicts(output)
+            return re.search(r"Suggested mesh: \S*tensor=(\d+)", output)[1], verdicts(output)
 
         degree, said = suggested()
         self.assertEqual((degree, said["data=1024,tensor=1"]), ("1", "suggested"))
@@ -224,7 +262,15 @@ class Meshes(unittest.TestCase):
 
     def test_bad_flags_are_named(self):
         for flags, words in [
-            ("--mesh data=2,pipeline=4", "--mesh has 'pipeline=4'"),
+            ("--mesh data=2,context=4", "--mesh has 'context=4'"),
+            ("--mesh pipeline=2 --expert 2", "excludes"),
+            ("--pipeline 2 --tensor 8", "16 does not divide the 8 ranks"),
+            ("--pipeline 8", "cannot fill 8 stages"),
+            ("--pipeline 2 --pipeline-schedule zero", "gpipe, 1f1b, interleaved"),
+            ("--pipeline 2 --micro-batches 1000000", "too many to simulate"),
+            ("--expert 2", "the model's 0 experts"),
+            ("--grains 4", "2 key-value heads"),
+            ("--grains 1 --tensor 2", "raise --grains"),
             ("--mesh data=2,data=4", "--mesh has 'data=4'"),
             ("--mesh data=0", "--mesh has 'data=0'"),
             ("--mesh tensor", "--mesh has 'tensor'"),

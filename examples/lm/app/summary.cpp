@@ -40,8 +40,8 @@ std::string describe_mesh(LearnerOptions const& learner, int ranks) {
 
 void print_pipeline(Job const& job, Index rounds) {
   LearnerOptions const& learner = job.options.learner;
-  std::cout << "pipeline: " << schedule_names.at(static_cast<std::size_t>(learner.schedule)) << ", "
-            << learner.stages() << " stages of";
+  std::cout << "pipeline: " << name_of(learner.schedule) << ", " << learner.stages()
+            << " stages of";
   Stages const stages{job.model.sizes().layers, learner.stages()};
   for (int stage = 0; stage < stages.count(); ++stage)
     std::cout << (stage == 0 ? " " : " + ") << stages.layers_of(stage).size();

@@ -22,10 +22,4 @@ int LearnerOptions::stages() const {
   return pipeline_ranks * (interleaves ? pipeline_chunks : 1);
 }
 
-sl::PipelineSchedule LearnerOptions::schedule_for(sl::PipelineShape const& shape) const {
-  // A rank that has every stage gains nothing by keeping more than one micro-batch.
-  if (shape.places == 1 || schedule == Schedule::one_f_one_b) return sl::one_f_one_b(shape);
-  return schedule == Schedule::gpipe ? sl::gpipe(shape) : sl::interleaved_one_f_one_b(shape);
-}
-
 }  // namespace lm

@@ -4,21 +4,16 @@
 #include <shardlib/train/config.hpp>
 #include <shardlib/train/trainer.hpp>
 
-#include <array>
 #include <cstddef>
 #include <filesystem>
 #include <memory>
 #include <span>
 
 #include "lm/engine/batch.hpp"
+#include "lm/model/schedule.hpp"
 #include "lm/model/sizes.hpp"
 
 namespace lm {
-
-enum class Schedule : std::uint8_t { gpipe, one_f_one_b, interleaved };
-
-/// As --pipeline-schedule has them.
-inline constexpr std::array schedule_names{"gpipe", "1f1b", "interleaved"};
 
 /// Every rank gives the same options.
 struct LearnerOptions {
@@ -52,7 +47,6 @@ struct LearnerOptions {
   [[nodiscard]] int data_ranks(int ranks) const { return ranks / pipeline_ranks / tensor_ranks; }
   /// Those that the pipeline asks for.
   [[nodiscard]] int stages() const;
-  [[nodiscard]] sl::PipelineSchedule schedule_for(sl::PipelineShape const& shape) const;
 };
 
 /// In bytes, on one rank.

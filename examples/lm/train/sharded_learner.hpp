@@ -2,6 +2,7 @@
 
 #include <shardlib/optim/muon.hpp>
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -34,9 +35,10 @@ class ShardedLearner final : public Learner {
 
   std::unique_ptr<sl::Training> trainer(sl::Sampler& sampler, sl::Passes passes,
                                         sl::TrainerOptions options) override {
-    options.pipeline_schedule = [this](auto const& shape) { return options_.schedule_for(shape); };
+    options.pipeline_schedule = std::bind_front(schedule_for, options_.schedule);
     Index const rounds = options.rounds(options_.samples, fsdp_->data_group().size());
-    shape_ = shape_under(options_.schedule_for({options_.pipeline_ranks, stages_.count(), rounds}));
+    shape_ =
+        shape_under(options.pipeline_schedule({options_.pipeline_ranks, stages_.count(), rounds}));
     allocate_activations();
     engine_ = std::make_unique<Passes>(mesh_, device_, config_, tensors_,
                                        Arena{activations_.data()}, shape_);
