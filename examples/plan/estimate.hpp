@@ -220,8 +220,8 @@ inline Estimate best_on(Request const& request, Mesh const& mesh) {
   std::vector<Estimate> timed;
   for (Choice const& choice : choices_for(request, mesh))
     add_passes(timed.emplace_back(Estimate{mesh, choice}), work, request);
-  std::ranges::stable_sort(
-      timed, {}, [](Estimate const& e) { return std::pair{e.choice.is_lossy(), e.seconds}; });
+  std::ranges::sort(timed, {},
+                    [](Estimate const& e) { return std::pair{e.choice.is_lossy(), e.seconds}; });
   std::vector<Estimate> all;
   for (Estimate const& next : timed) {
     auto const wins = [&](Estimate const& e) {

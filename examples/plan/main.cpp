@@ -121,10 +121,12 @@ void print_smallest_cluster(Request const& request) {
           "No number of hosts would do, since more only add replicas. Use --strategy full_shard.");
       return;
     }
+    bool const has_experts =
+        request.shapes.decoder && request.shapes.decoder->config.experts > request.mesh.expert;
     std::printf(
-        "No number of hosts would do, since each rank holds whole units%s. Use %s or "
-        "larger devices.\n",
-        request.batches ? " and its activations" : "",
+        "No number of hosts would do, since each rank holds whole units%s. Use %s%s or larger "
+        "devices.\n",
+        request.batches ? " and its activations" : "", has_experts ? "more expert ranks, " : "",
         request.batches ? "more tensor or pipeline ranks, a smaller micro-batch" : "smaller units");
     return;
   }

@@ -106,7 +106,7 @@ inline Cells line_of_place(Place const& place, lm::Stages const& stages, Mesh co
   for (int stage = place.index; stage < stages.count(); stage += mesh.pipeline) {
     sl::Range const layers = stages.layers_of(stage);
     if (stage == 0) parts.emplace_back("embedding");
-    if (layers.size() > 0) parts.push_back(span_of(layers.begin, layers.end - 1));
+    if (!layers.empty()) parts.push_back(span_of(layers.begin, layers.end - 1));
     if (stage == stages.last()) parts.emplace_back("head");
   }
   int const ranks = mesh.ranks_of_place();
