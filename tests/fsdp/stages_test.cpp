@@ -2,6 +2,7 @@
 #include <shardlib/optim/sgd.hpp>
 
 #include <functional>
+#include <set>
 #include <vector>
 
 #include "support/staged_engine.hpp"
@@ -58,6 +59,8 @@ void check_step(Mesh const& mesh, Mesh const& alone, int stages,
     sl::measure(sgd, sl::Norm::l2, engine.stream);
     engine.passes(2, 7);
   }
+  sl::measure(sgd, sl::Norm::l2, engine.stream);
+  engine.fsdp.set_frozen({});  // the stages are then joined again, with no pass between
   sl::StepReport const report = sl::step(sgd, sl::Clip<sl::L2>{1e9}, engine.stream).read();
   CHECK(report.total_weight == total);
   CHECK(report.loss == doctest::Approx(loss / total));
@@ -99,7 +102,9 @@ TEST_CASE("with grains, every mesh trains to the bits of one rank") {
     sl::AdamW adamw{engine.fsdp, {.lr = 0.01}};
     std::vector<double> log;
     for (int step = 0; step < 2; ++step) {
-      engine.passes(0, 7);
+      engine.passes(0, 3);
+      if (step == 1) sl::measure(adamw, sl::Norm::l2, engine.stream);
+      engine.passes(3, 7);
       sl::StepReport const report = sl::step(adamw, sl::Clip<sl::L2>{1}, engine.stream).read();
       log.insert(log.end(), {report.loss, report.grad_norm});
     }
@@ -189,24 +194,48 @@ TEST_CASE("passes that would count a micro-batch or a gradient wrongly are refus
       check_throws<Error>([&] { return weights.grain({0}, 2); }, {"no grain 2"});
     });
     fsdp.backward(fsdp.unit("h.0"), stream, [&](auto /*weights*/, auto gradients) {
-      check_throws<Error>([&] { return gradients.expert({4}, 0); }, {"gradient_sources"});
-      check_throws<Error>([&] { return gradients.expert({4}, 3, 0, 0); }, {"no expert 3"});
+      check_throws<Error>([&] { return gradients.expert({5}, 0); }, {"gradient_sources"});
+      check_throws<Error>([&] { return gradients.expert({5}, 3, 0, 0); }, {"no expert 3"});
     });
     fsdp.begin_backward_pass(1, {.weight = 3}, stream);
     check_throws<Error>([&] { fsdp.begin_access(stream); }, {"different weights"});
   });
 }
 
-TEST_CASE("stages on different ranks that weigh a micro-batch differently take no step") {
-  auto const run = [](Mesh const& mesh, Mesh const& /*alone*/) {
+TEST_CASE("every rank refuses stages that have had different micro-batches, or none") {
+  on_mesh({2, 2, 1, 1}, [](Mesh const& mesh, Mesh const& /*alone*/) {
     StagedEngine engine{mesh, staged_model(2)};
-    sl::Sgd sgd{engine.fsdp, {.lr = 1}};
-    engine.fsdp.begin_backward_pass({1.0F + static_cast<float>(mesh.world().rank())},
-                                    engine.stream);
-    check_throws<sl::MismatchError>(
-        [&] { return sl::step(sgd, sl::NoClip{}, engine.stream).read(); }, {});
-  };
-  on_mesh({2, 1, 1, 1}, run);
+    int const stage = mesh.coordinate("pipeline");
+    for (bool const first_takes_part : {false, true}) {
+      if (stage == 1 || first_takes_part)
+        engine.fsdp.begin_backward_pass({1.0F + static_cast<float>(stage)}, engine.stream);
+      check_throws<sl::UsageError>([&] { engine.fsdp.begin_access(engine.stream); },
+                                   {"different weights", "nothing to train"});
+    }
+  });
+}
+
+TEST_CASE("an expert that only a rank with no data holds is trained") {
+  on_mesh({1, 1, 2, 1}, [](Mesh const& mesh, Mesh const& /*alone*/) {
+    sl::Model model;
+    sl::TensorId const id = model.add("h.experts.w", {2, 1}, sl::init::Zeros{});
+    model.place(id, sl::Split{"expert", 0});
+    sl::FullySharded<ExactFp32, Place> fsdp{
+        mesh, model, sl::wrap::ByName{{"h", "h.experts"}}, {.gives_sums = true}};
+    std::set<std::string> names;
+    for (sl::Shard const& shard : fsdp.flat_shards())
+      CHECK(names.insert(shard.tensor->name).second);
+    sl::Sgd sgd{fsdp, {.lr = 1}};
+    Stream const stream = mesh.world().stream();
+    bool const has_data = mesh.world().rank() == 0;
+    fsdp.begin_backward_pass({.weight = has_data ? 1.0F : 0.0F}, stream);
+    fsdp.backward(fsdp.unit_of(id), stream, [&](auto /*weights*/, auto gradients) {
+      if (has_data) return fsdp.mark_unused(id, stream);
+      upload(mesh.world(), gradients[id].data(), {5.0F});
+    });
+    sl::step(sgd, sl::NoClip{}, stream);
+    check_held(mesh.world(), fsdp, {{"h.experts.w", {0, -5}}});
+  });
 }
 
 TEST_CASE("set-up refuses stages, experts and grains that cannot work") {

@@ -28,7 +28,7 @@ class ScalingExperts {
     return values;
   }
 
-  void pass(int micro_batch, std::optional<sl::Index> spoiled_expert = {}) {
+  void pass(int micro_batch, std::optional<sl::Index> spoiled_expert = {}, bool counts = true) {
     using Layer = test::ExpertLayer;
     sl::Index const tokens = layer_.tokens(micro_batch);
     std::vector<int> ids;
@@ -51,7 +51,7 @@ class ScalingExperts {
       dispatcher_.route(routing_, test::upload(line_, ids), stream);
       dispatcher_.dispatch(routing_, test::upload(line_, x), rows, stream);
     });
-    fsdp_.begin_backward_pass({.weight = static_cast<float>(tokens)}, stream);
+    fsdp_.begin_backward_pass({.weight = counts ? static_cast<float>(tokens) : 0}, stream);
     fsdp_.backward(fsdp_.root(), stream, [&](auto const& /*weights*/, auto const& gradients) {
       auto const unread = test::upload(line_, std::vector<float>(ids.size() * layer_.width));
       dispatcher_.combine_backward(routing_, test::upload(line_, dy), test::upload(line_, shares),
@@ -73,6 +73,7 @@ class ScalingExperts {
   /// Ranks past the last micro-batch serve the others, as if they had the empty one.
   auto step(std::optional<sl::Index> spoiled_expert = {}) {
     test::Group const& data = fsdp_.data_group();
+    pass(2, {}, /*counts=*/false);  // a filler, whose tokens must train nothing
     for (int first = 0; first < micro_batches; first += data.size())
       pass(first + data.rank() < micro_batches ? first + data.rank() : 1, spoiled_expert);
     return sl::step(sgd_, sl::Clip<sl::L2>{1e9}, line_.stream()).read();
@@ -81,7 +82,7 @@ class ScalingExperts {
   static constexpr int micro_batches = 4;
 
  private:
-  static constexpr sl::Index capacity = 100;
+  static constexpr sl::Index capacity = 120;
 
   sl::Model<> const& placed_model() {
     model_.place(scales_, sl::Split{"expert", 0});

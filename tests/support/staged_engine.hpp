@@ -31,6 +31,7 @@ inline sl::Model<> staged_model(int stages, int grains = 0) {
   model.place(model.add("embedding", {211, 3}, normal), sl::Split{"tensor", 0});
   model.tie("head.weight", {0});
   model.add("head.scalar", {}, normal);
+  model.add("head.norm", {70}, normal);
   model.place("embedding", sl::At{"pipeline", 0});
   model.place("head", sl::At{"pipeline", stages - 1});
   for (int layer = 0; layer < 5; ++layer) {

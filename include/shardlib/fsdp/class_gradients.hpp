@@ -53,9 +53,10 @@ class ClassGradients {
   void reduce(std::size_t unit, FloatArray whole, int stage) {
     UnitState& state = units_[unit];
     auto const apart = std::ranges::find(state.apart, stage, &Apart::stage);
-    if (apart != state.apart.end())
-      return reduce_into(unit, whole, apart->slice.data(), apart->has_gradient);
-    reduce_into(unit, whole, slice_of(unit), state.has_gradient);
+    if (apart == state.apart.end())
+      return reduce_into(unit, whole, slice_of(unit), state.has_gradient);
+    if (std::exchange(apart->was_added, false)) take_back(unit, *apart);
+    reduce_into(unit, whole, apart->slice.data(), apart->has_gradient);
   }
 
   /// The unit's next reduction goes to a slice of the caller's.
@@ -103,6 +104,7 @@ class ClassGradients {
       if (!std::exchange(units_[unit].has_gradient, true)) flat(unit).zero_gradient(side_);
       for (Apart& apart : units_[unit].apart) {
         if (!std::exchange(apart.has_gradient, false)) continue;
+        apart.was_added = true;
         Loops<Place>::for_each_pack(
             side_, apart.slice.size(),
             AddWeighted{static_cast<float*>(slice_of(unit)), true, {apart.slice.data()}, 1, 1});
@@ -114,7 +116,7 @@ class ClassGradients {
   void clear() {
     for (UnitState& unit : units_) {
       unit.has_gradient = unit.has_sum = false;
-      for (Apart& apart : unit.apart) apart.has_gradient = false;
+      for (Apart& apart : unit.apart) apart.has_gradient = apart.was_added = false;
     }
   }
 
@@ -124,6 +126,8 @@ class ClassGradients {
     int stage;
     Buffer<float, Place> slice;
     bool has_gradient = false;
+    /// An access in this step has moved its sum to the gradient slice.
+    bool was_added = false;
   };
 
   struct UnitState {
@@ -158,6 +162,25 @@ class ClassGradients {
         (are_shards ? ledger_.shard_weights() : ledger_.replica_weights()) + first;
     if (sources() > 1) return {own, own, ledger_.exchanges()};
     return {ledger_.shard_weights(), ledger_.replica_weights(), ledger_.exchanges()};
+  }
+
+  /// The step goes on after an access. The tensors that only this stage uses here must go on with
+  /// their sums so far, as they would on a rank with no other stage.
+  void take_back(std::size_t unit, Apart& apart) const {
+    zero_blocks<Place>({apart.slice.data()}, apart.slice.size(), side_);
+    apart.has_gradient = true;
+    OwnStages const& stages = slices_.kind.plan.stages;
+    for (FlatLayout::Entry const& entry : layout(unit).entries()) {
+      bool is_elsewhere = false;
+      for (int stage = stages.place; stage < stages.count; stage += stages.places)
+        is_elsewhere |= stage != apart.stage && entry.is_at(stage);
+      if (is_elsewhere) continue;
+      Range const run = layout(unit).blocks_in_slice(entry, flat(unit).slice_number());
+      FloatArray const sum{static_cast<float*>(slice_of(unit)) + run.begin};
+      Loops<Place>::for_each_pack(side_, run.size(),
+                                  Convert{sum, {apart.slice.data() + run.begin}});
+      zero_blocks<Place>(sum, run.size(), side_);
+    }
   }
 
   void reduce_into(std::size_t unit, FloatArray whole, void* slice, bool& has_gradient) {

@@ -105,6 +105,9 @@ class FlatLayout {
   /// The row-major elements of a local tensor, or of one of its arrays, that lie in a rank's slice.
   [[nodiscard]] Range part(Entry const& entry, int rank, std::size_t array = 0) const;
 
+  /// The whole blocks that a tensor has of a rank's slice, counted from the start of that.
+  [[nodiscard]] Range blocks_in_slice(Entry const& entry, int rank) const;
+
   /// A tensor's entry, or null if the tensor is not in this buffer.
   [[nodiscard]] Entry const* find(TensorId id) const;
 

@@ -107,6 +107,13 @@ SHARDLIB_BODY Range FlatLayout::part(Entry const& entry, int rank, std::size_t a
   return {(held.begin - range.begin) / width, (held.end - range.begin) / width};
 }
 
+SHARDLIB_BODY Range FlatLayout::blocks_in_slice(Entry const& entry, int rank) const {
+  Range const own = slice(rank);
+  Range const held = detail::clamp(
+      {entry.range.begin, detail::round_up(entry.range.end, detail::block_size)}, own);
+  return {held.begin - own.begin, held.end - own.begin};
+}
+
 SHARDLIB_BODY FlatLayout::Entry const* FlatLayout::find(TensorId id) const {
   auto const found = std::ranges::lower_bound(entries_, id, {}, &Entry::id);
   return found == entries_.end() || found->id != id ? nullptr : &*found;

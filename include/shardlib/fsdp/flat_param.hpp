@@ -18,6 +18,15 @@ inline Index travelling_bytes(Index slice_size, DType dtype, BlockCodec codec) {
                                    : CodedRuns{nullptr, slice_size, codec}.run_bytes();
 }
 
+/// Zeroes whole blocks of a slice. It may be pinned, so a kernel does it, as floats whatever its
+/// dtype.
+template <class Place>
+void zero_blocks(FloatArray first, Index count, StreamRef<Place> stream) {
+  Loops<Place>::for_each_pack(stream,
+                              static_cast<Index>(bytes_of(count, first.dtype) / sizeof(float)),
+                              AddWeighted{static_cast<float*>(first.data), false, {}, 0, 1});
+}
+
 /// Which slices a rank keeps of a flat buffer, in which dtypes, and where.
 struct SliceFormat {
   /// The dtype that the engine computes with.
@@ -113,13 +122,8 @@ class FlatParam : public FlatSlices {
     }
   }
 
-  /// Zeroes the gradient slice. It may be pinned, so a kernel does it, as floats whatever its
-  /// dtype.
   void zero_gradient(StreamRef<Place> stream) const {
-    std::size_t const bytes = bytes_of(layout().slice_size(), format_.gradient_dtype);
-    Loops<Place>::for_each_pack(
-        stream, static_cast<Index>(bytes / sizeof(float)),
-        AddWeighted{static_cast<float*>(gradient_.data()), false, {}, 0, 1});
+    zero_blocks<Place>({gradient_.data(), format_.gradient_dtype}, layout().slice_size(), stream);
   }
 
   /// Frees the gradient slice, in the order of the group's stream.

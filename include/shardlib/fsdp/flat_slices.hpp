@@ -15,6 +15,9 @@ class FlatSlices {
   /// Where each tensor lies in the whole buffer.
   [[nodiscard]] FlatLayout const& layout() const { return *layout_; }
 
+  /// Which of the layout's slices this is.
+  [[nodiscard]] int slice_number() const { return slice_number_; }
+
   /// This rank's shards, in the order of the layout. Many are empty. A tensor has one, unless a
   /// mesh splits it segment by segment, or it is cut into grains.
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
@@ -57,6 +60,7 @@ class FlatSlices {
   void list_runs(FlatLayout::Array const& array, Range held, Shard const& first);
 
   FlatLayout const* layout_;
+  int slice_number_ = 0;
   std::vector<Shard> shards_;
   std::vector<LocalTensor::Part const*> parts_;
   /// Where each entry's shards start, and at the end the count of all.

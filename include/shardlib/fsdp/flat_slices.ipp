@@ -18,6 +18,7 @@ SHARDLIB_BODY std::span<Shard const> FlatSlices::shards_of(FlatLayout::Entry con
 }
 
 SHARDLIB_BODY void FlatSlices::list_shards(int rank, Shard const& slice) {
+  slice_number_ = rank;
   Range const held = layout_->slice(rank);
   flat_info_ = std::make_unique<TensorInfo const>(
       TensorInfo{layout_->name() + ".flat_param", layout_->joint_shape()});

@@ -177,8 +177,8 @@ class FullySharded : public ShardedModel<typename detail::Checked<Precision, Pla
   /// A model with grains asks for the same bits, so its default algorithm is `Ordered` on GPUs too.
   static detail::Policies<Place> policies(ModelInfo const& model) {
     using Policies = detail::Policies<Place>;
-    return model.grains() > 0 ? Policies::template of<Precision, StatePlace, Ordered>()
-                              : Policies::template of<Precision, StatePlace>();
+    if (model.grains() > 0) return Policies::template of<Precision, StatePlace, Ordered>();
+    return Policies::template of<Precision, StatePlace>();
   }
 };
 

@@ -171,8 +171,10 @@ SHARDLIB_BODY std::pair<MeshShape, int> MeshRoles::grid(bool of_experts) const {
 SHARDLIB_BODY std::string MeshRoles::describe() const {
   std::string text;
   for (MeshAxis const& axis : mesh.axes) {
-    text += concat(data.has(axis.name) ? "data" : "model", " axis ", quote(axis.name), " of ",
-                   axis.size, '\n');
+    text += concat(data.has(axis.name)          ? "data"
+                   : axis.name == pipeline.name ? "pipeline"
+                                                : "model",
+                   " axis ", quote(axis.name), " of ", axis.size, '\n');
   }
   return text;
 }

@@ -30,8 +30,8 @@ class ModelPlaces {
                           each.kind.sources});
     }
     OwnStages const& stages = classes.front().kind.plan.stages;
-    if (stages.count > 1)
-      pipeline_.emplace(groups.world, groups.pipeline(), stages, trained_slices(classes));
+    if (stages.count > 1 && groups.pipeline)
+      pipeline_.emplace(groups.world, *groups.pipeline, stages, trained_slices(classes));
   }
 
   void begin_pass(int stage, MicroBatch const& batch, bool is_first) {
@@ -45,8 +45,14 @@ class ModelPlaces {
   /// Collective. Makes whole the gradients that the engine has written for a class of a unit.
   void finish_unit(std::size_t of_class, std::size_t unit, void* gradients, bool has_data) {
     Class& each = classes_[of_class];
+    if (pipeline_) pipeline_->reopen();
     if (has_data) each.check.note(unit, gradients, each.sources);
     each.sums.add_up(unit, gradients);
+  }
+
+  /// Collective. It comes before every access to the shards.
+  void begin_access(bool has_gradients) {
+    if (pipeline_) pipeline_->compare_stages(has_gradients);
   }
 
   /// Collective. It follows the step's last reduction.

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <shardlib/fsdp/flat_param.hpp>
 #include <shardlib/fsdp/plan.hpp>
 #include <shardlib/fsdp/replica_gradients.hpp>
-#include <shardlib/kernels/scale.hpp>
 
 #include <algorithm>
 #include <span>
@@ -35,7 +35,8 @@ class PipelinePlaces {
   /// unit's trained tensors.
   PipelinePlaces(Group<Place> const& world, Group<Place> const& line, OwnStages const& stages,
                  std::span<FlatSlices const* const> units)
-      : line_{line},
+      : world_{world},
+        line_{line},
         side_{world.side_stream()},
         stages_{stages},
         weights_(static_cast<std::size_t>(stages.count)),
@@ -58,29 +59,54 @@ class PipelinePlaces {
     // A schedule may give the stages their micro-batches in different orders.
     if (batch.weight != 0)
       weights_[static_cast<std::size_t>(stage)] += mix(1, bit_cast<std::uint32_t>(batch.weight));
-    if (!std::exchange(has_added_, false) || is_first) return;
-    // The step goes on after an access, which gave every copy the sum so far. Only the first keeps
-    // it.
+    has_added_ &= !is_first;
+  }
+
+  /// The step may go on after an access, which gave every copy of a tied tensor the sum so far.
+  /// Only the first keeps it.
+  void reopen() {
+    if (!std::exchange(has_added_, false)) return;
     for (Tied const& tied : tied_) {
-      if (tied.turn < 1) continue;
-      Loops<Place>::for_each_pack(
-          side_, tied.floats(),
-          AddWeighted{static_cast<float*>(tied.gradient.data), false, {}, 0, 1});
+      if (tied.turn > 0) zero_blocks<Place>(tied.gradient, tied.count, side_);
     }
+  }
+
+  /// Collective. Requires that every stage has had the same micro-batches, before any waits for
+  /// another. That is a fault of the program, so the host looks only until one step has passed.
+  void compare_stages(bool has_begun) {
+    std::uint64_t const own = has_begun ? 1 + weights_[static_cast<std::size_t>(stages_.place)] : 0;
+    auto const require_as = [&](int stage, std::uint64_t theirs) {
+      if (theirs == own) return;
+      throw UsageError("stages ", stages_.place, " and ", stage,
+                       " have had other micro-batches, or different weights for them. Give each "
+                       "stage a backward pass of every micro-batch, with the weight of all of it, "
+                       "even if it has nothing to train.");
+    };
+    auto const compare_own = [&] {
+      for (int stage = stages_.place; has_begun && stage < stages_.count; stage += stages_.places)
+        require_as(stage, 1 + weights_[static_cast<std::size_t>(stage)]);
+    };
+    if (is_proven_) {
+      compare_own();
+      line_.imply("the stages' weights of micro-batches", static_cast<Index>(own >> 1));
+      if (line_.shares_memory()) line_.barrier(side_);
+      return;
+    }
+    constexpr std::string_view step = "the micro-batches of the stages";
+    std::vector<std::uint64_t> const all = line_.host().all_gather(step, own);
+    world_.host().together(step, [&] {
+      compare_own();
+      for (int stage = 0; std::uint64_t const theirs : all) require_as(stage++, theirs);
+    });
+    is_proven_ = has_begun;
   }
 
   /// Collective. It follows the step's last reduction.
   void complete(Totals* totals) {
-    std::uint64_t const own = weights_[static_cast<std::size_t>(stages_.place)];
-    for (int stage = stages_.place; stage < stages_.count; stage += stages_.places) {
-      if (weights_[static_cast<std::size_t>(stage)] == own) continue;
-      throw UsageError("stages ", stages_.place, " and ", stage,
-                       " have had micro-batches of different weights. Give each stage a backward "
-                       "pass of every micro-batch, with the weight of all of it.");
-    }
     if (stages_.places == 1) return;
-    line_.imply("the stages' weights of micro-batches", static_cast<Index>(own >> 1));
-    line_.broadcast(std::span{&totals->loss, 1}, (stages_.count - 1) % stages_.places, side_);
+    reopen();
+    line_.broadcast(std::span{reinterpret_cast<double*>(totals), sizeof(Totals) / sizeof(double)},
+                    (stages_.count - 1) % stages_.places, side_);
     for (int turn = 1; Hop const& hop : hops_) {
       TraceSpan const span = line_.trace(Activity::communication, "transfer", what, side_);
       mover_.run(hop.plan, hop.from, hop.to, side_.native());
@@ -106,10 +132,6 @@ class PipelinePlaces {
     Index count;
     /// At the first place, where another's gradient arrives.
     Buffer<float, Place> arrived{};
-
-    [[nodiscard]] Index floats() const {
-      return static_cast<Index>(bytes_of(count, gradient.dtype) / sizeof(float));
-    }
   };
 
   /// Brings the gradients of the places that have one turn to the first places.
@@ -124,22 +146,13 @@ class PipelinePlaces {
       auto const holders = static_cast<int>(places_holding(entry.layouts, stages_.places).size());
       if (holders == 1) continue;
       most_holders_ = std::max(most_holders_, holders);
-      std::span<Shard const> const shards = unit.shards_of(entry);
-      Index const first = unit.offset_of(shards.front());
-      Index const count =
-          shards.front().part.empty()
-              ? 0
-              : round_up(unit.offset_of(shards.back()) + shards.back().part.size() - first,
-                         block_size);
+      Range const run = unit.layout().blocks_in_slice(entry, unit.slice_number());
       DType const dtype = unit.parameters().front().gradient_dtype;
-      Tied& tied = tied_.emplace_back(Tied{&unit,
-                                           &entry,
-                                           holders,
-                                           turn_at(entry, stages_),
-                                           {advance(unit.gradient_slice(), first, dtype), dtype},
-                                           count});
+      FloatArray const gradient{advance(unit.gradient_slice(), run.begin, dtype), dtype};
+      Tied& tied = tied_.emplace_back(
+          Tied{&unit, &entry, holders, turn_at(entry, stages_), gradient, run.size()});
       if (tied.turn != 0) continue;
-      tied.arrived = local_buffer<float>(world, count);
+      tied.arrived = local_buffer<float>(world, tied.count);
       Place::zero(tied.arrived.data(), tied.arrived.bytes(), world.stream());
     }
   }
@@ -178,6 +191,7 @@ class PipelinePlaces {
     Loops<Place>::for_each_pack(side_, tied.count, Convert{{arrived}, tied.gradient});
   }
 
+  Group<Place> world_;
   Group<Place> line_;
   StreamRef<Place> side_;
   OwnStages stages_;
@@ -188,6 +202,7 @@ class PipelinePlaces {
   Mover mover_;
   std::vector<Hop> hops_;
   bool has_added_ = false;
+  bool is_proven_ = false;
 };
 
 }  // namespace shardlib::detail

@@ -70,6 +70,10 @@ class Reducer {
       places_ = std::make_unique<ModelPlaces<Place>>(groups, roles, slices, policies, status);
   }
 
+  Reducer(Reducer const&) = delete;
+  Reducer& operator=(Reducer const&) = delete;
+  ~Reducer() { set_serving_only(false); }
+
   void note_forward(std::size_t unit) { check_.note_forward(unit); }
 
   [[nodiscard]] bool syncs() const { return syncs_; }
@@ -131,9 +135,9 @@ class Reducer {
       } else {
         classes_[i].reduce(unit, buffer(unit, i), stage_);
       }
+      usage_.end_backward(classes_[i].layout(unit), stage_, factor_of(i) != 0);
     }
     pool_.slot(unit).communicated.record(side_);
-    usage_.end_backward(unit, stage_, factor_ != 0);
     check_.finish(unit);
     status_.may_be_scaled |= RankStatus::of(groups_.world.lineage()).lent_scales > 0;
     is_finished_[unit] = true;
@@ -152,7 +156,8 @@ class Reducer {
   void abandon(std::size_t unit, StreamRef<Place> stream) {
     end_hold(unit, stream);
     if (pool_.is_held(unit)) return;
-    usage_.end_backward(unit, stage_, false);
+    for (ClassGradients<Place> const& each : classes_)
+      usage_.end_backward(each.layout(unit), stage_, false);
     check_.abandon(unit);
   }
 
@@ -161,6 +166,7 @@ class Reducer {
   bool complete(StreamRef<Place> stream) {
     pool_.require_none_held("the shards cannot be accessed yet");
     check_.require_sound();
+    if (places_) places_->begin_access(has_begun());
     if (!has_begun() || completed_version_ == version_) return false;
     if (ledger_.holds_back()) open_round({.weight = 0}, Start::announced, true, stream);
     if (phase_ == Phase::summing) phase_ = Phase::closed;
@@ -185,6 +191,7 @@ class Reducer {
     status_.forget_gradients();
     ++version_;
     if (has_begun()) RankStatus::of(groups_.world.lineage()).announced_weight = 0;
+    set_serving_only(false);
     phase_ = Phase::none;
     rounds_ = 0;
     std::fill(is_finished_.begin(), is_finished_.end(), false);
@@ -226,6 +233,10 @@ class Reducer {
   /// What this round's gradients of a class are multiplied by. They are not read if that is 0.
   [[nodiscard]] float factor_of(std::size_t of_class) const {
     return classes_[of_class].is_of_experts() ? 1 : factor_;
+  }
+
+  void set_serving_only(bool is_so) const {
+    if (classes_.size() > 1) RankStatus::of(groups_.world.lineage()).is_serving_only = is_so;
   }
 
   [[nodiscard]] FloatArray buffer(std::size_t unit, std::size_t of_class) {
@@ -277,6 +288,7 @@ class Reducer {
     phase_ = phase;
     start_ = start;
     factor_ = ledger_.factor_of(batch);
+    set_serving_only(factor_ == 0);
     std::fill(is_finished_.begin(), is_finished_.end(), false);
     ++rounds_;
     ++version_;

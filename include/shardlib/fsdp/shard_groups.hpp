@@ -117,13 +117,13 @@ struct MeshGroups {
         stage{ranks_with(all, roles.pipeline.place, all.rank(), roles.pipeline.size == 1)},
         data{ranks_with(stage, roles.model_place, roles.data_place,
                         roles.model.size() == 1 && std::ranges::is_sorted(roles.data_ranks()))},
-        model_number{all.lineage().number_a_source()} {}
+        model_number{all.lineage().number_a_source()} {
+    if (!roles.pipeline.name.empty() || all.size() == 1) pipeline = line_of_pipeline();
+  }
 
-  /// This rank's line along the pipeline. Most models never need it, so the first call makes it,
-  /// and is collective.
-  [[nodiscard]] Group<Place> const& pipeline() const {
-    if (!pipeline_) pipeline_ = ranks_with(world, stage.rank(), world.rank(), stage.size() == 1);
-    return *pipeline_;
+  /// Collective.
+  [[nodiscard]] Group<Place> line_of_pipeline() const {
+    return ranks_with(world, stage.rank(), world.rank(), stage.size() == 1);
   }
 
   /// Comes before a collective call of `group`, which another model's might match.
@@ -136,9 +136,8 @@ struct MeshGroups {
   Group<Place> data;
   /// The model's number among the sources of `world`, which keeps its calls apart from theirs.
   Index model_number;
-
- private:
-  mutable std::optional<Group<Place>> pipeline_;
+  /// This rank's line along the pipeline. A model with no stages has none until it is asked for.
+  std::optional<Group<Place>> pipeline;
 };
 
 /// The groups that one class of tensors is gathered and reduced in.

@@ -196,7 +196,7 @@ class ShardedModelBase {
   [[nodiscard]] Group<Place> const& data_group() const;
   /// The ranks along the pipeline, of which the one numbered p has the stages p, p + P and so on.
   /// Unless there are several stages, the first call is collective.
-  [[nodiscard]] Group<Place> const& pipeline_group() const;
+  [[nodiscard]] Group<Place> const& pipeline_group();
   /// The weight and loss of the step so far, at a fixed address in the placement's memory. Read
   /// them after `begin_access`, on that stream.
   [[nodiscard]] Totals const* totals() const;

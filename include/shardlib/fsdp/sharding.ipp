@@ -166,8 +166,9 @@ Group<Place> const& ShardedModelBase<Place>::data_group() const {
 }
 
 template <class Place>
-Group<Place> const& ShardedModelBase<Place>::pipeline_group() const {
-  return parts_->groups.pipeline();
+Group<Place> const& ShardedModelBase<Place>::pipeline_group() {
+  std::optional<Group<Place>>& line = parts_->groups.pipeline;
+  return line ? *line : line.emplace(parts_->groups.line_of_pipeline());
 }
 
 template <class Place>

@@ -26,7 +26,7 @@ SHARDLIB_BODY FlatLayout layout_of_kind(ModelInfo const& model, UnitSpec unit,
     return model.role_of(id) != role || model.own_dtype_of(id).has_value() != is_typed ||
            is_expert != cutting.is_for_experts;
   });
-  if (cutting.is_for_experts) unit.name += ".experts";
+  if (cutting.is_for_experts) unit.name += "[experts]";  // a dot would make it a module's name
   if (role == TensorRole::frozen) unit.name += is_typed ? ".typed" : ".frozen";
   return {model, std::move(unit), cutting.slices, cutting.grid, cutting.place};
 }

@@ -27,15 +27,11 @@ class Usage {
  public:
   /// It is ready once the group's stream has been waited for. `status` must outlive it.
   Usage(Group<Place> const& world, std::span<TensorClass const> classes, SourceStatus& status)
-      : world_{world},
-        tensors_(classes.front().plan.unit_of.size()),
-        of_unit_(classes.front().plan.units.size()) {
+      : world_{world}, tensors_(classes.front().plan.unit_of.size()) {
     for (TensorClass const& each : classes) {
-      for (std::size_t unit = 0; unit < of_unit_.size(); ++unit) {
-        for (FlatLayout::Entry const& entry : each.plan.units[unit].trained.entries()) {
+      for (UnitLayout const& unit : each.plan.units) {
+        for (FlatLayout::Entry const& entry : unit.trained.entries())
           tensors_[entry.id.index] = {&entry, &status.tensors[&entry.info]};
-          of_unit_[unit].push_back(entry.id.index);
-        }
       }
     }
     flags_ = local_buffer<std::uint8_t>(world, std::ssize(tensors_));
@@ -62,10 +58,10 @@ class Usage {
   /// The current backward of its unit will give a tensor no gradient.
   void pass_over(TensorId tensor) { tensors_[tensor.index].is_passed_over = true; }
 
-  /// A backward that `counts` has used every tensor of the unit that did not sit out.
-  void end_backward(std::size_t unit, int stage, bool counts) {
-    for (std::size_t const index : of_unit_[unit]) {
-      Tensor& tensor = tensors_[index];
+  /// A backward that `counts` has used every tensor of a flat buffer that did not sit out.
+  void end_backward(FlatLayout const& layout, int stage, bool counts) {
+    for (FlatLayout::Entry const& entry : layout.entries()) {
+      Tensor& tensor = tensors_[entry.id.index];
       tensor.is_used |= counts && !tensor.sits_out(stage);
       tensor.reach();
       tensor.is_passed_over = false;
@@ -118,8 +114,6 @@ class Usage {
   Group<Place> world_;
   /// By id.
   std::vector<Tensor> tensors_;
-  /// The ids of each unit's trained tensors.
-  std::vector<std::vector<std::size_t>> of_unit_;
   Buffer<std::uint8_t, Place> flags_;
 };
 

@@ -41,14 +41,30 @@ struct TokenRows {
   SHARDLIB_INLINE void finish() const { finish_uncached_stores(); }
 };
 
+struct ZeroRow {
+  FloatArray to;
+
+  template <class Pack>
+  SHARDLIB_INLINE void apply(Index i) const {
+    Pack{0}.store(to, i);
+  }
+};
+
 /// Writes each token, times a weight, to the row of each of its choices.
 struct SpreadTokens : TokenRows {
+  /// The weighted rows are zeros, whatever the tokens hold.
+  bool is_dropped = false;
+
   template <class Pack>
   SHARDLIB_INLINE void row(Index tile) const {
     Index const token = tiles.row_of(tile);
     for (Index at = token * top_k; at < (token + 1) * top_k; ++at) {
-      move_row<Pack>(tiles.columns_of(tile), from_element(tokens, token * tiles.columns),
-                     chosen.of(choices[at], tiles.columns),
+      FloatArray const to = chosen.of(choices[at], tiles.columns);
+      if (is_dropped && weights != nullptr) {
+        apply_to<Pack>(tiles.columns_of(tile), ZeroRow{to});
+        continue;
+      }
+      move_row<Pack>(tiles.columns_of(tile), from_element(tokens, token * tiles.columns), to,
                      weights == nullptr ? nullptr : weights + choices[at].given, is_uncached);
     }
   }

@@ -91,7 +91,8 @@ class ExpertDispatcher {
   }
 
   /// Finds the gradients of combine's results and of its weights from that of its output. The
-  /// padding of `result_gradient` gets zeros.
+  /// padding of `result_gradient` gets zeros, as do this rank's tokens' rows in a backward pass to
+  /// which it has given a weight of 0.
   template <Elements Gradient, Elements Weights, Elements Kept, WritableElements ResultGradient,
             WritableElements WeightGradient>
   void combine_backward(ExpertRouting<Place> const& routing, Gradient const& output_gradient,

@@ -5,6 +5,7 @@
 #include <shardlib/parallel/experts.hpp>
 #include <shardlib/parallel/router.hpp>
 #include <shardlib/tensor/mesh_layout.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 #include <algorithm>
 #include <cstdio>
@@ -46,8 +47,10 @@ class ExpertDispatcher<Place>::State {
     staging_.use(stream, [&](std::byte* staging) {
       if (arrays.weight_gradient)
         find_weight_gradient(routing, arrays, reinterpret_cast<float*>(staging), stream);
+      bool const is_dropped = RankStatus::of(group.lineage()).is_serving_only;
       auto const write = [&](detail::ChosenRows const& chosen) {
-        launch(routing, detail::SpreadTokens{token_rows(routing, arrays, chosen)}, stream);
+        launch(routing, detail::SpreadTokens{token_rows(routing, arrays, chosen), is_dropped},
+               stream);
       };
       if (reach_in_place(routing, arrays, write)) return;
       write({{staging, arrays.rows.dtype}});

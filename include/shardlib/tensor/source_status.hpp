@@ -53,6 +53,9 @@ struct RankStatus {
   std::atomic<int> lent_scales = 0;
   /// Optimizers and clippers that use any scaler.
   std::atomic<int> scaler_users = 0;
+  /// A model with experts is in a backward pass of weight 0, so this rank's tokens must give them
+  /// no gradient.
+  std::atomic<bool> is_serving_only = false;
   /// The numbers in the job of the ranks that work on this one's micro-batches, under the sharded
   /// model that was made last.
   std::vector<int> batch_sharers;

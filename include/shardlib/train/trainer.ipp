@@ -61,7 +61,7 @@ std::pair<AnyGroup, AnyGroup> Trainer<Place>::check(Parts const& parts,
     throw UsageError("a part of the trainer's model is null, or it has none. Give it one.");
   std::map<std::string_view, std::size_t> part_of;
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    ShardedModelBase<Place> const& part = *parts[i];
+    ShardedModelBase<Place>& part = *parts[i];
     if (!options.use_amp && part.param_dtype() != DType::float32) {
       throw UsageError("use_amp is off, but the model computes in ", part.param_dtype(),
                        ". Make it with FullPrecision, or turn use_amp on.");

@@ -13,7 +13,9 @@ namespace shardlib::detail::c {
 
 inline Parameter const& trained_parameter(Fsdp const& own, TensorId id) {
   std::string const& name = own.info[id].name;
-  for (Parameter const& parameter : own.model->handle(own.model->unit_of(id)).parameters()) {
+  auto& model = *own.model;
+  for (Parameter const& parameter :
+       model.has_experts() ? model.parameters() : model.handle(model.unit_of(id)).parameters()) {
     if (parameter.master.tensor->name == name) return parameter;
   }
   throw UsageError(quote(name), " is not trained. Ask only for its SHARDLIB_VALUES.");
