@@ -26,9 +26,9 @@ class Router {
         counts_{allocate(host_allocator_of<Place>(), bytes_of(all_counts(), DType::int32), nullptr),
                 all_counts()},
         has_had_tokens_(static_cast<std::size_t>(group.size())) {
-    Place::copy(key_of_expert_.data(), keys_.table().data(), key_of_expert_.bytes(),
-                group.stream());
     words_.reserve(group, sorting_bytes(options, group.size()));
+    std::vector<std::int32_t> const table = keys_.table();  // it must outlast the copy
+    Place::copy(key_of_expert_.data(), table.data(), key_of_expert_.bytes(), group.stream());
     group.synchronize(group.stream());
   }
 
