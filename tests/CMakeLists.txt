@@ -139,7 +139,7 @@ add_suite(sequences_test FOLDER optim BACKEND test_main OPTIMISATION -Og SOURCES
 if(TARGET shardlib::mpi AND NOT SHARDLIB_SANITIZE)
   add_test_program(comm_mpi_test BACKEND cpu_collectives cpu_transfers programs_with_mpi
                    SOURCES comm/mpi_test.cpp parallel/experts_test.cpp parallel/grains_test.cpp
-                           support/mpi/backend.cpp)
+                           parallel/pipeline_test.cpp train/pipeline_test.cpp support/mpi/backend.cpp)
   add_dependencies(comm_tests comm_mpi_test)
   set(mpirun ${CMAKE_CURRENT_SOURCE_DIR}/support/mpi/mpirun)
   add_test(NAME comm_mpi_test COMMAND ${mpirun} -np 5 $<TARGET_FILE:comm_mpi_test>)

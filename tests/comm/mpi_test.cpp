@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "parallel/pipeline_relay.hpp"
 #include "support/harness.hpp"
 
 // MPI lets a program stand between itself and any function, whose own name then starts with P.
@@ -95,6 +96,16 @@ TEST_CASE("with check_calls, a mismatch shows both calls, and lasts") {
   test::check_throws<sl::MismatchError>([&] { world.all_reduce<sl::Native>(values, values); },
                                         {"all_reduce(4 x float32", "rank 1 called all_reduce(5"});
   test::check_throws<sl::MismatchError>([&] { world.barrier(); }, {"all_reduce(5"});
+}
+
+TEST_CASE("ranks that differ in a pipeline's run are refused before any message") {
+  for (bool const has_backwards : {false, true}) {
+    sl::Group<> const world = sl::mpi_group();
+    test::Relay relay = test::relay_on(world, sl::gpipe({world.size(), world.size(), 2}));
+    test::check_throws<sl::MismatchError>(
+        [&] { relay.run(world.rank() == 0 ? 2 : 1, has_backwards, {}); },
+        {"a run of 2 micro-batches"});
+  }
 }
 
 TEST_CASE("a stalled rank makes the others name the call" * doctest::skip()) {

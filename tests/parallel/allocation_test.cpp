@@ -9,6 +9,7 @@ TEST_CASE("steady calls on activations allocate nothing") {
     world.synchronize(world.stream());
     long const warm = test::allocations();
     step.route();
+    step.run_forwards();
     step.run();
     long const steady = test::allocations() - warm;
     CHECK(warm > at_start);

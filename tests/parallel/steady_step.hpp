@@ -45,11 +45,11 @@ struct SteadyStep {
     use_experts(logits, staged_rows);
     use_experts(logits, shared_rows);
     relay.run(4, true, stream);
-    relay.run(5, false, stream);
   }
 
-  /// It is apart from `run`, since the host waits in it.
+  /// These are apart from `run`, since the host waits in them.
   void route() { dispatcher.route(routing, choices, group.stream()); }
+  void run_forwards() { relay.run(5, false, group.stream()); }
 
   void use_experts(sl::TensorView<float> tokens, sl::Buffer<float, Place> const& rows) {
     Stream const stream = group.stream();

@@ -72,3 +72,13 @@ TEST_CASE("a pipeline's runs may have streams of their own") {
     relay.check(2, true);
   });
 }
+
+TEST_CASE("ranks that differ in a run of forwards are refused, although no step follows") {
+  auto const body = [](test::Group& world) {
+    test::Relay relay = test::relay_on(world, sl::gpipe({2, 2, 1}));
+    relay.run(2 - world.rank(), false, world.stream());
+    world.synchronize(world.stream());
+  };
+  test::check_throws<sl::MismatchError>([&] { test::once_on_ranks(2, body); },
+                                        {"a run of 2 micro-batches"});
+}

@@ -16,10 +16,10 @@ namespace shardlib {
 using MessageBytes = Callback<std::size_t(Index micro_batch, int boundary, Pass pass)>;
 
 /// Runs a schedule on one line of ranks: it calls the engine, and moves activations and their
-/// gradients between the stages. A run allocates nothing, and never makes a GPU's host wait.
+/// gradients between the stages. A run allocates nothing.
 ///
 /// Move-only, and for one thread at a time. Its runs may be on any streams. If the engine throws,
-/// messages are left half way, so the other ranks are told of the failure and the job is over.
+/// messages are left half way, so the job is over.
 template <class Place = Cpu>
 class Pipeline {
  public:
@@ -38,12 +38,15 @@ class Pipeline {
 
   /// Collective, in the order of `stream`. Runs this rank's actions for the first `micro_batches`
   /// of the schedule's. Ranks that the engine's own collectives join must give the same number.
+  /// A GPU's host never waits in it.
   /// @throws UsageError, before anything is queued, if those are too many or a message is too long.
+  /// @throws MismatchError if ranks differ in the count or the sizes. On GPUs the step finds that.
   void run(Index micro_batches, MessageBytes bytes, Compute forward, Compute backward,
            StreamRef<Place> stream = {});
 
   /// Collective. Forwards only, as for evaluation or sampling. It takes any number of
-  /// micro-batches, whatever the schedule, and each stage sees them in rising order.
+  /// micro-batches, whatever the schedule, and each stage sees them in rising order. No step
+  /// follows to check it, so a GPU's host waits at the start, while ranks compare their runs.
   void run_forward(Index micro_batches, MessageBytes bytes, Compute forward,
                    StreamRef<Place> stream = {});
 

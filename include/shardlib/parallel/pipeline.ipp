@@ -131,7 +131,7 @@ class Pipeline<Place>::Runner {
   }
 
   /// Checks the sizes of all places' messages, so that all throw alike, and returns their hash.
-  [[nodiscard]] Index signature_of(Run const& run, MessageBytes bytes) const {
+  [[nodiscard]] std::uint32_t signature_of(Run const& run, MessageBytes bytes) const {
     std::uint64_t hash = detail::mix(run.micro_batches, run.has_backwards ? 1 : 0);
     auto const enter = [&](PipelineAction const& writer) {
       hash = detail::mix(hash, message_of(writer, 0, bytes).memory.bytes);
@@ -142,7 +142,19 @@ class Pipeline<Place>::Runner {
         if (run.has_backwards) enter({Pass::backward, stage, micro_batch});
       }
     }
-    return static_cast<Index>(hash / 2);
+    return static_cast<std::uint32_t>(hash);
+  }
+
+  /// Messages carry no names, so a rank that expects other ones would take a stale one for its own.
+  void require_same_run(Run const& run, std::uint32_t signature, StreamRef<Place> stream) const {
+    Text label{};
+    std::snprintf(label.data(), label.size(), "a run of %lld micro-batches (sizes #%08x)",
+                  static_cast<long long>(run.micro_batches), signature);
+    if (Place::memory != Memory::device || !run.has_backwards)
+      return state_of(line_).transport->host_broadcast(detail::host_call(label.data()), {});
+    // A GPU's host goes on, since the step that follows applies nothing if ranks have differed.
+    line_.imply(label.data());
+    line_.barrier(stream);
   }
 
   void guarded(Run const& run, MessageBytes bytes, StreamRef<Place> stream,
@@ -154,13 +166,11 @@ class Pipeline<Place>::Runner {
     }
     if (run.micro_batches < 0)
       throw UsageError("a run has ", run.micro_batches, " micro-batches. Use 0 or more.");
-    Index const signature = signature_of(run, bytes);
+    std::uint32_t const signature = signature_of(run, bytes);
     last_use_.order(stream);
     is_running_ = true;
     try {
-      // Ranks that differ here would otherwise learn of it only by a deadline.
-      line_.imply("the count and sizes of a pipeline's messages", signature);
-      if (shape().places > 1) line_.barrier(stream);
+      if (shape().places > 1) require_same_run(run, signature, stream);
       instructions();
     } catch (...) {
       last_use_.try_record(stream);
