@@ -102,6 +102,26 @@ TEST_CASE("a trainer takes a user's schedule, and refuses passes and schedules t
   });
 }
 
+TEST_CASE("an evaluation's messages are not sized as the training samples of the same numbers") {
+  once_on_ranks(2, [](Group& world) {
+    Chain chain{world, 2, 2};
+    sl::Passes passes = chain.passes();
+    // Training sample 0 has one token, and held-out sample 0 has three.
+    std::size_t const held_out = 3 * ChainLink::width * sizeof(float);
+    auto const message_under = [&] {
+      std::size_t bytes = 0;
+      sl::Trainer<>{chain.fsdp, chain.sampler, passes}.evaluate(1, [&](sl::Batch const& batch) {
+        bytes = batch.work.input.bytes + batch.work.output.bytes;
+        return sl::MicroBatch{};
+      });
+      return bytes;
+    };
+    CHECK(message_under() == Chain::room * sizeof(float));
+    passes.by_stage->evaluation_bytes = [&](sl::Batch const&, int) { return held_out; };
+    CHECK(message_under() == held_out);
+  });
+}
+
 TEST_CASE("ranks with no data or no weight still serve their experts, staged or not") {
   for (int const stages : {1, 2}) {
     once_on_ranks(2 * stages, [&](Group& world) {

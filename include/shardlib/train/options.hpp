@@ -41,11 +41,13 @@ using Forward = std::function<MicroBatch(Batch const&)>;
 struct ByStage {
   /// The most bytes that one stage gives another for a micro-batch.
   std::size_t capacity = 0;
-  /// The bytes that cross from stage `boundary` to the next in forward, or back in backward. Every
-  /// rank is asked about every boundary, but never about an empty batch. By default, `capacity`.
+  /// The bytes that cross from stage `boundary` to the next in training, or back in backward. Every
+  /// rank is asked about every boundary. By default, `capacity`. An empty batch always has none.
   std::function<std::size_t(Batch const&, int boundary, Pass)> bytes{};
   /// `Passes::idle` for one stage. By default it is the model's `idle`.
   std::function<void(int stage, Pass)> idle{};
+  /// `bytes` for `evaluate`, whose samples are those of another data set. By default, `capacity`.
+  std::function<std::size_t(Batch const&, int boundary)> evaluation_bytes{};
 };
 
 /// The user's maths, queued on the trainer's stream.

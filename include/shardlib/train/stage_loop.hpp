@@ -48,8 +48,11 @@ class PlacedStageLoop final : public StageLoop {
     auto const result_of = [this](StageWork const& work) -> MicroBatch& {
       return results_[{Pass::forward, work.stage, work.micro_batch}];
     };
+    auto const bytes = [&](Index round, int boundary, Pass pass) {
+      return message_bytes(messages_.bytes, batches(round), boundary, pass);
+    };
     pipeline_.run(
-        rounds, Sizes{&messages_, batches},
+        rounds, bytes,
         [&](StageWork const& work) {
           MicroBatch& result = result_of(work) = run_forward(work, batches, forward);
           if (is_last(work)) keep_loss(result, losses_.data() + work.micro_batch);
@@ -61,9 +64,12 @@ class PlacedStageLoop final : public StageLoop {
   }
 
   void evaluate(Index rounds, Batches batches, ForwardPass forward) override {
+    auto const bytes = [&](Index round, int boundary, Pass /*forward*/) {
+      return message_bytes(messages_.evaluation_bytes, batches(round), boundary);
+    };
     pipeline_.run_forward(
-        rounds, Sizes{&messages_, batches},
-        [&](StageWork const& work) { run_forward(work, batches, forward); }, line_.stream());
+        rounds, bytes, [&](StageWork const& work) { run_forward(work, batches, forward); },
+        line_.stream());
   }
 
   [[nodiscard]] float const* loss_of(Index round) const override { return losses_.data() + round; }
@@ -72,16 +78,12 @@ class PlacedStageLoop final : public StageLoop {
   [[nodiscard]] Pipeline<Place>& pipeline() { return pipeline_; }
 
  private:
-  struct Sizes {
-    ByStage const* messages;
-    Batches batches;
-
-    std::size_t operator()(Index round, int boundary, Pass pass) const {
-      Batch const batch = batches(round);
-      if (batch.samples.empty()) return 0;
-      return messages->bytes ? messages->bytes(batch, boundary, pass) : messages->capacity;
-    }
-  };
+  template <class Declared, class... Where>
+  [[nodiscard]] std::size_t message_bytes(Declared const& declared, Batch const& batch,
+                                          Where... where) const {
+    if (batch.samples.empty()) return 0;
+    return declared ? declared(batch, where...) : messages_.capacity;
+  }
 
   [[nodiscard]] bool is_last(StageWork const& work) const {
     return work.stage + 1 == shape().stages;

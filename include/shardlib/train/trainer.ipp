@@ -75,8 +75,7 @@ std::pair<AnyGroup, AnyGroup> Trainer<Place>::check(Parts const& parts,
          !part.pipeline_group().lineage().has_ranks_of(parts.front()->pipeline_group().lineage())))
       throw UsageError(
           "the model's parts differ in their stages, but share one schedule. Place each on the "
-          "same "
-          "axis, with the same last stage.");
+          "same axis, with the same last stage.");
     if (part.gives_sums() != parts.front()->gives_sums())
       throw UsageError("the model's parts differ in gives_sums, but share one loss. Set it alike.");
     for (Shard const& shard : parts[i]->shards()) {
