@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/comm/peer_arrays.hpp>
+#include <shardlib/comm/inner_collectives.hpp>
 #include <shardlib/kernels/expert_rows.hpp>
 #include <shardlib/parallel/experts.hpp>
 #include <shardlib/parallel/router.hpp>

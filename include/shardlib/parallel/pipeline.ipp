@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/any_group.hpp>
+#include <shardlib/comm/inner_collectives.hpp>
 #include <shardlib/core/hash.hpp>
 #include <shardlib/parallel/pipeline.hpp>
 
@@ -151,7 +152,7 @@ class Pipeline<Place>::Runner {
     std::snprintf(label.data(), label.size(), "a run of %lld micro-batches (sizes #%08x)",
                   static_cast<long long>(run.micro_batches), signature);
     if (Place::memory != Memory::device || !run.has_backwards)
-      return state_of(line_).transport->host_broadcast(detail::host_call(label.data()), {});
+      return detail::require_same_label(line_, label.data());
     // A GPU's host goes on, since the step that follows applies nothing if ranks have differed.
     line_.imply(label.data());
     line_.barrier(stream);

@@ -32,4 +32,11 @@ void all_to_all_pieces(Group<Place> const& group, DType dtype,
                               state.sends, state.receives, stream.native());
 }
 
+/// Collective. Throws on every rank unless all give the same label. It allocates nothing, and the
+/// host waits.
+template <class Place>
+void require_same_label(Group<Place> const& group, std::string_view label) {
+  state_of(group).transport->host_broadcast(host_call(label), {});
+}
+
 }  // namespace shardlib::detail
