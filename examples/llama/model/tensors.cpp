@@ -81,10 +81,7 @@ Tensors::Tensors(Config const& config, bool is_loaded) : config_{config} {
 }
 
 void Tensors::place(bool sequence_parallel, int stages, int grains) {
-  if (grains > config_.kv_heads) {
-    throw sl::UsageError("--grains ", grains, " is more than the model's ", config_.kv_heads,
-                         " key-value heads, and a grain holds whole ones. Use at most that many.");
-  }
+  require_grains(config_, grains);
   split_tensors();
   grains > 0 ? model.cut_into_grains(tensor_axis, grains)
              : mark_partial_gradients(sequence_parallel);
