@@ -2,12 +2,13 @@
 
 import json
 import math
+import random
 import struct
 import unittest
 
 from llama_case import MIXTRAL, LlamaCase, runnable
 from llama_meshes import SCHEDULES, SEQUENCE, mesh, scheduled
-from trainer_case import ON_GPU, read_tensors, write_tensors
+from trainer_case import ON_GPU, SEQ, read_tensors, write_tensors
 
 EVERY_AXIS = mesh(1, 2, pipeline=2, expert=2)
 
@@ -68,6 +69,20 @@ class Experts(LlamaCase):
         self.assertTrue(self.outcome(*flags, "--expert-capacity", 2.5) == self.outcome(*flags))
         alike = ("--text", self.write("alike", b"a" * 200))
         self.assert_refused((*flags, *alike, "--expert-capacity", 1), "raise --expert-capacity")
+
+    def test_a_run_that_goes_past_the_capacity_is_saved_and_loses_no_bit(self) -> None:
+        # Only the last samples are all routed alike: first those to train on, then the held-out.
+        varied = bytes(random.Random(2).choices(range(256), k=SEQ * 33))
+        flags = (*MIXTRAL, "--layers", 2, *mesh(1, 1, pipeline=2, expert=2), "--no-shuffle")
+        flags += ("--experts-per-token", 1, "--micro-batch", 6, "--steps", 4)
+        text = ("--text", self.write("mixed", varied + b"a" * SEQ * 24), "--held-out", 0.22)
+        expected = self.outcome(*flags, *text)[2]
+        for step, validation in (3, ()), (1, ("--eval-every", 1)):
+            run = (*flags, *text, "--checkpoint", self.folder / f"run{step}", "--resume")
+            result = self.attempt(*run, *validation, "--expert-capacity", 1.6)
+            self.assert_one_error(result, "raise --expert-capacity", f"Step {step} is saved")
+            self.assertTrue(self.outcome(*run)[2] == expected)
+            self.assertEqual([line["step"] for line in self.steps()], [1, 2, 3, 4])
 
     def test_first_weights_differ_between_experts_but_not_between_meshes(self) -> None:
         flags = (*MIXTRAL, "--steps", 0)

@@ -4,6 +4,7 @@
 #include <shardlib/parallel/lookup.hpp>
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "llama/engine/attention_branch.hpp"
@@ -62,6 +63,9 @@ class Engine {
   [[nodiscard]] Index boundary_size(Index tokens) const {
     return sizes().token_grains.share(tokens).size() * sizes().width;
   }
+
+  /// Empty, unless a routing has gone past the experts' capacity. No later result is then of use.
+  [[nodiscard]] std::string overflow() const { return experts_ ? experts_->overflow : ""; }
 
   // The forward pass, in order.
 

@@ -3,6 +3,8 @@
 #include <shardlib/parallel/experts.hpp>
 
 #include <optional>
+#include <span>
+#include <string>
 
 #include "llama/engine/perceptron.hpp"
 #include "llama/engine/router.hpp"
@@ -20,13 +22,29 @@ struct ExpertLine {
   ExpertLine(sl::Group<Place> const& ranks, Extents const& sizes, PassShape const& shape)
       : dispatcher{ranks, dispatch_options(sizes, sl::dtype_of<T>)},
         rows{ranks.template allocate<T>(sizes.expert_rows * sizes.width)},
-        sources{shape.grains > 0 ? ranks.size() : 1} {}
+        sources{shape.grains > 0 ? ranks.size() : 1},
+        may_overflow{shape.expert_capacity > 0} {}
+
+  /// The ranks of other lines cannot know of an overflow, and a run that they do not follow could
+  /// not be saved. So the pass goes on with no tokens routed, and its results must not be used.
+  void route(sl::ExpertRouting<Place>& routing, std::span<Token> ids, sl::StreamRef<Place> stream) {
+    try {
+      dispatcher.route(routing, ids, stream);
+    } catch (sl::ShapeError const& error) {
+      if (!may_overflow) throw;
+      if (overflow.empty()) overflow = error.message();
+      dispatcher.route(routing, ids.first(0), stream);
+    }
+  }
 
   sl::ExpertDispatcher<Place> dispatcher;
   /// The group's own memory, from which rows travel without a copy.
   sl::Buffer<T, Place> rows;
   /// Under grains an expert takes each rank's tokens apart, as it would if that rank held it.
   int sources;
+  bool may_overflow;
+  /// The error of the first routing that went past the capacity.
+  std::string overflow;
 };
 
 /// The second branch of a block that has experts. Both passes return the rank's own rows of their
@@ -52,8 +70,8 @@ class ExpertBranch {
     float* const scores = context_.memory.scratch.product;
     linear(device_, router(weights_), input(), line_.rows(), scores);
     device_.map(line_.rows(), 1, Choose{scores, choices()});
-    experts_.dispatcher.route(routing_, per_choice(kept_.experts.ids), stream());
-    experts_.dispatcher.dispatch(routing_, line_.all_rows(input()), arrived(kept_.experts.inputs),
+    experts_.route(routing_, array(kept_.experts.ids, line_.rows() * top_k()), stream());
+    experts_.dispatcher.dispatch(routing_, routed(input()), arrived(kept_.experts.inputs),
                                  stream());
 
     for_each_perceptron([&](Part const& part, Perceptron<Device, T> const& perceptron) {
@@ -63,7 +81,7 @@ class ExpertBranch {
 
     float* const output = line_.addend(0);
     experts_.dispatcher.combine_and_keep(routing_, arrived(experts_.rows.data()),
-                                         per_choice(kept_.experts.weights), line_.all_rows(output),
+                                         per_choice(kept_.experts.weights), routed(output),
                                          returned(), {}, stream());
     return line_.own_part(output);
   }
@@ -71,7 +89,7 @@ class ExpertBranch {
   [[nodiscard]] float* backward(T const* output_gradient, Gradients<T> gradients) const {
     T* const rows = experts_.rows.data();
     float* const choice_gradient = context_.memory.choice_gradient;
-    experts_.dispatcher.combine_backward(routing_, line_.all_rows(output_gradient),
+    experts_.dispatcher.combine_backward(routing_, routed(output_gradient),
                                          per_choice(kept_.experts.weights), returned(),
                                          arrived(rows), per_choice(choice_gradient), stream());
 
@@ -87,7 +105,7 @@ class ExpertBranch {
                 ChooseBackward<T>{choices(), choice_gradient, score_gradient});
     linear_backward(device_, router(weights_), router(gradients), input(), line_.rows(),
                     score_gradient, input_gradient);
-    experts_.dispatcher.dispatch_backward(routing_, arrived(rows), line_.all_rows(input_gradient),
+    experts_.dispatcher.dispatch_backward(routing_, arrived(rows), routed(input_gradient),
                                           {.accumulate = true}, stream());
     return line_.own_part(input_gradient);
   }
@@ -111,10 +129,11 @@ class ExpertBranch {
     return {kept_.experts.ids, kept_.experts.weights, top_k(), context_.config.experts};
   }
 
-  auto per_choice(auto* values) const { return array(values, line_.rows() * top_k()); }
+  auto routed(auto* rows) const { return array(rows, routing_.tokens() * width()); }
+  auto per_choice(auto* values) const { return array(values, routing_.tokens() * top_k()); }
   auto arrived(T* rows) const { return array(rows, routing_.rows() * width()); }
   [[nodiscard]] auto returned() const {
-    return array(kept_.experts.results, line_.rows() * top_k() * width());
+    return array(kept_.experts.results, routing_.tokens() * top_k() * width());
   }
 
   template <class U>

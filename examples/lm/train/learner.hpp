@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "lm/engine/batch.hpp"
 #include "lm/model/schedule.hpp"
@@ -71,6 +72,8 @@ class Learner {
   /// Each runs the stage that the trainer's batch names.
   virtual sl::MicroBatch forward(Batch const& batch, float dropout, sl::StageWork const& work) = 0;
   virtual void backward(float const* loss_scale, sl::StageWork const& work) = 0;
+  /// Empty, unless a pass has gone past `expert_capacity`. Every rank's results are then void.
+  [[nodiscard]] virtual std::string overflow() const = 0;
 
   /// Collective. Within the scope, the ranks that `predicts` can call `next_token` without the
   /// rest.

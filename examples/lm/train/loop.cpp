@@ -4,7 +4,9 @@
 #include <shardlib/train/progress.hpp>
 #include <shardlib/train/validation.hpp>
 
+#include <algorithm>
 #include <iostream>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -48,7 +50,7 @@ class Run final : sl::TrainerCallback {
     open_log(has_resumed);
     introduce();
     auto const trace = options_.trace.empty() ? nullptr : learner_.trace(options_.trace);
-    auto const steps = std::ssize(trainer_->train(sl::Training::endless, 1, options_.steps));
+    Index const steps = take_steps();
     if (reports()) print_ending(*trainer_, skipped_, steps);
     examples::LateFailure failure;
     if (trace) failure.finish_trace(*trace, reports());
@@ -78,6 +80,33 @@ class Run final : sl::TrainerCallback {
     });
   }
 
+  Index take_steps() {
+    try {
+      return std::ssize(trainer_->train(sl::Training::endless, 1, options_.steps));
+    } catch (sl::ShapeError const& error) {
+      if (!has_overflowed_ || !checkpoints_ || trainer_->step() == 0) throw;
+      checkpoints_->train_end(*trainer_);
+      throw sl::ShapeError(error.message(), " Step ", trainer_->step(),
+                           " is saved, and --resume goes on from it.");
+    }
+  }
+
+  /// Collective.
+  bool find_overflow() {
+    if (options_.learner.expert_capacity == 0) return false;
+    int const own = learner_.overflow().empty() ? 0 : 1;
+    has_overflowed_ = std::ranges::max(world_.host().all_gather("an overflow", own)) != 0;
+    return has_overflowed_;
+  }
+
+  /// Collective. It throws on every rank.
+  void report_overflow() const {
+    world_.host().together("the experts' capacity", [&] {
+      if (learner_.overflow().empty()) return;
+      throw sl::ShapeError(learner_.overflow(), " Here, raise --expert-capacity or leave it out.");
+    });
+  }
+
   void finish() {
     // The last update may have spoilt the weights, which matters if they are to replace others.
     bool const replaces =
@@ -91,6 +120,7 @@ class Run final : sl::TrainerCallback {
                                       options_.export_folder);
       export_weights();
     }
+    if (find_overflow()) report_overflow();
     if (reports()) print_held_out_loss(job_, held_out_, loss);
     std::vector<Token> const tokens = sample(job_, learner_);
     if (reports()) print_sample(job_, tokens);
@@ -118,7 +148,19 @@ class Run final : sl::TrainerCallback {
     };
   }
 
-  void step_end(sl::Training& training) override { skipped_ += training.report().skipped ? 1 : 0; }
+  /// An error here gives the step's gradients and samples back.
+  void step_begin(sl::Training& /*training*/) override {
+    if (find_overflow()) report_overflow();
+  }
+
+  /// It follows the validation, and comes before all that would use its loss.
+  void step_end(sl::Training& training) override {
+    skipped_ += training.report().skipped ? 1 : 0;
+    if (!training.validation_loss() || !find_overflow()) return;
+    training.set_validation_loss(std::numeric_limits<double>::quiet_NaN());
+    if (log_) log_->step_end(training);
+    report_overflow();
+  }
 
   void add_callbacks() {
     trainer_->add(*this);
@@ -237,6 +279,7 @@ class Run final : sl::TrainerCallback {
   Architecture::Mapping mapping_ = job_.model.mapping();
   sl::SideFiles files_ = job_.model_files.files;
   Index skipped_ = 0;
+  bool has_overflowed_ = false;
   // Checkpoints keep these. The heads are the one size that no tensor's shape shows.
   int heads_ = job_.model.sizes().heads;
   std::string data_order_ = describe_data_order(job_);
@@ -249,12 +292,7 @@ void train(Job job, sl::AnyGroup const& world, MakeLearner const& make_learner) 
   // Under a launcher, each rank has had a command line and files of its own.
   world.host().agree("the flags", describe_flags(job));
   if (job.model.splits_tensors()) settle_grains(job.options, job.model, world);
-  try {
-    Run{job, *make_learner(job.options.learner), world}.from_start_to_end();
-  } catch (sl::ShapeError const& error) {
-    if (error.message().find("raise the capacity") == std::string_view::npos) throw;
-    throw sl::ShapeError(error.message(), " Here, raise --expert-capacity or leave it out.");
-  }
+  Run{job, *make_learner(job.options.learner), world}.from_start_to_end();
 }
 
 }  // namespace lm

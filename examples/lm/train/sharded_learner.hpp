@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "lm/engine/device.hpp"
@@ -80,6 +81,11 @@ class ShardedLearner final : public Learner {
     if constexpr (is_divisible) {
       if (!is_first) engine_->give_input_gradient(work.input_gradient.as<float>().data());
     }
+  }
+
+  [[nodiscard]] std::string overflow() const override {
+    if constexpr (is_divisible) return engine_->overflow();
+    return {};
   }
 
   sl::Scope keep_gathered() override { return fsdp_->keep_gathered(); }
