@@ -204,7 +204,10 @@ Arithmetic describe_arithmetic(Config const& config) {
                        {"rope_theta", rotation.base},
                        {"tie_word_embeddings", config.tied}};
   if (config.padding_id) settings.emplace_back("pad_token_id", *config.padding_id);
-  if (config.experts > 0) settings.emplace_back("num_experts_per_tok", config.experts_per_token);
+  if (config.experts > 0) {
+    settings.emplace_back("num_local_experts", config.experts);
+    settings.emplace_back("num_experts_per_tok", config.experts_per_token);
+  }
   if (rotation.factor != 1) {
     settings.insert(settings.end(),
                     {{"factor", rotation.factor},

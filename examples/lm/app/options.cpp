@@ -335,6 +335,8 @@ void require_ordered_gradients(Options const& options) {
 
 void require_layout(Options const& options, Architecture const& model) {
   LearnerOptions const& learner = options.learner;
+  if (learner.expert_capacity > 0 && model.experts() == 0)
+    throw sl::UsageError("--expert-capacity is for a model with experts. Leave it out.");
   if (learner.expert_ranks > std::max(model.experts(), 1)) {
     throw sl::UsageError(
         "--expert ", learner.expert_ranks,

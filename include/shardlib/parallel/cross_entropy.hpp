@@ -51,6 +51,13 @@ struct CrossEntropyScratch {
   std::size_t end;
 };
 
+/// What a backward must match.
+struct CrossEntropyForward {
+  Index tokens;
+  GrainArguments logits;
+  bool is_sum;
+};
+
 }  // namespace detail
 
 /// The memory that a `SplitCrossEntropy` takes on each of `ranks`.
@@ -103,13 +110,6 @@ class SplitCrossEntropy {
  private:
   static constexpr bool on_gpu = Place::memory == Memory::device;
 
-  /// What a backward must match.
-  struct Forward {
-    Index tokens;
-    detail::GrainArguments logits;
-    bool is_sum;
-  };
-
   void find_losses(detail::GrainArguments const& logits, detail::Argument const& targets,
                    CrossEntropyResults const& results, StreamRef<Place> stream);
   void find_gradient(detail::GrainArguments const& logits, detail::GrainArguments const& gradient,
@@ -126,7 +126,7 @@ class SplitCrossEntropy {
   Index ignored_;
   detail::CrossEntropyScratch starts_;
   detail::Workspace<Place> scratch_;
-  std::optional<Forward> last_;
+  std::optional<detail::CrossEntropyForward> last_;
 };
 
 }  // namespace shardlib

@@ -140,7 +140,8 @@ void SplitCrossEntropy<Place>::find_gradient(detail::GrainArguments const& logit
                                              LogitGradientOptions const& options,
                                              StreamRef<Place> stream) {
   check_backward(logits, gradient, options);
-  Forward const forward = *last_;  // NOLINT(bugprone-unchecked-optional-access): checked above
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): checked above
+  detail::CrossEntropyForward const forward = *last_;
   scratch_.use(stream, [&](std::byte* memory) {
     auto const* const totals = reinterpret_cast<detail::AverageLosses::Total*>(memory);
     for (int k = 0; k < logits.size(); ++k) {
