@@ -37,7 +37,6 @@ BARS = [
     ("Llama on 2 stages, against PyTorch", "llama.pipeline", "pipelining", "step_ms"),
     ("All-gather of 64 MiB, against Open MPI", "collectives", "open_mpi", "all_gather_64MiB_ms"),
     ("All-reduce of 64 MiB, against Open MPI", "collectives", "open_mpi", "all_reduce_64MiB_ms"),
-    ("Dispatch and combine, against PyTorch", "llama.experts", "pytorch", "forward_ms"),
     ("Saving a checkpoint, against PyTorch", "checkpoint", "pytorch", "save_ms"),
     ("Loading a checkpoint, against PyTorch", "checkpoint", "pytorch", "load_ms"),
     ("Embedding lookup, against PyTorch", "embedding", "pytorch", "lookup_ms"),
