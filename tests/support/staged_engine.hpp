@@ -110,7 +110,7 @@ class StagedEngine {
     for (sl::Unit next{fsdp.unit_count()}; next.index-- > 0;) {
       if (!fsdp.has_stage(next, stage)) continue;
       fsdp.backward(next, stream, [&](Weights weights, Gradients gradients) {
-        for (sl::TensorId id{0}; id.index < model.tensors().size(); ++id.index) {
+        for (sl::TensorId id{0}; id.index != model.tensors().size(); ++id.index) {
           if (gradients.has(id)) write(id, weights, gradients, is_last, own, batches);
         }
       });

@@ -130,9 +130,9 @@ SHARDLIB_BODY MeshRoles::MeshRoles(MeshShape whole, int rank, ModelInfo const& d
   }
   // An expert's holders fold the gradients of one source after another. That is the order of the
   // micro-batches only if the ranks of each source have consecutive ones.
-  if (declared.grains() > 0) {
-    std::ranges::stable_partition(data.axes,
-                                  [&](MeshAxis const& axis) { return axis.name == experts.name; });
+  if (declared.grains() > 0 && !experts.name.empty()) {
+    auto const axis = std::ranges::find(data.axes, experts.name, &MeshAxis::name);
+    std::rotate(data.axes.begin(), axis, axis + 1);
   }
   data_place = place_in(data, rank);
   model_place = place_in(model, rank);

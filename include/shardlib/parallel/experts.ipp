@@ -76,7 +76,7 @@ class ExpertDispatcher<Place>::State {
 
   Group<Place> group;
   DispatchOptions options;
-  detail::Router<Place> router;
+  detail::ExpertRouter<Place> router;
 
  private:
   static constexpr bool on_gpu = Place::memory == Memory::device;

@@ -12,10 +12,10 @@ namespace shardlib::detail {
 /// Sorts a rank's choices, exchanges their counts, and refuses a routing that cannot be carried
 /// out.
 template <class Place>
-class Router {
+class ExpertRouter {
  public:
   /// Collective. The host waits.
-  Router(Group<Place> const& group, DispatchOptions const& options)
+  ExpertRouter(Group<Place> const& group, DispatchOptions const& options)
       : group_{group},
         options_{options},
         keys_{options.experts, group.size()},
