@@ -15,7 +15,7 @@ namespace {
 using Doubles = std::vector<double>;
 
 constexpr bool host_sees_ids = Place::memory != sl::Memory::device;
-constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr double unbounded = std::numeric_limits<double>::infinity();
 constexpr double no_number = std::numeric_limits<double>::quiet_NaN();
 
 /// Sixteenths from -4 to 4, which every dtype holds.
@@ -118,7 +118,7 @@ struct PlainLoss {
   explicit PlainLoss(LossCase const& given) : logits{sixteenths(7 * given.size, 1)} {
     Index const size = given.size;
     targets = {0, size - 1, -100, size / 2, size / 3, -100, size - 1};
-    std::fill_n(logits.begin() + size, size - 1 - size / 8, -infinity);  // whole shares are masked
+    std::fill_n(logits.begin() + size, size - 1 - size / 8, -unbounded);  // whole shares are masked
     logits[3 * size] = 96;
     for (Index token = 0; token < 7; ++token) {
       double* const row = logits.data() + token * size;
@@ -223,7 +223,7 @@ TEST_CASE("draws follow the softmax, and are one rank's at every degree") {
 
       Doubles rows;
       for (int row = 0; row < 2000; ++row)
-        rows.insert(rows.end(), {0, -infinity, 2 * std::log(3), 2 * std::log(6)});
+        rows.insert(rows.end(), {0, -unbounded, 2 * std::log(3), 2 * std::log(6)});
       Doubles shares(4);
       for (Index const id : drawn(world, rows, 4, 2)) shares.at(id) += 1.0 / 2000;
       check_all_near(shares, {0.1, 0, 0.3, 0.6}, 0.05, 0.02);
@@ -269,7 +269,7 @@ TEST_CASE("an id outside the vocabulary is an error or a NaN on every rank, and 
       check_loss_of(sl::UsageError{""}, id, text);
     }
     check_loss_of(sl::MismatchError{""}, world.rank(), "differ in the target");
-    for (Doubles const& row : {Doubles{1, no_number, 2}, Doubles(3, -infinity)}) {
+    for (Doubles const& row : {Doubles{1, no_number, 2}, Doubles(3, -unbounded)}) {
       if (host_sees_ids) CHECK_THROWS_AS(drawn(world, row, 3, 1), sl::NumericError);
       if (!host_sees_ids) CHECK(drawn(world, row, 3, 1)[0] == -1);
     }
@@ -279,7 +279,7 @@ TEST_CASE("an id outside the vocabulary is an error or a NaN on every rank, and 
 TEST_CASE("a logit that is NaN or infinite reaches the loss on every rank") {
   once_on_ranks(2, [](Group& world) {
     sl::SplitCrossEntropy loss{world, {200, 1}};
-    for (double const bad : {no_number, -no_number, infinity}) {
+    for (double const bad : {no_number, -no_number, unbounded}) {
       Doubles row(100);
       if (world.rank() == 1) row[17] = bad;
       auto const mean = upload_as<float>(world, {0});
