@@ -177,9 +177,9 @@ TEST_CASE("a norm spans the stages and the experts, and counts what both places 
       for (auto const& [addend, norm] : {std::pair{0.F, 5.F}, {6.F, 13.F}}) {
         // Stages share one micro-batch, and the ranks of an expert axis each have their own.
         fsdp.begin_backward_pass({.weight = is_staged ? 1.F : 0.5F}, world.stream());
-        fsdp.backward({}, world.stream(), [&, addend = addend](auto /*weights*/, auto gradients) {
+        fsdp.backward({}, world.stream(), [&, part = addend](auto /*weights*/, auto gradients) {
           upload(world, gradients[own[world.rank()]].data(), {world.rank() == 0 ? 3.F : 4.F});
-          upload(world, gradients[shared].data(), {addend});
+          upload(world, gradients[shared].data(), {part});
         });
         CHECK(sl::step(sgd, sl::NoClip{}, world.stream()).read().grad_norm == norm);
       }

@@ -154,9 +154,9 @@ void check_expert_step(test::Group const& world, int degree, test::ExpertLayer c
 TEST_CASE("experts start, skip and step as on one rank, at every degree") {
   for (auto const& [ranks, degree] : {std::pair{4, 1}, {4, 2}, {4, 4}, {3, 3}}) {
     CAPTURE(degree);
-    test::once_on_ranks(ranks, [degree = degree](test::Group& world) {
-      check_expert_step(world, degree, {});
-      check_expert_step(world, degree, {.only_expert = 3});
+    test::once_on_ranks(ranks, [places = degree](test::Group& world) {
+      check_expert_step(world, places, {});
+      check_expert_step(world, places, {.only_expert = 3});
     });
   }
 }

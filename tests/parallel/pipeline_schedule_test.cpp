@@ -134,7 +134,7 @@ TEST_CASE("ranks of a pipeline that differ in a run's count are told so at once"
           relay_on(world, sl::gpipe({2, 2, 2})).run(1 + world.rank(), true, {});
         });
       },
-      {"the count and sizes of a pipeline's messages"});
+      {"a run of 1 micro-batches", "a run of 2 micro-batches"});
 }
 
 TEST_CASE_FIXTURE(ScratchFolder, "a trace shows a pipeline's actions and waits") {

@@ -114,10 +114,11 @@ class ExpertDispatcher<Place>::State {
     Index const choices = routing.runs.choices;
     std::span const owners{kernel.chosen.owners,
                            kernel.chosen.owners ? static_cast<std::size_t>(group.size()) : 0};
-    kernel.is_uncached = !on_gpu && kernel.is_aligned() &&
-                         std::ranges::all_of(owners, detail::are_aligned<std::byte*>) &&
-                         detail::bytes_of(choices * options.width, kernel.chosen.array.dtype) >=
-                             detail::uncached_copy_bytes;
+    kernel.is_uncached =
+        !on_gpu && kernel.is_aligned() &&
+        std::ranges::all_of(owners, [](std::byte* rows) { return detail::are_aligned(rows); }) &&
+        detail::bytes_of(choices * options.width, kernel.chosen.array.dtype) >=
+            detail::uncached_copy_bytes;
     detail::Loops<Place>::for_each_row(stream, routing.tokens() * kernel.tiles.per_row, kernel);
   }
 
