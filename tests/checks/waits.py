@@ -13,7 +13,7 @@ from pathlib import Path
 
 INCLUDE = Path(__file__).resolve().parents[2] / "include"
 WAIT = re.compile(r"^(\s*)([^/]*(?:\.wait\((?!\))|\.order\(|\border_after\().*;)(\s*//.*)?$")
-NOT_STREAMS = {"shm", "mpi", "train", "thread_team.hpp"}
+NOT_STREAMS = {"shm", "mpi", "train", "thread_team.hpp", "pipeline_simulation.ipp"}
 # This wait orders two communicators, which is for the suites of comm/ to test.
 FOR_OTHER_SUITES = "stream.wait(last_exchange_);"
 SWITCH = """#pragma once
