@@ -14,8 +14,14 @@ struct TablePlan {
   std::string table;                                   ///< Its name among the `Tables`.
   TableSharding sharding = TableSharding::table_wise;  ///< `table_wise` needs exactly one rank.
   /// The rank of each block, which are cut as `ChunkSpec` cuts. Leave it empty for `data_parallel`,
-  /// and for `row_wise` over all ranks in order.
+  /// and for `row_wise` over all ranks in order. A `grid` lists the blocks of its first columns
+  /// from top to bottom, then those of the next columns, and so on.
   std::vector<int> ranks{};
+  /// The blocks across a `grid`, which must divide the number of its `ranks`. Others leave it at 1.
+  int column_blocks = 1;
+  TableHome home = TableHome::memory;  ///< Where its rows live.
+  /// The rows that each block caches. It is 0 if the home is `memory`.
+  Index cache_rows = 0;
 
   /// Compares them as written, so an empty list of ranks differs from one that lists all.
   friend bool operator==(TablePlan const&, TablePlan const&) = default;

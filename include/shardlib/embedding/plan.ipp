@@ -26,6 +26,16 @@ SHARDLIB_BODY std::string megabytes(double bytes) {
   return text.data();
 }
 
+inline std::string describe_sharding(TablePlan const& plan) {
+  if (plan.column_blocks == 1) return concat(plan.sharding);
+  return concat(plan.sharding, ", ", plan.column_blocks, " across");
+}
+
+inline std::string describe_home(TablePlan const& plan) {
+  if (plan.home == TableHome::memory) return concat(plan.home);
+  return concat(plan.home, ", with ", plan.cache_rows, " rows of each block in a cache");
+}
+
 inline std::string columns_of(std::vector<std::array<std::string, 4>> const& rows) {
   std::array<std::size_t, 4> widths{};
   for (auto const& row : rows) {
@@ -72,10 +82,14 @@ SHARDLIB_BODY std::vector<TablePlan const*> match(Tables const& tables, Embeddin
 
 SHARDLIB_BODY std::string to_string(EmbeddingPlan const& plan) {
   using detail::concat;
-  std::vector<std::array<std::string, 4>> rows{{"table", "sharding", "ranks", ""}};
+  bool const shows_homes = std::ranges::any_of(
+      plan.tables, [](TablePlan const& each) { return each.home != TableHome::memory; });
+  std::vector<std::array<std::string, 4>> rows{
+      {"table", "sharding", "ranks", shows_homes ? "home" : ""}};
   for (TablePlan const& each : plan.tables) {
-    rows.push_back({printable(each.table), concat(each.sharding),
-                    each.ranks.empty() ? "all" : detail::describe_ranks(each.ranks), ""});
+    rows.push_back({printable(each.table), detail::describe_sharding(each),
+                    each.ranks.empty() ? "all" : detail::describe_ranks(each.ranks),
+                    shows_homes ? detail::describe_home(each) : ""});
   }
   auto const codec = [](RowCodec const& of) {
     return concat(of.wire, of.scale == 1 ? "" : concat(" x ", of.scale));

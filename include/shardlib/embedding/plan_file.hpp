@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <string>
 
-// Plans as JSON, which people may write by hand. See docs/embeddings.md.
+// Plans as JSON, which people may write by hand. See docs/table_plans.md.
 
 namespace shardlib {
 

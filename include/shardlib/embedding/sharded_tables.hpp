@@ -6,6 +6,7 @@
 #include <shardlib/tensor/row_source.hpp>
 #include <shardlib/tensor/source_status.hpp>
 
+#include <filesystem>
 #include <memory>
 #include <span>
 #include <vector>
@@ -21,6 +22,8 @@ struct TableOptions {
   /// Whether the engine gives a micro-batch's gradients and loss as sums, and not as means. Unset,
   /// they are means, which is refused beside a model that has `gives_sums`.
   std::optional<bool> gives_sums{};
+  /// Where the tables whose home is `TableHome::file` have their files.
+  std::filesystem::path folder{};
 };
 
 /// Embedding tables that are spread over a group as a plan says. Look ids up with a `Lookup`, and

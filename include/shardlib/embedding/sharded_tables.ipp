@@ -87,14 +87,14 @@ void ShardedTables<Place>::agree() {
     description =
         to_string(EmbeddingPlan{plan_.ranks, plan_.tables, plan_.forward, plan_.backward}) +
         detail::concat("capacity ", options_.capacity, "\nseed ", options_.seed, "\ngives_sums ",
-                       status_->gives_sums, '\n');
+                       status_->gives_sums, "\nfolder ", printable(options_.folder.string()), '\n');
     for (std::size_t t = 0; t < matched.size(); ++t) {
       Table const& table = tables_.all()[t];
       layouts_.push_back(detail::layout_of(table, *matched[t], plan_.ranks));
-      description +=
-          detail::concat(detail::quote(table.name), " of ", table.rows, " by ", table.width, ' ',
-                         table.dtype, " with pooling ", static_cast<int>(table.pooling), " for ",
-                         printable(detail::join(table.features)), '\n');
+      description += detail::concat(
+          detail::quote(table.name), " of ", table.rows, " by ", table.width, ' ', table.dtype,
+          " with pooling ", static_cast<int>(table.pooling), " for ",
+          printable(detail::join(table.features)), table.open_ids ? " with open ids\n" : "\n");
       for (Box const& box : layouts_.back().boxes({}, world_.rank(), plan_.ranks)) {
         weight_bytes_ +=
             std::min<std::size_t>(detail::bytes_of(box.numel(), table.dtype), ~weight_bytes_);
@@ -126,7 +126,8 @@ void ShardedTables<Place>::allocate(std::size_t table) {
     return tensor->shards();
   };
   for (Shard const& shard : detail::with_training_type(declared.dtype, as_its_type)) {
-    blocks_.add({shard, layout.column_blocks() > 1 ? layout.ranks : std::vector<int>{},
+    auto const row_block = static_cast<std::size_t>(shard.box.offsets[0] / layout.block_rows);
+    blocks_.add({shard, layout.ranks_across(row_block),
                  static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)});
   }
 }

@@ -7,7 +7,8 @@
 
 namespace shardlib::detail {
 
-/// One table under a plan. Its blocks are cut in rows or in columns, never both, and none is empty.
+/// One table under a plan. Its blocks are numbered down each block of columns in turn, and none is
+/// empty.
 struct TableLayout {
   Index rows;
   Index width;
@@ -17,6 +18,9 @@ struct TableLayout {
   Index block_width;
   /// The rank of each block, or of each replica.
   std::vector<int> ranks;
+  bool is_open = false;
+  TableHome home = TableHome::memory;
+  Index cache_rows = 0;
 
   [[nodiscard]] std::size_t row_blocks() const {
     return static_cast<std::size_t>(ceil_div(rows, block_rows));
@@ -24,12 +28,13 @@ struct TableLayout {
   [[nodiscard]] std::size_t column_blocks() const {
     return static_cast<std::size_t>(ceil_div(width, block_width));
   }
-  [[nodiscard]] std::size_t row_block_of(std::size_t block) const {
-    return block_rows < rows ? block : 0;
-  }
+  [[nodiscard]] std::size_t row_block_of(std::size_t block) const { return block % row_blocks(); }
   [[nodiscard]] std::size_t column_block_of(std::size_t block) const {
-    return block_width < width ? block : 0;
+    return is_replicated ? 0 : block / row_blocks();
   }
+  /// The ranks of the blocks that have the same rows as this one, from left to right. It is empty
+  /// if the block has whole rows.
+  [[nodiscard]] std::vector<int> ranks_across(std::size_t block) const;
 
   [[nodiscard]] Range columns(std::size_t column_block) const {
     return chunk(width, block_width, static_cast<Index>(column_block));
@@ -42,7 +47,7 @@ struct TableLayout {
   [[nodiscard]] bool is_primary(int rank) const { return !is_replicated || rank == 0; }
 };
 
-/// @throws UsageError if the plan's ranks do not suit its sharding.
+/// @throws UsageError if the plan's ranks do not suit its sharding, or its cache its home.
 TableLayout layout_of(Table const& table, TablePlan const& plan, int rank_count);
 
 /// The way of one feature's requests to one block of its table.

@@ -24,28 +24,63 @@ SHARDLIB_BODY std::vector<Box> TableLayout::boxes(Shape const& /*shape*/, int ra
   return own;
 }
 
-SHARDLIB_BODY TableLayout layout_of(Table const& table, TablePlan const& plan, int rank_count) {
+SHARDLIB_BODY std::vector<int> TableLayout::ranks_across(std::size_t block) const {
+  std::vector<int> across;
+  if (column_blocks() == 1) return across;
+  for (std::size_t each = row_block_of(block); each < ranks.size(); each += row_blocks())
+    across.push_back(ranks[each]);
+  return across;
+}
+
+/// The ranks that a plan lists or implies, before empty blocks are left out.
+inline std::vector<int> ranks_of_blocks(TablePlan const& plan, int rank_count) {
   auto const refuse = [&](std::string const& remedy) {
-    return UsageError("the plan puts the ", plan.sharding, " table ", quote(table.name),
+    return UsageError("the plan puts the ", plan.sharding, " table ", quote(plan.table),
                       " on ranks [", describe_ranks(plan.ranks), "]. ", remedy);
   };
-  TableLayout layout{table.rows, table.width, plan.sharding == TableSharding::data_parallel,
-                     table.rows, table.width, plan.ranks};
-  if (std::ranges::any_of(plan.ranks, [&](int rank) { return rank < 0 || rank >= rank_count; })) {
+  bool const is_replicated = plan.sharding == TableSharding::data_parallel;
+  std::vector<int> ranks = plan.ranks;
+  if (std::ranges::any_of(ranks, [&](int rank) { return rank < 0 || rank >= rank_count; }))
     throw refuse(concat("Use ranks from 0 to ", rank_count - 1, '.'));
+  if (is_replicated && !ranks.empty()) throw refuse("List none: it is on all.");
+  if (ranks.empty() && (is_replicated || plan.sharding == TableSharding::row_wise)) {
+    ranks.resize(static_cast<std::size_t>(rank_count));
+    std::iota(ranks.begin(), ranks.end(), 0);
   }
-  if (layout.is_replicated && !plan.ranks.empty()) throw refuse("List none: it is on all.");
-  if (plan.ranks.empty() && (layout.is_replicated || plan.sharding == TableSharding::row_wise)) {
-    layout.ranks.resize(static_cast<std::size_t>(rank_count));
-    std::iota(layout.ranks.begin(), layout.ranks.end(), 0);
-  }
-  if (layout.is_replicated) return layout;
-  if (plan.sharding == TableSharding::table_wise && plan.ranks.size() != 1)
+  if (plan.sharding == TableSharding::table_wise && ranks.size() != 1)
     throw refuse("List just one.");
-  if (layout.ranks.empty()) throw refuse("List one for each block.");
-  Index& cut = plan.sharding == TableSharding::column_wise ? layout.block_width : layout.block_rows;
-  cut = ceil_div(cut, Index{std::ssize(layout.ranks)});
+  if (ranks.empty()) throw refuse("List one for each block.");
+  if (plan.sharding != TableSharding::grid && plan.column_blocks != 1)
+    throw refuse("Leave column_blocks at 1, or make it a grid.");
+  if (plan.column_blocks < 1 || std::ssize(ranks) % plan.column_blocks != 0) {
+    throw refuse(
+        concat("Its column_blocks is ", plan.column_blocks, ". Use a number that divides theirs."));
+  }
+  return ranks;
+}
+
+SHARDLIB_BODY TableLayout layout_of(Table const& table, TablePlan const& plan, int rank_count) {
+  if (plan.cache_rows < 0 || (plan.home == TableHome::memory && plan.cache_rows != 0)) {
+    throw UsageError("the plan gives the table ", quote(table.name), " the home '", plan.home,
+                     "' and a cache of ", plan.cache_rows,
+                     " rows. Only another home than 'memory' has a cache, of 0 rows or more.");
+  }
+  std::vector<int> const listed = ranks_of_blocks(plan, rank_count);
+  TableLayout layout{table.rows,     table.width, plan.sharding == TableSharding::data_parallel,
+                     table.rows,     table.width, listed,
+                     table.open_ids, plan.home,   plan.cache_rows};
+  if (layout.is_replicated) return layout;
+  bool const cuts_columns_only = plan.sharding == TableSharding::column_wise ||
+                                 plan.sharding == TableSharding::table_column_wise;
+  Index const across = cuts_columns_only ? std::ssize(listed) : plan.column_blocks;
+  Index const down = std::ssize(listed) / across;
+  layout.block_rows = ceil_div(table.rows, down);
+  layout.block_width = ceil_div(table.width, across);
   layout.ranks.resize(layout.row_blocks() * layout.column_blocks());
+  for (std::size_t block = 0; block < layout.ranks.size(); ++block) {
+    layout.ranks[block] = listed[layout.column_block_of(block) * static_cast<std::size_t>(down) +
+                                 layout.row_block_of(block)];
+  }
   return layout;
 }
 

@@ -37,19 +37,43 @@ enum class TableSharding : std::uint8_t {
   column_wise,
   /// Blocks of rows, on the ranks of one host.
   table_row_wise,
+  /// Blocks of columns, on the ranks of one host.
+  table_column_wise,
+  /// Blocks of columns, each of which is cut into blocks of rows on the ranks of one host.
+  grid,
+};
+
+/// Where the rows of a table live, with their optimizer state. Any home but `memory` has a cache of
+/// rows in front, which changes no result.
+enum class TableHome : std::uint8_t {
+  /// The placement's own memory.
+  memory,
+  /// Pinned host memory, behind a GPU.
+  host,
+  /// A file in `TableOptions::folder`, behind a CPU rank.
+  file,
 };
 
 namespace detail {
 
-/// The shardings in their order, as a plan's file spells them.
-inline constexpr std::array<std::string_view, 5> table_sharding_names{
-    "data_parallel", "table_wise", "row_wise", "column_wise", "table_row_wise"};
+/// The shardings and the homes in their order, as a plan's file spells them.
+/// @{
+inline constexpr std::array<std::string_view, 7> table_sharding_names{
+    "data_parallel",  "table_wise",        "row_wise", "column_wise",
+    "table_row_wise", "table_column_wise", "grid"};
+inline constexpr std::array<std::string_view, 3> table_home_names{"memory", "host", "file"};
+/// @}
 
 }  // namespace detail
 
 /// The enumerator's name.
 constexpr std::string_view to_string(TableSharding sharding) {
   return detail::table_sharding_names.at(static_cast<std::size_t>(sharding));
+}
+
+/// The enumerator's name.
+constexpr std::string_view to_string(TableHome home) {
+  return detail::table_home_names.at(static_cast<std::size_t>(home));
 }
 
 /// The fp32 numbers that a table's optimizer keeps.
@@ -91,6 +115,8 @@ struct Table {
   /// Its first values. By default they are uniform within the square root of 1 / rows.
   std::optional<std::variant<init::Uniform, init::Normal>> init{};
   TableConstraints constraints{};  ///< A plan that is written by hand need not meet them.
+  /// Whether it takes any 64-bit id. `rows` is then the most ids that it holds.
+  bool open_ids = false;
 };
 
 /// Embedding tables and their features. It has no storage.
