@@ -52,6 +52,40 @@ Counters counters() {
   return now;
 }
 
+Counters cost_of(std::function<void()> const& work) {
+  auto const set_lagging = [](bool is_lagging) {
+    Call {
+    } -> is_lagging = is_lagging;
+  };
+  Counters const before = counters();
+  set_lagging(true);
+  try {
+    work();
+  } catch (...) {
+    set_lagging(false);
+    throw;
+  }
+  set_lagging(false);
+  Counters cost = counters();
+  for (auto const count :
+       {&Counters::launches, &Counters::allocations, &Counters::host_waits, &Counters::copies,
+        &Counters::device_to_host_copies, &Counters::collectives, &Counters::stream_waits,
+        &Counters::live_bytes, &Counters::registrations}) {
+    cost.*count -= before.*count;
+  }
+  return cost;
+}
+
+void after_each_kernel(std::function<void(std::type_info const&)> observer) {
+  Call const call;
+  call->after_kernel = std::move(observer);
+}
+
+std::span<std::byte const> device_addresses() {
+  Call const call;
+  return call->memory.device_addresses();
+}
+
 void set_device_count(int count) {
   Call const call;
   call->device_count = count;

@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <span>
+#include <typeinfo>
 
 #include "cuda_double/launch.hpp"
 
@@ -40,7 +42,8 @@ void serve_peers();
 struct Counters {
   std::int64_t launches = 0;               ///< Kernels and matrix products.
   std::int64_t allocations = 0;            ///< Device and pinned memory, streams and events.
-  std::int64_t host_waits = 0;             ///< Queries, synchronizes, blocking copies and frees.
+  std::int64_t host_waits = 0;             ///< Times the host blocked: see README.md.
+  std::int64_t copies = 0;                 ///< Copies and fills of every kind.
   std::int64_t device_to_host_copies = 0;  ///< Into pinned or pageable memory.
   std::int64_t collectives = 0;            ///< NCCL launches: a lone call, or a whole group.
   std::int64_t stream_waits = 0;           ///< Calls of `cudaStreamWaitEvent`.
@@ -49,6 +52,16 @@ struct Counters {
 };
 
 [[nodiscard]] Counters counters();
+
+/// What `work` adds to the counters. Meanwhile the device lags: the first query of work that the
+/// host has not waited for finds it unfinished, so a glance is told from a wait under any schedule.
+[[nodiscard]] Counters cost_of(std::function<void()> const& work);
+
+/// Calls `observer` after each kernel has run, with the type of its closure. Null ends that.
+void after_each_kernel(std::function<void(std::type_info const&)> observer);
+
+/// All the addresses that device memory may have.
+[[nodiscard]] std::span<std::byte const> device_addresses();
 
 // The machine
 

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <functional>
 #include <utility>
 
@@ -20,6 +21,10 @@ class InsideDouble {
   InsideDouble(InsideDouble const&) = delete;
   InsideDouble& operator=(InsideDouble const&) = delete;
 };
+
+/// The GPU thread on whose behalf a kernel's code now runs. Each 32, from 0, are a warp. A grid
+/// sets it, so that addresses.hpp can tell whose an access is.
+inline std::int64_t running_thread = 0;
 
 /// Queues `kernel`, which may touch device memory and must not throw. As with a real launch, a
 /// failure is left for `cudaGetLastError`.

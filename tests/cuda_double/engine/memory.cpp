@@ -130,6 +130,8 @@ bool Memory::is_device_address(void const* data) const {
   return address(data) - address(arena_) < arena_bytes;
 }
 
+std::span<std::byte const> Memory::device_addresses() const { return {arena_, arena_bytes}; }
+
 void Memory::expose() {
   if (exposed_bytes_ >= arena_used_) return;
   exposed_bytes_ = round_up(arena_used_, huge_page);

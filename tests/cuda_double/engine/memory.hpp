@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <deque>
 #include <map>
+#include <span>
 #include <string>
 
 namespace cuda_double {
@@ -47,6 +48,7 @@ class Memory {
   /// The block that the host owns and that holds the whole range, or null.
   [[nodiscard]] Block* find(void const* data, std::size_t bytes = 1);
   [[nodiscard]] bool is_device_address(void const* data) const;
+  [[nodiscard]] std::span<std::byte const> device_addresses() const;
 
   /// Opens device memory, which faults at all other times, until the host has control again.
   void expose();

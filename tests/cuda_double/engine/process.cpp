@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 #include <thread>
+#include <utility>
 
 #include "cuda_double/engine/process.hpp"
 
@@ -81,16 +82,28 @@ std::shared_ptr<Stream> Process::find_stream(cudaStream_t handle) const {
   return streams.find(handle);
 }
 
+int Process::count_query(Mark const& mark) {
+  if (std::exchange(issued_at_query_, scheduler.issued()) != scheduler.issued()) queries_.clear();
+  return ++queries_[{mark.stream.get(), mark.position}];
+}
+
 bool Process::poll(Marks const& goal) {
-  ++counters.host_waits;
+  if (!all_awaited(goal)) {
+    int const glances = is_lagging ? 1 : 0;
+    int const queries = count_query(goal.back());
+    if (queries <= glances) return false;
+    if (queries == glances + 1) ++counters.host_waits;
+  }
   if (!scheduler.pursue(goal)) return false;
+  note_awaited(goal);
   memory.audit_recently_freed();
   return true;
 }
 
 void Process::wait(Marks const& goal, char const* caller) {
-  ++counters.host_waits;
+  if (!all_awaited(goal)) ++counters.host_waits;
   block_until([&] { return scheduler.pursue(goal); }, caller);
+  note_awaited(goal);
   memory.trim_pool();
   memory.audit_recently_freed();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <random>
@@ -41,8 +42,17 @@ struct Process {
   Handles<cudaStream_t, Stream> streams;
   Handles<cudaEvent_t, Event> events;
   Counters counters;
+  bool is_lagging = false;  ///< See `cost_of`.
+  std::function<void(std::type_info const&)> after_kernel;
   int device_count = 8;
   std::mt19937_64 host_dice;  // Apart from the scheduler's, whose rolls depend on peers' timing.
+
+ private:
+  /// Counts a query of `mark`, and returns how many there have been since work was last queued.
+  int count_query(Mark const& mark);
+
+  std::map<std::pair<Stream const*, std::uint64_t>, int> queries_;
+  std::uint64_t issued_at_query_ = 0;
 };
 
 /// The calling thread's device.

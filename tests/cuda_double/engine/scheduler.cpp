@@ -91,6 +91,9 @@ Mark Scheduler::enqueue(std::shared_ptr<Stream> const& stream, Operation operati
   operation.serial = ++issued_;
   stream->pending.push_back(std::move(operation));
   Mark end = tail_of(stream);
+  if (Marks const& after = stream->pending.back().after; !all_awaited(after)) {
+    stream->followed.emplace_back(end.position, after);
+  }
   run_after_enqueue();
   return end;
 }

@@ -38,6 +38,8 @@ class Scheduler {
   bool pursue(Marks const& goal);
   void serve_peers();
 
+  /// The operations that have been queued so far.
+  [[nodiscard]] std::uint64_t issued() const { return issued_; }
   /// Grows whenever any operation advances.
   [[nodiscard]] std::uint64_t steps() const { return steps_; }
 

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 namespace cuda_double {
@@ -47,6 +48,10 @@ struct Stream {
   std::deque<Operation> pending{};
   std::uint64_t completed = 0;
   double finish_time = 0;
+  /// The operations that the host's waits have covered, whatever the schedule has run.
+  std::uint64_t awaited = 0;
+  /// For later operations, by their end, what they follow on other streams.
+  std::deque<std::pair<std::uint64_t, Marks>> followed{};
 
   [[nodiscard]] bool implicit() const { return index < 0; }
   [[nodiscard]] bool belongs_to(int owner) const { return implicit() || device == owner; }
@@ -56,6 +61,27 @@ inline bool Mark::reached() const { return !stream || stream->completed >= posit
 
 inline bool all_reached(Marks const& marks) {
   return std::all_of(marks.begin(), marks.end(), std::mem_fn(&Mark::reached));
+}
+
+/// Whether the host knows, from its earlier waits, that these have been reached.
+inline bool all_awaited(Marks const& marks) {
+  return std::ranges::all_of(marks, [](Mark const& mark) {
+    return !mark.stream || mark.stream->awaited >= mark.position;
+  });
+}
+
+/// Notes that the host has waited for these, and so for all that they follow.
+inline void note_awaited(Marks const& marks) {
+  for (Mark const& mark : marks) {
+    if (!mark.stream) continue;
+    mark.stream->awaited = std::max(mark.stream->awaited, mark.position);
+    auto& followed = mark.stream->followed;
+    while (!followed.empty() && followed.front().first <= mark.position) {
+      Marks const earlier = std::move(followed.front().second);
+      followed.pop_front();
+      note_awaited(earlier);
+    }
+  }
 }
 
 inline Mark tail_of(std::shared_ptr<Stream> const& stream) {

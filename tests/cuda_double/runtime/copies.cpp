@@ -48,6 +48,7 @@ struct Copy {
 };
 
 Mark enqueue_copy(Process& process, std::shared_ptr<Stream> const& stream, Copy const& copy) {
+  ++process.counters.copies;
   if (copy.from == Place::device && copy.to != Place::device) {
     ++process.counters.device_to_host_copies;
   }
@@ -74,7 +75,13 @@ cudaError_t cudaMemcpyAsync(void* destination, void const* source, std::size_t b
     Copy const copy{process.memory, destination, source, bytes};
     if (!copy.is_valid_as(kind)) return cudaErrorInvalidValue;
     Mark const end = enqueue_copy(process, stream, copy);
-    if (copy.between_hosts()) process.wait({end}, "cudaMemcpyAsync");
+    if (copy.between_hosts()) {
+      process.wait({end}, "cudaMemcpyAsync");
+    } else if (copy.from == Place::pageable || copy.to == Place::pageable) {
+      // CUDA may block here, so it counts. The wait that must follow a copy out is the same one.
+      ++process.counters.host_waits;
+      if (copy.to == Place::pageable) note_awaited({end});
+    }
     return cudaSuccess;
   });
 }
@@ -83,12 +90,16 @@ cudaError_t cudaMemcpy2DAsync(void* destination, std::size_t destination_pitch, 
                               std::size_t source_pitch, std::size_t width, std::size_t height,
                               cudaMemcpyKind kind, cudaStream_t handle) {
   if (width > destination_pitch || width > source_pitch) return cudaErrorInvalidPitchValue;
+  Call const call;
+  Counters after_one_row = call->counters;
   cudaError_t status = cudaSuccess;
   for (std::size_t row = 0; row < height && status == cudaSuccess; ++row) {
     status = cudaMemcpyAsync(static_cast<std::byte*>(destination) + row * destination_pitch,
                              static_cast<std::byte const*>(source) + row * source_pitch, width,
                              kind, handle);
+    if (row == 0) after_one_row = call->counters;
   }
+  call->counters = after_one_row;  // All the rows are one copy.
   return status;
 }
 
@@ -103,6 +114,7 @@ cudaError_t cudaMemcpy(void* destination, void const* source, std::size_t bytes,
     if (copy.to != Place::device || copy.from == Place::pinned) {
       process.wait({end}, "cudaMemcpy");
     } else if (copy.from == Place::pageable) {
+      if (all_awaited(earlier_work)) ++process.counters.host_waits;
       process.wait(earlier_work, "cudaMemcpy");  // The data is staged, but may not have landed.
     }
     return cudaSuccess;
@@ -113,6 +125,7 @@ cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream
   return runtime_call(handle, [&](Process& process, auto const& stream) {
     if (bytes == 0) return cudaSuccess;
     if (process.memory.find(data, bytes) == nullptr) return cudaErrorInvalidValue;
+    ++process.counters.copies;
     process.scheduler.enqueue_task(stream, [&process, data, value, bytes] {
       if (process.memory.access(data, bytes, "a memset")) std::memset(data, value, bytes);
     });

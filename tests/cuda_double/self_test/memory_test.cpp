@@ -85,9 +85,9 @@ TEST_CASE("pinned memory is read when a copy runs, and pageable memory at the ca
     ok(cudaMemcpyAsync(data, pinned, sizeof(int), cudaMemcpyHostToDevice, stream));
     ok(cudaMemcpyAsync(data + 1, &pageable, sizeof(int), cudaMemcpyHostToDevice, stream));
     pageable = *pinned = 2;
-    CHECK(counters().host_waits == 0);
-    CHECK(download(data, 2, stream) == std::vector{2, 1});
     CHECK(counters().host_waits == 1);
+    CHECK(download(data, 2, stream) == std::vector{2, 1});
+    CHECK(counters().host_waits == 2);
     CHECK(counters().device_to_host_copies == 1);
     CHECK(counters().allocations == 3);
 

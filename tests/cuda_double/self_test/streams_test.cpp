@@ -156,6 +156,41 @@ TEST_CASE("the environment sets up the machine") {
   });
 }
 
+TEST_CASE("a host wait is counted when the host blocks, whatever the schedule has run") {
+  for (Schedule const schedule : {Schedule::lazy, Schedule::eager, Schedule::random}) {
+    isolated([=] {
+      set_schedule(schedule);
+      cudaStream_t first = new_stream();
+      cudaStream_t second = new_stream();
+      cudaEvent_t event = nullptr;
+      ok(cudaEventCreate(&event));
+      int* const data = allocate<int>(4);
+      auto const waits = [&](auto const& host) {
+        launch(first, [] {});
+        ok(cudaEventRecord(event, first));
+        return cost_of(host).host_waits;
+      };
+      auto const poll = [](auto query, auto handle) {
+        while (query(handle) == cudaErrorNotReady) {
+        }
+      };
+      CHECK(waits([&] { CHECK(cudaEventQuery(event) == cudaErrorNotReady); }) == 0);
+      CHECK(waits([&] { poll(cudaEventQuery, event); }) == 1);
+      CHECK(waits([&] { poll(cudaStreamQuery, first), ok(cudaEventSynchronize(event)); }) == 1);
+      CHECK(waits([&] { ok(cudaEventSynchronize(event)), download(data, 4, first); }) == 2);
+      CHECK(waits([&] {
+              order(first, second);
+              ok(cudaStreamSynchronize(second));
+              ok(cudaStreamSynchronize(first));  // The other wait has covered it.
+            }) == 1);
+      std::vector const rows(4, 0);
+      CHECK(waits([&] {
+              ok(cudaMemcpy2DAsync(data, 8, rows.data(), 8, 4, 2, cudaMemcpyDefault, first));
+            }) == 1);
+    });
+  }
+}
+
 TEST_CASE("two threads can call at once") {
   isolated([] {
     int* const total = upload<int>({0});
