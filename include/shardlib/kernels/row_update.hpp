@@ -61,6 +61,8 @@ struct TouchedRows {
 
   RowSums gradient;
   Index const* rows;
+  /// Where each lies in `weights` and the state. It differs from `rows` only in a cache.
+  Index const* places;
   Index count;
   FloatArray weights;
   float* state[state_slots<Rule>];
@@ -78,7 +80,7 @@ struct TouchedRows {
     for (Index first = 0; first < gradient.width; first += block_size) {
       RowBlock block;
       gradient.template sum<Pack>(i, first, block.values);
-      Index const at = rows[i] * gradient.width + first;
+      Index const at = places[i] * gradient.width + first;
       int const length = block_length(first, gradient.width);
       int j = 0;
       for (; j + Pack::width <= length; j += Pack::width) to_terms<Pack>(block, j, at);
@@ -142,24 +144,24 @@ struct UpdateRows {
   SHARDLIB_INLINE void row(Index i) const {
     if (touched.plan->skip) return;
     Index const width = touched.gradient.width;
-    if (i + lookahead < touched.count) prefetch_row(touched.rows[i + lookahead]);
+    if (i + lookahead < touched.count) prefetch_row(touched.places[i + lookahead]);
     auto coefficients = touched.plan->coefficients;
     if constexpr (HasRowState<Rule>) {
       float const sum = term_sums != nullptr ? term_sums[i] : touched.template sum_terms<Pack>(i);
       coefficients =
-          Rule::for_row(touched.row_state[touched.rows[i]],
+          Rule::for_row(touched.row_state[touched.places[i]],
                         ieee::divide(sum, static_cast<float>(table_width)), coefficients);
     }
     for (Index first = 0; first < width; first += block_size) {
       RowBlock block;
       touched.gradient.template sum<Pack>(i, first, block.values);
-      Index const at = touched.rows[i] * width + first;
+      Index const at = touched.places[i] * width + first;
       int const length = block_length(first, width);
       int j = 0;
       for (; j + Pack::width <= length; j += Pack::width) update<Pack>(block, j, at, coefficients);
       for (; j < length; ++j) update<ScalarPack>(block, j, at, coefficients);
       if (touched.weights.dtype != DType::float32)
-        round_and_store<Pack>(block, length, touched.rows[i], first);
+        round_and_store<Pack>(block, length, i, first);
     }
   }
 
@@ -191,7 +193,8 @@ struct UpdateRows {
 
   /// The noise is keyed by the update and the element's place in the whole table.
   template <class Pack>
-  SHARDLIB_INLINE void round_and_store(RowBlock& block, int length, Index row, Index first) const {
+  SHARDLIB_INLINE void round_and_store(RowBlock& block, int length, Index i, Index first) const {
+    Index const row = touched.rows[i];
     auto const seed =
         static_cast<std::uint32_t>(rounding.fork(touched.plan->update).bits(first_row + row));
     for (int j = 0; j < length; ++j) {
@@ -199,7 +202,7 @@ struct UpdateRows {
       block.values[j] =
           dithered(block.values[j], touched.weights.dtype, seed + column * 0x9e3779b9U);
     }
-    Index const at = row * touched.gradient.width + first;
+    Index const at = touched.places[i] * touched.gradient.width + first;
     int j = 0;
     for (; j + Pack::width <= length; j += Pack::width)
       Pack::load(block.values, j).store(touched.weights, at + j);

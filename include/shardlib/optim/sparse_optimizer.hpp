@@ -44,6 +44,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
     auto const i = static_cast<std::size_t>(&each - this->held().data());
     detail::TouchedRows<Rule> made{each.gradient.sums,
                                    each.gradient.rows,
+                                   each.gradient.rows,
                                    each.gradient.count,
                                    {each.shard.weights.data, each.shard.weights.dtype},
                                    {},
