@@ -1,9 +1,11 @@
-// Tables of 1M x 64 on two ranks, with a global batch of 4,096 and 20 uniform ids in each bag.
+// Tables on two ranks, with a global batch of 4,096. peers/recommender.py has the same workloads.
 
 #include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/optim/sparse_optimizer.hpp>
 
+#include <cmath>
 #include <random>
+#include <set>
 
 #include "two_ranks.hpp"
 
@@ -12,75 +14,133 @@ namespace {
 using sl::Index;
 
 constexpr Index million = 1'000'000;
-constexpr Index width = 64;
 constexpr Index samples = 2048;  // of one rank
-constexpr Index ids_per_bag = 20;
 constexpr int iterations = 21;
 constexpr int warmups = 3;
 
-sl::Tables describe(int count, Index rows) {
+/// A table, and the bags that look it up. Their lengths are uniform between the two bounds.
+struct TableUse {
+  Index rows;
+  Index width;
+  Index shortest_bag;
+  Index longest_bag;
+  /// The k-th most frequent id has a share that goes as k to the minus this. Zero is uniform.
+  double exponent = 0;
+};
+
+std::vector<TableUse> uniform_tables(std::size_t count, Index rows) {
+  return {count, TableUse{rows, 64, 20, 20}};
+}
+
+std::vector<TableUse> power_law_tables() {
+  constexpr double zipf = 1.05;
+  return {{4 * million, 64, 1, 79, zipf}, {2 * million, 128, 1, 39, zipf},
+          {million, 32, 1, 119, zipf},    {500'000, 64, 1, 39, zipf},
+          {100'000, 128, 1, 19, zipf},    {20'000, 32, 1, 9, zipf},
+          {1000, 16, 1, 3, zipf},         {50, 16, 1, 1, zipf}};
+}
+
+sl::Tables describe(std::span<TableUse const> uses) {
   sl::Tables tables;
-  for (int i = 0; i < count; ++i) {
-    tables.add({.name = 't' + std::to_string(i),
-                .rows = rows,
-                .width = width,
-                .constraints = {.ids_per_bag = {ids_per_bag}}});
+  for (int i = 0; TableUse const& use : uses) {
+    double const mean_bag = static_cast<double>(use.shortest_bag + use.longest_bag) / 2;
+    tables.add({.name = 't' + std::to_string(i++),
+                .rows = use.rows,
+                .width = use.width,
+                .constraints = {.ids_per_bag = {mean_bag}}});
   }
   return tables;
 }
 
-class Workload {
+class IdSource {
  public:
-  Workload(sl::Group<> const& world, int count, Index rows)
-      : tables{sl::maybe_shard(world, describe(count, rows),
-                               {.planner = {.micro_batch = samples}})},
-        lookup{tables},
-        lengths_(count * samples, ids_per_bag),
-        ids_(lengths_.size() * ids_per_bag),
-        random_(world.rank()),
-        id_{0, rows - 1} {
-    for (auto const& feature : tables.tables().features()) keys_.push_back(feature.name);
+  explicit IdSource(TableUse const& use) : use_{use} {
+    if (use.exponent == 0) return;
+    std::vector<double> shares(static_cast<std::size_t>(use.rows));
+    for (double k = 1; double& share : shares) share = std::pow(k++, -use.exponent);
+    popularity_ = {shares.begin(), shares.end()};
   }
 
-  /// New ids every time, so that caches do not hold their rows.
+  Index length(std::mt19937_64& random) const {
+    return std::uniform_int_distribution{use_.shortest_bag, use_.longest_bag}(random);
+  }
+
+  Index id(std::mt19937_64& random) {
+    if (use_.exponent == 0) return std::uniform_int_distribution<Index>{0, use_.rows - 1}(random);
+    // A prime multiplier permutes the rows, so that the frequent ones are not neighbours.
+    return popularity_(random) * 2'654'435'761 % use_.rows;
+  }
+
+ private:
+  TableUse use_;
+  std::discrete_distribution<Index> popularity_;
+};
+
+class Workload {
+ public:
+  Workload(sl::Group<> const& world, std::span<TableUse const> uses)
+      : tables{sl::maybe_shard(world, describe(uses), {.planner = {.micro_batch = samples}})},
+        lookup{tables},
+        sources_(uses.begin(), uses.end()),
+        random_(world.rank()) {
+    for (auto const& feature : tables.tables().features()) keys_.push_back(feature.name);
+    std::normal_distribution<float> normal;
+    for (TableUse const& use : uses)
+      std::generate_n(back_inserter(gradients_), samples * use.width,
+                      [&] { return normal(random_); });
+  }
+
+  /// New ids every time, so that caches hold only the rows that are used often.
   void draw() {
-    std::ranges::generate(ids_, [&] { return id_(random_); });
+    lengths_.clear();
+    ids_.clear();
+    for (IdSource& source : sources_) {
+      for (Index sample = 0; sample < samples; ++sample) {
+        Index const length = lengths_.emplace_back(source.length(random_));
+        std::generate_n(back_inserter(ids_), length, [&] { return source.id(random_); });
+      }
+    }
   }
 
   [[nodiscard]] sl::KeyedJagged batch() const { return {keys_, lengths_, ids_}; }
 
-  /// The loss is the sum of the output.
+  /// Each step measures the norm, would skip if that were not finite, and clips.
   template <class Rule>
   void time_steps(benchmark::State& state, bench::Ranks const& ranks) {
+    constexpr double max_norm = 1;
     sl::SparseOptimizer optimizer{tables, Rule{}};
     sl::StepReport report{};
     auto const step = [&] {
       lookup.forward(batch());
-      std::ranges::fill(lookup.gradients().pooled(), 1.0F);
+      std::ranges::copy(gradients_, lookup.gradients().pooled().begin());
       lookup.backward();
-      report = sl::step(optimizer, sl::NoClip{}).read();
+      report = sl::step(optimizer, sl::Clip<sl::L2>{max_norm}).read();
     };
     bench::time_together(state, ranks, warmups, step, [&] { draw(); });
     if (report.updates != warmups + iterations) state.SkipWithError("a step did not update");
+    if (report.grad_norm <= max_norm) state.SkipWithError("the last step did not clip");
     state.counters["scratch_mib"] =
         ranks.largest(static_cast<double>(lookup.bytes() + tables.gradient_bytes()) / (1 << 20));
+    state.counters["ids"] = static_cast<double>(ids_.size());
+    state.counters["distinct_ids"] = static_cast<double>(std::set(ids_.begin(), ids_.end()).size());
   }
 
   sl::ShardedTables<> tables;
   sl::Lookup<> lookup;
 
  private:
+  std::vector<IdSource> sources_;
   std::vector<std::string> keys_;
   std::vector<Index> lengths_;
   std::vector<Index> ids_;
+  std::vector<float> gradients_;
   std::mt19937_64 random_;
-  std::uniform_int_distribution<Index> id_;
 };
 
 /// Times some of a lookup's three phases, after running those before them.
 void add_phases(char const* name, sl::Range phases, sl::Group<>& world, bench::Ranks const& ranks) {
   bench::add(name, iterations, [&, phases](benchmark::State& state) {
-    Workload work{world, 8, million};
+    Workload work{world, uniform_tables(8, million)};
     auto const run = [&](Index first, Index end) {
       if (first <= 0 && end > 0) work.lookup.send_ids(work.batch());
       if (first <= 1 && end > 1) work.lookup.look_up();
@@ -95,10 +155,10 @@ void add_phases(char const* name, sl::Range phases, sl::Group<>& world, bench::R
 }
 
 template <class Rule>
-void add_steps(char const* name, int count, Index rows, sl::Group<>& world,
+void add_steps(char const* name, std::vector<TableUse> const& uses, sl::Group<>& world,
                bench::Ranks const& ranks) {
-  bench::add(name, iterations, [&, count, rows](benchmark::State& state) {
-    Workload{world, count, rows}.time_steps<Rule>(state, ranks);
+  bench::add(name, iterations, [&, uses](benchmark::State& state) {
+    Workload{world, uses}.time_steps<Rule>(state, ranks);
   });
 }
 
@@ -125,11 +185,13 @@ int main(int argc, char** argv) {
     add_phases("lookup", {1, 2}, world, ranks);
     add_phases("return_rows", {2, 3}, world, ranks);
     add_phases("forward", {0, 3}, world, ranks);
-    add_steps<sl::rows::Adagrad>("adagrad_step", 8, million, world, ranks);
-    add_steps<sl::rows::RowwiseAdagrad>("rowwise_step", 8, million, world, ranks);
+    add_steps<sl::rows::Adagrad>("adagrad_step", uniform_tables(8, million), world, ranks);
+    add_steps<sl::rows::RowwiseAdagrad>("rowwise_step", uniform_tables(8, million), world, ranks);
+    add_steps<sl::rows::RowwiseAdagrad>("power_law_step", power_law_tables(), world, ranks);
     // Eight tables of ten times the rows would take 20 GB.
-    add_steps<sl::rows::RowwiseAdagrad>("rows", 2, million, world, ranks);
-    add_steps<sl::rows::RowwiseAdagrad>("ten_times_the_rows", 2, 10 * million, world, ranks);
+    add_steps<sl::rows::RowwiseAdagrad>("rows", uniform_tables(2, million), world, ranks);
+    add_steps<sl::rows::RowwiseAdagrad>("ten_times_the_rows", uniform_tables(2, 10 * million),
+                                        world, ranks);
     bench::add("planner", 3, [&](benchmark::State& state) { time_planner(state, ranks); });
   });
 }

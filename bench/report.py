@@ -41,6 +41,7 @@ BARS = [
     ("Loading a checkpoint, against PyTorch", "checkpoint", "pytorch", "load_ms"),
     ("Embedding lookup, against PyTorch", "embedding", "pytorch", "lookup_ms"),
     ("Embedding step, against TorchRec", "embedding", "torchrec", "rowwise_step_ms"),
+    ("With power-law ids, against TorchRec", "embedding", "torchrec", "power_law_step_ms"),
 ]
 
 

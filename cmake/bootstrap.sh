@@ -107,14 +107,16 @@ need_torch() {
 }
 
 # After need_torch: moves `torch_python` to an environment that has TorchRec on top of that PyTorch.
+# FBGEMM is built against one PyTorch, and 1.9 does not load into 2.13. TorchRec 1.9 runs on 1.8.
 add_torchrec() {
-  "$torch_python" -c 'import torchrec' 2>/dev/null && return
-  local folder=$cache/torchrec
-  if ! "$folder/bin/python" -c 'import torchrec' 2>/dev/null; then
+  local folder=$cache/torchrec version=1.9.2
+  local check="import torchrec; assert torchrec.__version__.startswith('$version')"
+  "$torch_python" -c "$check" 2>/dev/null && return
+  if ! "$folder/bin/python" -c "$check" 2>/dev/null; then
     say "Installing TorchRec into $folder"
     "$torch_python" -m venv --clear --system-site-packages "$folder"
     # Their dependencies would bring the CUDA builds of FBGEMM and PyTorch.
-    "$folder/bin/pip" install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 tensordict \
+    "$folder/bin/pip" install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==$version tensordict \
       torchmetrics==1.0.3 >&2
     "$folder/bin/pip" install --quiet --no-warn-conflicts pyre-extensions lightning-utilities tqdm \
       orjson cloudpickle pyvers importlib_metadata >&2

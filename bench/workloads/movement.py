@@ -1,12 +1,14 @@
 """Workloads that move values: between ranks, to and from files, and out of tables."""
 
 import contextlib
+import math
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 
 from runner import Figures, Runner, mpirun
-from table import Row, digits, of_limit, ratio
+from table import Row, aim, digits, of_limit, ratio
 
 SIZES = {4 << 10: "4KiB", 1 << 20: "1MiB", 64 << 20: "64MiB"}
 OPERATIONS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
@@ -106,12 +108,21 @@ def checkpoint(runner: Runner) -> tuple[list[Row], Figures]:
     ], ours | ({"pytorch": peer} if peer else {})
 
 
+def require_same_ids(ours: Figures, theirs: Figures) -> None:
+    """Each side draws its own ids. Two batches from one distribution differ by about 1%."""
+    for count in ("ids", "distinct_ids"):
+        if not math.isclose(ours[count], theirs[count], rel_tol=0.05):
+            sys.exit(f"Our batch has {ours[count]:.0f} {count}, and TorchRec's {theirs[count]}.")
+
+
 def embedding(runner: Runner) -> tuple[list[Row], Figures]:
     runs = runner.benchmark("embedding")
     ours = times_of(runs)
     peers = {}
     if runner.has_peers:
         peers = {"pytorch": runner.pytorch("embedding"), "torchrec": runner.pytorch("recommender")}
+        for name in ("rowwise_step", "power_law_step"):
+            require_same_ids(runs[name], peers["torchrec"].pop(name))
 
     def row(title: str, name: str, peer: str = "") -> Row:
         key = f"{name}_ms"
@@ -124,6 +135,15 @@ def embedding(runner: Runner) -> tuple[list[Row], Figures]:
         f"{name}_scratch_mib": runs[name]["scratch_mib"] for name in ("rows", "ten_times_the_rows")
     }
     limit_ms = runner.limit_ms(LOOKUP_BYTES)
+    share = limit_ms / ours["lookup_ms"]
+    aims = [aim("the lookup at 75% of the limit", f"{share:.0%}", share >= 0.75)]
+    for title, key, least in [
+        ("the row-wise step at 2x TorchRec's", "rowwise_step_ms", 2),
+        ("ahead of it under the power law", "power_law_step_ms", 1),
+    ]:
+        if peers:
+            rival = peers["torchrec"][key]
+            aims.append(aim(title, ratio(rival, ours[key]), rival > least * ours[key]))
     few, many = (f"{mib:.1f} MiB of scratch" for mib in scratch.values())
     return [
         ("", "shardlib, ms", "against, ms", "of", "speed"),
@@ -134,7 +154,9 @@ def embedding(runner: Runner) -> tuple[list[Row], Figures]:
         row("all three", "forward", "TorchRec"),
         row("step with Adagrad", "adagrad_step", "PyTorch"),
         row("step with row-wise Adagrad", "rowwise_step", "TorchRec"),
+        row("  on mixed tables, with power-law ids", "power_law_step", "TorchRec"),
         row(f"2 tables of 1M rows, {few}", "rows"),
         row(f"2 tables of 10M rows, {many}", "ten_times_the_rows"),
         row("planning 1,000 tables on 1,024 ranks", "planner"),
-    ], ours | scratch | peers
+        *(cells[:5] for cells in aims),
+    ], ours | scratch | peers | {"lookup_share_of_limit": share}
