@@ -191,6 +191,12 @@ if(TARGET programs_gpu)
     endif()
   endforeach()
 
+  # Its own copies of the kernels come first, so the linker leaves those of `double_kernels`.
+  if(TARGET traced_addresses)
+    add_suite(addresses_test FOLDER device LABEL cuda-double BACKEND double_backend traced_addresses
+              OPTIMISATION -Og SOURCES device/addresses_test.cpp support/double/kernels.cpp)
+  endif()
+
   set_tests_properties(fsdp_double_test PROPERTIES COST 100)  # the longest starts first
 
   # checks/waits.py writes the marked headers, and builds this header-only.

@@ -1,49 +1,76 @@
-"""machine_code.py PROGRAM: checks the hot GPU kernels for 16-byte accesses, and for spills.
+"""machine_code.py PROGRAM: checks the machine code of the GPU's kernels, which cuobjdump reads.
 
-It reads the machine code with cuobjdump, and PROGRAM.ptxas, which is what `ptxas -v` reported.
+Every kernel must have no stack, and few enough registers for half occupancy. Those that pass over
+large arrays must also have wide loads and stores.
 """
 
 import re
 import subprocess
 import sys
-from pathlib import Path
 
-# Patterns in the mangled names, and the instructions that each kernel must have.
+# An SM has 65,536 registers, and room for at most 2,048 threads.
+MOST_REGISTERS = 65_536 // (2_048 // 2)
+
+LOAD, STORE = r"\bLDG?\.E\.128", r"\bSTG?\.E\.128"
+# A thread's eight codes are 8 bytes.
+LOAD_CODES = r"\bLDG?\.E\.(64|128)"
+# Patterns in the mangled names, and the instructions that each such kernel must have.
 HOT_KERNELS = {
-    "reduce": ("FoldSum", ("LDG.E.128", "STG.E.128")),
-    "sum of grains": ("TreeSum", ("LDG.E.128", "STG.E.128")),
-    "cast": ("PackThread.*Convert", ("LDG.E.128", "STG.E.128")),
-    "cast of a list": ("TaskThread.*Convert", ("LD.?.E.128", "ST.?.E.128")),
-    "measure": ("NormBlocks", ("LD.?.E.128",)),
-    "update": ("TaskThread.*AdamW", ("LD.?.E.128", "ST.?.E.128")),
-    "encode": ("FollowThread.*AdamW", ("LD.?.E.128", "ST.?.E.128")),
-    "lookup": ("LookUpTokens", ("LDG.E.128", "STG.E.128")),
-    "cross-entropy": ("SumTiles", ("LDG.E.128",)),
-    "its gradient": ("WriteLogitGradients", ("LDG.E.128", "STG.E.128")),
-    "dispatch": ("SpreadTokens", ("LD.?.E.128", "ST.?.E.128")),
-    "combine": ("SumChoices", ("LD.?.E.128", "ST.?.E.128")),
-    "decode": ("DecodeSlices", ("LDG.E.64", "STG.E.128")),
-    "reduce codes": ("FoldDecoded", ("LDG.E.64", "STG.E.128")),
+    "reduce": ("FoldSum", (LOAD, STORE)),
+    "sum of grains": ("TreeSum", (LOAD, STORE)),
+    "cast": ("PackThread.*Convert", (LOAD, STORE)),
+    "cast of a list": ("TaskThread.*Convert", (LOAD, STORE)),
+    "measure": ("NormBlocks", (LOAD,)),
+    "update": ("Update.*(AdamW|Sgd|Muon)", (LOAD, STORE)),
+    "encode": ("EncodeBlocks", (LOAD,)),
+    "decode": ("DecodeSlices", (LOAD_CODES, STORE)),
+    "reduce codes": ("FoldDecoded", (LOAD_CODES, STORE)),
+    "token lookup": ("LookUpTokens", (LOAD, STORE)),
+    "its gradient": ("AddTokenGradients", (LOAD, STORE)),
+    "cross-entropy": ("SumTiles", (LOAD,)),
+    "logits' gradient": ("WriteLogitGradients", (LOAD, STORE)),
+    "dispatch": ("SpreadTokens", (LOAD, STORE)),
+    "combine": ("SumChoices", (LOAD, STORE)),
+    "weights' gradient": ("MultiplyChoices", (LOAD,)),
+    "lookup of rows": ("WriteRowSums", (LOAD, STORE)),
+    "norm of rows": ("MeasureRows|SumRowTerms", (LOAD,)),
+    "update of rows": ("UpdateRows", (LOAD, STORE)),
+    "row codecs": ("CodeRows", (LOAD, STORE)),
 }
-SPILLS = re.compile(r"properties for (\S+)\n.* (\d+) bytes spill stores, (\d+) bytes spill loads")
+# CUB tunes its own kernels. The others draw first values, once, and CUDA's cosine has a stack.
+EXEMPT = "^_ZN3cub|InitElement|Randomise"
+# These come once for each tensor, and not for each element.
+PLANS = "PlanUpdates"
+USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)")
+
+
+def dump(program: str, option: str) -> str:
+    return subprocess.check_output(["cuobjdump", option, program], text=True)
 
 
 def main() -> None:
     program = sys.argv[1]
-    listing = subprocess.check_output(["cuobjdump", "--dump-sass", program], text=True)
-    code = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
-    report = Path(f"{program}.ptxas").read_text()
-    spills = {name: int(stores) + int(loads) for name, stores, loads in SPILLS.findall(report)}
+    parts = dump(program, "--dump-sass").split("Function : ")[1:]
+    code = dict(part.split("\n", 1) for part in parts)
+    usage = {name: (int(a), int(b)) for name, a, b in USAGE.findall(dump(program, "-res-usage"))}
     faults = []
+    for name in code:
+        registers, stack = usage[name]
+        if registers > MOST_REGISTERS and not re.search(EXEMPT, name):
+            faults.append(f"{registers} registers in {name}")
+        if stack and not re.search(EXEMPT, name):
+            faults.append(f"{stack} bytes of stack in {name}")
     for role, (formula, instructions) in HOT_KERNELS.items():
-        kernels = [name for name in code if re.search(formula, name) and "Thread" in name]
-        print(f"{role}: {len(kernels)} kernel(s)")
+        kernels = [name for name in code if re.search(formula, name) and PLANS not in name]
         if not kernels:
-            faults.append(f"there is no {role} kernel")
+            faults.append(f"there is no kernel for {role}")
+            continue
+        most = max(usage[name][0] for name in kernels)
+        print(f"{role}: {len(kernels)} kernel(s), with up to {most} registers")
         for name in kernels:
             faults += [f"no {i} in {name}" for i in instructions if not re.search(i, code[name])]
-            if spills[name]:
-                faults.append(f"{spills[name]} bytes spill in {name}")
+            if re.search(EXEMPT, name):
+                faults.append(f"a hot kernel is exempt from the limits: {name}")
     sys.exit("\n".join(faults) or 0)
 
 

@@ -45,8 +45,3 @@ foreach(name bandwidth step_cuda)
   target_link_libraries(${name} PRIVATE programs_gpu)
   add_dependencies(gpu_tests ${name})
 endforeach()
-
-# Keeps what ptxas says of each kernel, for checks/machine_code.py.
-target_compile_options(shardlib_kernels PRIVATE -Xptxas=-v)
-set_target_properties(shardlib_kernels PROPERTIES CUDA_COMPILER_LAUNCHER
-  "${CMAKE_CURRENT_SOURCE_DIR}/keep-messages;${CMAKE_CURRENT_BINARY_DIR}/bandwidth.ptxas")

@@ -99,7 +99,7 @@ def trainer(machine: Machine) -> Stage:
 
 
 def speed(machine: Machine) -> Stage:
-    bandwidth = (machine.programs["bandwidth"], *((13,) if machine.is_double else ()))
+    bandwidth = (machine.programs["bandwidth"], *((15,) if machine.is_double else ()))
     rehearsal = ("--rehearse",) if machine.is_double else ()
     checks = [
         Check("speed/bandwidth", bandwidth, has_figures=True),

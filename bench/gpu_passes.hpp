@@ -1,0 +1,266 @@
+// The library's passes over a GPU's memory, on one rank. bandwidth.cu times them, and a test traces
+// their addresses on the double.
+#pragma once
+
+#include <shardlib/core/random.hpp>
+#include <shardlib/device/cuda_loops.cuh>
+#include <shardlib/embedding/lookup.hpp>
+#include <shardlib/embedding/wire_buffer.hpp>
+#include <shardlib/fsdp/fully_sharded.hpp>
+#include <shardlib/optim/adamw.hpp>
+#include <shardlib/optim/sparse_optimizer.hpp>
+#include <shardlib/parallel/cross_entropy.hpp>
+#include <shardlib/parallel/experts.hpp>
+#include <shardlib/parallel/lookup.hpp>
+
+#include <algorithm>
+#include <functional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace gpu_passes {
+
+using sl::Index;
+using World = sl::Group<sl::Cuda>;
+
+/// The shares of a copy's bandwidth to aim at.
+inline constexpr double for_arrays = 0.85;
+inline constexpr double for_rows = 0.6;
+inline constexpr double for_time_alone = 0;
+
+/// All of its work is on the group's side stream, since that of tables has to be.
+struct Pass {
+  std::string name;
+  double target;
+  /// What it must read and write, without ids and other small arrays.
+  Index bytes;
+  std::function<void()> work;
+  /// It comes before each `work`.
+  std::function<void()> prepare = [] {};
+};
+
+using Visit = std::function<void(Pass const&)>;
+
+/// Zeros would flatter a pass: they draw less power, and take other paths in a root or a division.
+template <class T>
+struct Randomise {
+  T* values;
+  sl::RandomKey key;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const { values[i] = static_cast<T>(key.normal(i)); }
+};
+
+/// Leaps through [0, limit), a power of two, and meets no id twice before it has met them all.
+struct ScatterIds {
+  Index* ids;
+  Index limit;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const { ids[i] = i * 40'503 % limit; }
+};
+
+class Passes {
+ public:
+  /// The large arrays have `count` elements, a power of two from 2^15.
+  Passes(World const& world, Index count, Visit visit)
+      : world_{world}, stream_{world.side_stream()}, count_{count}, visit_{std::move(visit)} {}
+
+  void visit_all() {
+    reductions();
+    dense_step(sl::BlockCodec::none);
+    dense_step(sl::BlockCodec::int8);
+    token_lookup();
+    cross_entropy();
+    experts();
+    table_step();
+    for (auto const wire : {sl::Wire::bf16, sl::Wire::fp8_rowwise, sl::Wire::int8}) row_codec(wire);
+  }
+
+ private:
+  static constexpr Index token_width = 1024;
+  static constexpr Index table_width = 128;
+
+  template <class T>
+  void randomise(T* values, Index count) {
+    sl::for_each(stream_, count, Randomise<T>{values, sl::RandomKey{0, "values"}.fork(draws_++)});
+  }
+
+  template <class T>
+  sl::Buffer<T, sl::Cuda> random(Index count) {
+    sl::Buffer<T, sl::Cuda> values{count, stream_};
+    randomise(values.data(), count);
+    return values;
+  }
+
+  sl::Buffer<Index, sl::Cuda> scattered_ids(Index count, Index limit) {
+    sl::Buffer<Index, sl::Cuda> ids{count, stream_};
+    sl::for_each(stream_, count, ScatterIds{ids.data(), limit});
+    return ids;
+  }
+
+  void require_applied(sl::Optimizer<sl::Cuda>& optimizer) const {
+    if (auto const last = optimizer.last_report(stream_).read();
+        last.skipped || last.clip_factor >= 1) {
+      throw std::logic_error{"the last update did not clip and apply its gradients"};
+    }
+  }
+
+  void reductions() {
+    auto const wide = random<float>(count_);
+    auto const narrow = random<sl::bf16>(count_);
+    visit_({"fold", for_arrays, (2 + 4 + 4) * count_, [&] {
+              world_.reduce_scatter<sl::Ordered>(narrow, wide, {.accumulate = true}, stream_);
+            }});
+    visit_({"cast and fold", for_arrays, ((2 + 4) + (4 + 4 + 4)) * count_, [&] {
+              world_.reduce_scatter<sl::Native, float>(narrow, wide, {.accumulate = true}, stream_);
+            }});
+  }
+
+  void dense_step(sl::BlockCodec codec) {
+    constexpr Index tensors = 32;
+    sl::Model model;
+    for (Index i = 0; i < tensors; ++i)
+      model.add(std::to_string(i), {count_ / tensors}, sl::init::Normal{0, 0.02});
+    sl::FullySharded<sl::MixedPrecision<sl::bf16, float>, sl::Cuda> fsdp{
+        world_, model, sl::wrap::None{}, {.gather_codec = codec}};
+    sl::AdamW adamw{fsdp};
+    auto const backward = [&] {
+      fsdp.backward(fsdp.root(), stream_, [&](auto /*parameters*/, auto unit) {
+        randomise(unit.flat().data(), std::ssize(unit.flat()));
+      });
+      fsdp.begin_access(stream_);
+    };
+    auto const measure = [&] { sl::measure(adamw, stream_); };
+    auto const update = [&] { sl::apply(adamw, sl::Clip<sl::L2>{1}, stream_); };
+    auto const before_update = [&] { backward(), measure(); };
+    if (codec == sl::BlockCodec::none) {
+      visit_({"norm", for_arrays, 4 * count_, measure, backward});
+      visit_({"AdamW", for_arrays, (16 + 12 + 2) * count_, update, before_update});
+    } else {
+      auto const gather = [&] { fsdp.forward(fsdp.root(), stream_, [](auto /*parameters*/) {}); };
+      visit_({"AdamW and encode", for_arrays, (16 + 12 + 1) * count_, update, before_update});
+      visit_({"decode", for_arrays, (1 + 2) * count_, gather, [&] { before_update(), update(); }});
+    }
+    require_applied(adamw);
+  }
+
+  void token_lookup() {
+    Index const tokens = count_ / token_width;
+    sl::SplitLookup lookup{world_, {tokens, tokens}, {.width = token_width}};
+    auto const ids = scattered_ids(tokens, tokens);
+    auto const table = random<sl::bf16>(count_);
+    auto const rows = random<sl::bf16>(count_);
+    visit_(
+        {"token lookup", for_rows, 4 * count_, [&] { lookup.forward(table, ids, rows, stream_); }});
+    visit_({"token lookup's gradient", for_rows, 4 * count_,
+            [&] { lookup.backward(ids, rows, table, {}, stream_); }});
+  }
+
+  void cross_entropy() {
+    Index const vocabulary = std::min<Index>(count_ / 8, 32'768);
+    Index const tokens = count_ / vocabulary;
+    sl::SplitCrossEntropy loss{world_, {vocabulary, tokens}};
+    auto const targets = scattered_ids(tokens, vocabulary);
+    auto const logits = random<sl::bf16>(count_);
+    auto const gradient = random<sl::bf16>(count_);
+    auto const forward = [&] { loss.forward(logits, targets, {}, stream_); };
+    visit_({"cross-entropy", for_rows, 2 * count_, forward});
+    visit_({"cross-entropy's gradient", for_rows, 4 * count_,
+            [&] { loss.backward(logits, gradient, {}, stream_); }, forward});
+  }
+
+  void experts() {
+    constexpr Index expert_count = 8;
+    constexpr Index top_k = 2;
+    Index const choices = count_ / token_width;
+    sl::ExpertDispatcher dispatcher{
+        world_, {expert_count, top_k, token_width, choices / top_k, choices, sl::DType::bfloat16}};
+    sl::ExpertRouting routing = dispatcher.make_routing();
+    auto const ids = scattered_ids(choices, expert_count);
+    auto const weights = random<float>(choices);
+    auto const tokens = random<sl::bf16>(count_ / top_k);
+    auto const rows = random<sl::bf16>(count_);
+    Index const bytes = 2 * (count_ + count_ / top_k);
+    visit_(
+        {"routing of tokens", for_time_alone, 0, [&] { dispatcher.route(routing, ids, stream_); }});
+    visit_({"dispatch", for_rows, bytes,
+            [&] { dispatcher.dispatch(routing, tokens, rows, stream_); }});
+    visit_({"combine", for_rows, bytes,
+            [&] { dispatcher.combine(routing, rows, weights, tokens, {}, stream_); }});
+  }
+
+  /// A table, of which a batch uses a quarter of the rows, each once.
+  struct Bags {
+    Bags(Passes& passes, Index length, sl::Wire wire)
+        : rows{passes.count_ / table_width},
+          tables{
+              passes.world_,
+              {{.name = keys[0], .rows = rows, .width = table_width}},
+              {.ranks = 1, .tables = {{keys[0], sl::TableSharding::row_wise}}, .forward = {wire}}},
+          lengths(static_cast<std::size_t>(rows / 4 / length), length),
+          ids(static_cast<std::size_t>(rows / 4)) {
+      for (Index i = 0; i < rows / 4; ++i) ScatterIds{ids.data(), rows}(i);
+    }
+
+    void send() { lookup.send_ids({keys, lengths, ids}); }
+
+    std::vector<std::string> keys{"table"};
+    Index rows;
+    sl::ShardedTables<sl::Cuda> tables;
+    sl::Lookup<sl::Cuda> lookup{tables};
+    std::vector<Index> lengths;
+    std::vector<Index> ids;
+  };
+
+  void table_step() {
+    constexpr Index length = 4;
+    Bags bags{*this, length, sl::Wire::fp32};
+    sl::SparseOptimizer adagrad{bags.tables};
+    Index const of_rows = 4 * table_width * std::ssize(bags.ids);
+    Index const of_bags = of_rows / length;
+    auto const send = [&] { bags.send(); };
+    auto const look_up = [&] { bags.lookup.look_up(); };
+    auto const backward = [&] {
+      send(), look_up(), bags.lookup.return_rows(stream_);
+      auto const gradient = bags.lookup.gradients(stream_).pooled();
+      randomise(gradient.data(), gradient.size());
+      bags.lookup.backward(stream_);
+    };
+    auto const group_by_row = [&] { bags.tables.begin_access(stream_); };
+    auto const measure = [&] { sl::measure(adagrad, stream_); };
+    auto const update = [&] { sl::apply(adagrad, sl::Clip<sl::L2>{1}, stream_); };
+    auto const restart = [&] { bags.tables.clear_gradients(stream_), backward(); };
+    visit_({"routing of ids", for_time_alone, 0, send});
+    visit_({"lookup of rows", for_rows, of_rows + of_bags, look_up, send});
+    visit_({"sort of gradients", for_time_alone, 0, group_by_row, restart});
+    // The rows of a bag lie apart, so each reads the bag's gradient anew.
+    visit_({"norm of rows", for_rows, of_rows, measure, [&] { restart(), group_by_row(); }});
+    visit_({"update of rows", for_rows, 3 * of_rows, update, [&] { restart(), measure(); }});
+    require_applied(adagrad);
+  }
+
+  void row_codec(sl::Wire wire) {
+    Index const rows = count_ / table_width;
+    Index const coded_bytes = rows * sl::detail::encoded_row_bytes({wire}, table_width);
+    auto const values = random<float>(count_);
+    sl::Buffer<std::byte, sl::Cuda> const coded{coded_bytes, stream_};
+    std::string const name{to_string(wire)};
+    visit_({"rows to " + name, for_rows, 4 * count_ + coded_bytes, [&] {
+              sl::detail::encode_rows({wire}, values.data(), coded.data(), rows, table_width,
+                                      stream_);
+            }});
+    visit_({"rows from " + name, for_rows, 4 * count_ + coded_bytes, [&] {
+              sl::detail::decode_rows({wire}, coded.data(), values.data(), rows, table_width,
+                                      stream_);
+            }});
+  }
+
+  World world_;
+  sl::Cuda::StreamRef stream_;
+  Index count_;
+  Visit visit_;
+  Index draws_ = 0;
+};
+
+}  // namespace gpu_passes

@@ -1,0 +1,26 @@
+// Whether neighbouring threads touch neighbouring addresses. See README.md.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+
+namespace cuda_double {
+
+/// What a kernel's warps read and write in device memory. A byte counts once in each request.
+struct Traffic {
+  std::int64_t bytes = 0;
+  /// Those in lines of 128 bytes, of which their request uses at least half.
+  std::int64_t coalesced_bytes = 0;
+
+  [[nodiscard]] double coalesced_share() const {
+    return static_cast<double>(coalesced_bytes) / static_cast<double>(bytes);
+  }
+};
+
+/// The traffic of the kernels that `work` queues, by a name that holds the kernel's type. It sees
+/// only code that was compiled as the target `traced_addresses` says.
+[[nodiscard]] std::map<std::string, Traffic> traffic_of(std::function<void()> const& work);
+
+}  // namespace cuda_double
