@@ -7,6 +7,9 @@
 
 namespace shardlib::detail {
 
+/// The most that the map of an open table takes for each of a block's `stored_rows()`.
+inline constexpr Index id_map_bytes_per_row = 46;
+
 /// One table under a plan. Its blocks are numbered down each block of columns in turn, and none is
 /// empty.
 struct TableLayout {
@@ -41,6 +44,16 @@ struct TableLayout {
   }
 
   [[nodiscard]] Box box(std::size_t block) const;
+
+  /// The most ids that a block of an open table holds. Hashes are uneven, so it is more than its
+  /// share of `rows`.
+  [[nodiscard]] Index most_ids() const;
+  /// The rows in the memory of such a block.
+  [[nodiscard]] Index stored_rows() const;
+  /// Those of them that follow its box, or 0 if the table is not open.
+  [[nodiscard]] Index spare_rows(std::size_t block) const {
+    return is_open ? stored_rows() - box(block).sizes[0] : 0;
+  }
 
   // These two make it a `ShardingSpec`.
   [[nodiscard]] std::vector<Box> boxes(Shape const& /*shape*/, int rank, int /*ranks*/) const;

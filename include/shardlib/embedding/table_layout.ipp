@@ -15,6 +15,17 @@ SHARDLIB_BODY Box TableLayout::box(std::size_t block) const {
   return {{down.begin, across.begin}, {down.size(), across.size()}};
 }
 
+SHARDLIB_BODY Index TableLayout::most_ids() const {
+  // By Chernoff's bound, a block gets more of any `rows` ids with a chance below 10^-13.
+  auto const deviation = static_cast<Index>(std::sqrt(static_cast<double>(block_rows))) + 1;
+  return std::min(rows, block_rows + 8 * deviation + 24);
+}
+
+SHARDLIB_BODY Index TableLayout::stored_rows() const {
+  // After a load, rows need some room to change places. The last row stays zero.
+  return most_ids() + static_cast<Index>(row_blocks());
+}
+
 SHARDLIB_BODY std::vector<Box> TableLayout::boxes(Shape const& /*shape*/, int rank,
                                                   int /*ranks*/) const {
   std::vector<Box> own;
@@ -59,6 +70,26 @@ inline std::vector<int> ranks_of_blocks(TablePlan const& plan, int rank_count) {
   return ranks;
 }
 
+/// One map must decide for all of a row, and numbers its rows in 32 bits.
+inline void require_mappable_ids(Table const& table, TablePlan const& plan,
+                                 std::vector<int> const& ranks) {
+  constexpr Index most_rows = Index{1} << 29;
+  std::string const subject = "the table " + quote(plan.table) + " has open ids, ";
+  if (plan.sharding != TableSharding::table_wise && plan.sharding != TableSharding::row_wise &&
+      plan.sharding != TableSharding::table_row_wise) {
+    throw UsageError(subject, "so it cannot be ", plan.sharding,
+                     ". Make it table_wise, row_wise or table_row_wise.");
+  }
+  for (int const rank : ranks) {
+    if (std::ranges::count(ranks, rank) > 1)
+      throw UsageError(subject, "and two blocks on rank ", rank, ". List each rank once.");
+  }
+  if (Index const each = ceil_div(table.rows, Index{std::ssize(ranks)}); each > most_rows) {
+    throw UsageError(subject, "and blocks of ", each, " rows, which is more than ", most_rows,
+                     ". Spread it over more ranks.");
+  }
+}
+
 SHARDLIB_BODY TableLayout layout_of(Table const& table, TablePlan const& plan, int rank_count) {
   if (plan.cache_rows < 0 || (plan.home == TableHome::memory && plan.cache_rows != 0)) {
     throw UsageError("the plan gives the table ", quote(table.name), " the home '", plan.home,
@@ -69,6 +100,7 @@ SHARDLIB_BODY TableLayout layout_of(Table const& table, TablePlan const& plan, i
   TableLayout layout{table.rows,     table.width, plan.sharding == TableSharding::data_parallel,
                      table.rows,     table.width, listed,
                      table.open_ids, plan.home,   plan.cache_rows};
+  if (layout.is_open) require_mappable_ids(table, plan, listed);
   if (layout.is_replicated) return layout;
   bool const cuts_columns_only = plan.sharding == TableSharding::column_wise ||
                                  plan.sharding == TableSharding::table_column_wise;

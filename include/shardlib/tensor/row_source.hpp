@@ -20,6 +20,19 @@ struct RowShard {
   /// all have the same touched rows.
   std::vector<int> column_ranks{};
   std::size_t column = 0;  ///< This block's index in `column_ranks`, or 0 if that is empty.
+
+  /// Set if the table has open ids: the id that each row has now, in the placement's memory. Such
+  /// rows change hands, so an optimizer must tie its state to them through the source's `RowStore`.
+  Index const* ids = nullptr;
+  /// Set on every rank if the table has open ids: a number in the placement's memory, which an
+  /// optimizer saves and loads with its state. It tells which ids that state belongs to.
+  Index* ids_checksum = nullptr;
+  /// The rows that follow the box in memory. Gradients reach them too, but no checkpoint shows
+  /// them.
+  Index spare_rows = 0;
+
+  /// The rows in its memory.
+  [[nodiscard]] Index stored_rows() const { return weights.box.sizes[0] + spare_rows; }
 };
 
 /// The gradient of a `RowShard`: segment i of `sums` belongs to row `rows[i]`. As with a dense
