@@ -35,11 +35,16 @@ class WarpRequests {
   }
 
   void move_to(Traffic& traffic) {
-    for (auto const& [line, used] : std::exchange(used_, {})) {
-      auto const bytes = static_cast<std::int64_t>(used.count());
-      traffic.bytes += bytes;
-      if (2 * used.count() >= line_bytes) traffic.coalesced_bytes += bytes;
+    std::map<std::pair<void const*, std::uintptr_t>, Line> scattered;
+    for (auto const& [request, used] : std::exchange(used_, {})) {
+      if (2 * used.count() >= line_bytes) {
+        traffic.coalesced_bytes += static_cast<std::int64_t>(used.count());
+      } else {
+        scattered[{std::get<1>(request), std::get<3>(request)}] |= used;
+      }
     }
+    for (auto const& [line, used] : scattered)
+      traffic.scattered_bytes += static_cast<std::int64_t>(used.count());
     turns_.clear();
   }
 

@@ -8,14 +8,16 @@
 
 namespace cuda_double {
 
-/// What a kernel's warps read and write in device memory. A byte counts once in each request.
+/// What a kernel's warps read and write in device memory.
 struct Traffic {
-  std::int64_t bytes = 0;
-  /// Those in lines of 128 bytes, of which their request uses at least half.
+  /// In lines of 128 bytes, of which their request uses at least half.
   std::int64_t coalesced_bytes = 0;
+  /// The rest. Each counts once for an instruction, since what all warps read stays in the cache.
+  std::int64_t scattered_bytes = 0;
 
+  [[nodiscard]] std::int64_t bytes() const { return coalesced_bytes + scattered_bytes; }
   [[nodiscard]] double coalesced_share() const {
-    return static_cast<double>(coalesced_bytes) / static_cast<double>(bytes);
+    return static_cast<double>(coalesced_bytes) / static_cast<double>(bytes());
   }
 };
 

@@ -14,16 +14,16 @@ using KernelTraffic = std::map<std::string, cuda_double::Traffic>;
 
 sl::Index bytes_of_all(KernelTraffic const& kernels) {
   sl::Index bytes = 0;
-  for (auto const& [name, traffic] : kernels) bytes += traffic.bytes;
+  for (auto const& [name, traffic] : kernels) bytes += traffic.bytes();
   return bytes;
 }
 
 /// A kernel that moves only a pass's ids or sums may scatter them.
 void check_coalesced(KernelTraffic const& kernels) {
   for (auto const& kernel : kernels) {
-    if (10 * kernel.second.bytes < bytes_of_all(kernels)) continue;
+    if (10 * kernel.second.bytes() < bytes_of_all(kernels)) continue;
     INFO(kernel.first);
-    CHECK(kernel.second.coalesced_share() >= 0.75);
+    CHECK(kernel.second.coalesced_share() >= 0.9);
   }
 }
 
@@ -70,7 +70,7 @@ TEST_CASE("in each pass over memory, neighbouring lanes touch neighbouring addre
       // So the trace has seen the pass, and the benchmark claims no bytes that are not moved.
       CHECK(bytes_of_all(kernels) >= pass.bytes);
       check_coalesced(kernels);
-      for (auto const& [name, t] : kernels) printf("%-26s %5.2f %4.2f %.110s\n", pass.name.c_str(), double(t.bytes) / double(pass.bytes), t.coalesced_share(), name.c_str() + std::min<size_t>(name.size(), 45)), fflush(stdout); //DEBUG
+      for (auto const& [name, t] : kernels) printf("%-26s %5.2f %4.2f %.110s\n", pass.name.c_str(), double(t.bytes()) / double(pass.bytes), t.coalesced_share(), name.c_str() + std::min<size_t>(name.size(), 45)), fflush(stdout); //DEBUG
     };
     gpu_passes::Passes{world, 1 << 15, check}.visit_all();
   });
