@@ -133,11 +133,11 @@ struct CpuLoops {
     });
   }
 
-  static std::size_t sort_scratch_bytes(KeySort const& /*work*/) { return 0; }
+  static std::size_t scratch_bytes(KeySort const& /*work*/) { return 0; }
 
   template <class Stream>
-  static std::int32_t const* sort(Stream /*stream*/, KeySort const& work,
-                                  std::span<std::byte> /*scratch*/) {
+  static std::int32_t const* run(Stream /*stream*/, KeySort const& work,
+                                 std::span<std::byte> /*scratch*/) {
     sort_on_host(work);
     return work.spare_values;
   }

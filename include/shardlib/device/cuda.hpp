@@ -199,11 +199,11 @@ struct CudaGrid {
   template <class Function, class Place = Cuda>
   static void sum(cudaStream_t stream, Index threads, Function const& function, ExactSum* sum,
                   std::span<std::byte> scratch);
-  template <class Place = Cuda>
-  static std::size_t sort_scratch_bytes(KeySort const& work);
-  template <class Place = Cuda>
-  static std::int32_t const* sort(cudaStream_t stream, KeySort const& work,
-                                  std::span<std::byte> scratch);
+  template <class Work, class Place = Cuda>
+  static std::size_t scratch_bytes(Work const& work);
+  template <class Work, class Place = Cuda>
+  static typename Work::Result run(cudaStream_t stream, Work const& work,
+                                   std::span<std::byte> scratch);
 };
 
 template <class Function, class Place>
@@ -222,15 +222,15 @@ void CudaGrid::sum(cudaStream_t stream, Index threads, Function const& function,
   KernelLauncher<Place>::sum(stream, threads, function, sum, scratch);
 }
 
-template <class Place>
-std::size_t CudaGrid::sort_scratch_bytes(KeySort const& work) {
-  return KernelLauncher<Place>::sort_scratch_bytes(work);
+template <class Work, class Place>
+std::size_t CudaGrid::scratch_bytes(Work const& work) {
+  return KernelLauncher<Place>::scratch_bytes(work);
 }
 
-template <class Place>
-std::int32_t const* CudaGrid::sort(cudaStream_t stream, KeySort const& work,
-                                   std::span<std::byte> scratch) {
-  return KernelLauncher<Place>::sort(stream, work, scratch);
+template <class Work, class Place>
+typename Work::Result CudaGrid::run(cudaStream_t stream, Work const& work,
+                                    std::span<std::byte> scratch) {
+  return KernelLauncher<Place>::run(stream, work, scratch);
 }
 
 template <>

@@ -5,6 +5,7 @@
 #include <cub/device/device_histogram.cuh>
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_reduce.cuh>
+#include <cub/device/device_scan.cuh>
 #include <cuda/std/functional>
 #include <cuda_runtime.h>
 #include <thrust/iterator/counting_iterator.h>
@@ -12,6 +13,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -54,20 +56,18 @@ struct CubGrid {
     reduce(stream, threads, function, sum, scratch);
   }
 
-  // These are templates so that only a file that sorts compiles CUB's kernels.
-  template <class Sort>
-  static std::size_t sort_scratch_bytes(Sort const& work) {
-    cub::DoubleBuffer<std::int32_t> values;
-    return std::max(count_keys(nullptr, work, {}), sort_pairs(nullptr, work, values, {}));
+  template <class Work>
+  static std::size_t scratch_bytes(Work const& work) {
+    std::size_t bytes = 0;
+    call_cub(nullptr, work, nullptr, bytes);
+    return bytes;
   }
 
-  template <class Sort>
-  static std::int32_t const* sort(cudaStream_t stream, Sort const& work,
-                                  std::span<std::byte> scratch) {
-    count_keys(stream, work, scratch);
-    cub::DoubleBuffer<std::int32_t> values{work.values, work.spare_values};
-    sort_pairs(stream, work, values, scratch);
-    return values.Current();
+  template <class Work>
+  static typename Work::Result run(cudaStream_t stream, Work const& work,
+                                   std::span<std::byte> scratch) {
+    std::size_t bytes = scratch.size();
+    return call_cub(stream, work, scratch.data(), bytes);
   }
 
  private:
@@ -83,28 +83,42 @@ struct CubGrid {
     return bytes;
   }
 
-  template <class Sort>
-  static std::size_t count_keys(cudaStream_t stream, Sort const& work,
-                                std::span<std::byte> scratch) {
-    std::size_t bytes = scratch.size();
+  // These are templates so that only a file that uses one compiles CUB's kernels for it.
+  template <std::same_as<KeySort> Work>
+  static std::int32_t const* call_cub(cudaStream_t stream, Work const& work, void* scratch,
+                                      std::size_t& bytes) {
+    std::size_t histogram_bytes = bytes;
     check_cuda(
-        cub::DeviceHistogram::HistogramEven(scratch.data(), bytes, work.keys, work.counts,
+        cub::DeviceHistogram::HistogramEven(scratch, histogram_bytes, work.keys, work.counts,
                                             work.kinds + 1, 0, work.kinds, work.size, stream),
         "cub::DeviceHistogram::HistogramEven");
-    return bytes;
+    auto const bits = static_cast<int>(std::bit_width(static_cast<unsigned>(work.kinds - 1)));
+    auto const* const sorted = sort_pairs(stream, work, work.size, bits, scratch, bytes);
+    bytes = std::max(bytes, histogram_bytes);
+    return sorted;
   }
 
-  template <class Sort>
-  static std::size_t sort_pairs(cudaStream_t stream, Sort const& work,
-                                cub::DoubleBuffer<std::int32_t>& values,
-                                std::span<std::byte> scratch) {
-    std::size_t bytes = scratch.size();
-    cub::DoubleBuffer<std::int32_t> keys{work.keys, work.spare_keys};
-    auto const bits = static_cast<int>(std::bit_width(static_cast<unsigned>(work.kinds - 1)));
-    check_cuda(cub::DeviceRadixSort::SortPairs(scratch.data(), bytes, keys, values, work.size, 0,
-                                               bits, stream),
+  template <std::same_as<PairSort> Work>
+  static Position const* call_cub(cudaStream_t stream, Work const& work, void* scratch,
+                                  std::size_t& bytes) {
+    return sort_pairs(stream, work, static_cast<Position>(work.size), work.bits, scratch, bytes);
+  }
+
+  template <std::same_as<PrefixSum> Work>
+  static void call_cub(cudaStream_t stream, Work const& work, void* scratch, std::size_t& bytes) {
+    check_cuda(
+        cub::DeviceScan::InclusiveSum(scratch, bytes, work.values, work.values, work.size, stream),
+        "cub::DeviceScan::InclusiveSum");
+  }
+
+  template <class Work, class Count>
+  static typename Work::Result sort_pairs(cudaStream_t stream, Work const& work, Count size,
+                                          int bits, void* scratch, std::size_t& bytes) {
+    cub::DoubleBuffer keys{work.keys, work.spare_keys};
+    cub::DoubleBuffer values{work.values, work.spare_values};
+    check_cuda(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, values, size, 0, bits, stream),
                "cub::DeviceRadixSort::SortPairs");
-    return bytes;
+    return values.Current();
   }
 };
 

@@ -10,8 +10,8 @@
 //   for_each(stream, threads, function)
 //   sum(stream, threads, function, ExactSum* sum, scratch)
 //   sum_scratch_bytes(threads, function)
-//   sort(stream, key_sort, scratch)
-//   sort_scratch_bytes(key_sort)
+//   run(stream, a sort or a scan, scratch)
+//   scratch_bytes(a sort or a scan)
 
 namespace shardlib::detail {
 
@@ -127,14 +127,14 @@ struct GpuLoops {
     Grid::sum(stream.get(), list.block_count, BlockThread<Formula>{list}, sum, scratch);
   }
 
-  static std::size_t sort_scratch_bytes(KeySort const& work) {
-    return Grid::sort_scratch_bytes(work);
+  template <class Work>
+  static std::size_t scratch_bytes(Work const& work) {
+    return Grid::scratch_bytes(work);
   }
 
-  template <class Stream>
-  static std::int32_t const* sort(Stream stream, KeySort const& work,
-                                  std::span<std::byte> scratch) {
-    return Grid::sort(stream.get(), work, scratch);
+  template <class Stream, class Work>
+  static typename Work::Result run(Stream stream, Work const& work, std::span<std::byte> scratch) {
+    return Grid::run(stream.get(), work, scratch);
   }
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <shardlib/core/shape.hpp>
+
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
@@ -8,6 +10,9 @@ namespace shardlib::detail {
 
 /// Counts small keys, and sorts values stably by them. It may overwrite all four of their arrays.
 struct KeySort {
+  /// The array that has the sorted values.
+  using Result = std::int32_t const*;
+
   int size;
   /// The keys are from 0 up to this.
   int kinds;
@@ -28,5 +33,29 @@ inline void sort_on_host(KeySort const& sort) {
   for (int i = 0; i < sort.size; ++i) sort.spare_values[next[sort.keys[i]]++] = sort.values[i];
   std::adjacent_difference(next, next + sort.kinds, sort.counts);
 }
+
+/// A place among keys that are sorted together.
+using Position = std::uint32_t;
+
+/// For a GPU: sorts values stably by the low `bits` of their keys. It may overwrite all four
+/// arrays, and returns the one that has the sorted values.
+struct PairSort {
+  using Result = Position const*;
+
+  Index size;
+  int bits;
+  std::uint64_t* keys;
+  std::uint64_t* spare_keys;
+  Position* values;
+  Position* spare_values;
+};
+
+/// For a GPU: an inclusive sum, in place.
+struct PrefixSum {
+  using Result = void;
+
+  std::uint64_t* values;
+  Index size;
+};
 
 }  // namespace shardlib::detail

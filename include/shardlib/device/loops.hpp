@@ -16,7 +16,7 @@
 //   for_each_row(stream, count, formula)     calls formula.row<Pack>(i), which walks a row
 //   sum_blocks(stream, tasks, sum, scratch)  the exact sum of formula.block<Pack>(i), or of
 //                                            short_block(i, n)
-//   sort(stream, key_sort, scratch)          counts and sorts, and returns the sorted values
+//   run(stream, work, scratch)               a sort or a scan of key_sort.hpp
 //
 // A formula is trivially copyable, and its `is_aligned()` says whether 16-byte accesses are safe.
 // It may offer CPUs a faster `apply_usual<Pack>(begin, end)`, for when `is_usual()`.
@@ -48,11 +48,11 @@ struct TaskList {
   Task<Formula> const* tasks;
   Index task_count;
   Index block_count;
-  /// For each tile of blocks, the task that holds its first one.
+  /// For each tile of blocks, the task that holds its first one. One task needs none.
   std::uint32_t const* tile_tasks;
 
   [[nodiscard]] SHARDLIB_INLINE Task<Formula> const& task_of(Index block) const {
-    Index task = tile_tasks[block / blocks_per_tile];
+    Index task = tile_tasks == nullptr ? 0 : tile_tasks[block / blocks_per_tile];
     while (task + 1 < task_count && tasks[task + 1].first_block <= block) ++task;
     return tasks[task];
   }

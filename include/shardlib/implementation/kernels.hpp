@@ -10,6 +10,7 @@
 #include <shardlib/kernels/cross_entropy.hpp>
 #include <shardlib/kernels/expert_rows.hpp>
 #include <shardlib/kernels/row_codec.hpp>
+#include <shardlib/kernels/segment_sort.hpp>
 #include <shardlib/kernels/token_draw.hpp>
 #include <shardlib/kernels/token_lookup.hpp>
 #include <shardlib/kernels/tree_sum.hpp>
@@ -28,6 +29,10 @@
 // `linkage` is `extern`, or nothing to compile the kernel here.
 #define SHARDLIB_KERNEL(linkage, ...) \
   linkage template void CudaGrid::for_each(cudaStream_t, Index, __VA_ARGS__ const&);
+
+#define SHARDLIB_CUB_CALL(linkage, Work)                             \
+  linkage template std::size_t CudaGrid::scratch_bytes(Work const&); \
+  linkage template Work::Result CudaGrid::run(cudaStream_t, Work const&, std::span<std::byte>);
 
 #define SHARDLIB_FOLD_KERNEL(linkage, in, out) \
   SHARDLIB_KERNEL(linkage, FoldElements<TypeOf<DType::in>, TypeOf<DType::out>>)
@@ -68,13 +73,17 @@
   SHARDLIB_KERNEL(linkage, InitElement<float, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<fp16, TableInit>) \
   SHARDLIB_KERNEL(linkage, JoinSummaries) \
+  SHARDLIB_KERNEL(linkage, KeyBySegment) \
   SHARDLIB_KERNEL(linkage, KeyChoices) \
   SHARDLIB_KERNEL(linkage, LandKeys) \
   SHARDLIB_KERNEL(linkage, LinkTokens) \
+  SHARDLIB_KERNEL(linkage, MarkRuns) \
   SHARDLIB_KERNEL(linkage, MarkSkipped) \
   SHARDLIB_KERNEL(linkage, NarrowFactor) \
   SHARDLIB_KERNEL(linkage, NominateInTiles) \
+  SHARDLIB_KERNEL(linkage, NumberRuns) \
   SHARDLIB_KERNEL(linkage, OfferBuffers) \
+  SHARDLIB_KERNEL(linkage, PairUpKeys) \
   SHARDLIB_KERNEL(linkage, PackThread<AddWeighted>) \
   SHARDLIB_KERNEL(linkage, PackThread<Combine>) \
   SHARDLIB_KERNEL(linkage, PackThread<Convert>) \
@@ -89,7 +98,7 @@
   SHARDLIB_KERNEL(linkage, RowThread<AddTokenGradients>) \
   SHARDLIB_KERNEL(linkage, RowThread<EncodeBlocks>) \
   SHARDLIB_KERNEL(linkage, RowThread<LookUpTokens>) \
-  SHARDLIB_KERNEL(linkage, RowThread<MeasureRows>) \
+  SHARDLIB_KERNEL(linkage, RowThread<Joined<MeasureRows>>) \
   SHARDLIB_KERNEL(linkage, RowThread<MultiplyChoices>) \
   SHARDLIB_KERNEL(linkage, RowThread<SpreadTokens>) \
   SHARDLIB_KERNEL(linkage, RowThread<SumChoices>) \
@@ -110,9 +119,9 @@
   SHARDLIB_KERNEL(linkage, WriteRate) \
   SHARDLIB_KERNEL(linkage, WriteUnmeasured) \
   SHARDLIB_KERNEL(linkage, ZeroPadding) \
-  linkage template std::size_t CudaGrid::sort_scratch_bytes(KeySort const&); \
-  linkage template std::int32_t const* CudaGrid::sort(cudaStream_t, KeySort const&, \
-                                                      std::span<std::byte>); \
+  SHARDLIB_CUB_CALL(linkage, KeySort) \
+  SHARDLIB_CUB_CALL(linkage, PairSort) \
+  SHARDLIB_CUB_CALL(linkage, PrefixSum) \
   linkage template std::size_t CudaGrid::sum_scratch_bytes(Index, BlockThread<NormBlocks> const&); \
   linkage template void CudaGrid::sum(cudaStream_t, Index, BlockThread<NormBlocks> const&, \
                                       ExactSum*, std::span<std::byte>); \

@@ -123,7 +123,8 @@ struct SumRowTerms {
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index i) const {
-    out[i] = touched.plan->skip ? 0 : touched.template sum_terms<Pack>(i);
+    out[i] =
+        touched.plan->skip || touched.rows[i] == no_row ? 0 : touched.template sum_terms<Pack>(i);
   }
 };
 
@@ -142,7 +143,7 @@ struct UpdateRows {
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index i) const {
-    if (touched.plan->skip) return;
+    if (touched.plan->skip || touched.rows[i] == no_row) return;
     Index const width = touched.gradient.width;
     if (i + lookahead < touched.count) prefetch_row(touched.places[i + lookahead]);
     auto coefficients = touched.plan->coefficients;

@@ -34,6 +34,9 @@ SHARDLIB_INLINE void prefetch([[maybe_unused]] FloatArray array, [[maybe_unused]
 
 namespace shardlib {
 
+/// Fills up a list of rows whose true length the host does not know. Kernels pass over it.
+inline constexpr Index no_row = -1;
+
 /// Sums of a matrix's rows that have yet to be taken. Segment s is the sum of `weights[k]` times
 /// row `ids[k]`, for k from `starts[s]` up to `starts[s + 1]` and in that order. It borrows all its
 /// arrays, which are in the placement's memory.
@@ -42,10 +45,18 @@ struct RowSums {
   DType dtype;           ///< float32, bfloat16 or float16.
   Index width;           ///< Elements in a row.
   Index pitch;           ///< Elements from the start of one row to that of the next.
-  Index const* starts;   ///< One for each segment, and then `id_count`.
-  Index const* ids;      ///< The matrix's rows, segment by segment.
+  Index const* starts;   ///< One for each segment and then the end, or null if all have `length`.
+  Index const* ids;      ///< The matrix's rows, segment by segment, or null for 0, 1, 2 and so on.
   float const* weights;  ///< One for each id, or null for ones.
   Index id_count;        ///< The length of `ids`, past which nothing is prefetched.
+  Index length = 1;      ///< The ids of each segment, if there are no `starts`.
+
+  /// For kernels: where a segment's ids start, and those of the one before it end.
+  [[nodiscard]] SHARDLIB_INLINE Index start(Index segment) const {
+    return starts == nullptr ? segment * length : starts[segment];
+  }
+  /// For kernels: the row of term k.
+  [[nodiscard]] SHARDLIB_INLINE Index id(Index k) const { return ids == nullptr ? k : ids[k]; }
 
   /// For kernels: whether the rows may be read with aligned loads.
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
@@ -84,12 +95,12 @@ struct RowSums {
     Pack sums[Count];
     SHARDLIB_UNROLL
     for (int j = 0; j < Count; ++j) sums[j] = Pack{0};
-    for (Index k = starts[segment], end = starts[segment + 1]; k < end; ++k) {
+    for (Index k = start(segment), end = start(segment + 1); k < end; ++k) {
       if (k + lookahead < id_count) {
-        detail::prefetch({const_cast<void*>(source), Type}, ids[k + lookahead] * pitch + first,
+        detail::prefetch({const_cast<void*>(source), Type}, id(k + lookahead) * pitch + first,
                          Count * Pack::width);
       }
-      Index const at = ids[k] * pitch + first;
+      Index const at = id(k) * pitch + first;
       Pack const weight{weights == nullptr ? 1 : weights[k]};
       SHARDLIB_UNROLL
       for (int j = 0; j < Count; ++j) {
@@ -119,7 +130,9 @@ struct WriteRowSums {
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index segment) const {
-    float* const to = out + (places == nullptr ? segment : places[segment]) * pitch;
+    Index const place = places == nullptr ? segment : places[segment];
+    if (place == no_row) return;
+    float* const to = out + place * pitch;
     for (Index first = 0; first < sums.width; first += block_size) {
       sums.template sum<Pack>(segment, first, to + first);
     }

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <shardlib/core/random.hpp>
-#include <shardlib/device/task_table.hpp>
+#include <shardlib/kernels/row_update.hpp>
 #include <shardlib/optim/step.hpp>
+#include <shardlib/tensor/launches.hpp>
 #include <shardlib/tensor/row_source.hpp>
 #include <shardlib/tensor/scratch.hpp>
 
@@ -92,7 +93,8 @@ class RowOptimizer : public Optimizer<Place> {
     Scratch<float, Place> terms;
     Scratch<float, Place> sent;
     Scratch<float, Place> received;
-    TaskTable<NormBlocks, Place> tasks;
+    Launches<MeasureRows, Place> measures;
+    Mirror<Task<NormBlocks>, Place> sum_task;
     Scratch<std::byte, Place> sum_scratch;
   };
 

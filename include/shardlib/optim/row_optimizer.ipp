@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shardlib/kernels/row_update.hpp>
 #include <shardlib/optim/row_optimizer.hpp>
 
 #include <algorithm>
@@ -102,10 +101,10 @@ ExactSum* RowOptimizer<Place>::measure(Norm norm, StreamRef<Place> stream) {
   float* const terms = work_.terms.reserve(group, count, stream);
   for (float* next = terms; Held const& each : held_) {
     if (!each.shard.weights.primary) continue;
-    Loops<Place>::for_each_row(stream, each.gradient.count,
-                               MeasureRows{each.gradient.sums, norm, next});
+    work_.measures.add({each.gradient.sums, norm, next}, each.gradient.count);
     next += each.gradient.count;
   }
+  work_.measures.run(group, stream);
   sum_rows({{terms}, norm, nullptr, true}, count, stream);
 
   return blocks_;
@@ -114,14 +113,11 @@ ExactSum* RowOptimizer<Place>::measure(Norm norm, StreamRef<Place> stream) {
 template <class Place>
 void RowOptimizer<Place>::sum_rows(NormBlocks const& rows, Index count, StreamRef<Place> stream) {
   Group<Place> const& group = this->group();
-  group.synchronize(stream);
-  work_.tasks = {};
-  work_.tasks.add(rows, count * block_size);
-  work_.tasks.upload(group.stream(), group.allocator());
-  group.synchronize(group.stream());
-  std::size_t const bytes = Loops<Place>::sum_scratch_bytes(work_.tasks.list());
+  work_.sum_task.host.assign(1, {rows, count * block_size, 0});
+  TaskList<NormBlocks> const list{work_.sum_task.upload(group, stream), 1, count, nullptr};
+  std::size_t const bytes = Loops<Place>::sum_scratch_bytes(list);
   std::byte* const scratch = work_.sum_scratch.reserve(group, static_cast<Index>(bytes), stream);
-  Loops<Place>::sum_blocks(stream, work_.tasks.list(), blocks_, std::span{scratch, bytes});
+  Loops<Place>::sum_blocks(stream, list, blocks_, std::span{scratch, bytes});
 }
 
 template <class Place>

@@ -28,7 +28,8 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
                                     detail::AnySchedule<Place>{schedule}},
         rule_{rule},
         plans_{
-            this->keep(detail::local_buffer<Plan>(tables.group(), this->planning().tensor_count))} {
+            this->keep(detail::local_buffer<Plan>(tables.group(), this->planning().tensor_count))},
+        updates_{this->keep_object(std::make_shared<Updates>())} {
     for (char const* const role : Rule::element_state)
       state_.push_back(this->add_state(role, false));
     if constexpr (detail::HasRowState<Rule>)
@@ -38,6 +39,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
 
  private:
   using Plan = detail::UpdatePlan<typename Rule::Coefficients>;
+  using Updates = detail::Launches<detail::UpdateRows<Rule>, Place>;
   using Held = typename detail::RowOptimizer<Place>::Held;
 
   detail::TouchedRows<Rule> touched(Held const& each) {
@@ -60,6 +62,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   Rule rule_;
   /// A plan for each table, in the placement's memory.
   Plan* plans_;
+  Updates& updates_;
   /// The address of each kind of state, for each shard.
   std::vector<std::vector<float*>> state_;
 };
@@ -84,11 +87,11 @@ void SparseOptimizer<Rule, Place>::update(StreamRef<Place> stream) {
   }
   for (Held const& each : this->held()) {
     Shape const& offsets = each.shard.weights.box.offsets;
-    Loops::for_each_row(stream, each.gradient.count,
-                        detail::UpdateRows<Rule>{
-                            touched(each), each.term_sums, each.table().shape[1], offsets[0],
-                            offsets[1], RandomKey{this->seed(), each.table().name + ".rounding"}});
+    updates_.add({touched(each), each.term_sums, each.table().shape[1], offsets[0], offsets[1],
+                  RandomKey{this->seed(), each.table().name + ".rounding"}},
+                 each.gradient.count);
   }
+  updates_.run(this->group(), stream);
 }
 
 #ifdef SHARDLIB_COMPILED

@@ -20,9 +20,9 @@ class ExpertRouter {
         options_{options},
         keys_{options.experts, group.size()},
         key_of_expert_{local_buffer<std::int32_t>(group, options.experts)},
-        scratch_{local_buffer<std::byte>(
-            group, static_cast<Index>(Loops<Place>::sort_scratch_bytes(
-                       sort_in(nullptr, options.max_tokens * options.top_k))))},
+        scratch_{
+            local_buffer<std::byte>(group, static_cast<Index>(Loops<Place>::scratch_bytes(sort_in(
+                                               nullptr, options.max_tokens * options.top_k))))},
         counts_{allocate(host_allocator_of<Place>(), bytes_of(all_counts(), DType::int32), nullptr),
                 all_counts()},
         has_had_tokens_(static_cast<std::size_t>(group.size())) {
@@ -86,7 +86,7 @@ class ExpertRouter {
     shardlib::for_each(stream, work.size,
                        KeyChoices{as_ids(ids), fits ? options_.experts : 0, key_of_expert_.data(),
                                   work.kinds - 1, work.keys, work.values});
-    return Loops<Place>::sort(stream, work, {scratch_.data(), scratch_.bytes()});
+    return Loops<Place>::run(stream, work, {scratch_.data(), scratch_.bytes()});
   }
 
   KeyCounts exchange_counts(std::int32_t* words, StreamRef<Place> stream) {

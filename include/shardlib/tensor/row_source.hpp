@@ -37,11 +37,12 @@ struct RowShard {
 
 /// The gradient of a `RowShard`: segment i of `sums` belongs to row `rows[i]`. As with a dense
 /// gradient, it is the sum over micro-batches of weight times mean. It points into the placement's
-/// memory.
+/// memory. On a GPU the host has only a bound on the number of touched rows, so the list may end in
+/// `no_row`s, whose segments are empty.
 struct RowGradient {
   RowSums sums;       ///< A kernel adds a segment up when it needs that row, and stores no sum.
   Index const* rows;  ///< They count from the block's first row, rise, and never repeat.
-  Index count;        ///< The number of touched rows, and so of segments.
+  Index count;        ///< The number of rows, and so of segments.
 };
 
 /// Updates tables at the end of a backward pass, given the sum of all ranks' weights in that pass.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
+#include <shardlib/device/uploads.hpp>
 
 #include <algorithm>
 #include <utility>
@@ -47,15 +48,17 @@ class Scratch {
   }
 
   /// Where kernels on `stream` find what the host has written. A CPU reads the host's own. On a GPU
-  /// it is a copy here, and the host waits for `stream`.
+  /// it is a copy here, made in the order of `stream`.
   template <class Host>
   auto upload(Group<Place> const& group, Host& host, StreamRef<Place> stream)
       -> decltype(host.data()) {
-    if (Place::memory != Memory::device) return host.data();
-    T* const copy = reserve(group, std::ssize(host), stream);
-    if (!host.empty()) group.synchronize(stream);
-    Place::copy(copy, host.data(), host.size() * sizeof(T), stream);
-    return copy;
+    if constexpr (Place::memory == Memory::device) {
+      T* const copy = reserve(group, std::ssize(host), stream);
+      uploads_.copy(copy, host.data(), host.size() * sizeof(T), stream);
+      return copy;
+    } else {
+      return host.data();
+    }
   }
 
   [[nodiscard]] T* data() const { return buffer_.data(); }
@@ -63,6 +66,7 @@ class Scratch {
 
  private:
   Buffer<T, Place> buffer_;
+  Uploads<Place> uploads_;
 };
 
 /// An array that the host works on and kernels read. On a CPU it is one array.
@@ -71,7 +75,7 @@ class Mirror {
  public:
   std::vector<T> host;
 
-  /// Gives kernels on `stream` what the host has written. On a GPU the host waits for `stream`.
+  /// Gives kernels on `stream` what the host has written.
   T* upload(Group<Place> const& group, StreamRef<Place> stream) {
     return device_.upload(group, host, stream);
   }
@@ -81,9 +85,14 @@ class Mirror {
     return on_gpu ? device_.reserve(group, std::ssize(host), stream) : host.data();
   }
 
-  /// Gives the host what work on `stream` has written, and waits for that.
+  /// Gives the host what work on `stream` has written, and waits for that once.
   void download(Group<Place> const& group, StreamRef<Place> stream) {
-    read_back(group, host.data(), data(), host.size() * sizeof(T), stream);
+    if (!on_gpu) return;
+    if (pinned_.size() < std::ssize(host))
+      pinned_ = {with_slack(std::ssize(host)), {}, host_allocator_of<Place>()};
+    Place::copy(pinned_.data(), data(), host.size() * sizeof(T), stream);
+    group.synchronize(stream);
+    std::copy_n(pinned_.data(), host.size(), host.data());
   }
 
   [[nodiscard]] T const* data() const { return on_gpu ? device_.data() : host.data(); }
@@ -95,6 +104,7 @@ class Mirror {
   static constexpr bool on_gpu = Place::memory == Memory::device;
 
   Scratch<T, Place> device_;
+  Buffer<T> pinned_;
 };
 
 }  // namespace shardlib::detail

@@ -34,11 +34,14 @@ struct DoubleGrid {
     });
   }
 
-  static std::size_t sort_scratch_bytes(KeySort const& /*work*/) { return 1; }
+  template <class Work>
+  static std::size_t scratch_bytes(Work const& /*work*/) {
+    return 1;
+  }
 
   /// Like CUB, it leaves nothing of use in the other arrays.
-  static std::int32_t const* sort(cudaStream_t stream, KeySort const& work,
-                                  std::span<std::byte> scratch) {
+  static std::int32_t const* run(cudaStream_t stream, KeySort const& work,
+                                 std::span<std::byte> scratch) {
     launch(stream, [=] {
       scratch.front() = {};
       sort_on_host(work);
@@ -46,6 +49,30 @@ struct DoubleGrid {
         std::fill_n(used, work.size, -1);
     });
     return work.spare_values;
+  }
+
+  /// Which array has the result follows the number of passes, as in CUB.
+  static Position const* run(cudaStream_t stream, PairSort const& work,
+                             std::span<std::byte> scratch) {
+    Position* const result = ceil_div(work.bits, 8) % 2 == 0 ? work.values : work.spare_values;
+    launch(stream, [=] {
+      scratch.front() = {};
+      std::vector<std::array<std::uint64_t, 3>> pairs;
+      for (std::uint64_t i = 0; i < static_cast<std::uint64_t>(work.size); ++i)
+        pairs.push_back({work.keys[i] << (64 - work.bits), i, work.values[i]});
+      std::sort(pairs.begin(), pairs.end());
+      for (auto* const used : {work.keys, work.spare_keys}) std::fill_n(used, work.size, -1);
+      for (auto* const used : {work.values, work.spare_values}) std::fill_n(used, work.size, -1);
+      for (std::size_t i = 0; i < pairs.size(); ++i) result[i] = static_cast<Position>(pairs[i][2]);
+    });
+    return result;
+  }
+
+  static void run(cudaStream_t stream, PrefixSum const& work, std::span<std::byte> scratch) {
+    launch(stream, [=] {
+      scratch.front() = {};
+      std::inclusive_scan(work.values, work.values + work.size, work.values);
+    });
   }
 
  private:
