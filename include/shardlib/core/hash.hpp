@@ -15,7 +15,7 @@ constexpr std::uint64_t hash_text(std::string_view text) {
 }
 
 /// Folds a word into a running hash, so that every bit of either reaches every bit of the result.
-constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
+SHARDLIB_HOST_DEVICE constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
   hash = (hash ^ word) * 0x9e3779b97f4a7c15U + 1;
   hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93U;
   return hash ^ hash >> 32;

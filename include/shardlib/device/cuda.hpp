@@ -152,6 +152,12 @@ struct Cuda {
   /// Queued on `stream`. The host does not wait.
   static void zero(void* data, std::size_t bytes, StreamRef stream);
 
+  /// Whether `data` is managed or on some GPU, and so is not the host's.
+  static bool is_on_device(void const* data) {
+    cudaMemoryType const type = detail::attributes_of(data).type;
+    return type == cudaMemoryTypeDevice || type == cudaMemoryTypeManaged;
+  }
+
   /// Throws a `UsageError`, which calls `data` by `what`, unless it is managed or on the current
   /// GPU.
   static void require_accessible(void const* data, std::string_view what);

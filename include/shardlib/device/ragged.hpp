@@ -24,14 +24,21 @@ SHARDLIB_INLINE Index first_where(Range range, Predicate const& is_past) {
 
 /// Segments that lie end to end, from position 0.
 struct Ragged {
-  /// In the placement's memory: each segment's first position, and then the end of the last.
+  /// In the placement's memory: each segment's first position, and then the end of the last. If it
+  /// is null, each segment has one position.
   Index const* starts;
   Index count;
   /// What the host knows: no segment ends past this.
   Index size;
 
+  [[nodiscard]] SHARDLIB_INLINE Range range(Index segment) const {
+    return starts == nullptr ? Range{segment, segment + 1}
+                             : Range{starts[segment], starts[segment + 1]};
+  }
+
   /// It is `count` for a position past the last segment.
   [[nodiscard]] SHARDLIB_INLINE Index segment_of(Index position) const {
+    if (starts == nullptr) return position;
     return first_where({0, count}, [&](Index segment) { return starts[segment + 1] > position; });
   }
 };
@@ -45,8 +52,9 @@ struct RaggedThread {
     Index const segment = segments.segment_of(position);
     if (segment == segments.count) return;
     auto const part = function.part(segment);
-    Index const i = position - segments.starts[segment];
-    if (i >= 0 && i < part.length) function(part, i);
+    if (part.length == 0) return;
+    if (Index const i = position - segments.range(segment).begin; i < part.length)
+      function(part, i);
   }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/embedding/bag_router.hpp>
 #include <shardlib/embedding/lookup_output.hpp>
 #include <shardlib/embedding/owner.hpp>
 
@@ -23,78 +24,78 @@ class Asker {
         side_{group.side_stream()},
         tables_{tables},
         layouts_{layouts},
-        routes_{routes},
-        features_(tables.features().size()) {}
-
-  /// Checks and routes the input, and writes each rank's message. It throws on this rank alone.
-  void write_requests(KeyedJagged const& input, Index capacity) {
-    bags_.read(tables_, input, capacity);
-    answer_floats_ = 0;
-    for (std::size_t f = 0; f < features_.size(); ++f) {
-      route_feature(layout_of(f), table_of(f).pooling, bags_.offsets_of(f), input, scratch_,
-                    features_[f].routed);
-      features_[f].at = answer_floats_;
-      answer_floats_ = answers_at(f, layout_of(f).column_blocks());
+        router_{group, tables, layouts, routes},
+        wire_{group} {
+    for (int peer = 0; peer < group.size(); ++peer) {
+      for (Route const& route : routes[static_cast<std::size_t>(peer)])
+        requests_.push_back({peer, &route});
     }
-    Index words = 0;
-    for_each_request([&](int /*peer*/, auto const& /*route*/, Segments const& request) {
-      words = RequestInMessage::of(request, words).end();
-    });
-    fit(outgoing_.host, words);
-    send_counts_.host.assign(static_cast<std::size_t>(group_.size()), 0);
-    asked_.parcels.clear();
-    parcel_places_.clear();
-    words = 0;
-    for_each_request([&](int peer, Route const& route, Segments const& request) {
-      auto const placed = RequestInMessage::of(request, words);
-      placed.write(request, outgoing_.host.data());
-      send_counts_.host[static_cast<std::size_t>(peer)] += placed.end() - words;
-      words = placed.end();
-      TableLayout const& layout = *route.layout;
-      asked_.parcels.push_back(parcel_of(route, group_.rank(), peer, placed.segments));
-      parcel_places_.push_back(
-          answers_at(route.feature, layout.column_block_of(route.block)) +
-          features_[route.feature].routed.first_answer[layout.row_block_of(route.block)] *
-              asked_.parcels.back().width);
-    });
   }
 
-  /// Collective. Sends each rank the length of its message, and then the message. A rank with a
-  /// fault sends -1, so that sound batches pay nothing for the check, and all ranks then throw.
-  void send_requests(Owner<Place>& owner, std::exception_ptr const& fault) {
-    auto const ranks = static_cast<std::size_t>(group_.size());
-    if (fault) send_counts_.host.assign(ranks, -1);
-    receive_counts_.host.resize(ranks);
-    std::span const out{send_counts_.upload(group_, side_), ranks};
-    group_.all_to_all(out, std::span{receive_counts_.reserve(group_, side_), ranks}, side_);
-    receive_counts_.download(group_, side_);
-    if (std::ranges::min(receive_counts_.host) < 0) {
-      group_.host().together("the ids of a lookup", [&] {
-        if (fault) std::rethrow_exception(fault);
-      });
+  /// Collective. Routes the input, and sends each rank its requests. It throws on all ranks if any
+  /// has a bad input, or a `fault` of its own.
+  void send_requests(KeyedJagged const& input, Index capacity, std::exception_ptr const& fault,
+                     Owner<Place>& owner) {
+    router_.route(input, capacity, fault);
+    message_words_.assign(static_cast<std::size_t>(group_.size()), 0);
+    answer_counts_.assign(tables_.features().size(), 0);
+    wire_.parcels.clear();
+    Index total = 0;
+    for (std::size_t i = 0; Request & request : requests_) {
+      request.size = router_.sent(request.peer, i++);
+      message_words_[static_cast<std::size_t>(request.peer)] += request.size.words();
+      total += request.size.words();
+      Index& answers = answer_counts_[request.route->feature];
+      answers = std::max(answers, request.size.answers.end);
+      wire_.parcels.push_back(
+          parcel_of(*request.route, group_.rank(), request.peer, request.size.answers.size()));
     }
-    owner.receive(outgoing_, send_counts_.host, receive_counts_.host);
+    Index* const message = message_.reserve(group_, total, side_);
+    for (Index* next = message; Request const& request : requests_)
+      router_.write_request(*request.route, request.size,
+                            std::exchange(next, next + request.size.words()));
+    router_.finish_requests();
+    owner.receive({message, message + total}, message_words_,
+                  [&](int peer, std::size_t route) { return router_.received(peer, route); });
   }
 
   /// Collective. Takes the owners' answers, and decodes them.
   void receive_answers(Owner<Place>& owner, RowCodec codec) {
-    asked_.lay_out(group_, codec, true, side_);
-    owner.wire().send_to(asked_, group_, side_);
-    answers_.reserve(group_, answer_floats_, side_);
-    for (std::size_t i = 0; i < asked_.parcels.size(); ++i) {
-      Parcel const& parcel = asked_.parcels[i];
-      if (!parcel.is_answered) continue;
-      decode_rows(codec, asked_.data_of(parcel), answers_.data() + parcel_places_[i], parcel.rows,
-                  parcel.width, side_);
+    wire_.lay_out(codec, true);
+    owner.wire().send_to(wire_);
+    Index floats = 0;
+    first_floats_.clear();
+    for (std::size_t f = 0; f < answer_counts_.size(); ++f) {
+      first_floats_.push_back(floats);
+      if (!stays_on_wire(f))
+        floats += matrix_floats(f) * static_cast<Index>(layout_of(f).column_blocks());
     }
+    answers_.reserve(group_, floats, side_);
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      Parcel const& parcel = wire_.parcels[i];
+      if (parcel.is_answered && !stays_on_wire(requests_[i].route->feature))
+        wire_.read(parcel, answers_of(i) + requests_[i].size.answers.begin * parcel.width);
+    }
+    wire_.flush();
   }
 
   /// Sums the answers into the output, and returns that.
   float const* write_output() {
     arrange_output();
-    output_.reserve(group_, layout_.size, side_);
-    for (std::size_t f = 0; f < features_.size(); ++f) sum_answers(f);
-    return output_.data();
+    float* const output = output_.reserve(group_, layout_.size, side_);
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      Route const& route = *requests_[i].route;
+      auto const [at, rows, width, pitch] = layout_.features[route.feature];
+      // One request stands for all the blocks of rows that have its columns.
+      if (rows == 0 || !wire_.parcels[i].is_answered || route.layout->row_block_of(route.block) > 0)
+        continue;
+      Range const columns = columns_of(route);
+      outputs_.add({router_.outputs(route.feature, answers_of(i), columns.size()),
+                    output + at + columns.begin, pitch},
+                   rows);
+    }
+    outputs_.run(group_, side_);
+    return output;
   }
 
   /// Returns room for the gradient of the output.
@@ -102,40 +103,33 @@ class Asker {
 
   /// Collective. Sends the gradient of each answer to the rank that it asked.
   void send_gradients(Owner<Place>& owner, RowCodec codec) {
-    for (std::size_t f = 0; f < features_.size(); ++f) spread_gradients(f);
-    asked_.lay_out(group_, codec, false, side_);
-    owner.wire().lay_out(group_, codec, false, side_);
-    for (std::size_t i = 0; i < asked_.parcels.size(); ++i) {
-      Parcel const& parcel = asked_.parcels[i];
-      encode_rows(codec, answers_.data() + parcel_places_[i], asked_.data_of(parcel), parcel.rows,
-                  parcel.width, side_);
+    wire_.lay_out(codec, false);
+    owner.wire().lay_out(codec, false);
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      auto const& [peer, route, size] = requests_[i];
+      if (size.answers.empty()) continue;
+      OutputLayout::Matrix const& matrix = layout_.features[route->feature];
+      Range const columns = columns_of(*route);
+      wire_.write(wire_.parcels[i], router_.gradients(route->feature, size.answers,
+                                                      gradient_.data() + matrix.at + columns.begin,
+                                                      columns.size(), matrix.pitch));
     }
-    asked_.send_to(owner.wire(), group_, side_);
+    wire_.flush();
+    wire_.send_to(owner.wire());
   }
 
-  [[nodiscard]] bool has_data() const { return bags_.samples() > 0; }
+  [[nodiscard]] bool has_data() const { return router_.has_data(); }
   [[nodiscard]] OutputLayout const& output_layout() const { return layout_; }
   [[nodiscard]] std::size_t bytes() const {
-    std::size_t sum =
-        outgoing_.bytes() + asked_.bytes() + answers_.bytes() + output_.bytes() + gradient_.bytes();
-    for (Feature const& feature : features_) sum += feature.bytes();
-    return sum;
+    return router_.bytes() + message_.bytes() + wire_.bytes() + answers_.bytes() + output_.bytes() +
+           gradient_.bytes();
   }
 
  private:
-  struct Feature {
-    RoutedFeature routed;
-    Segments transposed;
-    PlacedSegments<Place> placed;
-    /// Where its answers start in `answers_`. They have a matrix for each block of columns.
-    Index at = 0;
-
-    [[nodiscard]] std::size_t bytes() const {
-      if (Place::memory == Memory::device) return placed.bytes();
-      std::size_t sum = routed.outputs.bytes() + transposed.bytes();
-      for (Segments const& request : routed.requests) sum += request.bytes();
-      return sum;
-    }
+  struct Request {
+    int peer;
+    Route const* route;
+    RequestSize size{};
   };
 
   [[nodiscard]] Table const& table_of(std::size_t f) const {
@@ -145,71 +139,48 @@ class Asker {
     return layouts_[tables_.features()[f].table];
   }
 
-  /// Where the matrix for a block of feature `f`'s columns starts in `answers_`.
-  [[nodiscard]] Index answers_at(std::size_t f, std::size_t column_block) const {
-    Index const stride =
-        round_up(features_[f].routed.answers() * layout_of(f).block_width, block_size);
-    return features_[f].at + static_cast<Index>(column_block) * stride;
+  /// Plain answers that come from one block of rows are summed where they arrive.
+  [[nodiscard]] bool stays_on_wire(std::size_t f) const {
+    return wire_.is_plain() && layout_of(f).row_blocks() == 1;
   }
 
-  template <class Visit>
-  void for_each_request(Visit visit) const {
-    for (int peer = 0; peer < group_.size(); ++peer) {
-      for (Route const& route : routes_[static_cast<std::size_t>(peer)]) {
-        visit(peer, route,
-              features_[route.feature].routed.requests[route.layout->row_block_of(route.block)]);
-      }
-    }
+  /// Any other feature's answers are decoded into a matrix for each block of columns.
+  [[nodiscard]] Index matrix_floats(std::size_t f) const {
+    return round_up(answer_counts_[f] * layout_of(f).block_width, block_size);
+  }
+
+  /// All answers of a request's feature, in that request's columns.
+  [[nodiscard]] float* answers_of(std::size_t request) const {
+    Route const& route = *requests_[request].route;
+    if (stays_on_wire(route.feature)) return wire_.floats_of(wire_.parcels[request]);
+    auto const column_block = static_cast<Index>(route.layout->column_block_of(route.block));
+    return answers_.data() + first_floats_[route.feature] +
+           column_block * matrix_floats(route.feature);
   }
 
   /// Finds where each feature of this micro-batch lies in the output.
   void arrange_output() {
-    auto& [matrices, samples, pooled_width, size] = layout_;
-    samples = bags_.samples();
-    pooled_width = 0;
-    for (Table const& table : tables_.all())
-      pooled_width += table.pooling == Pooling::none ? 0 : table.width * std::ssize(table.features);
-    size = samples * pooled_width;
-    matrices.resize(features_.size());
-    Index column = 0;
-    for (std::size_t f = 0; f < features_.size(); ++f) {
+    auto& [matrices, samples, pooled_width, size, is_uneven] = layout_;
+    matrices.resize(answer_counts_.size());
+    samples = pooled_width = 0;
+    is_uneven = false;
+    for (std::size_t f = 0; f < matrices.size(); ++f) {
       Index const width = table_of(f).width;
-      if (table_of(f).pooling == Pooling::none) {
-        matrices[f] = {round_up(size, block_size), features_[f].routed.outputs.count(), width,
-                       width};
-        size = matrices[f].at + matrices[f].rows * width;
+      matrices[f] = {pooled_width, router_.output_rows(f), width, width};
+      if (f == 0) samples = router_.bags(f);
+      if (table_of(f).pooling == Pooling::none) continue;
+      is_uneven |= pooled_width > 0 && matrices[f].rows != samples;
+      samples = matrices[f].rows;
+      pooled_width += width;
+    }
+    size = is_uneven ? 0 : samples * pooled_width;
+    for (std::size_t f = 0; f < matrices.size(); ++f) {
+      if (!is_uneven && table_of(f).pooling != Pooling::none) {
+        matrices[f].pitch = pooled_width;
       } else {
-        matrices[f] = {std::exchange(column, column + width), samples, width, pooled_width};
+        matrices[f].at = round_up(size, block_size);
+        size = matrices[f].at + matrices[f].rows * matrices[f].width;
       }
-    }
-  }
-
-  /// Sums feature `f`'s answers into its rows of the output.
-  void sum_answers(std::size_t f) {
-    auto const [at, rows, width, pitch] = layout_.features[f];
-    RowSums sums = features_[f].placed.upload(features_[f].routed.outputs, group_, side_);
-    for (std::size_t block = 0; rows > 0 && block < layout_of(f).column_blocks(); ++block) {
-      Range const columns = layout_of(f).columns(block);
-      sums.source = answers_.data() + answers_at(f, block);
-      sums.width = sums.pitch = columns.size();
-      Loops<Place>::for_each_row(side_, rows,
-                                 WriteRowSums{sums, output_.data() + at + columns.begin, pitch});
-    }
-  }
-
-  /// The transpose of `sum_answers`: it turns the output's gradient into that of the answers.
-  void spread_gradients(std::size_t f) {
-    Feature& feature = features_[f];
-    transpose(feature.routed, feature.transposed);
-    RowSums sums = feature.placed.upload(feature.transposed, group_, side_);
-    Index const rows = feature.routed.answers();
-    for (std::size_t block = 0; rows > 0 && block < layout_of(f).column_blocks(); ++block) {
-      Range const columns = layout_of(f).columns(block);
-      sums.source = gradient_.data() + layout_.features[f].at + columns.begin;
-      sums.width = columns.size();
-      sums.pitch = layout_.features[f].pitch;
-      Loops<Place>::for_each_row(
-          side_, rows, WriteRowSums{sums, answers_.data() + answers_at(f, block), sums.width});
     }
   }
 
@@ -217,20 +188,19 @@ class Asker {
   StreamRef<Place> side_;
   Tables const& tables_;
   std::span<TableLayout const> layouts_;
-  std::span<std::vector<Route> const> routes_;
-  CheckedBags bags_;
-  RoutingScratch scratch_;
-  std::vector<Feature> features_;
-  Mirror<Index, Place> send_counts_;
-  Mirror<Index, Place> receive_counts_;
-  Mirror<Index, Place> outgoing_;
-  WireBuffer<Place> asked_;
-  /// Where the rows of each parcel of `asked_` start in `answers_`.
-  std::vector<Index> parcel_places_;
-  /// The decoded answers, and in backward their gradients.
+  BagRouter<Place> router_;
+  /// Request i is answered by parcel i of `wire_`.
+  std::vector<Request> requests_;
+  WireBuffer<Place> wire_;
+  /// The requests, and their words for each rank.
+  Scratch<Index, Place> message_;
+  std::vector<Index> message_words_;
+  /// For each feature, its number of answers and where they start in `answers_`.
+  std::vector<Index> answer_counts_;
+  std::vector<Index> first_floats_;
   Scratch<float, Place> answers_;
-  Index answer_floats_ = 0;
   OutputLayout layout_;
+  Launches<WriteRowSums, Place> outputs_;
   Scratch<float, Place> output_;
   Scratch<float, Place> gradient_;
 };

@@ -1,126 +1,133 @@
 #pragma once
 
+#include <shardlib/tensor/launches.hpp>
 #include <shardlib/tensor/row_source.hpp>
-#include <shardlib/tensor/scratch.hpp>
-
-#include <cstring>
-#include <limits>
-#include <span>
-#include <vector>
+#include <shardlib/tensor/segment_sorter.hpp>
 
 namespace shardlib::detail {
 
-/// One use of a table's row: it gets `weight` times a row of the gradients that have arrived.
-struct RowUse {
-  Index row;
-  std::uint32_t arrival;
+/// Segments of a block's rows. Each row gets its weight times its segment's gradient.
+struct RowUses {
+  Ragged segments;
+  Index const* rows;
+  /// One for each row, or null for ones.
+  float const* weights;
+};
+
+/// One use of a row: it gets `weight` times a row of the gradients that have arrived.
+struct alignas(8) LoggedUse {
+  Position arrival;
   float weight;
 };
 
-/// A radix sort of the uses of a block with so many `rows`. It keeps the order of each row's uses.
-void sort_by_row(std::vector<RowUse>& uses, std::vector<RowUse>& spare, Index rows);
+/// Appends uses to a log. Those of a micro-batch that weighs nothing get a row past the last.
+struct LogUses {
+  struct Segment {
+    Index first;
+    Index length;
+    Position arrival;
+    float factor;
+  };
+
+  RowUses given;
+  /// Null for 1.
+  float const* factor;
+  Index first_arrival;
+  Index row_count;
+  Index* rows;
+  LoggedUse* uses;
+
+  [[nodiscard]] SHARDLIB_INLINE Segment part(Index segment) const {
+    Range const range = given.segments.range(segment);
+    return {range.begin, range.size(), static_cast<Position>(first_arrival + segment),
+            factor == nullptr ? 1 : *factor};
+  }
+
+  SHARDLIB_INLINE void operator()(Segment const& segment, Index i) const {
+    Index const k = segment.first + i;
+    rows[k] = segment.factor == 0 ? row_count : given.rows[k];
+    uses[k] = {segment.arrival, given.weights == nullptr
+                                    ? segment.factor
+                                    : ieee::multiply(given.weights[k], segment.factor)};
+  }
+};
+
+template <class Place>
+using UseLogger = Launches<RaggedThread<LogUses>, Place>;
+
+template <class Place>
+class GradientIndex;
 
 /// The gradient of one block of a table, as it has arrived since the last step: the gradients of
 /// the answers that the block gave, and which of its rows made each. Its size follows the ids.
 template <class Place>
 class GradientLog {
  public:
-  GradientLog(Index rows, Index width) : rows_{rows}, width_{width} {}
+  GradientLog(Index rows, Index width) : row_count_{rows}, width_{width} {}
 
   /// Makes room for so many more segments and ids, once for all the `add`s of a pass.
   void expect(Group<Place> const& group, Index arrivals, Index uses, StreamRef<Place> stream) {
-    if (arrivals_ + arrivals > std::numeric_limits<std::uint32_t>::max()) {
+    if (arrivals_ + arrivals > most_sorted)
       throw UsageError("a table has had over 2^32 gradients since its last step. Step more often.");
-    }
     arrived_.reserve(group, (arrivals_ + arrivals) * width_, stream, arrivals_ * width_);
-    Index const held = std::ssize(uses_);
-    if (std::cmp_greater(held + uses, uses_.capacity()))
-      uses_.reserve(static_cast<std::size_t>(with_slack(held + uses)));
+    rows_.reserve(group, use_count_ + uses, stream, use_count_);
+    uses_.reserve(group, use_count_ + uses, stream, use_count_);
   }
 
-  /// Notes a request, in host memory, and returns where its segments' gradients are to be written.
-  float* add(std::span<Index const> starts, Index const* ids, std::byte const* weights,
-             float factor) {
-    float* const place = arrived_.data() + arrivals_ * width_;
-    std::size_t const held = uses_.size();
-    uses_.resize(held + static_cast<std::size_t>(starts.back()));
-    RowUse* const added = uses_.data() + held;
-    for (std::size_t segment = 0; segment + 1 < starts.size(); ++segment, ++arrivals_) {
-      for (Index k = starts[segment]; k < starts[segment + 1]; ++k) {
-        float weight = 1;
-        if (weights != nullptr)
-          std::memcpy(&weight, weights + k * Index{sizeof(float)}, sizeof(weight));
-        added[k] = {ids[k], static_cast<std::uint32_t>(arrivals_), weight * factor};
-      }
-    }
+  /// Has `logger` note some uses, and returns where their segments' gradients are to be written.
+  float* add(RowUses const& uses, float const* factor, UseLogger<Place>& logger) {
+    logger.add({uses.segments,
+                {uses, factor, arrivals_, row_count_, rows_.data() + use_count_,
+                 uses_.data() + use_count_}},
+               uses.segments.size);
+    use_count_ += uses.segments.size;
     is_indexed_ = false;
-    return place;
+    return arrived_.data() + std::exchange(arrivals_, arrivals_ + uses.segments.count) * width_;
   }
 
-  /// Sorts the uses by row, which makes `gradient()` right for work on `stream`.
-  void index(Group<Place> const& group, std::vector<RowUse>& spare, StreamRef<Place> stream) {
-    if (std::exchange(is_indexed_, true)) return;
-    sort_by_row(uses_, spare, rows_);
-    auto const opens_row = [&](std::size_t k) {
-      return k == 0 || uses_[k].row != uses_[k - 1].row;
-    };
-    Index touched = 0;
-    for (std::size_t k = 0; k < uses_.size(); ++k) touched += opens_row(k) ? 1 : 0;
-    fit(touched_.host, touched);
-    fit(starts_.host, touched + 1);
-    fit(ids_.host, std::ssize(uses_));
-    fit(weights_.host, std::ssize(uses_));
-    for (std::size_t k = 0, next = 0; k < uses_.size(); ++k) {
-      if (opens_row(k)) {
-        touched_.host[next] = uses_[k].row;
-        starts_.host[next++] = static_cast<Index>(k);
-      }
-      ids_.host[k] = uses_[k].arrival;
-      weights_.host[k] = uses_[k].weight;
-    }
-    starts_.host.back() = std::ssize(uses_);
-    for (auto* const array : {&touched_, &starts_, &ids_}) array->upload(group, stream);
-    weights_.upload(group, stream);
-  }
-
+  /// It is right while the log `is_indexed`.
   [[nodiscard]] RowGradient gradient() const {
-    return {{arrived_.data(), DType::float32, width_, width_, starts_.data(), ids_.data(),
-             weights_.data(), std::ssize(uses_)},
-            touched_.data(),
-            uses_.empty() ? 0 : std::ssize(touched_.host)};
+    RowGradient made = indexed_;
+    made.sums.source = arrived_.data();
+    made.sums.width = made.sums.pitch = width_;
+    return made;
   }
 
-  [[nodiscard]] bool empty() const { return uses_.empty(); }
+  [[nodiscard]] bool is_indexed() const { return is_indexed_; }
+  [[nodiscard]] bool empty() const { return use_count_ == 0; }
 
   void clear() {
-    uses_.clear();
-    arrivals_ = 0;
-    is_indexed_ = true;
+    use_count_ = arrivals_ = 0;
+    forget_index();
   }
 
   /// The bytes that it holds in the placement's memory.
   [[nodiscard]] std::size_t bytes() const {
-    return arrived_.bytes() + touched_.bytes() + starts_.bytes() + ids_.bytes() + weights_.bytes() +
-           (Place::memory == Memory::device ? 0 : bytes_held(uses_));
+    return arrived_.bytes() + rows_.bytes() + uses_.bytes();
   }
 
  private:
-  Index rows_;
+  friend class GradientIndex<Place>;
+
+  void forget_index() {
+    indexed_ = no_gradient;
+    is_indexed_ = empty();
+  }
+
+  static constexpr RowGradient no_gradient{
+      {nullptr, DType::float32, 0, 0, nullptr, nullptr, nullptr, 0}, nullptr, 0};
+
+  Index row_count_;
   Index width_;
   /// A row for each segment that has arrived, of which there are `arrivals_`.
   Scratch<float, Place> arrived_;
   Index arrivals_ = 0;
-  std::vector<RowUse> uses_;
+  /// These two have `use_count_` elements.
+  Scratch<Index, Place> rows_;
+  Scratch<LoggedUse, Place> uses_;
+  Index use_count_ = 0;
+  RowGradient indexed_ = no_gradient;
   bool is_indexed_ = true;
-  // The uses, as the rows and the `RowSums` of a `RowGradient`.
-  Mirror<Index, Place> touched_;
-  Mirror<Index, Place> starts_;
-  Mirror<Index, Place> ids_;
-  Mirror<float, Place> weights_;
 };
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/embedding/gradient_log.ipp>
-#endif

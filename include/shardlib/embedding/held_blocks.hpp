@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/core/hash.hpp>
-#include <shardlib/embedding/gradient_log.hpp>
+#include <shardlib/embedding/gradient_index.hpp>
 
 #include <algorithm>
 #include <list>
@@ -60,14 +60,23 @@ class HeldBlocks {
 
   /// Makes every block's gradient ready for work on `stream`.
   void index(Group<Place> const& group, StreamRef<Place> stream) {
-    for (State& state : states_) state.log.index(group, spare_, stream);
+    if (std::ranges::all_of(states_, [](State const& state) { return state.log.is_indexed(); }))
+      return;
+    index_if(group, stream, [](State const& /*state*/) { return true; });
+  }
+
+  /// The exact number of a block's touched rows, after `index`. The host waits for `stream`.
+  [[nodiscard]] Index count_touched(Group<Place> const& group, std::size_t block,
+                                    StreamRef<Place> stream) const {
+    return index_.count_touched(group, states_[block].log, stream);
   }
 
   /// Gives each hook the gradients of its blocks, and then drops them.
   void call_hooks(Group<Place> const& group, double weight, StreamRef<Place> stream) {
+    index_if(group, stream,
+             [](State const& state) { return state.claim != nullptr && is_set(*state.claim); });
     for (BackwardHook<Place> const& hook : claims_) {
       if (!hook) continue;
-      for_each_of(hook, [&](State& state) { state.log.index(group, spare_, stream); });
       hook(stream, weight);
       for_each_of(hook, [](State& state) { state.log.clear(); });
     }
@@ -78,7 +87,7 @@ class HeldBlocks {
   }
 
   [[nodiscard]] std::size_t gradient_bytes() const {
-    std::size_t bytes = 0;
+    std::size_t bytes = index_.bytes();
     for (State const& state : states_) bytes += state.log.bytes();
     return bytes;
   }
@@ -106,6 +115,15 @@ class HeldBlocks {
 
   static bool is_set(BackwardHook<Place> const& hook) { return hook != nullptr; }
 
+  template <class Predicate>
+  void index_if(Group<Place> const& group, StreamRef<Place> stream, Predicate is_wanted) {
+    chosen_.clear();
+    for (State& state : states_) {
+      if (!state.log.empty() && is_wanted(state)) chosen_.push_back(&state.log);
+    }
+    index_.build(group, chosen_, stream);
+  }
+
   template <class Visit>
   void for_each_of(BackwardHook<Place> const& claim, Visit visit) {
     for (State& state : states_) {
@@ -119,8 +137,8 @@ class HeldBlocks {
   std::vector<State> states_;
   /// An empty hook for each optimizer that takes steps, and the hook of each other one.
   std::list<BackwardHook<Place>> claims_;
-  /// The sort's second array, which all the logs share.
-  std::vector<RowUse> spare_;
+  GradientIndex<Place> index_;
+  std::vector<GradientLog<Place>*> chosen_;
 };
 
 }  // namespace shardlib::detail

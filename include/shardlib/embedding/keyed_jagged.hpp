@@ -7,8 +7,10 @@
 
 namespace shardlib {
 
-/// One rank's micro-batch of ids, in host memory: for each key, a bag for each sample. With no
-/// keys, the rank has no data. Ranks may differ in their number of samples.
+/// One rank's micro-batch of ids: for each key, a bag for each sample. With no keys, the rank has
+/// no data. Ranks may differ in their number of samples.
+///
+/// Each of `lengths`, `ids`, `weights` and `offsets` is in the host's memory or the placement's.
 struct KeyedJagged {
   /// Every feature, in any order.
   std::span<std::string const> keys{};
@@ -20,6 +22,8 @@ struct KeyedJagged {
   std::span<float const> weights{};
   /// Where each bag starts, and then the number of ids.
   std::span<Index const> offsets{};
+  /// Optional, in host memory. The number of bags of each key, if keys differ in that.
+  std::span<Index const> batch_sizes{};
 };
 
 }  // namespace shardlib

@@ -30,23 +30,26 @@ class Lookup {
 
   /// Collective. `send_ids`, `look_up` and `return_rows` at once.
   Embeddings<float const> forward(KeyedJagged const& input, StreamRef<Place> stream = {}) {
-    send_ids(input);
+    send_ids(input, stream);
     look_up();
     return return_rows(stream);
   }
 
-  /// Collective. Checks the ids, and sends each to its owner. The input may then be freed. On a GPU
-  /// the host waits for the side stream.
+  /// Collective. Checks the ids, and sends each to its owner. Arrays in a GPU's memory are read
+  /// after the work queued on `stream`. The host waits once, for the sizes of the requests, and the
+  /// input may then be freed.
   /// @throws UsageError or ShapeError on every rank, if any has a bad input. The tables do not
   /// change, but this lookup's earlier micro-batch can go no further.
-  void send_ids(KeyedJagged const& input);
+  void send_ids(KeyedJagged const& input, StreamRef<Place> stream) { send_after(input, &stream); }
+
+  /// Collective. The same, for an input that is all in host memory.
+  void send_ids(KeyedJagged const& input) { send_after(input, nullptr); }
 
   /// Queues this rank's answers to the requests that it has had. It does not communicate.
   void look_up();
 
   /// Collective. Returns the output, for work on `stream` until this lookup next returns rows. If
-  /// the tables have changed since `look_up`, that is done again. On a GPU the host waits for the
-  /// side stream, and so for `stream`.
+  /// the tables have changed since `look_up`, that is done again.
   Embeddings<float const> return_rows(StreamRef<Place> stream = {});
 
   /// Where the gradient of the micro-batch's mean loss goes, laid out like the output. It is zeroed
@@ -68,6 +71,8 @@ class Lookup {
     if (phase_ < least)
       throw UsageError("`", call, "` has nothing to work on. Call `", earlier, "` first.");
   }
+
+  void send_after(KeyedJagged const& input, StreamRef<Place> const* stream);
 
   ShardedTables<Place>& tables_;
   StreamRef<Place> side_;

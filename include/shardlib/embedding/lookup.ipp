@@ -22,17 +22,20 @@ Lookup<Place>::~Lookup() {
 }
 
 template <class Place>
-void Lookup<Place>::send_ids(KeyedJagged const& input) {
+void Lookup<Place>::send_after(KeyedJagged const& input, StreamRef<Place> const* stream) {
   tables_.status_->require_sound();
   phase_ = Phase::empty;
   std::exception_ptr fault;
-  try {
-    asker_->write_requests(input, tables_.options_.capacity);
-  } catch (...) {
-    fault = std::current_exception();
+  if (detail::has_device_arrays<Place>(input)) {
+    if (stream != nullptr) {
+      tables_.take_from(*stream);
+    } else {
+      fault = std::make_exception_ptr(
+          UsageError("a lookup's input is on the GPU. Give `send_ids` the stream that writes it."));
+    }
   }
   tables_.imply();
-  asker_->send_requests(*owner_, fault);
+  asker_->send_requests(input, tables_.options_.capacity, fault, *owner_);
   phase_ = Phase::sent;
 }
 
@@ -76,7 +79,7 @@ void Lookup<Place>::backward(StreamRef<Place> stream) {
   require(Phase::lent, "backward", "gradients");
   tables_.begin_backward(asker_->has_data(), stream);
   asker_->send_gradients(*owner_, tables_.plan_.backward);
-  owner_->log_gradients(tables_.plan_.backward, tables_.ledger_.proposed());
+  owner_->log_gradients(tables_.ledger_.shard_weights());
   phase_ = Phase::empty;
   tables_.end_backward();
 }

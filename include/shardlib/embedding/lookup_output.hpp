@@ -23,7 +23,7 @@ struct RowsView {
 namespace detail {
 
 /// Where each feature lies in a lookup's output. The pooled ones stand side by side in one matrix,
-/// and each other one follows in a matrix of its own.
+/// if their batch sizes are equal, and each other one follows in a matrix of its own.
 struct OutputLayout {
   /// A feature's matrix, which starts `at` floats into the output.
   struct Matrix {
@@ -33,7 +33,8 @@ struct OutputLayout {
   std::vector<Matrix> features;
   Index samples = 0;
   Index pooled_width = 0;
-  Index size = 0;  ///< The floats of the whole output.
+  Index size = 0;          ///< The floats of the whole output.
+  bool is_uneven = false;  ///< The pooled features differ in their batch sizes.
 };
 
 }  // namespace detail
@@ -45,11 +46,17 @@ class Embeddings {
  public:
   /// A row for each sample, with the pooled features side by side in the order of
   /// `Tables::features`.
+  /// @throws UsageError if they differ in their batch sizes.
   [[nodiscard]] TensorView<T> pooled() const {
+    if (layout_->is_uneven) {
+      throw UsageError(
+          "the pooled features have unequal batch sizes, and so make no one matrix. Ask for each "
+          "by its name.");
+    }
     return {data_, {layout_->samples, layout_->pooled_width}};
   }
 
-  /// A pooled feature has a row for each sample, and any other a row for each id.
+  /// A pooled feature has a row for each of its bags, and any other a row for each id.
   /// @throws UsageError if no table has that feature.
   RowsView<T> operator[](std::string_view feature) const {
     auto const index = tables_->find_feature(feature);

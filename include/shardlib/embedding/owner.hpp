@@ -3,19 +3,19 @@
 #include <shardlib/embedding/held_blocks.hpp>
 #include <shardlib/embedding/routing.hpp>
 #include <shardlib/embedding/wire_buffer.hpp>
-#include <shardlib/tensor/ledger.hpp>
 
-#include <numeric>
 #include <span>
 #include <vector>
 
 namespace shardlib::detail {
 
+inline Range columns_of(Route const& route) {
+  return route.layout->columns(route.layout->column_block_of(route.block));
+}
+
 /// The parcel that answers a request of `rows` segments. Both ends of the route make the same one.
 inline Parcel parcel_of(Route const& route, int own_rank, int peer, Index rows) {
-  TableLayout const& layout = *route.layout;
-  return {peer, rows, layout.columns(layout.column_block_of(route.block)).size(),
-          !layout.is_replicated || peer == own_rank};
+  return {peer, rows, columns_of(route).size(), !route.layout->is_replicated || peer == own_rank};
 }
 
 /// The half of a lookup that serves this rank's blocks: it takes requests, answers them, and logs
@@ -25,102 +25,129 @@ class Owner {
  public:
   /// `routes` are those that end at this rank's `blocks`. Both must outlive it.
   Owner(Group<Place> const& group, std::span<Route const> routes, HeldBlocks<Place>& blocks)
-      : group_{group}, side_{group.side_stream()}, routes_{routes}, blocks_{blocks} {}
+      : group_{group}, side_{group.side_stream()}, routes_{routes}, blocks_{blocks}, wire_{group} {}
 
-  /// Collective. Exchanges the ranks' messages. The counts are in 64-bit words, one for each rank.
-  void receive(Mirror<Index, Place>& outgoing, std::span<Index const> send_counts,
-               std::span<Index const> receive_counts) {
-    fit(message_.host, std::accumulate(receive_counts.begin(), receive_counts.end(), Index{0}));
-    std::span const out{outgoing.upload(group_, side_), outgoing.host.size()};
-    std::span const in{message_.reserve(group_, side_), message_.host.size()};
-    group_.all_to_all(out, send_counts, in, receive_counts, side_);
-    message_.download(group_, side_);
+  /// Collective. Exchanges the ranks' messages. This rank's has `sent_words` for each peer, and
+  /// `size_of(peer, route)` is what a peer has said of a request.
+  void receive(std::span<Index const> sent, std::span<Index const> sent_words,
+               Callback<RequestSize(int, std::size_t)> size_of) {
+    message_words_.assign(static_cast<std::size_t>(group_.size()), 0);
+    Index total = 0;
+    for_each_route([&](int peer, std::size_t route) {
+      Index const words = size_of(peer, route).words();
+      message_words_[static_cast<std::size_t>(peer)] += words;
+      total += words;
+    });
+    Index* next = message_.reserve(group_, total, side_);
+    group_.all_to_all(sent, sent_words, std::span{next, next + total}, message_words_, side_);
     requests_.clear();
     wire_.parcels.clear();
-    Index at = 0;
-    for (int peer = 0; peer < group_.size(); ++peer) {
-      for (Route const& route : routes_) {
-        RequestInMessage const request = RequestInMessage::read(message_.host, at);
-        requests_.push_back({request, route.held});
-        wire_.parcels.push_back(parcel_of(route, group_.rank(), peer, request.segments));
-        at = request.end();
-      }
-    }
+    for_each_route([&](int peer, std::size_t route) {
+      RequestSize const size = size_of(peer, route);
+      Index const* const ids = next + size.start_words();
+      auto const* const weights = reinterpret_cast<float const*>(ids + size.ids.size());
+      Ragged const segments{size.start_words() > 0 ? next : nullptr, size.answers.size(),
+                            size.ids.size()};
+      requests_.push_back(
+          {routes_[route].held, {segments, ids, size.weight_words() > 0 ? weights : nullptr}, ids});
+      wire_.parcels.push_back(parcel_of(routes_[route], group_.rank(), peer, segments.count));
+      next += size.words();
+    });
   }
+
+  /// Puts the ids of all requests to each block that `is_wanted` into one array, `rows_of(block)`.
+  /// Kernels may then change them there, and must write `places_of(block)` before `answer`.
+  void gather(Callback<bool(std::size_t)> is_wanted) {
+    gathered_.assign(blocks_.size(), {});
+    for (Request const& request : requests_)
+      gathered_[request.block].end += is_wanted(request.block) ? request.uses.segments.size : 0;
+    Index total = 0;
+    for (Range& range : gathered_) {
+      total += range.end;
+      range.begin = range.end = total - range.end;
+    }
+    rows_.reserve(group_, total, side_);
+    places_.reserve(group_, total, side_);
+    for (Request& request : requests_) {
+      if (!is_wanted(request.block)) continue;
+      Index const count = request.uses.segments.size;
+      Index const at =
+          std::exchange(gathered_[request.block].end, gathered_[request.block].end + count);
+      copies_.add({request.uses.rows, rows_.data() + at}, count);
+      request.uses.rows = rows_.data() + at;
+      request.places = places_.data() + at;
+    }
+    copies_.run(group_, side_);
+  }
+
+  /// @{
+  /// The rows that a gathered block's gradients are logged under, and where their values are read.
+  [[nodiscard]] std::span<Index> rows_of(std::size_t block) const { return part_of(rows_, block); }
+  [[nodiscard]] std::span<Index> places_of(std::size_t block) const {
+    return part_of(places_, block);
+  }
+  /// @}
 
   /// Sums the rows of each request into its parcel.
   void answer(RowCodec codec) {
-    bool const is_direct = codec.wire == Wire::fp32;
-    wire_.lay_out(group_, codec, true, side_);
+    wire_.lay_out(codec, true);
     for (std::size_t i = 0; i < requests_.size(); ++i) {
+      auto const& [block, uses, places] = requests_[i];
       Parcel const& parcel = wire_.parcels[i];
       if (!parcel.is_answered) continue;
-      float* const out = is_direct ? reinterpret_cast<float*>(wire_.data_of(parcel))
-                                   : unencoded_.reserve(group_, parcel.rows * parcel.width, side_);
-      Loops<Place>::for_each_row(side_, parcel.rows,
-                                 WriteRowSums{sums_for(requests_[i]), out, parcel.width});
-      if (!is_direct)
-        encode_rows(codec, out, wire_.data_of(parcel), parcel.rows, parcel.width, side_);
+      Shard const& shard = blocks_.shards()[block];
+      wire_.write(parcel, {shard.data, shard.dtype, parcel.width, parcel.width,
+                           uses.segments.starts, places, uses.weights, uses.segments.size});
     }
+    wire_.flush();
   }
 
-  /// Logs the parcels' gradients, each times the factor of its sender's entry in `round`. Requests
-  /// come rank by rank and feature by feature, and a row's gradients are added in that order.
-  void log_gradients(RowCodec codec, std::span<LedgerEntry const> round) {
-    make_room(round);
+  /// Logs the parcels' gradients, each times its sender's factor, which is in the placement's
+  /// memory. Requests come rank by rank and feature by feature, and a row's gradients are added in
+  /// that order.
+  void log_gradients(float const* factors) {
+    make_room();
     for (std::size_t i = 0; i < requests_.size(); ++i) {
-      auto const& [request, block] = requests_[i];
-      if (factor_of(i, round) == 0 || request.segments == 0) continue;
-      Index const* const words = message_.host.data();
-      auto const* const weights = reinterpret_cast<std::byte const*>(words + request.weights_at());
-      float* const place = blocks_.log(block).add(
-          {words + request.starts_at(), words + request.ids_at()}, words + request.ids_at(),
-          request.has_weights ? weights : nullptr, factor_of(i, round));
+      auto const& [block, uses, places] = requests_[i];
+      if (!blocks_.is_claimed(block) || uses.segments.size == 0) continue;
       Parcel const& parcel = wire_.parcels[i];
-      decode_rows(codec, wire_.data_of(parcel), place, parcel.rows, parcel.width, side_);
+      wire_.read(parcel, blocks_.log(block).add(uses, factors + parcel.peer, logging_));
     }
+    logging_.run(group_, side_);
+    wire_.flush();
   }
 
   [[nodiscard]] WireBuffer<Place>& wire() { return wire_; }
   [[nodiscard]] std::size_t bytes() const {
-    return message_.bytes() + wire_.bytes() + unencoded_.bytes();
+    return message_.bytes() + wire_.bytes() + rows_.bytes() + places_.bytes();
   }
 
  private:
   struct Request {
-    RequestInMessage placed;
     std::size_t block;  ///< An index into `blocks_`.
+    RowUses uses;
+    Index const* places;
   };
 
-  [[nodiscard]] RowSums sums_for(Request const& request) const {
-    RequestInMessage const& placed = request.placed;
-    Shard const& shard = blocks_.shards()[request.block];
-    Index const* const words = message_.data();
-    auto const* const weights = reinterpret_cast<float const*>(words + placed.weights_at());
-    return {shard.data,
-            shard.dtype,
-            shard.box.sizes[1],
-            shard.box.sizes[1],
-            words + placed.starts_at(),
-            words + placed.ids_at(),
-            placed.has_weights ? weights : nullptr,
-            placed.ids};
+  template <class Visit>
+  void for_each_route(Visit visit) const {
+    for (int peer = 0; peer < group_.size(); ++peer) {
+      for (std::size_t route = 0; route < routes_.size(); ++route) visit(peer, route);
+    }
   }
 
-  /// The factor of its sender's micro-batch, or 0 if no optimizer wants its gradient.
-  [[nodiscard]] float factor_of(std::size_t request, std::span<LedgerEntry const> round) const {
-    auto const sender = static_cast<std::size_t>(wire_.parcels[request].peer);
-    return blocks_.is_claimed(requests_[request].block) ? static_cast<float>(round[sender].factor)
-                                                        : 0;
+  [[nodiscard]] std::span<Index> part_of(Scratch<Index, Place> const& array,
+                                         std::size_t block) const {
+    return {array.data() + gathered_[block].begin, array.data() + gathered_[block].end};
   }
 
   /// Grows each log once, for all the requests of this pass.
-  void make_room(std::span<LedgerEntry const> round) {
+  void make_room() {
     expected_.assign(blocks_.size(), {});
-    for (std::size_t i = 0; i < requests_.size(); ++i) {
-      if (factor_of(i, round) == 0) continue;
-      expected_[requests_[i].block].first += requests_[i].placed.segments;
-      expected_[requests_[i].block].second += requests_[i].placed.ids;
+    for (auto const& [block, uses, places] : requests_) {
+      if (!blocks_.is_claimed(block)) continue;
+      expected_[block].first += uses.segments.count;
+      expected_[block].second += uses.segments.size;
     }
     for (std::size_t block = 0; block < expected_.size(); ++block)
       blocks_.log(block).expect(group_, expected_[block].first, expected_[block].second, side_);
@@ -130,13 +157,20 @@ class Owner {
   StreamRef<Place> side_;
   std::span<Route const> routes_;
   HeldBlocks<Place>& blocks_;
-  Mirror<Index, Place> message_;
+  /// The requests of all ranks, and the words from each.
+  Scratch<Index, Place> message_;
+  std::vector<Index> message_words_;
   /// Request i is answered by parcel i of `wire_`.
   std::vector<Request> requests_;
   WireBuffer<Place> wire_;
-  Scratch<float, Place> unencoded_;
+  /// Each block's part of `rows_` and of `places_`.
+  std::vector<Range> gathered_;
+  Scratch<Index, Place> rows_;
+  Scratch<Index, Place> places_;
+  Launches<CopyIndices, Place> copies_;
   /// For each block, the segments and the ids that this pass will log.
   std::vector<std::pair<Index, Index>> expected_;
+  UseLogger<Place> logging_;
 };
 
 }  // namespace shardlib::detail

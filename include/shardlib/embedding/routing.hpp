@@ -1,151 +1,320 @@
 #pragma once
 
-#include <shardlib/embedding/keyed_jagged.hpp>
 #include <shardlib/embedding/table_layout.hpp>
-#include <shardlib/kernels/rows.hpp>
-#include <shardlib/tensor/scratch.hpp>
+#include <shardlib/kernels/segment_sort.hpp>
 
-#include <span>
-#include <string>
-#include <vector>
+#include <cstdint>
 
 // Note [Routing]
 // A lookup is two sums of rows. A block's owner answers a request, which lists segments of its
 // rows, with the sum of each. The sender then sums those answers into its output. Either a segment
-// is what a bag has in that block, or it is one distinct id and the sender does the pooling:
-// whichever makes fewer rows travel. Backward is the transpose of both. So every sharding is one
-// code path.
+// is what a bag has in that block, or repeats are merged, so that it is one distinct id and the
+// sender does the pooling: whichever cannot make more rows travel. Backward is the transpose of
+// both. So every sharding is one code path.
 //
-// The host does all routing. Kernels only follow its indices.
+// The kernels below route all features at once, wherever the ids are, and the host learns only the
+// size of each request. They come in the order in which they run. A key has the same positions in
+// each array as its ids have in the input, and uses as many of them as it needs. Its answers are
+// numbered block by block.
 
 namespace shardlib::detail {
 
-/// A `KeyedJagged` that has been checked against the tables.
-class CheckedBags {
- public:
-  /// Where a feature's bags start, and where the last ends. It has one entry for an idle rank.
-  [[nodiscard]] std::span<Index const> offsets_of(std::size_t feature) const;
+/// What the host knows of one key of the input.
+struct KeyToRoute {
+  Range bags;
+  RowCut cut;
+  Pooling pooling;
 
-  [[nodiscard]] Index samples() const { return samples_; }
-
-  /// Checks the input and copies its offsets. It throws on this rank alone.
-  void read(Tables const& tables, KeyedJagged const& input, Index capacity);
-
- private:
-  void match_keys(Tables const& tables, std::span<std::string const> keys);
-  void read_offsets(KeyedJagged const& input);
-  void check_ids(Tables const& tables, std::size_t feature, std::span<Index const> ids) const;
-
-  /// For each feature, the index of its key in the input.
-  std::vector<std::size_t> key_of_;
-  std::vector<Index> offsets_;
-  Index samples_ = 0;
+  /// Open ids always merge, so that their sums do not depend on the number of blocks.
+  [[nodiscard]] SHARDLIB_INLINE bool merges(Index ids) const {
+    Index const most_distinct = ids < cut.rows ? ids : cut.rows;
+    return pooling == Pooling::none || cut.is_open || most_distinct <= bags.size() * cut.blocks;
+  }
 };
 
-/// Segments of weighted rows, as a `RowSums` reads them.
-struct Segments {
-  std::vector<Index> starts;
-  std::vector<Index> ids;
-  /// One for each id, or none if all are 1.
-  std::vector<float> weights;
+/// One key, as a part for `for_each_in`.
+struct RoutedKey : KeyToRoute {
+  Index number;
+  Range ids;
+  bool is_merged;
+  Index length;
 
-  [[nodiscard]] Index count() const { return std::ssize(starts) - 1; }
-  [[nodiscard]] std::size_t bytes() const { return bytes_held(starts, ids, weights); }
-};
-
-/// Segments where kernels can read them. A CPU reads the host's own.
-template <class Place>
-class PlacedSegments {
- public:
-  /// Returns their sums, whose source and sizes the caller fills in. On a GPU the host waits for
-  /// `stream`.
-  RowSums upload(Segments const& segments, Group<Place> const& group, StreamRef<Place> stream) {
-    auto const place = [&](auto const& host, auto& scratch) {
-      return host.empty() ? nullptr : scratch.upload(group, host, stream);
-    };
-    return {nullptr,
-            DType::float32,
-            0,
-            0,
-            place(segments.starts, starts_),
-            place(segments.ids, ids_),
-            place(segments.weights, weights_),
-            std::ssize(segments.ids)};
+  SHARDLIB_INLINE static RoutedKey of(KeyToRoute const* keys, Index const* starts, Index number) {
+    Range const ids{starts[number], starts[number + 1]};
+    return {keys[number], number, ids, keys[number].merges(ids.size()), ids.size()};
   }
 
-  [[nodiscard]] std::size_t bytes() const {
-    return starts_.bytes() + ids_.bytes() + weights_.bytes();
-  }
+  [[nodiscard]] SHARDLIB_INLINE bool is_sorted() const { return is_merged || cut.blocks > 1; }
 
- private:
-  Scratch<Index, Place> starts_;
-  Scratch<Index, Place> ids_;
-  Scratch<float, Place> weights_;
+  /// This, for a kernel that visits so many of its positions.
+  [[nodiscard]] SHARDLIB_INLINE RoutedKey first(Index count) const {
+    RoutedKey part = *this;
+    part.length = count;
+    return part;
+  }
 };
 
-/// A request within a message of 64-bit words: three counts, the starts, the ids, and any weights.
-struct RequestInMessage {
-  static constexpr Index header_words = 3;
+/// The arrays of one micro-batch's routing, in the placement's memory.
+struct Routing {
+  KeyToRoute const* keys;
+  Index key_count;
+  Index bag_count;
+  Index id_count;
+  /// The input. `weights` may be null.
+  Index const* offsets;
+  Index const* ids;
+  float const* weights;
 
-  Index segments;
-  Index ids;
-  bool has_weights;
-  /// The offset of the request in the message, in 64-bit words.
-  Index at;
+  /// Set for a bad offset or id. Bad offsets leave every key without ids.
+  Index* has_fault;
+  /// Each key's first position, and then the end.
+  Index* key_starts;
+  std::uint8_t* sort_bits;
+  SegmentSort sort;
+  /// The bag of each merged id, counted within its key.
+  Index* bags;
 
-  static RequestInMessage read(std::span<Index const> message, Index at);
+  /// The ids and the weights of the requests, block by block.
+  Index* asked_ids;
+  float* asked_weights;
+  /// Where each answer's ids start in the sorted order. A key has one entry more than its ids.
+  Index* answer_starts;
+  /// The terms of the outputs, which are answers, and of the answers' gradients, which are outputs.
+  /// The weights are null if all would be 1.
+  /// @{
+  Index* answers;
+  float* answer_weights;
+  Index* outputs;
+  float* output_weights;
+  /// @}
 
-  static RequestInMessage of(Segments const& request, Index at) {
-    return {request.count(), std::ssize(request.ids), !request.weights.empty(), at};
+  [[nodiscard]] SHARDLIB_INLINE RoutedKey key(Index number) const {
+    return RoutedKey::of(keys, key_starts, number);
   }
 
-  [[nodiscard]] Index starts_at() const { return at + header_words; }
-  [[nodiscard]] Index ids_at() const { return starts_at() + segments + 1; }
-  [[nodiscard]] Index weights_at() const { return ids_at() + ids; }
-  [[nodiscard]] Index end() const {
-    return weights_at() + (has_weights ? ceil_div(ids, Index{2}) : 0);
+  /// What pooling multiplies the rows of a bag by.
+  [[nodiscard]] SHARDLIB_INLINE float share_of(Pooling pooling, Index bag) const {
+    Index const length = offsets[bag + 1] - offsets[bag];
+    return pooling == Pooling::mean && length > 0 ? ieee::divide(1, static_cast<float>(length)) : 1;
   }
-
-  void write(Segments const& request, Index* message) const;
 };
 
-/// One feature of one micro-batch, routed.
-struct RoutedFeature {
-  /// A request for each block of rows, with ids counted from that block's start.
-  std::vector<Segments> requests;
-  /// Answers are numbered block by block. This has each block's first, and then their total.
-  std::vector<Index> first_answer;
-  /// Each row of the output, as a sum of answers.
-  Segments outputs;
+/// Runs for each offset. Lengths have been summed modulo 2^64, which cannot hide a bad one.
+struct CheckOffsets {
+  Routing at;
 
-  [[nodiscard]] Index answers() const { return first_answer.back(); }
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
+    Index const offset = at.offsets[i];
+    bool const is_sound = (i == 0 ? offset == 0 : offset >= at.offsets[i - 1]) &&
+                          (i < at.bag_count || offset == at.id_count);
+    if (!is_sound) *at.has_fault = 1;
+  }
 };
 
-/// Writes each answer's gradient as a sum of the output's gradient rows, in the order of those
-/// rows.
-void transpose(RoutedFeature const& feature, Segments& answers);
+/// Runs for each key, and finds its ids and how they are to be sorted.
+struct OpenKeys {
+  Routing at;
 
-/// The memory that routing works in, which is kept from one feature to the next.
-struct RoutingScratch {
-  struct Tally {
-    Index segments = 0;
-    Index ids = 0;
-    Index last_bag = -1;
+  SHARDLIB_HOST_DEVICE void operator()(Index number) const {
+    KeyToRoute const key = at.keys[number];
+    Range const ids =
+        *at.has_fault != 0 ? Range{} : Range{at.offsets[key.bags.begin], at.offsets[key.bags.end]};
+    at.key_starts[number + 1] = ids.end;
+    at.sort_bits[number] = key.merges(ids.size()) ? key.cut.sort_bits()
+                           : key.cut.blocks > 1   ? key_bits(key.cut.blocks - 1)
+                                                  : std::uint8_t{0};
+  }
+};
+
+/// Checks each id, and writes its key for the sort, or else asks for it where it stands.
+struct ReadIds {
+  Routing at;
+
+  [[nodiscard]] SHARDLIB_INLINE RoutedKey part(Index key) const { return at.key(key); }
+
+  SHARDLIB_INLINE void operator()(RoutedKey const& key, Index i) const {
+    Index const k = key.ids.begin + i;
+    Index id = at.ids[k];
+    if (!key.cut.has(id)) {
+      *at.has_fault = 1;
+      id = 0;
+    }
+    if (key.is_sorted()) {
+      at.sort.keys[k] =
+          key.is_merged ? key.cut.sort_key(id) : static_cast<std::uint64_t>(key.cut.block_of(id));
+    } else {
+      at.asked_ids[k] = id;
+      if (at.weights != nullptr) at.asked_weights[k] = at.weights[k];
+    }
+  }
+};
+
+/// Runs over bags, and gives each merged id its row of the output and its weight there.
+struct NoteBags {
+  struct Bag {
+    Index first;
+    Index length;
+    /// The output's row for its first id, and the step to that of the next.
+    Index row;
+    Index step;
+    float share;
   };
 
-  /// What the request to each block of rows has so far.
-  std::vector<Tally> tallies;
-  /// An open hash table of indices into `distinct`, with -1 for a free slot.
-  std::vector<Index> slots;
-  std::vector<Index> distinct;
+  Routing at;
+
+  [[nodiscard]] SHARDLIB_INLINE Bag part(Index bag) const {
+    RoutedKey const key = at.key(first_where(
+        {0, at.key_count}, [&](Index number) { return at.keys[number].bags.end > bag; }));
+    if (!key.is_merged || key.ids.empty()) return {};
+    Index const first = at.offsets[bag];
+    bool const is_pooled = key.pooling != Pooling::none;
+    return {first, at.offsets[bag + 1] - first,
+            is_pooled ? bag - key.bags.begin : first - key.ids.begin, is_pooled ? 0 : 1,
+            at.share_of(key.pooling, bag)};
+  }
+
+  SHARDLIB_INLINE void operator()(Bag const& bag, Index i) const {
+    Index const k = bag.first + i;
+    at.bags[k] = bag.row + i * bag.step;
+    if (at.answer_weights != nullptr)
+      at.answer_weights[k] =
+          at.weights == nullptr ? bag.share : ieee::multiply(bag.share, at.weights[k]);
+  }
 };
 
-/// Turns a feature's bags into requests. See Note [Routing].
-void route_feature(TableLayout const& layout, Pooling pooling, std::span<Index const> offsets,
-                   KeyedJagged const& input, RoutingScratch& scratch, RoutedFeature& routed);
+/// Runs over the sorted ids. It asks for each, or if they merge, for the first of each run.
+struct FileIds {
+  Routing at;
+
+  [[nodiscard]] SHARDLIB_INLINE RoutedKey part(Index number) const {
+    RoutedKey const key = at.key(number);
+    return key.first(key.is_sorted() ? key.length : 0);
+  }
+
+  SHARDLIB_INLINE void operator()(RoutedKey const& key, Index i) const {
+    Index const sorted = key.ids.begin + i;
+    Index const given = at.sort.order[sorted];
+    if (!key.is_merged) {
+      at.asked_ids[sorted] = at.ids[given];
+      if (at.weights != nullptr) at.asked_weights[sorted] = at.weights[given];
+      return;
+    }
+    Index const answer = at.sort.runs[sorted];
+    at.answers[given] = answer;
+    at.outputs[sorted] = at.bags[given];
+    if (at.answer_weights != nullptr) at.output_weights[sorted] = at.answer_weights[given];
+    Index* const starts = at.answer_starts + key.ids.begin + key.number;
+    if (i + 1 == key.length) starts[answer + 1] = key.ids.end;
+    if (i > 0 && at.sort.runs[sorted - 1] == answer) return;
+    starts[answer] = sorted;
+    at.asked_ids[key.ids.begin + answer] = at.ids[given];
+  }
+};
+
+/// Runs over the answers of keys that do not merge, which have one for each block and bag.
+struct FileBags {
+  Routing at;
+
+  [[nodiscard]] SHARDLIB_INLINE RoutedKey part(Index number) const {
+    RoutedKey const key = at.key(number);
+    return key.first(key.is_merged ? 0 : key.bags.size() * key.cut.blocks);
+  }
+
+  SHARDLIB_INLINE void operator()(RoutedKey const& key, Index answer) const {
+    Index const block = answer / key.bags.size();
+    Index const row = answer - block * key.bags.size();
+    Index const bag_start = at.offsets[key.bags.begin + row];
+    Index* const starts = at.answer_starts + key.ids.begin + key.number;
+    starts[answer] = !key.is_sorted() ? bag_start : first_where(key.ids, [&](Index sorted) {
+      auto const its_block = static_cast<Index>(at.sort.keys[sorted]);
+      return its_block > block || (its_block == block && at.sort.order[sorted] >= bag_start);
+    });
+    if (answer + 1 == key.length) starts[answer + 1] = key.ids.end;
+
+    Index const term = key.ids.begin + row * key.cut.blocks + block;
+    at.answers[term] = answer;
+    at.outputs[key.ids.begin + answer] = row;
+    if (at.answer_weights == nullptr) return;
+    at.answer_weights[term] = at.output_weights[key.ids.begin + answer] =
+        at.share_of(key.pooling, key.bags.begin + row);
+  }
+};
+
+/// What a rank says of a request before it sends it.
+struct RequestSize {
+  enum class Form : Index { rows, sums, weighted_sums, fault };
+
+  Form form;
+  Range answers;
+  /// Its part of its key's asked ids.
+  Range ids;
+
+  /// A message has the starts of the request's segments, its ids and its weights, in 64-bit words.
+  /// @{
+  [[nodiscard]] Index start_words() const { return form == Form::rows ? 0 : answers.size() + 1; }
+  [[nodiscard]] Index weight_words() const {
+    return form == Form::weighted_sums ? ceil_div(ids.size(), Index{2}) : 0;
+  }
+  [[nodiscard]] Index words() const { return start_words() + ids.size() + weight_words(); }
+  /// @}
+};
+
+/// A feature, and a block of its table's rows. One with no feature tells only of a fault.
+struct RequestToSize {
+  static constexpr Index no_feature = -1;
+
+  Index feature;
+  Index block;
+};
+
+/// Runs for each request to each rank.
+struct SizeRequests {
+  Routing at;
+  RequestToSize const* requests;
+  Index const* key_of_feature;
+  RequestSize* sizes;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
+    using Form = RequestSize::Form;
+    RequestToSize const request = requests[i];
+    sizes[i] = {*at.has_fault != 0 ? Form::fault : Form::rows, {}, {}};
+    if (*at.has_fault != 0 || request.feature == RequestToSize::no_feature) return;
+    RoutedKey const key = at.key(key_of_feature[request.feature]);
+    if (key.is_merged) {
+      Range const answers{distinct_before(key, request.block),
+                          distinct_before(key, request.block + 1)};
+      sizes[i] = {Form::rows, answers, answers};
+      return;
+    }
+    Range const answers{request.block * key.bags.size(), (request.block + 1) * key.bags.size()};
+    Index const* const starts = at.answer_starts + key.ids.begin + key.number;
+    sizes[i] = {at.weights == nullptr ? Form::sums : Form::weighted_sums,
+                answers,
+                {starts[answers.begin] - key.ids.begin, starts[answers.end] - key.ids.begin}};
+  }
+
+ private:
+  [[nodiscard]] SHARDLIB_INLINE Index distinct_before(RoutedKey const& key, Index block) const {
+    Index const end = first_where(
+        key.ids, [&](Index sorted) { return key.cut.block_of_key(at.sort.keys[sorted]) >= block; });
+    return end == key.ids.begin ? 0 : Index{at.sort.runs[end - 1]} + 1;
+  }
+};
+
+/// Copies indices, and counts them from `origin`.
+struct CopyIndices {
+  Index const* from;
+  Index* to;
+  Index origin = 0;
+
+  SHARDLIB_INLINE void operator()(Index i) const { to[i] = from[i] - origin; }
+};
+
+struct CopyWeights {
+  float const* from;
+  float* to;
+
+  SHARDLIB_INLINE void operator()(Index i) const { to[i] = from[i]; }
+};
 
 }  // namespace shardlib::detail
-
-#ifndef SHARDLIB_COMPILED
-#include <shardlib/embedding/routing.ipp>
-#endif

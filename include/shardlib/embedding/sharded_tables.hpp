@@ -106,6 +106,12 @@ class ShardedTables {
   }
   /// @}
 
+  /// The number of a block's touched rows, of which on a GPU `row_gradient` has only a bound. Call
+  /// it after `begin_access`. The host waits for the side stream.
+  [[nodiscard]] Index count_touched_rows(std::size_t block) const {
+    return blocks_.count_touched(world_, block, side_);
+  }
+
   /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
   /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.
   /// @throws UsageError if one of them is claimed already.

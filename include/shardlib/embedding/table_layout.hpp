@@ -1,7 +1,9 @@
 #pragma once
 
 #include <shardlib/core/box.hpp>
+#include <shardlib/core/hash.hpp>
 #include <shardlib/embedding/plan.hpp>
+#include <shardlib/kernels/segment_sort.hpp>
 
 #include <vector>
 
@@ -9,6 +11,36 @@ namespace shardlib::detail {
 
 /// The most that the map of an open table takes for each of a block's `stored_rows()`.
 inline constexpr Index id_map_bytes_per_row = 46;
+/// Which block of a table's rows has each id. Sorting ids by their keys sorts them by block.
+struct RowCut {
+  Index rows;
+  Index block_rows;
+  Index blocks;
+  bool is_open;
+
+  [[nodiscard]] SHARDLIB_INLINE bool has(Index id) const {
+    return is_open || static_cast<std::uint64_t>(id) < static_cast<std::uint64_t>(rows);
+  }
+
+  /// No two ids have the same key.
+  [[nodiscard]] SHARDLIB_INLINE std::uint64_t sort_key(Index id) const {
+    return is_open ? mix(0, static_cast<std::uint64_t>(id)) : static_cast<std::uint64_t>(id);
+  }
+  [[nodiscard]] SHARDLIB_INLINE std::uint8_t sort_bits() const {
+    return is_open ? std::uint8_t{64} : key_bits(rows - 1);
+  }
+
+  [[nodiscard]] SHARDLIB_INLINE Index block_of_key(std::uint64_t key) const {
+    return is_open ? static_cast<Index>((key >> 32) * static_cast<std::uint64_t>(blocks) >> 32)
+                   : static_cast<Index>(key) / block_rows;
+  }
+  [[nodiscard]] SHARDLIB_INLINE Index block_of(Index id) const {
+    return block_of_key(sort_key(id));
+  }
+
+  /// What a block's requests count their ids from.
+  [[nodiscard]] Index first_id(Index block) const { return is_open ? 0 : block * block_rows; }
+};
 
 /// One table under a plan. Its blocks are numbered down each block of columns in turn, and none is
 /// empty.
@@ -30,6 +62,9 @@ struct TableLayout {
   }
   [[nodiscard]] std::size_t column_blocks() const {
     return static_cast<std::size_t>(ceil_div(width, block_width));
+  }
+  [[nodiscard]] RowCut row_cut() const {
+    return {rows, block_rows, static_cast<Index>(row_blocks()), is_open};
   }
   [[nodiscard]] std::size_t row_block_of(std::size_t block) const { return block % row_blocks(); }
   [[nodiscard]] std::size_t column_block_of(std::size_t block) const {

@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/native.hpp>
 #include <shardlib/device/cuda.hpp>
+#include <shardlib/embedding/routing.hpp>
 #include <shardlib/embedding/sharded_tables.hpp>
 #include <shardlib/fsdp/buffer_averager.hpp>
 #include <shardlib/fsdp/staged_scatter.hpp>
@@ -58,7 +59,6 @@
   SHARDLIB_KERNEL(linkage, AdvanceSchedule<ConstantRate>) \
   SHARDLIB_KERNEL(linkage, AverageLosses) \
   SHARDLIB_KERNEL(linkage, ChooseCandidates) \
-  SHARDLIB_KERNEL(linkage, CodeRows) \
   SHARDLIB_KERNEL(linkage, Conclude) \
   SHARDLIB_KERNEL(linkage, CountOverflow) \
   SHARDLIB_KERNEL(linkage, DecideClip<ClipOptions>) \
@@ -119,6 +119,21 @@
   SHARDLIB_KERNEL(linkage, WriteRate) \
   SHARDLIB_KERNEL(linkage, WriteUnmeasured) \
   SHARDLIB_KERNEL(linkage, ZeroPadding) \
+  SHARDLIB_KERNEL(linkage, CheckOffsets) \
+  SHARDLIB_KERNEL(linkage, CountTouched) \
+  SHARDLIB_KERNEL(linkage, Joined<CodeRows>) \
+  SHARDLIB_KERNEL(linkage, Joined<CopyIndices>) \
+  SHARDLIB_KERNEL(linkage, Joined<CopyWeights>) \
+  SHARDLIB_KERNEL(linkage, Joined<RaggedThread<LogUses>>) \
+  SHARDLIB_KERNEL(linkage, OpenKeys) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<FileBags>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<FileIds>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<FileUses>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<KeyUses>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<NoteBags>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<ReadIds>) \
+  SHARDLIB_KERNEL(linkage, RowThread<Joined<WriteRowSums>>) \
+  SHARDLIB_KERNEL(linkage, SizeRequests) \
   SHARDLIB_CUB_CALL(linkage, KeySort) \
   SHARDLIB_CUB_CALL(linkage, PairSort) \
   SHARDLIB_CUB_CALL(linkage, PrefixSum) \

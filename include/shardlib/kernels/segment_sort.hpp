@@ -8,6 +8,12 @@
 
 namespace shardlib::detail {
 
+/// The bits of the keys from 0 to `largest`, and at least 1.
+SHARDLIB_INLINE std::uint8_t key_bits(Index largest) {
+  return static_cast<std::uint8_t>(
+      first_where({1, 63}, [&](Index bits) { return largest >> bits == 0; }));
+}
+
 /// A stable sort of each segment's keys, which also numbers their runs. All is in the placement's
 /// memory. A segment with 0 bits is left out: nothing of it is read or written.
 struct SegmentSort {

@@ -79,6 +79,8 @@ class Launches {
   static void launch(Work const& work, Index count, StreamRef<Place> stream) {
     if constexpr (WalksRows<Formula>) {
       Loops<Place>::for_each_row(stream, count, work);
+    } else if constexpr (requires { for_each_in(stream, work.segments, work.function); }) {
+      for_each_in(stream, work.segments, work.function);
     } else {
       shardlib::for_each(stream, count, work);
     }

@@ -3,7 +3,6 @@
 #include <shardlib/kernels/segment_sort.hpp>
 #include <shardlib/tensor/scratch.hpp>
 
-#include <bit>
 #include <limits>
 #include <numeric>
 
@@ -14,11 +13,6 @@ inline constexpr Index most_sorted = std::numeric_limits<Position>::max();
 
 /// Sorts one segment of `work` on the host. `spare` has two words for each of its keys.
 void sort_segment(SegmentSort const& work, Index segment, std::uint64_t* spare);
-
-/// The bits of the keys from 0 to `largest`, and at least 1.
-constexpr std::uint8_t key_bits(Index largest) {
-  return static_cast<std::uint8_t>(std::bit_width(static_cast<std::uint64_t>(largest) | 1));
-}
 
 /// Sorts and scans, and their memory. The host waits only while that grows.
 template <class Place>

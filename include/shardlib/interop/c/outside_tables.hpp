@@ -26,7 +26,9 @@ inline RowGradient kept_gradient(TablesObject const& own, std::size_t block) {
     throw UsageError(
         "the tables' gradients are not complete. Call shardlib_tables_begin_access first.");
   }
-  return own.tables.row_gradient(block);
+  RowGradient kept = own.tables.row_gradient(block);
+  kept.count = own.tables.count_touched_rows(block);
+  return kept;
 }
 
 /// The memory of a tensor that the caller has made for a result.
