@@ -216,7 +216,7 @@ TEST_CASE("any plan keeps its constraints, fits, and survives its file") {
       sl::EmbeddingPlan const plan = sl::plan_tables(tables, options);
       ++made;
       for (sl::RankLoad const& load : plan.loads) CHECK(load.bytes() <= 400'000'000);
-      for (std::size_t t = 0; auto const& [name, sharding, ranks] : plan.tables) {
+      for (std::size_t t = 0; auto const& [name, sharding, ranks, across, home, cached] : plan.tables) {
         auto const& allowed = tables.all()[t++].constraints.shardings;
         CHECK((allowed.empty() || std::ranges::count(allowed, sharding) > 0));
         if (sharding == Sharding::table_row_wise)
