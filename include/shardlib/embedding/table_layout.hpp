@@ -11,6 +11,7 @@ namespace shardlib::detail {
 
 /// The most that the map of an open table takes for each of a block's `stored_rows()`.
 inline constexpr Index id_map_bytes_per_row = 46;
+
 /// Which block of a table's rows has each id. Sorting ids by their keys sorts them by block.
 struct RowCut {
   Index rows;
