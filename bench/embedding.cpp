@@ -52,6 +52,19 @@ sl::Tables describe(std::span<TableUse const> uses) {
   return tables;
 }
 
+/// The planner's plan. With `is_cached`, each block then moves to a file behind a tenth of its
+/// rows.
+sl::MaybeShardOptions options_for(sl::Group<> const& world, sl::Tables const& tables,
+                                  bool is_cached) {
+  sl::EmbeddingPlan plan = sl::plan_tables(world, tables, {.micro_batch = samples});
+  for (std::size_t t = 0; is_cached && t < plan.tables.size(); ++t) {
+    sl::TablePlan& table = plan.tables[t];
+    table.home = sl::TableHome::file;
+    table.cache_rows = sl::detail::layout_of(tables.all()[t], table, plan.ranks).block_rows / 10;
+  }
+  return {.plan = plan, .tables = {.folder = "."}};
+}
+
 class IdSource {
  public:
   explicit IdSource(TableUse const& use) : use_{use} {
@@ -78,8 +91,9 @@ class IdSource {
 
 class Workload {
  public:
-  Workload(sl::Group<> const& world, std::span<TableUse const> uses)
-      : tables{sl::maybe_shard(world, describe(uses), {.planner = {.micro_batch = samples}})},
+  Workload(sl::Group<> const& world, std::span<TableUse const> uses, bool is_cached = false)
+      : tables{sl::maybe_shard(world, describe(uses),
+                               options_for(world, describe(uses), is_cached))},
         lookup{tables},
         sources_(uses.begin(), uses.end()),
         random_(world.rank()) {
@@ -106,7 +120,7 @@ class Workload {
 
   /// Each step measures the norm, would skip if that were not finite, and clips.
   template <class Rule>
-  void time_steps(benchmark::State& state, bench::Ranks const& ranks) {
+  void time_steps(benchmark::State& state, bench::Ranks const& ranks, int untimed = warmups) {
     constexpr double max_norm = 1;
     sl::SparseOptimizer optimizer{tables, Rule{}};
     sl::StepReport report{};
@@ -116,8 +130,8 @@ class Workload {
       lookup.backward();
       report = sl::step(optimizer, sl::Clip<sl::L2>{max_norm}).read();
     };
-    bench::time_together(state, ranks, warmups, step, [&] { draw(); });
-    if (report.updates != warmups + iterations) state.SkipWithError("a step did not update");
+    bench::time_together(state, ranks, untimed, step, [&] { draw(); });
+    if (report.updates != untimed + iterations) state.SkipWithError("a step did not update");
     if (report.grad_norm <= max_norm) state.SkipWithError("the last step did not clip");
     state.counters["scratch_mib"] =
         ranks.largest(static_cast<double>(lookup.bytes() + tables.gradient_bytes()) / (1 << 20));
@@ -162,6 +176,23 @@ void add_steps(char const* name, std::vector<TableUse> const& uses, sl::Group<>&
   });
 }
 
+/// The caches are full long before the timing starts, so that every miss also sends a row home.
+void add_cached_steps(char const* name, sl::Group<>& world, bench::Ranks const& ranks) {
+  bench::add(name, iterations, [&](benchmark::State& state) {
+    constexpr int steps_to_fill = 60;
+    Workload work{world, power_law_tables(), true};
+    work.time_steps<sl::rows::RowwiseAdagrad>(state, ranks, steps_to_fill);
+    sl::CacheReport all;
+    Index rows = 0;
+    for (sl::Table const& table : work.tables.tables().all()) {
+      all += work.tables.cache_report(table.name);
+      rows += table.rows;
+    }
+    state.counters["hit_rate"] = all.hit_rate();
+    state.counters["cached_share"] = static_cast<double>(all.rows) / static_cast<double>(rows);
+  });
+}
+
 void time_planner(benchmark::State& state, bench::Ranks const& ranks) {
   sl::Tables tables;
   for (Index i = 0; i < 1000; ++i) {
@@ -188,6 +219,7 @@ int main(int argc, char** argv) {
     add_steps<sl::rows::Adagrad>("adagrad_step", uniform_tables(8, million), world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("rowwise_step", uniform_tables(8, million), world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("power_law_step", power_law_tables(), world, ranks);
+    add_cached_steps("cached_step", world, ranks);
     // Eight tables of ten times the rows would take 20 GB.
     add_steps<sl::rows::RowwiseAdagrad>("rows", uniform_tables(2, million), world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("ten_times_the_rows", uniform_tables(2, 10 * million),

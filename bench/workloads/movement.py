@@ -144,6 +144,9 @@ def embedding(runner: Runner) -> tuple[list[Row], Figures]:
         if peers:
             rival = peers["torchrec"][key]
             aims.append(aim(title, ratio(rival, ours[key]), rival > least * ours[key]))
+    cached = ours["power_law_step_ms"] / ours["cached_step_ms"]
+    aims.append(aim("behind caches, 0.7 of the speed", f"{cached:.2f}", cached >= 0.7))
+    cache = {name: runs["cached_step"][name] for name in ("hit_rate", "cached_share")}
     few, many = (f"{mib:.1f} MiB of scratch" for mib in scratch.values())
     return [
         ("", "shardlib, ms", "against, ms", "of", "speed"),
@@ -155,8 +158,12 @@ def embedding(runner: Runner) -> tuple[list[Row], Figures]:
         row("step with Adagrad", "adagrad_step", "PyTorch"),
         row("step with row-wise Adagrad", "rowwise_step", "TorchRec"),
         row("  on mixed tables, with power-law ids", "power_law_step", "TorchRec"),
+        row(
+            f"  in files, {cache['cached_share']:.0%} cached, {cache['hit_rate']:.0%} hits",
+            "cached_step",
+        ),
         row(f"2 tables of 1M rows, {few}", "rows"),
         row(f"2 tables of 10M rows, {many}", "ten_times_the_rows"),
         row("planning 1,000 tables on 1,024 ranks", "planner"),
         *(cells[:5] for cells in aims),
-    ], ours | scratch | peers | {"lookup_share_of_limit": share}
+    ], ours | scratch | cache | peers | {"lookup_share_of_limit": share}

@@ -18,7 +18,8 @@ class SaveJob;
 }  // namespace detail
 
 /// Saves while training goes on. `save` copies this rank's share to host memory, which is kept for
-/// the next time, and a thread writes it.
+/// the next time, and a thread writes it. A state with tables whose home is beyond memory is
+/// written by `save` itself, and only published by the thread.
 ///
 /// That thread makes no collective call. Each rank leaves a receipt in the staging folder, and rank
 /// 0's thread publishes the checkpoint when it has seen them all. A failure is thrown on every rank

@@ -31,7 +31,7 @@ std::uint64_t free_host_memory();
 /// Throws unless the bytes are free. Linux would grant any request, and kill the process later.
 void require_host_memory(std::string_view what, std::uint64_t bytes);
 
-/// The error for a refused `mmap`, which usually means a limit on the address space.
+/// The error for a refused `mmap`, which usually means a limit that `ulimit` has set.
 OutOfMemoryError mapping_refused(std::uint64_t bytes);
 
 /// Makes untouched pages resident, from the calling thread's NUMA node, so that no step faults.

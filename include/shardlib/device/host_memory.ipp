@@ -78,15 +78,21 @@ SHARDLIB_BODY void require_host_memory(std::string_view what, std::uint64_t byte
 }
 
 SHARDLIB_BODY OutOfMemoryError mapping_refused(std::uint64_t bytes) {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
+  auto const room_under = [](auto resource, char const* usage) -> std::uint64_t {
+    rlimit limit{};
+    if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return unlimited;
+    std::uint64_t const used = read_number("/proc/self/status", usage).value_or(0) * 1024;
+    return limit.rlim_cur - std::min<std::uint64_t>(used, limit.rlim_cur);
+  };
+  std::uint64_t const addresses = room_under(RLIMIT_AS, "VmSize:");
+  std::uint64_t const data = room_under(RLIMIT_DATA, "VmData:");
+  if (std::min(addresses, data) == unlimited)
     return out_of_memory("a buffer", "host", bytes, free_host_memory());
-  }
-  std::uint64_t const used = read_number("/proc/self/statm").value_or(0) * page_bytes();
-  return OutOfMemoryError("a buffer needs ", describe_bytes(bytes), " of memory, but ",
-                          describe_bytes(limit.rlim_cur - std::min(used, limit.rlim_cur)),
-                          " are free under this process's limit on address space. Raise "
-                          "`ulimit -v`, or use a smaller model.");
+  return OutOfMemoryError(
+      "a buffer needs ", describe_bytes(bytes), " of memory, but ",
+      describe_bytes(std::min(addresses, data)), " are free under this process's limit on ",
+      data < addresses ? "data. Raise `ulimit -d`" : "address space. Raise `ulimit -v`",
+      ", or use a smaller model.");
 }
 
 SHARDLIB_BODY void prefault(void* data, std::size_t bytes) {

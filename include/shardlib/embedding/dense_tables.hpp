@@ -40,7 +40,7 @@ class DenseTables {
 
   /// @{
   /// Collective. Later lookups wait for what is queued on `stream`, and see its writes.
-  void end_write(StreamRef<Place> stream) { tables_.end_write(stream); }
+  void end_write(StreamRef<Place> stream) { tables_.end_update(stream); }
   void end_update(StreamRef<Place> stream) {
     tables_.end_update(stream);
     last_use_.record(stream);

@@ -11,6 +11,11 @@ DenseTables<Place>::DenseTables(ShardedTables<Place>& tables)
   for (std::size_t i = 0; i < tables.shards().size(); ++i) {
     if (tables.is_claimed(i)) continue;
     Shard const& shard = tables.shards()[i];
+    if (tables.row_store().has_home(i)) {
+      throw UsageError("the table ", detail::quote(shard.tensor->name),
+                       " has its home beyond memory, but a dense optimizer needs all its rows in "
+                       "each step. Give it a sparse optimizer, before making the `DenseTables`.");
+    }
     if (shard.dtype != DType::float32) {
       throw UsageError("the table ", detail::quote(shard.tensor->name), " holds ", shard.dtype,
                        ", in which a dense optimizer would lose small updates. Make it float32, "
@@ -33,7 +38,7 @@ DenseTables<Place>::DenseTables(ShardedTables<Place>& tables)
 
 template <class Place>
 void DenseTables<Place>::begin_access(StreamRef<Place> stream) {
-  tables_.begin_access(stream);
+  tables_.begin_update(stream);  // none of these tables has a cache
   // Building them again would undo a clip.
   if (std::exchange(built_version_, gradient_version()) == gradient_version()) return;
   Place::zero(gradients_.data(), detail::bytes_of(size_, DType::float32), stream);

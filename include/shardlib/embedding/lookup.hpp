@@ -30,20 +30,20 @@ class Lookup {
 
   /// Collective. `send_ids`, `look_up` and `return_rows` at once.
   Embeddings<float const> forward(KeyedJagged const& input, StreamRef<Place> stream = {}) {
-    send_ids(input, stream);
+    send_after(input, &stream);
     look_up();
     return return_rows(stream);
   }
 
   /// Collective. Checks the ids, and sends each to its owner. Arrays in a GPU's memory are read
   /// after the work queued on `stream`. The host waits once, for the sizes of the requests, and the
-  /// input may then be freed.
+  /// input may then be freed. Owners start to fill their caches with the rows.
   /// @throws UsageError or ShapeError on every rank, if any has a bad input. The tables do not
   /// change, but this lookup's earlier micro-batch can go no further.
-  void send_ids(KeyedJagged const& input, StreamRef<Place> stream) { send_after(input, &stream); }
+  void send_ids(KeyedJagged const& input, StreamRef<Place> stream) { send_ahead(input, &stream); }
 
   /// Collective. The same, for an input that is all in host memory.
-  void send_ids(KeyedJagged const& input) { send_after(input, nullptr); }
+  void send_ids(KeyedJagged const& input) { send_ahead(input, nullptr); }
 
   /// Queues this rank's answers to the requests that it has had. It does not communicate.
   void look_up();
@@ -73,6 +73,8 @@ class Lookup {
   }
 
   void send_after(KeyedJagged const& input, StreamRef<Place> const* stream);
+  /// The same, when other work may come before `look_up`.
+  void send_ahead(KeyedJagged const& input, StreamRef<Place> const* stream);
 
   ShardedTables<Place>& tables_;
   StreamRef<Place> side_;

@@ -13,7 +13,7 @@ Lookup<Place>::Lookup(ShardedTables<Place>& tables)
                                                     tables.layouts_, tables.routes_)},
       owner_{std::make_unique<detail::Owner<Place>>(
           tables.group(), tables.routes_[static_cast<std::size_t>(tables.group().rank())],
-          tables.blocks_)},
+          tables.blocks_, tables.store_)},
       last_use_{tables.group().stream()} {}
 
 template <class Place>
@@ -36,7 +36,15 @@ void Lookup<Place>::send_after(KeyedJagged const& input, StreamRef<Place> const*
   }
   tables_.imply();
   asker_->send_requests(input, tables_.options_.capacity, fault, *owner_);
+  owner_->gather([&](std::size_t block) { return tables_.store_.has_cache(block); });
+  owner_->want_cached_rows();
   phase_ = Phase::sent;
+}
+
+template <class Place>
+void Lookup<Place>::send_ahead(KeyedJagged const& input, StreamRef<Place> const* stream) {
+  send_after(input, stream);
+  owner_->fetch_ahead();
 }
 
 template <class Place>

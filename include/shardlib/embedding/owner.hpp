@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/embedding/block_store.hpp>
 #include <shardlib/embedding/held_blocks.hpp>
 #include <shardlib/embedding/routing.hpp>
 #include <shardlib/embedding/wire_buffer.hpp>
@@ -23,14 +24,25 @@ inline Parcel parcel_of(Route const& route, int own_rank, int peer, Index rows) 
 template <class Place>
 class Owner {
  public:
-  /// `routes` are those that end at this rank's `blocks`. Both must outlive it.
-  Owner(Group<Place> const& group, std::span<Route const> routes, HeldBlocks<Place>& blocks)
-      : group_{group}, side_{group.side_stream()}, routes_{routes}, blocks_{blocks}, wire_{group} {}
+  /// `routes` are those that end at this rank's `blocks`. They and the `store` must outlive it.
+  Owner(Group<Place> const& group, std::span<Route const> routes, HeldBlocks<Place>& blocks,
+        BlockStore<Place>& store)
+      : group_{group},
+        side_{group.side_stream()},
+        routes_{routes},
+        blocks_{blocks},
+        store_{store},
+        wire_{group} {}
+  Owner(Owner const&) = delete;
+  Owner& operator=(Owner const&) = delete;
+  ~Owner() { store_.finish_fetching(); }
 
   /// Collective. Exchanges the ranks' messages. This rank's has `sent_words` for each peer, and
   /// `size_of(peer, route)` is what a peer has said of a request.
   void receive(std::span<Index const> sent, std::span<Index const> sent_words,
                Callback<RequestSize(int, std::size_t)> size_of) {
+    store_.finish_fetching();
+    wanted_.clear();
     message_words_.assign(static_cast<std::size_t>(group_.size()), 0);
     Index total = 0;
     for_each_route([&](int peer, std::size_t route) {
@@ -88,15 +100,28 @@ class Owner {
   }
   /// @}
 
+  /// Notes the gathered rows of the blocks that have a cache, whose places `answer` will find.
+  void want_cached_rows() {
+    for (std::size_t block = 0; block < blocks_.size(); ++block) {
+      if (!store_.has_cache(block)) continue;
+      std::span const rows = rows_of(block);
+      wanted_.push_back({block, {rows.data(), std::ssize(rows), places_of(block).data(), true}});
+    }
+  }
+
+  /// Starts to fetch those rows, and does not wait for them.
+  void fetch_ahead() { store_.start_fetching(wanted_); }
+
   /// Sums the rows of each request into its parcel.
   void answer(RowCodec codec) {
+    store_.fetch(wanted_);
     wire_.lay_out(codec, true);
     for (std::size_t i = 0; i < requests_.size(); ++i) {
       auto const& [block, uses, places] = requests_[i];
       Parcel const& parcel = wire_.parcels[i];
       if (!parcel.is_answered) continue;
       Shard const& shard = blocks_.shards()[block];
-      wire_.write(parcel, {shard.data, shard.dtype, parcel.width, parcel.width,
+      wire_.write(parcel, {store_.weights(block), shard.dtype, parcel.width, parcel.width,
                            uses.segments.starts, places, uses.weights, uses.segments.size});
     }
     wire_.flush();
@@ -157,6 +182,7 @@ class Owner {
   StreamRef<Place> side_;
   std::span<Route const> routes_;
   HeldBlocks<Place>& blocks_;
+  BlockStore<Place>& store_;
   /// The requests of all ranks, and the words from each.
   Scratch<Index, Place> message_;
   std::vector<Index> message_words_;
@@ -168,6 +194,7 @@ class Owner {
   Scratch<Index, Place> rows_;
   Scratch<Index, Place> places_;
   Launches<CopyIndices, Place> copies_;
+  std::vector<WantedOfBlock> wanted_;
   /// For each block, the segments and the ids that this pass will log.
   std::vector<std::pair<Index, Index>> expected_;
   UseLogger<Place> logging_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/embedding/block_store.hpp>
 #include <shardlib/embedding/held_blocks.hpp>
 #include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/tensor/ledger.hpp>
@@ -22,7 +23,8 @@ struct TableOptions {
   /// Whether the engine gives a micro-batch's gradients and loss as sums, and not as means. Unset,
   /// they are means, which is refused beside a model that has `gives_sums`.
   std::optional<bool> gives_sums{};
-  /// Where the tables whose home is `TableHome::file` have their files.
+  /// Where the tables whose home is `TableHome::file` have their files, which have no names and
+  /// end with the process. It is made if it is missing, and ranks may differ in it.
   std::filesystem::path folder{};
 };
 
@@ -51,10 +53,16 @@ class ShardedTables {
   /// @}
 
   /// @{
-  /// The bytes of this rank's blocks, and of the room that it has made for their gradients.
+  /// The bytes of this rank's blocks, or of their caches as planned, and of the room that it has
+  /// made for their gradients.
   [[nodiscard]] std::size_t weight_bytes() const { return weight_bytes_; }
   [[nodiscard]] std::size_t gradient_bytes() const { return blocks_.gradient_bytes(); }
   /// @}
+
+  /// Collective. What the caches of a table have done, or zeros if its home is `memory`. On a GPU
+  /// the host waits for the side stream.
+  /// @throws UsageError if there is no such table.
+  [[nodiscard]] CacheReport cache_report(std::string_view table);
 
   /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
   /// model. Without it, each lookup's backward is a micro-batch of weight 1, or of 0 on a rank with
@@ -83,12 +91,15 @@ class ShardedTables {
 
   /// Collective. Completes the gradients and the totals, and holds `stream` until they and the
   /// weights are ready. On a GPU the host waits for the side stream if there are new gradients.
+  /// Cached rows go home, since that is where the shards point.
   void begin_access(StreamRef<Place> stream);
+  /// Collective. The same for a step, which works on the cached rows.
+  void begin_update(StreamRef<Place> stream);
 
   /// @{
   /// Collective. Later lookups wait for what is queued on `stream`, and see its writes.
   void end_write(StreamRef<Place> stream);
-  void end_update(StreamRef<Place> stream) { end_write(stream); }
+  void end_update(StreamRef<Place> stream);
   /// @}
 
   /// Collective. Drops the gradients and the totals, once `stream` has read them.
@@ -101,6 +112,7 @@ class ShardedTables {
   /// For optimizers, as `RowSource` says. The seed is that of the options.
   [[nodiscard]] std::uint64_t seed() const { return options_.seed; }
   [[nodiscard]] std::span<RowShard const> row_shards() const { return blocks_.row_shards(); }
+  [[nodiscard]] RowStore<Place>& row_store() { return store_; }
   [[nodiscard]] RowGradient row_gradient(std::size_t block) const {
     return blocks_.gradient(block);
   }
@@ -163,11 +175,10 @@ class ShardedTables {
   Tables tables_;
   EmbeddingPlan plan_;
   TableOptions options_;
-  /// The layout of each table, and the `ShardedTensor` that owns its memory.
   std::vector<detail::TableLayout> layouts_;
-  std::vector<std::shared_ptr<void const>> tensors_;
   /// For each rank, the routes to its blocks. A message to it has their requests in this order.
   std::vector<std::vector<detail::Route>> routes_;
+  detail::BlockStore<Place> store_;
   detail::HeldBlocks<Place> blocks_;
   std::size_t weight_bytes_ = 0;
   /// It changes with the weights, so that a lookup reads stale rows again.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <shardlib/embedding/sharded_tables.hpp>
-#include <shardlib/tensor/sharded_tensor.hpp>
 
 #include <algorithm>
 
@@ -16,6 +15,7 @@ ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, Em
       plan_{std::move(plan)},
       options_{options},
       routes_(static_cast<std::size_t>(world.size())),
+      store_{world, options.folder},
       ledger_{world, MeshShape{{{"replica", 1}, {"shard", world.size()}}},
               options.gives_sums.value_or(false)},
       last_use_{world.stream()} {
@@ -43,8 +43,32 @@ void ShardedTables<Place>::begin_backward_pass(MicroBatch const& batch, int look
 }
 
 template <class Place>
+CacheReport ShardedTables<Place>::cache_report(std::string_view table) {
+  CacheReport own;
+  world_.host().together("a cache's report", [&] {
+    if (std::ranges::count(tables_.all(), table, &Table::name) == 0)
+      throw UsageError("there is no table ", detail::quote(table), ". Give a table's name.");
+    for (std::size_t block = 0; block < blocks_.size(); ++block) {
+      if (shards()[block].tensor->name == table) own += store_.report(block);
+    }
+  });
+  CacheReport all;
+  for (CacheReport const& part : world_.host().all_gather("a cache's report", own)) all += part;
+  return all;
+}
+
+template <class Place>
 void ShardedTables<Place>::begin_access(StreamRef<Place> stream) {
   status_->require_sound();
+  store_.vacate();
+  begin_update(stream);
+}
+
+template <class Place>
+void ShardedTables<Place>::begin_update(StreamRef<Place> stream) {
+  status_->require_sound();
+  // The sample below must not change when a cache sends rows home.
+  if (status_->access == SourceStatus::Access::none) store_.vacate();
   blocks_.index(world_, side_);
   ledger_.settle(side_);
   hand_to(stream);
@@ -54,6 +78,12 @@ void ShardedTables<Place>::begin_access(StreamRef<Place> stream) {
 
 template <class Place>
 void ShardedTables<Place>::end_write(StreamRef<Place> stream) {
+  store_.end_write(stream);
+  end_update(stream);
+}
+
+template <class Place>
+void ShardedTables<Place>::end_update(StreamRef<Place> stream) {
   take_from(stream);
   ++weight_version_;
   status_->access = SourceStatus::Access::none;
@@ -87,17 +117,17 @@ void ShardedTables<Place>::agree() {
     description =
         to_string(EmbeddingPlan{plan_.ranks, plan_.tables, plan_.forward, plan_.backward}) +
         detail::concat("capacity ", options_.capacity, "\nseed ", options_.seed, "\ngives_sums ",
-                       status_->gives_sums, "\nfolder ", printable(options_.folder.string()), '\n');
+                       status_->gives_sums, '\n');
     for (std::size_t t = 0; t < matched.size(); ++t) {
       Table const& table = tables_.all()[t];
       layouts_.push_back(detail::layout_of(table, *matched[t], plan_.ranks));
+      store_.require_possible(table, layouts_.back());
       description += detail::concat(
           detail::quote(table.name), " of ", table.rows, " by ", table.width, ' ', table.dtype,
           " with pooling ", static_cast<int>(table.pooling), " for ",
           printable(detail::join(table.features)), table.open_ids ? " with open ids\n" : "\n");
       for (Box const& box : layouts_.back().boxes({}, world_.rank(), plan_.ranks)) {
-        weight_bytes_ +=
-            std::min<std::size_t>(detail::bytes_of(box.numel(), table.dtype), ~weight_bytes_);
+        weight_bytes_ += std::min(store_.bytes_for(table, layouts_.back(), box), ~weight_bytes_);
       }
     }
   });
@@ -117,15 +147,8 @@ void ShardedTables<Place>::allocate(std::size_t table) {
       if (rank == world_.rank()) ++held;
     }
   }
-  auto const as_its_type = [&](auto zero) -> std::span<Shard const> {
-    using Tensor = ShardedTensor<decltype(zero), detail::TableLayout, Place, Place>;
-    auto const tensor = std::make_shared<Tensor>(
-        world_, layout, Shape{declared.rows, declared.width}, detail::TableInit::of(declared),
-        TensorOptions{.name = declared.name, .seed = options_.seed});
-    tensors_.push_back(tensor);
-    return tensor->shards();
-  };
-  for (Shard const& shard : detail::with_training_type(declared.dtype, as_its_type)) {
+  status_->has_homes |= layout.home != TableHome::memory;
+  for (Shard const& shard : store_.add(declared, layout, options_.seed)) {
     auto const row_block = static_cast<std::size_t>(shard.box.offsets[0] / layout.block_rows);
     blocks_.add({shard, layout.ranks_across(row_block),
                  static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)});

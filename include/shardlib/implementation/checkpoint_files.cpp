@@ -29,4 +29,5 @@
 #include <shardlib/checkpoint/model_files.ipp>
 #include <shardlib/storage/file.ipp>
 #include <shardlib/storage/file_lock.ipp>
+#include <shardlib/storage/mapped_file.ipp>
 #include <shardlib/storage/staging_folder.ipp>

@@ -4,9 +4,11 @@
 #include <shardlib/comm/native.ipp>
 #include <shardlib/comm/ordered.ipp>
 #include <shardlib/comm/reduction.ipp>
+#include <shardlib/embedding/block_store.ipp>
 #include <shardlib/embedding/dense_tables.ipp>
 #include <shardlib/embedding/lookup.ipp>
 #include <shardlib/embedding/maybe_shard.ipp>
+#include <shardlib/embedding/row_cache.ipp>
 #include <shardlib/embedding/sharded_tables.ipp>
 #include <shardlib/fsdp/flat_param_handle.ipp>
 #include <shardlib/fsdp/sharding.ipp>

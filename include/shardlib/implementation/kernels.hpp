@@ -21,6 +21,7 @@
 #include <shardlib/optim/muon.hpp>
 #include <shardlib/optim/row_optimizer.hpp>
 #include <shardlib/optim/sgd.hpp>
+#include <shardlib/tensor/init.hpp>
 #include <shardlib/tensor/ledger.hpp>
 
 // Every kernel that the compiled library launches on a GPU. nvcc is several times slower than the
@@ -59,6 +60,7 @@
   SHARDLIB_KERNEL(linkage, AdvanceSchedule<ConstantRate>) \
   SHARDLIB_KERNEL(linkage, AverageLosses) \
   SHARDLIB_KERNEL(linkage, ChooseCandidates) \
+  SHARDLIB_KERNEL(linkage, ChooseSlots) \
   SHARDLIB_KERNEL(linkage, Conclude) \
   SHARDLIB_KERNEL(linkage, CountOverflow) \
   SHARDLIB_KERNEL(linkage, DecideClip<ClipOptions>) \
@@ -66,6 +68,7 @@
   SHARDLIB_KERNEL(linkage, FileChoices) \
   SHARDLIB_KERNEL(linkage, FindFactors) \
   SHARDLIB_KERNEL(linkage, FindMeanFactors) \
+  SHARDLIB_KERNEL(linkage, FindPlaces) \
   SHARDLIB_KERNEL(linkage, FinishNorm) \
   SHARDLIB_KERNEL(linkage, FoldLedger) \
   SHARDLIB_KERNEL(linkage, FollowThread<Descend<rules::Muon>>) \
@@ -77,6 +80,7 @@
   SHARDLIB_KERNEL(linkage, KeyChoices) \
   SHARDLIB_KERNEL(linkage, LandKeys) \
   SHARDLIB_KERNEL(linkage, LinkTokens) \
+  SHARDLIB_KERNEL(linkage, MarkRows) \
   SHARDLIB_KERNEL(linkage, MarkRuns) \
   SHARDLIB_KERNEL(linkage, MarkSkipped) \
   SHARDLIB_KERNEL(linkage, NarrowFactor) \
@@ -103,6 +107,7 @@
   SHARDLIB_KERNEL(linkage, RowThread<SpreadTokens>) \
   SHARDLIB_KERNEL(linkage, RowThread<SumChoices>) \
   SHARDLIB_KERNEL(linkage, RowThread<SumTiles>) \
+  SHARDLIB_KERNEL(linkage, RowThread<SwapRows>) \
   SHARDLIB_KERNEL(linkage, RowThread<WriteLogitGradients>) \
   SHARDLIB_KERNEL(linkage, RowThread<WriteRowSums>) \
   SHARDLIB_KERNEL(linkage, SummariseTokens) \
@@ -112,6 +117,7 @@
   SHARDLIB_KERNEL(linkage, TaskThread<Update<rules::Muon>>) \
   SHARDLIB_KERNEL(linkage, TaskThread<Scale>) \
   SHARDLIB_KERNEL(linkage, UndoBuffers) \
+  SHARDLIB_KERNEL(linkage, VacateSlots) \
   SHARDLIB_KERNEL(linkage, KeepStart) \
   SHARDLIB_KERNEL(linkage, WriteFlags) \
   SHARDLIB_KERNEL(linkage, WriteLedgerEntry) \

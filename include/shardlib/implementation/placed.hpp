@@ -85,6 +85,8 @@
 
 #define SHARDLIB_INSTANTIATE_EMBEDDING(Place) \
   namespace shardlib { \
+  template class detail::RowCache<Place>; \
+  template class detail::BlockStore<Place>; \
   template class ShardedTables<Place>; \
   template class Lookup<Place>; \
   template class DenseTables<Place>; \

@@ -6,6 +6,7 @@
 #include <shardlib/optim/parameter_group.hpp>
 #include <shardlib/optim/rule_driver.hpp>
 #include <shardlib/optim/schedule.hpp>
+#include <shardlib/tensor/row_store.hpp>
 #include <shardlib/tensor/source_ref.hpp>
 
 #include <functional>
@@ -104,8 +105,28 @@ class Optimizer : public detail::NormReducer<Place> {
   /// True between a backward pass and its step, if the source can tell.
   [[nodiscard]] bool has_pending_gradients() const { return source_.has_pending_gradients(); }
 
+  /// @{
+  /// As `ShardSource` says. They also send home, and forget, what is cached of a table's state.
+  void begin_access(StreamRef<Place> stream) const;
+  void end_write(StreamRef<Place> stream);
+  /// @}
+
  protected:
   explicit Optimizer(ParameterRef<Place> const& source);
+
+  /// @{
+  /// What a step calls instead. It works on the cached state.
+  void begin_update(StreamRef<Place> stream) const {
+    detail::NormReducer<Place>::begin_access(stream);
+  }
+  void end_update(StreamRef<Place> stream) { detail::NormReducer<Place>::end_write(stream); }
+  /// @}
+
+  /// Says that some of its state has a home in `store`, which must outlive it.
+  void keep_state_in(RowStore<Place>& store) {
+    homes_ = &store;
+    this->status()->has_homes = true;
+  }
 
   /// After the source's `begin_access`. Returns this rank's part of the norm.
   virtual detail::ExactSum* measure(Norm norm, StreamRef<Place> stream) = 0;
@@ -141,6 +162,7 @@ class Optimizer : public detail::NormReducer<Place> {
   [[nodiscard]] std::vector<HeldValue> optional_values(std::string const& name);
 
   ParameterRef<Place> source_;
+  RowStore<Place>* homes_ = nullptr;
   Index number_ = this->group().lineage().number_an_optimizer();
   detail::HostRates rates_;
   detail::GroupRates* bases_ = nullptr;

@@ -13,6 +13,18 @@ template <class Place>
 Optimizer<Place>::~Optimizer() {}
 
 template <class Place>
+void Optimizer<Place>::begin_access(StreamRef<Place> stream) const {
+  begin_update(stream);
+  if (homes_ != nullptr) homes_->begin_access(stream);
+}
+
+template <class Place>
+void Optimizer<Place>::end_write(StreamRef<Place> stream) {
+  end_update(stream);
+  if (homes_ != nullptr) homes_->end_write(stream);
+}
+
+template <class Place>
 void Optimizer<Place>::set_rates(Callback<double(double)> rate, StreamRef<Place> /*stream*/) {
   rates_.set(rate);
 }

@@ -54,6 +54,9 @@ class RowOptimizer : public Optimizer<Place> {
     RowGradient gradient{};
     /// If its table's columns are split: this shard's sums of terms, and then all columns'.
     float* term_sums = nullptr;
+    /// The weights and then each kind of state, with the touched rows' places in them.
+    std::vector<RowArray> arrays{};
+    Index const* places = nullptr;
 
     [[nodiscard]] TensorInfo const& table() const { return *shard.weights.tensor; }
     [[nodiscard]] bool is_split() const { return !shard.column_ranks.empty(); }
@@ -64,6 +67,7 @@ class RowOptimizer : public Optimizer<Place> {
                AnySchedule<Place> const& schedule)
       : RowOptimizer{ParameterRef<Place>{source}, source.seed(), options.in_backward} {
     gradient_of_ = [&source](std::size_t index) { return source.row_gradient(index); };
+    if constexpr (requires { source.row_store(); }) store_ = &source.row_store();
     auto const claim = [&](std::span<TensorInfo const* const> tables,
                            BackwardHook<Place> const& hook) { return source.claim(tables, hook); };
     set_up(source.row_shards(), rule, options, schedule, claim);
@@ -74,7 +78,9 @@ class RowOptimizer : public Optimizer<Place> {
   [[nodiscard]] std::uint64_t seed() const { return seed_; }
 
   /// Collective. Zeroed fp32 state for each of `held()`, of each element or of each row.
-  std::vector<float*> add_state(std::string const& role, bool is_by_row);
+  void add_state(std::string const& role, bool is_by_row);
+  /// Brings the touched rows to where kernels on `stream` reach them, and notes where that is.
+  void place_rows(StreamRef<Place> stream);
   /// Collective. Has `write_own(Held const&, float*)` give each split shard's sums of terms, and
   /// leaves their sums over all blocks, added in the order of the columns, in `term_sums`.
   void sum_across_columns(Callback<void(Held const&, float*)> write_own, StreamRef<Place> stream);
@@ -125,6 +131,8 @@ class RowOptimizer : public Optimizer<Place> {
   static std::vector<Index> starts_of(std::vector<Index> const& counts);
 
   std::function<RowGradient(std::size_t)> gradient_of_;
+  /// Null if the source has none.
+  RowStore<Place>* store_ = nullptr;
   std::uint64_t seed_;
   bool in_backward_;
   Work& work_;
@@ -133,6 +141,8 @@ class RowOptimizer : public Optimizer<Place> {
   /// The shapes of state that has one number for each row.
   std::deque<TensorInfo> columns_;
   std::optional<Scope> claim_;
+  /// They tie the state to the store's rows.
+  std::vector<std::shared_ptr<void>> ties_;
 };
 
 }  // namespace detail

@@ -8,7 +8,7 @@
 namespace shardlib::detail {
 
 template <class Place>
-std::vector<float*> RowOptimizer<Place>::add_state(std::string const& role, bool is_by_row) {
+void RowOptimizer<Place>::add_state(std::string const& role, bool is_by_row) {
   std::vector<Shard> like;
   for (std::size_t i = 0; i < held_.size(); ++i) {
     Shard& shard = like.emplace_back(held_[i].shard.weights);
@@ -20,11 +20,37 @@ std::vector<float*> RowOptimizer<Place>::add_state(std::string const& role, bool
     shard.part = {0, shard.part.empty() ? 0 : shard.box.numel()};
     shard.primary = shard.primary && held_[i].shard.column == 0;
   }
-  std::vector<Shard> const state = this->mirror(like, DType::float32, Place::memory, role);
+  auto const has_home = [&](std::size_t i) { return store_ && store_->has_home(held_[i].index); };
+  std::vector<Shard> state = like;
+  for (std::size_t i = 0; i < held_.size(); ++i) {
+    if (has_home(i)) state[i].part = {};
+  }
+  state = this->mirror(state, DType::float32, Place::memory, role);
+  this->group().host().together("the memory of an optimizer's state", [&] {
+    for (std::size_t i = 0; i < held_.size(); ++i) {
+      Index const width = is_by_row ? 1 : held_[i].shard.weights.box.sizes[1];
+      held_[i].arrays.push_back({state[i].data, width, DType::float32});
+      if (store_) ties_.push_back(store_->add_state(held_[i].index, width, state[i].data));
+      if (!has_home(i)) continue;
+      this->keep_state_in(*store_);
+      state[i] = like[i];
+      state[i].data = ties_.back().get();
+      state[i].dtype = DType::float32;
+    }
+  });
   this->list(state, role);
-  std::vector<float*> addresses;
-  for (Shard const& shard : state) addresses.push_back(static_cast<float*>(shard.data));
-  return addresses;
+}
+
+template <class Place>
+void RowOptimizer<Place>::place_rows(StreamRef<Place> stream) {
+  for (Held& each : held_) {
+    each.places = each.gradient.rows;
+    if (store_ == nullptr || !store_->has_home(each.index)) continue;
+    auto const [places, arrays] =
+        store_->for_writing(each.index, each.gradient.rows, each.gradient.count, stream);
+    each.places = places;
+    std::ranges::copy(arrays, each.arrays.begin());
+  }
 }
 
 template <class Place>
@@ -61,7 +87,9 @@ void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, RuleInfo rule
     TensorInfo const* const table = shards[i].weights.tensor;
     if (options.only && !options.only(*table)) continue;
     if (tables.empty() || tables.back().tensor != table) tables.push_back({table});
+    Shard const& weights = shards[i].weights;
     held_.push_back({i, std::ssize(tables) - 1, shards[i]});
+    held_.back().arrays = {{weights.data, weights.box.sizes[1], weights.dtype}};
   }
   // A table never sits a step out, so it needs no count of its own.
   rule.uses_update = false;
@@ -122,12 +150,12 @@ void RowOptimizer<Place>::sum_rows(NormBlocks const& rows, Index count, StreamRe
 
 template <class Place>
 void RowOptimizer<Place>::update_now(StreamRef<Place> stream, double weight) {
-  this->begin_access(stream);
+  this->begin_update(stream);
   fetch_gradients();
   shardlib::for_each(stream, 1, WriteUnmeasured{weight, this->report()});
   this->advance(stream);
   this->update(stream);
-  this->end_write(stream);
+  this->end_update(stream);
 }
 
 template <class Place>

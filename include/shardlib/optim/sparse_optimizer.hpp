@@ -30,10 +30,8 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
         plans_{
             this->keep(detail::local_buffer<Plan>(tables.group(), this->planning().tensor_count))},
         updates_{this->keep_object(std::make_shared<Updates>())} {
-    for (char const* const role : Rule::element_state)
-      state_.push_back(this->add_state(role, false));
-    if constexpr (detail::HasRowState<Rule>)
-      state_.push_back(this->add_state(Rule::row_state, true));
+    for (char const* const role : Rule::element_state) this->add_state(role, false);
+    if constexpr (detail::HasRowState<Rule>) this->add_state(Rule::row_state, true);
     tables.group().synchronize(tables.group().stream());
   }
 
@@ -43,17 +41,17 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   using Held = typename detail::RowOptimizer<Place>::Held;
 
   detail::TouchedRows<Rule> touched(Held const& each) {
-    auto const i = static_cast<std::size_t>(&each - this->held().data());
+    auto const state = [&](std::size_t k) { return static_cast<float*>(each.arrays[1 + k].data); };
     detail::TouchedRows<Rule> made{each.gradient.sums,
                                    each.gradient.rows,
-                                   each.gradient.rows,
+                                   each.places,
                                    each.gradient.count,
-                                   {each.shard.weights.data, each.shard.weights.dtype},
+                                   {each.arrays[0].data, each.arrays[0].dtype},
                                    {},
                                    nullptr,
                                    plans_ + each.table_number};
-    for (std::size_t k = 0; k != Rule::element_state.size(); ++k) made.state[k] = state_[k][i];
-    if constexpr (detail::HasRowState<Rule>) made.row_state = state_.back()[i];
+    for (std::size_t k = 0; k != Rule::element_state.size(); ++k) made.state[k] = state(k);
+    if constexpr (detail::HasRowState<Rule>) made.row_state = state(Rule::element_state.size());
     return made;
   }
 
@@ -63,8 +61,6 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   /// A plan for each table, in the placement's memory.
   Plan* plans_;
   Updates& updates_;
-  /// The address of each kind of state, for each shard.
-  std::vector<std::vector<float*>> state_;
 };
 
 /// The placement is that of the tables.
@@ -75,6 +71,7 @@ SparseOptimizer(Source&, Rule const& = {}, SparseOptions const& = {}, Schedule c
 template <class Rule, class Place>
 void SparseOptimizer<Rule, Place>::update(StreamRef<Place> stream) {
   using Loops = detail::Loops<Place>;
+  this->place_rows(stream);
   detail::Planning const planning = this->planning();
   shardlib::for_each(stream, planning.tensor_count,
                      detail::PlanUpdates<Rule>{rule_, planning, plans_});

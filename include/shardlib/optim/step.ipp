@@ -19,14 +19,14 @@ PendingReport<Place> Stepper<Place>::measure(All all, Norm norm, std::string_vie
         &each, &each.source_, mix(each.rates_.hash(), static_cast<std::uint64_t>(each.number_))};
   };
   auto const measure_one = [&](std::size_t i) {
-    all[i]->begin_access(stream);
-    if (is_first_of_its_source(all[i], all)) all[i]->source_.begin_trusted_access(stream);
+    all[i]->begin_update(stream);
+    if (is_first_of_its_source(all[i], all)) all[i]->source_.begin_update(stream);
     return all[i]->measure(norm, stream);
   };
   first.reduce(all.size(), part_at, measure_one, terms, norm, label, stream);
   for (Optimizer<Place>* const each : all) {
     each->measured_ = {each->source_.gradient_version(), norm};
-    each->end_write(stream);
+    each->end_update(stream);
   }
   return first.pending(stream);
 }
@@ -79,7 +79,7 @@ template <class Place>
 PendingReport<Place> Stepper<Place>::discard(All all, Stream stream) {
   imply(all, "a discard");
   for (Optimizer<Place>* const each : all) {
-    each->begin_access(stream);
+    each->begin_update(stream);
     shardlib::for_each(stream, 1, MarkSkipped{each->report()});
     if (each->measured_) each->count_overflow(stream);
     // What another optimizer has applied stands.
@@ -158,7 +158,7 @@ PendingReport<Place> Stepper<Place>::end(All all, bool discards, Stream stream) 
     for (Optimizer<Place>* const each : all.subspan(1)) each->vote(*scaler);
     first.adapt_scale(*scaler, verdict, stream);
   }
-  for (Optimizer<Place>* const each : all) each->end_write(stream);
+  for (Optimizer<Place>* const each : all) each->end_update(stream);
   return first.pending(stream);
 }
 

@@ -69,6 +69,12 @@ auto WeightCopy<Place>::make_values(DType dtype, bool on_host) -> Values& {
   if (!is_training_dtype(dtype)) {
     throw UsageError("weights cannot be kept in ", dtype, ". Use float32, bfloat16 or float16.");
   }
+  if (source_.status()->has_homes) {
+    throw UsageError("the ", role_,
+                     " weights would be a whole copy of tables that have their home "
+                     "beyond memory. Save checkpoints instead, or give those tables a "
+                     "`ShardedTables` of their own.");
+  }
   Memory const memory =
       on_host || originals_.empty() ? host_memory_of<Place> : originals_[0].memory;
   Values& values = this->keep_object(std::make_shared<Values>());

@@ -2,6 +2,7 @@
 
 #include <shardlib/core/scope.hpp>
 #include <shardlib/kernels/rows.hpp>
+#include <shardlib/tensor/row_store.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <functional>
@@ -60,6 +61,8 @@ using BackwardHook = std::function<void(StreamRef<Place>, double weight)>;
 /// source may refuse by throwing, and need keep no gradient of a table that is not claimed. If the
 /// hook is set, the optimizer takes no steps. The source then calls the hook on every rank after
 /// each backward pass, with those tables' gradients complete, and drops them.
+///
+/// A source that caches rows also has `row_store()`, which returns a `RowStore<Place>&`.
 template <class S>
 concept RowSource = GradientSource<S> && requires(S& source, std::size_t block,
                                                   std::span<TensorInfo const* const> tables,

@@ -147,6 +147,7 @@ struct Totals {
 ///
 /// `begin_access` also completes the gradients and `*totals()`, which is in the placement's memory.
 /// `end_update` is `end_write` for a writer that has refreshed the compute copies and codes itself.
+/// A step calls the optional `begin_update(stream)` in place of `begin_access`.
 /// An optional `gradient_version()` changes with the gradients, so that a stale norm is refused.
 template <class S>
 concept GradientSource =

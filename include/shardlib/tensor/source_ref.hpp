@@ -28,6 +28,7 @@ struct SourceCalls {
   std::span<Shard const> (*flat_shards)(void*) = nullptr;
   std::string (*flat_layout)(void*) = nullptr;
   Totals const* (*totals)(void*) = nullptr;
+  void (*begin_update)(void*, NativeStream) = begin_access;
   void (*end_update)(void*, NativeStream) = nullptr;
   void (*clear_gradients)(void*, NativeStream) = nullptr;
 };
@@ -62,6 +63,10 @@ constexpr SourceCalls calls_of() {
     };
     calls.flat_layout = [](void* at) -> std::string { return source_at<Source>(at).flat_layout(); };
   }
+  if constexpr (requires(Source& source, StreamRef<Place> stream) { source.begin_update(stream); })
+    calls.begin_update = [](void* at, NativeStream on) {
+      source_at<Source>(at).begin_update(stream_from<Place>(on));
+    };
   if constexpr (GradientSource<Source>) {
     calls.totals = [](void* at) -> Totals const* { return source_at<Source>(at).totals(); };
     calls.end_update = [](void* at, NativeStream on) {
@@ -134,11 +139,14 @@ class GroupSourceRef : public SourceRef {
   /// `begin_access` for a caller that is sure to end each of its writes. The source then need not
   /// sample its weights, which it does to find a write that is never ended.
   void begin_trusted_access(StreamRef<Place> stream) const {
-    Scope const restore{
-        [this, access = std::exchange(status_->access, SourceStatus::Access::open)] {
-          status_->access = access;
-        }};
+    Scope const trusted = trust();
     begin_access(stream.native());
+  }
+
+  /// The same for a step, which calls the source's `begin_update` if it has one.
+  void begin_update(StreamRef<Place> stream) const {
+    Scope const trusted = trust();
+    calls_->begin_update(address_, stream.native());
   }
 
   /// `end_write` for a write that has used no gradient up.
@@ -149,6 +157,12 @@ class GroupSourceRef : public SourceRef {
   }
 
  private:
+  [[nodiscard]] Scope trust() const {
+    return Scope{[this, access = std::exchange(status_->access, SourceStatus::Access::open)] {
+      status_->access = access;
+    }};
+  }
+
   Group<Place> group_;
   std::shared_ptr<SourceStatus> status_;
 };

@@ -147,6 +147,8 @@ struct SourceStatus {
   bool has_outside_gradients = false;
   /// The source itself keeps its replicas equal, so a save need not compare them.
   bool keeps_replicas_equal = false;
+  /// Some of its shards live in a home behind a cache, so no copy of them all may fit in memory.
+  bool has_homes = false;
   /// The engine gives sums over a micro-batch, and not means.
   bool gives_sums = false;
   /// How many ranks work on each micro-batch together, which is 1 unless a mesh has model axes.

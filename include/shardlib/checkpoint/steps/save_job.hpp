@@ -26,7 +26,8 @@ class SaveJob {
   /// The memory that `snapshot` needs on this rank.
   [[nodiscard]] std::size_t snapshot_bytes() const;
 
-  /// Copies what this rank will write into host memory, and lets go of the state.
+  /// Copies what this rank will write into host memory, and lets go of the state. Tables whose
+  /// home is beyond memory would not fit there, so a state that has any is written at once.
   void snapshot(AnyGroup const& group, std::byte* memory);
   void write_snapshot() const;
 
@@ -72,6 +73,7 @@ class SaveJob {
   int rank_;
   std::size_t staging_bytes_;
   Listing listing_;
+  bool has_homes_ = false;
   SavePlan plan_;
   Draft draft_;
   /// Only rank 0 has one.

@@ -48,6 +48,7 @@ SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State co
   host.together("the plan of a save", [&] { plan_ = {listing_, rank_}; });
   draft_.has_whole_file = std::ranges::any_of(listing_.tensors, is_saved_whole);
   draft_.file_counts = host.all_gather("the plan of a save", std::ssize(plan_.shard_files));
+  for (HeldSource const& held : held_sources(listing_)) has_homes_ |= held.status->has_homes;
   begin_access(group, listing_);
   require_equal_replicas(group, listing_);
   meet_in_folder(host, path);
@@ -64,6 +65,7 @@ SHARDLIB_BODY void SaveJob::write(AnyGroup const& group) const {
 }
 
 SHARDLIB_BODY std::size_t SaveJob::snapshot_bytes() const {
+  if (has_homes_) return 0;
   std::size_t bytes = 0;
   for (std::size_t i = 0; i < plan_.blocks.size(); ++i) {
     for (Block const& block : plan_.blocks[i])
@@ -73,6 +75,7 @@ SHARDLIB_BODY std::size_t SaveJob::snapshot_bytes() const {
 }
 
 SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
+  if (has_homes_) return write(group);
   Memory const kind = group.memory() == Memory::device ? Memory::pinned : Memory::host;
   Copier copier{group, staging_bytes_ / 2};
   std::vector<HeldTensor> sharded;
@@ -97,6 +100,7 @@ SHARDLIB_BODY void SaveJob::snapshot(AnyGroup const& group, std::byte* memory) {
 }
 
 SHARDLIB_BODY void SaveJob::write_snapshot() const {
+  if (has_homes_) return;
   auto const fill = [&](ShardWriter& writer, Item const& item) {
     Piece const& copy = plan_.blocks[item.tensor][item.block].pieces.front();
     writer.write(item.name, {0, copy.box.numel()}, copy.dtype, copy.data);

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <shardlib/device/host_memory.hpp>
+#include <shardlib/storage/mapped_file.hpp>
+
+#include <linux/fs.h>
+#include <linux/magic.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+
+#include <cstdlib>
+
+namespace shardlib::detail {
+
+inline Descriptor unnamed_file_in(Path const& folder) {
+  Descriptor file{::open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600)};
+  if (!file && errno == EOPNOTSUPP) {  // as on NFS
+    std::string name = folder / ".shardlib-XXXXXX";
+    file = Descriptor{::mkostemp(name.data(), O_CLOEXEC)};
+    if (file) ::unlink(name.c_str());
+  }
+  if (!file) fail_to("create a file in", folder);
+  return file;
+}
+
+/// Refuses a file system that cannot keep so many bytes on a disk for certain.
+inline void require_disk(Path const& folder, std::size_t bytes, std::string_view what) {
+  constexpr std::uint32_t zfs_magic = 0x2fc12fc1;
+  struct statfs disk{};
+  if (::statfs(folder.c_str(), &disk) != 0) fail_to("examine", folder);
+  auto const kind = static_cast<std::uint32_t>(disk.f_type);
+  if (kind == TMPFS_MAGIC || kind == RAMFS_MAGIC) {
+    throw FileError(quote_path(folder), " is itself in memory, so a file of ", what,
+                    " there would save none. Use a folder on a disk.");
+  }
+  if (kind == zfs_magic) {
+    throw FileError(quote_path(folder), " is on ZFS, which cannot set room aside for ", what,
+                    ". Use a folder on ext4, XFS or Btrfs.");
+  }
+  // A reservation that is bound to fail would fill the disk for everybody on its way.
+  std::uint64_t const free = disk.f_bavail * static_cast<std::uint64_t>(disk.f_frsize);
+  if (disk.f_blocks > 0 && bytes > free) {
+    throw FileError(what, " needs ", describe_bytes(bytes), " on the disk of ", quote_path(folder),
+                    ", which has ", describe_bytes(free),
+                    " free. Free some space, or use another disk.");
+  }
+  // Past this limit the kernel would end the process with SIGXFSZ.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
+    throw FileError(what, " needs a file of ", describe_bytes(bytes),
+                    ", but the file size limit is ", describe_bytes(limit.rlim_cur),
+                    ". Raise it with `ulimit -f`.");
+  }
+}
+
+SHARDLIB_BODY MappedFile::MappedFile(Path const& folder, std::size_t bytes, std::string_view what)
+    : bytes_{bytes} {
+  make_folders(folder);
+  require_disk(folder, bytes, what);
+  Descriptor const file = unnamed_file_in(folder);
+  // Btrfs would put each overwritten page in new room. Others refuse the flag, and need none.
+  if (int flags = 0; ::ioctl(file.get(), FS_IOC_GETFLAGS, &flags) == 0) {
+    flags |= FS_NOCOW_FL;
+    ::ioctl(file.get(), FS_IOC_SETFLAGS, &flags);
+  }
+  int code = EINTR;
+  while (code == EINTR) code = ::posix_fallocate(file.get(), 0, static_cast<off_t>(bytes));
+  if (code != 0)
+    fail_to(concat("reserve ", describe_bytes(bytes), " for ", what, " in"), folder, code);
+
+  void* const mapped = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (mapped == MAP_FAILED && errno == ENOMEM) {
+    throw OutOfMemoryError("the file of ", what, " needs ", describe_bytes(bytes),
+                           " of address space, though not of memory. Raise `ulimit -v`, and limit "
+                           "memory with `ulimit -d` or a control group.");
+  }
+  if (mapped == MAP_FAILED) fail_to("map a file in", folder);
+  data_ = static_cast<std::byte*>(mapped);
+  ::madvise(data_, bytes_, MADV_DONTDUMP);
+  // While the host has room for the whole file, huge pages spare each row a miss in the TLB.
+  ::madvise(data_, bytes_, MADV_HUGEPAGE);
+  // From here on, a page that is not resident shows that the host has no such room.
+  for (std::size_t at = 0, page = page_bytes(); at < bytes_; at += page)
+    static_cast<void>(*static_cast<unsigned char const volatile*>(static_cast<void*>(data_ + at)));
+}
+
+SHARDLIB_BODY MappedFile::~MappedFile() { ::munmap(data_, bytes_); }
+
+SHARDLIB_BODY bool MappedFile::is_resident(std::size_t offset) const {
+  unsigned char state = 1;
+  ::mincore(data_ + offset - offset % page_bytes(), 1, &state);
+  return (state & 1) != 0;
+}
+
+SHARDLIB_BODY void MappedFile::read_ahead(std::size_t offset, std::size_t bytes) const {
+  std::size_t const before = offset % page_bytes();
+  ::madvise(data_ + offset - before, before + bytes, MADV_WILLNEED);
+}
+
+SHARDLIB_BODY void MappedFile::expect_scattered_reads() {
+  if (std::exchange(is_scattered_, true)) return;
+  ::madvise(data_, bytes_, MADV_NOHUGEPAGE);
+  ::madvise(data_, bytes_, MADV_RANDOM);
+}
+
+SHARDLIB_BODY void MappedFile::expect_a_sweep() {
+  if (std::exchange(is_scattered_, false)) ::madvise(data_, bytes_, MADV_NORMAL);
+}
+
+}  // namespace shardlib::detail
