@@ -24,6 +24,9 @@ TEST_CASE("the fault in a plan's file is named") {
   refuses(table + R"(, "ranks": [0], "ranks": [1]}])", "'ranks' twice");
   refuses(table + R"(, "ranks/": 1}])", "'ranks/' of table 1");
   refuses(table + R"(, "ranks": [[1]]}])", "whole number from 0");
+  refuses(table + R"(, "home": "disk"}])", "one of memory, host, file");
+  refuses(table + R"(, "cache_rows": -1}])", "from 0 to");
+  refuses(table + R"(, "column_blocks": 0}])", "from 1 to");
   refuses(table + "}, {}, {}]", "\"sharding\" of table 2");
   refuses(table + "}, 3]", "not a JSON object");
   refuses(R"("tables": [{"name": ")" + std::string(4097, 'n') + "\"}]", "limit of 4096");

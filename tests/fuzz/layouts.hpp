@@ -61,13 +61,16 @@ inline void run_plan(std::string_view input) {
 inline Seeds plan_seeds() {
   using enum sl::TableSharding;
   return {to_json(sl::EmbeddingPlan{}),
-          to_json(sl::EmbeddingPlan{4,
-                                    {{"users", row_wise},
-                                     {"films", column_wise, {2, 3, 2}},
-                                     {"\"é\"", table_wise, {1}},
-                                     {"days", data_parallel}},
-                                    {sl::Wire::fp8_rowwise},
-                                    {sl::Wire::fp16, 0.125F}})};
+          to_json(sl::EmbeddingPlan{
+              4,
+              {{"users", row_wise},
+               {"films", column_wise, {2, 3, 2}},
+               {"\"é\"", table_wise, {1}},
+               {"days", data_parallel},
+               {"items", grid, {0, 1, 2, 3, 0, 1}, 3},
+               {"words", table_column_wise, {2, 3}, 1, sl::TableHome::file, 4096}},
+              {sl::Wire::fp8_rowwise},
+              {sl::Wire::fp16, 0.125F}})};
 }
 
 }  // namespace fuzz

@@ -34,15 +34,22 @@ inline sl::EmbeddingPlan plan_with(sl::Tables const& tables, sl::TableSharding s
     for (int rank = ranks / 2; sharding == sl::TableSharding::table_row_wise && rank < ranks;
          ++rank)
       holders.push_back(rank);
-    plan.tables.push_back({table.name, sharding, holders});
+    if (sharding == sl::TableSharding::table_column_wise) holders = {ranks - 1, ranks / 2};
+    // A rank may meet a grid in several rows and columns. A table of three rows has empty blocks.
+    bool const is_grid = sharding == sl::TableSharding::grid;
+    for (int block = 0; is_grid && block < 8; ++block)
+      holders.push_back((t + block * 5 / 3) % ranks);
+    plan.tables.push_back({table.name, sharding, holders, is_grid ? 2 : 1});
     ++t;
   }
   return plan;
 }
 
 inline constexpr std::array all_shardings{
-    sl::TableSharding::table_wise, sl::TableSharding::row_wise, sl::TableSharding::column_wise,
-    sl::TableSharding::table_row_wise, sl::TableSharding::data_parallel};
+    sl::TableSharding::table_wise,       sl::TableSharding::row_wise,
+    sl::TableSharding::column_wise,      sl::TableSharding::table_row_wise,
+    sl::TableSharding::data_parallel,    sl::TableSharding::grid,
+    sl::TableSharding::table_column_wise};
 
 /// Without the gaps between its rows.
 inline std::vector<float> download(Group const& world, sl::RowsView<float const> const& view) {

@@ -59,6 +59,12 @@ struct PlanReader {
         require_short_name(subject, plan.table);
       } else if (key == "sharding") {
         plan.sharding = static_cast<TableSharding>(choice(value, table_sharding_names, place));
+      } else if (key == "column_blocks") {
+        plan.column_blocks = whole_number(value, 1, max_ranks, place);
+      } else if (key == "home") {
+        plan.home = static_cast<TableHome>(choice(value, table_home_names, place));
+      } else if (key == "cache_rows") {
+        plan.cache_rows = whole_number<Index>(value, 0, std::numeric_limits<Index>::max(), place);
       } else if (key == "ranks" && value.is_array()) {
         for (Json const& rank : value)
           plan.ranks.push_back(whole_number(rank, 0, max_ranks - 1, place));
@@ -70,11 +76,12 @@ struct PlanReader {
     refuse(concat("lacks the \"name\" or the \"sharding\" of table ", number));
   }
 
-  [[nodiscard]] int whole_number(Json const& value, std::uint64_t low, std::uint64_t high,
-                                 std::string_view place) const {
+  template <class Number = int>
+  [[nodiscard]] Number whole_number(Json const& value, std::uint64_t low, std::uint64_t high,
+                                    std::string_view place) const {
     auto const* const number =
         value.is_number_unsigned() ? value.get_ptr<std::uint64_t const*>() : nullptr;
-    if (number != nullptr && low <= *number && *number <= high) return static_cast<int>(*number);
+    if (number != nullptr && low <= *number && *number <= high) return static_cast<Number>(*number);
     refuse(concat("needs a whole number from ", low, " to the limit of ", high, " at ", place));
   }
 
@@ -119,6 +126,9 @@ SHARDLIB_BODY std::string to_json(EmbeddingPlan const& plan) {
     table["name"] = each.table;
     table["sharding"] = std::string{to_string(each.sharding)};
     table["ranks"] = each.ranks;
+    if (each.column_blocks != 1) table["column_blocks"] = each.column_blocks;
+    if (each.home != TableHome::memory) table["home"] = std::string{to_string(each.home)};
+    if (each.cache_rows != 0) table["cache_rows"] = each.cache_rows;
   }
   return root.dump(2) + '\n';
 }

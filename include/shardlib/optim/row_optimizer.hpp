@@ -114,19 +114,9 @@ class RowOptimizer : public Optimizer<Place> {
   void sum_rows(NormBlocks const& rows, Index count, StreamRef<Place> stream);
   void update_now(StreamRef<Place> stream, double weight);
 
-  /// Calls `visit(first Held of the table, column)` for each block of each split table that this
-  /// rank has a part of.
-  template <class Visit>
-  void for_each_block(Visit visit) {
-    for (std::size_t i = 0; i < held_.size(); ++i) {
-      if (i > 0 && &held_[i].table() == &held_[i - 1].table()) continue;
-      if (held_[i].gradient.count == 0) continue;
-      for (std::size_t column = 0; column < held_[i].shard.column_ranks.size(); ++column)
-        visit(i, column);
-    }
-  }
-
-  /// Each block goes once to every rank that has a block of its table, this one included.
+  /// Fills `bands_` from `held_`.
+  void find_bands();
+  /// Each block goes once to every rank that has a block of the same rows, this one included.
   void exchange_terms(StreamRef<Place> stream);
   static std::vector<Index> starts_of(std::vector<Index> const& counts);
 
@@ -138,6 +128,9 @@ class RowOptimizer : public Optimizer<Place> {
   Work& work_;
   ExactSum* blocks_;
   std::vector<Held> held_;
+  /// A band is the split shards that have the same rows of one table, from left to right. All ranks
+  /// order their bands alike, by table and first row.
+  std::vector<std::vector<Held const*>> bands_;
   /// The shapes of state that has one number for each row.
   std::deque<TensorInfo> columns_;
   std::optional<Scope> claim_;

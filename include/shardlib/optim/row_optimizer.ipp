@@ -3,6 +3,7 @@
 #include <shardlib/optim/row_optimizer.hpp>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 
 namespace shardlib::detail {
@@ -91,6 +92,7 @@ void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, RuleInfo rule
     held_.push_back({i, std::ssize(tables) - 1, shards[i]});
     held_.back().arrays = {{weights.data, weights.box.sizes[1], weights.dtype}};
   }
+  find_bands();
   // A table never sits a step out, so it needs no count of its own.
   rule.uses_update = false;
   this->start(rule, tables, {options.lr, options.weight_decay}, options.groups, schedule, [&] {
@@ -159,24 +161,36 @@ void RowOptimizer<Place>::update_now(StreamRef<Place> stream, double weight) {
 }
 
 template <class Place>
+void RowOptimizer<Place>::find_bands() {
+  std::map<std::pair<Index, Index>, std::vector<Held const*>> bands;
+  for (Held const& each : held_) {
+    if (!each.is_split() || each.shard.weights.part.empty()) continue;
+    bands[{each.table_number, each.shard.weights.box.offsets[0]}].push_back(&each);
+  }
+  for (auto& [place, band] : bands) bands_.push_back(std::move(band));
+}
+
+template <class Place>
 void RowOptimizer<Place>::exchange_terms(StreamRef<Place> stream) {
   Group<Place> const& group = this->group();
   auto const ranks = static_cast<std::size_t>(group.size());
   std::vector<Index> sends(ranks);
   std::vector<Index> receives(ranks);
   auto const for_each_copy = [&](auto visit) {
-    for (Held const& each : held_) {
-      std::vector<int> peers = each.shard.column_ranks;
+    for (auto const& band : bands_) {
+      std::vector<int> peers = band.front()->shard.column_ranks;
       std::ranges::sort(peers);
       peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
-      for (int const peer : peers) visit(each, static_cast<std::size_t>(peer));
+      for (Held const* const each : band) {
+        for (int const peer : peers) visit(*each, static_cast<std::size_t>(peer));
+      }
     }
   };
   for_each_copy([&](Held const& each, std::size_t peer) { sends[peer] += padded_rows(each); });
-  for_each_block([&](std::size_t i, std::size_t column) {
-    receives[static_cast<std::size_t>(held_[i].shard.column_ranks[column])] +=
-        padded_rows(held_[i]);
-  });
+  for (auto const& band : bands_) {
+    for (int const peer : band.front()->shard.column_ranks)
+      receives[static_cast<std::size_t>(peer)] += padded_rows(*band.front());
+  }
   std::vector<Index> send_at = starts_of(sends);
   std::vector<Index> receive_at = starts_of(receives);
   std::span const out{work_.sent.reserve(group, send_at.back(), stream),
@@ -189,16 +203,17 @@ void RowOptimizer<Place>::exchange_terms(StreamRef<Place> stream) {
     send_at[peer] += padded_rows(each);
   });
   group.all_to_all(out, sends, in, receives, stream);
-  for_each_block([&](std::size_t first, std::size_t column) {
-    Index& at = receive_at[static_cast<std::size_t>(held_[first].shard.column_ranks[column])];
-    for (std::size_t i = first; i < held_.size() && &held_[i].table() == &held_[first].table();
-         ++i) {
-      Loops<Place>::for_each_pack(
-          stream, held_[i].gradient.count,
-          AddWeighted{held_[i].term_sums, column > 0, {in.data() + at}, 1, 1});
+  for (auto const& band : bands_) {
+    for (bool adds = false; int const peer : band.front()->shard.column_ranks) {
+      Index& at = receive_at[static_cast<std::size_t>(peer)];
+      for (Held const* const each : band) {
+        Loops<Place>::for_each_pack(stream, each->gradient.count,
+                                    AddWeighted{each->term_sums, adds, {in.data() + at}, 1, 1});
+      }
+      at += padded_rows(*band.front());
+      adds = true;
     }
-    at += padded_rows(held_[first]);
-  });
+  }
 }
 
 template <class Place>

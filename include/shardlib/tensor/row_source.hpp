@@ -17,8 +17,9 @@ namespace shardlib {
 /// A block of a table that this rank holds, or an empty shard of a table that it holds nothing of.
 struct RowShard {
   Shard weights;  ///< All of its two-dimensional box, in the placement's memory.
-  /// If the table's columns are split, the rank of each block from left to right. Those blocks must
-  /// all have the same touched rows.
+  /// If the table's columns are split, the rank of each block that has these rows, from left to
+  /// right. Those blocks must all have the same touched rows, and a rank lists its own in that
+  /// order.
   std::vector<int> column_ranks{};
   std::size_t column = 0;  ///< This block's index in `column_ranks`, or 0 if that is empty.
 
