@@ -20,7 +20,7 @@ set(comm_cpu messages start_up shm)
 set(tensor_cpu mesh_layout spec transfer_faults)
 set(fsdp_cpu access memory plan)
 set(parallel_cpu expert_host pipeline_schedule traffic)
-set(embedding_cpu plan_file planner)
+set(embedding_cpu plan_file planner planner_homes)
 set(checkpoint_cpu files manifest ownership reading stream)
 set(train_cpu config maybe_shard mesh resume tables sampler pipeline_faults)
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too

@@ -83,7 +83,8 @@ inline sl::RankLoad table_load(sl::Tables const& tables, Cluster const& cluster,
                              .ranks_per_host = cluster.devices,
                              .on_gpu = !cluster.is_cpu,
                              .memory_bytes = static_cast<std::uint64_t>(std::max(room, 1.0)),
-                             .reservation = 0};
+                             .reservation = 0,
+                             .host_memory_bytes = 0};  // a cluster is sized to hold its tables
   options.bandwidths = {cluster.memory_bandwidth, cluster.memory_bandwidth, cluster.host_bandwidth,
                         cluster.network_bandwidth};
   auto const fullest = [&](sl::Tables const& these) {

@@ -63,6 +63,11 @@ TEST_CASE("costs follow the hosts, the width, the ids, the wire and the device")
   // A block of 16 columns is read as one of 32, and slowly.
   check(table, {6, {{"t", Sharding::column_wise, {0, 1, 1, 1, 1, 1, 1, 1}}}}, {},
         1.75 * 3 * (6 * batch * (8 + 128) + output / 8) / 51 + 2 * output / 8 / 600);
+  check(table, {6, {{"t", Sharding::grid, {0, 1, 2, 3}, 2}}}, hosts,
+        (3 * (3 * batch * (8 + 256) + output / 2) + 2.455 * output / 2) / 51 + output / 600 +
+            output / 2 / 12.5);
+  table.constraints.batch_sizes = {128};
+  check(table, whole, hosts, (passes(6 * batch, output) / 51 + 2 * output / 12.5) / 4);
   table.constraints = {.ids_per_bag = {10}, .is_weighted = true};
   whole.forward = {sl::Wire::fp16};
   check(table, whole, {}, 4.1 * (60 * batch * (16 + 512) + output / 2) / 51 + 1.5 * output / 600);
@@ -87,11 +92,22 @@ TEST_CASE("the largest table goes first, and each block where the cost is least"
   CHECK(ranks_of(Sharding::table_wise, hosts) == Ranks{{1}, {0}, {2}});  // hosts fill evenly
   CHECK(ranks_of(Sharding::column_wise, hosts) == Ranks{{0, 2}, {0, 2}, {1, 3}});
   CHECK(ranks_of(Sharding::table_row_wise, hosts) == Ranks{{0, 1}, {0, 1}, {2, 3}});
+  CHECK(ranks_of(Sharding::table_column_wise, hosts) == Ranks{{0, 1}, {0, 1}, {2, 3}});
+  CHECK(ranks_of(Sharding::grid, hosts) == Ranks(3, {0, 1, 2, 3}));
   CHECK(ranks_of(Sharding::table_wise, {.ranks = 2}) == Ranks{{0}, {0}, {1}});
   // Rank 0 has no room for the last.
   CHECK(ranks_of(Sharding::table_wise,
                  {.ranks = 2, .micro_batch = 1, .memory_bytes = 78'020'000, .reservation = 0}) ==
         Ranks{{1}, {0}, {1}});
+}
+
+TEST_CASE("a grid's blocks go down each block of columns, as TorchRec's do, and none is empty") {
+  auto const layout =
+      sl::detail::layout_of({"t", 5, 7}, {"t", Sharding::grid, {0, 1, 2, 3, 4, 5, 6, 7}, 2}, 8);
+  CHECK(layout.ranks == std::vector{0, 1, 2, 4, 5, 6});
+  CHECK(layout.boxes({}, 1, 8) == std::vector{sl::Box{{2, 0}, {2, 4}}});
+  CHECK(layout.boxes({}, 6, 8) == std::vector{sl::Box{{4, 4}, {1, 3}}});
+  CHECK(layout.ranks_across(4) == std::vector{1, 5});
 }
 
 TEST_CASE("with too many combinations to try, a plan still mixes shardings") {
@@ -121,7 +137,10 @@ TEST_CASE("a rank has 85% of 128 GiB or of a GPU's 32, and optimizers add their 
   auto const plan = [](sl::StateSize state, bool on_gpu) {
     sl::Table const table{
         .name = "t", .rows = 1 << 28, .width = 16, .constraints = {.optimizer = state}};
-    return sl::plan_tables({table}, {.on_gpu = on_gpu}).loads.at(0).table_bytes >> 30;
+    return sl::plan_tables({table}, {.on_gpu = on_gpu, .host_memory_bytes = 0})
+               .loads.at(0)
+               .table_bytes >>
+           30;
   };
   CHECK(plan(sl::StateSize::of<sl::rows::Sgd>(), false) == 16);
   CHECK(plan(sl::StateSize::of<sl::rows::RowwiseAdagrad>(), false) == 17);
@@ -196,6 +215,7 @@ TEST_CASE("any plan keeps its constraints, fits, and survives its file") {
   std::mt19937 random{8};
   test::ScratchFolder const folder;
   int made = 0;
+  int homed = 0;
   for (int trial = 0; trial < 60; ++trial) {
     auto const draw = [&](unsigned most) { return 1 + static_cast<int>(random() % most); };
     sl::Tables tables;
@@ -203,7 +223,8 @@ TEST_CASE("any plan keeps its constraints, fits, and survives its file") {
       sl::Table table{"t\"" + std::to_string(t), draw(2) == 1 ? draw(5) : draw(200'000),
                       4 * draw(100)};
       if (draw(3) == 1)
-        table.constraints.shardings = {static_cast<Sharding>(draw(5) - 1), Sharding::row_wise};
+        table.constraints.shardings = {static_cast<Sharding>(draw(7) - 1), Sharding::row_wise};
+      if (draw(4) == 1) table.constraints.shardings = {static_cast<Sharding>(4 + draw(2))};
       tables.add(table);
     }
     int const local = draw(4);
@@ -211,16 +232,23 @@ TEST_CASE("any plan keeps its constraints, fits, and survives its file") {
                                      .ranks_per_host = local,
                                      .memory_bytes = 400'000'000,
                                      .reservation = 0,
-                                     .backward = {sl::Wire::fp16, 0.1F}};
+                                     .backward = {sl::Wire::fp16, 0.1F},
+                                     .disk_bytes = trial % 3 * 500'000'000};
     try {
       sl::EmbeddingPlan const plan = sl::plan_tables(tables, options);
       ++made;
-      for (sl::RankLoad const& load : plan.loads) CHECK(load.bytes() <= 400'000'000);
-      for (std::size_t t = 0; auto const& [name, sharding, ranks, across, home, cached] : plan.tables) {
+      for (sl::RankLoad const& load : plan.loads)
+        CHECK((load.bytes() <= 400'000'000 && load.home_bytes <= options.disk_bytes));
+      for (std::size_t t = 0; sl::TablePlan const& each : plan.tables) {
+        Sharding const sharding = each.sharding;
+        std::vector<int> const& ranks = each.ranks;
         auto const& allowed = tables.all()[t++].constraints.shardings;
         CHECK((allowed.empty() || std::ranges::count(allowed, sharding) > 0));
-        if (sharding == Sharding::table_row_wise)
-          CHECK(ranks.front() / local == ranks.back() / local);
+        homed += each.home == sl::TableHome::file;
+        if (sharding < Sharding::table_row_wise) continue;
+        std::size_t const down = ranks.size() / static_cast<std::size_t>(each.column_blocks);
+        for (std::size_t block = 0; block < ranks.size(); ++block)
+          CHECK(ranks[block] / local == ranks[block - block % down] / local);
       }
       sl::save_plan(folder.path() / "plan", plan);
       CHECK(sl::load_plan(folder.path() / "plan") == plan);
@@ -229,6 +257,7 @@ TEST_CASE("any plan keeps its constraints, fits, and survives its file") {
     }
   }
   CHECK(made > 40);
+  CHECK(homed > 10);
 }
 
 TEST_CASE("a plan that is written by hand is read, printed and checked") {
@@ -260,6 +289,9 @@ TEST_CASE("a plan that is written by hand is read, printed and checked") {
   refused({}, "lacks the table 'a'");
   refused({{"a", Sharding::table_wise, {2}}}, "ranks from 0 to 1");
   refused({{"a", Sharding::table_wise, {0, 1}}}, "just one");
+  refused({{"a", Sharding::grid, {0, 1, 0}, 2}}, "column_blocks is 2");
+  refused({{"a", Sharding::row_wise, {0, 1}, 2}}, "make it a grid");
+  refused({{.table = "a", .ranks = {0}, .cache_rows = 5}}, "a cache of 5 rows");
   refused({{"a", Sharding::row_wise}, {"b", Sharding::row_wise}}, "'b', which is not declared");
 }
 

@@ -14,6 +14,8 @@ struct Bandwidths {
   double host_memory = 51;      ///< Within the host's memory.
   double within_host = 600;     ///< Between two ranks of one host.
   double between_hosts = 12.5;  ///< Between ranks of different hosts.
+  double host_to_device = 32;   ///< Between a GPU and a home in the host's memory.
+  double disk = 1;              ///< Between a CPU rank and a home in a file.
 };
 
 /// The machines and the batches to plan for. Given a group, `plan_tables` fills in what it can.
@@ -41,6 +43,14 @@ struct PlannerOptions {
   RowCodec backward{};
   /// @}
   Bandwidths bandwidths{};  ///< They decide which plan is fastest, and never which fits.
+  /// How much of the host's memory one rank on a GPU has, by default 128 GiB. Tables that do not
+  /// fit the GPU get their homes there, but for the `reservation` and the `offloaded_bytes`.
+  std::optional<std::uint64_t> host_memory_bytes{};
+  /// What an offloaded dense model takes of that.
+  std::uint64_t offloaded_bytes = 0;
+  /// How much disk one rank on a CPU has for the files of tables that do not fit its memory. By
+  /// default none, or its share of what is free if there is a group and a folder.
+  std::optional<std::uint64_t> disk_bytes{};
 };
 
 namespace detail {
@@ -48,13 +58,42 @@ namespace detail {
 /// For messages: " beside a dense model of 5 MB a rank", or nothing if there is none.
 std::string describe_dense(PlannerOptions const& options);
 
+/// Bytes in a rank's own memory, and in the homes behind it.
+struct TableRoom {
+  double memory = 0;
+  double home = 0;
+
+  [[nodiscard]] bool holds(TableRoom const& other) const {
+    return memory >= other.memory && home >= other.home;
+  }
+};
+
 /// The memory and the time that one block of a table, or one replica, takes on its rank.
 struct BlockLoad {
   double table_bytes = 0;
   double lookup_bytes = 0;
+  double home_bytes = 0;
   double cost_ms = 0;
 
   [[nodiscard]] double bytes() const { return table_bytes + lookup_bytes; }
+  [[nodiscard]] TableRoom room() const { return {bytes(), home_bytes}; }
+
+  void add(BlockLoad const& other, double times = 1) {
+    table_bytes += times * other.table_bytes;
+    lookup_bytes += times * other.lookup_bytes;
+    home_bytes += times * other.home_bytes;
+    cost_ms += times * other.cost_ms;
+  }
+};
+
+/// One block of a table whose rows are cut in `row_blocks`.
+struct PlannedBlock {
+  TableSharding sharding;
+  Index rows;
+  Index width;
+  Index row_blocks;
+  TableHome home = TableHome::memory;
+  Index cache_rows = 0;
 };
 
 /// Times follow TorchRec's model. Bytes follow this library's buffers, for bags that are as long as
@@ -68,12 +107,22 @@ class CostModel {
     return options_.ranks_per_host.value_or(options_.ranks);
   }
 
-  /// The bytes that one rank has for tables and lookups. They may be negative.
-  [[nodiscard]] double capacity() const;
+  /// The home of the tables that are not in memory, and for messages what it is made of.
+  /// @{
+  [[nodiscard]] TableHome outer_home() const {
+    return options_.on_gpu ? TableHome::host : TableHome::file;
+  }
+  [[nodiscard]] char const* outer_medium() const {
+    return options_.on_gpu ? "host memory" : "disk";
+  }
+  /// @}
 
-  /// The load of a block of `rows` by `width`, where the table's rows are cut in `row_blocks`.
-  [[nodiscard]] BlockLoad block(Table const& table, TableSharding sharding, Index rows, Index width,
-                                Index row_blocks) const;
+  /// The bytes that one rank has for tables and lookups. Those in memory may be negative.
+  [[nodiscard]] TableRoom capacity() const;
+
+  [[nodiscard]] BlockLoad load_of(Table const& table, PlannedBlock const& block) const;
+  /// The rows that a step makes a block's cache hold, however small the plan makes it.
+  [[nodiscard]] Index least_cache(Table const& table, PlannedBlock const& block) const;
 
   /// The bytes that a table's lookups take on every rank, wherever its blocks are. Each request
   /// goes to `copies` ranks.
@@ -92,13 +141,15 @@ class CostModel {
   };
 
   [[nodiscard]] Traffic traffic_of(Table const& table, Index row_blocks) const;
+  /// The ids that reach a block in a step.
+  [[nodiscard]] double step_ids(Table const& table, PlannedBlock const& block) const;
+  [[nodiscard]] double lookup_bytes(Table const& table, PlannedBlock const& block) const;
 
   static double id_bytes(Table const& table) { return table.constraints.is_weighted ? 12 : 8; }
 
   /// The bytes of a row in the wider of the two codecs, since one buffer serves both directions.
   [[nodiscard]] double wire_bytes(Index width) const;
-  [[nodiscard]] double milliseconds(Table const& table, TableSharding sharding, Index width,
-                                    double elements) const;
+  [[nodiscard]] double milliseconds(Table const& table, PlannedBlock const& block) const;
 
   PlannerOptions options_;
 };

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace shardlib {
 
@@ -29,40 +30,82 @@ SHARDLIB_BODY CostModel::CostModel(PlannerOptions const& options) : options_{opt
   if (!is_finite(options.reservation) || options.reservation < 0 || options.reservation > 1) {
     throw UsageError("the reservation is ", options.reservation, ". Use a fraction from 0 to 1.");
   }
-  auto const [device, host, within, between] = options.bandwidths;
-  if (!is_finite(device + host + within + between) ||
-      std::min({device, host, within, between}) <= 0) {
+  auto const [device, host, within, between, to_device, disk] = options.bandwidths;
+  if (!is_finite(device + host + within + between + to_device + disk) ||
+      std::min({device, host, within, between, to_device, disk}) <= 0) {
     throw UsageError("a bandwidth is not above 0. Give each in GiB a second.");
   }
   require_sound(options.forward);
   require_sound(options.backward);
 }
 
-SHARDLIB_BODY double CostModel::capacity() const {
-  std::uint64_t const memory =
-      options_.memory_bytes.value_or(std::uint64_t{options_.on_gpu ? 32U : 128U} << 30);
-  return static_cast<double>(memory) * (1 - options_.reservation) -
-         static_cast<double>(options_.dense_bytes);
+SHARDLIB_BODY TableRoom CostModel::capacity() const {
+  constexpr std::uint64_t of_a_gpu = std::uint64_t{32} << 30;
+  constexpr std::uint64_t of_a_host = std::uint64_t{128} << 30;
+  auto const left = [&](std::uint64_t memory, std::uint64_t taken) {
+    return static_cast<double>(memory) * (1 - options_.reservation) - static_cast<double>(taken);
+  };
+  if (!options_.on_gpu) {
+    return {left(options_.memory_bytes.value_or(of_a_host), options_.dense_bytes),
+            static_cast<double>(options_.disk_bytes.value_or(0))};
+  }
+  return {left(options_.memory_bytes.value_or(of_a_gpu), options_.dense_bytes),
+          std::max(left(options_.host_memory_bytes.value_or(of_a_host), options_.offloaded_bytes),
+                   0.0)};
 }
 
-SHARDLIB_BODY BlockLoad CostModel::block(Table const& table, TableSharding sharding, Index rows,
-                                         Index width, Index row_blocks) const {
-  auto const elements = static_cast<double>(rows) * static_cast<double>(width);
+/// How many of `rows` are met by so many ids that are spread evenly.
+inline double rows_met(Index rows, double ids) {
+  return static_cast<double>(rows) * -std::expm1(-ids / static_cast<double>(rows));
+}
+
+SHARDLIB_BODY BlockLoad CostModel::load_of(Table const& table, PlannedBlock const& block) const {
   StateSize const state = table.constraints.optimizer;
-  Traffic const traffic = traffic_of(table, row_blocks);
-  double const share = static_cast<double>(options_.ranks) / static_cast<double>(row_blocks);
+  auto const rows = static_cast<double>(block.rows);
+  double const row_bytes = static_cast<double>(block.width) *
+                               (static_cast<double>(size_of(table.dtype)) + 4 * state.per_element) +
+                           4 * state.per_row;
+  BlockLoad load{rows * row_bytes, lookup_bytes(table, block), 0, milliseconds(table, block)};
+  if (block.home == TableHome::memory) return load;
+
+  // A map gives each row's slot in the cache, and each slot has a record beside its row.
+  auto const slots =
+      static_cast<double>(std::clamp(block.cache_rows, least_cache(table, block), block.rows));
+  load.home_bytes = std::exchange(load.table_bytes, 4 * rows + slots * (row_bytes + 36));
+  double const ids = step_ids(table, block);
+  auto const passes = static_cast<double>(options_.accumulation);
+  load.lookup_bytes += slack * (16 * ids / passes + 8 * rows_met(block.rows, ids));
+  // Each miss brings a row in, and sends another home.
+  double const misses = rows_met(block.rows, ids) / passes * (1 - slots / rows);
+  Bandwidths const& speed = options_.bandwidths;
+  double const link = block.home == TableHome::host ? speed.host_to_device : speed.disk;
+  load.cost_ms += 1e3 * 2 * misses * row_bytes / (link * 0x1p30);
+  return load;
+}
+
+SHARDLIB_BODY Index CostModel::least_cache(Table const& table, PlannedBlock const& block) const {
+  double const ids = step_ids(table, block);
+  // The host of a GPU does not know which ids repeat.
+  double const slots = 9.0 / 8 * (options_.on_gpu ? ids : rows_met(block.rows, ids));
+  return slots < static_cast<double>(block.rows) ? static_cast<Index>(std::ceil(slots))
+                                                 : block.rows;
+}
+
+SHARDLIB_BODY double CostModel::step_ids(Table const& table, PlannedBlock const& block) const {
+  return traffic_of(table, 1).ids * options_.ranks * static_cast<double>(options_.accumulation) /
+         static_cast<double>(block.row_blocks);
+}
+
+SHARDLIB_BODY double CostModel::lookup_bytes(Table const& table, PlannedBlock const& block) const {
+  Traffic const traffic = traffic_of(table, block.row_blocks);
+  double const share = static_cast<double>(options_.ranks) / static_cast<double>(block.row_blocks);
   double const ids = traffic.ids * share;
   double const returned = traffic.returned_rows * share;
-  double const step_ids = ids * static_cast<double>(options_.accumulation);
-  double const touched =
-      static_cast<double>(rows) * -std::expm1(-step_ids / static_cast<double>(rows));
   double const requests = id_bytes(table) * ids + 8 * returned;
-  double const gradients = 4 * returned * static_cast<double>(width * options_.accumulation);
-  double const log = (options_.on_gpu ? 12 : 28) * step_ids + 16 * touched;
-  return {elements * (static_cast<double>(size_of(table.dtype)) + 4 * state.per_element) +
-              4 * static_cast<double>(rows) * state.per_row,
-          slack * (requests + returned * wire_bytes(width) + gradients + log),
-          milliseconds(table, sharding, width, elements)};
+  double const gradients = 4 * returned * static_cast<double>(block.width * options_.accumulation);
+  double const logged = step_ids(table, block);
+  double const log = (options_.on_gpu ? 12 : 28) * logged + 16 * rows_met(block.rows, logged);
+  return slack * (requests + returned * wire_bytes(block.width) + gradients + log);
 }
 
 SHARDLIB_BODY double CostModel::sender_bytes(Table const& table, Index row_blocks, Index copies,
@@ -79,10 +122,11 @@ SHARDLIB_BODY double CostModel::sender_bytes(Table const& table, Index row_block
 }
 
 SHARDLIB_BODY CostModel::Traffic CostModel::traffic_of(Table const& table, Index row_blocks) const {
-  auto const batch = static_cast<double>(options_.micro_batch);
   auto const blocks = static_cast<double>(row_blocks);
   Traffic traffic{};
-  for (double const length : table.constraints.ids_per_bag) {
+  std::vector<Index> const& sizes = table.constraints.batch_sizes;
+  for (std::size_t feature = 0; double const length : table.constraints.ids_per_bag) {
+    auto const batch = static_cast<double>(sizes.empty() ? options_.micro_batch : sizes[feature++]);
     // A bag gets one partial sum from each block that holds any of its ids.
     double const reached = std::min(length, blocks * (1 - std::pow(1 - 1 / blocks, length)));
     traffic.bags += batch;
@@ -97,8 +141,9 @@ SHARDLIB_BODY double CostModel::wire_bytes(Index width) const {
                                       encoded_row_bytes(options_.backward, width)));
 }
 
-SHARDLIB_BODY double CostModel::milliseconds(Table const& table, TableSharding sharding,
-                                             Index width, double elements) const {
+SHARDLIB_BODY double CostModel::milliseconds(Table const& table, PlannedBlock const& block) const {
+  TableSharding const sharding = block.sharding;
+  Index const width = block.width;
   constexpr double gibibyte = 1 << 30;
   Bandwidths const& speed = options_.bandwidths;
   double const ranks = options_.ranks;
@@ -124,17 +169,18 @@ SHARDLIB_BODY double CostModel::milliseconds(Table const& table, TableSharding s
   };
 
   double seconds = 0;
-  if (sharding == TableSharding::table_wise || sharding == TableSharding::column_wise) {
+  if (sharding == TableSharding::table_wise || sharding == TableSharding::column_wise ||
+      sharding == TableSharding::table_column_wise) {
     double const narrowness = width >= 128 ? 1 : width >= 64 ? 1.15 : 1.75;
     seconds = narrowness * compute(traffic.ids * ranks, std::max(d, 32.0) * element, out) +
               (out + back) / link;
   } else if (sharding == TableSharding::row_wise) {
     seconds = compute(traffic.ids, d * element, out) + (out + back) / link + 2.455 * back / memory;
-  } else if (sharding == TableSharding::table_row_wise) {
+  } else if (sharding == TableSharding::table_row_wise || sharding == TableSharding::grid) {
     seconds = compute(traffic.ids * ranks / local, d * element, out) + (out + back) / within +
               2.455 * back / memory + (ranks > local ? (out + back) / local / between : 0);
   } else {  // TorchRec gives replicas half the bandwidth of memory
-    double const bytes = elements * element;
+    double const bytes = static_cast<double>(block.rows) * d * element;
     double const sharing = bytes * (2 - 1 / std::min(ranks / local, 2.0)) / (local * between);
     seconds =
         2 * (compute(traffic.ids, d * element, outputs * d * element) + 9.22 * bytes / memory) +
@@ -160,15 +206,18 @@ SHARDLIB_BODY std::vector<RankLoad> estimate_loads(Tables const& tables, Embeddi
     auto const row_blocks = static_cast<Index>(layout.row_blocks());
     everywhere += model.sender_bytes(table, row_blocks, std::ssize(layout.ranks) / row_blocks,
                                      layout.is_replicated);
+    detail::PlannedBlock planned{matched[t]->sharding, 0,           0,
+                                 row_blocks,           layout.home, layout.cache_rows};
     detail::BlockLoad load;
     for (std::size_t block = 0; block < layout.ranks.size(); ++block) {
-      if (block == 0 || block + 1 == layout.ranks.size()) {  // only the last may differ
-        Shape const sizes = layout.box(block).sizes;
-        load = model.block(table, matched[t]->sharding, sizes[0], sizes[1], row_blocks);
+      Index const rows = layout.rows_of(layout.row_block_of(block)).size();
+      Index const width = layout.columns(layout.column_block_of(block)).size();
+      if (rows != planned.rows || width != planned.width) {  // most are like the one before
+        planned.rows = rows;
+        planned.width = width;
+        load = model.load_of(table, planned);
       }
-      detail::BlockLoad& sum = sums[static_cast<std::size_t>(layout.ranks[block])];
-      sum = {sum.table_bytes + load.table_bytes, sum.lookup_bytes + load.lookup_bytes,
-             sum.cost_ms + load.cost_ms};
+      sums[static_cast<std::size_t>(layout.ranks[block])].add(load);
     }
   }
   auto const whole = [](double bytes) {
@@ -176,7 +225,8 @@ SHARDLIB_BODY std::vector<RankLoad> estimate_loads(Tables const& tables, Embeddi
   };
   std::vector<RankLoad> loads;
   for (detail::BlockLoad const& sum : sums) {
-    loads.push_back({whole(sum.table_bytes), whole(sum.lookup_bytes + everywhere), sum.cost_ms});
+    loads.push_back({whole(sum.table_bytes), whole(sum.lookup_bytes + everywhere), sum.cost_ms,
+                     whole(sum.home_bytes)});
   }
   return loads;
 }

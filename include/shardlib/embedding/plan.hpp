@@ -20,7 +20,8 @@ struct TablePlan {
   /// The blocks across a `grid`, which must divide the number of its `ranks`. Others leave it at 1.
   int column_blocks = 1;
   TableHome home = TableHome::memory;  ///< Where its rows live.
-  /// The rows that each block caches. It is 0 if the home is `memory`.
+  /// The rows that each block caches, or more if a step needs more. It is 0 if the home is
+  /// `memory`.
   Index cache_rows = 0;
 
   /// Compares them as written, so an empty list of ranks differs from one that lists all.
@@ -30,11 +31,14 @@ struct TablePlan {
 /// What the planner expects of one rank.
 struct RankLoad {
   /// @{
-  /// The bytes of weights and optimizer state, and those that lookups need beside them.
+  /// The bytes of weights and optimizer state, or of their caches, and those that lookups need
+  /// beside them.
   std::uint64_t table_bytes = 0;
   std::uint64_t lookup_bytes = 0;
   /// @}
   double cost_ms = 0;  ///< The estimated time of a micro-batch's lookups, there and back.
+  /// The bytes in homes behind its memory: in the host's memory, or in files.
+  std::uint64_t home_bytes = 0;
 
   /// What must fit in the rank's share of memory.
   [[nodiscard]] std::uint64_t bytes() const { return table_bytes + lookup_bytes; }

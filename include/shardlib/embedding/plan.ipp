@@ -36,8 +36,8 @@ inline std::string describe_home(TablePlan const& plan) {
   return concat(plan.home, ", with ", plan.cache_rows, " rows of each block in a cache");
 }
 
-inline std::string columns_of(std::vector<std::array<std::string, 4>> const& rows) {
-  std::array<std::size_t, 4> widths{};
+inline std::string columns_of(std::vector<std::array<std::string, 5>> const& rows) {
+  std::array<std::size_t, 5> widths{};
   for (auto const& row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
   }
@@ -84,7 +84,7 @@ SHARDLIB_BODY std::string to_string(EmbeddingPlan const& plan) {
   using detail::concat;
   bool const shows_homes = std::ranges::any_of(
       plan.tables, [](TablePlan const& each) { return each.home != TableHome::memory; });
-  std::vector<std::array<std::string, 4>> rows{
+  std::vector<std::array<std::string, 5>> rows{
       {"table", "sharding", "ranks", shows_homes ? "home" : ""}};
   for (TablePlan const& each : plan.tables) {
     rows.push_back({printable(each.table), detail::describe_sharding(each),
@@ -98,13 +98,14 @@ SHARDLIB_BODY std::string to_string(EmbeddingPlan const& plan) {
       detail::columns_of(rows) + concat("rows travel in ", codec(plan.forward),
                                         ", and gradients in ", codec(plan.backward), '\n');
   if (plan.loads.empty()) return text;
-  rows = {{"rank", "tables", "lookups", "ms"}};
+  rows = {{"rank", "tables", "lookups", "ms", shows_homes ? "homes" : ""}};
   for (RankLoad const& load : plan.loads) {
     std::array<char, 32> cost{};
     std::snprintf(cost.data(), cost.size(), "%.4g", load.cost_ms);
     rows.push_back({concat(rows.size() - 1),
                     detail::megabytes(static_cast<double>(load.table_bytes)),
-                    detail::megabytes(static_cast<double>(load.lookup_bytes)), cost.data()});
+                    detail::megabytes(static_cast<double>(load.lookup_bytes)), cost.data(),
+                    shows_homes ? detail::megabytes(static_cast<double>(load.home_bytes)) : ""});
   }
   return text + detail::columns_of(rows);
 }

@@ -16,8 +16,9 @@ EmbeddingPlan plan_on_hosts(Tables const& tables, PlannerOptions options,
 
 }  // namespace detail
 
-/// Tries many plans, and returns the one that fits and leaves its busiest rank the least to do. It
-/// does not communicate, and equal arguments give equal plans.
+/// Tries many plans, and returns the one that fits and leaves its busiest rank the least to do. If
+/// none fits with all tables in memory, the largest get a home behind it, and a cache.
+/// It does not communicate, and equal arguments give equal plans.
 /// @throws OutOfMemoryError with the shortfall, or with the constraint that is to blame.
 EmbeddingPlan plan_tables(Tables const& tables, PlannerOptions const& options = {});
 

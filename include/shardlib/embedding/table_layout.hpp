@@ -75,6 +75,9 @@ struct TableLayout {
   /// if the block has whole rows.
   [[nodiscard]] std::vector<int> ranks_across(std::size_t block) const;
 
+  [[nodiscard]] Range rows_of(std::size_t row_block) const {
+    return chunk(rows, block_rows, static_cast<Index>(row_block));
+  }
   [[nodiscard]] Range columns(std::size_t column_block) const {
     return chunk(width, block_width, static_cast<Index>(column_block));
   }

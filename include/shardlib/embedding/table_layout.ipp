@@ -10,7 +10,7 @@
 namespace shardlib::detail {
 
 SHARDLIB_BODY Box TableLayout::box(std::size_t block) const {
-  Range const down = chunk(rows, block_rows, static_cast<Index>(row_block_of(block)));
+  Range const down = rows_of(row_block_of(block));
   Range const across = columns(column_block_of(block));
   return {{down.begin, across.begin}, {down.size(), across.size()}};
 }

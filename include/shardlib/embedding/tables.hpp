@@ -90,7 +90,8 @@ struct StateSize {
 
 /// What the planner is told of a table.
 struct TableConstraints {
-  /// The shardings that the planner may choose. If it is empty, it may choose any.
+  /// The shardings that the planner may choose. If it is empty, it may choose any but
+  /// `table_column_wise` and `grid`.
   std::vector<TableSharding> shardings{};
   /// The mean length of a bag: one number for all features, or one for each.
   std::vector<double> ids_per_bag{1};
@@ -100,6 +101,15 @@ struct TableConstraints {
   bool is_weighted = false;
   /// The state of the table's optimizer. By default it is row-wise Adagrad's.
   StateSize optimizer{.per_row = 1};
+  /// The bags in one rank's micro-batch: one number for all features, or one for each. If it is
+  /// empty, each has the planner's `micro_batch`.
+  std::vector<Index> batch_sizes{};
+  /// The homes that the planner may choose, which by default is any. It leaves `memory` only if it
+  /// must.
+  std::vector<TableHome> homes{};
+  /// The rows that each block caches, if the table gets another home than `memory`. By default a
+  /// tenth of the block, as far as that fits.
+  std::optional<Index> cache_rows{};
 };
 
 /// The declaration of one embedding table. It has no storage.

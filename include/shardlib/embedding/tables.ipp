@@ -15,6 +15,8 @@ SHARDLIB_BODY void Tables::add(Table table) {
   check(table);
   table.constraints.ids_per_bag.resize(table.features.size(),
                                        table.constraints.ids_per_bag.front());
+  if (std::vector<Index>& sizes = table.constraints.batch_sizes; !sizes.empty())
+    sizes.resize(table.features.size(), Index{sizes.front()});
   table_ids_.emplace(table.name, tables_.size());
   for (std::string const& name : table.features) {
     feature_ids_.emplace(name, features_.size());
@@ -54,6 +56,13 @@ SHARDLIB_BODY void Tables::check(Table const& table) const {
                      "] and min_partition ", given.min_partition,
                      ". Give one count of 0 or more, or one for each feature, and 1 or more.");
   }
+  if ((given.batch_sizes.size() > 1 && given.batch_sizes.size() != table.features.size()) ||
+      std::ranges::any_of(given.batch_sizes, [](Index size) { return size < 0; })) {
+    throw UsageError(subject, " has batch_sizes [", detail::join(given.batch_sizes),
+                     "]. Give one size of 0 or more, or one for each feature.");
+  }
+  if (given.cache_rows.value_or(0) < 0)
+    throw UsageError(subject, " has cache_rows ", given.cache_rows.value_or(0), ". Use 0 or more.");
 }
 
 }  // namespace shardlib

@@ -90,7 +90,7 @@
   template class ShardedTables<Place>; \
   template class Lookup<Place>; \
   template class DenseTables<Place>; \
-  template EmbeddingPlan plan_tables(Group<Place> const&, Tables const&, PlannerOptions); \
+  template EmbeddingPlan plan_tables(Group<Place> const&, Tables const&, PlannerOptions, std::filesystem::path const&); \
   template ShardedTables<Place> maybe_shard( \
       Group<Place> const&, Tables const&, MaybeShardOptions const&); \
   }

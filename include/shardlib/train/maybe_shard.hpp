@@ -15,7 +15,8 @@ namespace shardlib {
 /// Every rank gives the same options.
 struct JointShardOptions {
   /// @{
-  /// As in `MaybeShardOptions`. The dense part's bytes are added to `planner.dense_bytes`.
+  /// As in `MaybeShardOptions`. The dense part's bytes are added to `planner.dense_bytes`,
+  /// or to its `offloaded_bytes`.
   std::optional<EmbeddingPlan> plan{};
   PlannerOptions planner{};
   TableOptions tables{};
@@ -48,10 +49,11 @@ auto maybe_shard(Group<Place> const& world, Tables const& tables, DenseModel con
       FullySharded<Precision, Place, StatePlace>::memory_needed(world, model, wrap, options.dense);
   MaybeShardOptions sparse{options.plan, options.planner, options.tables};
   sparse.planner.dense_bytes += use.total() - use.offloaded;
-  if constexpr (std::is_same_v<StatePlace, Place>) {  // else the state is offloaded too
-    std::size_t const weights = use.gradients / size_of(options.dense.gradient_dtype);
-    sparse.planner.dense_bytes += weights * options.state_bytes_per_weight;
-  }
+  sparse.planner.offloaded_bytes += use.offloaded;
+  std::size_t const weights = use.gradients / size_of(options.dense.gradient_dtype);
+  (std::is_same_v<StatePlace, Place> ? sparse.planner.dense_bytes
+                                     : sparse.planner.offloaded_bytes) +=
+      weights * options.state_bytes_per_weight;
   return JointlySharded<Precision, Place, StatePlace>{maybe_shard(world, tables, sparse),
                                                       {world, model, wrap, options.dense}};
 }
