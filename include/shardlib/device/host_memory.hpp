@@ -28,6 +28,9 @@ std::uint64_t cgroup_room(std::string const& root, std::string group, char const
 /// Bytes that this host, or this container, can still give without swapping or killing.
 std::uint64_t free_host_memory();
 
+/// Bytes that this process can still take under `ulimit -d`, which spares mapped files.
+std::uint64_t free_process_memory();
+
 /// Throws unless the bytes are free. Linux would grant any request, and kill the process later.
 void require_host_memory(std::string_view what, std::uint64_t bytes);
 

@@ -71,6 +71,13 @@ SHARDLIB_BODY SHARDLIB_NOINLINE std::uint64_t free_host_memory() {
   return room;
 }
 
+SHARDLIB_BODY std::uint64_t free_process_memory() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_DATA, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return unlimited;
+  std::uint64_t const used = read_number("/proc/self/status", "VmData:").value_or(0) * 1024;
+  return limit.rlim_cur - std::min<std::uint64_t>(used, limit.rlim_cur);
+}
+
 SHARDLIB_BODY void require_host_memory(std::string_view what, std::uint64_t bytes) {
   if (std::uint64_t const free = free_host_memory(); bytes > free) {
     throw out_of_memory(what, "host", bytes, free);

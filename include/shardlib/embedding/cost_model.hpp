@@ -133,19 +133,23 @@ class CostModel {
   /// Buffers grow to a sixteenth more than they are asked for.
   static constexpr double slack = 17.0 / 16;
 
-  /// One rank's micro-batch, over all of a table's features.
+  /// One rank's micro-batch, over all of a table's features. See Note [Routing].
   struct Traffic {
     double bags;
     double ids;
-    double returned_rows;
+    double outputs;
+    /// The most ids of one feature that must be sorted.
+    double longest_sort;
+    /// These count the requests to all blocks of rows, once.
+    double asked_ids;
+    double request_bytes;
+    double answers;
   };
 
   [[nodiscard]] Traffic traffic_of(Table const& table, Index row_blocks) const;
   /// The ids that reach a block in a step.
   [[nodiscard]] double step_ids(Table const& table, PlannedBlock const& block) const;
   [[nodiscard]] double lookup_bytes(Table const& table, PlannedBlock const& block) const;
-
-  static double id_bytes(Table const& table) { return table.constraints.is_weighted ? 12 : 8; }
 
   /// The bytes of a row in the wider of the two codecs, since one buffer serves both directions.
   [[nodiscard]] double wire_bytes(Index width) const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/embedding/cost_model.hpp>
+#include <shardlib/embedding/routing.hpp>
 #include <shardlib/embedding/table_layout.hpp>
 
 #include <algorithm>
@@ -59,24 +60,36 @@ inline double rows_met(Index rows, double ids) {
   return static_cast<double>(rows) * -std::expm1(-ids / static_cast<double>(rows));
 }
 
+/// The rows that a block keeps, which under open ids are a little more than its share.
+inline Index rows_kept(Table const& table, PlannedBlock const& block) {
+  if (!table.open_ids) return block.rows;
+  Index const block_rows = ceil_div(table.rows, block.row_blocks);
+  return TableLayout{table.rows, table.width, false, block_rows, table.width, {}, true}
+      .stored_rows();
+}
+
 SHARDLIB_BODY BlockLoad CostModel::load_of(Table const& table, PlannedBlock const& block) const {
   StateSize const state = table.constraints.optimizer;
-  auto const rows = static_cast<double>(block.rows);
+  Index const kept = rows_kept(table, block);
+  auto const rows = static_cast<double>(kept);
   double const row_bytes = static_cast<double>(block.width) *
                                (static_cast<double>(size_of(table.dtype)) + 4 * state.per_element) +
                            4 * state.per_row;
-  BlockLoad load{rows * row_bytes, lookup_bytes(table, block), 0, milliseconds(table, block)};
-  if (block.home == TableHome::memory) return load;
+  BlockLoad load{table.open_ids ? rows * id_map_bytes_per_row : 0, lookup_bytes(table, block), 0,
+                 milliseconds(table, block)};
+  if (block.home == TableHome::memory) {
+    load.table_bytes += rows * row_bytes;
+    return load;
+  }
 
   // A map gives each row's slot in the cache, and each slot has a record beside its row.
   auto const slots =
-      static_cast<double>(std::clamp(block.cache_rows, least_cache(table, block), block.rows));
-  load.home_bytes = std::exchange(load.table_bytes, 4 * rows + slots * (row_bytes + 36));
-  double const ids = step_ids(table, block);
-  auto const passes = static_cast<double>(options_.accumulation);
-  load.lookup_bytes += slack * (16 * ids / passes + 8 * rows_met(block.rows, ids));
+      static_cast<double>(std::clamp(block.cache_rows, least_cache(table, block), kept));
+  load.table_bytes += 4 * rows + slots * (row_bytes + 36);
+  load.home_bytes = rows * row_bytes;
   // Each miss brings a row in, and sends another home.
-  double const misses = rows_met(block.rows, ids) / passes * (1 - slots / rows);
+  double const misses = rows_met(kept, step_ids(table, block)) * (1 - slots / rows) /
+                        static_cast<double>(options_.accumulation);
   Bandwidths const& speed = options_.bandwidths;
   double const link = block.home == TableHome::host ? speed.host_to_device : speed.disk;
   load.cost_ms += 1e3 * 2 * misses * row_bytes / (link * 0x1p30);
@@ -84,54 +97,85 @@ SHARDLIB_BODY BlockLoad CostModel::load_of(Table const& table, PlannedBlock cons
 }
 
 SHARDLIB_BODY Index CostModel::least_cache(Table const& table, PlannedBlock const& block) const {
+  Index const rows = rows_kept(table, block);
   double const ids = step_ids(table, block);
   // The host of a GPU does not know which ids repeat.
-  double const slots = 9.0 / 8 * (options_.on_gpu ? ids : rows_met(block.rows, ids));
-  return slots < static_cast<double>(block.rows) ? static_cast<Index>(std::ceil(slots))
-                                                 : block.rows;
+  double const slots = 9.0 / 8 * (options_.on_gpu ? ids : rows_met(rows, ids));
+  return slots < static_cast<double>(rows) ? static_cast<Index>(std::ceil(slots)) : rows;
 }
 
 SHARDLIB_BODY double CostModel::step_ids(Table const& table, PlannedBlock const& block) const {
-  return traffic_of(table, 1).ids * options_.ranks * static_cast<double>(options_.accumulation) /
-         static_cast<double>(block.row_blocks);
+  return traffic_of(table, block.row_blocks).asked_ids * options_.ranks *
+         static_cast<double>(options_.accumulation) / static_cast<double>(block.row_blocks);
 }
 
 SHARDLIB_BODY double CostModel::lookup_bytes(Table const& table, PlannedBlock const& block) const {
   Traffic const traffic = traffic_of(table, block.row_blocks);
   double const share = static_cast<double>(options_.ranks) / static_cast<double>(block.row_blocks);
-  double const ids = traffic.ids * share;
-  double const returned = traffic.returned_rows * share;
-  double const requests = id_bytes(table) * ids + 8 * returned;
-  double const gradients = 4 * returned * static_cast<double>(block.width * options_.accumulation);
+  double const answers = traffic.answers * share;
+  double const plain = 4 * answers * static_cast<double>(block.width);
+  double const unencoded = options_.forward.wire == Wire::fp32              ? 0
+                           : block.sharding == TableSharding::data_parallel ? plain / options_.ranks
+                                                                            : plain;
+  double const sizes =
+      sizeof(RequestSize) * static_cast<double>(table.features.size()) * options_.ranks;
+  double const owner =
+      traffic.request_bytes * share + answers * wire_bytes(block.width) + unencoded;
+  // The log keeps each use of a row until the step, and the index sorts those.
   double const logged = step_ids(table, block);
-  double const log = (options_.on_gpu ? 12 : 28) * logged + 16 * rows_met(block.rows, logged);
-  return slack * (requests + returned * wire_bytes(block.width) + gradients + log);
+  double const log = plain * static_cast<double>(options_.accumulation) + 16 * logged;
+  double const index = (options_.on_gpu ? 68 : 60) * logged;
+  // A cache and a map of open ids each turn ids into places.
+  bool const is_cached = block.home != TableHome::memory;
+  double const places = traffic.asked_ids * share *
+                            (table.open_ids ? 72
+                             : is_cached    ? 16
+                                            : 0) +
+                        (is_cached ? 8 * rows_met(block.rows, logged) : 0);
+  return sizes + slack * (owner + log + index + places);
 }
 
 SHARDLIB_BODY double CostModel::sender_bytes(Table const& table, Index row_blocks, Index copies,
                                              bool is_replicated) const {
   Traffic const traffic = traffic_of(table, row_blocks);
   auto const width = static_cast<double>(table.width);
-  double const outputs = table.pooling == Pooling::none ? traffic.ids : traffic.bags;
-  double const requests = (id_bytes(table) * traffic.ids + 8 * traffic.returned_rows) *
-                          static_cast<double>(copies + (options_.on_gpu ? 0 : 1));
-  double const wire =
-      traffic.returned_rows * wire_bytes(table.width) * (is_replicated ? options_.ranks : 1);
-  double const index = 8 * outputs + (options_.on_gpu ? 8 : 24) * traffic.returned_rows;
-  return slack * (requests + wire + 4 * width * (traffic.returned_rows + 2 * outputs) + index);
+  bool const is_weighted = table.constraints.is_weighted;
+  double const sizes = sizeof(RequestSize) * static_cast<double>(table.features.size()) *
+                       static_cast<double>(row_blocks * copies);
+  // A GPU takes a copy of the input, and sorts all features at once.
+  double const router = 8 * traffic.bags +
+                        (is_weighted || table.pooling == Pooling::mean ? 68 : 56) * traffic.ids +
+                        (options_.on_gpu ? 8 * traffic.bags + (is_weighted ? 36 : 32) * traffic.ids
+                                         : 16 * traffic.longest_sort);
+  double const unencoded = options_.backward.wire == Wire::fp32 ? 0 : 4 * width;
+  double const wire = traffic.answers * (wire_bytes(table.width) + unencoded) *
+                      (is_replicated ? options_.ranks : 1);
+  bool const stays_on_wire = options_.forward.wire == Wire::fp32 && row_blocks == 1;
+  double const rows = 2 * traffic.outputs + (stays_on_wire ? 0 : traffic.answers);
+  return sizes + slack * (router + traffic.request_bytes * static_cast<double>(copies) + wire +
+                          4 * width * rows);
 }
 
 SHARDLIB_BODY CostModel::Traffic CostModel::traffic_of(Table const& table, Index row_blocks) const {
-  auto const blocks = static_cast<double>(row_blocks);
-  Traffic traffic{};
+  RowCut const cut{table.rows, ceil_div(table.rows, row_blocks), row_blocks, table.open_ids};
   std::vector<Index> const& sizes = table.constraints.batch_sizes;
+  Traffic traffic{};
   for (std::size_t feature = 0; double const length : table.constraints.ids_per_bag) {
-    auto const batch = static_cast<double>(sizes.empty() ? options_.micro_batch : sizes[feature++]);
-    // A bag gets one partial sum from each block that holds any of its ids.
-    double const reached = std::min(length, blocks * (1 - std::pow(1 - 1 / blocks, length)));
-    traffic.bags += batch;
-    traffic.ids += batch * length;
-    traffic.returned_rows += batch * (table.pooling == Pooling::none ? length : reached);
+    Index const batch = sizes.empty() ? options_.micro_batch : sizes[feature++];
+    auto const bags = static_cast<double>(batch);
+    double const ids = bags * length;
+    bool const merges = KeyToRoute{{0, batch}, cut, table.pooling}.merges(
+        static_cast<Index>(std::min(ids, 0x1p62)));
+    double const asked = merges && !table.open_ids ? rows_met(table.rows, ids) : ids;
+    double const answers = merges ? asked : bags * static_cast<double>(row_blocks);
+    traffic.bags += bags;
+    traffic.ids += ids;
+    traffic.outputs += table.pooling == Pooling::none ? ids : bags;
+    if (merges || row_blocks > 1) traffic.longest_sort = std::max(traffic.longest_sort, ids);
+    traffic.asked_ids += asked;
+    traffic.request_bytes +=
+        merges ? 8 * asked : (table.constraints.is_weighted ? 12 : 8) * ids + 8 * answers;
+    traffic.answers += answers;
   }
   return traffic;
 }
@@ -156,7 +200,7 @@ SHARDLIB_BODY double CostModel::milliseconds(Table const& table, PlannedBlock co
   auto const d = static_cast<double>(width);
 
   Traffic const traffic = traffic_of(table, 1);
-  double const outputs = table.pooling == Pooling::none ? traffic.ids : traffic.bags;
+  double const outputs = traffic.outputs;
   double const out =
       outputs * ranks * static_cast<double>(encoded_row_bytes(options_.forward, width));
   double const back =

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <shardlib/comm/mesh.hpp>
+#include <shardlib/core/hash.hpp>
 #include <shardlib/device/host_memory.hpp>
 #include <shardlib/embedding/maybe_shard.hpp>
+
+#include <unistd.h>
 
 #include <algorithm>
 #include <functional>
@@ -86,13 +89,18 @@ EmbeddingPlan plan_tables(Group<Place> const& world, Tables const& tables, Plann
   options.on_gpu = Place::memory == Memory::device;
   world.host().agree(what, folder.empty() ? "no folder" : "a folder");
   std::vector<std::uint64_t> const hosts = hosts_of(world.host());
-  // The ranks of a host share its memory and its disk.
-  auto const sharers = static_cast<std::uint64_t>(
-      std::ranges::count(hosts, hosts[static_cast<std::size_t>(world.rank())]));
+  // The ranks of a host share its memory and its disk, and those of a process its limit.
+  auto const own_rank = static_cast<std::size_t>(world.rank());
+  std::vector const processes = world.host().all_gather(
+      what, detail::mix(hosts[own_rank], static_cast<std::uint64_t>(::getpid())));
+  auto const sharers = static_cast<std::uint64_t>(std::ranges::count(hosts, hosts[own_rank]));
+  auto const threads =
+      static_cast<std::uint64_t>(std::ranges::count(processes, processes[own_rank]));
   auto const least = [&](std::uint64_t own) {
     return std::ranges::min(world.host().all_gather(what, own));
   };
-  std::uint64_t const host_memory = least(detail::free_host_memory() / sharers);
+  std::uint64_t const host_memory = least(
+      std::min(detail::free_host_memory() / sharers, detail::free_process_memory() / threads));
   std::uint64_t const memory = options.on_gpu ? least(Place::free_memory()) : host_memory;
   if (!options.memory_bytes) options.memory_bytes = memory;
   if (!options.host_memory_bytes) options.host_memory_bytes = host_memory;

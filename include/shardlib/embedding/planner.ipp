@@ -2,6 +2,7 @@
 
 #include <shardlib/embedding/planner.hpp>
 #include <shardlib/embedding/sharding_search.hpp>
+#include <shardlib/embedding/table_layout.hpp>
 
 #include <algorithm>
 #include <functional>
@@ -100,6 +101,8 @@ class Planner {
       if (!is_asked_for && (!allowed.empty() || sharding == table_column_wise || sharding == grid))
         continue;
       ShardingChoice const choice = choice_of(table, sharding, home);
+      if (table.open_ids && (!suits_open_ids(sharding) || choice.planned.rows > most_open_rows))
+        continue;
       // Unless it is asked for, a choice that comes to the same as another is left out.
       bool const is_repeat =
           sharding != table_wise &&
@@ -107,7 +110,11 @@ class Planner {
            (sharding == table_row_wise && model_.ranks_per_host() == model_.options().ranks));
       if (is_asked_for || !is_repeat) choices.push_back(choice);
     }
-    return choices;
+    if (!choices.empty()) return choices;
+    throw UsageError("the table ", quote(table.name),
+                     " has open ids, so it must be table_wise, row_wise or "
+                     "table_row_wise, in blocks of at most ",
+                     Index{most_open_rows}, " rows. Allow row_wise, or use more ranks.");
   }
 
   [[nodiscard]] bool lacks_folder() const {

@@ -12,6 +12,15 @@ namespace shardlib::detail {
 /// The most that the map of an open table takes for each of a block's `stored_rows()`.
 inline constexpr Index id_map_bytes_per_row = 46;
 
+/// One map must decide for all of an open table's row, and numbers a block's rows in 32 bits.
+/// @{
+constexpr bool suits_open_ids(TableSharding sharding) {
+  return sharding == TableSharding::table_wise || sharding == TableSharding::row_wise ||
+         sharding == TableSharding::table_row_wise;
+}
+inline constexpr Index most_open_rows = Index{1} << 29;
+/// @}
+
 /// Which block of a table's rows has each id. Sorting ids by their keys sorts them by block.
 struct RowCut {
   Index rows;

@@ -70,23 +70,19 @@ inline std::vector<int> ranks_of_blocks(TablePlan const& plan, int rank_count) {
   return ranks;
 }
 
-/// One map must decide for all of a row, and numbers its rows in 32 bits.
 inline void require_mappable_ids(Table const& table, TablePlan const& plan,
-                                 std::vector<int> const& ranks) {
-  constexpr Index most_rows = Index{1} << 29;
+                                 std::vector<int> ranks) {
   std::string const subject = "the table " + quote(plan.table) + " has open ids, ";
-  if (plan.sharding != TableSharding::table_wise && plan.sharding != TableSharding::row_wise &&
-      plan.sharding != TableSharding::table_row_wise) {
+  if (!suits_open_ids(plan.sharding)) {
     throw UsageError(subject, "so it cannot be ", plan.sharding,
                      ". Make it table_wise, row_wise or table_row_wise.");
   }
-  for (int const rank : ranks) {
-    if (std::ranges::count(ranks, rank) > 1)
-      throw UsageError(subject, "and two blocks on rank ", rank, ". List each rank once.");
-  }
-  if (Index const each = ceil_div(table.rows, Index{std::ssize(ranks)}); each > most_rows) {
-    throw UsageError(subject, "and blocks of ", each, " rows, which is more than ", most_rows,
-                     ". Spread it over more ranks.");
+  std::ranges::sort(ranks);
+  if (auto const twice = std::ranges::adjacent_find(ranks); twice != ranks.end())
+    throw UsageError(subject, "and two blocks on rank ", *twice, ". List each rank once.");
+  if (Index const each = ceil_div(table.rows, Index{std::ssize(ranks)}); each > most_open_rows) {
+    throw UsageError(subject, "and blocks of ", each, " rows, which is more than ",
+                     Index{most_open_rows}, ". Spread it over more ranks.");
   }
 }
 
