@@ -71,12 +71,15 @@ SHARDLIB_BODY SHARDLIB_NOINLINE std::uint64_t free_host_memory() {
   return room;
 }
 
-SHARDLIB_BODY std::uint64_t free_process_memory() {
+/// The room under a limit of this process, whose use /proc/self/status gives after `usage`.
+inline std::uint64_t room_under(decltype(RLIMIT_AS) resource, char const* usage) {
   rlimit limit{};
-  if (::getrlimit(RLIMIT_DATA, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return unlimited;
-  std::uint64_t const used = read_number("/proc/self/status", "VmData:").value_or(0) * 1024;
+  if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return unlimited;
+  std::uint64_t const used = read_number("/proc/self/status", usage).value_or(0) * 1024;
   return limit.rlim_cur - std::min<std::uint64_t>(used, limit.rlim_cur);
 }
+
+SHARDLIB_BODY std::uint64_t free_process_memory() { return room_under(RLIMIT_DATA, "VmData:"); }
 
 SHARDLIB_BODY void require_host_memory(std::string_view what, std::uint64_t bytes) {
   if (std::uint64_t const free = free_host_memory(); bytes > free) {
@@ -85,14 +88,8 @@ SHARDLIB_BODY void require_host_memory(std::string_view what, std::uint64_t byte
 }
 
 SHARDLIB_BODY OutOfMemoryError mapping_refused(std::uint64_t bytes) {
-  auto const room_under = [](auto resource, char const* usage) -> std::uint64_t {
-    rlimit limit{};
-    if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return unlimited;
-    std::uint64_t const used = read_number("/proc/self/status", usage).value_or(0) * 1024;
-    return limit.rlim_cur - std::min<std::uint64_t>(used, limit.rlim_cur);
-  };
   std::uint64_t const addresses = room_under(RLIMIT_AS, "VmSize:");
-  std::uint64_t const data = room_under(RLIMIT_DATA, "VmData:");
+  std::uint64_t const data = free_process_memory();
   if (std::min(addresses, data) == unlimited)
     return out_of_memory("a buffer", "host", bytes, free_host_memory());
   return OutOfMemoryError(
