@@ -176,7 +176,7 @@ TEST_CASE_TEMPLATE("every instruction set measures alike", T, float, sl::bf16, s
       table.add({{values.data(), sl::dtype_of<T>}, norm}, odd_count);
       table.upload(stream, sl::Cpu::default_allocator());
       ExactSum sum{};
-      CpuLoops::sum_blocks(stream, table.list(), &sum, {});
+      CpuLoops::sum_blocks(stream, table.list(), &sum);
       found.push_back(norm == sl::Norm::max
                           ? std::bit_cast<float>(static_cast<std::uint32_t>(sum.largest))
                           : sum.value());

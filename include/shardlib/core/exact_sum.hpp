@@ -27,6 +27,10 @@ struct ExactSum {
     int bin;
     std::int64_t low;
     std::int64_t high;
+
+    [[nodiscard]] SHARDLIB_INLINE std::int64_t in_bin(int i) const {
+      return i == bin ? low : i == bin + 1 ? high : 0;
+    }
   };
 
   SHARDLIB_INLINE static Term split(float value) {
@@ -47,14 +51,9 @@ struct ExactSum {
     largest = larger(largest, bit_cast<std::uint32_t>(value) & 0x7fffffffU);
   }
 
-  /// The sum of one term. It indexes by constants alone, so a GPU keeps the bins in registers.
   SHARDLIB_INLINE static ExactSum of(float value) {
-    Term const term = split(value);
-    ExactSum sum;
-    for (int i = 0; i < bin_count; ++i) {
-      sum.bins[i] = (i == term.bin ? term.low : 0) + (i == term.bin + 1 ? term.high : 0);
-    }
-    sum.largest = bit_cast<std::uint32_t>(value) & 0x7fffffffU;
+    ExactSum sum{};
+    sum.add(value);
     return sum;
   }
 

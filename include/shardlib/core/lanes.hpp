@@ -72,8 +72,21 @@ SHARDLIB_INLINE void make_ordered(Words& bits) {
   bits ^= (0U - (bits >> 31)) | 0x80000000U;
 }
 
-/// `Width` separate floats. Above one, memory moves 16 bytes at a time and must be so aligned.
-template <int Width>
+/// The group of a CPU's thread, which shares its rows with no other. See lane_group.hpp.
+struct OneThread {
+  static constexpr int held = 1;
+
+  SHARDLIB_INLINE static constexpr int size() { return 1; }
+  template <class Work>
+  SHARDLIB_INLINE static void each_lane(Work const& work) {
+    work(0);
+  }
+  SHARDLIB_INLINE static void sync() {}
+};
+
+/// `Width` separate floats, in one of a group of `Threads`. Memory moves up to 16 bytes at a time,
+/// and must be so aligned.
+template <int Width, class Threads = OneThread>
 struct ScalarLanes {
   static constexpr int width = Width;
   struct Vector {
@@ -174,7 +187,8 @@ struct ScalarLanes {
 
  private:
   template <class T>
-  static constexpr int per_access = Width == 1 ? 1 : access_bytes / sizeof(T);
+  static constexpr int per_access =
+      Width * sizeof(T) < access_bytes ? Width : access_bytes / sizeof(T);
   template <class T>
   using Access = RawBytes<per_access<T> * sizeof(T)>;
   template <class T>

@@ -10,6 +10,8 @@ namespace shardlib::detail {
 struct FloatArray {
   void* data = nullptr;
   DType dtype = DType::float32;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const { return dtype != DType::float32; }
 };
 
 /// A few consecutive elements, widened to float. An element formula is a template on its pack, and
@@ -142,59 +144,8 @@ class Pack {
 };
 
 using ScalarPack = Pack<ScalarLanes<1>>;
-/// Eight elements are 16 bytes of the narrowest dtype.
-using GpuPack = Pack<ScalarLanes<8>>;
 
 /// Tensors and slices start on multiples of this many elements, and a norm sums such blocks.
 inline constexpr Index block_size = 64;
-
-/// One level of the tree of `sum_block`: the terms at `first`, `first + Stride` and so on.
-template <class Pack, Index Stride, class Terms>
-SHARDLIB_INLINE Pack sum_strided(Terms const& terms, Index first) {
-  if constexpr (Stride == block_size) {
-    return terms.template term<Pack>(first);
-  } else {
-    return sum_strided<Pack, 2 * Stride>(terms, first) +
-           sum_strided<Pack, 2 * Stride>(terms, first + Stride);
-  }
-}
-
-/// Sums 64 terms by adding the upper half to the lower until one is left. The tree is the same for
-/// every width of pack.
-template <class Pack, class Terms>
-SHARDLIB_INLINE float sum_block(Terms const& terms, Index first) {
-  return sum_strided<Pack, Pack::width>(terms, first).sum();
-}
-
-/// The largest magnitude of `count` elements, a multiple of the width, or a NaN among them.
-template <class Pack>
-SHARDLIB_INLINE float largest_magnitude(FloatArray values, Index first, Index count) {
-  Pack peak{0};
-  SHARDLIB_NO_UNROLL
-  for (Index i = 0; i < count; i += Pack::width) {
-    peak = peak.larger_magnitude(Pack::load(values, first + i));
-  }
-  alignas(access_bytes) float lanes[Pack::width];
-  peak.store(lanes, 0);
-  ScalarPack result{0};
-  for (float const lane : lanes) result = result.larger_magnitude(lane);
-  return result.sum();
-}
-
-/// The same tree as `sum_block`, for up to 64 terms of any alignment. Missing terms are zero.
-template <class Terms>
-SHARDLIB_HOST_DEVICE float sum_short_block(Terms const& terms, Index first, Index count) {
-  float partial[block_size];
-  SHARDLIB_NO_UNROLL
-  for (Index i = 0; i < block_size; ++i) {
-    partial[i] = i < count ? terms.template term<ScalarPack>(first + i).sum() : 0;
-  }
-  SHARDLIB_NO_UNROLL
-  for (Index half = block_size / 2; half > 0; half /= 2) {
-    SHARDLIB_NO_UNROLL
-    for (Index i = 0; i < half; ++i) partial[i] = ieee::add(partial[i], partial[i + half]);
-  }
-  return partial[0];
-}
 
 }  // namespace shardlib::detail

@@ -111,22 +111,14 @@ struct CpuLoops {
               [&](Range rows) { run_on(stream.simd(), EachRow<Formula>{formula, rows}); });
   }
 
-  template <class Formula>
-  static std::size_t sum_scratch_bytes(TaskList<Formula> const& /*list*/) {
-    return 0;
-  }
-
   template <class Stream, class Formula>
-  static void sum_blocks(Stream stream, TaskList<Formula> const& list, ExactSum* sum,
-                         std::span<std::byte> /*scratch*/) {
+  static void sum_blocks(Stream stream, TaskList<Formula> const& list, ExactSum* sum) {
     *sum = ExactSum{};
     std::mutex adding;
     share_out(stream.team(), list.block_count, [&](Range blocks) {
       ExactSum own{};
       for_each_part(list, blocks, [&](Formula const& formula, Range part) {
-        Index const body = part.end - part.size() % block_size;
-        run_on(stream.simd(), SumBlocks<Formula>{formula, part.begin, body, &own});
-        if (body < part.end) own.add(formula.short_block(body, part.end - body));
+        run_on(stream.simd(), SumBlocks<Formula>{formula, part, &own});
       });
       std::lock_guard const lock{adding};
       *sum = *sum + own;
@@ -194,19 +186,12 @@ struct CpuLoops {
   template <class Formula>
   struct SumBlocks {
     Formula formula;
-    Index begin;
-    Index end;
+    Range part;
     ExactSum* sum;
 
     template <class Pack>
     __attribute__((always_inline)) void run() const {
-      for (Index i = begin; i < end; i += block_size) {
-        if constexpr (Pack::width == 1) {
-          sum->add(formula.short_block(i, block_size));  // spares unrolling 64 loads
-        } else {
-          sum->add(formula.template block<Pack>(i));
-        }
-      }
+      formula.template blocks<Pack>(part, [&](float value) { sum->add(value); });
     }
   };
 };

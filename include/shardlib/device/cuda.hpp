@@ -201,10 +201,7 @@ struct CudaGrid {
   template <class Function, class Place = Cuda>
   static void for_each(cudaStream_t stream, Index threads, Function const& function);
   template <class Function, class Place = Cuda>
-  static std::size_t sum_scratch_bytes(Index threads, Function const& function);
-  template <class Function, class Place = Cuda>
-  static void sum(cudaStream_t stream, Index threads, Function const& function, ExactSum* sum,
-                  std::span<std::byte> scratch);
+  static void sum(cudaStream_t stream, Index groups, Function const& function, ExactSum* sum);
   template <class Work, class Place = Cuda>
   static std::size_t scratch_bytes(Work const& work);
   template <class Work, class Place = Cuda>
@@ -218,14 +215,8 @@ void CudaGrid::for_each(cudaStream_t stream, Index threads, Function const& func
 }
 
 template <class Function, class Place>
-std::size_t CudaGrid::sum_scratch_bytes(Index threads, Function const& function) {
-  return KernelLauncher<Place>::sum_scratch_bytes(threads, function);
-}
-
-template <class Function, class Place>
-void CudaGrid::sum(cudaStream_t stream, Index threads, Function const& function, ExactSum* sum,
-                   std::span<std::byte> scratch) {
-  KernelLauncher<Place>::sum(stream, threads, function, sum, scratch);
+void CudaGrid::sum(cudaStream_t stream, Index groups, Function const& function, ExactSum* sum) {
+  KernelLauncher<Place>::sum(stream, groups, function, sum);
 }
 
 template <class Work, class Place>

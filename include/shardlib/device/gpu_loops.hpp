@@ -3,49 +3,80 @@
 #include <shardlib/device/loops.hpp>
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 // How a GPU's threads divide the loops of loops.hpp. Nothing here needs nvcc: a `Grid` supplies
 //
-//   for_each(stream, threads, function)
-//   sum(stream, threads, function, ExactSum* sum, scratch)
-//   sum_scratch_bytes(threads, function)
+//   for_each(stream, count, function)    in `count` threads, or lane groups for a `GroupFunction`
+//   sum(stream, groups, function, sum)   zeroes the `ExactSum`, which the groups then add to
 //   run(stream, a sort or a scan, scratch)
 //   scratch_bytes(a sort or a scan)
 
 namespace shardlib::detail {
 
-/// Applies a formula to up to one pack, starting at `first`.
-template <class Formula>
-SHARDLIB_INLINE void apply_in_thread(Formula const& formula, Index first, Index count) {
-  if (first + GpuPack::width <= count && formula.is_aligned()) {
-    return formula.template apply<GpuPack>(first);
-  }
-  Index const end = first + GpuPack::width < count ? first + GpuPack::width : count;
-  SHARDLIB_NO_UNROLL
-  for (Index i = first; i < end; ++i) formula.template apply<ScalarPack>(i);
+/// What runs as `run<Threads>(group)`, in groups of `lanes()` threads. See lane_group.hpp.
+template <class Function>
+concept GroupFunction = requires(Function const& function) { function.lanes(); };
+
+/// Applies a formula to the block that starts at `first`, in an array of `count` elements.
+template <class Threads, class Formula>
+SHARDLIB_INLINE void apply_to_block(Formula const& formula, Index first, Index count) {
+  Range columns{first, first + block_length(first, count)};
+  if (formula.is_aligned())
+    columns = apply_to_packs<LanePack<lane_width, Threads>>(columns, formula);
+  apply_to_packs<LanePack<1, Threads>>(columns, formula);
 }
+
+template <class Threads, class Formula>
+SHARDLIB_INLINE void apply_to_row(Formula const& formula, Index row) {
+  if (formula.is_aligned()) return formula.template row<LanePack<lane_width, Threads>>(row);
+  formula.template row<LanePack<1, Threads>>(row);
+}
+
+/// A block of 16-bit elements keeps this many lanes busy. One of floats takes them two turns.
+inline constexpr int element_lanes = block_lanes / 2;
 
 template <class Formula>
 struct PackThread {
   Formula formula;
   Index count;
 
-  SHARDLIB_INLINE void operator()(Index thread) const {
-    apply_in_thread(formula, thread * GpuPack::width, count);
+  static int lanes() { return element_lanes; }
+
+  template <class Threads>
+  SHARDLIB_INLINE void run(Index block) const {
+    apply_to_block<Threads>(formula, block * block_size, count);
   }
 };
 
 template <class Formula>
 struct TaskThread {
-  static constexpr Index per_block = block_size / GpuPack::width;
-
   TaskList<Formula> list;
 
-  SHARDLIB_INLINE void operator()(Index thread) const {
-    Task<Formula> const task = list.task_of(thread / per_block);
-    apply_in_thread(task.formula, (thread - task.first_block * per_block) * GpuPack::width,
-                    task.count);
+  static int lanes() { return element_lanes; }
+
+  template <class Threads>
+  SHARDLIB_INLINE void run(Index block) const {
+    Task<Formula> const task = list.task_of(block);
+    apply_to_block<Threads>(task.formula, (block - task.first_block) * block_size, task.count);
+  }
+};
+
+/// Takes a block through both of its task's formulas. The second finds it in the cache.
+template <class Formula>
+struct FollowThread {
+  TaskList<Formula> list;
+
+  static int lanes() { return block_lanes; }
+
+  template <class Threads>
+  SHARDLIB_INLINE void run(Index block) const {
+    Task<Formula> const& task = list.task_of(block);
+    Index const own = block - task.first_block;
+    apply_to_block<Threads>(Formula{task.formula}, own * block_size, task.count);
+    Threads::sync();
+    apply_to_row<Threads>(task.formula.next(), own);
   }
 };
 
@@ -53,35 +84,56 @@ template <class Formula>
 struct RowThread {
   Formula formula;
 
-  SHARDLIB_INLINE void operator()(Index row) const {
-    if (formula.is_aligned()) return formula.template row<GpuPack>(row);
-    formula.template row<ScalarPack>(row);
+  [[nodiscard]] int lanes() const {
+    int lanes = block_lanes;
+    if constexpr (requires { formula.row_width(); }) {
+      while (lanes > 1 && Index{lanes / 2} * lane_width >= formula.row_width()) lanes /= 2;
+    }
+    return lanes;
+  }
+
+  template <class Threads>
+  SHARDLIB_INLINE void run(Index row) const {
+    apply_to_row<Threads>(formula, row);
   }
 };
 
-/// One thread takes one block through its task's second formula.
-template <class Formula>
-struct FollowThread {
-  TaskList<Formula> list;
-
-  SHARDLIB_INLINE void operator()(Index block) const {
-    Task<Formula> const& task = list.task_of(block);
-    using Next = decltype(task.formula.next());
-    RowThread<Next>{task.formula.next()}(block - task.first_block);
-  }
-};
-
-/// One thread sums one block, so the tree needs no exchange between threads.
+/// Adds a run of blocks to an exact sum. Each lane keeps one bin, in a register.
 template <class Formula>
 struct BlockThread {
+  static_assert(ExactSum::bin_count <= block_lanes);
+  static constexpr Index blocks_per_group = 16;
+
   TaskList<Formula> list;
 
-  SHARDLIB_INLINE ExactSum operator()(Index block) const {
-    Task<Formula> const task = list.task_of(block);
-    Index const first = (block - task.first_block) * block_size;
-    bool const is_whole = first + block_size <= task.count && task.formula.is_aligned();
-    return ExactSum::of(is_whole ? task.formula.template block<GpuPack>(first)
-                                 : task.formula.short_block(first, task.count - first));
+  static int lanes() { return block_lanes; }
+
+  template <class Threads>
+  SHARDLIB_INLINE void run(Index group, ExactSum* sum) const {
+    PerLane<std::int64_t, Threads> bins{};
+    ScalarPack largest{0};
+    auto const add = [&](float value) SHARDLIB_INLINE_LAMBDA {
+      ExactSum::Term const term = ExactSum::split(value);
+      Threads::each_lane([&](int lane) SHARDLIB_INLINE_LAMBDA { bins[lane] += term.in_bin(lane); });
+      largest = largest.larger_magnitude(value);
+    };
+    Index const end = (group + 1) * blocks_per_group;
+    for (Index block = group * blocks_per_group; block < end && block < list.block_count;) {
+      Task<Formula> const task = list.task_of(block);
+      Index const last = (end - task.first_block) * block_size;
+      Range const part{(block - task.first_block) * block_size,
+                       last < task.count ? last : task.count};
+      if (task.formula.is_aligned()) {
+        task.formula.template blocks<LanePack<lane_width, Threads>>(part, add);
+      } else {
+        task.formula.template blocks<LanePack<1, Threads>>(part, add);
+      }
+      block += ceil_div(part.size(), block_size);
+    }
+    Threads::each_lane([&](int lane) SHARDLIB_INLINE_LAMBDA {
+      if (bins[lane] != 0) Threads::atomic_add(sum->bins[lane], bins[lane]);
+      if (lane == 0) Threads::atomic_max(sum->largest, bit_cast<std::uint32_t>(largest.sum()));
+    });
   }
 };
 
@@ -96,18 +148,16 @@ struct GpuLoops {
 
   template <class Stream, class Formula>
   static void for_each_pack(Stream stream, Index count, Formula const& formula) {
-    for_each(stream, ceil_div<Index>(count, GpuPack::width), PackThread<Formula>{formula, count});
+    for_each(stream, ceil_div(count, block_size), PackThread<Formula>{formula, count});
   }
 
   template <class Stream, class Formula>
   static void for_each_pack(Stream stream, TaskList<Formula> const& list) {
-    for_each(stream, list.block_count * TaskThread<Formula>::per_block, TaskThread<Formula>{list});
+    for_each(stream, list.block_count, TaskThread<Formula>{list});
   }
 
-  /// Two launches: the eight threads of a block could not share their results.
   template <class Stream, class Formula>
   static void for_each_pack_then_block(Stream stream, TaskList<Formula> const& list) {
-    for_each_pack(stream, list);
     for_each(stream, list.block_count, FollowThread<Formula>{list});
   }
 
@@ -116,15 +166,10 @@ struct GpuLoops {
     for_each(stream, count, RowThread<Formula>{formula});
   }
 
-  template <class Formula>
-  static std::size_t sum_scratch_bytes(TaskList<Formula> const& list) {
-    return Grid::sum_scratch_bytes(list.block_count, BlockThread<Formula>{list});
-  }
-
   template <class Stream, class Formula>
-  static void sum_blocks(Stream stream, TaskList<Formula> const& list, ExactSum* sum,
-                         std::span<std::byte> scratch) {
-    Grid::sum(stream.get(), list.block_count, BlockThread<Formula>{list}, sum, scratch);
+  static void sum_blocks(Stream stream, TaskList<Formula> const& list, ExactSum* sum) {
+    Grid::sum(stream.get(), ceil_div(list.block_count, BlockThread<Formula>::blocks_per_group),
+              BlockThread<Formula>{list}, sum);
   }
 
   template <class Work>

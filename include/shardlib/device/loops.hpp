@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/core/exact_sum.hpp>
-#include <shardlib/core/pack.hpp>
+#include <shardlib/core/lane_group.hpp>
 #include <shardlib/device/key_sort.hpp>
 
 #include <cstdint>
@@ -14,13 +14,14 @@
 //   for_each_pack(stream, tasks)             the same over many arrays, in one launch
 //   for_each_pack_then_block(stream, tasks)  the same, and then formula.next().row<Pack>(block)
 //   for_each_row(stream, count, formula)     calls formula.row<Pack>(i), which walks a row
-//   sum_blocks(stream, tasks, sum, scratch)  the exact sum of formula.block<Pack>(i), or of
-//                                            short_block(i, n)
+//   sum_blocks(stream, tasks, sum)           exactly sums what formula.blocks<Pack> gives
 //   run(stream, work, scratch)               a sort or a scan of key_sort.hpp
 //
 // A formula is trivially copyable, and its `is_aligned()` says whether 16-byte accesses are safe.
 // It may offer CPUs a faster `apply_usual<Pack>(begin, end)`, for when `is_usual()`.
-// A CPU's thread calls a formula's `finish()`, if it has one, after the last of its rows.
+// On a GPU the lanes of a group share each row and block, as lane_group.hpp describes. A row
+// formula may give the most columns that it walks as `row_width()`, so that narrow rows take fewer
+// lanes. A CPU's thread calls a formula's `finish()`, if it has one, after the last of its rows.
 
 namespace shardlib {
 namespace detail {

@@ -66,7 +66,6 @@
   SHARDLIB_KERNEL(linkage, DecideClip<ClipOptions>) \
   SHARDLIB_KERNEL(linkage, DecideClip<FixedFactor>) \
   SHARDLIB_KERNEL(linkage, FileChoices) \
-  SHARDLIB_KERNEL(linkage, FindFactors) \
   SHARDLIB_KERNEL(linkage, FindMeanFactors) \
   SHARDLIB_KERNEL(linkage, FindPlaces) \
   SHARDLIB_KERNEL(linkage, FinishNorm) \
@@ -101,6 +100,7 @@
   SHARDLIB_KERNEL(linkage, PutCheck) \
   SHARDLIB_KERNEL(linkage, RowThread<AddTokenGradients>) \
   SHARDLIB_KERNEL(linkage, RowThread<EncodeBlocks>) \
+  SHARDLIB_KERNEL(linkage, RowThread<FindFactors>) \
   SHARDLIB_KERNEL(linkage, RowThread<LookUpTokens>) \
   SHARDLIB_KERNEL(linkage, RowThread<Joined<MeasureRows>>) \
   SHARDLIB_KERNEL(linkage, RowThread<MultiplyChoices>) \
@@ -143,8 +143,6 @@
   SHARDLIB_CUB_CALL(linkage, KeySort) \
   SHARDLIB_CUB_CALL(linkage, PairSort) \
   SHARDLIB_CUB_CALL(linkage, PrefixSum) \
-  linkage template std::size_t CudaGrid::sum_scratch_bytes(Index, BlockThread<NormBlocks> const&); \
-  linkage template void CudaGrid::sum(cudaStream_t, Index, BlockThread<NormBlocks> const&, \
-                                      ExactSum*, std::span<std::byte>); \
+  linkage template void CudaGrid::sum(cudaStream_t, Index, BlockThread<NormBlocks> const&, ExactSum*); \
   }
 // clang-format on

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <shardlib/core/fp8.hpp>
-#include <shardlib/core/pack.hpp>
+#include <shardlib/core/lane_group.hpp>
 
 #include <array>
 #include <cstdint>
@@ -47,29 +47,22 @@ SHARDLIB_INLINE BlockCodes advance(BlockCodes const& from, Index count) {
   return {from.codec, from.codes + code_bytes(from.codec, count), from.scales + count / block_size};
 }
 
-/// A GPU thread works through a block 16 codes at a time, to spare its registers. A CPU's compiler
-/// vectorises the plain loops below best over a whole block.
-template <class Pack>
-inline constexpr int codes_at_once = block_size;
-template <>
-inline constexpr int codes_at_once<GpuPack> = access_bytes;
-
-/// Stores `code(0)`, `code(1)` and so on. A GPU's few go in one access, to which `to` is aligned.
+/// Stores `code(0)`, `code(1)` and so on. A lane's few go in one access, to which `to` is aligned.
 template <int Bytes, class Code>
 SHARDLIB_INLINE void store_codes(std::uint8_t* to, Code const& code) {
-  if constexpr (Bytes > access_bytes) {
+  if constexpr (Bytes > lane_width) {
     for (int i = 0; i < Bytes; ++i) to[i] = static_cast<std::uint8_t>(code(i));
   } else {
-    RawBytes<Bytes> raw{};
-    for (int i = 0; i < Bytes; ++i) raw.words[i / 4] |= (code(i) & 255U) << i % 4 * 8;
-    *reinterpret_cast<RawBytes<Bytes>*>(to) = raw;
+    std::uint32_t word = 0;
+    for (int i = 0; i < Bytes; ++i) word |= (code(i) & 255U) << i * 8;
+    *reinterpret_cast<RawBytes<Bytes>*>(to) = {static_cast<typename RawBytes<Bytes>::Word>(word)};
   }
 }
 
 /// Calls `use(i, code)` for each byte, and loads them as `store_codes` stores them.
 template <int Bytes, class Use>
 SHARDLIB_INLINE void load_codes(std::uint8_t const* from, Use const& use) {
-  if constexpr (Bytes > access_bytes || Bytes < 4) {
+  if constexpr (Bytes > access_bytes || Bytes < 2) {
     for (int i = 0; i < Bytes; ++i) use(i, from[i]);
   } else {
     auto const raw = *reinterpret_cast<RawBytes<Bytes> const*>(from);
@@ -78,47 +71,52 @@ SHARDLIB_INLINE void load_codes(std::uint8_t const* from, Use const& use) {
   }
 }
 
+/// Encodes `Count` elements from `first` on, which `factor` brings into the codes' range.
+template <class Pack, int Count>
+SHARDLIB_INLINE void encode_elements(FloatArray from, Index first, Pack const& factor,
+                                     BlockCodec codec, std::uint8_t* codes) {
+  bool const is_fp8 = codec == BlockCodec::fp8;
+  alignas(access_bytes) float scaled[Count];
+  alignas(access_bytes) float biased[Count];
+  for (int i = 0; i < Count; i += Pack::width) {
+    Pack const value = Pack::load(from, first + i) * factor;
+    value.store(scaled, i);
+    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    (is_fp8 ? value.larger_magnitude(0) + fp8_subnormal_bias : value + 0x1.8p23F).store(biased, i);
+  }
+  auto const nearest = [&](int i) { return bit_cast<std::uint32_t>(biased[i]); };
+  if (is_fp8) {
+    store_codes<Count>(codes, [&](int i) { return fp8_code(scaled[i], biased[i]); });
+  } else if (codec == BlockCodec::int8) {
+    store_codes<Count>(codes, nearest);
+  } else {
+    store_codes<Count / 2>(codes,
+                           [&](int i) { return (nearest(2 * i) & 15) | nearest(2 * i + 1) << 4; });
+  }
+}
+
 /// Encodes the block of `from` that starts at `first` into the start of `to`.
 template <class Pack>
 SHARDLIB_INLINE void encode_block(FloatArray from, Index first, BlockCodes const& to) {
-  constexpr int count = codes_at_once<Pack>;
+  // A CPU's compiler vectorises the loops over codes best when they span a whole block.
+  constexpr int count = is_gpu_pack<Pack> ? lane_width : block_size;
   // The floor keeps the scale of a block of zeros a normal number.
-  float const peak = ScalarPack{largest_magnitude<Pack>(from, first, block_size)}
-                         .larger_magnitude(0x1p-100F)
-                         .sum();
-  if (!is_finite(peak)) {
-    *to.scales = bit_cast<float>(0x7fc00000U);
-    SHARDLIB_NO_UNROLL
-    for (Index i = 0; i < code_bytes(to.codec, block_size); ++i) to.codes[i] = 0;
-    return;
-  }
+  float const peak =
+      fold_columns<Pack>(Elements{from}, {first, first + block_size}, 0x1p-100F, LargerMagnitude{});
   bool const is_fp8 = to.codec == BlockCodec::fp8;
   float const top = is_fp8 ? 240.F : to.codec == BlockCodec::int8 ? 127.F : 7.F;
-  *to.scales = ieee::divide(peak, top);
-  Pack const factor = ieee::divide(top, peak) * (is_fp8 ? 1 / fp8_to_e4m3 : 1);
-
-  SHARDLIB_NO_UNROLL
-  for (int done = 0; done < block_size; done += count) {
-    alignas(access_bytes) float scaled[count];
-    alignas(access_bytes) float biased[count];
-    for (int i = 0; i < count; i += Pack::width) {
-      Pack const value = Pack::load(from, first + done + i) * factor;
-      value.store(scaled, i);
-      // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-      (is_fp8 ? value.larger_magnitude(0) + fp8_subnormal_bias : value + 0x1.8p23F)
-          .store(biased, i);
+  float const scale = is_finite(peak) ? ieee::divide(peak, top) : bit_cast<float>(0x7fc00000U);
+  once<Pack>([&] { *to.scales = scale; });
+  ThreadsOf<Pack>::each_lane([&](int lane) SHARDLIB_INLINE_LAMBDA {
+    Index const own = Index{lane} * count;
+    std::uint8_t* const codes = to.codes + code_bytes(to.codec, own);
+    if (is_finite(peak)) {
+      Pack const factor = ieee::divide(top, peak) * (is_fp8 ? 1 / fp8_to_e4m3 : 1);
+      return encode_elements<Pack, count>(from, first + own, factor, to.codec, codes);
     }
-    auto const nearest = [&](int i) { return bit_cast<std::uint32_t>(biased[i]); };
-    std::uint8_t* const codes = to.codes + code_bytes(to.codec, done);
-    if (is_fp8) {
-      store_codes<count>(codes, [&](int i) { return fp8_code(scaled[i], biased[i]); });
-    } else if (to.codec == BlockCodec::int8) {
-      store_codes<count>(codes, nearest);
-    } else {
-      store_codes<count / 2>(
-          codes, [&](int i) { return (nearest(2 * i) & 15) | nearest(2 * i + 1) << 4; });
-    }
-  }
+    SHARDLIB_NO_UNROLL
+    for (Index i = 0; i < code_bytes(to.codec, count); ++i) codes[i] = 0;
+  });
 }
 
 /// Writes the values of `Count` codes, from element `first` on, without their scale.
@@ -205,6 +203,7 @@ struct DecodeSlices : BlockWise<DecodeSlices> {
   FloatArray to;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(to.data); }
+  [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const { return to.is_16_bit(); }
 
   template <class Pack, int Count>
   SHARDLIB_INLINE void apply_to(Index first) const {

@@ -78,35 +78,15 @@ struct SumTiles {
   SHARDLIB_INLINE void row(Index tile) const {
     Range const columns = tiles.columns_of(tile);
     FloatArray const values = from_element(logits, tiles.row_of(tile) * pitch);
-    ShiftedExponentials const terms{values, peak_of<Pack>(values, columns)};
+    ShiftedExponentials const terms{
+        values, fold_columns<Pack>(Elements{values}, columns, Exponentials::lowest_peak, Larger{})};
     float sum = 0;
-    Index i = columns.begin;
-    if constexpr (Pack::width > 1) {
-      SHARDLIB_NO_UNROLL
-      for (; i + block_size <= columns.end; i += block_size) {
-        prefetch(values, i + tiles.width, block_size);
-        sum = ieee::add(sum, sum_block<Pack>(terms, i));
-      }
+    SHARDLIB_NO_UNROLL
+    for (Index i = columns.begin; i < columns.end; i += block_size) {
+      prefetch(values, i + tiles.width, block_size);
+      sum = ieee::add(sum, sum_block<Pack>(terms, i, block_length(i, columns.end)));
     }
-    SHARDLIB_NO_UNROLL
-    for (; i < columns.end; i += block_size)
-      sum = ieee::add(sum, sum_short_block(terms, i, columns.end - i));
-    of_tiles[tile] = {terms.peak, sum};
-  }
-
-  template <class Pack>
-  SHARDLIB_INLINE static float peak_of(FloatArray values, Range columns) {
-    Pack peaks{Exponentials::lowest_peak};
-    Index i = columns.begin;
-    for (; i + Pack::width <= columns.end; i += Pack::width)
-      peaks = peaks.max(Pack::load(values, i));
-    alignas(access_bytes) float lanes[Pack::width];
-    peaks.store(lanes, 0);
-    ScalarPack peak{Exponentials::lowest_peak};
-    for (float const lane : lanes) peak = peak.max(lane);
-    SHARDLIB_NO_UNROLL
-    for (; i < columns.end; ++i) peak = peak.max(ScalarPack::load(values, i));
-    return peak.sum();
+    once<Pack>([&] { of_tiles[tile] = {terms.peak, sum}; });
   }
 };
 
@@ -229,11 +209,11 @@ struct WriteLogitGradients {
     Range const used{columns.begin, held < columns.end ? held : columns.end};
     Index const target = summary.target - vocabulary.held.begin;
     apply_to<Pack>(used, Scaled{terms, ieee::divide(factor, summary.sum), to});
-    apply_to<ScalarPack>({used.end, columns.end}, FillRow{to, 0});
+    apply_to<ScalarOf<Pack>>({used.end, columns.end}, FillRow{to, 0});
     if (target < used.begin || target >= used.end) return;
     // In place the target's logit is gone by now, but the summary has it.
     ScalarPack const own = exponential(ScalarPack{summary.target_logit} - summary.peak);
-    ((own / summary.sum - 1) * factor).store(to, target);
+    once<Pack>([&] { ((own / summary.sum - 1) * factor).store(to, target); });
   }
 
   [[nodiscard]] SHARDLIB_INLINE float loss_gradient(Index token) const {
@@ -246,6 +226,10 @@ struct WriteLogitGradients {
     ShiftedExponentials terms;
     float factor;
     FloatArray to;
+
+    [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const {
+      return terms.logits.is_16_bit() && to.is_16_bit();
+    }
 
     template <class Pack>
     SHARDLIB_INLINE void apply(Index i) const {

@@ -41,15 +41,6 @@ struct TokenRows {
   SHARDLIB_INLINE void finish() const { finish_uncached_stores(); }
 };
 
-struct ZeroRow {
-  FloatArray to;
-
-  template <class Pack>
-  SHARDLIB_INLINE void apply(Index i) const {
-    Pack{0}.store(to, i);
-  }
-};
-
 /// Writes each token, times a weight, to the row of each of its choices.
 struct SpreadTokens : TokenRows {
   /// The weighted rows are zeros, whatever the tokens hold.
@@ -61,7 +52,7 @@ struct SpreadTokens : TokenRows {
     for (Index at = token * top_k; at < (token + 1) * top_k; ++at) {
       FloatArray const to = chosen.of(choices[at], tiles.columns);
       if (is_dropped && weights != nullptr) {
-        apply_to<Pack>(tiles.columns_of(tile), ZeroRow{to});
+        apply_to<Pack>(tiles.columns_of(tile), FillRow{to, 0});
         continue;
       }
       move_row<Pack>(tiles.columns_of(tile), from_element(tokens, token * tiles.columns), to,
@@ -126,6 +117,10 @@ struct SumChoices : TokenRows {
     bool accumulates;
     bool is_uncached;
 
+    [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const {
+      return from_dtype != DType::float32 && to.is_16_bit();
+    }
+
     template <class Pack>
     SHARDLIB_INLINE void apply(Index i) const {
       Pack sum{0};
@@ -158,18 +153,12 @@ struct MultiplyChoices : TokenRows {
                       chosen.of(choices[at], tiles.columns)};
     Range const columns = tiles.columns_of(tile);
     float sum = 0;
-    Index i = columns.begin;
-    if constexpr (Pack::width >= 8) {
-      SHARDLIB_NO_UNROLL
-      for (; i + block_size <= columns.end; i += block_size) {
-        fetch_ahead<Pack>(terms.choice, i);
-        sum = ieee::add(sum, sum_block<Pack>(terms, i));
-      }
-    }
     SHARDLIB_NO_UNROLL
-    for (; i < columns.end; i += block_size)
-      sum = ieee::add(sum, sum_short_block(terms, i, block_length(i, columns.end)));
-    products[tile] = sum;
+    for (Index i = columns.begin; i < columns.end; i += block_size) {
+      fetch_ahead<Pack>(terms.choice, i);
+      sum = ieee::add(sum, sum_block<Pack>(terms, i, block_length(i, columns.end)));
+    }
+    once<Pack>([&] { products[tile] = sum; });
   }
 
   struct Terms {

@@ -41,6 +41,9 @@ struct FoldSum {
     return in.listed == nullptr && in.slot_bytes % access_bytes == 0 &&
            are_aligned(in.slots, in.own, out);
   }
+  [[nodiscard]] SHARDLIB_INLINE static constexpr bool is_16_bit() {
+    return In != DType::float32 && Out != DType::float32;
+  }
 
   template <class Pack>
   SHARDLIB_INLINE void apply(Index i) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/core/pack.hpp>
+#include <shardlib/core/lane_group.hpp>
 
 #include <cstdint>
 #include <string_view>
@@ -47,25 +47,26 @@ struct NormBlocks {
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(values.data); }
 
-  template <class Pack>
-  [[nodiscard]] SHARDLIB_INLINE float block(Index first) const {
-    if (is_used != nullptr && *is_used == 0) return 0;
-    if (is_summed) return static_cast<float const*>(values.data)[first / block_size];
-    if (norm == Norm::max) return largest_magnitude<Pack>(values, first, block_size);
-    if (norm == Norm::l1) return sum_block<Pack>(Magnitudes{values}, first);
-    // With a constant dtype, the usual block's loads can all be in flight together.
-    if (values.dtype == DType::float32) return sum_block<Pack>(Squares{{values.data}}, first);
-    return sum_block<Pack>(Squares{values}, first);
-  }
-
-  /// The same for up to a block, of any alignment.
-  [[nodiscard]] SHARDLIB_HOST_DEVICE float short_block(Index first, Index count) const {
-    if (is_used != nullptr && *is_used == 0) return 0;
-    if (is_summed) return static_cast<float const*>(values.data)[first / block_size];
-    if (norm == Norm::max)
-      return largest_magnitude<ScalarPack>(values, first, count < block_size ? count : block_size);
-    return norm == Norm::l1 ? sum_short_block(Magnitudes{values}, first, count)
-                            : sum_short_block(Squares{values}, first, count);
+  /// Calls `add` with what each block of these elements gives.
+  template <class Pack, class Add>
+  SHARDLIB_INLINE void blocks(Range part, Add const& add) const {
+    if (is_used != nullptr && *is_used == 0) return;
+    if (is_summed || norm == Norm::max) {
+      for (Index i = part.begin; i < part.end; i += block_size) {
+        add(is_summed ? static_cast<float const*>(values.data)[i / block_size]
+                      : largest_magnitude<Pack>(values, i, block_length(i, part.end)));
+      }
+      return;
+    }
+    if (norm == Norm::l1) return sum_each_block<Pack>(Magnitudes{values}, part, add);
+    if constexpr (Pack::width > 1) {
+      // With a constant dtype, the usual blocks' loads can all be in flight together.
+      if (values.dtype == DType::float32)
+        return sum_each_block<Pack>(Squares{{values.data}}, part, add);
+      if (is_gpu_pack<Pack> && values.dtype == DType::bfloat16)
+        return sum_each_block<Pack>(Squares{{values.data, DType::bfloat16}}, part, add);
+    }
+    sum_each_block<Pack>(Squares{values}, part, add);
   }
 };
 

@@ -76,7 +76,7 @@ struct PairedLanes : BlockLanes<Lanes> {
 
 /// Whether a pack is a SIMD register, and so wide that a few hold a block.
 template <class P>
-inline constexpr bool holds_blocks = P::width >= 8 && !std::is_same_v<P, GpuPack>;
+inline constexpr bool holds_blocks = P::width >= 8 && !is_gpu_pack<P>;
 
 /// `apply_to` for the whole blocks of the columns, if the pack `holds_blocks`. It returns the other
 /// columns. The formula reads arrays of `from_dtype`, and writes `to`.
@@ -150,6 +150,10 @@ struct MoveRow {
   bool is_weighted;
   float weight;
   bool is_uncached;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const {
+    return from_dtype != DType::float32 && to.is_16_bit();
+  }
 
   template <class Pack>
   SHARDLIB_INLINE void apply(Index i) const {

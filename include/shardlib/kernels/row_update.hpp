@@ -17,25 +17,34 @@ struct MeasureRows {
   float* out;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return gradient.is_aligned(); }
+  [[nodiscard]] Index row_width() const { return gradient.width; }
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index i) const {
     ScalarPack total{0};
     for (Index first = 0; first < gradient.width; first += block_size) {
-      RowBlock block;
-      for (int j = block_length(first, gradient.width); j < block_size; ++j) block.values[j] = 0;
-      gradient.template sum<Pack>(i, first, block.values);
-      NormBlocks const terms{{block.values}, norm};
-      float part = 0;
-      if constexpr (Pack::width == 1) {
-        part = terms.short_block(0, block_size);
+      SegmentBlock<Pack> const block{gradient, i, first};
+      int const length = block_length(first, gradient.width);
+      if (norm == Norm::max) {
+        total = fold_columns<Pack>(block, {0, length}, total.sum(), LargerMagnitude{});
       } else {
-        part = terms.template block<Pack>(0);
+        total = total + sum_block<Pack>(Terms<Pack>{block, norm}, 0, length);
       }
-      total = norm == Norm::max ? total.larger_magnitude(part) : total + part;
     }
-    out[i] = total.sum();
+    once<Pack>([&] { out[i] = total.sum(); });
   }
+
+  template <class Pack>
+  struct Terms {
+    SegmentBlock<Pack> const& block;
+    Norm norm;
+
+    template <class Part>
+    [[nodiscard]] SHARDLIB_INLINE Part term(Index j) const {
+      Part const value = block.template term<Part>(j);
+      return norm == Norm::l2 ? value * value : value.abs();
+    }
+  };
 };
 
 /// Adds noise of up to one step of a 16-bit dtype, so that the store which follows rounds up or
@@ -73,43 +82,36 @@ struct TouchedRows {
     return gradient.is_aligned() && are_rows_aligned(weights, gradient.width);
   }
 
+  /// One block of a row.
+  template <class Pack>
+  struct Block {
+    TouchedRows const& touched;
+    SegmentBlock<Pack> const& sums;
+    /// Where it starts in the weights and the state.
+    Index at;
+
+    template <class Part>
+    [[nodiscard]] SHARDLIB_INLINE Part gradient(Index j) const {
+      return sums.template term<Part>(j) * touched.plan->gradient_factor;
+    }
+
+    template <class Part>
+    [[nodiscard]] SHARDLIB_INLINE Part term(Index j) const {
+      Part const weight = Part::load(touched.weights, at + j);
+      return Rule::term(weight, gradient<Part>(j), touched.plan->coefficients);
+    }
+  };
+
   /// The sum of the rule's terms over this shard's columns.
   template <class Pack>
   [[nodiscard]] SHARDLIB_INLINE float sum_terms(Index i) const {
     float total = 0;
     for (Index first = 0; first < gradient.width; first += block_size) {
-      RowBlock block;
-      gradient.template sum<Pack>(i, first, block.values);
-      Index const at = places[i] * gradient.width + first;
-      int const length = block_length(first, gradient.width);
-      int j = 0;
-      for (; j + Pack::width <= length; j += Pack::width) to_terms<Pack>(block, j, at);
-      for (; j < length; ++j) to_terms<ScalarPack>(block, j, at);
-      for (; j < block_size; ++j) block.values[j] = 0;
-      if constexpr (Pack::width == 1) {
-        total = ieee::add(total, sum_short_block(Plain{block.values}, 0, block_size));
-      } else {
-        total = ieee::add(total, sum_block<Pack>(Plain{block.values}, 0));
-      }
+      SegmentBlock<Pack> const sums{gradient, i, first};
+      Block<Pack> const block{*this, sums, places[i] * gradient.width + first};
+      total = ieee::add(total, sum_block<Pack>(block, 0, block_length(first, gradient.width)));
     }
     return total;
-  }
-
- private:
-  struct Plain {
-    float const* values;
-
-    template <class Pack>
-    [[nodiscard]] SHARDLIB_INLINE Pack term(Index i) const {
-      return Pack::load(values, i);
-    }
-  };
-
-  template <class Pack>
-  SHARDLIB_INLINE void to_terms(RowBlock& block, int j, Index at) const {
-    Rule::term(Pack::load(weights, at + j), Pack::load(block.values, j) * plan->gradient_factor,
-               plan->coefficients)
-        .store(block.values, j);
   }
 };
 
@@ -120,11 +122,13 @@ struct SumRowTerms {
   float* out;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return touched.is_aligned(); }
+  [[nodiscard]] Index row_width() const { return touched.gradient.width; }
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index i) const {
-    out[i] =
+    float const sum =
         touched.plan->skip || touched.rows[i] == no_row ? 0 : touched.template sum_terms<Pack>(i);
+    once<Pack>([&] { out[i] = sum; });
   }
 };
 
@@ -140,6 +144,7 @@ struct UpdateRows {
   RandomKey rounding;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return touched.is_aligned(); }
+  [[nodiscard]] Index row_width() const { return touched.gradient.width; }
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index i) const {
@@ -149,20 +154,19 @@ struct UpdateRows {
     auto coefficients = touched.plan->coefficients;
     if constexpr (HasRowState<Rule>) {
       float const sum = term_sums != nullptr ? term_sums[i] : touched.template sum_terms<Pack>(i);
+      float& kept = touched.row_state[touched.places[i]];
+      float state = kept;
       coefficients =
-          Rule::for_row(touched.row_state[touched.places[i]],
-                        ieee::divide(sum, static_cast<float>(table_width)), coefficients);
+          Rule::for_row(state, ieee::divide(sum, static_cast<float>(table_width)), coefficients);
+      once<Pack>([&] { kept = state; });
     }
+    std::uint32_t const seed = touched.weights.is_16_bit() ? seed_of(touched.rows[i]) : 0;
     for (Index first = 0; first < width; first += block_size) {
-      RowBlock block;
-      touched.gradient.template sum<Pack>(i, first, block.values);
-      Index const at = touched.places[i] * width + first;
-      int const length = block_length(first, width);
-      int j = 0;
-      for (; j + Pack::width <= length; j += Pack::width) update<Pack>(block, j, at, coefficients);
-      for (; j < length; ++j) update<ScalarPack>(block, j, at, coefficients);
-      if (touched.weights.dtype != DType::float32)
-        round_and_store<Pack>(block, length, i, first);
+      SegmentBlock<Pack> const sums{touched.gradient, i, first};
+      Advance<Pack> const advance{{touched, sums, touched.places[i] * width + first},
+                                  coefficients,
+                                  seed + noise_of(first_column + first)};
+      apply_to<Pack>({0, block_length(first, width)}, advance);
     }
   }
 
@@ -178,37 +182,40 @@ struct UpdateRows {
     if constexpr (HasRowState<Rule>) prefetch({touched.row_state}, row, 1);
   }
 
-  /// A 16-bit weight is left in the block, in place of its gradient.
-  template <class Pack>
-  SHARDLIB_INLINE void update(RowBlock& block, int j, Index at,
-                              typename Rule::Coefficients const& coefficients) const {
-    Pack state[state_slots<Rule>];
-    for (int k = 0; k < state_count<Rule>; ++k) state[k] = Pack::load(touched.state[k], at + j);
-    Pack weight = Pack::load(touched.weights, at + j);
-    Rule::advance(weight, Pack::load(block.values, j) * touched.plan->gradient_factor, state,
-                  coefficients);
-    for (int k = 0; k < state_count<Rule>; ++k) state[k].store(touched.state[k], at + j);
-    bool const is_wide = touched.weights.dtype == DType::float32;
-    weight.store(is_wide ? static_cast<float*>(touched.weights.data) + at : block.values, j);
+  /// The noise is keyed by the update and the element's place in the whole table.
+  [[nodiscard]] SHARDLIB_INLINE std::uint32_t seed_of(Index row) const {
+    return static_cast<std::uint32_t>(rounding.fork(touched.plan->update).bits(first_row + row));
+  }
+  SHARDLIB_INLINE static std::uint32_t noise_of(Index column) {
+    return static_cast<std::uint32_t>(column) * 0x9e3779b9U;
   }
 
-  /// The noise is keyed by the update and the element's place in the whole table.
   template <class Pack>
-  SHARDLIB_INLINE void round_and_store(RowBlock& block, int length, Index i, Index first) const {
-    Index const row = touched.rows[i];
-    auto const seed =
-        static_cast<std::uint32_t>(rounding.fork(touched.plan->update).bits(first_row + row));
-    for (int j = 0; j < length; ++j) {
-      auto const column = static_cast<std::uint32_t>(first_column + first + j);
-      block.values[j] =
-          dithered(block.values[j], touched.weights.dtype, seed + column * 0x9e3779b9U);
+  struct Advance {
+    typename TouchedRows<Rule>::template Block<Pack> block;
+    typename Rule::Coefficients const& coefficients;
+    std::uint32_t seed;
+
+    template <class Part>
+    SHARDLIB_INLINE void apply(Index j) const {
+      TouchedRows<Rule> const& rows = block.touched;
+      Index const at = block.at + j;
+      Part const gradient = block.template gradient<Part>(j);
+      Part state[state_slots<Rule>];
+      for (int k = 0; k < state_count<Rule>; ++k) state[k] = Part::load(rows.state[k], at);
+      Part weight = Part::load(rows.weights, at);
+      Rule::advance(weight, gradient, state, coefficients);
+      for (int k = 0; k < state_count<Rule>; ++k) state[k].store(rows.state[k], at);
+      if (rows.weights.is_16_bit()) {
+        alignas(access_bytes) float values[Part::width];
+        weight.store(values, 0);
+        for (int k = 0; k < Part::width; ++k)
+          values[k] = dithered(values[k], rows.weights.dtype, seed + noise_of(j + k));
+        weight = Part::load(values, 0);
+      }
+      weight.store(rows.weights, at);
     }
-    Index const at = touched.places[i] * touched.gradient.width + first;
-    int j = 0;
-    for (; j + Pack::width <= length; j += Pack::width)
-      Pack::load(block.values, j).store(touched.weights, at + j);
-    for (; j < length; ++j) ScalarPack{block.values[j]}.store(touched.weights, at + j);
-  }
+  };
 };
 
 }  // namespace shardlib::detail

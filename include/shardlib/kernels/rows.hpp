@@ -1,19 +1,10 @@
 #pragma once
 
-#include <shardlib/core/pack.hpp>
+#include <shardlib/core/lane_group.hpp>
 
 // Sums of rows that an index picks. Pooling, its transpose and a sparse gradient are all such sums.
 
 namespace shardlib::detail {
-
-/// Up to one block of a row, on the stack.
-struct alignas(64) RowBlock {
-  float values[block_size];
-};
-
-SHARDLIB_INLINE int block_length(Index first, Index width) {
-  return static_cast<int>(width - first < block_size ? width - first : block_size);
-}
 
 SHARDLIB_INLINE bool are_rows_aligned(FloatArray array, Index pitch) {
   return are_aligned(array.data) && bytes_of(pitch, array.dtype) % access_bytes == 0;
@@ -57,6 +48,10 @@ struct RowSums {
   }
   /// For kernels: the row of term k.
   [[nodiscard]] SHARDLIB_INLINE Index id(Index k) const { return ids == nullptr ? k : ids[k]; }
+  /// For kernels: the weight of term k.
+  [[nodiscard]] SHARDLIB_INLINE float weight(Index k) const {
+    return weights == nullptr ? 1 : weights[k];
+  }
 
   /// For kernels: whether the rows may be read with aligned loads.
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
@@ -101,10 +96,10 @@ struct RowSums {
                          Count * Pack::width);
       }
       Index const at = id(k) * pitch + first;
-      Pack const weight{weights == nullptr ? 1 : weights[k]};
+      Pack const factor{weight(k)};
       SHARDLIB_UNROLL
       for (int j = 0; j < Count; ++j) {
-        sums[j] = sums[j] + Pack::template load<Type>(source, at + j * Pack::width) * weight;
+        sums[j] = sums[j] + Pack::template load<Type>(source, at + j * Pack::width) * factor;
       }
     }
     SHARDLIB_UNROLL
@@ -115,6 +110,67 @@ struct RowSums {
 }  // namespace shardlib
 
 namespace shardlib::detail {
+
+/// One block of a segment's sum, as terms. A CPU sums all of it at once.
+template <class Pack>
+struct SegmentBlock : RowBlock {
+  SHARDLIB_INLINE SegmentBlock(RowSums const& sums, Index segment, Index first) {
+    sums.sum<Pack>(segment, first, values);
+  }
+};
+
+/// On a GPU, each lane sums the columns that it asks for.
+template <class Pack>
+  requires is_gpu_pack<Pack>
+struct SegmentBlock<Pack> {
+  RowSums const& sums;
+  Index segment;
+  Index first;
+
+  template <class Part>
+  [[nodiscard]] SHARDLIB_INLINE Part term(Index j) const {
+    if constexpr (Part::width == 1) {
+      return sum_as<Part>(sums.dtype, first + j);
+    } else {
+      // Only with a constant dtype can a load start before the last has been widened.
+      if (sums.dtype == DType::float32) return sum_as<Part>(DType::float32, first + j);
+      if (sums.dtype == DType::bfloat16) return sum_as<Part>(DType::bfloat16, first + j);
+      return sum_as<Part>(DType::float16, first + j);
+    }
+  }
+
+ private:
+  /// The rows that a lane has in flight. A frequent id has thousands, which it must add in order.
+  static constexpr int ahead = 4;
+
+  template <class Part>
+  [[nodiscard]] SHARDLIB_INLINE Part sum_as(DType dtype, Index column) const {
+    FloatArray const source{const_cast<void*>(sums.source), dtype};
+    Index k = sums.start(segment);
+    Index const end = sums.start(segment + 1);
+    Part sum{0};
+    if (end - k >= ahead) {
+      Index ids[ahead];
+      SHARDLIB_UNROLL
+      for (int i = 0; i < ahead; ++i) ids[i] = sums.id(k + i);
+      SHARDLIB_NO_UNROLL
+      for (; end - k >= ahead; k += ahead) {
+        Part rows[ahead];
+        SHARDLIB_UNROLL
+        for (int i = 0; i < ahead; ++i) {
+          rows[i] = Part::load(source, ids[i] * sums.pitch + column);
+          if (end - k >= 2 * ahead) ids[i] = sums.id(k + ahead + i);
+        }
+        SHARDLIB_UNROLL
+        for (int i = 0; i < ahead; ++i) sum = sum + rows[i] * sums.weight(k + i);
+      }
+    }
+    SHARDLIB_NO_UNROLL
+    for (; k < end; ++k)
+      sum = sum + Part::load(source, sums.id(k) * sums.pitch + column) * sums.weight(k);
+    return sum;
+  }
+};
 
 /// Writes each segment's sum as a row of `out`.
 struct WriteRowSums {
@@ -127,14 +183,18 @@ struct WriteRowSums {
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
     return sums.is_aligned() && are_rows_aligned({out}, pitch);
   }
+  [[nodiscard]] Index row_width() const { return sums.width; }
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index segment) const {
     Index const place = places == nullptr ? segment : places[segment];
     if (place == no_row) return;
     float* const to = out + place * pitch;
-    for (Index first = 0; first < sums.width; first += block_size) {
-      sums.template sum<Pack>(segment, first, to + first);
+    if constexpr (is_gpu_pack<Pack>) {
+      apply_to<Pack>({0, sums.width}, StoreTerms<SegmentBlock<Pack>>{{sums, segment, 0}, 0, to});
+    } else {
+      for (Index first = 0; first < sums.width; first += block_size)
+        sums.template sum<Pack>(segment, first, to + first);
     }
   }
 };

@@ -15,6 +15,9 @@ struct Convert {
   void const* upcoming = nullptr;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(from.data, to.data); }
+  [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const {
+    return from.is_16_bit() && to.is_16_bit();
+  }
 
   template <class Pack>
   SHARDLIB_INLINE void apply(Index i) const {
@@ -60,6 +63,7 @@ struct Scale {
   float const* factor;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_aligned(values.data); }
+  [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const { return values.is_16_bit(); }
 
   template <class Pack>
   SHARDLIB_INLINE void apply(Index i) const {

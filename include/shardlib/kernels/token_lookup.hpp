@@ -96,6 +96,10 @@ struct AddTokenGradients {
     std::int32_t const* next;
     FloatArray total;
 
+    [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const {
+      return rows.is_16_bit() && total.is_16_bit();
+    }
+
     template <class Pack>
     SHARDLIB_INLINE void apply(Index i) const {
       Pack sum = Pack::load(total, i);

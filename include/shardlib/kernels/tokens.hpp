@@ -31,7 +31,8 @@ struct HeldIds {
   }
 };
 
-/// Cuts each row of a matrix into tiles of up to `width` columns. A thread takes one.
+/// Cuts each row of a matrix into tiles of up to `width` columns. A thread or a lane group takes
+/// one.
 struct Tiles {
   Index columns;
   Index width;
@@ -49,9 +50,8 @@ struct Tiles {
 /// cache, and the values take under a hundredth of the matrix's memory.
 inline constexpr Index reduced_tile = 8 * block_size;
 
-/// The width of the tiles that are only written. A GPU's neighbouring threads then touch
-/// neighbouring memory.
-constexpr Index written_tile(bool on_gpu) { return on_gpu ? GpuPack::width : 64 * block_size; }
+/// The width of the tiles that are only written. A GPU needs many, to keep all its threads busy.
+constexpr Index written_tile(bool on_gpu) { return (on_gpu ? 8 : 64) * block_size; }
 
 SHARDLIB_INLINE FloatArray from_element(FloatArray array, Index first) {
   return {advance(array.data, first, array.dtype), array.dtype};
@@ -59,21 +59,11 @@ SHARDLIB_INLINE FloatArray from_element(FloatArray array, Index first) {
 
 SHARDLIB_INLINE float not_a_number() { return bit_cast<float>(0x7fc00000U); }
 
-/// Applies a formula to whole packs of the columns, and then to the rest one by one.
-template <class Pack, class Formula>
-SHARDLIB_INLINE void apply_to(Range columns, Formula const& formula) {
-  Index i = columns.begin;
-  if constexpr (Pack::width > 1) {
-    SHARDLIB_NO_UNROLL
-    for (; i + Pack::width <= columns.end; i += Pack::width) formula.template apply<Pack>(i);
-  }
-  SHARDLIB_NO_UNROLL
-  for (; i < columns.end; ++i) formula.template apply<ScalarPack>(i);
-}
-
 struct FillRow {
   FloatArray to;
   float value;
+
+  [[nodiscard]] SHARDLIB_INLINE bool is_16_bit() const { return to.is_16_bit(); }
 
   template <class Pack>
   SHARDLIB_INLINE void apply(Index i) const {

@@ -33,9 +33,7 @@ class GradientMeter {
       list_tasks(norm);
       group_.synchronize(group_.stream());
     }
-    Loops<Place>::sum_blocks(stream, tasks_.list(), blocks_.data(),
-                             std::span{scratch_.data(), scratch_.bytes()});
-
+    Loops<Place>::sum_blocks(stream, tasks_.list(), blocks_.data());
     return blocks_.data();
   }
 
@@ -51,15 +49,12 @@ class GradientMeter {
                  parameter.master.part.size());
     }
     tasks_.upload(group_.stream(), group_.allocator());
-    scratch_ = local_buffer<std::byte>(
-        group_, static_cast<Index>(Loops<Place>::sum_scratch_bytes(tasks_.list())));
   }
 
   Group<Place> group_;
   std::vector<Parameter> parameters_;
   Norm norm_ = Norm::l2;
   TaskTable<NormBlocks, Place> tasks_;
-  Buffer<std::byte, Place> scratch_;
   Buffer<ExactSum, Place> blocks_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/lane_group.hpp>
 #include <shardlib/optim/matrix_optimizer.hpp>
 
 #include <algorithm>
@@ -28,19 +29,31 @@ struct IterationFactors {
   float step[2];
 };
 
-/// The trace of the Gram matrix is the square of the Frobenius norm.
+/// The trace of the Gram matrix is the square of the Frobenius norm. Its diagonal is one row.
 struct FindFactors {
   float const* gram;
   Index side;
   IterationFactors* factors;
 
-  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
+  [[nodiscard]] SHARDLIB_INLINE static bool is_aligned() { return true; }
+
+  template <class Pack>
+  [[nodiscard]] SHARDLIB_INLINE Pack term(Index first) const {
+    alignas(access_bytes) float diagonal[Pack::width];
+    for (int i = 0; i < Pack::width; ++i) diagonal[i] = gram[(first + i) * (side + 1)];
+    return Pack::load(diagonal, 0);
+  }
+
+  template <class Pack>
+  SHARDLIB_INLINE void row(Index /*row*/) const {
     float trace = 0;
-    for (Index i = 0; i < side; ++i) trace = ieee::add(trace, gram[i * side + i]);
+    sum_each_block<Pack>(*this, {0, side}, [&](float sum) { trace = ieee::add(trace, sum); });
     float const inverse = ieee::divide(1, trace > 1e-14F ? ieee::sqrt(trace) : 1e-7F);
-    // The quintic of Jordan and others, which PyTorch uses too.
-    *factors = {
-        {inverse, 0}, {ieee::multiply(inverse, inverse), 0}, {-4.775F, 2.0315F}, {3.4445F, 1}};
+    once<Pack>([&] {
+      // The quintic of Jordan and others, which PyTorch uses too.
+      *factors = {
+          {inverse, 0}, {ieee::multiply(inverse, inverse), 0}, {-4.775F, 2.0315F}, {3.4445F, 1}};
+    });
   }
 };
 
@@ -66,7 +79,7 @@ void orthogonalise(WholeMatrix<Place> const& matrix, int steps) {
   for (int step = 0; step < steps; ++step) {
     multiply({side, side, std::max(rows, columns), x, is_tall, x, !is_tall, gram}, stream);
     if (step == 0) {
-      shardlib::for_each(stream, 1, FindFactors{gram, side, factors});
+      Loops<Place>::for_each_row(stream, 1, FindFactors{gram, side, factors});
       combine(rows * columns, x, x, factors->to_unit_norm);
       combine(side * side, gram, gram, factors->its_square);
     }

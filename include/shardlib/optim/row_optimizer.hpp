@@ -101,7 +101,6 @@ class RowOptimizer : public Optimizer<Place> {
     Scratch<float, Place> received;
     Launches<MeasureRows, Place> measures;
     Mirror<Task<NormBlocks>, Place> sum_task;
-    Scratch<std::byte, Place> sum_scratch;
   };
 
   static Index padded_rows(Held const& each) { return round_up(each.gradient.count, block_size); }

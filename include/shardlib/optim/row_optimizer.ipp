@@ -145,9 +145,7 @@ void RowOptimizer<Place>::sum_rows(NormBlocks const& rows, Index count, StreamRe
   Group<Place> const& group = this->group();
   work_.sum_task.host.assign(1, {rows, count * block_size, 0});
   TaskList<NormBlocks> const list{work_.sum_task.upload(group, stream), 1, count, nullptr};
-  std::size_t const bytes = Loops<Place>::sum_scratch_bytes(list);
-  std::byte* const scratch = work_.sum_scratch.reserve(group, static_cast<Index>(bytes), stream);
-  Loops<Place>::sum_blocks(stream, list, blocks_, std::span{scratch, bytes});
+  Loops<Place>::sum_blocks(stream, list, blocks_);
 }
 
 template <class Place>

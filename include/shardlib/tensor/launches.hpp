@@ -24,6 +24,7 @@ struct Joined {
   Part const* parts;
   Index count;
   bool are_all_aligned;
+  Index widest_row;
 
   SHARDLIB_INLINE void operator()(Index i) const {
     Part const& part = part_of(i);
@@ -31,6 +32,7 @@ struct Joined {
   }
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return are_all_aligned; }
+  [[nodiscard]] Index row_width() const { return widest_row; }
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index i) const {
@@ -75,6 +77,11 @@ class Launches {
     return true;
   }
 
+  static Index row_width([[maybe_unused]] Formula const& formula) {
+    if constexpr (requires { formula.row_width(); }) return formula.row_width();
+    return block_size;
+  }
+
   template <class Work>
   static void launch(Work const& work, Index count, StreamRef<Place> stream) {
     if constexpr (WalksRows<Formula>) {
@@ -89,13 +96,15 @@ class Launches {
   void run_joined(bool aligned, Group<Place> const& group, StreamRef<Place> stream) {
     parts_.host.clear();
     Index total = 0;
+    Index widest = 0;
     for (auto const& [formula, count] : pending_) {
-      if (is_aligned(formula) == aligned)
-        parts_.host.push_back({formula, std::exchange(total, total + count)});
+      if (is_aligned(formula) != aligned) continue;
+      parts_.host.push_back({formula, std::exchange(total, total + count)});
+      widest = std::max(widest, row_width(formula));
     }
     if (total == 0) return;
-    launch(Joined<Formula>{parts_.upload(group, stream), std::ssize(parts_.host), aligned}, total,
-           stream);
+    launch(Joined<Formula>{parts_.upload(group, stream), std::ssize(parts_.host), aligned, widest},
+           total, stream);
   }
 
   std::vector<Pending> pending_;

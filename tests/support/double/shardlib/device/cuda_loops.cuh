@@ -10,28 +10,61 @@
 namespace shardlib::detail {
 inline namespace on_double {
 
+/// The `Threads` of lane_group.hpp. One caller takes all of a group's lanes through each phase.
+struct DoubleLanes {
+  static constexpr int held = block_lanes;
+  static inline int lanes = 1;
+  static inline Index first_thread = 0;
+
+  static int size() { return lanes; }
+
+  template <class Work>
+  static void each_lane(Work const& work) {
+    for (int lane = lanes; lane-- > 0;) {
+      cuda_double::running_thread = first_thread + lane;
+      work(lane);
+    }
+  }
+
+  template <class T>
+  static T of_lane(PerLane<T, DoubleLanes> const& values, int lane) {
+    return values[lane];
+  }
+
+  static void sync() {}
+  static void atomic_add(std::int64_t& to, std::int64_t value) { to += value; }
+  static void atomic_max(std::int64_t& to, std::int64_t value) { to = std::max(to, value); }
+
+  template <class Function, class... Arguments>
+  static void run(Index groups, Function const& function, Arguments... arguments) {
+    lanes = function.lanes();
+    for (Index group = groups; group-- > 0;) {
+      cuda_double::running_thread = first_thread = group * lanes;
+      function.template run<DoubleLanes>(group, arguments...);
+    }
+  }
+};
+
 struct DoubleGrid {
   /// Backwards, so that a kernel which leans on the order of its threads goes wrong.
   template <class Function>
-  static void for_each(cudaStream_t stream, Index threads, Function const& function) {
+  static void for_each(cudaStream_t stream, Index count, Function const& function) {
     launch(stream, [=] {
-      for (Index thread = threads; thread-- > 0;) function(thread);
+      if constexpr (GroupFunction<Function>) {
+        DoubleLanes::run(count, function);
+      } else {
+        for (Index thread = count; thread-- > 0;) {
+          cuda_double::running_thread = thread;
+          function(thread);
+        }
+      }
     });
   }
 
   template <class Function>
-  static std::size_t sum_scratch_bytes(Index /*threads*/, Function const& /*function*/) {
-    return sizeof(ExactSum);
-  }
-
-  template <class Function>
-  static void sum(cudaStream_t stream, Index threads, Function const& function, ExactSum* sum,
-                  std::span<std::byte> scratch) {
-    launch(stream, [=, partial = reinterpret_cast<ExactSum*>(scratch.data())] {
-      *partial = ExactSum{};
-      for (Index thread = threads; thread-- > 0;) *partial = *partial + function(thread);
-      *sum = *partial;
-    });
+  static void sum(cudaStream_t stream, Index groups, Function const& function, ExactSum* sum) {
+    check_cuda(cudaMemsetAsync(sum, 0, sizeof(ExactSum), stream), "cudaMemsetAsync");
+    launch(stream, [=] { DoubleLanes::run(groups, function, sum); });
   }
 
   template <class Work>
