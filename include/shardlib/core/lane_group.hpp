@@ -209,19 +209,34 @@ struct StoreTerms {
   }
 };
 
+/// The packs that hold `count` values, and then zeros.
+struct PaddedTerms {
+  float const* values;
+  int count;
+
+  template <class Pack>
+  [[nodiscard]] SHARDLIB_INLINE Pack term(Index i) const {
+    return i < count ? Pack::load(values, i) : Pack{0};
+  }
+};
+
 template <class Pack, class Terms>
 SHARDLIB_INLINE float sum_block_in_thread(Terms const& terms, Index first, int count) {
+  RowBlock block;
   if constexpr (Pack::width > 1) {
     if (count == block_size) return sum_strided<Pack, Pack::width>(terms, first).sum();
+    Pack{0}.store(block.values, count - count % Pack::width);
+    apply_to<Pack>({0, count}, StoreTerms<Terms>{terms, first, block.values});
+    return sum_strided<Pack, Pack::width>(PaddedTerms{block.values, count}, 0).sum();
+  } else {  // loops, which spare compiling 64 terms
+    for (int i = 0; i < block_size; ++i)
+      block.values[i] = i < count ? terms.template term<Pack>(first + i).sum() : 0;
+    for (int half = block_size / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i)
+        block.values[i] = ieee::add(block.values[i], block.values[i + half]);
+    }
+    return block.values[0];
   }
-  RowBlock block;
-  for (int i = 0; i < block_size; i += Pack::width) Pack{0}.store(block.values, i);
-  apply_to<Pack>({0, count}, StoreTerms<Terms>{terms, first, block.values});
-  for (int half = block_size / 2; half >= Pack::width; half /= 2) {
-    for (int i = 0; i < half; i += Pack::width)
-      (block.term<Pack>(i) + block.term<Pack>(i + half)).store(block.values, i);
-  }
-  return block.term<Pack>(0).sum();
 }
 
 template <class Pack, class Terms>

@@ -47,20 +47,35 @@ struct MeasureRows {
   };
 };
 
+/// What a column adds to its row's seed.
+SHARDLIB_INLINE std::uint32_t column_seed(Index column) {
+  return static_cast<std::uint32_t>(column) * 0x9e3779b9U;
+}
+
 /// Adds noise of up to one step of a 16-bit dtype, so that the store which follows rounds up or
-/// down with the chances that make it unbiased.
-SHARDLIB_INLINE float dithered(float value, DType dtype, std::uint32_t noise) {
-  noise = (noise ^ noise >> 16) * 0x7feb352dU;
-  noise = (noise ^ noise >> 15) * 0x846ca68bU;
-  noise >>= 16;
-  std::uint32_t const bits = bit_cast<std::uint32_t>(value);
-  std::uint32_t const magnitude = bits & 0x7fffffffU;
-  std::uint32_t const dropped = dtype == DType::bfloat16 ? 0xffffU : 0x1fffU;
-  if (magnitude >= 0x7f800000U) return value;
-  if (dtype == DType::float16 && magnitude < 0x38800000U) {  // subnormal, so of a fixed step
-    return ieee::add(value, static_cast<float>(static_cast<int>(noise) - 0x8000) * 0x1p-40F);
+/// down with the chances that make it unbiased. The loop has no branch, so that it is vectorised.
+template <class Pack>
+SHARDLIB_INLINE Pack dithered(Pack const& pack, DType dtype, std::uint32_t seed) {
+  bool const is_bf16 = dtype == DType::bfloat16;
+  std::uint32_t const fraction = is_bf16 ? 0xffffU : 0x1fffU;
+  // Below this lie fp16's subnormals, which have a fixed step.
+  std::uint32_t const least_normal = is_bf16 ? 0 : 0x38800000U;
+  alignas(access_bytes) float values[Pack::width];
+  alignas(access_bytes) float offsets[Pack::width];
+  pack.store(values, 0);
+  for (int i = 0; i < Pack::width; ++i) {
+    std::uint32_t noise = seed + column_seed(i);
+    noise = (noise ^ noise >> 16) * 0x7feb352dU;
+    noise = (noise ^ noise >> 15) * 0x846ca68bU >> 16;
+    auto const bits = bit_cast<std::uint32_t>(values[i]);
+    std::uint32_t const magnitude = bits & 0x7fffffffU;
+    std::uint32_t const is_subnormal = 0U - ((magnitude - least_normal) >> 31);
+    std::uint32_t const is_number = 0U - ((magnitude - 0x7f800000U) >> 31);
+    std::uint32_t const dropped = fraction & is_number & ~is_subnormal;
+    values[i] = bit_cast<float>((bits + (noise & dropped)) & ~dropped);
+    offsets[i] = static_cast<float>(static_cast<int>((noise - 0x8000U) & is_subnormal)) * 0x1p-40F;
   }
-  return bit_cast<float>((bits + (noise & dropped)) & ~dropped);
+  return is_bf16 ? Pack::load(values, 0) : Pack::load(values, 0) + Pack::load(offsets, 0);
 }
 
 /// A shard's touched rows, and all that a `RowRule` needs of them.
@@ -163,10 +178,15 @@ struct UpdateRows {
     std::uint32_t const seed = touched.weights.is_16_bit() ? seed_of(touched.rows[i]) : 0;
     for (Index first = 0; first < width; first += block_size) {
       SegmentBlock<Pack> const sums{touched.gradient, i, first};
-      Advance<Pack> const advance{{touched, sums, touched.places[i] * width + first},
-                                  coefficients,
-                                  seed + noise_of(first_column + first)};
-      apply_to<Pack>({0, block_length(first, width)}, advance);
+      Block<Pack> const block{touched, sums, touched.places[i] * width + first};
+      Range const columns{0, block_length(first, width)};
+      if (!is_gpu_pack<Pack> && !touched.weights.is_16_bit()) {
+        // With a constant dtype, a CPU's loop has no branch.
+        apply_to<Pack>(columns, Advance<Pack>{block, coefficients, DType::float32, 0});
+      } else {
+        apply_to<Pack>(columns, Advance<Pack>{block, coefficients, touched.weights.dtype,
+                                              seed + column_seed(first_column + first)});
+      }
     }
   }
 
@@ -186,34 +206,30 @@ struct UpdateRows {
   [[nodiscard]] SHARDLIB_INLINE std::uint32_t seed_of(Index row) const {
     return static_cast<std::uint32_t>(rounding.fork(touched.plan->update).bits(first_row + row));
   }
-  SHARDLIB_INLINE static std::uint32_t noise_of(Index column) {
-    return static_cast<std::uint32_t>(column) * 0x9e3779b9U;
-  }
+
+  template <class Pack>
+  using Block = typename TouchedRows<Rule>::template Block<Pack>;
 
   template <class Pack>
   struct Advance {
-    typename TouchedRows<Rule>::template Block<Pack> block;
+    Block<Pack> block;
     typename Rule::Coefficients const& coefficients;
+    DType dtype;
     std::uint32_t seed;
 
     template <class Part>
     SHARDLIB_INLINE void apply(Index j) const {
       TouchedRows<Rule> const& rows = block.touched;
+      FloatArray const weights{rows.weights.data, dtype};
       Index const at = block.at + j;
       Part const gradient = block.template gradient<Part>(j);
       Part state[state_slots<Rule>];
       for (int k = 0; k < state_count<Rule>; ++k) state[k] = Part::load(rows.state[k], at);
-      Part weight = Part::load(rows.weights, at);
+      Part weight = Part::load(weights, at);
       Rule::advance(weight, gradient, state, coefficients);
       for (int k = 0; k < state_count<Rule>; ++k) state[k].store(rows.state[k], at);
-      if (rows.weights.is_16_bit()) {
-        alignas(access_bytes) float values[Part::width];
-        weight.store(values, 0);
-        for (int k = 0; k < Part::width; ++k)
-          values[k] = dithered(values[k], rows.weights.dtype, seed + noise_of(j + k));
-        weight = Part::load(values, 0);
-      }
-      weight.store(rows.weights, at);
+      if (weights.is_16_bit()) weight = dithered(weight, dtype, seed + column_seed(j));
+      weight.store(weights, at);
     }
   };
 };
