@@ -132,7 +132,9 @@ struct LargerMagnitude {
 template <class T, class Threads, class Join>
 SHARDLIB_INLINE T fold_lanes(PerLane<T, Threads> own, Join join) {
   if constexpr (!std::is_same_v<Threads, OneThread>) {
-    for (int distance = Threads::size() / 2; distance > 0; distance /= 2) {
+    SHARDLIB_UNROLL
+    for (int distance = block_lanes / 2; distance > 0; distance /= 2) {
+      if (distance >= Threads::size()) continue;
       PerLane<T, Threads> const before = own;
       Threads::each_lane([&](int lane) SHARDLIB_INLINE_LAMBDA {
         own[lane] = join(before[lane], Threads::of_lane(before, lane ^ distance));
