@@ -34,7 +34,7 @@ struct DoubleLines {
   sl::Index stride;
 
   void operator()(sl::Index thread) const {
-    using Pack = sl::detail::GpuPack;
+    using Pack = sl::detail::Pack<sl::detail::ScalarLanes<8>>;
     for (sl::Index turn = 0; turn < 8; ++turn) {
       sl::Index const at = thread * apart + turn * stride;
       (Pack::load(values, at) * 2).store(values, at);

@@ -172,7 +172,7 @@ SHARDLIB_INLINE float fold_columns(Terms const& terms, Range columns, float star
 }
 
 /// An array's elements, as terms.
-struct Elements {
+struct ArrayTerms {
   FloatArray values;
 
   template <class Pack>
@@ -184,7 +184,7 @@ struct Elements {
 /// The largest magnitude of `count` elements, or a NaN among them.
 template <class Pack>
 SHARDLIB_INLINE float largest_magnitude(FloatArray values, Index first, Index count) {
-  return fold_columns<Pack>(Elements{values}, {first, first + count}, 0, LargerMagnitude{});
+  return fold_columns<Pack>(ArrayTerms{values}, {first, first + count}, 0, LargerMagnitude{});
 }
 
 /// One level of the tree of `sum_block`: the terms at `first`, `first + Stride` and so on.
