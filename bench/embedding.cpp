@@ -26,6 +26,8 @@ struct TableUse {
   Index longest_bag;
   /// The k-th most frequent id has a share that goes as k to the minus this. Zero is uniform.
   double exponent = 0;
+  /// Unless it is 0, the table has open ids, and holds so many of the `rows` that are drawn from.
+  Index open_rows = 0;
 };
 
 std::vector<TableUse> uniform_tables(std::size_t count, Index rows) {
@@ -40,14 +42,22 @@ std::vector<TableUse> power_law_tables() {
           {1000, 16, 1, 3, zipf},         {50, 16, 1, 1, zipf}};
 }
 
+/// Each table holds one in so many of its ids, and at least all those of a batch.
+std::vector<TableUse> opened(std::vector<TableUse> uses, Index one_in) {
+  for (TableUse& use : uses)
+    use.open_rows = std::min(use.rows, std::max(use.rows / one_in, samples * use.longest_bag));
+  return uses;
+}
+
 sl::Tables describe(std::span<TableUse const> uses) {
   sl::Tables tables;
   for (int i = 0; TableUse const& use : uses) {
     double const mean_bag = static_cast<double>(use.shortest_bag + use.longest_bag) / 2;
     tables.add({.name = 't' + std::to_string(i++),
-                .rows = use.rows,
+                .rows = use.open_rows > 0 ? use.open_rows : use.rows,
                 .width = use.width,
-                .constraints = {.ids_per_bag = {mean_bag}}});
+                .constraints = {.ids_per_bag = {mean_bag}},
+                .open_ids = use.open_rows > 0});
   }
   return tables;
 }
@@ -135,6 +145,12 @@ class Workload {
     if (report.grad_norm <= max_norm) state.SkipWithError("the last step did not clip");
     state.counters["scratch_mib"] =
         ranks.largest(static_cast<double>(lookup.bytes() + tables.gradient_bytes()) / (1 << 20));
+    if (sl::Table const& first = tables.tables().all().front(); first.open_ids) {
+      sl::IdCounts const counts = tables.id_counts(first.name);
+      state.counters["hits"] = static_cast<double>(counts.hits);
+      state.counters["admissions"] = static_cast<double>(counts.admissions);
+      state.counters["evictions"] = static_cast<double>(counts.evictions);
+    }
     state.counters["ids"] = static_cast<double>(ids_.size());
     state.counters["distinct_ids"] = static_cast<double>(std::set(ids_.begin(), ids_.end()).size());
   }
@@ -220,6 +236,8 @@ int main(int argc, char** argv) {
     add_steps<sl::rows::RowwiseAdagrad>("rowwise_step", uniform_tables(8, million), world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("power_law_step", power_law_tables(), world, ranks);
     add_cached_steps("cached_step", world, ranks);
+    add_steps<sl::rows::RowwiseAdagrad>("open_ids_step", opened(power_law_tables(), 20), world,
+                                        ranks);
     // Eight tables of ten times the rows would take 20 GB.
     add_steps<sl::rows::RowwiseAdagrad>("rows", uniform_tables(2, million), world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("ten_times_the_rows", uniform_tables(2, 10 * million),

@@ -19,12 +19,12 @@ class Asker {
  public:
   /// `layouts` has an element for each table, and `routes` for each rank. All must outlive it.
   Asker(Group<Place> const& group, Tables const& tables, std::span<TableLayout const> layouts,
-        std::span<std::vector<Route> const> routes)
+        std::span<std::vector<Route> const> routes, bool is_evaluation)
       : group_{group},
         side_{group.side_stream()},
         tables_{tables},
         layouts_{layouts},
-        router_{group, tables, layouts, routes},
+        router_{group, tables, layouts, routes, is_evaluation},
         wire_{group} {
     for (int peer = 0; peer < group.size(); ++peer) {
       for (Route const& route : routes[static_cast<std::size_t>(peer)])
@@ -118,6 +118,7 @@ class Asker {
     wire_.send_to(owner.wire());
   }
 
+  [[nodiscard]] IdsSent sent_to(Table const& table) const { return router_.sent_to(table); }
   [[nodiscard]] bool has_data() const { return router_.has_data(); }
   [[nodiscard]] OutputLayout const& output_layout() const { return layout_; }
   [[nodiscard]] std::size_t bytes() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/embedding/batch_shape.hpp>
+#include <shardlib/embedding/open/row_holds.hpp>
 #include <shardlib/embedding/routing.hpp>
 #include <shardlib/tensor/launches.hpp>
 #include <shardlib/tensor/segment_sorter.hpp>
@@ -31,11 +32,16 @@ class BagRouter {
  public:
   /// `layouts` has an element for each table, and `routes` for each rank. All must outlive it.
   BagRouter(Group<Place> const& group, Tables const& tables, std::span<TableLayout const> layouts,
-            std::span<std::vector<Route> const> routes)
+            std::span<std::vector<Route> const> routes, bool is_evaluation)
       : group_{group}, side_{group.side_stream()}, tables_{tables}, layouts_{layouts} {
+    heading_.push_back({RequestToSize::no_feature, is_evaluation ? 1 : 0});
+    for (Index feature = 0; Tables::Feature const& each : tables.features()) {
+      if (layouts[each.table].is_open) heading_.push_back({feature, RequestToSize::all_blocks});
+      ++feature;
+    }
     for (std::vector<Route> const& to_one : routes) {
-      sent_counts_.push_back((std::ssize(to_one) + 1) * size_words);
-      requests_.host.push_back({RequestToSize::no_feature, 0});
+      sent_counts_.push_back((std::ssize(heading_) + std::ssize(to_one)) * size_words);
+      requests_.host.insert(requests_.host.end(), heading_.begin(), heading_.end());
       for (Route const& route : to_one) {
         requests_.host.push_back({static_cast<Index>(route.feature),
                                   static_cast<Index>(route.layout->row_block_of(route.block))});
@@ -75,17 +81,37 @@ class BagRouter {
         if (has_fault(group_.rank())) blame(input);
       });
     }
+    for (int peer = 1; peer < group_.size(); ++peer) {
+      if (size_at(received_at(peer)).ids.end == size_at(received_at(0)).ids.end) continue;
+      throw MismatchError("a lookup is for evaluation on only one of ranks 0 and ", peer,
+                          ". Give every rank the same `LookupOptions`.");
+    }
   }
 
   /// @{
   /// The size of this rank's i-th request, when they are counted rank by rank, and of a peer's.
   [[nodiscard]] RequestSize sent(int peer, std::size_t i) const {
-    return size_at((peer + 1 + static_cast<Index>(i)) * size_words);
+    return size_at(((peer + 1) * std::ssize(heading_) + static_cast<Index>(i)) * size_words);
   }
   [[nodiscard]] RequestSize received(int peer, std::size_t route) const {
-    return size_at(received_at(peer) + (1 + static_cast<Index>(route)) * size_words);
+    return size_at(received_at(peer) +
+                   (std::ssize(heading_) + static_cast<Index>(route)) * size_words);
   }
   /// @}
+
+  /// What all ranks have sent to a table with open ids. Every rank knows the same.
+  [[nodiscard]] IdsSent sent_to(Table const& table) const {
+    IdsSent sent;
+    for (std::size_t i = 1; i < heading_.size(); ++i) {
+      auto const feature = static_cast<std::size_t>(heading_[i].feature);
+      if (&tables_.all()[tables_.features()[feature].table] != &table) continue;
+      for (int peer = 0; peer < group_.size(); ++peer) {
+        RequestSize const size = size_at(received_at(peer) + static_cast<Index>(i) * size_words);
+        sent = sent + IdsSent{size.answers.end, size.ids.end};
+      }
+    }
+    return sent;
+  }
 
   /// Adds the copies that write a request at `words`. `finish_requests` queues them.
   void write_request(Route const& route, RequestSize const& size, Index* words) {
@@ -307,6 +333,8 @@ class BagRouter {
   StreamRef<Place> side_;
   Tables const& tables_;
   std::span<TableLayout const> layouts_;
+  /// What every rank is told before the sizes of its own requests.
+  std::vector<RequestToSize> heading_;
   Mirror<RequestToSize, Place> requests_;
   /// All that the host reads back: the sizes that it sends, those that it gets, and from
   /// `starts_at_` on the keys' starts and the fault.

@@ -5,6 +5,7 @@
 #include <shardlib/tensor/scratch.hpp>
 
 #include <deque>
+#include <functional>
 #include <future>
 #include <memory>
 #include <span>
@@ -92,6 +93,12 @@ class BlockStore final : public RowStore<Place> {
                          StreamRef<Place> stream) override;
   void begin_access(StreamRef<Place> stream) override;
   void end_write(StreamRef<Place> stream) override;
+
+  /// @{
+  /// If they are set, those two call them on the side stream, while the caches are empty.
+  std::function<void()> before_access;
+  std::function<void()> after_write;
+  /// @}
 
  private:
   struct Block {

@@ -61,7 +61,7 @@ std::vector<Shard> BlockStore<Place>::add(Table const& table, TableLayout const&
       list(box, box.numel(), add_block(table, layout, box));
   });
   if (shards.empty()) {
-    blocks_.push_back({&info, 0, layout.home});
+    blocks_.push_back({&info, 0, layout.home, {}, {{nullptr, table.width, table.dtype}}});
     list(Box::whole(info.shape), 0, nullptr);
   }
   if (layout.is_open) return shards;
@@ -166,14 +166,15 @@ PlacedRows BlockStore<Place>::for_writing(std::size_t block, Index const* rows, 
 
 template <class Place>
 void BlockStore<Place>::begin_access(StreamRef<Place> stream) {
-  if (first_with_home_ == nullptr) return;
+  if (first_with_home_ == nullptr && !before_access) return;
   vacate();
+  if (before_access) before_access();
   order_after(stream, side_, handed_over_);  // it reads the rows that the side stream sends home
 }
 
 template <class Place>
 void BlockStore<Place>::end_write(StreamRef<Place> stream) {
-  if (first_with_home_ == nullptr) return;
+  if (first_with_home_ == nullptr && !after_write) return;
   if (are_homes_stale_) {
     throw UsageError("`end_write` has no `begin_access` since the last update, so the home of ",
                      quote(first_with_home_->name),
@@ -181,6 +182,7 @@ void BlockStore<Place>::end_write(StreamRef<Place> stream) {
   }
   order_after(side_, stream, handed_over_);  // the side stream fetches what it has written
   vacate();
+  if (after_write) after_write();
 }
 
 template <class Place>

@@ -8,9 +8,14 @@ template <class Place>
 DenseTables<Place>::DenseTables(ShardedTables<Place>& tables)
     : tables_{tables}, last_use_{tables.group().stream()} {
   std::vector<TensorInfo const*> left;
-  for (std::size_t i = 0; i < tables.shards().size(); ++i) {
+  for (std::size_t i = 0; i < tables.row_shards().size(); ++i) {
     if (tables.is_claimed(i)) continue;
     Shard const& shard = tables.shards()[i];
+    if (tables.row_shards()[i].is_open()) {
+      throw UsageError("the table ", detail::quote(shard.tensor->name),
+                       " has open ids, whose rows change hands under a dense optimizer's state. "
+                       "Give it a sparse optimizer, before making the `DenseTables`.");
+    }
     if (tables.row_store().has_home(i)) {
       throw UsageError("the table ", detail::quote(shard.tensor->name),
                        " has its home beyond memory, but a dense optimizer needs all its rows in "

@@ -18,8 +18,10 @@ class HeldBlocks {
   void add(RowShard const& block) {
     shards_.push_back(block.weights);
     blocks_.push_back(block);
-    states_.push_back({{block.weights.box.sizes[0], block.weights.box.sizes[1]}});
+    states_.push_back({{block.stored_rows(), block.weights.box.sizes[1]}});
   }
+  /// Lists a shard that is no block. It comes after the last `add`.
+  void list(Shard const& shard) { shards_.push_back(shard); }
 
   [[nodiscard]] std::size_t size() const { return blocks_.size(); }
   [[nodiscard]] std::span<Shard const> shards() const { return shards_; }
@@ -29,6 +31,9 @@ class HeldBlocks {
     return states_[block].log.gradient();
   }
   [[nodiscard]] bool is_claimed(std::size_t block) const { return states_[block].claim != nullptr; }
+  [[nodiscard]] bool awaits_step(std::size_t block) const {
+    return is_claimed(block) && !is_set(*states_[block].claim);
+  }
 
   /// Whether some optimizer updates in backward, and whether some waits for a step.
   /// @{

@@ -13,8 +13,16 @@ template <class Place>
 class Asker;
 template <class Place>
 class Owner;
+template <class Place>
+struct OpenIdBatch;
 
 }  // namespace detail
+
+/// Every rank gives the same options.
+struct LookupOptions {
+  /// It has no backward, and changes no table with open ids: an id that one lacks gets zeros.
+  bool evaluation = false;
+};
 
 /// One micro-batch on its way through sharded tables. It keeps its memory from one to the next, so
 /// reuse it; to overlap the next batch with this one, use two. The tables must outlive it.
@@ -25,7 +33,7 @@ template <class Place = Cpu>
 class Lookup {
  public:
   /// Not collective. Its buffers grow with the first batches.
-  explicit Lookup(ShardedTables<Place>& tables);
+  explicit Lookup(ShardedTables<Place>& tables, LookupOptions const& options = {});
   ~Lookup();
 
   /// Collective. `send_ids`, `look_up` and `return_rows` at once.
@@ -38,8 +46,8 @@ class Lookup {
   /// Collective. Checks the ids, and sends each to its owner. Arrays in a GPU's memory are read
   /// after the work queued on `stream`. The host waits once, for the sizes of the requests, and the
   /// input may then be freed. Owners start to fill their caches with the rows.
-  /// @throws UsageError or ShapeError on every rank, if any has a bad input. The tables do not
-  /// change, but this lookup's earlier micro-batch can go no further.
+  /// @throws UsageError or ShapeError on every rank, if any has a bad input, or if open ids do not
+  /// fit. The tables do not change, but this lookup's earlier micro-batch can go no further.
   void send_ids(KeyedJagged const& input, StreamRef<Place> stream) { send_ahead(input, &stream); }
 
   /// Collective. The same, for an input that is all in host memory.
@@ -72,17 +80,27 @@ class Lookup {
       throw UsageError("`", call, "` has nothing to work on. Call `", earlier, "` first.");
   }
 
+  void require_training(char const* call) const {
+    if (options_.evaluation)
+      throw UsageError("a lookup for evaluation has no `", call,
+                       "`. Use another one for training.");
+  }
+
   void send_after(KeyedJagged const& input, StreamRef<Place> const* stream);
+  /// Collective. Turns the open ids that have come into rows.
+  void take_open_ids();
   /// The same, when other work may come before `look_up`.
   void send_ahead(KeyedJagged const& input, StreamRef<Place> const* stream);
 
   ShardedTables<Place>& tables_;
+  LookupOptions options_;
   StreamRef<Place> side_;
   Phase phase_ = Phase::empty;
   /// The version of the tables' weights that the answers were read from.
   Index answered_version_ = 0;
   std::unique_ptr<detail::Asker<Place>> asker_;
   std::unique_ptr<detail::Owner<Place>> owner_;
+  std::unique_ptr<detail::OpenIdBatch<Place>> open_ids_;
   detail::LastUse<Place> last_use_;
 };
 

@@ -87,7 +87,7 @@ class Owner {
           std::exchange(gathered_[request.block].end, gathered_[request.block].end + count);
       copies_.add({request.uses.rows, rows_.data() + at}, count);
       request.uses.rows = rows_.data() + at;
-      request.places = places_.data() + at;
+      request.places = (store_.has_cache(request.block) ? places_ : rows_).data() + at;
     }
     copies_.run(group_, side_);
   }
@@ -102,6 +102,7 @@ class Owner {
 
   /// Notes the gathered rows of the blocks that have a cache, whose places `answer` will find.
   void want_cached_rows() {
+    wanted_.clear();
     for (std::size_t block = 0; block < blocks_.size(); ++block) {
       if (!store_.has_cache(block)) continue;
       std::span const rows = rows_of(block);

@@ -259,9 +259,12 @@ struct RequestSize {
   /// @}
 };
 
-/// A feature, and a block of its table's rows. One with no feature tells only of a fault.
+/// A feature, and a block of its table's rows. One with no feature tells of a fault, and has as
+/// many `ids` as its `block` says, which is 1 in an evaluation.
 struct RequestToSize {
   static constexpr Index no_feature = -1;
+  /// For open ids: the `answers` are those of all blocks, and the `ids` those of the busiest.
+  static constexpr Index all_blocks = -1;
 
   Index feature;
   Index block;
@@ -278,8 +281,17 @@ struct SizeRequests {
     using Form = RequestSize::Form;
     RequestToSize const request = requests[i];
     sizes[i] = {*at.has_fault != 0 ? Form::fault : Form::rows, {}, {}};
+    if (request.feature == RequestToSize::no_feature) sizes[i].ids.end = request.block;
     if (*at.has_fault != 0 || request.feature == RequestToSize::no_feature) return;
     RoutedKey const key = at.key(key_of_feature[request.feature]);
+    if (request.block == RequestToSize::all_blocks) {
+      for (Index block = 1; block <= key.cut.blocks; ++block) {
+        Index const count = distinct_before(key, block) - sizes[i].answers.end;
+        sizes[i].answers.end += count;
+        if (count > sizes[i].ids.end) sizes[i].ids.end = count;
+      }
+      return;
+    }
     if (key.is_merged) {
       Range const answers{distinct_before(key, request.block),
                           distinct_before(key, request.block + 1)};

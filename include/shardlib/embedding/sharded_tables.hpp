@@ -2,6 +2,7 @@
 
 #include <shardlib/embedding/block_store.hpp>
 #include <shardlib/embedding/held_blocks.hpp>
+#include <shardlib/embedding/id_counts.hpp>
 #include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/tensor/ledger.hpp>
 #include <shardlib/tensor/row_source.hpp>
@@ -13,6 +14,12 @@
 #include <vector>
 
 namespace shardlib {
+namespace detail {
+
+template <class Place>
+class OpenTables;
+
+}  // namespace detail
 
 /// Every rank gives the same options.
 struct TableOptions {
@@ -64,6 +71,10 @@ class ShardedTables {
   /// @throws UsageError if there is no such table.
   [[nodiscard]] CacheReport cache_report(std::string_view table);
 
+  /// Collective. What has happened to a table with open ids. The host waits for the side stream.
+  /// @throws UsageError if there is no such table.
+  [[nodiscard]] IdCounts id_counts(std::string_view table);
+
   /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
   /// model. Without it, each lookup's backward is a micro-batch of weight 1, or of 0 on a rank with
   /// no data. On a GPU the host waits for the side stream, and for `stream` if there is a loss. So
@@ -75,8 +86,8 @@ class ShardedTables {
   /// Collective. The same, for a micro-batch that has the backward of so many `lookups`.
   void begin_backward_pass(MicroBatch const& batch, int lookups, StreamRef<Place> stream);
 
-  /// This rank's blocks, table by table. They last as long as the tables. Call `begin_access`
-  /// before touching their memory.
+  /// This rank's blocks, table by table, and then the ids and counts of any open tables. They last
+  /// as long as the tables. Call `begin_access` before touching their memory.
   [[nodiscard]] std::span<Shard const> shards() const { return blocks_.shards(); }
   /// The group that it was made on, which it keeps alive.
   [[nodiscard]] Group<Place> const& group() const { return world_; }
@@ -127,9 +138,7 @@ class ShardedTables {
   /// Keeps the gradients of these tables, named by their shards' `tensor`, until the scope ends. It
   /// does not communicate, but every rank must do the same. `hook` may be empty: see `RowSource`.
   /// @throws UsageError if one of them is claimed already.
-  Scope claim(std::span<TensorInfo const* const> tables, BackwardHook<Place> hook) {
-    return blocks_.claim(tables, std::move(hook));
-  }
+  Scope claim(std::span<TensorInfo const* const> tables, BackwardHook<Place> hook);
   /// Whether some `claim` has the table of `row_shards()[block]`.
   [[nodiscard]] bool is_claimed(std::size_t block) const { return blocks_.is_claimed(block); }
 
@@ -180,6 +189,8 @@ class ShardedTables {
   std::vector<std::vector<detail::Route>> routes_;
   detail::BlockStore<Place> store_;
   detail::HeldBlocks<Place> blocks_;
+  /// Null unless some table has open ids.
+  std::unique_ptr<detail::OpenTables<Place>> open_;
   std::size_t weight_bytes_ = 0;
   /// It changes with the weights, so that a lookup reads stale rows again.
   Index weight_version_ = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/embedding/open/open_tables.hpp>
 #include <shardlib/embedding/sharded_tables.hpp>
 
 #include <algorithm>
@@ -25,7 +26,12 @@ ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, Em
   status_->gives_sums = options.gives_sums.value_or(false);
   status_->compare_weights = [this] { compare_late_weights(); };
   agree();
+  if (std::ranges::any_of(layouts_, &detail::TableLayout::is_open)) {
+    open_ = std::make_unique<detail::OpenTables<Place>>(world_, store_, blocks_, *status_,
+                                                        weight_version_, options_.seed);
+  }
   for (std::size_t table = 0; table < layouts_.size(); ++table) allocate(table);
+  if (open_) open_->list_shards();
   world.synchronize(world.stream());
 }
 
@@ -58,9 +64,24 @@ CacheReport ShardedTables<Place>::cache_report(std::string_view table) {
 }
 
 template <class Place>
+IdCounts ShardedTables<Place>::id_counts(std::string_view table) {
+  world_.host().agree("the counts of open ids", std::string{table});
+  if (auto const index = tables_.find_table(table); !index || !layouts_[*index].is_open)
+    throw UsageError("no table with open ids is called ", detail::quote(table), ". Name one.");
+  return open_->counts(table);
+}
+
+template <class Place>
+Scope ShardedTables<Place>::claim(std::span<TensorInfo const* const> tables,
+                                  BackwardHook<Place> hook) {
+  if (open_) open_->note_claim(tables);
+  return blocks_.claim(tables, std::move(hook));
+}
+
+template <class Place>
 void ShardedTables<Place>::begin_access(StreamRef<Place> stream) {
   status_->require_sound();
-  store_.vacate();
+  store_.begin_access(stream);
   begin_update(stream);
 }
 
@@ -93,6 +114,7 @@ void ShardedTables<Place>::end_update(StreamRef<Place> stream) {
 template <class Place>
 void ShardedTables<Place>::clear_gradients(StreamRef<Place> stream) {
   take_from(stream);
+  if (open_) open_->end_step();
   blocks_.clear_gradients();
   ledger_.clear();
   model_weight_ = 0;
@@ -106,6 +128,7 @@ template <class Place>
 void ShardedTables<Place>::agree() {
   constexpr std::string_view what = "the set-up of embedding tables";
   std::string description;
+  std::size_t map_bytes = 0;
   world_.host().together(what, [&] {
     if (plan_.ranks != world_.size()) {
       throw UsageError("the plan is for ", plan_.ranks, " ranks, but the group has ", world_.size(),
@@ -128,11 +151,14 @@ void ShardedTables<Place>::agree() {
           printable(detail::join(table.features)), table.open_ids ? " with open ids\n" : "\n");
       for (Box const& box : layouts_.back().boxes({}, world_.rank(), plan_.ranks)) {
         weight_bytes_ += std::min(store_.bytes_for(table, layouts_.back(), box), ~weight_bytes_);
+        if (table.open_ids)
+          map_bytes += static_cast<std::size_t>(layouts_.back().stored_rows() *
+                                                detail::id_map_bytes_per_row);
       }
     }
   });
   world_.host().agree(what, description);
-  world_.require_memory("the plan's tables", weight_bytes_);
+  world_.require_memory("the plan's tables", weight_bytes_ + std::min(map_bytes, ~weight_bytes_));
 }
 
 template <class Place>
@@ -150,8 +176,10 @@ void ShardedTables<Place>::allocate(std::size_t table) {
   status_->has_homes |= layout.home != TableHome::memory;
   for (Shard const& shard : store_.add(declared, layout, options_.seed)) {
     auto const row_block = static_cast<std::size_t>(shard.box.offsets[0] / layout.block_rows);
-    blocks_.add({shard, layout.ranks_across(row_block),
-                 static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)});
+    RowShard block{shard, layout.ranks_across(row_block),
+                   static_cast<std::size_t>(shard.box.offsets[1] / layout.block_width)};
+    if (layout.is_open) open_->add(declared, layout, block);
+    blocks_.add(block);
   }
 }
 

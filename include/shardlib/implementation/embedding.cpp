@@ -5,6 +5,8 @@
 #include <shardlib/embedding/dense_tables.ipp>
 #include <shardlib/embedding/lookup.ipp>
 #include <shardlib/embedding/maybe_shard.ipp>
+#include <shardlib/embedding/open/row_holds.ipp>
+#include <shardlib/embedding/open/row_moves.ipp>
 #include <shardlib/embedding/row_cache.ipp>
 #include <shardlib/embedding/sharded_tables.ipp>
 #include <shardlib/embedding/table_layout.ipp>

@@ -2,6 +2,8 @@
 
 #include <shardlib/comm/native.hpp>
 #include <shardlib/device/cuda.hpp>
+#include <shardlib/embedding/open/eviction.hpp>
+#include <shardlib/embedding/open/row_mover.hpp>
 #include <shardlib/embedding/routing.hpp>
 #include <shardlib/embedding/sharded_tables.hpp>
 #include <shardlib/fsdp/buffer_averager.hpp>
@@ -48,12 +50,31 @@
   SHARDLIB_KERNEL(linkage, FollowThread<Update<Rule>>)
 
 // clang-format off
+#define SHARDLIB_OPEN_ID_KERNELS(linkage) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<AdmitIds>>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<DequeueHits>>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<FindIds>>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<FreeEvicted>>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<KeyIds>>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<ListDistinctIds>>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<PickEvicted>>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<WriteRowsOfIds>>) \
+  SHARDLIB_KERNEL(linkage, RaggedThread<WriteFreshRows>) \
+  SHARDLIB_KERNEL(linkage, CountBatches) \
+  SHARDLIB_KERNEL(linkage, NarrowWindows) \
+  SHARDLIB_KERNEL(linkage, PackRows) \
+  SHARDLIB_KERNEL(linkage, PlanEvictions) \
+  SHARDLIB_KERNEL(linkage, RebuildMap) \
+  SHARDLIB_KERNEL(linkage, SampleWindows) \
+  SHARDLIB_KERNEL(linkage, WeighBatches)
+
 #define SHARDLIB_KERNELS(linkage) \
   namespace shardlib::detail { \
   SHARDLIB_FOR_FLOAT_PAIRS(SHARDLIB_SUM_KERNEL, linkage) \
   SHARDLIB_FOR_REDUCED_PAIRS(SHARDLIB_FOLD_KERNEL, linkage) \
   SHARDLIB_RULE_KERNELS(linkage, rules::AdamW) \
   SHARDLIB_RULE_KERNELS(linkage, rules::Sgd) \
+  SHARDLIB_OPEN_ID_KERNELS(linkage) \
   SHARDLIB_KERNEL(linkage, AdaptScale) \
   SHARDLIB_KERNEL(linkage, AddChoiceProducts) \
   SHARDLIB_KERNEL(linkage, AddReading) \

@@ -157,6 +157,8 @@ struct UpdateRows {
   Index first_row;
   Index first_column;
   RandomKey rounding;
+  /// If the table has open ids, each row's id, which keys the rounding in place of its number.
+  Index const* ids = nullptr;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return touched.is_aligned(); }
   [[nodiscard]] Index row_width() const { return touched.gradient.width; }
@@ -204,7 +206,8 @@ struct UpdateRows {
 
   /// The noise is keyed by the update and the element's place in the whole table.
   [[nodiscard]] SHARDLIB_INLINE std::uint32_t seed_of(Index row) const {
-    return static_cast<std::uint32_t>(rounding.fork(touched.plan->update).bits(first_row + row));
+    Index const id = ids != nullptr ? ids[row] : first_row + row;
+    return static_cast<std::uint32_t>(rounding.fork(touched.plan->update).bits(id));
   }
 
   template <class Pack>

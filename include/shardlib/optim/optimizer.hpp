@@ -122,11 +122,8 @@ class Optimizer : public detail::NormReducer<Place> {
   void end_update(StreamRef<Place> stream) { detail::NormReducer<Place>::end_write(stream); }
   /// @}
 
-  /// Says that some of its state has a home in `store`, which must outlive it.
-  void keep_state_in(RowStore<Place>& store) {
-    homes_ = &store;
-    this->status()->has_homes = true;
-  }
+  /// Says that some of its state is in the care of `store`, which must outlive it.
+  void keep_state_in(RowStore<Place>& store) { homes_ = &store; }
 
   /// After the source's `begin_access`. Returns this rank's part of the norm.
   virtual detail::ExactSum* measure(Norm norm, StreamRef<Place> stream) = 0;

@@ -105,6 +105,8 @@ class RowOptimizer : public Optimizer<Place> {
 
   static Index padded_rows(Held const& each) { return round_up(each.gradient.count, block_size); }
 
+  /// Lists which ids an open table's state belongs to, and keeps that with the state.
+  void tie_to_ids(Held const& each, std::string const& role);
   void fetch_gradients();
   ExactSum* measure(Norm norm, StreamRef<Place> stream) override;
   [[nodiscard]] std::span<Parameter const> dense_parameters() const override;

@@ -24,6 +24,8 @@ void RowOptimizer<Place>::add_state(std::string const& role, bool is_by_row) {
   auto const has_home = [&](std::size_t i) { return store_ && store_->has_home(held_[i].index); };
   std::vector<Shard> state = like;
   for (std::size_t i = 0; i < held_.size(); ++i) {
+    Index const width = is_by_row ? 1 : held_[i].shard.weights.box.sizes[1];
+    state[i].part.end += held_[i].shard.spare_rows * width;
     if (has_home(i)) state[i].part = {};
   }
   state = this->mirror(state, DType::float32, Place::memory, role);
@@ -32,14 +34,34 @@ void RowOptimizer<Place>::add_state(std::string const& role, bool is_by_row) {
       Index const width = is_by_row ? 1 : held_[i].shard.weights.box.sizes[1];
       held_[i].arrays.push_back({state[i].data, width, DType::float32});
       if (store_) ties_.push_back(store_->add_state(held_[i].index, width, state[i].data));
+      state[i].part = like[i].part;
+      if (has_home(i) || held_[i].shard.is_open()) this->keep_state_in(*store_);
       if (!has_home(i)) continue;
-      this->keep_state_in(*store_);
+      this->status()->has_homes = true;
       state[i] = like[i];
       state[i].data = ties_.back().get();
       state[i].dtype = DType::float32;
     }
   });
   this->list(state, role);
+  for (Held const& each : held_) {
+    if (each.shard.is_open()) tie_to_ids(each, role);
+  }
+}
+
+template <class Place>
+void RowOptimizer<Place>::tie_to_ids(Held const& each, std::string const& role) {
+  auto const listed = [&](std::string const& name) {
+    auto const has_name = [&](Shard const& shard) { return shard.tensor->name == name; };
+    auto const found = std::ranges::find_if(this->shards(), has_name);
+    return found == this->shards().end() ? nullptr : found->tensor;
+  };
+  std::string const checksum = each.table().name + ".ids_checksum";
+  if (listed(checksum) == nullptr) {
+    this->list_scalar(checksum, each.shard.ids_checksum);
+    this->status()->ownerships[checksum] = {&each.table()};
+  }
+  this->status()->inseparable.push_back({listed(each.table().name + '.' + role), listed(checksum)});
 }
 
 template <class Place>

@@ -85,7 +85,7 @@ void SparseOptimizer<Rule, Place>::update(StreamRef<Place> stream) {
   for (Held const& each : this->held()) {
     Shape const& offsets = each.shard.weights.box.offsets;
     updates_.add({touched(each), each.term_sums, each.table().shape[1], offsets[0], offsets[1],
-                  RandomKey{this->seed(), each.table().name + ".rounding"}},
+                  RandomKey{this->seed(), each.table().name + ".rounding"}, each.shard.ids},
                  each.gradient.count);
   }
   updates_.run(this->group(), stream);

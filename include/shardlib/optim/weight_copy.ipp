@@ -69,6 +69,12 @@ auto WeightCopy<Place>::make_values(DType dtype, bool on_host) -> Values& {
   if (!is_training_dtype(dtype)) {
     throw UsageError("weights cannot be kept in ", dtype, ". Use float32, bfloat16 or float16.");
   }
+  if (!source_.status()->inseparable.empty()) {
+    throw UsageError("the ", role_,
+                     " weights would mix up the rows of a table with open ids, which "
+                     "change hands. Save checkpoints instead, or give that table a "
+                     "`ShardedTables` of its own.");
+  }
   if (source_.status()->has_homes) {
     throw UsageError("the ", role_,
                      " weights would be a whole copy of tables that have their home "

@@ -33,6 +33,8 @@ struct RowShard {
   /// them.
   Index spare_rows = 0;
 
+  /// Whether its table has open ids.
+  [[nodiscard]] bool is_open() const { return ids_checksum != nullptr; }
   /// The rows in its memory.
   [[nodiscard]] Index stored_rows() const { return weights.box.sizes[0] + spare_rows; }
 };

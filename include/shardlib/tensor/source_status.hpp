@@ -155,6 +155,9 @@ struct SourceStatus {
   int ranks_per_batch = 1;
   /// For each entry of a state that belongs to a tensor, that tensor.
   std::map<std::string, Ownership, std::less<>> ownerships;
+  /// Sets of tensors that mean nothing apart, as the rows of an open table and their ids. A state
+  /// shows all of a set or none, and a write fills all or touches none.
+  std::vector<std::vector<TensorInfo const*>> inseparable;
   /// For an optimizer, the options that it was made with for each of its tensors, by their names.
   /// "lr" is the first base rate, which schedules and `set_rates` start from and never change.
   std::map<TensorInfo const*, std::map<std::string_view, double>> settings;
@@ -221,6 +224,12 @@ inline constexpr std::string_view optional_mark = ".optional.";
 inline bool is_optional(std::string_view name) {
   return name.find(optional_mark) != std::string_view::npos;
 }
+
+/// Follows a table's name in that of the tensor which has its open ids.
+inline constexpr std::string_view open_ids_suffix = ".open_ids";
+
+/// For a load or a transfer that would take the rows of such a table and leave its ids.
+[[noreturn]] void refuse_rows_without_ids(std::string_view table);
 
 /// Whether a tensor is frozen, as a value that is empty until `set_frozen` has been called.
 /// `status` must outlive it.

@@ -20,6 +20,13 @@ SHARDLIB_BODY HeldValue detail::frozen_value(std::string name, TensorStatus& sta
   return {std::move(name), text, parse};
 }
 
+SHARDLIB_BODY void detail::refuse_rows_without_ids(std::string_view table) {
+  throw UsageError(quote(table),
+                   " comes from a table with open ids, whose rows are in no order of ",
+                   "ids. Give the destination `open_ids` too, or a tensor for ",
+                   quote(concat(table, open_ids_suffix)), '.');
+}
+
 SHARDLIB_BODY RankStatus& RankStatus::of(Lineage const& group) {
   auto const make = []() -> std::shared_ptr<void> { return std::make_shared<RankStatus>(); };
   return *static_cast<RankStatus*>(group.family().attachment(make));

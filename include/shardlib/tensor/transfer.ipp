@@ -115,6 +115,10 @@ SHARDLIB_BODY ErasedTransfer::ErasedTransfer(AnyGroup const& group, Holdings con
   Catalogue const wanted{host, own};
   if (wanted.names().empty())
     throw UsageError("no rank gives a transfer a destination. Give it one on some rank.");
+  for (std::string const& name : wanted.names()) {
+    std::string const ids = concat(name, open_ids_suffix);
+    if (offered.find(ids) != nullptr && wanted.find(ids) == nullptr) refuse_rows_without_ids(name);
+  }
   std::vector<HeldTensor> sources = offered.pick(wanted.names(), readable);
   std::vector<HeldTensor> destinations = wanted.pick(wanted.names(), own);
   host.together(transfer_set_up, [&] {

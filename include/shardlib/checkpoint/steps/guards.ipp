@@ -118,6 +118,29 @@ inline std::vector<Box> without(std::span<Box const> boxes, Box const& taken) {
   return left;
 }
 
+/// Throws if a state shows, or a write changes, only part of a set that means nothing apart.
+inline void require_whole_sets(Listing const& listing, HeldSource const& held) {
+  if (held.status->inseparable.empty()) return;
+  std::vector<TensorInfo const*> shown;
+  for (ListedTensor const& tensor : listing.tensors) {
+    for (Origin::Part const& part : tensor.origin.parts) shown.push_back(part.tensor);
+  }
+  auto const require = [](auto const& set, auto const& begun, auto const& whole) {
+    auto const is_in = [](auto const& list) {
+      return [&list](TensorInfo const* tensor) { return std::ranges::count(list, tensor) > 0; };
+    };
+    auto const taken = std::ranges::find_if(set, is_in(begun));
+    auto const left = std::ranges::find_if_not(set, is_in(whole));
+    if (taken == set.end() || left == set.end()) return;
+    throw UsageError(quote((*taken)->name), " belongs to a table with open ids, and means nothing ",
+                     "without all of ", quote((*left)->name), ". Take both, or neither.");
+  };
+  for (std::vector<TensorInfo const*> const& set : held.status->inseparable) {
+    require(set, shown, shown);
+    require(set, held.touched, held.filled);
+  }
+}
+
 SHARDLIB_BODY std::vector<HeldSource> held_sources(Listing const& listing,
                                                    std::span<ListedTensor const* const> written) {
   std::map<SourceStatus const*, std::map<TensorInfo const*, std::vector<Box>>> unwritten;
@@ -141,6 +164,7 @@ SHARDLIB_BODY std::vector<HeldSource> held_sources(Listing const& listing,
       if (left.empty()) held.filled.push_back(tensor);
     }
     held.is_filled = held.filled.size() == part->tensors_in_source;
+    require_whole_sets(listing, held);
   }
   return sources;
 }

@@ -151,6 +151,16 @@ SHARDLIB_BODY void LoadPlan::match_tensors(Listing const& listing,
            (dequantized.contains(codes) || names.find(codes->name).is_passed_over);
   });
   std::erase_if(matches_, [](Match const& match) { return match.stored.empty(); });
+  auto const is_loaded = [&](std::string_view name) {
+    return std::ranges::any_of(matches_,
+                               [&](Match const& match) { return match.stored[0]->name == name; });
+  };
+  for (StoredTensor const& stored : tensors) {
+    std::string_view table = stored.name;
+    if (!table.ends_with(open_ids_suffix) || is_loaded(table)) continue;
+    table.remove_suffix(open_ids_suffix.size());
+    if (is_loaded(table)) refuse_rows_without_ids(table);
+  }
 }
 
 SHARDLIB_BODY void LoadPlan::keep_state_together(Listing const& listing) {

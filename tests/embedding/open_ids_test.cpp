@@ -1,0 +1,427 @@
+#include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/save.hpp>
+#include <shardlib/checkpoint/state_dict.hpp>
+#include <shardlib/embedding/dense_tables.hpp>
+#include <shardlib/embedding/open/id_map.hpp>
+#include <shardlib/optim/ema.hpp>
+#include <shardlib/tensor/transfer.hpp>
+
+#include <cmath>
+#include <limits>
+#include <map>
+#include <random>
+#include <set>
+
+#include "support/bags.hpp"
+
+namespace {
+namespace open_ids {
+
+using test::check_throws;
+using test::Group;
+using test::Index;
+using Floats = std::vector<float>;
+using Ids = std::vector<Index>;
+using Lookup = sl::Lookup<test::Place>;
+
+constexpr Index width = 3;
+
+/// The rule, for one table under row-wise Adagrad with a rate of 1.
+struct PlainModel {
+  struct Row {
+    Index last_use = 0;
+    std::array<double, width> weights{};
+    double sum = 0;
+  };
+
+  Index limit;
+  std::map<Index, Row> rows{};
+  sl::IdCounts counts{};
+  Index now = 0;
+
+  void admit(Ids const& ids) {
+    ++now;
+    for (Index const id : std::set(ids.begin(), ids.end())) {
+      auto const [row, is_new] = rows.try_emplace(id);
+      row->second.last_use = now;
+      ++(is_new ? counts.admissions : counts.hits);
+      for (Index j = 0; is_new && j < width; ++j)
+        row->second.weights[j] = sl::RandomKey{0, "t"}.fork(id).uniform(j);
+    }
+    std::map<std::pair<Index, std::uint64_t>, Index> by_age;
+    for (auto const& [id, row] : rows) by_age[{row.last_use, sl::detail::order_key(id)}] = id;
+    for (auto oldest = by_age.begin(); std::ssize(rows) > limit; ++counts.evictions)
+      rows.erase(oldest++->second);
+    counts.held = std::ssize(rows);
+  }
+
+  /// Each use gives column j the gradient j + 1.
+  void step(Ids const& ids) {
+    std::map<Index, double> shares;
+    for (Index const id : ids) shares[id] += 1 / double(ids.size());
+    for (auto const& [id, share] : shares) {
+      Row& row = rows.at(id);
+      row.sum += share * share * (1 + 4 + 9) / width;
+      for (Index j = 0; j < width; ++j)
+        row.weights[j] -= share * double(j + 1) / (std::sqrt(row.sum) + 1e-8);
+    }
+  }
+
+  void check(Ids const& ids, Floats const& found) const {
+    double worst = found.size() == ids.size() * width ? 0 : 1;
+    for (std::size_t i = 0; worst < 1 && i < found.size(); ++i) {
+      auto const row = rows.find(ids[i / width]);
+      double const error = found[i] - (row == rows.end() ? 0 : row->second.weights[i % width]);
+      worst = std::abs(error) < 1e-4 ? worst : 1;
+    }
+    CHECK(worst == 0);
+  }
+};
+
+/// Ids of any size, from a pool of about twice the rows, in batches of up to half of them.
+Ids batch_of(int step, Index rows) {
+  std::mt19937_64 random{std::uint64_t(step)};
+  Ids ids(1 + random() % std::uint64_t(rows / 2));
+  for (Index& id : ids) {
+    std::uint64_t const drawn = random() % std::uint64_t(2 * rows);
+    id = drawn == 1   ? -1
+         : drawn == 2 ? std::numeric_limits<Index>::min()
+                      : Index(drawn * 0x9e3779b97f4a7c15U);
+  }
+  return ids;
+}
+
+Ids ids_from(Index first, Index count) {
+  Ids ids;
+  while (std::ssize(ids) < count) ids.push_back(first++);
+  return ids;
+}
+
+struct RunOptions {
+  Index rows;
+  sl::TableSharding sharding = sl::TableSharding::row_wise;
+  sl::DType dtype = sl::DType::float32;
+  bool is_open = true;
+  /// If it is set, "t" has a home beyond memory.
+  std::filesystem::path folder{};
+};
+
+/// The table "t", after a plain one and a wider open one that get the same ids.
+struct Run {
+  static test::ShardedTables make(Group const& world, RunOptions const& options) {
+    sl::Tables const declared{
+        {.name = "plain", .rows = 5, .width = 2},
+        {.name = "wide", .rows = options.rows + 3, .width = 8, .open_ids = true},
+        {.name = "t",
+         .rows = options.rows,
+         .width = width,
+         .dtype = options.dtype,
+         .pooling = sl::Pooling::none,
+         .init = sl::init::Uniform{},
+         .open_ids = options.is_open}};
+    sl::EmbeddingPlan plan = test::plan_with(declared, options.sharding, world.size());
+    if (!options.folder.empty()) {
+      bool const on_gpu = test::Place::memory == sl::Memory::device;
+      plan.tables[2].home = on_gpu ? sl::TableHome::host : sl::TableHome::file;
+      plan.tables[2].cache_rows = 4;
+    }
+    return {world, declared, plan, {.gives_sums = true, .folder = options.folder}};
+  }
+
+  Run(Group const& group, RunOptions const& options)
+      : world{group}, tables{make(group, options)}, model{options.rows} {}
+
+  [[nodiscard]] Ids own(Ids const& all) const {
+    Ids ids;
+    for (auto i = std::size_t(world.rank()); i < all.size(); i += std::size_t(world.size()))
+      ids.push_back(all[i]);
+    return ids;
+  }
+
+  void send(Lookup& to, Ids const& all) const {
+    Ids const ids = own(all);
+    test::Bags bags{{"plain", "wide", "t"}, {0, std::ssize(ids), std::ssize(ids)}, ids};
+    bags.ids.insert(bags.ids.end(), ids.begin(), ids.end());
+    to.send_ids(bags);
+  }
+
+  Floats read(Lookup& from) const {
+    from.look_up();
+    return test::download(world, from.return_rows(world.stream())["t"]);
+  }
+
+  void backward(Lookup& from, Ids const& all) {
+    Floats gradient(own(all).size() * width);
+    for (std::size_t i = 0; i < gradient.size(); ++i) gradient[i] = float(i % width + 1);
+    tables.begin_backward_pass({float(own(all).size())}, world.stream());
+    test::upload(world, from.gradients(world.stream())["t"], gradient);
+    from.backward(world.stream());
+  }
+
+  void admit(Lookup& to, Ids const& all) {
+    send(to, all);
+    model.admit(all);
+  }
+
+  /// Takes a batch that has been sent through its step.
+  void finish(Lookup& from, Ids const& all) {
+    model.check(own(all), read(from));
+    backward(from, all);
+    sl::step(adagrad, sl::NoClip{}, world.stream());
+    model.step(all);
+  }
+
+  void train(Ids const& all) {
+    admit(lookup, all);
+    finish(lookup, all);
+  }
+
+  /// Checks the row of every id that the model has, and of some others.
+  void check_all() {
+    Ids ids = ids_from(1'000'000, 2);
+    model.counts.misses += 2;
+    for (auto const& [id, row] : model.rows) ids.push_back(id);
+    send(evaluation, ids);
+    model.check(own(ids), read(evaluation));
+    CHECK(tables.id_counts("t") == model.counts);
+  }
+
+  Group world;
+  test::ShardedTables tables;
+  sl::SparseOptimizer<sl::rows::RowwiseAdagrad, test::Place> adagrad{tables, {}, {.lr = 1}};
+  Lookup lookup{tables};
+  Lookup other{tables};
+  Lookup evaluation{tables, {.evaluation = true}};
+  PlainModel model;
+};
+
+TEST_CASE("open ids give away the longest unused rows of the whole table, on any ranks") {
+  test::ScratchFolder const scratch;
+  auto const play = [](Group const& world, RunOptions const& options, int steps) {
+    Run run{world, options};
+    std::array const turns{&run.lookup, &run.other};
+    run.admit(run.lookup, batch_of(0, options.rows));
+    for (int step = 0; step < steps; ++step) {
+      run.admit(*turns[(step + 1) % 2], batch_of(step + 1, options.rows));
+      run.finish(*turns[step % 2], batch_of(step, options.rows));
+      if (step % 5 == 4) run.check_all();
+    }
+    CHECK(run.model.counts.evictions > options.rows / 4);
+  };
+  test::on_ranks(2, [&](Group& world) { play(world, {9}, 15); });
+  for (int const ranks : test::rank_counts()) {
+    test::once_on_ranks(ranks, [&](Group& world) {
+      play(world, {1201}, 15);
+      play(world, {5, sl::TableSharding::table_wise}, 15);
+      play(world,
+           {.rows = 37, .sharding = sl::TableSharding::table_row_wise, .folder = scratch.path()},
+           15);
+    });
+  }
+}
+
+TEST_CASE("open ids keep their bits on any ranks, in narrow rows and in the norm") {
+  test::SharedArray<float> first{16 * width + 1};
+  for (int const ranks : test::rank_counts()) {
+    test::once_on_ranks(ranks, [&](Group& world) {
+      Run run{world, {.rows = 21, .dtype = sl::DType::bfloat16}};
+      double norm = 0;
+      for (int step = 0; step < 12; ++step) {
+        run.send(run.lookup, batch_of(step, 21));
+        run.read(run.lookup);
+        run.backward(run.lookup, batch_of(step, 21));
+        norm += sl::step(run.adagrad, sl::Clip<sl::L2>{0.5}, world.stream()).read().grad_norm;
+      }
+      CHECK(run.tables.id_counts("t").evictions > 0);
+      Ids all;  // every rank asks for each of them
+      for (Index const id : batch_of(11, 21)) all.insert(all.end(), std::size_t(ranks), id);
+      run.send(run.evaluation, all);
+      Floats found = run.read(run.evaluation);
+      found.resize(first.size());
+      found.back() = float(norm);
+      if (ranks == 1) std::ranges::copy(found, first.begin());
+      CHECK(test::same_bits(found, first));
+    });
+  }
+}
+
+TEST_CASE("rows that are in use are never given away, and a refused batch changes nothing") {
+  test::once_on_ranks(3, [](Group& world) {
+    Run run{world, {10}};
+    auto const check_refused = [&](Ids const& ids, std::string_view need) {
+      check_throws<sl::UsageError>([&] { run.send(run.other, ids); }, {"'t' holds 10 ids", need});
+      run.check_all();
+    };
+    run.train(ids_from(0, 10));
+    check_refused(ids_from(5, 11), "needs 11");
+    run.admit(run.lookup, ids_from(20, 6));
+    check_refused(ids_from(30, 5), "awaits its backward");
+    run.read(run.lookup);
+    run.backward(run.lookup, ids_from(20, 6));
+    check_refused(ids_from(24, 7), "needs 11");
+    run.admit(run.other, ids_from(24, 6));
+    sl::step(run.adagrad, sl::NoClip{}, world.stream());
+    run.model.step(ids_from(20, 6));
+    run.finish(run.other, ids_from(24, 6));
+
+    // An evaluation holds nothing, and sees what has happened since it was sent.
+    run.send(run.evaluation, ids_from(20, 10));
+    run.train(ids_from(26, 8));
+    run.model.check(run.own(ids_from(20, 10)), run.read(run.evaluation));
+
+    // Nor does a lookup that is gone, or that later ones have overtaken.
+    for (Index first = 40; first < 70; first += 10) {
+      Lookup brief{run.tables};
+      run.admit(brief, ids_from(first, 10));
+    }
+    for (Index const later : {2, 8}) {
+      run.admit(run.other, ids_from(later * 100, 4));
+      run.read(run.other);
+      run.train(ids_from(70, 2));
+      run.train(ids_from(80, later));
+      if (later == 2) run.finish(run.other, ids_from(200, 4));
+    }
+    check_throws<sl::UsageError>([&] { run.backward(run.other, ids_from(800, 4)); }, {"sooner"});
+    run.check_all();
+  });
+}
+
+TEST_CASE("a block whose share of the ids is too large gives away its own longest unused") {
+  test::once_on_ranks(2, [](Group& world) {
+    Run run{world, {1000}};
+    auto const layout =
+        sl::detail::layout_of(run.tables.tables().all()[2], run.tables.plan().tables[2], 2);
+    Ids ids;
+    for (Index id = 0; std::ssize(ids) < 900; ++id) {
+      if (layout.row_cut().block_of(id) == 0) ids.push_back(id);
+    }
+    check_throws<sl::UsageError>([&] { run.send(run.lookup, ids); }, {"one block of", "needs 900"});
+    run.model.limit = layout.most_ids();
+    for (auto first = ids.begin(); first != ids.end(); first += 300)
+      run.train({first, first + 300});
+    run.check_all();
+  });
+}
+
+TEST_CASE("a full table of open ids is saved by id, and goes on alike on any ranks") {
+  static constexpr Index rows = 301;
+  test::ScratchFolder const scratch;
+  auto const path = scratch.path() / "full";
+  auto const go_on = [](Run& run) {
+    run.check_all();
+    for (int step = 0; step < 4; ++step) run.train(batch_of(step, rows));
+    run.check_all();
+  };
+  auto const history = [](auto const& train) {
+    for (Index first = 0; first < 500; first += 100) train(ids_from(first, 130));
+  };
+  test::once_on_ranks(4, [&](Group& world) {
+    Run run{world, {rows}};
+    history([&](Ids const& ids) {
+      run.admit(run.lookup, ids);
+      sl::save(world, path, {run.tables, run.adagrad});  // with a batch in flight
+      run.finish(run.lookup, ids);
+    });
+    sl::save(world, path, {run.tables, run.adagrad});
+    sl::load(world, path, {run.tables, run.adagrad});
+    go_on(run);
+  });
+  auto const replay = [&](Run& run) {
+    run.model = {rows};
+    history([&](Ids const& ids) {
+      run.model.admit(ids);
+      run.model.step(ids);
+    });
+  };
+  for (int const ranks : test::rank_counts()) {
+    test::once_on_ranks(ranks, [&](Group& world) {
+      Run run{world, {.rows = rows, .folder = ranks == 3 ? scratch.path() : ""}};
+      std::array<sl::State, 2> const parts{run.tables, run.adagrad};
+      run.train(ids_from(-50, 100));
+      run.send(run.other, ids_from(7, 9));
+      for (int const part : {ranks % 2, 1 - ranks % 2})
+        sl::load(world, path, parts[part], {.strict = false});
+      replay(run);
+      run.model.admit(ids_from(7, 9));  // the batch that was sent ahead asks again
+      run.finish(run.other, ids_from(7, 9));
+      go_on(run);
+
+      // Without its optimizer, the table has ids that the optimizer's state is not of.
+      sl::load(world, path, run.tables, {.strict = false});
+      replay(run);
+      for (auto& [id, row] : run.model.rows) row.sum = 0;
+      go_on(run);
+      sl::load(world, path, run.adagrad, {.strict = false});
+      check_throws<sl::UsageError>([&] { run.check_all(); }, {"state of other ids"});
+    });
+  }
+  test::once_on_ranks(2, [&](Group& world) {
+    Run larger{world, {2 * rows}};
+    auto const as_saved = [](sl::Listing& listing) {
+      listing.trim("t", 0, rows);
+      listing.trim("wide", 0, rows + 3);
+    };
+    sl::load(world, path, sl::mapped({larger.tables, larger.adagrad}, as_saved));
+    replay(larger);
+    larger.model.limit = 2 * rows;
+    go_on(larger);
+  });
+}
+
+TEST_CASE("the rows of open ids go nowhere without those ids") {
+  test::once_on_ranks(2, [](Group& world) {
+    Run run{world, {11}};
+    Run copy{world, {11, sl::TableSharding::table_wise}};
+    Run plain{world, {.rows = 11, .is_open = false}};
+    run.train(ids_from(-3, 9));
+    run.train(ids_from(100, 4));
+    sl::Transfer{world, {run.tables, run.adagrad}, {copy.tables, copy.adagrad}}.run(world.stream());
+    copy.model = run.model;
+    copy.train(ids_from(2, 5));
+    copy.check_all();
+
+    sl::StateDict dict =
+        sl::state_dict(world, sl::in_view({sl::ViewKind::full, false, true}, run.tables));
+    auto const array = [&](char const* name) {
+      return static_cast<Index*>(dict.tensors.at(name).data.get());
+    };
+    for (Index row = 0; row < 11; ++row) {
+      Index const id = array("t.open_ids")[row];
+      auto const* const values = static_cast<float*>(dict.tensors.at("t").data.get()) + row * width;
+      CHECK(array("t.last_uses")[row] == run.model.rows.at(id).last_use);
+      run.model.check({id}, {values, values + width});
+    }
+
+    auto const is_t = [](sl::TensorInfo const& tensor) { return tensor.name == "t"; };
+    auto const refused = [](std::function<void()> const& use) {
+      check_throws<sl::UsageError>(use, {"open ids"});
+    };
+    refused([&] { sl::load_state_dict(world, dict, plain.tables, {.strict = false}); });
+    refused([&] {
+      sl::load_state_dict(world, sl::state_dict(world, plain.tables), run.tables,
+                          {.strict = false});
+    });
+    refused([&] { sl::Transfer{world, run.tables, plain.tables}.run(world.stream()); });
+    refused([&] { static_cast<void>(sl::state_dict(world, sl::selected(run.tables, is_t))); });
+    refused([&] { sl::Ema const ema{run.tables}; });
+    refused([&] { static_cast<void>(plain.tables.id_counts("t")); });
+    refused([&] { Run::make(world, {11, sl::TableSharding::column_wise}); });
+    refused([&] {
+      test::ShardedTables tables = Run::make(world, {11});
+      sl::DenseTables const dense{tables};
+    });
+    check_throws<sl::UsageError>([&] { run.evaluation.backward(world.stream()); }, {"evaluation"});
+    run.check_all();
+
+    array("t.open_ids")[0] = array("t.open_ids")[10];
+    sl::load_state_dict(world, dict, copy.tables);
+    check_throws<sl::FileError>([&] { copy.check_all(); }, {"'t'", "twice"});
+    sl::load_state_dict(world, sl::state_dict(world, {run.tables, run.adagrad}),
+                        {copy.tables, copy.adagrad});
+    copy.model = run.model;
+    copy.check_all();
+  });
+}
+
+}  // namespace open_ids
+}  // namespace
