@@ -265,23 +265,73 @@ TEST_CASE("a weight covers only its own lookups, and a batch of no samples has n
   });
 }
 
-TEST_CASE("one rank's bad weight is refused on every rank, and the totals are those of the rest") {
+TEST_CASE("one rank's bad weight is refused on every rank, and its round is never applied") {
   test::on_ranks(3, [](Group& world) {
     Counting counting{world, {{"t", 10, 1}}};
     sl::SparseOptimizer sgd{counting.tables, sl::rows::Sgd{}, {.lr = 1}};
     auto const number = static_cast<float>(world.rank());
     auto const loss = test::upload(world, Floats{4 * number});
-    counting.tables.begin_backward_pass({number, loss.data()}, world.stream());
-    counting.give({{"t"}, {1}, {5}}, {number});
+    auto const give = [&] {
+      counting.tables.begin_backward_pass({number, loss.data()}, world.stream());
+      counting.give({{"t"}, {1}, {5}}, {number});
+    };
+    give();
     for (float const bad : {-1.0F, std::numeric_limits<float>::quiet_NaN()}) {
+      auto const weigh_and_look_up = [&] {
+        counting.tables.begin_backward_pass({number == 1 ? bad : 1}, world.stream());
+        counting.row(5);
+      };
+      check_throws<sl::UsageError>(weigh_and_look_up, {"on rank 1", "finite number"});
+    }
+    if (test::Place::memory == sl::Memory::device) {
       check_throws<sl::UsageError>(
-          [&] { counting.tables.begin_backward_pass({number == 1 ? bad : 1}, world.stream()); },
-          {"on rank 1", "finite number"});
+          [&] { static_cast<void>(sl::step(sgd, sl::NoClip{}, world.stream()).read()); },
+          {"applied nothing", "finite number"});
+      give();
     }
     sl::StepReport const report = sl::step(sgd, sl::NoClip{}, world.stream()).read();
     CHECK(report.total_weight == 3);
     CHECK(report.loss == doctest::Approx((4 + 2 * 8) / 3.0));
     CHECK(counting.row(5)[0] == doctest::Approx(5 - (1 + 2 * 2) / 3.0));
+  });
+}
+
+TEST_CASE("a round with a bad weight updates nothing in backward") {
+  test::on_ranks(2, [](Group& world) {
+    Counting counting{world, {{"t", 10, 1}}};
+    sl::SparseOptimizer const sgd{counting.tables, sl::rows::Sgd{}, {.lr = 1, .in_backward = true}};
+    auto const give = [&](float last_ranks_weight) {
+      counting.row(5);
+      test::upload(world, counting.lookup.gradients(world.stream())["t"],
+                   Floats{world.rank() == 0 ? 8.0F : 4.0F});
+      counting.tables.begin_backward_pass({world.rank() == 0 ? 1 : last_ranks_weight},
+                                          world.stream());
+      counting.lookup.backward(world.stream());
+      return counting.row(5)[0];
+    };
+    check_throws<sl::UsageError>([&] { give(-3); }, {"-3 on rank 1"});
+    CHECK(give(3) == 0);
+  });
+}
+
+TEST_CASE("tables that step alone refuse to ignore a model's weights, told before or after") {
+  test::on_ranks(2, [](Group& world) {
+    test::Ones model{world};
+    Counting counting{world, {{"t", 10, 1}}};
+    sl::SparseOptimizer sgd{counting.tables, sl::rows::Sgd{}, {.lr = 1}};
+    for (bool const is_model_first : {true, false}) {
+      auto const run = [&](float weight) {
+        if (is_model_first) model.give(1, sl::MicroBatch{weight});
+        counting.give({{"t"}, {1}, {5}}, {1});
+        if (!is_model_first) model.give(1, sl::MicroBatch{weight});
+        model.step();
+        return sl::step(sgd, sl::NoClip{}, world.stream()).read();
+      };
+      check_throws<sl::UsageError>([&] { run(world.rank() == 0 ? 1 : 3); }, {"unequal weights"});
+      sl::discard(sgd, world.stream());
+      CHECK(!run(3).skipped);
+    }
+    CHECK(counting.row(5)[0] == 3);
   });
 }
 

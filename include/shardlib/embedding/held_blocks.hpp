@@ -77,7 +77,7 @@ class HeldBlocks {
   }
 
   /// Gives each hook the gradients of its blocks, and then drops them.
-  void call_hooks(Group<Place> const& group, double weight, StreamRef<Place> stream) {
+  void call_hooks(Group<Place> const& group, double const* weight, StreamRef<Place> stream) {
     index_if(group, stream,
              [](State const& state) { return state.claim != nullptr && is_set(*state.claim); });
     for (BackwardHook<Place> const& hook : claims_) {

@@ -31,7 +31,7 @@ void Lookup<Place>::send_after(KeyedJagged const& input, StreamRef<Place> const*
   tables_.status_->require_sound();
   phase_ = Phase::empty;
   if (tables_.open_) tables_.open_->release(*open_ids_);
-  std::exception_ptr fault;
+  std::exception_ptr fault = tables_.weighing_.take_late_refusal();
   if (detail::has_device_arrays<Place>(input)) {
     if (stream != nullptr) {
       tables_.take_from(*stream);
@@ -107,13 +107,13 @@ Embeddings<float> Lookup<Place>::gradients(StreamRef<Place> stream) {
 template <class Place>
 void Lookup<Place>::backward(StreamRef<Place> stream) {
   require_training("backward");
-  if (phase_ == Phase::returned && (!asker_->has_data() || tables_.weighs_nothing()))
+  if (phase_ == Phase::returned && (!asker_->has_data() || tables_.weighing_.weighs_nothing()))
     gradients(stream);
   require(Phase::lent, "backward", "gradients");
   if (tables_.open_) tables_.open_->require_rows(*open_ids_);
   tables_.begin_backward(asker_->has_data(), stream);
   asker_->send_gradients(*owner_, tables_.plan_.backward);
-  owner_->log_gradients(tables_.ledger_.shard_weights());
+  owner_->log_gradients(tables_.weighing_.factors());
   phase_ = Phase::empty;
   if (tables_.open_) tables_.open_->end_backward(*open_ids_);
   tables_.end_backward();

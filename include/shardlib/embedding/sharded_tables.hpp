@@ -4,7 +4,7 @@
 #include <shardlib/embedding/held_blocks.hpp>
 #include <shardlib/embedding/id_counts.hpp>
 #include <shardlib/embedding/table_layout.hpp>
-#include <shardlib/tensor/ledger.hpp>
+#include <shardlib/embedding/weighing.hpp>
 #include <shardlib/tensor/row_source.hpp>
 #include <shardlib/tensor/source_status.hpp>
 
@@ -77,8 +77,9 @@ class ShardedTables {
 
   /// Collective. Gives the weight of the micro-batch whose gradients come next, as for a dense
   /// model. Without it, each lookup's backward is a micro-batch of weight 1, or of 0 on a rank with
-  /// no data. On a GPU the host waits for the side stream, and for `stream` if there is a loss. So
-  /// give a loss only if the tables' optimizer makes the report.
+  /// no data. The host does not wait.
+  /// @throws UsageError on every rank if any gives a weight that is negative or not finite. On a
+  /// GPU the next `send_ids` throws instead, and a step of these gradients applies nothing.
   void begin_backward_pass(MicroBatch const& batch, StreamRef<Place> stream) {
     begin_backward_pass(batch, 1, stream);
   }
@@ -92,7 +93,7 @@ class ShardedTables {
   /// The group that it was made on, which it keeps alive.
   [[nodiscard]] Group<Place> const& group() const { return world_; }
   /// The micro-batches' sums, in the placement's memory. Read them after `begin_access`.
-  [[nodiscard]] Totals const* totals() const { return ledger_.totals(); }
+  [[nodiscard]] Totals const* totals() const { return weighing_.totals(); }
   /// Changes with each backward, so that a stale norm is refused.
   [[nodiscard]] Index gradient_version() const { return gradient_version_; }
   /// True from a backward that leaves gradients for a step, until `clear_gradients`.
@@ -151,16 +152,8 @@ class ShardedTables {
   /// Collective. Makes this rank's blocks of a table, and the routes to every rank's.
   void allocate(std::size_t table);
 
-  /// Collective. Enters every rank's micro-batch in the ledger, or refuses on all ranks.
-  void begin_round(MicroBatch const& batch, bool is_assumed, StreamRef<Place> stream);
-  /// Compares a weight that the model gave to a micro-batch whose weight the tables assumed.
-  void note_model_weight(float weight);
-  /// Collective. Does that for the last micro-batch, if the model was told of it after the tables.
-  void compare_late_weights();
-  /// Whether this rank's announced micro-batch has no data, and so needs no gradients.
-  [[nodiscard]] bool weighs_nothing() const {
-    return announced_lookups_ > 0 && ledger_.own_factor() == 0;
-  }
+  /// Collective. See `Weighing::begin_round`.
+  void begin_round(MicroBatch const& batch, int lookups, StreamRef<Place> stream);
 
   /// Collective. A lookup calls these before it sends its gradients, and after it has logged them.
   /// @{
@@ -198,18 +191,9 @@ class ShardedTables {
   bool has_pending_gradients_ = false;
   /// A sample of the rows at `begin_access`, which shows up a write that is never ended.
   std::uint64_t rows_at_access_ = 0;
-  detail::Ledger<Place> ledger_;
-  /// How many more lookups belong to the micro-batch of the last `begin_backward_pass`.
-  int announced_lookups_ = 0;
-  /// The weight of a model's micro-batch during this step's first pass that was not announced.
-  float model_weight_ = 0;
-  /// No model had been told a weight when this step's first pass began.
-  bool precedes_model_ = false;
-  /// `RankStatus::announcements` when the last pass began.
-  Index announcements_ = 0;
-  detail::Mirror<float, Place> late_weights_;
   ViewChoice view_;
   std::shared_ptr<SourceStatus> status_ = detail::guarded_status();
+  detail::Weighing<Place> weighing_;
   typename Place::Event handed_over_;
   detail::LastUse<Place> last_use_;
 };

@@ -17,14 +17,10 @@ ShardedTables<Place>::ShardedTables(Group<Place> const& world, Tables tables, Em
       options_{options},
       routes_(static_cast<std::size_t>(world.size())),
       store_{world, options.folder},
-      ledger_{world, MeshShape{{{"replica", 1}, {"shard", world.size()}}},
-              options.gives_sums.value_or(false)},
+      weighing_{world, options.gives_sums, *status_},
       last_use_{world.stream()} {
   status_->reports_passes = status_->keeps_replicas_equal = true;
-  status_->follows_a_model = true;
   status_->number = world.lineage().number_a_source();
-  status_->gives_sums = options.gives_sums.value_or(false);
-  status_->compare_weights = [this] { compare_late_weights(); };
   agree();
   if (std::ranges::any_of(layouts_, &detail::TableLayout::is_open)) {
     open_ = std::make_unique<detail::OpenTables<Place>>(world_, store_, blocks_, *status_,
@@ -44,8 +40,7 @@ template <class Place>
 void ShardedTables<Place>::begin_backward_pass(MicroBatch const& batch, int lookups,
                                                StreamRef<Place> stream) {
   if (lookups < 1) throw UsageError("a backward pass has ", lookups, " lookups. Use 1 or more.");
-  begin_round(batch, false, stream);
-  announced_lookups_ = lookups;
+  begin_round(batch, lookups, stream);
 }
 
 template <class Place>
@@ -91,7 +86,7 @@ void ShardedTables<Place>::begin_update(StreamRef<Place> stream) {
   // The sample below must not change when a cache sends rows home.
   if (status_->access == SourceStatus::Access::none) store_.vacate();
   blocks_.index(world_, side_);
-  ledger_.settle(side_);
+  weighing_.settle();
   hand_to(stream);
   if (status_->access == SourceStatus::Access::none) rows_at_access_ = blocks_.sample_rows();
   status_->access = SourceStatus::Access::open;
@@ -116,10 +111,8 @@ void ShardedTables<Place>::clear_gradients(StreamRef<Place> stream) {
   take_from(stream);
   if (open_) open_->end_step();
   blocks_.clear_gradients();
-  ledger_.clear();
-  model_weight_ = 0;
+  weighing_.clear();
   has_pending_gradients_ = false;
-  announced_lookups_ = 0;
   status_->forget_gradients();
   ++gradient_version_;
 }
@@ -184,82 +177,33 @@ void ShardedTables<Place>::allocate(std::size_t table) {
 }
 
 template <class Place>
-void ShardedTables<Place>::begin_round(MicroBatch const& batch, bool is_assumed,
+void ShardedTables<Place>::begin_round(MicroBatch const& batch, int lookups,
                                        StreamRef<Place> stream) {
   status_->require_sound();
   status_->require_unspent();
-  if (!options_.gives_sums && RankStatus::of(world_.lineage()).summing_models > 0) {
-    throw UsageError(
-        "a model has gives_sums, so the tables' gradients may be sums too. Set "
-        "TableOptions::gives_sums to true if they are, and else to false.");
-  }
   bool const has_written =
       std::exchange(status_->access, SourceStatus::Access::none) != SourceStatus::Access::none &&
       has_pending_gradients_ && blocks_.sample_rows() != rows_at_access_;
-  detail::LedgerRemark const remark{RankStatus::of(world_.lineage()).announced_weight,
-                                    has_written ? 1.0F : 0.0F};
-  announced_lookups_ = 0;
-  imply();
-  auto const entries = ledger_.propose(batch, is_assumed, remark, stream, side_);
-  if (std::ranges::any_of(entries, [](auto const& entry) { return entry.remark.has_written != 0; }))
-    status_->spender = SourceStatus::Spender::outside_writer;
-  status_->require_unspent();
-
-  if (ledger_.exchanges() == 0) {
-    precedes_model_ = std::ranges::all_of(
-        entries, [](auto const& entry) { return entry.remark.model_weight == 0; });
-  }
-  announcements_ = RankStatus::of(world_.lineage()).announcements;
-  for (detail::LedgerEntry const& entry : entries) {
-    if (is_assumed && entry.weight != 0) note_model_weight(entry.remark.model_weight);
-  }
-  take_from(stream);  // which may still be reading the totals
-  ledger_.accept(side_);
+  weighing_.begin_round(batch, lookups, has_written, stream);
   status_->begin_pass();
   ++gradient_version_;
 }
 
 template <class Place>
-void ShardedTables<Place>::note_model_weight(float weight) {
-  // A pass that is taken to weigh 1 is right only while the model's all weigh the same.
-  if (weight == 0) return;
-  if (model_weight_ == 0) model_weight_ = weight;
-  status_->has_ignored_weights |= weight != model_weight_;
-}
-
-template <class Place>
-void ShardedTables<Place>::compare_late_weights() {
-  auto const is_assumed = [](auto const& entry) { return entry.assumed != 0 && entry.weight != 0; };
-  auto const entries = ledger_.proposed();
-  if (!has_pending_gradients_ || !precedes_model_ || world_.lineage().sources() == 1 ||
-      std::ranges::none_of(entries, is_assumed))
-    return;
-  RankStatus const& rank = RankStatus::of(world_.lineage());
-  auto const own = static_cast<std::size_t>(world_.rank());
-  late_weights_.host.assign(entries.size(), 0);
-  if (is_assumed(entries[own]) && rank.announcements != announcements_)
-    late_weights_.host[own] = rank.latest_weight;
-  std::span const all{late_weights_.upload(world_, side_), entries.size()};
-  world_.all_gather(all.subspan(own, 1), all, side_, "the model's last weights");
-  late_weights_.download(world_, side_);
-  for (float const weight : late_weights_.host) note_model_weight(weight);
-}
-
-template <class Place>
 void ShardedTables<Place>::begin_backward(bool has_data, StreamRef<Place> stream) {
   if (blocks_.has_hooks()) status_->require_unscaled(RankStatus::of(world_.lineage()), true);
-  if (announced_lookups_ == 0) begin_round({has_data ? 1.0F : 0.0F}, true, stream);
+  if (!weighing_.is_announced()) begin_round({has_data ? 1.0F : 0.0F}, 0, stream);
   imply();
   take_from(stream);
 }
 
 template <class Place>
 void ShardedTables<Place>::end_backward() {
-  announced_lookups_ = std::max(announced_lookups_ - 1, 0);
+  weighing_.end_lookup();
   ++gradient_version_;
   has_pending_gradients_ |= blocks_.awaits_steps();
   if (blocks_.has_hooks()) {
-    blocks_.call_hooks(world_, ledger_.proposed_weight(), side_);
+    blocks_.call_hooks(world_, weighing_.round_weight(), side_);
     ++weight_version_;
   }
   status_->has_gradients = has_pending_gradients_;

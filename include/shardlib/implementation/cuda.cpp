@@ -10,6 +10,7 @@
 #include <shardlib/embedding/maybe_shard.ipp>
 #include <shardlib/embedding/row_cache.ipp>
 #include <shardlib/embedding/sharded_tables.ipp>
+#include <shardlib/embedding/weighing.ipp>
 #include <shardlib/fsdp/flat_param_handle.ipp>
 #include <shardlib/fsdp/sharding.ipp>
 #include <shardlib/fsdp/sharding.passes.ipp>

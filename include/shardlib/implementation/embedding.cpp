@@ -11,6 +11,7 @@
 #include <shardlib/embedding/sharded_tables.ipp>
 #include <shardlib/embedding/table_layout.ipp>
 #include <shardlib/embedding/tables.ipp>
+#include <shardlib/embedding/weighing.ipp>
 #include <shardlib/implementation/placed.hpp>
 
 SHARDLIB_INSTANTIATE_EMBEDDING(Cpu)

@@ -96,6 +96,8 @@
   SHARDLIB_KERNEL(linkage, InitElement<float, TableInit>) \
   SHARDLIB_KERNEL(linkage, InitElement<fp16, TableInit>) \
   SHARDLIB_KERNEL(linkage, JoinSummaries) \
+  SHARDLIB_KERNEL(linkage, JudgeLateWeights) \
+  SHARDLIB_KERNEL(linkage, JudgeRound) \
   SHARDLIB_KERNEL(linkage, KeyBySegment) \
   SHARDLIB_KERNEL(linkage, KeyChoices) \
   SHARDLIB_KERNEL(linkage, LandKeys) \
@@ -107,6 +109,7 @@
   SHARDLIB_KERNEL(linkage, NominateInTiles) \
   SHARDLIB_KERNEL(linkage, NumberRuns) \
   SHARDLIB_KERNEL(linkage, OfferBuffers) \
+  SHARDLIB_KERNEL(linkage, OfferNorm) \
   SHARDLIB_KERNEL(linkage, PairUpKeys) \
   SHARDLIB_KERNEL(linkage, PackThread<AddWeighted>) \
   SHARDLIB_KERNEL(linkage, PackThread<Combine>) \
@@ -118,7 +121,6 @@
   SHARDLIB_KERNEL(linkage, PackThread<TreeSum>) \
   SHARDLIB_KERNEL(linkage, PlanBlend) \
   SHARDLIB_KERNEL(linkage, PlanUpdates<rules::Muon>) \
-  SHARDLIB_KERNEL(linkage, PutCheck) \
   SHARDLIB_KERNEL(linkage, RowThread<AddTokenGradients>) \
   SHARDLIB_KERNEL(linkage, RowThread<EncodeBlocks>) \
   SHARDLIB_KERNEL(linkage, RowThread<FindFactors>) \

@@ -87,6 +87,7 @@
   namespace shardlib { \
   template class detail::RowCache<Place>; \
   template class detail::BlockStore<Place>; \
+  template class detail::Weighing<Place>; \
   template class ShardedTables<Place>; \
   template class Lookup<Place>; \
   template class DenseTables<Place>; \

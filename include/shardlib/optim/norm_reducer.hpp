@@ -120,6 +120,7 @@ class NormReducer : public OwnState<Place>, protected Consumer {
 
  private:
   friend struct Stepper<Place>;
+  friend class LateReport<Place>;
 
   /// Notes that this has had its say in the present scale, and returns whether it had already.
   bool vote(LossScaler<Place> const& scaler) {
@@ -147,6 +148,8 @@ class NormReducer : public OwnState<Place>, protected Consumer {
   Tally* tally_;
   StepReport* report_;
   Index reports_ = 0;
+  /// What this rank's next exchange carries.
+  Votes votes_{};
   std::vector<std::shared_ptr<SourceStatus>> sources_;
   bool takes_steps_ = true;
   LossScaler<Place>* scaler_ = nullptr;

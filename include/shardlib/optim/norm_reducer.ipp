@@ -192,8 +192,10 @@ void NormReducer<Place>::reduce(std::size_t count, Callback<Part(std::size_t)> p
     auto const [reducer, source, settings] = part_at(i);
     SourceStatus const& status = *source->status();
     SharedNorm const* const shared = reducer->exchange_.share(
-        measure(i), norm, label, mix(settings, scale != nullptr ? 1 : 0), stream);
+        measure(i), norm, label, mix(settings, scale != nullptr ? 1 : 0), votes_, stream);
     Reading reading{shared, source->totals(), nullptr, status.gives_sums, status.follows_a_model};
+    reading.has_bad_weight = status.has_bad_weight;
+    reading.has_ignored_weights = status.has_ignored_weights;
     if (status.is_a_unit && first_unit == nullptr) first_unit = reading.totals;
     if (status.is_a_unit) reading.first_unit = first_unit;
     for (std::size_t k = 0; k < count; ++k) {

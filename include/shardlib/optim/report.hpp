@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
+#include <shardlib/tensor/source_status.hpp>
 
 namespace shardlib {
 
@@ -11,6 +12,10 @@ enum class StepFault : std::uint8_t {
   ranks_differ,
   /// Sources that step together have weighed the micro-batches differently.
   weights_differ,
+  /// On a GPU: tables that stepped alone took passes to weigh 1, and the model beside them did not.
+  weights_ignored,
+  /// On a GPU: some rank gave tables a weight that is negative or not finite.
+  bad_weight,
 };
 
 /// What a step found and did. It is the same on every rank, and lives in the placement's memory.
@@ -47,6 +52,9 @@ SHARDLIB_INLINE float gradient_factor(StepReport const& report) {
 template <class Place>
 class NormReducer;
 
+template <class Place>
+class LateReport;
+
 }  // namespace detail
 
 /// A report that the host has not waited for. It lasts until its optimizer or clipper next
@@ -62,13 +70,32 @@ class PendingReport {
   /// Waits for the stream, within the group's deadline. It is not collective.
   /// @throws NumericError once the run of overflows has reached the optimizer's limit.
   /// @throws MismatchError if ranks have made different calls, so that nothing was applied.
-  /// @throws UsageError if a later step has replaced the report.
+  /// @throws UsageError for any other fault, or if a later step has replaced the report.
   [[nodiscard]] StepReport read() const {
     if (*latest_ != number_)
       throw UsageError(
           "a later step has replaced this report. Read each one before the next step.");
     StepReport report{};
     detail::read_back(*group_, &report, report_, sizeof(report), stream_);
+    require_sound(report);
+    return report;
+  }
+
+ private:
+  friend class detail::NormReducer<Place>;
+  friend class detail::LateReport<Place>;
+
+  /// It borrows `group`, `report` and the count of reports so far; a limit of 0 is none.
+  PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream,
+                Index max_overflows, Index const& latest)
+      : group_{&group},
+        report_{report},
+        stream_{stream},
+        max_overflows_{max_overflows},
+        latest_{&latest},
+        number_{latest} {}
+
+  void require_sound(StepReport const& report) const {
     if (report.fault == StepFault::ranks_differ) {
       group_->lineage().excuse();
       throw MismatchError(
@@ -87,25 +114,19 @@ class PendingReport {
           "must count each micro-batch once: give it a weight of 0 on all but one of the ranks "
           "that share it.");
     }
-    if (max_overflows_ == 0 || report.overflows_in_a_row < max_overflows_) return report;
+    if (report.fault == StepFault::weights_ignored)
+      throw UsageError(detail::ignored_weights_message, " This step has applied nothing.");
+    if (report.fault == StepFault::bad_weight) {
+      throw UsageError(
+          "some rank gave the tables' begin_backward_pass a weight that is negative or not finite, "
+          "so this step applied nothing. Use a finite number, or 0 for no data.");
+    }
+    if (max_overflows_ == 0 || report.overflows_in_a_row < max_overflows_) return;
     throw NumericError(
         "the gradient was not finite in ", report.overflows_in_a_row,
         " steps in a row, so nothing has been updated since update ", report.updates,
         ". Lower the learning rate, use bfloat16 or float32, or go back to a checkpoint.");
   }
-
- private:
-  friend class detail::NormReducer<Place>;
-
-  /// It borrows `group`, `report` and the count of reports so far; a limit of 0 is none.
-  PendingReport(Group<Place> const& group, StepReport const* report, StreamRef<Place> stream,
-                Index max_overflows, Index const& latest)
-      : group_{&group},
-        report_{report},
-        stream_{stream},
-        max_overflows_{max_overflows},
-        latest_{&latest},
-        number_{latest} {}
 
   Group<Place> const* group_;
   StepReport const* report_;

@@ -33,11 +33,11 @@ namespace detail {
 
 /// The report of an update that nothing measured.
 struct WriteUnmeasured {
-  double weight;
+  double const* weight;
   StepReport* report;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    *report = {report->updates, report->lr, 0, weight, 1, 0, 1, 0, weight == 0, StepFault::none};
+    *report = {report->updates, report->lr, 0, *weight, 1, 0, 1, 0, *weight == 0, StepFault::none};
   }
 };
 
@@ -113,7 +113,7 @@ class RowOptimizer : public Optimizer<Place> {
 
   /// Each row counts as one block, so the sum is exact across rows.
   void sum_rows(NormBlocks const& rows, Index count, StreamRef<Place> stream);
-  void update_now(StreamRef<Place> stream, double weight);
+  void update_now(StreamRef<Place> stream, double const* weight);
 
   /// Fills `bands_` from `held_`.
   void find_bands();

@@ -121,7 +121,7 @@ void RowOptimizer<Place>::set_up(std::span<RowShard const> shards, RuleInfo rule
     if (tables.empty())
       throw UsageError("a sparse optimizer's `only` selects no table. Correct it.");
     if (in_backward_) this->keep_out_of_steps();
-    BackwardHook<Place> const hook = [this](StreamRef<Place> stream, double weight) {
+    BackwardHook<Place> const hook = [this](StreamRef<Place> stream, double const* weight) {
       update_now(stream, weight);
     };
     static_cast<void>(claim_.emplace(claim(this->tensors, in_backward_ ? hook : nullptr)));
@@ -171,7 +171,7 @@ void RowOptimizer<Place>::sum_rows(NormBlocks const& rows, Index count, StreamRe
 }
 
 template <class Place>
-void RowOptimizer<Place>::update_now(StreamRef<Place> stream, double weight) {
+void RowOptimizer<Place>::update_now(StreamRef<Place> stream, double const* weight) {
   this->begin_update(stream);
   fetch_gradients();
   shardlib::for_each(stream, 1, WriteUnmeasured{weight, this->report()});

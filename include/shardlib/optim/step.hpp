@@ -123,7 +123,7 @@ PendingReport<Place> discard(Optimizers&& optimizers, StreamRef<Place> stream = 
 /// The report is the first one's. Optimizers of one model may also step one after the other: its
 /// gradients stay until the last has had them.
 ///
-/// The host waits for a GPU only under `error_if_nonfinite`, for a sparse optimizer, where a
+/// The host waits for a GPU only under `error_if_nonfinite`, where a
 /// clipper asks for a norm, and when the kind of norm changes. The kind starts as L2.
 template <class Optimizers, class C, class Place = PlaceOf<Optimizers>>
 PendingReport<Place> step(Optimizers&& optimizers, C&& clip, StreamRef<Place> stream = {}) {

@@ -117,12 +117,6 @@ void Stepper<Place>::require_unspent(All all) {
     };
     bool const steps_alone = each == all.front() && std::ranges::all_of(all, is_of_it);
     if (steps_alone && status.compare_weights) status.compare_weights();
-    if (steps_alone && status.has_ignored_weights) {
-      throw UsageError(
-          "the tables took each lookup's backward to weigh 1, but the model's micro-batches have "
-          "unequal weights. "
-          "Call the tables' begin_backward_pass as you do the model's. Call `discard` to go on.");
-    }
     are_robbed &= each->is_robbed && !status.has_gradients;
   }
   if (!are_robbed) return;

@@ -22,6 +22,9 @@ struct Reading {
   Totals const* first_unit = nullptr;
   /// The totals of a source of the step whose micro-batches are each shared by more ranks.
   Totals const* on_mesh = nullptr;
+  /// As in `SourceStatus`.
+  bool const* has_bad_weight = nullptr;
+  bool const* has_ignored_weights = nullptr;
 
   /// Whether it has counted a micro-batch again for each of the ranks that share it.
   [[nodiscard]] SHARDLIB_HOST_DEVICE bool counts_otherwise() const {
@@ -51,6 +54,17 @@ struct Tally {
   double lacks_data;
   double ranks_differ;
   double weights_differ;
+  double weights_ignored;
+  double bad_weight;
+  double votes_to_pause;
+  double votes_to_run_on;
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE StepFault fault() const {
+    if (ranks_differ != 0) return StepFault::ranks_differ;
+    if (bad_weight != 0) return StepFault::bad_weight;
+    if (weights_differ != 0) return StepFault::weights_differ;
+    return weights_ignored != 0 ? StepFault::weights_ignored : StepFault::none;
+  }
 };
 
 struct AddReading {
@@ -65,6 +79,11 @@ struct AddReading {
     if (is_first) *tally = {};
     if (reading.norm->ranks_differ) tally->ranks_differ = 1;
     if (reading.is_misweighed()) tally->weights_differ = 1;
+    if (reading.has_ignored_weights != nullptr && *reading.has_ignored_weights)
+      tally->weights_ignored = 1;
+    if (reading.has_bad_weight != nullptr && *reading.has_bad_weight) tally->bad_weight = 1;
+    if (reading.norm->votes.pauses) tally->votes_to_pause = 1;
+    if (reading.norm->votes.runs_on) tally->votes_to_run_on = 1;
     double const divisor = reading.totals->weight * (scale == nullptr ? 1 : *scale);
     double const raw = reading.norm->value;
     if (reading.totals->weight == 0) {
@@ -97,9 +116,7 @@ struct Conclude {
           bit_cast<double>(std::uint64_t{tally->nans != 0 ? 0x7ff8U : 0x7ff0U} << 48);
     }
     report->clip_factor = 1;
-    report->fault = tally->ranks_differ != 0     ? StepFault::ranks_differ
-                    : tally->weights_differ != 0 ? StepFault::weights_differ
-                                                 : StepFault::none;
+    report->fault = tally->fault();
     report->skipped = overflowed || tally->lacks_data != 0 || report->fault != StepFault::none;
   }
 };

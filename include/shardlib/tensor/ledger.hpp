@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/mesh.hpp>
+#include <shardlib/core/lanes.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <span>
@@ -26,6 +27,21 @@ struct LedgerEntry {
   LedgerRemark remark;
 };
 
+SHARDLIB_INLINE bool is_weight(double weight) { return is_finite(weight) && weight >= 0; }
+
+inline UsageError bad_weight_error(float weight, int rank) {
+  return UsageError("a micro-batch has the weight ", weight, " on rank ", rank,
+                    ". Use a finite number, or 0 for no data.");
+}
+
+/// One step of a strict left fold, which fast-math cannot regroup.
+SHARDLIB_INLINE void add_in_order(double& sum, double term) {
+  sum += term;
+#ifndef __CUDA_ARCH__
+  SHARDLIB_PIN(sum);
+#endif
+}
+
 /// Puts a micro-batch into this rank's entry. It is a kernel, because the loss may be on a GPU.
 struct WriteLedgerEntry {
   MicroBatch batch;
@@ -49,7 +65,9 @@ struct WriteLedgerEntry {
 };
 
 /// Adds a round's entries to the totals in rank order, which is the order of the micro-batches, and
-/// finds the weights of the round's reductions.
+/// finds the weights of the round's reductions. It has a thread for each rank, and one more for the
+/// totals. A tree would make their bits depend on the number of ranks, so that thread folds them in
+/// registers, with no store between its loads.
 struct FoldLedger {
   LedgerEntry const* entries;
   /// World ranks in (replica, shard) order; `row` is this rank's replica.
@@ -63,27 +81,34 @@ struct FoldLedger {
   float* replica_weights;
   float* had_data;
 
-  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    if (is_first) *totals = {0, 0};
-    Totals volatile& running = *totals;  // keeps fast-math from reordering the sums
-    for (int rank = 0; rank < shards * replicas; ++rank) {
-      running.weight = running.weight + entries[rank].weight;
-      running.loss = running.loss + entries[rank].loss;
-      totals->batches += entries[rank].batches;
-      totals->squares += entries[rank].squares;
-      totals->assumed += entries[rank].assumed;
-      had_data[rank] = entries[rank].weight != 0 ? 1 : is_first ? 0 : had_data[rank];
-    }
-    for (int replica = 0; replica < replicas; ++replica) {
-      double sum = 0;
-      for (int column = 0; column < shards; ++column) sum += factor(replica, column);
-      replica_weights[replica] = static_cast<float>(sum);
-    }
+  SHARDLIB_HOST_DEVICE void operator()(Index thread) const {
+    auto const own = static_cast<int>(thread);
+    if (own == shards * replicas) return add_to_totals();
+    had_data[own] = entries[own].weight != 0 ? 1 : is_first ? 0 : had_data[own];
+    if (own < replicas) replica_weights[own] = weight_of(own);
+    if (own >= shards) return;
     // Between two reductions travels a row's mean, which cannot overflow a narrow dtype.
-    double const divisor = replicas > 1 && replica_weights[row] != 0 ? replica_weights[row] : 1;
-    for (int column = 0; column < shards; ++column) {
-      shard_weights[column] = static_cast<float>(factor(row, column) / divisor);
+    float const divisor = replicas > 1 ? weight_of(row) : 0;
+    shard_weights[own] = static_cast<float>(factor(row, own) / (divisor != 0 ? divisor : 1));
+  }
+
+  SHARDLIB_HOST_DEVICE void add_to_totals() const {
+    Totals sums = is_first ? Totals{0, 0} : *totals;
+    for (int rank = 0; rank < shards * replicas; ++rank) {
+      LedgerEntry const& entry = entries[rank];
+      add_in_order(sums.weight, entry.weight);
+      add_in_order(sums.loss, entry.loss);
+      sums.batches += entry.batches;
+      sums.squares += entry.squares;
+      sums.assumed += entry.assumed;
     }
+    *totals = sums;
+  }
+
+  [[nodiscard]] SHARDLIB_HOST_DEVICE float weight_of(int replica) const {
+    double sum = 0;
+    for (int column = 0; column < shards; ++column) sum += factor(replica, column);
+    return static_cast<float>(sum);
   }
 
   [[nodiscard]] SHARDLIB_HOST_DEVICE double factor(int of_row, int column) const {
@@ -124,7 +149,7 @@ class Ledger {
   /// is weighted, but stays out of the totals, because another stage's counts the micro-batch.
   void add(MicroBatch const& batch, bool is_assumed, bool exchanges, StreamRef<Place> stream,
            StreamRef<Place> side, bool is_repeat = false) {
-    require_weight(batch.weight, world_.rank());
+    if (!is_weight(batch.weight)) throw bad_weight_error(batch.weight, world_.rank());
     write(is_repeat ? MicroBatch{0} : batch, factor_of(batch), is_assumed, {}, stream, side);
     holds_back_ = !exchanges;
     if (exchanges) {
@@ -134,19 +159,12 @@ class Ledger {
     folded_.record(side);
   }
 
-  /// Collective. The first half of `add`, for a source whose host needs every rank's entry. The
-  /// host waits for `side`, and for `stream` only if there is a loss. The totals do not change
-  /// until `accept`, so every rank may still refuse the round.
-  std::span<LedgerEntry const> propose(MicroBatch const& batch, bool is_assumed,
-                                       LedgerRemark remark, StreamRef<Place> stream,
-                                       StreamRef<Place> side) {
+  /// Collective. The first half of `add`, which leaves every rank's entry in `entries()`, for work
+  /// on `side`. It does not check the weight. `accept` or `withdraw` comes next.
+  void propose(MicroBatch const& batch, bool is_assumed, LedgerRemark remark,
+               StreamRef<Place> stream, StreamRef<Place> side) {
     write(batch, factor_of(batch), is_assumed, remark, batch.loss != nullptr ? stream : side, side);
     exchange(side);
-    proposed_.resize(static_cast<std::size_t>(world_.size()));
-    read_back(world_, proposed_.data(), entries_.data(), entries_.bytes(), side);
-    for (int rank = 0; LedgerEntry const& entry : proposed_)
-      require_weight(static_cast<float>(entry.weight), rank++);
-    return proposed_;
   }
 
   /// Adds the round that was last proposed to the totals.
@@ -154,6 +172,9 @@ class Ledger {
     fold(side);
     folded_.record(side);
   }
+
+  /// Leaves that round out of them.
+  void withdraw(StreamRef<Place> side) { folded_.record(side); }
 
   /// Makes the totals right even if there was no round.
   void settle(StreamRef<Place> stream) {
@@ -177,22 +198,10 @@ class Ledger {
   /// For each rank, 1 if it has had data since the gradients were cleared, and else 0.
   [[nodiscard]] float const* had_data() const { return had_data_.data(); }
   [[nodiscard]] Totals* totals() const { return totals_.data(); }
-  /// Every rank's entry in the round that was last proposed, in host memory.
-  [[nodiscard]] std::span<LedgerEntry const> proposed() const { return proposed_; }
-  /// The sum of their weights.
-  [[nodiscard]] double proposed_weight() const {
-    double sum = 0;
-    for (LedgerEntry const& entry : proposed_) sum += entry.weight;
-    return sum;
-  }
+  /// Every rank's entry in the last round, in the placement's memory.
+  [[nodiscard]] std::span<LedgerEntry> entries() const { return entries_; }
 
  private:
-  static void require_weight(float weight, int rank) {
-    if (is_finite(weight) && weight >= 0) return;
-    throw UsageError("a micro-batch has the weight ", weight, " on rank ", rank,
-                     ". Use a finite number, or 0 for no data.");
-  }
-
   void write(MicroBatch const& batch, float factor, bool is_assumed, LedgerRemark remark,
              StreamRef<Place> stream, StreamRef<Place> side) {
     if (batch.loss != nullptr) Place::require_accessible(batch.loss, "a micro-batch's loss");
@@ -213,7 +222,7 @@ class Ledger {
   }
 
   void fold(StreamRef<Place> side) {
-    shardlib::for_each(side, 1,
+    shardlib::for_each(side, world_.size() + 1,
                        FoldLedger{entries_.data(), seated_.data(), shards_, world_.size() / shards_,
                                   row_, exchanges_ == 0, totals_.data(), shard_weights_.data(),
                                   replica_weights_.data(), had_data_.data()});
@@ -227,7 +236,6 @@ class Ledger {
   std::uint32_t exchanges_ = 0;
   bool holds_back_ = false;
   double own_factor_ = 0;
-  std::vector<LedgerEntry> proposed_;
   Buffer<LedgerEntry, Place> entries_;
   Buffer<int, Place> seated_;
   Buffer<float, Place> shard_weights_;

@@ -49,9 +49,10 @@ struct RowGradient {
   Index count;        ///< The number of rows, and so of segments.
 };
 
-/// Updates tables at the end of a backward pass, given the sum of all ranks' weights in that pass.
+/// Updates tables at the end of a backward pass, given the sum of all ranks' weights in that pass,
+/// in the placement's memory.
 template <class Place>
-using BackwardHook = std::function<void(StreamRef<Place>, double weight)>;
+using BackwardHook = std::function<void(StreamRef<Place>, double const* weight)>;
 
 /// A source of tables, which is all that a `SparseOptimizer` needs.
 ///

@@ -187,8 +187,13 @@ struct SourceStatus {
   Index passes = 0;
   /// A pass has begun since the gradients were cleared.
   bool has_gradients = false;
-  /// Passes that it took to weigh 1 came while a model's micro-batches had unequal weights.
-  bool has_ignored_weights = false;
+  /// If set, in the placement's memory, where the step reads them after `begin_access`: some rank
+  /// gave a weight that is negative or not finite; and passes that the source took to weigh 1 came
+  /// while a model's micro-batches had unequal weights.
+  /// @{
+  bool const* has_bad_weight = nullptr;
+  bool const* has_ignored_weights = nullptr;
+  /// @}
   /// A loss scaler had given out its scale during some pass.
   bool may_be_scaled = false;
   /// Set by `drop_scaler`, for a source that trains beside a scaled one.
@@ -203,7 +208,7 @@ struct SourceStatus {
   std::vector<Consumer*> consumers;
   /// Which tensors train, for a source that can freeze some.
   std::map<TensorInfo const*, TensorStatus> tensors;
-  /// Collective. Brings `has_ignored_weights` up to date, before the source steps alone.
+  /// Collective. Comes before the source steps alone, and throws or sets `has_ignored_weights`.
   std::function<void()> compare_weights;
   /// Told on the step's stream, in the placement's memory, whether the step is skipped.
   std::function<void(bool const* is_skipped, NativeStream)> hear_verdict;
@@ -216,6 +221,10 @@ struct SourceStatus {
 };
 
 namespace detail {
+
+inline constexpr std::string_view ignored_weights_message =
+    "the tables took each lookup's backward to weigh 1, but the model's micro-batches have unequal "
+    "weights. Call the tables' begin_backward_pass as you do the model's.";
 
 /// A value with this in its name is left out of a save while its text is empty, and is never
 /// missing or unexpected. A source's own is given an empty text when the source loads without it.

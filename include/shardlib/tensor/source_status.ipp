@@ -89,7 +89,8 @@ SHARDLIB_BODY void SourceStatus::end_step(bool discards) {
 }
 
 SHARDLIB_BODY void SourceStatus::forget_gradients() {
-  has_gradients = has_ignored_weights = may_be_scaled = false;
+  has_gradients = may_be_scaled = false;
+  has_bad_weight = has_ignored_weights = nullptr;
   spender = Spender::none;
   awaited = nullptr;
   for (Consumer* const consumer : consumers) {
