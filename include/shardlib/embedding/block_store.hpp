@@ -119,6 +119,11 @@ class BlockStore final : public RowStore<Place> {
   }
   /// Returns the address of the new block's weights.
   void* add_block(Table const& table, TableLayout const& layout, Box const& box);
+  /// Calls `visit(MappedFile&)` for each of this rank's files.
+  void for_each_file(Callback<void(MappedFile&)> visit) const;
+  [[nodiscard]] double file_bytes() const;
+  /// Tells the files whether the host has room to keep all of them dirty.
+  void weigh_files() const;
   /// Zeros for one of a block's arrays, which errors call `what`.
   [[nodiscard]] RowHome make_home(Block const& block, Index width, DType dtype,
                                   std::string const& what) const;
@@ -130,6 +135,8 @@ class BlockStore final : public RowStore<Place> {
   std::deque<Block> blocks_;
   /// The first table that has a home, if any has.
   TensorInfo const* first_with_home_ = nullptr;
+  /// The bytes in the files of all this host's ranks, for each one in this rank's.
+  double host_share_ = 1;
   /// An update has reached a table with a home since the last `vacate`. All ranks agree on it.
   bool are_homes_stale_ = false;
   std::future<void> fetching_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/device/host_id.hpp>
 #include <shardlib/embedding/block_store.hpp>
 #include <shardlib/tensor/flat_storage.hpp>
 #include <shardlib/tensor/init.hpp>
@@ -64,6 +65,16 @@ std::vector<Shard> BlockStore<Place>::add(Table const& table, TableLayout const&
     blocks_.push_back({&info, 0, layout.home, {}, {{nullptr, table.width, table.dtype}}});
     list(Box::whole(info.shape), 0, nullptr);
   }
+  if (layout.home == TableHome::file) {
+    struct Files {
+      std::uint64_t host;
+      double bytes;
+    } const own{host_id(), file_bytes()};
+    host_share_ = 0;
+    for (Files const& other : group_.host().all_gather("the files of tables", own))
+      host_share_ += other.host == own.host ? other.bytes / std::max(own.bytes, 1.0) : 0;
+    weigh_files();
+  }
   if (layout.is_open) return shards;
   for (Shard const& shard : shards) {
     with_training_type(table.dtype, [&](auto zero) {
@@ -112,6 +123,7 @@ void BlockStore<Place>::vacate() {
     if (block.cache) block.cache->vacate();
   }
   are_homes_stale_ = false;
+  for_each_file([](MappedFile& file) { file.expect_a_sweep(); });
 }
 
 template <class Place>
@@ -145,6 +157,7 @@ std::shared_ptr<void> BlockStore<Place>::add_state(std::size_t block, Index widt
       make_home(own, width, DType::float32, "the optimizer state of " + quote(own.table->name));
   void* const rows = home.rows.data;
   own.cache->add(std::move(home));
+  if (own.home == TableHome::file) weigh_files();
   return {rows, [this, &own](void* data) {
             finish_fetching();
             own.cache->remove(data);
@@ -200,6 +213,27 @@ void* BlockStore<Place>::add_block(Table const& table, TableLayout const& layout
   block.cache = std::make_unique<RowCache<Place>>(group_, block.rows, layout.cache_rows);
   block.cache->add(home);
   return home.rows.data;
+}
+
+template <class Place>
+void BlockStore<Place>::for_each_file(Callback<void(MappedFile&)> visit) const {
+  for (Block const& block : blocks_) {
+    if (!block.cache || block.home != TableHome::file) continue;
+    for (RowHome const& home : block.cache->homes()) visit(*home.file);
+  }
+}
+
+template <class Place>
+double BlockStore<Place>::file_bytes() const {
+  double bytes = 0;
+  for_each_file([&](MappedFile& file) { bytes += static_cast<double>(file.bytes()); });
+  return bytes;
+}
+
+template <class Place>
+void BlockStore<Place>::weigh_files() const {
+  bool const fit = file_bytes() * host_share_ <= static_cast<double>(room_for_dirty_pages());
+  for_each_file([&](MappedFile& file) { file.set_may_stay_dirty(fit); });
 }
 
 template <class Place>

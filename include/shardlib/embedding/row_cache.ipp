@@ -92,17 +92,24 @@ bool RowCache<Place>::try_fetch(WantedRows& wanted, StreamRef<Place> stream) {
   if (calls_ == SlotMark::last_call) return false;
   CacheCall const call{++calls_, wanted.is_new_lookup, wanted.will_change};
   Place::zero(&counters_.data()->missing, sizeof(CacheCounters::missing), stream);
-  shardlib::for_each(stream, wanted.count, MarkRows{directory_, call, wanted.rows, wanted.count});
+  auto const find_places = [&](bool only_missing) {
+    shardlib::for_each(
+        stream, wanted.count,
+        FindPlaces{slot_of_.data(), wanted.rows, wanted.places, wanted.count, only_missing});
+  };
+  find_places(false);
+  shardlib::for_each(stream, wanted.count,
+                     MarkRows{directory_, call, wanted.rows, wanted.places, wanted.count});
   Index missing = std::min(wanted.count, rows_);
   if (missing > slots() && slots_needed(wanted.count) > slots()) return false;
   if constexpr (!on_gpu) missing = counters_.data()->missing;
   if (missing > 0) {
     shardlib::for_each(stream, missing, ChooseSlots{directory_, call});
+    find_places(true);
     swap_rows(missing, stream);
     is_vacant_ = false;
     ++changes_;
   }
-  shardlib::for_each(stream, wanted.count, FindPlaces{slot_of_.data(), wanted.rows, wanted.places});
   if (std::exchange(wanted.is_new_lookup, false)) ids_ += wanted.count;
   wanted.found_at = changes_;
   return true;
@@ -110,14 +117,10 @@ bool RowCache<Place>::try_fetch(WantedRows& wanted, StreamRef<Place> stream) {
 
 template <class Place>
 void RowCache<Place>::vacate() {
-  if (!std::exchange(is_vacant_, true)) {
-    shardlib::for_each(side_, slots(), VacateSlots{directory_});
-    swap_rows(slots(), side_);
-    ++changes_;
-  }
-  for (RowHome const& home : homes_) {
-    if (home.file != nullptr) home.file->expect_a_sweep();
-  }
+  if (std::exchange(is_vacant_, true)) return;
+  shardlib::for_each(side_, slots(), VacateSlots{directory_});
+  swap_rows(slots(), side_);
+  ++changes_;
 }
 
 template <class Place>
@@ -194,11 +197,13 @@ void RowCache<Place>::swap_rows(Index count, StreamRef<Place> stream) {
     auto const listed = [&](Range swaps) {
       return std::span{directory_.swaps + swaps.begin, directory_.swaps + swaps.end};
     };
+    if (home.file != nullptr) home.file->expect_scattered_use();
     if (home.file == nullptr || !waits_for_disk(*home.file, listed({0, count}), row_bytes)) {
       carry_out({0, count});
       continue;
     }
-    home.file->expect_scattered_reads();
+    home.file->set_may_stay_dirty(false);  // the host has no room for it after all
+    home.file->expect_scattered_use();
     for (Index number = 0; (number - 1) * window < count; ++number) {
       read_rows_ahead(*home.file, listed(chunk(count, window, number)), row_bytes);
       if (number > 0) carry_out(chunk(count, window, number - 1));

@@ -5,13 +5,14 @@
 #include <cstdint>
 
 // Note [Row cache]
-// Any row of a block may lie in any slot of its cache. A call that needs some rows takes four
+// Any row of a block may lie in any slot of its cache. A call that needs some rows takes five
 // passes, none of which needs the host:
 //
-//   MarkRows     marks the slots of the rows that are present, and lists each other row once
+//   FindPlaces   reads the slot of each row that is present
+//   MarkRows     marks those slots, and lists each other row once
 //   ChooseSlots  takes an unmarked slot for each listed row
-//   SwapRows     sends that slot's old row home, if it has changed, and fetches the new one
-//   FindPlaces   reads every row's slot
+//   FindPlaces   reads the slots of the rows that were missing
+//   SwapRows     sends each taken slot's old row home, if it has changed, and fetches the new one
 //
 // Slots are chosen by a clock. Each use of a row earns it a credit, and a hand goes round the
 // slots, taking a credit from each that has one and the first that has none. A row that is used
@@ -98,25 +99,45 @@ struct CacheCall {
   }
 };
 
+/// A missing row gets a negative place. The first pass has no branch on that, so that a CPU keeps
+/// many loads in flight.
+struct FindPlaces {
+  std::int32_t const* slot_of;
+  Index const* rows;
+  Index* places;
+  Index count;
+  bool only_missing;
+
+  SHARDLIB_INLINE void operator()(Index i) const {
+    if (only_missing && places[i] >= 0) return;
+    if (!only_missing && i + lookahead < count)
+      prefetch({const_cast<std::int32_t*>(slot_of)}, rows[i + lookahead], 1);
+    places[i] = rows[i] == no_row ? no_row : slot_of[rows[i]] - 1;
+  }
+
+ private:
+  static constexpr Index lookahead = 96;
+};
+
 struct MarkRows {
   CacheDirectory cache;
   CacheCall call;
   Index const* rows;
+  Index const* places;
   Index count;
 
   SHARDLIB_INLINE void operator()(Index i) const {
-    if (i + lookahead < count) prefetch({cache.slot_of}, rows[i + lookahead], 1);
+    if (i + lookahead < count) prefetch({cache.marks}, places[i + lookahead], 1);
+    if (Index const slot = places[i]; slot >= 0) {
+      // Threads that meet here may lose a credit, but they agree on the other bits.
+      std::uint32_t const kept = cache.marks[slot] & (SlotMark::changed | SlotMark::credits);
+      bool const has_room = (kept & SlotMark::credits) != SlotMark::credits;
+      cache.marks[slot] = call.mark() | (kept + (call.is_new_lookup & has_room));
+      return;
+    }
     Index const row = rows[i];
     if (row == no_row) return;
     std::int32_t const entry = cache.slot_of[row];
-    if (entry > 0) {
-      // Threads that meet here may lose a credit, but they agree on the other bits.
-      std::uint32_t const mark = cache.marks[entry - 1];
-      std::uint32_t const credits = mark & SlotMark::credits;
-      cache.marks[entry - 1] = call.mark() | (mark & SlotMark::changed) |
-                               (credits + (call.is_new_lookup & (credits < SlotMark::credits)));
-      return;
-    }
     auto const claim = -static_cast<std::int32_t>(call.number);
     if (entry == claim || !replace_word(cache.slot_of[row], entry, claim)) return;
     std::uint32_t const at = count_up_to(cache.counters->missing, ~std::uint32_t{0});
@@ -211,16 +232,6 @@ struct SwapRows {
       if (swap.leaving != no_row) rows[swap.leaving * units + k] = slot[k];
       if (swap.coming != no_row) slot[k] = rows[swap.coming * units + k];
     }
-  }
-};
-
-struct FindPlaces {
-  std::int32_t const* slot_of;
-  Index const* rows;
-  Index* places;
-
-  SHARDLIB_INLINE void operator()(Index i) const {
-    places[i] = rows[i] == no_row ? no_row : slot_of[rows[i]] - 1;
   }
 };
 

@@ -7,10 +7,17 @@
 
 namespace shardlib::detail {
 
+/// The bytes of files that may be changed in memory before Linux makes writers wait for the disk.
+std::uint64_t room_for_dirty_pages();
+
 /// Zeroed memory that lies in a file, so that the kernel can always take its pages back.
 ///
 /// The file has no name. Nothing is left of it however the process ends, and nobody can cut it. All
 /// of its room on the disk is taken at the start, so no write through the mapping finds it full.
+///
+/// A file that may stay dirty in memory has huge pages, which spare each row a miss in the TLB and
+/// most write faults. Any other needs small pages, or each row that changes would cost the disk
+/// megabytes.
 class MappedFile {
  public:
   /// Makes `folder` if it is missing. Errors call the contents `what`.
@@ -21,21 +28,33 @@ class MappedFile {
   ~MappedFile();
 
   [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
   /// Whether the byte at `offset` can be touched with no wait for the disk.
   [[nodiscard]] bool is_resident(std::size_t offset) const;
   /// Has the disk start to read these bytes, and returns.
   void read_ahead(std::size_t offset, std::size_t bytes) const;
 
-  /// From now on a fault reads only its own page. That suits scattered rows that are on the disk.
-  void expect_scattered_reads();
-  /// From now on a fault reads ahead again, for a pass over the whole file.
+  /// Whether the host has room for that. It counts from the next `expect_scattered_use`.
+  void set_may_stay_dirty(bool may) { may_stay_dirty_ = may; }
+
+  /// Sets its pages up for reads and writes of single rows. It is free if they are so already.
+  void expect_scattered_use();
+  /// Sets them up for a pass over the whole file.
+  /// @throws FileError if the disk has ever failed to take one of its pages.
   void expect_a_sweep();
 
  private:
+  enum class Use : std::uint8_t { sweep, in_memory, on_disk };
+
+  Path folder_;
+  Descriptor file_;
   std::byte* data_ = nullptr;
   std::size_t bytes_;
-  bool is_scattered_ = false;
+  bool may_stay_dirty_ = false;
+  Use use_ = Use::sweep;
+  /// Linux reports a failed write only once.
+  int write_error_ = 0;
 };
 
 }  // namespace shardlib::detail

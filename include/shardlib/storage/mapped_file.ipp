@@ -53,22 +53,33 @@ inline void require_disk(Path const& folder, std::size_t bytes, std::string_view
   }
 }
 
+SHARDLIB_BODY std::uint64_t room_for_dirty_pages() {
+  // Writers wait from halfway between the two thresholds. A control group has its own, which are by
+  // default 10% and 20% of its room.
+  auto const threshold = [](char const* key) {
+    return read_number("/proc/vmstat", key).value_or(0);
+  };
+  std::uint64_t const pages =
+      (threshold("nr_dirty_threshold ") + threshold("nr_dirty_background_threshold ")) / 2;
+  return std::min<std::uint64_t>(pages * page_bytes(), free_host_memory() / 100 * 15);
+}
+
 SHARDLIB_BODY MappedFile::MappedFile(Path const& folder, std::size_t bytes, std::string_view what)
-    : bytes_{bytes} {
+    : folder_{folder}, bytes_{bytes} {
   make_folders(folder);
   require_disk(folder, bytes, what);
-  Descriptor const file = unnamed_file_in(folder);
+  file_ = unnamed_file_in(folder);
   // Btrfs would put each overwritten page in new room. Others refuse the flag, and need none.
-  if (int flags = 0; ::ioctl(file.get(), FS_IOC_GETFLAGS, &flags) == 0) {
+  if (int flags = 0; ::ioctl(file_.get(), FS_IOC_GETFLAGS, &flags) == 0) {
     flags |= FS_NOCOW_FL;
-    ::ioctl(file.get(), FS_IOC_SETFLAGS, &flags);
+    ::ioctl(file_.get(), FS_IOC_SETFLAGS, &flags);
   }
   int code = EINTR;
-  while (code == EINTR) code = ::posix_fallocate(file.get(), 0, static_cast<off_t>(bytes));
+  while (code == EINTR) code = ::posix_fallocate(file_.get(), 0, static_cast<off_t>(bytes));
   if (code != 0)
     fail_to(concat("reserve ", describe_bytes(bytes), " for ", what, " in"), folder, code);
 
-  void* const mapped = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  void* const mapped = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
   if (mapped == MAP_FAILED && errno == ENOMEM) {
     throw OutOfMemoryError("the file of ", what, " needs ", describe_bytes(bytes),
                            " of address space, though not of memory. Raise `ulimit -v`, and limit "
@@ -77,11 +88,7 @@ SHARDLIB_BODY MappedFile::MappedFile(Path const& folder, std::size_t bytes, std:
   if (mapped == MAP_FAILED) fail_to("map a file in", folder);
   data_ = static_cast<std::byte*>(mapped);
   ::madvise(data_, bytes_, MADV_DONTDUMP);
-  // While the host has room for the whole file, huge pages spare each row a miss in the TLB.
   ::madvise(data_, bytes_, MADV_HUGEPAGE);
-  // From here on, a page that is not resident shows that the host has no such room.
-  for (std::size_t at = 0, page = page_bytes(); at < bytes_; at += page)
-    static_cast<void>(*static_cast<unsigned char const volatile*>(static_cast<void*>(data_ + at)));
 }
 
 SHARDLIB_BODY MappedFile::~MappedFile() { ::munmap(data_, bytes_); }
@@ -97,14 +104,31 @@ SHARDLIB_BODY void MappedFile::read_ahead(std::size_t offset, std::size_t bytes)
   ::madvise(data_ + offset - before, before + bytes, MADV_WILLNEED);
 }
 
-SHARDLIB_BODY void MappedFile::expect_scattered_reads() {
-  if (std::exchange(is_scattered_, true)) return;
+SHARDLIB_BODY void MappedFile::expect_scattered_use() {
+  Use const wanted = may_stay_dirty_ ? Use::in_memory : Use::on_disk;
+  if (std::exchange(use_, wanted) == wanted) return;
+  if (wanted == Use::in_memory) {
+    ::madvise(data_, bytes_, MADV_HUGEPAGE);
+    ::madvise(data_, bytes_, MADV_NORMAL);
+    // From here on, a page that is not resident shows that the host is short of room.
+    for (std::size_t at = 0, page = page_bytes(); at < bytes_; at += page)
+      static_cast<void>(*reinterpret_cast<char const volatile*>(data_ + at));
+    return;
+  }
   ::madvise(data_, bytes_, MADV_NOHUGEPAGE);
   ::madvise(data_, bytes_, MADV_RANDOM);
+  // A sweep leaves large pages, which would be written again and again, and so never leave.
+  if (::fdatasync(file_.get()) != 0) write_error_ = errno;
+  if (write_error_ != 0) return;
+  ::madvise(data_, bytes_, MADV_DONTNEED);
+  ::posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED);
 }
 
 SHARDLIB_BODY void MappedFile::expect_a_sweep() {
-  if (std::exchange(is_scattered_, false)) ::madvise(data_, bytes_, MADV_NORMAL);
+  bool const has_failed = ::sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE) != 0;
+  if (has_failed && (errno == EIO || errno == ENOSPC || errno == EDQUOT)) write_error_ = errno;
+  if (write_error_ != 0) fail_to("keep a table's rows in", folder_, write_error_);
+  if (std::exchange(use_, Use::sweep) == Use::on_disk) ::madvise(data_, bytes_, MADV_NORMAL);
 }
 
 }  // namespace shardlib::detail
