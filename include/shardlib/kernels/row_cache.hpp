@@ -99,19 +99,22 @@ struct CacheCall {
   }
 };
 
+/// Picks what to prefetch with no branch, which a CPU could not predict.
+SHARDLIB_INLINE Index ones_if_missing(Index place) { return place >> 63; }
+
 /// A missing row gets a negative place. The first pass has no branch on that, so that a CPU keeps
 /// many loads in flight.
 struct FindPlaces {
-  std::int32_t const* slot_of;
+  std::int32_t* slot_of;
   Index const* rows;
   Index* places;
   Index count;
   bool only_missing;
 
   SHARDLIB_INLINE void operator()(Index i) const {
+    if (Index const ahead = i + lookahead; ahead < count)
+      prefetch({slot_of}, rows[ahead] & (only_missing ? ones_if_missing(places[ahead]) : -1), 1);
     if (only_missing && places[i] >= 0) return;
-    if (!only_missing && i + lookahead < count)
-      prefetch({const_cast<std::int32_t*>(slot_of)}, rows[i + lookahead], 1);
     places[i] = rows[i] == no_row ? no_row : slot_of[rows[i]] - 1;
   }
 
@@ -127,7 +130,10 @@ struct MarkRows {
   Index count;
 
   SHARDLIB_INLINE void operator()(Index i) const {
-    if (i + lookahead < count) prefetch({cache.marks}, places[i + lookahead], 1);
+    if (Index const ahead = i + lookahead; ahead < count) {
+      prefetch({cache.marks}, places[ahead] & ~ones_if_missing(places[ahead]), 1);
+      prefetch({cache.slot_of}, rows[ahead] & ones_if_missing(places[ahead]), 1);
+    }
     if (Index const slot = places[i]; slot >= 0) {
       // Threads that meet here may lose a credit, but they agree on the other bits.
       std::uint32_t const kept = cache.marks[slot] & (SlotMark::changed | SlotMark::credits);

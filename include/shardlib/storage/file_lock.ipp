@@ -93,7 +93,15 @@ SHARDLIB_BODY FileLock::FileLock(Path path, Descriptor file)
     ::unlink(path_.c_str());
     fail_to("write in the folder", path_.parent_path(), code);
   }
-  heart_ = std::thread{[this] { beat(); }};
+  try {
+    heart_ = std::thread{[this] { beat(); }};
+  } catch (std::system_error const& error) {
+    ::unlink(path_.c_str());
+    throw SystemError("cannot start the thread that keeps the lock ", quote_path(path_), ": ",
+                      error.what(),
+                      ". Raise `ulimit -u`, or leave room for its stack under "
+                      "`ulimit -d` and `ulimit -v`.");
+  }
 }
 
 SHARDLIB_BODY FileLock::~FileLock() {
