@@ -192,18 +192,21 @@ void add_steps(char const* name, std::vector<TableUse> const& uses, sl::Group<>&
   });
 }
 
-/// The caches are full long before the timing starts, so that every miss also sends a row home.
-void add_cached_steps(char const* name, sl::Group<>& world, bench::Ranks const& ranks) {
-  bench::add(name, iterations, [&](benchmark::State& state) {
+/// The power-law tables with a share of their rows. Caches are full long before the timing starts,
+/// so that every miss also sends a row home.
+void add_filled_steps(char const* name, double share, bool is_cached, sl::Group<>& world,
+                      bench::Ranks const& ranks) {
+  bench::add(name, iterations, [&, share, is_cached](benchmark::State& state) {
     constexpr int steps_to_fill = 60;
-    Workload work{world, power_law_tables(), true};
+    std::vector uses = power_law_tables();
+    Index rows = 0;
+    for (TableUse& use : uses)
+      rows += use.rows = std::llround(static_cast<double>(use.rows) * share);
+    Workload work{world, uses, is_cached};
     work.time_steps<sl::rows::RowwiseAdagrad>(state, ranks, steps_to_fill);
     sl::CacheReport all;
-    Index rows = 0;
-    for (sl::Table const& table : work.tables.tables().all()) {
+    for (sl::Table const& table : work.tables.tables().all())
       all += work.tables.cache_report(table.name);
-      rows += table.rows;
-    }
     state.counters["hit_rate"] = all.hit_rate();
     state.counters["cached_share"] = static_cast<double>(all.rows) / static_cast<double>(rows);
   });
@@ -235,9 +238,12 @@ int main(int argc, char** argv) {
     add_steps<sl::rows::Adagrad>("adagrad_step", uniform_tables(8, million), world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("rowwise_step", uniform_tables(8, million), world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("power_law_step", power_law_tables(), world, ranks);
-    add_cached_steps("cached_step", world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("open_ids_step", opened(power_law_tables(), 20), world,
                                         ranks);
+    add_filled_steps("cached_step", 1, true, world, ranks);
+    // Linux writes files back all the time once they fill a tenth of its memory. These fill less.
+    add_filled_steps("half_step", 0.5, false, world, ranks);
+    add_filled_steps("cached_half_step", 0.5, true, world, ranks);
     // Eight tables of ten times the rows would take 20 GB.
     add_steps<sl::rows::RowwiseAdagrad>("rows", uniform_tables(2, million), world, ranks);
     add_steps<sl::rows::RowwiseAdagrad>("ten_times_the_rows", uniform_tables(2, 10 * million),

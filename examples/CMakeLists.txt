@@ -52,6 +52,11 @@ add_short_example(grains "to [01]\\.., with the same bits on each mesh")
 add_short_example(experts "fell from 0\\.9. to 0\\.0., as on one rank")
 add_short_example(manual "all three examples learnt")
 
+# tests/examples/large_tables_test.py runs it, under limits on its memory.
+add_executable(large_tables large_tables.cpp)
+target_link_libraries(large_tables PRIVATE programs_cpu)
+target_compile_options(large_tables PRIVATE -O0)
+
 add_executable(llm_c_layout llm_c_layout.cpp)
 target_link_libraries(llm_c_layout PRIVATE programs_cpu)
 target_compile_options(llm_c_layout PRIVATE -O0)  # the library does its work

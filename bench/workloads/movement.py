@@ -144,8 +144,9 @@ def embedding(runner: Runner) -> tuple[list[Row], Figures]:
         if peers:
             rival = peers["torchrec"][key]
             aims.append(aim(title, ratio(rival, ours[key]), rival > least * ours[key]))
-    cached = ours["power_law_step_ms"] / ours["cached_step_ms"]
-    aims.append(aim("behind caches, 0.7 of the speed", f"{cached:.2f}", cached >= 0.7))
+    for size, cached, plain in [("2.4", "cached", "power_law"), ("1.2", "cached_half", "half")]:
+        speed = ours[f"{plain}_step_ms"] / ours[f"{cached}_step_ms"]
+        aims.append(aim(f"{size} GB in files at 0.7 of the speed", f"{speed:.2f}", speed >= 0.7))
     cache = {name: runs["cached_step"][name] for name in ("hit_rate", "cached_share")}
     few, many = (f"{mib:.1f} MiB of scratch" for mib in scratch.values())
     return [
@@ -162,6 +163,8 @@ def embedding(runner: Runner) -> tuple[list[Row], Figures]:
             f"  in files, {cache['cached_share']:.0%} cached, {cache['hit_rate']:.0%} hits",
             "cached_step",
         ),
+        row("  with half the rows", "half_step"),
+        row("  with half the rows, in files", "cached_half_step"),
         row(f"2 tables of 1M rows, {few}", "rows"),
         row(f"2 tables of 10M rows, {many}", "ten_times_the_rows"),
         row("planning 1,000 tables on 1,024 ranks", "planner"),

@@ -31,6 +31,12 @@ add_test(NAME train_c COMMAND Python3::Interpreter -B -m unittest train_c_test
          WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_tests_properties(train_c PROPERTIES ENVIRONMENT "TRAINER=$<TARGET_FILE:train_c>" LABELS examples)
 
+if(NOT SHARDLIB_SANITIZE)  # a sanitizer's own memory would pass the limits
+  add_test(NAME large_tables COMMAND Python3::Interpreter -B -m unittest large_tables_test
+           WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(large_tables PROPERTIES ENVIRONMENT "PROGRAM=$<TARGET_FILE:large_tables>" LABELS examples)
+endif()
+
 add_test(NAME shardlib-plan COMMAND Python3::Interpreter -B -m unittest plan_test plan_axes_test
          WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_tests_properties(shardlib-plan PROPERTIES ENVIRONMENT "PLAN=$<TARGET_FILE:shardlib-plan>" LABELS examples)

@@ -7,6 +7,7 @@ import statistics
 import struct
 import subprocess
 import tempfile
+import time
 import unittest
 from pathlib import Path
 
@@ -122,6 +123,26 @@ class TrainKg(unittest.TestCase):
         self.assertEqual(contents(self.folder / "resumed"), contents(self.folder / "whole"))
         self.write("train.txt", self.edges[41:])
         self.refuses(resume, "206 edges", "205 edges")
+
+    def test_entities_in_a_file_survive_a_kill_with_the_bits_that_they_have_in_memory(self):
+        flags = ("--ranks", 2, "--epochs", 60, "--sharding", "row_wise")
+        expected = self.train(*flags, "--export", "memory")
+        # The usual folder for temporary files may be in memory.
+        with tempfile.TemporaryDirectory(dir=Path(TRAINER).parent) as tables:
+            flags += ("--table-folder", tables, "--cache-rows", 3, "--export", "file")
+            flags += ("--checkpoint", "run", "--resume", "--keep-last", 2)
+            words = map(str, [TRAINER, "--data", self.folder, *SMALL, *flags, "--save-every", 1])
+            with subprocess.Popen(words, stdout=subprocess.DEVNULL, cwd=self.folder) as killed:
+                while killed.poll() is None and not any(self.folder.glob("run/step-*")):
+                    time.sleep(0.01)
+                killed.kill()
+            self.assertEqual(killed.returncode, -9)
+            self.assertEqual(os.listdir(tables), [])
+            done = self.start(*flags)
+        self.assertIn("hit rate", done.stdout, done.stderr)
+        self.assertEqual(json.loads(done.stdout.splitlines()[-1]), expected)
+        self.assertEqual(read_tensors(self.folder / "file"), read_tensors(self.folder / "memory"))
+        self.refuses(["--cache-rows", 3], "--table-folder")
 
     def test_a_header_in_other_words_needs_columns(self):
         clean = self.train()

@@ -34,6 +34,9 @@ class Learner {
   [[nodiscard]] sl::EmbeddingPlan const& plan() const { return entities_.plan(); }
   [[nodiscard]] sl::State weights() { return {relations_, entities_}; }
 
+  /// Collective.
+  [[nodiscard]] sl::CacheReport cache_report() { return entities_.cache_report(table_name); }
+
   /// Collective. Both optimizers take one step, under one clip and one skip.
   std::unique_ptr<sl::Training> trainer(sl::Sampler& sampler, sl::TrainerOptions const& options) {
     std::vector<sl::Optimizer<>*> optimizers{&adagrad_};
@@ -89,13 +92,16 @@ class Learner {
                              .init = sl::init::Normal{0, options_.init_scale},
                              .constraints = {.shardings = options_.shardings,
                                              .ids_per_bag = {static_cast<double>(ids)},
-                                             .min_partition = 32}}};
+                                             .min_partition = 32,
+                                             .homes = options_.homes,
+                                             .cache_rows = options_.cache_rows}}};
     sl::MaybeShardOptions how{.planner = {.micro_batch = 1,  // all of a pass's ids are one bag
                                           .accumulation = std::max<Index>(
                                               options_.global_batch / (batch * world_.size()), 1),
+                                          .memory_bytes = options_.memory_bytes,
                                           .forward = {options_.wire},
                                           .backward = {options_.wire}},
-                              .tables = {.seed = options_.seed}};
+                              .tables = {.seed = options_.seed, .folder = options_.table_folder}};
     world_.host().together("the plan", [&] {
       if (!options_.plan.empty()) how.plan = sl::load_plan(options_.plan);
     });

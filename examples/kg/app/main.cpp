@@ -63,6 +63,8 @@ class Run final : sl::TrainerCallback {
     trainer_->train(options_.epochs);
     examples::LateFailure failure;
     if (trace) failure.finish_trace(*trace, reports());
+    if (sl::CacheReport const cache = learner_.cache_report(); reports() && cache.ids > 0)
+      print_cache(cache);
     if (reports() && skipped_ > 0)
       std::cout << "note: " << skipped_ << " steps overflowed and were skipped. Lower the rates.\n";
     if (trainer_->was_interrupted()) {

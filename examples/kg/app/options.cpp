@@ -29,6 +29,7 @@ class Parser : examples::Flags {
     declare_model();
     declare_training();
     declare_ranks();
+    declare_memory();
     declare_outputs();
   }
 
@@ -97,6 +98,18 @@ class Parser : examples::Flags {
     path("--save-plan", options_.saved_plan, "FILE", "Write the plan, as JSON");
   }
 
+  void declare_memory() {
+    begin_group("Memory");
+    path("--table-folder", options_.table_folder, "DIR",
+         "Keep the entities in files here, behind a cache; with --memory, only if they do not fit");
+    number<Index>("--cache-rows", cache_rows_, 0, std::numeric_limits<std::int32_t>::max(),
+                  "Entities that each block of the table caches; by default a tenth")
+        ->default_str("");
+    number<std::uint64_t>("--memory", mebibytes_, 1, 1 << 30,
+                          "MiB that the planner may use on each rank; by default, what is free")
+        ->default_str("");
+  }
+
   void declare_outputs() {
     begin_group("Outputs");
     path("--checkpoint", options_.checkpoint_folder, "DIR", "Save the run here");
@@ -119,6 +132,9 @@ class Parser : examples::Flags {
     options_.objective.corruption = corruption_.value();
     if (given("--ranks")) options_.ranks = ranks_;
     if (given("--sharding")) options_.shardings = {sharding_.value()};
+    if (given("--table-folder") && !given("--memory")) options_.homes = {sl::TableHome::file};
+    if (given("--cache-rows")) options_.cache_rows = cache_rows_;
+    if (given("--memory")) options_.memory_bytes = mebibytes_ << 20;
     options_.timeout = std::chrono::seconds{timeout_seconds_};
     options_.wire = wire_.value();
     options_.resumes = given("--resume");
@@ -133,6 +149,7 @@ class Parser : examples::Flags {
     require_beside("--keep-last", "--checkpoint");
     require_beside("--allow-new-data", "--resume");
     require_beside("--overwrite", "--export");
+    require_beside("--cache-rows", "--table-folder");
     check_paths();
     Config const& config = options_.config;
     Objective const& objective = options_.objective;
@@ -142,8 +159,10 @@ class Parser : examples::Flags {
     }
     if (objective.random_negatives + objective.in_batch_negatives == 0)
       throw sl::UsageError("there are no negatives. Raise --negatives or --in-batch-negatives.");
-    if (given("--plan") && (given("--sharding") || given("--wire")))
-      throw sl::UsageError("--plan already sets --sharding and --wire. Leave those out.");
+    if (given("--plan") && (given("--sharding") || given("--wire") || given("--cache-rows"))) {
+      throw sl::UsageError(
+          "--plan already sets --sharding, --wire and --cache-rows. Leave those out.");
+    }
   }
 
   void check_paths() const {
@@ -185,6 +204,8 @@ class Parser : examples::Flags {
       {"data_parallel", "table_wise", "row_wise", "column_wise", "table_row_wise"}, {}};
   Choice<sl::Wire> wire_{{"fp32", "fp16", "bf16", "fp8", "fp8_rowwise", "int8"}, options_.wire};
   int ranks_ = 1;
+  Index cache_rows_ = 0;
+  std::uint64_t mebibytes_ = 1;
   int timeout_seconds_ = static_cast<int>(options_.timeout.count());
 };
 

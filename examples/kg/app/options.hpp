@@ -39,6 +39,12 @@ struct Options {
   sl::Wire wire = sl::Wire::fp32;
   std::filesystem::path plan;
   std::filesystem::path saved_plan;
+  /// Where the planner may put the entities; by default, anywhere.
+  std::vector<sl::TableHome> homes;
+  std::filesystem::path table_folder;
+  std::optional<Index> cache_rows;
+  /// What the planner may use on each rank; by default, what is free.
+  std::optional<std::uint64_t> memory_bytes;
 
   std::filesystem::path checkpoint_folder;
   Index save_every = 1000;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/core/dtype.hpp>
+#include <shardlib/embedding/sharded_tables.hpp>
 
 #include <algorithm>
 #include <iomanip>
@@ -28,6 +29,14 @@ inline void print_graph(Graph const& graph) {
   std::cout << "note: training never sees " << unseen.entities << " of the test set's entities and "
             << unseen.relations << " of its relations. Their " << unseen.edges
             << " edges are ranked like the others.\n";
+}
+
+inline void print_cache(sl::CacheReport const& cache) {
+  std::ostringstream line;
+  line << std::fixed << std::setprecision(3) << "cache: " << cache.rows << " rows in all, hit rate "
+       << cache.hit_rate() << " (" << cache.misses << " rows fetched for " << cache.ids
+       << " ids)\n";
+  std::cout << line.str();
 }
 
 inline void print_metrics(char const* set, Metrics const& metrics) {
