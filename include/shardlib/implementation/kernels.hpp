@@ -106,7 +106,6 @@
   SHARDLIB_KERNEL(linkage, MarkRuns) \
   SHARDLIB_KERNEL(linkage, MarkSkipped) \
   SHARDLIB_KERNEL(linkage, NarrowFactor) \
-  SHARDLIB_KERNEL(linkage, NominateInTiles) \
   SHARDLIB_KERNEL(linkage, NumberRuns) \
   SHARDLIB_KERNEL(linkage, OfferBuffers) \
   SHARDLIB_KERNEL(linkage, OfferNorm) \
@@ -127,6 +126,7 @@
   SHARDLIB_KERNEL(linkage, RowThread<LookUpTokens>) \
   SHARDLIB_KERNEL(linkage, RowThread<Joined<MeasureRows>>) \
   SHARDLIB_KERNEL(linkage, RowThread<MultiplyChoices>) \
+  SHARDLIB_KERNEL(linkage, RowThread<NominateInTiles>) \
   SHARDLIB_KERNEL(linkage, RowThread<SpreadTokens>) \
   SHARDLIB_KERNEL(linkage, RowThread<SumChoices>) \
   SHARDLIB_KERNEL(linkage, RowThread<SumTiles>) \

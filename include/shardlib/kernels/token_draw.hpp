@@ -26,8 +26,8 @@ struct Candidate {
     return {bits, static_cast<std::int32_t>(id)};
   }
 
-  SHARDLIB_INLINE void meet(Candidate const& later) {
-    if (later.order > order) *this = later;
+  SHARDLIB_INLINE void meet(Candidate const& other) {
+    if (other.order > order || (other.order == order && other.id < id)) *this = other;
   }
 };
 
@@ -40,18 +40,29 @@ struct NominateInTiles {
   RandomKey key;
   Candidate* candidates;
 
-  SHARDLIB_HOST_DEVICE void operator()(Index tile) const {
-    Index const row = tiles.row_of(tile);
+  /// The noise costs far more than the loads, so a lane takes one logit at a time.
+  [[nodiscard]] SHARDLIB_INLINE static bool is_aligned() { return false; }
+
+  template <class Pack>
+  SHARDLIB_INLINE void row(Index tile) const {
+    using Threads = ThreadsOf<Pack>;
+    Index const token = tiles.row_of(tile);
     Range const columns = tiles.columns_of(tile);
-    RandomKey const of_row = key.fork(row);
-    Candidate best;
-    for (Index column = columns.begin; column < columns.end; ++column) {
-      Index const id = vocabulary.held.begin + column;
-      float const noise = temperature == 0 ? 0 : gumbel(of_row.bits(id));
-      ScalarPack const logit = ScalarPack::load(logits, row * pitch + column);
-      best.meet(Candidate::of((logit + ScalarPack{noise} * temperature).sum(), id));
-    }
-    candidates[tile] = best;
+    RandomKey const of_token = key.fork(token);
+    PerLane<Candidate, Threads> own;
+    Threads::each_lane([&](int lane) {
+      for (Index column = columns.begin + lane; column < columns.end; column += Threads::size()) {
+        Index const id = vocabulary.held.begin + column;
+        float const noise = temperature == 0 ? 0 : gumbel(of_token.bits(id));
+        ScalarPack const logit = ScalarPack::load(logits, token * pitch + column);
+        own[lane].meet(Candidate::of((logit + ScalarPack{noise} * temperature).sum(), id));
+      }
+    });
+    Candidate const best = fold_lanes(own, [](Candidate one, Candidate const& other) {
+      one.meet(other);
+      return one;
+    });
+    once<Pack>([&] { candidates[tile] = best; });
   }
 
   /// A float's 24 bits would cut off the tail that lets a rare id win.

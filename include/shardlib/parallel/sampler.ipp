@@ -33,14 +33,15 @@ void SplitSampler<Place>::choose(detail::GrainArguments const& logits, detail::A
     for (int k = 0; k < largest.grains; ++k) {
       detail::HeldIds const held = vocabulary_.ids_of(k);
       int const source = std::min(k, logits.size() - 1);
-      shardlib::for_each(stream, count,
-                         detail::NominateInTiles{held,
-                                                 detail::as_floats(logits[source]),
-                                                 vocabulary_.pitch_of(source, options.pitch),
-                                                 {held.held.size(), detail::reduced_tile, per_row},
-                                                 options.temperature,
-                                                 options.key,
-                                                 own + count * k});
+      detail::Loops<Place>::for_each_row(
+          stream, count,
+          detail::NominateInTiles{held,
+                                  detail::as_floats(logits[source]),
+                                  vocabulary_.pitch_of(source, options.pitch),
+                                  {held.held.size(), detail::reduced_tile, per_row},
+                                  options.temperature,
+                                  options.key,
+                                  own + count * k});
     }
     group_.all_gather(own, all, count * largest.grains, DType::uint64, stream,
                       "a draw from split logits");
