@@ -168,7 +168,10 @@ struct UpdateRows {
     if (touched.plan->skip || touched.rows[i] == no_row) return;
     Index const width = touched.gradient.width;
     if (i + lookahead < touched.count) prefetch_row(touched.places[i + lookahead]);
-    auto coefficients = touched.plan->coefficients;
+    // A lane has no registers to spare for a copy that it would not change.
+    using Coefficients = typename Rule::Coefficients;
+    std::conditional_t<is_gpu_pack<Pack> && !HasRowState<Rule>, Coefficients const&, Coefficients>
+        coefficients = touched.plan->coefficients;
     if constexpr (HasRowState<Rule>) {
       float const sum = term_sums != nullptr ? term_sums[i] : touched.template sum_terms<Pack>(i);
       float& kept = touched.row_state[touched.places[i]];

@@ -145,29 +145,20 @@ struct SegmentBlock<Pack> {
 
   template <class Part>
   [[nodiscard]] SHARDLIB_INLINE Part sum_as(DType dtype, Index column) const {
-    FloatArray const source{const_cast<void*>(sums.source), dtype};
+    FloatArray const source{advance(const_cast<void*>(sums.source), column, dtype), dtype};
     Index k = sums.start(segment);
     Index const end = sums.start(segment + 1);
     Part sum{0};
-    if (end - k >= ahead) {
-      Index ids[ahead];
+    SHARDLIB_NO_UNROLL
+    for (; k + ahead <= end; k += ahead) {
+      Part rows[ahead];
       SHARDLIB_UNROLL
-      for (int i = 0; i < ahead; ++i) ids[i] = sums.id(k + i);
-      SHARDLIB_NO_UNROLL
-      for (; end - k >= ahead; k += ahead) {
-        Part rows[ahead];
-        SHARDLIB_UNROLL
-        for (int i = 0; i < ahead; ++i) {
-          rows[i] = Part::load(source, ids[i] * sums.pitch + column);
-          if (end - k >= 2 * ahead) ids[i] = sums.id(k + ahead + i);
-        }
-        SHARDLIB_UNROLL
-        for (int i = 0; i < ahead; ++i) sum = sum + rows[i] * sums.weight(k + i);
-      }
+      for (int i = 0; i < ahead; ++i) rows[i] = Part::load(source, sums.id(k + i) * sums.pitch);
+      SHARDLIB_UNROLL
+      for (int i = 0; i < ahead; ++i) sum = sum + rows[i] * sums.weight(k + i);
     }
     SHARDLIB_NO_UNROLL
-    for (; k < end; ++k)
-      sum = sum + Part::load(source, sums.id(k) * sums.pitch + column) * sums.weight(k);
+    for (; k < end; ++k) sum = sum + Part::load(source, sums.id(k) * sums.pitch) * sums.weight(k);
     return sum;
   }
 };
