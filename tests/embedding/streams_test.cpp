@@ -1,0 +1,198 @@
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda_double/control.hpp"
+#include "support/bags.hpp"
+
+// On the double only.
+
+namespace {
+
+/// Tables of every pooling, with two features each. Ids repeat in the small ones, and so merge.
+sl::Tables tables_of_each_kind(int copies) {
+  sl::Tables tables;
+  for (int copy = 0; copy < copies; ++copy) {
+    for (auto const pooling : {sl::Pooling::sum, sl::Pooling::mean, sl::Pooling::none}) {
+      for (sl::Index const rows : {4, 500}) {
+        std::string const name = "t" + std::to_string(tables.all().size());
+        tables.add({name, rows, 24, sl::DType::float32, pooling, {name + "a", name + "b"}});
+      }
+    }
+  }
+  return tables;
+}
+
+/// A batch of 5 samples, with its arrays both on the host and on the device.
+struct TwinBags {
+  TwinBags(test::Group const& world, sl::Tables const& tables) {
+    for (auto const& feature : tables.features()) {
+      host.keys.push_back(feature.name);
+      for (sl::Index const length : {7, 0, 12, 1, 9}) {
+        host.lengths.push_back(length);
+        for (sl::Index i = 0; i < length; ++i) {
+          host.ids.push_back((std::ssize(host.ids) * 37 + world.rank()) %
+                             tables.all()[feature.table].rows);
+          host.weights.push_back(0.1F * static_cast<float>(i + 1));
+        }
+      }
+    }
+    lengths = test::upload(world, host.lengths);
+    ids = test::upload(world, host.ids);
+    weights = test::upload(world, host.weights);
+    world.synchronize(world.stream());
+  }
+
+  [[nodiscard]] sl::KeyedJagged on_device() const { return {host.keys, lengths, ids, weights}; }
+
+  test::Bags host;
+  sl::Buffer<sl::Index, sl::Cuda> lengths;
+  sl::Buffer<sl::Index, sl::Cuda> ids;
+  sl::Buffer<float, sl::Cuda> weights;
+};
+
+struct SparseTraining {
+  SparseTraining(test::Group const& world, int copies, sl::TableSharding sharding,
+                 sl::Wire wire = sl::Wire::fp32)
+      : described{tables_of_each_kind(copies)},
+        tables{world, described, plan_for(world, sharding, wire)},
+        bags{world, described} {}
+
+  /// The output is its own gradient.
+  void backward(sl::Embeddings<float const> const& output, test::Stream stream) {
+    sl::Cuda::copy(lookup.gradients(stream).pooled().data(), output.pooled().data(),
+                   sizeof(float) * static_cast<std::size_t>(output.pooled().size()), stream);
+    lookup.backward(stream);
+  }
+
+  void update(test::Stream stream) { sl::step(adagrad, sl::Clip<sl::L2>{0.5}, stream); }
+
+  /// Checks the host's waits in a step after the first few, and returns all that it queues.
+  sl::Index check_steady_step(sl::KeyedJagged const& input) {
+    test::Stream const stream = tables.group().stream();
+    cuda_double::Counters forward;
+    cuda_double::Counters rest;
+    for (int step = 0; step < 3; ++step) {
+      std::optional<sl::Embeddings<float const>> output;
+      forward = cuda_double::cost_of([&] { output.emplace(lookup.forward(input, stream)); });
+      rest = cuda_double::cost_of([&] { backward(*output, stream), update(stream); });
+    }
+    CHECK(forward.host_waits == 1);
+    CHECK(forward.device_to_host_copies == 1);
+    CHECK(rest.host_waits == 0);
+    CHECK(rest.device_to_host_copies == 0);
+    CHECK(forward.allocations + rest.allocations == 0);
+    return forward.launches + forward.copies + forward.collectives + rest.launches + rest.copies +
+           rest.collectives;
+  }
+
+  [[nodiscard]] sl::EmbeddingPlan plan_for(test::Group const& world, sl::TableSharding sharding,
+                                           sl::Wire wire) const {
+    sl::EmbeddingPlan plan = test::plan_with(described, sharding, world.size());
+    plan.forward = plan.backward = {wire};
+    return plan;
+  }
+
+  sl::Tables described;
+  test::ShardedTables tables;
+  TwinBags bags;
+  sl::SparseOptimizer<sl::rows::RowwiseAdagrad, sl::Cuda> adagrad{tables};
+  sl::Lookup<sl::Cuda> lookup{tables};
+};
+
+}  // namespace
+
+TEST_CASE("a steady lookup makes the host wait once, and its backward and step never") {
+  test::once_on_ranks(2, [](test::Group& world) {
+    for (sl::TableSharding const sharding : test::all_shardings) {
+      CAPTURE(static_cast<int>(sharding));
+      SparseTraining training{world, 1, sharding};
+      training.check_steady_step(training.bags.on_device());
+      training.check_steady_step(training.bags.host);
+    }
+  });
+}
+
+TEST_CASE("what a sparse step queues does not grow with tables, features or ranks") {
+  for (sl::Wire const wire : {sl::Wire::fp32, sl::Wire::int8}) {
+    test::SharedArray<sl::Index> const most{1};
+    for (int const ranks : {2, 4}) {
+      test::once_on_ranks(ranks, [&](test::Group& world) {
+        auto const queued = [&](int copies) {
+          SparseTraining training{world, copies, sl::TableSharding::row_wise, wire};
+          return training.check_steady_step(training.bags.on_device());
+        };
+        sl::Index const for_few_tables = queued(1);
+        CHECK(queued(3) == for_few_tables);
+        if (world.rank() == 0 && ranks == 2) most[0] = for_few_tables;
+        if (ranks > 2) CHECK(for_few_tables <= most[0]);
+      });
+    }
+  }
+}
+
+TEST_CASE("ids that the caller's stream has yet to write give the bits of the host's ids") {
+  test::once_on_ranks(2, [](test::Group& world) {
+    sl::Cuda::Stream const slow;
+    auto const trained_output = [&](bool is_on_device) {
+      SparseTraining training{world, 1, sl::TableSharding::row_wise};
+      TwinBags const late{world, training.described};
+      auto const lookup = [&] {
+        if (!is_on_device) return training.lookup.forward(late.host, slow);
+        auto const for_each_array = [&](auto const& visit) {
+          visit(late.lengths, training.bags.lengths);
+          visit(late.ids, training.bags.ids);
+          visit(late.weights, training.bags.weights);
+        };
+        for_each_array([&](auto const& to, auto const& from) {
+          sl::Cuda::copy(to.data(), from.data(), to.bytes(), slow);
+        });
+        training.lookup.send_ids(late.on_device(), slow);
+        // The input is the caller's again, even on a stream that overtakes the side stream.
+        for_each_array([&](auto const& to, auto const& /*from*/) {
+          sl::Cuda::zero(to.data(), to.bytes(), slow);
+        });
+        world.synchronize(slow);
+        training.lookup.look_up();
+        return training.lookup.return_rows(slow);
+      };
+      for (int step = 0; step < 2; ++step) training.backward(lookup(), slow), training.update(slow);
+      auto const output = lookup().pooled();
+      world.synchronize(slow);
+      return test::download(world, output);
+    };
+    std::vector const expected = trained_output(false);
+    for (auto* const starved : {slow.get(), world.side_stream().get()}) {
+      cuda_double::starve(starved);
+      CHECK(test::same_bits(trained_output(true), expected));
+    }
+  });
+}
+
+TEST_CASE("bad ids, lengths or offsets on one rank's device throw on every rank") {
+  test::once_on_ranks(3, [](test::Group& world) {
+    sl::Tables const described{{.name = "t", .rows = 9, .width = 1, .init = sl::init::Uniform{1, 1}}};
+    test::ShardedTables tables{world, described,
+                               test::plan_with(described, sl::TableSharding::row_wise, 3)};
+    sl::Lookup lookup{tables};
+    using Indices = std::vector<sl::Index>;
+    auto const look_up = [&](Indices ids, Indices lengths, Indices offsets) {
+      if (world.rank() != 1) ids = {0, 8, 4}, lengths = {2, 1}, offsets = {};
+      std::vector<std::string> const keys{"t"};
+      auto const output = lookup.forward({keys, test::upload(world, lengths),
+                                          test::upload(world, ids), {}, test::upload(world, offsets)},
+                                         world.stream());
+      return test::download(world, output["t"]);
+    };
+    constexpr sl::Index huge = std::numeric_limits<sl::Index>::max();
+    test::check_throws<sl::UsageError>([&] { look_up({0, 9, 4}, {2, 1}, {}); }, {"id 9"});
+    test::check_throws<sl::UsageError>([&] { look_up({0, 1, -huge}, {2, 1}, {}); }, {"sample 1"});
+    test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {4, -1}, {}); }, {"length 4"});
+    test::check_throws<sl::ShapeError>([&] { look_up({0}, {huge, huge, 3}, {}); }, {"length"});
+    test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {1, 1}, {}); }, {"hold 2 ids"});
+    test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {}, {1, 2, 3}); }, {"first offset"});
+    test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {}, {0, huge, 3}); }, {"offset"});
+    CHECK(look_up({0, 1, 4}, {}, {0, 2, 3}) == std::vector{2.F, 1.F});
+  });
+}
