@@ -64,7 +64,7 @@ void measure_passes(gpu_passes::World const& world, sl::Index count) {
   };
   report(copy, copy_seconds);
   auto const time = [&](Pass const& pass) { report(pass, median_seconds(world, pass, copy)); };
-  gpu_passes::Passes{world, count, time}.visit_all();
+  gpu_passes::Passes{world, count, 0, time}.visit_all();
   if (!missed.empty()) throw std::runtime_error{"these passes are below their targets: " + missed};
 }
 

@@ -52,7 +52,7 @@ struct Randomise {
   SHARDLIB_HOST_DEVICE void operator()(Index i) const { values[i] = static_cast<T>(key.normal(i)); }
 };
 
-/// Leaps through [0, limit), a power of two, and meets no id twice before it has met them all.
+/// Leaps through [0, limit). If that is a power of two, no id comes twice before all have come.
 struct ScatterIds {
   Index* ids;
   Index limit;
@@ -62,9 +62,13 @@ struct ScatterIds {
 
 class Passes {
  public:
-  /// The large arrays have `count` elements, a power of two from 2^15.
-  Passes(World const& world, Index count, Visit visit)
-      : world_{world}, stream_{world.side_stream()}, count_{count}, visit_{std::move(visit)} {}
+  /// The large arrays have `count` elements, a power of two from 2^15, less `trim` in each row.
+  Passes(World const& world, Index count, Index trim, Visit visit)
+      : world_{world},
+        stream_{world.side_stream()},
+        count_{count},
+        trim_{trim},
+        visit_{std::move(visit)} {}
 
   void visit_all() {
     reductions();
@@ -78,8 +82,16 @@ class Passes {
   }
 
  private:
-  static constexpr Index token_width = 1024;
-  static constexpr Index table_width = 128;
+  struct Matrix {
+    Index rows;
+    Index width;
+
+    [[nodiscard]] Index size() const { return rows * width; }
+  };
+
+  [[nodiscard]] Matrix rows_of(Index width) const { return {count_ / width, width - trim_}; }
+  [[nodiscard]] Matrix token_rows() const { return rows_of(1024); }
+  [[nodiscard]] Matrix table_rows() const { return rows_of(128); }
 
   template <class T>
   void randomise(T* values, Index count) {
@@ -118,10 +130,10 @@ class Passes {
   }
 
   void dense_step(sl::BlockCodec codec) {
-    constexpr Index tensors = 32;
+    Matrix const tensors = rows_of(count_ / 32);
     sl::Model model;
-    for (Index i = 0; i < tensors; ++i)
-      model.add(std::to_string(i), {count_ / tensors}, sl::init::Normal{0, 0.02});
+    for (Index i = 0; i < tensors.rows; ++i)
+      model.add(std::to_string(i), {tensors.width}, sl::init::Normal{0, 0.02});
     sl::FullySharded<sl::MixedPrecision<sl::bf16, float>, sl::Cuda> fsdp{
         world_, model, sl::wrap::None{}, {.gather_codec = codec}};
     sl::AdamW adamw{fsdp};
@@ -146,119 +158,114 @@ class Passes {
   }
 
   void token_lookup() {
-    Index const tokens = count_ / token_width;
-    sl::SplitLookup lookup{world_, {tokens, tokens}, {.width = token_width}};
-    auto const ids = scattered_ids(tokens, tokens);
-    auto const table = random<sl::bf16>(count_);
-    auto const rows = random<sl::bf16>(count_);
-    visit_(
-        {"token lookup", for_rows, 4 * count_, [&] { lookup.forward(table, ids, rows, stream_); }});
-    visit_({"token lookup's gradient", for_rows, 4 * count_,
+    Matrix const shape = token_rows();
+    sl::SplitLookup lookup{world_, {shape.rows, shape.rows}, {.width = shape.width}};
+    auto const ids = scattered_ids(shape.rows, shape.rows);
+    auto const table = random<sl::bf16>(shape.size());
+    auto const rows = random<sl::bf16>(shape.size());
+    visit_({"token lookup", for_rows, 4 * shape.size(),
+            [&] { lookup.forward(table, ids, rows, stream_); }});
+    visit_({"token lookup's gradient", for_rows, 4 * shape.size(),
             [&] { lookup.backward(ids, rows, table, {}, stream_); }});
   }
 
   void cross_entropy() {
-    Index const vocabulary = std::min<Index>(count_ / 8, 32'768);
-    Index const tokens = count_ / vocabulary;
-    sl::SplitCrossEntropy loss{world_, {vocabulary, tokens}};
-    auto const targets = scattered_ids(tokens, vocabulary);
-    auto const logits = random<sl::bf16>(count_);
-    auto const gradient = random<sl::bf16>(count_);
+    Matrix const shape = rows_of(std::min<Index>(count_ / 8, 32'768));
+    sl::SplitCrossEntropy loss{world_, {shape.width, shape.rows}};
+    auto const targets = scattered_ids(shape.rows, shape.width);
+    auto const logits = random<sl::bf16>(shape.size());
+    auto const gradient = random<sl::bf16>(shape.size());
     auto const forward = [&] { loss.forward(logits, targets, {}, stream_); };
-    visit_({"cross-entropy", for_rows, 2 * count_, forward});
-    visit_({"cross-entropy's gradient", for_rows, 4 * count_,
+    visit_({"cross-entropy", for_rows, 2 * shape.size(), forward});
+    visit_({"cross-entropy's gradient", for_rows, 4 * shape.size(),
             [&] { loss.backward(logits, gradient, {}, stream_); }, forward});
   }
 
   void experts() {
     constexpr Index expert_count = 8;
     constexpr Index top_k = 2;
-    Index const choices = count_ / token_width;
-    sl::ExpertDispatcher dispatcher{
-        world_, {expert_count, top_k, token_width, choices / top_k, choices, sl::DType::bfloat16}};
+    Matrix const choices = token_rows();
+    sl::ExpertDispatcher dispatcher{world_,
+                                    {expert_count, top_k, choices.width, choices.rows / top_k,
+                                     choices.rows, sl::DType::bfloat16}};
     sl::ExpertRouting routing = dispatcher.make_routing();
-    auto const ids = scattered_ids(choices, expert_count);
-    auto const weights = random<float>(choices);
-    auto const tokens = random<sl::bf16>(count_ / top_k);
-    auto const rows = random<sl::bf16>(count_);
-    Index const bytes = 2 * (count_ + count_ / top_k);
+    auto const ids = scattered_ids(choices.rows, expert_count);
+    auto const weights = random<float>(choices.rows);
+    auto const weight_gradient = random<float>(choices.rows);
+    auto const tokens = random<sl::bf16>(choices.size() / top_k);
+    auto const rows = random<sl::bf16>(choices.size());
+    auto const kept = random<sl::bf16>(choices.size());
+    auto const bytes = static_cast<Index>(tokens.bytes() + rows.bytes());
     visit_(
         {"routing of tokens", for_time_alone, 0, [&] { dispatcher.route(routing, ids, stream_); }});
     visit_({"dispatch", for_rows, bytes,
             [&] { dispatcher.dispatch(routing, tokens, rows, stream_); }});
     visit_({"combine", for_rows, bytes,
             [&] { dispatcher.combine(routing, rows, weights, tokens, {}, stream_); }});
+    visit_({"combine's gradients", for_rows, 2 * bytes, [&] {
+              dispatcher.combine_backward(routing, tokens, weights, kept, rows, weight_gradient,
+                                          stream_);
+            }});
   }
 
-  /// A table, of which a batch uses a quarter of the rows, each once.
-  struct Bags {
-    Bags(Passes& passes, Index length, sl::Wire wire)
-        : rows{passes.count_ / table_width},
-          tables{
-              passes.world_,
-              {{.name = keys[0], .rows = rows, .width = table_width}},
-              {.ranks = 1, .tables = {{keys[0], sl::TableSharding::row_wise}}, .forward = {wire}}},
-          lengths(static_cast<std::size_t>(rows / 4 / length), length),
-          ids(static_cast<std::size_t>(rows / 4)) {
-      for (Index i = 0; i < rows / 4; ++i) ScatterIds{ids.data(), rows}(i);
-    }
-
-    void send() { lookup.send_ids({keys, lengths, ids}); }
-
-    std::vector<std::string> keys{"table"};
-    Index rows;
-    sl::ShardedTables<sl::Cuda> tables;
-    sl::Lookup<sl::Cuda> lookup{tables};
-    std::vector<Index> lengths;
-    std::vector<Index> ids;
-  };
-
+  /// A batch uses a quarter of the table's rows, each once, in bags of four.
   void table_step() {
     constexpr Index length = 4;
-    Bags bags{*this, length, sl::Wire::fp32};
-    sl::SparseOptimizer adagrad{bags.tables};
-    Index const of_rows = 4 * table_width * std::ssize(bags.ids);
-    Index const of_bags = of_rows / length;
-    auto const send = [&] { bags.send(); };
-    auto const look_up = [&] { bags.lookup.look_up(); };
+    Matrix const shape = table_rows();
+    std::vector<std::string> const keys{"table"};
+    sl::ShardedTables<sl::Cuda> tables{
+        world_,
+        {{.name = keys[0], .rows = shape.rows, .width = shape.width}},
+        {.ranks = 1, .tables = {{keys[0], sl::TableSharding::row_wise}}}};
+    sl::SparseOptimizer adagrad{tables};
+    sl::Lookup lookup{tables};
+    auto const ids = scattered_ids(shape.rows / 4, shape.rows);
+    std::vector const lengths(static_cast<std::size_t>(ids.size() / length), length);
+    auto const send = [&] { lookup.send_ids({keys, lengths, ids}, stream_); };
+    auto const look_up = [&] { lookup.look_up(); };
     auto const backward = [&] {
-      send(), look_up(), bags.lookup.return_rows(stream_);
-      auto const gradient = bags.lookup.gradients(stream_).pooled();
+      tables.clear_gradients(stream_);
+      lookup.forward({keys, lengths, ids}, stream_);
+      auto const gradient = lookup.gradients(stream_).pooled();
       randomise(gradient.data(), gradient.size());
-      bags.lookup.backward(stream_);
+      lookup.backward(stream_);
     };
-    auto const group_by_row = [&] { bags.tables.begin_access(stream_); };
+    auto const group_by_row = [&] { tables.begin_access(stream_); };
     auto const measure = [&] { sl::measure(adagrad, stream_); };
     auto const update = [&] { sl::apply(adagrad, sl::Clip<sl::L2>{1}, stream_); };
-    auto const restart = [&] { bags.tables.clear_gradients(stream_), backward(); };
+    Index const of_rows = 4 * shape.width * ids.size();
     visit_({"routing of ids", for_time_alone, 0, send});
-    visit_({"lookup of rows", for_rows, of_rows + of_bags, look_up, send});
-    visit_({"sort of gradients", for_time_alone, 0, group_by_row, restart});
+    visit_({"lookup of rows", for_rows, of_rows + of_rows / length, look_up, send});
+    visit_({"sort of gradients", for_time_alone, 0, group_by_row, backward});
     // The rows of a bag lie apart, so each reads the bag's gradient anew.
-    visit_({"norm of rows", for_rows, of_rows, measure, [&] { restart(), group_by_row(); }});
-    visit_({"update of rows", for_rows, 3 * of_rows, update, [&] { restart(), measure(); }});
+    visit_({"norm of rows", for_rows, of_rows, measure, [&] { backward(), group_by_row(); }});
+    visit_({"update of rows", for_rows, 3 * of_rows, update, [&] { backward(), measure(); }});
     require_applied(adagrad);
   }
 
+  /// Rows are summed as floats, here from one term each, and are then encoded.
   void row_codec(sl::Wire wire) {
-    Index const rows = count_ / table_width;
-    Index const coded_bytes = rows * sl::detail::encoded_row_bytes({wire}, table_width);
-    auto const values = random<float>(count_);
-    sl::Buffer<std::byte, sl::Cuda> const coded{coded_bytes, stream_};
+    Matrix const shape = table_rows();
+    auto const values = random<float>(shape.size());
+    sl::detail::WireBuffer<sl::Cuda> buffer{world_};
+    auto const& parcel =
+        buffer.parcels.emplace_back(sl::detail::Parcel{0, shape.rows, shape.width, true});
+    buffer.lay_out({wire}, true);
+    sl::RowSums const sums{
+        values.data(), sl::DType::float32, shape.width, shape.width, nullptr, nullptr, nullptr, 0};
+    Index const plain = 4 * shape.size();
+    Index const coded = shape.rows * sl::detail::encoded_row_bytes({wire}, shape.width);
     std::string const name{to_string(wire)};
-    visit_({"rows to " + name, for_rows, 4 * count_ + coded_bytes, [&] {
-              sl::detail::encode_rows({wire}, values.data(), coded.data(), rows, table_width,
-                                      stream_);
-            }});
-    visit_({"rows from " + name, for_rows, 4 * count_ + coded_bytes, [&] {
-              sl::detail::decode_rows({wire}, coded.data(), values.data(), rows, table_width,
-                                      stream_);
-            }});
+    visit_({"rows to " + name, for_rows, 3 * plain + coded,
+            [&] { buffer.write(parcel, sums), buffer.flush(); }});
+    visit_({"rows from " + name, for_rows, plain + coded,
+            [&] { buffer.read(parcel, values.data()), buffer.flush(); }});
   }
 
   World world_;
   sl::Cuda::StreamRef stream_;
   Index count_;
+  Index trim_;
   Visit visit_;
   Index draws_ = 0;
 };

@@ -41,9 +41,9 @@ endif()
 # These stand in for a GPU's arithmetic, so they must be quick in a debug build too.
 set_source_files_properties(cublas/gemm.cpp nccl/reduce.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
-# Code that links this calls addresses.cpp before each load and store.
+# Code that links this calls trace/callbacks.cpp before each load and store.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT SHARDLIB_SANITIZE)
-  add_library(traced_addresses STATIC addresses.cpp)
+  add_library(traced_addresses STATIC trace/callbacks.cpp)
   target_link_libraries(traced_addresses PUBLIC cuda_double)
   target_compile_options(traced_addresses PRIVATE -O1 INTERFACE
     -fsanitize=kernel-address --param=asan-instrumentation-with-call-threshold=0

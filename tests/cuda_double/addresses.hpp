@@ -1,4 +1,4 @@
-// Whether neighbouring threads touch neighbouring addresses. See README.md.
+// Whether neighbouring threads touch neighbouring addresses, and whether any race. See README.md.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,8 @@ struct Traffic {
   std::int64_t coalesced_bytes = 0;
   /// The rest. Each counts once for an instruction, since what all warps read stays in the cache.
   std::int64_t scattered_bytes = 0;
+  /// Accesses that nothing orders against another thread's to the same byte, where either writes.
+  std::int64_t races = 0;
 
   [[nodiscard]] std::int64_t bytes() const { return coalesced_bytes + scattered_bytes; }
   [[nodiscard]] double coalesced_share() const {

@@ -22,9 +22,18 @@ class InsideDouble {
   InsideDouble& operator=(InsideDouble const&) = delete;
 };
 
-/// The GPU thread on whose behalf a kernel's code now runs. Each 32, from 0, are a warp. A grid
-/// sets it, so that addresses.hpp can tell whose an access is.
-inline std::int64_t running_thread = 0;
+/// The GPU threads on whose behalf a kernel's code now runs. A grid keeps it up to date, so that
+/// addresses.hpp can tell whose an access is.
+struct Running {
+  static constexpr int all_lanes = -1;
+
+  std::int64_t group = 0;
+  int lanes = 1;  ///< The threads in each group.
+  int lane = all_lanes;
+  int syncs = 0;  ///< How often the group's lanes have waited for each other.
+};
+
+inline Running running;
 
 /// Queues `kernel`, which may touch device memory and must not throw. As with a real launch, a
 /// failure is left for `cudaGetLastError`.

@@ -18,6 +18,13 @@ sl::Index bytes_of_all(KernelTraffic const& kernels) {
   return bytes;
 }
 
+void check_no_races(KernelTraffic const& kernels) {
+  for (auto const& kernel : kernels) {
+    INFO(kernel.first);
+    CHECK(kernel.second.races == 0);
+  }
+}
+
 /// A kernel that moves only a pass's ids or sums may scatter them.
 void check_coalesced(KernelTraffic const& kernels) {
   for (auto const& kernel : kernels) {
@@ -42,6 +49,23 @@ struct DoubleLines {
   }
 };
 
+/// Each lane writes its element, and then copies that of its neighbour in a group `shift` further.
+struct ReadNeighbours {
+  float* values;
+  bool syncs;
+  sl::Index shift;
+
+  static int lanes() { return 4; }
+
+  template <class Threads>
+  void run(sl::Index group) const {
+    float* const own = values + 4 * group;
+    Threads::each_lane([&](int lane) { own[lane] = 1; });
+    if (syncs) Threads::sync();
+    Threads::each_lane([&](int lane) { own[32 + lane] = own[4 * shift + (lane ^ 1)]; });
+  }
+};
+
 }  // namespace
 
 TEST_CASE("the trace tells a thread for each row from threads that lie side by side") {
@@ -60,19 +84,33 @@ TEST_CASE("the trace tells a thread for each row from threads that lie side by s
   });
 }
 
+TEST_CASE("the trace finds lanes that lack a sync, and groups that lean on each other") {
+  test::once_on_ranks(1, [](test::Group& world) {
+    auto const values = test::upload(world, std::vector<float>(64));
+    auto const races = [&](bool syncs, sl::Index shift) {
+      ReadNeighbours const kernel{values.data(), syncs, shift};
+      return cuda_double::traffic_of([&] { sl::for_each(world.stream(), 2, kernel); }).begin()->second.races;
+    };
+    CHECK(races(true, 0) == 0);
+    CHECK(races(false, 0) == 8);
+    CHECK(races(true, 1) == 4);
+  });
+}
+
 TEST_CASE("in each pass over memory, neighbouring lanes touch neighbouring addresses") {
   test::once_on_ranks(1, [](test::Group& world) {
     auto const check = [](gpu_passes::Pass const& pass) {
       INFO(pass.name);
       pass.prepare();
       KernelTraffic const kernels = cuda_double::traffic_of(pass.work);
+      check_no_races(kernels);
       if (pass.target == gpu_passes::for_time_alone) return;
       // So the trace has seen the pass, and the benchmark claims no bytes that are not moved.
       CHECK(bytes_of_all(kernels) >= pass.bytes);
       check_coalesced(kernels);
       for (auto const& [name, t] : kernels) printf("%-26s %5.2f %4.2f %.110s\n", pass.name.c_str(), double(t.bytes()) / double(pass.bytes), t.coalesced_share(), name.c_str() + std::min<size_t>(name.size(), 45)), fflush(stdout); //DEBUG
     };
-    gpu_passes::Passes{world, 1 << 15, check}.visit_all();
+    gpu_passes::Passes{world, 1 << 15, 0, check}.visit_all();
   });
 }
 
@@ -88,5 +126,17 @@ TEST_CASE("they also do where gradients are encoded, which takes two ranks") {
     });
     CHECK(bytes_of_all(kernels) >= (2 + 1) * count + (1 + 2) * count);
     check_coalesced(kernels);
+    check_no_races(kernels);
+  });
+}
+
+TEST_CASE("no threads race in rows that are narrow, or end in mid-block, or are not aligned") {
+  test::once_on_ranks(1, [](test::Group& world) {
+    auto const check = [](gpu_passes::Pass const& pass) {
+      INFO(pass.name);
+      pass.prepare();
+      check_no_races(cuda_double::traffic_of(pass.work));
+    };
+    for (sl::Index const trim : {3, 120}) gpu_passes::Passes{world, 1 << 15, trim, check}.visit_all();
   });
 }

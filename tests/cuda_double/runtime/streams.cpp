@@ -28,7 +28,7 @@ void cuda_double::launch(cudaStream_t handle, std::function<void()> kernel) {
     ++process.counters.launches;
     process.scheduler.enqueue_task(stream, [&process, body = std::move(kernel)]() noexcept {
       process.memory.expose();
-      running_thread = 0;
+      running = {};
       body();
       if (process.after_kernel) process.after_kernel(body.target_type());
     });

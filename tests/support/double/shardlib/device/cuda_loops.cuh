@@ -13,17 +13,14 @@ inline namespace on_double {
 /// The `Threads` of lane_group.hpp. One caller takes all of a group's lanes through each phase.
 struct DoubleLanes {
   static constexpr int held = block_lanes;
-  static inline int lanes = 1;
-  static inline Index first_thread = 0;
 
-  static int size() { return lanes; }
+  static int size() { return cuda_double::running.lanes; }
 
   template <class Work>
   static void each_lane(Work const& work) {
-    for (int lane = lanes; lane-- > 0;) {
-      cuda_double::running_thread = first_thread + lane;
-      work(lane);
-    }
+    int& lane = cuda_double::running.lane;
+    for (lane = size(); lane-- > 0;) work(int{lane});
+    lane = cuda_double::Running::all_lanes;
   }
 
   template <class T>
@@ -31,15 +28,21 @@ struct DoubleLanes {
     return values[lane];
   }
 
-  static void sync() {}
-  static void atomic_add(std::int64_t& to, std::int64_t value) { to += value; }
-  static void atomic_max(std::int64_t& to, std::int64_t value) { to = std::max(to, value); }
+  static void sync() { ++cuda_double::running.syncs; }
+
+  // Atomics do not race, so the trace must not see them.
+  [[gnu::no_sanitize_address]] static void atomic_add(std::int64_t& to, std::int64_t value) {
+    to += value;
+  }
+  [[gnu::no_sanitize_address]] static void atomic_max(std::int64_t& to, std::int64_t value) {
+    to = value > to ? value : to;
+  }
 
   template <class Function, class... Arguments>
   static void run(Index groups, Function const& function, Arguments... arguments) {
-    lanes = function.lanes();
+    int const lanes = function.lanes();
     for (Index group = groups; group-- > 0;) {
-      cuda_double::running_thread = first_thread = group * lanes;
+      cuda_double::running = {group, lanes};
       function.template run<DoubleLanes>(group, arguments...);
     }
   }
@@ -54,7 +57,7 @@ struct DoubleGrid {
         DoubleLanes::run(count, function);
       } else {
         for (Index thread = count; thread-- > 0;) {
-          cuda_double::running_thread = thread;
+          cuda_double::running = {thread};
           function(thread);
         }
       }
