@@ -89,7 +89,9 @@ TEST_CASE("the trace finds lanes that lack a sync, and groups that lean on each 
     auto const values = test::upload(world, std::vector<float>(64));
     auto const races = [&](bool syncs, sl::Index shift) {
       ReadNeighbours const kernel{values.data(), syncs, shift};
-      return cuda_double::traffic_of([&] { sl::for_each(world.stream(), 2, kernel); }).begin()->second.races;
+      return cuda_double::traffic_of([&] { sl::for_each(world.stream(), 2, kernel); })
+          .begin()
+          ->second.races;
     };
     CHECK(races(true, 0) == 0);
     CHECK(races(false, 0) == 8);
@@ -108,7 +110,6 @@ TEST_CASE("in each pass over memory, neighbouring lanes touch neighbouring addre
       // So the trace has seen the pass, and the benchmark claims no bytes that are not moved.
       CHECK(bytes_of_all(kernels) >= pass.bytes);
       check_coalesced(kernels);
-      for (auto const& [name, t] : kernels) printf("%-26s %5.2f %4.2f %.110s\n", pass.name.c_str(), double(t.bytes()) / double(pass.bytes), t.coalesced_share(), name.c_str() + std::min<size_t>(name.size(), 45)), fflush(stdout); //DEBUG
     };
     gpu_passes::Passes{world, 1 << 15, 0, check}.visit_all();
   });
@@ -137,6 +138,7 @@ TEST_CASE("no threads race in rows that are narrow, or end in mid-block, or are 
       pass.prepare();
       check_no_races(cuda_double::traffic_of(pass.work));
     };
-    for (sl::Index const trim : {3, 120}) gpu_passes::Passes{world, 1 << 15, trim, check}.visit_all();
+    for (sl::Index const trim : {3, 120})
+      gpu_passes::Passes{world, 1 << 15, trim, check}.visit_all();
   });
 }
