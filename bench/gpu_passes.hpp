@@ -141,13 +141,13 @@ class Passes {
       fsdp.backward(fsdp.root(), stream_, [&](auto /*parameters*/, auto unit) {
         randomise(unit.flat().data(), std::ssize(unit.flat()));
       });
-      fsdp.begin_access(stream_);
     };
     auto const measure = [&] { sl::measure(adamw, stream_); };
     auto const update = [&] { sl::apply(adamw, sl::Clip<sl::L2>{1}, stream_); };
     auto const before_update = [&] { backward(), measure(); };
     if (codec == sl::BlockCodec::none) {
-      visit_({"norm", for_arrays, 4 * count_, measure, backward});
+      visit_({"norm", for_arrays, 4 * count_, measure,
+              [&] { backward(), fsdp.begin_access(stream_); }});
       visit_({"AdamW", for_arrays, (16 + 12 + 2) * count_, update, before_update});
     } else {
       auto const gather = [&] { fsdp.forward(fsdp.root(), stream_, [](auto /*parameters*/) {}); };

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <limits>
 #include <optional>
 #include <string>
@@ -115,20 +116,20 @@ TEST_CASE("a steady lookup makes the host wait once, and its backward and step n
 }
 
 TEST_CASE("what a sparse step queues does not grow with tables, features or ranks") {
-  for (sl::Wire const wire : {sl::Wire::fp32, sl::Wire::int8}) {
-    test::SharedArray<sl::Index> const most{1};
-    for (int const ranks : {2, 4}) {
+  for (sl::TableSharding const sharding : test::all_shardings) {
+    CAPTURE(static_cast<int>(sharding));
+    sl::Wire const wire = sharding == sl::TableSharding::row_wise ? sl::Wire::int8 : sl::Wire::fp32;
+    auto const most_on_a_rank = [&](int ranks, int copies) {
+      test::SharedArray<sl::Index> const queued{static_cast<std::size_t>(ranks)};
       test::once_on_ranks(ranks, [&](test::Group& world) {
-        auto const queued = [&](int copies) {
-          SparseTraining training{world, copies, sl::TableSharding::row_wise, wire};
-          return training.check_steady_step(training.bags.on_device());
-        };
-        sl::Index const for_few_tables = queued(1);
-        CHECK(queued(3) == for_few_tables);
-        if (world.rank() == 0 && ranks == 2) most[0] = for_few_tables;
-        if (ranks > 2) CHECK(for_few_tables <= most[0]);
+        SparseTraining training{world, copies, sharding, wire};
+        queued[world.rank()] = training.check_steady_step(training.bags.on_device());
       });
-    }
+      return std::ranges::max(queued);
+    };
+    sl::Index const for_few = most_on_a_rank(4, 1);
+    CHECK(most_on_a_rank(4, 3) == for_few);
+    CHECK(most_on_a_rank(8, 1) <= for_few);
   }
 }
 
@@ -172,7 +173,8 @@ TEST_CASE("ids that the caller's stream has yet to write give the bits of the ho
 
 TEST_CASE("bad ids, lengths or offsets on one rank's device throw on every rank") {
   test::once_on_ranks(3, [](test::Group& world) {
-    sl::Tables const described{{.name = "t", .rows = 9, .width = 1, .init = sl::init::Uniform{1, 1}}};
+    sl::Tables const described{
+        {.name = "t", .rows = 9, .width = 1, .init = sl::init::Uniform{1, 1}}};
     test::ShardedTables tables{world, described,
                                test::plan_with(described, sl::TableSharding::row_wise, 3)};
     sl::Lookup lookup{tables};
@@ -180,8 +182,11 @@ TEST_CASE("bad ids, lengths or offsets on one rank's device throw on every rank"
     auto const look_up = [&](Indices ids, Indices lengths, Indices offsets) {
       if (world.rank() != 1) ids = {0, 8, 4}, lengths = {2, 1}, offsets = {};
       std::vector<std::string> const keys{"t"};
-      auto const output = lookup.forward({keys, test::upload(world, lengths),
-                                          test::upload(world, ids), {}, test::upload(world, offsets)},
+      auto const output = lookup.forward({keys,
+                                          test::upload(world, lengths),
+                                          test::upload(world, ids),
+                                          {},
+                                          test::upload(world, offsets)},
                                          world.stream());
       return test::download(world, output["t"]);
     };
@@ -191,7 +196,8 @@ TEST_CASE("bad ids, lengths or offsets on one rank's device throw on every rank"
     test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {4, -1}, {}); }, {"length 4"});
     test::check_throws<sl::ShapeError>([&] { look_up({0}, {huge, huge, 3}, {}); }, {"length"});
     test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {1, 1}, {}); }, {"hold 2 ids"});
-    test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {}, {1, 2, 3}); }, {"first offset"});
+    test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {}, {1, 2, 3}); },
+                                       {"first offset"});
     test::check_throws<sl::ShapeError>([&] { look_up({0, 1, 4}, {}, {0, huge, 3}); }, {"offset"});
     CHECK(look_up({0, 1, 4}, {}, {0, 2, 3}) == std::vector{2.F, 1.F});
   });

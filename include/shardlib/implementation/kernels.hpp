@@ -151,6 +151,7 @@
   SHARDLIB_KERNEL(linkage, CheckOffsets) \
   SHARDLIB_KERNEL(linkage, CountTouched) \
   SHARDLIB_KERNEL(linkage, Joined<CodeRows>) \
+  SHARDLIB_KERNEL(linkage, Joined<AddArrays>) \
   SHARDLIB_KERNEL(linkage, Joined<CopyIndices>) \
   SHARDLIB_KERNEL(linkage, Joined<CopyWeights>) \
   SHARDLIB_KERNEL(linkage, Joined<RaggedThread<LogUses>>) \

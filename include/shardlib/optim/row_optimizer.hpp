@@ -41,6 +41,19 @@ struct WriteUnmeasured {
   }
 };
 
+/// Adds some arrays element by element, in their order.
+struct AddArrays {
+  float const* const* arrays;
+  Index count;
+  float* sums;
+
+  SHARDLIB_INLINE void operator()(Index i) const {
+    float sum = arrays[0][i];
+    for (Index k = 1; k < count; ++k) sum = ieee::add(sum, arrays[k][i]);
+    sums[i] = sum;
+  }
+};
+
 /// All of a sparse optimizer that does not depend on its rule.
 template <class Place>
 class RowOptimizer : public Optimizer<Place> {
@@ -81,9 +94,9 @@ class RowOptimizer : public Optimizer<Place> {
   void add_state(std::string const& role, bool is_by_row);
   /// Brings the touched rows to where kernels on `stream` reach them, and notes where that is.
   void place_rows(StreamRef<Place> stream);
-  /// Collective. Has `write_own(Held const&, float*)` give each split shard's sums of terms, and
-  /// leaves their sums over all blocks, added in the order of the columns, in `term_sums`.
-  void sum_across_columns(Callback<void(Held const&, float*)> write_own, StreamRef<Place> stream);
+  /// Collective. Has `write_own` fill the `term_sums` of each split shard, and then replaces those
+  /// by their sums over all blocks, added in the order of the columns.
+  void sum_across_columns(Callback<void()> write_own, StreamRef<Place> stream);
 
  private:
   using Claim = Callback<Scope(std::span<TensorInfo const* const>, BackwardHook<Place> const&)>;
@@ -99,6 +112,8 @@ class RowOptimizer : public Optimizer<Place> {
     Scratch<float, Place> terms;
     Scratch<float, Place> sent;
     Scratch<float, Place> received;
+    Mirror<float const*, Place> addends;
+    Launches<AddArrays, Place> additions;
     Launches<MeasureRows, Place> measures;
     Mirror<Task<NormBlocks>, Place> sum_task;
   };

@@ -77,18 +77,16 @@ void RowOptimizer<Place>::place_rows(StreamRef<Place> stream) {
 }
 
 template <class Place>
-void RowOptimizer<Place>::sum_across_columns(Callback<void(Held const&, float*)> write_own,
-                                             StreamRef<Place> stream) {
+void RowOptimizer<Place>::sum_across_columns(Callback<void()> write_own, StreamRef<Place> stream) {
   if (std::ranges::none_of(held_, &Held::is_split)) return;
   Group<Place> const& group = this->group();
   Index own_count = 0;
   for (Held const& each : held_) own_count += each.is_split() ? padded_rows(each) : 0;
   float* next = work_.terms.reserve(group, own_count, stream);
   for (Held& each : held_) {
-    if (!each.is_split()) continue;
-    each.term_sums = std::exchange(next, next + padded_rows(each));
-    write_own(each, each.term_sums);
+    if (each.is_split()) each.term_sums = std::exchange(next, next + padded_rows(each));
   }
+  write_own();
   exchange_terms(stream);
 }
 
@@ -217,23 +215,29 @@ void RowOptimizer<Place>::exchange_terms(StreamRef<Place> stream) {
                       static_cast<std::size_t>(send_at.back())};
   std::span const in{work_.received.reserve(group, receive_at.back(), stream),
                      static_cast<std::size_t>(receive_at.back())};
-  for_each_copy([&](Held const& each, std::size_t peer) {
-    Place::copy(out.data() + send_at[peer], each.term_sums,
-                bytes_of(each.gradient.count, DType::float32), stream);
-    send_at[peer] += padded_rows(each);
-  });
-  group.all_to_all(out, sends, in, receives, stream);
+  std::vector<float const*>& addends = work_.addends.host;
+  addends.clear();
+  for_each_copy([&](Held const& each, std::size_t /*peer*/) { addends.push_back(each.term_sums); });
   for (auto const& band : bands_) {
-    for (bool adds = false; int const peer : band.front()->shard.column_ranks) {
+    for (int const peer : band.front()->shard.column_ranks) {
       Index& at = receive_at[static_cast<std::size_t>(peer)];
-      for (Held const* const each : band) {
-        Loops<Place>::for_each_pack(stream, each->gradient.count,
-                                    AddWeighted{each->term_sums, adds, {in.data() + at}, 1, 1});
-      }
-      at += padded_rows(*band.front());
-      adds = true;
+      addends.push_back(in.data() + std::exchange(at, at + padded_rows(*band.front())));
     }
   }
+  float const* const* next = work_.addends.upload(group, stream);
+  for_each_copy([&](Held const& each, std::size_t peer) {
+    work_.additions.add({next++, 1, out.data() + send_at[peer]}, each.gradient.count);
+    send_at[peer] += padded_rows(each);
+  });
+  work_.additions.run(group, stream);
+  group.all_to_all(out, sends, in, receives, stream);
+  for (auto const& band : bands_) {
+    Index const blocks = std::ssize(band.front()->shard.column_ranks);
+    for (Held const* const each : band)
+      work_.additions.add({next, blocks, each->term_sums}, each->gradient.count);
+    next += blocks;
+  }
+  work_.additions.run(group, stream);
 }
 
 template <class Place>

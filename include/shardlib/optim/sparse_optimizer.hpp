@@ -29,7 +29,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
         rule_{rule},
         plans_{
             this->keep(detail::local_buffer<Plan>(tables.group(), this->planning().tensor_count))},
-        updates_{this->keep_object(std::make_shared<Updates>())} {
+        work_{this->keep_object(std::make_shared<RuleWork>())} {
     for (char const* const role : Rule::element_state) this->add_state(role, false);
     if constexpr (detail::HasRowState<Rule>) this->add_state(Rule::row_state, true);
     tables.group().synchronize(tables.group().stream());
@@ -37,8 +37,12 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
 
  private:
   using Plan = detail::UpdatePlan<typename Rule::Coefficients>;
-  using Updates = detail::Launches<detail::UpdateRows<Rule>, Place>;
   using Held = typename detail::RowOptimizer<Place>::Held;
+
+  struct RuleWork {
+    detail::Launches<detail::SumRowTerms<Rule>, Place> terms;
+    detail::Launches<detail::UpdateRows<Rule>, Place> updates;
+  };
 
   detail::TouchedRows<Rule> touched(Held const& each) {
     auto const state = [&](std::size_t k) { return static_cast<float*>(each.arrays[1 + k].data); };
@@ -60,7 +64,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   Rule rule_;
   /// A plan for each table, in the placement's memory.
   Plan* plans_;
-  Updates& updates_;
+  RuleWork& work_;
 };
 
 /// The placement is that of the tables.
@@ -70,25 +74,26 @@ SparseOptimizer(Source&, Rule const& = {}, SparseOptions const& = {}, Schedule c
 
 template <class Rule, class Place>
 void SparseOptimizer<Rule, Place>::update(StreamRef<Place> stream) {
-  using Loops = detail::Loops<Place>;
   this->place_rows(stream);
   detail::Planning const planning = this->planning();
   shardlib::for_each(stream, planning.tensor_count,
                      detail::PlanUpdates<Rule>{rule_, planning, plans_});
   if constexpr (detail::HasRowState<Rule>) {
-    auto const write_own = [&](Held const& each, float* out) {
-      Loops::for_each_row(stream, each.gradient.count,
-                          detail::SumRowTerms<Rule>{touched(each), out});
+    auto const write_own = [&] {
+      for (Held const& each : this->held()) {
+        if (each.is_split()) work_.terms.add({touched(each), each.term_sums}, each.gradient.count);
+      }
+      work_.terms.run(this->group(), stream);
     };
     this->sum_across_columns(write_own, stream);
   }
   for (Held const& each : this->held()) {
     Shape const& offsets = each.shard.weights.box.offsets;
-    updates_.add({touched(each), each.term_sums, each.table().shape[1], offsets[0], offsets[1],
-                  RandomKey{this->seed(), each.table().name + ".rounding"}, each.shard.ids},
-                 each.gradient.count);
+    work_.updates.add({touched(each), each.term_sums, each.table().shape[1], offsets[0], offsets[1],
+                       RandomKey{this->seed(), each.table().name + ".rounding"}, each.shard.ids},
+                      each.gradient.count);
   }
-  updates_.run(this->group(), stream);
+  work_.updates.run(this->group(), stream);
 }
 
 #ifdef SHARDLIB_COMPILED
