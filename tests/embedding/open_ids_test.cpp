@@ -1,3 +1,4 @@
+#include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
@@ -220,6 +221,14 @@ TEST_CASE("open ids give away the longest unused rows of the whole table, on any
   }
 }
 
+TEST_CASE("ranks agree on the oldest of more open ids than one round can show") {
+  test::once_on_ranks(3, [](Group& world) {
+    Run run{world, {4001}};
+    for (Index const first : {0, 1900, 3500, 1000, 6000}) run.admit(run.lookup, ids_from(first, 2003));
+    run.check_all();
+  });
+}
+
 TEST_CASE("open ids keep their bits on any ranks, in narrow rows and in the norm") {
   test::SharedArray<float> first{16 * width + 1};
   for (int const ranks : test::rank_counts()) {
@@ -369,7 +378,8 @@ TEST_CASE("a full table of open ids is saved by id, and goes on alike on any ran
 }
 
 TEST_CASE("the rows of open ids go nowhere without those ids") {
-  test::once_on_ranks(2, [](Group& world) {
+  test::ScratchFolder const scratch;
+  test::once_on_ranks(2, [&](Group& world) {
     Run run{world, {11}};
     Run copy{world, {11, sl::TableSharding::table_wise}};
     Run plain{world, {.rows = 11, .is_open = false}};
@@ -411,13 +421,15 @@ TEST_CASE("the rows of open ids go nowhere without those ids") {
       sl::DenseTables const dense{tables};
     });
     check_throws<sl::UsageError>([&] { run.evaluation.backward(world.stream()); }, {"evaluation"});
+    check_throws<sl::MismatchError>(
+        [&] { run.send(world.rank() == 0 ? run.lookup : run.evaluation, {1}); }, {"evaluation"});
     run.check_all();
 
     array("t.open_ids")[0] = array("t.open_ids")[10];
     sl::load_state_dict(world, dict, copy.tables);
     check_throws<sl::FileError>([&] { copy.check_all(); }, {"'t'", "twice"});
-    sl::load_state_dict(world, sl::state_dict(world, {run.tables, run.adagrad}),
-                        {copy.tables, copy.adagrad});
+    sl::export_weights(world, scratch.path() / "export", run.tables);
+    sl::load(world, scratch.path() / "export", copy.tables);
     copy.model = run.model;
     copy.check_all();
   });
