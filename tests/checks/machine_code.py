@@ -37,8 +37,8 @@ HOT_KERNELS = {
     "update of rows": ("UpdateRows", (LOAD, STORE)),
     "row codecs": ("CodeRows", (LOAD, STORE)),
 }
-# CUB tunes its own kernels. The others draw first values, once, and CUDA's cosine has a stack.
-EXEMPT = "^_ZN3cub|InitElement|Randomise"
+# CUB tunes its own kernels. The others draw first values, and CUDA's cosine has a stack.
+EXEMPT = "^_ZN3cub|InitElement|Randomise|WriteFreshRows"
 # These come once for each tensor, and not for each element.
 PLANS = "PlanUpdates"
 USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)")

@@ -224,7 +224,8 @@ TEST_CASE("open ids give away the longest unused rows of the whole table, on any
 TEST_CASE("ranks agree on the oldest of more open ids than one round can show") {
   test::once_on_ranks(3, [](Group& world) {
     Run run{world, {4001}};
-    for (Index const first : {0, 1900, 3500, 1000, 6000}) run.admit(run.lookup, ids_from(first, 2003));
+    for (Index const first : {0, 1900, 3500, 1000, 6000})
+      run.admit(run.lookup, ids_from(first, 2003));
     run.check_all();
   });
 }

@@ -61,6 +61,7 @@
   SHARDLIB_KERNEL(linkage, RaggedThread<InEachBlock<WriteRowsOfIds>>) \
   SHARDLIB_KERNEL(linkage, RaggedThread<WriteFreshRows>) \
   SHARDLIB_KERNEL(linkage, CountBatches) \
+  SHARDLIB_KERNEL(linkage, CountNeededRows) \
   SHARDLIB_KERNEL(linkage, NarrowWindows) \
   SHARDLIB_KERNEL(linkage, PackRows) \
   SHARDLIB_KERNEL(linkage, PlanEvictions) \

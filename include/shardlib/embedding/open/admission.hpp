@@ -18,8 +18,6 @@ struct BatchState {
   Index distinct;
   Index unknown;
   /// @}
-  /// The rows that the block must keep, for this lookup and for the others that are in use.
-  Index needed;
   /// The block evicts between so many of its oldest rows. In the end the two are equal.
   /// @{
   MapIndex least_evicted;
@@ -144,22 +142,29 @@ struct BlockDemand {
 struct WeighBatches {
   BlockBatch const* batches;
   BlockDemand* demands;
-  /// It takes a search of the queue, so it is left out if the host knows that the ids fit.
-  bool finds_needed;
 
   SHARDLIB_HOST_DEVICE void operator()(Index block) const {
     BlockBatch const& batch = batches[block];
-    BatchState& state = *batch.state;
-    if (batch.size == 0) state.distinct = 0;
+    if (batch.size == 0) batch.state->distinct = 0;
+    batch.state->unknown = batch.unknown_before(batch.size);
+    demands[block] = {batch.map.held(), batch.state->unknown};
+  }
+};
+
+/// Finds the rows that a block must keep, for this lookup and for the others that are in use. It is
+/// left out if the host knows that they fit. A thread takes a block.
+struct CountNeededRows {
+  BlockBatch const* batches;
+  Index* needed;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index block) const {
+    BlockBatch const& batch = batches[block];
     Index const held = batch.map.held();
-    state.unknown = batch.unknown_before(batch.size);
-    demands[block] = {held, state.unknown};
-    if (!finds_needed) return;
-    Index const idle = first_where({0, held}, [&](Index older) {
+    auto const idle_hits = static_cast<Index>(batch.marks_before(batch.size) >> 32);
+    needed[block] = held + batch.state->unknown + idle_hits;
+    needed[block] -= first_where({0, held}, [&](Index older) {
       return batch.map.age_after(older).last_use >= batch.oldest_in_use;
     });
-    state.needed =
-        held - idle + state.unknown + static_cast<Index>(batch.marks_before(batch.size) >> 32);
   }
 };
 

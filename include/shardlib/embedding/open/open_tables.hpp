@@ -66,7 +66,7 @@ class OpenTables {
     if (!batch.is_evaluation) return admit(batch, true);
     translator_.begin(batch, holds_);
     translator_.sort();
-    translator_.find(false);
+    translator_.find();
     translator_.count(true);
     end_translation(batch);
   }
@@ -84,7 +84,7 @@ class OpenTables {
         (batch.era == era_ && batch.clock == holds_.clock()))
       return false;
     translator_.begin(batch, holds_);
-    translator_.find(false);
+    translator_.find();
     end_translation(batch);
     return true;
   }
@@ -180,11 +180,10 @@ class OpenTables {
     holds_.drop_overtaken();
     if (holds_.in_flight() > many_holds || !surely_fits(batch))
       holds_.drop_abandoned(group_.host());
-    bool const fits = surely_fits(batch);
     translator_.begin(batch, holds_);
     if (is_new) translator_.sort();
-    translator_.find(!fits);
-    if (!fits) require_room(translator_.needed(batch));
+    translator_.find();
+    if (!surely_fits(batch)) require_room(translator_.needed());
     note_use();
     translator_.admit();
     batch.hold = holds_.take(batch.sent);

@@ -96,22 +96,20 @@ class IdTranslator {
   }
 
   /// It changes no map.
-  void find(bool finds_needed) {
+  void find() {
     run<FindIds>(ids_);
     sorter_.inclusive_sum(group_, marks_.data(), ids_.size, side_);
     shardlib::for_each(side_, ids_.count,
-                       WeighBatches{batches_.data(), own_part(room_in(demands_)), finds_needed});
+                       WeighBatches{batches_.data(), own_part(room_in(demands_))});
   }
 
   /// For each table, the rows that this rank's block must keep. The host waits.
-  [[nodiscard]] std::vector<Index> needed(OpenIdBatch<Place> const& batch) const {
-    std::vector<BatchState> states(tables_.size());
-    read_back(group_, states.data(), batch.states.data(), states.size() * sizeof(BatchState),
-              side_);
-    std::vector<Index> rows;
-    rows.reserve(states.size());
-    for (BatchState const& state : states) rows.push_back(state.needed);
-    return rows;
+  std::vector<Index> const& needed() {
+    needed_.host.resize(tables_.size());
+    shardlib::for_each(side_, ids_.count,
+                       CountNeededRows{batches_.data(), needed_.reserve(group_, side_)});
+    needed_.download(group_, side_);
+    return needed_.host;
   }
 
   /// Collective. The ids must fit.
@@ -231,6 +229,7 @@ class IdTranslator {
   Scratch<std::uint64_t, Place> marks_;
   Scratch<Index, Place> new_rows_;
   Scratch<BlockDemand, Place> demands_;
+  Mirror<Index, Place> needed_;
   Scratch<WindowSamples, Place> samples_;
   Mirror<FreshRows, Place> fresh_;
   Mirror<Index, Place> fresh_starts_;
