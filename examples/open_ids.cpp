@@ -24,7 +24,7 @@ int main() {
       training.forward({keys, lengths, ids});
       std::ranges::fill(training.gradients().pooled(), 1.0F);
       training.backward();
-      sl::step(adagrad);
+      sl::step(adagrad, sl::Clip<sl::L2>{1.0});
     }
 
     std::vector<sl::Index> const gone{0, 1};  // the first step's, so their rows were given away
