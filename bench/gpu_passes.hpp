@@ -78,7 +78,8 @@ class Passes {
     cross_entropy();
     experts();
     table_step();
-    for (auto const wire : {sl::Wire::bf16, sl::Wire::fp8_rowwise, sl::Wire::int8}) row_codec(wire);
+    for (auto const wire : {sl::Wire::bf16, sl::Wire::fp8_rowwise, sl::Wire::int8, sl::Wire::mx4})
+      row_codec(wire);
   }
 
  private:

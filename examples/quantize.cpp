@@ -1,19 +1,31 @@
-// quantize FROM TO: loads a Hugging Face model, plain or block-scaled, and exports it with the
-// matrices of its projections as block-scaled FP8.
+// quantize FROM TO [ROWS]: loads a Hugging Face model, plain or block-scaled, and exports it with
+// the matrices of its projections as block-scaled FP8. Given a format of rows, such as int4, it
+// quantises the rows of its embeddings instead.
 
 #include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/export.hpp>
 #include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/quantized_rows.hpp>
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/fsdp/fully_sharded.hpp>
 #include <shardlib/optim/parameter_group.hpp>
 
 #include <array>
 #include <cstdio>
+#include <optional>
 
 using Path = std::filesystem::path;
 
-void quantize(sl::Group<>& world, Path const& from, Path const& to) {
+sl::RowFormat row_format_named(std::string_view name) {
+  using enum sl::RowFormat;
+  for (sl::RowFormat const format : {int8, int4, torchrec_int8, torchrec_int4}) {
+    if (to_string(format) == name) return format;
+  }
+  throw sl::UsageError("the format of rows must be int8, int4, torchrec_int8 or torchrec_int4.");
+}
+
+void quantize(sl::Group<>& world, Path const& from, Path const& to,
+              std::optional<sl::RowFormat> rows = {}) {
   sl::TensorFiles const files = sl::open_tensor_files(world, from);
   sl::Model model;
   for (sl::StoredTensor const& tensor : files.tensors()) {
@@ -23,6 +35,11 @@ void quantize(sl::Group<>& world, Path const& from, Path const& to) {
   sl::FullySharded fsdp{world, model, sl::wrap::None{}};
   sl::load(world, files, fsdp);
 
+  if (rows) {
+    sl::RowFormat const format = *rows;
+    sl::export_weights(world, to, sl::quantized_rows(fsdp, format, sl::name_contains("embed")));
+    return;
+  }
   sl::export_weights(world, to, sl::block_scaled(fsdp, sl::name_contains("_proj")),
                      {.files = sl::read_model_files(from).files});
 }
@@ -49,8 +66,9 @@ void demonstrate() {
 }
 
 int main(int argc, char** argv) try {
-  if (argc == 3) {
-    sl::launch(3, [&](sl::Group<>& world) { quantize(world, argv[1], argv[2]); });
+  if (argc == 3 || argc == 4) {
+    auto const rows = argc == 4 ? std::optional{row_format_named(argv[3])} : std::nullopt;
+    sl::launch(3, [&](sl::Group<>& world) { quantize(world, argv[1], argv[2], rows); });
   } else if (argc == 1) {
     demonstrate();
   } else {

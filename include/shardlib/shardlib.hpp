@@ -9,6 +9,7 @@
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/merge.hpp>
 #include <shardlib/checkpoint/pytorch_run.hpp>
+#include <shardlib/checkpoint/quantized_rows.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/comm/connect.hpp>

@@ -27,8 +27,8 @@ TRAIN_KG = """
     --corrupt=destination|source|both --negatives --in-batch-negatives --temperature --n3 --epochs
     --global-batch --micro-batch --lr --relation-lr --clip --ranks --timeout
     --sharding=data_parallel|table_wise|row_wise|column_wise|table_row_wise
-    --wire=fp32|fp16|bf16|fp8|fp8_rowwise|int8 --plan --save-plan --checkpoint --save-every
-    --resume --export --trace --json --columns
+    --wire=fp32|fp16|bf16|fp8|fp8_rowwise|int8|mx4 --plan --save-plan --checkpoint --save-every
+    --resume --export --trace --json --columns --export-rows=int8|int4|torchrec_int8|torchrec_int4
 """
 PLAN = """
     --model --tables --micro-batch-tokens --activations --hosts --ranks-per-host --cpu --memory

@@ -1,6 +1,5 @@
 #include <shardlib/embedding/plan_file.hpp>
 #include <shardlib/embedding/planner.hpp>
-#include <shardlib/kernels/row_codec.hpp>
 #include <shardlib/optim/row_rules.hpp>
 
 #include <cmath>
@@ -13,13 +12,6 @@
 namespace {
 
 using Sharding = sl::TableSharding;
-
-std::vector<float> through(sl::RowCodec codec, std::vector<float> values) {
-  std::vector<std::uint8_t> bytes(sl::detail::encoded_row_bytes(codec, std::ssize(values)));
-  for (bool const encodes : {true, false})
-    sl::detail::CodeRows{codec, encodes, values.data(), bytes.data(), std::ssize(values)}(0);
-  return values;
-}
 
 }  // namespace
 
@@ -293,34 +285,4 @@ TEST_CASE("a plan that is written by hand is read, printed and checked") {
   refused({{"a", Sharding::row_wise, {0, 1}, 2}}, "make it a grid");
   refused({{.table = "a", .ranks = {0}, .cache_rows = 5}}, "a cache of 5 rows");
   refused({{"a", Sharding::row_wise}, {"b", Sharding::row_wise}}, "'b', which is not declared");
-}
-
-TEST_CASE("codecs round as they are defined, saturate, and never hide an overflow") {
-  using sl::Wire;
-  CHECK(through({Wire::fp16}, {1e6, -1e6, 1 + 0x1p-11F}) == std::vector{65504.0F, -65504.0F, 1.0F});
-  CHECK(through({Wire::fp16, 1024}, {0x1p-30F, 100}) == std::vector{0x1p-30F, 65504.0F / 1024});
-  CHECK(through({Wire::bf16}, {3.4e38F, 1 + 0x3p-8F}) == std::vector{0x1.fep127F, 1 + 0x1p-6F});
-  CHECK(through({Wire::fp8}, {5, -0.3F, 0.53125F, 0x3p-18F}) ==
-        std::vector{0.9375F, -0.3125F, 0.5F, 0x1p-16F});
-  std::vector const fitted = through({Wire::fp8_rowwise}, {-300, 163});
-  CHECK(fitted[0] == -300);
-  CHECK(fitted[1] == doctest::Approx(160));
-  CHECK(through({Wire::int8}, {-1, 254, 99.4F}) == std::vector{-1.0F, 254.0F, 99.0F});
-  for (int code = 0; code < 0x78; ++code) {
-    double const value = code < 8 ? std::ldexp(code, -17) : std::ldexp(8 + code % 8, code / 8 - 18);
-    CHECK(through({Wire::fp8}, {static_cast<float>(value * 1.002)})[0] == value);
-  }
-
-  std::vector<float> row(70);
-  for (std::size_t i = 0; i < row.size(); ++i)
-    row[i] = std::sin(static_cast<float>(i)) * (i < 32 ? 1e-12F : 50.0F);
-  std::vector const coarse = through({Wire::int8}, row);
-  for (std::size_t i = 0; i < row.size(); ++i)
-    CHECK(std::abs(coarse[i] - row[i]) < (i < 32 ? 1e-12 : 50.0) / 250);
-  for (std::size_t wire = 1; wire < sl::detail::wire_names.size(); ++wire) {
-    for (float const bad :
-         {std::numeric_limits<float>::infinity(), std::numeric_limits<float>::quiet_NaN()}) {
-      CHECK(!sl::is_finite(through({static_cast<Wire>(wire)}, {0.5F, bad})[1]));
-    }
-  }
 }

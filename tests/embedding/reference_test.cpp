@@ -230,7 +230,8 @@ TEST_CASE("a quantised exchange stays close to the plain loop") {
     using sl::Wire;
     for (auto const& [forward, backward, tolerance] : {std::tuple{Wire::fp16, Wire::bf16, 5e-3},
                                                        {Wire::int8, Wire::fp16, 2e-2},
-                                                       {Wire::fp32, Wire::fp8_rowwise, 5e-2}}) {
+                                                       {Wire::fp32, Wire::fp8_rowwise, 5e-2},
+                                                       {Wire::fp32, Wire::mx4, 0.15}}) {
       for (auto const sharding : {sl::TableSharding::row_wise, sl::TableSharding::column_wise}) {
         CAPTURE(to_string(backward));
         sl::EmbeddingPlan plan = test::plan_with(four_tables(), sharding, 3);

@@ -335,15 +335,12 @@ TEST_CASE("tables that step alone refuse to ignore a model's weights, told befor
   });
 }
 
-TEST_CASE("a ready plan must fit the memory that is given, and dense tables be fp32") {
+TEST_CASE("a ready plan must fit the memory that is given") {
   test::on_ranks(2, [](Group& world) {
     sl::Tables const declared{{"t", 1000, 8, sl::DType::bfloat16}};
     sl::MaybeShardOptions options{
         sl::EmbeddingPlan{2, {{"t", sl::TableSharding::table_wise, {1}}}}};
-    test::ShardedTables tables = sl::maybe_shard(world, declared, options);
-    test::check_throws<sl::UsageError>(
-        [&] { static_cast<void>(sl::DenseTables<test::Place>{tables}); },
-        {"bfloat16", "sparse optimizer"});
+    CHECK(sl::maybe_shard(world, declared, options).shards().size() == 1);
     options.planner.memory_bytes = 1000;
     test::check_throws<sl::OutOfMemoryError>([&] { sl::maybe_shard(world, declared, options); },
                                              {"rank 1", "short by"});

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""fp8_with_pytorch.py PROGRAMS: block-scaled FP8 means what it does to PyTorch and transformers."""
+"""fp8_with_pytorch.py PROGRAMS: FP8 and quantised rows are those of PyTorch and transformers."""
 
 import json
 import subprocess
@@ -83,6 +83,21 @@ def we_write_pytorchs_codes(folder: Path) -> None:
     check_same(load_file(folder / "fp8" / "model.safetensors"), expected)
 
 
+def pytorch_serves_our_rows(folder: Path) -> None:
+    table = torch.randn(301, 38) * torch.logspace(-9, 3, 301)[:, None]
+    table[7], table[8], table[9] = 0, 1.0004, table[290] / 1e4 + 100.03
+    save_file({"embedding": table, "other": table + 1}, folder / "model.safetensors")
+    ids, offsets = torch.randint(200, 280, (40,)), torch.tensor([0, 1, 1, 17])
+    exact = torch.nn.functional.embedding_bag(ids, table, offsets)
+    for name, kind, error in (("int8", "byte", 0.01), ("int4", "4bit", 0.15)):
+        run("quantize", folder, folder / name, name)
+        ours = load_file(folder / name / "model.safetensors")
+        packed = getattr(torch.ops.quantized, f"embedding_bag_{kind}_prepack")(table)
+        check_same(ours, {"embedding": packed, "other": table + 1})
+        look_up = getattr(torch.ops.quantized, f"embedding_bag_{kind}_rowwise_offsets")
+        assert (look_up(ours["embedding"], ids, offsets) - exact).norm() < error * exact.norm()
+
+
 def loaded_by_transformers(folder: Path) -> Tensors:
     # It asks for accelerate, which it then does not use to dequantise on a CPU.
     with (
@@ -126,10 +141,15 @@ def main() -> None:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     torch.manual_seed(0)
-    for check in (we_read_every_code, we_write_pytorchs_codes, transformers_reads_ours):
+    for check in (
+        we_read_every_code,
+        we_write_pytorchs_codes,
+        pytorch_serves_our_rows,
+        transformers_reads_ours,
+    ):
         with tempfile.TemporaryDirectory() as folder:
             check(Path(folder))
-    print("block-scaled FP8 agrees with PyTorch and transformers")
+    print("block-scaled FP8 and quantised rows agree with PyTorch and transformers")
 
 
 if __name__ == "__main__":

@@ -82,6 +82,19 @@ class TrainKg(unittest.TestCase):
         self.assertAlmostEqual(report["hits_at_3"], sum(each <= 3 for each in ranks) / 40)
         self.assertGreater(report["mrr"], 0.5)  # chance is 0.1
 
+    def test_exported_rows_are_within_half_a_step_of_the_entities(self):
+        self.train("--export", "exact")
+        self.train("--ranks", 3, "--export", "served", "--export-rows", "int8")
+        exact, served = (read_tensors(self.folder / name) for name in ("exact", "served"))
+        self.assertEqual(served["relations.source"][1], exact["relations.source"][1])
+        rows = struct.iter_unpack(f"<{WIDTH}f", exact["entities"][1])
+        packed = struct.iter_unpack(f"<{WIDTH}Bff", served["entities"][1])
+        for row, (*codes, scale, least) in zip(rows, packed, strict=True):
+            for value, code in zip(row, codes, strict=True):
+                self.assertAlmostEqual(least + code * scale, value, delta=0.501 * scale)
+        odd = ("--operator", "diagonal", "--width", 5, "--export", "odd")
+        self.refuses((*odd, "--export-rows", "int4"), "even width")
+
     def test_vectors_start_standard_normal_and_matrices_as_xavier_has_them(self):
         operators = ("--operator", "translation", "--destination-operator", "linear")
         self.train(*operators, "--epochs", 0, "--export", "out")
@@ -107,7 +120,7 @@ class TrainKg(unittest.TestCase):
                 "--operator translation --similarity euclidean --loss bpr --corrupt source",
                 "--operator diagonal --destination-operator linear --no-inverses",
                 "--negatives 0 --in-batch-negatives 4",
-                "--wire int8 --sharding row_wise --save-plan plan.json",
+                "--wire mx4 --sharding row_wise --save-plan plan.json",
                 "--plan plan.json",
             )
         }

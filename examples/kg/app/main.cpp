@@ -1,4 +1,5 @@
 #include <shardlib/checkpoint/export.hpp>
+#include <shardlib/checkpoint/quantized_rows.hpp>
 #include <shardlib/comm/connect.hpp>
 #include <shardlib/comm/launch.hpp>
 #include <shardlib/train/checkpoints.hpp>
@@ -49,7 +50,7 @@ class Run final : sl::TrainerCallback {
 
     // The outputs are tried first, so that a run is not lost at its end.
     if (!options_.export_folder.empty())
-      sl::check_export_folder(world_, options_.export_folder, learner_.weights(), export_options());
+      sl::check_export_folder(world_, options_.export_folder, exported(), export_options());
     if (checkpoints_ && sampler_.epoch() < options_.epochs) {
       checkpoints_->folder().hold();
       sl::check_export_folder(world_, options_.checkpoint_folder);
@@ -108,6 +109,12 @@ class Run final : sl::TrainerCallback {
     record_.resume(*trainer_, path, sl::ViewKind::sharded, options_.allows_new_data);
   }
 
+  [[nodiscard]] sl::State exported() {
+    if (!options_.export_rows) return learner_.weights();
+    return sl::quantized_rows(learner_.weights(), *options_.export_rows,
+                              sl::name_contains("entities"));
+  }
+
   [[nodiscard]] sl::ExportOptions export_options() const {
     return {.files = {{"config.json", options_.model_json + '\n'},
                       {"entities.txt", lines_of(graph_.entities)},
@@ -117,7 +124,7 @@ class Run final : sl::TrainerCallback {
 
   void export_weights() {
     examples::require_fit_to_export(world_.host(), trainer_->report().loss, options_.export_folder);
-    sl::export_weights(world_, options_.export_folder, learner_.weights(), export_options());
+    sl::export_weights(world_, options_.export_folder, exported(), export_options());
     if (reports())
       std::cout << "exported to " << sl::printable(options_.export_folder.c_str()) << '\n';
   }

@@ -119,6 +119,8 @@ class Parser : examples::Flags {
     flag("--allow-new-data", "Resume although --seed has changed the order of the edges");
     number("--keep-last", options_.keep_last, 0, 1'000'000, "Checkpoints to keep; 0 for all");
     path("--export", options_.export_folder, "DIR", "Write the weights and their names here");
+    export_rows_.text.clear();
+    pick("--export-rows", export_rows_, "Quantise the exported entities, for serving");
     flag("--overwrite", "Let the export replace another model");
     path("--trace", options_.trace, "FILE", "Write a trace of the training that Perfetto opens");
     flag("--json", "End with the test set's metrics as a line of JSON");
@@ -139,6 +141,7 @@ class Parser : examples::Flags {
     options_.wire = wire_.value();
     options_.resumes = given("--resume");
     options_.allows_new_data = given("--allow-new-data");
+    if (given("--export-rows")) options_.export_rows = export_rows_.value();
     options_.overwrites = given("--overwrite");
     options_.prints_json = given("--json");
   }
@@ -150,6 +153,7 @@ class Parser : examples::Flags {
     require_beside("--allow-new-data", "--resume");
     require_beside("--overwrite", "--export");
     require_beside("--cache-rows", "--table-folder");
+    require_beside("--export-rows", "--export");
     check_paths();
     Config const& config = options_.config;
     Objective const& objective = options_.objective;
@@ -202,7 +206,9 @@ class Parser : examples::Flags {
   Choice<Corruption> corruption_{{"destination", "source", "both"}, options_.objective.corruption};
   Choice<sl::TableSharding> sharding_{
       {"data_parallel", "table_wise", "row_wise", "column_wise", "table_row_wise"}, {}};
-  Choice<sl::Wire> wire_{{"fp32", "fp16", "bf16", "fp8", "fp8_rowwise", "int8"}, options_.wire};
+  Choice<sl::Wire> wire_{{"fp32", "fp16", "bf16", "fp8", "fp8_rowwise", "int8", "mx4"},
+                         options_.wire};
+  Choice<sl::RowFormat> export_rows_{{"int8", "int4", "torchrec_int8", "torchrec_int4"}, {}};
   int ranks_ = 1;
   Index cache_rows_ = 0;
   std::uint64_t mebibytes_ = 1;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/format/row_formats.hpp>
 #include <shardlib/embedding/tables.hpp>
 #include <shardlib/kernels/row_codec.hpp>
 
@@ -52,6 +53,8 @@ struct Options {
   bool resumes = false;
   bool allows_new_data = false;
   std::filesystem::path export_folder;
+  /// If it is unset, the entities are exported as they are.
+  std::optional<sl::RowFormat> export_rows;
   bool overwrites = false;
   std::filesystem::path trace;
   bool prints_json = false;

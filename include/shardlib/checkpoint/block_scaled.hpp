@@ -23,7 +23,7 @@ namespace detail {
 /// @throws UsageError if they differ in it, or one is no floating matrix.
 std::optional<Shape> scaled_tile_of(Listing const& listing);
 
-/// Throws if a tensor is block-scaled. `use`, such as "a save", is what cannot honour that.
+/// Throws if a tensor is scaled by tiles or by rows. `use`, such as "a save", cannot honour that.
 void require_unscaled(Listing const& listing, std::string_view use);
 
 }  // namespace detail

@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/format/scaling_config.hpp>
+#include <shardlib/checkpoint/quantized_rows.hpp>
 #include <shardlib/tensor/cast.hpp>
 
 #include <utility>
@@ -54,6 +55,7 @@ SHARDLIB_BODY std::optional<Shape> scaled_tile_of(Listing const& listing) {
 }
 
 SHARDLIB_BODY void require_unscaled(Listing const& listing, std::string_view use) {
+  require_plain_rows(listing, use);
   for (ListedTensor const& tensor : listing.tensors) {
     if (!tensor.scaled_tile) continue;
     throw UsageError(use, " cannot keep ", quote(tensor.name()),

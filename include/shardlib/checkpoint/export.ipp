@@ -6,6 +6,7 @@
 #include <shardlib/checkpoint/format/held_codes.hpp>
 #include <shardlib/checkpoint/format/safetensors_writer.hpp>
 #include <shardlib/checkpoint/format/scaled_tiles.hpp>
+#include <shardlib/checkpoint/quantized_rows.hpp>
 #include <shardlib/checkpoint/steps/export_steps.hpp>
 #include <shardlib/checkpoint/steps/folder_steps.hpp>
 #include <shardlib/checkpoint/steps/guards.hpp>
@@ -20,9 +21,12 @@ inline std::vector<WeightEntry> weight_entries(Listing const& listing, bool alia
   std::vector<WeightEntry> entries;
   for (std::size_t i = 0; i < listing.tensors.size(); ++i) {
     ListedTensor const& tensor = listing.tensors[i];
+    require_packable(tensor);
     for (std::string const& name :
          std::span{tensor.names}.first(aliases ? tensor.names.size() : 1)) {
-      if (tensor.scaled_tile) {
+      if (tensor.row_format) {
+        entries.push_back(packed_weight_entry(name, i, tensor.shape, *tensor.row_format));
+      } else if (tensor.scaled_tile) {
         std::ranges::move(scaled_weight_entries(name, i, tensor.shape, *tensor.scaled_tile),
                           std::back_inserter(entries));
       } else {
@@ -59,7 +63,7 @@ struct ExportPlan {
         beside.files[config_name] = with_scaling_of(config, weights);
     });
     auto const is_cast = [](ListedTensor const& tensor) {
-      return tensor.stored_dtype != tensor.dtype && !tensor.scaled_tile;
+      return tensor.stored_dtype != tensor.dtype && !tensor.scaled_tile && !tensor.row_format;
     };
     if (auto const cast = std::ranges::find_if(listing.tensors, is_cast);
         cast != listing.tensors.end())

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/checkpoint/format/row_formats.hpp>
 #include <shardlib/checkpoint/origin.hpp>
 
 #include <optional>
@@ -27,6 +28,8 @@ struct ListedTensor {
   Origin origin{};           ///< The sources that it came from.
   /// If set, it is stored with one scale for each tile of this shape.
   std::optional<Shape> scaled_tile{};
+  /// If set, it is exported with its rows quantised so.
+  std::optional<RowFormat> row_format{};
 
   /// The first of its names.
   [[nodiscard]] std::string const& name() const { return names.front(); }

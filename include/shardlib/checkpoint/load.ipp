@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/load.hpp>
+#include <shardlib/checkpoint/quantized_rows.hpp>
 #include <shardlib/checkpoint/steps/guards.hpp>
 #include <shardlib/checkpoint/steps/loader.hpp>
 
@@ -51,6 +52,7 @@ SHARDLIB_BODY LoadReport detail::load_with_remedy(AnyGroup const& group, TensorF
   TensorIndex const& index = tensor_index_of(files);
   Listing const listing =
       agreed_listing("the state to load", group, state, has_flat_form(files.values()));
+  require_plain_rows(listing, "a load");
   require_between_steps(group, listing, "load");
   LoadPlan plan;
   std::string identity;

@@ -19,14 +19,15 @@ SHARDLIB_INLINE void round_to_bf16(Bits& bits) {
   bits = ((rounded & ~is_nan) | ((bits | 0x00400000U) & is_nan)) >> 16;
 }
 
-/// Rounds finite fp32 bits up or down to a bf16, with the chances that make it unbiased, and leaves
-/// them an fp32. The choice follows from the bits, the element's position and the key.
+/// Clears `low_bits` of finite fp32 bits, rounding up or down with the chances that make it
+/// unbiased. The choice follows from the bits, the element's position and the key.
 template <class Bits>
-SHARDLIB_INLINE void dither_to_bf16(Bits& bits, Bits const& position, std::uint32_t key) {
+SHARDLIB_INLINE void dither_bits(Bits& bits, std::uint32_t low_bits, Bits const& position,
+                                 std::uint32_t key) {
   Bits noise = (position * 0x9e3779b1U + key * 0x632be5abU) ^ bits;
   noise = (noise ^ noise >> 16) * 0x7feb352dU;
   noise = (noise ^ noise >> 15) * 0x846ca68bU;
-  Bits const dropped = (0U - (((bits & 0x7fffffffU) - 0x7f800000U) >> 31)) & 0xffffU;
+  Bits const dropped = (0U - (((bits & 0x7fffffffU) - 0x7f800000U) >> 31)) & low_bits;
   bits = (bits + (noise >> 16 & dropped)) & ~dropped;
 }
 

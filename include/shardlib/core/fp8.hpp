@@ -11,10 +11,8 @@ namespace shardlib::detail {
 /// Read as E4M3, whose bias is 7, the same bits are this much larger.
 inline constexpr float fp8_to_e4m3 = 256;
 inline constexpr float largest_fp8 = 0.9375F;
-
-SHARDLIB_INLINE float saturated(float value, float limit) {
-  return !is_finite(value) ? value : value > limit ? limit : value < -limit ? -limit : value;
-}
+/// On the wire, the top exponent stands for what is not finite.
+inline constexpr std::uint32_t fp8_not_finite = 0x78;
 
 /// Adding this to a subnormal's magnitude leaves its steps of 2^-17 in the low bits.
 inline constexpr float fp8_subnormal_bias = 64;
@@ -30,13 +28,6 @@ SHARDLIB_INLINE std::uint32_t fp8_code(float value, float biased_magnitude) {
   return bits >> 31 << 7 | (magnitude < (127U - 14) << 23 ? subnormal : normal);
 }
 
-/// Rounds to nearest, ties to even. The top exponent stands for what is not finite.
-SHARDLIB_INLINE std::uint8_t to_fp8(float value) {
-  if (!is_finite(value)) return 0x7f;
-  value = saturated(value, largest_fp8);
-  return static_cast<std::uint8_t>(fp8_code(value, ieee::add(::fabsf(value), fp8_subnormal_bias)));
-}
-
 SHARDLIB_INLINE float from_finite_fp8(std::uint32_t byte) {
   std::uint32_t const code = byte & 0x7fU;
   auto const subnormal =
@@ -46,8 +37,10 @@ SHARDLIB_INLINE float from_finite_fp8(std::uint32_t byte) {
   return bit_cast<float>(byte >> 7 << 31 | (subnormal & is_subnormal) | (normal & ~is_subnormal));
 }
 
-SHARDLIB_INLINE float from_fp8(std::uint8_t byte) {
-  return (byte & 0x7fU) >= 0x78 ? bit_cast<float>(0x7fc00000U) : from_finite_fp8(byte);
+SHARDLIB_INLINE float from_fp8(std::uint32_t byte) {
+  std::uint32_t const has_top_exponent = ((byte & fp8_not_finite) + 8) >> 7;
+  std::uint32_t const nan = (0U - has_top_exponent) & 0x7fc00000U;
+  return bit_cast<float>(bit_cast<std::uint32_t>(from_finite_fp8(byte)) | nan);
 }
 
 }  // namespace shardlib::detail

@@ -144,6 +144,21 @@ SHARDLIB_INLINE T fold_lanes(PerLane<T, Threads> own, Join join) {
   return own[0];
 }
 
+/// Joins the elements of one pack, in any order.
+template <class Lanes, class Join>
+SHARDLIB_INLINE float fold_elements(Pack<Lanes> const& pack, Join join) {
+  alignas(access_bytes) float elements[Lanes::width];
+  pack.store(elements, 0);
+  if constexpr (requires { typename Lanes::HalfLanes; }) {
+    using Half = Pack<typename Lanes::HalfLanes>;
+    return fold_elements(join(Half::load(elements, 0), Half::load(elements, Half::width)), join);
+  } else {
+    ScalarPack result{elements[0]};
+    for (int i = 1; i < Lanes::width; ++i) result = join(result, ScalarPack{elements[i]});
+    return result.sum();
+  }
+}
+
 /// Joins `start` and the `term<Pack>(i)` of the columns. Neither their order may matter to `join`,
 /// nor how often one of them comes.
 template <class Pack, class Terms, class Join>
@@ -157,10 +172,7 @@ SHARDLIB_INLINE float fold_columns(Terms const& terms, Range columns, float star
     Pack packs{start};
     for (Index i = columns.begin + Index{lane} * Pack::width; i < tail; i += stride)
       packs = join(packs, terms.template term<Pack>(i));
-    alignas(access_bytes) float elements[Pack::width];
-    packs.store(elements, 0);
-    One result{start};
-    for (float const element : elements) result = join(result, One{element});
+    One result{fold_elements(packs, join)};
     if constexpr (Pack::width > 1) {
       SHARDLIB_NO_UNROLL
       for (Index i = tail + lane; i < columns.end; i += Threads::size())

@@ -66,6 +66,16 @@ struct KeepSign {
   }
 };
 
+/// Turns the bits of floats that are subnormal in fp16 into those of its least normal value, and
+/// all others into zero. Signs stay.
+struct LeastNormalFp16 {
+  template <class Words>
+  SHARDLIB_INLINE static void edit(Words& bits) {
+    Words const is_subnormal = ((bits & 0x7fffffffU) - 0x38800000U) >> 31;
+    bits = (bits & 0x80000000U) | (0x38800000U & (0U - is_subnormal));
+  }
+};
+
 /// Turns the bits of floats into unsigned numbers that order as the floats do.
 template <class Words>
 SHARDLIB_INLINE void make_ordered(Words& bits) {
@@ -127,7 +137,9 @@ struct ScalarLanes {
       auto y = bit_cast<std::uint32_t>(b.lane[i]);
       make_ordered(x);
       make_ordered(y);
-      if (y > x) a.lane[i] = b.lane[i];
+      // Undoing the order of the larger, unlike choosing a lane, compiles to no branch.
+      std::uint32_t const larger = x > y ? x : y;
+      a.lane[i] = bit_cast<float>(larger ^ (((larger >> 31) - 1U) | 0x80000000U));
     }
   }
 
@@ -146,10 +158,11 @@ struct ScalarLanes {
     }
   }
 
-  SHARDLIB_INLINE static void dither(Vector& a, std::uint32_t position, std::uint32_t key) {
+  SHARDLIB_INLINE static void dither(Vector& a, std::uint32_t low_bits, std::uint32_t position,
+                                     std::uint32_t key) {
     for (int i = 0; i < Width; ++i) {
       auto bits = bit_cast<std::uint32_t>(a.lane[i]);
-      dither_to_bf16(bits, position + static_cast<std::uint32_t>(i), key);
+      dither_bits(bits, low_bits, position + static_cast<std::uint32_t>(i), key);
       a.lane[i] = bit_cast<float>(bits);
     }
   }

@@ -72,11 +72,12 @@ __attribute__((always_inline)) inline void copy_vector(To* to, From const* from)
     auto const y = reinterpret_cast<Words>(c);                                                    \
     a = reinterpret_cast<Vector>(x == y ? x : reinterpret_cast<Words>(a));                        \
   }                                                                                               \
-  Target static void dither(Vector& a, std::uint32_t position, std::uint32_t key) {               \
+  Target static void dither(Vector& a, std::uint32_t low_bits, std::uint32_t position,            \
+                            std::uint32_t key) {                                                  \
     Words lanes{};                                                                                \
     for (int i = 0; i < Width; ++i) lanes[i] = static_cast<std::uint32_t>(i);                     \
     auto bits = reinterpret_cast<Words>(a);                                                       \
-    dither_to_bf16<Words>(bits, lanes + position, key);                                           \
+    dither_bits<Words>(bits, low_bits, lanes + position, key);                                    \
     a = reinterpret_cast<Vector>(bits);                                                           \
   }                                                                                               \
   Target static void pin(Vector& a) { SHARDLIB_PIN(a); }                                          \
@@ -138,6 +139,7 @@ struct PortableLanes {
 // bf16 is rounded with integers because the AVX512-BF16 instruction flushes subnormals.
 #define SHARDLIB_AVX_PRIMITIVES(Width, Target, Narrower)                  \
   SHARDLIB_VECTOR_PRIMITIVES(Width, Target)                               \
+  using HalfLanes = Narrower;                                             \
   Target static void divide(Vector& a, Vector const& b) {                 \
     asm("vdivps %1, %0, %0" : "+x"(a) : "x"(b));                          \
   }                                                                       \

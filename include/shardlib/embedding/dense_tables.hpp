@@ -11,7 +11,8 @@ namespace shardlib {
 
 /// The tables that have no sparse optimizer, as a `ParameterSource` for a dense one. Make it after
 /// the sparse optimizers. Each table gets a whole fp32 gradient, and a step then costs all its
-/// rows, so it suits small tables. They must be fp32. It has no parameters if no table is left.
+/// rows, so it suits small tables. bf16 and fp16 rows are rounded stochastically. It has no
+/// parameters if no table is left.
 template <class Placed = Cpu>
 class DenseTables {
  public:

@@ -21,11 +21,6 @@ DenseTables<Place>::DenseTables(ShardedTables<Place>& tables)
                        " has its home beyond memory, but a dense optimizer needs all its rows in "
                        "each step. Give it a sparse optimizer, before making the `DenseTables`.");
     }
-    if (shard.dtype != DType::float32) {
-      throw UsageError("the table ", detail::quote(shard.tensor->name), " holds ", shard.dtype,
-                       ", in which a dense optimizer would lose small updates. Make it float32, "
-                       "or give it a sparse optimizer.");
-    }
     indices_.push_back(i);
     shards_.push_back(shard);
     left.push_back(shard.tensor);

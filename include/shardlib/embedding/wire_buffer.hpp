@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/kernels/row_codec.hpp>
+#include <shardlib/kernels/code_rows.hpp>
 #include <shardlib/kernels/rows.hpp>
 #include <shardlib/tensor/launches.hpp>
 

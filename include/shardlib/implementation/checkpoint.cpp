@@ -12,6 +12,7 @@
 #include <shardlib/checkpoint/mapping/rule.ipp>
 #include <shardlib/checkpoint/merge.ipp>
 #include <shardlib/checkpoint/pytorch_run.ipp>
+#include <shardlib/checkpoint/quantized_rows.ipp>
 #include <shardlib/checkpoint/run_folder.ipp>
 #include <shardlib/checkpoint/save.ipp>
 #include <shardlib/checkpoint/state.ipp>

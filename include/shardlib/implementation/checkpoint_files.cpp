@@ -18,6 +18,7 @@
 #include <shardlib/checkpoint/format/held_codes.ipp>
 #include <shardlib/checkpoint/format/layout_rule.ipp>
 #include <shardlib/checkpoint/format/manifest.ipp>
+#include <shardlib/checkpoint/format/row_formats.ipp>
 #include <shardlib/checkpoint/format/safetensors_format.ipp>
 #include <shardlib/checkpoint/format/safetensors_reader.ipp>
 #include <shardlib/checkpoint/format/safetensors_writer.ipp>

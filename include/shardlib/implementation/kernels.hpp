@@ -10,9 +10,9 @@
 #include <shardlib/fsdp/staged_scatter.hpp>
 #include <shardlib/fsdp/usage.hpp>
 #include <shardlib/implementation/placed.hpp>
+#include <shardlib/kernels/code_rows.hpp>
 #include <shardlib/kernels/cross_entropy.hpp>
 #include <shardlib/kernels/expert_rows.hpp>
-#include <shardlib/kernels/row_codec.hpp>
 #include <shardlib/kernels/segment_sort.hpp>
 #include <shardlib/kernels/token_draw.hpp>
 #include <shardlib/kernels/token_lookup.hpp>
@@ -151,8 +151,8 @@
   SHARDLIB_KERNEL(linkage, ZeroPadding) \
   SHARDLIB_KERNEL(linkage, CheckOffsets) \
   SHARDLIB_KERNEL(linkage, CountTouched) \
-  SHARDLIB_KERNEL(linkage, Joined<CodeRows>) \
   SHARDLIB_KERNEL(linkage, Joined<AddArrays>) \
+  SHARDLIB_KERNEL(linkage, RowThread<Joined<CodeRows>>) \
   SHARDLIB_KERNEL(linkage, Joined<CopyIndices>) \
   SHARDLIB_KERNEL(linkage, Joined<CopyWeights>) \
   SHARDLIB_KERNEL(linkage, Joined<RaggedThread<LogUses>>) \

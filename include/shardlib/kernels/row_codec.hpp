@@ -1,11 +1,9 @@
 #pragma once
 
 #include <shardlib/core/error.hpp>
-#include <shardlib/core/fp8.hpp>
-#include <shardlib/core/pack.hpp>
+#include <shardlib/core/shape.hpp>
 
 #include <array>
-#include <cmath>
 #include <cstdint>
 #include <string_view>
 
@@ -26,13 +24,15 @@ enum class Wire : std::uint8_t {
   fp8_rowwise,
   /// 256 even steps from the least to the greatest of each 32 values.
   int8,
+  /// 2 exponent bits and 1 mantissa bit, times a power of two that each 32 values share.
+  mx4,
 };
 
 namespace detail {
 
 /// The wire formats in their order, as a plan's file spells them.
-inline constexpr std::array<std::string_view, 6> wire_names{"fp32", "fp16",        "bf16",
-                                                            "fp8",  "fp8_rowwise", "int8"};
+inline constexpr std::array<std::string_view, 7> wire_names{"fp32",        "fp16", "bf16", "fp8",
+                                                            "fp8_rowwise", "int8", "mx4"};
 
 }  // namespace detail
 
@@ -53,112 +53,18 @@ struct RowCodec {
 
 namespace detail {
 
+/// So many values of a row share the scales of int8 and mx4.
+inline constexpr Index wire_group = 32;
+
 SHARDLIB_INLINE Index encoded_row_bytes(RowCodec codec, Index width) {
+  Index const groups = ceil_div(width, wire_group);
   if (codec.wire == Wire::fp32) return 4 * width;
   if (codec.wire == Wire::fp16 || codec.wire == Wire::bf16) return 2 * width;
-  if (codec.wire == Wire::int8) return width + 8 * ceil_div(width, Index{32});
+  if (codec.wire == Wire::int8) return width + 8 * groups;
+  // A lane's four codes are then aligned in every row.
+  if (codec.wire == Wire::mx4) return round_up(ceil_div(width, Index{2}) + groups, Index{2});
   return codec.wire == Wire::fp8 ? width : width + 4;
 }
-
-/// Encodes or decodes row i. Encoded rows follow each other with no padding.
-struct CodeRows {
-  RowCodec codec;
-  bool encodes;
-  float* values;
-  std::uint8_t* bytes;
-  Index width;
-
-  SHARDLIB_HOST_DEVICE void operator()(Index i) const {
-    float* const row = values + i * width;
-    std::uint8_t* const coded = bytes + i * encoded_row_bytes(codec, width);
-    if (codec.wire == Wire::fp16) return halves<fp16>(row, coded, 65504);
-    if (codec.wire == Wire::bf16) return halves<bf16>(row, coded, 0x1.fep127F);
-    if (codec.wire != Wire::int8 && encodes) return encode_fp8(row, coded);
-    if (codec.wire != Wire::int8) return decode_fp8(row, coded);
-    for (Index first = 0; first < width; first += 32) {
-      Index const count = width - first < 32 ? width - first : 32;
-      std::uint8_t* const group = coded + first / 32 * 40;
-      if (encodes) {
-        encode_int8(row + first, group, count);
-      } else {
-        decode_int8(row + first, group, count);
-      }
-    }
-  }
-
- private:
-  /// A scale follows one-byte codes, and so may have any alignment.
-  SHARDLIB_INLINE static void put(std::uint8_t* to, float value) {
-    __builtin_memcpy(to, &value, sizeof(value));
-  }
-  SHARDLIB_INLINE static float get(std::uint8_t const* from) {
-    float value = 0;
-    __builtin_memcpy(&value, from, sizeof(value));
-    return value;
-  }
-
-  /// The value times the scale, within the limit. Saturating first keeps the product finite.
-  SHARDLIB_INLINE static float scaled(float value, float scale, float limit) {
-    return saturated(ieee::multiply(saturated(value, ieee::divide(limit, scale)), scale), limit);
-  }
-
-  template <class Half>
-  SHARDLIB_INLINE void halves(float* row, std::uint8_t* coded, float limit) const {
-    auto* const narrow = reinterpret_cast<Half*>(coded);
-    for (Index j = 0; j < width && encodes; ++j)
-      narrow[j] = Half{scaled(row[j], codec.scale, limit)};
-    for (Index j = 0; j < width && !encodes; ++j) row[j] = ieee::divide(narrow[j], codec.scale);
-  }
-
-  SHARDLIB_INLINE void encode_fp8(float const* row, std::uint8_t* coded) const {
-    if (codec.wire == Wire::fp8) {
-      for (Index j = 0; j < width; ++j) coded[j] = to_fp8(scaled(row[j], codec.scale, largest_fp8));
-      return;
-    }
-    ScalarPack peak{0x1p-100F};
-    for (Index j = 0; j < width; ++j) peak = peak.larger_magnitude(row[j]);
-    put(coded + width, peak.sum());
-    for (Index j = 0; j < width; ++j)
-      coded[j] = to_fp8((ScalarPack{row[j]} / peak * largest_fp8).sum());
-  }
-
-  SHARDLIB_INLINE void decode_fp8(float* row, std::uint8_t const* coded) const {
-    bool const is_plain = codec.wire == Wire::fp8;
-    float const peak = is_plain ? 1 : get(coded + width);
-    for (Index j = 0; j < width; ++j) {
-      row[j] =
-          (ScalarPack{from_fp8(coded[j])} / (is_plain ? codec.scale : largest_fp8) * peak).sum();
-    }
-  }
-
-  SHARDLIB_INLINE static void encode_int8(float const* group, std::uint8_t* coded, Index count) {
-    float low = group[0];
-    float high = group[0];
-    bool are_finite = true;
-    for (Index j = 0; j < count; ++j) {
-      low = group[j] < low ? group[j] : low;
-      high = group[j] > high ? group[j] : high;
-      are_finite = are_finite && is_finite(group[j]);
-    }
-    float const range = ieee::subtract(high, low);
-    are_finite = are_finite && is_finite(range);
-    // No epsilon is added to the range, because that would flatten small gradients.
-    for (Index j = 0; j < count; ++j) {
-      bool const is_flat = !are_finite || range == 0;
-      coded[j] = is_flat ? 0
-                         : static_cast<std::uint8_t>(
-                               ((ScalarPack{group[j]} - low) / range * 255 + 0.5F).sum());
-    }
-    put(coded + count, are_finite ? ieee::divide(range, 255) : bit_cast<float>(0x7fc00000U));
-    put(coded + count + 4, low);
-  }
-
-  SHARDLIB_INLINE static void decode_int8(float* group, std::uint8_t const* coded, Index count) {
-    ScalarPack const step{get(coded + count)};
-    for (Index j = 0; j < count; ++j)
-      group[j] = (step * static_cast<float>(coded[j]) + get(coded + count + 4)).sum();
-  }
-};
 
 }  // namespace detail
 }  // namespace shardlib

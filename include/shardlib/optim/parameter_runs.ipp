@@ -75,7 +75,7 @@ SHARDLIB_BODY std::vector<ParameterRun> runs_of(std::span<Parameter const> param
 SHARDLIB_BODY UpdateRuns::UpdateRuns(std::span<Parameter const> parameters, DType state_dtype)
     : tasks{runs_of(parameters)} {
   auto const has_noise = [&](ParameterRun const& run) {
-    return state_dtype == DType::bfloat16 || run.weights.master.dtype == DType::bfloat16;
+    return state_dtype == DType::bfloat16 || run.weights.master.dtype != DType::float32;
   };
   if (std::ranges::none_of(tasks, has_noise)) return;
   std::vector<ParameterRun> const whole =

@@ -21,6 +21,7 @@ class WeightWriter {
  private:
   void append(void const* data, std::size_t bytes);
   void append_scaled(WeightEntry const& entry, Range elements, float const* values);
+  void append_packed(WeightEntry const& entry, Range elements, float const* values);
 
   WeightPlan const* plan_;
   Path folder_;

@@ -17,6 +17,8 @@ SHARDLIB_BODY void WeightWriter::write(Window const& window, std::byte const* bu
     void const* const values = buffer + part.offset;
     if (entry.form == WeightEntry::Form::values) {
       append(values, bytes_of(part.elements.size(), entry.streamed.dtype));
+    } else if (entry.form == WeightEntry::Form::packed_rows) {
+      append_packed(entry, part.elements, static_cast<float const*>(values));
     } else {
       append_scaled(entry, part.elements, static_cast<float const*>(values));
     }
@@ -47,6 +49,21 @@ SHARDLIB_BODY void WeightWriter::append_scaled(WeightEntry const& entry, Range e
     } else {
       append(scales_.data(), scales_.size() * sizeof(float));
     }
+  }
+}
+
+SHARDLIB_BODY void WeightWriter::append_packed(WeightEntry const& entry, Range elements,
+                                               float const* values) {
+  Index const width = entry.streamed.shape[1];
+  PackedRow const row{entry.row_format, width};
+  // A narrow row grows when it is packed, so batches keep the codes to a byte for each value.
+  Index const batch = width * std::max<Index>(elements.size() / std::max(width, row.bytes()), 1);
+  for (Index first = 0; first < elements.size(); first += batch) {
+    Index const count = std::min(batch, elements.size() - first);
+    codes_.resize(static_cast<std::size_t>(count / width * row.bytes()));
+    row.pack(entry.header.name, (elements.begin + first) / width,
+             {values + first, static_cast<std::size_t>(count)}, codes_.data());
+    append(codes_.data(), codes_.size());
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/checkpoint/format/file_names.hpp>
+#include <shardlib/checkpoint/format/row_formats.hpp>
 #include <shardlib/checkpoint/format/safetensors_format.hpp>
 #include <shardlib/checkpoint/format/stored_tensor.hpp>
 #include <shardlib/checkpoint/format/windows.hpp>
@@ -16,11 +17,13 @@ namespace shardlib::detail {
 struct WeightEntry {
   /// What is written of the values. A file has its scales before its codes, so a block-scaled
   /// tensor is streamed once for each.
-  enum class Form : std::uint8_t { values, codes, scales };
+  enum class Form : std::uint8_t { values, codes, scales, packed_rows };
 
   HeaderEntry header;
   StreamedTensor streamed;
   Form form = Form::values;
+  /// That of `packed_rows`.
+  RowFormat row_format{};
 };
 
 /// Which tensors go in which files of a Hugging Face folder. It depends only on their names and
@@ -57,6 +60,10 @@ struct WeightPlan {
 /// The two entries of a tensor that is quantised as it is written.
 std::vector<WeightEntry> scaled_weight_entries(std::string const& name, std::size_t source,
                                                Shape const& shape, Shape const& tile);
+
+/// The entry of a matrix whose rows are quantised as they are written.
+WeightEntry packed_weight_entry(std::string const& name, std::size_t source, Shape const& shape,
+                                RowFormat format);
 
 }  // namespace shardlib::detail
 

@@ -45,7 +45,11 @@ inline std::vector<EntryBundle> fill_files(std::vector<WeightEntry> entries, std
 }
 
 inline WeightPlan::File lay_out_file(std::string name, std::vector<WeightEntry> entries,
-                                     Values const& values) {
+                                     Values values) {
+  for (WeightEntry const& entry : entries) {
+    if (entry.form == WeightEntry::Form::packed_rows)
+      values[concat(entry.header.name, row_format_suffix)] = to_string(entry.row_format);
+  }
   SafetensorsHeader header = plain_header(values);
   for (WeightEntry const& entry : entries) header.tensors.push_back(entry.header);
   SafetensorsLayout layout = lay_out(std::move(header));
@@ -103,6 +107,15 @@ SHARDLIB_BODY std::vector<WeightEntry> scaled_weight_entries(std::string const& 
   }
   auto const [codes, scales] = scaled_entries(name, shape, tile);
   return {{codes, bands, WeightEntry::Form::codes}, {scales, bands, WeightEntry::Form::scales}};
+}
+
+SHARDLIB_BODY WeightEntry packed_weight_entry(std::string const& name, std::size_t source,
+                                              Shape const& shape, RowFormat format) {
+  Shape const stored{shape[0], PackedRow{format, shape[1]}.bytes()};
+  return {to_store(name, stored, DType::uint8),
+          {.source = source, .shape = shape, .dtype = DType::float32, .grain = shape[1]},
+          WeightEntry::Form::packed_rows,
+          format};
 }
 
 }  // namespace shardlib::detail

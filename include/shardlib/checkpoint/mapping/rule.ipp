@@ -294,8 +294,8 @@ inline void require_joinable(MappingRule::Entry const& entry, MappingRule::Entry
                      ", but for the first part those are ", b.dtype, " and ", b.stored_dtype,
                      ". Give the parts one dtype, or store them apart.");
   }
-  if (a.view != b.view || a.scaled_tile != b.scaled_tile || entry.subjects != first.subjects ||
-      stands_for_owner(a) != stands_for_owner(b)) {
+  if (a.view != b.view || a.scaled_tile != b.scaled_tile || a.row_format != b.row_format ||
+      entry.subjects != first.subjects || stands_for_owner(a) != stands_for_owner(b)) {
     throw UsageError(entry.refusal, "its view, its scaling or its ties are not those of the first ",
                      "part. Treat all the parts alike.");
   }

@@ -47,6 +47,7 @@ inline std::string describe_entries(Listing const& listing) {
                describe_mapping(tensor.origin),
                tensor.stored_dtype == tensor.dtype ? "" : concat(" as ", tensor.stored_dtype),
                tensor.scaled_tile ? concat(" scaled by tiles of ", *tensor.scaled_tile) : "",
+               tensor.row_format ? concat(" in rows of ", to_string(*tensor.row_format)) : "",
                views.at(static_cast<std::size_t>(tensor.view.kind)),
                tensor.view.rank0_only ? " on rank 0" : "", tensor.per_rank ? " per rank\n" : "\n");
   }
