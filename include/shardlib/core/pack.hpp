@@ -59,20 +59,24 @@ class Pack {
     store<DType::float16>(array.data, i);
   }
 
-  /// The same, but to 16 bits it rounds stochastically, so that small changes add up. Element 0 of
-  /// the array has `position` in a sequence of noise, which `key` chooses.
+  /// The same, but to bf16 it rounds stochastically, so that small changes add up. Element 0 of the
+  /// array has `position` in a sequence of noise, which `key` chooses.
   SHARDLIB_INLINE void store_unbiased(FloatArray array, Index i, std::uint32_t position,
                                       std::uint32_t key) const {
     Pack rounded = *this;
-    if (array.dtype != DType::float32) {
-      bool const is_fp16 = array.dtype == DType::float16;
-      // The subnormals of fp16 have the step of its least normals, so they are rounded among those.
-      if (is_fp16) rounded = rounded + with_bits<LeastNormalFp16>();
-      Lanes::dither(rounded.vector_, is_fp16 ? 0x1fffU : 0xffffU,
-                    position + static_cast<std::uint32_t>(i), key);
-      if (is_fp16) rounded = rounded - with_bits<LeastNormalFp16>();
-    }
+    if (array.dtype == DType::bfloat16)
+      Lanes::dither(rounded.vector_, 0xffffU, position + static_cast<std::uint32_t>(i), key);
     rounded.store(array, i);
+  }
+
+  /// That for fp16. Only weights need it, and in every store it would cost a GPU its registers.
+  SHARDLIB_INLINE void store_unbiased(fp16* data, Index i, std::uint32_t position,
+                                      std::uint32_t key) const {
+    // Subnormals have the step of the least normals, so they are rounded among those.
+    Pack const offset = with_bits<LeastNormalFp16>();
+    Pack rounded = *this + offset;
+    Lanes::dither(rounded.vector_, 0x1fffU, position + static_cast<std::uint32_t>(i), key);
+    (rounded - offset).store(data, i);
   }
 
   /// The sum of the lanes, by adding the upper half to the lower until one is left.

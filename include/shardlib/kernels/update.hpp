@@ -19,7 +19,11 @@ struct WeightArrays {
 
   template <class Pack>
   SHARDLIB_INLINE void store(Pack const& weight, Index i, std::uint32_t noise) const {
-    weight.store_unbiased(master, i, position, noise);
+    if (master.dtype == DType::float16) {
+      weight.store_unbiased(static_cast<fp16*>(master.data), i, position, noise);
+    } else {
+      weight.store_unbiased(master, i, position, noise);
+    }
     if (compute.data != nullptr) weight.store(compute, i);
   }
 };
