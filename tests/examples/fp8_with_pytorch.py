@@ -88,7 +88,7 @@ def pytorch_serves_our_rows(folder: Path) -> None:
     table[7], table[8], table[9] = 0, 1.0004, table[290] / 1e4 + 100.03
     save_file({"embedding": table, "other": table + 1}, folder / "model.safetensors")
     ids, offsets = torch.randint(200, 280, (40,)), torch.tensor([0, 1, 1, 17])
-    exact = torch.nn.functional.embedding_bag(ids, table, offsets)
+    exact = torch.nn.functional.embedding_bag(ids, table, offsets, mode="sum")
     for name, kind, error in (("int8", "byte", 0.01), ("int4", "4bit", 0.15)):
         run("quantize", folder, folder / name, name)
         ours = load_file(folder / name / "model.safetensors")
