@@ -12,19 +12,22 @@ import sys
 MOST_REGISTERS = 65_536 // (2_048 // 2)
 
 LOAD, STORE = r"\bLDG?\.E\.128", r"\bSTG?\.E\.128"
-# A thread's eight codes are 8 bytes.
-LOAD_CODES = r"\bLDG?\.E\.(64|128)"
+# A lane's four floats may narrow to 8 bytes.
+NARROWED_STORE = r"\bSTG?\.E\.(64|128)"
+# The last word of a pack that the compiler stores word by word.
+SPLIT_STORE = r"\bSTG?\.E \S*\[R\d+\.64\+0xc\]"
 # Patterns in the mangled names, and the instructions that each such kernel must have.
 HOT_KERNELS = {
-    "reduce": ("FoldSum", (LOAD, STORE)),
+    "reduce": ("FoldSum", (LOAD, NARROWED_STORE)),
+    "reduce to floats": ("FoldSum.*_0E", (LOAD, STORE)),
     "sum of grains": ("TreeSum", (LOAD, STORE)),
     "cast": ("PackThread.*Convert", (LOAD, STORE)),
     "cast of a list": ("TaskThread.*Convert", (LOAD, STORE)),
     "measure": ("NormBlocks", (LOAD,)),
     "update": ("Update.*(AdamW|Sgd|Muon)", (LOAD, STORE)),
     "encode": ("EncodeBlocks", (LOAD,)),
-    "decode": ("DecodeSlices", (LOAD_CODES, STORE)),
-    "reduce codes": ("FoldDecoded", (LOAD_CODES, STORE)),
+    "decode": ("DecodeSlices", (STORE,)),
+    "reduce codes": ("FoldDecoded", (LOAD, STORE)),
     "token lookup": ("LookUpTokens", (LOAD, STORE)),
     "its gradient": ("AddTokenGradients", (LOAD, STORE)),
     "cross-entropy": ("SumTiles", (LOAD,)),
@@ -69,6 +72,8 @@ def main() -> None:
         print(f"{role}: {len(kernels)} kernel(s), with up to {most} registers")
         for name in kernels:
             faults += [f"no {i} in {name}" for i in instructions if not re.search(i, code[name])]
+            if re.search(SPLIT_STORE, code[name]):
+                faults.append(f"a pack is stored word by word in {name}")
             if re.search(EXEMPT, name):
                 faults.append(f"a hot kernel is exempt from the limits: {name}")
     sys.exit("\n".join(faults) or 0)

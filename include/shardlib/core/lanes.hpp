@@ -55,6 +55,22 @@ template <std::size_t Bytes>
 struct __attribute__((aligned(Bytes), may_alias)) RawBytes {
   using Word = std::conditional_t<Bytes == 2, std::uint16_t, std::uint32_t>;
   Word words[Bytes / sizeof(Word)];
+
+  SHARDLIB_INLINE void store(void* to) const {
+#ifdef __CUDA_ARCH__
+    // nvcc stores several words one by one if the pointer was read from memory, but not one
+    // integer.
+    if constexpr (Bytes >= 8) {
+      struct __attribute__((may_alias)) Whole {
+        std::conditional_t<Bytes == 8, std::uint64_t, __uint128_t> bits;
+      } whole{};
+      for (std::size_t i = Bytes / sizeof(Word); i-- > 0;) whole.bits = whole.bits << 32 | words[i];
+      *static_cast<Whole*>(to) = whole;
+      return;
+    }
+#endif
+    *static_cast<RawBytes*>(to) = *this;
+  }
 };
 
 /// Turns the bits of floats into those of -1, 0 or 1. `Words` is one word, or a vector of them.
@@ -194,7 +210,7 @@ struct ScalarLanes {
     for (int i = 0; i < Width; i += per_access<T>) {
       Values<T> values;
       for (int j = 0; j < per_access<T>; ++j) values.at[j] = T{a.lane[i + j]};
-      *reinterpret_cast<Access<T>*>(to + i) = bit_cast<Access<T>>(values);
+      bit_cast<Access<T>>(values).store(to + i);
     }
   }
 
