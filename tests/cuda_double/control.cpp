@@ -69,7 +69,8 @@ Counters cost_of(std::function<void()> const& work) {
   Counters cost = counters();
   for (auto const count :
        {&Counters::launches, &Counters::allocations, &Counters::host_waits, &Counters::copies,
-        &Counters::device_to_host_copies, &Counters::collectives, &Counters::stream_waits,
+        &Counters::device_to_host_copies, &Counters::pinned_bytes, &Counters::pageable_bytes,
+        &Counters::collectives, &Counters::nccl_threads, &Counters::stream_waits,
         &Counters::live_bytes, &Counters::registrations}) {
     cost.*count -= before.*count;
   }
@@ -121,6 +122,11 @@ void stall_collectives() {
 void occupy(cudaStream_t stream, double seconds) {
   Call const call;
   call->scheduler.enqueue(existing_stream(*call, stream), {.seconds = seconds});
+}
+
+void set_durations(Durations const& seconds) {
+  Call const call;
+  call->durations = seconds;
 }
 
 void set_collective_cost(std::function<double(std::size_t)> seconds) {

@@ -45,7 +45,10 @@ struct Counters {
   std::int64_t host_waits = 0;             ///< Times the host blocked: see README.md.
   std::int64_t copies = 0;                 ///< Copies and fills of every kind.
   std::int64_t device_to_host_copies = 0;  ///< Into pinned or pageable memory.
+  std::int64_t pinned_bytes = 0;           ///< Copied between the device and pinned memory.
+  std::int64_t pageable_bytes = 0;         ///< Copied to or from pageable memory.
   std::int64_t collectives = 0;            ///< NCCL launches: a lone call, or a whole group.
+  std::int64_t nccl_threads = 0;           ///< Those of them on non-blocking communicators.
   std::int64_t stream_waits = 0;           ///< Calls of `cudaStreamWaitEvent`.
   std::int64_t live_bytes = 0;             ///< Device memory whose free has not been called.
   std::int64_t registrations = 0;          ///< Buffers registered with NCCL at present.
@@ -84,10 +87,16 @@ void raise_async_error(ncclResult_t error);
 void stall_collectives();
 
 // Virtual time, which does not depend on the schedule. An operation starts when its stream
-// predecessor, its awaited events and its communicator predecessor have ended. Kernels and copies
-// take no time.
+// predecessor, its awaited events and its communicator predecessor have ended.
 
 void occupy(cudaStream_t stream, double seconds);
+
+/// By default kernels and copies take no time.
+struct Durations {
+  double kernel = 0;
+  double copied_byte = 0;
+};
+void set_durations(Durations const& seconds);
 
 /// `bytes` is the larger of all that this rank's call or group sends and all that it receives.
 void set_collective_cost(std::function<double(std::size_t bytes)> seconds);

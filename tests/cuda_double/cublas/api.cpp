@@ -150,7 +150,8 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
               .c = {c, c_type, m, n, ldc, false, stride_c},
               .alpha = 0,
               .beta = 0,
-              .batches = batches};
+              .batches = batches,
+              .is_tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32};
     if (batches < 0 || !std::ranges::all_of(std::array{gemm.a, gemm.b, gemm.c}, has_valid_shape)) {
       return refuse_call(CUBLAS_STATUS_INVALID_VALUE,
                          "a negative size, or a short leading dimension");

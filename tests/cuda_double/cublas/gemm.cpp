@@ -3,6 +3,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
 #include <cstring>
 #include <vector>
 
@@ -43,6 +46,13 @@ std::vector<float> pack(Matrices const& matrices, int batch) {
     }
   });
   return panels;
+}
+
+void round_to_tf32(std::vector<float>& values) {
+  for (float& value : values) {
+    if (!std::isfinite(value)) continue;
+    value = std::bit_cast<float>((std::bit_cast<std::uint32_t>(value) + 0x1000) & ~0x1fffU);
+  }
 }
 
 Matrices transpose(Matrices matrices) {
@@ -94,8 +104,12 @@ std::size_t Matrices::extent() const {
 void Gemm::run() const {
   std::ptrdiff_t const depth = a.columns;
   for (int batch = 0; batch < batches; ++batch) {
-    auto const a_panels = pack<tile_rows>(a, batch);
-    auto const b_panels = pack<tile_columns>(transpose(b), batch);
+    auto a_panels = pack<tile_rows>(a, batch);
+    auto b_panels = pack<tile_columns>(transpose(b), batch);
+    if (is_tf32) {
+      round_to_tf32(a_panels);
+      round_to_tf32(b_panels);
+    }
     with_elements(c, batch, [&](auto* elements) {
       for (std::ptrdiff_t top = 0; top < c.rows; top += tile_rows) {
         for (std::ptrdiff_t left = 0; left < c.columns; left += tile_columns) {

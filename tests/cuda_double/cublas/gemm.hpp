@@ -31,6 +31,8 @@ struct Gemm {
   float alpha;
   float beta;
   int batches;
+  /// The inputs keep only the 10 bits of fraction that TF32 has.
+  bool is_tf32;
 
   void run() const;
 };

@@ -42,6 +42,7 @@ struct Process {
   Handles<cudaStream_t, Stream> streams;
   Handles<cudaEvent_t, Event> events;
   Counters counters;
+  Durations durations;
   bool is_lagging = false;  ///< See `cost_of`.
   std::function<void(std::type_info const&)> after_kernel;
   int device_count = 8;

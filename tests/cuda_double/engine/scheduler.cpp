@@ -98,12 +98,13 @@ Mark Scheduler::enqueue(std::shared_ptr<Stream> const& stream, Operation operati
   return end;
 }
 
-Mark Scheduler::enqueue_task(std::shared_ptr<Stream> const& stream, std::function<void()> task) {
+Mark Scheduler::enqueue_task(std::shared_ptr<Stream> const& stream, std::function<void()> task,
+                             double seconds) {
   auto run = [body = std::move(task)] {
     body();
     return Progress::finished;
   };
-  return enqueue(stream, {.run = std::move(run)});
+  return enqueue(stream, {.run = std::move(run), .seconds = seconds});
 }
 
 void Scheduler::run_after_enqueue() {

@@ -28,7 +28,8 @@ class Scheduler {
 
   /// Returns the end of `operation`, which the schedule may already have run.
   Mark enqueue(std::shared_ptr<Stream> const& stream, Operation operation);
-  Mark enqueue_task(std::shared_ptr<Stream> const& stream, std::function<void()> task);
+  Mark enqueue_task(std::shared_ptr<Stream> const& stream, std::function<void()> task,
+                    double seconds = 0);
 
   /// What a synchronize of one stream, or of the whole device, waits for.
   [[nodiscard]] Marks work_of(std::shared_ptr<Stream> const& stream) const;

@@ -60,6 +60,7 @@ void enqueue(Process& process, Batch const& batch) {
   for (auto const& stream : others) after.push_back(process.scheduler.enqueue(stream, {}));
 
   ++process.counters.collectives;
+  if (!batch.communicator->blocking) ++process.counters.nccl_threads;
   auto const exchange =
       std::make_shared<Exchange>(batch.communicator, batch.requests, process.memory, batch.stalled);
   Mark const end = process.scheduler.enqueue(lead, {.run = [exchange] { return exchange->step(); },

@@ -52,18 +52,25 @@ Mark enqueue_copy(Process& process, std::shared_ptr<Stream> const& stream, Copy 
   if (copy.from == Place::device && copy.to != Place::device) {
     ++process.counters.device_to_host_copies;
   }
+  if (copy.from == Place::pageable || copy.to == Place::pageable) {
+    process.counters.pageable_bytes += static_cast<std::int64_t>(copy.bytes);
+  } else if (copy.from != copy.to) {
+    process.counters.pinned_bytes += static_cast<std::int64_t>(copy.bytes);
+  }
   std::vector<std::byte> staged;
   if (copy.from == Place::pageable) {
     auto const* const source = static_cast<std::byte const*>(copy.source);
     staged.assign(source, source + copy.bytes);
   }
-  return process.scheduler.enqueue_task(stream, [&process, copy, staging = std::move(staged)] {
+  auto run = [&process, copy, staging = std::move(staged)] {
     auto const usable = [&](void const* data, Place place) {
       return place == Place::pageable || process.memory.access(data, copy.bytes, "a copy");
     };
     if (!usable(copy.source, copy.from) || !usable(copy.destination, copy.to)) return;
     std::memmove(copy.destination, staging.empty() ? copy.source : staging.data(), copy.bytes);
-  });
+  };
+  return process.scheduler.enqueue_task(
+      stream, std::move(run), process.durations.copied_byte * static_cast<double>(copy.bytes));
 }
 
 }  // namespace
@@ -99,6 +106,8 @@ cudaError_t cudaMemcpy2DAsync(void* destination, std::size_t destination_pitch, 
                              kind, handle);
     if (row == 0) after_one_row = call->counters;
   }
+  after_one_row.pinned_bytes = call->counters.pinned_bytes;
+  after_one_row.pageable_bytes = call->counters.pageable_bytes;
   call->counters = after_one_row;  // All the rows are one copy.
   return status;
 }

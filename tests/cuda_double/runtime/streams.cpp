@@ -26,12 +26,13 @@ void cuda_double::launch(cudaStream_t handle, std::function<void()> kernel) {
       return cudaErrorInvalidResourceHandle;
     }
     ++process.counters.launches;
-    process.scheduler.enqueue_task(stream, [&process, body = std::move(kernel)]() noexcept {
+    auto run = [&process, body = std::move(kernel)]() noexcept {
       process.memory.expose();
       running = {};
       body();
       if (process.after_kernel) process.after_kernel(body.target_type());
-    });
+    };
+    process.scheduler.enqueue_task(stream, std::move(run), process.durations.kernel);
     return cudaSuccess;
   });
 }
