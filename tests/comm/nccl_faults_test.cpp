@@ -257,6 +257,26 @@ TEST_CASE("memory that was let go counts as free, and the per-thread stream is r
   });
 }
 
+TEST_CASE("blocking communicators leave no call to a thread, and a stalled one still times out") {
+  auto const body = [](Group& world) {
+    Group const part = world.split(0).value_or(world);
+    auto const data = test::upload(world, std::vector{1.0F + static_cast<float>(world.rank())});
+    part.all_reduce(data, data, {}, world.stream());
+    test::reporting_failed_checks([&] {
+      CHECK(test::download(world, data)[0] == 3);
+      CHECK(cuda_double::counters().nccl_threads == 0);
+    });
+    if (world.rank() == 1) cuda_double::stall_collectives();
+    reduce_and_wait(part, 4, "stuck");
+  };
+  check_throws<sl::TimeoutError>(
+      [&] { sl::launch_cuda(2, {.timeout = 2s, .blocking = true}, body); }, {"'stuck'"});
+  test::once_on_ranks(2, [](Group& world) {
+    reduce_and_wait(world, 1);
+    CHECK(cuda_double::counters().nccl_threads > 0);
+  });
+}
+
 TEST_CASE("an old NCCL is refused, and a new one's word for a shared GPU is understood") {
   in_a_process([] {
     cuda_double::set_nccl_version(22705);

@@ -188,6 +188,7 @@ FIELD(group_options, allocator, 16, 24);
 FIELD(group_options, zero_copy, 40, 8);
 FIELD(group_options, has_device, 48, 4);
 FIELD(group_options, device, 52, 4);
+FIELD(group_options, blocking, 56, 8);
 
 SIZE(message, 24);
 FIELD(message, peer, 0, 4);

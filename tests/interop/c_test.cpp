@@ -178,7 +178,7 @@ TEST_CASE("null and stale C handles, and null arguments, are errors") {
     later.reserved[3] = 5;
     shardlib_optimizer unmade{};
     fails(shardlib_optimizer_create(model.fsdp, &later, &unmade), usage, {"reserved[3] is 5"});
-    shardlib_group_options const unknown{0, 0, {}, 0, 0, 0, {1}};
+    shardlib_group_options const unknown{0, 0, {}, 0, 0, 0, 0, {1}};
     auto const idle = [](shardlib_group /*world*/, void* /*context*/) { return 0; };
     fails(shardlib_launch(1, &unknown, idle, nullptr), usage, {"reserved[0] is 1"});
 
@@ -236,7 +236,7 @@ TEST_CASE("C trains over the caller's transport and allocator") {
   test::once_on_ranks(3, [&](test::Group& threads) {
     Rank self{&mailroom, threads.rank()};
     shardlib_transport const transport{threads.rank(), 3, &self, exchange, {}};
-    shardlib_group_options const options{60'000, 1, {&self, allocate, deallocate}, 0, 0, 0, {}};
+    shardlib_group_options const options{60'000, 1, {&self, allocate, deallocate}, 0, 0, 0, 0, {}};
     shardlib_group group{};
     shardlib_group alone{};
     succeeds(shardlib_group_from_transport(&transport, &options, &group));

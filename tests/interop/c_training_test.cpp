@@ -344,4 +344,12 @@ TEST_CASE("C can launch ranks that copy every byte") {
   shardlib_group unmade{};
   fails(shardlib_group_connect(&options, &unmade), usage_error, {"copying_gather"});
 }
+#else
+TEST_CASE("C can ask for blocking communicators") {
+  shardlib_group_options options{};
+  CHECK(!sl::detail::c::group_options<sl::NcclOptions>(&options).blocking);
+  options.blocking = 1;
+  CHECK(sl::detail::c::group_options<sl::NcclOptions>(&options).blocking);
+  succeeds(shardlib_launch(1, &options, [](shardlib_group, void*) { return 0; }, nullptr));
+}
 #endif

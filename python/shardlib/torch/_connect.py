@@ -28,7 +28,8 @@ _GroupOptions = _c.structure(
     zero_copy=c_int64,
     has_device=c_int,
     device=c_int,
-    reserved=c_uint64 * 6,
+    blocking=c_int64,
+    reserved=c_uint64 * 5,
 )
 _group_connect = _c.Function("group_connect", POINTER(_GroupOptions), POINTER(_c.Handle))
 _group_size = _c.Function("group_size", _c.Handle, POINTER(c_int))

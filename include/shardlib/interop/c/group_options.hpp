@@ -44,6 +44,7 @@ Options group_options(shardlib_group_options const* pointer) {
   if (given.timeout_ms != 0)
     options.timeout = std::chrono::milliseconds{std::min(given.timeout_ms, a_year_ms)};
   if constexpr (requires { options.check_calls; }) options.check_calls = given.check_calls != 0;
+  if constexpr (requires { options.blocking; }) take(options.blocking, given.blocking);
   if constexpr (requires { options.zero_copy; }) take(options.zero_copy, given.zero_copy);
   if constexpr (requires { options.allocator; }) {
     if (given.allocator.allocate != nullptr || given.allocator.deallocate != nullptr) {

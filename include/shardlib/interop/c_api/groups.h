@@ -37,8 +37,11 @@ typedef struct shardlib_group_options {
   /** For shardlib_group_connect on GPUs. Unless it is zero, this rank takes the GPU `device`, and
    * not that of its local rank. */
   int has_device;
-  int device;           /**< As CUDA numbers those that this process sees. */
-  uint64_t reserved[6]; /**< Zero. Later versions put new fields here. */
+  int device; /**< As CUDA numbers those that this process sees. */
+  /** On GPUs. Unless it is zero, new communicators are blocking: NCCL starts no thread for each
+   * call, but a rank that is stuck in one returns no error, and the watchdog ends its process. */
+  int64_t blocking;
+  uint64_t reserved[5]; /**< Zero. Later versions put new fields here. */
 } shardlib_group_options;
 
 /** Host memory that travels to or from another rank. It is never empty. */
