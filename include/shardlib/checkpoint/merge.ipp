@@ -174,7 +174,7 @@ inline void write_merged(TensorFiles const& files, FileReader& reader, WeightPla
                          Path const& staged, MergeOptions const& options) {
   std::vector<StreamedFile> const streamed = plan.streamed();
   WindowCutter cutter{streamed, {0, std::ssize(streamed)}, options.staging_bytes / 2};
-  std::vector<std::byte> buffer = cutter.make_buffer();
+  std::vector<std::byte> buffer(cutter.most_bytes());
   WeightWriter writer{plan, staged};
   for (std::uint64_t done = 0; !cutter.is_done();) {
     Window const window = cutter.next();

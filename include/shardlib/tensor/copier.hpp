@@ -2,8 +2,11 @@
 
 #include <shardlib/comm/any_group.hpp>
 #include <shardlib/kernels/plane_copy.hpp>
+#include <shardlib/tensor/host_buffers.hpp>
 #include <shardlib/tensor/piece.hpp>
 
+#include <algorithm>
+#include <span>
 #include <vector>
 
 // Copies the elements that two pieces on one rank have in common, whatever their strides, and
@@ -23,33 +26,56 @@ using PlaneKernel = void (*)(PlaneCopy const&, NativeStream);
 /// Copies between pieces in any memory that a group can reach, in the order of a stream.
 ///
 /// On GPUs, a copy that neither converts nor transposes is the copy engine's. Any other is the
-/// kernel's. Without a kernel, or for pageable memory or float64, it goes through the host, which
-/// waits for it.
+/// kernel's. Without a kernel, or for pageable memory or float64, it streams through two pinned
+/// buffers, and the host waits for it.
 class Copier {
  public:
   /// A copy through the host takes at most `staging_bytes`.
-  Copier(AnyGroup group, std::size_t staging_bytes, PlaneKernel kernel = nullptr)
-      : group_{std::move(group)}, staging_bytes_{staging_bytes}, kernel_{kernel} {}
+  Copier(AnyGroup const& group, std::size_t staging_bytes, PlaneKernel kernel = nullptr)
+      : group_{group},
+        buffer_bytes_{group.memory() == Memory::device
+                          ? std::min(staging_bytes / 2, std::size_t{most_pinned_bytes})
+                          : staging_bytes},
+        kernel_{kernel},
+        tile_buffers_{group, buffer_bytes_},
+        windows_{group, buffer_bytes_} {}
 
+  /// Pageable memory has been read or written by the time this returns.
   void copy(Piece const& to, Piece const& from, NativeStream stream, Reuse reuse = Reuse::soon);
 
-  /// Shows the host a piece's row-major elements as `dtype`, in runs of `window` of them. It calls
-  /// `consume(Range, void const* values)` for each, and copies only what it cannot show in place.
-  /// It waits for the group's stream.
-  void read(Piece const& piece, DType dtype, Index window,
+  /// The size of window with which `read` takes no more than `staging_bytes`.
+  [[nodiscard]] std::size_t window_bytes() const { return buffer_bytes_; }
+
+  /// Shows the host the row-major elements of a box, which the pieces make up, as `dtype` and in
+  /// runs of `window` of them. It calls `consume(Range, void const* values)` for each, while a GPU
+  /// copies the next. It copies only what it cannot show in place, and waits for the group's
+  /// stream.
+  void read(Box const& box, std::span<Piece const> pieces, DType dtype, Index window,
             Callback<void(Range, void const*)> consume);
 
  private:
+  /// A copy of this size takes far longer than its call, and most tensors have several.
+  static constexpr std::size_t most_pinned_bytes = 4 << 20;
+
+  /// A tile of a copy through the host, and the part of that copy which the host makes.
+  struct Tile {
+    PlaneCopy whole;
+    PlaneCopy on_host = whole;
+  };
+
   void copy_by_engine(PlaneCopy const& plane, NativeStream stream) const;
-  /// Brings the source of a tile into the staging memory, and says how it lies there.
-  Plane download(PlaneCopy const& tile, NativeStream stream);
-  void copy_through_host(PlaneCopy const& plane, Memory to, Memory from, NativeStream stream);
+  /// Queues a copy of a tile's source into a buffer, and says how it will lie there.
+  Plane download(PlaneCopy const& tile, void* buffer, NativeStream stream) const;
+  void copy_tiles_through_host(Memory to, Memory from, NativeStream stream);
 
   AnyGroup group_;
-  std::size_t staging_bytes_;
+  std::size_t buffer_bytes_;
   PlaneKernel kernel_;
-  std::vector<std::uint64_t> staging_;
-  std::vector<std::uint64_t> window_;
+  std::vector<Tile> tiles_;
+  HostBuffers tile_buffers_;
+  /// The group's stream may still be copying the last tile.
+  bool is_uploading_ = false;
+  HostBuffers windows_;
 };
 
 }  // namespace shardlib::detail

@@ -195,42 +195,57 @@ SHARDLIB_BODY void copy_on_host(Piece const& to, Piece const& from, Reuse reuse)
 SHARDLIB_BODY void Copier::copy(Piece const& to, Piece const& from, NativeStream stream,
                                 Reuse reuse) {
   if (group_.memory() != Memory::device) return copy_on_host(to, from, reuse);
+  if (to.memory != Memory::device && from.memory != Memory::device) {
+    group_.synchronize(stream);  // CUDA's own copy would wait too, but with no deadline
+    return copy_on_host(to, from, reuse);
+  }
   bool const is_pageable = to.memory == Memory::host || from.memory == Memory::host;
   bool const keeps_bits = to.dtype == from.dtype;
   bool const has_kernel =
       kernel_ != nullptr && !is_pageable &&
       (keeps_bits || (is_training_dtype(to.dtype) && is_training_dtype(from.dtype)));
-  // CUDA would have these copies wait for the stream with no deadline.
-  if (is_pageable || (to.memory != Memory::device && from.memory != Memory::device))
-    group_.synchronize(stream);
+  // A tile and its converted form share a buffer.
+  std::size_t const tile_elements = buffer_bytes_ / (size_of(to.dtype) + size_of(from.dtype));
+  tiles_.clear();
   for_each_plane(to, from, [&](PlaneCopy const& plane) {
     Plane const& in = plane.from;
-    bool const is_in_order = keeps_bits && in.column_stride > 0 &&
+    bool const is_in_order = keeps_bits && !is_pageable && in.column_stride > 0 &&
                              in.row_stride > (plane.columns - 1) * in.column_stride;
     if (is_in_order && (has_contiguous_rows(plane) || !has_kernel))
       return copy_by_engine(plane, stream);
     if (has_kernel) return kernel_(plane, stream);
-    copy_through_host(plane, to.memory, from.memory, stream);
+    // A tile that is transposed needs long runs at both ends.
+    constexpr Index transposed_width = 1024;
+    for_each_tile(plane, std::max<Index>(static_cast<Index>(tile_elements), 1),
+                  plane.rows == 1 || in.column_stride == 1 ? plane.columns : transposed_width,
+                  [&](PlaneCopy const& tile) { tiles_.push_back({tile}); });
   });
+  if (!tiles_.empty()) copy_tiles_through_host(to.memory, from.memory, stream);
 }
 
-SHARDLIB_BODY void Copier::read(Piece const& piece, DType dtype, Index window,
-                                Callback<void(Range, void const*)> consume) {
-  bool const is_in_place =
-      piece.dtype == dtype && piece.memory != Memory::device && piece.is_contiguous();
-  Index const count = piece.box.numel();
-  group_.synchronize();
-  for (Index number = 0; number * window < count; ++number) {
+SHARDLIB_BODY void Copier::read(Box const& box, std::span<Piece const> pieces, DType dtype,
+                                Index window, Callback<void(Range, void const*)> consume) {
+  Index const count = box.numel();
+  if (count == 0) return;
+  Piece const& first = pieces.front();
+  bool const is_in_place = first.box == box && first.dtype == dtype &&
+                           first.memory != Memory::device && first.is_contiguous();
+  auto const fetch = [&](Index number) -> void const* {
     Range const run = chunk(count, window, number);
-    if (is_in_place) {
-      consume(run, advance(piece.data, run.begin, dtype));
-      continue;
+    if (run.empty()) return nullptr;
+    if (is_in_place) return advance(first.data, run.begin, dtype);
+    void* const values = windows_.next(bytes_of(run.size(), dtype), group_.stream());
+    for (Piece const& staged : pieces_of_part({box, values, dtype, windows_.memory()}, run)) {
+      for (Piece const& piece : pieces) copy(staged, piece, group_.stream());
     }
-    std::size_t const words = ceil_div(bytes_of(run.size(), dtype), sizeof(std::uint64_t));
-    if (window_.size() < words) window_ = std::vector<std::uint64_t>(words);
-    for (Piece const& staged : pieces_of_part({piece.box, window_.data(), dtype}, run))
-      copy(staged, piece, group_.stream());
-    consume(run, window_.data());
+    return values;
+  };
+  void const* values = nullptr;
+  for (Index number = 0; number * window < count; ++number) {
+    if (values == nullptr) values = fetch(number);
+    group_.synchronize();
+    void const* const next = windows_.are_pinned() ? fetch(number + 1) : nullptr;
+    consume(chunk(count, window, number), std::exchange(values, next));
   }
 }
 
@@ -246,7 +261,8 @@ SHARDLIB_BODY void Copier::copy_by_engine(PlaneCopy const& plane, NativeStream s
   }
 }
 
-SHARDLIB_BODY Plane Copier::download(PlaneCopy const& tile, NativeStream stream) {
+SHARDLIB_BODY Plane Copier::download(PlaneCopy const& tile, void* buffer,
+                                     NativeStream stream) const {
   // The copy engine needs the order of the device's memory, and cannot repeat a value.
   Plane const& in = tile.from;
   Index const rows = in.row_stride == 0 ? 1 : tile.rows;
@@ -255,8 +271,7 @@ SHARDLIB_BODY Plane Copier::download(PlaneCopy const& tile, NativeStream stream)
   Index const inner = is_by_columns ? rows : columns;
   Index const step = is_by_columns ? in.row_stride : in.column_stride;
   Index const pitch = is_by_columns ? in.column_stride : in.row_stride;
-  group_.synchronize(stream);
-  copy_by_engine({{staging_.data(), in.dtype, inner, 1},
+  copy_by_engine({{buffer, in.dtype, inner, 1},
                   {in.data, in.dtype, pitch, inner == 1 ? 1 : step},
                   rows * columns / inner,
                   inner},
@@ -264,24 +279,39 @@ SHARDLIB_BODY Plane Copier::download(PlaneCopy const& tile, NativeStream stream)
   auto const stride = [&](Index count, bool is_inner) {
     return count == 1 ? 0 : is_inner ? 1 : inner;
   };
-  return {staging_.data(), in.dtype, stride(rows, is_by_columns), stride(columns, !is_by_columns)};
+  return {buffer, in.dtype, stride(rows, is_by_columns), stride(columns, !is_by_columns)};
 }
 
-SHARDLIB_BODY void Copier::copy_through_host(PlaneCopy const& plane, Memory to, Memory from,
-                                             NativeStream stream) {
-  constexpr Index widest = 1024;
-  auto const budget = static_cast<Index>(staging_bytes_ / 2 / sizeof(std::uint64_t));
-  Index const most = std::clamp<Index>(budget, 1, plane.rows * plane.columns);
-  if (std::ssize(staging_) < 2 * most) staging_ = std::vector<std::uint64_t>(2 * most);
-  for_each_tile(plane, most, plane.rows == 1 ? most : widest, [&](PlaneCopy const& tile) {
-    PlaneCopy on_host = tile;
-    if (from == Memory::device) on_host.from = download(tile, stream);
-    if (to == Memory::device) on_host.to = {staging_.data() + most, tile.to.dtype, tile.columns, 1};
-    group_.synchronize(stream);
+// While the host works on one tile, the last one goes to the GPU and the next one comes from there.
+SHARDLIB_BODY void Copier::copy_tiles_through_host(Memory to, Memory from, NativeStream stream) {
+  auto const begin = [&](std::size_t number) {
+    if (number >= tiles_.size()) return;
+    PlaneCopy const& whole = tiles_[number].whole;
+    PlaneCopy& on_host = tiles_[number].on_host;
+    auto const bytes_at = [&](Memory end, DType dtype) {
+      return end == Memory::device ? bytes_of(whole.rows * whole.columns, dtype) : 0;
+    };
+    std::size_t const in_bytes = round_up(bytes_at(from, whole.from.dtype), sizeof(std::uint64_t));
+    std::byte* const buffer = tile_buffers_.next(in_bytes + bytes_at(to, whole.to.dtype), stream);
+    if (from == Memory::device) on_host.from = download(whole, buffer, stream);
+    if (to == Memory::device) on_host.to = {buffer + in_bytes, whole.to.dtype, whole.columns, 1};
+  };
+  // Only the group's stream is sure to outlive this call, so only there may an upload outlast it.
+  bool const is_own_stream = stream == group_.stream();
+  if (!is_own_stream && std::exchange(is_uploading_, false)) group_.synchronize();
+  begin(0);
+  if (from != Memory::host) group_.synchronize(stream);
+  for (std::size_t number = 0; number < tiles_.size(); ++number) {
+    auto const& [whole, on_host] = tiles_[number];
+    if (from == Memory::device) begin(number + 1);
     copy_plane_on_host(on_host, Reuse::soon);
+    group_.synchronize(stream);
+    if (from != Memory::device) begin(number + 1);
     if (to == Memory::device)
-      copy_by_engine({tile.to, on_host.to, tile.rows, tile.columns}, stream);
-  });
+      copy_by_engine({whole.to, on_host.to, whole.rows, whole.columns}, stream);
+  }
+  if (!is_own_stream) group_.synchronize(stream);
+  is_uploading_ = is_own_stream && to == Memory::device;
 }
 
 }  // namespace shardlib::detail

@@ -136,16 +136,14 @@ SHARDLIB_BODY TileRequest FileReader::request_for(TensorIndex::Overlap const& ov
   Piece const& typical = wanted[overlap.targets[largest]];
   std::optional<int> const inner_dim = inner_dim_of(boxes[largest], typical.strides);
 
-  // A tile of one chunk stays in the cache until it is copied. One that is transposed needs rows,
-  // and each copy to a GPU has a high fixed cost.
+  // A tile of one chunk stays in the cache until it is copied. One that is transposed needs rows.
   constexpr std::size_t largest_tile_bytes = std::size_t{1} << 30;
   auto const budget = static_cast<Index>(
       std::clamp(staging_bytes_ / 2, element_bytes, largest_tile_bytes) / element_bytes);
   Index const row = inner_dim ? std::min(stored.strides[*inner_dim], budget) : 0;
   Index const best = std::max(static_cast<Index>(checksum_chunk_bytes / element_bytes),
                               2 * transposed_tile_rows * row);
-  return {std::move(boxes), typical.memory == Memory::device ? budget : std::min(best, budget),
-          inner_dim};
+  return {std::move(boxes), std::min(best, budget), inner_dim};
 }
 
 SHARDLIB_BODY void FileReader::read_tiles(StoredPiece const& stored, TileRequest const& request,

@@ -57,8 +57,8 @@ class WindowCutter {
   /// @pre It is not done.
   Window next();
 
-  /// A buffer that holds any of the windows to come.
-  [[nodiscard]] std::vector<std::byte> make_buffer() const;
+  /// The bytes of the largest of the windows to come.
+  [[nodiscard]] std::size_t most_bytes() const;
 
  private:
   std::span<StreamedFile const> files_;

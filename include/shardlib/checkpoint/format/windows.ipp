@@ -43,10 +43,10 @@ SHARDLIB_BODY Window WindowCutter::next() {
   return window;
 }
 
-SHARDLIB_BODY std::vector<std::byte> WindowCutter::make_buffer() const {
+SHARDLIB_BODY std::size_t WindowCutter::most_bytes() const {
   std::size_t most = 0;
   for (WindowCutter rest = *this; !rest.is_done();) most = std::max(most, rest.next().bytes);
-  return std::vector<std::byte>(most);
+  return most;
 }
 
 }  // namespace shardlib::detail

@@ -85,7 +85,7 @@ SHARDLIB_BODY void require_equal_replicas(AnyGroup const& group, Listing const& 
     for (Piece const& piece : listing.tensors[i].pieces) {
       std::string sums;
       auto const window = static_cast<Index>(checksum_chunk_bytes / size_of(piece.dtype));
-      copier.read(piece, piece.dtype, window, [&](Range run, void const* values) {
+      copier.read(piece.box, {&piece, 1}, piece.dtype, window, [&](Range run, void const* values) {
         sums = checksum_of(sums + checksum_of(values, bytes_of(run.size(), piece.dtype)));
       });
       digests.push_back({i, hash_text(concat(piece.box)), hash_text(sums)});

@@ -64,8 +64,7 @@ class SaveJob {
 
   void write_shard_files(Fill fill) const;
   void write_file(std::string const& name, std::span<Item const> items, Fill fill) const;
-  void write_block(ShardWriter& writer, Item const& item, Copier& copier,
-                   NativeStream stream) const;
+  void write_block(ShardWriter& writer, Item const& item, Copier& copier) const;
 
   /// Whole tensors stream through rank 0. See Note [Streaming].
   void write_whole_file(AnyGroup const& group) const;

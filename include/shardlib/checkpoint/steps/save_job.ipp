@@ -57,9 +57,8 @@ SHARDLIB_BODY SaveJob::SaveJob(AnyGroup const& group, Path const& path, State co
 SHARDLIB_BODY void SaveJob::write(AnyGroup const& group) const {
   group.host().together("the writing of a checkpoint", [&] {
     Copier copier{group, staging_bytes_ / 2};
-    write_shard_files([&](ShardWriter& writer, Item const& item) {
-      write_block(writer, item, copier, group.stream());
-    });
+    write_shard_files(
+        [&](ShardWriter& writer, Item const& item) { write_block(writer, item, copier); });
   });
   if (draft_.has_whole_file) write_whole_file(group);
 }
@@ -172,25 +171,15 @@ SHARDLIB_BODY void SaveJob::write_file(std::string const& name, std::span<Item c
   writer.finish();
 }
 
-SHARDLIB_BODY void SaveJob::write_block(ShardWriter& writer, Item const& item, Copier& copier,
-                                        NativeStream stream) const {
+SHARDLIB_BODY void SaveJob::write_block(ShardWriter& writer, Item const& item,
+                                        Copier& copier) const {
   ListedTensor const& tensor = listing_.tensors[item.tensor];
   Block const& block = plan_.blocks[item.tensor][item.block];
-  Index const window = ShardWriter::window(tensor.dtype, tensor.stored_dtype, staging_bytes_ / 2);
-  auto const write_run = [&](Range run, void const* values) {
+  Index const window =
+      ShardWriter::window(tensor.dtype, tensor.stored_dtype, copier.window_bytes());
+  copier.read(block.box, block.pieces, tensor.dtype, window, [&](Range run, void const* values) {
     writer.write(item.name, run, tensor.dtype, values);
-  };
-  if (block.pieces.size() == 1)
-    return copier.read(block.pieces[0], tensor.dtype, window, write_run);
-  Index const count = block.box.numel();
-  std::vector<std::byte> joined(bytes_of(std::min(window, count), tensor.dtype));
-  for (Index number = 0; number * window < count; ++number) {
-    Range const run = chunk(count, window, number);
-    for (Piece const& staged : pieces_of_part({block.box, joined.data(), tensor.dtype}, run)) {
-      for (Piece const& piece : block.pieces) copier.copy(staged, piece, stream);
-    }
-    write_run(run, joined.data());
-  }
+  });
 }
 
 SHARDLIB_BODY void SaveJob::write_whole_file(AnyGroup const& group) const {
