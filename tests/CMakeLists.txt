@@ -31,7 +31,8 @@ endif()
 
 set(comm_gpu nccl)
 set(comm_double nccl nccl_faults)
-set(fsdp_double access allocation streams)
+set(fsdp_double access allocation offload overlap streams)
+set(checkpoint_double pinned)
 set(parallel_double allocation streams)
 set(embedding_double streams)
 

@@ -199,7 +199,7 @@ TEST_CASE("while units are kept gathered, one rank can run alone, and nothing ca
         ones.step();
         {
           auto const scope = ones.fsdp.keep_gathered();
-          world.synchronize(world.side_stream());
+          world.synchronize(sl::detail::gather_stream_of(world));
           for (int token = 0; token < world.rank(); ++token) {
             CHECK(ones.weight({2}) + 10 * ones.weight({3}) == 8);
           }

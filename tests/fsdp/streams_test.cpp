@@ -20,15 +20,22 @@ using test::Index;
 using Toy = test::ToyEngine<test::ExactBf16>;
 using Streams = std::array<sl::Cuda::Stream, 4>;
 
-void with_each_stream_starved(std::function<void(Group&, Streams&)> const& scenario) {
+/// The scenario itself makes `made_streams` more, before any other.
+void with_each_stream_starved(std::function<void(Group&, Streams&)> const& scenario,
+                              int made_streams = 0) {
   test::once_on_ranks(2, [&](Group& world) {
     Streams own;
-    for (auto* const starved : {own[0].get(), own[1].get(), own[2].get(), own[3].get(),
-                                world.stream().get(), world.side_stream().get()}) {
+    for (auto* const starved :
+         {own[0].get(), own[1].get(), own[2].get(), own[3].get(), world.stream().get(),
+          world.side_stream().get(), sl::detail::gather_stream_of(world).get()}) {
       cuda_double::set_schedule(cuda_double::Schedule::eager);
       cuda_double::starve(starved);
       scenario(world, own);
       for (auto const& stream : own) world.synchronize(stream);
+    }
+    for (int made = 0; made < made_streams; ++made) {
+      cuda_double::starve_by_index(cuda_double::streams_created() + made);
+      scenario(world, own);
     }
   });
 }
@@ -140,6 +147,37 @@ TEST_CASE("gradients alone are ordered against reductions, and against a discard
   });
 }
 
+TEST_CASE("a reduction waits for whoever has read the last gradients") {
+  with_each_stream_starved([](Group& world, Streams& streams) {
+    Toy toy{world, {}};
+    fill_gradients(toy, {}, 1, streams[0]);
+    toy.fsdp.begin_access(streams[1]);
+    sl::Cuda::copy(toy.saved.data(), toy.fsdp.handle({}).gradient_slice(), sizeof(float),
+                   streams[1]);
+    toy.fsdp.end_write(streams[1]);
+    toy.fsdp.clear_gradients(streams[2]);
+    fill_gradients(toy, {}, 5, streams[2]);
+    world.synchronize(world.side_stream());
+    CHECK(first_after(world, streams[1], toy.saved.data()) == 2);
+  });
+}
+
+TEST_CASE("offloaded chunks take turns in their buffers") {
+  auto const weights_of = [](auto&& toy, test::Stream stream) {
+    toy.world.synchronize(toy.world.stream());
+    for (int step = 0; step < 2; ++step) toy.step(2, stream);
+    std::vector<float> weights;
+    toy.for_each_weight([&](Index, float value) { weights.push_back(value); });
+    return weights;
+  };
+  auto const compare = [&](Group& world, Streams& streams) {
+    auto const streamed =
+        weights_of(test::ToyEngine<test::ExactBf16, sl::Pinned>{world, {}}, streams[0]);
+    CHECK(streamed == weights_of(Toy{world, {}}, world.stream()));
+  };
+  with_each_stream_starved(compare, 2);
+}
+
 TEST_CASE("an optimizer orders its own steps, readers and destruction") {
   with_each_stream_starved([](Group& world, Streams& streams) {
     OneWeight weight{world};
@@ -178,7 +216,7 @@ TEST_CASE("offload, no_sync and kept units keep their order on any streams") {
                      test::ToyForward<sl::bf16>{parameters[scalar].data(), seen.data()});
       });
     }
-    world.synchronize(world.side_stream());
+    world.synchronize(sl::detail::gather_stream_of(world));
     CHECK(first_after(world, streams[0], seen.data()) == 0.25 - 2);
   });
 }
@@ -307,54 +345,5 @@ TEST_CASE("offload on a mesh gives the same weights, and a steady step never wai
     train(plain);
     train(offloaded);
     test::check_held(world, offloaded.fsdp, test::wholes_of(world, plain.fsdp));
-  });
-}
-
-TEST_CASE("in simulated time, communication of 80% hides behind compute") {
-  test::once_on_ranks(2, [](Group& world) {
-    constexpr int units = 12;
-    constexpr Index elements = 4096;
-    constexpr double forward_seconds = 1;
-    constexpr double compute = units * 3 * forward_seconds;
-    sl::Model model;
-    sl::wrap::Explicit wrap;
-    for (int i = 0; i < units; ++i) {
-      wrap.list.push_back(
-          {std::to_string(i), {model.add(std::to_string(i), {elements}, sl::init::Ones{})}});
-    }
-    auto const slowdown = [&](bool prefetch) {
-      sl::FullySharded<test::Bf16, sl::Cuda> fsdp{
-          world,
-          model,
-          wrap,
-          {.forward_prefetch = prefetch,
-           .backward_prefetch =
-               prefetch ? sl::BackwardPrefetch::before : sl::BackwardPrefetch::off}};
-      sl::Sgd sgd{fsdp};
-      test::Stream const stream = world.stream();
-      // Each unit's two bf16 gathers and one fp32 reduction take 80% of its compute.
-      cuda_double::set_collective_cost([](std::size_t bytes) {
-        return 0.8 * 3 * forward_seconds * static_cast<double>(bytes) / (elements * (2 + 2 + 4));
-      });
-      double const start = cuda_double::finish_time(stream.get());
-      for (std::size_t unit = 1; unit <= units; ++unit) {
-        fsdp.forward({unit}, stream,
-                     [&](auto) { cuda_double::occupy(stream.get(), forward_seconds); });
-      }
-      for (std::size_t unit = units; unit > 0; --unit) {
-        fsdp.backward({unit}, stream,
-                      [&](auto, auto) { cuda_double::occupy(stream.get(), 2 * forward_seconds); });
-      }
-      sl::step(sgd, sl::NoClip{}, stream);
-      double const end = cuda_double::finish_time(stream.get());
-      cuda_double::set_collective_cost([](std::size_t) { return 0.0; });
-      return (end - start) / compute;
-    };
-    double const overlapped = slowdown(true);
-    double const on_demand = slowdown(false);
-    if (world.rank() == 0)
-      MESSAGE("step / compute: " << overlapped << ", without prefetch " << on_demand);
-    CHECK(overlapped < 1.15);
-    CHECK(on_demand > 1.5);
   });
 }

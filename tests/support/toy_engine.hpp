@@ -74,11 +74,11 @@ struct ToyBackward {
   }
 };
 
-template <class Precision>
+template <class Precision, class StatePlace = Place>
 class ToyEngine {
  public:
   using Param = typename Precision::Param;
-  using Sharded = sl::FullySharded<Precision, Place>;
+  using Sharded = sl::FullySharded<Precision, Place, StatePlace>;
 
   ToyEngine(Group const& group, sl::ShardingOptions const& options,
             sl::Model<> const& shapes = toy_model())

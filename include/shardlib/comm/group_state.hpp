@@ -25,10 +25,15 @@ class GroupResources {
   [[nodiscard]] StreamRef<Place> stream() const { return stream_; }
   [[nodiscard]] std::shared_ptr<Allocator> const& allocator() const { return allocator_; }
 
-  /// The stream that communication overlaps on. One for all groups gives their calls one order,
-  /// without which several communicators on a device can deadlock.
+  /// The stream that communication overlaps on.
   [[nodiscard]] StreamRef<Place> side_stream() const {
     return Place::memory == Memory::device ? StreamRef<Place>{side_} : stream_;
+  }
+
+  /// The stream of a model's gathers, which so pass the kernels and copies around its reductions.
+  /// The transport still runs the calls of all streams in the order of their issue.
+  [[nodiscard]] StreamRef<Place> gather_stream() const {
+    return Place::memory == Memory::device ? StreamRef<Place>{gathers_} : stream_;
   }
 
   /// Set while the group is traced.
@@ -38,6 +43,7 @@ class GroupResources {
   std::optional<typename Place::Stream> owned_;
   StreamRef<Place> stream_;
   typename Place::Stream side_ = Place::urgent_stream();
+  typename Place::Stream gathers_ = Place::urgent_stream();
   std::shared_ptr<Allocator> allocator_;
 };
 
@@ -96,5 +102,10 @@ struct GroupState {
   std::vector<Incoming> receives;
   std::shared_ptr<ReductionScratch<Place>> scratch;
 };
+
+template <class Group>
+auto gather_stream_of(Group const& group) {
+  return state_of(group).resources->gather_stream();
+}
 
 }  // namespace shardlib::detail

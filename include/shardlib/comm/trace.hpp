@@ -5,6 +5,7 @@
 #include <shardlib/core/scope.hpp>
 #include <shardlib/device/stopwatch.hpp>
 
+#include <array>
 #include <cstdio>
 #include <memory>
 #include <string>
@@ -45,8 +46,7 @@ class Trace final : detail::Recorder {
         path_{std::move(path)},
         max_spans_{max_spans},
         slot_{&state_of(world).resources->recorder},
-        side_{Place::memory == Memory::device ? state_of(world).resources->side_stream().native()
-                                              : this},
+        beside_{world.side_stream().native(), detail::gather_stream_of(world).native()},
         stopwatch_{std::make_unique<detail::StopwatchOf<Place>>()} {
     world.host().together("the start of a trace", [&] {
       if (*slot_ != nullptr)
@@ -112,9 +112,8 @@ class Trace final : detail::Recorder {
   std::size_t max_spans_;
   /// Where the group looks for its recorder.
   detail::Recorder** slot_;
-  /// The side stream, whose work overlaps the engine's and so is not exposed. A CPU has none, so
-  /// there this is an address that no stream has.
-  NativeStream side_;
+  /// On a GPU, the streams whose work overlaps the engine's and so is not exposed.
+  std::array<NativeStream, 2> beside_;
   std::unique_ptr<detail::Stopwatch> stopwatch_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_{nullptr, &std::fclose};
   std::vector<NativeStream> streams_;

@@ -51,8 +51,10 @@ SHARDLIB_BODY std::size_t Trace::begin(Activity activity, std::string_view name,
   auto const lane =
       static_cast<std::size_t>(std::ranges::find(streams_, stream) - streams_.begin());
   if (lane == streams_.size()) streams_.push_back(stream);
+  bool const is_beside =
+      world_.memory() == Memory::device && std::ranges::count(beside_, stream) > 0;
   bool const is_exposed =
-      activity == Activity::communication && stream != side_ &&
+      activity == Activity::communication && !is_beside &&
       std::ranges::none_of(open_, [&](std::size_t outer) { return spans_[outer].is_exposed; });
   std::size_t const mark = stopwatch_->mark(stream);
   spans_.push_back({detail::concat(name, subject.empty() ? "" : " ", subject), activity, lane,

@@ -27,6 +27,24 @@ void zero_blocks(FloatArray first, Index count, StreamRef<Place> stream) {
                               AddWeighted{static_cast<float*>(first.data), false, {}, 0, 1});
 }
 
+/// Converts or encodes whole blocks of a master into the compute copy.
+struct Refresh {
+  FloatArray master{};
+  /// Null if there are codes.
+  FloatArray copy{};
+  BlockCodes codes{};
+  Index count = 0;
+
+  template <class Place>
+  void run(StreamRef<Place> stream) const {
+    if (codes.codec != BlockCodec::none) {
+      Loops<Place>::for_each_row(stream, count / block_size, EncodeBlocks{master, codes});
+    } else if (count > 0) {
+      Loops<Place>::for_each_pack(stream, count, Convert{master, copy});
+    }
+  }
+};
+
 /// Which slices a rank keeps of a flat buffer, in which dtypes, and where.
 struct SliceFormat {
   /// The dtype that the engine computes with.
@@ -110,17 +128,16 @@ class FlatParam : public FlatSlices {
     return group_.size() == 1 ? compute_.data() : group_.all_buffers(compute_.data());
   }
 
-  /// Converts or encodes the master into the compute copy, on `stream`. It is not collective.
-  void refresh(StreamRef<Place> stream) const {
+  /// What makes the compute copy from the master. It is empty unless there are both.
+  [[nodiscard]] Refresh refreshing() const {
+    if (format_.is_frozen || !format_.has_copy()) return {};
     FloatArray const master{master_.data(), format_.master_dtype};
-    if (format_.is_encoded()) {
-      Loops<Place>::for_each_row(stream, layout().slice_size() / block_size,
-                                 EncodeBlocks{master, codes()});
-    } else if (!format_.is_frozen && format_.has_copy()) {
-      Loops<Place>::for_each_pack(stream, layout().slice_size(),
-                                  Convert{master, {compute_.data(), format_.param_dtype}});
-    }
+    if (format_.is_encoded()) return {master, {}, codes(), layout().slice_size()};
+    return {master, {compute_.data(), format_.param_dtype}, {}, layout().slice_size()};
   }
+
+  /// Runs that on `stream`. It is not collective.
+  void refresh(StreamRef<Place> stream) const { refreshing().template run<Place>(stream); }
 
   void zero_gradient(StreamRef<Place> stream) const {
     zero_blocks<Place>({gradient_.data(), format_.gradient_dtype}, layout().slice_size(), stream);

@@ -20,7 +20,7 @@
 //        its buffer, or a write
 //
 // - Sharded: only the ranks' slices exist.
-// - Gathered: the buffer holds the unit, or a gather into it is queued on the side stream.
+// - Gathered: the buffer holds the unit, or a gather into it is queued on the gather stream.
 //   `acquire` prefetches a sharded unit first, and makes the engine's stream wait for the gather.
 // - Held: the engine has a view. Holds are counted. No other unit may take the buffer, and no shard
 //   may be accessed.
@@ -39,15 +39,15 @@ namespace shardlib::detail {
 /// Turns slices into whole units, and keeps writers and readers of the slices apart.
 /// See Note [A unit's states].
 ///
-/// A copying gather runs on the side stream, into the unit's buffer, unless that still holds it. In
-/// place, the engine reads the slices themselves, and ranks meet before and after each write.
+/// A copying gather runs on the gather stream, into the unit's buffer, unless that still holds it.
+/// In place, the engine reads the slices themselves, and ranks meet before and after each write.
 template <class Place>
 class Gatherer {
  public:
   /// Collective.
   Gatherer(MeshGroups<Place> const& groups, std::span<ClassSlices<Place> const> classes)
       : groups_{groups},
-        side_{groups.world.side_stream()},
+        stream_{gather_stream_of(groups.world)},
         plan_{classes.front().kind.plan},
         dtype_{plan_.units.front().param_dtype},
         pool_{plan_, plan_.gathers, "gather"},
@@ -60,6 +60,7 @@ class Gatherer {
     }
   }
 
+  [[nodiscard]] StreamRef<Place> stream() const { return stream_; }
   [[nodiscard]] bool is_keeping() const { return is_keeping_; }
   [[nodiscard]] bool is_lending() const { return is_keeping_ || pool_.is_any_held(); }
   [[nodiscard]] bool is_gathered(std::size_t unit) { return pool_.slot(unit).unit == unit; }
@@ -80,7 +81,7 @@ class Gatherer {
       if (each.layout(unit).gathered_size() == 0) continue;
       if (!each.is_in_place()) {
         gather(each, unit, pool_.memory_for(unit, each.number));
-        slot.communicated.record(side_);
+        slot.communicated.record(stream_);
       } else if (each.group().size() > 1) {
         // A network would gather here, so ranks that differ must not pass on shared memory.
         groups_.imply_model(each.group());
@@ -115,7 +116,7 @@ class Gatherer {
       pool_.require_held(unit, "release");
       --pool_.slot(unit).holds;
     }
-    order_after(side_, stream, handed_over_);  // the next gather or write replaces the weights
+    order_after(stream_, stream, handed_over_);  // the next gather or write replaces the weights
   }
 
   /// Collective.
@@ -146,7 +147,7 @@ class Gatherer {
         if (each.is_in_place() || pool_.is_roomy()) continue;
         for (UnitLayout const& unit : each.slices->kind.plan.units) {
           auto const bytes = static_cast<Index>(bytes_of(unit.gathered_size(), dtype_));
-          kept[each.number].emplace_back(bytes, side_, groups_.world.allocator());
+          kept[each.number].emplace_back(bytes, stream_, groups_.world.allocator());
         }
       }
     });
@@ -159,20 +160,20 @@ class Gatherer {
         if (!kept[each.number].empty()) gather(each, unit, kept[each.number][unit].data());
       }
     }
-    written_.record(side_);
+    written_.record(stream_);
     for (Class& each : classes_) each.kept = std::move(kept[each.number]);
     is_keeping_ = true;
   }
 
-  /// The buffers are freed on the side stream, which has waited for each release.
+  /// The buffers are freed on the gather stream, which has waited for each release.
   void stop_keeping() noexcept {
     for (Class& each : classes_) each.kept.clear();
     is_keeping_ = false;
   }
 
-  /// Runs work on the side stream, between the earlier and the later work of the caller's.
+  /// Runs work on the gather stream, between the earlier and the later work of the caller's.
   void for_caller(StreamRef<Place> stream, Callback<void()> work) {
-    run_between(stream, side_, handed_over_, work);
+    run_between(stream, stream_, handed_over_, work);
   }
 
   /// Collective. Frees all memory that gathers use. Each buffer is allocated again when it is
@@ -202,7 +203,8 @@ class Gatherer {
     for (Class const& each : classes_) {
       if (each.staged) each.staged->forget_copies();
     }
-    order_after(side_, stream, written_);  // gathers read what was written
+    order_after(stream_, stream, written_);      // gathers read what was written
+    groups_.world.side_stream().wait(written_);  // reductions replace what the writer has read
     meet_peers(stream);
   }
 
@@ -268,13 +270,13 @@ class Gatherer {
   void gather(Class& each, std::size_t unit, void* memory) {
     FlatUnit<Place> const& slices = each.slices->units[unit];
     groups_.imply_model(each.group());
-    if (!stages_gathers(each.slices->kind.options)) return slices.gather(memory, side_);
+    if (!stages_gathers(each.slices->kind.options)) return slices.gather(memory, stream_);
     staged(each).gather(unit, slices.trained(), memory);
-    slices.gather_frozen(memory, side_);
+    slices.gather_frozen(memory, stream_);
   }
 
   MeshGroups<Place> const& groups_;
-  StreamRef<Place> side_;
+  StreamRef<Place> stream_;
   ShardingPlan const& plan_;
   DType dtype_;
   BufferPool<Place> pool_;

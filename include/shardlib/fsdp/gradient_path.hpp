@@ -16,6 +16,13 @@ inline bool reduces_indirectly(Numerics const& numerics, ShardingOptions const& 
   return numerics.is_offloaded || options.gradient_dtype != DType::float32;
 }
 
+/// The elements of the slice in which an offloaded bf16 gradient is widened and rounded.
+inline Index narrow_slice_size(ShardingPlan const& plan, Numerics const& numerics,
+                               ShardingOptions const& options) {
+  return numerics.is_offloaded && options.gradient_dtype != DType::float32 ? plan.largest_slice()
+                                                                           : 0;
+}
+
 /// The bytes that the largest unit's first reduction stages.
 inline std::size_t first_scratch_bytes(ShardingPlan const& plan, Numerics const& numerics,
                                        ShardingOptions const& options) {
@@ -32,6 +39,7 @@ inline std::size_t gradient_path_bytes(MeshShape const& mesh, ShardingPlan const
   bool const crosses_natively =
       has_two_levels(options) && options.gradient_codec == BlockCodec::none;
   return bytes_of(slices * plan.largest_slice(), DType::float32) + first +
+         bytes_of(narrow_slice_size(plan, numerics, options), DType::bfloat16) +
          (is_hybrid ? first / static_cast<std::size_t>(plan.shard_ranks) : 0) +
          (crosses_natively ? first / static_cast<std::size_t>(options.ranks_per_host) : 0) +
          ScatterSizes{plan, options}.bytes(numerics.param);
@@ -59,6 +67,8 @@ class GradientPath {
       replica_mean_ = groups.replicate.template allocate_symmetric<float>(plan.largest_slice());
     if (reduces_indirectly(policies, options))
       sum_ = groups.holders.template allocate_symmetric<float>(plan.largest_slice());
+    if (Index const count = narrow_slice_size(plan, policies, options); count > 0)
+      narrow_ = groups.holders.template allocate<bf16>(count);
     if (stages_reductions(options)) {
       staged_ = std::make_unique<StagedScatter<Place>>(groups.levels, plan, policies, options);
     }
@@ -94,7 +104,8 @@ class GradientPath {
       return Place::copy(shard.data, out.data(), out.size_bytes(), side_);
     auto const position = static_cast<std::uint32_t>(layout.slice(groups_.shard.rank()).begin);
     Loops<Place>::for_each_pack(side_, layout.slice_size(),
-                                Narrow{out.data(), shard, position, weights.round});
+                                Narrow{out.data(), near(shard), position, weights.round});
+    Place::copy(shard.data, near(shard).data, bytes_of(layout.slice_size(), shard.dtype), side_);
   }
 
   /// The same for gradients that follow each other in `whole`, with a weight for each. It takes one
@@ -121,7 +132,13 @@ class GradientPath {
   void load(std::span<float> sum, FloatArray shard) const {
     if (shard.dtype == DType::float32)
       return Place::copy(sum.data(), shard.data, sum.size_bytes(), side_);
-    Loops<Place>::for_each_pack(side_, std::ssize(sum), Convert{shard, {sum.data()}});
+    Place::copy(near(shard).data, shard.data, bytes_of(std::ssize(sum), shard.dtype), side_);
+    Loops<Place>::for_each_pack(side_, std::ssize(sum), Convert{near(shard), {sum.data()}});
+  }
+
+  /// Where kernels work on a bf16 gradient slice. That is the slice itself unless it is offloaded.
+  [[nodiscard]] FloatArray near(FloatArray shard) const {
+    return narrow_.size() > 0 ? FloatArray{narrow_.data(), shard.dtype} : shard;
   }
 
   void scatter(std::size_t unit, FloatArray whole, std::span<float> out,
@@ -137,6 +154,7 @@ class GradientPath {
   Buffer<float, Place> replica_mean_;
   /// The fp32 slice of `reduces_indirectly`.
   Buffer<float, Place> sum_;
+  Buffer<bf16, Place> narrow_;
   std::unique_ptr<StagedScatter<Place>> staged_;
 };
 

@@ -146,7 +146,8 @@ struct MemoryUse {
   std::size_t gradients = 0;
   /// The pool for whole units, and any host copy. It is zero where ranks read the slices in place.
   std::size_t gather_buffers = 0;
-  /// The pool for whole gradients, and the sums that `no_sync` keeps once it has been used.
+  /// The pool for whole gradients, the sums that `no_sync` keeps once it has been used, and the two
+  /// buffers that offloaded shards stream through.
   std::size_t gradient_buffers = 0;
   /// The tensors that `Model::add_buffer` declared.
   std::size_t model_buffers = 0;

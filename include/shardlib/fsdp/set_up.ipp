@@ -4,6 +4,7 @@
 #include <shardlib/fsdp/option_table.hpp>
 #include <shardlib/fsdp/set_up.hpp>
 #include <shardlib/fsdp/shard_groups.hpp>
+#include <shardlib/tensor/offload_plan.hpp>
 
 #include <optional>
 #include <string_view>
@@ -73,6 +74,7 @@ SHARDLIB_BODY MemoryUse SetUp::memory_if(Callback<bool(TensorClass const&)> shar
   MemoryUse use{.model_buffers = bytes_of(plan().buffers.size() + averaged, options.buffer_dtype) +
                                  averager_bytes(averaged)};
   for (TensorClass const& each : classes) each.count(numerics, shares_memory(each), use);
+  use.gradient_buffers += offload_buffers_bytes(use.offloaded);
   return use;
 }
 

@@ -188,8 +188,7 @@ void ShardedModelBase<Place>::begin_access(StreamRef<Place> stream) {
   bool const has_trained = parts_->reducer.complete(stream);
   {
     TraceSpan const span = group().trace_wait("for the last reductions", stream);
-    // Reductions write the gradient shards, and gathers read the compute copies.
-    detail::order_after(stream, parts_->side_stream(), parts_->side_done);
+    parts_->await_communication(stream);
   }
   parts_->reducer.settle(stream);
   if (has_trained)
@@ -201,7 +200,7 @@ void ShardedModelBase<Place>::begin_access(StreamRef<Place> stream) {
 
 template <class Place>
 void ShardedModelBase<Place>::end_write(StreamRef<Place> stream) {
-  for (auto const* const flat : parts_->trained) flat->refresh(stream);
+  parts_->refresher.run(stream);
   if (!has_pending_gradients()) parts_->averager.settle(stream);
   end_update(stream);
   status()->access = SourceStatus::Access::none;

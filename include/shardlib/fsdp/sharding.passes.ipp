@@ -60,7 +60,7 @@ detail::LentUnit ShardedModelBase<Place>::acquire_weights(Unit unit, Pass pass,
   if (pass == Pass::forward && !parts_->reducer.is_lending()) parts_->reducer.note_forward(index);
   if (parts_->averager.lacks_start() && !has_pending_gradients())
     parts_->gatherer.for_caller(stream,
-                                [&] { parts_->averager.take_start(parts_->side_stream()); });
+                                [&] { parts_->averager.take_start(parts_->gatherer.stream()); });
   // The root is visited again at the far end of a pass, where it says nothing of what is next.
   // Nor does it in a pipeline, whose stages may or may not visit it.
   bool const moves_on = !parts_->gatherer.is_keeping() && (unit != root() || stages() == 1) &&

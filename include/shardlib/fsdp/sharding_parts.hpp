@@ -6,6 +6,7 @@
 #include <shardlib/fsdp/initialiser.hpp>
 #include <shardlib/fsdp/prefetcher.hpp>
 #include <shardlib/fsdp/reducer.hpp>
+#include <shardlib/fsdp/refresher.hpp>
 #include <shardlib/fsdp/set_up.hpp>
 
 #include <optional>
@@ -55,13 +56,19 @@ struct ShardingParts {
         averager{groups.stage, averaged_buffers.values(), plan().averaged_buffers.size()},
         gatherer{groups, classes},
         reducer{groups, set_up.roles, set_up.classes, classes, policies, *status},
-        prefetcher{plan(), options()},
-        last_use{world.stream()} {
+        prefetcher{plan(), options()} {
     // The reader may refer to the caller's objects, so it is not kept.
     RangeReader const reader = std::exchange(set_up.options.initial_values, nullptr);
     initialise_slices<Place>(
         world, list_shards(),
         {model, run_init, options().seed, reader, reader && options().sync_module_states});
+    if (std::size_t const offloaded = set_up.memory(false).offloaded;
+        set_up.numerics.is_offloaded) {
+      world.host().together("the buffers for offloading", [&] {
+        status->offload_stage = std::make_shared<OffloadStage<Place>>(world, offloaded);
+      });
+    }
+    refresher = {trained, stage_of<Place>(*status)};
     bool const asks_each_rank = reader && !options().sync_module_states;
     std::vector<Shard> drawn = shards;
     std::erase_if(drawn, [&](Shard const& shard) {
@@ -86,7 +93,7 @@ struct ShardingParts {
 
   ~ShardingParts() {
     rank_status().summing_models -= options().gives_sums ? 1 : 0;
-    last_use.try_record(side_stream());
+    ignoring_errors([&] { await_communication(groups.world.stream()); });  // the frees follow there
   }
 
   [[nodiscard]] ShardingPlan const& plan() const { return set_up.plan(); }
@@ -123,11 +130,15 @@ struct ShardingParts {
 
     enum class Finding : std::uint8_t { untouched, written, stale };
     Finding own = sample_masters() != masters_at_access ? Finding::written : Finding::untouched;
-    for (FlatParam<Place> const* const flat : trained) {
-      std::uint64_t const before = looks ? flat->fingerprint(stream) : 0;
-      flat->refresh(stream);
-      if (looks && flat->fingerprint(stream) != before) own = Finding::stale;
-    }
+    auto const fingerprint = [&] {
+      std::uint64_t hash = 0;
+      for (std::size_t i = 0; looks && i < trained.size(); ++i)
+        hash = mix(hash, trained[i]->fingerprint(stream));
+      return hash;
+    };
+    std::uint64_t const before = fingerprint();
+    refresher.run(stream);
+    if (fingerprint() != before) own = Finding::stale;
     gatherer.end_write(stream);
     status->access = SourceStatus::Access::none;
     if (!looks) return;
@@ -146,7 +157,11 @@ struct ShardingParts {
     if (unit) gatherer.prefetch(*unit);
   }
 
-  [[nodiscard]] StreamRef<Place> side_stream() const { return groups.world.side_stream(); }
+  /// Holds `stream` until the reductions and the gathers so far have ended.
+  void await_communication(StreamRef<Place> stream) {
+    order_after(stream, groups.world.side_stream(), communicated);  // they write the gradients
+    order_after(stream, gatherer.stream(), communicated);           // they read the compute copies
+  }
 
   std::shared_ptr<SourceStatus> status = guarded_status();
   SetUp set_up;
@@ -160,6 +175,7 @@ struct ShardingParts {
   Prefetcher prefetcher;
   /// Each class's slices of each unit's trained tensors.
   std::vector<FlatParam<Place> const*> trained;
+  Refresher<Place> refresher;
   std::vector<Parameter> parameters;
   std::vector<Shard> shards;
   std::vector<Shard> flat_shards;
@@ -168,8 +184,7 @@ struct ShardingParts {
   bool has_looked_for_stale_copies = false;
   /// What `sample_masters` gave when the open access began.
   std::uint64_t masters_at_access = 0;
-  typename Place::Event side_done;
-  LastUse<Place> last_use;
+  typename Place::Event communicated;
 
  private:
   [[nodiscard]] std::vector<ClassSlices<Place>> make_classes() const {

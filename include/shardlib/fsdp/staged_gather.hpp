@@ -36,7 +36,7 @@ class StagedGather {
   StagedGather(Levels<Place> const& levels, ShardingPlan const& plan,
                ShardingOptions const& options, DType dtype)
       : levels_{levels},
-        side_{levels.across.side_stream()},
+        stream_{gather_stream_of(levels.across)},
         memory_{levels.within.template allocate_symmetric<std::byte>(
             static_cast<Index>(staged_gather_bytes(plan, options, dtype)))} {
     auto const slice_bytes = [&](Index slice) {
@@ -56,13 +56,13 @@ class StagedGather {
     for (HostCopy& copy : copies_) copy.is_fresh = false;
   }
 
-  /// Collective, on the side stream. `whole` gets the unit in the parameter dtype.
+  /// Collective, on the gather stream. `whole` gets the unit in the parameter dtype.
   void gather(std::size_t unit, FlatParam<Place> const& flat, void* whole) {
     std::size_t const pitch = stage(unit, flat);
     if (flat.format().codec == BlockCodec::none) {
-      return levels_.transpose(true, {whole, pitch, memory_.data(), pitch, pitch, 0}, side_);
+      return levels_.transpose(true, {whole, pitch, memory_.data(), pitch, pitch, 0}, stream_);
     }
-    Loops<Place>::for_each_pack(side_, flat.layout().size(),
+    Loops<Place>::for_each_pack(stream_, flat.layout().size(),
                                 DecodeSlices{{},
                                              runs_of(flat),
                                              levels_.hosts(),
@@ -76,8 +76,8 @@ class StagedGather {
     CodedRuns const runs = runs_of(flat);
     auto const code_bytes = static_cast<std::size_t>(detail::code_bytes(runs.codec, runs.length));
     std::size_t const scale_bytes = bytes_of(runs.length / block_size, DType::float32);
-    levels_.transpose(true, {codes, code_bytes, runs[0].codes, pitch, code_bytes, 0}, side_);
-    levels_.transpose(true, {scales, scale_bytes, runs[0].scales, pitch, scale_bytes, 0}, side_);
+    levels_.transpose(true, {codes, code_bytes, runs[0].codes, pitch, code_bytes, 0}, stream_);
+    levels_.transpose(true, {scales, scale_bytes, runs[0].scales, pitch, scale_bytes, 0}, stream_);
   }
 
  private:
@@ -102,15 +102,15 @@ class StagedGather {
     if (copies_.empty() || !std::exchange(copies_[unit].is_fresh, true)) {
       std::span const own = column.subspan(
           slice.size() * static_cast<std::size_t>(levels_.across.rank()), slice.size());
-      Place::copy(own.data(), slice.data(), slice.size(), side_);
-      levels_.across.all_gather(own, column, side_, flat.layout().name());
+      Place::copy(own.data(), slice.data(), slice.size(), stream_);
+      levels_.across.all_gather(own, column, stream_, flat.layout().name());
     }
-    if (levels_.has_two) levels_.within.all_gather(column, all, side_, flat.layout().name());
+    if (levels_.has_two) levels_.within.all_gather(column, all, stream_, flat.layout().name());
     return slice.size();
   }
 
   Levels<Place> const& levels_;
-  StreamRef<Place> side_;
+  StreamRef<Place> stream_;
   Buffer<std::byte, Place> memory_;
   /// A column for each unit under `host_copy`, and otherwise none.
   std::vector<HostCopy> copies_;

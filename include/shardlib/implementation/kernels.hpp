@@ -78,6 +78,7 @@
   SHARDLIB_OPEN_ID_KERNELS(linkage) \
   SHARDLIB_KERNEL(linkage, AdaptScale) \
   SHARDLIB_KERNEL(linkage, AddChoiceProducts) \
+  SHARDLIB_KERNEL(linkage, AddChunkSum) \
   SHARDLIB_KERNEL(linkage, AddReading) \
   SHARDLIB_KERNEL(linkage, AdvanceSchedule<ConstantRate>) \
   SHARDLIB_KERNEL(linkage, AverageLosses) \

@@ -6,6 +6,7 @@
 #include <shardlib/tensor/mesh_layout.ipp>
 #include <shardlib/tensor/metadata.ipp>
 #include <shardlib/tensor/model.ipp>
+#include <shardlib/tensor/offload_plan.ipp>
 #include <shardlib/tensor/segment_sorter.ipp>
 #include <shardlib/tensor/shard_placement.ipp>
 #include <shardlib/tensor/source_status.ipp>

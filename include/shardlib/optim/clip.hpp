@@ -33,9 +33,9 @@ class GradientScaler : public NormReducer<Place> {
 
  private:
   struct Work {
-    /// A meter for each part.
+    /// One of each for each part.
     std::vector<GradientMeter<Place>> meters;
-    TaskTable<Scale, Place> tasks;
+    std::vector<StreamedTasks<Scale, Place>> tasks;
   };
 
   std::vector<ParameterRef<Place>> parts_;

@@ -19,19 +19,23 @@ GradientScaler<Place>::GradientScaler(std::vector<ParameterRef<Place>> const& pa
   for (ParameterRef<Place> const& part : parts) {
     part.require_dense("a Clipper");
     this->join(part);
+    SharedStage<Place> const stage = stage_of<Place>(*part.status());
+    auto& tasks = work_.tasks.emplace_back(stage, 1);
     std::vector<Parameter> own;
     for (Parameter parameter : part.parameters()) {
       // A gradient that an earlier part has too is listed, so that ranks agree, but as empty.
       if (!parameter.master.part.empty() && !seen.insert(parameter.gradient).second)
         parameter.master.part = {};
       own.push_back(parameter);
-      work_.tasks.add({{parameter.gradient, parameter.gradient_dtype}, factor_},
-                      parameter.master.part.size());
+      tasks.add(parameter.master.part.size(), [&](OffloadPlan::Section& section) {
+        FloatArray const gradient{parameter.gradient, parameter.gradient_dtype};
+        return Scale{section.of(gradient, parameter.master.memory, ArrayUse::update), factor_};
+      });
     }
-    work_.meters.emplace_back(part.group(), std::move(own));
+    tasks.upload(this->group());
+    work_.meters.emplace_back(part.group(), std::move(own), stage);
     part.group().synchronize(part.group().stream());
   }
-  work_.tasks.upload(this->group().stream(), this->group().allocator());
   this->group().synchronize(this->group().stream());
 }
 
@@ -67,7 +71,7 @@ PendingReport<Place> GradientScaler<Place>::clip(ClipperRef<Place> const& clippe
   this->reduce(parts_.size(), part_at, measure, terms, clipper.norm, clipper.label.data(), stream);
   this->run(clipper, list, stream);
   shardlib::for_each(stream, 1, NarrowFactor{this->report(), factor_});
-  Loops<Place>::for_each_pack(stream, work_.tasks.list());
+  for (auto const& tasks : work_.tasks) tasks.run(stream);
   this->count_overflow(stream);
   this->announce(stream);
   bool const has_adapted =

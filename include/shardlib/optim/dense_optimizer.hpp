@@ -42,9 +42,24 @@ struct ShardsToUpdate {
   Index tensor_count;
   /// For each name of the rule's state in turn, a shard for each parameter.
   std::span<Shard const> state;
+  /// The status of their source.
+  SourceStatus const& status;
   /// Gives fp32 zeros in the shape of the parameters.
   Callback<std::vector<Shard>()> make_scratch;
 };
+
+/// Where a kernel finds a section of these weights. A skipped step leaves them, so all are updated.
+inline WeightArrays section_of(WeightArrays const& weights, Memory memory,
+                               OffloadPlan::Section& section) {
+  if (weights.codes.codec != BlockCodec::none) section.take_whole_blocks();
+  return {section.of(weights.master, memory, ArrayUse::update),
+          section.of(weights.compute, memory, ArrayUse::update),
+          weights.position + static_cast<std::uint32_t>(section.first),
+          section.of(weights.codes, memory)};
+}
+
+/// The arrays of `WeightArrays`: a master, with a compute copy or with codes and scales.
+inline constexpr std::size_t most_weight_arrays = 3;
 
 /// The part of a dense optimizer that depends on its rule. The rest is compiled once.
 template <class Place>
@@ -71,9 +86,9 @@ class ElementKernels : public RuleKernels<Place> {
     shardlib::for_each(stream, planning.tensor_count,
                        PlanUpdates<Rule>{rule_, planning, plans_.data()});
     if constexpr (HasDescent<Rule>) {
-      Loops<Place>::for_each_pack(stream, tasks_.list());
+      tasks_.run(stream);
     } else {
-      write_masters(tasks_.list(), stream);
+      write_masters(tasks_, stream);
     }
   }
 
@@ -85,25 +100,38 @@ class ElementKernels : public RuleKernels<Place> {
                   std::span<Shard const> directions) {
     plans_ = local_buffer<Plan>(group, shards.tensor_count);
     std::size_t const count = shards.parameters.size();
+    tasks_ = {stage_of<Place>(shards.status), most_weight_arrays + 1 + state_slots<Rule>};
     for (ParameterRun const& run : shards.runs.tasks) {
-      Update<Rule> task{run.weights, run.gradient, plans_.data() + run.tensor};
-      if (!directions.empty()) task.weights = {{run.in(directions)}, {}, run.weights.position};
-      for (std::size_t k = 0; k * count < shards.state.size(); ++k) {
-        task.state[k] = run.in(shards.state.subspan(k * count, count));
-        task.state_dtype = shards.state.front().dtype;
-      }
-      tasks_.add(task, run.count);
+      Memory const memory = shards.parameters[run.parameter].master.memory;
+      tasks_.add(run.count, [&](OffloadPlan::Section& section) {
+        Update<Rule> task{
+            directions.empty() ? section_of(run.weights, memory, section)
+                               : section_of({{run.in(directions)}, {}, run.weights.position},
+                                            Place::memory, section),
+            section.of(run.gradient, memory, ArrayUse::read), plans_.data() + run.tensor};
+        for (std::size_t k = 0; k * count < shards.state.size(); ++k) {
+          std::span const state = shards.state.subspan(k * count, count);
+          task.state_dtype = state.front().dtype;
+          task.state[k] =
+              section.of({run.in(state), task.state_dtype}, memory, ArrayUse::update).data;
+        }
+        return task;
+      });
       encodes_ |= run.weights.codes.codec != BlockCodec::none;
     }
     encoded_later_ = shards.runs.encoded_later;
-    tasks_.upload(group.stream(), group.allocator());
+    tasks_.upload(group);
   }
 
   /// Runs tasks that write the masters, and with them any codes.
   template <class Task>
-  void write_masters(TaskList<Task> const& tasks, StreamRef<Place> stream) const {
-    if (encodes_) return Loops<Place>::for_each_pack_then_block(stream, tasks);
-    Loops<Place>::for_each_pack(stream, tasks);
+  void write_masters(StreamedTasks<Task, Place> const& tasks, StreamRef<Place> stream) const {
+    if (encodes_) {
+      return tasks.run(stream, [&](TaskList<Task> const& list) {
+        Loops<Place>::for_each_pack_then_block(stream, list);
+      });
+    }
+    tasks.run(stream);
     for (ParameterRun const& run : encoded_later_) {
       Loops<Place>::for_each_row(stream, ceil_div(run.count, block_size),
                                  EncodeBlocks{run.weights.master, run.weights.codes});
@@ -115,7 +143,7 @@ class ElementKernels : public RuleKernels<Place> {
   Buffer<Plan, Place> plans_;
 
  private:
-  TaskTable<Update<Rule>, Place> tasks_;
+  StreamedTasks<Update<Rule>, Place> tasks_;
   bool encodes_ = false;
   std::vector<ParameterRun> encoded_later_;
 };

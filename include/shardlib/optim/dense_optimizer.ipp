@@ -22,8 +22,8 @@ void DenseOptimizer<Place>::set_up(detail::RuleInfo const& rule,
     chosen.push_back(parameter);
     masters.push_back(master);
   }
-  meter_ =
-      &this->keep_object(std::make_shared<detail::GradientMeter<Place>>(group, std::move(chosen)));
+  meter_ = &this->keep_object(std::make_shared<detail::GradientMeter<Place>>(
+      group, std::move(chosen), detail::stage_of<Place>(*this->source().status())));
 
   this->start(rule, updated, {options.lr, options.weight_decay}, options.groups, schedule, [&] {
     detail::require_state_dtype("state_dtype", options.state_dtype);
@@ -47,6 +47,7 @@ void DenseOptimizer<Place>::set_up(detail::RuleInfo const& rule,
                             {meter_->parameters(), options.state_dtype},
                             std::ssize(updated),
                             state,
+                            *this->source().status(),
                             make_scratch});
   group.synchronize(group.stream());
 }

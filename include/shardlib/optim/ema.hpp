@@ -69,7 +69,7 @@ class Ema : public detail::WeightCopy<Place> {
   void blend(StepReport const* report, StreamRef<Place> stream);
 
   EmaOptions options_;
-  detail::TaskTable<detail::Blend, Place>& tasks_;
+  detail::StreamedTasks<detail::Blend, Place>& tasks_;
   detail::EmaState* state_;
 };
 

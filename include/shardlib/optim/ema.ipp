@@ -12,19 +12,23 @@ Ema<Place>::Ema(GroupSourceRef<Place> const& source, EmaOptions const& options)
     : detail::WeightCopy<Place>{checked(source, options), "ema", DType::float32,
                                 options.offload_to_host},
       options_{options},
-      tasks_{this->keep_object(std::make_shared<detail::TaskTable<detail::Blend, Place>>())} {
+      // Only the GPU knows which updates blend, and copies would be made for all of them.
+      tasks_{this->keep_object(std::make_shared<detail::StreamedTasks<detail::Blend, Place>>(
+          options.every == 1 ? this->stage() : nullptr, 2))} {
   detail::EmaState const start{};
   state_ = this->keep_copy(std::span{&start, 1});
   this->list_scalar("ema.updates", &state_->updates);
   this->list_scalar("ema.count", &state_->count);
   for (std::size_t i = 0; i < this->copies().size(); ++i) {
-    Shard const& original = this->originals()[i];
-    tasks_.add({static_cast<float*>(this->copies()[i].data),
-                {original.data, original.dtype},
-                &state_->rate},
-               original.part.size());
+    Shard const& mean = this->copies()[i];
+    tasks_.add(mean.part.size(), [&](detail::OffloadPlan::Section& section) {
+      void* const own =
+          section.of({mean.data, mean.dtype}, mean.memory, detail::ArrayUse::update).data;
+      return detail::Blend{static_cast<float*>(own),
+                           this->original(i, section, detail::ArrayUse::read), &state_->rate};
+    });
   }
-  tasks_.upload(source.group().stream(), source.group().allocator());
+  tasks_.upload(source.group());
   source.group().synchronize(source.group().stream());
 }
 
@@ -56,7 +60,7 @@ void Ema<Place>::blend(StepReport const* report, StreamRef<Place> stream) {
   this->read_source(stream);
   this->begin_access(stream);
   shardlib::for_each(stream, 1, detail::PlanBlend{options_, report, state_});
-  detail::Loops<Place>::for_each_pack(stream, tasks_.list());
+  tasks_.run(stream);
   this->end_write(stream);
 }
 

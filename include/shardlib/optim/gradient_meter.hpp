@@ -1,8 +1,8 @@
 #pragma once
 
 #include <shardlib/comm/group.hpp>
-#include <shardlib/device/task_table.hpp>
 #include <shardlib/kernels/norm.hpp>
+#include <shardlib/tensor/offload_stage.hpp>
 #include <shardlib/tensor/shard.hpp>
 
 #include <span>
@@ -12,16 +12,25 @@
 
 namespace shardlib::detail {
 
+/// Adds the sum of a later chunk to that of the first, which lies before it.
+struct AddChunkSum {
+  ExactSum* sums;
+
+  SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const { sums[0] = sums[0] + sums[1]; }
+};
+
 /// Measures some of a source's gradients in one read-only pass. The sum is exact across 64-element
 /// blocks, so it does not depend on which rank holds which.
 template <class Place>
 class GradientMeter {
  public:
   /// The memory is ready once the group's stream has been waited for.
-  GradientMeter(Group<Place> const& group, std::vector<Parameter> parameters, Norm norm = Norm::l2)
+  GradientMeter(Group<Place> const& group, std::vector<Parameter> parameters,
+                SharedStage<Place> stage, Norm norm = Norm::l2)
       : group_{group},
         parameters_{std::move(parameters)},
-        blocks_{local_buffer<ExactSum>(group, 1)} {
+        stage_{std::move(stage)},
+        blocks_{local_buffer<ExactSum>(group, 2)} {
     list_tasks(norm);
   }
 
@@ -33,7 +42,11 @@ class GradientMeter {
       list_tasks(norm);
       group_.synchronize(group_.stream());
     }
-    Loops<Place>::sum_blocks(stream, tasks_.list(), blocks_.data());
+    Index slot = 0;
+    tasks_.run(stream, [&](TaskList<NormBlocks> const& list) {
+      Loops<Place>::sum_blocks(stream, list, blocks_.data() + slot);
+      if (std::exchange(slot, 1) == 1) shardlib::for_each(stream, 1, AddChunkSum{blocks_.data()});
+    });
     return blocks_.data();
   }
 
@@ -42,19 +55,23 @@ class GradientMeter {
  private:
   void list_tasks(Norm norm) {
     norm_ = norm;
-    tasks_ = {};
+    tasks_ = {stage_, 1};
     for (Parameter const& parameter : parameters_) {
       if (!parameter.master.primary) continue;
-      tasks_.add({{parameter.gradient, parameter.gradient_dtype}, norm, parameter.is_used},
-                 parameter.master.part.size());
+      tasks_.add(parameter.master.part.size(), [&](OffloadPlan::Section& section) {
+        FloatArray const gradient{parameter.gradient, parameter.gradient_dtype};
+        return NormBlocks{section.of(gradient, parameter.master.memory, ArrayUse::read), norm,
+                          parameter.is_used};
+      });
     }
-    tasks_.upload(group_.stream(), group_.allocator());
+    tasks_.upload(group_);
   }
 
   Group<Place> group_;
   std::vector<Parameter> parameters_;
+  SharedStage<Place> stage_;
   Norm norm_ = Norm::l2;
-  TaskTable<NormBlocks, Place> tasks_;
+  StreamedTasks<NormBlocks, Place> tasks_;
   Buffer<ExactSum, Place> blocks_;
 };
 

@@ -108,7 +108,7 @@ std::vector<double> Gradients<Place>::norms(Norm kind) const {
   if (report.skipped) return {};
   std::vector<detail::ExactSum> own;
   for (std::span<Parameter const> const shards : all) {
-    detail::GradientMeter<Place> meter{*group_, {shards.begin(), shards.end()}, kind};
+    detail::GradientMeter<Place> meter{*group_, {shards.begin(), shards.end()}, nullptr, kind};
     group_->synchronize(group_->stream());
     detail::read_back(*group_, &own.emplace_back(), meter.measure(kind, stream_),
                       sizeof(detail::ExactSum), stream_);

@@ -79,14 +79,18 @@ class MatrixKernels final : public ElementKernels<Rule, Place> {
     this->list_tasks(group, shards, directions);
 
     Rule const& rule = this->rule_;
+    descents_ = {stage_of<Place>(shards.status), most_weight_arrays};
     for (ParameterRun const& run : shards.runs.tasks) {
-      Descend<Rule> task{run.weights, static_cast<float const*>(run.in(directions)), 1,
-                         this->plans_.data() + run.tensor};
-      if constexpr (requires { rule.scale(Shape{}); })
-        task.scale = rule.scale(directions[run.parameter].tensor->shape);
-      descents_.add(task, run.count);
+      Shard const& master = shards.parameters[run.parameter].master;
+      float scale = 1;
+      if constexpr (requires { rule.scale(Shape{}); }) scale = rule.scale(master.tensor->shape);
+      descents_.add(run.count, [&](OffloadPlan::Section& section) {
+        return Descend<Rule>{section_of(run.weights, master.memory, section),
+                             static_cast<float const*>(run.in(directions)) + section.first, scale,
+                             this->plans_.data() + run.tensor};
+      });
     }
-    descents_.upload(group.stream(), group.allocator());
+    descents_.upload(group);
 
     matrices_ = std::make_unique<WholeMatrices>(group, directions);
     group_ = std::make_unique<Group<Place>>(group);
@@ -117,12 +121,12 @@ class MatrixKernels final : public ElementKernels<Rule, Place> {
       }
       move(&WholeMatrices::give_back, round);
     }
-    this->write_masters(descents_.list(), stream);
+    this->write_masters(descents_, stream);
   }
 
  private:
   Multiplier<Place> multiply_;
-  TaskTable<Descend<Rule>, Place> descents_;
+  StreamedTasks<Descend<Rule>, Place> descents_;
   std::unique_ptr<Group<Place>> group_;
   std::unique_ptr<WholeMatrices> matrices_;
   Buffer<float, Place> scratch_;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <shardlib/device/task_table.hpp>
 #include <shardlib/kernels/scale.hpp>
 #include <shardlib/optim/own_state.hpp>
+#include <shardlib/tensor/offload_stage.hpp>
 #include <shardlib/tensor/source_ref.hpp>
 
 #include <span>
@@ -50,9 +50,13 @@ class WeightCopy : public OwnState<Place> {
 
   [[nodiscard]] std::span<Shard const> originals() const { return originals_; }
   [[nodiscard]] std::span<Shard const> copies() const { return values_.shards; }
+  /// Null unless the source or a copy is offloaded.
+  [[nodiscard]] SharedStage<Place> const& stage() const { return stage_; }
+  /// Where a kernel finds a section of an original. Only a model's pinned shards can stream.
+  FloatArray original(std::size_t i, OffloadPlan::Section& section, ArrayUse use) const;
 
  private:
-  using Tasks = TaskTable<Convert, Place>;
+  using Tasks = StreamedTasks<Convert, Place>;
 
   struct Values {
     std::vector<Shard> shards;
@@ -80,6 +84,7 @@ class WeightCopy : public OwnState<Place> {
   GroupSourceRef<Place> source_;
   std::string role_;
   std::vector<Shard> originals_;
+  SharedStage<Place> stage_;
   Values& values_;
   Values* set_aside_ = nullptr;
   bool is_swapped_in_ = false;

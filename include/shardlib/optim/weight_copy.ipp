@@ -24,6 +24,7 @@ WeightCopy<Place>::WeightCopy(GroupSourceRef<Place> source, std::string role, DT
       source_{std::move(source)},
       role_{std::move(role)},
       originals_{changing(source_.shards())},
+      stage_{stage_of<Place>(*source_.status())},
       values_{make_values(dtype, on_host)} {
   this->list(values_.shards, role_);
   this->status()->content = SourceStatus::Content::copies_of_weights;
@@ -56,6 +57,14 @@ void WeightCopy<Place>::read_source(StreamRef<Place> stream) {
 }
 
 template <class Place>
+FloatArray WeightCopy<Place>::original(std::size_t i, OffloadPlan::Section& section,
+                                       ArrayUse use) const {
+  Shard const& shard = originals_[i];
+  return section.of({shard.data, shard.dtype},
+                    source_.status()->offload_stage ? shard.memory : Place::memory, use);
+}
+
+template <class Place>
 std::vector<Shard> WeightCopy<Place>::changing(std::span<Shard const> shards) {
   std::vector<Shard> chosen;
   for (Shard const& shard : shards) {
@@ -85,15 +94,31 @@ auto WeightCopy<Place>::make_values(DType dtype, bool on_host) -> Values& {
       on_host || originals_.empty() ? host_memory_of<Place> : originals_[0].memory;
   Values& values = this->keep_object(std::make_shared<Values>());
   values.shards = this->mirror(originals_, dtype, memory, role_);
-  for (std::size_t i = 0; i < originals_.size(); ++i) {
-    FloatArray const original{originals_[i].data, originals_[i].dtype};
-    FloatArray const own{values.shards[i].data, dtype};
-    values.from_source.add({original, own}, originals_[i].part.size());
-    values.to_source.add({own, original}, originals_[i].part.size());
-  }
   Group<Place> const& group = this->group();
-  values.from_source.upload(group.stream(), group.allocator());
-  values.to_source.upload(group.stream(), group.allocator());
+  Index count = 0;
+  for (Shard const& shard : originals_) count += shard.part.size();
+  // Ranks may differ in where their first shard lies, so all take part.
+  if constexpr (Place::memory == Memory::device) {
+    group.host().together("the buffers for offloading", [&] {
+      if (!stage_ && memory == Memory::pinned)
+        stage_ = std::make_shared<OffloadStage<Place>>(group, bytes_of(count, dtype));
+    });
+  }
+  values.from_source = {stage_, 2};
+  values.to_source = {stage_, 2};
+  for (std::size_t i = 0; i < originals_.size(); ++i) {
+    FloatArray const own{values.shards[i].data, dtype};
+    values.from_source.add(originals_[i].part.size(), [&](OffloadPlan::Section& section) {
+      return Convert{original(i, section, ArrayUse::read),
+                     section.of(own, memory, ArrayUse::overwrite)};
+    });
+    values.to_source.add(originals_[i].part.size(), [&](OffloadPlan::Section& section) {
+      return Convert{section.of(own, memory, ArrayUse::read),
+                     original(i, section, ArrayUse::overwrite)};
+    });
+  }
+  values.from_source.upload(group);
+  values.to_source.upload(group);
   group.synchronize(group.stream());
   return values;
 }
@@ -101,7 +126,7 @@ auto WeightCopy<Place>::make_values(DType dtype, bool on_host) -> Values& {
 template <class Place>
 void WeightCopy<Place>::copy(Tasks const& tasks, StreamRef<Place> stream) {
   this->begin_access(stream);
-  Loops<Place>::for_each_pack(stream, tasks.list());
+  tasks.run(stream);
   this->end_write(stream);
 }
 

@@ -15,7 +15,9 @@ auto FlatStorage<Place>::equal(Group<Place> const& group, Index count, DType dty
     run = group.template allocate_symmetric<std::byte>(padded).share();
   } else {
     group.host().together(name, [&, size = static_cast<std::size_t>(padded)] {
-      run = is_pinned ? allocate(host_allocator_of<Place>(), size, nullptr)
+      // One copy must not span two allocations, so no other may start within a block of the end.
+      constexpr std::size_t spacing = block_size * sizeof(float);
+      run = is_pinned ? allocate(host_allocator_of<Place>(), size + spacing, nullptr)
                       : allocate(group.allocator(), size, group.stream().native());
     });
   }

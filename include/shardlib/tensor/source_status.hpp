@@ -167,6 +167,8 @@ struct SourceStatus {
   std::function<std::vector<HeldValue>()> optional_values;
   /// For an optimizer, the source that it trains.
   SourceRef const* trained = nullptr;
+  /// For an offloaded model, the buffers on the GPU that passes over its shards stream through.
+  std::shared_ptr<void> offload_stage;
 
   // Its values.
   /// Whether a write may have left the compute copies stale.
