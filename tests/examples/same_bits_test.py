@@ -54,7 +54,7 @@ class Repeatable(TrainerCase):
     def test_only_the_seed_changes_a_run(self) -> None:
         flags = ("--ranks", 2, "--dropout", 0.1)
         first = self.outcome(*flags)
-        self.assertTrue(self.outcome(*flags) == first)
+        self.assertTrue(self.outcome(*flags, *["--blocking-nccl"] * ON_GPU) == first)
         self.assertNotEqual(self.outcome(*flags, "--seed", 1)[0], first[0])
 
     def test_layouts_and_dtypes_agree_closely(self) -> None:

@@ -44,21 +44,24 @@ struct BlockActivations {
 /// All the memory of a forward and a backward pass over `rows` tokens.
 template <class T>
 struct Activations {
-  Activations(Arena& arena, Config const& config, Index rows, Index positions)
+  /// Each row of logits starts on a multiple of `alignment` elements.
+  Activations(Arena& arena, Config const& config, Index rows, Index positions, int alignment)
       : scratch{arena, rows, std::max(3 * config.width, config.inner_width), config.heads,
-                positions} {
+                positions},
+        logit_pitch{sl::detail::round_up(config.vocabulary, alignment)} {
     slots = arena.take<Slot>(rows);
     for (int layer = 0; layer < config.layers; ++layer) blocks.emplace_back(arena, config, rows);
     final_norm = {arena, rows, config.width};
-    logits = arena.take<float>(rows * config.vocabulary);
+    logits = arena.take<float>(rows * logit_pitch);
     logit_peak = arena.take<float>(rows);
     logit_sum = arena.take<float>(rows);
     loss = arena.take<float>(1);
-    logit_gradient = arena.take<T>(rows * config.vocabulary);
+    logit_gradient = arena.take<T>(rows * logit_pitch);
     residual_gradient = arena.take<float>(rows * config.width);
   }
 
   Scratch<T> scratch;
+  int logit_pitch;
   Slot* slots;
   std::vector<BlockActivations<T>> blocks;
   NormActivations<T> final_norm;

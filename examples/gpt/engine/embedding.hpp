@@ -56,8 +56,10 @@ struct Embed {
 
   SHARDLIB_INLINE auto operator()(Index row) const {
     return [token = token_table + Index{slots[row].input} * width,
-            position = position_table + row % positions * width, out = output + row * width](
-               int column) { out[column] = token[column] + position[column]; };
+            position = position_table + divide(row, positions).remainder * width,
+            out = output + row * width](int column) {
+      out[column] = token[column] + position[column];
+    };
   }
 };
 

@@ -30,7 +30,8 @@ class Engine {
   /// The size of the memory that the constructor takes.
   static Index bytes_needed(Config const& config, PassShape const& shape) {
     Arena counter;
-    Activations<T> const unused{counter, config, shape.samples * shape.positions, shape.positions};
+    Activations<T> const unused{counter, config, shape.samples * shape.positions, shape.positions,
+                                Device::row_alignment};
     return counter.bytes();
   }
 
@@ -43,7 +44,8 @@ class Engine {
       : device_{device},
         config_{config},
         tensors_{tensors},
-        memory_{arena, config, shape.samples * shape.positions, shape.positions},
+        memory_{arena, config, shape.samples * shape.positions, shape.positions,
+                Device::row_alignment},
         slot_writer_{shape.samples * shape.positions, config.vocabulary} {}
 
   // The forward pass, in order.
@@ -107,7 +109,8 @@ class Engine {
     device_.map(
         rows(), config_.vocabulary,
         LossBackward<T>{predictions(), memory_.slots, rows(), scale, memory_.logit_gradient});
-    Matrix<T> const gradient = per_token(memory_.logit_gradient, config_.vocabulary);
+    Matrix<T> gradient = per_token(memory_.logit_gradient, config_.vocabulary);
+    gradient.padding = logit_padding();
     multiply(device_, gradient.transposed(), per_token(memory_.final_norm.output, width()),
              gradients[tensors_.output].data());
     multiply(device_, gradient, matrix(weights[tensors_.output]), memory_.scratch.product);
@@ -153,6 +156,7 @@ class Engine {
  private:
   [[nodiscard]] Index rows() const { return samples_ * positions_; }
   [[nodiscard]] int width() const { return config_.width; }
+  [[nodiscard]] Index logit_padding() const { return memory_.logit_pitch - config_.vocabulary; }
 
   [[nodiscard]] Matrix<T> per_token(T const* data, Index columns) const {
     return {data, rows(), columns};
@@ -165,7 +169,11 @@ class Engine {
   }
 
   [[nodiscard]] Softmax predictions() const {
-    return {memory_.logits, memory_.logit_peak, memory_.logit_sum, config_.vocabulary};
+    return {.scores = memory_.logits,
+            .peak = memory_.logit_peak,
+            .sum = memory_.logit_sum,
+            .width = config_.vocabulary,
+            .pitch = memory_.logit_pitch};
   }
 
   [[nodiscard]] Attention<Device, T> attention(int layer) const {
@@ -181,7 +189,8 @@ class Engine {
     normalise(memory_.final_norm, tensors_.final_norm, weights);
     Matrix<T> const input{memory_.final_norm.output + tokens.begin * width(), tokens.size(),
                           width()};
-    multiply(device_, input, matrix(weights[tensors_.output]).transposed(), memory_.logits);
+    multiply(device_, input, matrix(weights[tensors_.output]).transposed(), memory_.logits,
+             {.c_padding = logit_padding()});
   }
 
   void normalise(NormActivations<T> const& kept, Layer layer, Weights weights) {

@@ -16,7 +16,7 @@ struct MeanLoss {
 
   SHARDLIB_INLINE auto operator()(Index /*only_row*/) const {
     return [this](int row) {
-      float const logit = softmax.scores[Index{row} * softmax.width + slots[row].target];
+      float const logit = softmax.scores[Index{row} * softmax.pitch + slots[row].target];
       return ::logf(softmax.sum[row]) - (logit - softmax.peak[row]);
     };
   }
@@ -37,7 +37,7 @@ struct LossBackward {
   SHARDLIB_INLINE auto operator()(Index row) const {
     return [probability = softmax.probabilities(row), target = slots[row].target,
             share = (scale == nullptr ? 1 : *scale) / static_cast<float>(targets),
-            out = logit_gradient + row * softmax.width](int column) {
+            out = logit_gradient + row * softmax.pitch](int column) {
       out[column] = T(share * (probability(column) - (column == target ? 1.F : 0.F)));
     };
   }

@@ -17,7 +17,8 @@ struct TokenRows {
 
   [[nodiscard]] Index count() const { return tokens * per_token; }
   [[nodiscard]] SHARDLIB_INLINE Index offset(Index row) const {
-    return row / per_token * stride + row % per_token * width;
+    auto const [token, part] = divide(row, per_token);
+    return token * stride + part * width;
   }
 };
 

@@ -30,8 +30,9 @@ struct Rotate {
   float direction;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
+    Index const position = divide(divide(row, heads.per_token).quotient, positions).remainder;
     return [this, head = values + heads.offset(row), half = heads.width / 2,
-            angles = table + row / heads.per_token % positions * heads.width](int column) {
+            angles = table + position * heads.width](int column) {
       float const cosine = angles[column];
       float const sine = direction * angles[half + column];
       float const first = head[column];

@@ -131,7 +131,10 @@ class CommandLine : examples::Flags {
     choice("--transport", transport_, {"threads", "processes", "mpi"},
            "What --ranks are, or mpi to use that even within a host");
     number("--threads", options_.learner.threads, 1, 1024, "For each CPU rank");
-    if (hardware_ == Hardware::gpu) flag("--share-gpu", "Put all ranks on one GPU, for tests");
+    if (hardware_ == Hardware::gpu) {
+      flag("--share-gpu", "Put all ranks on one GPU, for tests");
+      flag("--blocking-nccl", "Spare NCCL a thread for each call; a stuck rank then cannot throw");
+    }
     number("--timeout", timeout_seconds_, 1, 1'000'000, "Seconds that a rank waits for another");
   }
 
@@ -254,6 +257,7 @@ class CommandLine : examples::Flags {
     options_.forces_mpi = transport_ == "mpi";
     if (hardware_ == Hardware::gpu) {
       options_.shares_gpu = given("--share-gpu");
+      options_.has_blocking_nccl = given("--blocking-nccl");
       if (options_.ranks_are_processes) return;
       throw sl::UsageError("each GPU rank is a process, and uses NCCL. Leave out --transport ",
                            transport_, '.');

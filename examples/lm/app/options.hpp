@@ -23,6 +23,7 @@ struct Options {
   bool forces_mpi = false;
   bool ranks_are_processes = false;
   bool shares_gpu = false;
+  bool has_blocking_nccl = false;
   std::chrono::seconds timeout{600};
 
   LearnerOptions learner{};

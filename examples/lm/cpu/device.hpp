@@ -15,6 +15,8 @@ class CpuDevice {
  public:
   using Place = sl::Cpu;
 
+  static constexpr int row_alignment = 1;
+
   CpuDevice(sl::Group<> const& world, int threads);
 
   [[nodiscard]] static Place::StreamRef stream() { return {}; }
@@ -46,6 +48,7 @@ class CpuDevice {
  private:
   template <class Loop>
   void run(Index count, Loop const& loop) const {
+    require_32_bit(count);
     share_out(count, [&loop](sl::Range part) { cpu::run_vectorised(loop, part); });
   }
 

@@ -18,10 +18,7 @@
 
 namespace lm::cpu {
 
-template <class Formula>
-concept HasDeadColumns = requires(Formula const& formula) { formula.live_columns(Index{}); };
-
-/// They are rounded up to whole vectors of 16-bit values.
+/// Live columns are rounded up to whole vectors of 16-bit values.
 template <class Formula>
 int columns_to_compute(Formula const& formula, Index row, int columns) {
   if constexpr (HasDeadColumns<Formula>)

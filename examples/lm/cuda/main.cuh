@@ -16,7 +16,9 @@ int train_on_gpus(int argc, char const* const* argv) {
   Model model;
   return run_program(argc, argv, Hardware::gpu, model, [&model](Job const& job) {
     Options const& options = job.options;
-    sl::NcclOptions const nccl{.timeout = options.timeout, .share_device = options.shares_gpu};
+    sl::NcclOptions const nccl{.timeout = options.timeout,
+                               .share_device = options.shares_gpu,
+                               .blocking = options.has_blocking_nccl};
     auto const run = [&](sl::Group<sl::Cuda>& world) {
       train(job, world, [&](LearnerOptions const& settled) {
         return make_learner<Engine, CudaDevice>(world, model.config, settled);

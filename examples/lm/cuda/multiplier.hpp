@@ -30,26 +30,77 @@ class Multiplier {
           "cublasSetMathMode");
   }
 
-  /// cuBLAS is column-major, so it is asked for the transpose of c, which is b' a'.
+  /// cuBLAS's fastest kernels also need lengths of whole 16 bytes. So a product with a padded
+  /// matrix leaves the odd end of that one's rows to a second, small product.
   void multiply(Product const& p, void const* a, void const* b, void* c) const {
+    Operands const whole{a, b, c, p.rows, p.columns, p.depth};
+    if (p.c_padding == 0 && p.a_padding == 0) return queue(p, whole, 0);
+    auto const cut = p.c_padding > 0     ? &Operands::columns
+                     : p.a_is_transposed ? &Operands::rows
+                                         : &Operands::depth;
+    // A sum in two parts would round a narrow output twice.
+    if (cut == &Operands::depth && p.output != sl::DType::float32) return queue(p, whole, 0);
+    Operands head = whole;
+    Operands rest = whole;
+    Index const length = head.*cut -= whole.*cut % 8;
+    rest.*cut -= length;
+    if (length == 0 || rest.*cut == 0) return queue(p, whole, 0);
+
+    using sl::detail::advance;
+    Pitches const pitch{p};
+    if (cut == &Operands::columns) {
+      rest.b = advance(b, length * (p.b_is_transposed ? pitch.b : 1), p.input);
+      rest.c = advance(c, length, p.output);
+    } else {
+      rest.a = advance(a, length, p.input);
+      if (cut == &Operands::rows) rest.c = advance(c, length * pitch.c, p.output);
+      if (cut == &Operands::depth)
+        rest.b = advance(b, length * (p.b_is_transposed ? 1 : pitch.b), p.input);
+    }
+    queue(p, head, 0);
+    queue(p, rest, cut == &Operands::depth ? 1 : 0);
+  }
+
+ private:
+  /// All or a part of a product.
+  struct Operands {
+    void const* a;
+    void const* b;
+    void* c;
+    Index rows;
+    Index columns;
+    Index depth;
+  };
+
+  /// The elements from one stored row to the next.
+  struct Pitches {
+    explicit Pitches(Product const& p)
+        : a{(p.a_is_transposed ? p.rows : p.depth) + p.a_padding},
+          b{p.b_is_transposed ? p.depth : p.columns},
+          c{p.columns + p.c_padding} {}
+    Index a;
+    Index b;
+    Index c;
+  };
+
+  /// c = a b + kept c. cuBLAS is column-major, so it is asked for the transpose, which is b' a'.
+  void queue(Product const& p, Operands const& part, float kept) const {
     float const one = 1;
-    float const zero = 0;
-    int const rows = narrow(p.rows);
-    int const columns = narrow(p.columns);
-    int const depth = narrow(p.depth);
+    Pitches const pitch{p};
+    Index const a_size = pitch.a * (p.a_is_transposed ? p.depth : p.rows);
+    bool const rounds = p.may_round && p.input == sl::DType::float32;
     // clang-format off
     check(cublasGemmStridedBatchedEx(
               handle_.get(), operation(p.b_is_transposed), operation(p.a_is_transposed),
-              columns, rows, depth, &one,
-              b, type(p.input), p.b_is_transposed ? depth : columns, p.depth * p.columns,
-              a, type(p.input), p.a_is_transposed ? rows : depth, p.rows * p.depth, &zero,
-              c, type(p.output), columns, p.rows * p.columns,
-              narrow(p.count), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+              narrow(part.columns), narrow(part.rows), narrow(part.depth), &one,
+              part.b, type(p.input), narrow(pitch.b), p.depth * p.columns,
+              part.a, type(p.input), narrow(pitch.a), a_size, &kept,
+              part.c, type(p.output), narrow(pitch.c), p.rows * pitch.c, narrow(p.count),
+              rounds ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
           "a matrix product");
     // clang-format on
   }
 
- private:
   struct Destroy {
     void operator()(cublasHandle_t handle) const { cublasDestroy(handle); }
   };

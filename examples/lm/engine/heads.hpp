@@ -21,12 +21,12 @@ struct HeadLayout {
   /// Where a row of the first layout starts in the second. A token has `heads` rows if there are
   /// only queries, and otherwise `all_heads()`.
   [[nodiscard]] SHARDLIB_INLINE Index split_offset(Index row, Index token_rows) const {
-    Index const token = row / token_rows;
-    Index const head = row % token_rows;
+    auto const [token, head] = divide(row, token_rows);
+    auto const [sample, position] = divide(token, positions);
     Index const part_heads = head < heads ? heads : kv_heads;
     Index const first = head < heads ? 0 : head < heads + kv_heads ? heads : heads + kv_heads;
-    Index const matrix = first * samples + token / positions * part_heads + head - first;
-    return (matrix * positions + token % positions) * head_width;
+    Index const matrix = first * samples + sample * part_heads + head - first;
+    return (matrix * positions + position) * head_width;
   }
 };
 

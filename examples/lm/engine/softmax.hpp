@@ -15,19 +15,21 @@ struct Softmax {
   float scale = 1;
   /// The scores are square matrices, and what lies right of their diagonals has probability 0.
   bool is_causal = false;
+  /// From one row to the next, in every array of this shape.
+  int pitch = width;
 
   [[nodiscard]] SHARDLIB_INLINE int live_columns(Index row) const {
-    return is_causal ? static_cast<int>(row % width) + 1 : width;
+    return is_causal ? static_cast<int>(divide(row, width).remainder) + 1 : width;
   }
 
   template <class T>
   [[nodiscard]] auto zeros(T* values, Index row) const {
-    return [out = values + row * width](int column) { out[column] = T(0.F); };
+    return [out = values + row * pitch](int column) { out[column] = T(0.F); };
   }
 
   [[nodiscard]] SHARDLIB_INLINE auto masked(Index row) const {
     // With integers GCC would cut the loop in two there, and leave the ends of both scalar.
-    return [in = scores + row * width, live = static_cast<float>(live_columns(row))](int column) {
+    return [in = scores + row * pitch, live = static_cast<float>(live_columns(row))](int column) {
       float const score = in[column];
       return static_cast<float>(column) < live ? score : float{Max::identity};
     };
@@ -68,8 +70,8 @@ struct WriteProbabilities : Softmax {
   T* output;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
-    return [probability = probabilities(row), exact = scores + row * width,
-            out = output + row * width](int column) {
+    return [probability = probabilities(row), exact = scores + row * pitch,
+            out = output + row * pitch](int column) {
       float const value = probability(column);
       exact[column] = value;
       out[column] = T(value);
@@ -84,7 +86,7 @@ struct ExpectedGradient : Softmax {
   float* expected;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
-    return [probability = scores + row * width, in = gradient + row * width](int column) {
+    return [probability = scores + row * pitch, in = gradient + row * pitch](int column) {
       return probability[column] * in[column];
     };
   }
@@ -96,7 +98,7 @@ struct SoftmaxBackward : ExpectedGradient {
   T* score_gradient;
 
   SHARDLIB_INLINE auto operator()(Index row) const {
-    return [this, mean = expected[row], at = row * width](int column) {
+    return [this, mean = expected[row], at = row * pitch](int column) {
       float const excess = gradient[at + column] - mean;
       score_gradient[at + column] = T(scale * scores[at + column] * excess);
     };

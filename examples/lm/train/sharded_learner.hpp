@@ -221,8 +221,10 @@ class ShardedLearner final : public Learner {
              !tensor.name.ends_with(".mlp.gate.weight");
     };
     auto const product = [this](sl::MatrixProduct const& p, sl::StreamRef<Place> /*ours*/) {
+      // PyTorch's Muon multiplies in bf16, so TF32 is more than a 16-bit model needs.
       multiply(device_, Matrix<float>{p.a, p.rows, p.depth, 1, p.a_is_transposed},
-               Matrix<float>{p.b, p.depth, p.columns, 1, p.b_is_transposed}, p.c);
+               Matrix<float>{p.b, p.depth, p.columns, 1, p.b_is_transposed}, p.c,
+               {.may_round = sizeof(Param) == 2});
     };
     adamw_ = std::make_unique<sl::AdamW<Place>>(
         *fsdp_,
