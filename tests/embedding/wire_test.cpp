@@ -23,7 +23,9 @@ Values through(Group const& world, sl::RowCodec codec, Values const& values, Ind
                                               world.stream()};
   sl::detail::Launches<sl::detail::CodeRows, Place> launches;
   for (bool const encodes : {true, false}) {
-    launches.add({codec, encodes, (encodes ? sent : arrived).data(), bytes.data(), width}, rows);
+    float* const plain = (encodes ? sent : arrived).data();
+    sl::detail::CodeRows const formula{codec, encodes, plain, bytes.data(), rows, width};
+    launches.add(formula, formula.count());
     launches.run(world, world.stream());
   }
   return download(world, arrived);

@@ -59,14 +59,12 @@ class WireBuffer {
                               ? floats_of(parcel)
                               : plain_.reserve(group_, plain_floats_, side_) + parcel.plain_at;
     sums_.add({sums, values, parcel.width}, parcel.rows);
-    if (!is_plain())
-      codes_.add({codec_, true, values, codes_of(parcel), parcel.width}, parcel.rows);
+    if (!is_plain()) code(parcel, /*encodes=*/true, values);
   }
 
   /// Decodes a parcel into `values`, at the next `flush`.
   void read(Parcel const& parcel, float* values) {
-    if (!is_plain())
-      return codes_.add({codec_, false, values, codes_of(parcel), parcel.width}, parcel.rows);
+    if (!is_plain()) return code(parcel, /*encodes=*/false, values);
     RowSums const rows{floats_of(parcel), DType::float32, parcel.width, parcel.width,
                        nullptr,           nullptr,        nullptr,      0};
     sums_.add({rows, values, parcel.width}, parcel.rows);
@@ -88,8 +86,10 @@ class WireBuffer {
   /// A processor's widest loads then stay within a cache line.
   static constexpr Index alignment = 64;
 
-  [[nodiscard]] std::uint8_t* codes_of(Parcel const& parcel) const {
-    return reinterpret_cast<std::uint8_t*>(bytes_.data() + parcel.at);
+  void code(Parcel const& parcel, bool encodes, float* values) {
+    auto* const codes = reinterpret_cast<std::uint8_t*>(bytes_.data() + parcel.at);
+    CodeRows const formula{codec_, encodes, values, codes, parcel.rows, parcel.width};
+    codes_.add(formula, formula.count());
   }
 
   [[nodiscard]] std::span<std::byte> used() const {

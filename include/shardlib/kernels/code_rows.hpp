@@ -234,43 +234,45 @@ struct FlippedTerms {
   }
 };
 
-/// A row formula that encodes or decodes rows. An encoded row has its codes and then its scales, in
-/// `encoded_row_bytes`. The wire is not fp32, and `bytes` is aligned to 16.
+/// A row formula that encodes or decodes rows. Their `encoded_row_bytes` hold the codes of all, and
+/// then the scales of all, so that a warp's codes have no gaps. The wire is not fp32, and `bytes`
+/// is aligned to 16.
 struct CodeRows {
   RowCodec codec;
   bool encodes;
   float* values;
   std::uint8_t* bytes;
+  Index rows;
   Index width;
+
+  /// What to launch it over. Each group that has scales of its own is a row of the formula.
+  [[nodiscard]] Index count() const { return rows * ceil_div(width, row_width()); }
+  [[nodiscard]] Index row_width() const {
+    return has_groups() && width > wire_group ? wire_group : width;
+  }
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const {
     return are_aligned(values) && width % lane_width == 0;
   }
 
-  /// Lanes share one group at a time.
-  [[nodiscard]] Index row_width() const {
-    return has_groups() && width > wire_group ? wire_group : width;
-  }
-
   template <class Pack>
   SHARDLIB_INLINE void row(Index i) const {
-    CodedRow const row{values + i * width, bytes + i * encoded_row_bytes(codec, width)};
-    if (codec.wire == Wire::fp16 || codec.wire == Wire::bf16) return code_halves<Pack>(row);
-    if (!has_groups()) return code_fp8<Pack>(row);
-    for (Index first = 0; first < width; first += wire_group) {
-      Range const group{first, first + wire_group < width ? first + wire_group : width};
-      if (codec.wire == Wire::int8) {
-        code_int8<Pack>(row, group);
-      } else {
-        code_mx4<Pack>(row, group);
-      }
-    }
+    Index const groups = has_groups() ? ceil_div(width, wire_group) : 1;
+    Index const number = groups == 1 ? i : i / groups;
+    Index const code_bytes = row_code_bytes(codec.wire, width);
+    CodedRow const own{values + number * width, bytes + number * code_bytes};
+    std::uint8_t* const scales = bytes + rows * code_bytes + i * wire_scale_bytes(codec.wire);
+
+    Index const first = (i - number * groups) * wire_group;
+    Range const group{first, first + wire_group < width ? first + wire_group : width};
+    if (codec.wire == Wire::int8) return code_int8<Pack>(own, group, scales);
+    if (codec.wire == Wire::mx4) return code_mx4<Pack>(own, group, scales);
+    if (codec.wire == Wire::fp16 || codec.wire == Wire::bf16) return code_halves<Pack>(own);
+    code_fp8<Pack>(own, scales);
   }
 
  private:
-  [[nodiscard]] SHARDLIB_INLINE bool has_groups() const {
-    return codec.wire == Wire::int8 || codec.wire == Wire::mx4;
-  }
+  [[nodiscard]] SHARDLIB_INLINE bool has_groups() const { return has_wire_groups(codec.wire); }
 
   template <class Pack>
   SHARDLIB_INLINE void code_halves(CodedRow row) const {
@@ -281,25 +283,24 @@ struct CodeRows {
   }
 
   template <class Pack>
-  SHARDLIB_INLINE void code_fp8(CodedRow row) const {
+  SHARDLIB_INLINE void code_fp8(CodedRow row, std::uint8_t* scale) const {
     bool const is_rowwise = codec.wire == Wire::fp8_rowwise;
     float peak = 1;
     if (!encodes) {
-      if (is_rowwise) peak = load_row_scale<Pack>(row.codes + width);
+      if (is_rowwise) peak = load_row_scale<Pack>(scale);
       return apply_to<Pack>({0, width},
                             DecodeFp8{row, is_rowwise ? largest_fp8 : codec.scale, peak});
     }
     if (is_rowwise) {
       // The floor keeps a row of zeros from dividing by zero.
       peak = fold_columns<Pack>(ArrayTerms{{row.values}}, {0, width}, 0x1p-100F, LargerMagnitude{});
-      once<Pack>([&] { store_row_scale<Pack>(row.codes + width, peak); });
+      once<Pack>([&] { store_row_scale<Pack>(scale, peak); });
     }
     apply_to<Pack>({0, width}, EncodeFp8{row, is_rowwise, peak, {codec.scale, largest_fp8}});
   }
 
   template <class Pack>
-  SHARDLIB_INLINE void code_int8(CodedRow row, Range group) const {
-    std::uint8_t* const scales = row.codes + width + group.begin / wire_group * 8;
+  SHARDLIB_INLINE void code_int8(CodedRow row, Range group, std::uint8_t* scales) const {
     if (!encodes) {
       return apply_to<Pack>(
           group, DecodeInt8{row, load_row_scale<Pack>(scales), load_row_scale<Pack>(scales + 4)});
@@ -317,8 +318,7 @@ struct CodeRows {
   }
 
   template <class Pack>
-  SHARDLIB_INLINE void code_mx4(CodedRow row, Range group) const {
-    std::uint8_t* const scale = row.codes + ceil_div(width, Index{2}) + group.begin / wire_group;
+  SHARDLIB_INLINE void code_mx4(CodedRow row, Range group, std::uint8_t* scale) const {
     if (!encodes) return apply_to<Pack>(group, DecodeFp4{row, mx4_scale(*scale)});
     std::uint32_t const exponent =
         mx4_exponent(largest_magnitude<Pack>({row.values}, group.begin, group.size()));

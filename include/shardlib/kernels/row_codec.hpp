@@ -56,14 +56,24 @@ namespace detail {
 /// So many values of a row share the scales of int8 and mx4.
 inline constexpr Index wire_group = 32;
 
+SHARDLIB_INLINE bool has_wire_groups(Wire wire) { return wire == Wire::int8 || wire == Wire::mx4; }
+
+SHARDLIB_INLINE Index row_code_bytes(Wire wire, Index width) {
+  if (wire == Wire::fp32) return 4 * width;
+  if (wire == Wire::fp16 || wire == Wire::bf16) return 2 * width;
+  return wire == Wire::mx4 ? ceil_div(width, Index{2}) : width;
+}
+
+/// The bytes of one group's scales, or of a row's if the wire has no groups.
+SHARDLIB_INLINE Index wire_scale_bytes(Wire wire) {
+  if (wire == Wire::int8) return 8;
+  if (wire == Wire::fp8_rowwise) return 4;
+  return wire == Wire::mx4 ? 1 : 0;
+}
+
 SHARDLIB_INLINE Index encoded_row_bytes(RowCodec codec, Index width) {
-  Index const groups = ceil_div(width, wire_group);
-  if (codec.wire == Wire::fp32) return 4 * width;
-  if (codec.wire == Wire::fp16 || codec.wire == Wire::bf16) return 2 * width;
-  if (codec.wire == Wire::int8) return width + 8 * groups;
-  // A lane's four codes are then aligned in every row.
-  if (codec.wire == Wire::mx4) return round_up(ceil_div(width, Index{2}) + groups, Index{2});
-  return codec.wire == Wire::fp8 ? width : width + 4;
+  Index const groups = has_wire_groups(codec.wire) ? ceil_div(width, wire_group) : 1;
+  return row_code_bytes(codec.wire, width) + groups * wire_scale_bytes(codec.wire);
 }
 
 }  // namespace detail
