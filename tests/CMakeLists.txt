@@ -35,6 +35,7 @@ set(fsdp_double access allocation offload overlap streams)
 set(checkpoint_double pinned)
 set(parallel_double allocation streams)
 set(embedding_double streams)
+set(train_double pauses)
 
 option(SHARDLIB_SHORT_SUITES "Leave out the suites that an emulator takes long over" OFF)
 if(SHARDLIB_SHORT_SUITES)

@@ -8,7 +8,14 @@ import unittest
 
 from llama_case import LlamaCase, runnable
 from llama_meshes import SEQUENCE, mesh
-from trainer_case import ON_GPU, SEQ, pack_ids, read_tensors
+from trainer_case import ON_GPU, SEQ, only_on_double, pack_ids, read_tensors
+
+
+class OnAGpu(LlamaCase):
+    @only_on_double
+    def test_a_steady_step_waits_only_for_the_one_before(self) -> None:
+        self.assert_one_wait_a_step(2, "--tensor", 2, SEQUENCE)
+        self.assert_one_wait_a_step(4, "--pipeline", 2)
 
 
 class LikeOneRank(LlamaCase):

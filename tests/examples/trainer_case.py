@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import re
+import shutil
 import socket
 import struct
 import subprocess
@@ -11,9 +13,11 @@ import unittest
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 TRAINER = os.environ["TRAINER"]
 ON_GPU = TRAINER.endswith(("_cuda", "_double"))
+only_on_double = unittest.skipUnless(TRAINER.endswith("_double"), "it reads the double's counters")
 
 # No size divides by another, or by a number of ranks.
 SEQ = 7
@@ -114,6 +118,20 @@ class TrainerCase(unittest.TestCase):
         """The log, the held-out loss with the sample, and the export."""
         ending = self.train(*flags).partition("exported to")[2]
         return self.log.read_text(), ending, contents(self.export)
+
+    def assert_one_wait_a_step(self, ranks: int, *flags: object) -> None:
+        """That wait is the trainer's, for the step before."""
+        self.write("text", self.text.read_bytes()[:200] * 5)  # the end of an epoch is a pause
+
+        def waits(steps: int) -> list[int]:
+            with mock.patch.dict(os.environ, CUDA_DOUBLE_PRINT_WAITS="1"):
+                result = self.attempt("--ranks", ranks, "--steps", steps, *flags)
+            self.assertEqual(result.returncode, 0, result.stderr)
+            shutil.rmtree(self.export)
+            return sorted(map(int, re.findall(r"host waits: (\d+)", result.stderr)))
+
+        added = [more - fewer for fewer, more in zip(waits(3), waits(7), strict=True)]
+        self.assertEqual(added, [4] * ranks)
 
     def assert_one_error(self, result: Completed, *phrases: str) -> None:
         self.assertEqual(result.returncode, 1, result.stderr)

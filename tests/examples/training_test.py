@@ -13,6 +13,7 @@ from trainer_case import (
     TrainerCase,
     contents,
     llmc_header,
+    only_on_double,
     pack_ids,
     read_tensors,
     write_tensors,
@@ -20,6 +21,10 @@ from trainer_case import (
 
 
 class Training(TrainerCase):
+    @only_on_double
+    def test_a_steady_step_waits_only_for_the_one_before(self) -> None:
+        self.assert_one_wait_a_step(2, "--param-dtype", "float16", "--dropout", 0.1)
+
     def test_it_learns_a_pattern(self) -> None:
         text = self.write("pattern", b"0123456789" * 30)
         output = self.train(

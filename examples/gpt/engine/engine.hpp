@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardlib/comm/mesh.hpp>
+#include <shardlib/device/uploads.hpp>
 #include <shardlib/fsdp/unit_view.hpp>
 
 #include <algorithm>
@@ -56,7 +57,7 @@ class Engine {
     positions_ = batch.positions;
     dropout_ = {dropout_rate, batch.key};
     std::span const slots = slot_writer_.write(batch);
-    Place::copy(memory_.slots, slots.data(), slots.size_bytes(), device_.stream());
+    uploads_.copy(memory_.slots, slots.data(), slots.size_bytes(), device_.stream());
   }
 
   void embed(Weights weights) {
@@ -249,6 +250,7 @@ class Engine {
   Tensors const& tensors_;
   Activations<T> memory_;
   SlotWriter slot_writer_;
+  sl::Uploads<Place> uploads_;
   // Of the current batch.
   Index samples_ = 0;
   Index positions_ = 0;

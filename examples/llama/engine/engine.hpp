@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/device/uploads.hpp>
 #include <shardlib/parallel/cross_entropy.hpp>
 #include <shardlib/parallel/lookup.hpp>
 
@@ -77,7 +78,7 @@ class Engine {
       host_tokens_[row] = batch.tokens[row + row / batch.positions];
       host_tokens_[rows() + row] = batch.tokens[row + row / batch.positions + 1];
     }
-    Place::copy(kept().tokens, host_tokens_.data(), 2 * rows() * sizeof(Token), stream());
+    uploads_.copy(kept().tokens, host_tokens_.data(), 2 * rows() * sizeof(Token), stream());
   }
 
   /// On the first stage.
@@ -273,6 +274,7 @@ class Engine {
   /// By stage.
   std::vector<std::vector<SlotState>> states_;
   std::vector<Token> host_tokens_;
+  sl::Uploads<Place> uploads_;
   /// Of the pass that is under way.
   Slot slot_;
 };

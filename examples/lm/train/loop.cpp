@@ -162,6 +162,9 @@ class Run final : sl::TrainerCallback {
     report_overflow();
   }
 
+  /// It does more than count only after a validation, which has its own pause.
+  [[nodiscard]] Index next_pause(Index /*step*/) const override { return sl::Training::endless; }
+
   void add_callbacks() {
     trainer_->add(*this);
     trainer_->add(progress_);

@@ -44,6 +44,7 @@ class ShardedLearner final : public Learner {
     engine_ = std::make_unique<Passes>(mesh_, device_, config_, tensors_,
                                        Arena{activations_.data()}, shape_);
     if (stages_.count() > 1) passes.by_stage = messages();
+    passes.may_overlap = true;  // the engines take their tokens through `sl::Uploads`
 
     std::vector<sl::Optimizer<Place>*> given;
     if (options_.uses_muon) given = add_muon(options);

@@ -9,6 +9,7 @@
 #include <shardlib/train/stop_signals.ipp>
 #include <shardlib/train/trainer.ipp>
 #include <shardlib/train/training.ipp>
+#include <shardlib/train/training.steps.ipp>
 #include <shardlib/train/validation.ipp>
 
 SHARDLIB_INSTANTIATE_TRAIN(Cpu)

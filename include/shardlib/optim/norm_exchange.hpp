@@ -12,7 +12,7 @@ namespace shardlib::detail {
 struct Votes {
   /// It wants all ranks to pause as soon as they can.
   bool pauses;
-  /// It will queue the next step's passes before it reads this one's report.
+  /// It will queue the next step's passes before it reads these votes.
   bool runs_on;
 };
 

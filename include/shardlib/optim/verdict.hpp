@@ -65,6 +65,12 @@ struct Tally {
     if (weights_differ != 0) return StepFault::weights_differ;
     return weights_ignored != 0 ? StepFault::weights_ignored : StepFault::none;
   }
+  [[nodiscard]] SHARDLIB_HOST_DEVICE bool has_overflowed() const {
+    return nans != 0 || infinities != 0;
+  }
+  [[nodiscard]] SHARDLIB_HOST_DEVICE bool skips() const {
+    return has_overflowed() || lacks_data != 0 || fault() != StepFault::none;
+  }
 };
 
 struct AddReading {
@@ -106,18 +112,17 @@ struct Conclude {
   StepReport* report;
 
   SHARDLIB_HOST_DEVICE void operator()(Index /*thread*/) const {
-    bool const overflowed = tally->nans != 0 || tally->infinities != 0;
     report->total_weight = totals->weight;
     report->loss = totals->weight == 0 ? 0 : totals->loss / totals->weight;
     report->loss_scale = scale == nullptr ? 1 : *scale;
     report->grad_norm = norm == Norm::l2 ? ::sqrt(tally->power) : tally->power;
-    if (overflowed) {
+    if (tally->has_overflowed()) {
       report->grad_norm =
           bit_cast<double>(std::uint64_t{tally->nans != 0 ? 0x7ff8U : 0x7ff0U} << 48);
     }
     report->clip_factor = 1;
     report->fault = tally->fault();
-    report->skipped = overflowed || tally->lacks_data != 0 || report->fault != StepFault::none;
+    report->skipped = tally->skips();
   }
 };
 

@@ -33,6 +33,15 @@ class TrainerCallback {
   /// Before `train` returns. An exception skips it.
   virtual void train_end(Training& /*training*/) {}
 
+  /// The first step past `step` after which it needs a pause, or `Training::endless`. It is asked
+  /// after `train_begin` and after each pause, and ranks may answer differently.
+  ///
+  /// At a pause the GPU runs dry, and `step_end` may do anything. Any other step's `step_end` may
+  /// come late, after the next step's passes and batch hooks and before its `step_begin`. It then
+  /// has the right `step`, `epoch`, `report` and `losses`, but must leave the model, the optimizers
+  /// and the sampler alone. A stop that it requests counts as the next step's.
+  [[nodiscard]] virtual Index next_pause(Index step) const { return step + 1; }
+
   /// Lower ones run first, and equal ones in the order in which they were added.
   [[nodiscard]] virtual int order() const { return 0; }
 

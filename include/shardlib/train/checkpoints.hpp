@@ -41,6 +41,8 @@ class Checkpoints final : public TrainerCallback {
   std::optional<Index> resume(Training& training);
 
   [[nodiscard]] int order() const override { return 100; }
+  /// The next step that it saves, or the very next while the last save is not done with.
+  [[nodiscard]] SHARDLIB_BODY Index next_pause(Index step) const override;
 
   SHARDLIB_BODY State state() override;
 
@@ -63,6 +65,7 @@ class Checkpoints final : public TrainerCallback {
   CheckpointOptions options_;
   RunFolder folder_;
   Index saved_ = 0;
+  bool is_writing_ = false;
   /// The last checkpoint, while the one before it stays until a step shows that its weights are
   /// healthy.
   std::optional<Index> unproven_;

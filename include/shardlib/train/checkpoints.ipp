@@ -19,6 +19,11 @@ SHARDLIB_BODY std::optional<Index> Checkpoints::resume(Training& training) {
   return newest;
 }
 
+SHARDLIB_BODY Index Checkpoints::next_pause(Index step) const {
+  if (is_writing_ || unproven_) return step + 1;
+  return options_.every == 0 ? Training::endless : step - step % options_.every + options_.every;
+}
+
 SHARDLIB_BODY void Checkpoints::train_begin(Training& training) {
   saved_ = training.step();
   bool const is_ending = training.group()
@@ -43,7 +48,8 @@ SHARDLIB_BODY void Checkpoints::step_end(Training& training) {
   if (is_best || (options_.every > 0 && training.step() % options_.every == 0))
     return save(training);
   // A failed background save ends the run now.
-  if (folder_.is_done()) confirm(training);
+  is_writing_ = !folder_.is_done();
+  if (!is_writing_) confirm(training);
 }
 
 SHARDLIB_BODY void Checkpoints::train_end(Training& training) {
@@ -70,6 +76,7 @@ SHARDLIB_BODY CheckpointOptions Checkpoints::agreed(AnyGroup const& group,
 
 SHARDLIB_BODY void Checkpoints::save(Training& training) {
   saved_ = training.step();
+  is_writing_ = options_.in_background;
   State const state = training.state(options_.view);
   if (options_.keep_last == 1) unproven_ = saved_;
   folder_.add(saved_, state, options_.saving,

@@ -32,6 +32,9 @@ class JsonLines final : public TrainerCallback {
   /// Writes and flushes the line, if one is due. A failure is kept for `close`.
   SHARDLIB_BODY void step_end(Training& training) override;
 
+  /// It only reads, so it needs none.
+  [[nodiscard]] Index next_pause(Index /*step*/) const override { return Training::endless; }
+
   /// Collective. Closes the file. Without this call, the destructor reports a lost line on stderr.
   /// @throws FileError if any line was lost.
   void close();

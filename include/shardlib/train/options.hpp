@@ -61,6 +61,9 @@ struct Passes {
   std::function<void(Pass)> idle{};
   /// Required for a model of several stages, and allowed for any.
   std::optional<ByStage> by_stage{};
+  /// The passes may be called while a GPU still runs those of the step before. They must then not
+  /// touch pinned memory that those use, and a stop or a fault may come after one more step's.
+  bool may_overlap = false;
 };
 
 /// Every rank gives the same options.

@@ -57,6 +57,9 @@ class Throughput final : public TrainerCallback {
   /// Counts the step's weight. A log step ends the interval. It is not collective.
   SHARDLIB_BODY void step_end(Training& training) override;
 
+  /// It only reads, so it needs none.
+  [[nodiscard]] Index next_pause(Index /*step*/) const override { return Training::endless; }
+
  private:
   std::string unit_;
   bool prints_;
@@ -82,6 +85,9 @@ class Progress final : public TrainerCallback {
 
   /// Ends the bar's line, which stays on the screen.
   SHARDLIB_BODY void train_end(Training& /*training*/) override;
+
+  /// It only reads, so it needs none.
+  [[nodiscard]] Index next_pause(Index /*step*/) const override { return Training::endless; }
 
  private:
   using Bar = detail::ProgressBar;

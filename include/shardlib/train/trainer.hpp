@@ -67,9 +67,7 @@ class Trainer final : public Training {
     require_no_clip();
     auto const held = std::make_shared<std::tuple<C>>(std::forward<C>(clipper));
     if constexpr (has_state) keep(prefixed("clipper.", std::get<0>(*held).state()));
-    clipped_step_ = [this, held] {
-      return shardlib::step(optimizers_, std::get<0>(*held), stream_);
-    };
+    clipper_ = [held] { return detail::ClipperRef<Place>{std::get<0>(*held)}; };
   }
 
   /// The first optimizer. If the trainer made it, it lasts as long as the trainer.
@@ -114,7 +112,12 @@ class Trainer final : public Training {
   void schedule(Callback<double(double)> rate) override;
   StepReport begin_run() override;
   [[nodiscard]] std::optional<HostChannel> other_stages() const override;
-  StepReport update() override;
+  void update(detail::Votes own) override;
+  [[nodiscard]] detail::StepOutcome const& outcome() const override {
+    return late_report_.outcome();
+  }
+  [[nodiscard]] detail::StepVerdict verdict() const override { return late_report_.verdict(); }
+  [[nodiscard]] bool can_run_on() const override;
   /// No step clears a part that no optimizer trains, as when only tables learn.
   void clear_untrained_parts();
 
@@ -126,7 +129,8 @@ class Trainer final : public Training {
   std::vector<std::unique_ptr<Ema<Place>>> emas_;
   std::unique_ptr<detail::PlacedStageLoop<Place>> stage_loop_;
   /// Set by `clip_with`.
-  std::function<PendingReport<Place>()> clipped_step_;
+  std::function<detail::ClipperRef<Place>()> clipper_;
+  mutable detail::LateReport<Place> late_report_;
 };
 
 }  // namespace shardlib

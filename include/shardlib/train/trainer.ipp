@@ -32,7 +32,8 @@ Trainer<Place>::Trainer(Parts parts, std::type_identity_t<OptimizerChoice<Place>
     : Training{check(parts, options), sampler, std::move(passes), options},
       parts_{std::move(parts)},
       stream_{parts_.front()->group().stream()},
-      optimizers_{optimizers.ready()} {
+      optimizers_{optimizers.ready()},
+      late_report_{parts_.front()->group()} {
   group().host().agree(
       "the options of a trainer",
       detail::concat(options.ema ? "an EMA\n" : "no EMA\n", parts_.size(), " parts"));
@@ -172,7 +173,7 @@ void Trainer<Place>::require_batches_counted_once() const {
 
 template <class Place>
 void Trainer<Place>::require_no_clip() const {
-  if (clipped_step_ || options().clip.max_norm != 0 || options().clip.error_if_nonfinite)
+  if (clipper_ || options().clip.max_norm != 0 || options().clip.error_if_nonfinite)
     throw UsageError(
         "the trainer has a clip already. Keep one of its options' `clip` and one `clip_with`.");
 }
@@ -187,6 +188,7 @@ LossScaler<Place>* Trainer<Place>::scaler() const {
 
 template <class Place>
 void Trainer<Place>::with_averaged_weights(Callback<void()> work) {
+  require_on_time("use the averaged weights");
   with_averages_from(0, work);
 }
 
@@ -326,12 +328,17 @@ void Trainer<Place>::clear_untrained_parts() {
 }
 
 template <class Place>
-StepReport Trainer<Place>::update() {
-  PendingReport<Place> const pending =
-      clipped_step_ ? clipped_step_() : shardlib::step(optimizers_, options().clip, stream_);
+void Trainer<Place>::update(detail::Votes own) {
+  PendingReport<Place> const pending = late_report_.step(
+      optimizers_, clipper_ ? clipper_() : detail::ClipperRef<Place>{options().clip}, own, stream_);
   clear_untrained_parts();
   for (auto const& average : emas_) average->update(pending);
-  return pending.read();
+}
+
+template <class Place>
+bool Trainer<Place>::can_run_on() const {
+  return Place::memory == Memory::device &&
+         optimizer().group().lineage().has_ranks_of(group().lineage());
 }
 
 }  // namespace shardlib

@@ -3,6 +3,7 @@
 #include <shardlib/checkpoint/load.hpp>
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/core/scope.hpp>
+#include <shardlib/optim/late_report.hpp>
 #include <shardlib/train/callback.hpp>
 #include <shardlib/train/options.hpp>
 #include <shardlib/train/sampler.hpp>
@@ -15,6 +16,21 @@
 #include <optional>
 #include <utility>
 #include <vector>
+
+// Note [Pauses]
+// On a GPU the host queues a step's passes, waits for the report of the step before, gives that one
+// its `step_end`, and only then queues the update. So the GPU always has work, a schedule on the
+// host knows the count of updates, and no update follows a fault.
+//
+// At a pause the host instead waits for a step at once, and ranks agree through the host channel on
+// stopping and on the next pause. All must pause after the same steps, without asking each other in
+// between. They do so at the step that they have agreed on, at the end of an epoch or of the run,
+// and by the verdict of the norm's exchange, which carries their votes.
+//
+// A rank listens for that verdict while the GPU updates, unless its passes `may_overlap`, it has
+// had data and it wants no pause. If all have listened, a vote to pause or a skip makes that very
+// step a pause. If some have run on, a vote makes the next step one. Passes that were queued are
+// never taken back for a stop, since they may have read a stream of data or updated tables.
 
 namespace shardlib {
 namespace detail {
@@ -29,8 +45,8 @@ class StageLoop;
 template <class Place>
 class Trainer;
 
-/// A `Trainer` of any placement: its loop, and what callbacks see. The host waits once a step, for
-/// the report.
+/// A `Trainer` of any placement: its loop, and what callbacks see. On a GPU it reads each step's
+/// report while the next step runs, unless a callback needs a pause: see `TrainerCallback`.
 class Training {
  public:
   /// The `epochs` of a run that only `max_steps` or a callback is to end.
@@ -97,12 +113,12 @@ class Training {
   [[nodiscard]] bool is_log_step() const { return step_ % limits_.log_interval == 0; }
 
   /// The last step's report, on the host. It is the same on every rank, and the next step
-  /// overwrites it.
-  [[nodiscard]] StepReport const& report() const { return report_; }
+  /// overwrites it. In a pass or a batch hook, the host may wait for it.
+  [[nodiscard]] StepReport const& report() const;
   /// e to the last step's loss, and at most e^20.
-  [[nodiscard]] double perplexity() const { return std::exp(std::min(report_.loss, 20.0)); }
+  [[nodiscard]] double perplexity() const { return std::exp(std::min(report().loss, 20.0)); }
   /// The loss of each step that this object has taken.
-  [[nodiscard]] std::vector<double> const& losses() const { return losses_; }
+  [[nodiscard]] std::vector<double> const& losses() const;
 
   /// The micro-batch that the batch hooks are about.
   [[nodiscard]] Batch const& batch() const { return batch_; }
@@ -110,12 +126,15 @@ class Training {
   [[nodiscard]] float batch_loss() { return read(micro_batch_.loss); }
 
   /// The validation loss, if one has been set since the last update.
-  [[nodiscard]] std::optional<double> validation_loss() const { return validation_; }
+  [[nodiscard]] std::optional<double> validation_loss() const {
+    return lag_ == Lag::none || lag_ == Lag::ending ? validation_ : std::nullopt;
+  }
   /// Tells later callbacks and checkpoints the loss. It is not collective, so every rank sets the
   /// same.
-  void set_validation_loss(double loss) { validation_ = saved_validation_ = loss; }
+  void set_validation_loss(double loss);
 
   /// Any rank may call it. All stop after this step, and `epoch_end` and `train_end` still run.
+  /// If passes `may_overlap`, a request that only some ranks make may stop all a step later.
   void request_stop() { wish_ = std::max(wish_, Stop::requested); }
   /// Whether this rank has called `request_stop` in this call of `train`.
   [[nodiscard]] bool is_stop_requested() const { return wish_ == Stop::requested; }
@@ -159,10 +178,22 @@ class Training {
   virtual void schedule(Callback<double(double)> rate) = 0;
   /// Returns the optimizer's last report.
   virtual StepReport begin_run() = 0;
-  virtual StepReport update() = 0;
+  /// Collective. Queues the update, whose exchange carries the votes.
+  virtual void update(detail::Votes own) = 0;
+  /// These wait for the last step's norm and for its update, and not for what has been queued
+  /// since.
+  /// @{
+  [[nodiscard]] virtual detail::StepVerdict verdict() const = 0;
+  [[nodiscard]] virtual detail::StepOutcome const& outcome() const = 0;
+  /// @}
+  /// Whether work is queued, and the votes reach all ranks.
+  [[nodiscard]] virtual bool can_run_on() const = 0;
   [[nodiscard]] virtual std::optional<HostChannel> other_stages() const = 0;
 
   enum class Stop : std::uint8_t { none, requested, signalled };
+  /// How far the host is behind with the last step that it has counted: its report is `unread`, or
+  /// is `read` and its `step_end` has yet to come, or that is `ending` it late now.
+  enum class Lag : std::uint8_t { none, unread, read, ending };
 
   struct Limits {
     Index epochs = 1;
@@ -191,6 +222,15 @@ class Training {
 
   /// Returns false if data of unknown length turned out to have ended.
   bool take_step();
+  /// Collective. Queues the update, and returns whether a pause follows. See Note [Pauses].
+  bool update_and_decide();
+  /// Waits for a report that is unread, and takes it in unless the step had a fault.
+  void read_report() const;
+  /// Takes the report in, and tells the callbacks, which find the lag as `meanwhile`.
+  void end_step(Lag meanwhile);
+  /// Ends a step that the host has run on from, or throws its fault.
+  void catch_up();
+  void require_on_time(std::string_view call) const;
 
   [[nodiscard]] Batch own_batch(Sampler& sampler, Index round) const {
     return {sampler.batch(round, data_group_.rank()), step_,
@@ -217,7 +257,10 @@ class Training {
   /// Collective over the data group. Adds a round's micro-batches in their order.
   void add_round(Totals& sum, MicroBatch const& own);
 
-  /// Collective.
+  [[nodiscard]] bool is_signalled() const {
+    return options_.stop_signals != nullptr && options_.stop_signals->received() != 0;
+  }
+  /// Collective. It also settles the next pause.
   bool agree_on_stopping();
   void notify(void (TrainerCallback::*hook)(Training&));
 
@@ -242,16 +285,24 @@ class Training {
   Index epoch_ = 0;
   Batch batch_;
   MicroBatch micro_batch_;
-  StepReport report_{};
-  std::vector<double> losses_;
+  // Asking for a report that is late reads it.
+  mutable Lag lag_ = Lag::none;
+  mutable StepReport report_{};
+  mutable std::vector<double> losses_;
   std::optional<double> validation_;
   double saved_validation_ = not_a_number;
   Stop wish_ = Stop::none;
   Stop stop_ = Stop::none;
+  Index next_pause_ = 0;
+  /// A callback has been added since that was settled.
+  bool has_new_callback_ = false;
+  /// Some forward of this rank has given a weight in this step.
+  bool has_own_data_ = false;
 };
 
 }  // namespace shardlib
 
 #ifndef SHARDLIB_COMPILED
 #include <shardlib/train/training.ipp>
+#include <shardlib/train/training.steps.ipp>
 #endif

@@ -12,6 +12,7 @@ SHARDLIB_BODY void Training::add(TrainerCallback& callback) {
       std::ranges::upper_bound(callbacks_, callback.order(), {}, &TrainerCallback::order);
   callbacks_.insert(place, &callback);
   if (has_just_resumed()) late_callbacks_.push_back(&callback);
+  has_new_callback_ = true;
 }
 
 SHARDLIB_BODY std::vector<double> const& Training::train(Index epochs, Index log_interval,
@@ -28,6 +29,7 @@ SHARDLIB_BODY std::vector<double> const& Training::train(Index epochs, Index log
 }
 
 SHARDLIB_BODY double Training::evaluate(Index samples, Forward const& forward) {
+  require_on_time("evaluate");
   Sampler order{samples, {.micro_batch = sampler_->options().micro_batch, .shuffle = false}};
   Totals sum{0, 0};
   with_averaged_weights([&] {
@@ -50,6 +52,8 @@ SHARDLIB_BODY double Training::evaluate(Index samples, Forward const& forward) {
 }
 
 SHARDLIB_BODY State Training::state(std::optional<ViewKind> view) {
+  require_on_time("save, load or list the state");
+  read_report();
   State kept = kept_;
   for (TrainerCallback* const callback : callbacks_)
     kept.add(prefixed("callback.", callback->state()));
@@ -153,55 +157,6 @@ SHARDLIB_BODY std::string Training::describe() const {
   return text;
 }
 
-SHARDLIB_BODY void Training::run_epoch() {
-  epoch_ = sampler_->epoch();
-  notify(&TrainerCallback::epoch_begin);
-  while (take_step() && !agree_on_stopping() && sampler_->epoch() == epoch_ && has_steps_left()) {
-  }
-  notify(&TrainerCallback::epoch_end);
-}
-
-SHARDLIB_BODY void Training::run_passes() {
-  std::pair const start{sampler_->epoch_, sampler_->position_};
-  try {
-    Index const rounds = sampler_->begin_step(global_batch(), data_group_.size());
-    if (detail::StageLoop* const stages = stage_loop()) {
-      run_stages(rounds, *stages);
-    } else {
-      run_rounds(rounds);
-    }
-    notify(&TrainerCallback::step_begin);
-    if (schedule_) schedule([&](double base) { return schedule_(base, report_.updates); });
-  } catch (...) {
-    std::tie(sampler_->epoch_, sampler_->position_) = start;
-    detail::ignoring_errors([&] { discard(); });
-    throw;
-  }
-}
-
-SHARDLIB_BODY bool Training::take_step() {
-  run_passes();
-  StepReport report = update();
-  if (report.skipped) report.lr = report_.lr;
-  loaded_.clear();
-  bool const has_data = report.total_weight != 0 || sampler_->samples();
-  if (!has_data && step_in_epoch_ == 0) {
-    throw UsageError("epoch ", epoch_, " has no data: every forward pass gave a weight of 0.");
-  }
-  // The state is made ready for the next step before any callback can save it.
-  bool const is_cut = !has_data || ++step_in_epoch_ >= limits_.steps_per_epoch.value_or(endless);
-  if (is_cut && sampler_->epoch() == epoch_) sampler_->next_epoch();
-  if (sampler_->epoch() != epoch_) step_in_epoch_ = 0;
-  if (!has_data) return false;
-  ++step_;
-  report_ = report;
-  losses_.push_back(report.loss);
-  validation_.reset();
-  saved_validation_ = not_a_number;
-  notify(&TrainerCallback::step_end);
-  return true;
-}
-
 SHARDLIB_BODY void Training::run_rounds(Index rounds) {
   for (Index round = 0; round < rounds; ++round) {
     Scope const mode = options_.no_sync && round + 1 < rounds ? no_sync() : Scope{nullptr};
@@ -254,6 +209,7 @@ SHARDLIB_BODY MicroBatch Training::run_forward(Batch const& own, Forward const& 
 }
 
 SHARDLIB_BODY void Training::run_backward(Batch const& own, MicroBatch const& result) {
+  has_own_data_ |= result.weight != 0;
   if (result.weight == 0 && !has_experts()) return stand_in(own.work.stage, Pass::backward);
   begin_backward(own.work.stage, result);
   Index const passes = backward_passes();
@@ -275,16 +231,6 @@ SHARDLIB_BODY void Training::add_round(Totals& sum, MicroBatch const& own) {
                      own.weight == 0 ? 0 : (gives_sums() ? 1.0 : own.weight) * read(own.loss)};
   for (Totals const& part : data_group_.host().all_gather("the losses of an evaluation", entry))
     sum = {sum.weight + part.weight, sum.loss + part.loss};
-}
-
-SHARDLIB_BODY bool Training::agree_on_stopping() {
-  if (was_stopped()) return true;
-  if (options_.stop_signals != nullptr && options_.stop_signals->received() != 0)
-    wish_ = Stop::signalled;
-  stop_ = std::ranges::max(group_.host().all_gather("whether to stop", wish_));
-  if (auto const others = other_stages())
-    stop_ = std::ranges::max(others->all_gather("whether to stop", stop_));
-  return was_stopped();
 }
 
 SHARDLIB_BODY void Training::notify(void (TrainerCallback::*hook)(Training&)) {

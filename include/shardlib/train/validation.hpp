@@ -16,6 +16,10 @@ class Validation final : public TrainerCallback {
   Validation(Index samples, Forward forward, Index every = 500);
 
   [[nodiscard]] int order() const override { return -100; }
+  /// The next step at which it evaluates.
+  [[nodiscard]] Index next_pause(Index step) const override {
+    return step - step % every_ + every_;
+  }
 
   /// Collective on the steps at which it evaluates.
   SHARDLIB_BODY void step_end(Training& training) override;
@@ -47,6 +51,8 @@ class EarlyStopping final : public TrainerCallback {
   /// Judges this step's validation loss, if it has one. One that is not finite never improves.
   SHARDLIB_BODY void step_end(Training& training) override;
   SHARDLIB_BODY State state() override;
+  /// It acts only on a validation loss, which comes at another callback's pause.
+  [[nodiscard]] Index next_pause(Index /*step*/) const override { return Training::endless; }
 
   /// Whether `patience` validations in a row have failed to improve, counting across resumes.
   [[nodiscard]] bool has_given_up() const { return misses_ >= options_.patience; }

@@ -69,6 +69,7 @@ Process::Process() {
   auto const seed = number_from_environment<std::uint64_t>("CUDA_DOUBLE_SEED").value_or(0);
   scheduler.set_schedule(schedule_from_environment(), seed);
   host_dice.seed(seed);
+  is_lagging = prints_waits = !environment("CUDA_DOUBLE_PRINT_WAITS").empty();
   if (auto index = number_from_environment<int>("CUDA_DOUBLE_STARVE")) scheduler.starve(*index);
   if (auto count = number_from_environment<int>("CUDA_DOUBLE_DEVICES")) device_count = *count;
   if (auto bytes = number_from_environment<std::size_t>("CUDA_DOUBLE_MEMORY")) {

@@ -43,7 +43,8 @@ struct Process {
   Handles<cudaEvent_t, Event> events;
   Counters counters;
   Durations durations;
-  bool is_lagging = false;  ///< See `cost_of`.
+  bool is_lagging = false;    ///< See `cost_of`.
+  bool prints_waits = false;  ///< When its last communicator is destroyed.
   std::function<void(std::type_info const&)> after_kernel;
   int device_count = 8;
   std::mt19937_64 host_dice;  // Apart from the scheduler's, whose rolls depend on peers' timing.

@@ -1,6 +1,7 @@
 // Making, splitting and ending communicators.
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
@@ -223,6 +224,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
         return communicator->start(process, flush(process, *communicator), "ncclCommDestroy");
       });
   nccl().communicators.remove(handle);  // It may not be used again, even after an error.
+  if (call->prints_waits && nccl().communicators.begin() == nccl().communicators.end())
+    std::fprintf(stderr, "host waits: %lld\n", static_cast<long long>(call->counters.host_waits));
   return result;
 }
 
