@@ -94,16 +94,18 @@ static_assert(requires {
   sl::Table{.name = {}, .rows = {}, .width = {}, .dtype = {}, .pooling = {}, .features = {},
       .init = {}, .constraints = {}};
   sl::TableConstraints{.shardings = {}, .ids_per_bag = {}, .min_partition = {}, .is_weighted = {},
-      .optimizer = {}};
+      .optimizer = {}, .batch_sizes = {}, .homes = {}, .cache_rows = {}};
   sl::StateSize{.per_element = {}, .per_row = {}};
   sl::TableOptions{.capacity = {}, .seed = {}};
   sl::MaybeShardOptions{.plan = {}, .planner = {}, .tables = {}};
   sl::PlannerOptions{.ranks = {}, .ranks_per_host = {}, .micro_batch = {}, .accumulation = {},
       .on_gpu = {}, .memory_bytes = {}, .reservation = {}, .dense_bytes = {}, .forward = {},
-      .backward = {}, .bandwidths = {}};
+      .backward = {}, .bandwidths = {}, .host_memory_bytes = {}, .offloaded_bytes = {},
+      .disk_bytes = {}};
   sl::Bandwidths{.device_memory = {}, .host_memory = {}, .within_host = {}, .between_hosts = {}};
-  sl::TablePlan{.table = {}, .sharding = {}, .ranks = {}};
-  sl::RankLoad{.table_bytes = {}, .lookup_bytes = {}, .cost_ms = {}};
+  sl::TablePlan{.table = {}, .sharding = {}, .ranks = {}, .column_blocks = {}, .home = {},
+      .cache_rows = {}};
+  sl::RankLoad{.table_bytes = {}, .lookup_bytes = {}, .cost_ms = {}, .home_bytes = {}};
   sl::RowCodec{.wire = {}, .scale = {}};
   sl::KeyedJagged{.keys = {}, .lengths = {}, .ids = {}, .weights = {}, .offsets = {}};
   sl::SparseOptions{.lr = {}, .weight_decay = {}, .only = {}, .in_backward = {}, .groups = {}};
