@@ -97,6 +97,19 @@ PIN(SHARDLIB_TABLE_WISE == 2);
 PIN(SHARDLIB_ROW_WISE == 4);
 PIN(SHARDLIB_COLUMN_WISE == 8);
 PIN(SHARDLIB_TABLE_ROW_WISE == 16);
+PIN(SHARDLIB_TABLE_COLUMN_WISE == 32);
+PIN(SHARDLIB_GRID == 64);
+
+extern enum shardlib_table_home any_table_home;
+PIN(SHARDLIB_HOME_MEMORY == 1);
+PIN(SHARDLIB_HOME_HOST == 2);
+PIN(SHARDLIB_HOME_FILE == 4);
+
+extern enum shardlib_row_format any_row_format;
+PIN(SHARDLIB_FORMAT_INT8 == 0);
+PIN(SHARDLIB_FORMAT_INT4 == 1);
+PIN(SHARDLIB_FORMAT_TORCHREC_INT8 == 2);
+PIN(SHARDLIB_FORMAT_TORCHREC_INT4 == 3);
 
 extern enum shardlib_row_rule any_row_rule;
 PIN(SHARDLIB_ROWS_ROWWISE_ADAGRAD == 0);
@@ -111,6 +124,7 @@ PIN(SHARDLIB_WIRE_BF16 == 2);
 PIN(SHARDLIB_WIRE_FP8 == 3);
 PIN(SHARDLIB_WIRE_FP8_ROWWISE == 4);
 PIN(SHARDLIB_WIRE_INT8 == 5);
+PIN(SHARDLIB_WIRE_MX4 == 6);
 
 extern enum shardlib_group_sets any_group_sets;
 PIN(SHARDLIB_SETS_LR == 1);
@@ -338,6 +352,10 @@ FIELD(table, rule, 76, 4);
 FIELD(table, ids_per_bag, 80, 8);
 FIELD(table, min_partition, 88, 8);
 FIELD(table, is_weighted, 96, 8);
+FIELD(table, batch_sizes, 104, 8);
+FIELD(table, homes, 112, 8);
+FIELD(table, cache_rows, 120, 8);
+FIELD(table, open_ids, 128, 8);
 
 SIZE(planner_options, 136);
 FIELD(planner_options, ranks, 0, 4);
@@ -352,6 +370,9 @@ FIELD(planner_options, forward_wire, 56, 4);
 FIELD(planner_options, backward_wire, 60, 4);
 FIELD(planner_options, forward_scale, 64, 4);
 FIELD(planner_options, backward_scale, 68, 4);
+FIELD(planner_options, host_memory_bytes, 72, 8);
+FIELD(planner_options, offloaded_bytes, 80, 8);
+FIELD(planner_options, disk_bytes, 88, 8);
 
 SIZE(tables_options, 232);
 FIELD(tables_options, plan, 0, 8);
@@ -359,6 +380,22 @@ FIELD(tables_options, planner, 8, 136);
 FIELD(tables_options, capacity, 144, 8);
 FIELD(tables_options, seed, 152, 8);
 FIELD(tables_options, gives_sums, 160, 8);
+FIELD(tables_options, folder, 168, 8);
+
+SIZE(cache_report, 56);
+FIELD(cache_report, ids, 0, 8);
+FIELD(cache_report, misses, 8, 8);
+FIELD(cache_report, rows, 16, 8);
+
+SIZE(id_counts, 72);
+FIELD(id_counts, held, 0, 8);
+FIELD(id_counts, hits, 8, 8);
+FIELD(id_counts, admissions, 16, 8);
+FIELD(id_counts, evictions, 24, 8);
+FIELD(id_counts, misses, 32, 8);
+
+SIZE(lookup_options, 72);
+FIELD(lookup_options, evaluation, 0, 8);
 
 SIZE(bags, 96);
 FIELD(bags, keys, 0, 8);
@@ -369,6 +406,7 @@ FIELD(bags, offsets, 32, 8);
 FIELD(bags, ids, 40, 8);
 FIELD(bags, id_count, 48, 8);
 FIELD(bags, weights, 56, 8);
+FIELD(bags, batch_sizes, 64, 8);
 
 SIZE(rows, 32);
 FIELD(rows, data, 0, 8);

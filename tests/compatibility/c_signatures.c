@@ -87,6 +87,13 @@ PIN(lookup_backward, shardlib_lookup, void*);
 PIN(plan_destroy, shardlib_plan);
 PIN(tables_destroy, shardlib_tables);
 PIN(lookup_destroy, shardlib_lookup);
+PIN(tables_cache_report, shardlib_tables, char const*, shardlib_cache_report*);
+PIN(tables_id_counts, shardlib_tables, char const*, shardlib_id_counts*);
+PIN(lookup_create_with, shardlib_tables, shardlib_lookup_options const*, shardlib_lookup*);
+PIN(lookup_send_ids_after, shardlib_lookup, shardlib_bags const*, void*);
+PIN(optimizer_create_dense, shardlib_tables, shardlib_optimizer_options const*,
+    shardlib_optimizer*);
+PIN(state_quantized_rows, shardlib_state, char const*, int, shardlib_state*);
 PIN(optimizer_create_sparse, shardlib_tables, shardlib_sparse_options const*, shardlib_optimizer*);
 PIN(optimizer_set_rates, shardlib_optimizer, Rate, void*, void*);
 PIN(step_together, shardlib_optimizer const*, size_t, shardlib_clip const*, void*,

@@ -5,18 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define CHECK(condition) check(condition, #condition, __LINE__)
-#define OK(call) CHECK((call) == SHARDLIB_OK)
-
-static void check(int holds, char const* text, int line) {
-  if (holds) return;
-  fprintf(stderr, "%s:%d: %s failed. %s\n", __FILE__, line, text, shardlib_last_error());
-  abort();
-}
-
-static int is_about(double value, double expected) {
-  return value > expected - 1e-5 && value < expected + 1e-5;
-}
+#include "c_checks.h"
 
 static DLTensor floats(float* data, int64_t* count) {
   return (DLTensor){

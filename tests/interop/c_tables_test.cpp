@@ -109,8 +109,8 @@ void check_tables(test::Group const& world, std::string const& folder,
     test::NetBatch const batch{world.rank(), step};
     std::vector<sl::Index> const ids{7, 100 - world.rank(), 5, 6, 36, 5, step, 9};
     bool const has_data = world.rank() != 1;
-    shardlib_bags bags{table_keys.data(), 3, 2, nullptr, nullptr, ids.data(), 8,
-                       weights.data(),    {}};
+    shardlib_bags bags{table_keys.data(), 3,       2, nullptr, nullptr, ids.data(), 8,
+                       weights.data(),    nullptr, {}};
     if (step == 0) {
       bags.lengths = lengths.data();
       succeeds(shardlib_lookup_forward(c_lookup, has_data ? &bags : nullptr, nullptr));
@@ -192,7 +192,7 @@ TEST_CASE("C plans as C++ does, and shards by a saved plan") {
   test::ScratchFolder const scratch;
   std::string const file = scratch.path() / "plan.json";
   shardlib_planner_options const planning{
-      2, 1, 1, 64, 3, 1 << 30, 1000, SHARDLIB_OFF, SHARDLIB_WIRE_BF16, 0, 0, 0, {}};
+      2, 1, 1, 64, 3, 1 << 30, 1000, SHARDLIB_OFF, SHARDLIB_WIRE_BF16, 0, 0, 0, 0, 0, 0, {}};
   sl::EmbeddingPlan const expected =
       sl::plan_tables(cpp_tables(), {2, 1, 64, 3, true, 1 << 30, 0, 1000, {sl::Wire::bf16}});
   Owned<shardlib_plan> plan;
@@ -227,7 +227,8 @@ TEST_CASE("bad tables and bags from C on one rank are refused on all") {
     };
     refuses([](shardlib_table& table) { table.name = nullptr; }, "`table.name` is null");
     refuses([](shardlib_table& table) { table.pooling = 3; }, "shardlib_pooling 3");
-    refuses([](shardlib_table& table) { table.shardings = 32; }, "the shardings 32");
+    refuses([](shardlib_table& table) { table.shardings = 128; }, "the shardings 128");
+    refuses([](shardlib_table& table) { table.homes = 8; }, "the homes 8");
     refuses([](shardlib_table& table) { table.second = 1; }, "Set `init`");
     succeeds(shardlib_tables_create(group, c_tables().data(), 2, nullptr, &tables));
 
@@ -240,7 +241,8 @@ TEST_CASE("bad tables and bags from C on one rank are refused on all") {
     shardlib_rows rows{};
     succeeds(shardlib_lookup_create(tables, &lookup));
     std::array<sl::Index, 3> const ones{1, 1, 1};
-    shardlib_bags bags{table_keys.data(), 3, 1, ones.data(), nullptr, nullptr, 3, nullptr, {}};
+    shardlib_bags bags{table_keys.data(), 3, 1,       ones.data(), nullptr,
+                       nullptr,           3, nullptr, nullptr,     {}};
     fails(shardlib_lookup_forward(lookup, world.rank() == 1 ? &bags : nullptr, nullptr), usage,
           {world.rank() == 1 ? "`bags.ids` is null" : "rank 1"});
     fails(shardlib_lookup_output(lookup, nullptr, &rows), usage, {"Call shardlib_lookup_forward"});
@@ -289,8 +291,8 @@ TEST_CASE("a framework writes the rows of a table, and takes the gradient of tho
 
     std::array<sl::Index, 3> const ids{3, 0, rank == 0 ? 3 : 2};
     std::array<sl::Index, 2> const lengths{2, 1};
-    shardlib_bags const bags{table_keys.data(), 1, 2, lengths.data(), nullptr, ids.data(), 3,
-                             nullptr,           {}};
+    shardlib_bags const bags{table_keys.data(), 1, 2,       lengths.data(), nullptr,
+                             ids.data(),        3, nullptr, nullptr,        {}};
     succeeds(shardlib_lookup_forward(lookup, rank == 1 ? nullptr : &bags, nullptr));
     succeeds(shardlib_lookup_output_to_dlpack(lookup, &lent));
     CHECK(test::values_of(
@@ -323,5 +325,50 @@ TEST_CASE("a framework writes the rows of a table, and takes the gradient of tho
     succeeds(shardlib_tables_clear_gradients(tables, nullptr));
     succeeds(shardlib_tables_count_touched_rows(tables, 0, &count));
     CHECK(count == 0);
+  });
+}
+
+TEST_CASE("C's bags may be in the device's memory, and its tables at home behind that") {
+  test::ScratchFolder const scratch;
+  test::once_on_ranks(2, [&](test::Group& world) {
+    Owned<shardlib_group> const group{sl::to_c(world)};
+    Owned<shardlib_tables> tables;
+    Owned<shardlib_lookup> lookup;
+    shardlib_table declared = c_tables()[0];
+    declared.width = 1;
+    declared.homes = SHARDLIB_HOME_HOST | SHARDLIB_HOME_FILE;
+    shardlib_tables_options options{};
+    options.folder = scratch.path().c_str();
+    succeeds(shardlib_tables_create(group, &declared, 1, &options, &tables));
+    succeeds(shardlib_lookup_create(tables, &lookup));
+
+    shardlib_shard const* shards = nullptr;
+    std::size_t blocks = 0;
+    shardlib_shard shard{};
+    DLManagedTensor* lent = nullptr;
+    succeeds(shardlib_tables_begin_access(tables, nullptr, &shards, &blocks));
+    world.synchronize(world.stream());
+    succeeds(shardlib_tables_shard_to_dlpack(tables, 0, &shard, &lent));
+    sl::DLPackTensor const home{lent};
+    REQUIRE((lent->dl_tensor.device.device_type == kDLCPU && shard.on_device == 0));
+    for (sl::Index row = 0; row < shard.count; ++row)
+      static_cast<float*>(lent->dl_tensor.data)[row] = static_cast<float>(shard.offsets[0] + row);
+    succeeds(shardlib_tables_end_write(tables, nullptr));
+
+    auto const ids = test::upload(world, std::vector<sl::Index>{100, 3, 51});
+    auto const lengths = test::upload(world, std::vector<sl::Index>{2, 1});
+    shardlib_bags const bags{table_keys.data(), 1, 2,       lengths.data(), nullptr,
+                             ids.data(),        3, nullptr, nullptr,        {}};
+    auto const output = [&] {
+      shardlib_rows rows{};
+      succeeds(shardlib_lookup_output(lookup, "users", &rows));
+      return test::download(world, rows.data, rows.rows);
+    };
+    succeeds(shardlib_lookup_forward(lookup, &bags, nullptr));
+    CHECK(output() == std::vector<float>{100, 3, 51});
+    succeeds(shardlib_lookup_send_ids_after(lookup, &bags, nullptr));
+    succeeds(shardlib_lookup_look_up(lookup));
+    succeeds(shardlib_lookup_return_rows(lookup, nullptr));
+    CHECK(output() == std::vector<float>{100, 3, 51});
   });
 }

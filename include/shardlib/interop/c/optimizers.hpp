@@ -32,6 +32,37 @@ struct Object<shardlib_optimizer> {
 
 inline constexpr std::string_view optimizer_set_up = "the set-up of an optimizer";
 
+/// Dense tables, which keep theirs alive.
+struct KeptDenseTables {
+  explicit KeptDenseTables(std::shared_ptr<Object<shardlib_tables>> of) : tables{std::move(of)} {}
+
+  std::shared_ptr<Object<shardlib_tables>> tables;
+  DenseTables<Place> dense{tables->tables};
+};
+
+/// Collective. `owner` keeps `source` alive.
+template <class Source>
+void create_dense_optimizer(Source& source, std::shared_ptr<void const> owner,
+                            shardlib_optimizer_options const* options,
+                            shardlib_optimizer* optimizer) {
+  shardlib_optimizer_options const given =
+      options == nullptr ? shardlib_optimizer_defaults(SHARDLIB_ADAMW) : *options;
+  auto const checked = [&]<class Options>(Options const& /*defaults*/) {
+    return together(source.group(), optimizer_set_up, [&] {
+      required(optimizer, "optimizer");
+      enumerator(given.kind, SHARDLIB_SGD, "shardlib_optimizer_kind");
+      return dense_options<Options>(understood(given, "options"), source.shards());
+    });
+  };
+  std::unique_ptr<Optimizer<Place>> made;
+  if (given.kind == SHARDLIB_SGD) {
+    made = std::make_unique<Sgd<Place>>(source, checked(SgdOptions{}));
+  } else {
+    made = std::make_unique<AdamW<Place>>(source, checked(AdamWOptions{}));
+  }
+  create(*optimizer, std::move(owner), std::move(made), given.lr);
+}
+
 /// The C function that calls `work(std::vector<Optimizer<Place>*> const&, StreamRef<Place>)`.
 template <class Work>
 int with_optimizers(shardlib_optimizer const* optimizers, std::size_t count, void* stream,
@@ -74,23 +105,24 @@ int shardlib_optimizer_create(shardlib_fsdp fsdp, shardlib_optimizer_options con
                               shardlib_optimizer* optimizer) {
   return guarded([&] {
     auto const owner = object_of(fsdp);
-    auto& model = owner->source();
-    shardlib_optimizer_options const given =
-        options == nullptr ? shardlib_optimizer_defaults(SHARDLIB_ADAMW) : *options;
-    auto const checked = [&]<class Options>(Options const& /*defaults*/) {
-      return together(model.group(), optimizer_set_up, [&] {
-        required(optimizer, "optimizer");
-        enumerator(given.kind, SHARDLIB_SGD, "shardlib_optimizer_kind");
-        return dense_options<Options>(understood(given, "options"), model.shards());
-      });
-    };
-    std::unique_ptr<Optimizer<Place>> made;
-    if (given.kind == SHARDLIB_SGD) {
-      made = std::make_unique<Sgd<Place>>(model, checked(SgdOptions{}));
-    } else {
-      made = std::make_unique<AdamW<Place>>(model, checked(AdamWOptions{}));
+    create_dense_optimizer(owner->source(), owner, options, optimizer);
+  });
+}
+
+int shardlib_optimizer_create_dense(shardlib_tables tables,
+                                    shardlib_optimizer_options const* options,
+                                    shardlib_optimizer* optimizer) {
+  return guarded([&] {
+    auto const owner = object_of(tables);
+    std::shared_ptr<DenseTables<Place>> left = owner->dense.lock();
+    if (!left) {
+      auto const both = std::make_shared<KeptDenseTables>(owner);
+      owner->dense = left = {both, &both->dense};
     }
-    create(*optimizer, owner, std::move(made), given.lr);
+    if (left->shards().empty())
+      throw UsageError(
+          "every table has an optimizer already. Leave some out of the sparse ones with `only`.");
+    create_dense_optimizer(*left, left, options, optimizer);
   });
 }
 

@@ -12,8 +12,9 @@ namespace shardlib::detail::c {
 using TablesObject = Object<shardlib_tables>;
 
 inline Shard const& block_of(TablesObject const& own, std::size_t block) {
-  if (block < own.listed.size()) return own.tables.shards()[block];
-  throw UsageError("there is no block ", block, ". This rank has ", own.listed.size(), '.');
+  std::size_t const blocks = own.tables.row_shards().size();
+  if (block < blocks) return own.tables.shards()[block];
+  throw UsageError("there is no block ", block, ". This rank has ", blocks, '.');
 }
 
 inline RowGradient kept_gradient(TablesObject const& own, std::size_t block) {
@@ -58,13 +59,22 @@ int shardlib_tables_shard_to_dlpack(shardlib_tables tables, size_t block, shardl
     required(shard, "shard");
     required(tensor, "tensor");
     Shard const& own = block_of(*owner, block);
-    *tensor = lend({own.data, Shape{own.part.size()}, own.dtype}, owner->device, owner);
+    DLDevice const device =
+        own.memory == Place::memory ? owner->device : dlpack_device<HostPlace>();
+    *tensor = lend({own.data, Shape{own.part.size()}, own.dtype}, device, owner);
     *shard = owner->listed[block];
   });
 }
 
 int shardlib_tables_keep_gradients(shardlib_tables tables) {
   return with(tables, [](TablesObject& own) {
+    for (Table const& table : own.tables.tables().all()) {
+      if (!table.open_ids) continue;
+      throw UsageError(
+          "the table ", quote(table.name),
+          " has open ids, so its rows change hands where "
+          "the caller's optimizer cannot see it. Use shardlib_optimizer_create_sparse.");
+    }
     std::vector<TensorInfo const*> all;
     for (Shard const& shard : own.tables.shards()) all.push_back(shard.tensor);
     if (!own.claim) static_cast<void>(own.claim.emplace(own.tables.claim(all, nullptr)));

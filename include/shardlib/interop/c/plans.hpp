@@ -5,14 +5,17 @@
 #include <shardlib/interop/c/boundary.hpp>
 #include <shardlib/optim/row_rules.hpp>
 
+#include <algorithm>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace shardlib::detail::c {
 
 static_assert(SHARDLIB_POOL_NONE == static_cast<int>(Pooling::none));
-static_assert(SHARDLIB_TABLE_ROW_WISE == 1 << static_cast<int>(TableSharding::table_row_wise));
-static_assert(SHARDLIB_WIRE_INT8 == static_cast<int>(Wire::int8));
+static_assert(SHARDLIB_GRID == 1 << static_cast<int>(TableSharding::grid));
+static_assert(SHARDLIB_HOME_FILE == 1 << static_cast<int>(TableHome::file));
+static_assert(SHARDLIB_WIRE_MX4 == static_cast<int>(Wire::mx4));
 
 /// Calls `visit` with a rule that has its default options.
 template <class Visit>
@@ -24,16 +27,30 @@ auto visit_row_rule(int rule, Visit visit) {
   return visit(rows::RowwiseAdagrad{});
 }
 
+/// The enumerators, from zero to `last`, whose bits a `field` of a table has.
+template <class Enum>
+std::vector<Enum> bits_of(shardlib_table const& table, std::int64_t bits, Enum last,
+                          char const* field, char const* c_enum) {
+  if (bits < 0 || bits >= 2 << static_cast<int>(last)) {
+    throw UsageError("the table ", quote(table.name), " has the ", field, ' ', bits,
+                     ". Use the bits of ", c_enum, '.');
+  }
+  std::vector<Enum> chosen;
+  for (int bit = 0; bits >> bit != 0; ++bit) {
+    if ((bits >> bit & 1) != 0) chosen.push_back(static_cast<Enum>(bit));
+  }
+  return chosen;
+}
+
 inline TableConstraints constraints_of(shardlib_table const& given) {
   TableConstraints constraints;
-  if (given.shardings < 0 || given.shardings >= 2 * SHARDLIB_TABLE_ROW_WISE) {
-    throw UsageError("the table ", quote(given.name), " has the shardings ", given.shardings,
-                     ". Use the bits of shardlib_table_sharding.");
-  }
-  for (int bit = 0; given.shardings >> bit != 0; ++bit) {
-    if ((given.shardings >> bit & 1) != 0)
-      constraints.shardings.push_back(static_cast<TableSharding>(bit));
-  }
+  constraints.shardings =
+      bits_of(given, given.shardings, TableSharding::grid, "shardings", "shardlib_table_sharding");
+  constraints.homes = bits_of(given, given.homes, TableHome::file, "homes", "shardlib_table_home");
+  take(constraints.cache_rows, given.cache_rows);
+  if (given.batch_sizes != nullptr)
+    constraints.batch_sizes.assign(
+        given.batch_sizes, given.batch_sizes + std::max<std::size_t>(given.feature_count, 1));
   take(constraints.ids_per_bag.front(), given.ids_per_bag);
   take(constraints.min_partition, given.min_partition);
   take(constraints.is_weighted, given.is_weighted);
@@ -58,6 +75,7 @@ inline Table table_of(shardlib_table const& given) {
                      "SHARDLIB_INIT_UNIFORM or SHARDLIB_INIT_NORMAL.");
   }
   table.constraints = constraints_of(given);
+  take(table.open_ids, given.open_ids);
   return table;
 }
 
@@ -77,9 +95,12 @@ inline PlannerOptions planner_options(shardlib_planner_options const& given) {
   take(options.accumulation, given.accumulation);
   take(options.memory_bytes, given.memory_bytes);
   take(options.dense_bytes, given.dense_bytes);
+  take(options.host_memory_bytes, given.host_memory_bytes);
+  take(options.offloaded_bytes, given.offloaded_bytes);
+  take(options.disk_bytes, given.disk_bytes);
   take(options.reservation, given.reservation);
-  options.forward.wire = enumerator(given.forward_wire, Wire::int8, "shardlib_wire");
-  options.backward.wire = enumerator(given.backward_wire, Wire::int8, "shardlib_wire");
+  options.forward.wire = enumerator(given.forward_wire, Wire::mx4, "shardlib_wire");
+  options.backward.wire = enumerator(given.backward_wire, Wire::mx4, "shardlib_wire");
   take(options.forward.scale, given.forward_scale);
   take(options.backward.scale, given.backward_scale);
   return options;

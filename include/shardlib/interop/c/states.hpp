@@ -2,6 +2,7 @@
 
 #include <shardlib/checkpoint/block_scaled.hpp>
 #include <shardlib/checkpoint/entries.hpp>
+#include <shardlib/checkpoint/quantized_rows.hpp>
 #include <shardlib/checkpoint/views.hpp>
 #include <shardlib/interop/c/averages.hpp>
 #include <shardlib/interop/c/tensors.hpp>
@@ -259,6 +260,15 @@ int shardlib_state_block_scaled(shardlib_state state, char const* patterns, int6
                                 int64_t tile_columns, shardlib_state* result) {
   return derive(state, result, [&](State const& all) {
     return block_scaled(all, Patterns{patterns, "patterns"}, {tile_rows, tile_columns});
+  });
+}
+
+int shardlib_state_quantized_rows(shardlib_state state, char const* patterns, int format,
+                                  shardlib_state* result) {
+  static_assert(SHARDLIB_FORMAT_TORCHREC_INT4 == static_cast<int>(RowFormat::torchrec_int4));
+  return derive(state, result, [&](State const& all) {
+    return quantized_rows(all, enumerator(format, RowFormat::torchrec_int4, "shardlib_row_format"),
+                          patterns == nullptr ? Selector{} : Patterns{patterns, "patterns"});
   });
 }
 

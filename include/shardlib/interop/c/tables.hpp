@@ -1,11 +1,14 @@
 #pragma once
 
+#include <shardlib/embedding/dense_tables.hpp>
 #include <shardlib/embedding/maybe_shard.hpp>
 #include <shardlib/interop/c/plans.hpp>
 #include <shardlib/interop/c/shards.hpp>
 #include <shardlib/interop/dlpack.hpp>
 
+#include <algorithm>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
@@ -26,6 +29,8 @@ struct Object<shardlib_tables> {
   std::vector<shardlib_shard> listed = c_shards(tables.shards());
   /// Set if the caller takes the gradients.
   std::optional<Scope> claim;
+  /// What its dense optimizers share, for as long as one lives.
+  std::weak_ptr<DenseTables<Place>> dense;
   DLDevice device = dlpack_device<Place>();
 };
 
@@ -36,7 +41,20 @@ inline MaybeShardOptions tables_options(shardlib_tables_options const& given) {
   take(options.tables.capacity, given.capacity);
   options.tables.seed = given.seed;
   take(options.tables.gives_sums, given.gives_sums);
+  if (given.folder != nullptr) options.tables.folder = given.folder;
   return options;
+}
+
+/// The C function that fills `result` with what `count` says of a table. It is collective.
+template <class Result, class Count>
+int count_in_table(shardlib_tables tables, char const* table, Result* result, Count count) {
+  return with(tables, [&](Object<shardlib_tables>& own) {
+    own.tables.group().host().together("the counts of a table", [&] {
+      required(table, "table");
+      required(result, "result");
+    });
+    *result = count(own.tables);
+  });
 }
 
 /// A lookup that remembers its output and its gradient, since C asks for one feature at a time.
@@ -44,24 +62,23 @@ template <>
 struct Object<shardlib_lookup> {
   static constexpr std::string_view name = "shardlib_lookup";
 
-  explicit Object(std::shared_ptr<Object<shardlib_tables>> of)
-      : tables{std::move(of)}, lookup{tables->tables} {}
+  Object(std::shared_ptr<Object<shardlib_tables>> of, LookupOptions const& options)
+      : tables{std::move(of)}, lookup{tables->tables, options} {}
 
   [[nodiscard]] CallStream ordered(void* stream) const { return {tables->tables.group(), stream}; }
 
-  void send_ids(shardlib_bags const* bags) {
+  /// Collective if it throws. The result must be sent next, and lasts until the next call.
+  KeyedJagged begin_batch(shardlib_bags const* bags) {
     output.reset();
     gradient.reset();
-    KeyedJagged input;
     try {
-      if (bags != nullptr) input = read(understood(*bags, "bags"));
+      return bags == nullptr ? KeyedJagged{} : read(understood(*bags, "bags"));
     } catch (UsageError const&) {
       // No table has a feature without a name, so the other ranks throw too and do not wait.
       keys_.assign(1, "");
       ignoring_errors([&] { lookup.send_ids({keys_}); });
       throw;
     }
-    lookup.send_ids(input);
   }
 
   std::shared_ptr<Object<shardlib_tables>> tables;
@@ -74,8 +91,18 @@ struct Object<shardlib_lookup> {
     std::span const keys = list_of(bags.keys, bags.key_count, "bags.keys");
     keys_.resize(keys.size());
     for (std::size_t i = 0; i < keys.size(); ++i) keys_[i] = required(keys[i], "bags.keys[i]");
-    std::size_t const count = bags.key_count * bags.samples;
     KeyedJagged input{.keys = keys_, .ids = list_of(bags.ids, bags.id_count, "bags.ids")};
+    std::size_t count = bags.key_count * bags.samples;
+    if (bags.batch_sizes != nullptr) {
+      input.batch_sizes = {bags.batch_sizes, keys.size()};
+      if (bags.samples != 0 ||
+          std::ranges::any_of(input.batch_sizes, [](Index size) { return size < 0; })) {
+        throw UsageError("the bags have `samples` ", bags.samples, " and `batch_sizes` [",
+                         join(input.batch_sizes),
+                         "]. Leave the first zero, and give sizes of 0 or more.");
+      }
+      count = std::accumulate(input.batch_sizes.begin(), input.batch_sizes.end(), std::size_t{0});
+    }
     if (bags.offsets != nullptr) input.offsets = {bags.offsets, count + 1};
     if (bags.offsets == nullptr || bags.lengths != nullptr)
       input.lengths = list_of(bags.lengths, count, "bags.lengths");
@@ -121,6 +148,23 @@ int shardlib_tables_plan(shardlib_tables tables, shardlib_plan* plan) {
   return with(tables, [&](auto& own) { create(*required(plan, "plan"), own.tables.plan()); });
 }
 
+int shardlib_tables_cache_report(shardlib_tables tables, char const* table,
+                                 shardlib_cache_report* report) {
+  return count_in_table(tables, table, report, [&](ShardedTables<Place>& all) {
+    CacheReport const found = all.cache_report(table);
+    return shardlib_cache_report{found.ids, found.misses, found.rows, {}};
+  });
+}
+
+int shardlib_tables_id_counts(shardlib_tables tables, char const* table,
+                              shardlib_id_counts* counts) {
+  return count_in_table(tables, table, counts, [&](ShardedTables<Place>& all) {
+    IdCounts const found = all.id_counts(table);
+    return shardlib_id_counts{found.held,      found.hits,   found.admissions,
+                              found.evictions, found.misses, {}};
+  });
+}
+
 int shardlib_tables_begin_backward_pass(shardlib_tables tables, float weight, float const* loss,
                                         int lookups, void* stream) {
   return with_source(tables, stream, [&](auto& source, auto on) {
@@ -139,20 +183,34 @@ int shardlib_tables_end_write(shardlib_tables tables, void* stream) {
 
 int shardlib_tables_destroy(shardlib_tables tables) { return destroy(tables); }
 
+int shardlib_lookup_create_with(shardlib_tables tables, shardlib_lookup_options const* options,
+                                shardlib_lookup* lookup) {
+  return guarded([&] {
+    LookupOptions given;
+    take(given.evaluation, or_zeros(options).evaluation);
+    create(*required(lookup, "lookup"), object_of(tables), given);
+  });
+}
+
 int shardlib_lookup_create(shardlib_tables tables, shardlib_lookup* lookup) {
-  return guarded([&] { create(*required(lookup, "lookup"), object_of(tables)); });
+  return shardlib_lookup_create_with(tables, nullptr, lookup);
 }
 
 int shardlib_lookup_forward(shardlib_lookup lookup, shardlib_bags const* bags, void* stream) {
   return with(lookup, [&](LookupObject& own) {
-    own.send_ids(bags);
-    own.lookup.look_up();
-    own.output = own.lookup.return_rows(own.ordered(stream).get());
+    own.output = own.lookup.forward(own.begin_batch(bags), own.ordered(stream).get());
   });
 }
 
 int shardlib_lookup_send_ids(shardlib_lookup lookup, shardlib_bags const* bags) {
-  return with(lookup, [&](LookupObject& own) { own.send_ids(bags); });
+  return with(lookup, [&](LookupObject& own) { own.lookup.send_ids(own.begin_batch(bags)); });
+}
+
+int shardlib_lookup_send_ids_after(shardlib_lookup lookup, shardlib_bags const* bags,
+                                   void* stream) {
+  return with(lookup, [&](LookupObject& own) {
+    own.lookup.send_ids(own.begin_batch(bags), own.ordered(stream).get());
+  });
 }
 
 int shardlib_lookup_look_up(shardlib_lookup lookup) {

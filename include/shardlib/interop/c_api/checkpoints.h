@@ -80,6 +80,19 @@ int shardlib_state_viewed(shardlib_state state, int view, shardlib_state* result
 int shardlib_state_block_scaled(shardlib_state state, char const* patterns, int64_t tile_rows,
                                 int64_t tile_columns, shardlib_state* result);
 
+/** How a row is packed for serving. See shardlib::RowFormat. */
+enum shardlib_row_format {
+  SHARDLIB_FORMAT_INT8 = 0,
+  SHARDLIB_FORMAT_INT4 = 1,
+  SHARDLIB_FORMAT_TORCHREC_INT8 = 2,
+  SHARDLIB_FORMAT_TORCHREC_INT4 = 3
+};
+
+/** A new state, whose matrices that `patterns` pick, or all if that is null, are exported in a
+ * shardlib_row_format. See shardlib::quantized_rows. */
+int shardlib_state_quantized_rows(shardlib_state state, char const* patterns, int format,
+                                  shardlib_state* result);
+
 /** As a size for shardlib_state_split: an equal share of what the other parts leave. */
 enum { SHARDLIB_EQUAL_SHARE = -1 };
 

@@ -70,6 +70,12 @@ shardlib_optimizer_options shardlib_optimizer_defaults(int kind);
 int shardlib_optimizer_create(shardlib_fsdp fsdp, shardlib_optimizer_options const* options,
                               shardlib_optimizer* optimizer);
 
+/** Collective. The same over the tables that have no sparse optimizer, so make it after those. A
+ * step costs all their rows. See shardlib::DenseTables. */
+int shardlib_optimizer_create_dense(shardlib_tables tables,
+                                    shardlib_optimizer_options const* options,
+                                    shardlib_optimizer* optimizer);
+
 /** How row-wise Adagrad applies a weight decay. See shardlib::rows::Decay. */
 enum shardlib_decay {
   SHARDLIB_DECAY_NONE = 0,
