@@ -45,6 +45,19 @@ class SparseGradients(TablesCase):
 
         self.check(self.make, by_rows(optim.SparseAdam, between=between, eps=1e-3))
 
+    def test_tables_in_files(self):
+        folder = SCRATCH / "files"
+
+        def train(run):
+            by_rows(optim.SGD)(run)
+            if run.is_sharded:
+                self.assertIn(str(folder.resolve()), Path("/proc/self/maps").read_text())
+
+        if DEVICE.type == "cpu":
+            self.check(self.make, train, table_folder=folder)
+        with self.refused(slt.UsageError, "table_folder"):
+            with_tables(made(self.make), table_folder=3)
+
     def test_momentum(self):
         self.check(self.make, by_rows(optim.SGD, momentum=0.9, nesterov=True))
 

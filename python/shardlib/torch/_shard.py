@@ -1,5 +1,6 @@
 """`fully_shard`."""
 
+import os
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ from shardlib.torch._modules import adapt
 from shardlib.torch._step import watch_optimizers
 from shardlib.torch._stored_modules import adapt_storing
 from shardlib.torch._table import Table
-from shardlib.torch._table_modules import divert_lookups, tables_of
+from shardlib.torch._table_modules import divert_lookups, folder_of, tables_of
 from shardlib.torch._tensor import turn_into_shards
 from shardlib.torch._weights import BankedWeights
 
@@ -31,6 +32,7 @@ def fully_shard(
     *,
     units: Iterable[nn.Module] | None = None,
     tables: Iterable[nn.Module] = (),
+    table_folder: str | os.PathLike[str] | None = None,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     strategy: str = "full_shard",
@@ -43,6 +45,7 @@ def fully_shard(
     Args:
         units: the modules whose parameters are gathered together. By default, its blocks.
         tables: embeddings that stay cut by rows. Only the rows that are looked up travel.
+        table_folder: if given, CPU ranks keep the tables' rows in files there, and not in memory.
         param_dtype: what forward and backward compute in. The parameters keep their own dtype.
         reduce_dtype: what gradients are summed in. The default is float32.
         strategy: "full_shard", "shard_grad_op", "no_shard" or "hybrid_shard".
@@ -60,6 +63,7 @@ def fully_shard(
             start(None if tensor.is_meta else tensor.device)
         unit_names = names_of(model, blocks_of(model) if units is None else units, "units")
         is_sparse_table = tables_of(model, tables)
+        folder = folder_of(table_folder, job.device)
     options = Options(unit_names, reduce_dtype or torch.float32, strategy, bool(copying_gather))
     job.meet(
         "fully_shard",
@@ -79,7 +83,7 @@ def fully_shard(
         dtype = param_dtype if converts and parameter not in statistical else None
         declared = (sharded, index, own, parameter, dtype or parameter.dtype)
         sharded.weights.append(
-            Table(*declared, is_sparse_table[parameter])
+            Table(*declared, is_sparse_table[parameter], folder)
             if parameter in is_sparse_table
             else BankedWeights(*declared)
         )

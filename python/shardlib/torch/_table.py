@@ -38,11 +38,12 @@ class Table(Weights):
         parameter: torch.Tensor,
         compute_dtype: torch.dtype,
         is_sparse: bool,
+        folder: bytes | None,
     ) -> None:
         """At a meeting. It starts with rank 0's values."""
         super().__init__(model, index, names, parameter, compute_dtype)
         self.number = self.job.register(self)
-        self._store = Store(self.job, names[0], parameter.shape, parameter.dtype)
+        self._store = Store(self.job, names[0], parameter.shape, parameter.dtype, folder)
         self._local = self._store.local
         (self.cut,) = exchange_cuts(self.job, [parameter.shape], [self._store.run])
         self.gradient = TableGradient(self, is_sparse)
@@ -75,9 +76,9 @@ class Table(Weights):
 
     def add_gradient(self, gradient: torch.Tensor) -> None:
         if gradient.is_sparse and gradient.sparse_dim() == 1:
-            ids, rows = gradient._indices()[0].cpu().contiguous(), gradient._values()
+            ids, rows = gradient._indices()[0].contiguous(), gradient._values()
         else:
-            ids, rows = torch.arange(len(gradient), device="cpu"), gradient.to_dense()
+            ids, rows = torch.arange(len(gradient), device=gradient.device), gradient.to_dense()
         self.return_gradient(Bags.one_each(ids), rows)
 
     def refuse(self, fault: str) -> NoReturn:

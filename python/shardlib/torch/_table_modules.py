@@ -1,5 +1,6 @@
 """Turns the `F.embedding` and `F.embedding_bag` of a table's module into lookups."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,6 +31,17 @@ def tables_of(model: nn.Module, tables: Iterable[nn.Module]) -> dict[nn.Paramete
             _check_table(f"'{name}'" if name else "the model", module)
             found[module.weight] = bool(module.sparse)
     return found
+
+
+def folder_of(given: str | os.PathLike[str] | None, device: torch.device) -> bytes | None:
+    """Checks the option `table_folder`."""
+    if given is None:
+        return None
+    if device.type != "cpu":
+        raise UsageError("only tables on a CPU can live in files. Leave table_folder out.")
+    if not isinstance(given, str | os.PathLike) or not (path := os.fsencode(given)) or 0 in path:
+        raise UsageError(f"table_folder is {given!r}. Give the path of a folder.")
+    return path
 
 
 def _check_table(name: str, module: nn.Module) -> None:
@@ -118,12 +130,11 @@ class _SumRows(torch.autograd.Function):
 
 def _whole_gradient(table: Table, bags: Bags, gradient: torch.Tensor) -> torch.Tensor:
     """This rank's own, for `torch.autograd.grad` and for hooks on the weight."""
-    device = gradient.device
-    rows = gradient.repeat_interleave(bags.offsets.diff().to(device), 0)
+    rows = gradient.repeat_interleave(bags.offsets.diff(), 0, output_size=len(bags.ids))
     if bags.weights is not None:
-        rows = rows * bags.weights.to(device)[:, None]
+        rows = rows * bags.weights[:, None]
     return torch.ops.aten.embedding_backward(
-        rows, bags.ids.to(device), table.cut.shape[0], -1, False, table.gradient.is_sparse
+        rows, bags.ids, table.cut.shape[0], -1, False, table.gradient.is_sparse
     ).to(table.dtype)
 
 
@@ -134,12 +145,14 @@ def _sum_rows(weight: Sharded, bags: Bags, padding: int | None = None) -> torch.
     return _SumRows.apply(parameter, table, bags, bags.without(padding))
 
 
-def _on_host(table: Table, tensor: Any, what: str) -> torch.Tensor:
+def _indices(table: Table, tensor: Any, what: str) -> torch.Tensor:
     """A copy, since backward reads it again."""
     kind = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
     if kind not in (torch.int64, torch.int32):
         table.refuse(f"has {what} of {kind}. Give a tensor of torch.int64 or torch.int32.")
-    return tensor.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
+    return tensor.to(
+        table.job.device, torch.int64, copy=True, memory_format=torch.contiguous_format
+    )
 
 
 def _row_number(weight: Sharded, index: int | None) -> int | None:
@@ -147,26 +160,30 @@ def _row_number(weight: Sharded, index: int | None) -> int | None:
 
 
 def _embedding(ids: Any, weight: Any, *, padding_idx: int | None, **_: Any) -> torch.Tensor:
-    bags = Bags.one_each(_on_host(weight.sharded_values, ids, "ids").view(-1))
+    bags = Bags.one_each(_indices(weight.sharded_values, ids, "ids").view(-1))
     rows = _sum_rows(weight, bags, _row_number(weight, padding_idx))
     return rows.view(*ids.shape, weight.shape[1])
 
 
-def _offsets_of(table: Table, ids: torch.Tensor, given: Any, has_end: bool) -> torch.Tensor:
+def _bags_of(table: Table, ids: torch.Tensor, given: Any, has_end: bool) -> Bags:
     if ids.dim() == 2 and given is None:
-        return torch.arange(len(ids) + 1, device="cpu") * ids.shape[1]
-    if ids.dim() != 1 or given is None or (offsets := _on_host(table, given, "offsets")).dim() != 1:
+        return Bags(ids.view(-1), torch.arange(len(ids) + 1, device=ids.device) * ids.shape[1])
+    if ids.dim() != 1 or given is None or (offsets := _indices(table, given, "offsets")).dim() != 1:
         table.refuse(
             f"has ids of the shape {tuple(ids.shape)}. Give them two dimensions and no offsets, "
             "or one dimension and offsets of one dimension."
         )
     if not has_end:
         offsets = functional.pad(offsets, (0, 1), value=len(ids) if len(offsets) else 0)
-    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] > len(ids) or (offsets.diff() < 0).any():
+    end = -1
+    if len(offsets) > 0:  # The host reads only this one number.
+        is_sound = (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all()
+        end = int(offsets[-1].where(is_sound, -1))
+    if not 0 <= end <= len(ids):
         table.refuse(
             f"has bad offsets. Start at 0, never fall, and do not pass its {len(ids)} ids."
         )
-    return offsets
+    return Bags(ids[:end], offsets)
 
 
 def _embedding_bag(
@@ -181,14 +198,14 @@ def _embedding_bag(
     **_: Any,
 ) -> torch.Tensor:
     table, factors = weight.sharded_values, per_sample_weights
-    ids = _on_host(table, given, "ids")
-    offsets = _offsets_of(table, ids, offsets, include_last_offset)
+    ids = _indices(table, given, "ids")
+    whole = _bags_of(table, ids, offsets, include_last_offset)
     if mode not in ("sum", "mean", "max"):
         table.refuse(f"has the mode {mode!r}. Use 'sum', 'mean' or 'max'.")
     if factors is not None and (mode != "sum" or factors.shape != ids.shape):
         table.refuse("has per_sample_weights. Give them the shape of the ids, and use mode='sum'.")
-    ids, padding = ids.view(-1)[: offsets[-1]], _row_number(weight, padding_idx)
-    bags = Bags(ids, offsets).without(padding)
+    ids, padding = whole.ids, _row_number(weight, padding_idx)
+    bags = whole.without(padding)
     if factors is not None:
         factors = factors.reshape(-1)[: len(ids)].float()
         factors = factors if bags.ids is ids else factors[ids != padding]
@@ -199,17 +216,17 @@ def _embedding_bag(
         return functional.embedding_bag(
             torch.arange(len(rows), device=rows.device),
             rows,
-            bags.offsets.to(rows.device),
+            bags.offsets,
             mode=mode,
             per_sample_weights=factors,
             include_last_offset=True,
         )
     if factors is not None:
-        bags = Bags(bags.ids, bags.offsets, factors.to("cpu", copy=True).contiguous())
+        bags = Bags(bags.ids, bags.offsets, factors.to(ids.device, copy=True).contiguous())
     sums = _sum_rows(weight, bags)
     if mode == "sum":
         return sums
-    return sums / bags.offsets.diff().clamp_(min=1).to(sums.device)[:, None]
+    return sums / bags.offsets.diff().clamp_(min=1)[:, None]
 
 
 _LOOKUPS: dict[Any, Any] = {

@@ -11,6 +11,7 @@ from shardlib.torch._job import Job
 from shardlib.torch._values import Run
 
 _ROW_WISE, _RULE_WITHOUT_STATE = 4, 2
+_HOME_MEMORY, _HOME_FILE, _OFF = 1, 4, -(1 << 31)
 
 _Table = structure(
     "table",
@@ -29,7 +30,11 @@ _Table = structure(
     ids_per_bag=c_double,
     min_partition=c_int64,
     is_weighted=c_int64,
-    reserved=c_uint64 * 8,
+    batch_sizes=c_void_p,
+    homes=c_int64,
+    cache_rows=c_int64,
+    open_ids=c_int64,
+    reserved=c_uint64 * 4,
 )
 _TablesOptions = structure(
     "tables_options",
@@ -38,7 +43,8 @@ _TablesOptions = structure(
     capacity=c_int64,
     seed=c_uint64,
     gives_sums=c_int64,
-    reserved=c_uint64 * 8,
+    folder=c_char_p,
+    reserved=c_uint64 * 7,
 )
 _Bags = structure(
     "bags",
@@ -50,7 +56,8 @@ _Bags = structure(
     ids=c_void_p,
     id_count=c_size_t,
     weights=c_void_p,
-    reserved=c_uint64 * 4,
+    batch_sizes=c_void_p,
+    reserved=c_uint64 * 3,
 )
 
 _Made, _Managed = POINTER(Handle), POINTER(c_void_p)
@@ -78,7 +85,7 @@ _backward = Function("lookup_backward", Handle, c_void_p)
 
 @dataclass(frozen=True, eq=False)
 class Bags:
-    """Each stands for a weighted sum of rows. The tensors are contiguous, and in host memory."""
+    """Each stands for a weighted sum of rows. The tensors are contiguous, on the table's device."""
 
     ids: torch.Tensor
     # Where each bag starts, and then where the last ends. Both this and `ids` are int64.
@@ -88,7 +95,7 @@ class Bags:
 
     @classmethod
     def one_each(cls, ids: torch.Tensor) -> "Bags":
-        return cls(ids, torch.arange(len(ids) + 1, device="cpu"))
+        return cls(ids, torch.arange(len(ids) + 1, device=ids.device))
 
     def without(self, padding: int | None) -> "Bags":
         """For bags that have no weights yet."""
@@ -104,12 +111,21 @@ class Store:
     A rank with nothing to ask gives None for its bags, and answers the others.
     """
 
-    def __init__(self, job: Job, name: str, shape: torch.Size, dtype: torch.dtype) -> None:
+    def __init__(
+        self, job: Job, name: str, shape: torch.Size, dtype: torch.dtype, folder: bytes | None
+    ) -> None:
         self._job, self._key, self._width = job, name.encode(), shape[1]
         declared = _Table(
-            self._key, *shape, DTYPES[dtype], shardings=_ROW_WISE, rule=_RULE_WITHOUT_STATE
+            self._key,
+            *shape,
+            DTYPES[dtype],
+            shardings=_ROW_WISE,
+            rule=_RULE_WITHOUT_STATE,
+            homes=_HOME_MEMORY if folder is None else _HOME_FILE,
+            cache_rows=_OFF,  # PyTorch's optimizers write to the home, which empties any cache
         )
-        self._tables = _create.result(job.handle, declared, 1, _TablesOptions(capacity=1 << 62))
+        options = _TablesOptions(capacity=1 << 62, folder=folder)
+        self._tables = _create.result(job.handle, declared, 1, options)
         destroy_with(self, _destroy, self._tables)
         _keep_gradients(self._tables)
         self._lookup = _lookup_create.result(self._tables)
