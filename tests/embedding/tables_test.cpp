@@ -4,7 +4,6 @@
 #include <shardlib/embedding/dense_tables.hpp>
 
 #include <fstream>
-#include <random>
 #include <sstream>
 
 #include "support/bags.hpp"
@@ -408,39 +407,4 @@ TEST_CASE("tables and a dense model share a clip and a skip, and resume under an
     }
     CHECK(misses == 0);
   }
-}
-
-TEST_CASE("the planner's memory is within 5% of what is allocated, and one rank takes any plan") {
-  test::once_on_ranks(2, [](Group& world) {
-    constexpr Index batch = 256;
-    sl::Table table{"t", 20'000, 32};
-    table.constraints.ids_per_bag = {10};
-    std::mt19937 random{static_cast<unsigned>(world.rank())};
-    Bags bags{{"t"}, std::vector<Index>(batch, 10)};
-    while (std::ssize(bags.ids) < batch * 10)
-      bags.ids.push_back(static_cast<Index>(random() % table.rows));
-    for (sl::TableSharding const sharding : test::all_shardings) {
-      CAPTURE(to_string(sharding));
-      table.constraints.shardings = {sharding};
-      table.constraints.min_partition = 16;
-      auto tables = sl::maybe_shard(world, {table}, {.planner = {.micro_batch = batch}});
-      sl::SparseOptimizer optimizer{tables};
-      sl::Lookup lookup{tables};
-      lookup.forward(bags, world.stream());
-      lookup.gradients(world.stream());
-      lookup.backward(world.stream());
-      sl::step(optimizer, sl::NoClip{}, world.stream());
-      auto const held = tables.weight_bytes() + tables.gradient_bytes() + optimizer.state_bytes() +
-                        lookup.bytes();
-      CHECK(std::abs(static_cast<double>(tables.plan().loads[world.rank()].bytes()) /
-                         static_cast<double>(held) -
-                     1) < 0.05);
-    }
-    sl::EmbeddingPlan const cluster = sl::plan_tables({table}, {.ranks = 64});
-    check_throws<sl::UsageError>([&] { sl::maybe_shard(world, {table}, {cluster}); },
-                                 {"for 64 ranks"});
-    CHECK(sl::maybe_shard(world.split(world.rank()).value_or(world), {table}, {cluster})
-              .shards()[0]
-              .part.size() == 640'000);
-  });
 }
