@@ -1,5 +1,6 @@
 #pragma once
 
+#include <shardlib/core/lane_group.hpp>
 #include <shardlib/kernels/rows.hpp>
 
 #include <cstdint>
@@ -200,13 +201,14 @@ struct SwapRows {
   Index first;
 
   [[nodiscard]] SHARDLIB_INLINE bool is_aligned() const { return row_bytes % access_bytes == 0; }
+  [[nodiscard]] Index row_width() const { return row_bytes / Index{sizeof(float)}; }
 
   template <class Pack>
   SHARDLIB_INLINE void row(Index i) const {
     Index const at = first + i;
     if (at >= *count) return;
     if (at + lookahead < *count) prefetch_rows(swaps[at + lookahead]);
-    if constexpr (Pack::width >= 8) {
+    if constexpr (!is_gpu_pack<Pack>) {
       if (row_bytes % 64 == 0) return move<Pack, 64>(swaps[at]);
     }
     if (is_aligned()) return move<Pack, access_bytes>(swaps[at]);
@@ -234,10 +236,13 @@ struct SwapRows {
     Index const units = row_bytes / Bytes;
     auto* const rows = reinterpret_cast<Unit<Bytes>*>(home);
     auto* const slot = reinterpret_cast<Unit<Bytes>*>(cached) + swap.slot * units;
-    for (Index k = 0; k < units; ++k) {
-      if (swap.leaving != no_row) rows[swap.leaving * units + k] = slot[k];
-      if (swap.coming != no_row) slot[k] = rows[swap.coming * units + k];
-    }
+    ThreadsOf<Pack>::each_lane([&](int lane) SHARDLIB_INLINE_LAMBDA {
+      SHARDLIB_NO_UNROLL
+      for (Index k = lane; k < units; k += ThreadsOf<Pack>::size()) {
+        if (swap.leaving != no_row) rows[swap.leaving * units + k] = slot[k];
+        if (swap.coming != no_row) slot[k] = rows[swap.coming * units + k];
+      }
+    });
   }
 };
 
