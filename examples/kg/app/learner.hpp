@@ -85,16 +85,14 @@ class Learner {
   sl::ShardedTables<> shard_entities() {
     Index const batch = options_.micro_batch;
     Index const ids = 2 * batch + options_.objective.random_negatives;
-    sl::Tables const tables{{.name = table_name,
-                             .rows = std::ssize(graph_.entities),
-                             .width = options_.config.width,
-                             .pooling = sl::Pooling::none,
-                             .init = sl::init::Normal{0, options_.init_scale},
-                             .constraints = {.shardings = options_.shardings,
-                                             .ids_per_bag = {static_cast<double>(ids)},
-                                             .min_partition = 32,
-                                             .homes = options_.homes,
-                                             .cache_rows = options_.cache_rows}}};
+    sl::Table table{.name = table_name,
+                    .rows = std::ssize(graph_.entities),
+                    .width = options_.config.width,
+                    .pooling = sl::Pooling::none,
+                    .init = sl::init::Normal{0, options_.init_scale},
+                    .constraints = {.shardings = options_.shardings,
+                                    .ids_per_bag = {static_cast<double>(ids)},
+                                    .min_partition = 32}};
     sl::MaybeShardOptions how{.planner = {.micro_batch = 1,  // all of a pass's ids are one bag
                                           .accumulation = std::max<Index>(
                                               options_.global_batch / (batch * world_.size()), 1),
@@ -105,7 +103,16 @@ class Learner {
     world_.host().together("the plan", [&] {
       if (!options_.plan.empty()) how.plan = sl::load_plan(options_.plan);
     });
-    return sl::maybe_shard(world_, tables, how);
+    if (options_.table_folder.empty() || how.plan) return sl::maybe_shard(world_, {table}, how);
+    if (!options_.memory_bytes) {
+      // Columns that are split round differently, so the file takes the sharding of memory.
+      sl::PlannerOptions ample = how.planner;
+      ample.memory_bytes = std::uint64_t{1} << 50;
+      table.constraints.shardings = {sl::plan_tables(world_, {table}, ample).tables[0].sharding};
+      table.constraints.homes = {sl::TableHome::file};
+    }
+    table.constraints.cache_rows = options_.cache_rows;
+    return sl::maybe_shard(world_, {table}, how);
   }
 
   float const* look_up(std::span<Index const> ids) {

@@ -134,7 +134,6 @@ class Parser : examples::Flags {
     options_.objective.corruption = corruption_.value();
     if (given("--ranks")) options_.ranks = ranks_;
     if (given("--sharding")) options_.shardings = {sharding_.value()};
-    if (given("--table-folder") && !given("--memory")) options_.homes = {sl::TableHome::file};
     if (given("--cache-rows")) options_.cache_rows = cache_rows_;
     if (given("--memory")) options_.memory_bytes = mebibytes_ << 20;
     options_.timeout = std::chrono::seconds{timeout_seconds_};

@@ -40,8 +40,7 @@ struct Options {
   sl::Wire wire = sl::Wire::fp32;
   std::filesystem::path plan;
   std::filesystem::path saved_plan;
-  /// Where the planner may put the entities; by default, anywhere.
-  std::vector<sl::TableHome> homes;
+  /// If set, the entities are in files there; with `memory_bytes`, only if they do not fit.
   std::filesystem::path table_folder;
   std::optional<Index> cache_rows;
   /// What the planner may use on each rank; by default, what is free.
