@@ -34,7 +34,7 @@ set(comm_double nccl nccl_faults)
 set(fsdp_double access allocation offload overlap streams)
 set(checkpoint_double pinned)
 set(parallel_double allocation streams)
-set(embedding_double streams)
+set(embedding_double cache_streams streams)
 set(train_double pauses)
 
 option(SHARDLIB_SHORT_SUITES "Leave out the suites that an emulator takes long over" OFF)
@@ -204,7 +204,7 @@ if(TARGET programs_gpu)
 
   # checks/waits.py writes the marked headers, and builds this header-only.
   add_test_program(waits_test BACKEND on_double doctest_main shardlib::shardlib
-                   SOURCES fsdp/streams_test.cpp parallel/streams_test.cpp embedding/streams_test.cpp
+                   SOURCES fsdp/streams_test.cpp parallel/streams_test.cpp embedding/streams_test.cpp embedding/cache_streams_test.cpp
                            support/double/backend.cpp)
   set_target_properties(waits_test PROPERTIES EXCLUDE_FROM_ALL ON)
   target_include_directories(waits_test BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/marked support/cuda)

@@ -63,6 +63,7 @@ TEST_CASE("an update, and any access to its state, keep their order with the cac
       cuda_double::starve(starves_side ? world.side_stream().get() : cache.stream.get());
       for (float* const copy : {copied.data(), copied.data() + 40}) {
         cache.step(2);
+        world.synchronize(cache.stream);
         cache.adagrad.begin_access(cache.stream);
         sl::Cuda::copy(copy, state.data, 40 * sizeof(float), cache.stream);
         sl::Cuda::copy(state.data, copy + 1, 8 * sizeof(float), cache.stream);
