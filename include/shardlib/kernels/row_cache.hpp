@@ -217,7 +217,7 @@ struct SwapRows {
   }
 
  private:
-  static constexpr Index lookahead = 12;
+  static constexpr Index lookahead = 24;
 
   template <int Bytes>
   struct alignas(Bytes) [[gnu::may_alias]] Unit {
