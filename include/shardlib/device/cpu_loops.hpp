@@ -178,8 +178,22 @@ struct CpuLoops {
 
     template <class Pack>
     __attribute__((always_inline)) void run() const {
+      if constexpr (Pack::width >= 8 && requires { formula.may_hold_rows(); }) {
+        if (formula.may_hold_rows() && run_held<Pack, 1>()) return;
+      }
       for (Index i = rows.begin; i < rows.end; ++i) formula.template row<Pack>(i);
       if constexpr (requires { formula.finish(); }) formula.finish();
+    }
+
+    /// Says whether a row is `Count` packs, or some doubling of that which registers can hold.
+    template <class Pack, int Count>
+    __attribute__((always_inline)) bool run_held() const {
+      if (formula.row_width() == Count * Pack::width) {
+        formula.template held_rows<Pack, Count>(rows);
+        return true;
+      }
+      if constexpr (Count < 8) return run_held<Pack, 2 * Count>();
+      return false;
     }
   };
 
@@ -191,7 +205,11 @@ struct CpuLoops {
 
     template <class Pack>
     __attribute__((always_inline)) void run() const {
-      formula.template blocks<Pack>(part, [&](float value) { sum->add(value); });
+      // Terms that take turns between sums need not wait for each other's stores.
+      ExactSum sums[4]{};
+      unsigned turn = 0;
+      formula.template blocks<Pack>(part, [&](float value) { sums[turn++ % 4].add(value); });
+      for (ExactSum const& each : sums) *sum = *sum + each;
     }
   };
 };

@@ -22,6 +22,8 @@
 // On a GPU the lanes of a group share each row and block, as lane_group.hpp describes. A row
 // formula may give the most columns that it walks as `row_width()`, so that narrow rows take fewer
 // lanes. A CPU's thread calls a formula's `finish()`, if it has one, after the last of its rows.
+// A row formula may offer CPUs `held_rows<Pack, Count>(rows)`, for when it `may_hold_rows()` and
+// its `row_width()` is 1, 2, 4 or 8 packs.
 
 namespace shardlib {
 namespace detail {

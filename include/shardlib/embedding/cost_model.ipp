@@ -193,7 +193,9 @@ SHARDLIB_BODY double CostModel::milliseconds(Table const& table, PlannedBlock co
   double const ranks = options_.ranks;
   double const local = ranks_per_host();
   double const memory = (options_.on_gpu ? speed.device_memory : speed.host_memory) * gibibyte;
-  double const within = speed.within_host * gibibyte;
+  // CPU ranks copy through their memory, into a buffer and out of it.
+  double const within = options_.on_gpu ? speed.within_host * gibibyte
+                                        : std::min(speed.within_host * gibibyte, memory / 4);
   double const between = speed.between_hosts * gibibyte;
   double const link = ranks > local ? between : within;
   auto const element = static_cast<double>(size_of(table.dtype));
@@ -215,8 +217,9 @@ SHARDLIB_BODY double CostModel::milliseconds(Table const& table, PlannedBlock co
   double seconds = 0;
   if (sharding == TableSharding::table_wise || sharding == TableSharding::column_wise ||
       sharding == TableSharding::table_column_wise) {
-    double const narrowness = width >= 128 ? 1 : width >= 64 ? 1.15 : 1.75;
-    seconds = narrowness * compute(traffic.ids * ranks, std::max(d, 32.0) * element, out) +
+    double const narrowness = !options_.on_gpu || width >= 128 ? 1 : width >= 64 ? 1.15 : 1.75;
+    double const least_width = options_.on_gpu ? 32 : 16;
+    seconds = narrowness * compute(traffic.ids * ranks, std::max(d, least_width) * element, out) +
               (out + back) / link;
   } else if (sharding == TableSharding::row_wise) {
     seconds = compute(traffic.ids, d * element, out) + (out + back) / link + 2.455 * back / memory;
@@ -230,6 +233,8 @@ SHARDLIB_BODY double CostModel::milliseconds(Table const& table, PlannedBlock co
         2 * (compute(traffic.ids, d * element, outputs * d * element) + 9.22 * bytes / memory) +
         sharing * (ranks > 2 * local ? 2 : 1);
   }
+  // A CPU sorts an id by its block in about the time that it takes to move 128 bytes.
+  if (!options_.on_gpu && block.row_blocks > 1) seconds += 128 * traffic.ids / memory;
   return 1e3 * seconds;
 }
 

@@ -48,6 +48,8 @@ struct KeyUses {
   [[nodiscard]] SHARDLIB_INLINE IndexedLog part(Index number) const { return at.log(number); }
 
   SHARDLIB_INLINE void operator()(IndexedLog const& part, Index i) const {
+    // They are read next in the sorted order, which a CPU could not foresee.
+    if (i % 8 == 0) prefetch<CacheLevel::second>(part.log.uses + i, 1);
     at.sort.keys[part.first + i] = static_cast<std::uint64_t>(part.log.rows[i]);
   }
 };
@@ -62,7 +64,8 @@ struct CountTouched {
       return static_cast<Index>(at.sort.keys[part.first + i]) == part.log.row_count;
     });
     Index const touched = counted == 0 ? 0 : Index{at.sort.runs[part.first + counted - 1]} + 1;
-    at.counts[2 * number] = part.starts[touched] = counted;
+    part.starts[0] = 0;
+    at.counts[2 * number] = counted;
     at.counts[2 * number + 1] = touched;
   }
 };
@@ -70,7 +73,7 @@ struct CountTouched {
 /// Writes the sorted uses as a `RowGradient`.
 struct FileUses {
   UseIndex at;
-  bool pads;
+  bool on_gpu;
 
   [[nodiscard]] SHARDLIB_INLINE IndexedLog part(Index number) const {
     IndexedLog part = at.log(number);
@@ -81,7 +84,7 @@ struct FileUses {
 
   SHARDLIB_INLINE void operator()(IndexedLog const& part, Index i) const {
     Index const sorted = part.first + i;
-    if (pads && i >= part.touched) {
+    if (on_gpu && i >= part.touched) {
       at.rows[sorted] = no_row;
       part.starts[i + 1] = part.counted;
     }
@@ -89,9 +92,11 @@ struct FileUses {
     at.arrivals[sorted] = use.arrival;
     at.weights[sorted] = use.weight;
     Position const run = at.sort.runs[sorted];
-    if (i >= part.counted || (i > 0 && at.sort.runs[sorted - 1] == run)) return;
+    if (i >= part.counted) return;
+    // The last use of a row writes for it. A CPU lets each overwrite the last, and spares a branch.
+    if (on_gpu && i + 1 < part.counted && at.sort.runs[sorted + 1] == run) return;
     at.rows[part.first + run] = static_cast<Index>(at.sort.keys[sorted]);
-    part.starts[run] = i;
+    part.starts[run + 1] = i + 1;
   }
 };
 
@@ -105,34 +110,23 @@ class GradientIndex {
              StreamRef<Place> stream) {
     for (GradientLog<Place>* const log : logs_) log->forget_index();
     logs_.assign(logs.begin(), logs.end());
-    int const most_bits = describe_logs();
     Index const count = std::ssize(logs_);
-    Index const size = starts_.host.back();
+    Index size = 0;
+    for (GradientLog<Place> const* const log : logs_) size += log->use_count_;
     if (size > most_sorted)
       throw UsageError("tables have had over 2^32 ids since their last step. Step more often.");
-    Ragged const segments{starts_.upload(group, stream), count, size};
     Index* const indices = indices_.reserve(group, 3 * size + 3 * count, stream);
-    at_ = {sorter_.prepare(group, segments, bits_.upload(group, stream), stream),
-           described_.upload(group, stream),
-           indices,
-           indices + 2 * count,
-           indices + 2 * count + size,
-           indices + 3 * count + 2 * size,
-           weights_.reserve(group, size, stream)};
-    for_each_in(stream, segments, KeyUses{at_});
-    sorter_.sort(group, at_.sort, most_bits, stream);
-    shardlib::for_each(stream, count, CountTouched{at_});
-    for_each_in(stream, segments, FileUses{at_, on_gpu});
-    for (Index number = 0; GradientLog<Place>* const log : logs_) {
-      Index const first = starts_.host[number];
-      log->indexed_ = {
-          {nullptr, DType::float32, 0, 0, at_.starts + first + number, at_.arrivals + first,
-           at_.weights + first, log->use_count_},
-          at_.rows + first,
-          on_gpu ? std::min(log->use_count_, log->row_count_) : at_.counts[2 * number + 1]};
-      log->is_indexed_ = true;
-      ++number;
-    }
+    UseIndex at{{},
+                nullptr,
+                indices,
+                indices + 2 * count,
+                indices + 2 * count + size,
+                indices + 3 * count + 2 * size,
+                weights_.reserve(group, size, stream)};
+    // A CPU takes one log at a time, so that the sort's memory stays in its caches.
+    std::size_t const each = on_gpu ? logs.size() : 1;
+    for (std::size_t first = 0; first < logs.size(); first += each)
+      add(group, logs.subspan(first, each), at, stream);
   }
 
   /// The exact number of a log's touched rows. The host waits for `stream`.
@@ -141,7 +135,7 @@ class GradientIndex {
     Index touched = 0;
     if (log.gradient().count == 0) return touched;
     auto const number = std::ranges::find(logs_, &log) - logs_.begin();
-    read_back(group, &touched, at_.counts + 2 * number + 1, sizeof(touched), stream);
+    read_back(group, &touched, indices_.data() + 2 * number + 1, sizeof(touched), stream);
     return touched;
   }
 
@@ -152,13 +146,40 @@ class GradientIndex {
  private:
   static constexpr bool on_gpu = Place::memory == Memory::device;
 
+  /// Indexes some logs at `at`, and moves that past them.
+  void add(Group<Place> const& group, std::span<GradientLog<Place>* const> logs, UseIndex& at,
+           StreamRef<Place> stream) {
+    int const most_bits = describe(logs);
+    Ragged const segments{starts_.upload(group, stream), std::ssize(logs), starts_.host.back()};
+    at.sort = sorter_.prepare(group, segments, bits_.upload(group, stream), stream);
+    at.logs = described_.upload(group, stream);
+    for_each_in(stream, segments, KeyUses{at});
+    sorter_.sort(group, at.sort, most_bits, stream);
+    shardlib::for_each(stream, segments.count, CountTouched{at});
+    for_each_in(stream, segments, FileUses{at, on_gpu});
+    for (GradientLog<Place>* const log : logs) {
+      Index const uses = log->use_count_;
+      log->indexed_ = {{nullptr, DType::float32, 0, 0, at.starts, at.arrivals, at.weights, uses},
+                       at.rows,
+                       on_gpu ? std::min(uses, log->row_count_) : at.counts[1]};
+      log->is_indexed_ = true;
+      at = {{},
+            nullptr,
+            at.counts + 2,
+            at.rows + uses,
+            at.starts + uses + 1,
+            at.arrivals + uses,
+            at.weights + uses};
+    }
+  }
+
   /// Returns the most bits that a log's sort needs.
-  int describe_logs() {
+  int describe(std::span<GradientLog<Place>* const> logs) {
     starts_.host.assign(1, 0);
     bits_.host.clear();
     described_.host.clear();
     int most_bits = 1;
-    for (GradientLog<Place> const* const log : logs_) {
+    for (GradientLog<Place> const* const log : logs) {
       starts_.host.push_back(starts_.host.back() + log->use_count_);
       bits_.host.push_back(key_bits(log->row_count_));
       described_.host.push_back({log->rows_.data(), log->uses_.data(), log->row_count_});
@@ -168,8 +189,7 @@ class GradientIndex {
   }
 
   std::vector<GradientLog<Place>*> logs_;
-  UseIndex at_{};
-  // The memory of `at_`.
+  // The memory of a `UseIndex`.
   Mirror<Index, Place> starts_;
   Mirror<std::uint8_t, Place> bits_;
   Mirror<LogToIndex, Place> described_;

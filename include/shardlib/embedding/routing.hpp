@@ -1,7 +1,7 @@
 #pragma once
 
+#include <shardlib/device/segment_sort.hpp>
 #include <shardlib/embedding/table_layout.hpp>
-#include <shardlib/kernels/segment_sort.hpp>
 
 #include <cstdint>
 
@@ -71,7 +71,7 @@ struct Routing {
   Index* key_starts;
   std::uint8_t* sort_bits;
   SegmentSort sort;
-  /// The bag of each merged id, counted within its key.
+  /// The row of its key's output that each sorted id goes to.
   Index* bags;
 
   /// The ids and the weights of the requests, block by block.
@@ -149,7 +149,8 @@ struct ReadIds {
   }
 };
 
-/// Runs over bags, and gives each merged id its row of the output and its weight there.
+/// Runs over bags, and gives each id that will be sorted its row of the output and its weight
+/// there.
 struct NoteBags {
   struct Bag {
     Index first;
@@ -165,7 +166,7 @@ struct NoteBags {
   [[nodiscard]] SHARDLIB_INLINE Bag part(Index bag) const {
     RoutedKey const key = at.key(first_where(
         {0, at.key_count}, [&](Index number) { return at.keys[number].bags.end > bag; }));
-    if (!key.is_merged || key.ids.empty()) return {};
+    if (!key.is_sorted() || key.ids.empty()) return {};
     Index const first = at.offsets[bag];
     bool const is_pooled = key.pooling != Pooling::none;
     return {first, at.offsets[bag + 1] - first,
@@ -197,7 +198,7 @@ struct FileIds {
     if (!key.is_merged) {
       at.asked_ids[sorted] = at.ids[given];
       if (at.weights != nullptr) at.asked_weights[sorted] = at.weights[given];
-      return;
+      return start_sums(key, sorted);
     }
     Index const answer = at.sort.runs[sorted];
     at.answers[given] = answer;
@@ -208,6 +209,20 @@ struct FileIds {
     if (i > 0 && at.sort.runs[sorted - 1] == answer) return;
     starts[answer] = sorted;
     at.asked_ids[key.ids.begin + answer] = at.ids[given];
+  }
+
+ private:
+  /// An id starts its own answer if it is the first there, and any empty ones before that.
+  SHARDLIB_INLINE void start_sums(RoutedKey const& key, Index sorted) const {
+    auto const answer_of = [&](Index k) {
+      return static_cast<Index>(at.sort.keys[k]) * key.bags.size() + at.bags[at.sort.order[k]];
+    };
+    Index* const starts = at.answer_starts + key.ids.begin + key.number;
+    Index const own = answer_of(sorted);
+    Index answer = sorted == key.ids.begin ? 0 : answer_of(sorted - 1) + 1;
+    for (; answer <= own; ++answer) starts[answer] = sorted;
+    for (; sorted + 1 == key.ids.end && answer <= key.bags.size() * key.cut.blocks; ++answer)
+      starts[answer] = key.ids.end;
   }
 };
 
@@ -223,14 +238,11 @@ struct FileBags {
   SHARDLIB_INLINE void operator()(RoutedKey const& key, Index answer) const {
     Index const block = answer / key.bags.size();
     Index const row = answer - block * key.bags.size();
-    Index const bag_start = at.offsets[key.bags.begin + row];
-    Index* const starts = at.answer_starts + key.ids.begin + key.number;
-    starts[answer] = !key.is_sorted() ? bag_start : first_where(key.ids, [&](Index sorted) {
-      auto const its_block = static_cast<Index>(at.sort.keys[sorted]);
-      return its_block > block || (its_block == block && at.sort.order[sorted] >= bag_start);
-    });
-    if (answer + 1 == key.length) starts[answer + 1] = key.ids.end;
-
+    if (!key.is_sorted()) {
+      Index* const starts = at.answer_starts + key.ids.begin + key.number;
+      starts[answer] = at.offsets[key.bags.begin + row];
+      if (answer + 1 == key.length) starts[answer + 1] = key.ids.end;
+    }
     Index const term = key.ids.begin + row * key.cut.blocks + block;
     at.answers[term] = answer;
     at.outputs[key.ids.begin + answer] = row;

@@ -2,8 +2,8 @@
 
 #include <shardlib/core/box.hpp>
 #include <shardlib/core/hash.hpp>
+#include <shardlib/device/segment_sort.hpp>
 #include <shardlib/embedding/plan.hpp>
-#include <shardlib/kernels/segment_sort.hpp>
 
 #include <vector>
 

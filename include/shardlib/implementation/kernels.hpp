@@ -2,6 +2,7 @@
 
 #include <shardlib/comm/native.hpp>
 #include <shardlib/device/cuda.hpp>
+#include <shardlib/device/segment_sort.hpp>
 #include <shardlib/embedding/open/eviction.hpp>
 #include <shardlib/embedding/open/row_mover.hpp>
 #include <shardlib/embedding/routing.hpp>
@@ -13,7 +14,6 @@
 #include <shardlib/kernels/code_rows.hpp>
 #include <shardlib/kernels/cross_entropy.hpp>
 #include <shardlib/kernels/expert_rows.hpp>
-#include <shardlib/kernels/segment_sort.hpp>
 #include <shardlib/kernels/token_draw.hpp>
 #include <shardlib/kernels/token_lookup.hpp>
 #include <shardlib/kernels/tree_sum.hpp>

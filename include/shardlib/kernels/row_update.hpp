@@ -34,6 +34,45 @@ struct MeasureRows {
     once<Pack>([&] { out[i] = total.sum(); });
   }
 
+  [[nodiscard]] bool may_hold_rows() const {
+    return norm == Norm::l2 && gradient.dtype == DType::float32;
+  }
+
+  /// In a large table most rows are used once, and all such rows of a bag have the same gradient.
+  template <class Pack, int Count>
+  SHARDLIB_INLINE void held_rows(Range rows) const {
+    struct Known {
+      std::uint64_t term;
+      float measure;
+    };
+    constexpr Index most_known = 4096;
+    Known known[most_known];
+    Index const used = rows.size() < 4 * most_known ? 1 : most_known;
+    for (Index i = 0; i < used; ++i) known[i].term = ~std::uint64_t{0};
+    for (Index i = rows.begin; i < rows.end; ++i) {
+      Index const k = gradient.start(i);
+      Index const id = gradient.start(i + 1) == k + 1 ? gradient.id(k) : no_row;
+      if (static_cast<std::uint64_t>(id) >> 31 != 0) {
+        out[i] = sum_squares<Pack, Count>(i);
+        continue;
+      }
+      std::uint64_t const term =
+          static_cast<std::uint64_t>(id) << 32 | bit_cast<std::uint32_t>(gradient.weight(k));
+      Known& slot = known[id & (used - 1)];
+      if (slot.term != term) slot = {term, sum_squares<Pack, Count>(i)};
+      out[i] = slot.measure;
+    }
+  }
+
+  template <class Pack, int Count>
+  [[nodiscard]] SHARDLIB_INLINE float sum_squares(Index i) const {
+    HeldRow<Pack, Count> row;
+    row.sum(gradient, i);
+    SHARDLIB_UNROLL
+    for (Pack& pack : row.packs) pack = pack * pack;
+    return row.total();
+  }
+
   template <class Pack>
   struct Terms {
     SegmentBlock<Pack> const& block;
@@ -195,9 +234,69 @@ struct UpdateRows {
     }
   }
 
+  [[nodiscard]] bool may_hold_rows() const {
+    return touched.weights.dtype == DType::float32 && touched.gradient.dtype == DType::float32;
+  }
+
+  /// It sums each gradient once, where `row` does so for the row's state and again for its weights.
+  template <class Pack, int Count>
+  SHARDLIB_INLINE void held_rows(Range rows) const {
+    using Row = HeldRow<Pack, Count>;
+    auto const plan = *touched.plan;
+    auto* const weights = static_cast<float*>(touched.weights.data);
+    constexpr Index row_bytes = Row::width * Index{sizeof(float)};
+    constexpr Index ahead =
+        lines_in_flight * cache_line_bytes / (row_bytes * (1 + state_count<Rule>)) + 1;
+    for (Index i = rows.begin; i < rows.end && !plan.skip; ++i) {
+      if (i + ahead < touched.count) {
+        Index const next = touched.places[i + ahead];
+        prefetch<CacheLevel::first>(weights + next * Row::width, row_bytes);
+        for (int k = 0; k < state_count<Rule>; ++k)
+          prefetch<CacheLevel::first>(touched.state[k] + next * Row::width, row_bytes);
+        if constexpr (HasRowState<Rule>) prefetch<CacheLevel::first>(touched.row_state + next, 1);
+      }
+      if (touched.rows[i] == no_row) continue;
+      Index const at = touched.places[i] * Row::width;
+      Row gradient;
+      gradient.sum(touched.gradient, i);
+      SHARDLIB_UNROLL
+      for (Pack& pack : gradient.packs) pack = pack * plan.gradient_factor;
+      auto coefficients = plan.coefficients;
+      if constexpr (HasRowState<Rule>) {
+        Row terms;
+        SHARDLIB_UNROLL
+        for (int j = 0; j < Count; ++j)
+          terms.packs[j] = Rule::term(Pack::load(weights, at + j * Pack::width), gradient.packs[j],
+                                      coefficients);
+        float const sum = term_sums != nullptr ? term_sums[i] : terms.total();
+        coefficients =
+            Rule::for_row(touched.row_state[touched.places[i]],
+                          ieee::divide(sum, static_cast<float>(table_width)), coefficients);
+      }
+      SHARDLIB_UNROLL
+      for (int j = 0; j < Count; ++j)
+        advance(touched, DType::float32, at + j * Pack::width, gradient.packs[j], coefficients)
+            .store(weights, at + j * Pack::width);
+    }
+  }
+
  private:
-  /// Rows that are in flight from memory (`bench/run embedding`).
+  /// Updates a pack of the state, and returns the weights that go with it.
+  template <class Pack>
+  SHARDLIB_INLINE static Pack advance(TouchedRows<Rule> const& rows, DType dtype, Index at,
+                                      Pack const& gradient,
+                                      typename Rule::Coefficients const& coefficients) {
+    Pack state[state_slots<Rule>];
+    for (int k = 0; k < state_count<Rule>; ++k) state[k] = Pack::load(rows.state[k], at);
+    Pack weight = Pack::load(FloatArray{rows.weights.data, dtype}, at);
+    Rule::advance(weight, gradient, state, coefficients);
+    for (int k = 0; k < state_count<Rule>; ++k) state[k].store(rows.state[k], at);
+    return weight;
+  }
+
+  /// What is in flight from memory, in rows and in lines (`bench/run embedding`).
   static constexpr Index lookahead = 12;
+  static constexpr Index lines_in_flight = 120;
 
   SHARDLIB_INLINE void prefetch_row(Index row) const {
     Index const width = touched.gradient.width;
@@ -228,12 +327,7 @@ struct UpdateRows {
       TouchedRows<Rule> const& rows = block.touched;
       FloatArray const weights{rows.weights.data, dtype};
       Index const at = block.at + j;
-      Part const gradient = block.template gradient<Part>(j);
-      Part state[state_slots<Rule>];
-      for (int k = 0; k < state_count<Rule>; ++k) state[k] = Part::load(rows.state[k], at);
-      Part weight = Part::load(weights, at);
-      Rule::advance(weight, gradient, state, coefficients);
-      for (int k = 0; k < state_count<Rule>; ++k) state[k].store(rows.state[k], at);
+      Part weight = advance(rows, dtype, at, block.template gradient<Part>(j), coefficients);
       if (weights.is_16_bit()) weight = dithered(weight, dtype, seed + column_seed(j));
       weight.store(weights, at);
     }

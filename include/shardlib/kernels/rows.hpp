@@ -10,15 +10,24 @@ SHARDLIB_INLINE bool are_rows_aligned(FloatArray array, Index pitch) {
   return are_aligned(array.data) && bytes_of(pitch, array.dtype) % access_bytes == 0;
 }
 
-/// Asks for memory that is needed soon, into the second-level cache, which keeps more misses in
-/// flight than the first. A GPU has other threads to run instead.
-SHARDLIB_INLINE void prefetch([[maybe_unused]] FloatArray array, [[maybe_unused]] Index first,
-                              [[maybe_unused]] Index count) {
+inline constexpr Index cache_line_bytes = 64;
+
+/// A CPU's caches, as `__builtin_prefetch` numbers them. The second keeps more misses in flight.
+enum class CacheLevel : std::uint8_t { second = 2, first = 3 };
+
+/// Asks for memory that is needed soon. A GPU has other threads to run instead.
+template <CacheLevel Level>
+SHARDLIB_INLINE void prefetch([[maybe_unused]] void const* data, [[maybe_unused]] Index bytes) {
 #ifndef __CUDA_ARCH__
-  auto const* const start = static_cast<char const*>(advance(array.data, first, array.dtype));
-  std::size_t const bytes = bytes_of(count, array.dtype);
-  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
+  SHARDLIB_UNROLL
+  for (Index at = 0; at < bytes; at += cache_line_bytes)
+    __builtin_prefetch(static_cast<char const*>(data) + at, 0, static_cast<int>(Level));
 #endif
+}
+
+SHARDLIB_INLINE void prefetch(FloatArray array, Index first, Index count) {
+  prefetch<CacheLevel::second>(advance(array.data, first, array.dtype),
+                               static_cast<Index>(bytes_of(count, array.dtype)));
 }
 
 }  // namespace shardlib::detail
@@ -163,6 +172,58 @@ struct SegmentBlock<Pack> {
   }
 };
 
+/// A segment's whole sum, in a CPU's registers.
+template <class Pack, int Count>
+struct HeldRow {
+  static constexpr Index width = Count * Pack::width;
+
+  Pack packs[Count];
+
+  /// Rows that `AreFar` come from memory, and others are probably in a cache.
+  template <DType Type = DType::float32, bool AreFar = false>
+  SHARDLIB_INLINE void sum(RowSums const& sums, Index segment) {
+    constexpr Index row_bytes = width * Index{sizeof(TypeOf<Type>)};
+    // `bench/run embedding` chose how many lines ahead each cache is filled.
+    constexpr Index near = 64 * cache_line_bytes / row_bytes;
+    constexpr Index far = 3 * near;
+    auto const row = [&](Index k) SHARDLIB_INLINE_LAMBDA {
+      return static_cast<TypeOf<Type> const*>(sums.source) + sums.id(k) * sums.pitch;
+    };
+    SHARDLIB_UNROLL
+    for (Pack& pack : packs) pack = Pack{0};
+    for (Index k = sums.start(segment), end = sums.start(segment + 1); k < end; ++k) {
+      if (AreFar && k + far < sums.id_count) prefetch<CacheLevel::second>(row(k + far), row_bytes);
+      if (k + near < sums.id_count) prefetch<CacheLevel::first>(row(k + near), row_bytes);
+      auto const* const values = row(k);
+      Pack const factor{sums.weight(k)};
+      SHARDLIB_UNROLL
+      for (int j = 0; j < Count; ++j)
+        packs[j] = packs[j] + Pack::load(values, j * Pack::width) * factor;
+    }
+  }
+
+  /// The sum of its blocks' `sum_block`s.
+  [[nodiscard]] SHARDLIB_INLINE float total() const {
+    float sum = 0;
+    SHARDLIB_UNROLL
+    for (int first = 0; first < Count; first += block_packs)
+      sum = ieee::add(sum, fold<1>(first).sum());
+    return sum;
+  }
+
+ private:
+  static constexpr int block_packs = width < block_size ? Count : block_size / Pack::width;
+
+  template <int Stride>
+  [[nodiscard]] SHARDLIB_INLINE Pack fold(int first) const {
+    if constexpr (Stride == block_packs) {
+      return packs[first];
+    } else {
+      return fold<2 * Stride>(first) + fold<2 * Stride>(first + Stride);
+    }
+  }
+};
+
 /// Writes each segment's sum as a row of `out`.
 struct WriteRowSums {
   RowSums sums;
@@ -186,6 +247,24 @@ struct WriteRowSums {
     } else {
       for (Index first = 0; first < sums.width; first += block_size)
         sums.template sum<Pack>(segment, first, to + first);
+    }
+  }
+
+  [[nodiscard]] bool may_hold_rows() const { return places == nullptr; }
+
+  template <class Pack, int Count>
+  SHARDLIB_INLINE void held_rows(Range segments) const {
+    for (Index segment = segments.begin; segment < segments.end; ++segment) {
+      HeldRow<Pack, Count> row;
+      if (sums.dtype == DType::float32) {
+        row.template sum<DType::float32, true>(sums, segment);
+      } else if (sums.dtype == DType::bfloat16) {
+        row.template sum<DType::bfloat16, true>(sums, segment);
+      } else {
+        row.template sum<DType::float16, true>(sums, segment);
+      }
+      SHARDLIB_UNROLL
+      for (int j = 0; j < Count; ++j) row.packs[j].store(out + segment * pitch, j * Pack::width);
     }
   }
 };

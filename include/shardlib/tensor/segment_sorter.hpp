@@ -1,6 +1,6 @@
 #pragma once
 
-#include <shardlib/kernels/segment_sort.hpp>
+#include <shardlib/device/segment_sort.hpp>
 #include <shardlib/tensor/scratch.hpp>
 
 #include <limits>
