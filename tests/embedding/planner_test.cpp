@@ -13,19 +13,32 @@ namespace {
 
 using Sharding = sl::TableSharding;
 
+/// TorchRec has one model for both kinds of device, and its figures here are for a CPU's memory.
+constexpr sl::PlannerOptions slow_gpu{.on_gpu = true, .bandwidths = {.device_memory = 51}};
+
 }  // namespace
 
-TEST_CASE("costs are TorchRec's, and bytes are ours") {
+TEST_CASE("a CPU's plan keeps tables whole where that balances, since cutting rows costs a sort") {
+  sl::Tables tables;
+  for (char const* const name : {"a", "b"})
+    tables.add(
+        {.name = name, .rows = 1'000'000, .width = 64, .constraints = {.ids_per_bag = {20}}});
+  CHECK(sl::plan_tables(tables, {.ranks = 2}).tables.at(0).sharding == Sharding::table_wise);
+  CHECK(sl::plan_tables(tables, {.ranks = 8}).tables.at(0).sharding == Sharding::row_wise);
+}
+
+TEST_CASE("a GPU's costs are TorchRec's, and bytes are ours") {
   sl::Tables const tables{{"t", 1000, 64}};
   auto const load = [&](Sharding sharding, std::vector<int> ranks) {
-    return sl::estimate_loads(tables, {2, {{"t", sharding, std::move(ranks)}}}, {}).front();
+    return sl::estimate_loads(tables, {2, {{"t", sharding, std::move(ranks)}}}, slow_gpu).front();
   };
   auto const near = [](double value) { return doctest::Approx(value).epsilon(1e-6); };
   CHECK(load(Sharding::table_wise, {0}).cost_ms == near(0.034361));
   CHECK(load(Sharding::row_wise, {}).cost_ms == near(0.034332));
   CHECK(load(Sharding::data_parallel, {}).cost_ms == near(0.124913));
   CHECK(load(Sharding::table_wise, {0}).table_bytes == 260'000);
-  CHECK(sl::plan_tables(tables, {.ranks = 2}).tables.at(0).sharding == Sharding::row_wise);
+  CHECK(sl::plan_tables(tables, {.ranks = 2, .on_gpu = true}).tables.at(0).sharding ==
+        Sharding::row_wise);
   CHECK(sl::plan_tables({}, {.ranks = 2}).tables.empty());
   CHECK(sl::detail::column_block_width(512, 128) == 128);
   CHECK(sl::detail::column_block_width(320, 128) == 160);
@@ -42,7 +55,8 @@ TEST_CASE("costs follow the hosts, the width, the ids, the wire and the device")
   };
   // Six ranks on three hosts. Each term is bytes over a bandwidth.
   sl::Table table{"t", 1000, 128};
-  sl::PlannerOptions const hosts{.ranks_per_host = 2};
+  sl::PlannerOptions hosts = slow_gpu;
+  hosts.ranks_per_host = 2;
   double const output = 6 * batch * 512;
   auto const passes = [](double ids, double out) { return 3 * (ids * (8 + 512) + out); };
   sl::EmbeddingPlan whole{6, {{"t", Sharding::table_wise, {0}}}};
@@ -52,8 +66,11 @@ TEST_CASE("costs follow the hosts, the width, the ids, the wire and the device")
         (passes(3 * batch, output) + 2.455 * output) / 51 + 2 * output / 600 + output / 12.5);
   check(table, {6, {{"t", Sharding::data_parallel}}}, hosts,
         (passes(batch, batch * 512) + 9.22 * 512'000) / 25.5 + 2 * 1.5 * 512'000 / (2 * 12.5));
+  // CPUs copy through their memory, and sort the ids of a table that is cut in rows.
+  check(table, {6, {{"t", Sharding::row_wise}}}, {},
+        (passes(batch, output) + 2.455 * output + 8 * output + 128 * batch) / 51);
   // A block of 16 columns is read as one of 32, and slowly.
-  check(table, {6, {{"t", Sharding::column_wise, {0, 1, 1, 1, 1, 1, 1, 1}}}}, {},
+  check(table, {6, {{"t", Sharding::column_wise, {0, 1, 1, 1, 1, 1, 1, 1}}}}, slow_gpu,
         1.75 * 3 * (6 * batch * (8 + 128) + output / 8) / 51 + 2 * output / 8 / 600);
   check(table, {6, {{"t", Sharding::grid, {0, 1, 2, 3}, 2}}}, hosts,
         (3 * (3 * batch * (8 + 256) + output / 2) + 2.455 * output / 2) / 51 + output / 600 +
@@ -62,7 +79,8 @@ TEST_CASE("costs follow the hosts, the width, the ids, the wire and the device")
   check(table, whole, hosts, (passes(6 * batch, output) / 51 + 2 * output / 12.5) / 4);
   table.constraints = {.ids_per_bag = {10}, .is_weighted = true};
   whole.forward = {sl::Wire::fp16};
-  check(table, whole, {}, 4.1 * (60 * batch * (16 + 512) + output / 2) / 51 + 1.5 * output / 600);
+  check(table, whole, slow_gpu,
+        4.1 * (60 * batch * (16 + 512) + output / 2) / 51 + 1.5 * output / 600);
 }
 
 TEST_CASE("the largest table goes first, and each block where the cost is least") {

@@ -96,8 +96,8 @@ struct PlannedBlock {
   Index cache_rows = 0;
 };
 
-/// Times follow TorchRec's model. Bytes follow this library's buffers, for bags that are as long as
-/// the constraints say and ids that are spread evenly.
+/// Times follow TorchRec's model, but for what a CPU does otherwise. Bytes follow this library's
+/// buffers, for bags that are as long as the constraints say and ids that are spread evenly.
 class CostModel {
  public:
   explicit CostModel(PlannerOptions const& options);
