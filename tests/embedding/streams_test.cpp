@@ -2,6 +2,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cuda_double/control.hpp"
@@ -54,9 +55,9 @@ struct TwinBags {
 };
 
 struct SparseTraining {
-  SparseTraining(test::Group const& world, int copies, sl::TableSharding sharding,
+  SparseTraining(test::Group const& world, sl::Tables declared, sl::TableSharding sharding,
                  sl::Wire wire = sl::Wire::fp32)
-      : described{tables_of_each_kind(copies)},
+      : described{std::move(declared)},
         tables{world, described, plan_for(world, sharding, wire)},
         bags{world, described} {}
 
@@ -108,10 +109,14 @@ TEST_CASE("a steady lookup makes the host wait once, and its backward and step n
   test::once_on_ranks(2, [](test::Group& world) {
     for (sl::TableSharding const sharding : test::all_shardings) {
       CAPTURE(static_cast<int>(sharding));
-      SparseTraining training{world, 1, sharding};
+      SparseTraining training{world, tables_of_each_kind(1), sharding};
       training.check_steady_step(training.bags.on_device());
       training.check_steady_step(training.bags.host);
     }
+    SparseTraining open{world,
+                        {{.name = "open", .rows = 500, .width = 8, .open_ids = true}},
+                        sl::TableSharding::row_wise};
+    open.check_steady_step(open.bags.on_device());
   });
 }
 
@@ -122,7 +127,7 @@ TEST_CASE("what a sparse step queues does not grow with tables, features or rank
     auto const most_on_a_rank = [&](int ranks, int copies) {
       test::SharedArray<sl::Index> const queued{static_cast<std::size_t>(ranks)};
       test::once_on_ranks(ranks, [&](test::Group& world) {
-        SparseTraining training{world, copies, sharding, wire};
+        SparseTraining training{world, tables_of_each_kind(copies), sharding, wire};
         queued[world.rank()] = training.check_steady_step(training.bags.on_device());
       });
       return std::ranges::max(queued);
@@ -137,7 +142,7 @@ TEST_CASE("ids that the caller's stream has yet to write give the bits of the ho
   test::once_on_ranks(2, [](test::Group& world) {
     sl::Cuda::Stream const slow;
     auto const trained_output = [&](bool is_on_device) {
-      SparseTraining training{world, 1, sl::TableSharding::row_wise};
+      SparseTraining training{world, tables_of_each_kind(1), sl::TableSharding::row_wise};
       TwinBags const late{world, training.described};
       auto const lookup = [&] {
         if (!is_on_device) return training.lookup.forward(late.host, slow);
