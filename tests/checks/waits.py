@@ -62,7 +62,7 @@ def main() -> None:
     subprocess.run(["cmake", "--build", build, "--target", "waits_test"], check=True)
 
     def passes_without(site: str) -> bool:
-        command = [build / "tests" / "waits_test", "--abort-after=1"]
+        command = [build / "tests" / "waits_test", "--abort-after=1", "--test-suite-exclude=sweeps"]
         variables = os.environ | {"DROPPED_WAIT": site}
         return not subprocess.run(command, env=variables, capture_output=True).returncode
 

@@ -120,7 +120,8 @@ TEST_CASE("a steady lookup makes the host wait once, and its backward and step n
   });
 }
 
-TEST_CASE("what a sparse step queues does not grow with tables, features or ranks") {
+TEST_CASE("what a sparse step queues does not grow with tables, features or ranks" *
+          doctest::test_suite("sweeps")) {
   for (sl::TableSharding const sharding : test::all_shardings) {
     CAPTURE(static_cast<int>(sharding));
     sl::Wire const wire = sharding == sl::TableSharding::row_wise ? sl::Wire::int8 : sl::Wire::fp32;
@@ -173,6 +174,23 @@ TEST_CASE("ids that the caller's stream has yet to write give the bits of the ho
       cuda_double::starve(starved);
       CHECK(test::same_bits(trained_output(true), expected));
     }
+  });
+}
+
+TEST_CASE("a micro-batch is not weighed while the caller's stream still reads the totals") {
+  test::once_on_ranks(1, [](test::Group& world) {
+    SparseTraining training{world, tables_of_each_kind(1), sl::TableSharding::row_wise};
+    auto const seen = test::upload(world, std::vector{0.0});
+    sl::Cuda::Stream const slow;
+    training.tables.begin_backward_pass({3}, world.stream());
+    training.backward(training.lookup.forward(training.bags.host, world.stream()), world.stream());
+    training.tables.begin_access(slow);
+    world.synchronize(slow);
+    cuda_double::starve(slow.get());
+    sl::Cuda::copy(seen.data(), &training.tables.totals()->weight, sizeof(double), slow);
+    training.tables.begin_backward_pass({5}, slow);
+    world.synchronize(slow);
+    CHECK(test::download(world, seen)[0] == 3);
   });
 }
 
