@@ -1,5 +1,6 @@
 #include <shardlib/embedding/plan_file.hpp>
 #include <shardlib/embedding/planner.hpp>
+#include <shardlib/embedding/table_layout.hpp>
 #include <shardlib/optim/row_rules.hpp>
 
 #include <cmath>
