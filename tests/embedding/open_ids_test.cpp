@@ -46,8 +46,9 @@ struct PlainModel {
       auto const [row, is_new] = rows.try_emplace(id);
       row->second.last_use = now;
       ++(is_new ? counts.admissions : counts.hits);
+      std::uint64_t const seed = sl::RandomKey{0, "t"}.bits(id);
       for (Index j = 0; is_new && j < width; ++j)
-        row->second.weights[j] = sl::RandomKey{0, "t"}.fork(id).uniform(j);
+        row->second.weights[j] = double(sl::detail::mix(seed, std::uint64_t(j))) * 0x1p-64;
     }
     std::map<std::pair<Index, std::uint64_t>, Index> by_age;
     for (auto const& [id, row] : rows) by_age[{row.last_use, sl::detail::order_key(id)}] = id;
@@ -227,6 +228,33 @@ TEST_CASE("ranks agree on the oldest of more open ids than one round can show") 
     for (Index const first : {0, 1900, 3500, 1000, 6000})
       run.admit(run.lookup, ids_from(first, 2003));
     run.check_all();
+  });
+}
+
+TEST_CASE("the first values of open ids follow the table's init, with no tie between columns") {
+  test::once_on_ranks(1, [](Group& world) {
+    constexpr Index count = 4000;
+    sl::Tables const declared{{.name = "t",
+                               .rows = count,
+                               .width = 2,
+                               .pooling = sl::Pooling::none,
+                               .init = sl::init::Normal{5, 2},
+                               .open_ids = true}};
+    test::ShardedTables tables = sl::maybe_shard(world, declared);
+    Lookup lookup{tables};
+    Floats const values = test::download(
+        world, lookup.forward(test::Bags{{"t"}, {count}, ids_from(0, count)}, world.stream())["t"]);
+    double mean = 0;
+    double variance = 0;
+    double covariance = 0;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      mean += values[i] / (2 * count);
+      variance += (values[i] - 5) * (values[i] - 5) / (2 * count);
+      covariance += (values[i] - 5) * (values[i ^ 1] - 5) / (2 * count);
+    }
+    CHECK(std::abs(mean - 5) < 0.1);
+    CHECK(std::abs(variance - 4) < 0.3);
+    CHECK(std::abs(covariance) < 0.3);
   });
 }
 

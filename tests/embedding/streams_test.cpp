@@ -139,6 +139,42 @@ TEST_CASE("what a sparse step queues does not grow with tables, features or rank
   }
 }
 
+TEST_CASE("open ids are admitted and evicted with no more waits, and in launches for all tables") {
+  test::once_on_ranks(2, [](test::Group& world) {
+    auto const launches_for = [&](int count) {
+      sl::Tables described;
+      test::Bags bags;
+      for (int t = 0; t < count; ++t) {
+        bags.keys.push_back("t" + std::to_string(t));
+        bags.lengths.push_back(20);
+        described.add({.name = bags.keys.back(), .rows = 100, .width = 4, .open_ids = true});
+      }
+      test::ShardedTables tables{world, described,
+                                 test::plan_with(described, sl::TableSharding::row_wise, 2)};
+      sl::SparseOptimizer adagrad{tables};
+      sl::Lookup lookup{tables};
+      sl::Index fewest = std::numeric_limits<sl::Index>::max();
+      for (sl::Index step = 0; step < 18; ++step) {
+        bags.ids.clear();
+        for (sl::Index i = 0; i < 20L * count; ++i)
+          bags.ids.push_back(step % 3 * 40 + i % 20 * 2 + world.rank());
+        cuda_double::Counters const cost = cuda_double::cost_of([&] {
+          lookup.forward(bags, world.stream());
+          lookup.gradients(world.stream());
+          lookup.backward(world.stream());
+          sl::step(adagrad, sl::Clip<sl::L2>{0.5}, world.stream());
+        });
+        if (step < 6) continue;
+        CHECK(cost.host_waits == 1);
+        fewest = std::min(fewest, cost.launches + cost.collectives);  // some steps rebuild a map
+      }
+      CHECK(tables.id_counts("t0").evictions > 300);
+      return fewest;
+    };
+    CHECK(launches_for(1) == launches_for(3));
+  });
+}
+
 TEST_CASE("ids that the caller's stream has yet to write give the bits of the host's ids") {
   test::once_on_ranks(2, [](test::Group& world) {
     sl::Cuda::Stream const slow;

@@ -34,6 +34,17 @@ SHARDLIB_INLINE Words128 philox(Words128 counter, std::uint64_t key) {
   return {x[0] | std::uint64_t{x[1]} << 32, x[2] | std::uint64_t{x[3]} << 32};
 }
 
+/// Uniform in [0, 1), from the top 24 bits of a random word.
+SHARDLIB_INLINE float uniform_from(std::uint64_t word) {
+  return static_cast<float>(static_cast<std::int32_t>(word >> 40)) * 0x1p-24F;
+}
+
+/// Standard normal, by the Box-Muller transform.
+SHARDLIB_INLINE float normal_from(std::uint64_t word) {
+  float const radius = ::sqrtf(-2 * ::logf(1 - uniform_from(word)));
+  return radius * ::cosf(6.2831853F * uniform_from(word << 32));
+}
+
 }  // namespace detail
 
 /// Names an endless sequence of random values, any of which can be computed alone. A value
@@ -57,23 +68,17 @@ class RandomKey {
 
   /// Uniform in [0, 1).
   [[nodiscard]] SHARDLIB_INLINE float uniform(Index index) const {
-    return unit_interval(bits(index));
+    return detail::uniform_from(bits(index));
   }
 
   /// Standard normal, by the Box-Muller transform.
   [[nodiscard]] SHARDLIB_INLINE float normal(Index index) const {
-    std::uint64_t const word = bits(index);
-    float const radius = ::sqrtf(-2 * ::logf(1 - unit_interval(word)));
-    return radius * ::cosf(6.2831853F * unit_interval(word << 32));
+    return detail::normal_from(bits(index));
   }
 
  private:
   [[nodiscard]] SHARDLIB_INLINE detail::Words128 draw(Index index) const {
     return detail::philox({static_cast<std::uint64_t>(index), stream_}, seed_);
-  }
-
-  SHARDLIB_INLINE static float unit_interval(std::uint64_t word) {
-    return static_cast<float>(static_cast<std::int32_t>(word >> 40)) * 0x1p-24F;
   }
 
   std::uint64_t seed_ = 0;

@@ -130,6 +130,12 @@ struct TableInit {
   SHARDLIB_HOST_DEVICE double operator()(RandomKey key, Index i) const {
     return is_normal ? normal(key, i) : uniform(key, i);
   }
+
+  /// The same distribution, from a random word.
+  [[nodiscard]] SHARDLIB_INLINE double from(std::uint64_t word) const {
+    return is_normal ? normal.mean + normal.stddev * normal_from(word)
+                     : uniform.low + (uniform.high - uniform.low) * uniform_from(word);
+  }
 };
 
 }  // namespace shardlib::detail

@@ -240,7 +240,7 @@ struct FreshRows {
   Index const* places;
 };
 
-/// A thread takes an element.
+/// A GPU's thread takes an element, and a CPU's a row.
 struct WriteFreshRows {
   struct Part {
     FreshRows fresh;
@@ -248,19 +248,25 @@ struct WriteFreshRows {
   };
 
   FreshRows const* all;
+  bool is_by_row;
 
   [[nodiscard]] SHARDLIB_INLINE Part part(Index array) const {
-    return {all[array], all[array].state->unknown * all[array].array.width};
+    return {all[array], all[array].state->unknown * (is_by_row ? 1 : all[array].array.width)};
   }
 
   SHARDLIB_INLINE void operator()(Part const& part, Index i) const {
     FreshRows const& fresh = part.fresh;
-    Index const k = i / fresh.array.width;
-    Index const column = i % fresh.array.width;
-    double const value =
-        fresh.is_weights ? fresh.init(fresh.key.fork(fresh.ids[fresh.rows[k]]), column) : 0;
-    ScalarPack{static_cast<float>(value)}.store(FloatArray{fresh.array.data, fresh.array.dtype},
-                                                fresh.places[k] * fresh.array.width + column);
+    Index const width = fresh.array.width;
+    Index const k = is_by_row ? i : i / width;
+    Range const columns = is_by_row ? Range{0, width} : Range{i % width, i % width + 1};
+    // A draw for each element would cost a CPU more than all the rest of a step.
+    std::uint64_t const seed = fresh.is_weights ? fresh.key.bits(fresh.ids[fresh.rows[k]]) : 0;
+    for (Index column = columns.begin; column < columns.end; ++column) {
+      double const value =
+          fresh.is_weights ? fresh.init.from(mix(seed, static_cast<std::uint64_t>(column))) : 0;
+      ScalarPack{static_cast<float>(value)}.store(FloatArray{fresh.array.data, fresh.array.dtype},
+                                                  fresh.places[k] * width + column);
+    }
   }
 };
 

@@ -203,7 +203,8 @@ class IdTranslator {
     }
     Ragged const elements{fresh_starts_.upload(group_, side_), std::ssize(fresh_.host),
                           fresh_starts_.host.back()};
-    for_each_in(side_, elements, WriteFreshRows{fresh_.upload(group_, side_)});
+    for_each_in(side_, elements,
+                WriteFreshRows{fresh_.upload(group_, side_), Place::memory != Memory::device});
   }
 
   Group<Place> group_;
