@@ -140,8 +140,9 @@ TEST_CASE("what a sparse step queues does not grow with tables, features or rank
 }
 
 TEST_CASE("open ids are admitted and evicted with no more waits, and in launches for all tables") {
-  test::once_on_ranks(2, [](test::Group& world) {
-    auto const launches_for = [&](int count) {
+  auto const launches_for = [](int count) {
+    test::SharedArray<sl::Index> const queued{2};
+    test::once_on_ranks(2, [&](test::Group& world) {
       sl::Tables described;
       test::Bags bags;
       for (int t = 0; t < count; ++t) {
@@ -169,10 +170,11 @@ TEST_CASE("open ids are admitted and evicted with no more waits, and in launches
         fewest = std::min(fewest, cost.launches + cost.collectives);  // some steps rebuild a map
       }
       CHECK(tables.id_counts("t0").evictions > 300);
-      return fewest;
-    };
-    CHECK(launches_for(1) == launches_for(3));
-  });
+      queued[world.rank()] = fewest;
+    });
+    return std::ranges::max(queued);
+  };
+  CHECK(launches_for(1) == launches_for(3));
 }
 
 TEST_CASE("ids that the caller's stream has yet to write give the bits of the host's ids") {
