@@ -329,8 +329,7 @@ TEST_CASE("a framework writes the rows of a table, and takes the gradient of tho
 }
 
 TEST_CASE("C's bags may be in the device's memory, and its tables at home behind that") {
-  test::ScratchFolder const scratch;
-  test::once_on_ranks(2, [&](test::Group& world) {
+  test::once_on_ranks(2, [](test::Group& world) {
     Owned<shardlib_group> const group{sl::to_c(world)};
     Owned<shardlib_tables> tables;
     Owned<shardlib_lookup> lookup;
@@ -338,7 +337,7 @@ TEST_CASE("C's bags may be in the device's memory, and its tables at home behind
     declared.width = 1;
     declared.homes = SHARDLIB_HOME_HOST | SHARDLIB_HOME_FILE;
     shardlib_tables_options options{};
-    options.folder = scratch.path().c_str();
+    options.folder = ".";  // the folder for temporary files may be in memory
     succeeds(shardlib_tables_create(group, &declared, 1, &options, &tables));
     succeeds(shardlib_lookup_create(tables, &lookup));
 

@@ -46,7 +46,7 @@ class SparseGradients(TablesCase):
         self.check(self.make, by_rows(optim.SparseAdam, between=between, eps=1e-3))
 
     def test_tables_in_files(self):
-        folder = SCRATCH / "files"
+        folder = Path(__file__).parents[2] / "build/table-files"  # SCRATCH may be in memory
 
         def train(run):
             by_rows(optim.SGD)(run)
