@@ -8,6 +8,15 @@
 #include <vector>
 
 namespace shardlib {
+namespace detail {
+
+template <class Rule, class Place>
+struct RowRuleLaunches {
+  Launches<SumRowTerms<Rule>, Place> terms;
+  Launches<UpdateRows<Rule>, Place> updates;
+};
+
+}  // namespace detail
 
 /// Updates the rows of some tables that a step has touched, each once, from the sum of all its
 /// gradients. Step it together with dense optimizers to share their clip and skip. fp16 and bf16
@@ -39,10 +48,7 @@ class SparseOptimizer final : public detail::RowOptimizer<Place> {
   using Plan = detail::UpdatePlan<typename Rule::Coefficients>;
   using Held = typename detail::RowOptimizer<Place>::Held;
 
-  struct RuleWork {
-    detail::Launches<detail::SumRowTerms<Rule>, Place> terms;
-    detail::Launches<detail::UpdateRows<Rule>, Place> updates;
-  };
+  using RuleWork = detail::RowRuleLaunches<Rule, Place>;
 
   detail::TouchedRows<Rule> touched(Held const& each) {
     auto const state = [&](std::size_t k) { return static_cast<float*>(each.arrays[1 + k].data); };
