@@ -100,13 +100,15 @@ struct CacheCall {
   }
 };
 
+SHARDLIB_INLINE void prefetch_word(void const* word) { prefetch<CacheLevel::first>(word, 1); }
+
 /// Picks what to prefetch with no branch, which a CPU could not predict.
 SHARDLIB_INLINE Index ones_if_missing(Index place) { return place >> 63; }
 
 /// A missing row gets a negative place. The first pass has no branch on that, so that a CPU keeps
 /// many loads in flight.
 struct FindPlaces {
-  std::int32_t* slot_of;
+  std::int32_t const* slot_of;
   Index const* rows;
   Index* places;
   Index count;
@@ -114,7 +116,7 @@ struct FindPlaces {
 
   SHARDLIB_INLINE void operator()(Index i) const {
     if (Index const ahead = i + lookahead; ahead < count)
-      prefetch({slot_of}, rows[ahead] & (only_missing ? ones_if_missing(places[ahead]) : -1), 1);
+      prefetch_word(slot_of + (rows[ahead] & (only_missing ? ones_if_missing(places[ahead]) : -1)));
     if (only_missing && places[i] >= 0) return;
     places[i] = rows[i] == no_row ? no_row : slot_of[rows[i]] - 1;
   }
@@ -132,8 +134,8 @@ struct MarkRows {
 
   SHARDLIB_INLINE void operator()(Index i) const {
     if (Index const ahead = i + lookahead; ahead < count) {
-      prefetch({cache.marks}, places[ahead] & ~ones_if_missing(places[ahead]), 1);
-      prefetch({cache.slot_of}, rows[ahead] & ones_if_missing(places[ahead]), 1);
+      prefetch_word(cache.marks + (places[ahead] & ~ones_if_missing(places[ahead])));
+      prefetch_word(cache.slot_of + (rows[ahead] & ones_if_missing(places[ahead])));
     }
     if (Index const slot = places[i]; slot >= 0) {
       // Threads that meet here may lose a credit, but they agree on the other bits.
@@ -225,10 +227,10 @@ struct SwapRows {
   };
 
   SHARDLIB_INLINE void prefetch_rows(RowSwap const& swap) const {
-    Index const floats = row_bytes < 1024 ? (row_bytes + 3) / 4 : 256;
-    if (swap.leaving != no_row) prefetch({home + swap.leaving * row_bytes}, 0, floats);
-    if (swap.coming != no_row) prefetch({home + swap.coming * row_bytes}, 0, floats);
-    prefetch({cached + swap.slot * row_bytes}, 0, floats);
+    Index const bytes = row_bytes < 1024 ? row_bytes : 1024;
+    if (swap.leaving != no_row) prefetch<CacheLevel::first>(home + swap.leaving * row_bytes, bytes);
+    if (swap.coming != no_row) prefetch<CacheLevel::first>(home + swap.coming * row_bytes, bytes);
+    prefetch<CacheLevel::first>(cached + swap.slot * row_bytes, bytes);
   }
 
   template <class Pack, int Bytes>
