@@ -117,8 +117,9 @@ struct FindPlaces {
   SHARDLIB_INLINE void operator()(Index i) const {
     if (Index const ahead = i + lookahead; ahead < count)
       prefetch_word(slot_of + (rows[ahead] & (only_missing ? ones_if_missing(places[ahead]) : -1)));
-    if (only_missing && places[i] >= 0) return;
-    places[i] = rows[i] == no_row ? no_row : slot_of[rows[i]] - 1;
+    Index const old = only_missing ? places[i] : no_row;
+    Index const is_sought = ones_if_missing(old) & ~ones_if_missing(rows[i]);
+    places[i] = (old & ~is_sought) | ((slot_of[rows[i] & is_sought] - 1) & is_sought);
   }
 
  private:
@@ -168,10 +169,13 @@ struct ChooseSlots {
     while (true) {
       std::uint32_t const slot = count_up_to(cache.counters->hand, cache.slots - 1);
       std::uint32_t const mark = *static_cast<std::uint32_t const volatile*>(cache.marks + slot);
-      if (mark >> SlotMark::call_shift == call.number) continue;
-      bool const is_spent = (mark & SlotMark::credits) == 0;
-      if (!replace_word(cache.marks[slot], mark, is_spent ? call.mark() : mark - 1) || !is_spent)
+      // One branch on all of this is easier for a CPU to predict than two.
+      bool const is_idle = mark >> SlotMark::call_shift != call.number;
+      if (!is_idle | ((mark & SlotMark::credits) != 0)) {
+        replace_word(cache.marks[slot], mark, mark - is_idle);
         continue;
+      }
+      if (!replace_word(cache.marks[slot], mark, call.mark())) continue;
       RowSwap& swap = cache.swaps[i];
       swap = {cache.evict(slot, mark), swap.coming, slot};
       cache.row_of[slot] = swap.coming + 1;
