@@ -101,8 +101,8 @@ SHARDLIB_INLINE void encode_block(FloatArray from, Index first, BlockCodes const
   // A CPU's compiler vectorises the loops over codes best when they span a whole block.
   constexpr int count = is_gpu_pack<Pack> ? lane_width : block_size;
   // The floor keeps the scale of a block of zeros a normal number.
-  float const peak =
-      fold_columns<Pack>(ArrayTerms{from}, {first, first + block_size}, 0x1p-100F, LargerMagnitude{});
+  float const peak = fold_columns<Pack>(ArrayTerms{from}, {first, first + block_size}, 0x1p-100F,
+                                        LargerMagnitude{});
   bool const is_fp8 = to.codec == BlockCodec::fp8;
   float const top = is_fp8 ? 240.F : to.codec == BlockCodec::int8 ? 127.F : 7.F;
   float const scale = is_finite(peak) ? ieee::divide(peak, top) : bit_cast<float>(0x7fc00000U);

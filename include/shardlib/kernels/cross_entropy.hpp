@@ -79,7 +79,8 @@ struct SumTiles {
     Range const columns = tiles.columns_of(tile);
     FloatArray const values = from_element(logits, tiles.row_of(tile) * pitch);
     ShiftedExponentials const terms{
-        values, fold_columns<Pack>(ArrayTerms{values}, columns, Exponentials::lowest_peak, Larger{})};
+        values,
+        fold_columns<Pack>(ArrayTerms{values}, columns, Exponentials::lowest_peak, Larger{})};
     float sum = 0;
     SHARDLIB_NO_UNROLL
     for (Index i = columns.begin; i < columns.end; i += block_size) {
