@@ -3,202 +3,15 @@
 #include <shardlib/checkpoint/save.hpp>
 #include <shardlib/checkpoint/state_dict.hpp>
 #include <shardlib/embedding/dense_tables.hpp>
-#include <shardlib/embedding/open/id_map.hpp>
 #include <shardlib/optim/ema.hpp>
 #include <shardlib/tensor/transfer.hpp>
 
-#include <cmath>
-#include <limits>
-#include <map>
-#include <random>
-#include <set>
+#include "support/open_ids.hpp"
 
-#include "support/bags.hpp"
-
-namespace {
-namespace open_ids {
-
-using test::check_throws;
-using test::Group;
-using test::Index;
-using Floats = std::vector<float>;
-using Ids = std::vector<Index>;
-using Lookup = sl::Lookup<test::Place>;
-
-constexpr Index width = 3;
-
-/// The rule, for one table under row-wise Adagrad with a rate of 1.
-struct PlainModel {
-  struct Row {
-    Index last_use = 0;
-    std::array<double, width> weights{};
-    double sum = 0;
-  };
-
-  Index limit;
-  std::map<Index, Row> rows{};
-  sl::IdCounts counts{};
-  Index now = 0;
-
-  void admit(Ids const& ids) {
-    ++now;
-    for (Index const id : std::set(ids.begin(), ids.end())) {
-      auto const [row, is_new] = rows.try_emplace(id);
-      row->second.last_use = now;
-      ++(is_new ? counts.admissions : counts.hits);
-      std::uint64_t const seed = sl::RandomKey{0, "t"}.bits(id);
-      for (Index j = 0; is_new && j < width; ++j)
-        row->second.weights[j] = double(sl::detail::mix(seed, std::uint64_t(j))) * 0x1p-64;
-    }
-    std::map<std::pair<Index, std::uint64_t>, Index> by_age;
-    for (auto const& [id, row] : rows) by_age[{row.last_use, sl::detail::order_key(id)}] = id;
-    for (auto oldest = by_age.begin(); std::ssize(rows) > limit; ++counts.evictions)
-      rows.erase(oldest++->second);
-    counts.held = std::ssize(rows);
-  }
-
-  /// Each use gives column j the gradient j + 1.
-  void step(Ids const& ids) {
-    std::map<Index, double> shares;
-    for (Index const id : ids) shares[id] += 1 / double(ids.size());
-    for (auto const& [id, share] : shares) {
-      Row& row = rows.at(id);
-      row.sum += share * share * (1 + 4 + 9) / width;
-      for (Index j = 0; j < width; ++j)
-        row.weights[j] -= share * double(j + 1) / (std::sqrt(row.sum) + 1e-8);
-    }
-  }
-
-  void check(Ids const& ids, Floats const& found) const {
-    double worst = found.size() == ids.size() * width ? 0 : 1;
-    for (std::size_t i = 0; worst < 1 && i < found.size(); ++i) {
-      auto const row = rows.find(ids[i / width]);
-      double const error = found[i] - (row == rows.end() ? 0 : row->second.weights[i % width]);
-      worst = std::abs(error) < 1e-4 ? worst : 1;
-    }
-    CHECK(worst == 0);
-  }
-};
-
-/// Ids of any size, from a pool of about twice the rows, in batches of up to half of them.
-Ids batch_of(int step, Index rows) {
-  std::mt19937_64 random{std::uint64_t(step)};
-  Ids ids(1 + random() % std::uint64_t(rows / 2));
-  for (Index& id : ids) {
-    std::uint64_t const drawn = random() % std::uint64_t(2 * rows);
-    id = drawn == 1   ? -1
-         : drawn == 2 ? std::numeric_limits<Index>::min()
-                      : Index(drawn * 0x9e3779b97f4a7c15U);
-  }
-  return ids;
-}
-
-Ids ids_from(Index first, Index count) {
-  Ids ids;
-  while (std::ssize(ids) < count) ids.push_back(first++);
-  return ids;
-}
-
-struct RunOptions {
-  Index rows;
-  sl::TableSharding sharding = sl::TableSharding::row_wise;
-  sl::DType dtype = sl::DType::float32;
-  bool is_open = true;
-  /// If it is set, "t" has a home beyond memory.
-  std::filesystem::path folder{};
-};
-
-/// The table "t", after a plain one and a wider open one that get the same ids.
-struct Run {
-  static test::ShardedTables make(Group const& world, RunOptions const& options) {
-    sl::Tables const declared{
-        {.name = "plain", .rows = 5, .width = 2},
-        {.name = "wide", .rows = options.rows + 3, .width = 8, .open_ids = true},
-        {.name = "t",
-         .rows = options.rows,
-         .width = width,
-         .dtype = options.dtype,
-         .pooling = sl::Pooling::none,
-         .init = sl::init::Uniform{},
-         .open_ids = options.is_open}};
-    sl::EmbeddingPlan plan = test::plan_with(declared, options.sharding, world.size());
-    if (!options.folder.empty()) {
-      bool const on_gpu = test::Place::memory == sl::Memory::device;
-      plan.tables[2].home = on_gpu ? sl::TableHome::host : sl::TableHome::file;
-      plan.tables[2].cache_rows = 4;
-    }
-    return {world, declared, plan, {.gives_sums = true, .folder = options.folder}};
-  }
-
-  Run(Group const& group, RunOptions const& options)
-      : world{group}, tables{make(group, options)}, model{options.rows} {}
-
-  [[nodiscard]] Ids own(Ids const& all) const {
-    Ids ids;
-    for (auto i = std::size_t(world.rank()); i < all.size(); i += std::size_t(world.size()))
-      ids.push_back(all[i]);
-    return ids;
-  }
-
-  void send(Lookup& to, Ids const& all) const {
-    Ids const ids = own(all);
-    test::Bags bags{{"plain", "wide", "t"}, {0, std::ssize(ids), std::ssize(ids)}, ids};
-    bags.ids.insert(bags.ids.end(), ids.begin(), ids.end());
-    to.send_ids(bags);
-  }
-
-  Floats read(Lookup& from) const {
-    from.look_up();
-    return test::download(world, from.return_rows(world.stream())["t"]);
-  }
-
-  void backward(Lookup& from, Ids const& all) {
-    Floats gradient(own(all).size() * width);
-    for (std::size_t i = 0; i < gradient.size(); ++i) gradient[i] = float(i % width + 1);
-    tables.begin_backward_pass({float(own(all).size())}, world.stream());
-    test::upload(world, from.gradients(world.stream())["t"], gradient);
-    from.backward(world.stream());
-  }
-
-  void admit(Lookup& to, Ids const& all) {
-    send(to, all);
-    model.admit(all);
-  }
-
-  /// Takes a batch that has been sent through its step.
-  void finish(Lookup& from, Ids const& all) {
-    model.check(own(all), read(from));
-    backward(from, all);
-    sl::step(adagrad, sl::NoClip{}, world.stream());
-    model.step(all);
-  }
-
-  void train(Ids const& all) {
-    admit(lookup, all);
-    finish(lookup, all);
-  }
-
-  /// Checks the row of every id that the model has, and of some others.
-  void check_all() {
-    Ids ids = ids_from(1'000'000, 2);
-    model.counts.misses += 2;
-    for (auto const& [id, row] : model.rows) ids.push_back(id);
-    send(evaluation, ids);
-    model.check(own(ids), read(evaluation));
-    CHECK(tables.id_counts("t") == model.counts);
-  }
-
-  Group world;
-  test::ShardedTables tables;
-  sl::SparseOptimizer<sl::rows::RowwiseAdagrad, test::Place> adagrad{tables, {}, {.lr = 1}};
-  Lookup lookup{tables};
-  Lookup other{tables};
-  Lookup evaluation{tables, {.evaluation = true}};
-  PlainModel model;
-};
+namespace test::open_ids {
 
 TEST_CASE("open ids give away the longest unused rows of the whole table, on any ranks") {
-  test::ScratchFolder const scratch;
+  ScratchFolder const scratch;
   auto const play = [](Group const& world, RunOptions const& options, int steps) {
     Run run{world, options};
     std::array const turns{&run.lookup, &run.other};
@@ -210,9 +23,9 @@ TEST_CASE("open ids give away the longest unused rows of the whole table, on any
     }
     CHECK(run.model.counts.evictions > options.rows / 4);
   };
-  test::on_ranks(2, [&](Group& world) { play(world, {9}, 15); });
-  for (int const ranks : test::rank_counts()) {
-    test::once_on_ranks(ranks, [&](Group& world) {
+  on_ranks(2, [&](Group& world) { play(world, {9}, 15); });
+  for (int const ranks : rank_counts()) {
+    once_on_ranks(ranks, [&](Group& world) {
       play(world, {1201}, 15);
       play(world, {5, sl::TableSharding::table_wise}, 15);
       play(world,
@@ -223,7 +36,7 @@ TEST_CASE("open ids give away the longest unused rows of the whole table, on any
 }
 
 TEST_CASE("ranks agree on the oldest of more open ids than one round can show") {
-  test::once_on_ranks(3, [](Group& world) {
+  once_on_ranks(3, [](Group& world) {
     Run run{world, {4001}};
     for (Index const first : {0, 1900, 3500, 1000, 6000})
       run.admit(run.lookup, ids_from(first, 2003));
@@ -232,7 +45,7 @@ TEST_CASE("ranks agree on the oldest of more open ids than one round can show") 
 }
 
 TEST_CASE("the first values of open ids follow the table's init, with no tie between columns") {
-  test::once_on_ranks(1, [](Group& world) {
+  once_on_ranks(1, [](Group& world) {
     constexpr Index count = 4000;
     sl::Tables const declared{{.name = "t",
                                .rows = count,
@@ -240,10 +53,10 @@ TEST_CASE("the first values of open ids follow the table's init, with no tie bet
                                .pooling = sl::Pooling::none,
                                .init = sl::init::Normal{5, 2},
                                .open_ids = true}};
-    test::ShardedTables tables = sl::maybe_shard(world, declared);
+    ShardedTables tables = sl::maybe_shard(world, declared);
     Lookup lookup{tables};
-    Floats const values = test::download(
-        world, lookup.forward(test::Bags{{"t"}, {count}, ids_from(0, count)}, world.stream())["t"]);
+    Floats const values = download(
+        world, lookup.forward(Bags{{"t"}, {count}, ids_from(0, count)}, world.stream())["t"]);
     double mean = 0;
     double variance = 0;
     double covariance = 0;
@@ -259,9 +72,9 @@ TEST_CASE("the first values of open ids follow the table's init, with no tie bet
 }
 
 TEST_CASE("open ids keep their bits on any ranks, in narrow rows and in the norm") {
-  test::SharedArray<float> first{16 * width + 1};
-  for (int const ranks : test::rank_counts()) {
-    test::once_on_ranks(ranks, [&](Group& world) {
+  SharedArray<float> first{16 * width + 1};
+  for (int const ranks : rank_counts()) {
+    once_on_ranks(ranks, [&](Group& world) {
       Run run{world, {.rows = 21, .dtype = sl::DType::bfloat16}};
       double norm = 0;
       for (int step = 0; step < 12; ++step) {
@@ -278,13 +91,13 @@ TEST_CASE("open ids keep their bits on any ranks, in narrow rows and in the norm
       found.resize(first.size());
       found.back() = float(norm);
       if (ranks == 1) std::ranges::copy(found, first.begin());
-      CHECK(test::same_bits(found, first));
+      CHECK(same_bits(found, first));
     });
   }
 }
 
 TEST_CASE("rows that are in use are never given away, and a refused batch changes nothing") {
-  test::once_on_ranks(3, [](Group& world) {
+  once_on_ranks(3, [](Group& world) {
     Run run{world, {10}};
     auto const check_refused = [&](Ids const& ids, std::string_view need) {
       check_throws<sl::UsageError>([&] { run.send(run.other, ids); }, {"'t' holds 10 ids", need});
@@ -325,7 +138,7 @@ TEST_CASE("rows that are in use are never given away, and a refused batch change
 }
 
 TEST_CASE("a block whose share of the ids is too large gives away its own longest unused") {
-  test::once_on_ranks(2, [](Group& world) {
+  once_on_ranks(2, [](Group& world) {
     Run run{world, {1000}};
     auto const layout =
         sl::detail::layout_of(run.tables.tables().all()[2], run.tables.plan().tables[2], 2);
@@ -343,7 +156,7 @@ TEST_CASE("a block whose share of the ids is too large gives away its own longes
 
 TEST_CASE("a full table of open ids is saved by id, and goes on alike on any ranks") {
   static constexpr Index rows = 301;
-  test::ScratchFolder const scratch;
+  ScratchFolder const scratch;
   auto const path = scratch.path() / "full";
   auto const go_on = [](Run& run) {
     run.check_all();
@@ -353,7 +166,7 @@ TEST_CASE("a full table of open ids is saved by id, and goes on alike on any ran
   auto const history = [](auto const& train) {
     for (Index first = 0; first < 500; first += 100) train(ids_from(first, 130));
   };
-  test::once_on_ranks(4, [&](Group& world) {
+  once_on_ranks(4, [&](Group& world) {
     Run run{world, {rows}};
     history([&](Ids const& ids) {
       run.admit(run.lookup, ids);
@@ -371,8 +184,8 @@ TEST_CASE("a full table of open ids is saved by id, and goes on alike on any ran
       run.model.step(ids);
     });
   };
-  for (int const ranks : test::rank_counts()) {
-    test::once_on_ranks(ranks, [&](Group& world) {
+  for (int const ranks : rank_counts()) {
+    once_on_ranks(ranks, [&](Group& world) {
       Run run{world, {.rows = rows, .folder = ranks == 3 ? scratch.path() : ""}};
       std::array<sl::State, 2> const parts{run.tables, run.adagrad};
       run.train(ids_from(-50, 100));
@@ -393,7 +206,7 @@ TEST_CASE("a full table of open ids is saved by id, and goes on alike on any ran
       check_throws<sl::UsageError>([&] { run.check_all(); }, {"state of other ids"});
     });
   }
-  test::once_on_ranks(2, [&](Group& world) {
+  once_on_ranks(2, [&](Group& world) {
     Run larger{world, {2 * rows}};
     auto const as_saved = [](sl::Listing& listing) {
       listing.trim("t", 0, rows);
@@ -407,8 +220,8 @@ TEST_CASE("a full table of open ids is saved by id, and goes on alike on any ran
 }
 
 TEST_CASE("the rows of open ids go nowhere without those ids") {
-  test::ScratchFolder const scratch;
-  test::once_on_ranks(2, [&](Group& world) {
+  ScratchFolder const scratch;
+  once_on_ranks(2, [&](Group& world) {
     Run run{world, {11}};
     Run copy{world, {11, sl::TableSharding::table_wise}};
     Run plain{world, {.rows = 11, .is_open = false}};
@@ -446,7 +259,7 @@ TEST_CASE("the rows of open ids go nowhere without those ids") {
     refused([&] { static_cast<void>(plain.tables.id_counts("t")); });
     refused([&] { Run::make(world, {11, sl::TableSharding::column_wise}); });
     refused([&] {
-      test::ShardedTables tables = Run::make(world, {11});
+      ShardedTables tables = Run::make(world, {11});
       sl::DenseTables const dense{tables};
     });
     check_throws<sl::UsageError>([&] { run.evaluation.backward(world.stream()); }, {"evaluation"});
@@ -464,5 +277,4 @@ TEST_CASE("the rows of open ids go nowhere without those ids") {
   });
 }
 
-}  // namespace open_ids
-}  // namespace
+}  // namespace test::open_ids

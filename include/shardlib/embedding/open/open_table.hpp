@@ -3,6 +3,7 @@
 #include <shardlib/embedding/block_store.hpp>
 #include <shardlib/embedding/open/block_map.hpp>
 #include <shardlib/embedding/open/row_mover.hpp>
+#include <shardlib/tensor/row_source.hpp>
 #include <shardlib/tensor/source_status.hpp>
 
 #include <array>
