@@ -26,7 +26,7 @@ set(train_cpu config maybe_shard mesh resume tables sampler pipeline_faults)
 if(NOT SHARDLIB_SANITIZE)  # these replace functions that sanitizers replace too
   list(APPEND fsdp_cpu allocation)
   list(APPEND parallel_cpu allocation)
-  list(APPEND checkpoint_cpu faults)
+  list(APPEND checkpoint_cpu faults table_faults)
 endif()
 
 set(comm_gpu nccl)

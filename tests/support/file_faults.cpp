@@ -84,6 +84,14 @@ ssize_t pwrite(int file, void const* data, size_t bytes, off_t offset) {
 }
 
 int fsync(int file) { return intercept("fsync", false, file); }
+int sync_file_range(int file, off_t offset, off_t bytes, unsigned flags) {
+  constexpr unsigned wait_before = 1;
+  test::FileFaults* const faults = active;
+  if (faults == nullptr || flags != wait_before || !faults->has_lost_page.exchange(false))
+    return call_real<int>("sync_file_range", file, offset, bytes, flags);
+  errno = EIO;
+  return -1;
+}
 int mkdir(char const* path, mode_t mode) {
   test::nfs::note_changed(path);
   return intercept("mkdir", true, path, mode);

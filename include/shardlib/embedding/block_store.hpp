@@ -5,6 +5,7 @@
 #include <shardlib/tensor/scratch.hpp>
 
 #include <deque>
+#include <exception>
 #include <functional>
 #include <future>
 #include <memory>
@@ -77,6 +78,9 @@ class BlockStore final : public RowStore<Place> {
 
   /// Sends all changed rows home, and empties the caches.
   void vacate();
+
+  /// The error of a file of this rank's that has lost rows, if one has.
+  [[nodiscard]] std::exception_ptr file_fault();
 
   /// All of a block's rows: the weights, and then the state. Call `vacate` before using them.
   [[nodiscard]] std::vector<RowArray> arrays_at_home(std::size_t block) const;

@@ -127,6 +127,17 @@ void BlockStore<Place>::vacate() {
 }
 
 template <class Place>
+std::exception_ptr BlockStore<Place>::file_fault() {
+  finish_fetching();
+  try {
+    for_each_file([](MappedFile& file) { file.require_intact(); });
+  } catch (FileError const&) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+template <class Place>
 std::vector<RowArray> BlockStore<Place>::arrays_at_home(std::size_t block) const {
   Block const& own = blocks_[block];
   if (!own.cache) return own.arrays;
@@ -181,6 +192,11 @@ template <class Place>
 void BlockStore<Place>::begin_access(StreamRef<Place> stream) {
   if (first_with_home_ == nullptr && !before_access) return;
   vacate();
+  if (Place::memory != Memory::device && first_with_home_ != nullptr) {
+    group_.host().together("the files of tables", [&] {
+      if (std::exception_ptr const fault = file_fault()) std::rethrow_exception(fault);
+    });
+  }
   if (before_access) before_access();
   order_after(stream, side_, handed_over_);  // it reads the rows that the side stream sends home
 }

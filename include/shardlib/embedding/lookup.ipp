@@ -32,6 +32,7 @@ void Lookup<Place>::send_after(KeyedJagged const& input, StreamRef<Place> const*
   phase_ = Phase::empty;
   if (tables_.open_) tables_.open_->release(*open_ids_);
   std::exception_ptr fault = tables_.weighing_.take_late_refusal();
+  if (!fault) fault = tables_.store_.file_fault();
   if (detail::has_device_arrays<Place>(input)) {
     if (stream != nullptr) {
       tables_.take_from(*stream);

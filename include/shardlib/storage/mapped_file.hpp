@@ -41,8 +41,11 @@ class MappedFile {
   /// Sets its pages up for reads and writes of single rows. It is free if they are so already.
   void expect_scattered_use();
   /// Sets them up for a pass over the whole file.
-  /// @throws FileError if the disk has ever failed to take one of its pages.
   void expect_a_sweep();
+
+  /// Linux may drop a page that it failed to write, and its old values would then come back.
+  /// @throws FileError if the disk has ever failed to take a page. It does not wait for the disk.
+  void require_intact();
 
  private:
   enum class Use : std::uint8_t { sweep, in_memory, on_disk };

@@ -125,10 +125,19 @@ SHARDLIB_BODY void MappedFile::expect_scattered_use() {
 }
 
 SHARDLIB_BODY void MappedFile::expect_a_sweep() {
-  bool const has_failed = ::sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE) != 0;
-  if (has_failed && (errno == EIO || errno == ENOSPC || errno == EDQUOT)) write_error_ = errno;
+  if (std::exchange(use_, Use::sweep) != Use::on_disk) return;
+  ::madvise(data_, bytes_, MADV_NORMAL);
+  // The sweep will push changed pages out, and a failure must show before it reads them back.
+  if (::fdatasync(file_.get()) != 0) write_error_ = errno;
+}
+
+SHARDLIB_BODY void MappedFile::require_intact() {
+  // Any range gives the whole file's errors, and this one has no page to wait for.
+  auto const past_end = static_cast<off_t>(bytes_ + huge_page_bytes);
+  if (::sync_file_range(file_.get(), past_end, 1, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 &&
+      (errno == EIO || errno == ENOSPC || errno == EDQUOT))
+    write_error_ = errno;
   if (write_error_ != 0) fail_to("keep a table's rows in", folder_, write_error_);
-  if (std::exchange(use_, Use::sweep) == Use::on_disk) ::madvise(data_, bytes_, MADV_NORMAL);
 }
 
 }  // namespace shardlib::detail
