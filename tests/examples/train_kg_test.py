@@ -157,6 +157,12 @@ class TrainKg(unittest.TestCase):
         self.assertEqual(read_tensors(self.folder / "file"), read_tensors(self.folder / "memory"))
         self.refuses(["--cache-rows", 3], "--table-folder")
 
+    def test_a_plan_and_the_table_folder_must_agree(self):
+        for home, flags in ("file", ()), ("memory", ("--table-folder", "tables")):
+            table = {"name": "entities", "sharding": "row_wise", "home": home}
+            (self.folder / "plan.json").write_text(json.dumps({"ranks": 2, "tables": [table]}))
+            self.refuses(("--ranks", 2, "--plan", "plan.json", *flags), home, "--table-folder")
+
     def test_a_header_in_other_words_needs_columns(self):
         clean = self.train()
         for path in self.folder.iterdir():

@@ -5,6 +5,7 @@
 #include <shardlib/optim/sparse_optimizer.hpp>
 #include <shardlib/train/trainer.hpp>
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -82,6 +83,17 @@ class Learner {
     return model;
   }
 
+  [[nodiscard]] sl::EmbeddingPlan read_plan() const {
+    sl::EmbeddingPlan plan = sl::load_plan(options_.plan);
+    bool const has_file =
+        std::ranges::count(plan.tables, sl::TableHome::file, &sl::TablePlan::home) > 0;
+    if (has_file && options_.table_folder.empty())
+      throw sl::UsageError("--plan keeps the entities in a file. Add --table-folder.");
+    if (!has_file && !options_.table_folder.empty() && !options_.memory_bytes)
+      throw sl::UsageError("--plan keeps the entities in memory. Leave out it or --table-folder.");
+    return plan;
+  }
+
   sl::ShardedTables<> shard_entities() {
     Index const batch = options_.micro_batch;
     Index const ids = 2 * batch + options_.objective.random_negatives;
@@ -101,7 +113,7 @@ class Learner {
                                           .backward = {options_.wire}},
                               .tables = {.seed = options_.seed, .folder = options_.table_folder}};
     world_.host().together("the plan", [&] {
-      if (!options_.plan.empty()) how.plan = sl::load_plan(options_.plan);
+      if (!options_.plan.empty()) how.plan = read_plan();
     });
     if (options_.table_folder.empty() || how.plan) return sl::maybe_shard(world_, {table}, how);
     if (!options_.memory_bytes) {
