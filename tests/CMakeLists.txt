@@ -15,7 +15,7 @@ set(interop_portable dlpack c c_training c_meshes c_activations c_updater c_outs
 
 set(core_cpu box_geometry callback float16 locale numbers shape text)
 set(device_cpu host_memory)
-set(kernels_cpu simd)
+set(kernels_cpu simd held_rows)
 set(comm_cpu messages start_up shm)
 set(tensor_cpu mesh_layout spec transfer_faults)
 set(fsdp_cpu access memory plan)

@@ -9,45 +9,18 @@
 
 #include <bit>
 #include <numeric>
-#include <random>
 #include <vector>
 
-#include "support/checks.hpp"
+#include "kernels/instruction_sets.hpp"
 
 // Forces each instruction set that this processor has. This file is also built with -ffast-math.
 
 namespace {
 
 using namespace sl::detail;
+using namespace test::simd;
 using sl::DType;
 using sl::Index;
-using CpuStream = sl::Cpu::StreamRef;
-
-/// Odd, so that every loop has a tail.
-constexpr Index odd_count = 1013;
-
-std::vector<float> noise(unsigned seed) {
-  std::mt19937 random{seed};
-  std::vector<float> values(odd_count);
-  for (float& value : values) value = static_cast<float>(random() % 200001) / 1e5F - 1;
-  return values;
-}
-
-template <class T>
-std::vector<T> noise_of(unsigned seed) {
-  std::vector<float> const values = noise(seed);
-  return std::vector<T>(values.begin(), values.end());
-}
-
-/// `run(stream)` returns a vector, which must have the same bits on each instruction set.
-template <class Run>
-void check_paths_agree(Run run) {
-  auto const scalar = run(CpuStream{sl::Simd::scalar});
-  for (sl::Simd const simd : {sl::Simd::portable, sl::Simd::avx2, sl::Simd::avx512}) {
-    CAPTURE(static_cast<int>(simd));
-    if (simd <= sl::best_simd()) CHECK(test::same_bits(run(CpuStream{simd}), scalar));
-  }
-}
 
 template <class To, class From>
 void check_conversion(std::vector<From> from) {
