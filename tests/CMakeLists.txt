@@ -15,7 +15,7 @@ set(interop_portable dlpack c c_training c_meshes c_activations c_updater c_outs
 
 set(core_cpu box_geometry callback float16 locale numbers shape text)
 set(device_cpu host_memory)
-set(kernels_cpu simd held_rows)
+set(kernels_cpu simd)
 set(comm_cpu messages start_up shm)
 set(tensor_cpu mesh_layout spec transfer_faults)
 set(fsdp_cpu access memory plan)
@@ -109,6 +109,7 @@ add_suite(kernels_fast_math_test FOLDER kernels BACKEND test_main OPTIMISATION -
 target_compile_options(kernels_fast_math_test PRIVATE -ffast-math)
 
 if(NOT SHARDLIB_SANITIZE)
+  target_sources(kernels_test PRIVATE kernels/held_rows_test.cpp)
   target_sources(checkpoint_test PRIVATE support/file_faults.cpp support/nfs_model.cpp)
   target_link_libraries(checkpoint_test PRIVATE ${CMAKE_DL_LIBS})
   set_source_files_properties(support/file_faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

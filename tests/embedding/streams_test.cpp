@@ -232,6 +232,27 @@ TEST_CASE("a micro-batch is not weighed while the caller's stream still reads th
   });
 }
 
+TEST_CASE("open ids are not admitted while the caller's stream still reads the rows") {
+  test::once_on_ranks(1, [](test::Group& world) {
+    test::ShardedTables tables{world,
+                               {{.name = "t", .rows = 1, .width = 4, .open_ids = true}},
+                               {1, {{"t", sl::TableSharding::table_wise, {0}}}}};
+    auto const ids = std::ranges::find(tables.shards(), "t.open_ids",
+                                       [](sl::Shard const& shard) { return shard.tensor->name; });
+    sl::Lookup lookup{tables};
+    auto const seen = test::upload(world, std::vector<sl::Index>{0});
+    sl::Cuda::Stream const slow;
+    lookup.forward(test::Bags{{"t"}, {1}, {7}}, slow);
+    tables.begin_access(slow);
+    world.synchronize(slow);
+    cuda_double::starve(slow.get());
+    sl::Cuda::copy(seen.data(), ids->data, sizeof(sl::Index), slow);
+    lookup.forward(test::Bags{{"t"}, {1}, {8}}, slow);
+    world.synchronize(slow);
+    CHECK(test::download(world, seen)[0] == 7);
+  });
+}
+
 TEST_CASE("bad ids, lengths or offsets on one rank's device throw on every rank") {
   test::once_on_ranks(3, [](test::Group& world) {
     sl::Tables const described{

@@ -36,7 +36,7 @@ class DenseTables {
   /// @}
 
   /// Collective. Builds the dense gradients from the touched rows, if those have changed, for work
-  /// on `stream`. The host may wait, as in `ShardedTables::begin_access`.
+  /// on `stream`.
   void begin_access(StreamRef<Place> stream);
 
   /// @{

@@ -50,7 +50,8 @@ class Lookup {
   /// fit. The tables do not change, but this lookup's earlier micro-batch can go no further.
   void send_ids(KeyedJagged const& input, StreamRef<Place> stream) { send_ahead(input, &stream); }
 
-  /// Collective. The same, for an input that is all in host memory.
+  /// Collective. The same, for an input that is all in host memory. Open ids are admitted after
+  /// any reading of the shards that is queued on the group's stream.
   void send_ids(KeyedJagged const& input) { send_ahead(input, nullptr); }
 
   /// Queues this rank's answers to the requests that it has had. It does not communicate.
@@ -65,7 +66,7 @@ class Lookup {
   Embeddings<float> gradients(StreamRef<Place> stream = {});
 
   /// Collective. Sends the gradients to the owners of their rows, where they wait for the step.
-  /// It reads them after the work queued on `stream`, for which on a GPU the host waits.
+  /// It reads them after the work queued on `stream`. The host does not wait.
   void backward(StreamRef<Place> stream = {});
 
   /// The bytes that it holds in the placement's memory.
@@ -87,10 +88,12 @@ class Lookup {
   }
 
   void send_after(KeyedJagged const& input, StreamRef<Place> const* stream);
-  /// Collective. Turns the open ids that have come into rows.
-  void take_open_ids();
   /// The same, when other work may come before `look_up`.
   void send_ahead(KeyedJagged const& input, StreamRef<Place> const* stream);
+  /// Admission writes rows that `stream` may still be reading, after a `begin_access`.
+  void follow_readers(StreamRef<Place> stream);
+  /// Collective. Turns the open ids that have come into rows.
+  void take_open_ids();
 
   ShardedTables<Place>& tables_;
   LookupOptions options_;

@@ -41,6 +41,7 @@ void Lookup<Place>::send_after(KeyedJagged const& input, StreamRef<Place> const*
           UsageError("a lookup's input is on the GPU. Give `send_ids` the stream that writes it."));
     }
   }
+  follow_readers(stream != nullptr ? *stream : tables_.group().stream());
   tables_.imply();
   asker_->send_requests(input, tables_.options_.capacity, fault, *owner_);
   owner_->gather([&](std::size_t block) {
@@ -49,6 +50,11 @@ void Lookup<Place>::send_after(KeyedJagged const& input, StreamRef<Place> const*
   if (tables_.open_) take_open_ids();
   owner_->want_cached_rows();
   phase_ = Phase::sent;
+}
+
+template <class Place>
+void Lookup<Place>::follow_readers(StreamRef<Place> stream) {
+  if (tables_.open_ && tables_.open_->are_shown()) tables_.take_from(stream);
 }
 
 template <class Place>
@@ -82,6 +88,7 @@ template <class Place>
 Embeddings<float const> Lookup<Place>::return_rows(StreamRef<Place> stream) {
   require(Phase::answered, "return_rows", "look_up");
   tables_.status_->require_sound();
+  follow_readers(stream);
   tables_.imply();
   bool const has_new_rows = tables_.open_ && tables_.open_->regain_rows(*open_ids_);
   if (has_new_rows) owner_->want_cached_rows();

@@ -102,8 +102,8 @@ class ShardedTables {
   [[nodiscard]] ViewChoice& view() { return view_; }
 
   /// Collective. Completes the gradients and the totals, and holds `stream` until they and the
-  /// weights are ready. On a GPU the host waits for the side stream if there are new gradients.
-  /// Cached rows go home, since that is where the shards point.
+  /// weights are ready. Cached rows go home, since that is where the shards point. With open ids
+  /// the host waits, and the next lookup changes the shards after the work on its own stream.
   void begin_access(StreamRef<Place> stream);
   /// Collective. The same for a step, which works on the cached rows.
   void begin_update(StreamRef<Place> stream);

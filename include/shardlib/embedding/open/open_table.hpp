@@ -108,6 +108,7 @@ class OpenTable {
   void note_new_optimizer() { set_state_checksum(0); }
   /// @}
 
+  [[nodiscard]] bool is_shown() const { return truth_ != Truth::map; }
   [[nodiscard]] bool was_written() const { return truth_ == Truth::boxes; }
   [[nodiscard]] bool has_other_ids() {
     return was_written() && survey().checksum != mapped_checksum_;

@@ -41,6 +41,11 @@ class OpenTables {
 
   [[nodiscard]] std::list<OpenTable<Place>> const& tables() const { return tables_; }
 
+  /// Not collective. Whether the boxes have been shown since a lookup last changed them.
+  [[nodiscard]] bool are_shown() const {
+    return std::ranges::any_of(tables_, &OpenTable<Place>::is_shown);
+  }
+
   /// @pre One of them has that name.
   IdCounts counts(std::string_view name) {
     auto const has_name = [&](OpenTable<Place> const& table) {
