@@ -10,7 +10,7 @@ from pathlib import Path
 PROGRAM = Path(os.environ["PROGRAM"])
 MIB = 1 << 20
 ALLOWED = 48 * MIB
-LITTLE_MEMORY = {resource.RLIMIT_DATA: ALLOWED, resource.RLIMIT_STACK: MIB}  # stacks are data
+LITTLE_MEMORY = {resource.RLIMIT_DATA: ALLOWED, resource.RLIMIT_STACK: 8 * MIB}  # stacks are data
 ROWS = 4 * ALLOWED // 256
 
 

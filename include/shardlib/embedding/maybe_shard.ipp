@@ -5,6 +5,7 @@
 #include <shardlib/device/host_memory.hpp>
 #include <shardlib/embedding/maybe_shard.hpp>
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -45,6 +46,18 @@ inline std::uint64_t free_disk(std::filesystem::path const& folder) {
   }
   throw FileError("cannot tell how much is free in ", quote(folder.string()), ": ", error.message(),
                   ". Give a folder that every rank can write to.");
+}
+
+/// `ulimit -d` counts whole stacks, and caches that took their room would leave a run unable to
+/// save. A rank's threads fetch rows, keep two locks and write in the background.
+inline std::uint64_t bytes_of_later_stacks() {
+  constexpr std::uint64_t threads = 4;
+  std::size_t bytes = 0;
+  if (pthread_attr_t defaults{}; ::pthread_attr_init(&defaults) == 0) {
+    ::pthread_attr_getstacksize(&defaults, &bytes);
+    ::pthread_attr_destroy(&defaults);
+  }
+  return threads * bytes;
 }
 
 /// What one rank makes of a plan for more. Tables are whole, and if there are homes behind its
@@ -99,8 +112,9 @@ EmbeddingPlan plan_tables(Group<Place> const& world, Tables const& tables, Plann
   auto const least = [&](std::uint64_t own) {
     return std::ranges::min(world.host().all_gather(what, own));
   };
-  std::uint64_t const host_memory = least(
-      std::min(detail::free_host_memory() / sharers, detail::free_process_memory() / threads));
+  std::uint64_t allowed = detail::free_process_memory() / threads;
+  if (!folder.empty()) allowed -= std::min(allowed, detail::bytes_of_later_stacks());
+  std::uint64_t const host_memory = least(std::min(detail::free_host_memory() / sharers, allowed));
   std::uint64_t const memory = options.on_gpu ? least(Place::free_memory()) : host_memory;
   if (!options.memory_bytes) options.memory_bytes = memory;
   if (!options.host_memory_bytes) options.host_memory_bytes = host_memory;
