@@ -98,10 +98,6 @@ struct TableLayout {
   [[nodiscard]] Index most_ids() const;
   /// The rows in the memory of such a block.
   [[nodiscard]] Index stored_rows() const;
-  /// Those of them that follow its box, or 0 if the table is not open.
-  [[nodiscard]] Index spare_rows(std::size_t block) const {
-    return is_open ? stored_rows() - box(block).sizes[0] : 0;
-  }
 
   // These two make it a `ShardingSpec`.
   [[nodiscard]] std::vector<Box> boxes(Shape const& /*shape*/, int rank, int /*ranks*/) const;

@@ -14,14 +14,6 @@ namespace shardlib::detail {
 
 inline Index with_slack(Index count) { return count + count / 16; }
 
-/// Resizes a vector, keeping its elements, without doubling its memory.
-template <class T>
-void fit(std::vector<T>& values, Index count) {
-  if (std::cmp_greater(count, values.capacity()))
-    values.reserve(static_cast<std::size_t>(with_slack(count)));
-  values.resize(static_cast<std::size_t>(count));
-}
-
 /// The bytes that some vectors have allocated.
 template <class... Vectors>
 std::size_t bytes_held(Vectors const&... vectors) {
