@@ -109,7 +109,7 @@ TEST_CASE("streaming changes no bit of an update, a skip, an average, a swap or 
   for (int const ranks : {1, 3}) test::once_on_ranks(ranks, compare);
 }
 
-TEST_CASE("an offloaded step copies each array once each way, both ways at once, and never waits") {
+TEST_CASE("an offloaded step copies no more than it must, both ways at once, and never waits") {
   test::once_on_ranks(1, [](Group& world) {
     test::Stream const stream = world.stream();
     auto const copies = [&](int tensors) {

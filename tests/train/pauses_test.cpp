@@ -160,7 +160,8 @@ TEST_CASE("late steps keep their numbers, their rates after a skip, and the ends
   });
 }
 
-TEST_CASE("a late step stands if the next one's pass throws, and its fault is not counted") {
+TEST_CASE(
+    "a late step stands if the next pass throws, and a fault is thrown once and not counted") {
   test::once_on_ranks(2, [](Group& world) {
     require_same_story(world, 40, [](Run& run) {
       run.in_forward = [&](sl::Batch const& batch) {
@@ -173,6 +174,8 @@ TEST_CASE("a late step stands if the next one's pass throws, and its fault is no
       };
       check_throws<sl::NumericError>([&] { run.trainer.train(); }, {"2 steps in a row"});
       CHECK(run.trainer.losses().size() == 5);
+      run.in_forward = [](sl::Batch const& /*batch*/) {};
+      CHECK(run.trainer.train(1, 1, 8).size() == 8);
     });
   });
 }

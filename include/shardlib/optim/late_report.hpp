@@ -80,6 +80,14 @@ class LateReport {
     return outcome_;
   }
 
+  /// As `last.read()`, but a fault that `outcome` has given already is not thrown again.
+  [[nodiscard]] StepReport read_again(PendingReport<Place> const& last) const {
+    if (!outcome_.fault) return last.read();
+    StepReport report{};
+    read_back(group_, &report, last.data(), sizeof(report), last.stream());
+    return report;
+  }
+
  private:
   struct Landing {
     Tally tally;

@@ -298,7 +298,7 @@ void Trainer<Place>::schedule(Callback<double(double)> rate) {
 
 template <class Place>
 StepReport Trainer<Place>::begin_run() {
-  StepReport const report = optimizer().last_report(stream_).read();
+  StepReport const report = late_report_.read_again(optimizer().last_report(stream_));
   for (auto const& average : emas_) {
     if (!average->is_used()) average->reset(stream_);  // The weights may have been written since.
   }
