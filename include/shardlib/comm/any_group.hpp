@@ -38,7 +38,9 @@ class AnyGroup {
         host_allocator_{detail::host_allocator_of<Place>()},
         copy_rows_{[](RowCopy const& rows, NativeStream on) {
           Place::copy_rows(rows, detail::stream_from<Place>(on));
-        }} {}
+        }} {
+    if constexpr (requires { Place::is_on_device(nullptr); }) is_on_device_ = Place::is_on_device;
+  }
 
   /// @{
   /// These are the same as the group's own.
@@ -51,6 +53,10 @@ class AnyGroup {
   [[nodiscard]] NativeStream stream() const { return stream_; }
   /// Where its collectives work.
   [[nodiscard]] Memory memory() const { return memory_; }
+  /// Whether `data` is in a GPU's memory. A group of CPUs takes all to be the host's.
+  [[nodiscard]] bool is_on_device(void const* data) const {
+    return is_on_device_ != nullptr && is_on_device_(data);
+  }
   /// Whether ranks can read each other's memory.
   [[nodiscard]] bool shares_memory() const { return transport_->peer_memory() != nullptr; }
   /// How much is best staged for one peer at a time. A multiple of 8.
@@ -141,6 +147,7 @@ class AnyGroup {
   std::shared_ptr<Allocator> allocator_;
   std::shared_ptr<Allocator> host_allocator_;
   void (*copy_rows_)(RowCopy const&, NativeStream);
+  bool (*is_on_device_)(void const*) = nullptr;
 };
 
 }  // namespace shardlib

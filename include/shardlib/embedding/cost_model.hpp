@@ -2,6 +2,7 @@
 
 #include <shardlib/embedding/plan.hpp>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -74,6 +75,8 @@ struct BlockLoad {
   double lookup_bytes = 0;
   double home_bytes = 0;
   double cost_ms = 0;
+  /// The part of `lookup_bytes` that a rank needs only for the block that has most of it.
+  double shared_bytes = 0;
 
   [[nodiscard]] double bytes() const { return table_bytes + lookup_bytes; }
   [[nodiscard]] TableRoom room() const { return {bytes(), home_bytes}; }
@@ -83,6 +86,13 @@ struct BlockLoad {
     lookup_bytes += times * other.lookup_bytes;
     home_bytes += times * other.home_bytes;
     cost_ms += times * other.cost_ms;
+  }
+
+  /// `add`, but with what the two share counted once. That cannot be taken back.
+  void join(BlockLoad const& other) {
+    add(other);
+    lookup_bytes -= std::min(shared_bytes, other.shared_bytes);
+    shared_bytes = std::max(shared_bytes, other.shared_bytes);
   }
 };
 

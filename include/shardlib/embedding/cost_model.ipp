@@ -77,6 +77,8 @@ SHARDLIB_BODY BlockLoad CostModel::load_of(Table const& table, PlannedBlock cons
                            4 * state.per_row;
   BlockLoad load{table.open_ids ? rows * id_map_bytes_per_row : 0, lookup_bytes(table, block), 0,
                  milliseconds(table, block)};
+  // A CPU sorts one block's uses at a time.
+  if (!options_.on_gpu) load.shared_bytes = slack * 32 * step_ids(table, block);
   if (block.home == TableHome::memory) {
     load.table_bytes += rows * row_bytes;
     return load;
@@ -266,7 +268,7 @@ SHARDLIB_BODY std::vector<RankLoad> estimate_loads(Tables const& tables, Embeddi
         planned.width = width;
         load = model.load_of(table, planned);
       }
-      sums[static_cast<std::size_t>(layout.ranks[block])].add(load);
+      sums[static_cast<std::size_t>(layout.ranks[block])].join(load);
     }
   }
   auto const whole = [](double bytes) {

@@ -63,6 +63,9 @@ class Copier {
     PlaneCopy on_host = whole;
   };
 
+  /// A user's array comes as the host's, but may be a GPU's.
+  [[nodiscard]] Piece located(Piece piece) const;
+  void copy_on_gpu(Piece const& to, Piece const& from, NativeStream stream, Reuse reuse);
   void copy_by_engine(PlaneCopy const& plane, NativeStream stream) const;
   /// Queues a copy of a tile's source into a buffer, and says how it will lie there.
   Plane download(PlaneCopy const& tile, void* buffer, NativeStream stream) const;

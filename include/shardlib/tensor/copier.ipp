@@ -192,9 +192,20 @@ SHARDLIB_BODY void copy_on_host(Piece const& to, Piece const& from, Reuse reuse)
   for_each_plane(to, from, [&](PlaneCopy const& plane) { copy_plane_on_host(plane, reuse); });
 }
 
+SHARDLIB_BODY Piece Copier::located(Piece piece) const {
+  if (piece.memory == Memory::host && group_.is_on_device(piece.data))
+    piece.memory = Memory::device;
+  return piece;
+}
+
 SHARDLIB_BODY void Copier::copy(Piece const& to, Piece const& from, NativeStream stream,
                                 Reuse reuse) {
   if (group_.memory() != Memory::device) return copy_on_host(to, from, reuse);
+  copy_on_gpu(located(to), located(from), stream, reuse);
+}
+
+SHARDLIB_BODY void Copier::copy_on_gpu(Piece const& to, Piece const& from, NativeStream stream,
+                                       Reuse reuse) {
   if (to.memory != Memory::device && from.memory != Memory::device) {
     group_.synchronize(stream);  // CUDA's own copy would wait too, but with no deadline
     return copy_on_host(to, from, reuse);
@@ -227,7 +238,7 @@ SHARDLIB_BODY void Copier::read(Box const& box, std::span<Piece const> pieces, D
                                 Index window, Callback<void(Range, void const*)> consume) {
   Index const count = box.numel();
   if (count == 0) return;
-  Piece const& first = pieces.front();
+  Piece const first = located(pieces.front());
   bool const is_in_place = first.box == box && first.dtype == dtype &&
                            first.memory != Memory::device && first.is_contiguous();
   auto const fetch = [&](Index number) -> void const* {
