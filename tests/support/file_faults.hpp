@@ -23,7 +23,7 @@ struct FileFaults {
   /// Calls wait for as long as this is set, as on a slow disk.
   std::atomic<bool> stalls;
   /// The disk has failed to take a mapped page. As in Linux, one call learns of that.
-  std::atomic<bool> has_lost_page;
+  std::atomic<bool> has_lost_page{};
 };
 
 /// Applies to all threads of this process, until it is called with null.

@@ -86,7 +86,8 @@ template <class Function>
 __global__ void __launch_bounds__(threads_per_block, least_resident_blocks<Function>)
     sum_groups(Index groups, Function function, ExactSum* sum) {
   __shared__ ExactSum shared;
-  __builtin_assume(blockDim.x == block_lanes);
+  [[maybe_unused]] unsigned const lanes = blockDim.x;
+  __builtin_assume(lanes == block_lanes);
   if (threadIdx.x == 0 && threadIdx.y == 0) shared = {};
   __syncthreads();
   if (WarpLanes::group() < groups) function.template run<WarpLanes>(WarpLanes::group(), &shared);
@@ -137,7 +138,8 @@ struct CubGrid {
     // The cap is past the largest grid, so that the runtime refuses it and nothing wraps around.
     auto const blocks =
         static_cast<unsigned>(std::min(ceil_div<Index>(groups, block.y), Index{1} << 31));
-    std::array<void*, 1 + sizeof...(Arguments)> addresses{&groups, &arguments...};
+    std::array<void*, 1 + sizeof...(Arguments)> addresses{&groups,
+                                                          static_cast<void*>(&arguments)...};
     check_cuda(cudaLaunchKernel(kernel, blocks, block, addresses.data(), 0, stream),
                "cudaLaunchKernel");
   }

@@ -32,8 +32,8 @@ class Scratch {
     group.synchronize(stream);
     if (kept == 0) buffer_ = {};
     auto grown = local_buffer<T>(group, with_slack(count));
-    Place::copy(grown.data(), buffer_.data(), static_cast<std::size_t>(kept) * sizeof(T),
-                group.stream());
+    Place::copy(static_cast<void*>(grown.data()), static_cast<void const*>(buffer_.data()),
+                static_cast<std::size_t>(kept) * sizeof(T), group.stream());
     group.synchronize(group.stream());
     buffer_ = std::move(grown);
     return buffer_.data();
@@ -46,7 +46,8 @@ class Scratch {
       -> decltype(host.data()) {
     if constexpr (Place::memory == Memory::device) {
       T* const copy = reserve(group, std::ssize(host), stream);
-      uploads_.copy(copy, host.data(), host.size() * sizeof(T), stream);
+      uploads_.copy(static_cast<void*>(copy), static_cast<void const*>(host.data()),
+                    host.size() * sizeof(T), stream);
       return copy;
     } else {
       return host.data();

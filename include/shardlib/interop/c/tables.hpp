@@ -101,7 +101,8 @@ struct Object<shardlib_lookup> {
                          join(input.batch_sizes),
                          "]. Leave the first zero, and give sizes of 0 or more.");
       }
-      count = std::accumulate(input.batch_sizes.begin(), input.batch_sizes.end(), std::size_t{0});
+      count = 0;
+      for (Index const size : input.batch_sizes) count += static_cast<std::size_t>(size);
     }
     if (bags.offsets != nullptr) input.offsets = {bags.offsets, count + 1};
     if (bags.offsets == nullptr || bags.lengths != nullptr)
