@@ -1,3 +1,4 @@
+#include <limits>
 #include <map>
 #include <random>
 #include <vector>
@@ -132,5 +133,26 @@ TEST_CASE("batch sizes that do not fit the bags are refused on every rank") {
     bags.ids.push_back(300);
     test::check_throws<sl::UsageError>([&] { lookup.send_ids(bags); },
                                        {"id 300 in sample 3", "clicked"});
+  });
+}
+
+TEST_CASE("a micro-batch that weighs nothing touches no row, whatever its gradients hold") {
+  test::once_on_ranks(2, [](test::Group& world) {
+    sl::Tables const declared{{"t", 5, 3}};
+    test::ShardedTables tables{world, declared,
+                               test::plan_with(declared, sl::TableSharding::row_wise, 2)};
+    sl::SparseOptimizer sgd{tables, sl::rows::Sgd{}, {.lr = 1, .weight_decay = 0.5}};
+    sl::Lookup lookup{tables};
+    bool const counts = world.rank() == 0;
+    lookup.forward(test::Bags{{"t"}, {2}, {1, counts ? 3 : 4}}, world.stream());
+    float const gradient = counts ? 0 : std::numeric_limits<float>::quiet_NaN();
+    test::upload(world, lookup.gradients(world.stream())["t"], std::vector(3, gradient));
+    tables.begin_backward_pass({counts ? 1.0F : 0.0F}, world.stream());
+    lookup.backward(world.stream());
+    CHECK(sl::step(sgd, sl::NoClip{}, world.stream()).read().grad_norm == 0);
+    test::for_each_element(tables, [&](sl::Shard const& /*shard*/, sl::Index i, float value) {
+      double const first = sl::detail::TableInit::of(declared.all()[0])({0, "t"}, i);
+      CHECK(value == doctest::Approx(i / 3 == 1 || i / 3 == 3 ? first / 2 : first));
+    });
   });
 }
